@@ -1,0 +1,185 @@
+"""What every store does. Each method is one atomic operation, and safe to send twice.
+
+A store makes one try, within `Settings.timeout`, and raises `StoreUnavailable` if that fails in a way that
+may pass; callers resend. It raises `ConfigError` for what will not pass, and lets no driver's exception
+out. It is thread-safe and fork-safe, and connects and migrates on its first call.
+
+Four ideas recur below.
+
+- A **receipt** remembers a request for `RESEND_WINDOW`, so that a resend has no second effect.
+- A **ghost** is the claim on a task that was cancelled while it ran. Until its holder reports or its lease
+  ends it keeps the limit slots, and parks any task with the same id or unique string.
+- An **edge** runs from a parent to a dependent that has not completed, and remembers the parent as open,
+  ok or failed. A parent whose status changes is marked, and each write ends by bringing up to `STRIDE`
+  marked edges into line. So settling is idempotent, and a replay half-way through it is harmless.
+- A due task with limits is in the **backlog** of one of them, its gate. Only the best task of each
+  (gate, lane) is in the lane, and only if the gate had room when last looked at.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from dibs.records import (
+    Bundle,
+    Cell,
+    Census,
+    Change,
+    Detail,
+    Draft,
+    Exchange,
+    Finding,
+    Gauge,
+    Query,
+    Record,
+    Reply,
+    Step,
+    Stored,
+    Verdict,
+)
+
+# Given the open connection, does the handler's writes and returns the step's value and its new tasks.
+Work = Callable[[Any], tuple[bytes, Sequence[Draft]]]
+
+
+class Settings(Struct, frozen=True):
+    url: str
+    namespace: str
+    timeout: float = 5.0  # seconds, for one try
+    clock: Callable[[], int] | None = None  # stands in for the store's clock, in tests
+
+
+class Listener(Protocol):
+    """Hints that an exchange may find something new. Used by one thread, but for `close`."""
+
+    def wait(self, timeout: float) -> bool:
+        """Block until a hint comes (True), or `timeout` seconds pass.
+
+        Hints follow a write that makes a task ready, sets a timer, resumes a lane, leaves edges to settle
+        or cancels a running task. They may be merged or lost. A store may stay silent unless an exchange
+        with `upkeep` has come since its last hint. Raises `StoreUnavailable` if it cannot listen; the next
+        call tries again, and returns True as soon as it is listening.
+        """
+
+    def close(self) -> None:
+        """Stop listening, and make a `wait` in another thread return."""
+
+
+class Store(Protocol):
+    def enqueue(self, drafts: Sequence[Draft], connection: Any = None) -> Stored:
+        """Store all of the drafts or none.
+
+        A draft whose id exists is answered by that task, or raises `KeyConflict` if the digests differ.
+        One whose (id, origin) has a receipt was stored and deleted, and is passed over. One whose unique
+        string an unfinished task holds is answered by the holder. A parent must exist or be stored earlier
+        in the call, else `unknown_parent` is raised. A new task's rules replace its limits' definitions.
+
+        With `connection`, the writes join the caller's open transaction, or `Unsupported` is raised.
+        """
+
+    def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
+        """Settle, renew, recover, do upkeep, settle edges and claim, in that order.
+
+        An outcome or renewal takes effect only if its token is the task's current one, expired or not.
+        An outcome whose token has already ended an attempt with the same kind is OK and changes nothing.
+        Any outcome ends a ghost.
+
+        A claim takes the best ready tasks (priority, then due time, then seq) of the unpaused lanes asked
+        for, takes from all of each one's limits or none, and gives it the next token and a new fence. A
+        demand that has a receipt claims nothing new: the same turn gets, renewed, the tasks it still
+        holds, and an earlier turn gets none. A receipt is left if tasks were taken or `repeat` is set.
+        """
+
+    def change(self, change: Change) -> list[Verdict]:
+        """Cancel, replay or delete each task in turn. A resend gets the first verdicts."""
+
+    def signal(self, task_id: str, name: str, value: bytes) -> Verdict:
+        """Keep `value` as the step `name`, and wake the task if it awaits it.
+
+        OK if that value is there already, CONFLICT if another is, else WRONG_STATE if the task is final.
+        """
+
+    def pause(self, queue: str, name: str, paused: bool) -> None:
+        """Add or remove one pause; "" matches any queue or name."""
+
+    def log(self, task_id: str, token: str | None, request: str, data: bytes) -> Verdict:
+        """Append a line, once per `request`, under the token if one is given."""
+
+    def progress(self, task_id: str, token: str, data: bytes) -> Verdict:
+        """Set the task's progress, under the token."""
+
+    def steps(self, task_id: str) -> tuple[int, list[Step]]:
+        """The time, and the task's steps."""
+
+    def save_step(
+        self, task_id: str, token: str, name: str, value: bytes, drafts: Sequence[Draft] = ()
+    ) -> tuple[Verdict, Step | None]:
+        """Under the token, store the step and enqueue its drafts. If the step exists, just return it."""
+
+    def atomic(
+        self, task_id: str, token: str, name: str, work: Work, budget: float
+    ) -> tuple[Verdict, Step | None]:
+        """As `save_step`, in one transaction with what `work` writes; `Unsupported` without SQL.
+
+        Those writes are rolled back if `work` raises, the token is stale or the step exists. Where the
+        transaction blocks renewals, it is ended with `TimeoutError` after `budget` seconds. Calls that
+        `work` makes on this store, from its own thread, join the transaction or at least do not wait on it.
+        """
+
+    def watch(self, task_id: str, token: str, parents: Sequence[str]) -> tuple[Verdict, str | None]:
+        """Under the token, add an edge from each parent, or bring it up to date.
+
+        Adds none, and names the culprit, if a parent is gone or is, or depends on, the task.
+        """
+
+    def get(self, ids: Sequence[str], slim: bool = False) -> list[Record | None]:
+        """The tasks with these ids. With `slim`, payload and result may be left out."""
+
+    def find(self, query: Query) -> list[Record]:
+        """The matching tasks, newest first."""
+
+    def detail(self, task_id: str) -> Detail | None: ...
+
+    def census(self) -> Census:
+        """Counts that are kept up by each transition, never found by scanning."""
+
+    def gauges(self, after: str, limit: int) -> list[Gauge]:
+        """Limits whose keys sort after `after`, by their UTF-8 bytes."""
+
+    def cells(self, kind: str) -> tuple[int, list[Cell]]:
+        """The time, and the cells of this kind that have not expired, by name."""
+
+    def put_cell(
+        self,
+        kind: str,
+        name: str,
+        value: bytes,
+        ttl: int,
+        expect: int | None = None,
+        drafts: Sequence[Draft] = (),
+    ) -> bool:
+        """Write the cell and enqueue the drafts, if its version is `expect` (0: absent; None: any)."""
+
+    def dump(self, after: int, limit: int) -> list[Bundle]:
+        """Tasks whose seq is above `after`, oldest first."""
+
+    def load(self, bundles: Sequence[Bundle], gauges: Sequence[Gauge] = (), fence: int = 0) -> list[Verdict]:
+        """Store exported tasks as they were, and raise the fence to at least `fence`.
+
+        SKIPPED if the id exists, UNIQUE_TAKEN if another task holds its string. A parent that has not been
+        loaded yet counts as open. Gauges that exist are left alone; they come without `used` and `users`.
+        """
+
+    def listen(self) -> Listener: ...
+
+    def diagnose(self) -> list[Finding]:
+        """What about this store's set-up keeps or endangers the promise."""
+
+    def drop(self) -> None:
+        """Delete the whole namespace. Need not be atomic."""
+
+    def close(self) -> None:
+        """Close the connections. A later call opens new ones."""

@@ -1,0 +1,64 @@
+"""What an operator does to tasks: cancel, replay, delete and signal."""
+
+from __future__ import annotations
+
+import msgspec
+
+from dibs.records import STRIDE, Action, Change, Entry, Kind, Place, Record, Status, Step, Verdict
+from dibs.stores.sqlite import edges, moves, rows
+from dibs.stores.sqlite.tx import Tx
+
+
+def change(tx: Tx, request: Change) -> list[Verdict]:
+    key = f"change:{request.request}"
+    if receipt := tx.receipt(key):
+        return msgspec.json.decode(receipt, type=list[Verdict])
+    verdicts = [_change(tx, request, task_id) for task_id in request.ids]
+    tx.put_receipt(key, rows.pack(verdicts))
+    edges.settle(tx, STRIDE)
+    return verdicts
+
+
+def signal(tx: Tx, task_id: str, name: str, value: bytes) -> Verdict:
+    task = tx.find(task_id)
+    if task is None:
+        return Verdict.MISSING
+    if step := tx.step(task_id, name):
+        return Verdict.OK if step.value == value else Verdict.CONFLICT
+    if task.place is Place.FINAL:
+        return Verdict.WRONG_STATE
+    tx.add_step(task_id, Step(name, value, tx.now))
+    if task.place is Place.BLOCKED and task.awaits == name:
+        moves.unblock(tx, task)
+    return Verdict.OK
+
+
+def _change(tx: Tx, request: Change, task_id: str) -> Verdict:
+    task = tx.find(task_id)
+    if task is None:
+        return Verdict.MISSING
+    if request.status is not None and task.status is not request.status:
+        return Verdict.SKIPPED
+    age = None if task.finished_at is None else tx.now - task.finished_at
+    if request.older_than is not None and (age is None or age < request.older_than):
+        return Verdict.SKIPPED
+    if (task.place is Place.FINAL) == (request.action is Action.CANCEL):
+        return Verdict.WRONG_STATE
+    if request.action is Action.CANCEL:
+        moves.cancel(tx, task, Kind.CANCELLED, request.error)
+        return Verdict.OK
+    if request.action is Action.DELETE:
+        return moves.delete(tx, task)[0]
+    return _replay(tx, task, fresh=request.action is Action.REPLAY_FRESH)
+
+
+def _replay(tx: Tx, task: Record, *, fresh: bool) -> Verdict:
+    if task.status is not Status.COMPLETED:
+        return edges.restart(tx, task, Kind.REPLAYED, fresh=fresh)
+    if tx.all("unfinished_child", task.id):
+        return Verdict.NEEDED
+    # A completion lives on the task alone, so it moves to the history before the task is reset.
+    ending = Entry(
+        task.finished_at or tx.now, Kind.COMPLETED, None, task.attempts, task.worker, task.started_at, task.token
+    )
+    return edges.restart(tx, task, Kind.REPLAYED, fresh=True, ending=ending)

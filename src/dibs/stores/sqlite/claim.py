@@ -1,0 +1,143 @@
+"""Claiming: choose the best ready tasks, then take them with an update that checks the choice."""
+
+from __future__ import annotations
+
+import heapq
+from functools import cache
+
+import msgspec
+
+from dibs.records import DEFAULT_MAX_ATTEMPTS, EXPIRED, STRIDE, Demand, Job, Kind, Place, Record, Renewal, Verdict
+from dibs.stores.sqlite import limits, moves, rows, settle
+from dibs.stores.sqlite.tx import Tx
+
+# (-priority, run_at, seq, id, name, queue, whether a limit or an expiry has to be looked at)
+Candidate = tuple[int, int, int, str, str, str, bool]
+
+
+def claim(tx: Tx, demand: Demand) -> tuple[list[Job], bool]:
+    """The jobs, and whether the search stopped at its stride."""
+    key = f"claim:{demand.session}"
+    if receipt := tx.receipt(key):
+        turn, ids = msgspec.json.decode(receipt)
+        if turn >= demand.turn:
+            return (_still_held(tx, demand, ids) if turn == demand.turn else []), False
+    search = _Search(tx, demand)
+    search.run()
+    if search.jobs or demand.repeat:
+        tx.put_receipt(key, rows.pack((demand.turn, [job.id for job in search.jobs])))
+    return search.jobs, search.passed >= STRIDE
+
+
+def _still_held(tx: Tx, demand: Demand, ids: list[str]) -> list[Job]:
+    jobs = []
+    for task_id, token in zip(ids, demand.tokens, strict=False):
+        if tx.guard(task_id, token) is Verdict.OK:
+            settle.renew(tx, Renewal(task_id, token), linger=False)
+            task = tx.task(task_id)
+            jobs.append(
+                Job(
+                    *(task.id, token, task.fence, task.name, task.queue, task.payload, task.spec),
+                    *(task.attempts, task.max_attempts or DEFAULT_MAX_ATTEMPTS, task.after),
+                    *(task.suspect, task.limits is None, task.cost),
+                )
+            )
+    return jobs
+
+
+class _Search:
+    def __init__(self, tx: Tx, demand: Demand) -> None:
+        self._tx = tx
+        self._demand = demand
+        self.jobs: list[Job] = []
+        self.passed = 0  # tasks found expired, or stopped by a limit
+
+    def run(self) -> None:
+        tx = self._tx
+        while (room := len(self._demand.tokens) - len(self.jobs)) and self.passed < STRIDE:
+            found: list[Candidate] = []
+            for lane in tx.all("open_lanes"):
+                if self._wanted(*lane):
+                    found += tx.all("candidates", *lane, room)
+            found.sort()
+            del found[room:]
+            if not any(candidate[6] for candidate in found):
+                self._take(found)
+                return
+            self._sift(found, room)
+
+    def _wanted(self, queue: str, name: str) -> bool:
+        names, queues = self._demand.names, self._demand.queues
+        return (names is None or name in names) and (queues is None or queue in queues)
+
+    def _sift(self, heap: list[Candidate], room: int) -> None:
+        """Look at the best `room` one by one, with the heads that they bring up behind them."""
+        tx = self._tx
+        paused = cache(lambda queue, name: bool(tx.all("paused", queue, name)))
+        plain: list[Candidate] = []
+        tx.raised.clear()
+        for _ in range(room):
+            if not heap:
+                break
+            candidate = heapq.heappop(heap)
+            if not candidate[6]:
+                plain.append(candidate)
+                continue
+            self._take(plain)
+            plain = []
+            self._try(candidate)
+            for task in tx.raised:
+                if self._wanted(task.queue, task.name) and not paused(task.queue, task.name):
+                    heapq.heappush(heap, _candidate(task))
+            tx.raised.clear()
+        self._take(plain)
+
+    def _try(self, candidate: Candidate) -> None:
+        tx = self._tx
+        task = tx.task(candidate[3])
+        if task.place is not Place.READY:
+            return
+        if task.wake_at is not None and task.wake_at <= tx.now:
+            self.passed += 1
+            moves.cancel(tx, task, Kind.EXPIRED, EXPIRED)
+            return
+        gate = task.gate
+        if full := limits.take(tx, task):
+            self.passed += 1
+            task.place, task.gate = Place.BACKLOG, full
+            tx.save(task)
+            limits.refresh(tx, full, task.queue, task.name)
+        else:
+            self._take([candidate])
+        if gate and gate != full:
+            limits.refresh(tx, gate, task.queue, task.name)
+
+    def _take(self, chosen: list[Candidate]) -> None:
+        if not chosen:
+            return
+        tx, demand, counts = self._tx, self._demand, self._tx.counts
+        stamps = demand.names or {}
+        details = tx.all("chosen", rows.listed([candidate[2] for candidate in chosen]))
+        batch = []
+        for (_, due, seq, task_id, name, queue, _), detail in zip(chosen, details, strict=True):
+            status, payload, spec, attempts, max_attempts, parents, suspect, bare, cost = detail
+            token, stamp = demand.tokens[len(self.jobs)], stamps.get(name) or 0
+            tx.fence += 1
+            batch.append((token, tx.fence, demand.worker, demand.lease, tx.now, stamp, seq))
+            self.jobs.append(
+                Job(
+                    *(task_id, token, tx.fence, name, queue, rows.blob(payload), rows.blob(spec)),
+                    *(attempts + 1, max_attempts or stamp or DEFAULT_MAX_ATTEMPTS, rows.ids(parents)),
+                    *(bool(suspect), bool(bare), cost),
+                )
+            )
+            counts[queue, name, status] -= 1
+            counts[queue, name, "running"] += 1
+            counts[queue, name, "+started"] += 1
+            counts[queue, name, "+wait_time"] += max(0, tx.now - due)
+        tx.many_exactly("claim_if_ready", batch)
+        tx.forget()
+
+
+def _candidate(task: Record) -> Candidate:
+    return (-task.priority, task.run_at, task.seq, task.id, task.name, task.queue, True)

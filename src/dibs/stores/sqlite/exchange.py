@@ -1,0 +1,81 @@
+"""The exchange, and the bounded upkeep that rides on it."""
+
+from __future__ import annotations
+
+from dibs.records import EXPIRED, STRIDE, Exchange, Job, Kind, Place, Reply, Verdict
+from dibs.stores.sqlite import edges, limits, moves, settle
+from dibs.stores.sqlite.claim import claim
+from dibs.stores.sqlite.tx import Tx
+
+# The columns of `next_wakes`. The last two are swept in passing, and wake nobody.
+_WAKES = (
+    *("leased", "ghosts", "timer", "blocked", "ready", "backlog", "parked", "limits", "final"),
+    *("receipts", "cells"),
+)
+
+
+def exchange(tx: Tx, request: Exchange, *, recover: bool) -> Reply:
+    settled = settle.settle(tx, request.outcomes)
+    renewed = [settle.renew(tx, renewal, linger=request.linger) for renewal in request.renewals]
+    if recover and _due(tx) & {"leased", "ghosts"}:
+        _recover(tx)
+    if request.upkeep and (due := _due(tx)):
+        _upkeep(tx, due)
+    more = edges.settle(tx, STRIDE + len(request.outcomes))
+    jobs: list[Job] = []
+    if request.demand:
+        jobs, stopped = claim(tx, request.demand)
+        more = more or stopped or bool(tx.all("first_marked"))
+    records = [tx.task(job.id) for job in jobs] if request.demand and request.demand.full else []
+    next_at = min((at for at in tx.one("next_wakes")[:-2] if at is not None), default=None)
+    return Reply(tx.now, settled, renewed, jobs, records, next_at, more, tx.cancels)
+
+
+def _due(tx: Tx) -> set[str]:
+    wakes = zip(_WAKES, tx.one("next_wakes"), strict=True)
+    return {what for what, at in wakes if at is not None and at <= tx.now}
+
+
+def _recover(tx: Tx) -> None:
+    for task_id in tx.column("due_tasks", "leased", tx.now, STRIDE):
+        settle.take_back(tx, tx.task(task_id))
+    for task_id in tx.column("due_ghosts", tx.now, STRIDE):
+        moves.end_ghost(tx, task_id)
+
+
+def _upkeep(tx: Tx, due: set[str]) -> None:
+    def tasks(place: Place) -> list[str]:
+        return tx.column("due_tasks", place.value, tx.now, STRIDE)
+
+    if "timer" in due:
+        for task_id in tasks(Place.TIMER):
+            moves.schedule(tx, tx.task(task_id))
+    if "blocked" in due:
+        for task_id in tasks(Place.BLOCKED):
+            moves.unblock(tx, tx.task(task_id))
+    # A task may come off its timer already expired. Backlogs go first, since expiring a head raises the next.
+    if due & {"timer", "backlog", "ready", "parked"}:
+        for place in (Place.BACKLOG, Place.READY, Place.PARKED):
+            for task_id in tasks(place):
+                moves.cancel(tx, tx.task(task_id), Kind.EXPIRED, EXPIRED)
+    if "limits" in due:
+        for key in tx.column("due_limits", tx.now, STRIDE):
+            limits.wake(tx, key)
+    if due:
+        _delete_old(tx, tasks(Place.FINAL))
+    if "receipts" in due:
+        tx.run("sweep_receipts", tx.now, 4 * STRIDE)
+    if "cells" in due:
+        tx.run("sweep_cells", tx.now, STRIDE)
+
+
+def _delete_old(tx: Tx, ids: list[str]) -> None:
+    budget = 2 * STRIDE
+    for task_id in ids:
+        task = tx.task(task_id)
+        verdict, edges_deleted = moves.delete(tx, task)
+        if verdict is Verdict.NEEDED:
+            moves.postpone_deletion(tx, task)
+        budget -= 1 + edges_deleted
+        if budget <= 0:
+            return

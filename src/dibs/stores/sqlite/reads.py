@@ -1,0 +1,87 @@
+"""Queries, each of which costs the same however many tasks are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dibs.records import Census, Detail, Edge, Lane, Place, Query, Record, Status
+from dibs.stores.sqlite import limits, rows
+from dibs.stores.sqlite.tx import Tx
+
+_NO_BOUND = 2**62
+_KIN = 100
+_AHEAD = 1_000
+_PRIORITIES = 16
+
+
+def by_seq(tx: Tx, seqs: Sequence[int]) -> list[Record]:
+    return [rows.to_record(row) for row in tx.all("tasks_by_seq", rows.listed(seqs))]
+
+
+def find(tx: Tx, query: Query) -> list[Record]:
+    before = _NO_BOUND if query.before is None else query.before
+    if query.status is None and query.queue is None and query.name is None:
+        return by_seq(tx, tx.column("newest", before, query.limit))
+    statuses = set(Status) if query.status is None else {query.status}
+    seqs: list[int] = []
+    for queue, name, what, _ in tx.all("counts"):
+        if what in statuses and query.queue in (None, queue) and query.name in (None, name):
+            seqs += tx.column("newest_in", queue, name, what, before, query.limit)
+    return by_seq(tx, sorted(seqs, reverse=True)[: query.limit])
+
+
+def detail(tx: Tx, task_id: str) -> Detail | None:
+    task = tx.find(task_id)
+    if task is None:
+        return None
+    parents = _edges(tx.all("kin", rows.listed([*task.after, *tx.column("gathered", task_id)])))
+    parents.sort(key=lambda edge: 2 if edge.status is Status.COMPLETED else 0 if edge.status.final else 1)
+    gauges = [limits.find(tx, rule.key) for rule in task.limits or ()]
+    return Detail(
+        now=tx.now,
+        record=task,
+        entries=[rows.to_entry(row) for row in tx.all("entries", task_id)],
+        steps=[rows.to_step(row) for row in tx.all("steps", task_id)],
+        parents=parents[:_KIN],
+        dependents=_edges(tx.all("dependents", task_id, _KIN)),
+        gauges=[gauge for gauge in gauges if gauge],
+        paused=bool(tx.all("paused", task.queue, task.name)),
+        ahead=_ahead(tx, task) if task.place is Place.READY else 0,
+    )
+
+
+def census(tx: Tx) -> Census:
+    lanes = {lane: Lane(lane[0], lane[1], {}, 0, _oldest(tx, *lane), {}) for lane in tx.all("lanes")}
+    for queue, name, what, n in tx.all("counts"):
+        lane = lanes[queue, name]
+        if what == "timer":
+            lane.delayed = n
+        elif what.startswith("+"):
+            lane.tallies[what[1:]] = n
+        else:
+            lane.counts[what] = n
+    # Timers that have run out while no worker was there to promote them.
+    for queue, name, n in tx.all("overdue_timers", tx.now):
+        lanes[queue, name].delayed -= n
+    return Census(tx.now, list(lanes.values()), tx.all("pauses"), tx.fence)
+
+
+def _edges(found: list[tuple[str, str, str]]) -> list[Edge]:
+    return [Edge(task_id, name, Status(status)) for task_id, name, status in found]
+
+
+def _oldest(tx: Tx, queue: str, name: str) -> int | None:
+    heads: list[int] = []
+    below = _NO_BOUND
+    while len(heads) < _PRIORITIES and (head := tx.one("head_below", queue, name, below)):
+        below, due = head
+        heads.append(due)
+    return min(heads, default=None)
+
+
+def _ahead(tx: Tx, task: Record) -> int:
+    ahead = 0
+    for queue, name in tx.all("lanes"):
+        if queue == task.queue:
+            ahead += tx.value("ahead", queue, name, task.priority, task.run_at, task.seq, _AHEAD - ahead)
+    return ahead

@@ -1,0 +1,70 @@
+"""Between table rows and records."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import astuple
+
+from dibs.records import Entry, Gauge, Kind, Place, Record, Rule, Status, Step
+
+_STATUS = {status.value: status for status in Status}
+_PLACE = {place.value: place for place in Place}
+_AT = {field: index for index, field in enumerate(Record.__struct_fields__)}
+_read_ids = msgspec.json.Decoder(tuple[str, ...]).decode
+_read_rules = msgspec.json.Decoder(tuple[Rule, ...]).decode
+
+pack = msgspec.json.encode
+
+
+def listed(values: object) -> str:
+    """A list as the text that `json_each` takes."""
+    return pack(values).decode()
+
+
+def blob(value: object) -> bytes:
+    # A column edited by hand may hold text or a number; the codec then judges it, not the store.
+    return value if type(value) is bytes else str(value).encode()
+
+
+def ids(column: bytes | None) -> tuple[str, ...]:
+    return _read_ids(column) if column else ()
+
+
+def rules_column(limits: tuple[Rule, ...] | None) -> bytes | None:
+    return None if limits is None else pack(limits)
+
+
+def to_record(row: tuple[Any, ...]) -> Record:
+    record = Record(*row)
+    record.status = _STATUS[record.status]
+    record.place = _PLACE[record.place]
+    record.after = ids(row[_AT["after"]])
+    if record.limits is not None:
+        record.limits = _read_rules(row[_AT["limits"]])
+    record.tolerant = bool(record.tolerant)
+    record.suspect = bool(record.suspect)
+    record.replayed = bool(record.replayed)
+    record.payload = blob(record.payload)
+    record.spec = blob(record.spec)
+    return record
+
+
+def to_row(record: Record) -> list[Any]:
+    row = list(astuple(record))
+    row[_AT["after"]] = pack(record.after) if record.after else None
+    row[_AT["limits"]] = rules_column(record.limits)
+    return row
+
+
+def to_entry(row: tuple[Any, ...]) -> Entry:
+    return Entry(row[0], Kind(row[1]), *row[2:])
+
+
+def to_step(row: tuple[Any, ...]) -> Step:
+    return Step(row[0], row[1], row[2], msgspec.json.decode(row[3]))
+
+
+def to_gauge(row: tuple[Any, ...]) -> Gauge:
+    return Gauge(Rule(*row[:5]), *row[5:10])

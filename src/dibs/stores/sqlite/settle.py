@@ -1,0 +1,149 @@
+"""Ending and renewing attempts, each under its token."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from dibs.records import (
+    DEFAULT_MAX_ATTEMPTS,
+    KEEP_COMPLETED,
+    LOST,
+    REFUNDED,
+    RUN_BUCKETS,
+    Kind,
+    Outcome,
+    Record,
+    Renewal,
+    Status,
+    Verdict,
+)
+from dibs.stores.sqlite import edges, limits, moves, rows
+from dibs.stores.sqlite.tx import Tx
+
+_BUCKET_NAMES = [f"+run_le_{index}" for index in range(len(RUN_BUCKETS) + 1)]
+
+
+def settle(tx: Tx, outcomes: Sequence[Outcome]) -> list[Verdict]:
+    done = _complete_plain(tx, outcomes)
+    return [Verdict.OK if at in done else _settle(tx, outcome) for at, outcome in enumerate(outcomes)]
+
+
+def renew(tx: Tx, renewal: Renewal, *, linger: bool) -> tuple[Verdict, int]:
+    if expiry := tx.value("renew_if_held", tx.now, renewal.lease, renewal.id, renewal.token):
+        tx.forget()
+        return Verdict.OK, expiry
+    verdict = tx.guard(renewal.id, renewal.token)
+    if verdict is Verdict.CANCELLED and linger:
+        expiry = tx.now + (renewal.lease or tx.one("ghost", renewal.id)[1])
+        tx.run("renew_ghost", expiry, renewal.id)
+    return tx.refuse(renewal.id, verdict), expiry or 0
+
+
+def take_back(tx: Tx, task: Record) -> None:
+    """End an attempt whose lease has run out."""
+    spent = task.attempts >= (task.max_attempts or DEFAULT_MAX_ATTEMPTS)
+    status = Status.DEAD_LETTER if spent else Status.RETRY_SCHEDULED
+    tx.tally(task, "recovered")
+    _apply(tx, task, Outcome(task.id, "", Kind.LOST, status, LOST))
+
+
+def _complete_plain(tx: Tx, outcomes: Sequence[Outcome]) -> set[int]:
+    """Complete in one statement the tasks that nothing else hangs on. Returns their positions."""
+    wanted = [outcome.id for outcome in outcomes if outcome.kind is Kind.COMPLETED]
+    if not wanted:
+        return set()
+    holders = {row[0:2]: row for row in tx.all("plain_holders", rows.listed(wanted))}
+    done, batch = set(), []
+    for at, outcome in enumerate(outcomes):
+        holder = holders.pop((outcome.token, outcome.id), None)
+        if holder and outcome.kind is Kind.COMPLETED:
+            _, _, seq, queue, name, started_at = holder
+            done.add(at)
+            batch.append((tx.now, KEEP_COMPLETED, outcome.data, seq, outcome.token))
+            tx.counts[queue, name, "running"] -= 1
+            tx.counts[queue, name, "completed"] += 1
+            _tally_completion(tx, queue, name, started_at)
+    tx.many_exactly("complete_if_held", batch)
+    tx.forget()
+    return done
+
+
+def _tally_completion(tx: Tx, queue: str, name: str, started_at: int) -> None:
+    took = max(0, tx.now - started_at)
+    tx.counts[queue, name, "+completed"] += 1
+    tx.counts[queue, name, "+run_time"] += took
+    tx.counts[queue, name, _BUCKET_NAMES[bisect_left(RUN_BUCKETS, took)]] += 1
+
+
+def _settle(tx: Tx, outcome: Outcome) -> Verdict:
+    verdict = tx.guard(outcome.id, outcome.token)
+    if verdict is Verdict.OK:
+        _apply(tx, tx.task(outcome.id), outcome)
+    elif verdict is Verdict.CANCELLED:
+        moves.end_ghost(tx, outcome.id)
+    elif _is_repeat(tx, outcome):
+        return Verdict.OK
+    return tx.refuse(outcome.id, verdict)
+
+
+def _is_repeat(tx: Tx, outcome: Outcome) -> bool:
+    task = tx.find(outcome.id)
+    if task and task.token == outcome.token:
+        return outcome.kind is Kind.COMPLETED
+    if outcome.kind in tx.column("ended_with", outcome.id, outcome.token):
+        return True
+    return tx.receipt(f"ended:{outcome.id}:{outcome.token}") == outcome.kind.encode()
+
+
+def _apply(tx: Tx, task: Record, outcome: Outcome) -> None:
+    kind, held = outcome.kind, moves.slots(task)
+    if kind in (Kind.COMPLETED, Kind.FAILED, Kind.SUSPENDED, Kind.CRASHED):
+        task.suspect = kind is Kind.CRASHED
+    if kind is Kind.COMPLETED:
+        task.result, task.error = outcome.data, None
+        _tally_completion(tx, task.queue, task.name, task.started_at or tx.now)
+        moves.finish(tx, task, Status.COMPLETED)
+    else:
+        tx.note(task, kind, outcome.data)
+        _end_unfinished(tx, task, outcome)
+    limits.free(tx, held)
+
+
+def _end_unfinished(tx: Tx, task: Record, outcome: Outcome) -> None:
+    task.token = None
+    if outcome.kind in REFUNDED:
+        task.attempts -= 1
+    else:
+        task.error = outcome.data
+    if outcome.kind is Kind.UNSTARTED:
+        task.claims -= 1
+        if not task.claims:
+            task.started_at = task.worker = None
+    if outcome.limits is not None and task.limits is None:
+        task.limits = outcome.limits
+        limits.join(tx, task, define=True)
+    if outcome.hold:
+        limits.hold(tx, outcome.hold, tx.now + (outcome.delay or 0))
+    tx.many("delete_step", [(task.id, name) for name in outcome.forget])
+    task.awaits = outcome.awaits
+    later = None if outcome.delay is None else tx.now + outcome.delay
+
+    if outcome.status is Status.DEAD_LETTER:
+        task.stopped_by = outcome.stopped_by
+        moves.finish(tx, task, Status.DEAD_LETTER)
+        # The task that it died of may have been replayed while this outcome was on its way.
+        if task.stopped_by and edges.state_of(tx, task.stopped_by) in (edges.OPEN, edges.OK):
+            edges.revive(tx, task)
+    elif outcome.status is not Status.WAITING:
+        task.status = outcome.status
+        task.run_at = task.run_at if later is None else later
+        if task.status is Status.RETRY_SCHEDULED:
+            tx.tally(task, "retried")
+        moves.schedule(tx, task)
+    elif not edges.awaits_signal(task):
+        edges.judge(tx, task, None)
+    elif tx.step(task.id, task.awaits or ""):
+        moves.unblock(tx, task)
+    else:
+        moves.block(tx, task, later)

@@ -1,0 +1,35 @@
+-- name: status_of
+SELECT status FROM $tasks WHERE id = ?
+
+-- name: edge
+SELECT gathered, state FROM $edges WHERE child = ? AND parent = ?
+
+-- name: put_edge
+INSERT OR REPLACE INTO $edges VALUES (?, ?, ?, ?)
+
+-- name: set_edge
+UPDATE $edges SET state = ? WHERE child = ? AND parent = ?
+
+-- name: gathered
+SELECT parent FROM $edges WHERE child = ? AND gathered ORDER BY parent
+
+-- name: edges_in_state
+SELECT child, gathered FROM $edges WHERE parent = ? AND state = ? LIMIT ?
+
+-- name: children
+SELECT child FROM $edges WHERE parent = ? LIMIT ?
+
+-- name: unfinished_child
+SELECT 1 FROM $edges e CROSS JOIN $tasks t ON t.id = e.child WHERE e.parent = ? AND t.place != 'final' LIMIT 1
+
+-- name: delete_edges
+DELETE FROM $edges WHERE child = ?
+
+-- name: mark
+INSERT OR IGNORE INTO $marked (parent) SELECT ?1 WHERE EXISTS (SELECT 1 FROM $edges WHERE parent = ?1)
+
+-- name: first_marked
+SELECT parent FROM $marked WHERE n = (SELECT min(n) FROM $marked)
+
+-- name: unmark
+DELETE FROM $marked WHERE parent = ?

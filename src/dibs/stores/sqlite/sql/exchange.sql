@@ -1,0 +1,74 @@
+-- name: plain_holders
+-- Running tasks that complete without touching a limit, a unique string or an edge.
+SELECT t.token, t.id, t.seq, t.queue, t.name, t.started_at
+FROM json_each(?) j CROSS JOIN $tasks t ON t.id = j.value
+WHERE t.place = 'leased' AND t.limits IS NULL AND t.uniq IS NULL
+    AND NOT EXISTS (SELECT 1 FROM $edges WHERE parent = t.id)
+    AND NOT EXISTS (SELECT 1 FROM $edges WHERE child = t.id)
+
+-- name: complete_if_held
+UPDATE $tasks SET
+    status = 'completed', place = 'final', finished_at = ?1, wake_at = ?1 + coalesce(keep, ?2),
+    result = ?3, error = NULL, suspect = 0
+WHERE seq = ?4 AND token = ?5 AND place = 'leased'
+
+-- name: renew_if_held
+UPDATE $tasks SET wake_at = ? + coalesce(?, lease) WHERE id = ? AND token = ? AND place = 'leased'
+RETURNING wake_at
+
+-- name: open_lanes
+SELECT queue, name FROM $lanes l
+WHERE NOT EXISTS (SELECT 1 FROM $pauses p WHERE p.queue IN ('', l.queue) AND p.name IN ('', l.name))
+    AND EXISTS (
+        SELECT 1 FROM $tasks t INDEXED BY $ready
+        WHERE t.queue = l.queue AND t.name = l.name AND t.place = 'ready'
+    )
+
+-- name: paused
+SELECT 1 FROM $pauses WHERE queue IN ('', ?) AND name IN ('', ?)
+
+-- name: candidates
+SELECT -priority, run_at, seq, id, name, queue, gate IS NOT NULL OR wake_at IS NOT NULL
+FROM $tasks INDEXED BY $ready WHERE queue = ? AND name = ? AND place = 'ready'
+ORDER BY priority DESC, run_at, seq LIMIT ?
+
+-- name: claim_if_ready
+UPDATE $tasks SET
+    status = 'running', place = 'leased', token = ?1, fence = ?2, worker = ?3, lease = ?4,
+    started_at = ?5, wake_at = ?5 + ?4, attempts = attempts + 1, claims = claims + 1,
+    max_attempts = coalesce(max_attempts, nullif(?6, 0)), gate = NULL, awaits = NULL
+WHERE seq = ?7 AND place = 'ready' AND status IN ('queued', 'retry_scheduled')
+    AND (wake_at IS NULL OR wake_at > ?5)
+
+-- name: chosen
+SELECT status, payload, spec, attempts, max_attempts, parents, suspect, limits IS NULL, cost
+FROM json_each(?) j CROSS JOIN $tasks t ON t.seq = j.value ORDER BY j.key
+
+-- name: next_wakes
+SELECT
+    (SELECT min(wake_at) FROM $tasks WHERE place = 'leased' AND wake_at IS NOT NULL),
+    (SELECT min(wake_at) FROM $ghosts),
+    (SELECT min(wake_at) FROM $tasks WHERE place = 'timer' AND wake_at IS NOT NULL),
+    (SELECT min(wake_at) FROM $tasks WHERE place = 'blocked' AND wake_at IS NOT NULL),
+    (SELECT min(wake_at) FROM $tasks WHERE place = 'ready' AND wake_at IS NOT NULL),
+    (SELECT min(wake_at) FROM $tasks WHERE place = 'backlog' AND wake_at IS NOT NULL),
+    (SELECT min(wake_at) FROM $tasks WHERE place = 'parked' AND wake_at IS NOT NULL),
+    (SELECT min(wake_at) FROM $limits WHERE wake_at IS NOT NULL),
+    (SELECT min(wake_at) FROM $tasks WHERE place = 'final' AND wake_at IS NOT NULL),
+    (SELECT min(wake_at) FROM $receipts),
+    (SELECT min(wake_at) FROM $cells)
+
+-- name: due_tasks
+SELECT id FROM $tasks WHERE place = ? AND wake_at <= ? ORDER BY wake_at, seq LIMIT ?
+
+-- name: due_ghosts
+SELECT task FROM $ghosts WHERE wake_at <= ? ORDER BY wake_at LIMIT ?
+
+-- name: due_limits
+SELECT key FROM $limits WHERE wake_at <= ? ORDER BY wake_at LIMIT ?
+
+-- name: sweep_receipts
+DELETE FROM $receipts WHERE rowid IN (SELECT rowid FROM $receipts WHERE wake_at <= ? LIMIT ?)
+
+-- name: sweep_cells
+DELETE FROM $cells WHERE rowid IN (SELECT rowid FROM $cells WHERE wake_at <= ? LIMIT ?)

@@ -1,0 +1,34 @@
+-- name: gauge
+SELECT * FROM $limits WHERE key = ?
+
+-- name: gauges
+SELECT * FROM $limits WHERE key > ? ORDER BY key LIMIT ?
+
+-- name: save_gauge
+INSERT INTO $limits VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, NULL)
+ON CONFLICT (key) DO UPDATE SET
+    concurrency = ?2, rate = ?3, per = ?4, burst = ?5, used = ?6, tokens = ?7, at = ?8,
+    held_until = ?9, users = ?10
+
+-- name: wake_limit_by
+UPDATE $limits SET wake_at = ?1 WHERE key = ?2 AND (wake_at IS NULL OR wake_at > ?1)
+
+-- name: clear_limit_wake
+UPDATE $limits SET wake_at = NULL WHERE key = ?
+
+-- name: delete_gauge
+DELETE FROM $limits WHERE key = ?
+
+-- name: next_gated_lane
+-- Two probes, because a row-value comparison would step through the whole backlog of the last lane.
+SELECT * FROM (
+    SELECT queue, name FROM $tasks INDEXED BY $gated WHERE gate = ?1 AND queue = ?2 AND name > ?3
+    ORDER BY name LIMIT 1
+) UNION ALL SELECT * FROM (
+    SELECT queue, name FROM $tasks INDEXED BY $gated WHERE gate = ?1 AND queue > ?2
+    ORDER BY queue, name LIMIT 1
+)
+
+-- name: best_gated
+SELECT -priority, run_at, seq, id, cost FROM $tasks INDEXED BY $gated
+WHERE gate = ? AND queue = ? AND name = ? AND place = ? ORDER BY priority DESC, run_at, seq LIMIT 1

@@ -1,0 +1,166 @@
+"""One open transaction: the tasks it has read, and the counts it will write at its end."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from dibs.records import MAX_ENTRIES, RESEND_WINDOW, Entry, Kind, Place, Record, Status, Step, Verdict
+from dibs.stores.sqlite import rows
+from dibs.stores.sqlite.schema import check_version
+
+
+class Tx:
+    def __init__(self, connection: sqlite3.Connection, sql: dict[str, str], now: int) -> None:
+        self._cursor = connection.cursor()
+        self._cursor.row_factory = None  # the connection may be the caller's, with a factory of its own
+        self._sql = sql
+        self.now = now
+        version, *self._meta = self.all("meta")[0]
+        check_version(version)
+        self.seq: int = self._meta[0]
+        self.fence: int = self._meta[1]
+        self.cancels: int = self._meta[3]
+        self.hint = False
+        # Tasks that a limit has let into their lane, for a claim in progress to consider.
+        self.raised: list[Record] = []
+        # One object per task, so that a rule which calls another never saves a stale copy.
+        self._tasks: dict[str, Record] = {}
+        self._counted: dict[str, tuple[Status, Place]] = {}
+        self.counts: defaultdict[tuple[str, str, str], int] = defaultdict(int)
+
+    def all(self, name: str, *args: object) -> list[Any]:
+        return self._cursor.execute(self._sql[name], args).fetchall()
+
+    def one(self, name: str, *args: object) -> Any:
+        found = self.all(name, *args)
+        return found[0] if found else None
+
+    def value(self, name: str, *args: object) -> Any:
+        found = self.all(name, *args)
+        return found[0][0] if found else None
+
+    def column(self, name: str, *args: object) -> list[Any]:
+        return [row[0] for row in self.all(name, *args)]
+
+    def run(self, name: str, *args: object) -> int:
+        return self._cursor.execute(self._sql[name], args).rowcount
+
+    def many(self, name: str, batch: Iterable[Sequence[object]]) -> int:
+        return self._cursor.executemany(self._sql[name], batch).rowcount
+
+    def many_exactly(self, name: str, batch: Sequence[Sequence[object]]) -> None:
+        """Run a conditional update, and abort the transaction unless it changed every row it chose."""
+        changed = self.many(name, batch)
+        if changed != len(batch):
+            raise sqlite3.IntegrityError(f"{name} chose {len(batch)} tasks but changed {changed}")
+
+    def find(self, task_id: str) -> Record | None:
+        task = self._tasks.get(task_id)
+        if task is None and (row := self.one("task", task_id)):
+            task = self._tasks[task_id] = rows.to_record(row)
+            self._counted[task_id] = (task.status, task.place)
+        return task
+
+    def task(self, task_id: str) -> Record:
+        task = self.find(task_id)
+        if task is None:
+            raise sqlite3.IntegrityError(f"task {task_id} is indexed but not stored")
+        return task
+
+    def forget(self) -> None:
+        """Drop the tasks read so far; due after any statement that changes tasks directly."""
+        self._tasks.clear()
+        self._counted.clear()
+
+    def insert(self, task: Record) -> None:
+        self.seq += 1
+        task.seq = self.seq
+        self.run("insert_task", *rows.to_row(task))
+        self.run("add_lane", task.queue, task.name)
+        self._tasks[task.id] = task
+        self._recount(task, (task.status, task.place))
+
+    def save(self, task: Record) -> None:
+        self.run(
+            "save_task",
+            *(task.status, task.place, task.run_at, task.wake_at, task.started_at, task.finished_at),
+            *(task.attempts, task.claims, task.worker, task.token, task.open_edges, task.failed_edges),
+            *(task.awaits, task.stopped_by, rows.rules_column(task.limits), task.gate, task.suspect),
+            *(task.replayed, task.progress, task.error, task.result, task.seq),
+        )
+        self._recount(task, (task.status, task.place))
+
+    def delete(self, task: Record) -> None:
+        self.run("delete_task", task.id)
+        del self._tasks[task.id]
+        self._recount(task, None)
+
+    def _recount(self, task: Record, state: tuple[Status, Place] | None) -> None:
+        for counted, step in ((self._counted.pop(task.id, None), -1), (state, 1)):
+            if counted:
+                self.counts[task.queue, task.name, counted[0].value] += step
+                if counted[1] is Place.TIMER:
+                    self.counts[task.queue, task.name, "timer"] += step
+        if state:
+            self._counted[task.id] = state
+
+    def tally(self, task: Record, what: str) -> None:
+        self.counts[task.queue, task.name, f"+{what}"] += 1
+
+    def guard(self, task_id: str, token: str) -> Verdict:
+        """Whether the token proves the task's current claim."""
+        task = self.find(task_id)
+        if task is None:
+            return Verdict.MISSING
+        if task.place is Place.LEASED and task.token == token:
+            return Verdict.OK
+        if self.value("ghost", task_id) == token:
+            return Verdict.CANCELLED
+        return Verdict.STALE
+
+    def refuse(self, task_id: str, verdict: Verdict) -> Verdict:
+        if verdict is Verdict.STALE:
+            self.tally(self.task(task_id), "stale")
+        return verdict
+
+    def append(self, task_id: str, entry: Entry) -> None:
+        n = self.value("last_entry", task_id) + 1
+        self.run(
+            "add_entry",
+            *(task_id, n, entry.at, entry.kind, entry.data),
+            *(entry.attempt, entry.worker, entry.started_at, entry.token),
+        )
+        if n > MAX_ENTRIES:
+            self.run("trim_entries", task_id, n - MAX_ENTRIES)
+
+    def note(self, task: Record, kind: Kind, data: bytes | None = None) -> None:
+        """Add to the task's history, with its attempt if this ends one."""
+        if task.place is Place.LEASED:
+            entry = Entry(self.now, kind, data, task.attempts, task.worker, task.started_at, task.token)
+        else:
+            entry = Entry(self.now, kind, data)
+        self.append(task.id, entry)
+
+    def step(self, task_id: str, name: str) -> Step | None:
+        row = self.one("step", task_id, name)
+        return rows.to_step(row) if row else None
+
+    def add_step(self, task_id: str, step: Step) -> None:
+        self.run("add_step", task_id, step.name, step.value, step.at, rows.pack(step.aliases))
+
+    def receipt(self, key: str) -> bytes | None:
+        value: bytes | None = self.value("receipt", key)
+        return value
+
+    def put_receipt(self, key: str, value: bytes = b"") -> None:
+        self.run("put_receipt", key, self.now + RESEND_WINDOW, value)
+
+    def flush(self) -> None:
+        if self.counts:
+            self.many("count", [(*key, n) for key, n in self.counts.items() if n])
+        meta = [self.seq, self.fence, self._meta[2] + self.hint, self.cancels]
+        if meta != self._meta:
+            self.run("save_meta", *meta)
