@@ -5,7 +5,9 @@ from __future__ import annotations
 import hashlib
 import re
 
-_SECRET_OPTION = re.compile(r"(\w*(?:password|passwd|secret|token)\w*\s*=\s*)('[^']*'|[^&\s]*)", re.IGNORECASE)
+_SECRET_OPTION = re.compile(
+    r"(\w*(?:password|passwd|secret|token)\w*\s*=\s*)('[^']*'|[^&\s]*)", re.IGNORECASE
+)
 
 
 def redact(url: str) -> str:

@@ -59,6 +59,12 @@ def _replay(tx: Tx, task: Record, *, fresh: bool) -> Verdict:
         return Verdict.NEEDED
     # A completion lives on the task alone, so it moves to the history before the task is reset.
     ending = Entry(
-        task.finished_at or tx.now, Kind.COMPLETED, None, task.attempts, task.worker, task.started_at, task.token
+        task.finished_at or tx.now,
+        Kind.COMPLETED,
+        None,
+        task.attempts,
+        task.worker,
+        task.started_at,
+        task.token,
     )
     return edges.restart(tx, task, Kind.REPLAYED, fresh=True, ending=ending)

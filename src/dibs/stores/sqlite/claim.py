@@ -7,7 +7,18 @@ from functools import cache
 
 import msgspec
 
-from dibs.records import DEFAULT_MAX_ATTEMPTS, EXPIRED, STRIDE, Demand, Job, Kind, Place, Record, Renewal, Verdict
+from dibs.records import (
+    DEFAULT_MAX_ATTEMPTS,
+    EXPIRED,
+    STRIDE,
+    Demand,
+    Job,
+    Kind,
+    Place,
+    Record,
+    Renewal,
+    Verdict,
+)
 from dibs.stores.sqlite import limits, moves, rows, settle
 from dibs.stores.sqlite.tx import Tx
 

@@ -146,7 +146,7 @@ def _turn(tx: Tx, task: Record, parent: str, gathered: bool, before: str, state:
         judge(tx, task, parent if state == FAILED and not gathered else None)
         return
     tx.save(task)
-    if before != FAILED:
+    if state == FAILED:
         return
     # A revival that another failed parent refused is tried again when that one is replayed in turn.
     stopped_upstream = task.status is Status.UPSTREAM_FAILED and not task.failed_edges

@@ -81,7 +81,9 @@ def slots(task: Record) -> list[str]:
 def cancel(tx: Tx, task: Record, kind: Kind, error: bytes | None) -> None:
     tx.note(task, kind, error)
     if task.place is Place.LEASED:
-        tx.run("add_ghost", task.id, task.token, task.lease, task.wake_at, task.unique, rows.pack(slots(task)))
+        tx.run(
+            "add_ghost", task.id, task.token, task.lease, task.wake_at, task.unique, rows.pack(slots(task))
+        )
         tx.cancels += 1
         tx.hint = True
     task.error = error

@@ -22,6 +22,7 @@ class Tx:
         check_version(version)
         self.seq: int = self._meta[0]
         self.fence: int = self._meta[1]
+        self.hints: int = self._meta[2]
         self.cancels: int = self._meta[3]
         self.hint = False
         # Tasks that a limit has let into their lane, for a claim in progress to consider.
@@ -161,6 +162,6 @@ class Tx:
     def flush(self) -> None:
         if self.counts:
             self.many("count", [(*key, n) for key, n in self.counts.items() if n])
-        meta = [self.seq, self.fence, self._meta[2] + self.hint, self.cancels]
+        meta = [self.seq, self.fence, self.hints + self.hint, self.cancels]
         if meta != self._meta:
             self.run("save_meta", *meta)

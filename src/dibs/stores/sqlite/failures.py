@@ -1,0 +1,52 @@
+"""SQLite's errors, as dibs reports them."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+
+from dibs.errors import ConfigError, DibsError, StoreFull, StoreUnavailable
+
+
+def is_busy(error: sqlite3.Error) -> bool:
+    return _code(error) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+
+
+def locked(path: str | None) -> StoreUnavailable:
+    return StoreUnavailable(
+        f"{path or 'memory://'} stayed locked by another writer; look for a long transaction or a frozen process"
+    )
+
+
+def translate(error: sqlite3.Error, path: str | None) -> DibsError:
+    code, where = _code(error), path or "memory://"
+    if is_busy(error):
+        return locked(path)
+    if code == sqlite3.SQLITE_FULL:
+        return StoreFull(f"the disk that holds {where} is full; free some space")
+    if code == sqlite3.SQLITE_NOTADB:
+        return ConfigError(f"url: {where} is not a dibs database, nor any SQLite file; it was left untouched")
+    if code == sqlite3.SQLITE_CORRUPT:
+        return ConfigError(f"url: {where} is damaged ({error}); restore it from a backup")
+    if code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM):
+        return ConfigError(
+            f"url: {where} is read-only; dibs must be able to write to the file and its folder"
+        )
+    if code == sqlite3.SQLITE_CANTOPEN and (reason := _why_not_opened(where)):
+        return ConfigError(f"url: cannot open {where}: {reason}")
+    return StoreUnavailable(f"SQLite failed on {where}: {error}")
+
+
+def _code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _why_not_opened(path: str) -> str | None:
+    folder = os.path.dirname(path)
+    if not os.path.isdir(folder):
+        return "its folder does not exist"
+    if os.path.isdir(path):
+        return "it is a folder"
+    if not os.access(folder, os.W_OK) or (os.path.exists(path) and not os.access(path, os.R_OK | os.W_OK)):
+        return "permission denied"
+    return None

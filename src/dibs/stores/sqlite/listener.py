@@ -1,0 +1,42 @@
+"""Hints on SQLite: at once from this process, and by a short poll from others."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+
+_BUSY_POLL = 0.002
+_IDLE_POLL = 0.05
+_STAYS_BUSY = 1.0
+
+
+class Listener:
+    def __init__(self, hints: Callable[[], int] | None) -> None:
+        self._hints = hints
+        self._poked = threading.Event()
+        self._seen: int | None = None
+        self._last_hint = 0.0
+
+    def poke(self, hints: int) -> None:
+        self._seen = hints
+        self._poked.set()
+
+    def wait(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while (left := deadline - (now := time.monotonic())) > 0:
+            if self._hints:
+                left = min(left, _BUSY_POLL if now - self._last_hint < _STAYS_BUSY else _IDLE_POLL)
+            if self._poked.wait(left):
+                self._poked.clear()
+                return True
+            if (read := self._hints) and (hints := read()) != self._seen:
+                if self._seen is not None:
+                    self._last_hint = now
+                self._seen = hints
+                return True
+        return False
+
+    def close(self) -> None:
+        self._hints = None
+        self._poked.set()

@@ -1,0 +1,278 @@
+"""The store contract on SQLite: each method is one transaction."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from dibs.errors import InvalidTask, Unsupported
+from dibs.records import (
+    Bundle,
+    Cell,
+    Census,
+    Change,
+    Detail,
+    Draft,
+    Exchange,
+    Finding,
+    Gauge,
+    Query,
+    Record,
+    Reply,
+    Step,
+    Stored,
+    Verdict,
+)
+from dibs.stores.contract import Settings, Work
+from dibs.stores.sqlite import address, attempts, changes, doctor, failures, reads, rows, schema, transfer
+from dibs.stores.sqlite.atomic import Loan
+from dibs.stores.sqlite.database import Database
+from dibs.stores.sqlite.enqueue import enqueue
+from dibs.stores.sqlite.exchange import exchange
+from dibs.stores.sqlite.listener import Listener
+from dibs.stores.sqlite.statements import statements
+from dibs.stores.sqlite.tx import Tx
+from dibs.stores.urls import prefix
+
+T = TypeVar("T")
+
+# Whoever waited this long for the lock was not alone in waiting, and the others have leases to renew.
+_STALL = 0.5
+
+
+class SQLiteStore:
+    def __init__(self, settings: Settings) -> None:
+        self._timeout = settings.timeout
+        self._clock = settings.clock or (lambda: time.time_ns() // 1_000)
+        self._prefix = prefix(settings.namespace)
+        self._sql = statements(self._prefix)
+        self._db = Database(address.parse(settings.url), self._prefix)
+        self._listeners: tuple[weakref.ref[Listener], ...] = ()
+        self._local = threading.local()
+
+    def enqueue(self, drafts: Sequence[Draft], connection: Any = None) -> Stored:
+        def store(tx: Tx) -> Stored:
+            return Stored(tx.now, [tx.task(answer) if answer else None for answer in enqueue(tx, drafts)])
+
+        if connection is None or ((loan := self._loan()) and connection is loan.connection):
+            return self._write(store)
+        return self._guarded(lambda: self._join(connection, store))
+
+    def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
+        asked = time.monotonic()
+        return self._write(
+            lambda tx: exchange(tx, request, recover=request.recover and time.monotonic() - asked < _STALL),
+            timeout,
+        )
+
+    def change(self, change: Change) -> list[Verdict]:
+        return self._write(lambda tx: changes.change(tx, change))
+
+    def signal(self, task_id: str, name: str, value: bytes) -> Verdict:
+        return self._write(lambda tx: changes.signal(tx, task_id, name, value))
+
+    def pause(self, queue: str, name: str, paused: bool) -> None:
+        def write(tx: Tx) -> None:
+            tx.run("pause" if paused else "resume", queue, name)
+            tx.hint = not paused
+
+        self._write(write)
+
+    def log(self, task_id: str, token: str | None, request: str, data: bytes) -> Verdict:
+        return self._write(lambda tx: attempts.log(tx, task_id, token, request, data))
+
+    def progress(self, task_id: str, token: str, data: bytes) -> Verdict:
+        return self._write(lambda tx: attempts.progress(tx, task_id, token, data))
+
+    def steps(self, task_id: str) -> tuple[int, list[Step]]:
+        return self._read(lambda tx: (tx.now, [rows.to_step(row) for row in tx.all("steps", task_id)]))
+
+    def save_step(
+        self, task_id: str, token: str, name: str, value: bytes, drafts: Sequence[Draft] = ()
+    ) -> tuple[Verdict, Step | None]:
+        return self._write(lambda tx: attempts.save_step(tx, task_id, token, name, value, drafts))
+
+    def atomic(
+        self, task_id: str, token: str, name: str, work: Work, budget: float
+    ) -> tuple[Verdict, Step | None]:
+        loan = self._guarded(lambda: Loan(self._db, time.monotonic() + self._timeout, budget))
+        self._local.loan, commit = loan, False
+        try:
+            # Nobody can take the task while this holds the write lock, so a stale claim need not run at all.
+            verdict, step = self._write(
+                lambda tx: (attempts.check(tx, task_id, token), tx.step(task_id, name))
+            )
+            if verdict is not Verdict.OK or step:
+                commit = True
+                return verdict, step if verdict is Verdict.OK else None
+            try:
+                value, drafts = work(loan.connection)
+            except sqlite3.Error:
+                if loan.overdue:
+                    loan.check()
+                raise
+            loan.stop_timer()
+            verdict, step = self.save_step(task_id, token, name, value, drafts)
+            commit = verdict is Verdict.OK
+            return verdict, step
+        finally:
+            self._local.loan = None
+            self._guarded(lambda: loan.end(commit=commit))
+
+    def watch(self, task_id: str, token: str, parents: Sequence[str]) -> tuple[Verdict, str | None]:
+        return self._write(lambda tx: attempts.watch(tx, task_id, token, parents))
+
+    def get(self, ids: Sequence[str], slim: bool = False) -> list[Record | None]:
+        return self._read(lambda tx: [tx.find(task_id) for task_id in ids])
+
+    def find(self, query: Query) -> list[Record]:
+        return self._read(lambda tx: reads.find(tx, query))
+
+    def detail(self, task_id: str) -> Detail | None:
+        return self._read(lambda tx: reads.detail(tx, task_id))
+
+    def census(self) -> Census:
+        return self._read(reads.census)
+
+    def gauges(self, after: str, limit: int) -> list[Gauge]:
+        return self._read(lambda tx: [rows.to_gauge(row) for row in tx.all("gauges", after, limit)])
+
+    def cells(self, kind: str) -> tuple[int, list[Cell]]:
+        return self._read(lambda tx: (tx.now, [Cell(*row) for row in tx.all("cells", kind, tx.now)]))
+
+    def put_cell(
+        self,
+        kind: str,
+        name: str,
+        value: bytes,
+        ttl: int,
+        expect: int | None = None,
+        drafts: Sequence[Draft] = (),
+    ) -> bool:
+        def write(tx: Tx) -> bool:
+            version = tx.value("cell_version", kind, name, tx.now) or 0
+            if expect not in (None, version):
+                return False
+            enqueue(tx, drafts)
+            tx.run("put_cell", kind, name, version + 1, tx.now, tx.now + ttl, value)
+            return True
+
+        return self._write(write)
+
+    def dump(self, after: int, limit: int) -> list[Bundle]:
+        return self._read(lambda tx: transfer.dump(tx, after, limit))
+
+    def load(self, bundles: Sequence[Bundle], gauges: Sequence[Gauge] = (), fence: int = 0) -> list[Verdict]:
+        return self._write(lambda tx: transfer.load(tx, bundles, gauges, fence))
+
+    def listen(self) -> Listener:
+        listener = Listener((lambda: self._read(lambda tx: tx.hints)) if self._db.path else None)
+        self._listeners = (*(ref for ref in self._listeners if ref()), weakref.ref(listener))
+        return listener
+
+    def diagnose(self) -> list[Finding]:
+        return self._read(lambda _: doctor.diagnose(self._db.address))
+
+    def drop(self) -> None:
+        def drop(connection: sqlite3.Connection) -> None:
+            for table in schema.tables(connection, self._prefix):
+                connection.execute('DROP TABLE "{}"'.format(table.replace('"', '""')))
+
+        self._guarded(lambda: self._transaction(drop, self._timeout))
+        self._db.forget_schema()
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _loan(self) -> Loan | None:
+        return getattr(self._local, "loan", None)
+
+    def _guarded(self, action: Callable[[], T]) -> T:
+        try:
+            return action()
+        except sqlite3.Error as error:
+            raise failures.translate(error, self._db.path) from error
+
+    def _apply(self, connection: sqlite3.Connection, action: Callable[[Tx], T]) -> T:
+        tx = Tx(connection, self._sql, self._clock())
+        result = action(tx)
+        tx.flush()
+        # Before the commit, but a woken exchange has to wait for this transaction's lock anyway.
+        if tx.hint:
+            for ref in self._listeners:
+                if listener := ref():
+                    listener.poke(tx.hints + 1)
+        return result
+
+    def _read(self, action: Callable[[Tx], T]) -> T:
+        if self._loan():
+            return self._write(action)
+        deadline = time.monotonic() + self._timeout
+        return self._guarded(
+            lambda: self._db.read(
+                lambda connection: action(Tx(connection, self._sql, self._clock())), deadline
+            )
+        )
+
+    def _write(self, action: Callable[[Tx], T], timeout: float | None = None) -> T:
+        def apply(connection: sqlite3.Connection) -> T:
+            return self._apply(connection, action)
+
+        if loan := self._loan():
+            loan.check()
+            return self._guarded(lambda: _in_savepoint(loan.connection, apply))
+        return self._guarded(lambda: self._transaction(apply, timeout or self._timeout))
+
+    def _transaction(self, action: Callable[[sqlite3.Connection], T], timeout: float) -> T:
+        connection, commit = self._db.begin(time.monotonic() + timeout), False
+        try:
+            result = action(connection)
+            commit = True
+            return result
+        finally:
+            self._db.end(connection, commit=commit)
+
+    def _join(self, connection: Any, action: Callable[[Tx], T]) -> T:
+        """Write inside the caller's transaction. This store's own connections would wait on it for ever."""
+        if self._db.path is None:
+            raise Unsupported("connection: memory:// is private, so no transaction of yours can include it")
+        if not isinstance(connection, sqlite3.Connection):
+            raise InvalidTask(f"connection: this store is SQLite, but got a {type(connection).__name__}")
+        try:
+            cursor = connection.cursor()
+        except sqlite3.ProgrammingError as error:
+            raise InvalidTask(f"connection: {error}") from None
+        cursor.row_factory = None
+        theirs = cursor.execute("PRAGMA database_list").fetchall()[0][2]
+        if os.path.realpath(theirs) != os.path.realpath(self._db.path):
+            raise InvalidTask(
+                f"connection: it is to {theirs or ':memory:'}, but the queue is in {self._db.path}"
+            )
+        # As sqlite3 would before an INSERT, unless it is in autocommit mode.
+        autocommit = connection.isolation_level is None or getattr(connection, "autocommit", None) is True
+        if not connection.in_transaction and not autocommit:
+            connection.execute("BEGIN IMMEDIATE")
+
+        def apply(connection: sqlite3.Connection) -> T:
+            schema.migrate(connection, self._prefix)
+            return self._apply(connection, action)
+
+        return _in_savepoint(connection, apply)
+
+
+def _in_savepoint(connection: sqlite3.Connection, action: Callable[[sqlite3.Connection], T]) -> T:
+    connection.execute("SAVEPOINT dibs")
+    try:
+        return action(connection)
+    except BaseException:
+        if connection.in_transaction:
+            connection.execute("ROLLBACK TO dibs")
+        raise
+    finally:
+        if connection.in_transaction:
+            connection.execute("RELEASE dibs")

@@ -1,0 +1,84 @@
+"""Every test that asks for `url` runs on every store, in a namespace of its own."""
+
+import secrets
+
+import pytest
+
+from dibs.stores import open_store
+from dibs.stores.contract import Settings
+from tests.support.waiting import Clock
+
+STORES = ["memory", "sqlite", "redis"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--store", action="append", choices=STORES, help="test only this store (repeatable)")
+    parser.addoption("--long", action="store_true", help="also do the runs that take minutes")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "stores(*names): the only stores that this test is about")
+    config.addinivalue_line("markers", "shared: needs a store that other processes can reach")
+    config.addinivalue_line("markers", "long: runs only with --long")
+
+
+def pytest_generate_tests(metafunc):
+    if "store_kind" in metafunc.fixturenames:
+        only = metafunc.definition.get_closest_marker("stores")
+        kinds = [kind for kind in STORES if not only or kind in only.args]
+        if metafunc.definition.get_closest_marker("shared"):
+            kinds = [kind for kind in kinds if kind != "memory"]
+        metafunc.parametrize("store_kind", kinds)
+
+
+def pytest_collection_modifyitems(config, items):
+    chosen = config.getoption("--store") or STORES
+
+    def wanted(item):
+        kind = item.callspec.params.get("store_kind") if hasattr(item, "callspec") else None
+        return kind in (None, *chosen) and (config.getoption("--long") or not item.get_closest_marker("long"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+@pytest.fixture(autouse=True)
+def _no_ambient_store(monkeypatch):
+    for name in ("DIBS_URL", "DIBS_NAMESPACE", "DIBS_TOKEN"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    from tests.support.redis_server import RedisServer
+
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture
+def url(store_kind, request, tmp_path):
+    if store_kind == "memory":
+        return "memory://"
+    if store_kind == "sqlite":
+        return f"sqlite:///{tmp_path}/queue.db"
+    return request.getfixturevalue(f"{store_kind}_server").url
+
+
+@pytest.fixture
+def namespace():
+    return f"t{secrets.token_hex(6)}"
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+def store(url, namespace, clock):
+    """A bare store whose time stands still until `clock.advance`."""
+    store = open_store(Settings(url, namespace, timeout=30, clock=clock))
+    yield store
+    store.drop()
+    store.close()
