@@ -1,0 +1,165 @@
+"""Short words for the calls of the store contract. Durations here are seconds, unless they are a field's."""
+
+import secrets
+from collections import Counter
+
+from dibs.records import (
+    SECOND,
+    Action,
+    Change,
+    Demand,
+    Draft,
+    Exchange,
+    Kind,
+    Outcome,
+    Query,
+    Renewal,
+    Status,
+    Verdict,
+)
+
+LEASE = 30
+
+
+def token():
+    return secrets.token_hex(16)
+
+
+def draft(task_id, name="job", queue="default", payload=b"{}", **options):
+    return Draft(task_id, name, queue, payload, **options)
+
+
+def demand(count=1, session=None, turn=1, worker="w", lease=LEASE, **options):
+    return Demand(
+        session or token(), turn, worker, lease * SECOND, [token() for _ in range(count)], **options
+    )
+
+
+def completion(job, result=b"1"):
+    return Outcome(job.id, job.token, Kind.COMPLETED, Status.COMPLETED, result)
+
+
+def ids(tasks):
+    return [task.id for task in tasks]
+
+
+class Driver:
+    def __init__(self, store, clock):
+        self.store = store
+        self.clock = clock
+
+    def put(self, task_id, **options):
+        return self.store.enqueue([draft(task_id, **options)]).records[0]
+
+    def put_many(self, count, stem="t", **options):
+        drafts = [draft(f"{stem}{n}", **options) for n in range(count)]
+        self.store.enqueue(drafts)
+        return ids(drafts)
+
+    def exchange(self, **request):
+        return self.store.exchange(Exchange(**request))
+
+    def claim(self, count=100, **options):
+        return self.exchange(demand=demand(count, **options), upkeep=True).jobs
+
+    def take(self, task_id, **options):
+        """Claim the best task, which must be this one."""
+        jobs = self.claim(1, **options)
+        assert ids(jobs) == [task_id]
+        return jobs[0]
+
+    def start(self, task_id, **options):
+        self.put(task_id, **options)
+        return self.take(task_id, names={options.get("name", "job"): None})
+
+    def send(self, outcome):
+        return self.exchange(outcomes=[outcome]).settled[0]
+
+    def end(self, job, kind, status, data=None, **fields):
+        return self.send(Outcome(job.id, job.token, kind, status, data, **fields))
+
+    def complete(self, job, result=b"1"):
+        return self.send(completion(job, result))
+
+    def retry(self, job, delay=0):
+        return self.end(job, Kind.FAILED, Status.RETRY_SCHEDULED, b"oops", delay=delay * SECOND)
+
+    def bury(self, job, **fields):
+        return self.end(job, Kind.FAILED, Status.DEAD_LETTER, b"fatal", **fields)
+
+    def release(self, job, **fields):
+        return self.end(job, Kind.RELEASED, Status.QUEUED, **fields)
+
+    def suspend(self, job, awaits, **fields):
+        return self.end(job, Kind.SUSPENDED, Status.WAITING, awaits=awaits, **fields)
+
+    def renew(self, job, lease=None, linger=False):
+        renewal = Renewal(job.id, job.token, lease and lease * SECOND)
+        return tuple(self.exchange(renewals=[renewal], linger=linger).renewed[0])
+
+    def change(self, action, task_id, **fields):
+        return self.store.change(Change(token(), action, [task_id], **fields))[0]
+
+    def cancel(self, task_id, **fields):
+        return self.change(Action.CANCEL, task_id, **fields)
+
+    def replay(self, task_id, fresh=False):
+        return self.change(Action.REPLAY_FRESH if fresh else Action.REPLAY, task_id)
+
+    def delete(self, task_id, **fields):
+        return self.change(Action.DELETE, task_id, **fields)
+
+    def gather(self, job, *parents):
+        assert self.store.watch(job.id, job.token, parents) == (Verdict.OK, None)
+        assert self.suspend(job, "gather") is Verdict.OK
+
+    def tick(self, seconds=0):
+        """Let time pass, then do all the upkeep and recovery. Returns how many exchanges that took."""
+        self.clock.advance(seconds)
+        for calls in range(1, 1_000):
+            reply = self.exchange(upkeep=True, recover=True)
+            if not reply.more and (reply.next_at is None or reply.next_at > reply.now):
+                return calls
+        raise AssertionError("upkeep never comes to rest")
+
+    def get(self, task_id):
+        return self.store.get([task_id])[0]
+
+    def status(self, *task_ids):
+        found = [task and task.status for task in self.store.get(task_ids)]
+        return found[0] if len(found) == 1 else found
+
+    def kinds(self, task_id):
+        return [entry.kind for entry in self.store.detail(task_id).entries]
+
+    def steps(self, task_id):
+        return {step.name: step.value for step in self.store.steps(task_id)[1]}
+
+    def gauges(self):
+        return {gauge.rule.key: gauge for gauge in self.store.gauges("", 10_000)}
+
+    def counts(self):
+        return +sum((Counter(lane.counts) for lane in self.store.census().lanes), Counter())
+
+    def tallies(self):
+        return +sum((Counter(lane.tallies) for lane in self.store.census().lanes), Counter())
+
+    def everything(self):
+        found = []
+        while page := self.store.find(Query(before=found[-1].seq if found else None, limit=1_000)):
+            found += page
+        return found
+
+    def audit(self):
+        """The figures that a store keeps up must equal a recount."""
+        tasks, census = self.everything(), self.store.census()
+        kept = {(lane.queue, lane.name, s): n for lane in census.lanes for s, n in lane.counts.items() if n}
+        assert kept == Counter((task.queue, task.name, task.status) for task in tasks)
+        due_later = [
+            task
+            for task in tasks
+            if task.status in (Status.QUEUED, Status.RETRY_SCHEDULED) and task.run_at > census.now
+        ]
+        assert sum(lane.delayed for lane in census.lanes) == len(due_later)
+        users = Counter(rule.key for task in tasks if not task.status.final for rule in task.limits or ())
+        assert {key: gauge.users for key, gauge in self.gauges().items() if gauge.users} == users
