@@ -16,15 +16,16 @@ def q(store, clock):
 
 
 @pytest.fixture
-def another(url, clock):
+def another(url, namespace, clock):
     """Opens further stores on the same URL: in a new namespace, or in the one given."""
     opened = []
 
-    def another(namespace=None):
-        opened.append(open_store(Settings(url, namespace or f"t{token()[:12]}", timeout=30, clock=clock)))
-        return Driver(opened[-1], clock)
+    def another(name=None):
+        opened.append((name, open_store(Settings(url, name or f"t{token()[:12]}", timeout=30, clock=clock))))
+        return Driver(opened[-1][1], clock)
 
     yield another
-    for store in opened:
-        store.drop()
+    for name, store in opened:
+        if name != namespace:
+            store.drop()
         store.close()

@@ -10,8 +10,17 @@ from tests.stores.driver import draft, ids
 )
 def test_a_task_is_stored_as_given(q, clock, extra):
     given = {
-        **{"name": "n", "queue": "q", "payload": b"p", "spec": b"s", "priority": -7, "max_attempts": 9},
-        **{"keep": 400 * DAY + 1, "digest": "d", "origin": 2**52 - 1, "cost": 0.1 + 0.2, **extra},
+        "name": "n",
+        "queue": "q",
+        "payload": b"p",
+        "spec": b"s",
+        "priority": -7,
+        "max_attempts": 9,
+        "keep": 400 * DAY + 1,
+        "digest": "d",
+        "origin": 2**52 - 1,
+        "cost": 0.1 + 0.2,
+        **extra,
     }
     stored = q.store.enqueue([draft("a", **given)])
 

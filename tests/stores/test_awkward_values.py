@@ -1,0 +1,77 @@
+"""Text stays text and bytes stay bytes, whatever they hold."""
+
+import pytest
+
+from dibs.records import SECOND, UPSTREAM, Kind, Query, Rule, Status, Verdict
+from tests.stores.driver import draft, ids, token
+
+TEXTS = [
+    "'; DROP TABLE tasks; --",
+    'a"b\\c/d',
+    "a:b|c,d",
+    "{tag} $1 %s %% ?*[]_",
+    "żółć 日本語 😀",
+    " tab\tline\n\x1f ",
+    "007",
+    "1e3",
+    "null",
+]
+BYTES = [b"", bytes(range(256)), b"\xff\xed\xa0\x80\x00", b"12345678901234567890", b"\x00\xfe" * 500_000]
+
+
+@pytest.mark.parametrize("text", TEXTS)
+def test_any_text_can_name_anything(q, text):
+    named = {"name": text, "queue": text, "limits": (Rule(text, 1),)}
+    q.put(text, unique=text, digest=text, **named)
+    q.put("second", **named)
+    q.put("child", after=(text,))
+    assert q.put("twin", unique=text).id == text
+    q.store.pause(text, text, True)
+    assert (q.claim(), [tuple(pause) for pause in q.store.census().pauses]) == ([], [(text, text)])
+    q.store.pause(text, text, False)
+
+    job = q.take(text, names={text: 2}, queues=[text], worker=text, session=text)
+    assert (job.name, job.queue, job.max_attempts, q.get(text).worker) == (text, text, 2, text)
+    assert q.store.save_step(text, job.token, text, b"v")[1].name == text
+    q.suspend(job, f"signal:{text}")
+    q.store.signal(text, f"signal:{text}", b"v")
+    q.bury(q.take(text))
+    assert q.get("child").error == UPSTREAM + text.encode()
+    assert q.store.detail(text).entries[0].worker == text
+    assert ids(q.store.find(Query(queue=text, name=text))) == ["second", text]
+    assert list(q.gauges()) == [text]
+    q.take("second")
+    q.store.put_cell(text, text, b"v", SECOND)
+    assert [cell.name for cell in q.store.cells(text)[1]] == [text]
+
+
+@pytest.mark.parametrize("glue", [":", "|", "\x1f", " ", '","'])
+def test_pairs_that_read_alike_when_joined_stay_apart(q, glue):
+    q.store.enqueue([draft("one", f"b{glue}c", "a"), draft("two", "c", f"a{glue}b")])
+    q.store.pause("a", f"b{glue}c", True)
+    assert ids(q.claim()) == ["two"]
+    q.store.put_cell("a", f"b{glue}c", b"v", SECOND)
+    assert q.store.cells(f"a{glue}b")[1] == []
+
+
+def test_case_matters(q):
+    q.store.enqueue([draft(text, text, unique=text, limits=(Rule(text, 1),)) for text in "aA"])
+    assert ids(q.claim(names={"A": None}) + q.claim()) == ["A", "a"]
+
+
+@pytest.mark.parametrize("data", BYTES, ids=len)
+def test_any_bytes_come_back_as_they_went(q, data):
+    job = q.start("a", payload=data, spec=data)
+    assert (job.payload, job.spec) == (data, data)
+    q.store.log("a", job.token, token(), data)
+    q.store.progress("a", job.token, data)
+    q.store.save_step("a", job.token, "s", data)
+    assert [q.store.signal("a", "signal:go", data) for _ in range(2)] == [Verdict.OK] * 2
+    q.end(job, Kind.FAILED, Status.RETRY_SCHEDULED, data)
+    detail = q.store.detail("a")
+    assert (detail.record.error, detail.record.progress) == (data, data)
+    assert [entry.data for entry in detail.entries] == [step.value for step in detail.steps] == [data, data]
+    q.complete(q.take("a"), data)
+    assert q.get("a").result == data
+    q.store.put_cell("kind", "name", data, SECOND)
+    assert q.store.cells("kind")[1][0].value == data

@@ -1,0 +1,79 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from dibs.records import SECOND, Rule
+from tests.support.waiting import wait_until
+
+ONE = (Rule("k", 1),)
+WRITES = {
+    "enqueue": lambda q, jobs: q.put("new"),
+    "timer": lambda q, jobs: q.put("new", delay=SECOND),
+    "retry": lambda q, jobs: q.retry(jobs["parent"], 5),
+    "edge": lambda q, jobs: q.complete(jobs["parent"]),
+    "slot": lambda q, jobs: q.complete(jobs["holder"]),
+    "signal": lambda q, jobs: q.store.signal("listening", "signal:go", b"1"),
+    "replay": lambda q, jobs: q.replay("dead"),
+    "resume": lambda q, jobs: q.store.pause("other", "", False),
+    "cancel": lambda q, jobs: q.cancel("holder"),
+}
+
+
+@pytest.fixture
+def listener(q):
+    listener = q.store.listen()
+    yield listener
+    listener.close()
+
+
+def fall_silent(q, listener):
+    def silent():
+        q.exchange(upkeep=True)
+        return not listener.wait(0.02)
+
+    listener.wait(0.02)
+    wait_until(silent)
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_hint_follows_a_write_that_a_worker_must_hear_of(q, listener, write):
+    q.bury(q.start("dead"))
+    q.suspend(q.start("listening"), "signal:go")
+    jobs = {"parent": q.start("parent"), "holder": q.start("holder", limits=ONE)}
+    q.put("child", after=("parent",))
+    q.put("limited", limits=ONE)
+    q.store.pause("other", "", True)
+    fall_silent(q, listener)
+    WRITES[write](q, jobs)
+    assert listener.wait(20)
+
+
+@pytest.mark.shared
+def test_a_hint_reaches_every_other_connection(q, listener, another, namespace):
+    second = another(namespace)
+    theirs = second.store.listen()
+    try:
+        fall_silent(q, listener)
+        fall_silent(second, theirs)
+        another(namespace).put("a")
+        assert listener.wait(20)
+        assert theirs.wait(20)
+    finally:
+        theirs.close()
+
+
+def test_idle_exchanges_do_not_wake_each_other(q, listener):
+    job = q.start("a")
+    fall_silent(q, listener)
+    q.claim()
+    q.renew(job)
+    assert not listener.wait(0.1)
+
+
+def test_closing_ends_a_wait_in_another_thread(q, listener):
+    fall_silent(q, listener)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(listener.wait, 40)
+        wait_until(waiting.running)
+        listener.close()
+        assert waiting.exception(timeout=20) is None

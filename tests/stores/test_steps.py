@@ -1,0 +1,145 @@
+"""Steps, signals and cells: the small values that a store keeps beside its tasks."""
+
+import pytest
+
+from dibs.errors import InvalidTask, KeyConflict
+from dibs.records import SECOND, Cell, Kind, Status, Step, Verdict
+from tests.stores.driver import draft, ids
+
+GO = "signal:go"
+
+
+def test_the_first_value_of_a_step_stands_with_its_tasks(q, clock):
+    job = q.start("a")
+    saved = (Verdict.OK, Step("s", b"first", clock.now))
+    assert q.store.save_step("a", job.token, "s", b"first", [draft("child")]) == saved
+    q.retry(job)
+    clock.advance(1)
+    job = q.take("a")
+    assert q.store.save_step("a", job.token, "s", b"second", [draft("twin")]) == saved
+    assert ids(q.claim()) == ["child"]
+
+
+def test_steps_come_by_time_then_name(q, clock):
+    job = q.start("a")
+    for name, wait in (("z", 0), ("m", 1), ("a", 0)):
+        q.store.save_step("a", job.token, name, b"")
+        clock.advance(wait)
+    now, steps = q.store.steps("a")
+    assert (now, [step.name for step in steps]) == (clock.now, ["m", "z", "a"])
+    assert q.store.detail("a").steps == steps
+    assert q.store.steps("nobody") == (clock.now, [])
+
+
+def test_a_step_remembers_who_answered_for_its_duplicates(q):
+    job = q.start("a")
+    q.store.enqueue([draft("holder", unique="u"), draft("keyed", digest="d")])
+    drafts = [draft("duplicate", unique="u"), draft("keyed", digest="d"), draft("child", after=("holder",))]
+    _, step = q.store.save_step("a", job.token, "s", b"v", drafts)
+    assert step.aliases == {"duplicate": "holder"}
+    assert q.store.steps("a")[1] == [step]
+
+
+@pytest.mark.parametrize(
+    ("bad", "error"), [(draft("x", after=("nobody",)), InvalidTask), (draft("a", digest="d"), KeyConflict)]
+)
+def test_a_refused_draft_takes_its_step_or_cell_with_it(q, bad, error):
+    job = q.start("a")
+    with pytest.raises(error):
+        q.store.save_step("a", job.token, "s", b"v", [draft("good"), bad])
+    with pytest.raises(error):
+        q.store.put_cell("cron", "c", b"v", SECOND, 0, [draft("good"), bad])
+    assert (q.steps("a"), q.store.cells("cron")[1], q.get("good")) == ({}, [], None)
+
+
+def test_an_outcome_may_forget_steps(q):
+    job = q.start("a")
+    for name in ("kept", "dropped"):
+        q.store.save_step("a", job.token, name, b"v")
+    q.end(job, Kind.FAILED, Status.RETRY_SCHEDULED, b"e", forget=("dropped", "never saved"))
+    assert list(q.steps("a")) == ["kept"]
+
+
+def test_a_signal_wakes_only_the_task_that_awaits_it(q, clock):
+    q.suspend(q.start("a"), GO)
+    assert q.store.signal("a", "signal:other", b"1") is Verdict.OK
+    q.tick(3600)
+    assert (q.status("a"), q.get("a").awaits) == (Status.WAITING, GO)
+    assert q.store.signal("a", GO, b"2") is Verdict.OK
+    assert (q.get("a").run_at, q.get("a").awaits) == (clock.now, None)
+    assert (q.take("a").attempt, q.steps("a")[GO]) == (1, b"2")
+
+
+def test_a_signal_that_comes_before_the_suspension_is_not_missed(q):
+    job = q.start("a")
+    q.store.signal("a", GO, b"")
+    q.suspend(job, GO, delay=99 * SECOND)
+    q.take("a")
+
+
+def test_a_signal_does_not_cut_short_other_waits(q):
+    q.end(q.start("sleeper"), Kind.SUSPENDED, Status.QUEUED, awaits="nap", delay=9 * SECOND)
+    q.put("child", after=("sleeper",))
+    for task_id in ("sleeper", "child"):
+        assert q.store.signal(task_id, GO, b"1") is Verdict.OK
+    assert q.claim() == []
+
+
+def test_an_edge_does_not_wake_a_task_that_awaits_a_signal(q):
+    job, parent = q.start("a"), q.start("parent")
+    q.store.watch("a", job.token, ["parent"])
+    q.suspend(job, GO)
+    q.complete(parent)
+    assert q.status("a") is Status.WAITING
+
+
+def test_the_wait_for_a_signal_times_out(q, clock):
+    q.suspend(q.start("a"), GO, delay=10 * SECOND)
+    q.tick(9)
+    assert q.claim() == []
+    assert q.exchange().next_at <= clock.now + SECOND
+    clock.advance(1)
+    q.take("a")
+
+
+def test_a_signalled_task_is_not_woken_again_by_its_timeout(q):
+    q.suspend(q.start("a"), GO, delay=10 * SECOND)
+    q.store.signal("a", GO, b"1")
+    q.suspend(q.take("a"), "signal:next")
+    q.tick(10)
+    assert q.status("a") is Status.WAITING
+
+
+def test_a_signal_has_one_value(q):
+    job = q.start("a")
+    assert [q.store.signal("a", GO, value) for value in (b"1", b"1", b"2")] == ["ok", "ok", "conflict"]
+    q.complete(job)
+    assert [q.store.signal("a", GO, value) for value in (b"1", b"2")] == ["ok", "conflict"]
+    assert q.store.signal("a", "signal:late", b"1") is Verdict.WRONG_STATE
+    assert q.store.signal("nobody", GO, b"1") is Verdict.MISSING
+    assert q.steps("a") == {GO: b"1"}
+
+
+def test_a_cell_moves_with_its_tasks_only_from_the_version_expected(q, clock):
+    def advance(value, expect, task_id):
+        return q.store.put_cell("cron", "nightly", value, 60 * SECOND, expect, [draft(task_id)])
+
+    assert not advance(b"0", 1, "early")
+    assert advance(b"1", 0, "first")
+    assert not advance(b"1", 0, "rival")
+    (cell,) = q.store.cells("cron")[1]
+    assert advance(b"2", cell.version, "second")
+    assert not advance(b"2", cell.version, "late")
+    assert advance(b"3", None, "forced")
+    assert q.store.cells("cron") == (clock.now, [Cell("nightly", b"3", cell.version + 2, clock.now)])
+    assert ids(q.claim()) == ["first", "second", "forced"]
+
+
+def test_cells_come_by_name_until_they_expire(q, clock):
+    for kind, name, ttl in (("worker", "b", 5), ("worker", "a", 1), ("worker", "a", 9), ("cron", "c", 9)):
+        q.store.put_cell(kind, name, b"", ttl * SECOND)
+    q.tick(4)
+    assert [cell.name for cell in q.store.cells("worker")[1]] == ["a", "b"]
+    clock.advance(1)
+    assert [cell.name for cell in q.store.cells("worker")[1]] == ["a"]
+    assert q.store.put_cell("worker", "b", b"", SECOND, expect=0)
