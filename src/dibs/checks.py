@@ -1,0 +1,112 @@
+"""Arguments, checked. Every refusal names the field and the cause."""
+
+from __future__ import annotations
+
+import math
+import re
+import reprlib
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+
+from dibs.errors import InvalidTask
+from dibs.records import DAY, SECOND, Status
+
+MAX_NAME = 200
+MAX_KEY = 1_000
+_MAX_DURATION = 36_500 * DAY
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_LAST_INSTANT = datetime(2150, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 60
+
+Duration = float | timedelta
+
+
+def shown(value: object) -> str:
+    """A value as an error may quote it: escaped, and short."""
+    try:
+        return _short.repr(value)
+    except ValueError:  # an integer with too many digits to print
+        return f"a huge {type(value).__name__}"
+
+
+def text(field: str, value: object, longest: int = MAX_NAME) -> str:
+    if not isinstance(value, str):
+        raise InvalidTask(f"{field}: expected a string, got {shown(value)}")
+    if len(value) > longest:
+        raise InvalidTask(f"{field}: {len(value):,} characters is over the limit of {longest:,}")
+    if not value or value.isspace():
+        raise InvalidTask(f"{field}: must not be empty")
+    if not value.isprintable() and _UNSTORABLE.search(value):
+        raise InvalidTask(f"{field}: {shown(value)} holds a NUL or a lone surrogate, which no store can keep")
+    return str.__str__(value) if type(value) is not str else value
+
+
+def texts(field: str, values: str | Iterable[str]) -> list[str]:
+    if isinstance(values, str):
+        values = [values]
+    if not isinstance(values, Iterable):
+        raise InvalidTask(f"{field}: expected a list of strings, got {shown(values)}")
+    return list(dict.fromkeys(text(field, value) for value in values))
+
+
+def integer(field: str, value: object, least: int, most: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise InvalidTask(f"{field}: expected a whole number, got {shown(value)}")
+    if not least <= value <= most:
+        raise InvalidTask(f"{field}: must be from {least:,} to {most:,}, got {shown(value)}")
+    return int(value)
+
+
+def number(field: str, value: object, *, positive: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise InvalidTask(f"{field}: expected a number, got {shown(value)}")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InvalidTask(f"{field}: must be a finite number, got {value}")
+    if value < 0 or (positive and not value):
+        raise InvalidTask(
+            f"{field}: must {'be above zero' if positive else 'not be negative'}, got {shown(value)}"
+        )
+    if value > 1e15:
+        raise InvalidTask(f"{field}: {shown(value)} is too large")
+    return float(value)
+
+
+def duration(field: str, value: object, *, positive: bool = False) -> int:
+    """Seconds or a timedelta, in microseconds."""
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    elif isinstance(value, bool) or not isinstance(value, int | float):
+        raise InvalidTask(f"{field}: expected seconds or a timedelta, got {shown(value)}")
+    micros = round(number(field, value, positive=positive) * SECOND)
+    if micros > _MAX_DURATION:
+        raise InvalidTask(f"{field}: must be at most 100 years, got {value} seconds")
+    return max(micros, 1) if positive else micros
+
+
+def seconds(field: str, value: object, *, positive: bool = False) -> float:
+    return duration(field, value, positive=positive) / SECOND
+
+
+def instant(field: str, value: object) -> int:
+    """An aware datetime, in microseconds since the epoch."""
+    if not isinstance(value, datetime):
+        raise InvalidTask(f"{field}: expected an aware datetime, got {shown(value)}")
+    if value.utcoffset() is None:
+        raise InvalidTask(f"{field}: {value} is naive; give it a time zone, such as tzinfo=datetime.UTC")
+    if not _EPOCH <= value < _LAST_INSTANT:
+        raise InvalidTask(f"{field}: must be between the years 1970 and 2149, got {value}")
+    return (value - _EPOCH) // _MICROSECOND
+
+
+def moment(micros: int) -> datetime:
+    return _EPOCH + _MICROSECOND * micros
+
+
+def status(value: object) -> Status:
+    if isinstance(value, str) and value in Status._value2member_map_:
+        return Status(value)
+    raise InvalidTask(f"status: {shown(value)} is not one of {', '.join(Status)}")

@@ -1,0 +1,140 @@
+"""`AsyncClient`: the same queue, as coroutines."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import weakref
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+from dibs import codec
+from dibs.checks import Duration
+from dibs.client import joining, producing, results, views
+from dibs.client.claims import known_id
+from dibs.client.sync import Client
+from dibs.model import Task
+from dibs.options import NewTask, Options, TaskLike
+from dibs.records import Draft, Stored
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+    from dibs.client.carpool import Carpool
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _threaded(
+    method: Callable[Concatenate[Client, P], T],
+) -> Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, T]]:
+    @functools.wraps(method)
+    async def call(self: AsyncClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        from asyncio import to_thread
+
+        return await to_thread(method, self._client, *args, **kwargs)
+
+    return call
+
+
+class AsyncClient:
+    """`Client`'s methods as coroutines. Enqueues that overlap in time share one write."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        namespace: str | None = None,
+        timeout: Duration | None = None,
+        max_payload: int | None = None,
+        max_result: int | None = None,
+    ) -> None:
+        self._client = Client(
+            url, namespace=namespace, timeout=timeout, max_payload=max_payload, max_result=max_result
+        )
+        self._carpools: weakref.WeakKeyDictionary[AbstractEventLoop, Carpool] = weakref.WeakKeyDictionary()
+
+    @property
+    def url(self) -> str:
+        return self._client.url
+
+    @property
+    def namespace(self) -> str:
+        return self._client.namespace
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def enqueue(
+        self,
+        name: str,
+        payload: Mapping[str, Any] | None = None,
+        *,
+        request_id: str | None = None,
+        **options: Unpack[Options],
+    ) -> Task:
+        task = NewTask(name, payload, **options)
+        return (await self._submit(producing.order(self._client._link, [task], request_id=request_id)))[0]
+
+    async def enqueue_many(self, tasks: Iterable[NewTask], *, connection: Any = None) -> builtins.list[Task]:
+        return await self._submit(producing.order(self._client._link, tasks, connection))
+
+    async def result(self, task_id: TaskLike, timeout: Duration | None = None) -> Any:
+        return results.read(
+            await results.await_end(self._client._link, known_id(task_id), timeout), codec.PLAIN
+        )
+
+    async def _submit(self, order: producing.Order) -> builtins.list[Task]:
+        tasks = producing.collected(self._client._link, order)
+        if tasks is None:
+            tasks = []
+            for part in producing.parts(order.drafts):
+                stored = await self._send(part, order.connection)
+                tasks += views.new_tasks(part, stored.records, stored.now)
+        return tasks
+
+    async def _send(self, drafts: builtins.list[Draft], connection: Any) -> Stored:
+        from asyncio import get_running_loop
+
+        from dibs.client.carpool import Carpool
+
+        link = self._client._link
+        if connection is not None:
+            return await joining.aenqueue(link.store, drafts, connection)
+        loop = get_running_loop()
+        if loop not in self._carpools:
+            self._carpools[loop] = Carpool(link)
+        return await self._carpools[loop].send(drafts)
+
+    close = aclose = _threaded(Client.close)
+    claim = _threaded(Client.claim)
+    claim_many = _threaded(Client.claim_many)
+    renew = _threaded(Client.renew)
+    complete = _threaded(Client.complete)
+    fail = _threaded(Client.fail)
+    release = _threaded(Client.release)
+    get = _threaded(Client.get)
+    get_many = _threaded(Client.get_many)
+    list = _threaded(Client.list)
+    count = _threaded(Client.count)
+    logs = _threaded(Client.logs)
+    log = _threaded(Client.log)
+    cancel = _threaded(Client.cancel)
+    replay = _threaded(Client.replay)
+    cancel_many = _threaded(Client.cancel_many)
+    replay_many = _threaded(Client.replay_many)
+    purge = _threaded(Client.purge)
+    pause = _threaded(Client.pause)
+    resume = _threaded(Client.resume)
+    signal = _threaded(Client.signal)
+    explain = _threaded(Client.explain)
+    inspect = _threaded(Client.inspect)
+    stats = _threaded(Client.stats)
+    workers = _threaded(Client.workers)
+    schedules = _threaded(Client.schedules)
+    limits = _threaded(Client.limits)
+    doctor = _threaded(Client.doctor)

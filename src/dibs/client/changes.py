@@ -1,0 +1,137 @@
+"""Finding tasks, and cancelling, replaying or deleting what was found."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice
+
+from msgspec.structs import replace
+
+from dibs import checks, codec, drafts
+from dibs.client.claims import fetch, finish_cascades
+from dibs.client.link import Link
+from dibs.errors import InvalidState, InvalidTask, TaskNotFound
+from dibs.model import TaskError
+from dibs.records import STRIDE, Action, Change, Query, Record, Status, Verdict
+
+_REFUSALS = {
+    Verdict.UNIQUE_TAKEN: "another unfinished task holds its unique string; wait for that one, or cancel it",
+    Verdict.NEEDED: "an unfinished task needs its present result; wait for that one, or cancel it",
+    Verdict.PARENT_GONE: "a task that it runs after is no longer kept; enqueue the work again",
+    Verdict.PARENT_FAILED: "a task that it runs after has failed; replay that one, and this one is revived",
+}
+
+
+def query(status: object, queue: str | None, name: str | None) -> Query:
+    return Query(
+        None if status is None else checks.status(status),
+        None if queue is None else checks.text("queue", queue),
+        None if name is None else checks.text("name", name),
+    )
+
+
+def read_cursor(cursor: str | None) -> int | None:
+    if cursor is None:
+        return None
+    if not (isinstance(cursor, str) and cursor.isascii() and cursor.isdigit() and len(cursor) < 16):
+        raise InvalidTask(f"cursor: {checks.shown(cursor)} is not from a page; pass page.cursor as it is")
+    return int(cursor)
+
+
+def find(link: Link, wanted: Query, key: str | None) -> list[Record]:
+    if key is None:
+        return link.call(lambda store: store.find(wanted))
+    # An id derives from name and key, so no index is needed: try the key under each name.
+    checks.text("key", key, checks.MAX_KEY)
+    names = (
+        {wanted.name}
+        if wanted.name
+        else {lane.name for lane in link.call(lambda store: store.census()).lanes}
+    )
+    found = [
+        record
+        for record in fetch(link, [drafts.keyed_id(name, key) for name in names], wanted.slim)
+        if record
+        and wanted.status in (None, record.status)
+        and wanted.queue in (None, record.queue)
+        and (wanted.before is None or record.seq < wanted.before)
+    ]
+    return sorted(found, key=lambda record: -record.seq)[: wanted.limit]
+
+
+def _pages(link: Link, wanted: Query, key: str | None, size: int) -> Iterator[list[Record]]:
+    wanted = replace(wanted, limit=min(size, STRIDE))
+    while page := find(link, wanted, key):
+        yield page
+        if len(page) < wanted.limit:
+            return
+        wanted = replace(wanted, before=page[-1].seq)
+
+
+def find_up_to(link: Link, wanted: Query, key: str | None, most: int) -> list[Record]:
+    return list(islice(chain.from_iterable(_pages(link, wanted, key, most)), most))
+
+
+def cancellation(reason: str | None) -> bytes:
+    if reason is not None and not isinstance(reason, str):
+        raise InvalidTask(f"reason: expected a string, got {checks.shown(reason)}")
+    return codec.encode_error(TaskError("Cancelled", reason or "no reason was given"))
+
+
+def _send(link: Link, change: Change) -> list[Verdict]:
+    return link.call(lambda store: store.change(change))
+
+
+def change_one(
+    link: Link, action: Action, task_id: str, error: bytes | None, request_id: str | None
+) -> Record:
+    request = drafts.new_id() if request_id is None else drafts.derive(action, task_id, request_id)
+    (verdict,) = _send(link, Change(request, action, [task_id], error))
+    finish_cascades(link)
+    (record,) = fetch(link, [task_id])
+    if record is None:
+        raise TaskNotFound(task_id)
+    verb = "cancel" if action is Action.CANCEL else "replay"
+    if verdict is Verdict.OK or (verb == "cancel" and record.status is Status.CANCELLED):
+        return record
+    cause = _REFUSALS.get(verdict) or f"it is {record.status}" + (
+        ", not final" if verb == "replay" else " already"
+    )
+    raise InvalidState(f"cannot {verb} task {task_id}: {cause}")
+
+
+def change_many(
+    link: Link,
+    action: Action,
+    statuses: list[Status],
+    wanted: Query,
+    key: str | None = None,
+    error: bytes | None = None,
+    older_than: int | None = None,
+) -> int:
+    """Act on each matching task once, a page to a call. Returns how many it took effect on."""
+    newest = find(link, Query(limit=1, slim=True), None)
+    # Tasks enqueued from here on are not among those that the caller meant.
+    wanted = replace(wanted, before=newest[0].seq + 1 if newest else 0, slim=True)
+
+    def sweep() -> Counter[Verdict]:
+        verdicts: Counter[Verdict] = Counter()
+        for status in statuses:
+            guard = None if action is Action.CANCEL and wanted.status is None else status
+            for page in _pages(link, replace(wanted, status=status), key, STRIDE):
+                ids = [record.id for record in page]
+                # Dependents before their parents when taking away; parents first when bringing back.
+                if action in (Action.REPLAY, Action.REPLAY_FRESH):
+                    ids.reverse()
+                verdicts.update(_send(link, Change(drafts.new_id(), action, ids, error, guard, older_than)))
+        return verdicts
+
+    verdicts = sweep()
+    changed = verdicts[Verdict.OK]
+    # Deleting a dependent frees its parents, which the sweep may have met first.
+    while action is Action.DELETE and verdicts[Verdict.OK] and verdicts[Verdict.NEEDED]:
+        verdicts = sweep()
+        changed += verdicts[Verdict.OK]
+    finish_cascades(link)
+    return changed

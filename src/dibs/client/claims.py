@@ -1,0 +1,178 @@
+"""The client's side of a claim: taking one, and ending it under its token."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import msgspec
+
+from dibs import checks, codec, drafts, policy
+from dibs.client import views
+from dibs.client.link import Link
+from dibs.errors import LeaseLost, TaskNotFound
+from dibs.model import Claim, TaskError
+from dibs.options import is_id
+from dibs.records import (
+    DEFAULT_MAX_ATTEMPTS,
+    RESEND_WINDOW,
+    Demand,
+    Exchange,
+    Job,
+    Outcome,
+    Record,
+    Renewal,
+    Reply,
+    Verdict,
+)
+from dibs.stores.contract import Store
+
+_TOKEN = re.compile("[0-9a-f]{32}")
+# Rounds of upkeep that one claim will do to find a task, so that a backlog of it cannot hold the caller.
+_ROUNDS = 50
+
+
+class _Held(NamedTuple):
+    id: str
+    token: str
+    attempt: int
+    max_attempts: int
+
+
+def known_id(task: object) -> str:
+    task_id = getattr(task, "id", task)
+    if not isinstance(task_id, str) or not is_id(task_id):
+        raise TaskNotFound(task_id[:64] if isinstance(task_id, str) else checks.shown(task_id))
+    return task_id
+
+
+def as_token(token: object) -> str:
+    # What is not shaped like a token still goes to the store to be refused, as a string that it can take.
+    return token if isinstance(token, str) and _TOKEN.fullmatch(token) else "-"
+
+
+def require(verdict: Verdict, task_id: str) -> None:
+    """Raise unless a write under a token took effect."""
+    if verdict is Verdict.MISSING:
+        raise TaskNotFound(task_id)
+    if verdict is Verdict.CANCELLED:
+        raise LeaseLost(f"task {task_id} was cancelled while it ran; stop working on it")
+    if verdict is not Verdict.OK:
+        raise LeaseLost(
+            f"this token does not hold task {task_id}: its claim has ended, or another replaced it"
+        )
+
+
+def default_worker() -> str:
+    from socket import gethostname
+
+    return f"{gethostname()}:{os.getpid()}"
+
+
+def claim(
+    link: Link,
+    count: int,
+    worker: str,
+    lease: int,
+    names: Iterable[str] | None,
+    queues: Iterable[str] | None,
+    request_id: str | None,
+) -> list[Claim]:
+    stamps = None if names is None else dict.fromkeys(checks.texts("names", names))
+    served = None if queues is None else checks.texts("queues", queues)
+    claims: list[Claim] = []
+    for turn in range(_ROUNDS):
+        wanted = count - len(claims)
+        if request_id is None:
+            session, tokens = drafts.new_id(), drafts.new_tokens(wanted)
+        else:
+            session = drafts.derive("claim", request_id, worker, str(turn))
+            tokens = _repeatable_tokens(link, session, wanted)
+        reply = _ask(link, Demand(session, 0, worker, lease, tokens, stamps, served, full=True))
+        readable = list(
+            filter(None, (_as_claim(link, *pair) for pair in zip(reply.jobs, reply.records, strict=True)))
+        )
+        claims += readable
+        undone = reply.more or (reply.next_at is not None and reply.next_at <= reply.now)
+        if len(claims) == count or not (undone or len(readable) < len(reply.jobs)):
+            break
+    return claims
+
+
+def _repeatable_tokens(link: Link, session: str, count: int) -> list[str]:
+    """Tokens that any client can make again for the same request, from a secret kept in the store."""
+    kind, secret = f"request:{session}", os.urandom(32).hex().encode()
+    link.call(lambda store: store.put_cell(kind, "secret", secret, RESEND_WINDOW, expect=0))
+    _, cells = link.call(lambda store: store.cells(kind))
+    kept = cells[0].value if cells else secret
+    return [drafts.derive(kept.decode(), str(index)) for index in range(count)]
+
+
+def _ask(link: Link, demand: Demand) -> Reply:
+    def ask(store: Store) -> Reply:
+        try:
+            return store.exchange(Exchange(demand=demand, upkeep=True, recover=True))
+        finally:
+            demand.repeat = True
+
+    return link.call(ask)
+
+
+def results_of(link: Link, ids: Iterable[str]) -> dict[str, bytes | None]:
+    wanted = list(ids)
+    found = zip(wanted, fetch(link, wanted), strict=True)
+    return {task_id: record.result if record else None for task_id, record in found}
+
+
+def fetch(link: Link, ids: list[str], slim: bool = False) -> list[Record | None]:
+    def some(start: int) -> list[Record | None]:
+        return link.call(lambda store: store.get(ids[start : start + 500], slim))
+
+    return [record for start in range(0, len(ids), 500) for record in some(start)]
+
+
+def unreadable(error: BaseException) -> TaskError:
+    return TaskError("UnreadableTask", f"what is stored for this task cannot be read: {error}")
+
+
+def _as_claim(link: Link, job: Job, record: Record) -> Claim | None:
+    try:
+        if drafts.read_spec(job.spec).outputs:
+            record.payload = codec.fill_outputs(job.payload, results_of(link, job.after))
+        if not isinstance(codec.decode(record.payload), dict):
+            raise msgspec.DecodeError("its payload is not a JSON object")
+    except codec.UNREADABLE as error:
+        burial = Exchange([policy.buried(job, unreadable(error))])
+        link.call(lambda store: store.exchange(burial))
+        return None
+    return Claim(views.task(record), job.token, job.fence, checks.moment(record.wake_at or 0))
+
+
+def settle(link: Link, outcome: Outcome) -> None:
+    reply = link.call(lambda store: store.exchange(Exchange([outcome])))
+    if reply.more:
+        finish_cascades(link)
+    require(reply.settled[0], outcome.id)
+
+
+def fail(link: Link, task_id: str, token: str, error: TaskError, retry: bool) -> None:
+    # Reading first is safe: these figures cannot change while the token is good, and it guards the write.
+    (record,) = fetch(link, [task_id], slim=True)
+    attempts, most = (record.attempts, record.max_attempts) if record else (0, None)
+    held = _Held(task_id, token, attempts, most or DEFAULT_MAX_ATTEMPTS)
+    backoff = drafts.spec_or_default(record.spec if record else b"").backoff_or(None)
+    settle(link, policy.failed(held, error, backoff) if retry else policy.buried(held, error))
+
+
+def renew(link: Link, renewal: Renewal) -> int:
+    verdict, expiry = link.call(lambda store: store.exchange(Exchange(renewals=[renewal]))).renewed[0]
+    require(verdict, renewal.id)
+    return expiry
+
+
+def finish_cascades(link: Link) -> None:
+    """Settle the edges that a write left for upkeep, so that its caller sees all that follows from it."""
+    while link.call(lambda store: store.exchange(Exchange())).more:
+        pass

@@ -1,0 +1,143 @@
+"""Why is this task not running?"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from dibs import buckets, codec
+from dibs.checks import moment
+from dibs.model import Explanation, WorkerInfo
+from dibs.records import DEFAULT_MAX_ATTEMPTS, SECOND, SIGNAL, Detail, Edge, Gauge, Place, Status
+
+
+def explain(detail: Detail, workers: Callable[[], list[WorkerInfo]]) -> Explanation:
+    task = detail.record
+    if task.status.final:
+        return _ended(detail)
+    if task.status is Status.RUNNING:
+        return _running(detail)
+    if task.status is Status.WAITING and not (task.wake_at and task.wake_at <= detail.now):
+        return _waiting(detail)
+    if task.run_at > detail.now:
+        return _not_due(detail)
+    return _due(detail, workers)
+
+
+def span(micros: int) -> str:
+    seconds = abs(micros) / SECOND
+    for size, unit in ((86_400, "days"), (3_600, "h"), (60, "min")):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+
+
+def _when(at: int, now: int) -> str:
+    return f"in {span(at - now)}, at {moment(at):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _named(parents: list[Edge], count: int) -> str:
+    some = ", ".join(f"{edge.name} {edge.id} ({edge.status})" for edge in parents[:3])
+    return f"{some} and {count - 3:,} more" if count > 3 else some
+
+
+def _ended(detail: Detail) -> Explanation:
+    task = detail.record
+    error = codec.decode_error(task.error)
+    failed = [edge for edge in detail.parents if edge.status.final and edge.status is not Status.COMPLETED]
+    if task.status is Status.COMPLETED:
+        message = "It has completed."
+    elif task.status is Status.CANCELLED:
+        message = (
+            f"It was cancelled: {error.message if error else 'no reason was given'}. Replay it to run it."
+        )
+    elif task.stopped_by and failed:
+        message = (
+            f"It was stopped by {_named(failed, len(failed))}. Replay the task that failed to revive it."
+        )
+    elif task.status is Status.UPSTREAM_FAILED:
+        message = (
+            f"It was stopped by its parent {task.stopped_by}, which has since been replayed. Replay it too."
+        )
+    else:
+        tries = "1 attempt" if task.attempts == 1 else f"{task.attempts} attempts"
+        message = f"It is a dead letter after {tries} ({error}). Mend the cause, then replay it."
+    return Explanation(task.status.value, message)
+
+
+def _running(detail: Detail) -> Explanation:
+    task = detail.record
+    left = (task.wake_at or 0) - detail.now
+    if left <= 0:
+        return Explanation(
+            "lease_expired",
+            f"The lease of {task.worker} ran out {span(left)} ago. The next worker to poll takes it back.",
+        )
+    elapsed = span(detail.now - (task.started_at or 0))
+    return Explanation(
+        "running", f"It has been running on {task.worker} for {elapsed} (attempt {task.attempts})."
+    )
+
+
+def _waiting(detail: Detail) -> Explanation:
+    task = detail.record
+    if task.awaits and task.awaits.startswith(SIGNAL):
+        limit = f"; the wait times out {_when(task.wake_at, detail.now)}" if task.wake_at else ""
+        return Explanation("signal", f"It waits for the signal {task.awaits.removeprefix(SIGNAL)!r}{limit}.")
+    unfinished = [edge for edge in detail.parents if not edge.status.final]
+    if not unfinished:
+        return Explanation("parents", "Its parents have ended; the next worker to poll passes that on.")
+    return Explanation(
+        "parents", f"It waits for {_named(unfinished, max(task.open_edges, len(unfinished)))}."
+    )
+
+
+def _not_due(detail: Detail) -> Explanation:
+    task = detail.record
+    when = _when(task.run_at, detail.now)
+    if task.status is Status.RETRY_SCHEDULED:
+        return Explanation(
+            "backoff",
+            f"It is backing off after attempt {task.attempts} of {task.max_attempts or DEFAULT_MAX_ATTEMPTS} "
+            f"({codec.decode_error(task.error)}), and is due again {when}.",
+        )
+    if task.awaits:
+        return Explanation("sleeping", f"It sleeps in {task.awaits.partition(':')[2]!r}, and wakes {when}.")
+    return Explanation("delayed", f"It is due {when}.")
+
+
+def _due(detail: Detail, workers: Callable[[], list[WorkerInfo]]) -> Explanation:
+    task = detail.record
+    if detail.paused:
+        return Explanation("paused", f"{task.name!r} on the queue {task.queue!r} is paused. Resume it.")
+    if task.place is Place.PARKED:
+        return Explanation("stopping", "It waits for a cancelled run of the same work to stop.")
+    for gauge in detail.gauges:
+        if cause := _closed(gauge, task.cost, detail.now):
+            return Explanation("limit", f"It waits for the limit {gauge.rule.key!r}, which {cause}.")
+    live = workers()
+    able = [worker for worker in live if worker.serves(task.queue, task.name)]
+    if not able:
+        if any(task.name in worker.names for worker in live):
+            lack = f"that has the handler {task.name!r} serves the queue {task.queue!r}"
+        else:
+            lack = f"has a handler named {task.name!r}"
+        return Explanation("no_worker", f"It is ready, but no live worker {lack}. Start one.")
+    if task.place is Place.BACKLOG:
+        return Explanation("limit", f"It waits its turn behind other tasks with the limit {task.gate!r}.")
+    if detail.ahead:
+        count = (
+            "1 task is" if detail.ahead == 1 else f"{detail.ahead:,}{'+' * (detail.ahead >= 1_000)} tasks are"
+        )
+        return Explanation("ahead", f"It is ready, and {count} ahead of it on the queue {task.queue!r}.")
+    return Explanation("ready", "It is next, and starts as soon as a worker has a free slot.")
+
+
+def _closed(gauge: Gauge, cost: float, now: int) -> str | None:
+    opens_at = buckets.opens_at(gauge, cost, now)
+    if opens_at is None:
+        return f"has {gauge.used} of {gauge.rule.concurrency} slots in use"
+    if gauge.held_until > now:
+        return f"is on hold for another {span(gauge.held_until - now)}"
+    if opens_at > now:
+        return f"has spent its rate, and has room again in {span(opens_at - now)}"
+    return None

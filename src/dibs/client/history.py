@@ -1,0 +1,137 @@
+"""A task's history: its handler's lines, its attempts and its steps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from dibs import checks, codec
+from dibs.checks import moment, shown
+from dibs.errors import InvalidTask
+from dibs.model import Attempt, LogEntry, StepInfo
+from dibs.records import Detail, Entry, Kind, Status
+
+_LEVELS = ("debug", "info", "warning", "error", "critical")
+_MAX_DATA = 16_384
+
+_EVENTS = {
+    Kind.COMPLETED: ("info", "completed"),
+    Kind.FAILED: ("error", "failed"),
+    Kind.CRASHED: ("error", "crashed"),
+    Kind.LOST: ("warning", "recovered after its lease expired"),
+    Kind.RELEASED: ("info", "released, with no attempt used"),
+    Kind.SUSPENDED: ("info", "suspended, with no attempt used"),
+    Kind.CANCELLED: ("warning", "cancelled"),
+    Kind.EXPIRED: ("warning", "cancelled"),
+    Kind.UPSTREAM_FAILED: ("error", "skipped"),
+    Kind.REPLAYED: ("info", "replayed"),
+    Kind.REVIVED: ("info", "revived by the replay of a task that had stopped it"),
+    Kind.NOT_REVIVED: ("warning", "not revived, since another task holds its unique string"),
+}
+
+
+class _Line(msgspec.Struct, array_like=True):
+    level: str
+    message: str
+    data: dict[str, Any]
+
+
+def encode_line(message: object, level: str, data: dict[str, Any]) -> bytes:
+    """A log line is never refused for its content: what JSON cannot hold is kept as its repr."""
+    if not isinstance(level, str) or level.lower() not in _LEVELS:
+        raise InvalidTask(f"level: must be one of {', '.join(_LEVELS)}, got {shown(level)}")
+    kept: dict[str, Any] = {}
+    room = _MAX_DATA
+    for name, value in data.items():
+        try:
+            encoded = codec.PLAIN.encode(value, name, room)
+        except InvalidTask:
+            encoded = msgspec.json.encode(codec.printable(checks.shown(value)))
+        kept[codec.printable(name, 200)] = msgspec.Raw(encoded)
+        room = max(room - len(encoded), 64)
+    return msgspec.json.encode(_Line(level.lower(), codec.printable(str(message)), kept))
+
+
+def _entries(detail: Detail) -> list[Entry]:
+    """The stored entries, and the completion, which is kept on the task alone."""
+    task = detail.record
+    entries = [entry for entry in detail.entries if entry.kind is not Kind.UNSTARTED]
+    if task.status is Status.COMPLETED:
+        ended_at = task.finished_at or detail.now
+        entries.append(Entry(ended_at, Kind.COMPLETED, None, task.attempts, task.worker, task.started_at))
+    return entries
+
+
+def attempts(detail: Detail) -> list[Attempt]:
+    found = [
+        Attempt(
+            e.attempt, e.worker or "", moment(e.started_at), moment(e.at), e.kind, codec.decode_error(e.data)
+        )
+        for e in _entries(detail)
+        if e.started_at is not None
+    ]
+    task = detail.record
+    if task.status is Status.RUNNING:
+        found.append(Attempt(task.attempts, task.worker or "", moment(task.started_at or 0), None, "running"))
+    return found
+
+
+def logs(detail: Detail) -> list[LogEntry]:
+    task = detail.record
+    lines = [LogEntry(moment(task.created_at), "info", f"enqueued on {task.queue}", {}, "enqueued")]
+    floor = 1  # a claim is listed after everything but the lines written since it began
+
+    def claimed(at: int, attempt: int, worker: str | None) -> None:
+        where = len(lines)
+        while where > floor and lines[where - 1].at >= moment(at):
+            where -= 1
+        data = {"worker": worker, "attempt": attempt}
+        lines.insert(
+            where, LogEntry(moment(at), "info", f"claimed by {worker}, attempt {attempt}", data, "claimed")
+        )
+
+    for entry in _entries(detail):
+        if entry.kind is Kind.LINE:
+            lines.append(_line(entry))
+            continue
+        if entry.started_at is not None:
+            claimed(entry.started_at, entry.attempt, entry.worker)
+        lines.append(_event(entry))
+        floor = len(lines)
+    if task.status is Status.RUNNING:
+        claimed(task.started_at or 0, task.attempts, task.worker)
+    if task.status is Status.DEAD_LETTER:
+        at = moment(task.finished_at or detail.now)
+        lines.append(LogEntry(at, "error", "moved to the dead letters", {}, "dead_letter"))
+    return sorted(lines, key=lambda line: line.at)
+
+
+def _line(entry: Entry) -> LogEntry:
+    try:
+        line = msgspec.json.decode(entry.data or b"", type=_Line)
+    except codec.UNREADABLE:
+        line = _Line("warning", "(a line that cannot be read)", {})
+    return LogEntry(moment(entry.at), line.level, line.message, line.data)
+
+
+def _event(entry: Entry) -> LogEntry:
+    level, message = _EVENTS[entry.kind]
+    data: dict[str, Any] = {}
+    if entry.started_at is not None:
+        message = f"attempt {entry.attempt} {message}"
+        data = {"worker": entry.worker, "attempt": entry.attempt}
+    if error := codec.decode_error(entry.data):
+        message += f": {error if entry.kind in (Kind.FAILED, Kind.CRASHED) else error.message}"
+        data["error"] = error.type
+    return LogEntry(moment(entry.at), level, message, data, entry.kind.value)
+
+
+def steps(detail: Detail) -> list[StepInfo]:
+    found = []
+    for step in detail.steps:
+        kind, _, name = step.name.partition(":")
+        if kind == "signal" and not step.value:
+            kind = "timeout"
+        found.append(StepInfo(name, kind, moment(step.at), codec.decode_or_none(step.value)))
+    return found

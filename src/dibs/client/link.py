@@ -1,0 +1,128 @@
+"""The way to a store: opened on first use, with calls resent until their deadline."""
+
+from __future__ import annotations
+
+import os
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from dibs import checks, codec
+from dibs.checks import Duration
+from dibs.errors import ConfigError, InvalidTask, StoreFull, StoreUnavailable
+from dibs.records import RESEND_WINDOW, SECOND
+from dibs.stores import open_store
+from dibs.stores.contract import Settings, Store
+from dibs.stores.urls import redact
+
+T = TypeVar("T")
+
+DEFAULT_URL = "sqlite:///dibs.db"
+DEFAULT_TIMEOUT = 15.0
+# Well inside the life of a receipt, so that a resend always finds the first try's.
+_LONGEST_TIMEOUT = RESEND_WINDOW / SECOND / 2
+_LARGEST_VALUE = 64 * codec.MAX_SIZE
+
+_opening = threading.Lock()
+
+
+class Link:
+    def __init__(self) -> None:
+        self._url: str | None = None
+        self._namespace: str | None = None
+        self._opened: tuple[Settings, Store] | None = None
+        self.timeout = DEFAULT_TIMEOUT
+        self.max_payload = self.max_result = codec.MAX_SIZE
+        self.clock: Callable[[], int] | None = None
+        self.stampers: list[Callable[[], dict[str, str]]] = []
+
+    def configure(
+        self,
+        url: str | None,
+        namespace: str | None,
+        timeout: Duration | None,
+        max_payload: int | None,
+        max_result: int | None,
+    ) -> None:
+        """Change what is given, and leave the rest."""
+        if url is not None and not isinstance(url, str):
+            raise ConfigError(f"url: expected a string such as {DEFAULT_URL!r}, got a {type(url).__name__}")
+        if namespace is not None:
+            checks.text("namespace", namespace)
+        if timeout is not None:
+            if checks.seconds("timeout", timeout, positive=True) > _LONGEST_TIMEOUT:
+                raise InvalidTask(f"timeout: a call can be resent safely for at most {_LONGEST_TIMEOUT:g} s")
+            self.timeout = checks.seconds("timeout", timeout)
+        if max_payload is not None:
+            self.max_payload = checks.integer("max_payload", max_payload, 2, _LARGEST_VALUE)
+        if max_result is not None:
+            self.max_result = checks.integer("max_result", max_result, 4, _LARGEST_VALUE)
+        if url is not None or namespace is not None:
+            self.close()
+            self._opened = None
+            self._url = self._url if url is None else url
+            self._namespace = namespace or self._namespace
+
+    def _open(self) -> tuple[Settings, Store]:
+        with _opening:
+            if self._opened is None:
+                url = self._url if self._url is not None else os.environ.get("DIBS_URL") or DEFAULT_URL
+                namespace = self._namespace or os.environ.get("DIBS_NAMESPACE") or "dibs"
+                # A third of the deadline, so that a silent connection leaves time to try another.
+                settings = Settings(url, checks.text("namespace", namespace), self.timeout / 3, self.clock)
+                self._opened = settings, open_store(settings)
+            return self._opened
+
+    @property
+    def settings(self) -> Settings:
+        return (self._opened or self._open())[0]
+
+    @property
+    def store(self) -> Store:
+        return (self._opened or self._open())[1]
+
+    @property
+    def private(self) -> bool:
+        """No other process, and no other link, can reach this store."""
+        return self.settings.url.startswith("memory:")
+
+    def shares_store_with(self, other: Link) -> bool:
+        if other is self:
+            return True
+        mine, theirs = self.settings, other.settings
+        return not self.private and (mine.url, mine.namespace) == (theirs.url, theirs.namespace)
+
+    def call(self, request: Callable[[Store], T]) -> T:
+        store, began, pause = self.store, time.monotonic(), 0.01
+        while True:
+            try:
+                return request(store)
+            except StoreFull:
+                raise
+            except StoreUnavailable as error:
+                if time.monotonic() + pause - began >= self.timeout:
+                    raise StoreUnavailable(
+                        f"{redact(self.settings.url)} was unavailable for {self.timeout:g} s: {error}"
+                    ) from None
+            time.sleep(pause * random.uniform(0.5, 1))
+            pause = min(pause * 2, 0.5)
+
+    def meta(self) -> dict[str, str] | None:
+        if not self.stampers:
+            return None
+        return {key: value for stamper in self.stampers for key, value in stamper().items()}
+
+    def close(self) -> None:
+        if self._opened:
+            self._opened[1].close()
+
+
+def _unlock_in_child() -> None:
+    global _opening
+    _opening = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_in_child)

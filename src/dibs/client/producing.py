@@ -1,0 +1,71 @@
+"""From new tasks to stored ones."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from dibs import checks, drafts
+from dibs.client import views
+from dibs.client.batch import MAX_BYTES, open_batch, send
+from dibs.client.link import Link
+from dibs.errors import InvalidTask
+from dibs.model import Task
+from dibs.options import MAX_BATCH, NewTask
+from dibs.records import Draft
+
+
+class Order(NamedTuple):
+    drafts: list[Draft]
+    connection: Any
+
+
+def order(
+    link: Link, tasks: Iterable[NewTask], connection: Any = None, request_id: str | None = None
+) -> Order:
+    made, meta = [], link.meta()
+    for task in tasks:
+        if not isinstance(task, NewTask):
+            raise InvalidTask(f"tasks: expected dibs.NewTask objects, got {checks.shown(task)}")
+        if (theirs := task._plan.connection) is not None:
+            if connection is not None and connection is not theirs:
+                raise InvalidTask("connection: the tasks of one call must share one connection")
+            connection = theirs
+        payload, outputs = drafts.encode_payload(task.name, task.payload, link.max_payload)
+        made.append(drafts.draft(task.name, payload, task._plan, outputs, meta))
+    if request_id is not None and made[0].digest is None:
+        made[0].id = drafts.derive("request", made[0].name, checks.text("request_id", request_id))
+        made[0].digest = drafts.digest(made[0].payload)
+    return Order(made, connection)
+
+
+def collected(link: Link, wanted: Order) -> list[Task] | None:
+    """Hand the drafts to an open batch or step, if there is one, and return the tasks they will become."""
+    batch = open_batch(link)
+    if batch is None:
+        return None
+    for draft in wanted.drafts:
+        batch.add(draft, wanted.connection)
+    return views.new_tasks(wanted.drafts, [None] * len(wanted.drafts), time.time_ns() // 1_000)
+
+
+def submit(link: Link, wanted: Order) -> list[Task]:
+    tasks = collected(link, wanted)
+    if tasks is None:
+        tasks = []
+        for part in parts(wanted.drafts):
+            stored = send(link, part, wanted.connection)
+            tasks += views.new_tasks(part, stored.records, stored.now)
+    return tasks
+
+
+def parts(tasks: list[Draft]) -> Iterator[list[Draft]]:
+    start = size = 0
+    for at, draft in enumerate(tasks):
+        size += len(draft.payload)
+        if at > start and (size > MAX_BYTES or at - start == MAX_BATCH):
+            yield tasks[start:at]
+            start, size = at, len(draft.payload)
+    if tasks:
+        yield tasks[start:]

@@ -1,0 +1,143 @@
+"""Stored records as users see them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from datetime import datetime
+from itertools import accumulate
+
+from dibs import buckets, codec
+from dibs.checks import moment
+from dibs.drafts import spec_or_default
+from dibs.model import (
+    Durations,
+    Figures,
+    LaneFigures,
+    LimitInfo,
+    Pause,
+    Progress,
+    Stats,
+    Task,
+    Totals,
+)
+from dibs.records import DEFAULT_MAX_ATTEMPTS, RUN_BUCKETS, SECOND, Census, Draft, Gauge, Lane, Record, Status
+
+
+def maybe_moment(micros: int | None) -> datetime | None:
+    return None if micros is None else moment(micros)
+
+
+def task(record: Record) -> Task:
+    progress = codec.decode_or_none(record.progress)
+    return Task(
+        id=record.id,
+        name=record.name,
+        queue=record.queue,
+        payload=codec.decode_or_none(record.payload),
+        status=record.status,
+        priority=record.priority,
+        attempts=record.attempts,
+        max_attempts=record.max_attempts or DEFAULT_MAX_ATTEMPTS,
+        run_at=moment(record.run_at),
+        created_at=moment(record.created_at),
+        started_at=maybe_moment(record.started_at),
+        finished_at=maybe_moment(record.finished_at),
+        worker=record.worker,
+        lease_expires_at=maybe_moment(record.wake_at if record.status is Status.RUNNING else None),
+        after=record.after,
+        result=codec.decode_or_none(record.result),
+        error=codec.decode_error(record.error),
+        progress=Progress(*progress) if isinstance(progress, list) and len(progress) == 2 else None,
+        key=spec_or_default(record.spec).key,
+        unique=record.unique,
+    )
+
+
+def new_tasks(drafts: Iterable[Draft], records: Iterable[Record | None], now: int) -> list[Task]:
+    """The tasks that answer an enqueue, without reading back those that were stored as given."""
+    created_at = moment(now)
+    tasks = []
+    for draft, record in zip(drafts, records, strict=True):
+        if record:
+            tasks.append(task(record))
+            continue
+        due = now + draft.delay if draft.run_at is None else draft.run_at
+        tasks.append(
+            Task(
+                draft.id,
+                draft.name,
+                draft.queue,
+                codec.decode(draft.payload),
+                Status.WAITING if draft.after else Status.QUEUED,
+                draft.priority,
+                0,
+                draft.max_attempts or DEFAULT_MAX_ATTEMPTS,
+                created_at if due == now else moment(due),
+                created_at,
+                after=draft.after,
+                key=spec_or_default(draft.spec).key if draft.digest else None,
+                unique=draft.unique,
+            )
+        )
+    return tasks
+
+
+def limit(gauge: Gauge, now: int) -> LimitInfo:
+    rule = gauge.rule
+    return LimitInfo(
+        key=rule.key,
+        concurrency=rule.concurrency or None,
+        running=gauge.used,
+        rate=rule.rate or None,
+        per=rule.per / SECOND,
+        available=max(0.0, buckets.level(gauge, now)) if rule.rate else None,
+        held_until=moment(gauge.held_until) if gauge.held_until > now else None,
+        tasks=gauge.users,
+    )
+
+
+def stats(census: Census) -> Stats:
+    by_queue: dict[str, list[Lane]] = {}
+    lanes = []
+    for lane in sorted(census.lanes, key=lambda lane: (lane.queue, lane.name)):
+        by_queue.setdefault(lane.queue, []).append(lane)
+        paused = any(queue in ("", lane.queue) and name in ("", lane.name) for queue, name in census.pauses)
+        lanes.append(LaneFigures(*_figures([lane], census.now), lane.queue, lane.name, paused))
+    return Stats(
+        *_figures(census.lanes, census.now),
+        at=moment(census.now),
+        queues={queue: Figures(*_figures(some, census.now)) for queue, some in by_queue.items()},
+        lanes=lanes,
+        pauses=[Pause(queue or None, name or None) for queue, name in sorted(census.pauses)],
+    )
+
+
+def _figures(
+    lanes: list[Lane], now: int
+) -> tuple[dict[Status, int], int, int, float | None, Totals, Durations]:
+    counts = {status: sum(lane.counts.get(status, 0) for lane in lanes) for status in Status}
+    delayed = sum(lane.delayed for lane in lanes)
+    oldest = min((lane.oldest for lane in lanes if lane.oldest is not None), default=None)
+    tallies: Counter[str] = Counter()
+    for lane in lanes:
+        tallies.update(lane.tallies)
+    totals = Totals(*(tallies[field] for field in Totals.__struct_fields__))
+    waited, ran = tallies["wait_time"] / SECOND, tallies["run_time"] / SECOND
+    within = accumulate(tallies[f"run_le_{index}"] for index in range(len(RUN_BUCKETS)))
+    durations = Durations(
+        mean_wait=waited / totals.started if totals.started else None,
+        mean_run=ran / totals.completed if totals.completed else None,
+        total_wait=waited,
+        total_run=ran,
+        run_buckets=[(bound / SECOND, n) for bound, n in zip(RUN_BUCKETS, within, strict=True)],
+    )
+    ready = counts[Status.QUEUED] + counts[Status.RETRY_SCHEDULED] - delayed
+    return (
+        counts,
+        ready,
+        delayed,
+        None if oldest is None else max(0, now - oldest) / SECOND,
+        totals,
+        durations,
+    )

@@ -1,0 +1,67 @@
+"""What becomes of a task when an attempt ends. Pure rules: a store applies them if the token holds."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+from dibs.codec import encode_error
+from dibs.model import TaskError
+from dibs.options import Backoff
+from dibs.records import SECOND, Kind, Outcome, Rule, Status
+
+
+class Held(Protocol):
+    """The attempt that has ended."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def token(self) -> str: ...
+    @property
+    def attempt(self) -> int: ...
+    @property
+    def max_attempts(self) -> int: ...
+
+
+def completed(task_id: str, token: str, result: bytes) -> Outcome:
+    return Outcome(task_id, token, Kind.COMPLETED, Status.COMPLETED, result)
+
+
+def buried(held: Held, error: TaskError, kind: Kind = Kind.FAILED) -> Outcome:
+    return Outcome(held.id, held.token, kind, Status.DEAD_LETTER, encode_error(error))
+
+
+def failed(held: Held, error: TaskError, backoff: Backoff, delay: int | None = None) -> Outcome:
+    if held.attempt >= held.max_attempts:
+        return buried(held, error)
+    if delay is None:
+        delay = round(backoff.delay(held.attempt) * SECOND)
+    return Outcome(held.id, held.token, Kind.FAILED, Status.RETRY_SCHEDULED, encode_error(error), delay)
+
+
+def cut_short(held: Held, error: TaskError, kind: Kind = Kind.FAILED) -> Outcome:
+    """Its process died, or its lease ran out: that uses the attempt, but it keeps its turn."""
+    if held.attempt >= held.max_attempts:
+        return buried(held, error, kind)
+    return Outcome(held.id, held.token, kind, Status.RETRY_SCHEDULED, encode_error(error))
+
+
+def interrupted(held: Held) -> Outcome:
+    """Its worker shut down. That is not the task's fault, but one attempt means one start."""
+    error = TaskError("Interrupted", "its worker shut down before it finished")
+    if held.max_attempts == 1:
+        return buried(held, error)
+    return Outcome(held.id, held.token, Kind.RELEASED, Status.QUEUED, encode_error(error))
+
+
+def released(task_id: str, token: str, delay: int | None, hold: str | None = None) -> Outcome:
+    return Outcome(task_id, token, Kind.RELEASED, Status.QUEUED, None, delay, hold=hold)
+
+
+def unstarted(held: Held, delay: int | None = None, limits: tuple[Rule, ...] | None = None) -> Outcome:
+    status = Status.RETRY_SCHEDULED if held.attempt > 1 else Status.QUEUED
+    return Outcome(held.id, held.token, Kind.UNSTARTED, status, None, delay, limits=limits)
+
+
+def suspended(held: Held, status: Status, awaits: str, delay: int | None) -> Outcome:
+    return Outcome(held.id, held.token, Kind.SUSPENDED, status, None, delay, awaits)

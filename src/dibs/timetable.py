@@ -1,0 +1,113 @@
+"""When a schedule ticks. Instants are microseconds since the epoch.
+
+A local time that the clocks skip ticks at the next valid instant. One that they repeat ticks once, the
+first time round.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta, tzinfo
+from itertools import count, islice, takewhile
+
+from msgspec import Struct
+
+from dibs import checks
+from dibs.errors import InvalidTask
+
+_NICKNAMES = {
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+    "@monthly": "0 0 1 * *",
+    "@weekly": "0 0 * * 0",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@hourly": "0 * * * *",
+}
+_SECOND = timedelta(seconds=1)
+
+
+class Times(Struct, frozen=True):
+    cron: str | None
+    every: int | None  # ticks at each multiple since the epoch
+    tz: str
+
+    def check(self, now: int) -> None:
+        if not self.upcoming(now, 1):
+            raise InvalidTask(f"cron: {self.cron!r} never comes round")
+
+    def upcoming(self, after: int, most: int) -> list[int]:
+        return list(islice(self._ticks(after, reverse=False), most))
+
+    def latest(self, after: int, until: int, most: int) -> list[int]:
+        """The last ticks later than `after` and no later than `until`, newest first."""
+        return list(islice(takewhile(lambda tick: tick > after, self._ticks(until, reverse=True)), most))
+
+    def _ticks(self, start: int, *, reverse: bool) -> Iterator[int]:
+        """Ticks after `start`, or back from it and including it."""
+        if self.every:
+            last = start - start % self.every
+            yield from count(last, -self.every) if reverse else count(last + self.every, self.every)
+            return
+        zone = self._zone()
+        here = checks.moment(start).astimezone(zone)
+        local = here.replace(tzinfo=None, microsecond=0, fold=0)
+        if reverse:
+            # Second time through a repeated hour, later local times have been and gone already.
+            local += here.astimezone(UTC) - here.replace(fold=0).astimezone(UTC) + _SECOND
+        bound = start + 1 if reverse else start
+        for naive in self._local_times(local, reverse):
+            tick = _instant(naive, zone)
+            if tick < bound if reverse else tick > bound:
+                bound = tick
+                yield tick
+
+    def _zone(self) -> tzinfo:
+        from zoneinfo import ZoneInfo
+
+        try:
+            return UTC if self.tz == "UTC" else ZoneInfo(self.tz)
+        except (KeyError, ValueError, OSError):
+            raise InvalidTask(
+                f"tz: {self.tz!r} is not a known time zone; write it like 'Europe/Berlin'"
+            ) from None
+
+    def _local_times(self, start: datetime, reverse: bool) -> Iterator[datetime]:
+        from cronsim import CronSim, CronSimError
+
+        expression = (self.cron or "").strip()
+        try:
+            # Naive times only: the rule for clock changes is this module's, the same for every expression.
+            times: Iterator[datetime] = CronSim(
+                _NICKNAMES.get(expression.lower(), expression), start, reverse
+            )
+        except CronSimError as error:
+            raise InvalidTask(
+                f"cron: {self.cron!r}: {str(error).lower()}; write minute, hour, day, month and weekday"
+            ) from None
+        return times
+
+
+def _instant(naive: datetime, zone: tzinfo) -> int:
+    first = naive.replace(tzinfo=zone).astimezone(UTC)
+    # In a gap, the two folds read the time with the offsets from either side, and the change lies between.
+    before = naive.replace(tzinfo=zone, fold=1).astimezone(UTC)
+    while first - before > _SECOND:
+        middle = before + (first - before) // _SECOND // 2 * _SECOND
+        if middle.astimezone(zone).replace(tzinfo=None) >= naive:
+            first = middle
+        else:
+            before = middle
+    return round(first.timestamp()) * 1_000_000
+
+
+class Cursor(Struct, frozen=True):
+    """A schedule's stored position."""
+
+    fingerprint: str
+    task: str
+    times: Times
+    position: int  # every tick up to here has been fired or skipped
+    last_tick: int | None = None
+    last_task: str | None = None
+    skipped: int = 0
