@@ -4,6 +4,7 @@ import secrets
 
 import pytest
 
+import dibs
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
 from tests.support.waiting import Clock
@@ -82,3 +83,20 @@ def store(url, namespace, clock):
     yield store
     store.drop()
     store.close()
+
+
+@pytest.fixture
+def client(url, namespace):
+    """A client on the store's own clock."""
+    with dibs.Client(url, namespace=namespace) as client:
+        yield client
+        client._link.store.drop()
+
+
+@pytest.fixture
+def frozen(url, namespace, clock):
+    """A client whose store's time stands still until `clock.advance`."""
+    with dibs.Client(url, namespace=namespace) as client:
+        client._link.clock = clock
+        yield client
+        client._link.store.drop()
