@@ -4,6 +4,7 @@ pytest.register_assert_rewrite("tests.stores.driver")
 
 from dibs.stores import open_store  # noqa: E402
 from dibs.stores.contract import Settings  # noqa: E402
+from tests.stores import sql  # noqa: E402
 from tests.stores.driver import Driver, token  # noqa: E402
 
 
@@ -29,3 +30,18 @@ def another(url, namespace, clock):
         if name != namespace:
             store.drop()
         store.close()
+
+
+@pytest.fixture
+def ledger(url, namespace):
+    ledger = sql.Ledger(url, namespace)
+    yield ledger
+    ledger.drop()
+
+
+@pytest.fixture
+def connection(url, q, ledger):
+    """The program's own connection. It closes first, so that its locks hold up no clean-up."""
+    connection = sql.connect(url)
+    yield connection
+    connection.close()

@@ -6,17 +6,17 @@ import hashlib
 import re
 
 _SECRET_OPTION = re.compile(
-    r"(\w*(?:password|passwd|secret|token)\w*\s*=\s*)('[^']*'|[^&\s]*)", re.IGNORECASE
+    r"(\w*(?:password|passwd|secret|token)\w*\s*=\s*)('(?:\\.|[^'\\])*'?|[^&\s]*)", re.IGNORECASE
 )
 
 
 def redact(url: str) -> str:
     """The URL without its passwords, even if it is malformed."""
     scheme, separator, rest = url.partition("://")
-    if not separator or "@" in scheme:
+    if not separator or not re.fullmatch(r"[\w+.-]+", scheme):
         scheme, separator, rest = "", "", url
-    if scheme == "sqlite":
-        return url
+    if url.startswith("sqlite:///"):
+        return _SECRET_OPTION.sub(r"\1***", url)
     # An unescaped password may hold "@", "/" or "?", so all that comes before the last "@" is suspect.
     credentials, at, place = rest.rpartition("@")
     if _SECRET_OPTION.search(credentials):

@@ -8,6 +8,7 @@ from urllib.parse import parse_qsl
 from msgspec import Struct
 
 from dibs.errors import ConfigError
+from dibs.stores.urls import redact
 
 
 class Address(Struct, frozen=True):
@@ -23,7 +24,7 @@ def parse(url: str) -> Address:
     path, _, query = url.removeprefix("sqlite:///").partition("?")
     if not url.startswith("sqlite:///") or not path or "\0" in path:
         raise ConfigError(
-            f"url: {url!r} names no file; write sqlite:///relative.db or sqlite:////absolute.db"
+            f"url: {redact(url)!r} names no file; write sqlite:///relative.db or sqlite:////absolute.db"
         )
     if path == ":memory:":
         raise ConfigError("url: write memory:// for a store in memory")

@@ -15,7 +15,6 @@ from typing import TypeVar
 from dibs.errors import ConfigError
 from dibs.stores.sqlite import failures, schema
 from dibs.stores.sqlite.address import Address
-from dibs.stores.sqlite.lent import Lendable
 
 T = TypeVar("T")
 
@@ -32,8 +31,8 @@ class Database:
         self.address = address
         self.path = address.path
         self._prefix = prefix
-        self._writer: Lendable | None = None
-        self._reader: Lendable | None = None
+        self._writer: sqlite3.Connection | None = None
+        self._reader: sqlite3.Connection | None = None
         self._migrated = False
         self._inherited = False
         self._make_locks()
@@ -44,18 +43,19 @@ class Database:
         self._write_lock = threading.Lock()
         self._read_lock = threading.Lock() if self.path else self._write_lock
 
-    def begin(self, deadline: float) -> Lendable:
+    def begin(self, deadline: float) -> sqlite3.Connection:
         """Take the write lock. The caller must `end`."""
         self._acquire(self._write_lock, deadline)
         try:
             connection = self._writer = self._writer or self._connect(deadline)
+            self._ensure_schema(connection, deadline)
             self._take_turn(connection, deadline)
         except BaseException:
             self._write_lock.release()
             raise
         return connection
 
-    def end(self, connection: Lendable, *, commit: bool) -> None:
+    def end(self, connection: sqlite3.Connection, *, commit: bool) -> None:
         try:
             if commit:
                 connection.execute("COMMIT")
@@ -68,11 +68,6 @@ class Database:
                 self._last_write = time.monotonic()
                 self._write_lock.release()
 
-    def abandon(self) -> None:
-        """End a turn whose connection another thread still has; that thread closes it."""
-        self._writer = None
-        self._write_lock.release()
-
     def read(self, action: Callable[[sqlite3.Connection], T], deadline: float) -> T:
         """Run `action` on one snapshot, without waiting for writers."""
         self._acquire(self._read_lock, deadline)
@@ -81,13 +76,14 @@ class Database:
                 connection = self._reader = self._reader or self._connect(deadline)
             else:
                 connection = self._writer = self._writer or self._connect(deadline)
+            self._ensure_schema(connection, deadline)
             return _patiently(lambda: _in_snapshot(connection, action), deadline)
         finally:
             self._read_lock.release()
 
     def forget_schema(self) -> None:
+        """The tables were dropped, here or by another process; the next call makes them again."""
         self._migrated = False
-        self.close(keep_memory=False)
 
     def close(self, *, keep_memory: bool = True) -> None:
         if self.path or not keep_memory:
@@ -119,7 +115,7 @@ class Database:
             self._streak_began = time.monotonic()
         _patiently(lambda: connection.execute("BEGIN IMMEDIATE"), deadline)
 
-    def _connect(self, deadline: float) -> Lendable:
+    def _connect(self, deadline: float) -> sqlite3.Connection:
         if self._inherited:
             raise ConfigError(
                 f"url: this process was forked during a transaction on {self.path}, so SQLite's locks "
@@ -131,7 +127,6 @@ class Database:
             isolation_level=None,
             check_same_thread=False,
             cached_statements=256,
-            factory=Lendable,
         )
         try:
             _patiently(lambda: self._prepare(connection), deadline)
@@ -139,6 +134,10 @@ class Database:
             connection.close()
             raise
         return connection
+
+    def _ensure_schema(self, connection: sqlite3.Connection, deadline: float) -> None:
+        if not self._migrated:
+            _patiently(lambda: self._prepare(connection), deadline)
 
     def _prepare(self, connection: sqlite3.Connection) -> None:
         # First, so that a file which is refused is also left as it was.

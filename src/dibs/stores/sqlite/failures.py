@@ -12,9 +12,14 @@ def is_busy(error: sqlite3.Error) -> bool:
     return _code(error) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 
 
+def lacks_table(error: sqlite3.Error) -> bool:
+    return _code(error) == sqlite3.SQLITE_ERROR and str(error).startswith("no such table")
+
+
 def locked(path: str | None) -> StoreUnavailable:
     return StoreUnavailable(
-        f"{path or 'memory://'} stayed locked by another writer; look for a long transaction or a frozen process"
+        f"{path or 'memory://'} stayed locked by another writer; "
+        "look for a long transaction or a frozen process"
     )
 
 
@@ -24,6 +29,9 @@ def translate(error: sqlite3.Error, path: str | None) -> DibsError:
         return locked(path)
     if code == sqlite3.SQLITE_FULL:
         return StoreFull(f"the disk that holds {where} is full; free some space")
+    # SQLite reports a quota or a file size limit as it does a failing disk.
+    if getattr(error, "sqlite_errorcode", 0) in (sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE):
+        return StoreFull(f"{where} cannot grow: its quota is full, or its disk is failing; free some space")
     if code == sqlite3.SQLITE_NOTADB:
         return ConfigError(f"url: {where} is not a dibs database, nor any SQLite file; it was left untouched")
     if code == sqlite3.SQLITE_CORRUPT:

@@ -1,38 +1,129 @@
-"""A connection that can be lent to a handler without losing hold of its transaction."""
+"""What a handler sees of a lent connection: its own SQL, and no way to end the transaction."""
 
 from __future__ import annotations
 
+import re
 import sqlite3
-from types import TracebackType
-from typing import Literal
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn, Self
+from weakref import WeakSet
 
 from dibs.errors import InvalidState
 
+# Entered around each use. It raises once the loan is over.
+Guard = Callable[[], AbstractContextManager[None]]
 
-class Lendable(sqlite3.Connection):
-    lent = False
+_COMMENT = re.compile(r"--[^\n]*|/\*.*?(?:\*/|$)", re.DOTALL)
+_ENDING = re.compile(r"[\s;\ufeff]*(COMMIT|END|ROLLBACK(?!.*\bTO\b))\b", re.IGNORECASE | re.DOTALL)
+_HARMLESS = re.compile(r"create_\w+|\w*Error|Warning|in_transaction|isolation_level|total_changes|getlimit")
 
-    def _keep(self, call: str) -> None:
-        if self.lent:
-            raise InvalidState(f"ctx.atomic commits for you, together with the step; do not call {call}()")
 
-    def commit(self) -> None:
-        self._keep("commit")
-        super().commit()
+def _refuse(what: str) -> NoReturn:
+    raise InvalidState(f"ctx.atomic commits for you, together with the step; do not use {what}")
 
-    def rollback(self) -> None:
-        self._keep("rollback")
-        super().rollback()
 
-    def close(self) -> None:
-        self._keep("close")
-        super().close()
+def _checked(sql: str) -> str:
+    if ending := _ENDING.match(_COMMENT.sub(" ", sql)):
+        _refuse(ending[1].upper())
+    return sql
 
-    def executescript(self, script: str, /) -> sqlite3.Cursor:
-        self._keep("executescript")  # it commits first
-        return super().executescript(script)
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None, /
-    ) -> Literal[False]:
-        return False if self.lent else super().__exit__(kind, error, trace)
+class LentConnection:
+    # The other settings would outlast the loan, and changing `isolation_level` commits.
+    __slots__ = ("_connection", "_cursors", "_guard", "row_factory")
+
+    def __init__(
+        self, connection: sqlite3.Connection, guard: Guard, cursors: WeakSet[sqlite3.Cursor]
+    ) -> None:
+        self._connection = connection
+        self._guard = guard
+        self._cursors = cursors
+        self.row_factory: Any = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # Libraries such as pandas choose their dialect with `isinstance`.
+        return sqlite3.Connection
+
+    def __getattr__(self, name: str) -> Any:
+        if not _HARMLESS.fullmatch(name):
+            raise AttributeError(f"the connection that ctx.atomic lends has no {name}")
+        with self._guard():
+            return getattr(self._connection, name)
+
+    def cursor(self, factory: type[sqlite3.Cursor] = sqlite3.Cursor) -> LentCursor:
+        with self._guard():
+            cursor = self._connection.cursor(factory)
+            cursor.row_factory = self.row_factory
+            self._cursors.add(cursor)
+        return LentCursor(self, cursor, self._guard)
+
+    def execute(self, sql: str, parameters: Any = (), /) -> LentCursor:
+        return self.cursor().execute(sql, parameters)
+
+    def executemany(self, sql: str, batch: Iterable[Any], /) -> LentCursor:
+        return self.cursor().executemany(sql, batch)
+
+    def executescript(self, script: str, /) -> NoReturn:
+        _refuse("executescript(), which commits first")
+
+    def commit(self) -> NoReturn:
+        _refuse("commit()")
+
+    def rollback(self) -> NoReturn:
+        _refuse("rollback()")
+
+    def close(self) -> NoReturn:
+        _refuse("close()")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+class LentCursor:
+    _cursor: sqlite3.Cursor
+    _guard: Guard
+    connection: LentConnection
+
+    def __init__(self, connection: LentConnection, cursor: sqlite3.Cursor, guard: Guard) -> None:
+        vars(self).update(connection=connection, _cursor=cursor, _guard=guard)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._cursor, name)
+        if name == "row_factory" or not callable(found):
+            return found
+
+        def guarded(*args: Any, **options: Any) -> Any:
+            with self._guard():
+                return found(*args, **options)
+
+        return guarded
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._cursor, name, value)
+
+    def execute(self, sql: str, parameters: Any = (), /) -> Self:
+        with self._guard():
+            self._cursor.execute(_checked(sql), parameters)
+        return self
+
+    def executemany(self, sql: str, batch: Iterable[Any], /) -> Self:
+        # Drawn first, because the loan cannot be called in from under a slow generator.
+        batch = list(batch)
+        with self._guard():
+            self._cursor.executemany(_checked(sql), batch)
+        return self
+
+    def executescript(self, script: str, /) -> NoReturn:
+        self.connection.executescript(script)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        with self._guard():
+            return next(self._cursor)

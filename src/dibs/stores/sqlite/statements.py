@@ -11,7 +11,7 @@ _FOLDER = Path(__file__).with_name("sql")
 
 @cache
 def _templates() -> dict[str, str]:
-    found = {}
+    found: dict[str, str] = {}
     for path in _FOLDER.glob("*.sql"):
         parts = re.split(r"^-- name: (\w+)$", path.read_text(), flags=re.MULTILINE)
         found.update(zip(parts[1::2], parts[2::2], strict=True))

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from dibs.errors import InvalidTask, Unsupported
+from dibs.errors import InvalidState, InvalidTask, Unsupported
 from dibs.records import (
     Bundle,
     Cell,
@@ -59,7 +59,7 @@ class SQLiteStore:
         def store(tx: Tx) -> Stored:
             return Stored(tx.now, [tx.task(answer) if answer else None for answer in enqueue(tx, drafts)])
 
-        if connection is None or ((loan := self._loan()) and connection is loan.connection):
+        if connection is None or ((loan := self._loan()) and connection is loan.lent):
             return self._write(store)
         return self._guarded(lambda: self._join(connection, store))
 
@@ -100,6 +100,7 @@ class SQLiteStore:
     def atomic(
         self, task_id: str, token: str, name: str, work: Work, budget: float
     ) -> tuple[Verdict, Step | None]:
+        self._refuse_in_loan("another ctx.atomic")
         loan = self._guarded(lambda: Loan(self._db, time.monotonic() + self._timeout, budget))
         self._local.loan, commit = loan, False
         try:
@@ -110,12 +111,7 @@ class SQLiteStore:
             if verdict is not Verdict.OK or step:
                 commit = True
                 return verdict, step if verdict is Verdict.OK else None
-            try:
-                value, drafts = work(loan.connection)
-            except sqlite3.Error:
-                if loan.overdue:
-                    loan.check()
-                raise
+            value, drafts = work(loan.lent)
             loan.stop_timer()
             verdict, step = self.save_step(task_id, token, name, value, drafts)
             commit = verdict is Verdict.OK
@@ -183,19 +179,28 @@ class SQLiteStore:
             for table in schema.tables(connection, self._prefix):
                 connection.execute('DROP TABLE "{}"'.format(table.replace('"', '""')))
 
+        self._refuse_in_loan("dropping the store")
         self._guarded(lambda: self._transaction(drop, self._timeout))
         self._db.forget_schema()
+        self._db.close(keep_memory=False)
 
     def close(self) -> None:
+        self._refuse_in_loan("closing the store")
         self._db.close()
 
     def _loan(self) -> Loan | None:
         return getattr(self._local, "loan", None)
 
+    def _refuse_in_loan(self, what: str) -> None:
+        if self._loan():
+            raise InvalidState(f"{what} inside ctx.atomic would wait on its own write lock; do it afterwards")
+
     def _guarded(self, action: Callable[[], T]) -> T:
         try:
             return action()
         except sqlite3.Error as error:
+            if failures.lacks_table(error):
+                self._db.forget_schema()
             raise failures.translate(error, self._db.path) from error
 
     def _apply(self, connection: sqlite3.Connection, action: Callable[[Tx], T]) -> T:
@@ -223,9 +228,12 @@ class SQLiteStore:
         def apply(connection: sqlite3.Connection) -> T:
             return self._apply(connection, action)
 
+        def join(loan: Loan) -> T:
+            with loan.use():
+                return _in_savepoint(loan.connection, apply)
+
         if loan := self._loan():
-            loan.check()
-            return self._guarded(lambda: _in_savepoint(loan.connection, apply))
+            return self._guarded(lambda: join(loan))
         return self._guarded(lambda: self._transaction(apply, timeout or self._timeout))
 
     def _transaction(self, action: Callable[[sqlite3.Connection], T], timeout: float) -> T:
@@ -259,6 +267,12 @@ class SQLiteStore:
             connection.execute("BEGIN IMMEDIATE")
 
         def apply(connection: sqlite3.Connection) -> T:
+            # Write first: SQLite does not wait for the lock on behalf of a transaction that has already read.
+            try:
+                connection.execute(self._sql["take_write_lock"])
+            except sqlite3.OperationalError as error:
+                if not failures.lacks_table(error):
+                    raise
             schema.migrate(connection, self._prefix)
             return self._apply(connection, action)
 

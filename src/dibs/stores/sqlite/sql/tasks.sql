@@ -1,6 +1,9 @@
 -- name: meta
 SELECT version, seq, fence, hints, cancels FROM $meta
 
+-- name: take_write_lock
+UPDATE $meta SET version = version WHERE 0
+
 -- name: save_meta
 UPDATE $meta SET seq = ?, fence = ?, hints = ?, cancels = ?
 

@@ -1,0 +1,95 @@
+"""No statement's cost grows with the backlog, and the claim checks its own choice."""
+
+import re
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from dibs.errors import StoreUnavailable
+from dibs.records import Rule
+from dibs.stores.sqlite import schema
+from dibs.stores.sqlite.statements import statements
+from dibs.stores.urls import prefix
+from tests.stores.driver import completion, demand, ids
+
+pytestmark = pytest.mark.stores("sqlite")
+
+SQL = statements("dibs")
+# One row, or a few for each lane; `l` and `p` are the lanes and the pauses, and `j` is the call's own list.
+SMALL = {"dibs__meta", "dibs__lanes", "dibs__counts", "dibs__pauses", "l", "p", "j", "json_each", "CONSTANT"}
+# These sort only the call's own list, one task's steps, or the timers that are overdue.
+MAY_SORT = {"chosen", "tasks_by_seq", "steps", "overdue_timers"}
+
+
+@pytest.fixture(scope="module")
+def explain():
+    with closing(sqlite3.connect(":memory:")) as connection:
+        schema.migrate(connection, "dibs")
+
+        def explain(text):
+            count = max(map(int, re.findall(r"\?(\d+)", text)), default=text.count("?"))
+            return [row[3] for row in connection.execute(f"EXPLAIN QUERY PLAN {text}", [None] * count)]
+
+        yield explain
+
+
+def costly(plan, may_sort=False):
+    return [
+        step
+        for step in plan
+        if ((scan := re.match(r"SCAN (?!\(|SUBQUERY)(\S+)", step)) and scan[1] not in SMALL)
+        or "AUTOMATIC" in step
+        or ("TEMP B-TREE" in step and not may_sort)
+    ]
+
+
+def test_no_statement_scans_or_sorts_a_table_that_grows(explain):
+    assert len(SQL) > 50
+    found = {name: costly(explain(text), name in MAY_SORT) for name, text in SQL.items()}
+    assert {name: steps for name, steps in found.items() if steps} == {}
+
+
+@pytest.mark.parametrize("clause", ["WHERE worker = ?", "WHERE seq > ? ORDER BY priority"])
+def test_that_check_can_fail(explain, clause):
+    assert costly(explain(f"SELECT id FROM dibs__tasks {clause}"))
+
+
+@pytest.mark.stores("memory")
+def test_a_cycle_does_the_same_work_whatever_lies_around_it(q):
+    def instructions(task_id):
+        counted = []
+        q.store._db._writer.set_progress_handler(lambda: counted.append(1), 1)
+        q.put(task_id, limits=(Rule("mine", 1),))
+        q.exchange(outcomes=[completion(q.take(task_id, names={"job": None}))], recover=True, upkeep=True)
+        q.store.census()
+        q.store._db._writer.set_progress_handler(None, 1)
+        return len(counted)
+
+    def surround(count):
+        q.put_many(count, f"done{count}-", name="other")
+        q.exchange(
+            outcomes=[completion(job) for job in q.claim(count, names={"other": None}, queues=["default"])]
+        )
+        q.put_many(count, f"delayed{count}-", delay=10**9)
+        q.put_many(count, f"limited{count}-", limits=(Rule("full", 1),), priority=1, expires=10**9)
+        q.put_many(count, f"waiting{count}-", after=("holder",))
+        q.put_many(count, f"behind{count}-", priority=-1)
+        q.put_many(count, f"unserved{count}-", name="other", queue="other", priority=1)
+
+    q.start("holder", limits=(Rule("full", 1),))
+    surround(5)
+    instructions("warm-up")
+    few = instructions("a")
+    surround(500)
+    assert instructions("b") < few * 1.1
+
+
+def test_a_claim_is_undone_whole_if_a_chosen_task_turns_out_ineligible(q, namespace, ledger):
+    q.put_many(3)
+    ledger.run(f"UPDATE {prefix(namespace)}__tasks SET status = 'cancelled' WHERE id = 't1'")
+    with pytest.raises(StoreUnavailable, match="chose 3 tasks but changed 2"):
+        q.exchange(demand=demand(3))
+    assert [task.token for task in q.everything()] == [None] * 3
+    ledger.run(f"UPDATE {prefix(namespace)}__tasks SET status = 'queued'")
+    assert ids(q.claim()) == ["t0", "t1", "t2"]
