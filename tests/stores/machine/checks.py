@@ -1,0 +1,84 @@
+"""What a store shows, set beside what the model says it should."""
+
+from collections import Counter
+
+from dibs.records import Kind, Place, Status
+from tests.stores.machine.values import FAILED, OPEN, Bucket
+
+FROM_DRAFT = "name queue priority keep digest origin after tolerant unique expires cost spec payload"
+FROM_TASK = (
+    "status run_at created_at started_at finished_at attempts max_attempts claims worker token awaits "
+    "stopped_by limits suspect progress error result"
+)
+
+
+def records(model):
+    assert list(model.seen) == list(reversed(model.tasks)), "the same tasks, newest first"
+    for task in model.tasks.values():
+        record = model.seen[task.id]
+        expected = {name: getattr(task.draft, name) for name in FROM_DRAFT.split()}
+        expected |= {name: getattr(task, name) for name in FROM_TASK.split()}
+        expected["open_edges"] = sum(state == OPEN for state in task.parents.values())
+        expected["failed_edges"] = sum(task.parents.get(parent) == FAILED for parent in task.draft.after)
+        if task.spared_at is None:
+            expected["wake_at"] = wake_at(model, task)
+        assert {name: getattr(record, name) for name in expected} == expected, task.id
+        assert record.place in _places(model, task), task.id
+
+
+def wake_at(model, task):
+    if task.status.final:
+        return task.kept_until
+    if task.status is Status.RUNNING:
+        return model.claims[task.token].until
+    if task.status is Status.WAITING:
+        return task.timeout_at
+    return task.run_at if task.sleeping else task.expires_at
+
+
+def _places(model, task):
+    if not task.pending:
+        return [{Status.RUNNING: Place.LEASED, Status.WAITING: Place.BLOCKED}.get(task.status, Place.FINAL)]
+    if task.sleeping:
+        return [Place.TIMER]
+    if model.haunted(task):
+        return [Place.PARKED]
+    return [Place.READY, Place.BACKLOG] if task.limits else [Place.READY]
+
+
+def next_at(model, reply, refills):
+    instants = [wake_at(model, task) for task in model.tasks.values() if task.spared_at is None]
+    instants += [claim.until for claim in model.claims.values()]
+    if instants := [at for at in (*instants, *refills) if at is not None]:
+        assert reply.next_at is not None
+        assert reply.next_at <= max(model.now, min(instants)), "a worker would oversleep"
+
+
+def census(model, found):
+    assert (found.now, found.fence, set(found.pauses)) == (model.now, model.fence, model.pauses)
+    assert {task.lane for task in model.tasks.values()} <= {(lane.queue, lane.name) for lane in found.lanes}
+    for lane in found.lanes:
+        tasks = [task for task in model.tasks.values() if task.lane == (lane.queue, lane.name)]
+        assert {s: n for s, n in lane.counts.items() if n} == Counter(task.status for task in tasks)
+        assert lane.delayed == sum(task.pending and task.run_at > model.now for task in tasks)
+        assert lane.tallies == dict(+model.tallies[lane.queue, lane.name])
+
+
+def gauges(model, found):
+    now = model.now
+    assert [
+        (g.rule, g.used, g.users, Bucket(g.rule, g.at, g.tokens).level(now), max(g.held_until, now))
+        for g in found
+    ] == [
+        (b.rule, model.used(key), model.users(key), b.level(now), max(b.held_until, now))
+        for key, b in sorted(model.buckets.items())
+    ]
+
+
+def detail(model, task, found):
+    # How often a revival is tried in vain depends on the order in which edges are settled.
+    assert [entry.kind for entry in found.entries if entry.kind is not Kind.NOT_REVIVED] == task.history
+    assert found.steps == sorted(task.steps.values(), key=lambda step: (step.at, step.name))
+    assert {edge.id for edge in found.dependents} == {child.id for child in model.children(task)}
+    assert {edge.id for edge in found.parents} == {*task.parents, *task.draft.after} & model.tasks.keys()
+    assert (found.record, found.paused) == (model.seen[task.id], model.paused(task))

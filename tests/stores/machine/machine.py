@@ -1,0 +1,219 @@
+"""Sends each random request to a store and to the model, and compares all that can be seen afterwards."""
+
+from copy import deepcopy
+from random import Random
+
+import pytest
+from hypothesis import note
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from msgspec.structs import replace
+
+from dibs.errors import InvalidTask, KeyConflict
+from dibs.records import DAY, RESEND_WINDOW, SECOND, Exchange, Query, Status
+from tests.stores.machine import checks, order
+from tests.stores.machine.model import Model
+from tests.stores.machine.requests import NAMES, QUEUES, SIGNALS, STEPS, Requests
+
+# One weighted rule, because Hypothesis switches whole rules off, and a run without claims shows little.
+WEIGHTS = {
+    "exchange": 12,
+    "enqueue": 5,
+    "wait": 4,
+    "change": 5,
+    "resend": 3,
+    "watch": 2,
+    "save_step": 1,
+    "report": 1,
+    "signal": 1,
+    "pause": 1,
+    "put_cell": 1,
+}
+SEEDS = st.integers(0, 2**32)
+
+
+class StoreMachine(RuleBasedStateMachine):
+    def __init__(self, store, clock, reached):
+        super().__init__()
+        store.drop()
+        self.store, self.clock = store, clock
+        self.reached = reached  # what the runs came across, so that a test can tell they went deep
+        self.model = Model(clock.now)
+        self.jobs = []  # every job handed out, whether or not its token still holds
+        self.resends = []  # (when first sent, how to send it again)
+        self.cancels, self.ghosts, self.detailed = 0, set(), {}
+
+    @initialize(seed=SEEDS)
+    def begin(self, seed):
+        self.seed = seed
+        self.ask = Requests(self.model, Random(seed))
+        self.enqueue()
+
+    @rule(seed=SEEDS)
+    def act(self, seed):
+        self.ask.random = Random(f"{self.seed} {seed} {self.model.stored}")
+        (action,) = self.ask.random.choices(list(WEIGHTS), WEIGHTS.values())
+        getattr(self, action)()
+
+    @invariant()
+    def agrees_with_the_model(self):
+        model, store = self.model, self.store
+        checks.records(model)
+        checks.census(model, store.census())
+        checks.gauges(model, store.gauges("", 100))
+        for task in model.tasks.values():
+            state = model.seen[task.id], len(task.history), list(task.steps), len(model.children(task))
+            if self.detailed.get(task.id) != state:
+                self.detailed[task.id] = state
+                checks.detail(model, task, store.detail(task.id))
+                self.reached.update([task.status, state[0].place, *task.history])
+
+    def wait(self):
+        leap = self.ask.chance(0.05)
+        self.clock.now += (
+            self.ask.pick(3_600 * SECOND, 7 * DAY, 30 * DAY)
+            if leap
+            else self.ask.seconds(0.25, 1, 1, 2, 5, 30)
+        )
+        note(f"the clock moves on {(self.clock.now - self.model.now) / SECOND} s")
+        self.model.now = self.clock.now
+
+    def enqueue(self):
+        drafts = self.ask.drafts(4)
+
+        def send():
+            if answers := self._both("enqueue", (drafts,), lambda model: model.enqueue(drafts)):
+                stored, expected = answers
+                assert stored.records == [task_id and self.model.seen[task_id] for task_id in expected]
+
+        self._send(send)
+
+    def exchange(self):
+        ask = self.ask
+        request = Exchange(upkeep=ask.chance(0.7), recover=ask.chance(0.5), linger=ask.chance(0.5))
+        request.outcomes = [ask.outcome(job) for job in self._some_jobs(ask.pick(0, 1, 1, 3))]
+        request.renewals = [ask.renewal(job) for job in self._some_jobs(ask.pick(0, 0, 2))]
+        request.demand = ask.demand() if ask.chance(0.75) else None
+        self._exchange(request)
+        again = replace(request, demand=request.demand and replace(request.demand, repeat=True))
+        self.resends.append((self.clock.now, lambda: self._exchange(again)))
+
+    def change(self):
+        change = self.ask.change()
+        verdicts = self._call("change", change)
+        assert verdicts == [self.model.change(change, task_id) for task_id in change.ids]
+        self.model.follow_parents()
+        self.reached.update(verdicts)
+        self.resends.append((self.clock.now, lambda: self._agree("change", (change,), lambda _: verdicts)))
+
+    def resend(self):
+        recent = [send for at, send in self.resends[-6:] if self.clock.now - at < RESEND_WINDOW]
+        if recent:
+            self.ask.pick(*recent)()
+
+    def watch(self):
+        for job in self._some_jobs(1):
+            args = job.id, job.token, self.ask.task_ids(2, lambda task, job=job: task.id != job.id)
+            self._agree("watch", args)
+
+    def save_step(self):
+        for job in self._some_jobs(1):
+            drafts = self.ask.pick([], self.ask.drafts(2))
+            args = job.id, job.token, self.ask.pick(*STEPS), self.ask.data(), drafts
+            self._send(lambda args=args: self._agree("save_step", args))
+
+    def report(self):
+        for job in self._some_jobs(1):
+            self._agree("progress", (job.id, job.token, self.ask.data()))
+            line = job.id, job.token, self.ask.fresh("line"), self.ask.data()
+            self._agree("log", line, lambda model, job=job: model.log(job.id, job.token))
+
+    def signal(self):
+        (task_id,) = self.ask.task_ids(
+            1, lambda task: task.awaits in SIGNALS or task.status is Status.RUNNING
+        )
+        args = task_id, self.ask.pick(*SIGNALS), self.ask.pick(b"yes", b"no")
+        self._send(lambda: self._agree("signal", args))
+
+    def pause(self):
+        pauses = self.model.pauses
+        resume = bool(pauses) and self.ask.chance(0.8)
+        lane = (
+            self.ask.pick(*sorted(pauses))
+            if resume
+            else (self.ask.pick("", *QUEUES), self.ask.pick("", *NAMES))
+        )
+        self._call("pause", *lane, not resume)
+        (pauses.remove if resume else pauses.add)(lane)
+
+    def put_cell(self):
+        ask = self.ask
+        args = ask.pick("x", "y"), ask.data(), ask.seconds(2, 600), ask.pick(None, 0, 1, 2), ask.drafts(2)
+        self._send(lambda: self._agree("put_cell", ("cursor", *args), lambda model: model.put_cell(*args)))
+        assert self.store.cells("cursor") == (self.clock.now, list(self.model.live_cells().values()))
+
+    def _exchange(self, request):
+        model, demand = self.model, request.demand
+        reply = self._call("exchange", request)
+        if reply.more:
+            assert not self._call("exchange", Exchange()).more
+        assert reply.now == model.now
+        assert reply.settled == [model.settle(outcome) for outcome in request.outcomes]
+        assert list(map(tuple, reply.renewed)) == [model.renew(r, request.linger) for r in request.renewals]
+        self.reached.update(reply.settled)
+        assert reply.cancels >= self.cancels + bool(self._ghosts() - self.ghosts)
+        self.cancels, self.ghosts = reply.cancels, self._ghosts()
+        if request.recover:
+            model.recover()
+        if request.upkeep:
+            model.upkeep()
+        model.follow_parents()
+        unfilled = demand and order.follow_claim(model, demand, reply.jobs)
+        assert demand or not reply.jobs
+        assert reply.records == [model.seen[job.id] for job in reply.jobs if demand.full] or reply.more
+        checks.next_at(model, reply, order.refills(model, demand) if unfilled else ())
+        model.follow_parents()
+        self.jobs += [job for job in reply.jobs if job not in self.jobs]
+
+    def _ghosts(self):
+        return {token for token, claim in self.model.claims.items() if claim.ghost}
+
+    def _some_jobs(self, most):
+        """Mostly jobs that are still held. A token is sent only for as long as a client may resend it."""
+        model = self.model
+        held = [job for job in self.jobs if job.token in model.claims]
+        since = model.now - RESEND_WINDOW
+        recent = [
+            job for job in self.jobs[-10:] if model.endings.get(job.token, (None, model.now))[1] > since
+        ]
+        return self.ask.some(recent if self.ask.chance(0.25) else held, most) if most else []
+
+    def _send(self, send):
+        send()
+        self.resends.append((self.clock.now, send))
+
+    def _call(self, method, *args):
+        note(f"{method}{args}")
+        try:
+            return getattr(self.store, method)(*args)
+        finally:
+            self.model.seen = {record.id: record for record in self.store.find(Query(limit=1_000))}
+
+    def _both(self, method, args, on_model):
+        """The store's answer and the model's, or None if both refuse."""
+        try:
+            answer = self._call(method, *args)
+        except (InvalidTask, KeyConflict) as refusal:
+            with pytest.raises(type(refusal)):
+                on_model(deepcopy(self.model))
+            self.reached.add(type(refusal))
+            return None
+        expected = on_model(self.model)
+        self.model.follow_parents()
+        return answer, expected
+
+    def _agree(self, method, args, on_model=None):
+        if answers := self._both(method, args, on_model or (lambda model: getattr(model, method)(*args))):
+            assert answers[0] == answers[1]
+            if method in ("watch", "signal"):
+                self.reached.add(answers[0][0] if method == "watch" else answers[0])

@@ -1,0 +1,395 @@
+"""The store contract, said a second time without a store's code.
+
+Where the contract leaves a choice, the model takes the store's from `seen` if it is a lawful one.
+"""
+
+from collections import Counter, defaultdict
+
+from dibs.errors import InvalidTask, KeyConflict
+from dibs.records import (
+    DEFAULT_MAX_ATTEMPTS,
+    EXPIRED,
+    LOST,
+    RUN_BUCKETS,
+    SECOND,
+    SIGNAL,
+    UPSTREAM,
+    Action,
+    Cell,
+    Kind,
+    Outcome,
+    Rule,
+    Status,
+    Step,
+    Verdict,
+)
+from tests.stores.machine.values import FAILED, OPEN, Bucket, Claim, Task
+
+LONGEST_REPRIEVE = 3_600 * SECOND
+
+
+class Model:
+    def __init__(self, now):
+        self.now = self.upkeep_at = now
+        self.seen = {}  # the store's records after the call that is being followed
+        self.tasks = {}
+        self.claims = {}  # by token, ghosts included
+        self.endings = {}  # token -> (kind, when)
+        self.buckets = {}
+        self.pauses = set()
+        self.cells = {}  # name -> (cell, when it expires)
+        self.deleted = set()  # (id, origin)
+        self.turns = {}  # session -> (turn, the tokens it used)
+        self.tallies = defaultdict(Counter)
+        self.stored = self.fence = 0
+        self._blamed = []
+
+    def holder(self, unique):
+        return unique and next((t for t in self.unfinished() if t.draft.unique == unique), None)
+
+    def unfinished(self):
+        return [task for task in self.tasks.values() if not task.status.final]
+
+    def children(self, task):
+        return [child for child in self.tasks.values() if task.id in child.parents]
+
+    def haunted(self, task):
+        ghosts = [claim.task for claim in self.claims.values() if claim.ghost]
+        return task in ghosts or any(g.draft.unique and g.draft.unique == task.draft.unique for g in ghosts)
+
+    def paused(self, task):
+        return any(queue in ("", task.lane[0]) and name in ("", task.lane[1]) for queue, name in self.pauses)
+
+    def overdue(self, task):
+        return task.expires_at is not None and task.expires_at <= self.now
+
+    def needed(self, task):
+        return bool(self.children(task)) or any(claim.task is task for claim in self.claims.values())
+
+    def used(self, key):
+        return sum(key in claim.slots for claim in self.claims.values())
+
+    def users(self, key):
+        return sum(key in task.keys for task in self.unfinished())
+
+    def guard(self, task_id, token):
+        if task_id not in self.tasks:
+            return Verdict.MISSING
+        claim = self.claims.get(token)
+        if claim and claim.task.id == task_id:
+            return Verdict.CANCELLED if claim.ghost else Verdict.OK
+        self.tallies[self.tasks[task_id].lane]["stale"] += 1
+        return Verdict.STALE
+
+    def enqueue(self, drafts):
+        """The id that answers each draft, or None. A refusal leaves the model half changed."""
+        return [self._store(draft) for draft in drafts]
+
+    def start(self, task, token, demand):
+        for key in task.keys:
+            self.buckets[key].spend(task.draft.cost, self.now)
+        self.claims[token] = Claim(task, token, demand.lease, self.now + demand.lease, task.keys)
+        self.tallies[task.lane].update(started=1, wait_time=self.now - task.run_at)
+        task.status, task.token, task.awaits = Status.RUNNING, token, None
+        task.worker, task.started_at = demand.worker, self.now
+        task.attempts += 1
+        task.claims += 1
+        task.max_attempts = task.max_attempts or (demand.names or {}).get(task.draft.name)
+
+    def settle(self, outcome):
+        if self.endings.get(outcome.token, [None])[0] is outcome.kind:
+            return Verdict.OK
+        verdict = self.guard(outcome.id, outcome.token)
+        if verdict in (Verdict.OK, Verdict.CANCELLED):
+            self._end(self.claims[outcome.token], outcome)
+        return verdict
+
+    def renew(self, renewal, linger):
+        verdict = self.guard(renewal.id, renewal.token)
+        if verdict is Verdict.OK or (verdict is Verdict.CANCELLED and linger):
+            claim = self.claims[renewal.token]
+            claim.until = self.now + (renewal.lease or claim.lease)
+            return verdict, claim.until
+        return verdict, 0
+
+    def recover(self):
+        for claim in [claim for claim in self.claims.values() if claim.until <= self.now]:
+            task = claim.task
+            spent = task.attempts >= (task.max_attempts or DEFAULT_MAX_ATTEMPTS)
+            self.tallies[task.lane]["recovered"] += not claim.ghost
+            status = Status.DEAD_LETTER if spent else Status.RETRY_SCHEDULED
+            self._end(claim, Outcome(task.id, claim.token, Kind.LOST, status, LOST))
+
+    def upkeep(self):
+        self.upkeep_at = self.now
+        old = self._old()
+        for task in self.unfinished():
+            task.sleeping = task.run_at > self.now
+            if task.timeout_at is not None and task.timeout_at <= self.now:
+                self._wake(task)
+            if self.overdue(task):
+                self.cancel(task, Kind.EXPIRED, EXPIRED)
+        self._forget_limits(list(self.buckets))
+        for task in self._old():
+            if self.needed(task) and (task.spared_at is None or task.id in self.seen):
+                task.spared_at = self.now
+        # A task that was needed may be looked at again only later, and so may one that has just expired.
+        owed = [t for t in old if t.spared_at is None or t.spared_at + LONGEST_REPRIEVE <= self.now]
+        while gone := [t for t in self._old() if not self.needed(t) and (t in owed or t.id not in self.seen)]:
+            for task in gone:
+                self._delete(task)
+
+    def follow_parents(self):
+        while behind := [
+            (task, parent)
+            for task in self.tasks.values()
+            for parent, state in task.parents.items()
+            if self.tasks[parent].state != state
+        ]:
+            # Two tasks may come back wanting one unique string; either may win it.
+            task, parent = min(behind, key=lambda pair: self._seen_final(pair[0]))
+            state = task.parents[parent] = self.tasks[parent].state
+            if task.status is Status.WAITING and not (task.awaits or "").startswith(SIGNAL):
+                self._judge(task)
+            elif state != FAILED and (task.status is Status.UPSTREAM_FAILED or task.stopped_by == parent):
+                self._restart(task, Kind.REVIVED)
+        while self._blamed:
+            assert self.tasks[self._blamed.pop()].state == FAILED, "only a failed parent is blamed"
+
+    def change(self, change, task_id):
+        task = self.tasks.get(task_id)
+        if task is None:
+            return Verdict.MISSING
+        young = not task.status.final or self.now - task.finished_at < (change.older_than or 0)
+        if change.status not in (None, task.status) or (change.older_than is not None and young):
+            return Verdict.SKIPPED
+        if change.action is Action.CANCEL:
+            return (
+                Verdict.WRONG_STATE if task.status.final else self.cancel(task, Kind.CANCELLED, change.error)
+            )
+        if not task.status.final:
+            return Verdict.WRONG_STATE
+        if change.action is Action.DELETE:
+            return Verdict.NEEDED if self.needed(task) else self._delete(task)
+        completed = task.status is Status.COMPLETED
+        if completed and any(not child.status.final for child in self.children(task)):
+            return Verdict.NEEDED
+        return self._restart(task, Kind.REPLAYED, fresh=completed or change.action is Action.REPLAY_FRESH)
+
+    def cancel(self, task, kind, error):
+        if task.status is Status.RUNNING:
+            self.claims[task.token].ghost = True
+        task.history.append(kind)
+        task.error = error
+        self._finish(task, Status.CANCELLED)
+        return Verdict.OK
+
+    def signal(self, task_id, name, value):
+        task = self.tasks.get(task_id)
+        if task is None:
+            return Verdict.MISSING
+        if name in task.steps:
+            return Verdict.OK if task.steps[name].value == value else Verdict.CONFLICT
+        if task.status.final:
+            return Verdict.WRONG_STATE
+        task.steps[name] = Step(name, value, self.now)
+        if task.status is Status.WAITING and task.awaits == name:
+            self._wake(task)
+        return Verdict.OK
+
+    def log(self, task_id, token):
+        if (verdict := self.guard(task_id, token)) is Verdict.OK:
+            self.tasks[task_id].history.append(Kind.LINE)
+        return verdict
+
+    def progress(self, task_id, token, data):
+        if (verdict := self.guard(task_id, token)) is Verdict.OK:
+            self.tasks[task_id].progress = data
+        return verdict
+
+    def save_step(self, task_id, token, name, value, drafts):
+        if (verdict := self.guard(task_id, token)) is not Verdict.OK:
+            return verdict, None
+        steps = self.tasks[task_id].steps
+        if name not in steps:
+            answers = zip(drafts, self.enqueue(drafts), strict=True)
+            steps[name] = Step(name, value, self.now, {d.id: a for d, a in answers if a not in (None, d.id)})
+        return verdict, steps[name]
+
+    def watch(self, task_id, token, parents):
+        if (verdict := self.guard(task_id, token)) is not Verdict.OK:
+            return verdict, None
+        if gone := [parent for parent in parents if parent not in self.tasks]:
+            return Verdict.PARENT_GONE, gone[0]
+        for parent in parents:
+            above = [parent]
+            for ancestor in above:
+                above += self.tasks[ancestor].parents.keys() - set(above)
+            if task_id in above:
+                return Verdict.CYCLE, parent
+        self.tasks[task_id].parents |= self._states(parents)
+        return Verdict.OK, None
+
+    def live_cells(self):
+        return {name: cell for name, (cell, until) in sorted(self.cells.items()) if until > self.now}
+
+    def put_cell(self, name, value, ttl, expect, drafts):
+        cell = self.live_cells().get(name)
+        version = cell.version if cell else 0
+        if expect is not None and expect != version:
+            return False
+        self.enqueue(drafts)
+        self.cells[name] = Cell(name, value, version + 1, self.now), self.now + ttl
+        return True
+
+    def _store(self, draft):
+        if (draft.id, draft.origin) in self.deleted:
+            return None
+        if twin := self.tasks.get(draft.id):
+            if twin.draft.digest != draft.digest:
+                raise KeyConflict(draft.id)
+            return twin.id
+        if holder := self.holder(draft.unique):
+            return holder.id
+        if not set(draft.after) <= self.tasks.keys():
+            raise InvalidTask("after")
+        self.stored += 1
+        run_at = self.now + draft.delay if draft.run_at is None else draft.run_at
+        task = Task(draft, self.stored, self.now, run_at, draft.max_attempts, draft.limits)
+        self.tasks[task.id] = task
+        self._define_limits(task)
+        if not draft.after:
+            self._queue(task, Status.QUEUED)
+            return None
+        task.parents = self._states(draft.after)
+        self._judge(task)
+        return task.id
+
+    def _end(self, claim, outcome):
+        if not claim.ghost:
+            self.endings[claim.token] = outcome.kind, self.now
+            self._apply(claim.task, outcome)
+        del self.claims[claim.token]
+        self._forget_limits(claim.slots)
+
+    def _apply(self, task, outcome):
+        kind, tallies = outcome.kind, self.tallies[task.lane]
+        if kind not in (Kind.RELEASED, Kind.UNSTARTED, Kind.LOST):
+            task.suspect = kind is Kind.CRASHED
+        if kind is Kind.COMPLETED:
+            took = self.now - task.started_at
+            bucket = sum(bound < took for bound in RUN_BUCKETS)
+            tallies.update({"completed": 1, "run_time": took, f"run_le_{bucket}": 1})
+            task.result, task.error, task.parents = outcome.data, None, {}
+            self._finish(task, Status.COMPLETED)
+            return
+        task.history.append(kind)
+        task.token, task.awaits = None, outcome.awaits
+        if kind in (Kind.FAILED, Kind.CRASHED, Kind.LOST):
+            task.error = outcome.data
+        else:
+            task.attempts -= 1
+        task.claims -= kind is Kind.UNSTARTED
+        if not task.claims:
+            task.started_at = task.worker = None
+        if task.limits is None and outcome.limits is not None:
+            task.limits = outcome.limits
+            self._define_limits(task)
+        later = None if outcome.delay is None else self.now + outcome.delay
+        if outcome.hold:
+            bucket = self._bucket(outcome.hold)
+            bucket.held_until = max(bucket.held_until, later)
+        for name in outcome.forget:
+            task.steps.pop(name, None)
+
+        if outcome.status is Status.DEAD_LETTER:
+            tallies["dead_letter"] += 1
+            task.stopped_by = outcome.stopped_by
+            self._finish(task, Status.DEAD_LETTER)
+            if task.stopped_by and self.tasks[task.stopped_by].state != FAILED:
+                self._restart(task, Kind.REVIVED)
+        elif outcome.status is not Status.WAITING:
+            tallies["retried"] += outcome.status is Status.RETRY_SCHEDULED
+            task.run_at = later or task.run_at
+            self._queue(task, outcome.status)
+        elif not outcome.awaits.startswith(SIGNAL):
+            self._judge(task)
+        elif outcome.awaits in task.steps:
+            self._wake(task)
+        else:
+            task.status, task.timeout_at = Status.WAITING, later
+
+    def _judge(self, task):
+        failed = [parent for parent in task.draft.after if task.parents[parent] == FAILED]
+        if failed and not task.draft.tolerant:
+            blamed = getattr(self.seen.get(task.id), "stopped_by", None)
+            task.stopped_by = blamed if blamed in task.draft.after else failed[0]
+            self._blamed.append(task.stopped_by)
+            task.error = UPSTREAM + task.stopped_by.encode()
+            task.history.append(Kind.UPSTREAM_FAILED)
+            self._finish(task, Status.UPSTREAM_FAILED)
+        elif OPEN in task.parents.values():
+            task.status = Status.WAITING
+        else:
+            self._wake(task)
+
+    def _restart(self, task, kind, fresh=False):
+        if self.holder(task.draft.unique):
+            return Verdict.UNIQUE_TAKEN
+        if not set(task.draft.after) <= self.tasks.keys():
+            return Verdict.PARENT_GONE
+        if FAILED in self._states(task.draft.after).values() and not task.draft.tolerant:
+            return Verdict.PARENT_FAILED
+        task.history += [Kind.COMPLETED, kind] if task.status is Status.COMPLETED else [kind]
+        task.parents = self._states(task.draft.after if fresh else task.parents)
+        task.steps = {} if fresh else task.steps
+        task.attempts = task.claims = 0
+        task.started_at = task.finished_at = task.spared_at = task.worker = task.token = None
+        task.result = task.error = task.progress = task.stopped_by = None
+        if kind is Kind.REPLAYED:
+            task.run_at = self.now
+        self._define_limits(task, only_forgotten=True)
+        self._judge(task)
+        return Verdict.OK
+
+    def _wake(self, task):
+        task.run_at, task.awaits, task.timeout_at = max(task.run_at, self.now), None, None
+        self._queue(task, Status.QUEUED)
+
+    def _queue(self, task, status):
+        task.status, task.sleeping = status, task.run_at > self.now
+
+    def _finish(self, task, status):
+        task.status, task.finished_at, task.awaits, task.timeout_at = status, self.now, None, None
+        task.token = task.token if status is Status.COMPLETED else None
+        self._forget_limits(task.keys)
+
+    def _delete(self, task):
+        del self.tasks[task.id]
+        self.deleted.add((task.id, task.draft.origin))
+        return Verdict.OK
+
+    def _old(self):
+        return [task for task in self.tasks.values() if task.status.final and task.kept_until <= self.now]
+
+    def _states(self, parents):
+        return {parent: self.tasks[parent].state for parent in parents}
+
+    def _seen_final(self, task):
+        return task.id not in self.seen or self.seen[task.id].status.final
+
+    def _bucket(self, key):
+        return self.buckets.setdefault(key, Bucket(Rule(key), self.now))
+
+    def _define_limits(self, task, only_forgotten=False):
+        for rule in task.limits or ():
+            bucket = self._bucket(rule.key)
+            if not only_forgotten or bucket.rule == Rule(rule.key):
+                bucket.define(rule, self.now)
+
+    def _forget_limits(self, keys):
+        for key in keys:
+            bucket = self.buckets[key]
+            idle = bucket.affords_at(bucket.rule.burst, self.now) <= self.now
+            if idle and not self.used(key) and not self.users(key):
+                del self.buckets[key]

@@ -1,0 +1,136 @@
+"""Random requests, drawn from so few values that they keep running into each other."""
+
+from itertools import count
+
+from dibs.records import SECOND, SIGNAL, Action, Change, Demand, Draft, Kind, Outcome, Renewal, Rule, Status
+
+NAMES, QUEUES = ["mail", "mail", "sync"], ["main", "main", "main", "slow"]
+SIGNALS = [f"{SIGNAL}go", f"{SIGNAL}stop"]
+STEPS = ["one", "two"]
+# Every rate, cost and pause is a binary fraction, so that the model's floats are exact.
+RULES = {
+    "slots": [Rule("slots", 1), Rule("slots", 1), Rule("slots", 2)],
+    "rate": [Rule("rate", 0, 1.0, SECOND, 2.0), Rule("rate", 0, 1.0, 4 * SECOND, 1.0)],
+    "both": [Rule("both", 2, 2.0, 4 * SECOND, 3.0), Rule("both", 1)],
+}
+FEATURES = ["delay", "key", "after", "unique", "expires", "limits", "keep"]
+
+
+class Requests:
+    def __init__(self, model, random):
+        self.model = model
+        self.random = random
+        self._numbers = count(1)
+        self._turns = {"a": count(1), "b": count(1)}
+        # Each run leans on a few features, since a deep bug needs many tasks that share one.
+        self._odds = {feature: random.choice([0.05, 0.25, 0.7]) for feature in FEATURES}
+
+    def pick(self, *options):
+        return self.random.choice(options)
+
+    def chance(self, odds):
+        return self.random.random() < odds
+
+    def some(self, options, most):
+        return self.random.sample(list(options), min(len(options), self.random.randint(1, most)))
+
+    def fresh(self, stem):
+        return f"{stem}{next(self._numbers)}"
+
+    def data(self):
+        return self.fresh("data").encode()
+
+    def seconds(self, *options):
+        chosen = self.pick(*options)
+        return chosen and round(chosen * SECOND)
+
+    def task_ids(self, most, prefer=lambda task: True):
+        """Mostly tasks of the preferred sort, now and then any, and rarely one that does not exist."""
+        tasks = self.model.tasks
+        likely = [task.id for task in tasks.values() if prefer(task)][-8:]
+        return self.some(likely if likely and self.chance(0.85) else [*tasks, "nobody"], most)
+
+    def drafts(self, most):
+        drafts = []
+        for _ in range(self.random.randint(1, most)):
+            drafts.append(self._draft([draft.id for draft in drafts]))
+        return drafts
+
+    def _draft(self, siblings):
+        uses = {feature for feature, odds in self._odds.items() if self.chance(odds)}
+        draft = Draft(self.fresh("t"), self.pick(*NAMES), self.pick(*QUEUES), self.data(), self.data())
+        draft.priority, draft.max_attempts = self.pick(0, 0, 0, 1, -1), self.pick(None, None, 1, 2)
+        if "delay" in uses:
+            draft.delay = self.seconds(1, 2, 10)
+            draft.run_at = self.pick(None, None, self.model.now + self.seconds(-2, 0, 1))
+        if "key" in uses and self.chance(0.5):
+            draft.id, draft.origin = self.pick("k1", "k2", "k3"), next(self._numbers)
+            draft.digest = "other" if self.chance(0.1) else "same"
+        if "after" in uses:
+            parents = self.task_ids(2, lambda task: not task.status.final)
+            draft.after = tuple(self.some(sorted({*parents, *siblings}), 2))
+            draft.tolerant = self.chance(0.25)
+        if "unique" in uses:
+            draft.unique = self.pick("u1", "u2", "u3")
+        if "expires" in uses:
+            draft.expires = self.seconds(1, 5, 60)
+        if "limits" in uses:
+            draft.limits, draft.cost = self._limits(), self.pick(1.0, 1.0, 0.5, 2.0)
+        if "keep" in uses:
+            draft.keep = self.seconds(0, 2, 30)
+        return draft
+
+    def _limits(self):
+        return tuple(
+            self.pick(*RULES[key]) for key in self.random.sample(list(RULES), self.pick(0, 1, 1, 1, 2, 2))
+        )
+
+    def demand(self):
+        session = self.pick(*self._turns)
+        tokens = [f"{next(self._numbers):032x}" for _ in range(self.pick(1, 1, 2, 3, 8))]
+        demand = Demand(session, next(self._turns[session]), f"w{session}", self.seconds(2, 5, 30), tokens)
+        if self.chance(0.3):
+            demand.names = {name: self.pick(None, 1, 4) for name in self.some(NAMES, 2)}
+        if self.chance(0.2):
+            demand.queues = [self.pick(*QUEUES)]
+        demand.repeat, demand.full = self.chance(0.1), self.chance(0.2)
+        return demand
+
+    def renewal(self, job):
+        return Renewal(job.id, job.token, self.seconds(None, None, 1, 60))
+
+    def outcome(self, job):
+        def end(kind, status, **fields):
+            return Outcome(job.id, job.token, kind, status, self.data(), **fields)
+
+        claim = self.model.claims.get(job.token)
+        watched = [p for p in claim.task.parents if p not in job.after] if claim else []
+        failure, delay = self.pick(Kind.FAILED, Kind.FAILED, Kind.CRASHED), self.seconds(None, 0, 1, 5)
+        forget = tuple(self.some(STEPS + SIGNALS, 2)) if self.chance(0.2) else ()
+        gather = end(Kind.SUSPENDED, Status.WAITING, awaits="gather")
+        if watched and self.chance(0.7):
+            return self.pick(gather, end(Kind.FAILED, Status.DEAD_LETTER, stopped_by=self.pick(*watched)))
+        return self.pick(
+            *[end(Kind.COMPLETED, Status.COMPLETED)] * 5,
+            *[end(failure, Status.DEAD_LETTER, forget=forget)] * 2,
+            end(failure, Status.RETRY_SCHEDULED, delay=delay, forget=forget),
+            end(Kind.RELEASED, Status.QUEUED, delay=delay),
+            end(Kind.RELEASED, Status.QUEUED, delay=self.seconds(1, 5), hold=self.pick(*RULES)),
+            end(Kind.UNSTARTED, Status.QUEUED, limits=self.pick(None, self._limits())),
+            end(Kind.SUSPENDED, Status.QUEUED, delay=self.seconds(1, 5), awaits="sleep"),
+            end(Kind.SUSPENDED, Status.WAITING, delay=delay, awaits=self.pick(*SIGNALS)),
+            gather,
+        )
+
+    def change(self):
+        action = self.pick(Action.CANCEL, Action.CANCEL, Action.REPLAY, Action.REPLAY, *Action)
+        statuses = [status for status in Status if status.final != (action is Action.CANCEL)]
+        if self.chance(0.4):
+            statuses = [Status.RUNNING if action is Action.CANCEL else Status.CANCELLED]
+        change = Change(self.fresh("request"), action, self.task_ids(2, lambda task: task.status in statuses))
+        change.error = self.data() if action is Action.CANCEL else None
+        if self.chance(0.1):
+            change.status = self.pick(*statuses)
+        if self.chance(0.1):
+            change.older_than = self.seconds(0, 2)
+        return change
