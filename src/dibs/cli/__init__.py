@@ -1,0 +1,42 @@
+"""The `dibs` command."""
+
+from __future__ import annotations
+
+import click
+
+from dibs.cli.group import LazyGroup
+
+# Command -> where it is defined in this package. Only the module of the one that runs is imported.
+COMMANDS = {
+    "demo": "demo.command:demo",
+    "worker": "worker:worker",
+    "enqueue": "enqueue:enqueue",
+    "wait": "enqueue:wait",
+    "list": "listing:list_tasks",
+    "show": "show:show",
+    "stats": "overview:stats",
+    "workers": "overview:workers",
+    "schedules": "overview:schedules",
+    "doctor": "overview:doctor",
+    "cancel": "changes:cancel",
+    "replay": "changes:replay",
+    "purge": "changes:purge",
+    "pause": "steering:pause",
+    "resume": "steering:resume",
+    "signal": "steering:signal",
+    "claim": "claims:claim",
+    "renew": "claims:renew",
+    "complete": "claims:complete",
+    "fail": "claims:fail",
+    "release": "claims:release",
+}
+
+
+@click.group("dibs", cls=LazyGroup, table=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="dibs", message="dibs %(version)s")
+def main() -> None:
+    """A task queue with atomic, fenced claims.
+
+    Every command takes --url, --namespace and --json, after its name. The exit status is 0 on success,
+    1 on a refusal and 2 on bad usage.
+    """

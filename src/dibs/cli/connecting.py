@@ -1,0 +1,38 @@
+"""From a command's options to a client, which is closed when the command ends."""
+
+from __future__ import annotations
+
+import os
+
+import click
+
+from dibs import Client
+from dibs.cli import internals, terminal
+
+
+def connect(url: str | None, namespace: str | None) -> Client:
+    """For a command that adds nothing. A SQLite file that is not there is read as empty, and not made."""
+    client = Client(url, namespace=namespace)
+    if absence := missing_file(client):
+        terminal.warn(absence)
+        client = Client("memory://")
+    return _until_the_end(client)
+
+
+def for_writing(client: Client) -> Client:
+    if client.url == "memory://":
+        terminal.warn("memory:// ends with this command, so nothing is kept; use sqlite:///FILE")
+    return _until_the_end(client)
+
+
+def missing_file(client: Client) -> str | None:
+    """What to say if connecting would make a new SQLite file."""
+    path = internals.sqlite_path(client)
+    # Without its folder no file can be made, and the store says so itself.
+    if path and not os.path.exists(path) and os.path.isdir(os.path.dirname(path)):
+        return f"there is no store at {path} yet; if you expected one, check --url and $DIBS_URL"
+    return None
+
+
+def _until_the_end(client: Client) -> Client:
+    return click.get_current_context().with_resource(client)

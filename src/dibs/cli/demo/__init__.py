@@ -1,0 +1,1 @@
+"""`dibs demo`: workers race, die and stall, and an audit checks the promise."""

@@ -1,0 +1,98 @@
+"""What happens in the demo, in order."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol
+
+from dibs import Client, NewTask, Status
+from dibs.cli import internals
+from dibs.cli.demo.audit import Report, audit
+from dibs.cli.demo.crew import Crew, DemoFailed, write_lock
+from dibs.cli.demo.ledger import FREED, HELD, READY, RUN, Entry, Ledger
+from dibs.cli.demo.member import HANDLER, LEASE
+from dibs.cli.terminal import counted
+
+WORKERS = 4
+_KILLED, _STALLED = 1, 2
+
+
+class Audience(Protocol):
+    def tell(self, news: str) -> None: ...
+
+    def progress(self, completed: int) -> None: ...
+
+
+class OutOfTime(DemoFailed):
+    pass
+
+
+class Play:
+    def __init__(self, client: Client, crew: Crew, ledger: Ledger, audience: Audience, deadline: float):
+        self._client = client
+        self._crew = crew
+        self._ledger = ledger
+        self._audience = audience
+        self._deadline = deadline
+        self._ids: list[str] = []
+
+    def run(self, tasks: int) -> Report:
+        """If time runs out, the report has fewer completed tasks than there are."""
+        held_from = {_KILLED: tasks // 5, _STALLED: tasks * 2 // 5}
+        for worker in range(1, WORKERS + 1):
+            self._crew.start(worker, held_from.get(worker))
+        self._until("the workers to start", lambda: len(self._ledger.read(READY)) == WORKERS)
+        # On a busy machine a healthy worker can lose so short a lease too.
+        batch = [NewTask(HANDLER, {"number": number}, max_attempts=20) for number in range(tasks)]
+        self._ids = [task.id for task in self._client.enqueue_many(batch)]
+        self._kill()
+        self._stall()
+        with suppress(OutOfTime):
+            self._until("the last tasks", self._all_ended)
+        self._crew.close()
+        return audit(self._client, self._ids, self._ledger.read(RUN))
+
+    def _kill(self) -> None:
+        self._until("a task to interrupt", lambda: self._ledger.read(HELD, _KILLED))
+        self._crew.kill(_KILLED)
+        self._audience.tell(f"Killed worker {_KILLED} (SIGKILL) in the middle of its tasks.")
+
+    def _stall(self) -> None:
+        self._until("a task to stall", lambda: self._ledger.read(HELD, _STALLED))
+        with write_lock(internals.sqlite_path(self._client), self._deadline - time.monotonic()):
+            self._crew.freeze(_STALLED)
+        self._crew.let_go(_STALLED)
+        held = self._ledger.read(HELD, _STALLED)
+        self._audience.tell(f"Froze worker {_STALLED} (SIGSTOP) past its {LEASE:g} s lease.")
+        self._until("others to take its tasks", lambda: self._completed(held))
+        refused = self._client.stats().totals.stale
+        self._crew.thaw(_STALLED)
+        self._audience.tell(
+            f"Woke worker {_STALLED}: others have finished {counted(len(held))} it was running."
+        )
+        self._until("its handlers to end", lambda: len(self._ledger.read(FREED, _STALLED)) >= len(held))
+        with suppress(OutOfTime):
+            self._until(
+                "its late writes", lambda: self._client.stats().totals.stale >= refused + len(held), 2
+            )
+
+    def _completed(self, runs: list[Entry]) -> bool:
+        tasks = self._client.get_many(self._ids[run.number] for run in runs)
+        return all(task is None or task.status.final for task in tasks)
+
+    def _all_ended(self) -> bool:
+        return not any(count for status, count in self._client.stats().counts.items() if not status.final)
+
+    def _until(self, what: str, condition: Callable[[], object], patience: float = float("inf")) -> None:
+        deadline = min(self._deadline, time.monotonic() + patience)
+        while True:
+            met = condition()
+            self._audience.progress(self._client.stats().counts[Status.COMPLETED])
+            if met:
+                return
+            self._crew.check()
+            if time.monotonic() > deadline:
+                raise OutOfTime(f"ran out of time waiting for {what}; the machine or the store is too busy")
+            time.sleep(0.05)

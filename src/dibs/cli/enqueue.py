@@ -1,0 +1,126 @@
+"""Putting a task in, and waiting for what comes out."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import click
+
+from dibs import Client, InvalidTask, Limit, NewTask, TaskFailed
+from dibs.cli import terminal
+from dibs.cli.connecting import connect, for_writing
+from dibs.cli.shared import DURATION, INSTANT, JSON, store_options
+
+_BOUNDS = ("concurrency", "rate", "per", "burst")
+
+
+@click.command(short_help="Store a task.")
+@click.argument("name")
+@click.argument("payload", metavar="[JSON]", type=JSON, default="{}")
+@click.option("--app", metavar="MODULE:APP", help="Check the payload, and apply the handler's options.")
+@click.option("--queue", metavar="QUEUE", help="[default: default]")
+@click.option("--priority", type=int, help="Higher runs first.  [default: 0]")
+@click.option("--delay", type=DURATION, help="Run after this long: 90, 500ms, 5m, 2h, 1d.")
+@click.option("--run-at", type=INSTANT, help="Run at this time, such as 2030-01-31T09:00Z.")
+@click.option("--max-attempts", type=int, help="[default: the handler's, else 3]")
+@click.option("--backoff", type=DURATION, help="A fixed wait between attempts.")
+@click.option("--timeout", type=DURATION, help="The limit on one attempt.")
+@click.option("--key", metavar="KEY", help="The same name and key give the same task.")
+@click.option("--unique", metavar="TEXT", help="At most one unfinished task holds this string.")
+@click.option("--after", metavar="ID", multiple=True, help="A task that must complete first. Repeatable.")
+@click.option("--on-upstream-failure", type=click.Choice(["skip", "run"]), help="[default: skip]")
+@click.option("--expires", type=DURATION, help="Cancel it if not started this long after it is due.")
+@click.option("--keep", type=DURATION, help="How long to keep it once it has ended.")
+@click.option("--limit", metavar="KEY", help="A limit shared by all workers, defined by the next four.")
+@click.option("--concurrency", type=int, help="Tasks of the limit that may run at once.")
+@click.option("--rate", type=float, help="What the limit may spend in each --per.")
+@click.option("--per", type=DURATION, help="[default: 1s]")
+@click.option("--burst", type=float, help="[default: the rate]")
+@click.option("--cost", type=float, help="What this task spends of a rate.  [default: 1]")
+@click.option("--wait", "waits", is_flag=True, help="Wait for the task to end, and print its result.")
+@click.option("--wait-timeout", type=DURATION, help="As --wait, for at most this long.")
+@store_options
+def enqueue(
+    name: str,
+    payload: Any,
+    app: str | None,
+    waits: bool,
+    wait_timeout: float | None,
+    url: str | None,
+    namespace: str | None,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Store a task, and print its id.
+
+    JSON is an object of the handler's keyword arguments; - reads it from standard input.
+    """
+    options = _task_options(given)
+    if not isinstance(payload, dict):
+        raise click.BadParameter(
+            """it must be an object of the handler's keyword arguments, such as '{"order": 7}'""",
+            param_hint="JSON",
+        )
+    if app is None:
+        client, new = Client(url, namespace=namespace), NewTask(name, payload, **options)
+    else:
+        from dibs.loading import load_app
+
+        loaded = load_app(app)
+        loaded.configure(url, namespace=namespace)
+        if name not in loaded.handlers:
+            known = ", ".join(sorted(loaded.handlers)) or "none"
+            raise InvalidTask(f"name: {app} has no handler named {name!r}; it has {known}")
+        client, new = loaded.client, loaded.handlers[name].new_task(payload, **options)
+    (task,) = for_writing(client).enqueue_many([new])
+    if waits or wait_timeout is not None:
+        if not as_json:
+            terminal.aside(f"Waiting for task {task.id}")
+        _print_outcome(client, task.id, wait_timeout, as_json)
+        return
+    terminal.answer(as_json, task, task.id)
+    if not as_json and sys.stdout.isatty():
+        terminal.aside(client.explain(task).message)
+
+
+def _task_options(given: dict[str, Any]) -> dict[str, Any]:
+    """Only what was given, so that the handler's own options stand for the rest."""
+    options = {name: value for name, value in given.items() if value not in (None, ())}
+    bounds = {name: options.pop(name) for name in _BOUNDS if name in options}
+    if "limit" in options:
+        options["limit"] = Limit(options["limit"], **bounds)
+    elif bounds:
+        raise click.UsageError(f"--{next(iter(bounds))} describes a limit; name it with --limit KEY")
+    return options
+
+
+@click.command(short_help="Wait for a task's result.")
+@click.argument("task_id", metavar="ID")
+@click.option("--timeout", type=DURATION, help="Give up after this long.")
+@store_options
+def wait(task_id: str, timeout: float | None, url: str | None, namespace: str | None, as_json: bool) -> None:
+    """Wait for a task to end, and print its result; with --json, the whole task.
+
+    The exit status is 1 if it ends without a result, or the time runs out.
+    """
+    _print_outcome(connect(url, namespace), task_id, timeout, as_json)
+
+
+def _print_outcome(client: Client, task_id: str, timeout: float | None, as_json: bool) -> None:
+    try:
+        result = client.result(task_id, timeout)
+    except TaskFailed as failure:
+        if as_json:
+            terminal.emit(failure.task)
+        raise
+    except TimeoutError:
+        if as_json:
+            terminal.emit(client.get(task_id))
+        raise TimeoutError(
+            f"task {task_id} did not end within {terminal.span(timeout)}. {client.explain(task_id)}"
+        ) from None
+    if as_json:
+        terminal.emit(client.get(task_id))
+    else:
+        terminal.say(terminal.literal(result))

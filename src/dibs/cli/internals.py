@@ -1,0 +1,32 @@
+"""The few things that commands need and `Client` does not offer. Nothing else here looks inside it."""
+
+from __future__ import annotations
+
+from dibs import Client, InvalidState, TaskNotFound, drafts
+from dibs.records import Action, Change, Verdict
+from dibs.stores.urls import redact
+
+__all__ = ["delete", "drop_namespace", "redact", "sqlite_path"]
+
+
+def sqlite_path(client: Client) -> str | None:
+    if not client.url.startswith("sqlite:"):
+        return None
+    from dibs.stores.sqlite.address import parse
+
+    return parse(client.url).path
+
+
+def delete(client: Client, task_id: str) -> None:
+    change = Change(drafts.new_id(), Action.DELETE, [task_id])
+    (verdict,) = client._link.call(lambda store: store.change(change))
+    if verdict is Verdict.MISSING:
+        raise TaskNotFound(task_id)
+    if verdict is Verdict.NEEDED:
+        raise InvalidState(f"cannot purge task {task_id}: a task that runs after it may still need it")
+    if verdict is not Verdict.OK:
+        raise InvalidState(f"cannot purge task {task_id}: it has not ended; cancel it first")
+
+
+def drop_namespace(client: Client) -> None:
+    client._link.call(lambda store: store.drop())

@@ -1,0 +1,64 @@
+"""`dibs list`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from dibs import Client, Page, Status, Task
+from dibs.cli import terminal
+from dibs.cli.connecting import connect
+from dibs.cli.shared import filter_options, store_options
+from dibs.cli.tables import table
+
+_PAGE = 500
+
+
+@click.command("list", short_help="List tasks, newest first.")
+@filter_options
+@click.option("--key", metavar="KEY", help="Only tasks with this idempotency key.")
+@click.option("--limit", type=click.IntRange(1, 100_000), default=100, show_default=True, help="Page size.")
+@click.option("--cursor", metavar="CURSOR", help="Go on from where the last page ended.")
+@click.option("--ids", is_flag=True, help="Print only ids, one a line, of every page.")
+@store_options
+def list_tasks(
+    limit: int, ids: bool, url: str | None, namespace: str | None, as_json: bool, **wanted: Any
+) -> None:
+    """List tasks, newest first, a page at a time."""
+    client = connect(url, namespace)
+    if ids:
+        for page in pages(client, **wanted):
+            terminal.say(*(f'"{task.id}"' if as_json else task.id for task in page))
+        return
+    page = client.list(limit=limit, **wanted)
+    if as_json:
+        terminal.emit(page)
+    elif page.items:
+        table(
+            ("ID", "NAME", "QUEUE", "STATUS", "TRIES", "CREATED", "DETAIL"),
+            map(_row, page),
+            spare=("CREATED", "QUEUE", "DETAIL", "TRIES"),
+        )
+        if page.cursor:
+            terminal.aside(f"There are more: add --cursor {page.cursor}")
+    else:
+        terminal.say("No tasks match." if any(wanted.values()) else "No tasks.")
+
+
+def pages(client: Client, cursor: str | None = None, **wanted: Any) -> Iterator[Page]:
+    while True:
+        page = client.list(limit=_PAGE, cursor=cursor, **wanted)
+        yield page
+        if (cursor := page.cursor) is None:
+            return
+
+
+def _row(task: Task) -> tuple[str, ...]:
+    if task.status is Status.COMPLETED:
+        detail = f"-> {terminal.literal(task.result)}"
+    else:
+        detail = str(task.error) if task.error else terminal.literal(task.payload)
+    tries, created = f"{task.attempts}/{task.max_attempts}", terminal.when(task.created_at)
+    return task.id, task.name, task.queue, task.status, tries, created, terminal.clipped(detail, 60)

@@ -1,0 +1,121 @@
+"""The commands that look at a whole namespace."""
+
+from __future__ import annotations
+
+import click
+
+from dibs import Client, Stats, Status
+from dibs.cli import terminal
+from dibs.cli.connecting import connect, missing_file
+from dibs.cli.shared import store_options
+from dibs.cli.steering import scope
+from dibs.cli.tables import table
+from dibs.cli.terminal import span, when
+from dibs.model import Figures
+from dibs.records import Finding
+
+_COUNTED = {
+    "WAITING": Status.WAITING,
+    "RUNNING": Status.RUNNING,
+    "COMPLETED": Status.COMPLETED,
+    "DEAD": Status.DEAD_LETTER,
+    "CANCELLED": Status.CANCELLED,
+    "SKIPPED": Status.UPSTREAM_FAILED,
+}
+
+
+@click.command(short_help="Count tasks by status, queue and name.")
+@store_options
+def stats(url: str | None, namespace: str | None, as_json: bool) -> None:
+    """Count tasks by status, queue and name, with how long they wait and run."""
+    found = connect(url, namespace).stats()
+    if as_json:
+        terminal.emit(found)
+    else:
+        print_stats(found)
+
+
+def print_stats(found: Stats) -> None:
+    table(("STATUS", "TASKS"), found.counts.items())
+    if found.lanes:
+        terminal.say("")
+        table(
+            ("QUEUE", "NAME", "READY", "DELAYED", *_COUNTED, "OLDEST", "WAIT", "RUN"),
+            [(lane.queue, lane.name, *_figures(lane)) for lane in found.lanes],
+            spare=("WAIT", "SKIPPED", "CANCELLED", "RUN", "OLDEST", "WAITING", "DELAYED"),
+        )
+        totals = found.totals
+        terminal.say(
+            "",
+            f"So far: {totals.started:,} started, {totals.completed:,} completed, "
+            f"{totals.retried:,} retried, {totals.recovered:,} recovered, "
+            f"{terminal.counted(totals.stale, 'stale write')} refused.",
+        )
+    terminal.say(*(f"Paused: {scope(pause.queue, pause.name)}." for pause in found.pauses))
+
+
+def _figures(lane: Figures) -> tuple[object, ...]:
+    times = (lane.oldest_age, lane.durations.mean_wait, lane.durations.mean_run)
+    counts = (lane.counts[status] for status in _COUNTED.values())
+    return lane.ready, lane.delayed, *counts, *(span(seconds) or "-" for seconds in times)
+
+
+@click.command()
+@store_options
+def workers(url: str | None, namespace: str | None, as_json: bool) -> None:
+    """List the live workers and their handlers."""
+    live = connect(url, namespace).workers()
+    if as_json or not live:
+        terminal.answer(as_json, live, "No live workers. Start one with: dibs worker MODULE:APP")
+        return
+    rows = [
+        (
+            worker.name,
+            f"{worker.running}/{worker.concurrency * max(worker.processes, 1)}",
+            worker.processes,
+            "all" if worker.queues is None else ", ".join(worker.queues),
+            when(worker.started_at),
+            when(worker.seen_at),
+            ", ".join(worker.names),
+        )
+        for worker in live
+    ]
+    headers = ("WORKER", "BUSY", "PROCESSES", "QUEUES", "STARTED", "SEEN", "HANDLERS")
+    table(headers, rows, spare=("STARTED", "PROCESSES", "SEEN"))
+
+
+@click.command(short_help="List the schedules and their next times.")
+@click.option("--next", "upcoming", type=int, default=3, show_default=True, help="Times to list for each.")
+@store_options
+def schedules(upcoming: int, url: str | None, namespace: str | None, as_json: bool) -> None:
+    """List the schedules that live workers declare, with their next times."""
+    found = connect(url, namespace).schedules(upcoming)
+    if as_json or not found:
+        terminal.answer(as_json, found, "No live worker declares a schedule.")
+        return
+    rows: list[tuple[object, ...]] = []
+    for schedule in found:
+        rule = f"{schedule.cron} ({schedule.tz})" if schedule.cron else f"every {schedule.every:g}s"
+        first, *later = list(map(when, schedule.upcoming)) or ["never"]
+        rows.append((schedule.name, schedule.task, rule, when(schedule.last_tick), schedule.skipped, first))
+        rows += [("", "", "", "", "", time) for time in later]
+    table(("SCHEDULE", "TASK", "WHEN", "LAST", "SKIPPED", "NEXT"), rows, spare=("SKIPPED", "LAST", "TASK"))
+
+
+@click.command(short_help="Check what could lose or repeat a task.")
+@store_options
+def doctor(url: str | None, namespace: str | None, as_json: bool) -> None:
+    """Check the store and its workers for what could lose, repeat or strand a task.
+
+    The exit status is 1 if any finding is a danger.
+    """
+    with Client(url, namespace=namespace) as client:
+        absence = missing_file(client)
+        findings = [Finding("warning", "file", absence)] if absence else client.doctor()
+    if as_json:
+        terminal.emit(findings)
+    else:
+        terminal.say(f"{client.url}, namespace {client.namespace}", "")
+        table(("LEVEL", "TOPIC", "FINDING"), [(item.level, item.topic, item.message) for item in findings])
+    if any(item.level == "danger" for item in findings):
+        click.get_current_context().exit(1)

@@ -1,0 +1,53 @@
+import signal
+
+import pytest
+
+from dibs.cli import COMMANDS
+
+SECRET_URL = "rediz://ann:hunter2@127.0.0.1:1/0"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_takes_the_shared_options(bare, command):
+    text = bare(command, "--help").stdout
+    assert all(option in text for option in ("--url", "--namespace", "--json"))
+
+
+def test_a_mistyped_command_gets_a_suggestion(bare):
+    assert "Did you mean 'stats'?" in bare("stast", status=2).stderr
+
+
+def test_claim_imports_no_other_command_and_no_rich(bare):
+    _, log = bare.start("claim", env={"PYTHONVERBOSE": "1"}).communicate()
+    assert "import 'dibs.cli.claims'" in log
+    assert not any(f"import '{name}'" in log for name in ("rich", "redis", "dibs.cli.show", "dibs.cli.demo"))
+
+
+@pytest.mark.parametrize(
+    ("args", "status"),
+    [
+        (["list", "--url", SECRET_URL], 1),
+        (["demo", "--url", SECRET_URL], 1),
+        (["list", SECRET_URL], 2),
+        (["show", SECRET_URL], 1),
+        (["show", SECRET_URL.replace("hunter2", "hunter2" * 20)], 1),
+        (["list", "--status", SECRET_URL], 2),
+        ([SECRET_URL], 2),
+    ],
+)
+def test_no_error_shows_a_password(bare, args, status):
+    for form in (args, [*args, "--json"]):
+        text = bare(*form, status=status).output
+        assert "127.0.0.1" in text and "hunter2" not in text
+
+
+def test_ctrl_c_ends_a_wait_quietly(bare):
+    with bare.start("enqueue", "a", "--wait", preexec_fn=_hear_ctrl_c) as process:
+        assert process.stderr.readline().startswith("Waiting for task")
+        process.send_signal(signal.SIGINT)
+        assert (process.stderr.read(), process.wait()) == ("", 130)
+
+
+def _hear_ctrl_c():
+    # A test run that was started in the background passes on an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
