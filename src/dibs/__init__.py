@@ -1,5 +1,12 @@
 """A task queue with atomic, fenced claims, the same on SQLite, Redis and PostgreSQL."""
 
+from typing import TYPE_CHECKING
+
+from dibs.app.app import App
+from dibs.app.context import Context, context
+from dibs.app.control import Fatal, Retry, Snooze
+from dibs.app.handler import Handler
+from dibs.app.refs import TaskRef
 from dibs.client.aio import AsyncClient
 from dibs.client.sync import Client
 from dibs.errors import (
@@ -20,14 +27,31 @@ from dibs.model import Claim, Explanation, Inspection, LogEntry, Page, Stats, Ta
 from dibs.options import Backoff, Limit, NewTask
 from dibs.records import Status
 
+if TYPE_CHECKING:
+    from dibs.worker.worker import Worker
+else:
+
+    def __getattr__(name):
+        # On demand, so that a program which only enqueues does not load asyncio.
+        if name != "Worker":
+            raise AttributeError(f"module 'dibs' has no attribute {name!r}")
+        from dibs.worker.worker import Worker
+
+        return Worker
+
+
 __all__ = [
+    "App",
     "AsyncClient",
     "Backoff",
     "Claim",
     "Client",
     "ConfigError",
+    "Context",
     "DibsError",
     "Explanation",
+    "Fatal",
+    "Handler",
     "Inspection",
     "InvalidState",
     "InvalidTask",
@@ -37,6 +61,8 @@ __all__ = [
     "LogEntry",
     "NewTask",
     "Page",
+    "Retry",
+    "Snooze",
     "Stats",
     "Status",
     "StoreFull",
@@ -45,6 +71,9 @@ __all__ = [
     "TaskError",
     "TaskFailed",
     "TaskNotFound",
+    "TaskRef",
     "TooLarge",
     "Unsupported",
+    "Worker",
+    "context",
 ]

@@ -69,7 +69,7 @@ class Link:
         with _opening:
             if self._opened is None:
                 url = self._url if self._url is not None else os.environ.get("DIBS_URL") or DEFAULT_URL
-                namespace = self._namespace or os.environ.get("DIBS_NAMESPACE") or "dibs"
+                namespace = self.namespace
                 # A third of the deadline, so that a silent connection leaves time to try another.
                 settings = Settings(url, checks.text("namespace", namespace), self.timeout / 3, self.clock)
                 self._opened = settings, open_store(settings)
@@ -78,6 +78,13 @@ class Link:
     @property
     def settings(self) -> Settings:
         return (self._opened or self._open())[0]
+
+    @property
+    def namespace(self) -> str:
+        """Known without a store, which a plain call must not need."""
+        if self._opened:
+            return self._opened[0].namespace
+        return self._namespace or os.environ.get("DIBS_NAMESPACE") or "dibs"
 
     @property
     def store(self) -> Store:

@@ -1,0 +1,1 @@
+"""Typed handlers, and what they see while running."""

@@ -1,0 +1,74 @@
+"""A schedule as the code declares it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from dibs import checks, drafts
+from dibs.app.handler import Handler
+from dibs.checks import Duration
+from dibs.errors import InvalidTask
+from dibs.records import Draft
+from dibs.timetable import Times
+
+
+class Schedule(Struct, frozen=True):
+    name: str
+    handler: Handler[Any, Any, Any]
+    times: Times
+    payload: bytes
+    catch_up: int
+    skip_if_running: bool
+
+    @property
+    def fingerprint(self) -> str:
+        return drafts.derive(self.handler.name, repr(self.times), drafts.digest(self.payload))
+
+    def draft(self, tick: int) -> Draft:
+        plan = self.handler._plan
+        draft = drafts.draft(self.handler.name, self.payload, plan, defaults=self.handler._signature.defaults)
+        draft.run_at = tick + plan.delay
+        return draft
+
+
+def declare(
+    handler: Handler[Any, Any, Any],
+    cron: str | None,
+    every: Duration | None,
+    tz: str,
+    name: str | None,
+    payload: Mapping[str, Any] | None,
+    catch_up: int,
+    skip_if_running: bool,
+) -> Schedule:
+    if not isinstance(handler, Handler):
+        raise InvalidTask(f"handler: expected a function marked @app.task, got {checks.shown(handler)}")
+    if (cron is None) == (every is None):
+        raise InvalidTask("cron: give either cron or every")
+    if handler._plan.key or handler._plan.connection is not None:
+        raise InvalidTask("key: every tick is a task of its own, so a schedule takes no key or connection")
+    if payload is not None and not isinstance(payload, Mapping):
+        raise InvalidTask(f"payload: expected a dict of keyword arguments, got {checks.shown(payload)}")
+    times = Times(
+        None if cron is None else checks.text("cron", cron),
+        None if every is None else checks.duration("every", every, positive=True),
+        checks.text("tz", getattr(tz, "key", tz)),
+    )
+    times.check(time.time_ns() // 1_000)
+    data, outputs = handler._signature.encode(payload or {}, handler._app._link.max_payload)
+    if outputs:
+        raise InvalidTask("payload: a schedule cannot take another task's .output")
+    schedule = Schedule(
+        handler.name if name is None else checks.text("name", name),
+        handler,
+        times,
+        data,
+        checks.integer("catch_up", catch_up, 0, 1_000),
+        skip_if_running,
+    )
+    schedule.draft(0)  # a limit that cannot be filled is refused now, and not at the first tick
+    return schedule

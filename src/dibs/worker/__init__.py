@@ -1,0 +1,1 @@
+"""Claiming tasks and running their handlers."""

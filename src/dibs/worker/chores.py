@@ -1,0 +1,123 @@
+"""The threads beside the engine: the watch, the listener, and the one that announces and fires schedules."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+import msgspec
+
+from dibs import drafts
+from dibs.app.app import App
+from dibs.client import registry
+from dibs.errors import ConfigError, DibsError, StoreUnavailable
+from dibs.model import WorkerInfo
+from dibs.records import SECOND
+from dibs.worker.engine import Engine
+from dibs.worker.remit import Remit
+from dibs.worker.ticker import Ticker
+
+log = logging.getLogger("dibs.worker")
+
+
+class Chores:
+    def __init__(self, app: App, remit: Remit, engine: Engine, processes: int) -> None:
+        self._app = app
+        self._store = app._link.store
+        self._remit = remit
+        self._engine = engine
+        self._processes = processes
+        self._ticker = Ticker(app)
+        self._listener = self._store.listen()
+        self._cell = f"{remit.name[:150]} {drafts.new_id()}"
+        self._started_at = datetime.now(UTC)
+        self._every = min(max(remit.lease / 3, 1), 10)
+        self._announce_at = 0.0
+        self._done = threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    def start(self) -> None:
+        """Raises `ConfigError` if the store cannot be used at all. One that is only away is waited for."""
+        with contextlib.suppress(StoreUnavailable):
+            self._keep_house()
+            for finding in self._store.diagnose():
+                if finding.level == "danger":
+                    log.warning("%s: %s", finding.topic, finding.message)
+        self._repeat("dibs-watch", self._watch)
+        self._repeat("dibs-listener", self._listen)
+        self._repeat("dibs-house", self._keep_house)
+
+    def stop(self) -> None:
+        self._done.set()
+        self._listener.close()
+        for thread in self._threads:
+            thread.join(self._app._link.settings.timeout)
+        if self._threads and self._engine.reachable:
+            with contextlib.suppress(DibsError):
+                self._announce(1)
+
+    def _repeat(self, name: str, chore: Callable[[], float]) -> None:
+        """Call `chore` again and again, after as many seconds as it returns."""
+
+        def loop() -> None:
+            pause = 0.0
+            while not self._done.wait(pause):
+                try:
+                    pause = chore()
+                except (StoreUnavailable, ConfigError):
+                    pause = 0.5  # the engine reports it
+                except Exception:
+                    log.exception("%s failed, and goes on", name)
+                    pause = 0.5
+
+        self._threads.append(threading.Thread(target=loop, name=name, daemon=True))
+        self._threads[-1].start()
+
+    def _watch(self) -> float:
+        self._engine.watch()
+        return min(self._remit.lease / 40, 0.1)
+
+    def _listen(self) -> float:
+        try:
+            hinted = self._listener.wait(5)
+        except DibsError as error:
+            if self._engine.listening and not self._done.is_set():
+                log.warning("polling, since the store's notifications have stopped: %s", error)
+            self._engine.listening = False
+            self._engine.hint()
+            return 0.5
+        self._engine.listening = True
+        if hinted:
+            self._engine.hint()
+        return 0
+
+    def _keep_house(self) -> float:
+        # First, since a schedule's definition stands only while a live worker is known to declare it.
+        if time.monotonic() >= self._announce_at:
+            self._announce(round(3 * self._every * SECOND))
+            self._announce_at = time.monotonic() + self._every
+        until_tick = self._every if self._engine.stopping else self._ticker.fire()
+        return max(min(until_tick, self._announce_at - time.monotonic()), 0.001)
+
+    def _announce(self, ttl: int) -> None:
+        remit = self._remit
+        info = WorkerInfo(
+            name=remit.name,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            names=sorted(remit.names),
+            queues=remit.queues,
+            concurrency=remit.concurrency,
+            processes=self._processes,
+            running=len(self._engine.held),
+            started_at=self._started_at,
+            seen_at=self._started_at,
+            schedules={name: schedule.fingerprint for name, schedule in self._app._schedules.items()},
+        )
+        self._store.put_cell(registry.WORKER, self._cell, msgspec.json.encode(info), ttl)

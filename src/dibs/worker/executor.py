@@ -1,0 +1,93 @@
+"""What the engine needs of whatever runs the handlers, and the one that does so in this process."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from typing import Protocol
+
+from dibs.app.app import App
+from dibs.records import Job, Outcome
+from dibs.worker.outbox import Outbox
+from dibs.worker.runner import Runner
+from dibs.worker.stops import Stop
+
+log = logging.getLogger("dibs.worker")
+
+
+class Executor(Protocol):
+    """Gives exactly one outcome for each job, and only once its code has stopped.
+
+    The engine's thread calls all but `tick`. The watch also calls `stop`, and anyone `wake`.
+    """
+
+    processes: int
+
+    def open(self) -> None:
+        """Get ready to run handlers, or raise."""
+
+    def room(self) -> int:
+        """How many more jobs could start now."""
+
+    def submit(self, jobs: Sequence[Job], horizon: float) -> None:
+        """Start the jobs. No code may run past `horizon`, on the monotonic clock, unless `tick` moves it."""
+
+    def collect(self, timeout: float) -> list[Outcome]:
+        """Wait for outcomes, for a change of room, or for `wake`."""
+
+    def wake(self) -> None: ...
+
+    def stop(self, tokens: Sequence[str], why: Stop) -> None: ...
+
+    def tick(self, horizon: float) -> None:
+        """Do what is due. Called several times a second, even while the engine waits on the store."""
+
+    def close(self) -> None: ...
+
+
+class Local:
+    """Runs handlers beside the engine. It can tell them to stop, but cannot kill them."""
+
+    processes = 0
+
+    def __init__(self, app: App, slots: int, lease: float, loop: asyncio.AbstractEventLoop | None) -> None:
+        self._app = app
+        self._free = slots
+        self._outbox: Outbox[Outcome] = Outbox()
+        self._runner = Runner(app, slots, lease, self._outbox.put, loop)
+        self._opened = False
+
+    def open(self) -> None:
+        for handler in self._app.handlers.values():
+            if handler._isolate:
+                log.warning("%r cannot be isolated or killed here: run `dibs worker` for that", handler.name)
+        self._runner.open()
+        self._opened = True
+
+    def room(self) -> int:
+        return self._free
+
+    def submit(self, jobs: Sequence[Job], horizon: float) -> None:
+        self._free -= len(jobs)
+        self._runner.start(jobs)
+
+    def collect(self, timeout: float) -> list[Outcome]:
+        outcomes = self._outbox.take(timeout)
+        self._free += len(outcomes)
+        return outcomes
+
+    def wake(self) -> None:
+        self._outbox.ring()
+
+    def stop(self, tokens: Sequence[str], why: Stop) -> None:
+        self._runner.stop(tokens, why)
+
+    def tick(self, horizon: float) -> None:
+        """Nothing is ever due: the runner keeps its own alarm."""
+
+    def close(self) -> None:
+        if self._opened:
+            self._runner.close()
+        else:
+            self._runner.discard()

@@ -1,0 +1,298 @@
+"""The executor that runs handlers in child processes, which it can kill."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import os
+import select
+import subprocess
+import threading
+import time
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from dibs import policy
+from dibs.app.app import App
+from dibs.errors import ConfigError
+from dibs.model import TaskError
+from dibs.records import SECOND, Job, Kind, Outcome
+from dibs.worker import wire
+from dibs.worker.processes import Child, Warden
+from dibs.worker.stops import Stop, stopped, timeout_of
+
+log = logging.getLogger("dibs.worker")
+
+_PATIENCE = 1.0  # with a handler that was told to stop
+_PATIENCE_ALONE = 0.25
+_MOST_SUSPECTS = 16  # at once, since each takes a process
+
+
+class Pool:
+    def __init__(
+        self, app: App, boot: wire.Boot, processes: int, grace: float, max_tasks: float, max_memory: float
+    ) -> None:
+        self.processes = processes
+        self._plans = {name: handler._plan for name, handler in app.handlers.items()}
+        self._isolated = {name for name, handler in app.handlers.items() if handler._isolate}
+        self._timed = any(plan.timeout for plan in self._plans.values())
+        self._boot = boot
+        self._grace = grace
+        self._max_tasks = max_tasks
+        self._max_memory = max_memory
+        self._lock = threading.Lock()
+        self._children: list[Child] = []
+        self._outcomes: list[Outcome] = []
+        self._warden = Warden()
+        self._horizon = 0.0
+        self._failed_starts = 0
+        self._start_after = 0.0
+        self._closed = False
+        self._bell, self._rope = os.pipe()
+        os.set_blocking(self._rope, False)
+
+    def open(self) -> None:
+        with self._lock:
+            self._replenish()
+        while not self._failed_starts and not all(child.ready for child in self._children):
+            self.collect(0.1)
+            with self._lock:
+                self._inspect()
+        if self._failed_starts:
+            raise ConfigError("app: a child process could not start; its error is above")
+
+    def room(self) -> int:
+        free = total = 0
+        for child in self._children:
+            free += self._room_in(child)
+            total += len(child.jobs) - child.stuck
+        return max(min(free, self.processes * self._boot.slots - total), 0)
+
+    def _room_in(self, child: Child) -> int:
+        if child.retiring or not child.ready:
+            return 0
+        return int(min(self._boot.slots - len(child.jobs), self._max_tasks - child.served))
+
+    def submit(self, jobs: Sequence[Job], horizon: float) -> None:
+        with self._lock:
+            self._horizon = horizon
+            # Ticks keep the warden up to date; here it only must not be lax, or about to strike.
+            if not time.monotonic() + self._boot.lease / 2 < self._warden.deadline <= horizon:
+                self._warden.tell(horizon, self._groups())
+            shared = []
+            for job in jobs:
+                if job.suspect or job.name in self._isolated:
+                    self._isolate(job)
+                else:
+                    shared.append(job)
+            for child, share in self._shares(len(shared)):
+                self._hand(child, shared[:share])
+                del shared[:share]
+            self._give_back(shared)
+
+    def _shares(self, count: int) -> list[tuple[Child, int]]:
+        """Level the children's loads, so that a few tasks that need a core each get one."""
+        if len(self._children) == 1:
+            return [(self._children[0], min(count, self._room_in(self._children[0])))]
+        rooms = {child: self._room_in(child) for child in self._children}
+        shares = dict.fromkeys(rooms, 0)
+        for _ in range(min(count, sum(rooms.values()))):
+            roomiest = max(rooms, key=rooms.__getitem__)
+            rooms[roomiest] -= 1
+            shares[roomiest] += 1
+        return list(shares.items())
+
+    def _isolate(self, job: Job) -> None:
+        suspects = sum(other.suspect for c in self._children if c.isolated for other in c.jobs.values())
+        child = None if job.suspect and suspects >= _MOST_SUSPECTS else self._spawn(isolated=True)
+        if child:
+            self._hand(child, [job])
+        else:
+            self._give_back([job], SECOND // 2)
+
+    def _hand(self, child: Child, jobs: list[Job]) -> None:
+        if not jobs:
+            return
+        for job in jobs:
+            child.jobs[job.token] = job
+        child.unconfirmed.append(jobs)
+        child.send(wire.Start(jobs))
+        child.served += len(jobs)
+        if child.served >= self._max_tasks:
+            self._retire(child, f"has had its {child.served:,} tasks")
+
+    def _give_back(self, jobs: Sequence[Job], delay: int | None = None) -> None:
+        self._outcomes += [policy.unstarted(job, delay) for job in jobs]
+
+    def collect(self, timeout: float) -> list[Outcome]:
+        poller = select.poll()
+        with self._lock:
+            poller.register(self._bell, select.POLLIN)
+            for child in self._children:
+                if not child.hung_up:
+                    poller.register(child.channel, select.POLLIN | (select.POLLOUT if child.unsent else 0))
+        woken = dict(poller.poll(0 if self._outcomes else math.ceil(timeout * 1000)))
+        if self._bell in woken:
+            os.read(self._bell, 4096)
+        with self._lock:
+            for child in self._children:
+                if child.channel.fileno() in woken:
+                    self._hear(child)
+                    if child.hung_up:
+                        child.kill()
+                        with contextlib.suppress(subprocess.TimeoutExpired):
+                            child.process.wait(0.05)
+                    if child.retiring or child.hung_up:
+                        self._judge(child, time.monotonic())
+            outcomes, self._outcomes = self._outcomes, []
+        return outcomes
+
+    def _hear(self, child: Child) -> None:
+        child.flush()
+        for message in child.read():
+            if isinstance(message, wire.Report):
+                for outcome in message.outcomes:
+                    del child.jobs[outcome.token]
+                self._outcomes += message.outcomes
+                if message.memory > self._max_memory:
+                    self._retire(child, f"uses {message.memory >> 20:,} MB")
+            elif isinstance(message, wire.Started):
+                for job in child.unconfirmed.popleft():
+                    if (self._timed or job.spec) and (limit := timeout_of(job, self._plans[job.name])):
+                        child.deadlines[job.token] = time.monotonic() + limit
+            else:
+                child.ready, self._failed_starts = True, 0
+
+    def wake(self) -> None:
+        if not self._closed:
+            with contextlib.suppress(OSError):
+                os.write(self._rope, b".")
+
+    def stop(self, tokens: Sequence[str], why: Stop) -> None:
+        with self._lock:
+            for child in self._children:
+                self._halt(child, [token for token in tokens if token in child.jobs], why)
+
+    def _halt(self, child: Child, tokens: list[str], why: Stop) -> None:
+        patience = _PATIENCE_ALONE if child.isolated else _PATIENCE
+        until = time.monotonic() + (max(self._grace, patience) if why is Stop.CANCELLED else patience)
+        if fresh := [token for token in tokens if token not in child.stops]:
+            child.send(wire.Halt(fresh, why))
+        for token in tokens:
+            first, before = child.stops.get(token, (why, until))
+            child.stops[token] = first, min(before, until)
+        if tokens and why in (Stop.LOST, Stop.SHUTDOWN):
+            child.urgent.update(tokens)
+
+    def tick(self, horizon: float) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._horizon = max(self._horizon, horizon)
+            before = len(self._outcomes), self.room()
+            self._inspect()
+            self._replenish()
+            self._guard()
+            if before != (len(self._outcomes), self.room()) or any(c.unsent for c in self._children):
+                self.wake()
+
+    def _inspect(self) -> None:
+        for child in self._children:
+            self._hear(child)
+            self._judge(child, time.monotonic())
+
+    def _judge(self, child: Child, now: float) -> None:
+        if child.process.poll() is not None:
+            self._bury(child, now)
+            return
+        jobs = child.jobs
+        child.deadlines = {token: at for token, at in child.deadlines.items() if token in jobs}
+        child.stops = {token: stop for token, stop in child.stops.items() if token in jobs}
+        child.urgent.intersection_update(jobs)
+        self._halt(child, [token for token, at in child.deadlines.items() if at <= now], Stop.TIMEOUT)
+        stuck = [token for token, (_, until) in child.stops.items() if until <= now]
+        child.stuck = len(stuck)
+        if stuck:
+            self._retire(child, f"has a task that will not stop ({jobs[stuck[0]].name} {jobs[stuck[0]].id})")
+        waited_for = len(jobs) - len(stuck) - sum(map(len, child.unconfirmed))
+        if now >= child.quit_by or (stuck and (waited_for <= 0 or not child.urgent.isdisjoint(stuck))):
+            child.killed = True
+            child.kill()
+        elif child.retiring and not jobs and child.quit_by == math.inf:
+            child.quit_by = now + max(self._grace, 5)
+            child.send(wire.Quit())
+
+    def _retire(self, child: Child, cause: str) -> None:
+        if not child.retiring:
+            log.info("replacing child %d, which %s", child.process.pid, cause)
+            child.retiring = True
+            self._replenish()
+
+    def _bury(self, child: Child, now: float) -> None:
+        child.kill()  # what it had started
+        self._hear(child)
+        child.channel.close()
+        self._children = [other for other in self._children if other is not child]
+        fenced = now >= self._warden.deadline
+        if not (child.killed or fenced or child.quit_by < math.inf):
+            log.error("child %d %s", child.process.pid, child.ending())
+            if not child.ready:
+                self._could_not_start(now)
+        unstarted = {job.token for jobs in child.unconfirmed for job in jobs}
+        for token, job in child.jobs.items():
+            if token in unstarted:
+                self._give_back([job], None if child.ready or child.killed else SECOND)
+            elif token in child.stops or fenced or child.killed:
+                why = (
+                    child.stops[token][0] if token in child.stops else Stop.LOST if fenced else Stop.SHUTDOWN
+                )
+                self._outcomes.append(stopped(job, self._plans[job.name], why))
+            else:
+                error = TaskError("WorkerCrashed", f"the process that ran it {child.ending()}")
+                self._outcomes.append(policy.cut_short(job, error, Kind.CRASHED))
+
+    def _could_not_start(self, now: float) -> None:
+        self._failed_starts += 1
+        self._start_after = now + min(0.1 * 2 ** min(self._failed_starts, 10), 10)
+
+    def _replenish(self) -> None:
+        serving = sum(not child.retiring for child in self._children)
+        if serving < self.processes and self._start_after <= time.monotonic() and not self._closed:
+            for _ in range(self.processes - serving):
+                self._spawn(isolated=False)
+
+    def _spawn(self, isolated: bool) -> Child | None:
+        try:
+            child = Child(replace(self._boot, slots=1) if isolated else self._boot, isolated)
+        except OSError as error:
+            log.error("a child process could not be started: %s", error)
+            self._could_not_start(time.monotonic())
+            return None
+        self._children = [*self._children, child]
+        self._guard(busy=isolated)
+        return child
+
+    def _groups(self) -> list[int]:
+        return [child.process.pid for child in self._children]
+
+    def _guard(self, busy: bool = False) -> None:
+        busy = busy or any(child.jobs for child in self._children)
+        self._warden.tell(self._horizon if busy else math.inf, self._groups())
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for child in self._children:
+                child.retiring = True
+                if child.jobs or not child.ready:
+                    child.quit_by = 0
+            self._warden.tell(math.inf, self._groups())
+        while self._children:
+            with self._lock:
+                self._inspect()
+            self.collect(0.02 if self._children else 0)
+        self._warden.close()
+        os.close(self._bell)
+        os.close(self._rope)

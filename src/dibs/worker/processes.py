@@ -1,0 +1,121 @@
+"""The supervisor's handles on the processes that it starts."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from dibs.records import Job
+from dibs.worker import warden, wire
+from dibs.worker.child import SUPERVISORS_SIGNALS
+from dibs.worker.stops import Stop
+
+_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from dibs.worker.child import main; main(int(sys.argv[1]))"
+
+
+def _spawn(arguments: list[str], **more: Any) -> subprocess.Popen[bytes]:
+    # The mask is inherited, so a signal to all of the worker's processes cannot kill one that is starting.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, SUPERVISORS_SIGNALS)
+    try:
+        return subprocess.Popen([sys.executable, *arguments], process_group=0, **more)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class Child:
+    """Never blocks: a child that holds the GIL reads nothing, and must not hold up the supervisor."""
+
+    def __init__(self, boot: wire.Boot, isolated: bool) -> None:
+        self.channel, theirs = socket.socketpair()
+        with theirs:
+            try:
+                arguments = ["-c", _BOOT, str(theirs.fileno()), *sys.path]
+                self.process = _spawn(arguments, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+            except OSError:
+                self.channel.close()
+                raise
+        self.channel.setblocking(False)
+        self.isolated = isolated
+        self.retiring = isolated  # takes no more jobs
+        self.ready = self.killed = self.hung_up = False
+        self.served = 0
+        self.quit_by = math.inf
+        self.jobs: dict[str, Job] = {}
+        self.unconfirmed: deque[list[Job]] = deque()
+        self.deadlines: dict[str, float] = {}
+        self.stops: dict[str, tuple[Stop, float]] = {}  # with when patience runs out
+        self.urgent: set[str] = set()  # stops that cannot wait for its other tasks
+        self.stuck = 0
+        self.unsent = bytearray()
+        self._unread = bytearray()
+        self.send(boot)
+
+    def send(self, message: wire.Message) -> None:
+        self.unsent += wire.frame(message)
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            while self.unsent:
+                del self.unsent[: self.channel.send(self.unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.unsent.clear()
+
+    def read(self) -> Iterator[wire.Message]:
+        try:
+            while chunk := self.channel.recv(1 << 16):
+                self._unread += chunk
+            self.hung_up = True
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.hung_up = True
+        return wire.unframe(self._unread)
+
+    def kill(self) -> None:
+        """Kill it, and all that it has started."""
+        warden.kill([self.process.pid])
+
+    def ending(self) -> str:
+        code = self.process.returncode
+        if code >= 0:
+            return f"exited with code {code}"
+        hint = ", perhaps for want of memory" if code == -signal.SIGKILL else ""
+        return f"was killed by {signal.Signals(-code).name if -code < 32 else -code}{hint}"
+
+
+class Warden:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._groups: list[int] = []
+        self.deadline = math.inf
+
+    def tell(self, deadline: float, groups: Iterable[int]) -> None:
+        wanted = list(groups)
+        if self._process is None or self._process.poll() is not None:
+            self.close()
+            self._process = _spawn(["-I", "-S", warden.__file__], stdin=subprocess.PIPE, bufsize=0)
+        elif (deadline, wanted) == (self.deadline, self._groups):
+            return
+        self.deadline, self._groups = deadline, wanted
+        assert self._process.stdin
+        os.set_blocking(self._process.stdin.fileno(), False)
+        with contextlib.suppress(OSError):
+            self._process.stdin.write(" ".join(map(repr, [deadline, *wanted])).encode() + b"\n")
+
+    def close(self) -> None:
+        if self._process and self._process.stdin:
+            self._process.kill()
+            self._process.wait()
+            self._process.stdin.close()
+        self._process = None

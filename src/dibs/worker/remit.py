@@ -1,0 +1,27 @@
+"""What one worker is to do."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from dibs.client import views
+from dibs.records import Census, Status
+
+
+class Remit(Struct, frozen=True):
+    name: str
+    names: dict[str, int | None]  # its handlers, each with the max_attempts that it declares
+    queues: list[str] | None
+    concurrency: int
+    lease: float
+    grace: float
+
+    def idle(self, census: Census) -> bool:
+        """Whether nothing that it serves is due, backing off, or running where it might yet fail."""
+        return not any(
+            lane.ready or lane.counts[Status.RETRY_SCHEDULED] or lane.counts[Status.RUNNING]
+            for lane in views.stats(census).lanes
+            if lane.name in self.names
+            and (self.queues is None or lane.queue in self.queues)
+            and not lane.paused
+        )

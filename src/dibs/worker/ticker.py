@@ -1,0 +1,84 @@
+"""Firing schedules. Every worker that declares one tries, and the stored cursor lets one succeed."""
+
+from __future__ import annotations
+
+import logging
+import math
+
+import msgspec
+from msgspec.structs import replace
+
+from dibs.app.app import App
+from dibs.app.schedules import Schedule
+from dibs.client import registry
+from dibs.errors import DibsError, StoreUnavailable
+from dibs.records import DAY, SECOND, Cell, Draft
+from dibs.timetable import Cursor
+
+log = logging.getLogger("dibs.worker")
+
+_KEEP = 400 * DAY
+_ON_TIME = 60 * SECOND  # with catch_up=0, the most that a tick may be late by
+_COUNTED = 1_000  # of the ticks skipped at once
+
+
+class Ticker:
+    def __init__(self, app: App) -> None:
+        self._link = app._link
+        self._schedules = app._schedules
+        self._registered: set[str] = set()
+
+    def fire(self) -> float:
+        """Enqueue the ticks that are due. Returns the seconds until the next."""
+        if not self._schedules:
+            return math.inf
+        now, cells = self._link.store.cells(registry.SCHEDULE)
+        found = {cell.name: cell for cell in cells}
+        soonest = math.inf
+        for schedule in list(self._schedules.values()):
+            try:
+                self._advance(schedule, found.get(schedule.name), now)
+            except StoreUnavailable:
+                raise
+            except DibsError as error:
+                log.error("the schedule %r could not be fired: %s", schedule.name, error)
+            for tick in schedule.times.upcoming(now, 1):
+                soonest = min(soonest, (tick - now) / SECOND)
+        return soonest
+
+    def _advance(self, schedule: Schedule, cell: Cell | None, now: int) -> None:
+        cursor = registry.read_cursor(cell.value) if cell else None
+        version = cell.version if cell else 0
+        if cursor is None or cursor.fingerprint != schedule.fingerprint:
+            if cursor and schedule.name in self._registered and self._is_declared(schedule.name, cursor):
+                return  # a worker that started later has another definition
+            mine = Cursor(schedule.fingerprint, schedule.handler.name, schedule.times, now)
+            if cursor and cursor.times == schedule.times:
+                mine = replace(cursor, fingerprint=mine.fingerprint, task=mine.task)
+            if not self._write(schedule, mine, version, []):
+                return
+            cursor, version = mine, version + 1
+        self._registered.add(schedule.name)
+        due = schedule.times.latest(cursor.position, now, schedule.catch_up + _COUNTED)
+        if not due:
+            return
+        ticks = due[: schedule.catch_up] or [tick for tick in due[:1] if now - tick <= _ON_TIME]
+        if schedule.skip_if_running:
+            ticks = [] if self._is_unfinished(cursor.last_task) else ticks[:1]
+        drafts = [schedule.draft(tick) for tick in reversed(ticks)]
+        cursor = replace(cursor, position=due[0], skipped=cursor.skipped + len(due) - len(ticks))
+        if drafts:
+            cursor = replace(cursor, last_tick=ticks[0], last_task=drafts[-1].id)
+        if self._write(schedule, cursor, version, drafts) and len(due) > len(ticks):
+            log.warning("the schedule %r skipped %d ticks", schedule.name, len(due) - len(ticks))
+
+    def _write(self, schedule: Schedule, cursor: Cursor, version: int, drafts: list[Draft]) -> bool:
+        value = msgspec.json.encode(cursor)
+        return self._link.store.put_cell(registry.SCHEDULE, schedule.name, value, _KEEP, version, drafts)
+
+    def _is_declared(self, name: str, cursor: Cursor) -> bool:
+        return any(w.schedules.get(name) == cursor.fingerprint for w in registry.workers(self._link))
+
+    def _is_unfinished(self, task_id: str | None) -> bool:
+        (record,) = self._link.store.get([task_id], slim=True) if task_id else (None,)
+        return record is not None and not record.status.final

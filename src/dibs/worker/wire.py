@@ -1,0 +1,72 @@
+"""What a supervisor and its children say to each other: msgpack, each message after its length."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import msgspec
+from msgspec import Struct
+
+from dibs.records import Job, Outcome
+
+
+class _Message(Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Boot(_Message):
+    """Sent here, and not as arguments, since the URL may hold a password."""
+
+    target: str
+    url: str
+    namespace: str
+    slots: int
+    lease: float
+    log_level: int
+    log_json: bool
+    weigh: bool  # report memory use
+
+
+class Start(_Message):
+    jobs: list[Job]
+
+
+class Halt(_Message):
+    tokens: list[str]
+    why: str
+
+
+class Quit(_Message):
+    pass
+
+
+class Ready(_Message):
+    pass
+
+
+class Started(_Message):
+    """Answers a `Start` before any of its jobs begins, so a job without one has surely not run."""
+
+
+class Report(_Message):
+    outcomes: list[Outcome]
+    memory: int
+
+
+Message = Boot | Start | Halt | Quit | Ready | Started | Report
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Message).decode
+
+
+def frame(message: Message) -> bytes:
+    body = _encode(message)
+    return len(body).to_bytes(8) + body
+
+
+def unframe(buffer: bytearray) -> Iterator[Message]:
+    """Take the whole messages off the front of `buffer`."""
+    while len(buffer) >= 8 and len(buffer) >= (end := 8 + int.from_bytes(buffer[:8])):
+        message: Message = _decode(buffer[8:end])
+        del buffer[:end]
+        yield message

@@ -1,0 +1,165 @@
+"""`Worker`: claims an app's tasks and runs them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Self
+
+from dibs import checks
+from dibs.app.app import App
+from dibs.checks import Duration
+from dibs.client.claims import default_worker
+from dibs.errors import InvalidState, InvalidTask
+from dibs.worker.chores import Chores
+from dibs.worker.engine import Engine
+from dibs.worker.executor import Executor, Local
+from dibs.worker.remit import Remit
+
+log = logging.getLogger("dibs.worker")
+
+
+class Worker:
+    """Runs handlers in this process, so it can tell them to stop but cannot kill them.
+
+    `lease` is how long a task stays claimed after this worker is last heard from. `grace` is how long
+    running handlers get to finish once the worker is told to stop.
+    """
+
+    def __init__(
+        self,
+        app: App,
+        concurrency: int = 16,
+        queues: Iterable[str] | None = None,
+        lease: Duration = 30,
+        grace: Duration = 30,
+        *,
+        name: str | None = None,
+    ) -> None:
+        if not isinstance(app, App):
+            raise InvalidTask(f"app: expected a dibs.App, got {checks.shown(app)}")
+        self._app = app
+        self._concurrency = checks.integer("concurrency", concurrency, 1, 100_000)
+        self._queues = None if queues is None else checks.texts("queues", queues)
+        self._lease = checks.seconds("lease", lease, positive=True)
+        self._grace = checks.seconds("grace", grace)
+        self.name = f"{default_worker()}:{os.urandom(2).hex()}" if name is None else checks.text("name", name)
+        if self._queues == []:
+            raise InvalidTask("queues: name at least one, or pass None for all")
+        self._engine: Engine | None = None
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+        self._signals = 0
+
+    @property
+    def healthy(self) -> bool:
+        """Whether it is running, and the store answered its last exchange."""
+        engine = self._engine
+        return engine is not None and engine.reachable
+
+    def run(self, until_idle: bool = False) -> None:
+        """Work until stopped: by `stop`, or on the main thread by SIGINT or SIGTERM.
+
+        With `until_idle`, also return once nothing that it serves is due, running or to be retried.
+        """
+        self._signals = 0
+        with self._catching_signals():
+            self._start(until_idle, None)
+            self._join()
+
+    def stop(self, grace: Duration | None = None) -> None:
+        """Claim no more, and stop what still runs after `grace`. Returns at once."""
+        if engine := self._engine:
+            engine.stop(self._grace if grace is None else checks.seconds("grace", grace))
+
+    def __enter__(self) -> Self:
+        self._start(False, None)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        self._join()
+
+    async def __aenter__(self) -> Self:
+        """Coroutines run on the caller's loop, so they can share its connections."""
+        starting = asyncio.ensure_future(asyncio.to_thread(self._start, False, asyncio.get_running_loop()))
+        try:
+            await asyncio.shield(starting)
+        except asyncio.CancelledError:
+            starting.add_done_callback(lambda _: self.stop(0))
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.stop()
+        await asyncio.to_thread(self._join)
+
+    def _executor(self, loop: asyncio.AbstractEventLoop | None) -> Executor:
+        return Local(self._app, self._concurrency, self._lease, loop)
+
+    def _start(self, until_idle: bool, loop: asyncio.AbstractEventLoop | None) -> None:
+        if self._engine is not None:
+            raise InvalidState("this worker is running already")
+        app = self._app
+        names = {name: h._plan.max_attempts for name, h in app.handlers.items() if h._local}
+        remit = Remit(self.name, names, self._queues, self._concurrency, self._lease, self._grace)
+        with contextlib.ExitStack() as undo:
+            executor = self._executor(loop)
+            undo.callback(setattr, self, "_engine", None)
+            undo.callback(executor.close)
+            engine = self._engine = Engine(app._link, remit, executor)
+            chores = Chores(app, remit, engine, executor.processes)
+            undo.callback(chores.stop)
+            executor.open()
+            chores.start()
+            log.info(
+                "%s serves %s on %s, with %d slots",
+                *(self.name, ", ".join(names) or "no handlers", app.client.url),
+                self._concurrency * max(executor.processes, 1),
+            )
+            if self._signals:
+                engine.stop(0)
+            self._thread = threading.Thread(
+                target=self._work, args=(engine, until_idle, undo.pop_all()), name="dibs-engine", daemon=True
+            )
+        self._thread.start()
+
+    def _work(self, engine: Engine, until_idle: bool, undo: contextlib.ExitStack) -> None:
+        try:
+            with undo:
+                engine.run(until_idle)
+        except BaseException as error:
+            log.error("%s has stopped: %s", self.name, error)
+            self._error = error
+
+    def _join(self) -> None:
+        if self._thread:
+            # In slices, since a signal that lands on another thread does not end the wait.
+            while self._thread.is_alive():
+                self._thread.join(0.2)
+        error, self._error, self._signals = self._error, None, 0
+        if error:
+            raise error
+
+    @contextlib.contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        on_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
+        before = {number: signal.signal(number, self._on_signal) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self._signals += 1
+        if self._signals > 2:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        self.stop(None if self._signals == 1 else 0)
