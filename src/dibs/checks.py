@@ -13,6 +13,7 @@ from dibs.records import DAY, SECOND, Status
 
 MAX_NAME = 200
 MAX_KEY = 1_000
+_LONGEST_QUOTE = 160
 _MAX_DURATION = 36_500 * DAY
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _LAST_INSTANT = datetime(2150, 1, 1, tzinfo=UTC)
@@ -28,9 +29,10 @@ Duration = float | timedelta
 def shown(value: object) -> str:
     """A value as an error may quote it: escaped, and short."""
     try:
-        return _short.repr(value)
+        quoted = _short.repr(value)
     except ValueError:  # an integer with too many digits to print
         return f"a huge {type(value).__name__}"
+    return quoted if len(quoted) <= _LONGEST_QUOTE else f"{quoted[:_LONGEST_QUOTE]}..."
 
 
 def text(field: str, value: object, longest: int = MAX_NAME) -> str:

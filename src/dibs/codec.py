@@ -113,7 +113,9 @@ def _encode_other(value: Any) -> Any:
         return msgspec.Raw(value.model_dump_json(by_alias=True, round_trip=True).encode())
     if isinstance(value, pathlib.PurePath):
         return os.fspath(value)
-    for plain in (str, int, float):
+    if isinstance(value, str):
+        return str.__str__(value)  # its own __str__ may say something else
+    for plain in (int, float):
         if isinstance(value, plain):
             return plain(value)
     raise TypeError(f"{type(value).__name__} cannot be written as JSON")
@@ -152,8 +154,11 @@ def _survey(value: Any, room: int, depth: int, typed: bool) -> int:
         return room
     if isinstance(value, dict):
         items: Any = value.items()
-        if not typed and not all(isinstance(key, str) for key in value):
-            raise _Refusal("has keys that are not strings, which only an annotation could bring back")
+        for key in value:
+            if isinstance(key, str):
+                room -= len(key)
+            elif not typed:
+                raise _Refusal("has keys that are not strings, which only an annotation could bring back")
     elif isinstance(value, list) or (typed and isinstance(value, tuple | set | frozenset)):
         items = enumerate(value)
     elif typed or isinstance(value, str | int | Portable):
@@ -198,6 +203,8 @@ def _same(sent: Any, back: Any) -> bool:
 
 def too_large(what: str, limit: int, size: int | None = None) -> TooLarge:
     measured = f"{_megabytes(size)}, " if size else ""
+    if size and _megabytes(size) == _megabytes(limit):
+        measured = f"{size:,} bytes, "
     setting = "max_payload" if what.startswith(("payload", "argument")) else "max_result"
     return TooLarge(
         f"{what} is {measured}over the {_megabytes(limit)} limit: store the data elsewhere and pass its "
@@ -238,7 +245,7 @@ class Shape:
             raise InvalidTask(
                 f"{what} is nested deeper than the limit of {MAX_DEPTH}, or holds itself"
             ) from None
-        except (TypeError, ValueError, OverflowError, msgspec.EncodeError) as error:
+        except (TypeError, ValueError, ArithmeticError, msgspec.EncodeError) as error:
             raise InvalidTask(f"{what} cannot be stored: {printable(str(error))}") from None
         if len(data) > limit:
             raise too_large(what, limit, len(data))
@@ -289,7 +296,7 @@ def fill_outputs(payload: bytes, results: dict[str, bytes | None]) -> bytes:
         task_id = mark[OUTPUT]
         if len(mark) == 1 and isinstance(task_id, str) and task_id in results:
             return msgspec.Raw(results[task_id] or b"null")
-        return mark
+        return {key: substitute(item, OUTPUT, result) for key, item in mark.items()}
 
     return _encode(substitute(decode(payload), OUTPUT, result))
 
@@ -309,17 +316,20 @@ def printable(text: str, longest: int = _MAX_MESSAGE) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+def message_of(value: object) -> str:
+    try:
+        return str(value)
+    except BaseException:
+        return "(its message could not be printed)"
+
+
 def describe(error: BaseException) -> TaskError:
     """Never raises, whatever the exception's own methods do."""
-    try:
-        message = str(error)
-    except BaseException:
-        message = "(its message could not be printed)"
     try:
         trace = "".join(traceback.format_exception(error))
     except BaseException:
         trace = None
-    return TaskError(type(error).__name__, message, trace)
+    return TaskError(type(error).__name__, message_of(error), trace)
 
 
 def encode_error(error: TaskError) -> bytes:

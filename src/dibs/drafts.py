@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
@@ -28,7 +29,11 @@ class Spec(Struct, frozen=True, omit_defaults=True):
     meta: dict[str, str] = {}
 
     def backoff_or(self, declared: Backoff | None) -> Backoff:
-        return Backoff(*self.backoff) if self.backoff else declared or _DEFAULT_BACKOFF
+        if self.backoff:
+            # Damage to what is stored must not keep a failure from being recorded.
+            with suppress(InvalidTask):
+                return Backoff(*self.backoff)
+        return declared or _DEFAULT_BACKOFF
 
 
 NO_SPEC = Spec()

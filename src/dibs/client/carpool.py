@@ -21,6 +21,7 @@ class Carpool:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._waiting: deque[_Rider] = deque()
+        self._aboard: list[_Rider] = []
         self._driver: asyncio.Task[None] | None = None
 
     async def send(self, drafts: list[Draft]) -> Stored:
@@ -29,14 +30,22 @@ class Carpool:
         self._waiting.append((drafts, future))
         if self._driver is None:
             self._driver = loop.create_task(self._drive(), context=contextvars.Context())
+            self._driver.add_done_callback(self._parked)
         return await future
 
     async def _drive(self) -> None:
-        try:
-            while riders := self._board():
-                await self._deliver(riders)
-        finally:
-            self._driver = None
+        while riders := self._board():
+            self._aboard = riders
+            await self._deliver(riders)
+        self._aboard, self._driver = [], None
+
+    def _parked(self, driver: asyncio.Task[None]) -> None:
+        if driver is self._driver:
+            # It was cancelled, perhaps before its first line, and nobody else would answer its riders.
+            for _, future in (*self._aboard, *self._waiting):
+                future.cancel()
+            self._waiting.clear()
+            self._aboard, self._driver = [], None
 
     def _board(self) -> list[_Rider]:
         riders: list[_Rider] = []

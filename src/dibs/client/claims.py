@@ -12,7 +12,7 @@ import msgspec
 from dibs import checks, codec, drafts, policy
 from dibs.client import views
 from dibs.client.link import Link
-from dibs.errors import LeaseLost, TaskNotFound
+from dibs.errors import LeaseLost, StoreUnavailable, TaskNotFound
 from dibs.model import Claim, TaskError
 from dibs.options import is_id
 from dibs.records import (
@@ -39,6 +39,14 @@ class _Held(NamedTuple):
     token: str
     attempt: int
     max_attempts: int
+
+
+def as_id(task: object) -> str:
+    """The task's id, or a string that every store can look up and none will find."""
+    try:
+        return known_id(task)
+    except TaskNotFound:
+        return "-"
 
 
 def known_id(task: object) -> str:
@@ -83,7 +91,9 @@ def claim(
     stamps = None if names is None else dict.fromkeys(checks.texts("names", names))
     served = None if queues is None else checks.texts("queues", queues)
     claims: list[Claim] = []
-    for turn in range(_ROUNDS):
+
+    def take_more(turn: int) -> bool:
+        """Returns whether a further round could find what this one did not."""
         wanted = count - len(claims)
         if request_id is None:
             session, tokens = drafts.new_id(), drafts.new_tokens(wanted)
@@ -91,13 +101,22 @@ def claim(
             session = drafts.derive("claim", request_id, worker, str(turn))
             tokens = _repeatable_tokens(link, session, wanted)
         reply = _ask(link, Demand(session, 0, worker, lease, tokens, stamps, served, full=True))
-        readable = list(
-            filter(None, (_as_claim(link, *pair) for pair in zip(reply.jobs, reply.records, strict=True)))
-        )
-        claims += readable
         undone = reply.more or (reply.next_at is not None and reply.next_at <= reply.now)
-        if len(claims) == count or not (undone or len(readable) < len(reply.jobs)):
-            break
+        for job, record in zip(reply.jobs, reply.records, strict=True):
+            if readable := _as_claim(link, job, record):
+                claims.append(readable)
+            else:
+                undone = True
+        return undone
+
+    try:
+        for turn in range(_ROUNDS):
+            if not take_more(turn) or len(claims) == count:
+                break
+    except StoreUnavailable:
+        # Raising would strand what is already held, and cost each task an attempt.
+        if not claims:
+            raise
     return claims
 
 

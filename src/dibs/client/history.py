@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -14,6 +15,7 @@ from dibs.records import Detail, Entry, Kind, Status
 
 _LEVELS = ("debug", "info", "warning", "error", "critical")
 _MAX_DATA = 16_384
+_MAX_FIELDS = 100
 
 _EVENTS = {
     Kind.COMPLETED: ("info", "completed"),
@@ -43,14 +45,16 @@ def encode_line(message: object, level: str, data: dict[str, Any]) -> bytes:
         raise InvalidTask(f"level: must be one of {', '.join(_LEVELS)}, got {shown(level)}")
     kept: dict[str, Any] = {}
     room = _MAX_DATA
-    for name, value in data.items():
+    for name, value in islice(data.items(), _MAX_FIELDS):
         try:
             encoded = codec.PLAIN.encode(value, name, room)
         except InvalidTask:
             encoded = msgspec.json.encode(codec.printable(checks.shown(value)))
         kept[codec.printable(name, 200)] = msgspec.Raw(encoded)
         room = max(room - len(encoded), 64)
-    return msgspec.json.encode(_Line(level.lower(), codec.printable(str(message)), kept))
+    if len(data) > _MAX_FIELDS:
+        kept["..."] = f"{len(data) - _MAX_FIELDS:,} fields left out"
+    return msgspec.json.encode(_Line(level.lower(), codec.printable(codec.message_of(message)), kept))
 
 
 def _entries(detail: Detail) -> list[Entry]:

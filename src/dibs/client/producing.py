@@ -24,6 +24,8 @@ class Order(NamedTuple):
 def order(
     link: Link, tasks: Iterable[NewTask], connection: Any = None, request_id: str | None = None
 ) -> Order:
+    if not isinstance(tasks, Iterable):
+        raise InvalidTask(f"tasks: expected a list of dibs.NewTask objects, got {checks.shown(tasks)}")
     made, meta = [], link.meta()
     for task in tasks:
         if not isinstance(task, NewTask):

@@ -157,7 +157,9 @@ class Client:
 
     def get_many(self, task_ids: Iterable[TaskLike]) -> builtins.list[Task | None]:
         """The tasks in the order asked for, with None for any that is not kept."""
-        found = claims.fetch(self._link, [known_id(task_id) for task_id in task_ids])
+        if isinstance(task_ids, str) or not isinstance(task_ids, Iterable):
+            raise InvalidTask(f"task_ids: expected a list of refs, tasks or ids, got {shown(task_ids)}")
+        found = claims.fetch(self._link, [claims.as_id(task_id) for task_id in task_ids])
         return [views.task(record) if record else None for record in found]
 
     def result(self, task_id: TaskLike, timeout: Duration | None = None) -> Any:

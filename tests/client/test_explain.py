@@ -1,0 +1,119 @@
+import msgspec
+import pytest
+
+from dibs import Limit, NewTask, Status, policy
+from dibs.checks import moment
+from dibs.client import claims, registry
+from dibs.model import WorkerInfo
+from dibs.records import SECOND, Kind, Outcome
+
+
+@pytest.fixture
+def announce(frozen, clock):
+    def announce(queues=None):
+        now = moment(clock.now)
+        worker = WorkerInfo("w", "host", 1, ["job"], queues, 1, 1, 0, now, now)
+        frozen._link.store.put_cell(registry.WORKER, "w", msgspec.json.encode(worker), 60 * SECOND)
+
+    return announce
+
+
+@pytest.fixture
+def explains(frozen):
+    def explains(task, reason, *words):
+        found = frozen.explain(task)
+        assert found.reason == reason, found
+        assert all(word in found.message for word in words), found
+
+    return explains
+
+
+def test_due_later_running_lapsed_backing_off_and_done(frozen, clock, explains):
+    task = frozen.enqueue("job", delay=600, backoff=30)
+    explains(task, "delayed", "in 10 min", f"{task.run_at:%H:%M:%S}")
+    clock.advance(600)
+    token = frozen.claim("ann", lease=20).token
+    clock.advance(15)
+    explains(task, "running", "ann", "15 s")
+    clock.advance(15)
+    explains(task, "lease_expired", "ann", "10 s ago")
+    frozen.fail(task, token, OSError("busy"))
+    explains(task, "backoff", "attempt 1 of 3", "OSError: busy", "in 30 s")
+    clock.advance(30)
+    frozen.complete(task, frozen.claim().token)
+    explains(task, "completed")
+
+
+def test_which_parent(frozen, explains):
+    done, slow = frozen.enqueue("done"), frozen.enqueue("slow")
+    child = frozen.enqueue("job", after=[done, slow])
+    frozen.complete(done, frozen.claim().token)
+    explains(child, "parents", f"waits for slow {slow.id} (queued).")
+    frozen.fail(slow, frozen.claim().token, "no luck", retry=False)
+    explains(slow, "dead_letter", "1 attempt", "no luck", "replay")
+    explains(child, "upstream_failed", f"slow {slow.id} (dead_letter)", "Replay")
+
+
+def test_many_parents_are_counted(frozen, explains):
+    parents = frozen.enqueue_many([NewTask("part")] * 150)
+    explains(frozen.enqueue("job", after=parents), "parents", "and 147 more")
+
+
+def test_cancelled_with_the_run_still_stopping(frozen, explains):
+    task = frozen.enqueue("job")
+    frozen.claim()
+    frozen.cancel(task, "withdrawn")
+    explains(task, "cancelled", "withdrawn")
+    explains(frozen.replay(task), "stopping")
+
+
+def test_paused(frozen, explains):
+    frozen.pause(queue="mail")
+    explains(frozen.enqueue("job", queue="mail"), "paused", "'mail'")
+
+
+def test_which_limit_and_why(frozen, clock, announce, explains):
+    announce()
+    limits = [Limit("slots", concurrency=1), Limit("rate", rate=1, per=40)]
+    first, second = frozen.enqueue_many([NewTask("job", limit=limits)] * 2)
+    explains(second, "limit", "its turn")
+    token = frozen.claim().token
+    explains(second, "limit", "'slots'", "1 of 1 slots")
+    frozen.complete(first, token)
+    explains(second, "limit", "'rate'", "in 40 s")
+    clock.advance(40)
+    third = frozen.enqueue("job", limit=limits[0])
+    claims.settle(frozen._link, policy.released(second.id, frozen.claim().token, 20 * SECOND, hold="slots"))
+    explains(third, "limit", "'slots'", "on hold for another 20 s")
+
+
+@pytest.mark.parametrize(
+    ("status", "awaits", "reason"),
+    [(Status.WAITING, "signal:nod", "signal"), (Status.QUEUED, "sleep:nod", "sleeping")],
+)
+def test_which_signal_or_sleep(frozen, explains, status, awaits, reason):
+    task = frozen.enqueue("job")
+    outcome = Outcome(task.id, frozen.claim().token, Kind.SUSPENDED, status, None, 50 * SECOND, awaits)
+    claims.settle(frozen._link, outcome)
+    explains(task, reason, "'nod'", "in 50 s")
+
+
+def test_no_live_worker_for_the_name_or_the_queue(frozen, clock, announce, explains):
+    announce(queues=["default"])
+    served = frozen.enqueue("job")
+    explains(frozen.enqueue("new"), "no_worker", "handler named 'new'")
+    explains(frozen.enqueue("job", queue="far"), "no_worker", "serves the queue 'far'")
+    warnings = [found.message for found in frozen.doctor() if found.topic == "workers"]
+    assert sorted("'new'" in warning for warning in warnings) == [False, True]
+    explains(served, "ready")
+    clock.advance(61)
+    explains(served, "no_worker")
+
+
+def test_tasks_ahead_of_it(frozen, announce, explains):
+    announce()
+    tasks = frozen.enqueue_many([NewTask("job")] * 1_002)
+    explains(tasks[1], "ahead", "1 task is ahead")
+    explains(tasks[7], "ahead", "7 tasks are ahead")
+    explains(tasks[-1], "ahead", "1,000+ tasks")
+    explains(frozen.enqueue("job", priority=1), "ready")
