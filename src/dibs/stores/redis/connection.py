@@ -1,0 +1,116 @@
+"""One socket to one server. Every use has a deadline, and nothing is ever sent twice."""
+
+from __future__ import annotations
+
+import contextlib
+import select
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+import hiredis
+
+from dibs.stores.redis.address import Address
+
+Word = bytes | str | int
+
+# Its type stub allows only one word.
+_pack: Callable[[Any], bytes] = hiredis.pack_command
+
+
+class Connection:
+    """Raises `OSError`, or hiredis's `ReplyError` and `ProtocolError`."""
+
+    def __init__(self, address: Address, deadline: float) -> None:
+        self._socket = _dial(address, deadline)
+        self._reader = hiredis.Reader()
+        self._poll = select.poll()
+        self._poll.register(self._socket, select.POLLIN)
+        try:
+            if address.username:
+                self.call(deadline, "AUTH", address.username, address.password)
+            elif address.password:
+                self.call(deadline, "AUTH", address.password)
+            if address.db:
+                self.call(deadline, "SELECT", address.db)
+        except BaseException:
+            self.close()
+            raise
+
+    def call(self, deadline: float, *words: Word) -> Any:
+        self._socket.settimeout(_left(deadline))
+        self._socket.sendall(_pack(words))
+        return self.receive(deadline)
+
+    def receive(self, deadline: float) -> Any:
+        while (reply := self._reader.gets()) is False:
+            self._socket.settimeout(_left(deadline))
+            if not (data := self._socket.recv(65_536)):
+                raise ConnectionResetError("the server closed the connection")
+            self._reader.feed(data)
+        if isinstance(reply, hiredis.ReplyError):
+            raise reply
+        return reply
+
+    def discard_received(self) -> None:
+        while self._reader.gets() is not False:
+            pass
+
+    def stirred(self) -> bool:
+        """Whether there is something to read. On an idle connection, that is its end."""
+        return bool(self._poll.poll(0))
+
+    def interrupt(self) -> None:
+        """End a `receive` in another thread."""
+        with contextlib.suppress(OSError):
+            # Beneath TLS, whose own shutdown would change state that the other thread is using.
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        """Sends nothing, so a forked child may close its copy of the parent's connection."""
+        self._socket.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_socket"):
+            self.close()
+
+
+def _left(deadline: float) -> float:
+    left = deadline - time.monotonic()
+    if left <= 0:
+        raise TimeoutError
+    return left
+
+
+def _dial(address: Address, deadline: float) -> socket.socket:
+    if address.port is None:
+        return _reach(socket.AF_UNIX, address.host, _left(deadline))
+    places = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    while True:
+        family, *_, place = places.pop(0)
+        try:
+            # An address that never answers must leave time for the next.
+            plain = _reach(family, place, _left(deadline) / (len(places) + 1))
+            break
+        except OSError:
+            if not places:
+                raise
+    try:
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        plain.settimeout(_left(deadline))
+        return address.tls.wrap_socket(plain, server_hostname=address.host) if address.tls else plain
+    except BaseException:
+        plain.close()
+        raise
+
+
+def _reach(family: int, place: Any, timeout: float) -> socket.socket:
+    made = socket.socket(family, socket.SOCK_STREAM)
+    try:
+        made.settimeout(timeout)
+        made.connect(place)
+    except BaseException:
+        made.close()
+        raise
+    return made

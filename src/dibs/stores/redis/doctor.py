@@ -1,0 +1,88 @@
+"""What about a Redis server keeps or endangers the promise."""
+
+from __future__ import annotations
+
+from dibs.records import Finding
+from dibs.stores.redis.server import Server
+
+_NEARLY_FULL = 0.8
+
+
+def diagnose(server: Server, timeout: float) -> list[Finding]:
+    lines = (server.ask(timeout, "INFO") or b"").decode(errors="replace").splitlines()
+    info = {name: value for name, _, value in (line.partition(":") for line in lines)}
+    # Hosted servers often refuse CONFIG.
+    setting = server.ask(timeout, "CONFIG", "GET", "appendfsync")
+    fsync = setting[1].decode() if setting else None
+    return [_version(info), _eviction(info), _persistence(info, fsync), _memory(info), _replication(info)]
+
+
+def _unread(topic: str, need: str) -> Finding:
+    return Finding("warning", topic, f"cannot be read, because the server does not give it in INFO; {need}")
+
+
+def _version(info: dict[str, str]) -> Finding:
+    if "valkey_version" in info:
+        return Finding("ok", "version", f"Valkey {info['valkey_version']}")
+    return Finding("ok", "version", f"Redis {info.get('redis_version', '7 or later')}")
+
+
+def _eviction(info: dict[str, str]) -> Finding:
+    policy = info.get("maxmemory_policy")
+    if policy is None:
+        return _unread("eviction", "maxmemory-policy must be noeviction")
+    if policy == "noeviction":
+        return Finding("ok", "eviction", policy)
+    if policy.startswith("volatile"):
+        return Finding("ok", "eviction", f"{policy} evicts only keys that expire, and dibs has none")
+    return Finding(
+        "danger", "eviction", f"{policy} deletes tasks when memory is full; set maxmemory-policy noeviction"
+    )
+
+
+def _persistence(info: dict[str, str], fsync: str | None) -> Finding:
+    if "aof_enabled" not in info:
+        return _unread("persistence", "appendonly should be yes")
+    if "err" in (info.get("aof_last_write_status"), info.get("rdb_last_bgsave_status")):
+        return Finding("danger", "persistence", "the last write to disk failed; see the server's log")
+    if info["aof_enabled"] == "0":
+        return Finding(
+            "danger",
+            "persistence",
+            "a crash of the server loses every change since its last snapshot, if it has one; "
+            "set appendonly yes",
+        )
+    if fsync == "always":
+        return Finding("ok", "persistence", "every write is synced to disk")
+    if fsync is None:
+        return Finding("warning", "persistence", "appendonly is on, but appendfsync cannot be read")
+    return Finding(
+        "warning",
+        "persistence",
+        f"with appendfsync {fsync}, a power cut can undo the latest writes; set appendfsync always",
+    )
+
+
+def _memory(info: dict[str, str]) -> Finding:
+    if "used_memory" not in info:
+        return _unread("memory", "watch it by other means")
+    used, most = int(info["used_memory"]), int(info.get("maxmemory", 0))
+    if not most:
+        return Finding("ok", "memory", f"{used / 1e6:.0f} MB, with no maxmemory")
+    figures = f"{used / 1e6:.0f} of {most / 1e6:.0f} MB"
+    if used < _NEARLY_FULL * most:
+        return Finding("ok", "memory", figures)
+    advice = "at the limit new tasks are refused; purge finished tasks or raise maxmemory"
+    return Finding("danger" if used >= most else "warning", "memory", f"{figures}: {advice}")
+
+
+def _replication(info: dict[str, str]) -> Finding:
+    if "role" not in info:
+        return _unread("replication", "the URL must name the primary")
+    if info["role"] != "master":
+        return Finding("danger", "replication", "this is a replica, which takes no writes; name the primary")
+    if info.get("connected_slaves", "0") == "0":
+        return Finding("ok", "replication", "no replicas")
+    return Finding(
+        "warning", "replication", "it is asynchronous, so a failover can forget the latest tasks and claims"
+    )

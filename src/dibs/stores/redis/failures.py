@@ -1,0 +1,86 @@
+"""What the server and the scripts refuse, as dibs reports it."""
+
+from __future__ import annotations
+
+import ssl
+
+import hiredis
+
+from dibs.errors import ConfigError, DibsError, KeyConflict, StoreFull, StoreUnavailable, unknown_parent
+from dibs.stores.redis.address import Address
+from dibs.stores.redis.scripts import VERSION
+
+# All that a connection raises.
+FAULTS = (OSError, hiredis.HiredisError)
+
+_FOREIGN = (
+    "holds keys in this namespace that dibs did not make, or has lost some that it did; "
+    "they were left untouched: use another namespace or database"
+)
+_ACL = "allow it the keys ~{dibs*, the channels &{dibs*, and +@read +@write +@scripting +@pubsub +time +info"
+
+
+def translate(error: Exception, address: Address) -> DibsError:
+    where = address.shown
+    if isinstance(error, hiredis.ReplyError):
+        return _from_reply(str(error), address)
+    if isinstance(error, hiredis.HiredisError):
+        return ConfigError(f"url: {where} does not answer as Redis does; check the port")
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return ConfigError(
+            f"url: the certificate of {where} is not trusted ({error.verify_message}); "
+            "name its authority with ?ssl_ca_certs=FILE"
+        )
+    if isinstance(error, TimeoutError):
+        return StoreUnavailable(f"{where} did not answer in time")
+    return StoreUnavailable(f"cannot reach {where}: {error}")
+
+
+def refusal(reply: list[bytes], address: Address) -> DibsError:
+    """The error for a script that returned an array: a reason, then its particulars."""
+    reason, *about = (word.decode(errors="replace") for word in reply)
+    if reason == "conflict":
+        return KeyConflict(*about)
+    if reason == "orphan":
+        return unknown_parent(*about)
+    if reason == "newer":
+        problem = (
+            f"has schema version {about[0]}, newer than the {VERSION} that this dibs knows; upgrade dibs"
+        )
+    elif reason == "old":
+        problem = "is older than Redis 7, which dibs needs; upgrade the server"
+    elif reason == "forbidden":
+        problem = f"does not let this user run {about[0]} on the queue's keys; {_ACL}"
+    else:
+        problem = _FOREIGN
+    return ConfigError(f"url: {address.shown} {problem}")
+
+
+def _from_reply(text: str, address: Address) -> DibsError:
+    where, code = address.shown, text.partition(" ")[0]
+    # A server that does not know a command repeats its arguments, and those of AUTH are secret.
+    text = text.partition(", with args")[0].partition(" script: ")[0]
+    if code == "OOM":
+        return StoreFull(
+            f"{where} is out of memory, so it takes no new tasks; let the workers catch up, "
+            "purge finished tasks, or raise maxmemory"
+        )
+    if code == "MISCONF":
+        return StoreFull(f"{where} cannot write to its disk, which may be full; see the server's log")
+    if code in ("WRONGPASS", "NOAUTH"):
+        problem = "refused the user name or password; write redis://USER:PASSWORD@HOST"
+    elif code == "ERR" and "AUTH" in text:
+        problem = "takes no such user name or password; remove them from the URL"
+    elif code == "NOPERM" or "ACL failure" in text or "user executing the script" in text:
+        problem = f"does not let this user do that ({text}); {_ACL}"
+    elif code == "WRONGTYPE":
+        problem = _FOREIGN
+    elif code == "DAMAGED":
+        problem = "has lost some of the queue's keys, perhaps by eviction; restore it from a backup"
+    elif code in ("MOVED", "ASK", "CROSSSLOT"):
+        problem = "is part of a cluster, which is not supported yet"
+    elif code == "DENIED" or text.startswith(("ERR DB index", "ERR SELECT", "ERR unknown command")):
+        problem = f"cannot be used: {text}"
+    else:
+        return StoreUnavailable(f"{where} cannot serve now: {text}")
+    return ConfigError(f"url: {where} {problem}")

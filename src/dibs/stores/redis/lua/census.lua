@@ -1,0 +1,44 @@
+--#include pages
+--#include reply
+
+local PRIORITIES = 16
+
+local function oldest(lane)
+  local earliest, from = nil, '-inf'
+  for _ = 1, PRIORITIES do
+    local head = call('ZRANGEBYSCORE', lane.ready, from, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
+    if not head[1] then
+      break
+    end
+    local run_at = indexed(ranked_id(head[1])).run_at
+    earliest, from = min(run_at, earliest or run_at), '(' .. head[2]
+  end
+  return earliest
+end
+
+local function lane_piece(key)
+  local lane, counts, tallies = lanes[key], {}, {}
+  for _, status in ipairs(STATUSES) do
+    local count = call('ZCARD', lane.is[status])
+    counts[status] = count > 0 and count or nil
+  end
+  -- They stay text, which Python reads as numbers, since they can pass 2^53.
+  local totals = call('HGETALL', NS .. 'tallies:' .. key)
+  for n = 1, #totals, 2 do
+    tallies[totals[n]] = totals[n + 1] ~= '0' and totals[n + 1] or nil
+  end
+  local delayed = call('ZCOUNT', NS .. 'timer:' .. key, '(' .. digits(now), '+inf')
+  return object(
+    { queue = lane.queue, name = lane.name, delayed = delayed },
+    { counts = object(counts, {}), tallies = object(tallies, {}), oldest = pack(oldest(lane)) }
+  )
+end
+
+local pauses = call('SMEMBERS', NS .. 'pauses')
+for n, both in ipairs(pauses) do
+  pauses[n] = { unpair(both) }
+end
+return object(
+  { now = now, pauses = pauses, fence = meta.fence },
+  { lanes = list_of(call('SMEMBERS', NS .. 'lanes'), lane_piece) }
+)

@@ -1,0 +1,48 @@
+--#include edges
+--#include removal
+
+local request, action, ids, reason, status, older_than = unpack(args, 1, 6)
+
+local function replay(task)
+  if task.status ~= 'completed' then
+    return edges.restart(task, 'replayed', action == 'replay_fresh')
+  end
+  for _, child in ipairs(graph.children(task.id)) do
+    if indexed(child).place ~= 'final' then
+      return 'needed'
+    end
+  end
+  -- A completion lives on the task alone, so it moves to the history before the task is reset.
+  return edges.restart(task, 'replayed', true, history.ending(task, task.finished_at or now, 'completed'))
+end
+
+local function change(task)
+  if not task then
+    return 'missing'
+  elseif status and task.status ~= status then
+    return 'skipped'
+  elseif older_than and (not task.finished_at or now - task.finished_at < older_than) then
+    return 'skipped'
+  elseif (task.place == 'final') == (action == 'cancel') then
+    return 'wrong_state'
+  elseif action == 'cancel' then
+    removal.cancel(task, 'cancelled', reason)
+    return 'ok'
+  elseif action == 'delete' then
+    return (removal.delete(task))
+  end
+  return replay(task)
+end
+
+local receipt = history.receipt('change:' .. request)
+if receipt then
+  return receipt
+end
+local verdicts = {}
+preload(ids)
+for n, id in ipairs(ids) do
+  verdicts[n] = change(tasks[id])
+end
+history.put_receipt('change:' .. request, pack(verdicts))
+edges.settle($STRIDE)
+return commit(pack(verdicts))

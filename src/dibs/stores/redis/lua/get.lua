@@ -1,0 +1,3 @@
+--#include reply
+
+return records_piece(args[1], args[2])

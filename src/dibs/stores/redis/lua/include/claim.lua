@@ -1,0 +1,180 @@
+--#include pauses
+--#include reply
+--#include settle
+-- Claiming: merge the lanes that were asked for, and take the best of their ready tasks.
+
+local claim = {}
+do
+  -- Puts the lane's best ready task in `lane.head`. Tasks are read in pages that grow as they are used up.
+  local function advance(lane, room)
+    while true do
+      if lane.grown or lane.at >= #lane.page then
+        -- A limit that lets one task in after another would make a long page stale at once.
+        lane.size = min(room, lane.grown and 2 or lane.size)
+        local page = run('ZRANGE', lane.ready, 0, lane.size - 1)
+        if not page[1] then
+          lane.head, lane.active = nil, false
+          return write('SREM', NS .. 'active', lane.key)
+        end
+        for n = 1, #page do
+          page[n] = ranked_id(page[n])
+        end
+        preload(page)
+        lane.page, lane.at, lane.size, lane.grown = page, 0, lane.size * 2, false
+      end
+      lane.at = lane.at + 1
+      lane.head = indexed(lane.page[lane.at])
+      if lane.head.place == 'ready' then
+        return
+      end
+    end
+  end
+
+  local function sink(heap, at)
+    local size = #heap
+    while 2 * at <= size do
+      local child = 2 * at
+      if child < size and precedes(heap[child + 1].head, heap[child].head) then
+        child = child + 1
+      end
+      if not precedes(heap[child].head, heap[at].head) then
+        return
+      end
+      heap[at], heap[child], at = heap[child], heap[at], child
+    end
+  end
+
+  local function open_lanes(demand)
+    local wanted, heap, room = {}, {}, #demand.tokens
+    local any_pause = call('EXISTS', NS .. 'pauses') == 1
+    for _, key in ipairs(run('SMEMBERS', NS .. 'active')) do
+      local lane = lanes[key]
+      if (not demand.names or demand.names[lane.name]) and (not demand.queues or demand.queues[lane.queue])
+        and not (any_pause and is_paused(lane)) then
+        wanted[#wanted + 1] = lane
+      end
+    end
+    for _, lane in ipairs(wanted) do
+      lane.page, lane.at, lane.size, lane.grown = {}, 0, math.ceil(room / #wanted), false
+      advance(lane, room)
+      heap[#heap + 1] = lane.head and lane
+    end
+    for at = math.floor(#heap / 2), 1, -1 do
+      sink(heap, at)
+    end
+    return heap
+  end
+
+  local function take(task, demand, token)
+    local stamp = demand.names and demand.names[task.lane.name]
+    meta.fence = meta.fence + 1
+    task.status, task.place, task.token, task.fence = 'running', 'leased', token, meta.fence
+    task.worker, task.lease, task.started_at, task.wake_at = demand.worker, demand.lease, now, now + demand.lease
+    task.attempts, task.claims = task.attempts + 1, task.claims + 1
+    task.max_attempts = task.max_attempts or (stamp ~= 0 and stamp or nil)
+    if task.gate or task.awaits then
+      task.gate, task.awaits = nil, nil
+    end
+    tally(task.lane, 'started', 1)
+    tally(task.lane, 'wait_time', max(0, now - task.run_at))
+    save(task)
+  end
+
+  -- False if the task has expired, or a limit stops it.
+  local function try(task, demand, token)
+    if task.wake_at and task.wake_at <= now then
+      removal.expire(task)
+      return false
+    end
+    local gate, full = task.gate, task.limits and limits.take(task)
+    if full then
+      task.place, task.gate = 'backlog', full
+      save(task)
+      limits.refresh(full, task.lane)
+    else
+      take(task, demand, token)
+    end
+    if gate and gate ~= full then
+      limits.refresh(gate, task.lane)
+    end
+    return not full
+  end
+
+  -- Trying a task changes no lane but its own, so only the top of the heap ever moves.
+  local function search(demand)
+    local ids, count, passed, wanted = {}, 0, 0, #demand.tokens
+    local heap = wanted > 0 and open_lanes(demand) or {}
+    while heap[1] do
+      local lane = heap[1]
+      if try(lane.head, demand, demand.tokens[count + 1]) then
+        count = count + 1
+        ids[count] = lane.head.id
+      else
+        passed = passed + 1
+      end
+      if count == wanted or passed >= $STRIDE then
+        break
+      end
+      advance(lane, wanted - count)
+      if not lane.head then
+        heap[1] = heap[#heap]
+        heap[#heap] = nil
+      end
+      if heap[2] then
+        sink(heap, 1)
+      end
+    end
+    return ids, passed >= $STRIDE
+  end
+
+  local function still_held(demand, ids)
+    local held = {}
+    preload(ids)
+    for n, id in ipairs(ids) do
+      if demand.tokens[n] and guard(id, demand.tokens[n]) == 'ok' then
+        settle.renew(id, demand.tokens[n])
+        held[#held + 1] = id
+      end
+    end
+    return held
+  end
+
+  -- The ids of the tasks claimed, and whether the search stopped at its stride.
+  function claim.serve(demand)
+    local key = 'claim:' .. demand.session
+    local receipt = history.receipt(key)
+    if receipt then
+      -- The ids are unpacked only for a resend.
+      local offset, turn = cmsgpack.unpack_one(receipt)
+      if turn == demand.turn then
+        return still_held(demand, select(2, cmsgpack.unpack_one(receipt, offset))), false
+      elseif turn > demand.turn then
+        return {}, false
+      end
+    end
+    local ids, stopped = search(demand)
+    if ids[1] or demand.again then
+      history.put_receipt(key, pack(demand.turn, ids))
+    end
+    return ids, stopped
+  end
+
+  -- The tasks as Jobs. The format spells out msgpack: each B is a type byte.
+  function claim.jobs_piece(ids)
+    local payloads, specs, pieces = fetch(BYTES.payload, ids), fetch(BYTES.spec, ids), {}
+    for n = 1, #ids do
+      local task, payload, spec = tasks[ids[n]], payloads[n] or '', specs[n] or ''
+      local lane = task.lane
+      lane.piece = lane.piece or pack(lane.name, lane.queue)
+      pieces[n] = spack(
+        '>BBI4c0BI4c0Bi8c0BI4c0BI4c0Bi4Bi8c0BBBd',
+        0x9d, 0xdb, #task.id, task.id, 0xdb, #task.token, task.token, 0xd3, task.fence, lane.piece,
+        0xc6, #payload, payload, 0xc6, #spec, spec,
+        0xd2, task.attempts, 0xd3, task.max_attempts or $DEFAULT_MAX_ATTEMPTS,
+        task.after and pack(task.after) or '\144',
+        task.suspect and 0xc3 or 0xc2, task.limits and 0xc2 or 0xc3, 0xcb, task.cost
+      )
+    end
+    return list(pieces)
+  end
+end

@@ -1,0 +1,98 @@
+--#include moves
+-- Storing new tasks: first a plan that may refuse and writes nothing, then the writes.
+
+-- The places in a draft; see wire.py.
+local ID, NAME, QUEUE, PAYLOAD, PRIORITY, DELAY, ORIGIN, RARE = 1, 2, 3, 4, 5, 6, 7, 8
+
+local function new_task(draft, lane)
+  local task = {
+    id = draft[ID], seq = 0, lane = lane, status = 'queued', place = 'blocked', priority = draft[PRIORITY],
+    run_at = now + draft[DELAY], created_at = now, origin = draft[ORIGIN], attempts = 0, claims = 0,
+    fence = 0, lease = 0, cost = 1, open_edges = 0, failed_edges = 0, wake_at = nil, gate = nil,
+    was_status = nil, was_place = nil, was_run_at = nil, was_wake_at = nil, was_gate = nil, dirty = false,
+  }
+  if draft[RARE] then
+    for field, value in pairs(draft[RARE]) do
+      task[field] = value
+    end
+  end
+  return task
+end
+
+-- Returns the tasks to store and the ids that answer drafts, both by position; or a refusal, third.
+local function plan(drafts)
+  local ids, receipts = {}, {}
+  for n = 1, #drafts do
+    ids[n], receipts[n] = drafts[n][ID], stored_key(drafts[n][ID], drafts[n][ORIGIN])
+  end
+  preload(ids)
+  local buried = fetch(RECEIPTS, receipts)
+  local fresh, answers, planned, doomed, holders, lane = {}, {}, {}, {}, {}, {}
+
+  local function consider(n, draft)
+    local id = draft[ID]
+    if draft[NAME] ~= lane.name or draft[QUEUE] ~= lane.queue then
+      lane = lanes[pair(draft[QUEUE], draft[NAME])]
+    end
+    local task, earlier = new_task(draft, lane), planned[id] or tasks[id]
+    if earlier then
+      answers[n] = id
+      return earlier.digest ~= task.digest and { 'conflict', id } or nil
+    end
+    answers[n] = task.unique and (holders[task.unique] or holder_of(task.unique)) or nil
+    if answers[n] then
+      return
+    end
+    if task.after then
+      preload(task.after)
+      for _, parent in ipairs(task.after) do
+        local state = planned[parent] and (doomed[parent] and 'failed' or 'open') or graph.state_of(parent)
+        if not state then
+          return { 'orphan', lane.name, parent }
+        end
+        doomed[id] = doomed[id] or (state == 'failed' and not task.tolerant)
+      end
+      answers[n] = id
+    end
+    if task.unique and not doomed[id] then
+      holders[task.unique] = id
+    end
+    fresh[n], planned[id] = task, task
+  end
+
+  for n = 1, #drafts do
+    local refusal = not buried[n] and consider(n, drafts[n])
+    if refusal then
+      return nil, nil, refusal
+    end
+  end
+  return fresh, answers
+end
+
+-- Stores all of the drafts or none. Returns the ids that answer them, by position; or a refusal, second.
+local function enqueue(drafts)
+  local fresh, answers, refusal = plan(drafts)
+  if refusal then
+    return nil, refusal
+  end
+  for n = 1, #drafts do
+    local task = fresh[n]
+    if task then
+      insert(task)
+      set_bytes(task, 'payload', drafts[n][PAYLOAD])
+      if task.spec then
+        set_bytes(task, 'spec', task.spec)
+        task.spec = nil
+      end
+      if task.limits then
+        limits.join(task, true)
+      end
+      if task.after then
+        moves.judge(task, moves.link(task, {}))
+      else
+        moves.schedule(task)
+      end
+    end
+  end
+  return answers
+end

@@ -1,0 +1,92 @@
+--#include moves
+-- Carrying a parent's fate to its dependents: failing with it, and coming back with its replay.
+
+local edges = {}
+
+function edges.awaits_signal(task)
+  return task.awaits ~= nil and string.find(task.awaits, '$SIGNAL', 1, true) == 1
+end
+
+-- Begins a new run of a final task, or says why not.
+function edges.restart(task, kind, fresh, ending)
+  if task.unique and holder_of(task.unique) then
+    return 'unique_taken'
+  end
+  local states = {}
+  preload(task.after or {})
+  for _, parent in ipairs(task.after or {}) do
+    states[graph.state_of(parent) or 'gone'] = true
+  end
+  if states.gone then
+    return 'parent_gone'
+  elseif states.failed and not task.tolerant then
+    return 'parent_failed'
+  end
+  if fresh then
+    run('DEL', NS .. 'steps:' .. task.id)
+  end
+  if ending then
+    history.append(task.id, ending)
+  end
+  history.note(task, kind)
+  task.attempts, task.claims, task.replayed = 0, 0, true
+  task.started_at, task.finished_at, task.worker, task.token, task.stopped_by = nil, nil, nil, nil, nil
+  for _, field in ipairs({ 'result', 'error', 'progress' }) do
+    set_bytes(task, field, nil)
+  end
+  -- A dependent that never ran keeps the delay it was given; an operator's replay means now.
+  if kind == 'replayed' then
+    task.run_at = now
+  end
+  limits.join(task, false)
+  moves.link(task, fresh and {} or graph.gathered(task.id))
+  moves.judge(task)
+  graph.mark(task.id)
+  return 'ok'
+end
+
+function edges.revive(task)
+  if edges.restart(task, 'revived') == 'unique_taken' then
+    history.note(task, 'not_revived')
+  end
+end
+
+local function turn(task, parent, gathered, before, state)
+  graph.put(task, parent, gathered, before, state)
+  if task.place == 'blocked' and not edges.awaits_signal(task) then
+    return moves.judge(task, state == 'failed' and not gathered and parent or nil)
+  end
+  save(task)
+  -- A revival that another failed parent refused is tried again when that one is replayed in turn.
+  local stopped_upstream = task.status == 'upstream_failed' and task.failed_edges == 0
+  if state ~= 'failed' and (stopped_upstream or (task.status == 'dead_letter' and task.stopped_by == parent)) then
+    edges.revive(task)
+  end
+end
+
+-- Brings the edges of marked parents into line, oldest mark first. True if some are left.
+function edges.settle(budget)
+  for parent in graph.first_marked do
+    if budget <= 0 then
+      meta.hint = true
+      return true
+    end
+    local wanted, behind, states = graph.state_of(parent) or 'open', {}, {}
+    for _, state in ipairs({ 'open', 'ok', 'failed' }) do
+      if state ~= wanted and #behind < budget then
+        for _, child in ipairs(run('ZRANGE', graph.out_key(state, parent), 0, budget - #behind - 1)) do
+          behind[#behind + 1], states[child] = child, state
+        end
+      end
+    end
+    if #behind < budget then
+      graph.unmark(parent)
+    end
+    preload(behind)
+    for _, child in ipairs(behind) do
+      turn(indexed(child), parent, graph.is_gathered(child, parent), states[child], wanted)
+    end
+    budget = budget - max(#behind, 1)
+  end
+  return false
+end

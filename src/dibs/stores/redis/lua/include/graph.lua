@@ -1,0 +1,114 @@
+--#include tasks
+-- How edges and marks are kept. A task is `linked` while it has edges in.
+
+local EDGE_STATES = { 'failed', 'ok', 'open' }
+local graph = {}
+do
+  local FANOUT, MARKED = NS .. 'fanout', NS .. 'marked'
+  -- Most tasks have no dependents, so those that changed are looked up together.
+  local changed = {}
+
+  function graph.out_key(state, parent)
+    return NS .. 'out:' .. state .. ':' .. parent
+  end
+
+  -- What an edge from this task should say, or nil if there is no such task.
+  function graph.state_of(id)
+    local task = find(id)
+    if task then
+      return task.status == 'completed' and 'ok' or task.place == 'final' and 'failed' or 'open'
+    end
+  end
+
+  function graph.gathered(id)
+    return run('ZRANGE', NS .. 'gathered:' .. id, '0', '-1')
+  end
+
+  function graph.is_gathered(id, parent)
+    return run('ZSCORE', NS .. 'gathered:' .. id, parent) ~= false
+  end
+
+  function graph.has_children(id)
+    return run('HEXISTS', FANOUT, id) == 1
+  end
+
+  -- All of them, or up to `limit`.
+  function graph.children(id, limit)
+    local found = {}
+    for _, state in ipairs(EDGE_STATES) do
+      if #found ~= limit then
+        for _, child in ipairs(run('ZRANGE', graph.out_key(state, id), 0, limit and limit - #found - 1 or -1)) do
+          found[#found + 1] = child
+        end
+      end
+    end
+    return found
+  end
+
+  local function count(task, gathered, state, step)
+    if state == 'open' then
+      task.open_edges = task.open_edges + step
+    elseif state == 'failed' and not gathered then
+      task.failed_edges = task.failed_edges + step
+    end
+  end
+
+  -- Changes an edge from the state `before`, or adds it if there is none. The caller saves the task.
+  function graph.put(task, parent, gathered, before, state)
+    if before then
+      write('ZREM', graph.out_key(before, parent), task.id)
+    else
+      count_in(FANOUT, parent, 1)
+      if gathered then
+        write('ZADD', NS .. 'gathered:' .. task.id, '0', parent)
+      end
+    end
+    write('ZADD', graph.out_key(state, parent), '0', task.id)
+    write('HSET', NS .. 'in:' .. task.id, parent, state)
+    count(task, gathered, before, -1)
+    count(task, gathered, state, 1)
+    task.linked = true
+  end
+
+  -- Deletes the task's edges in, and returns how many there were.
+  function graph.unlink(task)
+    if not task.linked then
+      return 0
+    end
+    local found = run('HGETALL', NS .. 'in:' .. task.id)
+    for n = 1, #found, 2 do
+      write('ZREM', graph.out_key(found[n + 1], found[n]), task.id)
+      count_in(FANOUT, found[n], -1)
+    end
+    run('DEL', NS .. 'in:' .. task.id)
+    run('DEL', NS .. 'gathered:' .. task.id)
+    task.linked, task.open_edges, task.failed_edges = nil, 0, 0
+    return #found / 2
+  end
+
+  function graph.mark(id)
+    changed[#changed + 1] = id
+  end
+
+  local function write_marks()
+    local last
+    for n, edges in ipairs(fetch(FANOUT, changed)) do
+      if edges then
+        last = (last or tonumber(run('ZRANGE', MARKED, '-1', '-1', 'WITHSCORES')[2]) or 0) + 1
+        call('ZADD', MARKED, 'NX', digits(last), changed[n])
+      end
+    end
+    changed = {}
+  end
+
+  function graph.first_marked()
+    write_marks()
+    return run('ZRANGE', MARKED, '0', '0')[1]
+  end
+
+  function graph.unmark(id)
+    write('ZREM', MARKED, id)
+  end
+
+  closers[#closers + 1] = write_marks
+end

@@ -1,0 +1,67 @@
+--#include tasks
+-- A task's entries and steps, and the receipts of requests.
+
+local RECEIPTS = NS .. 'receipts'
+local history = {}
+
+local function unpack_each(packed)
+  for n = 1, #packed do
+    packed[n] = cmsgpack.unpack(packed[n])
+  end
+  return packed
+end
+
+function history.append(id, entry)
+  local key = NS .. 'entries:' .. id
+  if call('RPUSH', key, pack(entry)) > $MAX_ENTRIES then
+    call('LTRIM', key, -$MAX_ENTRIES, -1)
+  end
+end
+
+function history.ending(task, at, kind, data)
+  return {
+    at = at, kind = kind, data = data,
+    attempt = task.attempts, worker = task.worker, started_at = task.started_at, token = task.token,
+  }
+end
+
+-- Adds to the task's history, with its attempt if this ends one.
+function history.note(task, kind, data)
+  local leased = task.place == 'leased'
+  history.append(task.id, leased and history.ending(task, now, kind, data) or { at = now, kind = kind, data = data })
+end
+
+function history.entries(id)
+  return unpack_each(call('LRANGE', NS .. 'entries:' .. id, 0, -1))
+end
+
+function history.step(id, name)
+  local packed = run('HGET', NS .. 'steps:' .. id, name)
+  return packed and cmsgpack.unpack(packed)
+end
+
+function history.steps(id)
+  return unpack_each(run('HVALS', NS .. 'steps:' .. id))
+end
+
+function history.add_step(id, step)
+  write('HSET', NS .. 'steps:' .. id, step.name, pack(step))
+end
+
+function history.receipt(key)
+  return run('HGET', RECEIPTS, key)
+end
+
+-- Swept by upkeep rather than left to expire, since expiring keys are the first to be evicted.
+function history.put_receipt(key, value)
+  write('HSET', RECEIPTS, key, value or '')
+  write('ZADD', WAKE.receipts, scores[now + $RESEND_WINDOW], key)
+end
+
+local function stored_key(id, origin)
+  return spack('>c0dc0', 'stored:', origin, id)
+end
+
+local function ended_key(id, token)
+  return 'ended:' .. pair(id, token)
+end

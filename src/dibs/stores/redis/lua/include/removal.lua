@@ -1,0 +1,66 @@
+--#include guard
+--#include moves
+-- Cancelling and deleting tasks, and the ghosts and tombstones that this leaves.
+
+local removal = {}
+
+function removal.cancel(task, kind, reason)
+  history.note(task, kind, reason)
+  if task.place == 'leased' then
+    local ghost = { token = task.token, lease = task.lease, unique = task.unique, slots = task.limits or {} }
+    write('HSET', NS .. 'ghosts', task.id, pack(ghost))
+    write('ZADD', WAKE.ghosts, digits(task.wake_at), task.id)
+    if task.unique then
+      count_in(NS .. 'haunts', task.unique, 1)
+    end
+    meta.cancels, meta.hint = meta.cancels + 1, true
+  end
+  set_bytes(task, 'error', reason)
+  moves.finish(task, 'cancelled')
+end
+
+function removal.expire(task)
+  removal.cancel(task, 'expired', '$EXPIRED')
+end
+
+local function unpark(id)
+  if id and indexed(id).place == 'parked' then
+    moves.schedule(tasks[id])
+  end
+end
+
+function removal.end_ghost(id)
+  local ghost = ghost_of(id)
+  write('HDEL', NS .. 'ghosts', id)
+  write('ZREM', WAKE.ghosts, id)
+  if ghost.unique then
+    count_in(NS .. 'haunts', ghost.unique, -1)
+  end
+  limits.free(ghost.slots)
+  unpark(id)
+  unpark(ghost.unique and holder_of(ghost.unique))
+end
+
+-- Deletes a final task unless a dependent or a ghost needs it. Also returns the edges deleted.
+function removal.delete(task)
+  local id = task.id
+  if graph.has_children(id) or ghost_of(id) then
+    return 'needed', 0
+  end
+  -- Tombstones: a resend must neither store the task again nor be told that its outcome was refused.
+  local since = now - $RESEND_WINDOW
+  if task.created_at > since then
+    history.put_receipt(stored_key(id, task.origin))
+  end
+  if task.token and (task.finished_at or 0) > since then
+    history.put_receipt(ended_key(id, task.token), 'completed')
+  end
+  for _, entry in ipairs(history.entries(id)) do
+    if entry.token and entry.at > since then
+      history.put_receipt(ended_key(id, entry.token), entry.kind)
+    end
+  end
+  run('DEL', NS .. 'steps:' .. id, NS .. 'entries:' .. id)
+  erase(task)
+  return 'ok', graph.unlink(task)
+end

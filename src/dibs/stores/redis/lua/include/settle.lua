@@ -1,0 +1,139 @@
+--#include edges
+--#include removal
+-- Ending and renewing attempts, each under its token.
+
+local settle = {}
+do
+  local BOUNDS = { $RUN_BUCKETS }
+  local BUCKETS = memo(function(index)
+    return 'run_le_' .. index
+  end)
+
+  local function complete(task, result)
+    local took, bucket = max(0, now - (task.started_at or now)), 0
+    while bucket < #BOUNDS and took > BOUNDS[bucket + 1] do
+      bucket = bucket + 1
+    end
+    tally(task.lane, 'completed', 1)
+    tally(task.lane, 'run_time', took)
+    tally(task.lane, BUCKETS[bucket], 1)
+    if result then
+      set_bytes(task, 'result', result)
+    end
+    set_bytes(task, 'error', nil)
+    moves.finish(task, 'completed')
+  end
+
+  local function end_unfinished(task, kind, status, data, more)
+    history.note(task, kind, data)
+    task.token = nil
+    if kind == 'released' or kind == 'suspended' or kind == 'unstarted' then
+      task.attempts = task.attempts - 1
+    else
+      set_bytes(task, 'error', data)
+    end
+    if kind == 'unstarted' then
+      task.claims = task.claims - 1
+      if task.claims == 0 then
+        task.started_at, task.worker = nil, nil
+      end
+    end
+    if more.limits and not task.limits then
+      task.limits = more.limits
+      limits.join(task, true)
+    end
+    if more.hold then
+      limits.hold(more.hold, now + (more.delay or 0))
+    end
+    for _, name in ipairs(more.forget or {}) do
+      write('HDEL', NS .. 'steps:' .. task.id, name)
+    end
+    task.awaits = more.awaits
+    local later = more.delay and now + more.delay
+
+    if status == 'dead_letter' then
+      task.stopped_by = more.stopped_by
+      moves.finish(task, status)
+      -- The task that it died of may have been replayed while this outcome was on its way.
+      local cause = task.stopped_by and graph.state_of(task.stopped_by)
+      if cause == 'open' or cause == 'ok' then
+        edges.revive(task)
+      end
+    elseif status ~= 'waiting' then
+      task.status, task.run_at = status, later or task.run_at
+      if status == 'retry_scheduled' then
+        tally(task.lane, 'retried', 1)
+      end
+      moves.schedule(task)
+    elseif not edges.awaits_signal(task) then
+      moves.judge(task)
+    elseif history.step(task.id, task.awaits) then
+      moves.unblock(task)
+    else
+      moves.block(task, later)
+    end
+  end
+
+  local function apply(task, kind, status, data, more)
+    local held = task.limits
+    if kind == 'crashed' then
+      task.suspect = true
+    elseif task.suspect and (kind == 'completed' or kind == 'failed' or kind == 'suspended') then
+      task.suspect = nil
+    end
+    if kind == 'completed' then
+      complete(task, data)
+    else
+      end_unfinished(task, kind, status, data, more or {})
+    end
+    if held then
+      limits.free(held)
+    end
+  end
+
+  local function is_repeat(id, token, kind)
+    if tasks[id] and tasks[id].token == token then
+      return kind == 'completed'
+    end
+    for _, entry in ipairs(history.entries(id)) do
+      if entry.token == token and entry.kind == kind then
+        return true
+      end
+    end
+    return history.receipt(ended_key(id, token)) == kind
+  end
+
+  -- A completion comes without its kind and status.
+  function settle.outcome(id, token, data, kind, status, more)
+    kind = kind or 'completed'
+    local verdict = guard(id, token)
+    if verdict == 'ok' then
+      apply(tasks[id], kind, status, data, more)
+    elseif verdict == 'cancelled' then
+      removal.end_ghost(id)
+    elseif is_repeat(id, token, kind) then
+      return 'ok'
+    end
+    return counted(id, verdict)
+  end
+
+  function settle.renew(id, token, lease, linger)
+    local verdict, expiry = check(id, token), 0
+    if verdict == 'ok' then
+      expiry = now + (lease or tasks[id].lease)
+      tasks[id].wake_at = expiry
+      save(tasks[id])
+    elseif verdict == 'cancelled' and linger then
+      expiry = now + (lease or ghost_of(id).lease)
+      write('ZADD', WAKE.ghosts, digits(expiry), id)
+    end
+    return { verdict, expiry }
+  end
+
+  -- Ends an attempt whose lease has run out.
+  function settle.take_back(task)
+    local spent = task.attempts >= (task.max_attempts or $DEFAULT_MAX_ATTEMPTS)
+    tally(task.lane, 'recovered', 1)
+    apply(task, 'lost', spent and 'dead_letter' or 'retry_scheduled', '$LOST')
+  end
+end

@@ -1,0 +1,263 @@
+--#include base
+-- Tasks as tables with the fields of a Record, but for the user's bytes, and with `lane` for queue and name.
+-- A script holds one table per task. `save` moves it between indexes, and `commit` writes it once.
+
+local TASKS = NS .. 'tasks'
+local NONE = math.huge
+-- status, place, lane, worker, token, the rare fields as a msgpack map, and the numbers.
+local LAYOUT = '<ssI4c0I4c0I4c0I4c0i4i4i4ddddddddddd'
+
+-- A table that makes each value when it is first asked for.
+local function memo(make)
+  return setmetatable({}, {
+    __index = function(made, key)
+      local value = make(key)
+      made[key] = value
+      return value
+    end,
+  })
+end
+
+local WAKE = memo(function(what)
+  return NS .. 'wake:' .. what
+end)
+
+local lanes = memo(function(key)
+  local queue, name = unpair(key)
+  local by_status = memo(function(status)
+    return NS .. 'is:' .. status .. ':' .. key
+  end)
+  return { key = key, queue = queue, name = name, ready = NS .. 'ready:' .. key, is = by_status, tallies = {} }
+end)
+
+local function decode(id, packed)
+  local status, place, lane, worker, token, rare, priority, attempts, claims, seq, run_at, created_at, wake_at,
+    started_at, finished_at, max_attempts, fence, lease, keep, origin = sunpack(LAYOUT, packed)
+  wake_at = wake_at ~= NONE and wake_at or nil
+  local task = {
+    id = id, seq = seq, lane = lanes[lane], status = status, place = place, priority = priority,
+    run_at = run_at, created_at = created_at, wake_at = wake_at, attempts = attempts, claims = claims,
+    fence = fence, lease = lease, origin = origin, cost = 1, open_edges = 0, failed_edges = 0,
+    started_at = started_at ~= NONE and started_at or nil,
+    finished_at = finished_at ~= NONE and finished_at or nil,
+    max_attempts = max_attempts ~= NONE and max_attempts or nil,
+    keep = keep ~= NONE and keep or nil,
+    worker = worker ~= '' and worker or nil,
+    token = token ~= '' and token or nil,
+    was_status = status, was_place = place, was_run_at = run_at, was_wake_at = wake_at, dirty = false,
+  }
+  if rare ~= '' then
+    for field, value in pairs(cmsgpack.unpack(rare)) do
+      task[field] = value
+    end
+    task.was_gate = task.gate
+  end
+  return task
+end
+
+local function encode(t)
+  local rare = ''
+  if t.digest or t.linked or t.after or t.tolerant or t.awaits or t.stopped_by or t.unique or t.expires
+    or t.limits or t.suspect or t.replayed or t.cost ~= 1 then
+    rare = pack({
+      digest = t.digest, after = t.after, tolerant = t.tolerant, awaits = t.awaits, stopped_by = t.stopped_by,
+      unique = t.unique, expires = t.expires, limits = t.limits, gate = t.gate, suspect = t.suspect,
+      replayed = t.replayed, cost = t.cost ~= 1 and t.cost or nil,
+      linked = t.linked, open_edges = t.linked and t.open_edges, failed_edges = t.linked and t.failed_edges,
+    })
+  end
+  local lane, worker, token = t.lane.key, t.worker or '', t.token or ''
+  return spack(
+    LAYOUT, t.status, t.place, #lane, lane, #worker, worker, #token, token, #rare, rare,
+    t.priority, t.attempts, t.claims, t.seq, t.run_at, t.created_at, t.wake_at or NONE, t.started_at or NONE,
+    t.finished_at or NONE, t.max_attempts or NONE, t.fence, t.lease, t.keep or NONE, t.origin
+  )
+end
+
+local tasks, saved = {}, {} -- false in `tasks`: known not to exist
+
+local function preload(ids)
+  local wanted, count = {}, 0
+  for n = 1, #ids do
+    if tasks[ids[n]] == nil then
+      count = count + 1
+      wanted[count] = ids[n]
+    end
+  end
+  local found = fetch(TASKS, wanted)
+  for n = 1, count do
+    tasks[wanted[n]] = found[n] and decode(wanted[n], found[n])
+  end
+end
+
+local function find(id)
+  if tasks[id] == nil then
+    preload({ id })
+  end
+  return tasks[id]
+end
+
+local function indexed(id)
+  return tasks[id] or find(id) or error({ err = 'DAMAGED a task is indexed but not stored' })
+end
+
+-- A member whose bytes sort by due time, then seq. The first byte puts times before 1970 first.
+local function rank(task, run_at)
+  return spack('>Bi8i8c0', run_at < 0 and 0 or 1, run_at, task.seq, task.id)
+end
+
+local function ranked_id(member)
+  return string.sub(member, 18)
+end
+
+-- Numbers are compared, because Lua compares strings by the server's locale.
+local function precedes(a, b)
+  if a.priority ~= b.priority then
+    return a.priority > b.priority
+  elseif a.run_at ~= b.run_at then
+    return a.run_at < b.run_at
+  end
+  return a.seq < b.seq
+end
+
+local function gate_key(place, gate, lane)
+  return NS .. 'gate:' .. place .. ':' .. pair(gate, lane.key)
+end
+
+-- A batch shares a few instants and priorities, and formatting them is slow.
+local scores = memo(digits)
+
+local function leave_place(task)
+  local lane, place = task.lane, task.was_place
+  if place == 'ready' then
+    write('ZREM', lane.ready, rank(task, task.was_run_at))
+  elseif place == 'timer' then
+    write('ZREM', NS .. 'timer:' .. lane.key, task.id)
+  end
+  if task.was_gate then
+    write('ZREM', gate_key(place, task.was_gate, lane), rank(task, task.was_run_at))
+  end
+  if task.was_wake_at then
+    write('ZREM', WAKE[place], spack('>i8c0', task.seq, task.id))
+  end
+end
+
+local function enter_place(task)
+  local lane, place = task.lane, task.place
+  if place == 'ready' then
+    write('ZADD', lane.ready, scores[0 - task.priority], rank(task, task.run_at))
+    lane.grown = true
+    if not lane.active then
+      lane.active = true
+      write('SADD', NS .. 'active', lane.key)
+    end
+  elseif place == 'timer' then
+    write('ZADD', NS .. 'timer:' .. lane.key, scores[task.run_at], task.id)
+  end
+  if task.gate then
+    write('ZADD', gate_key(place, task.gate, lane), scores[0 - task.priority], rank(task, task.run_at))
+    write('SADD', NS .. 'gated:' .. task.gate, lane.key)
+  end
+  if task.wake_at then
+    write('ZADD', WAKE[place], scores[task.wake_at], spack('>i8c0', task.seq, task.id))
+  end
+end
+
+local function save(task)
+  local place, was = task.place, task.was_place
+  if task.status ~= task.was_status then
+    local is = task.lane.is
+    if was then
+      write('ZREM', is[task.was_status], task.id)
+    end
+    write('ZADD', is[task.status], format('%d', task.seq), task.id)
+    task.was_status = task.status
+  end
+  if task.unique then
+    local held = was ~= nil and was ~= 'final'
+    if held and place == 'final' then
+      write('HDEL', NS .. 'holders', task.unique)
+    elseif not held and place ~= 'final' then
+      write('HSET', NS .. 'holders', task.unique, task.id)
+    end
+  end
+  if place ~= was or task.wake_at ~= task.was_wake_at or task.run_at ~= task.was_run_at
+    or task.gate ~= task.was_gate then
+    if was then
+      leave_place(task)
+    end
+    enter_place(task)
+    task.was_place, task.was_wake_at, task.was_run_at = place, task.wake_at, task.run_at
+    task.was_gate = task.gate
+  end
+  if not task.dirty then
+    task.dirty = true
+    saved[#saved + 1] = task
+  end
+end
+
+-- Gives a new task its seq. It enters the indexes with its first `save`.
+local function insert(task)
+  meta.seq = meta.seq + 1
+  task.seq = meta.seq
+  tasks[task.id] = task
+  if not task.lane.listed then
+    task.lane.listed = true
+    write('SADD', NS .. 'lanes', task.lane.key)
+  end
+end
+
+local BYTES = memo(function(field)
+  return NS .. field
+end)
+
+local function set_bytes(task, field, bytes)
+  if bytes then
+    write('HSET', BYTES[field], task.id, bytes)
+  else
+    write('HDEL', BYTES[field], task.id)
+  end
+end
+
+-- Only for a final task.
+local function erase(task)
+  leave_place(task)
+  write('ZREM', task.lane.is[task.was_status], task.id)
+  write('HDEL', TASKS, task.id)
+  for _, field in ipairs({ 'payload', 'spec', 'result', 'error', 'progress' }) do
+    set_bytes(task, field, nil)
+  end
+  tasks[task.id] = false
+end
+
+local function holder_of(unique)
+  return run('HGET', NS .. 'holders', unique)
+end
+
+-- A total that has reached 2^63 stays there, rather than fail the script.
+local function write_tally(lane, what, amount)
+  redis.pcall('HINCRBY', NS .. 'tallies:' .. lane.key, what, digits(amount))
+end
+
+local function tally(lane, what, amount)
+  local before = lane.tallies[what] or 0
+  if before + amount >= 2 ^ 53 then
+    write_tally(lane, what, before)
+    before = 0
+  end
+  lane.tallies[what] = before + amount
+end
+
+closers[#closers + 1] = function()
+  for n = 1, #saved do
+    local task = saved[n]
+    if tasks[task.id] then
+      write('HSET', TASKS, task.id, encode(task))
+    end
+  end
+  for _, lane in pairs(lanes) do
+    for what, amount in pairs(lane.tallies) do
+      write_tally(lane, what, amount)
+    end
+  end
+end

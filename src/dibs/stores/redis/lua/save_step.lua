@@ -1,0 +1,24 @@
+--#include drafts
+--#include guard
+--#include reply
+
+local id, token, name, value, drafts = unpack(args)
+local verdict = check(id, token)
+if verdict ~= 'ok' then
+  return commit(list({ pack(verdict), NIL }))
+end
+local step = history.step(id, name)
+if not step then
+  local answers, refusal = enqueue(drafts)
+  if refusal then
+    return refusal
+  end
+  step = { name = name, value = value, at = now, aliases = {} }
+  for n, answer in pairs(answers) do
+    if answer ~= drafts[n][ID] then
+      step.aliases[drafts[n][ID]] = answer
+    end
+  end
+  history.add_step(id, step)
+end
+return commit(list({ pack(verdict), step_piece(step) }))

@@ -1,0 +1,3 @@
+--#include base
+
+return pack($VERSION)

@@ -1,0 +1,65 @@
+"""The Lua scripts, put together from their includes and the constants that they share with Python."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from enum import Enum
+from functools import cache
+from importlib.resources import files
+from string import Template
+
+from msgspec import Struct
+
+from dibs import records
+
+# Of the layout of the keys. Every script checks it, and the first write records it.
+VERSION = 1
+
+# Every command that the scripts need, with as many arguments as an ACL check takes.
+COMMANDS = (
+    "TIME",
+    *(f"{name} KEY" for name in ("DEL", "EXISTS", "HGETALL", "HVALS", "SMEMBERS", "ZCARD")),
+    *(f"{name} KEY 0" for name in ("HDEL", "HEXISTS", "HGET", "HMGET", "RPUSH", "SADD", "SMISMEMBER")),
+    *(f"{name} KEY 0" for name in ("SREM", "ZREM", "ZSCORE")),
+    *(f"{name} KEY 0 0" for name in ("HINCRBY", "HSET", "LRANGE", "LTRIM", "ZADD", "ZCOUNT", "ZRANGE")),
+    *(f"{name} KEY 0 0" for name in ("ZRANGEBYLEX", "ZRANGEBYSCORE", "ZREVRANGEBYSCORE")),
+)
+
+_INCLUDE = re.compile(r"^--#include (\w+)\n", re.MULTILINE)
+_CONSTANTS = {
+    **{name: value for name, value in vars(records).items() if isinstance(value, int | str)},
+    **{name: value.decode() for name, value in vars(records).items() if isinstance(value, bytes)},
+    "RUN_BUCKETS": ", ".join(map(str, records.RUN_BUCKETS)),
+    "STATUSES": ", ".join(repr(status.value) for status in records.Status),
+    "COMMANDS": ", ".join(map(repr, COMMANDS)),
+    "VERSION": VERSION,
+}
+
+
+class Mode(Enum):
+    """What a script does to the server's memory, as the line that tells the server so."""
+
+    READS = "#!lua flags=no-writes\n"
+    WRITES = "#!lua flags=allow-oom\n"  # goes on when memory is full, so that the backlog can drain
+    ADDS = "#!lua\n"  # is refused, before it starts, when memory is full
+    UNDECLARED = ""
+
+
+class Script(Struct, frozen=True):
+    source: bytes
+    sha: bytes
+
+
+@cache
+def script(name: str, mode: Mode) -> Script:
+    source = (mode.value + Template(_expand(f"{name}.lua", set())).substitute(_CONSTANTS)).encode()
+    return Script(source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode())
+
+
+def _expand(path: str, included: set[str]) -> str:
+    if path in included:
+        return ""
+    included.add(path)
+    text = (files(__package__) / "lua" / path).read_text(encoding="utf-8")
+    return _INCLUDE.sub(lambda line: _expand(f"include/{line[1]}.lua", included), text)

@@ -1,0 +1,194 @@
+"""The store contract on Redis: each method is one script."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from msgspec import DecodeError
+from msgspec.msgpack import Decoder, encode
+
+from dibs.errors import ConfigError, Unsupported
+from dibs.records import (
+    Bundle,
+    Cell,
+    Census,
+    Change,
+    Detail,
+    Draft,
+    Exchange,
+    Finding,
+    Gauge,
+    Query,
+    Record,
+    Reply,
+    Step,
+    Stored,
+    Verdict,
+)
+from dibs.stores.contract import Settings, Work
+from dibs.stores.redis import address, doctor, wire
+from dibs.stores.redis.listener import Listener
+from dibs.stores.redis.scripts import Mode, script
+from dibs.stores.redis.server import Server
+from dibs.stores.urls import prefix
+
+T = TypeVar("T")
+
+_ANY: Decoder[Any] = Decoder()
+_BUNDLES = Decoder(list[Bundle])
+_CELLS = Decoder(tuple[int, list[Cell]])
+_CENSUS = Decoder(Census, strict=False)  # tallies come as text
+_DETAIL: Decoder[Detail | None] = Decoder(Detail | None)
+_FOUND = Decoder(list[Record])
+_GAUGES = Decoder(list[Gauge])
+_RECORDS = Decoder(list[Record | None])
+_REPLY = Decoder(Reply)
+_SAVED = Decoder(tuple[Verdict, Step | None])
+_STEPS = Decoder(tuple[int, list[Step]])
+_STORED = Decoder(tuple[int, list[Record | None]])
+_VERDICT = Decoder(Verdict)
+_VERDICTS = Decoder(list[Verdict])
+_WATCHED = Decoder(tuple[Verdict, str | None])
+
+# Text is sorted here, because Lua would sort it by the server's locale.
+_STEP_ORDER = attrgetter("at", "name")
+
+
+class RedisStore:
+    def __init__(self, settings: Settings) -> None:
+        self._timeout = settings.timeout
+        self._clock = settings.clock
+        self._tag = f"{{{prefix(settings.namespace)}}}"
+        where = address.parse(settings.url)
+        self._server = Server(where, lambda _: where, f"{self._tag}:meta")
+
+    def enqueue(self, drafts: Sequence[Draft], connection: Any = None) -> Stored:
+        if connection is not None:
+            raise Unsupported(
+                "connection: Redis cannot join a SQL transaction; enqueue after your commit, "
+                "or keep the queue in SQLite or PostgreSQL"
+            )
+        return Stored(*self._run("enqueue", Mode.ADDS, _STORED, wire.drafts(drafts)))
+
+    def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
+        demand = request.demand and wire.demand(request.demand)
+        work = (wire.outcomes(request.outcomes), request.renewals, demand)
+        flags = (request.upkeep, request.recover, request.linger)
+        return self._run("exchange", Mode.WRITES, _REPLY, *work, *flags, timeout=timeout)
+
+    def change(self, change: Change) -> list[Verdict]:
+        what = (change.request, change.action, change.ids, wire.opaque(change.error))
+        return self._run("change", Mode.WRITES, _VERDICTS, *what, change.status, change.older_than)
+
+    def signal(self, task_id: str, name: str, value: bytes) -> Verdict:
+        return self._run("signal", Mode.WRITES, _VERDICT, task_id, name, wire.opaque(value))
+
+    def pause(self, queue: str, name: str, paused: bool) -> None:
+        self._run("pause", Mode.WRITES, _ANY, queue, name, paused)
+
+    def log(self, task_id: str, token: str | None, request: str, data: bytes) -> Verdict:
+        return self._run("log", Mode.WRITES, _VERDICT, task_id, token, request, wire.opaque(data))
+
+    def progress(self, task_id: str, token: str, data: bytes) -> Verdict:
+        return self._run("progress", Mode.WRITES, _VERDICT, task_id, token, wire.opaque(data))
+
+    def steps(self, task_id: str) -> tuple[int, list[Step]]:
+        now, steps = self._run("steps", Mode.READS, _STEPS, task_id)
+        return now, sorted(steps, key=_STEP_ORDER)
+
+    def save_step(
+        self, task_id: str, token: str, name: str, value: bytes, drafts: Sequence[Draft] = ()
+    ) -> tuple[Verdict, Step | None]:
+        step = (task_id, token, name, wire.opaque(value))
+        return self._run("save_step", _mode_with(drafts), _SAVED, *step, wire.drafts(drafts))
+
+    def atomic(
+        self, task_id: str, token: str, name: str, work: Work, budget: float
+    ) -> tuple[Verdict, Step | None]:
+        raise Unsupported(
+            "atomic: Redis has no SQL transaction for your writes to share; make them idempotent with "
+            "ctx.idempotency_key, or keep the queue in SQLite or PostgreSQL"
+        )
+
+    def watch(self, task_id: str, token: str, parents: Sequence[str]) -> tuple[Verdict, str | None]:
+        return self._run("watch", Mode.WRITES, _WATCHED, task_id, token, list(parents))
+
+    def get(self, ids: Sequence[str], slim: bool = False) -> list[Record | None]:
+        return self._run("get", Mode.READS, _RECORDS, list(ids), slim)
+
+    def find(self, query: Query) -> list[Record]:
+        return self._run("find", Mode.READS, _FOUND, query)
+
+    def detail(self, task_id: str) -> Detail | None:
+        detail = self._run("detail", Mode.READS, _DETAIL, task_id)
+        if detail:
+            detail.steps.sort(key=_STEP_ORDER)
+        return detail
+
+    def census(self) -> Census:
+        census = self._run("census", Mode.READS, _CENSUS)
+        census.lanes.sort(key=attrgetter("name", "queue"))
+        census.pauses.sort()
+        return census
+
+    def gauges(self, after: str, limit: int) -> list[Gauge]:
+        return self._run("gauges", Mode.READS, _GAUGES, after, limit)
+
+    def cells(self, kind: str) -> tuple[int, list[Cell]]:
+        now, cells = self._run("cells", Mode.READS, _CELLS, kind)
+        return now, sorted(cells, key=attrgetter("name"))
+
+    def put_cell(
+        self,
+        kind: str,
+        name: str,
+        value: bytes,
+        ttl: int,
+        expect: int | None = None,
+        drafts: Sequence[Draft] = (),
+    ) -> bool:
+        cell = (kind, name, wire.opaque(value), ttl, expect)
+        return bool(self._run("put_cell", _mode_with(drafts), _ANY, *cell, wire.drafts(drafts)))
+
+    def dump(self, after: int, limit: int) -> list[Bundle]:
+        bundles = self._run("dump", Mode.READS, _BUNDLES, after, limit)
+        for bundle in bundles:
+            bundle.steps.sort(key=_STEP_ORDER)
+        return bundles
+
+    def load(self, bundles: Sequence[Bundle], gauges: Sequence[Gauge] = (), fence: int = 0) -> list[Verdict]:
+        return self._run("load", Mode.ADDS, _VERDICTS, list(map(wire.bundle, bundles)), list(gauges), fence)
+
+    def listen(self) -> Listener:
+        return Listener(self._server, f"{self._tag}:hints", self._timeout)
+
+    def diagnose(self) -> list[Finding]:
+        schema = Finding("ok", "schema", f"version {self._run('schema', Mode.READS, _ANY)}")
+        return [schema, *doctor.diagnose(self._server, self._timeout)]
+
+    def drop(self) -> None:
+        cursor = "0"
+        while (cursor := self._run("drop", Mode.WRITES, _ANY, cursor)) != "0":
+            pass
+
+    def close(self) -> None:
+        self._server.close()
+
+    def _run(
+        self, name: str, mode: Mode, decoder: Decoder[T], *arguments: object, timeout: float | None = None
+    ) -> T:
+        time = (self._clock(),) if self._clock else ()
+        reply = self._server.run(script(name, mode), timeout or self._timeout, encode(arguments), *time)
+        try:
+            return decoder.decode(reply)
+        except (DecodeError, UnicodeDecodeError) as error:
+            where = self._server.address.shown
+            raise ConfigError(
+                f"url: {where} holds damaged data ({error}); restore it from a backup"
+            ) from None
+
+
+def _mode_with(drafts: Sequence[Draft]) -> Mode:
+    return Mode.ADDS if drafts else Mode.WRITES
