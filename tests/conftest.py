@@ -100,3 +100,10 @@ def frozen(url, namespace, clock):
         client._link.clock = clock
         yield client
         client._link.store.drop()
+
+
+@pytest.fixture
+def app(url, namespace):
+    with dibs.App(url, namespace=namespace) as app:
+        yield app
+        app._link.store.drop()
