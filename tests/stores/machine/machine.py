@@ -14,6 +14,7 @@ from dibs.records import DAY, RESEND_WINDOW, SECOND, Exchange, Query, Status
 from tests.stores.machine import checks, order
 from tests.stores.machine.model import Model
 from tests.stores.machine.requests import NAMES, QUEUES, SIGNALS, STEPS, Requests
+from tests.stores.machine.values import FAILED
 
 # One weighted rule, because Hypothesis switches whole rules off, and a run without claims shows little.
 WEIGHTS = {
@@ -112,9 +113,17 @@ class StoreMachine(RuleBasedStateMachine):
             self.ask.pick(*recent)()
 
     def watch(self):
+        """As a handler gathers: it may make tasks first, and it often ends its attempt next."""
+        ask = self.ask
         for job in self._some_jobs(1):
-            args = job.id, job.token, self.ask.task_ids(2, lambda task, job=job: task.id != job.id)
-            self._agree("watch", args)
+            parents = ask.task_ids(2, lambda task: task.state == FAILED or ask.chance(0.3))
+            if ask.chance(0.15):
+                chain = ask.chain(job.id)
+                self._both("enqueue", (chain,), lambda model, chain=chain: model.enqueue(chain))
+                parents = [chain[-1].id]
+            self._agree("watch", (job.id, job.token, parents))
+            if ask.chance(0.5):
+                self._exchange(Exchange([ask.outcome(job)]))
 
     def save_step(self):
         for job in self._some_jobs(1):

@@ -56,6 +56,10 @@ class Requests:
             drafts.append(self._draft([draft.id for draft in drafts]))
         return drafts
 
+    def chain(self, parent):
+        child = Draft(self.fresh("t"), NAMES[0], QUEUES[0], b"", after=(parent,))
+        return [child, Draft(self.fresh("t"), NAMES[0], QUEUES[0], b"", after=(child.id,))]
+
     def _draft(self, siblings):
         uses = {feature for feature, odds in self._odds.items() if self.chance(odds)}
         draft = Draft(self.fresh("t"), self.pick(*NAMES), self.pick(*QUEUES), self.data(), self.data())
@@ -128,6 +132,9 @@ class Requests:
         if self.chance(0.4):
             statuses = [Status.RUNNING if action is Action.CANCEL else Status.CANCELLED]
         change = Change(self.fresh("request"), action, self.task_ids(2, lambda task: task.status in statuses))
+        culprits = [task.stopped_by for task in self.model.tasks.values() if task.stopped_by]
+        if culprits and action is Action.REPLAY and self.chance(0.5):
+            change.ids = [self.pick(*culprits)]
         change.error = self.data() if action is Action.CANCEL else None
         if self.chance(0.1):
             change.status = self.pick(*statuses)

@@ -9,7 +9,7 @@ from tests.stores.machine.machine import StoreMachine
 LONG = pytest.param(1_000, 150, marks=[pytest.mark.long, pytest.mark.timeout(3_600)], id="long")
 
 
-@pytest.mark.parametrize(("runs", "steps"), [pytest.param(40, 100, id="short"), LONG])
+@pytest.mark.parametrize(("runs", "steps"), [pytest.param(50, 100, id="short"), LONG])
 def test_a_store_does_what_the_model_does(store, clock, runs, steps, request):
     reached, began = set(), clock.now
 
