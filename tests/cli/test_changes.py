@@ -48,10 +48,11 @@ def test_purge_counts_only_what_is_old_enough(cli, client, ended, frozen, clock)
     assert [task.id for task in client.list()] == [recent]
 
 
-def test_purge_spares_what_ends_while_it_asks(cli, client, ended):
+def test_purge_spares_what_ends_while_it_asks(cli, client, ended, frozen, clock):
     class SlowAnswer(io.BytesIO):
         def readline(self):
-            ended("late")
+            clock.advance(3_600)
+            frozen.cancel(frozen.enqueue("late"))
             return b"y\n"
 
     ended("counted")

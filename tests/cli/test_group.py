@@ -3,8 +3,10 @@ import signal
 import pytest
 
 from dibs.cli import COMMANDS
+from dibs.client import link
+from tests.support.waiting import free_port
 
-SECRET_URL = "rediz://ann:hunter2@127.0.0.1:1/0"
+SECRET_URL = "rediz://ann:hunter2@127.0.0.1/0"
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -39,6 +41,12 @@ def test_no_error_shows_a_password(bare, args, status):
     for form in (args, [*args, "--json"]):
         text = bare(*form, status=status).output
         assert "127.0.0.1" in text and "hunter2" not in text
+
+
+def test_a_store_that_is_down_is_a_refusal_without_the_password(bare, monkeypatch):
+    monkeypatch.setattr(link, "DEFAULT_TIMEOUT", 0.2)
+    error = bare.error("stats", "--url", f"redis://ann:hunter2@127.0.0.1:{free_port()}/0")
+    assert error["type"] == "StoreUnavailable" and "hunter2" not in error["message"]
 
 
 def test_ctrl_c_ends_a_wait_quietly(bare):

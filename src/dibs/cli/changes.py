@@ -125,7 +125,7 @@ def purge(
         count = _count(client, statuses, wanted, older_than)
         asked = time.monotonic()
         agreed = _confirm(client, "Delete", count, statuses)
-        # What ended while the question stood was not counted, so it is not deleted.
+        # What ended while the question stood was not counted, so move the cut-off back by that long.
         older_than = (older_than or 0) + time.monotonic() - asked
     done = client.purge(older_than=older_than, **wanted) if agreed else 0
     terminal.answer(as_json, {"purged": done}, f"Purged {counted(done)}.")

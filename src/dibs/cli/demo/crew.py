@@ -49,7 +49,7 @@ class Crew:
                 raise DemoFailed(f"worker {worker} ended by itself ({process.returncode})\n{last_words}")
 
     def let_go(self, worker: int) -> None:
-        gate(self._folder, worker).unlink()
+        gate(self._folder, worker).unlink(missing_ok=True)
 
     def freeze(self, worker: int) -> None:
         """Returns once all of its threads have stopped."""

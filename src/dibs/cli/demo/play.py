@@ -61,7 +61,12 @@ class Play:
 
     def _stall(self) -> None:
         self._until("a task to stall", lambda: self._ledger.read(HELD, _STALLED))
-        with write_lock(internals.sqlite_path(self._client), self._deadline - time.monotonic()):
+        path = internals.sqlite_path(self._client)
+        with write_lock(path, self._deadline - time.monotonic()):
+            if path:
+                # Shut out by the lock, it cannot send these results, so it freezes with them in hand.
+                self._crew.let_go(_STALLED)
+                self._until("its handlers to end", self._handlers_ended)
             self._crew.freeze(_STALLED)
         self._crew.let_go(_STALLED)
         held = self._ledger.read(HELD, _STALLED)
@@ -72,11 +77,14 @@ class Play:
         self._audience.tell(
             f"Woke worker {_STALLED}: others have finished {counted(len(held))} it was running."
         )
-        self._until("its handlers to end", lambda: len(self._ledger.read(FREED, _STALLED)) >= len(held))
+        self._until("its handlers to end", self._handlers_ended)
         with suppress(OutOfTime):
             self._until(
                 "its late writes", lambda: self._client.stats().totals.stale >= refused + len(held), 2
             )
+
+    def _handlers_ended(self) -> bool:
+        return len(self._ledger.read(FREED, _STALLED)) == len(self._ledger.read(HELD, _STALLED))
 
     def _completed(self, runs: list[Entry]) -> bool:
         tasks = self._client.get_many(self._ids[run.number] for run in runs)
