@@ -1,0 +1,41 @@
+import re
+import subprocess
+import sys
+
+PROGRAM = """
+from typing import assert_type
+import dibs
+
+app = dibs.App()
+
+@app.task(max_attempts=5)
+def charge(order: int, cents: int) -> str:
+    return ""
+
+@app.task
+async def mail(receipt: str) -> int:
+    return 1
+
+async def main() -> None:
+    ref = charge.using(key="a").enqueue(7, cents=1200)
+    assert_type(ref, dibs.TaskRef[str])
+    assert_type(charge(1, 2), str)
+    assert_type(await mail("a"), int)
+    assert_type(await (await mail.aenqueue(ref.output)).aresult(), int)
+    assert_type(dibs.context().gather("all", [ref]), list[str])
+    assert_type(dibs.context().step("one", charge, 1, 2), str)
+    assert_type(dibs.context().receive("yes", type=bool), bool)
+    dibs.Worker(app).run()
+    charge.enqueue("7", cents=1200)  # wrong
+    charge.enqueue(7)  # wrong
+    charge.enqueue(ref.output, 1)  # wrong
+    charge.using(retries=1)  # wrong
+"""
+
+
+def test_mypy_follows_a_handlers_types_to_its_callers(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    command = [sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", "program.py"]
+    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    found = {int(line) for line in re.findall(r"^program.py:(\d+): error", report, re.MULTILINE)}
+    assert found == {n for n, line in enumerate(PROGRAM.split("\n"), 1) if "# wrong" in line}, report
