@@ -17,7 +17,7 @@ _FOREIGN = (
     "holds keys in this namespace that dibs did not make, or has lost some that it did; "
     "they were left untouched: use another namespace or database"
 )
-_ACL = "allow it the keys ~{dibs*, the channels &{dibs*, and +@read +@write +@scripting +@pubsub +time +info"
+_ACL = "allow it ~{dibs* &{dibs* +@read +@write +@scripting +@pubsub +time +info +select"
 
 
 def translate(error: Exception, address: Address) -> DibsError:

@@ -70,7 +70,8 @@ class RedisStore:
                 "connection: Redis cannot join a SQL transaction; enqueue after your commit, "
                 "or keep the queue in SQLite or PostgreSQL"
             )
-        return Stored(*self._run("enqueue", Mode.ADDS, _STORED, wire.drafts(drafts)))
+        now, records = self._run("enqueue", Mode.ADDS, _STORED, wire.drafts(drafts))
+        return Stored(now, records or [None] * len(drafts))
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
         demand = request.demand and wire.demand(request.demand)

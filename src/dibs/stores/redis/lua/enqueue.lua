@@ -1,12 +1,15 @@
 --#include drafts
---#include reply
 
 local answers, refusal = enqueue(args[1])
 if refusal then
   return refusal
+elseif not next(answers) then
+  return commit(pack({ now, {} }))
 end
+--#include reply
+
 local pieces = {}
 for n = 1, #args[1] do
   pieces[n] = answers[n] and record_piece(indexed(answers[n])) or NIL
 end
-return commit('\146' .. pack(now) .. list(pieces))
+return commit(list({ pack(now), list(pieces) }))

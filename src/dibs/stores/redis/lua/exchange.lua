@@ -3,23 +3,8 @@
 
 local outcomes, renewals, demand, tend, recover, linger = unpack(args, 1, 6)
 
-local function preload_for(items)
-  local ids = {}
-  for n = 1, #items do
-    ids[n] = items[n][1]
-  end
-  preload(ids)
-end
-
-local settled, renewed = {}, {}
-preload_for(outcomes)
-for n = 1, #outcomes do
-  settled[n] = settle.outcome(unpack(outcomes[n], 1, 6))
-end
-preload_for(renewals)
-for n, renewal in ipairs(renewals) do
-  renewed[n] = settle.renew(renewal[1], renewal[2], renewal[3], linger)
-end
+local settled = settle.outcomes(outcomes)
+local renewed = settle.renewals(renewals, linger)
 if recover then
   upkeep.recover()
 end

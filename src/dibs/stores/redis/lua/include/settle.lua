@@ -9,19 +9,45 @@ do
     return 'run_le_' .. index
   end)
 
-  local function complete(task, result)
-    local took, bucket = max(0, now - (task.started_at or now)), 0
+  local function tally_completion(lane, started_at)
+    local took, bucket = max(0, now - started_at), 0
     while bucket < #BOUNDS and took > BOUNDS[bucket + 1] do
       bucket = bucket + 1
     end
-    tally(task.lane, 'completed', 1)
-    tally(task.lane, 'run_time', took)
-    tally(task.lane, BUCKETS[bucket], 1)
-    if result then
-      set_bytes(task, 'result', result)
-    end
+    tally(lane, 'completed', 1)
+    tally(lane, 'run_time', took)
+    tally(lane, BUCKETS[bucket], 1)
+  end
+
+  local function complete(task, result)
+    tally_completion(task.lane, task.started_at or now)
+    set_bytes(task, 'result', result)
     set_bytes(task, 'error', nil)
     moves.finish(task, 'completed')
+  end
+
+  -- As `complete`, without the cost of a table, if the token holds a task that has none of the rare fields
+  -- and no error from an earlier claim.
+  local function complete_plain(id, packed, token, result)
+    local _, place, key, worker, holder, rare, priority, attempts, claims, seq, run_at, created_at, _,
+      started_at, _, max_attempts, fence, lease, keep, origin = sunpack(LAYOUT, packed)
+    if place ~= 'leased' or holder ~= token or rare ~= '' or claims > 1 or not result then
+      return false
+    end
+    local lane, waker = lanes[key], spack('>i8c0', seq, id)
+    local wake_at = now + (keep ~= NONE and keep or $KEEP_COMPLETED)
+    write('HSET', TASKS, id, spack(
+      LAYOUT, 'completed', 'final', #key, key, #worker, worker, #token, token, 0, '', priority, attempts, claims,
+      seq, run_at, created_at, wake_at, started_at, now, max_attempts, fence, lease, keep, origin
+    ))
+    write('HSET', BYTES.result, id, result)
+    write('ZREM', lane.is.running, id)
+    write('ZADD', lane.is.completed, format('%d', seq), id)
+    write('ZREM', WAKE.leased, waker)
+    write('ZADD', WAKE.final, scores[wake_at], waker)
+    tally_completion(lane, started_at)
+    graph.mark(id)
+    return true
   end
 
   local function end_unfinished(task, kind, status, data, more)
@@ -104,7 +130,7 @@ do
   end
 
   -- A completion comes without its kind and status.
-  function settle.outcome(id, token, data, kind, status, more)
+  local function settle_one(id, token, data, kind, status, more)
     kind = kind or 'completed'
     local verdict = guard(id, token)
     if verdict == 'ok' then
@@ -115,6 +141,31 @@ do
       return 'ok'
     end
     return counted(id, verdict)
+  end
+
+  local function ids_of(requests)
+    local ids = {}
+    for n = 1, #requests do
+      ids[n] = requests[n][1]
+    end
+    return ids
+  end
+
+  function settle.outcomes(outcomes)
+    local ids, verdicts, seen = ids_of(outcomes), {}, {}
+    local states = fetch(TASKS, ids)
+    for n = 1, #outcomes do
+      local outcome, id = outcomes[n], ids[n]
+      local packed = tasks[id] == nil and not seen[id] and states[n]
+      seen[id] = true
+      if packed and not outcome[4] and complete_plain(id, packed, outcome[2], outcome[3]) then
+        verdicts[n] = 'ok'
+      else
+        tasks[id] = packed and decode(id, packed) or tasks[id]
+        verdicts[n] = settle_one(unpack(outcome, 1, 6))
+      end
+    end
+    return verdicts
   end
 
   function settle.renew(id, token, lease, linger)
@@ -128,6 +179,15 @@ do
       write('ZADD', WAKE.ghosts, digits(expiry), id)
     end
     return { verdict, expiry }
+  end
+
+  function settle.renewals(renewals, linger)
+    local renewed = {}
+    preload(ids_of(renewals))
+    for n, renewal in ipairs(renewals) do
+      renewed[n] = settle.renew(renewal[1], renewal[2], renewal[3], linger)
+    end
+    return renewed
   end
 
   -- Ends an attempt whose lease has run out.

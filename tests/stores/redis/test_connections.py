@@ -1,0 +1,115 @@
+"""Lost replies, silence, threads and forks."""
+
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from msgspec.structs import replace
+
+from dibs.errors import StoreUnavailable
+from dibs.records import Exchange, Status
+from dibs.stores.redis import listener as listening
+from tests.stores.driver import demand, ids
+from tests.support.waiting import wait_until
+
+
+def test_a_lost_reply_is_reported_and_only_the_caller_resends(connect, relay, admin):
+    q = connect(relay.url)
+    q.put_many(2)
+    q.claim(0)
+    asked = demand()
+    admin.config_resetstat()
+    relay.swallow_reply()
+    with pytest.raises(StoreUnavailable):
+        q.exchange(demand=asked)
+    assert admin.info("commandstats")["cmdstat_evalsha"]["calls"] == 1
+
+    assert ids(q.exchange(demand=replace(asked, repeat=True)).jobs) == ["t0"]
+    assert q.status("t0", "t1") == [Status.RUNNING, Status.QUEUED]
+
+
+def test_silence_ends_at_the_deadline_and_the_late_reply_answers_nothing(connect, relay):
+    q = connect(relay.url)
+    q.put("a")
+    q.claim(0)
+    relay.silence()
+    for _ in ("on the open connection", "on a new one"):
+        with pytest.raises(StoreUnavailable, match="in time"):
+            q.store.exchange(Exchange(), timeout=0.1)
+    relay.heal()
+    assert q.get("a").id == "a"
+
+
+def test_an_interrupted_call_leaves_no_reply_for_the_next(connect, relay):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    q = connect(relay.url)
+    q.put_many(2)
+    q.get("t0")
+    relay.silence()
+    before = signal.signal(signal.SIGUSR1, interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+            q.get("t0")
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    relay.heal()
+    assert q.get("t1").id == "t1"
+
+
+def test_more_calls_at_once_than_any_pool_holds(connect, relay, admin):
+    q = connect(relay.url)
+    relay.silence()
+    with ThreadPoolExecutor(120) as pool:
+        calls = [pool.submit(q.put, f"t{n}") for n in range(120)]
+        try:
+            wait_until(lambda: len(admin.client_list()) > 120)
+        finally:
+            relay.heal()
+    assert [call.result() for call in calls] == [None] * 120
+    assert q.counts() == {"queued": 120}
+    q.store.close()
+    wait_until(lambda: len(admin.client_list()) == 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_neither_uses_nor_ends_its_parents_connection(q, admin):
+    q.put("parent")
+    opened = admin.info()["total_connections_received"]
+    child = os.fork()
+    if not child:
+        try:
+            q.put("child")
+            q.store.close()
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+    assert ids(q.claim()) == ["parent", "child"]
+    assert admin.info()["total_connections_received"] == opened + 1
+
+
+def test_a_listener_reports_a_cut_and_then_listens_again(connect, relay, stack, q):
+    listener = connect(relay.url).store.listen()
+    stack.callback(listener.close)
+    assert listener.wait(30)
+    relay.cut()
+    with pytest.raises(StoreUnavailable, match="cannot listen"):
+        listener.wait(30)
+    assert listener.wait(30)
+    q.claim()
+    q.put("a")
+    assert listener.wait(30)
+
+
+def test_a_listener_finds_out_that_its_connection_is_silent(connect, relay, stack, monkeypatch):
+    monkeypatch.setattr(listening, "PING_AFTER", 0)
+    listener = connect(relay.url, timeout=2).store.listen()
+    stack.callback(listener.close)
+    assert [listener.wait(0.01), listener.wait(0.01)] == [True, False]
+    relay.silence()
+    with pytest.raises(StoreUnavailable, match="in time"):
+        listener.wait(0.01)
