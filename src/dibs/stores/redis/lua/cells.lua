@@ -4,7 +4,8 @@ local pieces = {}
 for _, packed in ipairs(call('HVALS', NS .. 'cells:' .. args[1])) do
   local cell = cmsgpack.unpack(packed)
   if cell.wake_at > now then
-    pieces[#pieces + 1] = object({ name = cell.name, version = cell.version, at = cell.at }, { value = bin(cell.value) })
+    local values = { name = cell.name, version = cell.version, at = cell.at }
+    pieces[#pieces + 1] = object(values, { value = bin(cell.value) })
   end
 end
 return list({ pack(now), list(pieces) })

@@ -69,7 +69,8 @@ do
     local stamp = demand.names and demand.names[task.lane.name]
     meta.fence = meta.fence + 1
     task.status, task.place, task.token, task.fence = 'running', 'leased', token, meta.fence
-    task.worker, task.lease, task.started_at, task.wake_at = demand.worker, demand.lease, now, now + demand.lease
+    task.worker, task.lease = demand.worker, demand.lease
+    task.started_at, task.wake_at = now, now + demand.lease
     task.attempts, task.claims = task.attempts + 1, task.claims + 1
     task.max_attempts = task.max_attempts or (stamp ~= 0 and stamp or nil)
     if task.gate or task.awaits then

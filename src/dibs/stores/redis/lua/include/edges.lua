@@ -59,7 +59,8 @@ local function turn(task, parent, gathered, before, state)
   save(task)
   -- A revival that another failed parent refused is tried again when that one is replayed in turn.
   local stopped_upstream = task.status == 'upstream_failed' and task.failed_edges == 0
-  if state ~= 'failed' and (stopped_upstream or (task.status == 'dead_letter' and task.stopped_by == parent)) then
+  local died_of_it = task.status == 'dead_letter' and task.stopped_by == parent
+  if state ~= 'failed' and (stopped_upstream or died_of_it) then
     edges.revive(task)
   end
 end

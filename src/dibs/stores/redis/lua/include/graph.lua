@@ -37,7 +37,8 @@ do
     local found = {}
     for _, state in ipairs(EDGE_STATES) do
       if #found ~= limit then
-        for _, child in ipairs(run('ZRANGE', graph.out_key(state, id), 0, limit and limit - #found - 1 or -1)) do
+        local last = limit and limit - #found - 1 or -1
+        for _, child in ipairs(run('ZRANGE', graph.out_key(state, id), 0, last)) do
           found[#found + 1] = child
         end
       end

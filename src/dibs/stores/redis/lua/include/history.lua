@@ -27,8 +27,8 @@ end
 
 -- Adds to the task's history, with its attempt if this ends one.
 function history.note(task, kind, data)
-  local leased = task.place == 'leased'
-  history.append(task.id, leased and history.ending(task, now, kind, data) or { at = now, kind = kind, data = data })
+  local ending = task.place == 'leased' and history.ending(task, now, kind, data)
+  history.append(task.id, ending or { at = now, kind = kind, data = data })
 end
 
 function history.entries(id)

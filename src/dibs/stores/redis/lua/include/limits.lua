@@ -52,7 +52,8 @@ do
   end
 
   local function get(key)
-    return limits.find(key) or { rule = unbounded(key), used = 0, tokens = 0, at = now, held_until = 0, users = 0 }
+    return limits.find(key)
+      or { rule = unbounded(key), used = 0, tokens = 0, at = now, held_until = 0, users = 0 }
   end
 
   local function edit(key)

@@ -1,6 +1,6 @@
 --#include base
 
 local function is_paused(lane)
-  local found = call('SMISMEMBER', NS .. 'pauses', lane.key, pair(lane.queue, ''), pair('', lane.name), pair('', ''))
-  return max(unpack(found)) == 1
+  local matches = { lane.key, pair(lane.queue, ''), pair('', lane.name), pair('', '') }
+  return max(unpack(call('SMISMEMBER', NS .. 'pauses', unpack(matches)))) == 1
 end

@@ -46,7 +46,7 @@ local function record_piece(task, slim)
       values[field] = value
     end
   end
-  for _, field in ipairs({ 'spec', 'error', 'progress', not slim and 'payload' or nil, not slim and 'result' or nil }) do
+  for _, field in ipairs(slim and { 'spec', 'error', 'progress' } or BYTE_FIELDS) do
     local bytes = run('HGET', NS .. field, task.id)
     pieces[field] = bytes and bin(bytes) or nil
   end

@@ -37,8 +37,8 @@ do
     local lane, waker = lanes[key], spack('>i8c0', seq, id)
     local wake_at = now + (keep ~= NONE and keep or $KEEP_COMPLETED)
     write('HSET', TASKS, id, spack(
-      LAYOUT, 'completed', 'final', #key, key, #worker, worker, #token, token, 0, '', priority, attempts, claims,
-      seq, run_at, created_at, wake_at, started_at, now, max_attempts, fence, lease, keep, origin
+      LAYOUT, 'completed', 'final', #key, key, #worker, worker, #token, token, 0, '', priority, attempts,
+      claims, seq, run_at, created_at, wake_at, started_at, now, max_attempts, fence, lease, keep, origin
     ))
     write('HSET', BYTES.result, id, result)
     write('ZREM', lane.is.running, id)

@@ -207,6 +207,7 @@ local function insert(task)
   end
 end
 
+local BYTE_FIELDS = { 'payload', 'spec', 'result', 'error', 'progress' }
 local BYTES = memo(function(field)
   return NS .. field
 end)
@@ -224,7 +225,7 @@ local function erase(task)
   leave_place(task)
   write('ZREM', task.lane.is[task.was_status], task.id)
   write('HDEL', TASKS, task.id)
-  for _, field in ipairs({ 'payload', 'spec', 'result', 'error', 'progress' }) do
+  for _, field in ipairs(BYTE_FIELDS) do
     set_bytes(task, field, nil)
   end
   tasks[task.id] = false

@@ -71,7 +71,7 @@ do
 
   function upkeep.next_at()
     local earliest
-    for _, what in ipairs({ 'leased', 'ghosts', 'timer', 'blocked', 'ready', 'backlog', 'parked', 'limits', 'final' }) do
+    for what in string.gmatch('leased ghosts timer blocked ready backlog parked limits final', '%S+') do
       local at = tonumber(run('ZRANGE', WAKE[what], '0', '0', 'WITHSCORES')[2])
       earliest = at and min(at, earliest or at) or earliest
     end
