@@ -4,7 +4,6 @@ from copy import deepcopy
 from random import Random
 
 import pytest
-from hypothesis import note
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from msgspec.structs import replace
@@ -34,10 +33,10 @@ SEEDS = st.integers(0, 2**32)
 
 
 class StoreMachine(RuleBasedStateMachine):
-    def __init__(self, store, clock, reached):
+    def __init__(self, store, clock, reached, note):
         super().__init__()
         store.drop()
-        self.store, self.clock = store, clock
+        self.store, self.clock, self.note = store, clock, note
         self.reached = reached  # what the runs came across, so that a test can tell they went deep
         self.model = Model(clock.now)
         self.jobs = []  # every job handed out, whether or not its token still holds
@@ -46,13 +45,13 @@ class StoreMachine(RuleBasedStateMachine):
 
     @initialize(seed=SEEDS)
     def begin(self, seed):
-        self.seed = seed
         self.ask = Requests(self.model, Random(seed))
         self.enqueue()
 
     @rule(seed=SEEDS)
     def act(self, seed):
-        self.ask.random = Random(f"{self.seed} {seed} {self.model.stored}")
+        # Hypothesis often draws a seed twice; chained to those before it, it still gives a new request.
+        self.ask.random.seed(self.ask.random.getrandbits(64) + seed)
         (action,) = self.ask.random.choices(list(WEIGHTS), WEIGHTS.values())
         getattr(self, action)()
 
@@ -76,7 +75,7 @@ class StoreMachine(RuleBasedStateMachine):
             if leap
             else self.ask.seconds(0.25, 1, 1, 2, 5, 30)
         )
-        note(f"the clock moves on {(self.clock.now - self.model.now) / SECOND} s")
+        self.note(f"the clock moves on {(self.clock.now - self.model.now) / SECOND} s")
         self.model.now = self.clock.now
 
     def enqueue(self):
@@ -108,7 +107,9 @@ class StoreMachine(RuleBasedStateMachine):
         self.resends.append((self.clock.now, lambda: self._agree("change", (change,), lambda _: verdicts)))
 
     def resend(self):
-        recent = [send for at, send in self.resends[-6:] if self.clock.now - at < RESEND_WINDOW]
+        recent = [
+            send for at, send in self.resends[-self.ask.pick(4, 40) :] if self.clock.now - at < RESEND_WINDOW
+        ]
         if recent:
             self.ask.pick(*recent)()
 
@@ -121,6 +122,7 @@ class StoreMachine(RuleBasedStateMachine):
                 chain = ask.chain(job.id)
                 self._both("enqueue", (chain,), lambda model, chain=chain: model.enqueue(chain))
                 parents = [chain[-1].id]
+            parents += ["gone"] * ask.chance(0.1)
             self._agree("watch", (job.id, job.token, parents))
             if ask.chance(0.5):
                 self._exchange(Exchange([ask.outcome(job)]))
@@ -143,6 +145,8 @@ class StoreMachine(RuleBasedStateMachine):
         )
         args = task_id, self.ask.pick(*SIGNALS), self.ask.pick(b"yes", b"no")
         self._send(lambda: self._agree("signal", args))
+        if self.ask.chance(0.3):
+            self._agree("signal", (*args[:2], b"maybe"))
 
     def pause(self):
         pauses = self.model.pauses
@@ -202,7 +206,7 @@ class StoreMachine(RuleBasedStateMachine):
         self.resends.append((self.clock.now, send))
 
     def _call(self, method, *args):
-        note(f"{method}{args}")
+        self.note(f"{method}{args}")
         try:
             return getattr(self.store, method)(*args)
         finally:

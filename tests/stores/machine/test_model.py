@@ -1,21 +1,24 @@
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, note, settings
 from hypothesis.stateful import run_state_machine_as_test
 
 from dibs.errors import InvalidTask, KeyConflict
 from dibs.records import Kind, Place, Status, Verdict
 from tests.stores.machine.machine import StoreMachine
 
-LONG = pytest.param(1_000, 150, marks=[pytest.mark.long, pytest.mark.timeout(3_600)], id="long")
+
+def lengths(runs):
+    long = pytest.param(400, 150, marks=[pytest.mark.long, pytest.mark.timeout(3_600)], id="long")
+    return pytest.mark.parametrize(("runs", "steps"), [pytest.param(runs, 100, id="short"), long])
 
 
-@pytest.mark.parametrize(("runs", "steps"), [pytest.param(50, 100, id="short"), LONG])
+@lengths(15)
 def test_a_store_does_what_the_model_does(store, clock, runs, steps, request):
-    reached, began = set(), clock.now
+    began = clock.now
 
     def machine():
         clock.now = began
-        return StoreMachine(store, clock, reached)
+        return StoreMachine(store, clock, set(), note)
 
     # Shrinking a failure takes minutes.
     phases = [Phase.generate, Phase.shrink] if request.config.getoption("--long") else [Phase.generate]
@@ -32,4 +35,21 @@ def test_a_store_does_what_the_model_does(store, clock, runs, steps, request):
             suppress_health_check=list(HealthCheck),
         ),
     )
+
+
+@lengths(35)
+def test_it_does_so_in_every_state_and_with_every_verdict(store, clock, runs, steps):
+    """On fixed seeds, because what Hypothesis draws changes with its version and with the modules loaded."""
+    reached = set()
+    for seed in range(runs):
+        calls = []
+        machine = StoreMachine(store, clock, reached, calls.append)
+        try:
+            machine.begin(seed=seed)
+            for step in range(steps):
+                machine.act(seed=step)
+                machine.agrees_with_the_model()
+        except Exception as error:
+            error.add_note("\n".join([f"seed {seed}, after these calls:", *calls]))
+            raise
     assert {*Status, *Place, *Kind, *Verdict, InvalidTask, KeyConflict} - reached <= {Kind.NOT_REVIVED}
