@@ -1,0 +1,129 @@
+"""The app that supervised workers run. It writes what happens to the file that $EVENTS names."""
+
+import asyncio
+import ctypes
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import dibs
+
+app = dibs.App()
+hoard = []
+
+
+def note(event, pid=None):
+    with open(os.environ["EVENTS"], "a") as events:
+        events.write(f"{event} {pid or os.getpid()}\n")
+
+
+def wait_for(flag):
+    while not os.path.exists(os.environ["EVENTS"] + flag):
+        time.sleep(0.01)
+
+
+@app.on_startup
+def connect():
+    if os.path.exists(os.environ["EVENTS"] + "broken"):
+        note("broken")
+        raise RuntimeError("no database")
+    note("startup")
+
+
+@app.on_shutdown
+async def disconnect():
+    note("shutdown")
+
+
+@app.task
+def quick(label="quick"):
+    note(label)
+    return os.getpid()
+
+
+@app.task(backoff=0)
+def deaf(label="deaf"):
+    """Runs until the test lets it go, whatever it is told."""
+    note(label)
+    wait_for("go")
+    note("ended")
+    return os.getpid()
+
+
+@app.task(backoff=0)
+def polite():
+    note("polite")
+    while not (dibs.context().cancelled or os.path.exists(os.environ["EVENTS"] + "go")):
+        time.sleep(0.01)
+    note("ended")
+    return dibs.context().attempt
+
+
+@app.task
+def hog(seconds):
+    note("hog")
+    ctypes.PyDLL(None).sleep(seconds)
+
+
+@app.task
+async def block_loop(seconds):
+    note("block_loop")
+    time.sleep(seconds)
+
+
+def sleeper():
+    process = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    note("subprocess", process.pid)
+    return process
+
+
+@app.task(max_attempts=1)
+def shell_out():
+    sleeper().wait()
+
+
+@app.task(max_attempts=1)
+async def ashell_out():
+    sleeper()
+    await asyncio.Event().wait()
+
+
+@app.task
+def terminate_subprocess():
+    process = sleeper()
+    process.terminate()
+    return process.wait()
+
+
+@app.task
+def suicide():
+    wait_for("die")
+    note("suicide")
+    os.kill(os.getpid(), signal.SIGSEGV)
+
+
+@app.task(isolate=True)
+def alone(forever=False):
+    note("alone")
+    time.sleep(600 * forever)
+    return os.getpid()
+
+
+@app.task
+def leak(megabytes):
+    hoard.append(os.urandom(1 << 20) * megabytes)
+    return os.getpid()
+
+
+@app.task(max_attempts=1)
+def shout(text):
+    logging.getLogger("shop").warning("said %s", text)
+    raise ValueError(text)
+
+
+@app.task
+def echo(text):
+    return text

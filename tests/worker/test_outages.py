@@ -1,0 +1,160 @@
+"""A worker whose store goes away. Servers are reached through a faulty relay; SQLite is locked."""
+
+import contextlib
+import sqlite3
+import threading
+import time
+from urllib.parse import urlsplit
+
+import pytest
+
+import dibs
+from dibs.errors import StoreUnavailable
+from tests.support.relay import Relay
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.shared
+
+
+class Line:
+    """The worker's way to the store."""
+
+    def __init__(self, url):
+        self.url, self.relay = url, None
+        if port := urlsplit(url).port:
+            self.relay = Relay(port)
+            self.url = url.replace(f":{port}", f":{self.relay.port}")
+
+    @contextlib.contextmanager
+    def down(self):
+        if self.relay:
+            self.relay.silence()
+            yield
+            self.relay.heal()
+        else:
+            path = self.url.removeprefix("sqlite:///")
+            with contextlib.closing(sqlite3.connect(path, 30, isolation_level=None)) as lock:
+                lock.execute("BEGIN IMMEDIATE")
+                yield
+
+
+@pytest.fixture
+def line(url):
+    line = Line(url)
+    yield line
+    if line.relay:
+        line.relay.close()
+
+
+@pytest.fixture
+def remote(line, namespace, client):
+    """An app that uses the line, and gives up on a call quickly."""
+    with dibs.App(line.url, namespace=namespace, timeout=1.5) as app:
+        yield app
+
+
+def test_an_outcome_is_kept_until_the_store_is_back(client, line, remote):
+    runs, release = [], threading.Event()
+
+    @remote.task
+    def work():
+        runs.append(1)
+        release.wait(60)
+        return "done"
+
+    task = client.enqueue("work")
+    with dibs.Worker(remote) as worker:
+        wait_until(lambda: runs and worker.healthy)
+        with line.down():
+            release.set()
+            wait_until(lambda: not worker.healthy)
+        assert client.result(task, 60) == "done"
+        wait_until(lambda: worker.healthy)
+    assert runs == [1]
+
+
+def test_an_outcome_from_before_the_lease_ran_out_is_sent_however_late(client, line, remote):
+    release = threading.Event()
+    remote.task(name="work")(lambda: release.wait(60))
+    task = client.enqueue("work")
+    with dibs.Worker(remote, lease=2):
+        wait_until(lambda: client.get(task).status == "running")
+        with line.down():
+            release.set()
+            wait_until(lambda: client.explain(task).reason == "lease_expired")
+        client.result(task, 60)
+    assert client.get(task).attempts == 1
+
+
+@pytest.mark.parametrize("name", ["polite", "deaf"])
+def test_code_stops_before_its_lease_ends_and_runs_again_afterwards(client, line, fleet, name):
+    task = client.enqueue(name)
+    fleet.start("--lease", 2, url=line.url)
+    child = fleet.wait(name)
+    with line.down():
+        wait_until(lambda: fleet.pids("ended") or not fleet.alive(child))
+    fleet.wait(name, 2)
+    fleet.flag("go")
+    client.result(task, 60)
+    assert client.get(task).attempts == 2
+
+
+@pytest.mark.stores("redis", "postgres")
+def test_cut_connections_and_lost_replies_neither_lose_nor_repeat_a_task(client, line, remote):
+    runs = []
+    remote.task(name="work", max_attempts=1)(lambda n: runs.append(n))
+    with dibs.Worker(remote):
+        for n in range(12):
+            line.relay.cut() if n % 3 == 0 else line.relay.swallow_reply()
+            client.result(client.enqueue("work", {"n": n}), 60)
+    assert (runs, line.relay.swallowed > 0) == (list(range(12)), True)
+
+
+def test_a_worker_cut_off_at_any_call_of_a_claim_leaves_the_task_whole(app, monkeypatch):
+    """Each exchange takes effect in the real store, and then its first reply is lost."""
+    runs, store = [], app._link.store
+    exchange, lost = store.exchange, set()
+
+    def lossy(request, timeout=None):
+        reply = exchange(request, timeout)
+        effect = (*(job.token for job in reply.jobs), "/", *(outcome.token for outcome in request.outcomes))
+        if effect not in lost:
+            lost.add(effect)
+            raise StoreUnavailable("the reply was lost")
+        return reply
+
+    work = app.task(name="work", max_attempts=1)(lambda n: runs.append(n))
+    refs = [work.enqueue(n) for n in range(10)]
+    monkeypatch.setattr(store, "exchange", lossy)
+    dibs.Worker(app, concurrency=3).run(until_idle=True)
+    assert sorted(runs) == list(range(10))
+    assert {task.status for task in app.client.get_many(refs)} == {"completed"}
+
+
+def test_a_worker_that_starts_or_stops_without_its_store_does_not_hang(client, line, remote):
+    release = threading.Event()
+    remote.task(name="work")(lambda: release.wait(60))
+    task, worker = client.enqueue("work"), dibs.Worker(remote, grace=0)
+    with contextlib.ExitStack() as running:
+        with line.down():
+            running.enter_context(worker)
+            assert not worker.healthy
+        wait_until(lambda: client.get(task).status == "running" and worker.healthy)
+        with line.down():
+            release.set()
+            running.close()
+            assert client.get(task).status == "running"
+
+
+@pytest.mark.stores("redis", "postgres")
+@pytest.mark.parametrize("shift", [-300, 300])
+def test_the_stores_clock_decides_whatever_the_machines_says(app, monkeypatch, shift):
+    real, real_ns = time.time, time.time_ns
+    monkeypatch.setattr(time, "time", lambda: real() + shift)
+    monkeypatch.setattr(time, "time_ns", lambda: real_ns() + shift * 10**9)
+    ref = app.task(name="work")(lambda: None).using(delay=0.3).enqueue()
+    with dibs.Worker(app, lease=5):
+        ref.result(30)
+    task = ref.get()
+    assert (task.attempts, (task.run_at - task.created_at).total_seconds()) == (1, 0.3)
+    assert task.started_at >= task.run_at
