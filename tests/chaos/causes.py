@@ -1,0 +1,96 @@
+"""Why an attempt ended without a result.
+
+A fault explains an ending only if it is of the right kind, and could reach that worker during that attempt.
+A lapsed lease also needs the worker to have been measurably out of touch for half a lease. If it was, and no
+fault can have done it, the cause is the machine's load. That excuses the lapse alone: the other rules stand.
+"""
+
+from dibs.records import SECOND, Kind
+from tests.chaos.evidence import grouped
+from tests.chaos.history import GRACE, LEASE, SERVER, Fault, Stalled
+
+PLANNED, LOAD = "planned", "load"
+
+_LEASE = LEASE * SECOND
+# What a fault sets off is not over in the same instant.
+_WAKE = _LEASE / 5
+_PLANS = {
+    (Kind.FAILED, "Planned"): "Planned",
+    (Kind.FAILED, "Fatal"): "Fatal",
+    (Kind.SUSPENDED, None): "Suspend",
+}
+_KILLS = ("kill supervisor", "kill worker")
+_FREEZES = ("freeze supervisor", "freeze tree", "freeze inline", "freeze bare")
+_NETWORK = ("drop reply", "delay", "silence", "cut")
+
+
+class Causes:
+    def __init__(self, evidence):
+        self._evidence = evidence
+        self._faults = evidence.events[Fault]
+        self._stalls = grouped(evidence.events[Stalled], lambda stall: stall.worker)
+
+    def of(self, attempt):
+        """PLANNED, LOAD, a kind of fault, or None if nothing explains it."""
+        raised = self._evidence.raised.get(attempt.token)
+        if planned := _PLANS.get((attempt.kind, attempt.error)):
+            return PLANNED if raised and raised.error == planned else None
+        if attempt.kind is Kind.LOST:
+            return self._killed(attempt) or self._lapsed(attempt)
+        if attempt.kind is Kind.CRASHED:
+            # A warden that wakes past its deadline kills the children.
+            return self._child_killed(attempt) or self._lapsed(attempt)
+        if attempt.error == "Interrupted":
+            return self._terminated(attempt)
+        if attempt.error in ("LeaseLost", "StoreUnavailable"):
+            return self._lapsed(attempt)
+        if attempt.error == "TimeoutError" and raised:  # ctx.atomic on SQLite has a third of the lease
+            overdue = raised.at - self._evidence.starts[attempt.token].at >= _LEASE / 3
+            return self._blame(attempt) if overdue else None
+        return None
+
+    def _upon(self, attempt, kinds):
+        return [f for f in self._faults if f.victim == attempt.worker and f.kind in kinds]
+
+    def _killed(self, attempt):
+        # A claim that was on its way may be granted after the kill, so there is no lower bound.
+        return next((f.kind for f in self._upon(attempt, _KILLS) if f.began <= attempt.ended), None)
+
+    def _child_killed(self, attempt):
+        start = self._evidence.starts.get(attempt.token)
+        for fault in self._upon(attempt, ["kill child"]):
+            if _meets(fault, attempt) and (start is None or start.pid == fault.pid):
+                return fault.kind
+        return None
+
+    def _terminated(self, attempt):
+        faults = self._upon(attempt, ["terminate", "closing"])
+        return next((f.kind for f in faults if f.began + GRACE * SECOND <= attempt.ended), None)
+
+    def _lapsed(self, attempt):
+        spans = [*self._stalls[attempt.worker], *self._upon(attempt, _FREEZES)]
+        # A worker renews all of its leases together, so the last renewal may be older than this claim.
+        silent = _covered(spans, attempt.began - _LEASE, attempt.ended)
+        if silent < _LEASE / 2 or not any(_meets(span, attempt) for span in spans):
+            return None
+        return self._blame(attempt)
+
+    def _blame(self, attempt):
+        suspects = self._upon(attempt, _FREEZES + _NETWORK) + [f for f in self._faults if f.victim == SERVER]
+        if self._evidence.locks:
+            suspects += [f for f in self._faults if f.kind in (*_FREEZES, "delay", "silence")]
+        return next((fault.kind for fault in suspects if _meets(fault, attempt)), LOAD)
+
+
+def _meets(span, attempt):
+    return span.began <= attempt.ended and attempt.began <= span.ended + _WAKE
+
+
+def _covered(spans, began, ended):
+    """How much of the time from `began` to `ended` lies in some span."""
+    total, reached = 0, began
+    for span in sorted(spans, key=lambda span: span.began):
+        until = min(span.ended, ended)
+        total += max(until - max(span.began, reached), 0)
+        reached = max(reached, until)
+    return total

@@ -1,0 +1,248 @@
+"""The promise, as rules over the evidence. Each yields a sentence for each violation."""
+
+from collections import Counter
+from itertools import pairwise
+from typing import NamedTuple
+
+from dibs.records import SECOND, Kind, Status
+from tests.chaos.causes import Causes
+from tests.chaos.evidence import grouped
+from tests.chaos.history import LEASE, Acked, Started, StepGave, StepRan, Wrote
+
+RULES = []
+
+
+class Violation(NamedTuple):
+    rule: str
+    message: str
+
+
+def check(evidence):
+    return [Violation(rule.__name__, message) for rule in RULES for message in rule(evidence)]
+
+
+def rule(function):
+    RULES.append(function)
+    return function
+
+
+@rule
+def no_task_is_lost(evidence):
+    for ack in evidence.events[Acked]:
+        task = evidence.tasks.get(ack.id)
+        if task is None or task.label != ack.label:
+            yield f"{ack.id} ({ack.label}) was acknowledged, and is gone"
+        elif task.status not in _rightful_ends(evidence, task):
+            yield f"{task.name} {task.id} is left {task.status}"
+
+
+def _rightful_ends(evidence, task):
+    if _failed_parents(evidence, task):
+        return [Status.UPSTREAM_FAILED]
+    ends = {"doomed": [Status.DEAD_LETTER], "once": [Status.COMPLETED, Status.DEAD_LETTER]}
+    return ends.get(task.name, [Status.COMPLETED])
+
+
+def _parents(evidence, task):
+    return [evidence.tasks[parent] for parent in task.after if parent in evidence.tasks]
+
+
+def _failed_parents(evidence, task):
+    return sum(p.status.final and p.status is not Status.COMPLETED for p in _parents(evidence, task))
+
+
+@rule
+def no_task_is_doubled(evidence):
+    for label, count in Counter(task.label for task in evidence.tasks.values()).items():
+        if label and count > 1:
+            yield f"{label} is stored {count} times"
+
+
+@rule
+def one_outcome_from_the_newest_claim(evidence):
+    completions = (w for w in evidence.events[Wrote] if w.accepted and w.what == Kind.COMPLETED)
+    for task_id, writes in grouped(completions, lambda write: write.id).items():
+        task = evidence.tasks.get(task_id)
+        if len({write.token for write in writes}) > 1:
+            yield f"{task_id} was completed by more than one claim"
+        elif task is None or task.status is not Status.COMPLETED:
+            yield f"{task_id} was completed, and the store has forgotten it"
+    for task in evidence.tasks.values():
+        newest = max((grant.fence for grant in evidence.grants_of[task.id]), default=None)
+        if task.status is Status.COMPLETED and task.result[0] != newest:
+            yield f"{task.id} has the result of claim {task.result[0]}, and its newest is {newest}"
+
+
+@rule
+def no_stale_write_is_accepted(evidence):
+    for write in evidence.events[Wrote]:
+        attempt = evidence.attempts.get(write.token)
+        if not (write.accepted and attempt):
+            continue
+        if write.what not in ("renewal", "step"):
+            # An outcome may be resent at any time, but only the one that ended the attempt.
+            if write.what != attempt.kind:
+                yield f"{write.id}: {write.what} was taken from a claim that ended as {attempt.kind}"
+        elif write.sent > _surely_over(evidence, write.id, attempt):
+            yield f"{write.id}: a {write.what} by {attempt.worker} was taken after its claim had ended"
+
+
+def _surely_over(evidence, task_id, attempt):
+    """When a later claim was heard of. The store's own stamp may be older than its commit."""
+    mine = evidence.grants[attempt.token].fence
+    return min((g.at for g in evidence.grants_of[task_id] if g.fence > mine), default=float("inf"))
+
+
+@rule
+def one_claim_at_a_time(evidence):
+    for fence, count in Counter(grant.fence for grant in evidence.grants.values()).items():
+        if count > 1:
+            yield f"fence {fence} was given {count} times"
+    for task_id, grants in evidence.grants_of.items():
+        if len(grants) > 1:
+            for older, newer in pairwise(sorted(grants, key=lambda grant: grant.fence)):
+                attempt = evidence.attempts.get(older.token)
+                if attempt is None or attempt.ended > newer.at:
+                    yield f"{task_id}: claim {newer.fence} was granted while {older.fence} held"
+
+
+@rule
+def no_lease_is_cut_short(evidence):
+    renewals = grouped((w for w in evidence.events[Wrote] if w.accepted and w.expiry), lambda w: w.token)
+    for attempt in evidence.attempts.values():
+        if attempt.kind is Kind.LOST:
+            expiry = max([attempt.began + LEASE * SECOND, *(w.expiry for w in renewals[attempt.token])])
+            if attempt.ended < expiry:
+                yield f"{attempt} was taken back {(expiry - attempt.ended) / SECOND:.3f} s early"
+
+
+@rule
+def every_repeat_has_a_cause(evidence):
+    for token, count in Counter(start.token for start in evidence.events[Started]).items():
+        start, attempt = evidence.starts[token], evidence.attempts.get(token)
+        if count > 1:
+            yield f"{start.id} started {count} times under one claim"
+        if attempt and attempt.kind is Kind.UNSTARTED:
+            yield f"{start.id} started, and was given back as unstarted"
+    causes = Causes(evidence)
+    for task in evidence.tasks.values():
+        for attempt in task.attempts:
+            if attempt.kind not in (Kind.COMPLETED, Kind.UNSTARTED) and not causes.of(attempt):
+                yield f"nothing explains the end of {task.name} {task.id}: {attempt}"
+
+
+@rule
+def one_attempt_means_one_start(evidence):
+    for task in evidence.tasks.values():
+        if task.name == "once" and len(evidence.starts_of[task.id]) > 1:
+            yield f"{task.id} started {len(evidence.starts_of[task.id])} times"
+
+
+@rule
+def a_finished_step_stands(evidence):
+    def stored(event):
+        task = evidence.tasks.get(event.id)
+        return task and task.steps.get(event.step)
+
+    # A claim older than the step's may still be running it; its value is refused.
+    for (task_id, step, fence), runs in grouped(
+        evidence.events[StepRan], lambda run: (run.id, run.step, run.fence)
+    ).items():
+        if len(runs) > 1 or fence > (stored(runs[0]) or fence):
+            yield f"{task_id}: claim {fence} ran the step {step!r} again"
+    for gave in evidence.events[StepGave]:
+        if gave.fence != stored(gave):
+            yield f"{gave.id}: {gave.step!r} gave the value of claim {gave.fence}, and {stored(gave)} is kept"
+
+
+@rule
+def children_come_with_their_step(evidence):
+    children = (task for task in evidence.tasks.values() if "/" in (task.label or ""))
+    families = grouped(sorted(children, key=lambda task: task.label), lambda task: task.label.split("/")[0])
+    for task in evidence.tasks.values():
+        if task.name != "flow":
+            continue
+        family = families[task.label]
+        if len(family) != (2 if "spawn" in task.steps else 0):
+            yield f"{task.id} has {len(family)} children, and the steps {sorted(task.steps)}"
+        elif task.result and task.result[1:] != _fences(family):
+            yield f"{task.id} gathered {task.result[1:]}, and its children have {_fences(family)}"
+
+
+def _fences(tasks):
+    return [task.result and task.result[0] for task in tasks]
+
+
+@rule
+def the_balance_is_exact(evidence):
+    credits = sum(task.name == "credit" for task in evidence.tasks.values())
+    if evidence.balance is not None and evidence.balance != credits:
+        yield f"{credits} credits left a balance of {evidence.balance}"
+
+
+@rule
+def no_limit_is_exceeded(evidence):
+    claims = (
+        (limit, attempt, evidence.grants[attempt.token].at)
+        for task in evidence.tasks.values()
+        for limit in task.limits
+        for attempt in task.attempts
+        if attempt.token in evidence.grants and attempt.kind is not Kind.UNSTARTED
+    )
+    for limit, group in grouped(claims, lambda claim: claim[0]).items():
+        if limit.concurrency:
+            yield from _too_many(limit, [(heard, attempt.ended) for _, attempt, heard in group])
+        if limit.rate:
+            yield from _too_fast(limit, [(attempt.began, heard) for _, attempt, heard in group])
+
+
+def _too_many(limit, spans):
+    """Each span is a time in which a claim was surely valid."""
+    held = 0
+    for at, change in sorted(edge for a, b in spans if a < b for edge in ((a, 1), (b, -1))):
+        held += change
+        if change > 0 and held > limit.concurrency:
+            yield f"{held} claims held {limit.key} at {at}"
+
+
+def _too_fast(limit, spans):
+    """Each span is a time in which a claim was surely made."""
+    spans.sort(key=lambda span: span[1])
+    for opened, _ in spans:
+        for count, closed in enumerate((b for a, b in spans if a >= opened), 1):
+            if count > limit.burst + limit.rate * (closed - opened) / limit.per + 1e-3:
+                yield f"{count} claims passed {limit.key} in {(closed - opened) / SECOND:.3f} s from {opened}"
+                break
+
+
+@rule
+def dependents_wait_for_their_parents(evidence):
+    for task in evidence.tasks.values():
+        parents = _parents(evidence, task)
+        for parent in parents:
+            for start in evidence.starts_of[task.id]:
+                if parent.status is not Status.COMPLETED or start.at < parent.finished_at:
+                    yield f"{task.id} started before its parent {parent.id} completed"
+        if parents and task.result and Counter(task.result[1:]) != Counter(_fences(parents)):
+            yield f"{task.id} was given {task.result[1:]}, and its parents have {_fences(parents)}"
+
+
+@rule
+def each_edge_settles_once(evidence):
+    for task in evidence.tasks.values():
+        if task.after:
+            unfinished = sum(not parent.status.final for parent in _parents(evidence, task))
+            failed = _failed_parents(evidence, task)
+            found, right = (
+                (task.open_edges, task.failed_edges, task.skips),
+                (unfinished, failed, min(failed, 1)),
+            )
+            if found != right:
+                yield f"{task.id} counts {found} open edges, failed edges and skips, and not {right}"
+
+
+@rule
+def no_tick_doubles(evidence):
+    for at, count in Counter(task.run_at for task in evidence.tasks.values() if task.name == "tick").items():
+        if count > 1:
+            yield f"the tick at {at} was enqueued {count} times"

@@ -1,0 +1,100 @@
+"""All that is known after a run: the histories, beside what the store has kept."""
+
+from collections import defaultdict
+
+import msgspec
+
+from dibs import codec
+from dibs.records import Kind, Rule, Status
+from tests.chaos.history import Granted, Raised, Started
+
+
+class Attempt(msgspec.Struct):
+    """A claim that has ended, as the store tells it."""
+
+    token: str
+    worker: str
+    began: int
+    ended: int
+    kind: Kind
+    error: str | None = None  # its type
+
+
+class Kept(msgspec.Struct):
+    id: str
+    name: str
+    label: str | None
+    status: Status
+    attempts: list[Attempt]
+    result: list[int] | None = None
+    run_at: int = 0
+    finished_at: int | None = None
+    after: tuple[str, ...] = ()
+    open_edges: int = 0
+    failed_edges: int = 0
+    skips: int = 0  # times that it ended as upstream_failed
+    limits: tuple[Rule, ...] = ()
+    steps: dict[str, int] = {}  # the fence that each was made under
+
+
+def kept_in(store):
+    tasks, after = [], 0
+    while bundles := store.dump(after, 500):
+        tasks += map(_kept, bundles)
+        after = bundles[-1].record.seq
+    return tasks
+
+
+def _kept(bundle):
+    task = bundle.record
+    attempts = [
+        Attempt(e.token, e.worker, e.started_at, e.at, e.kind, e.data and codec.decode_error(e.data).type)
+        for e in bundle.entries
+        if e.token
+    ]
+    if task.status is Status.COMPLETED:
+        attempts.append(Attempt(task.token, task.worker, task.started_at, task.finished_at, Kind.COMPLETED))
+    return Kept(
+        id=task.id,
+        name=task.name,
+        label=msgspec.json.decode(task.payload).get("label"),
+        status=task.status,
+        attempts=attempts,
+        result=task.result and msgspec.json.decode(task.result),
+        run_at=task.run_at,
+        finished_at=task.finished_at,
+        after=task.after,
+        open_edges=task.open_edges,
+        failed_edges=task.failed_edges,
+        skips=sum(entry.kind is Kind.UPSTREAM_FAILED for entry in bundle.entries),
+        limits=task.limits or (),
+        steps={
+            step.name.removeprefix("step:"): msgspec.json.decode(step.value)[0]
+            for step in bundle.steps
+            if step.name.startswith("step:")
+        },
+    )
+
+
+def grouped(items, key):
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+class Evidence:
+    """`balance` is None without an account. `locks`: on this store, a frozen client can hold up the rest."""
+
+    def __init__(self, tasks, events, balance=None, locks=False):
+        self.tasks = {task.id: task for task in tasks}
+        self.balance = balance
+        self.locks = locks
+        self.events = grouped(events, type)
+        self.attempts = {attempt.token: attempt for task in tasks for attempt in task.attempts}
+        # A resent claim is heard of twice. The first hearing is the one to keep.
+        self.grants = {grant.token: grant for grant in sorted(self.events[Granted], key=lambda g: -g.at)}
+        self.grants_of = grouped(self.grants.values(), lambda grant: grant.id)
+        self.starts = {start.token: start for start in self.events[Started]}
+        self.starts_of = grouped(self.events[Started], lambda start: start.id)
+        self.raised = {event.token: event for event in self.events[Raised]}

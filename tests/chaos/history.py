@@ -1,0 +1,120 @@
+"""What the processes of a run write down outside the queue.
+
+Instants are microseconds on this machine's wall clock, which is also the store's.
+"""
+
+import os
+import time
+from pathlib import Path
+
+import msgspec
+
+LEASE = 1.5
+GRACE = 0.3
+SERVER = "server"
+
+
+def now():
+    return time.time_ns() // 1_000
+
+
+class Event(msgspec.Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class Acked(Event):
+    """An enqueue returned."""
+
+    id: str
+    label: str
+
+
+class Granted(Event):
+    """A worker heard that a claim is its own."""
+
+    id: str
+    token: str
+    fence: int
+    at: int
+
+
+class Started(Event):
+    id: str
+    token: str
+    pid: int
+    at: int
+
+
+class Raised(Event):
+    """A handler ended with an exception of this class."""
+
+    token: str
+    error: str
+    at: int
+
+
+class Wrote(Event):
+    """The store answered a write under a token."""
+
+    id: str
+    token: str
+    what: str  # "renewal", "step", or the kind of outcome
+    accepted: bool
+    sent: int
+    expiry: int = 0
+
+
+class StepRan(Event):
+    id: str
+    step: str
+    fence: int
+
+
+class StepGave(Event):
+    """A step returned the value that was made under this fence."""
+
+    id: str
+    step: str
+    fence: int
+
+
+class Stalled(Event):
+    """A worker got no processor, or no answer from the store."""
+
+    worker: str
+    began: int
+    ended: int
+
+
+class Fault(Event):
+    kind: str
+    victim: str
+    began: int
+    ended: int
+    pid: int = 0
+
+
+_decoder = msgspec.json.Decoder(
+    Acked | Granted | Started | Raised | Wrote | StepRan | StepGave | Stalled | Fault
+)
+
+
+class History:
+    """One process's file. Nothing is buffered, so a kill loses nothing that `write` returned from."""
+
+    def __init__(self, folder):
+        self._path = Path(folder) / f"{os.getpid()}-{now()}.history"
+        self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+
+    def write(self, *events):
+        if events:
+            os.write(self._file, b"".join(msgspec.json.encode(event) + b"\n" for event in events))
+
+    def close(self):
+        os.close(self._file)
+
+
+def read(folder):
+    # What follows the last newline is empty, or was torn by a kill.
+    lines = (line for path in Path(folder).glob("*.history") for line in path.read_bytes().split(b"\n")[:-1])
+    return [_decoder.decode(line) for line in lines]

@@ -1,0 +1,194 @@
+"""One run: start the fleet, strike it while it works, let it finish, and gather the evidence."""
+
+import contextlib
+import signal
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import dibs
+from dibs.records import Kind
+from tests.chaos import faults, fleet, history
+from tests.chaos.causes import Causes
+from tests.chaos.checker import Violation, check
+from tests.chaos.evidence import Evidence, kept_in
+from tests.chaos.history import Fault, History, Wrote, now
+from tests.stores import sql
+from tests.support.redis_server import RedisServer
+
+STORES = ["sqlite", "redis", "postgres"]
+_SECONDS_PER_FAULT = 0.6
+_UNPLANNED = ("tick", "errand")  # these come for as long as the run lasts
+
+
+class Plan(NamedTuple):
+    store: str
+    tasks: int
+    faults: int
+    seed: int
+    credits: int  # of the tasks
+    unguarded: bool = False
+
+
+class Report(NamedTuple):
+    tasks: int
+    faults: Counter  # by kind
+    repeats: Counter  # starts after a task's first, by what ended the start before
+    refused: int
+    balance: int | None
+    violations: list[Violation]
+    seconds: float
+
+    def __str__(self):
+        def parts(counts):
+            return [f"  {name:<22}{count:>9,}" for name, count in counts.most_common()]
+
+        def line(name, figure):
+            return [] if figure is None else [f"{name:<24}{figure:>9,}"]
+
+        return "\n".join(
+            [
+                *line("tasks", self.tasks),
+                *line("faults", self.faults.total()),
+                *parts(self.faults),
+                *line("repeated starts", self.repeats.total()),
+                *parts(self.repeats),
+                *line("stale writes refused", self.refused),
+                *line("balance", self.balance),
+                *line("violations", len(self.violations)),
+                *(f"  {rule}: {message}" for rule, message in self.violations[:20]),
+                *line("seconds", round(self.seconds)),
+            ]
+        )
+
+
+def run(plan, folder):
+    began, folder = time.monotonic(), Path(folder)
+    with _server(plan.store, folder) as server:
+        url = server.url if server else f"sqlite:///{folder}/queue.db"
+        with dibs.Client(url, namespace="dibs", timeout=fleet.PATIENCE) as client:
+            client.stats()
+            if plan.credits:
+                _ask(url, "CREATE TABLE account AS SELECT 0 AS balance")
+            violations = []
+            try:
+                with contextlib.ExitStack() as stack:
+                    _Conductor(plan, folder, url, server, client, stack).conduct()
+            except AssertionError as error:
+                violations.append(Violation("the_fleet_keeps_working", str(error)))
+            balance = _ask(url, "SELECT balance FROM account") if plan.credits else None
+            tasks = kept_in(client._link.store)
+    evidence = Evidence(tasks, history.read(folder), balance, locks=plan.store != "redis")
+    return Report(
+        tasks=len(tasks),
+        faults=Counter(fault.kind for fault in evidence.events[Fault] if fault.kind != "closing"),
+        repeats=_repeats(evidence),
+        refused=sum(not write.accepted for write in evidence.events[Wrote]),
+        balance=balance,
+        violations=violations + check(evidence),
+        seconds=time.monotonic() - began,
+    )
+
+
+def _server(store, folder):
+    if store == "redis":
+        return RedisServer(folder / "redis", "--appendonly", "yes", "--appendfsync", "always")
+    if store == "postgres":
+        from tests.support.postgres_server import PostgresServer
+
+        return PostgresServer(folder / "postgres")
+    return contextlib.nullcontext()
+
+
+def _ask(url, statement):
+    with contextlib.closing(sql.connect(url)) as connection, connection:
+        cursor = connection.execute(statement)
+        return cursor.fetchone()[0] if cursor.description else None
+
+
+def _repeats(evidence):
+    causes, counts = Causes(evidence), Counter()
+    for task in evidence.tasks.values():
+        started = [attempt for attempt in task.attempts if attempt.token in evidence.starts]
+        counts.update(causes.of(a) or "unexplained" for a in started[:-1] if a.kind is not Kind.COMPLETED)
+    return counts
+
+
+class _Conductor:
+    def __init__(self, plan, folder, url, server, client, stack):
+        self._plan = plan
+        self._folder = folder
+        self._client = client
+        self._history = stack.enter_context(contextlib.closing(History(folder)))
+        self._blows = faults.plan(plan.seed, plan.faults, server is not None)
+        self._striker = faults.Striker(self._history, server)
+        self._server_busy = threading.Lock()
+        environment = {"DIBS_NAMESPACE": "dibs", "CHAOS_UNGUARDED": "1" if plan.unguarded else ""}
+        commands = fleet.commands(plan.seed, plan.tasks, plan.credits, plan.faults * _SECONDS_PER_FAULT)
+        self._seats = {
+            title: stack.enter_context(
+                contextlib.closing(fleet.Seat(title, command, folder, url, server, environment))
+            )
+            for title, command in commands.items()
+        }
+        self._pool = ThreadPoolExecutor(2 * len(self._seats))
+        stack.callback(self._pool.shutdown, cancel_futures=True)
+        self._strikes = []
+        self._finished = self._unfinished = 0
+
+    def conduct(self):
+        for seat in self._seats.values():
+            seat.start()
+        for seat in self._seats.values():
+            seat.await_ready()
+        (self._folder / "begun").touch()
+        # Faults follow the work and not the clock, so a slow machine spreads them just as evenly.
+        for number, blow in enumerate(self._blows):
+            due = self._plan.tasks * number / len(self._blows)
+            self._await(lambda due=due: self._finished >= due)
+            self._strikes.append(self._pool.submit(self._strike, blow))
+            time.sleep(_SECONDS_PER_FAULT / 3)
+        for strike in self._strikes:
+            strike.result()
+        self._await(lambda: all(seat.has("done") for seat in self._in("producer")))
+        (self._folder / "closing").touch()
+        self._await(lambda: all(seat.has("done") for seat in self._in("bare")))
+        self._await(lambda: not self._unfinished)
+        for seat in self._in("supervisor", "inline"):
+            seat.require_alive()
+            offspring = seat.offspring()
+            self._history.write(Fault("closing", seat.name, now(), now()))
+            seat.process.send_signal(signal.SIGTERM)
+            seat.await_clean_exit(offspring)
+
+    def _in(self, *roles):
+        return [self._seats[title] for role in roles for title in fleet.ROLES[role]]
+
+    def _strike(self, blow):
+        seat = self._seats.get(blow.seat)
+        with seat.busy if seat else self._server_busy:
+            self._striker.strike(blow, seat)
+
+    def _await(self, condition):
+        """For as long as the work moves on."""
+        moved_at = time.monotonic()
+        while True:
+            for strike in self._strikes:
+                if strike.done():
+                    strike.result()
+            before = self._finished
+            self._count()
+            if condition():
+                return
+            if self._finished != before:
+                moved_at = time.monotonic()
+            assert time.monotonic() - moved_at < fleet.PATIENCE, f"{self._unfinished} tasks are stuck"
+            time.sleep(0.1)
+
+    def _count(self):
+        counts = [(lane.name, *item) for lane in self._client.stats().lanes for item in lane.counts.items()]
+        self._finished = sum(n for name, status, n in counts if status.final and name not in _UNPLANNED)
+        self._unfinished = sum(n for name, status, n in counts if not status.final and name != "tick")

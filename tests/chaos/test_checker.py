@@ -1,0 +1,313 @@
+"""Each rule passes a small history that keeps the promise, and objects when one fact in it is changed."""
+
+import pytest
+
+from dibs.records import SECOND, Kind, Rule, Status
+from tests.chaos.causes import LOAD, PLANNED, Causes
+from tests.chaos.checker import check
+from tests.chaos.evidence import Attempt, Evidence, Kept
+from tests.chaos.history import (
+    SERVER,
+    Acked,
+    Fault,
+    Granted,
+    Raised,
+    Stalled,
+    Started,
+    StepGave,
+    StepRan,
+    Wrote,
+)
+
+PID = 7
+
+
+def at(seconds):
+    return round(seconds * SECOND)
+
+
+class Story:
+    """Times are in seconds, and a lease is 1.5 of them."""
+
+    def __init__(self):
+        self.tasks, self.events, self.fence = [], [], 0
+        self.balance, self.locks = None, False
+
+    def task(self, name="plain", label=None, **facts):
+        task_id = f"task-{len(self.tasks)}"
+        self.tasks.append(Kept(task_id, name, label or task_id, Status.QUEUED, [], **facts))
+        self.events.append(Acked(task_id, label or task_id))
+        return self.tasks[-1]
+
+    def attempt(self, task, began, ended, kind=Kind.COMPLETED, error=None, worker="a"):
+        self.fence += 1
+        token = f"token-{self.fence}"
+        task.attempts.append(Attempt(token, worker, at(began), at(ended), kind, error))
+        self.events += [
+            Granted(task.id, token, self.fence, at(began)),
+            Started(task.id, token, PID, at(began)),
+        ]
+        if kind is Kind.COMPLETED:
+            task.status, task.result, task.finished_at = Status.COMPLETED, [self.fence], at(ended)
+            self.events.append(Wrote(task.id, token, "completed", True, at(ended)))
+        return task.attempts[-1]
+
+    def done(self, name="plain", began=0, ended=1, **facts):
+        task = self.task(name, **facts)
+        self.attempt(task, began, ended)
+        return task
+
+    def replaced(self, name="plain"):
+        """Claim 1 is frozen past its lease, and claim 2 completes the task."""
+        task = self.task(name)
+        self.events.append(fault("freeze bare", 0.5, 3))
+        self.attempt(task, 0, 2, Kind.LOST)
+        self.attempt(task, 2, 4, worker="b")
+        return task
+
+    @property
+    def evidence(self):
+        return Evidence(self.tasks, self.events, self.balance, self.locks)
+
+    def broken(self):
+        return {violation.rule for violation in check(self.evidence)}
+
+
+def fault(kind, began, ended=None, victim="a", pid=0):
+    return Fault(kind, victim, at(began), at(ended or began), pid)
+
+
+def stall(began, ended, worker="a"):
+    return Stalled(worker, at(began), at(ended))
+
+
+@pytest.fixture
+def story():
+    return Story()
+
+
+def test_an_acknowledged_task_must_be_kept(story):
+    story.done()
+    assert not story.broken()
+    story.events.append(Acked("other", "other"))
+    assert story.broken() == {"no_task_is_lost"}
+
+
+@pytest.mark.parametrize("status", [Status.QUEUED, Status.RUNNING, Status.DEAD_LETTER])
+def test_an_acknowledged_task_must_complete(story, status):
+    story.task().status = status
+    assert story.broken() == {"no_task_is_lost"}
+
+
+def test_a_resent_enqueue_must_not_store_a_twin(story):
+    story.done(label="same")
+    story.done(label="same")
+    assert story.broken() == {"no_task_is_doubled"}
+
+
+def test_the_result_must_be_the_newest_claims(story):
+    task = story.replaced()
+    assert not story.broken()
+    task.result = [1]
+    assert story.broken() == {"one_outcome_from_the_newest_claim"}
+
+
+def test_only_one_claim_may_complete(story):
+    task = story.replaced()
+    story.events.append(Wrote(task.id, "token-1", "completed", True, at(5)))
+    assert story.broken() == {"one_outcome_from_the_newest_claim", "no_stale_write_is_accepted"}
+
+
+@pytest.mark.parametrize("what", ["failed", "released", "renewal", "step"])
+def test_a_stale_write_must_be_refused(story, what):
+    task = story.replaced()
+    story.events.append(Wrote(task.id, "token-1", what, False, at(3)))
+    assert not story.broken()
+    story.events[-1].accepted = True
+    assert story.broken() == {"no_stale_write_is_accepted"}
+
+
+def test_an_outcome_may_be_resent_after_the_next_claim(story):
+    task = story.task()
+    story.attempt(task, 0, 1, Kind.FAILED, "Planned")
+    story.attempt(task, 2, 3)
+    story.events += [Raised("token-1", "Planned", at(1)), Wrote(task.id, "token-1", "failed", True, at(4))]
+    assert not story.broken()
+
+
+def test_claims_of_one_task_must_not_overlap(story):
+    story.replaced().attempts[0].ended = at(2.5)
+    assert story.broken() == {"one_claim_at_a_time"}
+
+
+def test_a_fence_must_not_be_given_twice(story):
+    story.done()
+    story.fence = 0
+    story.events.append(Granted("other", "another token", 1, 0))
+    assert story.broken() == {"one_claim_at_a_time"}
+
+
+def test_no_fault_excuses_a_lease_that_is_cut_short(story):
+    task = story.replaced()
+    story.events.append(Wrote(task.id, "token-1", "renewal", True, at(0.4), expiry=at(1.9)))
+    assert not story.broken()
+    story.events[-1].expiry = at(2.1)
+    assert story.broken() == {"no_lease_is_cut_short"}
+
+
+def test_one_claim_must_start_once(story):
+    task = story.done()
+    story.events.append(Started(task.id, "token-1", PID, at(0.5)))
+    assert story.broken() == {"every_repeat_has_a_cause"}
+
+
+def test_a_claim_that_started_must_not_be_given_back_as_unstarted(story):
+    task = story.task()
+    story.attempt(task, 0, 1, Kind.UNSTARTED)
+    story.attempt(task, 1, 2)
+    assert story.broken() == {"every_repeat_has_a_cause"}
+
+
+LOST, CRASHED, STOPPED = (Kind.LOST, None), (Kind.CRASHED, "WorkerCrashed"), (Kind.RELEASED, "Interrupted")
+
+
+@pytest.mark.parametrize(
+    ("ending", "events", "cause"),
+    [
+        (LOST, [], None),
+        (LOST, [fault("kill worker", 11)], "kill worker"),
+        (LOST, [fault("kill worker", 11, victim="b")], None),
+        (LOST, [fault("kill worker", 13)], None),
+        (LOST, [fault("kill child", 11, pid=PID)], None),
+        (LOST, [fault("terminate", 11)], None),
+        (LOST, [fault("freeze tree", 10.2, 13)], "freeze tree"),
+        (LOST, [fault("freeze tree", 7, 9.5)], None),
+        (LOST, [fault("freeze tree", 11.9, 14)], None),
+        (LOST, [fault("cut", 11)], None),
+        (LOST, [fault("crash server", 11, 11.1, SERVER), stall(11, 11.2)], None),
+        (LOST, [fault("crash server", 10, 12, SERVER), stall(10, 12)], "crash server"),
+        (LOST, [fault("silence", 10, 12), stall(10, 12)], "silence"),
+        (LOST, [fault("silence", 10, 12, "b"), stall(10, 12)], LOAD),
+        (LOST, [stall(10, 12, "b")], None),
+        (LOST, [stall(10, 10.3), stall(10, 10.4), stall(10, 10.5)], None),
+        (CRASHED, [fault("kill child", 11, pid=PID)], "kill child"),
+        (CRASHED, [fault("kill child", 11, pid=PID + 1)], None),
+        (CRASHED, [fault("kill child", 5, pid=PID)], None),
+        (STOPPED, [fault("terminate", 11, 13)], "terminate"),
+        (STOPPED, [fault("terminate", 11.9, 13)], None),
+        ((Kind.FAILED, "Planned"), [Raised("token-1", "Planned", at(12))], PLANNED),
+        ((Kind.SUSPENDED, None), [], None),
+        ((Kind.FAILED, "KeyError"), [fault("freeze tree", 10, 13)], None),
+        ((Kind.FAILED, "TimeoutError"), [Raised("token-1", "TimeoutError", at(11))], LOAD),
+        ((Kind.FAILED, "TimeoutError"), [Raised("token-1", "TimeoutError", at(10.1))], None),
+    ],
+)
+def test_a_repeat_needs_a_cause_that_could_have_touched_it(story, ending, events, cause):
+    task = story.task()
+    first = story.attempt(task, 10, 12, *ending)
+    story.attempt(task, 20, 21)
+    story.events += events
+    assert Causes(story.evidence).of(first) == cause
+    assert story.broken() == (set() if cause else {"every_repeat_has_a_cause"})
+
+
+def test_a_frozen_holder_of_a_lock_explains_only_those_who_waited(story):
+    story.locks = True
+    attempt = story.attempt(story.task(), 10, 12, Kind.LOST)
+    story.events.append(fault("freeze inline", 10, 13, "b"))
+    assert Causes(story.evidence).of(attempt) is None
+    story.events.append(stall(10, 13))
+    assert Causes(story.evidence).of(attempt) == "freeze inline"
+
+
+def test_no_fault_may_start_a_task_with_one_attempt_again(story):
+    story.replaced("once")
+    assert story.broken() == {"one_attempt_means_one_start"}
+
+
+@pytest.mark.parametrize(
+    ("event", "fence"), [(StepRan, 2), (StepRan, 1), (StepGave, 2)], ids=["later", "twice", "value"]
+)
+def test_a_finished_step_must_stand(story, event, fence):
+    task = story.replaced()
+    task.steps = {"think": 1}
+    story.events += [StepRan(task.id, "think", 1), StepGave(task.id, "think", 1)]
+    assert not story.broken()
+    story.events.append(event(task.id, "think", fence))
+    assert story.broken() == {"a_finished_step_stands"}
+
+
+def test_a_step_that_was_not_stored_may_run_again(story):
+    task = story.replaced()
+    task.steps = {"think": 2}
+    story.events += [StepRan(task.id, "think", 1), StepRan(task.id, "think", 2)]
+    assert not story.broken()
+
+
+def test_children_must_exist_with_their_step_and_once(story):
+    flow = story.done("flow", label="f", steps={"spawn": 1})
+    flow.result += story.done(label="f/a").result + story.done(label="f/b").result
+    assert not story.broken()
+    flow.steps = {}
+    assert story.broken() == {"children_come_with_their_step"}
+    flow.steps = {"spawn": 1}
+    story.done(label="f/a")
+    assert story.broken() == {"children_come_with_their_step", "no_task_is_doubled"}
+
+
+@pytest.mark.parametrize("balance", [0, 1, 2])
+def test_the_balance_must_be_exact(story, balance):
+    story.done("credit")
+    story.balance = balance
+    assert story.broken() == (set() if balance == 1 else {"the_balance_is_exact"})
+
+
+def test_a_concurrency_limit_must_hold(story):
+    limits = (Rule("door", concurrency=2),)
+    for began, ended in [(0, 2), (1, 3), (2, 4)]:
+        story.done(began=began, ended=ended, limits=limits)
+    assert not story.broken()
+    story.done(began=2.5, ended=2.6, limits=limits)
+    assert story.broken() == {"no_limit_is_exceeded"}
+
+
+def test_a_rate_limit_must_hold(story):
+    limits = (Rule("pace", rate=1, burst=2),)
+    for began in (0, 0, 1, 10, 10):
+        story.done(began=began, ended=20, limits=limits)
+    assert not story.broken()
+    story.done(began=10.5, ended=20, limits=limits)
+    assert story.broken() == {"no_limit_is_exceeded"}
+
+
+@pytest.fixture
+def family(story):
+    parent = story.done(ended=2)
+    dependent = story.done("join", began=2, ended=3, after=(parent.id,))
+    dependent.result += parent.result
+    assert not story.broken()
+    return parent, dependent
+
+
+def test_a_dependent_must_wait_for_its_parent(story, family):
+    family[0].finished_at += 1
+    assert story.broken() == {"dependents_wait_for_their_parents"}
+
+
+def test_a_dependent_must_get_the_recorded_result(story, family):
+    family[1].result[1] += 1
+    assert story.broken() == {"dependents_wait_for_their_parents"}
+
+
+@pytest.mark.parametrize("count", ["open_edges", "failed_edges", "skips"])
+def test_an_edge_must_settle_once(story, family, count):
+    setattr(family[1], count, -1 if count == "open_edges" else 1)
+    assert story.broken() == {"each_edge_settles_once"}
+
+
+def test_a_tick_must_not_double(story):
+    story.done("tick", run_at=1)
+    story.done("tick", run_at=2)
+    assert not story.broken()
+    story.done("tick", run_at=2)
+    assert story.broken() == {"no_tick_doubles"}

@@ -1,0 +1,94 @@
+"""Stand-ins that pass every call on to a real store: one takes notes, and one has no token check."""
+
+import threading
+import time
+
+from msgspec.structs import replace
+
+from dibs.records import SECOND, Verdict
+from tests.chaos.history import LEASE, Granted, Stalled, Wrote, now
+
+_NOTABLE = LEASE / 10 * SECOND
+_BEAT = 0.05
+
+
+class _Around:
+    def __init__(self, store):
+        self._store = store
+
+    def __getattr__(self, name):
+        return getattr(self._store, name)
+
+
+class Witness(_Around):
+    """Writes down what the store answers before its caller can act on it."""
+
+    def __init__(self, store, history, worker):
+        super().__init__(store)
+        self._history = history
+        self._worker = worker
+        self._unanswered_since = None
+        self.answered = threading.Event()
+
+    def exchange(self, request, timeout=None):
+        sent = now()
+        since = self._unanswered_since = self._unanswered_since or sent
+        reply = self._store.exchange(request, timeout)
+        self._unanswered_since, heard = None, now()
+        self._history.write(
+            *(
+                Wrote(outcome.id, outcome.token, outcome.kind.value, verdict is Verdict.OK, sent)
+                for outcome, verdict in zip(request.outcomes, reply.settled, strict=True)
+            ),
+            *(
+                Wrote(renewal.id, renewal.token, "renewal", verdict is Verdict.OK, sent, expiry)
+                for renewal, (verdict, expiry) in zip(request.renewals, reply.renewed, strict=True)
+            ),
+            *(Granted(job.id, job.token, job.fence, heard) for job in reply.jobs),
+        )
+        self._note_stall(since, heard)
+        self.answered.set()
+        return reply
+
+    def save_step(self, *arguments):
+        return self._step(self._store.save_step, *arguments)
+
+    def atomic(self, *arguments):
+        return self._step(self._store.atomic, *arguments)
+
+    def _step(self, write, task_id, token, *rest):
+        sent = now()
+        verdict, step = write(task_id, token, *rest)
+        self._history.write(Wrote(task_id, token, "step", verdict is Verdict.OK, sent))
+        return verdict, step
+
+    def keep_pulse(self):
+        """Note stalls as they go on, since the worker may be killed before one ends."""
+        last = now()
+        while True:
+            time.sleep(_BEAT)
+            since, beat = self._unanswered_since, now()
+            self._note_stall(min(since or last, last), beat)
+            last = beat
+
+    def _note_stall(self, began, ended):
+        if ended - began >= _NOTABLE:
+            self._history.write(Stalled(self._worker, began, ended))
+
+
+class Unguarded(_Around):
+    """Takes any token for the task's current one."""
+
+    def exchange(self, request, timeout=None):
+        outcomes, renewals = (
+            [replace(write, token=self._current(write.id, write.token)) for write in writes]
+            for writes in (request.outcomes, request.renewals)
+        )
+        return self._store.exchange(replace(request, outcomes=outcomes, renewals=renewals), timeout)
+
+    def save_step(self, task_id, token, *rest):
+        return self._store.save_step(task_id, self._current(task_id, token), *rest)
+
+    def _current(self, task_id, token):
+        (record,) = self._store.get([task_id], slim=True)
+        return record.token or token
