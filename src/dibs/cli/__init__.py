@@ -24,6 +24,8 @@ COMMANDS = {
     "pause": "steering:pause",
     "resume": "steering:resume",
     "signal": "steering:signal",
+    "export": "moving:export",
+    "import": "moving:import_",
     "claim": "claims:claim",
     "renew": "claims:renew",
     "complete": "claims:complete",

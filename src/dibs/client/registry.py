@@ -10,10 +10,11 @@ from dibs.checks import moment
 from dibs.client.link import Link
 from dibs.client.views import maybe_moment
 from dibs.model import ScheduleInfo, WorkerInfo
-from dibs.records import Finding, Status
+from dibs.records import DAY, Finding, Status
 from dibs.timetable import Cursor
 
 WORKER, SCHEDULE = "worker", "schedule"
+KEEP_CURSOR = 400 * DAY
 
 
 def workers(link: Link) -> list[WorkerInfo]:

@@ -1,0 +1,125 @@
+"""`dibs export` and `dibs import`."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import gzip
+import io
+import os
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+import click
+
+from dibs import Client, InvalidState, InvalidTask
+from dibs.cli import progress, terminal
+from dibs.cli.connecting import connect, for_writing, missing_file
+from dibs.cli.shared import store_options
+from dibs.client import archive, moving
+from dibs.records import Verdict
+
+
+@click.command(short_help="Write a whole namespace as JSON Lines.")
+@click.argument("path", metavar="[FILE]", type=click.Path(dir_okay=False, allow_dash=True), default="-")
+@store_options
+def export(path: str, url: str | None, namespace: str | None, as_json: bool) -> None:
+    """Write every task, with its edges, steps, history and result, to FILE or standard output.
+
+    A name that ends in .gz is compressed. For an exact copy, stop the workers first.
+    """
+    if absence := missing_file(Client(url, namespace=namespace)):
+        raise InvalidTask(absence)  # an empty export could replace a good one
+    client = connect(url, namespace)
+    if client.workers():
+        terminal.warn("workers are running, so this export is not of one instant")
+    tasks = 0
+    with _replacing(path) as out, progress.bar("Exporting", client.count()) as advance:
+        for line in moving.export(client._link):
+            out.write(archive.write(line).encode())
+            if isinstance(line, archive.Task):
+                tasks += 1
+                advance(1)
+    if path != "-":
+        terminal.answer(as_json, {"exported": tasks}, f"Exported {terminal.counted(tasks)} to {path}.")
+
+
+@contextlib.contextmanager
+def _replacing(path: str) -> Iterator[IO[bytes] | gzip.GzipFile]:
+    """The file appears whole or not at all, so a failed export leaves the last one as it was."""
+    if path == "-":
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+        return
+    target = os.path.realpath(path)
+    try:
+        if os.path.exists(target) and not os.path.isfile(target):  # a pipe or a device
+            with open(path, "wb") as stream:
+                yield stream
+            return
+        with tempfile.TemporaryDirectory(".part", ".dibs-", os.path.dirname(target)) as folder:
+            with open(f"{folder}/export", "wb") as file:
+                os.fchmod(file.fileno(), 0o600)
+                with (
+                    gzip.open(file, "wb", 6) if path.endswith(".gz") else contextlib.nullcontext(file) as out
+                ):
+                    yield out
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(file.name, target)
+    except OSError as error:
+        raise InvalidTask(f"{path} cannot be written: {error.strerror}") from None
+
+
+@click.command("import", short_help="Read an export into a store.")
+@click.argument("file", type=click.File("rb"), default="-")
+@store_options
+def import_(file: IO[bytes], url: str | None, namespace: str | None, as_json: bool) -> None:
+    """Store the tasks of an export, from FILE or standard input.
+
+    The whole file is checked first. Tasks that exist are left alone, so it is safe to run again.
+    """
+    client = for_writing(Client(url, namespace=namespace))
+    with tempfile.TemporaryFile() as spool:
+        if not file.seekable():
+            shutil.copyfileobj(file, spool)
+            file = spool
+        total = sum(isinstance(line, archive.Task) for line in archive.read(_lines(file)))
+        with progress.bar("Importing", total) as advance:
+            done = moving.Import(client._link, advance)
+            done.run(archive.read(_lines(file)))
+    added, kept = done.verdicts[Verdict.OK], done.verdicts[Verdict.SKIPPED]
+    sentence = f"Imported {terminal.counted(added)}" + (f"; {kept:,} were there already." if kept else ".")
+    terminal.answer(as_json, {"imported": added, "existing": kept, "refused": done.clashes}, sentence)
+    if done.clashes:
+        raise InvalidState(
+            f"{terminal.counted(len(done.clashes))} not imported, such as {done.clashes[0]}: other "
+            "unfinished tasks hold their unique strings. Import again once those have ended"
+        )
+
+
+def _lines(file: IO[bytes]) -> Iterator[str]:
+    """The text, even if a shell's redirection has made it UTF-16 or given it a byte-order mark."""
+    file.seek(0)
+    start = file.read(2)
+    file.seek(0)
+    source: Any = gzip.GzipFile(fileobj=file, mode="rb") if start == b"\x1f\x8b" else file
+    encoding = "utf-16" if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+    if len(start) == 2 and 0 in start:
+        encoding = "utf-16-be" if start[1] else "utf-16-le"
+    text, number = io.TextIOWrapper(source, encoding, errors="replace"), 0
+    try:
+        for number, line in enumerate(text, 1):
+            # An export is ASCII, so this character can only stand for bytes that were damaged.
+            if "\ufffd" in line:
+                raise InvalidTask(f"line {number}: it holds bytes that are not text")
+            yield line
+    except (OSError, EOFError, zlib.error) as error:
+        raise InvalidTask(f"line {number + 1}: the file cannot be read on from here: {error}") from None
+    finally:
+        with contextlib.suppress(ValueError):
+            text.detach()

@@ -1,0 +1,248 @@
+"""The export format: one JSON object a line, each with one key that says what it is.
+
+Tokens are left out, and so is all that a store works out for itself.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import asdict
+
+from dibs import checks, drafts
+from dibs.errors import InvalidTask
+from dibs.records import Bundle, Entry, Gauge, Kind, Place, Record, Rule, Status, Step
+
+VERSION = 1
+
+_Id = Annotated[str, Meta(pattern="^[0-9A-Za-z]{1,64}\\Z")]
+_Name = Annotated[str, Meta(pattern="^[^\0\ud800-\udfff]{1,1100}\\Z")]
+_Any = Annotated[str, Meta(pattern="^[^\0\ud800-\udfff]{0,1100}\\Z")]
+_Count = Annotated[int, Meta(ge=0, lt=2**31)]
+_Micros = Annotated[int, Meta(ge=0, lt=2**53)]
+_Amount = Annotated[float, Meta(ge=0, le=1e15)]
+
+
+class _Strict(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class Header(_Strict):
+    version: int
+    fence: _Micros
+
+
+class End(_Strict):
+    tasks: _Micros
+
+
+class Pause(_Strict):
+    queue: _Any
+    name: _Any
+
+
+class Schedule(_Strict):
+    name: _Name
+    cursor: str
+
+
+class _Rule(_Strict):
+    key: _Name
+    concurrency: _Count
+    rate: _Amount
+    per: Annotated[int, Meta(gt=0, lt=2**53)]
+    burst: _Amount
+
+
+class Limit(_Strict):
+    rule: _Rule
+    tokens: Annotated[float, Meta(ge=-1e15, le=1e15)]
+    at: _Micros
+    held_until: _Micros
+
+
+class _Entry(_Strict):
+    at: _Micros
+    kind: Kind
+    data: str | None = None
+    attempt: _Count = 0
+    worker: _Name | None = None
+    started_at: _Micros | None = None
+
+
+class _Step(_Strict):
+    name: _Name
+    value: str
+    at: _Micros
+    aliases: dict[_Id, _Id] = {}
+
+
+class Task(_Strict):
+    id: _Id
+    name: _Name
+    queue: _Name
+    status: Status
+    payload: str
+    run_at: _Micros
+    created_at: _Micros
+    priority: Annotated[int, Meta(gt=-(2**31), lt=2**31)] = 0
+    wake_at: _Micros | None = None
+    started_at: _Micros | None = None
+    finished_at: _Micros | None = None
+    attempts: _Count = 0
+    max_attempts: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    claims: _Count = 0
+    worker: _Name | None = None
+    fence: _Micros = 0
+    lease: _Micros = 0
+    keep: _Micros | None = None
+    digest: _Id | None = None
+    origin: _Micros = 0
+    after: tuple[_Id, ...] = ()
+    tolerant: bool = False
+    awaits: _Name | None = None
+    stopped_by: _Id | None = None
+    unique: _Name | None = None
+    expires: _Micros | None = None
+    limits: list[_Rule] | None = None
+    cost: _Amount = 1.0
+    suspect: bool = False
+    replayed: bool = False
+    progress: str | None = None
+    error: str | None = None
+    spec: str = ""
+    result: str | None = None
+    history: list[_Entry] = []
+    steps: list[_Step] = []
+    gathered: list[_Id] = []
+
+    def __post_init__(self) -> None:
+        if self.status.final and None in (self.finished_at, self.wake_at):
+            raise ValueError("a final task needs finished_at and wake_at")
+        if self.status is Status.RUNNING and None in (self.started_at, self.wake_at, self.worker):
+            raise ValueError("a running task needs started_at, wake_at and worker")
+        keys = [rule.key for rule in self.limits or ()]
+        for names in (self.after, self.gathered, keys, [step.name for step in self.steps]):
+            if len(set(names)) < len(names):
+                raise ValueError("a parent, limit or step is given twice")
+
+
+Line = Header | Pause | Limit | Schedule | Task | End
+
+_KINDS: dict[str, type[Line]] = {
+    "dibs_export": Header,
+    "pause": Pause,
+    "limit": Limit,
+    "schedule": Schedule,
+    "task": Task,
+    "end": End,
+}
+_KEYS = {kind: key for key, kind in _KINDS.items()}
+_OPAQUE = ("payload", "progress", "error", "spec", "result")
+_PLACES = {Status.RUNNING: Place.LEASED, Status.WAITING: Place.BLOCKED}
+_SHARED = [field for field in Task.__struct_fields__ if field in Record.__struct_fields__]
+
+
+# Stored bytes are nearly always JSON, so they are written as text that can be read, and come back exact.
+def as_text(data: Any) -> Any:
+    return None if data is None else data.decode(errors="surrogateescape")
+
+
+def as_bytes(text: Any) -> Any:
+    return None if text is None else text.encode(errors="surrogateescape")
+
+
+def from_bundle(bundle: Bundle) -> Task:
+    record = bundle.record
+    fields = {name: getattr(record, name) for name in _SHARED}
+    fields.update({name: as_text(fields[name]) for name in _OPAQUE})
+    if record.status in (Status.QUEUED, Status.RETRY_SCHEDULED):
+        fields["wake_at"] = None
+    if record.limits is not None:
+        fields["limits"] = [_from_rule(rule) for rule in record.limits]
+    return Task(
+        **fields,
+        history=[
+            _Entry(e.at, e.kind, as_text(e.data), e.attempt, e.worker, e.started_at) for e in bundle.entries
+        ],
+        steps=[_Step(s.name, as_text(s.value), s.at, dict(sorted(s.aliases.items()))) for s in bundle.steps],
+        gathered=bundle.gathered,
+    )
+
+
+def to_bundle(task: Task) -> Bundle:
+    fields = {name: getattr(task, name) for name in _SHARED}
+    fields.update({name: as_bytes(fields[name]) for name in _OPAQUE})
+    if task.limits is not None:
+        fields["limits"] = tuple(Rule(**asdict(rule)) for rule in task.limits)
+    place = Place.FINAL if task.status.final else _PLACES.get(task.status, Place.TIMER)
+    # Nobody holds this token, so a running task comes back when its lease ends.
+    token = drafts.new_tokens(1)[0] if task.status in (Status.RUNNING, Status.COMPLETED) else None
+    return Bundle(
+        Record(**fields, seq=0, place=place, token=token),
+        [Entry(e.at, e.kind, as_bytes(e.data), e.attempt, e.worker, e.started_at) for e in task.history],
+        [Step(s.name, as_bytes(s.value), s.at, s.aliases) for s in task.steps],
+        task.gathered,
+    )
+
+
+def _from_rule(rule: Rule) -> _Rule:
+    return _Rule(rule.key, rule.concurrency, float(rule.rate), rule.per, float(rule.burst))
+
+
+def from_gauge(gauge: Gauge) -> Limit:
+    return Limit(_from_rule(gauge.rule), float(gauge.tokens), gauge.at, gauge.held_until)
+
+
+def to_gauge(limit: Limit) -> Gauge:
+    return Gauge(Rule(**asdict(limit.rule)), 0, limit.tokens, limit.at, limit.held_until)
+
+
+def write(line: Line) -> str:
+    return json.dumps({_KEYS[type(line)]: msgspec.to_builtins(line)}, separators=(",", ":")) + "\n"
+
+
+def read(texts: Iterable[str]) -> Iterator[Line]:
+    """The lines of a whole export. Raises at the first that is damaged, or if the end is missing."""
+    begun, ended, tasks, number = False, False, 0, 0
+    for number, text in enumerate(texts, 1):
+        if not text.strip():
+            continue
+        try:
+            line = _parse(text, first=not begun)
+            if ended or (begun and isinstance(line, Header)):
+                raise ValueError("a file holds one export; import each by itself")
+            if isinstance(line, End) and line.tasks != tasks:
+                raise ValueError(f"the export had {line.tasks:,} tasks, but {tasks:,} are above this line")
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            raise InvalidTask(f"line {number}: {error}") from None
+        begun, ended, tasks = True, isinstance(line, End), tasks + isinstance(line, Task)
+        yield line
+    if not ended:
+        raise InvalidTask(f"line {number + 1}: the file is {'cut short' if begun else 'empty'}; export again")
+
+
+def _parse(text: str, first: bool) -> Line:
+    try:
+        value = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not JSON at column {error.colno}: {error.msg}") from None
+    single = isinstance(value, dict) and len(value) == 1
+    key, body = value.popitem() if single else ("", value)
+    if first and not (key == "dibs_export" and isinstance(body, dict)):
+        raise ValueError("`dibs export` did not write this file; for new tasks use `dibs enqueue --from`")
+    if first and (version := body.get("version")) != VERSION:
+        raise ValueError(f"its format is version {checks.shown(version)}, not {VERSION}; upgrade dibs")
+    if key not in _KINDS:
+        raise ValueError(f"expected an object with one of the keys {', '.join(_KINDS)}")
+    line: Line = msgspec.convert(body, _KINDS[key])
+    # Not every text stands for bytes, and that must show before anything is stored.
+    if isinstance(line, Task):
+        to_bundle(line)
+    elif isinstance(line, Schedule):
+        as_bytes(line.cursor)
+    return line

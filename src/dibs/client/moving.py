@@ -1,0 +1,75 @@
+"""A whole namespace out of one store and into another, a page at a time."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+from dibs.client import archive, registry
+from dibs.client.claims import finish_cascades
+from dibs.client.link import Link
+from dibs.records import STRIDE, Bundle, Gauge, Verdict
+
+_PAGE = 200
+_PAGE_BYTES = 8 << 20
+
+
+def export(link: Link) -> Iterator[archive.Line]:
+    census = link.call(lambda store: store.census())
+    yield archive.Header(archive.VERSION, census.fence)
+    yield from (archive.Pause(*pause) for pause in sorted(census.pauses))
+    for cell in link.call(lambda store: store.cells(registry.SCHEDULE))[1]:
+        yield archive.Schedule(cell.name, archive.as_text(cell.value))
+    key, seq, tasks = "", 0, 0
+    while gauges := link.call(lambda store: store.gauges(key, STRIDE)):  # noqa: B023 (called at once)
+        yield from map(archive.from_gauge, gauges)
+        key = gauges[-1].rule.key
+    while bundles := link.call(lambda store: store.dump(seq, _PAGE)):  # noqa: B023
+        yield from map(archive.from_bundle, bundles)
+        seq, tasks = bundles[-1].record.seq, tasks + len(bundles)
+    yield archive.End(tasks)
+
+
+class Import:
+    """Stores what is not there yet, so it can be run again after an interruption."""
+
+    def __init__(self, link: Link, advance: Callable[[int], None]) -> None:
+        self._link = link
+        self._advance = advance
+        self._bundles: list[Bundle] = []
+        self._gauges: list[Gauge] = []
+        self._fence = self._size = 0
+        self.verdicts: Counter[Verdict] = Counter()
+        self.clashes: list[str] = []  # tasks whose unique string another holds
+
+    def run(self, lines: Iterable[archive.Line]) -> None:
+        for line in lines:
+            self._take(line)
+            if len(self._bundles) + len(self._gauges) >= _PAGE or self._size >= _PAGE_BYTES:
+                self._flush()
+        self._flush()
+        finish_cascades(self._link)
+
+    def _take(self, line: archive.Line) -> None:
+        if isinstance(line, archive.Task):
+            self._bundles.append(archive.to_bundle(line))
+            self._size += len(line.payload) + len(line.result or "") + 100 * len(line.after)
+        elif isinstance(line, archive.Limit):
+            self._gauges.append(archive.to_gauge(line))
+        elif isinstance(line, archive.Header):
+            self._fence = line.fence
+        elif isinstance(line, archive.Pause):
+            self._link.call(lambda store: store.pause(line.queue, line.name, True))
+        elif isinstance(line, archive.Schedule):
+            cursor = archive.as_bytes(line.cursor)
+            self._link.call(
+                lambda s: s.put_cell(registry.SCHEDULE, line.name, cursor, registry.KEEP_CURSOR, 0)
+            )
+
+    def _flush(self) -> None:
+        verdicts = self._link.call(lambda store: store.load(self._bundles, self._gauges, self._fence))
+        self.verdicts.update(verdicts)
+        pairs = zip(self._bundles, verdicts, strict=True)
+        self.clashes += [bundle.record.id for bundle, verdict in pairs if verdict is Verdict.UNIQUE_TAKEN]
+        self._advance(len(verdicts))
+        self._bundles, self._gauges, self._size = [], [], 0

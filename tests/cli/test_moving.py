@@ -1,0 +1,149 @@
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+
+import dibs
+from tests.conftest import STORES
+
+pytestmark = pytest.mark.shared
+
+VERSION_1 = Path(__file__).with_name("export_version_1.jsonl")
+
+
+def handlers(app, ran):
+    @app.task(keep=3e9)
+    def part(n: int) -> int:
+        ran.append(n)
+        return n
+
+    @app.task(keep=3e9)
+    def report(first: int) -> list[int]:
+        ctx = dibs.context()
+        ctx.log("é \0 planning", n=1)
+        parts = ctx.step("plan", lambda: [part.enqueue(n) for n in (2, 3)])
+        return [first, *ctx.gather("parts", parts), ctx.receive("approval", int)]
+
+    return part, report
+
+
+def fill(app):
+    """A task in every status, with every kind of thing that hangs on one."""
+    client = app.client
+    part, report = handlers(app, [])
+    app.schedule(part, "0 0 1 1 *", payload={"n": 0})
+    with app.batch("graph"):
+        report.using(key="report").enqueue(part.enqueue(1).output)
+    dibs.Worker(app, name="w").run(until_idle=True)
+    for name in ("dead", "retry", "running"):
+        client.enqueue(name, backoff=3600, keep=3e9, limit=dibs.Limit("l", concurrency=5, rate=3, per=9e8))
+        claim = client.claim("w", lease=3600, names=[name])
+        if name != "running":
+            client.fail(claim.task, claim.token, "no", retry=name == "retry")
+        client.enqueue("child", after=claim.task, keep=3e9)
+    client.enqueue("limited", limit=dibs.Limit("l", concurrency=5, rate=3, per=9e8), expires=3e9)
+    client.enqueue("later", {"text": "\u2028\U0001f600"}, delay=3600, priority=-4, unique="u", queue="q")
+    client.cancel(client.enqueue("cancelled", keep=3e9), "why not")
+    client.pause(queue="q")
+    assert all(client.stats().counts.values())
+    return claim
+
+
+def test_an_export_taken_round_every_store_comes_back_equal(bare, request, namespace, tmp_path):
+    servers = [request.getfixturevalue(f"{kind}_server").url for kind in STORES[2:]]
+    with dibs.App("sqlite:///first.db", namespace=namespace) as app:
+        claim = fill(app)
+        before = [app.client.inspect(task) for task in app.client.list()]
+    export = bare("export", "--url", "sqlite:///first.db", "--namespace", namespace).stdout
+    assert claim.token not in export
+    for url in [*servers, "sqlite:///last.db"]:
+        where = "--url", url, "--namespace", namespace
+        assert bare.json("import", *where, input=export)["imported"] == len(before)
+        assert bare("export", *where).stdout == export
+        with dibs.Client(url, namespace=namespace) as client:
+            after = [client.inspect(task) for task in client.list()]
+            client._link.store.drop()
+        assert [(i.task, i.logs, i.steps, i.parents) for i in after] == [
+            (i.task, i.logs, i.steps, i.parents) for i in before
+        ]
+
+
+def test_a_version_1_file_goes_on_where_it_stopped(cli, app):
+    cli("import", str(VERSION_1))
+    assert cli.json("import", str(VERSION_1)) == {"imported": 0, "existing": 13, "refused": []}
+    ran = []
+    part, report = handlers(app, ran)
+    with app.batch("graph"):
+        ref = report.using(key="report").enqueue(part.enqueue(1).output)
+    assert app.client.count() == 13
+    app.client.signal(ref, "approval", 4)
+    dibs.Worker(app).run(until_idle=True)
+    assert (ref.result(0), ran) == ([1, 2, 3, 4], [])
+    assert app.client.enqueue("later", unique="u").priority == -4
+    (dead,) = app.client.list("dead_letter")
+    app.client.replay(dead)
+    assert app.client.count("upstream_failed") == 0
+
+
+@pytest.mark.stores("sqlite")
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: text.encode("utf-16-be"),
+        lambda text: text.replace("\n", "\n\n").rstrip().encode(),
+        lambda text: gzip.compress(text.encode()),
+    ],
+)
+def test_a_file_that_a_shell_has_recoded_gives_the_same_tasks(cli, save):
+    cli("import", input=save(VERSION_1.read_text()))
+    assert cli("export").stdout.splitlines()[-5:] == VERSION_1.read_text().splitlines()[-5:]
+
+
+@pytest.mark.stores("sqlite")
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda lines: lines[:-1], "line 18: the file is cut short"),
+        (lambda lines: [], "line 1: the file is empty"),
+        (lambda lines: lines[1:], "line 1: `dibs export` did not write"),
+        (lambda lines: lines[:7] + lines[8:], "line 17: the export had 13 tasks, but 12"),
+        (lambda lines: lines + lines, "line 19: a file holds one export"),
+        (lambda lines: [*lines[:6], lines[6][:50], *lines[7:]], "line 7: not JSON"),
+        (lambda lines: [lines[0].replace(b'"version":1', b'"version":2')], "version 2, not 1; upgrade"),
+        (lambda lines: [line.replace(b'"cancelled"', b'"gone"') for line in lines], "line 17: Invalid enum"),
+        (lambda lines: [line.replace(b"why not", b"why \xff") for line in lines], "line 17: it holds bytes"),
+        (lambda lines: [line.replace(b"why not", b"\\ud800") for line in lines], "line 17: "),
+        (lambda lines: [line.replace(b'"priority":-4', b'"priority":1e99') for line in lines], "line 16: "),
+    ],
+)
+def test_a_damaged_line_is_named_and_nothing_is_stored(cli, client, damage, message):
+    data = b"\n".join(damage(VERSION_1.read_bytes().splitlines()))
+    assert message in cli.error("import", input=data)["message"]
+    assert (client.count(), client.stats().pauses) == (0, [])
+
+
+def test_a_task_whose_unique_string_is_taken_is_reported_and_can_follow(cli, client):
+    holder = client.enqueue("other", unique="u")
+    result = cli("import", str(VERSION_1), "--json", status=1)
+    assert len(json.loads(result.stdout)["refused"]) == 1
+    client.cancel(holder)
+    assert cli.json("import", str(VERSION_1))["imported"] == 1
+
+
+def test_many_pages_and_a_compressed_file(cli, client, tmp_path):
+    parents = client.enqueue_many(dibs.NewTask("n", {"n": n}) for n in range(700))
+    client.enqueue("join", after=parents)
+    assert cli.json("export", f"{tmp_path}/all.gz") == {"exported": 701}
+    cli("import", f"{tmp_path}/all.gz", "--url", f"sqlite:///{tmp_path}/copy.db")
+    assert cli("export", "--url", f"sqlite:///{tmp_path}/copy.db").stdout == cli("export").stdout
+
+
+def test_a_failed_export_leaves_the_last_one(bare, tmp_path):
+    (tmp_path / "backup").write_text("precious")
+    (tmp_path / "notes.txt").write_text("not a database " * 100)
+    assert "no store at" in bare.error("export", "backup", "--url", "sqlite:///typo.db")["message"]
+    bare.error("export", "backup", "--url", "sqlite:///notes.txt")
+    assert (tmp_path / "backup").read_text() == "precious"
