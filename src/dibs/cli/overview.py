@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import time
+
 import click
 
 from dibs import Client, Stats, Status
 from dibs.cli import terminal
 from dibs.cli.connecting import connect, missing_file
-from dibs.cli.shared import store_options
+from dibs.cli.shared import DURATION, store_options
 from dibs.cli.steering import scope
 from dibs.cli.tables import table
 from dibs.cli.terminal import span, when
@@ -25,14 +27,34 @@ _COUNTED = {
 
 
 @click.command(short_help="Count tasks by status, queue and name.")
+@click.option("--watch", is_flag=True, help="Keep the figures up to date until Ctrl-C.")
+@click.option("--every", type=DURATION, default="1", show_default=True, help="How often, with --watch.")
 @store_options
-def stats(url: str | None, namespace: str | None, as_json: bool) -> None:
+def stats(watch: bool, every: float, url: str | None, namespace: str | None, as_json: bool) -> None:
     """Count tasks by status, queue and name, with how long they wait and run."""
-    found = connect(url, namespace).stats()
-    if as_json:
-        terminal.emit(found)
-    else:
-        print_stats(found)
+    client, before = connect(url, namespace), None
+    wanted = click.get_current_context().with_resource(Client(url, namespace=namespace))
+    while True:
+        # An empty store stands in for a SQLite file only until that is there.
+        found = (client if client.url == wanted.url or missing_file(wanted) else wanted).stats()
+        if as_json:
+            terminal.emit(found)
+        else:
+            if watch:
+                click.clear()
+                terminal.say(f"{when(found.at)}{_pace(before, found)}", "")
+            print_stats(found)
+        if not watch:
+            return
+        before = found
+        time.sleep(max(every, 0.05))
+
+
+def _pace(before: Stats | None, now: Stats) -> str:
+    if before is None or now.at <= before.at:
+        return ""
+    rate = (now.totals.completed - before.totals.completed) / (now.at - before.at).total_seconds()
+    return f"  {rate:,.1f} completed a second"
 
 
 def print_stats(found: Stats) -> None:
@@ -98,7 +120,7 @@ def schedules(upcoming: int, url: str | None, namespace: str | None, as_json: bo
         rule = f"{schedule.cron} ({schedule.tz})" if schedule.cron else f"every {schedule.every:g}s"
         first, *later = list(map(when, schedule.upcoming)) or ["never"]
         rows.append((schedule.name, schedule.task, rule, when(schedule.last_tick), schedule.skipped, first))
-        rows += [("", "", "", "", "", time) for time in later]
+        rows += [("", "", "", "", "", tick) for tick in later]
     table(("SCHEDULE", "TASK", "WHEN", "LAST", "SKIPPED", "NEXT"), rows, spare=("SKIPPED", "LAST", "TASK"))
 
 
