@@ -1,5 +1,6 @@
 """A real Redis server on a free loopback port."""
 
+import os
 import shutil
 import socket
 import subprocess
@@ -8,10 +9,21 @@ from pathlib import Path
 from tests.support.waiting import free_port, wait_until
 
 
+def locate(program):
+    """Valkey's packages also answer to the name redis-server, so a real one further down PATH wins."""
+    found = [path for folder in os.get_exec_path() if (path := shutil.which(program, path=folder))]
+    if not found:
+        raise RuntimeError(f"{program} is not on PATH; scripts/test installs it")
+    return min(found, key=lambda path: "valkey" in Path(path).resolve().name)
+
+
 class RedisServer:
     """Keeps nothing on disk unless `extra_args`, which win over the defaults, say so."""
 
-    def __init__(self, folder, *extra_args):
+    READY = "ready to accept connections"
+
+    def __init__(self, folder, *extra_args, program="redis-server"):
+        self.program = program
         self.folder = Path(folder)
         self.extra_args = [str(arg) for arg in extra_args]
         self.port = None
@@ -35,7 +47,7 @@ class RedisServer:
                 self.port = free_port()
             if self._launch():
                 return
-        raise RuntimeError(f"redis-server did not start:\n{self._log.read_text()[-2000:]}")
+        raise RuntimeError(f"{self.program} did not start:\n{self._log.read_text()[-2000:]}")
 
     def stop(self):
         """Shut down cleanly, saving whatever persistence is set to save."""
@@ -61,16 +73,16 @@ class RedisServer:
     def _log(self):
         return self.folder / "redis.log"
 
-    def _launch(self):
-        binary = shutil.which("redis-server")
-        if binary is None:
-            raise RuntimeError("redis-server is not on PATH; scripts/test installs it")
-        self.folder.mkdir(parents=True, exist_ok=True)
+    def _options(self):
         options = ["--port", str(self.port), "--bind", "127.0.0.1", "--dir", str(self.folder)]
-        options += ["--save", "", "--appendonly", "no", *self.extra_args]
+        return [*options, "--save", "", "--appendonly", "no", *self.extra_args]
+
+    def _launch(self):
+        self.folder.mkdir(parents=True, exist_ok=True)
+        command = [locate(self.program), *self._options()]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [binary, *options], stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT
             )
         try:
             wait_until(lambda: self.process.poll() is not None or self._ready())
@@ -81,7 +93,7 @@ class RedisServer:
 
     def _ready(self):
         # Its own log is asked first, because whoever won a race for the port would answer too.
-        if "ready to accept connections" not in self._log.read_text(errors="replace").lower():
+        if self.READY not in self._log.read_text(errors="replace").lower():
             return False
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0

@@ -1,5 +1,6 @@
 """Lost replies, silence, threads and forks."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -12,6 +13,7 @@ from dibs.errors import StoreUnavailable
 from dibs.records import Exchange, Status
 from dibs.stores.redis import listener as listening
 from tests.stores.driver import demand, ids
+from tests.support.redis_groups import frozen
 from tests.support.waiting import wait_until
 
 
@@ -40,6 +42,16 @@ def test_silence_ends_at_the_deadline_and_the_late_reply_answers_nothing(connect
             q.store.exchange(Exchange(), timeout=0.1)
     relay.heal()
     assert q.get("a").id == "a"
+
+
+def test_a_send_to_a_server_that_reads_nothing_ends_at_the_deadline(connect, server):
+    q, hasty = connect(server.url), connect(server.url, timeout=0.3)
+    payload = b"x" * 20_000_000
+    with contextlib.suppress(StoreUnavailable):
+        hasty.counts()
+    with frozen(server), pytest.raises(StoreUnavailable, match="in time"):
+        hasty.put("a", payload=payload)
+    assert q.start("a", payload=payload).payload == payload
 
 
 def test_an_interrupted_call_leaves_no_reply_for_the_next(connect, relay):

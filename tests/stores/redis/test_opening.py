@@ -7,6 +7,8 @@ import pytest
 
 from dibs.errors import ConfigError, StoreUnavailable
 from dibs.records import Status
+from dibs.stores.redis.address import parse
+from dibs.stores.redis.failures import ACL
 from dibs.stores.redis.scripts import VERSION
 from tests.support.waiting import free_port
 
@@ -34,12 +36,34 @@ def refusal(action, kind=ConfigError):
         ("rediss://:{}@127.0.0.1?ssl_cert_reqs=maybe", "required or none"),
         ("rediss://:{}@127.0.0.1?ssl_ca_certs=no-such-file", "cannot load"),
         ("unix://:{}@relative.sock", "names no socket"),
-        ("redis+sentinel://:{}@127.0.0.1:1,127.0.0.1:2/main", "not supported yet"),
-        ("redis+cluster://:{}@127.0.0.1:1,127.0.0.1:2", "not supported yet"),
+        ("redis://:{}@127.0.0.1?wait=all", "wait that is not a number"),
+        ("redis://:{}@127.0.0.1?wait=-1", "wait that is not a number"),
+        ("redis://:{}@one,two", "several hosts"),
+        ("redis://127.0.0.1?sentinel_password={}", "unknown option"),
+        ("redis+sentinel://127.0.0.1:1,127.0.0.1:2?sentinel_password={}", "names no primary"),
+        ("redis+sentinel://:{}@127.0.0.1:1,127.0.0.1:port/main", "bad host or port"),
+        ("redis+sentinel://:{}/x@127.0.0.1:1/main", "%2F"),
+        ("redis+cluster://:{}@127.0.0.1:1,127.0.0.1:2/3", "only 0"),
+        ("redis+cluster://:{}@127.0.0.1:1,", "bad host or port"),
     ],
 )
 def test_a_bad_url_is_refused_before_any_connection(connect, url, cause):
     assert cause in refusal(lambda: connect(url.format(SECRET)))
+
+
+def test_a_url_may_list_hosts_of_any_form():
+    found = parse("rediss+sentinel://u:p%2C@[::1]:1,b,c:3/my%20main/2?sentinel_password=s&wait=2")
+    assert (found.seeds, found.service, found.wait) == ((("::1", 1), ("b", 26379), ("c", 3)), "my main", 2)
+    assert [(one.username, one.password, one.db, bool(one.tls)) for one in (found.server, found.guide)] == [
+        ("u", "p,", 2, True),
+        ("", "s", 0, True),
+    ]
+
+
+@pytest.mark.parametrize("kind", ["sentinel", "cluster"])
+def test_one_server_is_not_taken_for_a_group(connect, server, kind):
+    url = f"redis+{kind}://127.0.0.1:{server.port}/0"
+    assert f"is not a {kind}" in refusal(connect(url).counts)
 
 
 def test_an_absent_server_is_unavailable(connect):
@@ -97,10 +121,9 @@ def test_a_server_without_auth_does_not_echo_the_password(serve, connect):
 def user(connect, server, admin):
     """A store whose user has the permissions that the error messages advise, changed by `rules`."""
 
-    def user(*rules):
-        advised = "~{dibs* &{dibs* +@read +@write +@scripting +@pubsub +time +info +select"
-        admin.execute_command("ACL", "SETUSER", "app", "reset", "on", f">{SECRET}", *advised.split(), *rules)
-        return connect(server.url.replace("//", f"//app:{SECRET}@") + "/1")
+    def user(*rules, options=""):
+        admin.execute_command("ACL", "SETUSER", "app", "reset", "on", f">{SECRET}", *ACL.split(), *rules)
+        return connect(server.url.replace("//", f"//app:{SECRET}@") + f"/1{options}")
 
     return user
 
@@ -119,6 +142,11 @@ def test_the_advised_permissions_are_enough(user, stack):
 @pytest.mark.parametrize("rule", ["-zadd", "-@scripting", "resetkeys"])
 def test_too_few_permissions_are_refused_before_any_write(user, admin, rule):
     assert "allow it" in refusal(lambda: user(rule).put("a"))
+    assert admin.info("keyspace") == {}
+
+
+def test_a_user_who_may_not_wait_is_refused_before_any_write(user, admin):
+    assert "WAIT" in refusal(lambda: user("-wait", options="?wait=1").put("a"))
     assert admin.info("keyspace") == {}
 
 
@@ -143,7 +171,13 @@ def test_a_newer_schema_is_left_alone_even_by_an_open_store(q, admin):
 
 
 @pytest.mark.parametrize(
-    "command", ["SET {dibs}:meta mine", "HSET {dibs}:meta version one", "RPUSH {dibs}:tasks mine"]
+    "command",
+    [
+        "SET {dibs}:meta mine",
+        "HSET {dibs}:meta version one",
+        "HSET {dibs}:meta version 1",
+        "RPUSH {dibs}:tasks mine",
+    ],
 )
 def test_foreign_keys_are_left_alone(q, admin, command):
     admin.execute_command(*command.split())

@@ -4,12 +4,13 @@ import re
 from importlib.resources import files
 
 import pytest
+from msgspec.structs import replace
 
-from dibs.records import DAY, RESEND_WINDOW, SECOND, Rule, Verdict
+from dibs.records import DAY, RESEND_WINDOW, SECOND, Demand, Rule, Verdict
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
 from dibs.stores.redis.scripts import COMMANDS
-from tests.stores.driver import Driver, completion, demand, draft
+from tests.stores.driver import Driver, completion, demand, draft, ids
 
 
 def commands(admin, action):
@@ -52,6 +53,62 @@ def test_a_task_whose_payload_is_lost_holds_up_no_other(q, admin):
     q.put_many(2)
     admin.hdel("{dibs}:payload", "t0")
     assert [job.payload for job in q.claim()] == [b"", b"{}"]
+
+
+@pytest.mark.parametrize("damage", [("HDEL",), ("HSET", "junk")])
+@pytest.mark.parametrize(
+    "options", [{}, {"delay": 1}, {"limits": (Rule("k", 5),)}, {"after": ("parent",)}], ids=str
+)
+def test_a_damaged_task_holds_up_no_other_and_is_reported(q, admin, damage, options):
+    parent = q.start("parent")
+    q.put_many(3, **options)
+    admin.execute_command(damage[0], "{dibs}:tasks", "t1", *damage[1:])
+    assert q.complete(parent) is Verdict.OK
+    assert ids(q.claim()) == ["t0", "t2"]
+    assert ids(q.everything()) == ["t2", "t0", "parent"]
+    finding = q.store.diagnose()[0]
+    assert finding.level == "danger" and "'t1'" in finding.message
+
+
+def test_a_damaged_running_task_does_not_fail_the_outcomes_beside_it(q, admin):
+    q.put_many(3)
+    jobs = q.claim()
+    admin.hset("{dibs}:tasks", "t1", "junk")
+    settled = q.exchange(outcomes=[completion(job) for job in jobs]).settled
+    assert settled == [Verdict.OK, Verdict.MISSING, Verdict.OK]
+
+
+def test_a_steady_exchange_of_plain_tasks_looks_for_no_upkeep(q, admin):
+    q.put_many(4)
+    outcomes = [completion(job) for job in q.claim(2)]
+    admin.config_resetstat()
+    assert ids(q.exchange(outcomes=outcomes, demand=demand(2), upkeep=True).jobs) == ["t2", "t3"]
+    # One for the lane, and one for the earliest lease.
+    assert admin.info("commandstats")["cmdstat_zrange"]["calls"] == 2
+
+
+def test_the_plain_paths_do_what_the_general_ones_do(server, stack, clock):
+    def story(namespace, general):
+        q = Driver(open_store(Settings(server.url, namespace, 30, clock)), clock)
+        stack.callback(q.store.close)
+        options = [{}, {"priority": 5, "keep": DAY}, {"priority": -1, "max_attempts": 9}, {"digest": "d"}]
+        for name in ("a", "b"):
+            drafts = [draft(f"{name}{n}", name, spec=b"s" * (n % 2), **o) for n, o in enumerate(options)]
+            # A time that is given, like a pause of any queue, takes the general path.
+            q.store.enqueue([replace(d, run_at=clock.now) if general else d for d in drafts])
+        q.store.pause("another", "", general)
+        jobs = []
+        for turn in range(3):
+            clock.advance(1)
+            tokens = [f"{turn}-{n}" for n in range(3)]
+            jobs += q.exchange(demand=Demand("s", turn, "w", DAY, tokens, {"a": 7, "b": None})).jobs
+        return jobs, q.store.dump(0, 99), q.tallies()
+
+    began = clock.now
+    plain = story("plain", False)
+    clock.now = began
+    assert story("general", True) == plain
+    assert ids(plain[0]) == ["a1", "b1", "a0", "a3", "b0", "b3", "a2", "b2"]
 
 
 @pytest.fixture

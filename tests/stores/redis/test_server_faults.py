@@ -9,6 +9,7 @@ import redis
 from dibs.errors import StoreFull, StoreUnavailable
 from dibs.records import SECOND, Status, Verdict
 from tests.stores.driver import draft, ids, token
+from tests.support.redis_groups import administer
 from tests.support.waiting import free_port, wait_until
 
 
@@ -60,6 +61,26 @@ def test_a_server_busy_with_a_script_is_unavailable(q, admin):
             with contextlib.suppress(redis.ResponseError):
                 admin.script_kill()
     q.take("a")
+
+
+def test_a_server_that_is_loading_is_unavailable_until_it_has_loaded(serve, connect, stack):
+    options = "--enable-debug-command yes --loading-process-events-interval-bytes 1024 --rdbcompression no"
+    server = serve(*options.split())
+    q, admin = connect(server.url), stack.enter_context(administer(server))
+    job = q.start("a")
+    admin.mset({f"ballast{n}": "x" * 2_000 for n in range(1_000)})
+    admin.config_set("key-load-delay", 20_000)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(admin.execute_command, "DEBUG", "RELOAD")
+        try:
+            with pytest.raises(StoreUnavailable, match="LOADING"):
+                wait_until(lambda: q.get("a") is None)
+            with pytest.raises(StoreUnavailable, match="LOADING"):
+                q.complete(job)
+        finally:
+            admin.config_set("key-load-delay", 0)
+    assert (q.status("a"), q.complete(job)) == (Status.RUNNING, Verdict.OK)
 
 
 def test_a_full_server_refuses_new_tasks_and_goes_on_with_the_rest(q, admin):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import select
 import socket
+import ssl
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,10 @@ from dibs.stores.redis.address import Address
 Word = bytes | str | int
 
 # Its type stub allows only one word.
-_pack: Callable[[Any], bytes] = hiredis.pack_command
+pack: Callable[[Any], bytes] = hiredis.pack_command
+
+_NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_LONGEST_POLL = 3_600.0
 
 
 class Connection:
@@ -24,6 +28,10 @@ class Connection:
 
     def __init__(self, address: Address, deadline: float) -> None:
         self._socket = _dial(address, deadline)
+        # A socket with a timeout costs two more system calls for each send and each receive.
+        self._socket.setblocking(False)
+        # It holds a whole TLS record, so none waits unseen by `poll`. hiredis's stub knows no bytearray.
+        self._buffer: Any = bytearray(65_536)
         self._reader = hiredis.Reader()
         self._poll = select.poll()
         self._poll.register(self._socket, select.POLLIN)
@@ -39,16 +47,31 @@ class Connection:
             raise
 
     def call(self, deadline: float, *words: Word) -> Any:
-        self._socket.settimeout(_left(deadline))
-        self._socket.sendall(_pack(words))
+        self.send(deadline, pack(words))
         return self.receive(deadline)
+
+    def send(self, deadline: float, data: bytes) -> None:
+        left = _left(deadline)
+        try:
+            sent = self._socket.send(data)
+        except _NOT_YET:
+            sent = 0
+        if sent < len(data):
+            self._socket.settimeout(left)
+            self._socket.sendall(memoryview(data)[sent:])
+            self._socket.setblocking(False)
 
     def receive(self, deadline: float) -> Any:
         while (reply := self._reader.gets()) is False:
-            self._socket.settimeout(_left(deadline))
-            if not (data := self._socket.recv(65_536)):
+            if not self._poll.poll(min(_left(deadline), _LONGEST_POLL) * 1_000):
+                continue
+            try:
+                size = self._socket.recv_into(self._buffer)
+            except _NOT_YET:
+                continue
+            if not size:
                 raise ConnectionResetError("the server closed the connection")
-            self._reader.feed(data)
+            self._reader.feed(self._buffer, 0, size)
         if isinstance(reply, hiredis.ReplyError):
             raise reply
         return reply

@@ -8,13 +8,30 @@ from dibs.stores.redis.server import Server
 _NEARLY_FULL = 0.8
 
 
-def diagnose(server: Server, timeout: float) -> list[Finding]:
+def diagnose(server: Server, timeout: float, wait: int) -> list[Finding]:
     lines = (server.ask(timeout, "INFO") or b"").decode(errors="replace").splitlines()
     info = {name: value for name, _, value in (line.partition(":") for line in lines)}
     # Hosted servers often refuse CONFIG.
     setting = server.ask(timeout, "CONFIG", "GET", "appendfsync")
     fsync = setting[1].decode() if setting else None
-    return [_version(info), _eviction(info), _persistence(info, fsync), _memory(info), _replication(info)]
+    return [
+        _version(info),
+        _eviction(info),
+        _persistence(info, fsync),
+        _memory(info),
+        _replication(info, wait),
+    ]
+
+
+def schema(version: int, damaged: list[str]) -> Finding:
+    if not damaged:
+        return Finding("ok", "schema", f"version {version}")
+    return Finding(
+        "danger",
+        "schema",
+        f"tasks were lost or unreadable, and passed over ({len(damaged)}, such as {min(damaged)!r}); "
+        "something else changed the queue's keys, or they were evicted: restore them from a backup",
+    )
 
 
 def _unread(topic: str, need: str) -> Finding:
@@ -76,13 +93,16 @@ def _memory(info: dict[str, str]) -> Finding:
     return Finding("danger" if used >= most else "warning", "memory", f"{figures}: {advice}")
 
 
-def _replication(info: dict[str, str]) -> Finding:
+def _replication(info: dict[str, str], wait: int) -> Finding:
     if "role" not in info:
         return _unread("replication", "the URL must name the primary")
     if info["role"] != "master":
         return Finding("danger", "replication", "this is a replica, which takes no writes; name the primary")
-    if info.get("connected_slaves", "0") == "0":
-        return Finding("ok", "replication", "no replicas")
-    return Finding(
-        "warning", "replication", "it is asynchronous, so a failover can forget the latest tasks and claims"
-    )
+    replicas = int(info.get("connected_slaves", 0))
+    if replicas < wait:
+        problem = f"wait={wait} fails every write, with {replicas} replicas; bring them back, or lower wait"
+        return Finding("danger", "replication", problem)
+    if replicas > wait:
+        problem = "a failover can promote a replica that lacks the latest tasks and claims"
+        return Finding("warning", "replication", f"{problem}; put wait={replicas} in the URL")
+    return Finding("ok", "replication", "every replica acknowledges each write" if wait else "no replicas")

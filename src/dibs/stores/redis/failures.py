@@ -7,7 +7,7 @@ import ssl
 import hiredis
 
 from dibs.errors import ConfigError, DibsError, KeyConflict, StoreFull, StoreUnavailable, unknown_parent
-from dibs.stores.redis.address import Address
+from dibs.stores.redis.address import Address, Deployment
 from dibs.stores.redis.scripts import VERSION
 
 # All that a connection raises.
@@ -17,7 +17,7 @@ _FOREIGN = (
     "holds keys in this namespace that dibs did not make, or has lost some that it did; "
     "they were left untouched: use another namespace or database"
 )
-_ACL = "allow it ~{dibs* &{dibs* +@read +@write +@scripting +@pubsub +time +info +select"
+ACL = "~{dibs* &{dibs* +@read +@write +@scripting +@pubsub +time +info +select +wait +cluster|slots"
 
 
 def translate(error: Exception, address: Address) -> DibsError:
@@ -36,6 +36,20 @@ def translate(error: Exception, address: Address) -> DibsError:
     return StoreUnavailable(f"cannot reach {where}: {error}")
 
 
+def from_guide(error: Exception, deployment: Deployment) -> DibsError:
+    """The error for a sentinel, or a node of a cluster, that was asked the way."""
+    text, where = str(error), deployment.server.shown
+    if isinstance(error, hiredis.ReplyError):
+        if deployment.kind == "sentinel" and ("AUTH" in text or text.startswith(("WRONGPASS", "NOPERM"))):
+            return ConfigError(
+                f"url: the sentinels of {where} refused the user name or password; "
+                "theirs go in ?sentinel_username= and ?sentinel_password=, if they have any"
+            )
+        if text.startswith("ERR") and "AUTH" not in text and deployment.kind in text.lower():
+            return ConfigError(f"url: {where} is not a {deployment.kind}; for one server, write redis://HOST")
+    return translate(error, deployment.server)
+
+
 def refusal(reply: list[bytes], address: Address) -> DibsError:
     """The error for a script that returned an array: a reason, then its particulars."""
     reason, *about = (word.decode(errors="replace") for word in reply)
@@ -50,7 +64,7 @@ def refusal(reply: list[bytes], address: Address) -> DibsError:
     elif reason == "old":
         problem = "is older than Redis 7, which dibs needs; upgrade the server"
     elif reason == "forbidden":
-        problem = f"does not let this user run {about[0]} on the queue's keys; {_ACL}"
+        problem = f"does not let this user run {about[0]} for the queue; allow it {ACL}"
     else:
         problem = _FOREIGN
     return ConfigError(f"url: {address.shown} {problem}")
@@ -67,18 +81,23 @@ def _from_reply(text: str, address: Address) -> DibsError:
         )
     if code == "MISCONF":
         return StoreFull(f"{where} cannot write to its disk, which may be full; see the server's log")
+    if code in ("ASK", "TRYAGAIN"):
+        return StoreUnavailable(
+            f"{where} is moving this namespace's slot to another node ({code}); "
+            "if that has stalled, run redis-cli --cluster fix"
+        )
     if code in ("WRONGPASS", "NOAUTH"):
         problem = "refused the user name or password; write redis://USER:PASSWORD@HOST"
     elif code == "ERR" and "AUTH" in text:
         problem = "takes no such user name or password; remove them from the URL"
     elif code == "NOPERM" or "ACL failure" in text or "user executing the script" in text:
-        problem = f"does not let this user do that ({text}); {_ACL}"
+        problem = f"does not let this user do that ({text}); allow it {ACL}"
     elif code == "WRONGTYPE":
         problem = _FOREIGN
     elif code == "DAMAGED":
         problem = "has lost some of the queue's keys, perhaps by eviction; restore it from a backup"
-    elif code in ("MOVED", "ASK", "CROSSSLOT"):
-        problem = "is part of a cluster, which is not supported yet"
+    elif code == "MOVED" and "+cluster://" not in where:
+        problem = "is part of a cluster; write redis+cluster://HOST:PORT,HOST:PORT"
     elif code == "DENIED" or text.startswith(("ERR DB index", "ERR SELECT", "ERR unknown command")):
         problem = f"cannot be used: {text}"
     else:

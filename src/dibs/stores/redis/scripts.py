@@ -23,7 +23,7 @@ COMMANDS = (
     *(f"{name} KEY 0" for name in ("HDEL", "HEXISTS", "HGET", "HMGET", "RPUSH", "SADD", "SMISMEMBER")),
     *(f"{name} KEY 0" for name in ("SREM", "ZREM", "ZSCORE")),
     *(f"{name} KEY 0 0" for name in ("HINCRBY", "HSET", "LRANGE", "LTRIM", "ZADD", "ZCOUNT", "ZRANGE")),
-    *(f"{name} KEY 0 0" for name in ("ZRANGEBYLEX", "ZRANGEBYSCORE", "ZREVRANGEBYSCORE")),
+    *(f"{name} KEY 0 0" for name in ("ZRANGEBYLEX", "ZRANGEBYSCORE", "ZREMRANGEBYRANK", "ZREVRANGEBYSCORE")),
 )
 
 _INCLUDE = re.compile(r"^--#include (\w+)\n", re.MULTILINE)
@@ -49,12 +49,15 @@ class Mode(Enum):
 class Script(Struct, frozen=True):
     source: bytes
     sha: bytes
+    writes: bool
 
 
 @cache
 def script(name: str, mode: Mode) -> Script:
     source = (mode.value + Template(_expand(f"{name}.lua", set())).substitute(_CONSTANTS)).encode()
-    return Script(source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode())
+    return Script(
+        source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode(), mode is not Mode.READS
+    )
 
 
 def _expand(path: str, included: set[str]) -> str:

@@ -9,38 +9,36 @@ from typing import Any
 
 import hiredis
 
-from dibs.stores.redis import failures
-from dibs.stores.redis.address import Address
-from dibs.stores.redis.connection import Connection, Word
+from dibs.errors import StoreUnavailable
+from dibs.stores.redis import failures, topology
+from dibs.stores.redis.address import Deployment
+from dibs.stores.redis.connection import Connection, Word, pack
 from dibs.stores.redis.scripts import Mode, Script, script
 
-# Given a deadline, where the namespace's primary is now. It is asked for each new connection, and every
-# failure closes the connections, so a failover needs no more than another answer.
-Locate = Callable[[float], Address]
-
 _MOST_IDLE = 32
+# Of the time left, so that the server's count of replicas comes back before the deadline.
+_WAIT_SHARE = 0.8
 
 
 class Server:
-    """Opens as many connections as there are calls at once. It has no lock for a fork to leave held."""
+    """Opens as many connections as there are calls at once. It has no lock for a fork to leave held.
 
-    def __init__(self, address: Address, locate: Locate, key: str) -> None:
-        self.address = address
-        self._locate = locate
-        self._key = key
+    The primary is located for each new connection, and every failure closes the connections, so a failover
+    needs no more than another try.
+    """
+
+    def __init__(self, deployment: Deployment, tag: str) -> None:
+        self.address = deployment.server
+        self._replicas = deployment.wait
+        self._locator = topology.locator(deployment, tag)
+        # While a cluster moves a slot, its keys are split between two nodes, and a script would fail
+        # half-way. The second key never exists, which makes the node refuse the script before it starts.
+        self._keys = (b"2", f"{{{tag}}}:meta".encode(), f"{{{tag}}}:absent".encode())
         self._idle: list[Connection] = []
         self._pid = os.getpid()
 
     def run(self, script: Script, timeout: float, *arguments: Word) -> bytes:
-        def evaluate(connection: Connection, deadline: float) -> Any:
-            try:
-                return connection.call(deadline, b"EVALSHA", script.sha, 1, self._key, *arguments)
-            except hiredis.ReplyError as error:
-                if not str(error).startswith("NOSCRIPT"):
-                    raise
-            return connection.call(deadline, b"EVAL", script.source, 1, self._key, *arguments)
-
-        return self._accepted(self._use(evaluate, timeout))
+        return self._accepted(self._use(self._evaluate, timeout, script, arguments))
 
     def ask(self, timeout: float, *words: Word) -> Any:
         """The answer to a command, or None if the server will not give it."""
@@ -55,12 +53,16 @@ class Server:
 
     def connect(self, deadline: float) -> Connection:
         """A connection of the caller's own. Raises `failures.FAULTS` as they are."""
-        connection = Connection(self._locate(deadline), deadline)
+        connection = None
+        address = self._locator.locate(deadline) if self._locator else self.address
         try:
-            greeting = script("greet", Mode.UNDECLARED).source
-            self._accepted(connection.call(deadline, b"EVAL", greeting, 1, self._key))
+            connection = Connection(address, deadline)
+            self._greet(connection, deadline)
         except BaseException:
-            connection.close()
+            if connection:
+                connection.close()
+            if self._locator:
+                self._locator.doubt()
             raise
         return connection
 
@@ -70,12 +72,43 @@ class Server:
         while connection := _pop(idle):
             connection.close()
 
+    def _greet(self, connection: Connection, deadline: float) -> None:
+        # A replica would answer reads, with what may be old.
+        if self._locator and b"replica" in connection.call(deadline, "HELLO", 2):
+            raise StoreUnavailable(f"{self.address.shown} leads to a replica; a failover may be under way")
+        greeting = script("greet", Mode.UNDECLARED).source
+        self._accepted(connection.call(deadline, b"EVAL", greeting, *self._keys, self._replicas))
+
+    def _evaluate(
+        self, connection: Connection, deadline: float, script: Script, arguments: tuple[Word, ...]
+    ) -> Any:
+        try:
+            reply = connection.call(deadline, b"EVALSHA", script.sha, *self._keys, *arguments)
+        except hiredis.ReplyError as error:
+            if not str(error).startswith("NOSCRIPT"):
+                raise
+            reply = connection.call(deadline, b"EVAL", script.source, *self._keys, *arguments)
+        if self._replicas and script.writes:
+            self._await_replicas(connection, deadline)
+        return reply
+
+    def _await_replicas(self, connection: Connection, deadline: float) -> None:
+        patience = max(1, int((deadline - time.monotonic()) * _WAIT_SHARE * 1_000))
+        touch = pack((b"EVAL", script("touch", Mode.WRITES).source, *self._keys))
+        connection.send(deadline, touch + pack((b"WAIT", self._replicas, patience)))
+        connection.receive(deadline)
+        if (acknowledged := connection.receive(deadline)) < self._replicas:
+            raise StoreUnavailable(
+                f"{self.address.shown} took the write, but only {acknowledged} of {self._replicas} replicas "
+                "acknowledged it in time; bring the replicas back, or lower wait"
+            )
+
     def _accepted(self, reply: bytes | list[bytes]) -> bytes:
         if isinstance(reply, list):
             raise failures.refusal(reply, self.address)
         return reply
 
-    def _use(self, action: Callable[[Connection, float], Any], timeout: float) -> Any:
+    def _use(self, action: Callable[..., Any], timeout: float, *arguments: object) -> Any:
         deadline = time.monotonic() + timeout
         if self._pid != os.getpid():
             self.close()
@@ -85,15 +118,19 @@ class Server:
             connection.close()
         try:
             connection = connection or self.connect(deadline)
-            reply = action(connection, deadline)
+            reply = action(connection, deadline, *arguments)
         except BaseException as error:
             # Its reply may still come, and the next call would take that for its own.
             if connection:
                 connection.close()
-            if not isinstance(error, failures.FAULTS):
+            if not isinstance(error, (*failures.FAULTS, StoreUnavailable)):
                 raise
             # The others lead to the same silent or demoted server.
             self.close()
+            if connection and self._locator:
+                self._locator.doubt()
+            if isinstance(error, StoreUnavailable):
+                raise
             raise failures.translate(error, self.address) from None
         if idle is self._idle and len(idle) < _MOST_IDLE:
             idle.append(connection)

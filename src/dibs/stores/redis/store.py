@@ -60,9 +60,9 @@ class RedisStore:
     def __init__(self, settings: Settings) -> None:
         self._timeout = settings.timeout
         self._clock = settings.clock
-        self._tag = f"{{{prefix(settings.namespace)}}}"
-        where = address.parse(settings.url)
-        self._server = Server(where, lambda _: where, f"{self._tag}:meta")
+        self._tag = prefix(settings.namespace)
+        self._deployment = address.parse(settings.url)
+        self._server = Server(self._deployment, self._tag)
 
     def enqueue(self, drafts: Sequence[Draft], connection: Any = None) -> Stored:
         if connection is not None:
@@ -163,11 +163,11 @@ class RedisStore:
         return self._run("load", Mode.ADDS, _VERDICTS, list(map(wire.bundle, bundles)), list(gauges), fence)
 
     def listen(self) -> Listener:
-        return Listener(self._server, f"{self._tag}:hints", self._timeout)
+        return Listener(self._server, f"{{{self._tag}}}:hints", self._timeout)
 
     def diagnose(self) -> list[Finding]:
-        schema = Finding("ok", "schema", f"version {self._run('schema', Mode.READS, _ANY)}")
-        return [schema, *doctor.diagnose(self._server, self._timeout)]
+        schema = doctor.schema(*self._run("schema", Mode.READS, _ANY))
+        return [schema, *doctor.diagnose(self._server, self._timeout, self._deployment.wait)]
 
     def drop(self) -> None:
         cursor = "0"

@@ -10,7 +10,7 @@ local function oldest(lane)
     if not head[1] then
       break
     end
-    local run_at = indexed(ranked_id(head[1])).run_at
+    local run_at = sunpack('>xi8', head[1])
     earliest, from = min(run_at, earliest or run_at), '(' .. head[2]
   end
   return earliest

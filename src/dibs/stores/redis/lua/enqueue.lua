@@ -1,3 +1,11 @@
+--#include plain_enqueue
+
+if enqueue_plain(args[1]) then
+  save_meta()
+  return spack('>BBi8B', 0x92, 0xd3, now, 0x90)
+end
+
+-- An include costs time only from here on.
 --#include drafts
 
 local answers, refusal = enqueue(args[1])

@@ -14,4 +14,7 @@ for _, command in ipairs({ $COMMANDS }) do
     return { 'forbidden', words[1] }
   end
 end
+if ARGV[1] ~= '0' and not redis.acl_check_cmd('WAIT', '0', '0') then
+  return { 'forbidden', 'WAIT' }
+end
 return ''

@@ -1,3 +1,3 @@
 --#include base
 
-return pack($VERSION)
+return pack({ $VERSION, call('SMEMBERS', NS .. 'damaged') })

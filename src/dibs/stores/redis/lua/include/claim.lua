@@ -16,15 +16,19 @@ do
           lane.head, lane.active = nil, false
           return write('SREM', NS .. 'active', lane.key)
         end
+        local ids = {}
         for n = 1, #page do
-          page[n] = ranked_id(page[n])
+          ids[n] = ranked_id(page[n])
         end
-        preload(page)
+        preload(ids)
         lane.page, lane.at, lane.size, lane.grown = page, 0, lane.size * 2, false
       end
       lane.at = lane.at + 1
-      lane.head = indexed(lane.page[lane.at])
-      if lane.head.place == 'ready' then
+      local member = lane.page[lane.at]
+      lane.head = tasks[ranked_id(member)]
+      if not lane.head then
+        set_aside(ranked_id(member), lane.ready, member)
+      elseif lane.head.place == 'ready' then
         return
       end
     end
@@ -44,13 +48,11 @@ do
     end
   end
 
-  local function open_lanes(demand)
+  local function open_lanes(demand, any_pause)
     local wanted, heap, room = {}, {}, #demand.tokens
-    local any_pause = call('EXISTS', NS .. 'pauses') == 1
     for _, key in ipairs(run('SMEMBERS', NS .. 'active')) do
       local lane = lanes[key]
-      if (not demand.names or demand.names[lane.name]) and (not demand.queues or demand.queues[lane.queue])
-        and not (any_pause and is_paused(lane)) then
+      if wants(demand, lane.queue, lane.name) and not (any_pause and is_paused(lane)) then
         wanted[#wanted + 1] = lane
       end
     end
@@ -67,8 +69,7 @@ do
 
   local function take(task, demand, token)
     local stamp = demand.names and demand.names[task.lane.name]
-    meta.fence = meta.fence + 1
-    task.status, task.place, task.token, task.fence = 'running', 'leased', token, meta.fence
+    task.status, task.place, task.token, task.fence = 'running', 'leased', token, next_fence()
     task.worker, task.lease = demand.worker, demand.lease
     task.started_at, task.wake_at = now, now + demand.lease
     task.attempts, task.claims = task.attempts + 1, task.claims + 1
@@ -102,9 +103,9 @@ do
   end
 
   -- Trying a task changes no lane but its own, so only the top of the heap ever moves.
-  local function search(demand)
+  local function search(demand, any_pause)
     local ids, count, passed, wanted = {}, 0, 0, #demand.tokens
-    local heap = wanted > 0 and open_lanes(demand) or {}
+    local heap = wanted > 0 and open_lanes(demand, any_pause) or {}
     while heap[1] do
       local lane = heap[1]
       if try(lane.head, demand, demand.tokens[count + 1]) then
@@ -141,7 +142,7 @@ do
   end
 
   -- The ids of the tasks claimed, and whether the search stopped at its stride.
-  function claim.serve(demand)
+  function claim.serve(demand, any_pause)
     local key = 'claim:' .. demand.session
     local receipt = history.receipt(key)
     if receipt then
@@ -153,29 +154,25 @@ do
         return {}, false
       end
     end
-    local ids, stopped = search(demand)
+    local ids, stopped = search(demand, any_pause)
     if ids[1] or demand.again then
       history.put_receipt(key, pack(demand.turn, ids))
     end
     return ids, stopped
   end
 
-  -- The tasks as Jobs. The format spells out msgpack: each B is a type byte.
-  function claim.jobs_piece(ids)
+  function claim.job_pieces(ids)
     local payloads, specs, pieces = fetch(BYTES.payload, ids), fetch(BYTES.spec, ids), {}
     for n = 1, #ids do
-      local task, payload, spec = tasks[ids[n]], payloads[n] or '', specs[n] or ''
+      local task = tasks[ids[n]]
       local lane = task.lane
       lane.piece = lane.piece or pack(lane.name, lane.queue)
-      pieces[n] = spack(
-        '>BBI4c0BI4c0Bi8c0BI4c0BI4c0Bi4Bi8c0BBBd',
-        0x9d, 0xdb, #task.id, task.id, 0xdb, #task.token, task.token, 0xd3, task.fence, lane.piece,
-        0xc6, #payload, payload, 0xc6, #spec, spec,
-        0xd2, task.attempts, 0xd3, task.max_attempts or $DEFAULT_MAX_ATTEMPTS,
-        task.after and pack(task.after) or '\144',
-        task.suspect and 0xc3 or 0xc2, task.limits and 0xc2 or 0xc3, 0xcb, task.cost
+      local rest = pack(task.after or {}, task.suspect or false, not task.limits, task.cost)
+      pieces[n] = job_piece(
+        task.id, task.token, task.fence, lane.piece, payloads[n], specs[n], task.attempts,
+        task.max_attempts or NONE, rest
       )
     end
-    return list(pieces)
+    return pieces
   end
 end

@@ -1,8 +1,6 @@
+--#include plain_enqueue
 --#include moves
 -- Storing new tasks: first a plan that may refuse and writes nothing, then the writes.
-
--- The places in a draft; see wire.py.
-local ID, NAME, QUEUE, PAYLOAD, PRIORITY, DELAY, ORIGIN, RARE = 1, 2, 3, 4, 5, 6, 7, 8
 
 local function new_task(draft, lane)
   local task = {

@@ -85,7 +85,11 @@ function edges.settle(budget)
     end
     preload(behind)
     for _, child in ipairs(behind) do
-      turn(indexed(child), parent, graph.is_gathered(child, parent), states[child], wanted)
+      if tasks[child] then
+        turn(tasks[child], parent, graph.is_gathered(child, parent), states[child], wanted)
+      else
+        set_aside(child, graph.out_key(states[child], parent), child)
+      end
     end
     budget = budget - max(#behind, 1)
   end

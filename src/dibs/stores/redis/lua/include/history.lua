@@ -1,7 +1,6 @@
 --#include tasks
 -- A task's entries and steps, and the receipts of requests.
 
-local RECEIPTS = NS .. 'receipts'
 local history = {}
 
 local function unpack_each(packed)
@@ -56,10 +55,6 @@ end
 function history.put_receipt(key, value)
   write('HSET', RECEIPTS, key, value or '')
   write('ZADD', WAKE.receipts, scores[now + $RESEND_WINDOW], key)
-end
-
-local function stored_key(id, origin)
-  return spack('>c0dc0', 'stored:', origin, id)
 end
 
 local function ended_key(id, token)

@@ -79,8 +79,13 @@ do
   end
 
   local function best_at(place, key, lane)
-    local member = run('ZRANGE', gate_key(place, key, lane), '0', '0')[1]
-    return member and indexed(ranked_id(member))
+    local index = gate_key(place, key, lane)
+    local member = run('ZRANGE', index, '0', '0')[1]
+    if member and not find(ranked_id(member)) then
+      set_aside(ranked_id(member), index, member)
+      return best_at(place, key, lane)
+    end
+    return member and tasks[ranked_id(member)]
   end
 
   -- Lets the best task behind this limit into its lane if there is room, and no other.

@@ -24,7 +24,7 @@ function removal.expire(task)
 end
 
 local function unpark(id)
-  if id and indexed(id).place == 'parked' then
+  if id and find(id) and tasks[id].place == 'parked' then
     moves.schedule(tasks[id])
   end
 end

@@ -1,22 +1,19 @@
+--#include attempts
 --#include edges
 --#include removal
 -- Ending and renewing attempts, each under its token.
 
 local settle = {}
 do
-  local BOUNDS = { $RUN_BUCKETS }
   local BUCKETS = memo(function(index)
     return 'run_le_' .. index
   end)
 
   local function tally_completion(lane, started_at)
-    local took, bucket = max(0, now - started_at), 0
-    while bucket < #BOUNDS and took > BOUNDS[bucket + 1] do
-      bucket = bucket + 1
-    end
+    local took = max(0, now - started_at)
     tally(lane, 'completed', 1)
     tally(lane, 'run_time', took)
-    tally(lane, BUCKETS[bucket], 1)
+    tally(lane, BUCKETS[bucket_of(took)], 1)
   end
 
   local function complete(task, result)
@@ -24,30 +21,6 @@ do
     set_bytes(task, 'result', result)
     set_bytes(task, 'error', nil)
     moves.finish(task, 'completed')
-  end
-
-  -- As `complete`, without the cost of a table, if the token holds a task that has none of the rare fields
-  -- and no error from an earlier claim.
-  local function complete_plain(id, packed, token, result)
-    local _, place, key, worker, holder, rare, priority, attempts, claims, seq, run_at, created_at, _,
-      started_at, _, max_attempts, fence, lease, keep, origin = sunpack(LAYOUT, packed)
-    if place ~= 'leased' or holder ~= token or rare ~= '' or claims > 1 or not result then
-      return false
-    end
-    local lane, waker = lanes[key], spack('>i8c0', seq, id)
-    local wake_at = now + (keep ~= NONE and keep or $KEEP_COMPLETED)
-    write('HSET', TASKS, id, spack(
-      LAYOUT, 'completed', 'final', #key, key, #worker, worker, #token, token, 0, '', priority, attempts,
-      claims, seq, run_at, created_at, wake_at, started_at, now, max_attempts, fence, lease, keep, origin
-    ))
-    write('HSET', BYTES.result, id, result)
-    write('ZREM', lane.is.running, id)
-    write('ZADD', lane.is.completed, format('%d', seq), id)
-    write('ZREM', WAKE.leased, waker)
-    write('ZADD', WAKE.final, scores[wake_at], waker)
-    tally_completion(lane, started_at)
-    graph.mark(id)
-    return true
   end
 
   local function end_unfinished(task, kind, status, data, more)
@@ -151,21 +124,16 @@ do
     return ids
   end
 
-  function settle.outcomes(outcomes)
-    local ids, verdicts, seen = ids_of(outcomes), {}, {}
-    local states = fetch(TASKS, ids)
+  -- Fills the gaps in `verdicts`.
+  function settle.outcomes(outcomes, verdicts)
+    local ids = {}
     for n = 1, #outcomes do
-      local outcome, id = outcomes[n], ids[n]
-      local packed = tasks[id] == nil and not seen[id] and states[n]
-      seen[id] = true
-      if packed and not outcome[4] and complete_plain(id, packed, outcome[2], outcome[3]) then
-        verdicts[n] = 'ok'
-      else
-        tasks[id] = packed and decode(id, packed) or tasks[id]
-        verdicts[n] = settle_one(unpack(outcome, 1, 6))
-      end
+      ids[#ids + 1] = not verdicts[n] and outcomes[n][1] or nil
     end
-    return verdicts
+    preload(ids)
+    for n = 1, #outcomes do
+      verdicts[n] = verdicts[n] or settle_one(unpack(outcomes[n], 1, 6))
+    end
   end
 
   function settle.renew(id, token, lease, linger)

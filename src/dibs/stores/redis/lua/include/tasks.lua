@@ -2,11 +2,6 @@
 -- Tasks as tables with the fields of a Record, but for the user's bytes, and with `lane` for queue and name.
 -- A script holds one table per task. `save` moves it between indexes, and `commit` writes it once.
 
-local TASKS = NS .. 'tasks'
-local NONE = math.huge
--- status, place, lane, worker, token, the rare fields as a msgpack map, and the numbers.
-local LAYOUT = '<ssI4c0I4c0I4c0I4c0i4i4i4ddddddddddd'
-
 -- A table that makes each value when it is first asked for.
 local function memo(make)
   return setmetatable({}, {
@@ -74,7 +69,7 @@ local function encode(t)
   )
 end
 
-local tasks, saved = {}, {} -- false in `tasks`: known not to exist
+local tasks, saved = {}, {} -- false in `tasks`: known not to exist, or unreadable
 
 local function preload(ids)
   local wanted, count = {}, 0
@@ -86,7 +81,11 @@ local function preload(ids)
   end
   local found = fetch(TASKS, wanted)
   for n = 1, count do
-    tasks[wanted[n]] = found[n] and decode(wanted[n], found[n])
+    local intact, task = false, nil
+    if found[n] then
+      intact, task = pcall(decode, wanted[n], found[n])
+    end
+    tasks[wanted[n]] = intact and task
   end
 end
 
@@ -101,9 +100,14 @@ local function indexed(id)
   return tasks[id] or find(id) or error({ err = 'DAMAGED a task is indexed but not stored' })
 end
 
--- A member whose bytes sort by due time, then seq. The first byte puts times before 1970 first.
+-- Takes a lost or unreadable task out of an index, so that it holds up no other.
+local function set_aside(id, index, member)
+  write('ZREM', index, member)
+  write('SADD', NS .. 'damaged', id)
+end
+
 local function rank(task, run_at)
-  return spack('>Bi8i8c0', run_at < 0 and 0 or 1, run_at, task.seq, task.id)
+  return spack(RANK, run_at < 0 and 0 or 1, run_at, task.seq, task.id)
 end
 
 local function ranked_id(member)
@@ -138,7 +142,7 @@ local function leave_place(task)
     write('ZREM', gate_key(place, task.was_gate, lane), rank(task, task.was_run_at))
   end
   if task.was_wake_at then
-    write('ZREM', WAKE[place], spack('>i8c0', task.seq, task.id))
+    write('ZREM', WAKE[place], spack(WAKER, task.seq, task.id))
   end
 end
 
@@ -159,7 +163,7 @@ local function enter_place(task)
     write('SADD', NS .. 'gated:' .. task.gate, lane.key)
   end
   if task.wake_at then
-    write('ZADD', WAKE[place], scores[task.wake_at], spack('>i8c0', task.seq, task.id))
+    write('ZADD', WAKE[place], scores[task.wake_at], spack(WAKER, task.seq, task.id))
   end
 end
 
@@ -255,10 +259,12 @@ closers[#closers + 1] = function()
     if tasks[task.id] then
       write('HSET', TASKS, task.id, encode(task))
     end
+    task.dirty, saved[n] = false, nil
   end
   for _, lane in pairs(lanes) do
     for what, amount in pairs(lane.tallies) do
       write_tally(lane, what, amount)
+      lane.tallies[what] = nil
     end
   end
 end

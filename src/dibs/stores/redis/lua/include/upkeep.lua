@@ -8,13 +8,17 @@ do
   end
 
   local function due_tasks(place)
-    local found = due(place)
-    for n = 1, #found do
-      found[n] = string.sub(found[n], 9)
+    local members, ids, found = due(place), {}, {}
+    for n = 1, #members do
+      ids[n] = string.sub(members[n], 9)
     end
-    preload(found)
-    for n = 1, #found do
-      found[n] = indexed(found[n])
+    preload(ids)
+    for n, id in ipairs(ids) do
+      if tasks[id] then
+        found[#found + 1] = tasks[id]
+      else
+        set_aside(id, WAKE[place], members[n])
+      end
     end
     return found
   end
@@ -69,12 +73,17 @@ do
     each(due('cells'), sweep_cell)
   end
 
-  function upkeep.next_at()
-    local earliest
-    for what in string.gmatch('leased ghosts timer blocked ready backlog parked limits final', '%S+') do
-      local at = tonumber(run('ZRANGE', WAKE[what], '0', '0', 'WITHSCORES')[2])
-      earliest = at and min(at, earliest or at) or earliest
+  local function earliest(indexes)
+    local at = NONE
+    for what in string.gmatch(indexes, '%S+') do
+      at = min(at, tonumber(run('ZRANGE', WAKE[what], '0', '0', 'WITHSCORES')[2]) or NONE)
     end
-    return earliest
+    return at
+  end
+
+  -- The earliest wake time but for those of leases; and the same, with receipts and cells.
+  function upkeep.next_times()
+    local at = earliest('ghosts timer blocked ready backlog parked limits final')
+    return at, min(at, earliest('receipts cells'))
   end
 end
