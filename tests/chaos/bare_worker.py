@@ -24,9 +24,9 @@ def serve(client, claims):
 
 def main():
     client, labels = dibs.Client(), (f"{NAME}.{number}" for number in itertools.count())
-    while True:
+    for names in itertools.cycle([["errand"], ["errand"], ["errand", "once"]]):
         with contextlib.suppress(dibs.StoreUnavailable):
-            if claims := client.claim_many(_AT_ONCE, NAME, LEASE, names=["errand", "once"]):
+            if claims := client.claim_many(_AT_ONCE, NAME, LEASE, names):
                 serve(client, claims)
             elif (FOLDER / "closing").exists():
                 mark("done")

@@ -76,10 +76,12 @@ class Causes:
         return self._blame(attempt)
 
     def _blame(self, attempt):
-        suspects = self._upon(attempt, _FREEZES + _NETWORK) + [f for f in self._faults if f.victim == SERVER]
-        if self._evidence.locks:
-            suspects += [f for f in self._faults if f.kind in (*_FREEZES, "delay", "silence")]
-        return next((fault.kind for fault in suspects if _meets(fault, attempt)), LOAD)
+        direct = self._upon(attempt, _FREEZES + _NETWORK) + [f for f in self._faults if f.victim == SERVER]
+        holders = [f for f in self._faults if f.kind in (*_FREEZES, "delay", "silence")]
+        for suspects in (direct, holders if self._evidence.locks else []):
+            if met := [fault for fault in suspects if _meets(fault, attempt)]:
+                return max(met, key=lambda fault: _covered([fault], attempt.began, attempt.ended)).kind
+        return LOAD
 
 
 def _meets(span, attempt):

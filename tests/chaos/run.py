@@ -20,7 +20,7 @@ from tests.stores import sql
 from tests.support.redis_server import RedisServer
 
 STORES = ["sqlite", "redis", "postgres"]
-_SECONDS_PER_FAULT = 0.6
+_SECONDS_PER_FAULT = 0.55
 _UNPLANNED = ("tick", "errand")  # these come for as long as the run lasts
 
 
