@@ -1,0 +1,5 @@
+"""Test an app's handlers on the real engine, with a clock that moves only when told."""
+
+from dibs.testing.harness import Harness
+
+__all__ = ["Harness"]

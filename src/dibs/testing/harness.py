@@ -1,0 +1,121 @@
+"""`Harness`: an app on a store of its own, whose time stands still."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Self, TypeVar
+
+from dibs import checks
+from dibs.app.app import App
+from dibs.app.refs import TaskRef
+from dibs.checks import Duration
+from dibs.errors import InvalidState, InvalidTask
+from dibs.records import SECOND
+
+if TYPE_CHECKING:
+    from dibs.testing.shift import Shift
+
+R = TypeVar("R")
+
+
+class Harness:
+    """Inside its `with` block, the app uses an empty store, and tasks run only when asked.
+
+    With one slot, they run in the queue's order. `url` may name any store; the harness makes a namespace
+    there and deletes it afterwards. `timeout` is how many real seconds the tasks of one instant may take.
+    """
+
+    def __init__(
+        self,
+        app: App | None = None,
+        *,
+        url: str = "memory://",
+        start: datetime | None = None,
+        concurrency: int = 1,
+        timeout: Duration | None = 60,
+    ) -> None:
+        if app is not None and not isinstance(app, App):
+            raise InvalidTask(f"app: expected a dibs.App, got {checks.shown(app)}")
+        self.app = App() if app is None else app
+        self.client = self.app.client
+        self._url = url
+        self._now = int(time.time()) * SECOND if start is None else checks.instant("start", start)
+        self._concurrency = checks.integer("concurrency", concurrency, 1, 100_000)
+        self._timeout = None if timeout is None else checks.seconds("timeout", timeout, positive=True)
+        self._undo: contextlib.ExitStack | None = None
+        self._shift: Shift | None = None
+
+    def __enter__(self) -> Self:
+        if self._undo is not None:
+            raise InvalidState("this harness is open already")
+        link = self.app._link
+        with contextlib.ExitStack() as undo:
+            for name in ("_url", "_namespace", "_opened", "clock"):
+                undo.callback(setattr, link, name, getattr(link, name))
+            # Set aside and not closed, so that the app's own store is as it was.
+            link._opened, link.clock = None, lambda: self._now
+            self.app.configure(self._url, namespace=f"test{os.urandom(6).hex()}")
+            undo.callback(link.store.close)
+            undo.callback(link.store.drop)
+            self._undo = undo.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        undo, self._undo, self._shift = self._undo, None, None
+        if undo:
+            undo.close()
+
+    @property
+    def now(self) -> datetime:
+        """The store's time. `time.time()` and `datetime.now()` are left alone."""
+        return checks.moment(self._now)
+
+    def run_until_idle(self) -> None:
+        """Run all that is due now, and all that this makes due. The clock does not move."""
+        self._run(self._now)
+
+    def advance(self, by: Duration | datetime) -> None:
+        """Move the clock by a duration or to an instant, running each task at the time it falls due."""
+        self._run(self._target(by))
+
+    def jump(self, by: Duration | datetime) -> None:
+        """Move the clock and run nothing, as if every worker were down."""
+        self._now = self._target(by)
+
+    def finish(self, ref: TaskRef[R], within: Duration = timedelta(days=7)) -> R:
+        """Advance until the task ends, and return its result. Raises `TaskFailed` or `TimeoutError`."""
+        if not isinstance(ref, TaskRef):
+            raise InvalidTask(f"ref: expected a TaskRef, as from handler.ref(id), got {checks.shown(ref)}")
+        length = checks.duration("within", within)
+        if not self._run(self._now + length, lambda: ref.get().status.final):
+            raise TimeoutError(
+                f"{ref.name!r} did not end within {length / SECOND:g} s. {self.client.explain(ref)}"
+            )
+        return ref.result(0)
+
+    def _target(self, by: Duration | datetime) -> int:
+        if not isinstance(by, datetime):
+            return self._now + checks.duration("by", by)
+        if (target := checks.instant("by", by)) < self._now:
+            raise InvalidTask(f"by: the clock is at {self.now} and cannot go back; give an earlier start")
+        return target
+
+    def _run(self, end: int, done: Callable[[], bool] = lambda: False) -> bool:
+        if self._undo is None:
+            raise InvalidState("a harness runs tasks only inside its `with` block")
+        if self._shift is None:
+            from dibs.testing.shift import Shift  # it loads asyncio, which the pytest plugin must not
+
+            self._shift = Shift(self.app, self._concurrency, self._timeout)
+            self._undo.callback(self._shift.close)
+        while True:
+            pause = self._shift.work()
+            if done():
+                return True
+            if self._now >= end:
+                return False
+            self._now += round(min(pause, end - self._now))

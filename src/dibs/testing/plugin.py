@@ -1,0 +1,30 @@
+"""The pytest fixtures. Every pytest run beside dibs loads this, so it must stay light."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from datetime import datetime
+
+import pytest
+
+from dibs.app.app import App
+from dibs.testing.harness import Harness
+
+
+@pytest.fixture
+def dibs_app() -> App:
+    """The app that `dibs_harness` runs. Override this to return your own."""
+    return App()
+
+
+@pytest.fixture
+def dibs_start() -> datetime | None:
+    """Where the clock of `dibs_harness` starts. Override this to return an aware datetime."""
+    return None
+
+
+@pytest.fixture
+def dibs_harness(dibs_app: App, dibs_start: datetime | None) -> Iterator[Harness]:
+    """`dibs_app` on an empty store in memory, with `run_until_idle`, `advance` and `finish`."""
+    with Harness(dibs_app, start=dibs_start) as harness:
+        yield harness

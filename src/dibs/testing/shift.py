@@ -1,0 +1,82 @@
+"""A worker with no threads of its own for upkeep: it works when called, until nothing is due."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+
+import msgspec
+
+from dibs import checks
+from dibs.app.app import App
+from dibs.client import registry
+from dibs.model import WorkerInfo
+from dibs.records import DAY, SECOND, Reply
+from dibs.worker.engine import Engine
+from dibs.worker.executor import Local
+from dibs.worker.remit import Remit
+from dibs.worker.stops import Stop
+from dibs.worker.ticker import Ticker
+
+_LEASE = 30.0
+_FOR_GOOD = 36_500 * DAY
+
+
+class Shift(Engine):
+    def __init__(self, app: App, concurrency: int, timeout: float | None) -> None:
+        remit = Remit("harness", {}, None, concurrency, _LEASE, 0)
+        super().__init__(app._link, remit, Local(app, concurrency, _LEASE, None))
+        self._app = app
+        self._ticker = Ticker(app)
+        self._patience = math.inf if timeout is None else timeout
+        self._give_up_at = self._pause = math.inf
+        self._announced: object = None
+        try:
+            self._executor.open()
+        except BaseException:
+            self._executor.close()
+            raise
+
+    def work(self) -> float:
+        """Returns the microseconds until something falls due."""
+        self._announce()
+        until_tick = self._ticker.fire() * SECOND
+        # The engine paces itself by real time, which says nothing of how far the store's has moved.
+        self._due_at = self._recover_after = 0.0
+        self._give_up_at = time.monotonic() + self._patience
+        self.run(until_idle=True)
+        return min(until_tick, self._pause)
+
+    def close(self) -> None:
+        self._executor.stop(list(self.held), Stop.SHUTDOWN)
+        self._executor.close()
+
+    def _announce(self) -> None:
+        """A test may add handlers and schedules at any time, and `explain` and `schedules` must see them."""
+        names = self._remit.names
+        names.update({name: h._plan.max_attempts for name, h in self._app.handlers.items() if h._local})
+        if self._announced == (declared := (len(names), len(self._app._schedules))):
+            return
+        store, slots = self._link.store, self._remit.concurrency
+        now = checks.moment(store.cells(registry.WORKER)[0])
+        schedules = {name: schedule.fingerprint for name, schedule in self._app._schedules.items()}
+        info = WorkerInfo("harness", "", os.getpid(), sorted(names), None, slots, 0, 0, now, now, schedules)
+        store.put_cell(registry.WORKER, "harness", msgspec.json.encode(info), _FOR_GOOD)
+        self._announced = declared
+
+    def _answered(self, reply: Reply, asked_at: float, recovered: bool) -> None:
+        super()._answered(reply, asked_at, recovered)
+        self._pause = math.inf if reply.next_at is None else reply.next_at - reply.now
+
+    def _idle(self) -> bool:
+        return self._pause > 0
+
+    def _next_exchange(self, room: int) -> float:
+        if time.monotonic() > self._give_up_at:
+            running = ", ".join(sorted({job.name for job in (*self.held.values(), *self._ended)}))
+            raise TimeoutError(
+                f"tasks were still running after {self._patience:g} real seconds ({running or 'in a loop'}); "
+                "the clock cannot move until they end. If they are only slow, raise timeout"
+            )
+        return super()._next_exchange(room)
