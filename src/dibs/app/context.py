@@ -6,17 +6,19 @@ import contextlib
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
+from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import msgspec
 
 from dibs import checks, codec, drafts, options
-from dibs.app import refs
+from dibs.app import refs, strands
 from dibs.app.control import Unstorable
 from dibs.app.journal import Journal, Scratch
 from dibs.app.refs import TaskRef
 from dibs.app.signature import returned_by, shape_of
+from dibs.app.strands import Strands, in_thread
 from dibs.checks import Duration, shown
 from dibs.client import history
 from dibs.client.batch import Batch
@@ -46,14 +48,16 @@ def context() -> Context:
     return found
 
 
-class Context:
+class Context(Strands):
     _holds_slot = True
     _stop: str | None = None  # why the worker has told the handler to stop
     _noticed = False  # the handler has read `cancelled` as true
     _refused = False  # the store has refused this claim's token
-    _timed_out: tuple[str, ...] = ()  # steps that a replay must not find
-    _misfits: tuple[str, ...] = ()  # steps that the next attempt must not find
-    _gathered: tuple[str, ...] = ()  # failed tasks whose replay should revive this one
+    _over = False  # the handler has ended, though coroutines that it started may not have
+    # Of the signals since the last step: the records of those that timed out, and of those that did not fit.
+    _timed_out: tuple[str, ...] = ()
+    _misfits: tuple[str, ...] = ()
+    _gathered: frozenset[str] = frozenset()  # tasks whose replay should revive this one, if it dies of them
     _threads: tuple[Any, ...] = ()  # futures of the threads that a coroutine has started
 
     def __init__(self, handler: Handler[Any, Any, Any], job: Job, lease: float) -> None:
@@ -99,6 +103,12 @@ class Context:
         return self._job.fence
 
     @property
+    def tick(self) -> datetime | None:
+        """The time that a schedule made this task for, however late it runs."""
+        tick = drafts.spec_or_default(self._job.spec).meta.get("tick")
+        return None if tick is None else checks.moment(int(tick))
+
+    @property
     def idempotency_key(self) -> str:
         """The same on every attempt and replay. Inside a step, that step's own."""
         step = self._current_step()
@@ -140,7 +150,11 @@ class Context:
                 self._refused = write(self._handler._app._link.store) is not Verdict.OK
                 return
 
-    def step(self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any) -> T:
+    @overload
+    def step(self, name: str, fn: Callable[..., Any], /, *args: Any, type: type[T], **kwargs: Any) -> T: ...
+    @overload
+    def step(self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any) -> T: ...
+    def step(self, name: str, fn: Callable[..., Any], /, *args: Any, type: Any = None, **kwargs: Any) -> Any:
         """Call `fn`, and keep what it returns. Once that is stored, no later run calls it again."""
         name, shape = self._reserve("step", name), self._shape(name, fn, type)
         step = self._journal.find(name)
@@ -148,8 +162,12 @@ class Context:
             with self._inside(name) as batch:
                 value = _not_awaitable(fn(*args, **kwargs), "step", "use `await ctx.astep(...)`")
             step = self._save(name, shape, value, batch)
-        return self._read(step, shape)  # type: ignore[no-any-return]
+        return self._read(step, shape)
 
+    @overload
+    async def astep(
+        self, name: str, fn: Callable[..., Any], /, *args: Any, type: type[T], **kwargs: Any
+    ) -> T: ...
     @overload
     async def astep(
         self, name: str, fn: Callable[..., Awaitable[T]], /, *args: Any, type: Any = None, **kwargs: Any
@@ -163,17 +181,18 @@ class Context:
     ) -> Any:
         """A plain `def` is called in a thread."""
         name, shape = self._reserve("step", name), self._shape(name, fn, type)
-        step = await _in_thread(self._journal.find, name)
-        if step is None:
-            with self._inside(name) as batch:
-                if inspect.iscoroutinefunction(fn) or getattr(fn, "_is_async", False):
-                    value = fn(*args, **kwargs)
-                else:
-                    value = await _in_thread(lambda: fn(*args, **kwargs))
-                if inspect.isawaitable(value):
-                    value = await value
-            step = await _in_thread(self._save, name, shape, value, batch)
-        return self._read(step, shape)
+        blocks = not (inspect.iscoroutinefunction(fn) or getattr(fn, "_is_async", False))
+        returned: list[Any] = []
+        with self._under_way():
+            if step := await in_thread(self._journal.find, name):
+                return self._read(step, shape)
+            try:
+                with self._inside(name) as batch:
+                    await strands.call(lambda: fn(*args, **kwargs), returned.append, blocks=blocks)
+            finally:
+                if returned:
+                    saved = await in_thread(self._save, name, shape, returned[0], batch)
+        return self._read(saved, shape)
 
     def atomic(self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any) -> T:
         """A step whose `fn(connection, ...)` commits with it, and only while the claim holds."""
@@ -184,12 +203,14 @@ class Context:
                 value = _not_awaitable(fn(connection, *args, **kwargs), "atomic", "give it a plain def")
             return self._encode(name, shape, value), batch.drafts
 
-        return self._read(self._journal.find(name) or self._journal.atomic(name, work), shape)  # type: ignore[no-any-return]
+        step = self._journal.find(name) or self._journal.atomic(name, work)
+        return self._read(step, shape)  # type: ignore[no-any-return]
 
     def sleep(self, name: str, duration: Duration) -> None:
         """Give up the slot, and run again from the top once `duration` has passed."""
         self._reserve("sleep", name)
-        self._journal.sleep(name, checks.duration("duration", duration))
+        with self._suspending():
+            self._journal.sleep(name, checks.duration("duration", duration))
 
     @overload
     def receive(self, name: str, type: type[T], timeout: Duration | None = None) -> T: ...
@@ -199,7 +220,9 @@ class Context:
         """The value of `client.signal(id, name)`, waited for without a slot. Raises `TimeoutError`."""
         self._reserve("receive", name)
         shape = shape_of(type, f"signal {name!r}")
-        data = self._journal.receive(name, None if timeout is None else checks.duration("timeout", timeout))
+        length = None if timeout is None else checks.duration("timeout", timeout)
+        with self._suspending():
+            data = self._journal.receive(name, length)
         if not data:
             self._timed_out += (SIGNAL + name, f"wait:{name}")
             raise TimeoutError(f"the signal {name!r} did not come in time")
@@ -220,41 +243,44 @@ class Context:
     def gather(self, name: str, tasks: Iterable[TaskLike], return_exceptions: bool = False) -> list[Any]:
         """The tasks' results in order, waited for without a slot until all have ended."""
         self._reserve("gather", name)
+        if isinstance(tasks, str) or not isinstance(tasks, Iterable):
+            raise InvalidTask(f"gather: expected a list of refs, tasks or ids, got {shown(tasks)}")
         wanted = list(tasks)
+        with self._suspending():
+            records = self._journal.gather(name, options.task_ids("gather", wanted))
+        self._gathered |= {record.id for record in records if record.status is not Status.COMPLETED}
         found: list[Any] = []
-        for task, ended in zip(
-            wanted, self._journal.gather(name, options.task_ids("gather", wanted)), strict=True
-        ):
+        for task, ended in zip(wanted, records, strict=True):
             try:
                 found.append(refs.read_result(self._handler._app, ended, getattr(task, "_shape", None)))
             except TaskFailed as error:
-                self._gathered += (ended.id,)
                 if not return_exceptions:
                     raise
                 found.append(error)
         return found
 
     async def alog(self, message: object, /, level: str = "info", **data: Any) -> None:
-        await _in_thread(lambda: self.log(message, level, **data))
+        await in_thread(lambda: self.log(message, level, **data))
 
     async def aprogress(self, done: float, total: float | None = None) -> None:
-        await _in_thread(self.progress, done, total)
+        await in_thread(self.progress, done, total)
 
     async def aatomic(
         self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any
     ) -> T:
         """`fn` is a plain `def`, and is called in a thread."""
-        return await _in_thread(lambda: self.atomic(name, fn, *args, type=type, **kwargs))
+        with self._under_way():
+            return await in_thread(lambda: self.atomic(name, fn, *args, type=type, **kwargs))
 
     async def asleep(self, name: str, duration: Duration) -> None:
-        await _in_thread(self.sleep, name, duration)
+        await self._await(lambda: self.sleep(name, duration))
 
     @overload
     async def areceive(self, name: str, type: type[T], timeout: Duration | None = None) -> T: ...
     @overload
     async def areceive(self, name: str, type: Any = Any, timeout: Duration | None = None) -> Any: ...
     async def areceive(self, name: str, type: Any = Any, timeout: Duration | None = None) -> Any:
-        return await _in_thread(self.receive, name, type, timeout)
+        return await self._await(lambda: self.receive(name, type, timeout))
 
     @overload
     async def agather(
@@ -267,7 +293,7 @@ class Context:
     async def agather(
         self, name: str, tasks: Iterable[TaskLike], return_exceptions: bool = False
     ) -> list[Any]:
-        return await _in_thread(lambda: self.gather(name, tasks, return_exceptions))
+        return await self._await(lambda: self.gather(name, tasks, return_exceptions))
 
     @cached_property
     def _journal(self) -> Journal:
@@ -282,6 +308,8 @@ class Context:
         full = f"{kind}:{checks.text('name', name)}"
         if kind != "step" and (step := self._current_step()):
             raise InvalidState(f"{kind}: cannot wait inside the {step!r}; call it after the step")
+        if kind == "step":  # the handler has acted on how those waits ended, so that must stand
+            self._timed_out = self._misfits = ()
         mine = object()
         # One dictionary operation each, since threads may get here together.
         if self.__dict__.setdefault("_names", {}).setdefault(full, mine) is not mine:
@@ -300,8 +328,11 @@ class Context:
 
     @contextlib.contextmanager
     def _inside(self, name: str, connection: Any = None) -> Iterator[Batch]:
-        if self._stop is not None or self._refused:
+        nested = self._current_step() is not None
+        if self._stop is not None or self._refused or self._journal.refused or (self._over and not nested):
             raise LeaseLost(f"task {self.id} was told to stop, so {name!r} is not started")
+        if not nested:
+            self._stay_suspended(any_thread=self._handler._is_async)
         batch = Batch(self._handler._app._link, connection=connection)
         reset = _step.set((self, name))
         batch.begin()
@@ -342,18 +373,3 @@ def _not_awaitable(value: T, kind: str, advice: str) -> T:
         value.close()
         raise InvalidTask(f"{kind}: its function is a coroutine; {advice}")
     return value
-
-
-async def _in_thread(function: Callable[..., T], *args: Any) -> T:
-    """As `asyncio.to_thread`, but a cancellation waits for the thread, which is still the attempt's code."""
-    import asyncio
-    import contextvars
-
-    running = asyncio.get_running_loop().run_in_executor(
-        None, contextvars.copy_context().run, function, *args
-    )
-    try:
-        return await asyncio.shield(running)
-    except asyncio.CancelledError:
-        await asyncio.wait([running])
-        raise

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dibs.app.control import Suspend
+from dibs.client.batch import open_batch
 from dibs.client.claims import fetch, require
 from dibs.client.link import Link
 from dibs.errors import InvalidState, InvalidTask, TaskNotFound, Unsupported
@@ -21,6 +22,7 @@ class Journal:
         self._lease = lease
         self._steps: dict[str, Step] | None = None
         self._now = 0
+        self.refused = False  # the store has refused this claim's token
 
     def find(self, name: str) -> Step | None:
         return (self._load() if self._steps is None else self._steps).get(name)
@@ -38,19 +40,20 @@ class Journal:
         return self._kept(*self._link.call(lambda s: s.atomic(self._id, self._token, name, work, budget)))
 
     def _kept(self, verdict: Verdict, step: Step | None) -> Step:
+        self.refused |= verdict is not Verdict.OK
         require(verdict, self._id)
         assert step is not None
         return step
 
     def _left(self, name: str, length: int) -> int:
-        """How much is left of a wait, which began when its name was first seen."""
+        """How much is left of a wait, whose start and length are those of the run that first reached it."""
         began = self.find(name)
         if began is None:
             began = self.save(name, b"%d" % length)
             self._now = began.at
-        elif began.at + length > self._now:
+        elif began.at + int(began.value) > self._now:
             self._load()
-        return began.at + length - self._now
+        return began.at + int(began.value) - self._now
 
     def sleep(self, name: str, length: int) -> None:
         if (left := self._left(f"sleep:{name}", length)) > 0:
@@ -97,7 +100,9 @@ class Scratch(Journal):
         return None
 
     def save(self, name: str, value: bytes, drafts: Sequence[Draft] = ()) -> Step:
-        if not drafts:
+        if outer := open_batch(self._link):
+            outer.add_all(drafts)
+        if outer or not drafts:
             return Step(name, value, 0)
         answers = zip(drafts, self._link.call(lambda store: store.enqueue(drafts)).records, strict=True)
         return Step(name, value, 0, {draft.id: record.id for draft, record in answers if record})

@@ -30,7 +30,8 @@ class Schedule(Struct, frozen=True):
 
     def draft(self, tick: int) -> Draft:
         plan = self.handler._plan
-        draft = drafts.draft(self.handler.name, self.payload, plan, defaults=self.handler._signature.defaults)
+        defaults = self.handler._signature.defaults
+        draft = drafts.draft(self.handler.name, self.payload, plan, (), {"tick": str(tick)}, defaults)
         draft.run_at = tick + plan.delay
         return draft
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -16,6 +17,8 @@ from dibs.records import Draft, Stored
 
 # What one store call may carry and still be over long before any lease.
 MAX_BYTES = 64 << 20
+
+_REF = re.compile(rb'"\$task":"(\w+)"')
 
 _current: ContextVar[Batch | None] = ContextVar("dibs_batch", default=None)
 
@@ -60,10 +63,12 @@ class Batch:
             raise TooLarge(f"batch: over the limit of {MAX_BATCH:,} tasks; split it")
         if self._size + len(draft.payload) > MAX_BYTES and self.drafts:
             raise TooLarge(f"batch: its payloads are over the limit of {MAX_BYTES >> 20} MB; split it")
-        if self._uniques and not self._uniques.isdisjoint(draft.after):
+        if self._uniques and not self._uniques.isdisjoint(
+            [*draft.after, *map(bytes.decode, _REF.findall(draft.payload))]
+        ):
             raise InvalidTask(
-                "after: a unique task cannot be a parent within its batch, since another task may answer "
-                "for it; enqueue it first"
+                "after: a unique task cannot be a parent or an argument within its batch, since another "
+                "task may answer for it; enqueue it first"
             )
         if self._key is not None and draft.digest is None:
             draft.id = drafts.derive("batch", self._key, str(len(self.drafts)))
@@ -74,6 +79,17 @@ class Batch:
                 self._renames[draft.id] = rename
         self._size += len(draft.payload)
         self.drafts.append(draft)
+
+    def add_all(self, tasks: Sequence[Draft], connection: Any = None) -> None:
+        """All or none, since the caller may catch the refusal and go on."""
+        count, members, size = len(self.drafts), len(self._members), self._size
+        try:
+            for draft in tasks:
+                self.add(draft, connection)
+        except InvalidTask:
+            del self.drafts[count:], self._members[members:]
+            self._size = size
+            raise
 
     def begin(self) -> None:
         self.outer, self.open = _current.get(), True
@@ -118,8 +134,8 @@ class Batch:
             return True
         if outer._key is not None and self._key is None:
             raise InvalidTask("key: a batch inside a batch with a key needs a key too")
-        for draft in self.drafts:
-            outer.add(draft, self._connection, self._renames.get(draft.id))
+        outer.add_all(self.drafts, self._connection)
+        outer._renames.update(self._renames)
         return False
 
     def _submitted_before(self) -> bool:

@@ -65,12 +65,24 @@ class Attempt(Context):
             outcome = self._returned(value)
         finally:
             self._task = None
+        await self._outlast_steps()
         if self._stop is not None:
             # Cancelling a coroutine does not stop the threads that it was waiting for.
             while any(not thread.done() for thread in self._threads):
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.sleep(0.01)
         return outcome
+
+    async def _outlast_steps(self) -> None:
+        """When one coroutine raises, `asyncio.gather` lets the others run on. No retry may overlap them."""
+        self._over, told = True, False
+        while self._stepping:
+            if self._stop is not None and not told:
+                told = True
+                for task in filter(None, self._stepping):
+                    task.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.sleep(0.005)
 
     @contextlib.contextmanager
     def _middleware(self) -> Iterator[None]:
@@ -112,6 +124,8 @@ class Attempt(Context):
         handler, job = self._handler, self._job
         if why := self._why_stopped():
             return stopped(job, handler._plan, why)
+        if self._suspended:  # it was swallowed, as by `asyncio.gather(return_exceptions=True)`
+            return self._raised(self._suspended[0])
         shape = handler._signature.result
         if value is None and shape.annotation in (Any, type(None)):
             return policy.completed(job.id, job.token, b"null")
@@ -130,7 +144,7 @@ class Attempt(Context):
         if isinstance(error, Suspend):
             return policy.suspended(job, error.status, error.awaits, error.delay)
         if isinstance(error, Snooze):
-            return policy.released(job.id, job.token, error._delay, error.hold)
+            return policy.released(job.id, job.token, error._delay, self._limit_key(error.hold))
         described = codec.describe(_without_own_frames(error))
         if isinstance(error, Fatal | Unstorable) or not self._may_retry(error):
             outcome = policy.buried(job, described)
@@ -140,10 +154,20 @@ class Attempt(Context):
             outcome = policy.failed(job, described, backoff, delay)
         outcome.forget = self._misfits
         if outcome.status is Status.DEAD_LETTER:
-            outcome.forget += self._timed_out
-            if isinstance(error, TaskFailed) and error.task.id in self._gathered:
-                outcome.stopped_by = error.task.id
+            causes = _causes(raised)
+            if any(isinstance(cause, TimeoutError) for cause in causes):
+                outcome.forget += self._timed_out  # so that a replay waits again
+            failed = (cause.task.id for cause in causes if isinstance(cause, TaskFailed))
+            outcome.stopped_by = next((task_id for task_id in failed if task_id in self._gathered), None)
         return outcome
+
+    def _limit_key(self, hold: str | None) -> str | None:
+        """A limit may be named as it was declared, with its `{argument}` still to fill."""
+        if hold is not None and any(limit.key == hold for limit in self._handler._plan.limit or ()):
+            with contextlib.suppress(InvalidTask):
+                given = {**self._handler._signature.defaults, **codec.decode(self._job.payload)}
+                return options.fill("hold", hold, given)
+        return hold
 
     def _may_retry(self, error: BaseException) -> bool:
         rule = self._handler._retry_on
@@ -162,6 +186,18 @@ def _leaves(error: BaseException) -> list[BaseException]:
     return [error]
 
 
+def _causes(error: BaseException) -> list[BaseException]:
+    """The error, the members of its groups, and all that they were raised from."""
+    found: dict[int, BaseException] = {}
+    todo = [error]
+    for one in todo:
+        if id(one) not in found:
+            found[id(one)] = one
+            todo += one.exceptions if isinstance(one, BaseExceptionGroup) else ()
+            todo += [cause for cause in (one.__cause__, one.__context__) if cause is not None]
+    return list(found.values())
+
+
 def _decisive(error: BaseException) -> BaseException:
     """Of a group, the member that says how the attempt ends; the group itself if it holds a real failure."""
     leaves = _leaves(error)
@@ -169,7 +205,7 @@ def _decisive(error: BaseException) -> BaseException:
         return fatal[0]
     failures = [leaf for leaf in leaves if not isinstance(leaf, Suspend | Snooze)]
     if not failures:
-        return leaves[0]
+        return next((leaf for leaf in leaves if isinstance(leaf, Snooze)), leaves[0])
     return failures[0] if all(isinstance(leaf, Retry | TaskFailed) for leaf in failures) else error
 
 

@@ -53,8 +53,11 @@ class Ticker:
             if cursor and schedule.name in self._registered and self._is_declared(schedule.name, cursor):
                 return  # a worker that started later has another definition
             mine = Cursor(schedule.fingerprint, schedule.handler.name, schedule.times, now)
-            if cursor and cursor.times == schedule.times:
-                mine = replace(cursor, fingerprint=mine.fingerprint, task=mine.task)
+            if cursor:
+                # New times owe nothing for the past, but the last task may still be running.
+                position = cursor.position if cursor.times == mine.times else now
+                mine = replace(mine, position=position, skipped=cursor.skipped)
+                mine = replace(mine, last_tick=cursor.last_tick, last_task=cursor.last_task)
             if not self._write(schedule, mine, version, []):
                 return
             cursor, version = mine, version + 1

@@ -1,0 +1,28 @@
+from datetime import UTC, datetime
+
+import pytest
+
+from dibs.testing import Harness
+
+
+@pytest.fixture
+def queue(url):
+    with Harness(url=url, start=datetime(2030, 1, 1, tzinfo=UTC)) as harness:
+        yield harness
+
+
+@pytest.fixture
+def app(queue):
+    return queue.app
+
+
+@pytest.fixture
+def client(queue):
+    return queue.client
+
+
+@pytest.fixture
+def elapsed(queue):
+    """Seconds on the store's clock since the test began."""
+    start = queue.now
+    return lambda: (queue.now - start).total_seconds()
