@@ -85,3 +85,9 @@ def unknown_parent(name: str, parent: str) -> InvalidTask:
     return InvalidTask(
         f"after: {name!r} waits for {parent!r}, but no task has that id; enqueue the parent first"
     )
+
+
+def missing_extra(what: str, extra: str, cause: ImportError) -> ConfigError:
+    return ConfigError(
+        f"{what} needs the extra dibs[{extra}]; in a clone of dibs, run: pip install '.[{extra}]' ({cause})"
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from importlib import import_module
 
-from dibs.errors import ConfigError
+from dibs.errors import ConfigError, missing_extra
 from dibs.stores.contract import Settings, Store
 from dibs.stores.urls import redact
 
@@ -39,9 +39,6 @@ def open_store(settings: Settings) -> Store:
     except ImportError as error:
         if package == "sqlite" or (error.name or "").startswith("dibs"):
             raise
-        raise ConfigError(
-            f"url: {scheme}:// needs the extra dibs[{package}]; "
-            f"in a clone of dibs, run: pip install '.[{package}]' ({error})"
-        ) from None
+        raise missing_extra(f"url: {scheme}://", package, error) from None
     store: Store = module.connect(settings)
     return store
