@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from dibs.records import SECOND, Verdict
 from tests.chaos.history import LEASE, Granted, Stalled, Wrote, now
 
-_NOTABLE = LEASE / 10 * SECOND
-_BEAT = 0.05
+_NOTABLE = LEASE / 15 * SECOND
+_BEAT = 0.04
 
 
 class _Around:
