@@ -57,6 +57,14 @@ def redis_server(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session")
+def postgres_server(tmp_path_factory):
+    from tests.support.postgres_server import PostgresServer
+
+    with PostgresServer(tmp_path_factory.mktemp("postgres")) as server:
+        yield server
+
+
 @pytest.fixture
 def url(store_kind, request, tmp_path):
     if store_kind == "memory":
