@@ -102,7 +102,12 @@ def test_the_plain_paths_do_what_the_general_ones_do(server, stack, clock):
             clock.advance(1)
             tokens = [f"{turn}-{n}" for n in range(3)]
             jobs += q.exchange(demand=Demand("s", turn, "w", DAY, tokens, {"a": 7, "b": None})).jobs
-        return jobs, q.store.dump(0, 99), q.tallies()
+        running = q.store.dump(0, 99)
+        clock.advance(1)
+        # So does an outcome that is not the first for its task.
+        refused = [replace(completion(job), token="stale") for job in jobs if general]
+        next_at = q.exchange(outcomes=refused + [completion(job) for job in jobs]).next_at
+        return jobs, running, next_at, q.store.dump(0, 99), q.counts(), {**q.tallies(), "stale": 0}
 
     began = clock.now
     plain = story("plain", False)
