@@ -41,10 +41,11 @@ class Causes:
             # A warden that wakes past its deadline kills the children.
             return self._child_killed(attempt) or self._lapsed(attempt)
         if attempt.error == "Interrupted":
-            return self._terminated(attempt)
+            # A child that is killed for one lapsed lease takes its other tasks with it.
+            return self._terminated(attempt) or self._lapsed(attempt)
         if attempt.error in ("LeaseLost", "StoreUnavailable"):
             return self._lapsed(attempt)
-        if attempt.error == "TimeoutError" and raised:  # ctx.atomic on SQLite has a third of the lease
+        if attempt.error == "TimeoutError" and raised:  # ctx.atomic gets at least a third of the lease
             overdue = raised.at - self._evidence.starts[attempt.token].at >= _LEASE / 3
             return self._blame(attempt) if overdue else None
         return None

@@ -17,6 +17,7 @@ from tests.chaos.checker import Violation, check
 from tests.chaos.evidence import Evidence, kept_in
 from tests.chaos.history import Fault, History, Wrote, now
 from tests.stores import sql
+from tests.support.postgres_server import DURABLE, PostgresServer
 from tests.support.redis_server import RedisServer
 
 STORES = ["sqlite", "redis", "postgres"]
@@ -97,9 +98,7 @@ def _server(store, folder):
     if store == "redis":
         return RedisServer(folder / "redis", "--appendonly", "yes", "--appendfsync", "always")
     if store == "postgres":
-        from tests.support.postgres_server import PostgresServer
-
-        return PostgresServer(folder / "postgres")
+        return PostgresServer(folder / "postgres", *DURABLE)
     return contextlib.nullcontext()
 
 
