@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import Self, TypeVar
 
 from dibs import checks
 from dibs.app.app import App
@@ -15,9 +15,7 @@ from dibs.app.refs import TaskRef
 from dibs.checks import Duration
 from dibs.errors import InvalidState, InvalidTask
 from dibs.records import SECOND
-
-if TYPE_CHECKING:
-    from dibs.testing.shift import Shift
+from dibs.testing.shift import Shift
 
 R = TypeVar("R")
 
@@ -108,8 +106,6 @@ class Harness:
         if self._undo is None:
             raise InvalidState("a harness runs tasks only inside its `with` block")
         if self._shift is None:
-            from dibs.testing.shift import Shift  # it loads asyncio, which the pytest plugin must not
-
             self._shift = Shift(self.app, self._concurrency, self._timeout)
             self._undo.callback(self._shift.close)
         while True:

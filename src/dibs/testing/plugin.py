@@ -1,19 +1,28 @@
-"""The pytest fixtures. Every pytest run beside dibs loads this, so it must stay light."""
+"""The pytest fixtures.
+
+Every pytest run beside dibs loads this. So it imports dibs only when a fixture is used, and is also
+installed outside the package, as `_dibs_pytest`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from datetime import datetime
+from typing import TYPE_CHECKING
 
 import pytest
 
-from dibs.app.app import App
-from dibs.testing.harness import Harness
+if TYPE_CHECKING:
+    from datetime import datetime
+
+    from dibs import App
+    from dibs.testing import Harness
 
 
 @pytest.fixture
 def dibs_app() -> App:
     """The app that `dibs_harness` runs. Override this to return your own."""
+    from dibs.app.app import App
+
     return App()
 
 
@@ -26,5 +35,7 @@ def dibs_start() -> datetime | None:
 @pytest.fixture
 def dibs_harness(dibs_app: App, dibs_start: datetime | None) -> Iterator[Harness]:
     """`dibs_app` on an empty store in memory, with `run_until_idle`, `advance` and `finish`."""
+    from dibs.testing.harness import Harness
+
     with Harness(dibs_app, start=dibs_start) as harness:
         yield harness
