@@ -119,7 +119,7 @@ class Handler(Generic[P, R, C]):
         link, plan = self._app._link, self._plan
         payload, outputs = self._signature.encode(arguments, link.max_payload)
         defaults = self._signature.defaults if plan.limit else None
-        return drafts.draft(self.name, payload, plan, outputs, link.meta(), defaults)
+        return drafts.draft(self.name, payload, plan, outputs, link.meta(self.name), defaults)
 
     def _collected(self, draft: Draft) -> TaskRef[R] | None:
         batch = open_batch(self._app._link)

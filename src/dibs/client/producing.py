@@ -26,7 +26,7 @@ def order(
 ) -> Order:
     if not isinstance(tasks, Iterable):
         raise InvalidTask(f"tasks: expected a list of dibs.NewTask objects, got {checks.shown(tasks)}")
-    made, meta = [], link.meta()
+    made = []
     for task in tasks:
         if not isinstance(task, NewTask):
             raise InvalidTask(f"tasks: expected dibs.NewTask objects, got {checks.shown(task)}")
@@ -35,7 +35,7 @@ def order(
                 raise InvalidTask("connection: the tasks of one call must share one connection")
             connection = theirs
         payload, outputs = drafts.encode_payload(task.name, task.payload, link.max_payload)
-        made.append(drafts.draft(task.name, payload, task._plan, outputs, meta))
+        made.append(drafts.draft(task.name, payload, task._plan, outputs, link.meta(task.name)))
     if request_id is not None and made[0].digest is None:
         made[0].id = drafts.derive("request", made[0].name, checks.text("request_id", request_id))
         made[0].digest = drafts.digest(made[0].payload)

@@ -12,12 +12,11 @@ from dibs.app.app import App
 from dibs.app.schedules import Schedule
 from dibs.client import registry
 from dibs.errors import DibsError, StoreUnavailable
-from dibs.records import DAY, SECOND, Cell, Draft
+from dibs.records import SECOND, Cell, Draft
 from dibs.timetable import Cursor
 
 log = logging.getLogger("dibs.worker")
 
-_KEEP = 400 * DAY
 _ON_TIME = 60 * SECOND  # with catch_up=0, the most that a tick may be late by
 _COUNTED = 1_000  # of the ticks skipped at once
 
@@ -77,7 +76,9 @@ class Ticker:
 
     def _write(self, schedule: Schedule, cursor: Cursor, version: int, drafts: list[Draft]) -> bool:
         value = msgspec.json.encode(cursor)
-        return self._link.store.put_cell(registry.SCHEDULE, schedule.name, value, _KEEP, version, drafts)
+        return self._link.store.put_cell(
+            registry.SCHEDULE, schedule.name, value, registry.KEEP_CURSOR, version, drafts
+        )
 
     def _is_declared(self, name: str, cursor: Cursor) -> bool:
         return any(w.schedules.get(name) == cursor.fingerprint for w in registry.workers(self._link))

@@ -1,0 +1,1 @@
+"""Ways to use dibs from other frameworks. Each needs its extra."""
