@@ -9,7 +9,7 @@ from dibs.stores import open_store
 from dibs.stores.contract import Settings
 from tests.support.waiting import Clock
 
-STORES = ["memory", "sqlite", "redis"]
+STORES = ["memory", "sqlite", "redis", "postgres"]
 
 
 def pytest_addoption(parser):

@@ -1,0 +1,117 @@
+"""One connection, driven through libpq directly so that every wait has a deadline."""
+
+from __future__ import annotations
+
+import os
+import select
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import psycopg
+from psycopg import errors, pq
+from psycopg.conninfo import conninfo_attempts, make_conninfo
+
+# Enough for any one wait, and within what `poll` takes.
+_LONGEST_WAIT = 86_400.0
+
+Row = list[bytes | None]
+
+
+class Connection:
+    def __init__(self, params: dict[str, Any], deadline: float) -> None:
+        """Connect to the first host that will do, giving each its share of the time."""
+        attempts = conninfo_attempts(params)
+        failures: list[str] = []
+        for left, attempt in zip(range(len(attempts), 0, -1), attempts, strict=True):
+            self.raw = pq.PGconn.connect_start(make_conninfo("", **attempt).encode())
+            now = time.monotonic()
+            try:
+                self._greet(now + (deadline - now) / left)
+                return
+            except BaseException as error:
+                self.close()
+                if not isinstance(error, psycopg.Error | TimeoutError):
+                    raise
+                failures.append(str(error))
+        raise psycopg.OperationalError("; ".join(failures))
+
+    def run(self, deadline: float, sql: str, params: Sequence[bytes | None] | None = None) -> list[Row]:
+        """The first row of each statement that has one. Several statements cannot have `params`."""
+        raw = self.raw
+        if params is None:
+            raw.send_query(sql.encode())
+        else:
+            raw.send_query_params(sql.encode(), params)
+        while raw.flush():
+            self._wait(select.POLLIN | select.POLLOUT, deadline)
+            raw.consume_input()
+        rows, failure = [], None
+        while True:
+            try:
+                while raw.is_busy():
+                    self._wait(select.POLLIN, deadline)
+                    raw.consume_input()
+            except psycopg.Error as error:
+                raise failure or error from None
+            if (result := raw.get_result()) is None:
+                break
+            if result.status == pq.ExecStatus.FATAL_ERROR:
+                failure = failure or errors.error_from_result(result)
+            elif result.ntuples:
+                rows.append([result.get_value(0, column) for column in range(result.nfields)])
+        if failure:
+            raise failure
+        return rows
+
+    def texts(self, deadline: float, sql: str, params: Sequence[bytes | None] | None = None) -> list[str]:
+        return [(value or b"").decode() for value in self.run(deadline, sql, params)[0]]
+
+    def notifications(self, deadline: float) -> list[bytes]:
+        """The channels that have been notified, as soon as there are any; none at the deadline."""
+        with suppress(TimeoutError):
+            while True:
+                self.raw.consume_input()
+                if heard := [notice.relname for notice in iter(self.raw.notifies, None)]:
+                    return heard
+                self._wait(select.POLLIN, deadline)
+        return []
+
+    @property
+    def idle(self) -> bool:
+        return self.raw.transaction_status == pq.TransactionStatus.IDLE
+
+    def usable(self) -> bool:
+        """False if the server has spoken out of turn, as it does to hang up."""
+        # Behind a pooler, hints that were meant for another client can turn up here.
+        while self.raw.notifies():
+            pass
+        return not self._poll(select.POLLIN, 0)
+
+    def interrupt(self) -> None:
+        """End a wait in another thread."""
+        with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(self.raw.socket)) as twin:
+            twin.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.raw.finish()
+
+    def _greet(self, deadline: float) -> None:
+        state: int = pq.PollingStatus.WRITING
+        while state != pq.PollingStatus.OK:
+            if state == pq.PollingStatus.FAILED or self.raw.status == pq.ConnStatus.BAD:
+                raise psycopg.OperationalError(self.raw.error_message.decode(errors="replace"))
+            self._wait(select.POLLIN if state == pq.PollingStatus.READING else select.POLLOUT, deadline)
+            state = self.raw.connect_poll()
+        self.raw.nonblocking = 1
+
+    def _wait(self, events: int, deadline: float) -> None:
+        if not self._poll(events, deadline - time.monotonic()):
+            raise TimeoutError("it did not answer in time")
+
+    def _poll(self, events: int, seconds: float) -> bool:
+        poller = select.poll()
+        poller.register(self.raw.socket, events)
+        return bool(poller.poll(min(max(seconds, 0), _LONGEST_WAIT) * 1_000))

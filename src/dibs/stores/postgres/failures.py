@@ -1,0 +1,49 @@
+"""PostgreSQL's errors, as dibs reports them."""
+
+from __future__ import annotations
+
+import re
+
+import psycopg
+
+from dibs.errors import ConfigError, DibsError, InvalidTask, StoreFull, StoreUnavailable, TooLarge
+
+FAULTS = (psycopg.Error, OSError)
+
+# libpq gives no code for a refused connection.
+_REFUSED = re.compile(
+    r"authentication failed|no password supplied|pg_hba\.conf|(database|role) \".*\" does not exist|"
+    r"no such (database|user)|permission denied|not permitted to log in|invalid \S+ value|"
+    r"does not support SSL|certificate",
+    re.IGNORECASE,
+)
+
+
+def code(error: BaseException) -> str:
+    return getattr(error, "sqlstate", None) or ""
+
+
+def lacks_namespace(error: BaseException) -> bool:
+    return code(error) in ("42P01", "42883", "3F000")
+
+
+def translate(error: BaseException, where: str) -> DibsError:
+    state = code(error)
+    # Only the first part: the details can quote a task's data.
+    said = (error.diag.message_primary if isinstance(error, psycopg.Error) else None) or str(error)
+    said = " ".join(said.split())
+    if state == "53100":
+        return StoreFull(f"the disk of {where} is full; free some space ({said})")
+    if state == "42501":
+        return ConfigError(
+            f"url: {where}: {said}; give the role a schema that it owns, and name that with ?schema="
+        )
+    if state.startswith(("28", "3D")) or (state in ("", "08P01") and _REFUSED.search(said)):
+        return ConfigError(f"url: {where} refused the connection: {said}")
+    if state in ("42P07", "42710", "42723", "42703"):
+        return ConfigError(f"url: not a dibs database: {where} has other objects with its names ({said})")
+    if state.startswith("54"):
+        return TooLarge(f"PostgreSQL cannot hold this: {said}")
+    if state.startswith("22"):
+        return InvalidTask(f"PostgreSQL cannot hold this: {said}")
+    return StoreUnavailable(f"PostgreSQL failed: {said}")

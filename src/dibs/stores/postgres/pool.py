@@ -1,0 +1,67 @@
+"""Connections kept between calls. No thread tends them, so a fork has nothing to lose."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from dibs.stores.postgres.connection import Connection
+
+
+class Pool:
+    """Each purpose has a share of its own, so that no other can use up the connections that renew leases."""
+
+    def __init__(self, params: dict[str, Any], **shares: int) -> None:
+        self._params = params
+        self._shares = shares
+        self._state = _State(shares)
+
+    @contextmanager
+    def connection(self, purpose: str, deadline: float) -> Iterator[Connection]:
+        """A connection, which is closed if the block raises or leaves it in a transaction."""
+        if self._state.pid != os.getpid():
+            self._state = _State(self._shares)
+        state = self._state
+        share = state.shares[purpose]
+        if not share.acquire(timeout=max(deadline - time.monotonic(), 0)):
+            raise TimeoutError("every connection of this client stayed busy")
+        try:
+            connection = state.take() or Connection(self._params, deadline)
+            keep = False
+            try:
+                yield connection
+                keep = connection.idle
+            finally:
+                if keep and state is self._state:
+                    state.idle.append(connection)
+                elif state.pid == os.getpid():
+                    connection.close()
+        finally:
+            share.release()
+
+    def close(self) -> None:
+        state, self._state = self._state, _State(self._shares)
+        # Closing an inherited connection would end the parent's session.
+        while state.pid == os.getpid() and (connection := state.take()):
+            connection.close()
+
+
+class _State:
+    def __init__(self, shares: dict[str, int]) -> None:
+        self.pid = os.getpid()
+        self.shares = {purpose: threading.Semaphore(size) for purpose, size in shares.items()}
+        self.idle: list[Connection] = []
+
+    def take(self) -> Connection | None:
+        while True:
+            try:
+                connection = self.idle.pop()
+            except IndexError:
+                return None
+            if connection.usable():
+                return connection
+            connection.close()

@@ -1,0 +1,152 @@
+-- Claiming: look at the best ready tasks, lock those that nobody else is taking, and take them.
+
+CREATE FUNCTION @paused(_queue text, _name text) RETURNS TABLE (paused bool) LANGUAGE sql STABLE AS $$
+    SELECT true FROM @pauses p WHERE p.queue IN ('', _queue) AND p.name IN ('', _name)
+$$;
+
+-- Takes up to `_room` of these tasks in order, with the tokens that follow the first `_used`.
+CREATE FUNCTION @take(
+    _demand jsonb, _rows tid[], _room int, _used int, OUT _ids text[], OUT _jobs json[]
+) LANGUAGE plpgsql AS $$
+DECLARE
+    _now bigint := @now();
+    _worker text := _demand->>'worker';
+    _lease bigint := _demand->'lease';
+    _tokens jsonb := _demand->'tokens';
+    _stamps jsonb := _demand->'names';
+    _locked tid[];
+BEGIN
+    WITH chosen AS MATERIALIZED (
+        SELECT x.ctid FROM unnest(_rows) r, LATERAL (
+            -- The concatenation keeps the planner off the ready index.
+            SELECT ctid FROM @tasks WHERE ctid = r AND place || '' = 'ready' FOR NO KEY UPDATE SKIP LOCKED
+        ) x LIMIT _room
+    ) SELECT array_agg(ctid) INTO _locked FROM chosen;
+    IF _locked IS NULL THEN
+        RETURN;
+    END IF;
+    WITH chosen AS MATERIALIZED (
+        SELECT u.address, u.n::int, nextval('@fence') AS fence,
+            (SELECT status FROM @tasks WHERE ctid = u.address) AS status
+        FROM unnest(_locked) WITH ORDINALITY u(address, n)
+    ), taken AS (
+        UPDATE @tasks x SET
+            status = 'running', place = 'leased', token = _tokens->>(_used + c.n - 1), fence = c.fence,
+            worker = _worker, lease = _lease, started_at = _now, wake_at = _now + _lease,
+            attempts = x.attempts + 1, claims = x.claims + 1, gate = NULL, awaits = NULL,
+            max_attempts = coalesce(x.max_attempts, nullif((_stamps->>x.name)::bigint, 0))
+        FROM chosen c
+        WHERE x.ctid = c.address AND x.place || '' = 'ready' AND x.status IN ('queued', 'retry_scheduled')
+            AND coalesce(x.wake_at > _now, true)
+        RETURNING c.n, c.status, x.id, x.queue, x.name, greatest(0, _now - x.run_at) AS waited, @job(x) AS job
+    ), counted AS MATERIALIZED (
+        SELECT @count(queue, name, status, -count(*)), @count(queue, name, 'running', count(*)),
+            @count(queue, name, '+started', count(*)), @count(queue, name, '+wait_time', sum(waited)::bigint)
+        FROM taken GROUP BY queue, name, status
+    )
+    SELECT array_agg(id), array_agg(job) INTO _ids, _jobs FROM (SELECT id, job FROM taken ORDER BY n) ordered
+    WHERE (SELECT count(*) FROM counted) > 0;
+    IF cardinality(_ids) IS DISTINCT FROM cardinality(_locked) THEN
+        RAISE serialization_failure USING MESSAGE = 'a claim changed other tasks than it chose';
+    END IF;
+END $$;
+
+CREATE FUNCTION @claim(_demand jsonb, OUT _ids text[], OUT _jobs json[], OUT _stopped bool)
+LANGUAGE plpgsql AS $$
+DECLARE
+    _key text := 'claim:' || (_demand->>'session');
+    _turn bigint := _demand->'turn';
+    _receipt text := @receipt(_key);
+    _last_turn bigint := split_part(_receipt, ' ', 1);
+    t @tasks;
+BEGIN
+    IF _last_turn IS NULL OR _last_turn < _turn THEN
+        SELECT * INTO _ids, _jobs, _stopped FROM @search(_demand);
+        IF _ids <> '{}' OR (_demand->'repeat')::bool THEN
+            PERFORM @put_receipt(_key, _turn || ' ' || _ids::text);
+        END IF;
+        RETURN;
+    END IF;
+    SELECT '{}', '{}', false INTO _ids, _jobs, _stopped;
+    IF _last_turn = _turn THEN
+        PERFORM @lock();
+        FOR t IN
+            SELECT x.* FROM unnest(substr(_receipt, strpos(_receipt, ' ') + 1)::text[], @texts(_demand->'tokens'))
+                u(id, token), @task(u.id) x
+            WHERE @guard(x, u.token) = 'ok'
+        LOOP
+            UPDATE @tasks SET wake_at = @now() + lease WHERE id = t.id;
+            _ids := _ids || t.id;
+            _jobs := _jobs || @job(t);
+        END LOOP;
+    END IF;
+END $$;
+
+CREATE FUNCTION @search(_demand jsonb, OUT _ids text[], OUT _jobs json[], OUT _stopped bool)
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now bigint := @now();
+    _wanted int := jsonb_array_length(_demand->'tokens');
+    _only_names jsonb := nullif(_demand->'names', 'null');
+    _only_queues jsonb := nullif(_demand->'queues', 'null');
+    _queues text[];
+    _names text[];
+    _reach int := _wanted;
+    _passed int := 0; -- tasks found expired, or stopped by a limit
+    _rows tid[];
+    _guarded text[]; -- for each, its id if a limit or an expiry has to be looked at
+    _first text;
+    _plain int;
+    _full text;
+    got record;
+    t @tasks;
+BEGIN
+    _ids := '{}';
+    _jobs := '{}';
+    SELECT array_agg(queue), array_agg(name) INTO _queues, _names FROM (SELECT DISTINCT * FROM @lanes) l
+    WHERE coalesce(_only_names ? name, true) AND coalesce(_only_queues ? queue, true)
+        AND NOT EXISTS (SELECT FROM @paused(queue, name));
+    WHILE cardinality(_ids) < _wanted AND _passed < {STRIDE} LOOP
+        SELECT array_agg(ctid), array_agg(guarded) INTO _rows, _guarded FROM (
+            SELECT x.ctid, x.guarded FROM unnest(_queues, _names) l(queue, name), LATERAL (
+                SELECT ctid, priority, run_at, seq,
+                    CASE WHEN gate IS NOT NULL OR wake_at <= _now THEN id END AS guarded
+                FROM @tasks WHERE queue = l.queue AND name = l.name AND place = 'ready'
+                ORDER BY -priority, run_at, seq LIMIT _reach
+            ) x ORDER BY -x.priority, x.run_at, x.seq LIMIT _reach
+        ) best;
+        EXIT WHEN _rows IS NULL;
+        _first := (array_remove(_guarded, NULL))[1];
+        _plain := CASE WHEN _first IS NULL THEN cardinality(_rows) ELSE array_position(_guarded, _first) - 1 END;
+        IF _plain > 0 THEN
+            got := @take(_demand, _rows[:_plain], _wanted - cardinality(_ids), cardinality(_ids));
+            _ids := _ids || got._ids;
+            _jobs := _jobs || got._jobs;
+        END IF;
+        EXIT WHEN cardinality(_ids) = _wanted OR _first IS NULL AND _plain < _reach;
+        -- Look further past what others are taking, and less far where each task can bring up another.
+        _reach := CASE WHEN _first IS NULL THEN 2 * _reach ELSE _plain + 1 END;
+        CONTINUE WHEN _first IS NULL;
+
+        PERFORM @lock();
+        t := @task(_first);
+        CONTINUE WHEN t.place IS DISTINCT FROM 'ready';
+        IF t.wake_at <= _now THEN
+            _passed := _passed + 1;
+            PERFORM @cancel(t, 'expired', {EXPIRED});
+            CONTINUE;
+        END IF;
+        _full := @spend(t.limits, t.cost);
+        IF _full IS NULL THEN
+            got := @take(_demand, ARRAY(SELECT ctid FROM @tasks WHERE id = t.id), 1, cardinality(_ids));
+            _ids := _ids || got._ids;
+            _jobs := _jobs || got._jobs;
+        ELSE
+            _passed := _passed + 1;
+            UPDATE @tasks SET place = 'backlog', gate = _full WHERE id = t.id;
+            PERFORM @refresh(_full, t.queue, t.name);
+        END IF;
+        PERFORM @refresh(nullif(t.gate, _full), t.queue, t.name);
+    END LOOP;
+    _stopped := _passed >= {STRIDE};
+END $$;

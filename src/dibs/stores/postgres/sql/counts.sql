@@ -1,0 +1,84 @@
+-- Counts. A call gathers its changes and writes them at its end, to rows that nobody else holds.
+
+CREATE FUNCTION @count(_queue text, _name text, _what text, _n bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF octet_length(set_config('dibs.counts',
+        current_setting('dibs.counts') || ',' || json_build_array(_queue, _name, _what, _n), true)) > 16000
+    THEN
+        PERFORM @flush_counts();
+    END IF;
+END $$;
+
+CREATE FUNCTION @tally(t @tasks, _what text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM @count(t.queue, t.name, '+' || _what, 1);
+END $$;
+
+CREATE FUNCTION @count_in(_queue text, _name text, _status text, _place text, _n bigint) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM @count(_queue, _name, _status, _n);
+    IF _place = 'timer' THEN
+        PERFORM @count(_queue, _name, 'timer', _n);
+    END IF;
+END $$;
+
+CREATE FUNCTION @run_bucket(_took bigint) RETURNS int LANGUAGE sql IMMUTABLE AS $$
+    SELECT width_bucket(_took - 1, {RUN_BUCKETS})
+$$;
+
+CREATE FUNCTION @tally_runs(_queue text, _name text, _bucket int, _n bigint, _took bigint) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM @count(_queue, _name, '+completed', _n), @count(_queue, _name, '+run_time', _took),
+        @count(_queue, _name, '+run_le_' || _bucket, _n);
+END $$;
+
+CREATE FUNCTION @flush_counts() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _gathered text := current_setting('dibs.counts');
+    -- At a stricter level, updating a shared row would fail the caller's transaction.
+    _loose bool := current_setting('transaction_isolation') <> 'read committed';
+    _row tid;
+    c record;
+BEGIN
+    IF _gathered = '' THEN
+        RETURN;
+    END IF;
+    PERFORM set_config('dibs.counts', '', true);
+    FOR c IN
+        SELECT e->>0 AS queue, e->>1 AS name, e->>2 AS what, sum((e->3)::bigint)::bigint AS n
+        FROM jsonb_array_elements(('[' || substr(_gathered, 2) || ']')::jsonb) e GROUP BY 1, 2, 3
+    LOOP
+        CONTINUE WHEN c.n = 0;
+        IF NOT _loose THEN
+            SELECT x.ctid INTO _row FROM @counts x
+            WHERE NOT x.loose AND x.queue = c.queue AND x.name = c.name AND x.what = c.what
+            LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED;
+            UPDATE @counts x SET n = x.n + c.n WHERE x.ctid = _row;
+            CONTINUE WHEN FOUND;
+        END IF;
+        INSERT INTO @counts VALUES (c.n, _loose, c.queue, c.name, c.what);
+        INSERT INTO @lanes SELECT c.queue, c.name
+        WHERE NOT EXISTS (SELECT FROM @lanes l WHERE l.queue = c.queue AND l.name = c.name);
+    END LOOP;
+END $$;
+
+CREATE FUNCTION @fold_counts() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    c record;
+BEGIN
+    IF NOT EXISTS (SELECT FROM @counts WHERE loose) THEN
+        RETURN;
+    END IF;
+    FOR c IN
+        WITH gone AS (
+            DELETE FROM @counts WHERE ctid = ANY (ARRAY(
+                SELECT ctid FROM @counts WHERE loose LIMIT 4 * {STRIDE} FOR UPDATE SKIP LOCKED
+            )) RETURNING *
+        ) SELECT queue, name, what, sum(n)::bigint AS n FROM gone GROUP BY 1, 2, 3
+    LOOP
+        PERFORM @count(c.queue, c.name, c.what, c.n);
+    END LOOP;
+    PERFORM @flush_counts();
+END $$;

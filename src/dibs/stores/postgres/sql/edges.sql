@@ -1,0 +1,229 @@
+-- Edges between tasks, all under the namespace's lock.
+
+CREATE FUNCTION @edge_state(_status text) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE
+        WHEN _status = 'completed' THEN 'ok'
+        WHEN _status IN ('dead_letter', 'cancelled', 'upstream_failed') THEN 'failed'
+        ELSE 'open'
+    END
+$$;
+
+-- What an edge from this task should say, or null if there is no such task. The lock keeps it true: a plain
+-- completion skips a locked task, and otherwise looks for edges only once it holds the row.
+CREATE FUNCTION @state_of(_id text) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT @edge_state(status) FROM @tasks WHERE id = _id FOR SHARE);
+END $$;
+
+-- The order leaves the planner no index but the one by parent.
+CREATE FUNCTION @children(_parent text) RETURNS TABLE (child text) LANGUAGE sql STABLE AS $$
+    SELECT e.child FROM @edges e WHERE e.parent = _parent AND e.state <> '' ORDER BY e.state
+$$;
+
+CREATE FUNCTION @gathered(_id text) RETURNS text[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT parent FROM @edges WHERE child = _id AND gathered ORDER BY parent);
+END $$;
+
+CREATE FUNCTION @awaits_signal(t @tasks) RETURNS bool LANGUAGE sql IMMUTABLE AS $$
+    SELECT coalesce(starts_with(t.awaits, {SIGNAL}), false)
+$$;
+
+CREATE FUNCTION @mark(_id text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF EXISTS (SELECT FROM @children(_id)) THEN
+        INSERT INTO @marked VALUES (nextval('@seq'), _id) ON CONFLICT DO NOTHING;
+    END IF;
+END $$;
+
+CREATE FUNCTION @count_edge(INOUT t @tasks, _gathered bool, _was text, _state text) LANGUAGE plpgsql AS $$
+BEGIN
+    t.open_edges := t.open_edges + (_state = 'open')::int - (_was = 'open')::int;
+    IF NOT _gathered THEN
+        t.failed_edges := t.failed_edges + (_state = 'failed')::int - (_was = 'failed')::int;
+    END IF;
+END $$;
+
+-- Makes the task's edges afresh from its parents' statuses.
+CREATE FUNCTION @link(INOUT t @tasks, _gathered text[] = NULL) LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM @edges WHERE child = t.id;
+    WITH made AS (
+        INSERT INTO @edges
+        SELECT t.id, p, n > coalesce(cardinality(t.parents), 0), coalesce(@state_of(p), 'open')
+        FROM unnest(t.parents || _gathered) WITH ORDINALITY u(p, n)
+        ON CONFLICT DO NOTHING RETURNING gathered, state
+    )
+    SELECT count(*) FILTER (WHERE state = 'open'), count(*) FILTER (WHERE state = 'failed' AND NOT gathered)
+    INTO t.open_edges, t.failed_edges FROM made;
+END $$;
+
+-- The first of a linked task's `after` that failed.
+CREATE FUNCTION @culprit(t @tasks) RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    IF t.failed_edges = 0 THEN
+        RETURN NULL;
+    END IF;
+    RETURN (SELECT p FROM unnest(t.parents) p WHERE @state_of(p) = 'failed' LIMIT 1);
+END $$;
+
+-- Fails, queues or keeps a task that waits on its edges.
+CREATE FUNCTION @judge(t @tasks, _culprit text = NULL) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF _culprit IS NOT NULL AND NOT t.tolerant THEN
+        t.error := {UPSTREAM} || convert_to(_culprit, 'UTF8');
+        t.stopped_by := _culprit;
+        PERFORM @note(t, 'upstream_failed', t.error), @finish(t, 'upstream_failed');
+    ELSIF t.open_edges > 0 THEN
+        PERFORM @block(t);
+    ELSE
+        PERFORM @unblock(t);
+    END IF;
+END $$;
+
+-- Takes a final task's unique string back, unless a task that has not been committed yet has it.
+CREATE FUNCTION @reserve(_id text) RETURNS bool LANGUAGE plpgsql SET lock_timeout = 50 AS $$
+BEGIN
+    UPDATE @tasks SET place = 'blocked' WHERE id = _id;
+    RETURN true;
+EXCEPTION WHEN unique_violation OR lock_not_available THEN
+    RETURN false;
+END $$;
+
+-- Begins a new run of a final task, or says why not.
+CREATE FUNCTION @restart(t @tasks, _kind text, _fresh bool) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    _states text[] := ARRAY(SELECT coalesce(@state_of(p), 'gone') FROM unnest(t.parents) p);
+BEGIN
+    IF @holder(t.uniq) IS NOT NULL THEN
+        RETURN 'unique_taken';
+    ELSIF 'gone' = ANY (_states) THEN
+        RETURN 'parent_gone';
+    ELSIF 'failed' = ANY (_states) AND NOT t.tolerant THEN
+        RETURN 'parent_failed';
+    ELSIF t.uniq IS NOT NULL THEN
+        IF NOT @reserve(t.id) THEN
+            RETURN 'unique_taken';
+        END IF;
+    END IF;
+    IF _fresh THEN
+        DELETE FROM @steps WHERE task = t.id;
+    END IF;
+    -- A completion lives on the task alone, so it moves to the history before the task is reset.
+    IF t.status = 'completed' THEN
+        PERFORM @append(
+            t.id, coalesce(t.finished_at, @now()), 'completed', NULL, t.attempts, t.worker, t.started_at, t.token
+        );
+    END IF;
+    PERFORM @note(t, _kind);
+    SELECT 0, 0, true, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
+    INTO t.attempts, t.claims, t.replayed, t.started_at, t.finished_at, t.worker, t.token, t.stopped_by,
+        t.result, t.error, t.progress;
+    -- A dependent that never ran keeps the delay it was given; an operator's replay means now.
+    IF _kind = 'replayed' THEN
+        t.run_at := @now();
+    END IF;
+    PERFORM @join(t.limits, false);
+    PERFORM @judge(@link(t, CASE WHEN NOT _fresh THEN @gathered(t.id) END)), @mark(t.id);
+    RETURN 'ok';
+END $$;
+
+CREATE FUNCTION @revive(t @tasks) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF @restart(t, 'revived', false) = 'unique_taken' THEN
+        PERFORM @note(t, 'not_revived');
+    END IF;
+END $$;
+
+CREATE FUNCTION @turn(e @edges, _state text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    t @tasks := @count_edge(@task(e.child), e.gathered, e.state, _state);
+BEGIN
+    UPDATE @edges SET state = _state WHERE child = e.child AND parent = e.parent;
+    IF t.place = 'blocked' AND NOT @awaits_signal(t) THEN
+        PERFORM @judge(t, CASE WHEN _state = 'failed' AND NOT e.gathered THEN e.parent END);
+        RETURN;
+    END IF;
+    PERFORM @save(t);
+    -- A revival that another failed parent refused is tried again when that one is replayed in turn.
+    IF _state <> 'failed' AND (
+        t.status = 'upstream_failed' AND t.failed_edges = 0 OR t.status = 'dead_letter' AND t.stopped_by = e.parent
+    ) THEN
+        PERFORM @revive(t);
+    END IF;
+END $$;
+
+-- Brings the edges of marked parents into line, oldest mark first. True if some are left.
+CREATE FUNCTION @settle_edges(_budget bigint) RETURNS bool LANGUAGE plpgsql AS $$
+DECLARE
+    m @marked;
+    e @edges;
+    _behind @edges[];
+    _wanted text;
+BEGIN
+    IF NOT EXISTS (SELECT FROM @marked WHERE n > 0) THEN
+        RETURN false;
+    END IF;
+    PERFORM @lock();
+    LOOP
+        SELECT * INTO m FROM @marked WHERE n >= coalesce(m.n, 0) ORDER BY n LIMIT 1;
+        IF NOT FOUND THEN
+            RETURN false;
+        ELSIF _budget <= 0 THEN
+            PERFORM @hint();
+            RETURN true;
+        END IF;
+        _wanted := coalesce(@state_of(m.parent), 'open');
+        _behind := ARRAY(
+            SELECT found_.edge FROM unnest(array_remove('{open,ok,failed}', _wanted)) s, LATERAL (
+                SELECT x AS edge FROM @edges x
+                WHERE x.parent = m.parent AND x.state >= s AND x.state <= s AND x.state <> ''
+                ORDER BY x.state LIMIT _budget
+            ) found_ LIMIT _budget
+        );
+        IF cardinality(_behind) < _budget THEN
+            DELETE FROM @marked WHERE n = m.n;
+        END IF;
+        FOREACH e IN ARRAY _behind LOOP
+            PERFORM @turn(e, _wanted);
+        END LOOP;
+        _budget := _budget - greatest(cardinality(_behind), 1);
+    END LOOP;
+END $$;
+
+CREATE FUNCTION @watch(_id text, _token text, _parents text[]) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    t @tasks;
+    e @edges;
+    _verdict text;
+    _parent text;
+    _state text;
+BEGIN
+    PERFORM @lock();
+    t := @task(_id);
+    _verdict := @check(t, _token);
+    IF _verdict <> 'ok' THEN
+        RETURN json_build_array(_verdict, NULL);
+    END IF;
+    SELECT p INTO _parent FROM unnest(_parents) p WHERE @state_of(p) IS NULL LIMIT 1;
+    IF FOUND THEN
+        RETURN json_build_array('parent_gone', _parent);
+    END IF;
+    WITH RECURSIVE downstream(id) AS (
+        SELECT _id COLLATE "C" UNION SELECT c.child COLLATE "C" FROM downstream d, @children(d.id) c
+    )
+    SELECT _parents[min(array_position(_parents, id COLLATE "default"))] INTO _parent FROM downstream;
+    IF _parent IS NOT NULL THEN
+        RETURN json_build_array('cycle', _parent);
+    END IF;
+    FOREACH _parent IN ARRAY _parents LOOP
+        _state := @state_of(_parent);
+        SELECT * INTO e FROM @edges WHERE child = _id AND parent = _parent;
+        CONTINUE WHEN e.state = _state;
+        INSERT INTO @edges VALUES (_id, _parent, true, _state)
+        ON CONFLICT (child, parent) DO UPDATE SET state = _state;
+        t := @count_edge(t, coalesce(e.gathered, true), coalesce(e.state, ''), _state);
+    END LOOP;
+    PERFORM @save(t);
+    RETURN '["ok", null]';
+END $$;

@@ -1,0 +1,154 @@
+-- The exchange, and the bounded upkeep that rides on it.
+
+CREATE FUNCTION @exchange(a jsonb) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    _demand jsonb := nullif(a->2, 'null');
+    _upkeep bool := a->3;
+    _unheard bool := false;
+    _settled text[];
+    _renewed json[] := '{}';
+    _ids text[] := '{}';
+    _jobs json[] := '{}';
+    _more bool;
+    _stopped bool := false;
+    _next_at bigint;
+BEGIN
+    IF _demand IS NOT NULL THEN
+        -- A resend may overtake the first try, and must not claim beside it.
+        PERFORM pg_advisory_xact_lock(@lock_key('session ' || (_demand->>'session'))),
+            pg_advisory_xact_lock_shared(@lock_key('fence'));
+    END IF;
+    IF _upkeep THEN
+        _unheard := @arm();
+    END IF;
+    _more := @admit_arrivals();
+    _settled := @settle(a->0);
+    IF a->1 <> '[]' THEN
+        _renewed := ARRAY(
+            SELECT @renew(r->>0, r->>1, (r->>2)::bigint, (a->5)::bool) FROM jsonb_array_elements(a->1) r
+        );
+    END IF;
+    IF (a->4)::bool THEN
+        PERFORM @recover();
+    END IF;
+    IF _upkeep THEN
+        PERFORM @upkeep();
+    END IF;
+    _more := @settle_edges({STRIDE} + cardinality(_settled)) OR _more;
+    IF _demand IS NOT NULL THEN
+        SELECT * INTO _ids, _jobs, _stopped FROM @claim(_demand);
+    END IF;
+    SELECT least(
+        min(w.at), (SELECT min(wake_at) FROM @ghosts), (SELECT min(wake_at) FROM @limits),
+        CASE WHEN _unheard THEN @now() + 5000 END
+    ), _more OR _stopped OR EXISTS (SELECT FROM @marked WHERE n > 0)
+    INTO _next_at, _more FROM @next_wakes() w;
+    RETURN json_build_object(
+        'now', @now(), 'settled', _settled, 'renewed', _renewed, 'jobs', _jobs,
+        'records', CASE WHEN (_demand->'full')::bool THEN @records(_ids, false) ELSE '[]' END,
+        'next_at', _next_at, 'more', _more, 'cancels', (SELECT cancels FROM @meta)
+    );
+END $$;
+
+CREATE FUNCTION @next_wakes() RETURNS TABLE (place text, at bigint) LANGUAGE sql STABLE AS $$
+    SELECT p, w.wake_at FROM unnest('{leased,timer,blocked,ready,backlog,parked,final}'::text[]) p, LATERAL (
+        SELECT wake_at FROM @tasks x WHERE x.place = p AND wake_at IS NOT NULL ORDER BY wake_at LIMIT 1
+    ) w
+$$;
+
+-- Locks a stride of the tasks whose time in this place has come.
+CREATE FUNCTION @due(_place text) RETURNS text[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT id FROM @tasks WHERE place = _place AND wake_at <= @now()
+        ORDER BY wake_at LIMIT {STRIDE} FOR NO KEY UPDATE SKIP LOCKED
+    );
+END $$;
+
+CREATE FUNCTION @recover() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _id text;
+    t @tasks;
+BEGIN
+    FOREACH _id IN ARRAY @due('leased') LOOP
+        PERFORM @lock();
+        t := @task(_id);
+        PERFORM @tally(t, 'recovered'), @apply(t, 'lost', CASE
+            WHEN t.attempts >= coalesce(t.max_attempts, {DEFAULT_MAX_ATTEMPTS}) THEN 'dead_letter'
+            ELSE 'retry_scheduled'
+        END, {LOST}, NULL);
+    END LOOP;
+    IF (SELECT min(wake_at) FROM @ghosts) <= @now() THEN
+        PERFORM @lock();
+        PERFORM @end_ghost(g)
+        FROM unnest(ARRAY(SELECT task FROM @ghosts WHERE wake_at <= @now() ORDER BY wake_at LIMIT {STRIDE})) g;
+    END IF;
+END $$;
+
+CREATE FUNCTION @upkeep() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _now bigint := @now();
+    _place text;
+    _key text;
+BEGIN
+    IF EXISTS (SELECT FROM @next_wakes() w WHERE w.place <> 'leased' AND w.at <= _now)
+        OR (SELECT min(wake_at) FROM @limits) <= _now
+    THEN
+        PERFORM @lock(), @promote(@due('timer'));
+        PERFORM @unblock(@task(d)) FROM unnest(@due('blocked')) d;
+        -- Backlogs go first, since expiring a head raises the next.
+        FOREACH _place IN ARRAY '{backlog,ready,parked}'::text[] LOOP
+            PERFORM @cancel(@task(d), 'expired', {EXPIRED}) FROM unnest(@due(_place)) d;
+        END LOOP;
+        FOR _key IN SELECT key FROM @limits WHERE wake_at <= _now ORDER BY wake_at LIMIT {STRIDE} LOOP
+            UPDATE @limits SET wake_at = NULL WHERE key = _key;
+            PERFORM @reopen(_key), @retire(_key);
+        END LOOP;
+        PERFORM @delete_old(@due('final'));
+    END IF;
+    IF least((SELECT min(wake_at) FROM @receipts), (SELECT min(wake_at) FROM @cells)) <= _now THEN
+        DELETE FROM @receipts WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM @receipts WHERE wake_at <= _now LIMIT 4 * {STRIDE} FOR UPDATE SKIP LOCKED
+        ));
+        DELETE FROM @cells WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM @cells WHERE wake_at <= _now LIMIT {STRIDE} FOR UPDATE SKIP LOCKED
+        ));
+    END IF;
+    PERFORM @fold_counts();
+END $$;
+
+CREATE FUNCTION @promote(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    c record;
+BEGIN
+    FOR c IN
+        WITH moved AS (
+            UPDATE @tasks SET place = 'ready', wake_at = CASE WHEN claims = 0 THEN run_at + expires END
+            WHERE id = ANY (_ids) AND limits->0 IS NULL AND uniq IS NULL AND NOT replayed
+            RETURNING queue, name
+        ) SELECT queue, name, count(*) AS n FROM moved GROUP BY 1, 2
+    LOOP
+        PERFORM @count(c.queue, c.name, 'timer', -c.n), @hint();
+    END LOOP;
+    PERFORM @schedule(x) FROM @tasks x WHERE id = ANY (_ids) AND place || '' = 'timer';
+END $$;
+
+CREATE FUNCTION @delete_old(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _budget int := 2 * {STRIDE};
+    _edges int;
+    _id text;
+    t @tasks;
+BEGIN
+    FOREACH _id IN ARRAY _ids LOOP
+        t := @task(_id);
+        _edges := @delete(t);
+        IF _edges IS NULL THEN
+            UPDATE @tasks SET
+                wake_at = @now() + least(greatest(@now() - finished_at, {SECOND}), 3600 * {SECOND})
+            WHERE id = _id;
+        END IF;
+        _budget := _budget - 1 - coalesce(_edges, 0);
+        EXIT WHEN _budget <= 0;
+    END LOOP;
+END $$;

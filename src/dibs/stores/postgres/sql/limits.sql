@@ -1,0 +1,191 @@
+-- Slots, token buckets and the backlogs behind them, all under the namespace's lock.
+-- The arithmetic repeats buckets.py operation for operation.
+
+CREATE FUNCTION @level(g @limits) RETURNS float8 LANGUAGE sql STABLE AS $$
+    SELECT least(g.burst, g.tokens + greatest(0, @now() - g.at) * g.rate / g.per)
+$$;
+
+CREATE FUNCTION @refilled_at(g @limits, _need float8) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _short float8 := _need - @level(g);
+BEGIN
+    IF g.rate = 0 OR _short <= 1e-9 THEN
+        RETURN @now();
+    END IF;
+    RETURN @now() + ceil(least(_short * g.per / g.rate, 36500 * {DAY}))::bigint;
+END $$;
+
+-- When a task of this cost fits: now, later, or null until a slot is freed.
+CREATE FUNCTION @opens_at(g @limits, _cost float8) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF g.concurrency > 0 AND g.used >= g.concurrency THEN
+        RETURN NULL;
+    END IF;
+    RETURN greatest(g.held_until, @refilled_at(g, least(_cost, g.burst)));
+END $$;
+
+CREATE FUNCTION @gauge(_key text) RETURNS @limits LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    g @limits;
+BEGIN
+    SELECT * INTO g FROM @limits WHERE key = _key;
+    IF NOT FOUND THEN
+        g := ROW(0, 0, {SECOND}, 0, 0, 0, @now(), 0, 0, NULL, _key);
+    END IF;
+    RETURN g;
+END $$;
+
+CREATE FUNCTION @save_gauge(g @limits) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE @limits SET
+        concurrency = g.concurrency, rate = g.rate, per = g.per, burst = g.burst, used = g.used,
+        tokens = g.tokens, at = g.at, held_until = g.held_until, users = g.users
+    WHERE key = g.key;
+    IF NOT FOUND THEN
+        INSERT INTO @limits SELECT g.*;
+    END IF;
+END $$;
+
+CREATE FUNCTION @wake_limit_by(_key text, _at bigint) RETURNS bool LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE @limits SET wake_at = _at WHERE key = _key AND coalesce(wake_at > _at, true);
+    RETURN FOUND;
+END $$;
+
+-- Counts a task as a user of its limits. With `_define`, its rules replace theirs.
+CREATE FUNCTION @join(_rules jsonb, _define bool) RETURNS void LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    g @limits;
+    r record;
+    _changed bool;
+BEGIN
+    FOR r IN
+        SELECT e->>0 AS key, (e->1)::bigint AS concurrency, (e->2)::float8 AS rate, (e->3)::bigint AS per,
+            (e->4)::float8 AS burst
+        FROM jsonb_array_elements(_rules) e
+    LOOP
+        g := @gauge(r.key);
+        _changed := (g.concurrency, g.rate, g.per, g.burst) <> (r.concurrency, r.rate, r.per, r.burst)
+            AND (_define OR (g.concurrency, g.rate, g.per, g.burst) = (0, 0, {SECOND}, 0));
+        IF _changed THEN
+            g.tokens := CASE WHEN g.rate = 0 THEN r.burst ELSE least(@level(g), r.burst) END;
+            g.concurrency := r.concurrency;
+            g.rate := r.rate;
+            g.per := r.per;
+            g.burst := r.burst;
+            g.at := greatest(g.at, @now());
+        END IF;
+        g.users := g.users + 1;
+        PERFORM @save_gauge(g);
+        IF _changed THEN
+            PERFORM @reopen(g.key);
+        END IF;
+    END LOOP;
+END $$;
+
+CREATE FUNCTION @leave(_rules jsonb) RETURNS void LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
+        UPDATE @limits SET users = users - 1 WHERE key = _rules->i->>0;
+        PERFORM @retire(_rules->i->>0);
+    END LOOP;
+END $$;
+
+-- Takes from all of the task's limits, or returns the key of the first that has no room.
+CREATE FUNCTION @spend(_rules jsonb, _cost float8) RETURNS text LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
+        IF @opens_at(@gauge(_rules->i->>0), _cost) IS DISTINCT FROM @now() THEN
+            RETURN _rules->i->>0;
+        END IF;
+    END LOOP;
+    FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
+        UPDATE @limits g SET
+            used = used + 1, tokens = @level(g) - least(_cost, burst), at = greatest(at, @now())
+        WHERE key = _rules->i->>0;
+    END LOOP;
+    RETURN NULL;
+END $$;
+
+CREATE FUNCTION @free(_rules jsonb) RETURNS void LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
+        UPDATE @limits SET used = used - 1 WHERE key = _rules->i->>0;
+        PERFORM @reopen(_rules->i->>0), @retire(_rules->i->>0);
+    END LOOP;
+END $$;
+
+CREATE FUNCTION @hold(_key text, _until bigint) RETURNS void LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    g @limits := @gauge(_key);
+BEGIN
+    g.held_until := greatest(g.held_until, _until);
+    PERFORM @save_gauge(g), @retire(_key);
+END $$;
+
+-- Deletes a limit that nothing uses, as soon as it has nothing to remember.
+CREATE FUNCTION @retire(_key text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    g @limits := @gauge(_key);
+    _idle_at bigint;
+BEGIN
+    IF g.users = 0 AND g.used = 0 THEN
+        _idle_at := greatest(g.held_until, @refilled_at(g, g.burst));
+        IF _idle_at <= @now() THEN
+            DELETE FROM @limits WHERE key = _key;
+        ELSE
+            PERFORM @wake_limit_by(_key, _idle_at);
+        END IF;
+    END IF;
+END $$;
+
+CREATE FUNCTION @best_gated(_key text, _queue text, _name text, _place text) RETURNS @tasks
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    t @tasks;
+BEGIN
+    SELECT * INTO t FROM @tasks WHERE gate = _key AND queue = _queue AND name = _name AND place = _place
+    ORDER BY -priority, run_at, seq LIMIT 1;
+    RETURN t;
+END $$;
+
+-- Lets the best task behind this limit into its lane if there is room, and no other.
+CREATE FUNCTION @refresh(_key text, _queue text, _name text) RETURNS void LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    head @tasks := @best_gated(_key, _queue, _name, 'ready');
+    best @tasks := @best_gated(_key, _queue, _name, 'backlog');
+    _opens_at bigint;
+    _admitted text;
+BEGIN
+    IF best.id IS NULL OR (-head.priority, head.run_at, head.seq) < (-best.priority, best.run_at, best.seq) THEN
+        best := head;
+    END IF;
+    IF best.id IS NULL THEN
+        RETURN;
+    END IF;
+    _opens_at := @opens_at(@gauge(_key), best.cost);
+    _admitted := CASE WHEN _opens_at = @now() THEN best.id END;
+    IF head.id IS DISTINCT FROM _admitted THEN
+        UPDATE @tasks SET place = 'backlog' WHERE id = head.id;
+        UPDATE @tasks SET place = 'ready' WHERE id = _admitted;
+        IF FOUND THEN
+            PERFORM @hint();
+        END IF;
+    END IF;
+    IF _opens_at > @now() THEN
+        PERFORM @hint() WHERE @wake_limit_by(_key, _opens_at);
+    END IF;
+END $$;
+
+CREATE FUNCTION @reopen(_key text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _queue text := '';
+    _name text := '';
+BEGIN
+    LOOP
+        SELECT queue, name INTO _queue, _name FROM @tasks
+        WHERE gate = _key AND (queue, name) > (_queue, _name) ORDER BY queue, name LIMIT 1;
+        EXIT WHEN NOT FOUND;
+        PERFORM @refresh(_key, _queue, _name);
+    END LOOP;
+END $$;

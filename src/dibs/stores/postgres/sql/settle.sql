@@ -1,0 +1,179 @@
+-- Ending and renewing attempts, each under its token. Outcomes and renewals come as arrays of their fields.
+
+CREATE FUNCTION @settle(_outcomes jsonb) RETURNS text[] LANGUAGE plpgsql AS $$
+DECLARE
+    _verdicts text[] := array_fill('ok'::text, ARRAY[jsonb_array_length(_outcomes)]);
+    _done int[];
+    _n int;
+BEGIN
+    IF _outcomes = '[]' THEN
+        RETURN _verdicts;
+    END IF;
+    _done := @complete_plain(_outcomes);
+    IF cardinality(_done) < cardinality(_verdicts) THEN
+        PERFORM @lock();
+        FOR _n IN SELECT n FROM generate_series(1, cardinality(_verdicts)) n WHERE n <> ALL (_done) LOOP
+            _verdicts[_n] := @settle_one(_outcomes->(_n - 1));
+        END LOOP;
+    END IF;
+    RETURN _verdicts;
+END $$;
+
+-- Completes in one statement the tasks that nothing else hangs on. Returns their positions.
+CREATE FUNCTION @complete_plain(_outcomes jsonb) RETURNS int[] LANGUAGE plpgsql AS $$
+DECLARE
+    _now bigint := @now();
+    _otherwise text[] := ARRAY(SELECT o->>0 FROM jsonb_array_elements(_outcomes) o WHERE o->>2 <> 'completed');
+    _rows tid[];
+    _positions int[];
+    _done int[] := '{}';
+    _edges bool;
+    c record;
+BEGIN
+    SELECT array_agg(x.ctid), array_agg(n) INTO _rows, _positions
+    FROM jsonb_array_elements(_outcomes) WITH ORDINALITY u(o, n), LATERAL (
+        SELECT ctid FROM @tasks
+        WHERE id = o->>0 AND token = o->>1 AND place || '' = 'leased' AND limits->0 IS NULL
+        FOR NO KEY UPDATE SKIP LOCKED
+    ) x WHERE o->>0 <> ALL (_otherwise);
+    -- Edges are read only now, so that one added just before the lock is seen.
+    _edges := (SELECT true FROM @edges ORDER BY child LIMIT 1);
+    FOR c IN
+        WITH done AS (
+            UPDATE @tasks x SET
+                status = 'completed', place = 'final', finished_at = _now, error = NULL, suspect = false,
+                wake_at = _now + coalesce(x.keep, {KEEP_COMPLETED}), result = @bytes(_outcomes->(u.n - 1)->>4)
+            FROM unnest(_rows, _positions) u(address, n)
+            WHERE x.ctid = u.address AND (_edges IS NULL OR coalesce(
+                (SELECT false FROM @children(x.id) LIMIT 1),
+                (SELECT false FROM @edges WHERE child = x.id LIMIT 1),
+                true
+            ))
+            RETURNING u.n, x.queue, x.name, greatest(0, _now - x.started_at) AS took
+        )
+        SELECT queue, name, @run_bucket(took) AS bucket, count(*) AS n, sum(took)::bigint AS took,
+            array_agg(n) AS positions
+        FROM done GROUP BY 1, 2, 3
+    LOOP
+        PERFORM @count(c.queue, c.name, 'running', -c.n), @count(c.queue, c.name, 'completed', c.n),
+            @tally_runs(c.queue, c.name, c.bucket, c.n, c.took);
+        _done := _done || c.positions;
+    END LOOP;
+    RETURN _done;
+END $$;
+
+CREATE FUNCTION @settle_one(o jsonb) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    _id text := o->>0;
+    _token text := o->>1;
+    _kind text := o->>2;
+    t @tasks := @task(_id);
+    _verdict text := @guard(t, _token);
+BEGIN
+    IF _verdict = 'ok' THEN
+        PERFORM @apply(t, _kind, o->>3, @bytes(o->>4), o);
+    ELSIF _verdict = 'cancelled' THEN
+        PERFORM @end_ghost(_id);
+    ELSIF (CASE WHEN t.token = _token THEN _kind = 'completed' ELSE
+        EXISTS (SELECT FROM @entries WHERE task = _id AND token = _token AND kind = _kind)
+        OR @receipt('ended:' || _id || ':' || _token) = _kind
+    END) THEN
+        RETURN 'ok';
+    ELSIF _verdict = 'stale' THEN
+        PERFORM @tally(t, 'stale');
+    END IF;
+    RETURN _verdict;
+END $$;
+
+CREATE FUNCTION @apply(t @tasks, _kind text, _status text, _data bytea, o jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _held jsonb := t.limits;
+    _took bigint := greatest(0, @now() - t.started_at);
+BEGIN
+    IF _kind IN ('completed', 'failed', 'suspended', 'crashed') THEN
+        t.suspect := _kind = 'crashed';
+    END IF;
+    IF _kind = 'completed' THEN
+        t.result := _data;
+        t.error := NULL;
+        PERFORM @tally_runs(t.queue, t.name, @run_bucket(_took), 1, _took), @finish(t, 'completed');
+    ELSE
+        PERFORM @note(t, _kind, _data), @end_unfinished(t, _kind, _status, _data, o);
+    END IF;
+    PERFORM @free(_held);
+END $$;
+
+CREATE FUNCTION @end_unfinished(t @tasks, _kind text, _status text, _data bytea, o jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _later bigint := @now() + (o->>5)::bigint;
+    _limits jsonb := nullif(o->8, 'null');
+BEGIN
+    t.token := NULL;
+    t.awaits := o->>6;
+    IF _kind IN ('released', 'suspended', 'unstarted') THEN
+        t.attempts := t.attempts - 1;
+    ELSE
+        t.error := _data;
+    END IF;
+    IF _kind = 'unstarted' THEN
+        t.claims := t.claims - 1;
+        IF t.claims = 0 THEN
+            t.started_at := NULL;
+            t.worker := NULL;
+        END IF;
+    END IF;
+    IF t.limits IS NULL THEN
+        t.limits := _limits;
+        PERFORM @join(_limits, true);
+    END IF;
+    PERFORM @hold(o->>7, coalesce(_later, @now()));
+    IF o->10 <> '[]' THEN
+        DELETE FROM @steps WHERE task = t.id AND o->10 ? name;
+    END IF;
+
+    IF _status = 'dead_letter' THEN
+        t.stopped_by := o->>9;
+        PERFORM @finish(t, 'dead_letter');
+        -- The task that it died of may have been replayed while this outcome was on its way.
+        IF @state_of(t.stopped_by) IN ('open', 'ok') THEN
+            PERFORM @revive(@task(t.id));
+        END IF;
+    ELSIF _status <> 'waiting' THEN
+        t.status := _status;
+        t.run_at := coalesce(_later, t.run_at);
+        IF _status = 'retry_scheduled' THEN
+            PERFORM @tally(t, 'retried');
+        END IF;
+        PERFORM @schedule(t);
+    ELSIF NOT @awaits_signal(t) THEN
+        PERFORM @judge(t);
+    ELSIF EXISTS (SELECT FROM @steps WHERE task = t.id AND name = t.awaits) THEN
+        PERFORM @unblock(t);
+    ELSE
+        PERFORM @block(t, _later);
+    END IF;
+END $$;
+
+CREATE FUNCTION @renew(_id text, _token text, _lease bigint, _linger bool) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    t @tasks;
+    _verdict text;
+    _expiry bigint := 0;
+BEGIN
+    SELECT * INTO t FROM @tasks WHERE id = _id FOR NO KEY UPDATE SKIP LOCKED;
+    IF @guard(t, _token) <> 'ok' THEN
+        PERFORM @lock();
+        t := @task(_id);
+    END IF;
+    _verdict := @check(t, _token);
+    IF _verdict = 'ok' THEN
+        UPDATE @tasks SET wake_at = @now() + coalesce(_lease, lease) WHERE id = _id
+        RETURNING wake_at INTO _expiry;
+    ELSIF _verdict = 'cancelled' AND _linger THEN
+        UPDATE @ghosts SET wake_at = @now() + coalesce(_lease, lease) WHERE task = _id
+        RETURNING wake_at INTO _expiry;
+    END IF;
+    RETURN json_build_array(_verdict, _expiry);
+END $$;

@@ -1,0 +1,214 @@
+-- One task: its row, its history, its receipts, and the moves that every operation is made of.
+
+-- Locks the task, but not against a child that is being enqueued. All fields are null if there is none.
+CREATE FUNCTION @task(_id text) RETURNS @tasks LANGUAGE plpgsql AS $$
+DECLARE
+    t @tasks;
+BEGIN
+    SELECT * INTO t FROM @tasks WHERE id = _id FOR NO KEY UPDATE;
+    RETURN t;
+END $$;
+
+CREATE FUNCTION @save(t @tasks) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    was record;
+BEGIN
+    SELECT ctid AS address, status, place INTO STRICT was FROM @tasks WHERE id = t.id;
+    UPDATE @tasks SET
+        status = t.status, place = t.place, run_at = t.run_at, wake_at = t.wake_at,
+        started_at = t.started_at, finished_at = t.finished_at, attempts = t.attempts, claims = t.claims,
+        worker = t.worker, token = t.token, open_edges = t.open_edges, failed_edges = t.failed_edges,
+        awaits = t.awaits, stopped_by = t.stopped_by, limits = t.limits, gate = t.gate, suspect = t.suspect,
+        replayed = t.replayed, progress = t.progress, error = t.error, result = t.result
+    WHERE ctid = was.address;
+    IF was.status <> t.status OR (was.place = 'timer') <> (t.place = 'timer') THEN
+        PERFORM @count_in(t.queue, t.name, was.status, was.place, -1),
+            @count_in(t.queue, t.name, t.status, t.place, 1);
+    END IF;
+END $$;
+
+CREATE FUNCTION @holder(_uniq text) RETURNS text LANGUAGE plpgsql STABLE STRICT AS $$
+BEGIN
+    RETURN (SELECT id FROM @tasks WHERE uniq = _uniq AND place <> 'final');
+END $$;
+
+-- Whether the token proves the task's current claim.
+CREATE FUNCTION @guard(t @tasks, _token text) RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF t.id IS NULL THEN
+        RETURN 'missing';
+    ELSIF t.place = 'leased' AND t.token = _token THEN
+        RETURN 'ok';
+    END IF;
+    RETURN CASE WHEN (SELECT token FROM @ghosts WHERE task = t.id) = _token THEN 'cancelled' ELSE 'stale' END;
+END $$;
+
+-- As `guard`, and counts a stale token.
+CREATE FUNCTION @check(t @tasks, _token text) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    _verdict text := @guard(t, _token);
+BEGIN
+    IF _verdict = 'stale' THEN
+        PERFORM @tally(t, 'stale');
+    END IF;
+    RETURN _verdict;
+END $$;
+
+CREATE FUNCTION @append(
+    _id text, _at bigint, _kind text, _data bytea,
+    _attempt int = 0, _worker text = NULL, _started_at bigint = NULL, _token text = NULL
+) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _n bigint := coalesce((SELECT n FROM @entries WHERE task = _id ORDER BY n DESC LIMIT 1), 0) + 1;
+BEGIN
+    INSERT INTO @entries VALUES (_n, _at, _started_at, _attempt, _id, _kind, _worker, _token, _data);
+    IF _n > {MAX_ENTRIES} THEN
+        DELETE FROM @entries WHERE task = _id AND n = _n - {MAX_ENTRIES};
+    END IF;
+END $$;
+
+-- Adds to the task's history, with its attempt if this ends one.
+CREATE FUNCTION @note(t @tasks, _kind text, _data bytea = NULL) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF t.place = 'leased' THEN
+        PERFORM @append(t.id, @now(), _kind, _data, t.attempts, t.worker, t.started_at, t.token);
+    ELSE
+        PERFORM @append(t.id, @now(), _kind, _data);
+    END IF;
+END $$;
+
+CREATE FUNCTION @receipt(_key text) RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT value FROM @receipts WHERE key = _key);
+END $$;
+
+CREATE FUNCTION @put_receipt(_key text, _value text = '') RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO @receipts VALUES (@now() + {RESEND_WINDOW}, _key, _value)
+    ON CONFLICT (key) DO UPDATE SET wake_at = excluded.wake_at, value = excluded.value;
+END $$;
+
+-- Puts a queued or retrying task where its due time, its limits and any ghost say.
+CREATE FUNCTION @schedule(t @tasks) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    t.gate := NULL;
+    IF t.run_at > @now() THEN
+        t.place := 'timer';
+        t.wake_at := t.run_at;
+    ELSE
+        t.wake_at := CASE WHEN t.claims = 0 THEN t.run_at + t.expires END;
+        t.gate := t.limits->0->>0;
+        t.place := CASE WHEN t.gate IS NULL THEN 'ready' ELSE 'backlog' END;
+        IF t.uniq IS NOT NULL OR t.replayed THEN
+            IF EXISTS (SELECT FROM @ghosts WHERE task = t.id) OR EXISTS (SELECT FROM @ghosts WHERE uniq = t.uniq)
+            THEN
+                t.place := 'parked';
+                t.gate := NULL;
+            END IF;
+        END IF;
+    END IF;
+    PERFORM @save(t), @hint();
+    PERFORM @refresh(t.gate, t.queue, t.name);
+END $$;
+
+CREATE FUNCTION @block(t @tasks, _until bigint = NULL) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    t.status := 'waiting';
+    t.place := 'blocked';
+    t.wake_at := _until;
+    PERFORM @save(t);
+    IF _until IS NOT NULL THEN
+        PERFORM @hint();
+    END IF;
+END $$;
+
+CREATE FUNCTION @unblock(t @tasks) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    t.status := 'queued';
+    t.awaits := NULL;
+    t.run_at := greatest(t.run_at, @now());
+    PERFORM @schedule(t);
+END $$;
+
+-- Makes the task final. A running one's slots are the caller's to free.
+CREATE FUNCTION @finish(t @tasks, _status text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _gate text := t.gate;
+BEGIN
+    t.status := _status;
+    t.place := 'final';
+    t.finished_at := @now();
+    t.gate := NULL;
+    t.awaits := NULL;
+    IF _status = 'completed' THEN
+        t.wake_at := @now() + coalesce(t.keep, {KEEP_COMPLETED});
+        DELETE FROM @edges WHERE child = t.id;
+        t.open_edges := 0;
+        t.failed_edges := 0;
+    ELSE
+        t.wake_at := @now() + coalesce(t.keep, {KEEP_FAILED});
+        t.token := NULL;
+    END IF;
+    IF _status = 'dead_letter' THEN
+        PERFORM @tally(t, 'dead_letter');
+    END IF;
+    PERFORM @save(t), @mark(t.id);
+    PERFORM @refresh(_gate, t.queue, t.name), @leave(t.limits);
+END $$;
+
+CREATE FUNCTION @cancel(t @tasks, _kind text, _error bytea) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM @note(t, _kind, _error);
+    IF t.place = 'leased' THEN
+        INSERT INTO @ghosts VALUES (t.lease, t.wake_at, t.id, t.token, t.uniq, t.limits);
+        UPDATE @meta SET cancels = cancels + 1 WHERE version > 0;
+        PERFORM @hint();
+    END IF;
+    t.error := _error;
+    PERFORM @finish(t, 'cancelled');
+END $$;
+
+CREATE FUNCTION @end_ghost(_id text) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    g @ghosts;
+    t @tasks;
+    _parked text;
+BEGIN
+    DELETE FROM @ghosts WHERE task = _id RETURNING * INTO g;
+    PERFORM @free(g.limits);
+    FOREACH _parked IN ARRAY ARRAY[_id, @holder(g.uniq)] LOOP
+        t := @task(_parked);
+        IF t.place = 'parked' THEN
+            PERFORM @schedule(t);
+        END IF;
+    END LOOP;
+END $$;
+
+-- Deletes a final task, and returns how many edges went with it; or null if something needs it.
+CREATE FUNCTION @delete(t @tasks) RETURNS int LANGUAGE plpgsql AS $$
+DECLARE
+    _since bigint := @now() - {RESEND_WINDOW};
+    _edges int;
+BEGIN
+    -- A child that has not been committed yet holds this lock; one that has shows in the next statement.
+    PERFORM FROM @tasks WHERE id = t.id FOR UPDATE SKIP LOCKED;
+    IF NOT FOUND OR EXISTS (SELECT FROM @children(t.id)) OR EXISTS (SELECT FROM @ghosts WHERE task = t.id) THEN
+        RETURN NULL;
+    END IF;
+    -- Tombstones: a resend must neither store the task again nor be told that its outcome was refused.
+    IF t.created_at > _since THEN
+        PERFORM @put_receipt('stored:' || t.id || ':' || t.origin);
+    END IF;
+    IF t.token IS NOT NULL AND t.finished_at > _since THEN
+        PERFORM @put_receipt('ended:' || t.id || ':' || t.token, 'completed');
+    END IF;
+    PERFORM @put_receipt('ended:' || t.id || ':' || token, kind)
+    FROM @entries WHERE task = t.id AND token IS NOT NULL AND at > _since;
+    DELETE FROM @entries WHERE task = t.id;
+    DELETE FROM @steps WHERE task = t.id;
+    DELETE FROM @tasks WHERE id = t.id;
+    PERFORM @count(t.queue, t.name, t.status, -1);
+    DELETE FROM @edges WHERE child = t.id;
+    GET DIAGNOSTICS _edges = ROW_COUNT;
+    RETURN _edges;
+END $$;

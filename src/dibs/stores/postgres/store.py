@@ -1,0 +1,145 @@
+"""The store contract on PostgreSQL: each method is one round trip and one transaction."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
+
+from msgspec.structs import astuple, replace
+
+from dibs.records import (
+    Bundle,
+    Cell,
+    Census,
+    Change,
+    Detail,
+    Draft,
+    Exchange,
+    Finding,
+    Gauge,
+    Query,
+    Record,
+    Reply,
+    Step,
+    Stored,
+    Verdict,
+)
+from dibs.stores.contract import Settings, Work
+from dibs.stores.postgres import doctor, wire
+from dibs.stores.postgres.atomic import Lender
+from dibs.stores.postgres.database import Database
+from dibs.stores.postgres.joined import Joiner
+from dibs.stores.postgres.listener import Listener
+
+T = TypeVar("T")
+
+# A jsonb value holds 256 MB, and base64 adds a third.
+_MOST_OUTCOME_BYTES = 128 << 20
+
+
+class PostgresStore:
+    def __init__(self, settings: Settings) -> None:
+        self._db = Database(settings)
+        self._joiner = Joiner(self._db)
+        self._lender = Lender(self._db)
+
+    def enqueue(self, drafts: Sequence[Draft], connection: Any = None) -> Stored:
+        if connection is not None:
+            return self._joiner.enqueue(drafts, connection)
+        return self._call(Stored, "enqueue", wire.drafts(drafts))
+
+    async def aenqueue(self, drafts: Sequence[Draft], connection: Any) -> Stored:
+        """As `enqueue`, on an asynchronous connection of the caller's."""
+        return await self._joiner.aenqueue(drafts, connection)
+
+    def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
+        outcomes = request.outcomes
+        if len(outcomes) > 1 and sum(len(outcome.data or b"") for outcome in outcomes) > _MOST_OUTCOME_BYTES:
+            half = len(outcomes) // 2
+            first = self.exchange(Exchange(outcomes[:half]), timeout)
+            rest = self.exchange(replace(request, outcomes=outcomes[half:]), timeout)
+            return replace(rest, settled=first.settled + rest.settled)
+        return cast(Reply, self._db.call("exchange", astuple(request), Reply, self._db.deadline(timeout)))
+
+    def change(self, change: Change) -> list[Verdict]:
+        return self._call(list[Verdict], "change", change)
+
+    def signal(self, task_id: str, name: str, value: bytes) -> Verdict:
+        return self._call(Verdict, "signal", task_id, name, value)
+
+    def pause(self, queue: str, name: str, paused: bool) -> None:
+        self._call(bool, "pause", queue, name, paused)
+
+    def log(self, task_id: str, token: str | None, request: str, data: bytes) -> Verdict:
+        return self._call(Verdict, "log", task_id, token, request, data)
+
+    def progress(self, task_id: str, token: str, data: bytes) -> Verdict:
+        return self._call(Verdict, "progress", task_id, token, data)
+
+    def steps(self, task_id: str) -> tuple[int, list[Step]]:
+        return self._call(tuple[int, list[Step]], "steps", task_id)
+
+    def save_step(
+        self, task_id: str, token: str, name: str, value: bytes, drafts: Sequence[Draft] = ()
+    ) -> tuple[Verdict, Step | None]:
+        args = task_id, token, name, value, wire.drafts(drafts)
+        return self._call(tuple[Verdict, Step | None], "save_step", *args)
+
+    def atomic(
+        self, task_id: str, token: str, name: str, work: Work, budget: float
+    ) -> tuple[Verdict, Step | None]:
+        return self._lender.atomic(task_id, token, name, work, budget)
+
+    def watch(self, task_id: str, token: str, parents: Sequence[str]) -> tuple[Verdict, str | None]:
+        return self._call(tuple[Verdict, str | None], "watch", task_id, token, list(parents))
+
+    def get(self, ids: Sequence[str], slim: bool = False) -> list[Record | None]:
+        return self._call(list[Record | None], "get", list(ids), slim)
+
+    def find(self, query: Query) -> list[Record]:
+        return self._call(list[Record], "find", query)
+
+    def detail(self, task_id: str) -> Detail | None:
+        return self._call(Detail, "detail", task_id)
+
+    def census(self) -> Census:
+        return self._call(Census, "census")
+
+    def gauges(self, after: str, limit: int) -> list[Gauge]:
+        return self._call(list[Gauge], "gauges", after, limit)
+
+    def cells(self, kind: str) -> tuple[int, list[Cell]]:
+        return self._call(tuple[int, list[Cell]], "cells", kind)
+
+    def put_cell(
+        self,
+        kind: str,
+        name: str,
+        value: bytes,
+        ttl: int,
+        expect: int | None = None,
+        drafts: Sequence[Draft] = (),
+    ) -> bool:
+        return self._call(bool, "put_cell", kind, name, value, ttl, expect, wire.drafts(drafts))
+
+    def dump(self, after: int, limit: int) -> list[Bundle]:
+        return self._call(list[Bundle], "dump", after, limit)
+
+    def load(self, bundles: Sequence[Bundle], gauges: Sequence[Gauge] = (), fence: int = 0) -> list[Verdict]:
+        return self._call(list[Verdict], "load", list(bundles), list(gauges), fence)
+
+    def listen(self) -> Listener:
+        return Listener(self._db)
+
+    def diagnose(self) -> list[Finding]:
+        return doctor.diagnose(self._db)
+
+    def drop(self) -> None:
+        self._db.drop()
+
+    def close(self) -> None:
+        self._lender.close()
+        self._db.close()
+
+    def _call(self, shape: type[T], operation: str, *args: object) -> T:
+        return cast(T, self._db.call(operation, args, shape))
