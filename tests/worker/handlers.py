@@ -31,11 +31,15 @@ def connect():
         note("broken")
         raise RuntimeError("no database")
     note("startup")
+    if os.path.exists(os.environ["EVENTS"] + "slow_startup"):
+        wait_for("go")
 
 
 @app.on_shutdown
 async def disconnect():
     note("shutdown")
+    if os.path.exists(os.environ["EVENTS"] + "slow_shutdown"):
+        wait_for("go")
 
 
 @app.task
@@ -89,6 +93,24 @@ def shell_out():
 async def ashell_out():
     sleeper()
     await asyncio.Event().wait()
+
+
+@app.task(timeout=0.05)
+async def timed_shell_out():
+    await ashell_out()
+
+
+@app.task
+def become_another_program():
+    note("exec")
+    os.execvp("sleep", ["sleep", "600"])
+
+
+@app.task
+def fork(code):
+    if pid := os.fork():
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    return None if code is None else sys.exit(code)
 
 
 @app.task

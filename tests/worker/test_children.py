@@ -13,7 +13,7 @@ def test_a_timeout_kills_the_handler_and_its_subprocess_and_refills_the_slot(cli
     fleet.start("--concurrency", 1)
     client.result(after, 60)
     assert [task.error.type for task in client.get_many(stuck)] == ["TimeoutError"] * 2
-    assert [fleet.alive(pid) for pid in fleet.pids("subprocess")] == [False, False]
+    wait_until(lambda: [fleet.alive(pid) for pid in fleet.pids("subprocess")] == [False, False])
 
 
 @pytest.mark.stores("sqlite")
@@ -86,3 +86,10 @@ def test_children_are_replaced_between_tasks(client, fleet, bound):
 def test_a_handlers_subprocess_can_be_terminated(client, fleet):
     fleet.start()
     assert client.result(client.enqueue("terminate_subprocess"), 60) == -15
+
+
+@pytest.mark.stores("sqlite")
+def test_a_handlers_fork_ends_when_it_leaves_the_handler(client, fleet):
+    tasks = [client.enqueue("fork", {"code": code}) for code in (None, 0, 7)]
+    fleet.start("--concurrency", 1)
+    assert [client.result(task, 30) for task in tasks] == [0, 0, 7]

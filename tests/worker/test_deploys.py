@@ -119,3 +119,30 @@ def test_a_wrong_app_is_refused_without_a_traceback(fleet, target, message):
     assert fleet.start(target=target).wait(60) == 1
     assert message in fleet.log
     assert "Traceback" not in fleet.log
+
+
+@pytest.mark.stores("sqlite")
+def test_one_signal_ends_a_worker_whose_startup_hook_hangs(fleet):
+    fleet.flag("slow_startup")
+    worker = fleet.start()
+    child = fleet.wait("startup")
+    worker.terminate()
+    assert (worker.wait(30), fleet.alive(child)) == (0, False)
+
+
+@pytest.mark.stores("sqlite")
+def test_a_second_signal_ends_a_shutdown_hook_that_hangs(client, fleet):
+    fleet.flag("slow_shutdown")
+    worker = fleet.start("--grace", 3600)
+    client.result(client.enqueue("quick"), 60)
+    worker.terminate()
+    child = fleet.wait("shutdown")
+    worker.terminate()
+    assert (worker.wait(30), fleet.alive(child)) == (0, False)
+
+
+@pytest.mark.stores("sqlite")
+def test_a_worker_on_memory_says_that_nothing_can_reach_it(fleet):
+    worker = fleet.start("--until-idle", url="memory://")
+    assert (worker.wait(60), fleet.pids("startup")) == (0, [worker.pid])
+    assert "no other process can reach memory://" in fleet.log

@@ -1,15 +1,19 @@
 """A worker whose store goes away. Servers are reached through a faulty relay; SQLite is locked."""
 
 import contextlib
+import resource
 import sqlite3
+import sys
 import threading
 import time
 from urllib.parse import urlsplit
 
 import pytest
+import redis
 
 import dibs
 from dibs.errors import StoreUnavailable
+from tests.support.redis_server import RedisServer
 from tests.support.relay import Relay
 from tests.support.waiting import wait_until
 
@@ -158,3 +162,76 @@ def test_the_stores_clock_decides_whatever_the_machines_says(app, monkeypatch, s
     task = ref.get()
     assert (task.attempts, (task.run_at - task.created_at).total_seconds()) == (1, 0.3)
     assert task.started_at >= task.run_at
+
+
+def test_a_worker_that_cannot_kill_tells_its_handler_before_the_lease_ends(client, line, remote):
+    seen = []
+
+    @remote.task(max_attempts=1)
+    def work():
+        seen.append(dibs.context())
+        wait_until(lambda: dibs.context().cancelled)
+
+    task = client.enqueue("work")
+    with dibs.Worker(remote, lease=1, grace=0):
+        wait_until(lambda: seen)
+        with line.down():
+            wait_until(lambda: seen[0].cancelled)
+        wait_until(lambda: client.get(task).status.final)
+    assert client.get(task).status == "dead_letter"
+
+
+def test_after_an_outage_other_workers_get_time_to_send_their_outcomes(app, client, monkeypatch):
+    def away(*_):
+        raise StoreUnavailable("away")
+
+    work, theirs = app.task(name="work")(lambda: None), client.enqueue("theirs")
+    with dibs.Worker(app, lease=3600) as worker:
+        wait_until(lambda: worker.healthy)
+        with monkeypatch.context() as outage:
+            outage.setattr(app._link.store, "exchange", away)
+            worker._engine.hint()
+            wait_until(lambda: not worker.healthy)
+            claim = client.claim("other", lease=0.01)
+            wait_until(lambda: client.explain(theirs).reason == "lease_expired")
+        for _ in range(3):
+            work.enqueue().result(30)
+        client.complete(theirs, claim.token, "late")
+    assert client.result(theirs, 0) == "late"
+
+
+@pytest.mark.stores("sqlite")
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can limit another process's files")
+def test_an_outcome_is_kept_while_the_disk_is_full(client, fleet):
+    task = client.enqueue("deaf", max_attempts=1)
+    worker = fleet.start()
+    child = fleet.wait("deaf")
+    roomy = resource.prlimit(worker.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(worker.pid, resource.RLIMIT_FSIZE, (4096, roomy[1]))
+    fleet.flag("go")
+    wait_until(lambda: "outcomes are kept" in fleet.log and fleet.pids("ended"))
+    assert client.get(task).status == "running"
+    resource.prlimit(worker.pid, resource.RLIMIT_FSIZE, roomy)
+    assert client.result(task, 60) == child
+
+
+def test_a_worker_starts_on_a_full_redis_and_drains_it(tmp_path):
+    with RedisServer(tmp_path) as server, dibs.App(server.url) as app, redis.from_url(server.url) as admin:
+        work = app.task(name="work")(lambda: "done")
+        refs = [work.enqueue() for _ in range(3)]
+        admin.config_set("maxmemory", 1)
+        with pytest.raises(StoreUnavailable, match="maxmemory"):
+            work.enqueue()
+        dibs.Worker(app).run(until_idle=True)
+        assert [ref.result(0) for ref in refs] == ["done"] * 3
+
+
+def test_a_worker_whose_listener_is_cut_says_so_works_on_and_listens_again(tmp_path, caplog):
+    with RedisServer(tmp_path) as server, dibs.App(server.url) as app, redis.from_url(server.url) as admin:
+        work = app.task(name="work")(lambda: "done")
+        with dibs.Worker(app) as worker:
+            wait_until(lambda: work.enqueue() and worker._engine.listening)
+            admin.client_kill_filter(_type="pubsub")
+            wait_until(lambda: "notifications have stopped" in caplog.text)
+            assert work.enqueue().result(30) == "done"
+            wait_until(lambda: work.enqueue() and worker._engine.listening)

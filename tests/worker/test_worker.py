@@ -208,3 +208,13 @@ def test_what_stops_a_worker_from_starting_is_raised(tmp_path):
     for options in ({"concurrency": 0}, {"lease": 0}, {"queues": []}, {"grace": -1}):
         with pytest.raises(dibs.InvalidTask, match=next(iter(options))):
             dibs.Worker(app, **options)
+
+
+def test_an_idle_worker_deletes_what_is_past_its_keep(app):
+    work = app.task(name="work")(lambda: None)
+    work.using(keep=0.05).enqueue()
+    kept = work.enqueue()
+    with dibs.Worker(app):
+        kept.result(30)
+        wait_until(lambda: app.client.count() == 1)
+    assert kept.get().status == "completed"

@@ -77,7 +77,7 @@ class _Child:
         logs.configure(boot.log_level, boot.log_json)
         if reconfigure := getattr(sys.stdout, "reconfigure", None):
             reconfigure(line_buffering=True)  # or a kill would lose what a task has printed
-        runner = Runner(app, boot.slots, boot.lease, self._outbox.put, may_let_go=_has_no_subprocess)
+        runner = Runner(app, boot.slots, boot.lease, self._outbox.put, report_stopped=self._report_stopped)
         runner.open()
         threading.Thread(target=self._report, args=(boot.weigh,), name="dibs-report", daemon=True).start()
         self._send(wire.frame(wire.Ready()))
@@ -109,13 +109,22 @@ class _Child:
             _die()
 
     def _report(self, weigh: bool) -> None:
-        while True:
-            if outcomes := self._outbox.take(None):
-                self._send(wire.frame(wire.Report(outcomes, _memory() if weigh else 0)))
+        try:
+            while True:
+                if outcomes := self._outbox.take(None):
+                    self._send(wire.frame(wire.Report(outcomes, _memory() if weigh else 0)))
+        except BaseException:  # a child that lived on would keep its tasks for ever
+            traceback.print_exc()
+            _exit(1)
+
+    def _report_stopped(self, outcome: Outcome) -> None:
+        if _has_no_subprocess():
+            self._outbox.put(outcome)
+        else:
+            self._send(wire.frame(wire.Withheld(outcome)))
 
 
 def _has_no_subprocess() -> bool:
-    """If a stopped handler may have left one, its outcome is withheld and the supervisor kills the group."""
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except (ChildProcessError, AttributeError):

@@ -76,8 +76,9 @@ class Chores:
                     log.exception("%s failed, and goes on", name)
                     pause = 0.5
 
-        self._threads.append(threading.Thread(target=loop, name=name, daemon=True))
-        self._threads[-1].start()
+        thread = threading.Thread(target=loop, name=name, daemon=True)
+        thread.start()
+        self._threads.append(thread)
 
     def _watch(self) -> float:
         self._engine.watch()

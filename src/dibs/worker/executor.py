@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from dibs.app.app import App
@@ -51,7 +51,16 @@ class Local:
 
     processes = 0
 
-    def __init__(self, app: App, slots: int, lease: float, loop: asyncio.AbstractEventLoop | None) -> None:
+    def __init__(
+        self,
+        app: App,
+        slots: int,
+        lease: float,
+        loop: asyncio.AbstractEventLoop | None,
+        on_loop_closed: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._loop = loop
+        self._on_loop_closed = on_loop_closed
         self._app = app
         self._free = slots
         self._outbox: Outbox[Outcome] = Outbox()
@@ -74,6 +83,9 @@ class Local:
 
     def collect(self, timeout: float) -> list[Outcome]:
         outcomes = self._outbox.take(timeout)
+        if self._loop and self._loop.is_closed():
+            self._on_loop_closed()
+            outcomes += self._runner.abandon_coroutines()
         self._free += len(outcomes)
         return outcomes
 

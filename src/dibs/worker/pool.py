@@ -10,7 +10,7 @@ import select
 import subprocess
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -28,12 +28,21 @@ log = logging.getLogger("dibs.worker")
 _PATIENCE = 1.0  # with a handler that was told to stop
 _PATIENCE_ALONE = 0.25
 _MOST_SUSPECTS = 16  # at once, since each takes a process
+_LEAST_START_LIMIT = 60.0
 
 
 class Pool:
     def __init__(
-        self, app: App, boot: wire.Boot, processes: int, grace: float, max_tasks: float, max_memory: float
+        self,
+        app: App,
+        boot: wire.Boot,
+        processes: int,
+        grace: float,
+        max_tasks: float,
+        max_memory: float,
+        signals: Callable[[], int] = lambda: 0,
     ) -> None:
+        """`signals` is how often the worker has been told to stop."""
         self.processes = processes
         self._plans = {name: handler._plan for name, handler in app.handlers.items()}
         self._isolated = {name for name, handler in app.handlers.items() if handler._isolate}
@@ -42,6 +51,7 @@ class Pool:
         self._grace = grace
         self._max_tasks = max_tasks
         self._max_memory = max_memory
+        self._signals = signals
         self._lock = threading.Lock()
         self._children: list[Child] = []
         self._outcomes: list[Outcome] = []
@@ -49,19 +59,23 @@ class Pool:
         self._horizon = 0.0
         self._failed_starts = 0
         self._start_after = 0.0
+        self._start_limit = math.inf
         self._closed = False
         self._bell, self._rope = os.pipe()
         os.set_blocking(self._rope, False)
 
     def open(self) -> None:
+        began = time.monotonic()
         with self._lock:
             self._replenish()
-        while not self._failed_starts and not all(child.ready for child in self._children):
+        while not (self._failed_starts or self._signals() or all(child.ready for child in self._children)):
             self.collect(0.1)
             with self._lock:
                 self._inspect()
         if self._failed_starts:
             raise ConfigError("app: a child process could not start; its error is above")
+        # Only the first start shows how long this app's hooks need.
+        self._start_limit = max(_LEAST_START_LIMIT, 10 * (time.monotonic() - began))
 
     def room(self) -> int:
         free = total = 0
@@ -71,7 +85,7 @@ class Pool:
         return max(min(free, self.processes * self._boot.slots - total), 0)
 
     def _room_in(self, child: Child) -> int:
-        if child.retiring or not child.ready:
+        if child.retiring or child.hung_up or child.fenced or not child.ready:
             return 0
         return int(min(self._boot.slots - len(child.jobs), self._max_tasks - child.served))
 
@@ -80,7 +94,7 @@ class Pool:
             self._horizon = horizon
             # Ticks keep the warden up to date; here it only must not be lax, or about to strike.
             if not time.monotonic() + self._boot.lease / 2 < self._warden.deadline <= horizon:
-                self._warden.tell(horizon, self._groups())
+                self._tell_warden(horizon)
             shared = []
             for job in jobs:
                 if job.suspect or job.name in self._isolated:
@@ -162,6 +176,10 @@ class Pool:
                 for job in child.unconfirmed.popleft():
                     if (self._timed or job.spec) and (limit := timeout_of(job, self._plans[job.name])):
                         child.deadlines[job.token] = time.monotonic() + limit
+            elif isinstance(message, wire.Withheld):
+                child.withheld[message.outcome.token] = message.outcome
+                # The child's timeout may be news here, if the code on disk has changed.
+                self._halt(child, [message.outcome.token], Stop.TIMEOUT)
             else:
                 child.ready, self._failed_starts = True, 0
 
@@ -207,6 +225,13 @@ class Pool:
         if child.process.poll() is not None:
             self._bury(child, now)
             return
+        if child.hung_up:  # it may live on, as after an exec
+            child.kill()
+            return
+        if not (child.ready or child.killed) and now >= child.born + self._start_limit:
+            log.error("child %d has not started in %.0f s", child.process.pid, self._start_limit)
+            self._could_not_start(now)
+            child.quit_by = now
         jobs = child.jobs
         child.deadlines = {token: at for token, at in child.deadlines.items() if token in jobs}
         child.stops = {token: stop for token, stop in child.stops.items() if token in jobs}
@@ -216,8 +241,8 @@ class Pool:
         child.stuck = len(stuck)
         if stuck:
             self._retire(child, f"has a task that will not stop ({jobs[stuck[0]].name} {jobs[stuck[0]].id})")
-        waited_for = len(jobs) - len(stuck) - sum(map(len, child.unconfirmed))
-        if now >= child.quit_by or (stuck and (waited_for <= 0 or not child.urgent.isdisjoint(stuck))):
+        waited_for = stuck and child.urgent.isdisjoint(stuck) and jobs.keys() - stuck - child.unstarted()
+        if now >= child.quit_by or (stuck and not waited_for):
             child.killed = True
             child.kill()
         elif child.retiring and not jobs and child.quit_by == math.inf:
@@ -235,15 +260,17 @@ class Pool:
         self._hear(child)
         child.channel.close()
         self._children = [other for other in self._children if other is not child]
-        fenced = now >= self._warden.deadline
+        fenced = child.fenced or now >= self._warden.deadline
         if not (child.killed or fenced or child.quit_by < math.inf):
             log.error("child %d %s", child.process.pid, child.ending())
             if not child.ready:
                 self._could_not_start(now)
-        unstarted = {job.token for jobs in child.unconfirmed for job in jobs}
+        unstarted = child.unstarted()
         for token, job in child.jobs.items():
             if token in unstarted:
                 self._give_back([job], None if child.ready or child.killed else SECOND)
+            elif token in child.withheld:
+                self._outcomes.append(child.withheld[token])
             elif token in child.stops or fenced or child.killed:
                 why = (
                     child.stops[token][0] if token in child.stops else Stop.LOST if fenced else Stop.SHUTDOWN
@@ -274,12 +301,18 @@ class Pool:
         self._guard(busy=isolated)
         return child
 
-    def _groups(self) -> list[int]:
-        return [child.process.pid for child in self._children]
+    def _tell_warden(self, deadline: float) -> None:
+        if time.monotonic() >= self._warden.deadline:
+            # It has struck, or is about to. Those deaths may be seen only later, and are no task's fault.
+            for child in self._children:
+                if child.process.pid in self._warden.groups:
+                    child.fenced = True
+                    child.kill()
+        self._warden.tell(deadline, [child.process.pid for child in self._children])
 
     def _guard(self, busy: bool = False) -> None:
         busy = busy or any(child.jobs for child in self._children)
-        self._warden.tell(self._horizon if busy else math.inf, self._groups())
+        self._tell_warden(self._horizon if busy else math.inf)
 
     def close(self) -> None:
         with self._lock:
@@ -288,10 +321,15 @@ class Pool:
                 child.retiring = True
                 if child.jobs or not child.ready:
                     child.quit_by = 0
-            self._warden.tell(math.inf, self._groups())
         while self._children:
             with self._lock:
                 self._inspect()
+                with contextlib.suppress(OSError):
+                    self._tell_warden(math.inf)  # so that it forgets the dead, whose ids may be reused
+                if self._signals() > 1:
+                    for child in self._children:
+                        if child.quit_by < math.inf:
+                            child.quit_by = min(child.quit_by, time.monotonic() + _PATIENCE)
             self.collect(0.02 if self._children else 0)
         self._warden.close()
         os.close(self._bell)

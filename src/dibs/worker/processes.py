@@ -9,11 +9,12 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from dibs.records import Job
+from dibs.records import Job, Outcome
 from dibs.worker import warden, wire
 from dibs.worker.child import SUPERVISORS_SIGNALS
 from dibs.worker.stops import Stop
@@ -45,7 +46,8 @@ class Child:
         self.channel.setblocking(False)
         self.isolated = isolated
         self.retiring = isolated  # takes no more jobs
-        self.ready = self.killed = self.hung_up = False
+        self.ready = self.killed = self.fenced = self.hung_up = False
+        self.born = time.monotonic()
         self.served = 0
         self.quit_by = math.inf
         self.jobs: dict[str, Job] = {}
@@ -53,6 +55,7 @@ class Child:
         self.deadlines: dict[str, float] = {}
         self.stops: dict[str, tuple[Stop, float]] = {}  # with when patience runs out
         self.urgent: set[str] = set()  # stops that cannot wait for its other tasks
+        self.withheld: dict[str, Outcome] = {}
         self.stuck = 0
         self.unsent = bytearray()
         self._unread = bytearray()
@@ -82,6 +85,9 @@ class Child:
             self.hung_up = True
         return wire.unframe(self._unread)
 
+    def unstarted(self) -> set[str]:
+        return {job.token for jobs in self.unconfirmed for job in jobs}
+
     def kill(self) -> None:
         """Kill it, and all that it has started."""
         warden.kill([self.process.pid])
@@ -97,7 +103,7 @@ class Child:
 class Warden:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        self._groups: list[int] = []
+        self.groups: list[int] = []
         self.deadline = math.inf
 
     def tell(self, deadline: float, groups: Iterable[int]) -> None:
@@ -105,9 +111,9 @@ class Warden:
         if self._process is None or self._process.poll() is not None:
             self.close()
             self._process = _spawn(["-I", "-S", warden.__file__], stdin=subprocess.PIPE, bufsize=0)
-        elif (deadline, wanted) == (self.deadline, self._groups):
+        elif (deadline, wanted) == (self.deadline, self.groups):
             return
-        self.deadline, self._groups = deadline, wanted
+        self.deadline, self.groups = deadline, wanted
         assert self._process.stdin
         os.set_blocking(self._process.stdin.fileno(), False)
         with contextlib.suppress(OSError):

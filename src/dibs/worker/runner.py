@@ -8,17 +8,18 @@ import contextvars
 import inspect
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NoReturn
 
 from dibs import codec, policy
 from dibs.app.app import App
 from dibs.client.results import handler_context
-from dibs.records import SECOND, Job, Outcome
+from dibs.records import SECOND, Job, Kind, Outcome
 from dibs.worker.attempt import Attempt
 from dibs.worker.stops import Stop, timeout_of
 
@@ -26,7 +27,10 @@ log = logging.getLogger("dibs.worker")
 
 
 class Runner:
-    """`start` is for one thread at a time. `report` is called once for each job, from any thread."""
+    """`start` is for one thread at a time. `report` is called once for each job, from any thread.
+
+    `report_stopped` takes its place for a job that was told to stop.
+    """
 
     def __init__(
         self,
@@ -35,13 +39,14 @@ class Runner:
         lease: float,
         report: Callable[[Outcome], None],
         loop: asyncio.AbstractEventLoop | None = None,
-        may_let_go: Callable[[], bool] = lambda: True,
+        report_stopped: Callable[[Outcome], None] | None = None,
     ) -> None:
         self._app = app
         self._slots = slots
         self._lease = lease
         self._report = report
-        self._may_let_go = may_let_go
+        self._report_stopped = report_stopped or report
+        self._pid = os.getpid()
         self._running: dict[str, Attempt] = {}
         self._on_threads: set[str] = set()
         self._queue: SimpleQueue[Attempt | None] = SimpleQueue()
@@ -58,6 +63,7 @@ class Runner:
             self._call(hook)
 
     def close(self) -> None:
+        self.stop(list(self._running), Stop.LOST)  # any that an engine which failed has left
         for hook in reversed(self._app._shutdown):
             try:
                 self._call(hook)
@@ -72,7 +78,7 @@ class Runner:
             self._queue.put(None)
         self._set_alarm(0)
         if self._loop and self._own_loop:
-            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._soon(lambda loop: loop.stop(), self._loop)
             self._own_loop.join(5)
 
     def start(self, jobs: Iterable[Job]) -> None:
@@ -83,27 +89,49 @@ class Runner:
                 self._report(policy.unstarted(job, 5 * SECOND))
                 continue
             attempt = self._running[job.token] = Attempt(handler, job, self._lease)
-            if timeout := timeout_of(job, handler._plan):
-                attempt._deadline = time.monotonic() + timeout
-                self._set_alarm(attempt._deadline)
-            if handler._is_async:
-                coroutines.append(attempt)
+            try:
+                if timeout := timeout_of(job, handler._plan):
+                    attempt._deadline = time.monotonic() + timeout
+                    self._set_alarm(attempt._deadline)
+                if handler._is_async:
+                    self._the_loop()
+                    coroutines.append(attempt)
+                    continue
+                if len(self._on_threads) >= self._threads:
+                    threading.Thread(target=self._serve, name=f"dibs-{self._threads}", daemon=True).start()
+                    self._threads += 1
+            except (RuntimeError, OSError) as error:
+                log.error("%s %s has no thread to run on; lower the concurrency: %s", job.name, job.id, error)
+                del self._running[job.token]
+                self._report(policy.unstarted(job, SECOND))
                 continue
             self._on_threads.add(job.token)
-            if len(self._on_threads) > self._threads:
-                threading.Thread(target=self._serve, name=f"dibs-{self._threads}", daemon=True).start()
-                self._threads += 1
             self._queue.put(attempt)
         if coroutines:
-            self._the_loop().call_soon_threadsafe(self._spawn, coroutines, context=contextvars.Context())
+            self._soon(self._spawn, coroutines)
 
     def stop(self, tokens: Iterable[str], why: str) -> None:
         for token in tokens:
             attempt = self._running.get(token)
             if attempt and attempt._stop is None:
                 attempt._stop = why
-                if attempt._handler._is_async and self._loop:
-                    self._loop.call_soon_threadsafe(_cancel, attempt)
+                if attempt._handler._is_async:
+                    self._soon(_cancel, attempt)
+
+    def abandon_coroutines(self) -> list[Outcome]:
+        """The outcomes of those that a closed loop will never run again."""
+        left = [attempt for attempt in self._running.copy().values() if attempt._handler._is_async]
+        for attempt in left:
+            del self._running[attempt._job.token]
+        return [
+            policy.interrupted(job) if job.token in self._tasks else policy.unstarted(job)
+            for job in (attempt._job for attempt in left)
+        ]
+
+    def _soon(self, callback: Callable[[Any], None], argument: Any) -> None:
+        if self._loop:
+            with contextlib.suppress(RuntimeError):  # its owner has closed it
+                self._loop.call_soon_threadsafe(callback, argument, context=contextvars.Context())
 
     def _serve(self) -> None:
         while attempt := self._queue.get():
@@ -117,9 +145,18 @@ class Runner:
             del attempt, outcome
 
     def _spawn(self, attempts: list[Attempt]) -> None:
-        create = asyncio.get_running_loop().create_task
+        loop = asyncio.get_running_loop()
         for attempt in attempts:
-            self._tasks[attempt._job.token] = create(self._await(attempt))
+            self._tasks[attempt._job.token] = loop.create_task(self._await(attempt))
+        loop.call_soon(self._give_back_cancelled, attempts)
+
+    def _give_back_cancelled(self, attempts: list[Attempt]) -> None:
+        """A task that is cancelled before its first step runs no line, and so would report nothing."""
+        for attempt in attempts:
+            if (task := self._tasks.get(attempt._job.token)) and task.done():
+                del self._tasks[attempt._job.token]
+                if task.cancelled():
+                    self._finish(attempt, policy.unstarted(attempt._job))
 
     async def _await(self, attempt: Attempt) -> None:
         try:
@@ -130,18 +167,18 @@ class Runner:
         self._finish(attempt, outcome)
 
     def _finish(self, attempt: Attempt, outcome: Outcome) -> None:
-        del self._running[outcome.token]
-        if attempt._stop is None or self._may_let_go():
-            self._report(outcome)
+        if os.getpid() != self._pid:
+            _end_fork(outcome)
+        if self._running.pop(outcome.token, None):
+            (self._report if attempt._stop is None else self._report_stopped)(outcome)
 
     def _set_alarm(self, at: float) -> None:
         if self._alarm_moved is None:
             if self._closed:
                 return
-            self._alarm_moved = threading.Condition()
-            threading.Thread(
-                target=self._ring, args=(self._alarm_moved,), name="dibs-alarm", daemon=True
-            ).start()
+            moved = threading.Condition()
+            threading.Thread(target=self._ring, args=(moved,), name="dibs-alarm", daemon=True).start()
+            self._alarm_moved = moved
         with self._alarm_moved:
             if at < self._alarm:
                 self._alarm = at
@@ -160,16 +197,23 @@ class Runner:
 
     def _call(self, hook: Callable[[], Any]) -> None:
         if inspect.iscoroutine(result := hook()):
-            asyncio.run_coroutine_threadsafe(result, self._the_loop()).result()
+            loop = self._the_loop()
+            future = asyncio.run_coroutine_threadsafe(result, loop)
+            while not (wait([future], 0.1).done or future.cancelled() or loop.is_closed()):
+                pass
+            future.result(0)
 
     def _the_loop(self) -> asyncio.AbstractEventLoop:
         if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            self._loop.set_default_executor(_Threads(self._slots + 16, "dibs-to-thread"))
-            self._own_loop = threading.Thread(
-                target=self._spin, args=(self._loop,), name="dibs-loop", daemon=True
-            )
-            self._own_loop.start()
+            loop = asyncio.new_event_loop()
+            loop.set_default_executor(_Threads(self._slots + 16, "dibs-to-thread"))
+            thread = threading.Thread(target=self._spin, args=(loop,), name="dibs-loop", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:
+                loop.close()
+                raise
+            self._loop, self._own_loop = loop, thread
         return self._loop
 
     def _spin(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -186,6 +230,14 @@ class Runner:
                 loop.run_until_complete(asyncio.wait(strays, timeout=1))
             loop.run_until_complete(loop.shutdown_asyncgens())
         loop.close()
+
+
+def _end_fork(outcome: Outcome) -> NoReturn:
+    """A handler's fork has left the handler. It must not go on as a copy of the worker."""
+    error = None if outcome.kind is Kind.COMPLETED else codec.decode_error(outcome.data)
+    if error and error.type == "SystemExit" and (error.message or "0").isdecimal():
+        os._exit(int(error.message or 0) % 256)
+    os._exit(1 if error else 0)
 
 
 def _cancel(attempt: Attempt) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import math
 
 from msgspec import Struct
@@ -12,6 +13,8 @@ from dibs.worker import wire
 from dibs.worker.executor import Executor
 from dibs.worker.pool import Pool
 from dibs.worker.worker import Worker
+
+log = logging.getLogger("dibs.worker")
 
 
 class Brood(Struct, frozen=True):
@@ -41,6 +44,10 @@ class Supervisor(Worker):
 
     def _executor(self, loop: asyncio.AbstractEventLoop | None) -> Executor:
         brood, link = self._brood, self._app._link
+        if link.private:
+            log.warning(
+                "no other process can reach memory://, so no children start; use --url to share a store"
+            )
         if not brood.processes or link.private:
             return super()._executor(loop)
         boot = wire.Boot(
@@ -48,4 +55,4 @@ class Supervisor(Worker):
             *(brood.log_level, brood.log_json, brood.max_memory is not None),
         )
         limits = brood.max_tasks or math.inf, brood.max_memory or math.inf
-        return Pool(self._app, boot, brood.processes, self._grace, *limits)
+        return Pool(self._app, boot, brood.processes, self._grace, *limits, lambda: self._signals)

@@ -53,7 +53,13 @@ class Report(_Message):
     memory: int
 
 
-Message = Boot | Start | Halt | Quit | Ready | Started | Report
+class Withheld(_Message):
+    """A stopped handler has ended but may have left a subprocess, so this holds once the group is killed."""
+
+    outcome: Outcome
+
+
+Message = Boot | Start | Halt | Quit | Ready | Started | Report | Withheld
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Message).decode

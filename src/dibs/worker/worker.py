@@ -78,6 +78,7 @@ class Worker:
             engine.stop(self._grace if grace is None else checks.seconds("grace", grace))
 
     def __enter__(self) -> Self:
+        self._signals = 0
         self._start(False, None)
         return self
 
@@ -87,20 +88,34 @@ class Worker:
 
     async def __aenter__(self) -> Self:
         """Coroutines run on the caller's loop, so they can share its connections."""
+        self._signals = 0
         starting = asyncio.ensure_future(asyncio.to_thread(self._start, False, asyncio.get_running_loop()))
         try:
             await asyncio.shield(starting)
         except asyncio.CancelledError:
-            starting.add_done_callback(lambda _: self.stop(0))
+            self._signals = 1  # for a start that has no engine yet
+            self.stop(0)
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self.stop()
-        await asyncio.to_thread(self._join)
+        joining = asyncio.ensure_future(asyncio.to_thread(self._join))
+        try:
+            await asyncio.shield(joining)
+        except asyncio.CancelledError:
+            # If the loop ended first, it would cancel the handlers, and that would count as their failure.
+            self.stop(0)
+            await joining
+            raise
 
     def _executor(self, loop: asyncio.AbstractEventLoop | None) -> Executor:
-        return Local(self._app, self._concurrency, self._lease, loop)
+        return Local(self._app, self._concurrency, self._lease, loop, self._loop_closed)
+
+    def _loop_closed(self) -> None:
+        if self._engine and not self._engine.stopping:
+            log.error("%s stops, since its event loop was closed; leave `async with` first", self.name)
+            self.stop()
 
     def _start(self, until_idle: bool, loop: asyncio.AbstractEventLoop | None) -> None:
         if self._engine is not None:
@@ -124,10 +139,14 @@ class Worker:
             )
             if self._signals:
                 engine.stop(0)
-            self._thread = threading.Thread(
-                target=self._work, args=(engine, until_idle, undo.pop_all()), name="dibs-engine", daemon=True
+            handed = undo.pop_all()
+            undo.push(handed)  # until the thread has it
+            thread = threading.Thread(
+                target=self._work, args=(engine, until_idle, handed), name="dibs-engine", daemon=True
             )
-        self._thread.start()
+            thread.start()
+            self._thread = thread
+            undo.pop_all()
 
     def _work(self, engine: Engine, until_idle: bool, undo: contextlib.ExitStack) -> None:
         try:
