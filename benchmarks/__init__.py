@@ -1,0 +1,1 @@
+"""Measures dibs beside its peers. See `python -m benchmarks --help`."""

@@ -1,0 +1,71 @@
+"""Who is measured, at which settings, in which rows."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+STORES = {"redis": "Redis", "sqlite": "SQLite", "postgres": "PostgreSQL"}
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    driver: str
+    store: str
+    about: str
+    rows: tuple[str, ...]
+    tasks: int  # about what it drains in 1.5 s on two cores
+    keep: bool = True
+    rival: bool = True  # False: shown, but no target is set against it
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+def dibs(store: str, tasks: int = 0, handler: str = "function", slots: int = 16, **more: Any) -> Contender:
+    about = f"one child, {slots:,} slots, {'`async def`' if handler == 'coroutine' else 'plain `def`'}"
+    flags = ["--concurrency", str(slots), *more.pop("flags", [])]
+    rows = ("drain", "enqueue", "bulk", "pickup") if slots > 16 else ("defaults",)
+    return Contender(
+        "dibs", "dibs", store, about, rows, tasks, settings={"handler": handler, "flags": flags, **more}
+    )
+
+
+def _both(peer: Contender, tasks_without: int, *also: str) -> list[Contender]:
+    """The peer with results kept, as dibs keeps them, and without."""
+    name, rows = f"{peer.name}, no results", (peer.rows[0], *also)
+    return [peer, replace(peer, name=name, rows=rows, tasks=tasks_without, keep=False, rival=False)]
+
+
+_SINGLE = ("enqueue", "pickup")
+_ALL = ("drain", "bulk", *_SINGLE)
+_HUEY = Contender(
+    "Huey", "huey", "sqlite", "1 thread, `synchronous=FULL`, 100 ms poll", ("drain", *_SINGLE), 1_500
+)
+
+CONTENDERS = [
+    dibs("redis", 40_000, "coroutine", 1_000),
+    dibs("redis", 12_000),
+    *_both(Contender("BlitzQ", "blitzq", "redis", "reliable mode, concurrency 2,000", _ALL, 12_000), 16_000),
+    *_both(Contender("ArdiQ", "ardiq", "redis", "concurrency 1,000", _ALL, 9_000), 11_000),
+    *_both(Contender("BullMQ", "bullmq", "redis", "on Node, concurrency 100", _ALL, 15_000), 15_000),
+    *_both(
+        Contender(
+            "Celery", "celery", "redis", "solo pool, late ack, prefetch 128", ("defaults", *_SINGLE), 1_000
+        ),
+        1_500,
+        "enqueue",  # its producer subscribes to each result
+    ),
+    *_both(Contender("Dramatiq", "dramatiq", "redis", "32 threads", ("defaults", *_SINGLE), 2_200), 4_000),
+    Contender("Taskiq", "taskiq", "redis", "stream broker, 64 tasks", _SINGLE, 0),
+    dibs("sqlite", 40_000, "coroutine", 1_000),
+    *_both(_HUEY, 2_500),
+    replace(
+        _HUEY,
+        name="Huey, 10 ms poll",
+        about="as Huey, but polling ten times as often, with no backoff",
+        rows=("pickup",),
+        rival=False,
+        settings={"flags": ["--delay=0.01", "--backoff=1"]},
+    ),
+    dibs("postgres", 25_000, "coroutine", 1_000),
+    Contender("PgQueuer", "pgqueuer", "postgres", "asyncpg, batch 1,000", _ALL, 15_000, keep=False),
+    Contender("Awa", "awa", "postgres", "1,000 workers, COPY", _ALL, 8_000, keep=False),
+]

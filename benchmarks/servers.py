@@ -1,0 +1,95 @@
+"""An empty store for each measurement."""
+
+import contextlib
+import re
+import secrets
+import sqlite3
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from benchmarks.environments import output, program
+from benchmarks.resp import Counter
+from tests.support.postgres_server import DURABLE, PostgresServer
+from tests.support.redis_server import RedisServer, locate
+
+# Takes back what the tests' server changes.
+_STOCK = (*DURABLE, "max_connections=100", "dynamic_shared_memory_type=posix")
+
+
+class Place(NamedTuple):
+    url: str
+    size: Callable[[], int]  # bytes in use
+    rest: Callable[[], object] = lambda: None  # does now what the server would soon do after a large fill
+
+
+class Servers:
+    """Starts each server when it is first wanted, and adds its version to `versions`."""
+
+    def __init__(self, versions: dict[str, str]) -> None:
+        self._versions = versions
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._undo.close()
+
+    @contextlib.contextmanager
+    def fresh(self, store: str) -> Iterator[Place]:
+        kinds = {"redis": self._redis, "sqlite": self._sqlite, "postgres": self._postgres}
+        with tempfile.TemporaryDirectory(prefix="dibs-store-") as folder, kinds[store](Path(folder)) as place:
+            yield place
+
+    @contextlib.contextmanager
+    def _redis(self, folder: Path) -> Iterator[Place]:
+        if "Redis" not in self._versions:
+            program("redis-server", "redis-server")
+            self._note("Redis", locate("redis-server"))
+        with RedisServer(folder) as server, contextlib.closing(Counter(server.url)) as counter:
+            yield Place(server.url, counter.memory)
+
+    @contextlib.contextmanager
+    def _sqlite(self, folder: Path) -> Iterator[Place]:
+        path = folder / "queue.db"
+
+        def size() -> int:
+            pages = "pragma_page_count, pragma_freelist_count, pragma_page_size"
+            with contextlib.closing(sqlite3.connect(path)) as db:
+                return db.execute(
+                    f"SELECT (page_count - freelist_count) * page_size FROM {pages}"
+                ).fetchone()[0]
+
+        yield Place(f"sqlite:///{path}", size)
+
+    @contextlib.contextmanager
+    def _postgres(self, _: Path) -> Iterator[Place]:
+        name, admin = f"b{secrets.token_hex(6)}", self._cluster.url
+        url = f"{admin.rpartition('/')[0]}/{name}"
+        # The checkpoint keeps one contender's unwritten pages from being paid for by the next.
+        _sql(admin, f"CREATE DATABASE {name}", "CHECKPOINT")
+        try:
+            yield Place(
+                url,
+                lambda: int(_sql(url, "SELECT pg_database_size(current_database())")),
+                lambda: _sql(url, "VACUUM ANALYZE", "CHECKPOINT"),
+            )
+        finally:
+            _sql(admin, f"DROP DATABASE {name} WITH (FORCE)")
+
+    @cached_property
+    def _cluster(self) -> PostgresServer:
+        self._note("PostgreSQL", program("postgres", "postgresql"))
+        folder = self._undo.enter_context(tempfile.TemporaryDirectory(prefix="dibs-log-"))
+        return self._undo.enter_context(PostgresServer(folder, *_STOCK))
+
+    def _note(self, name: str, path: str) -> None:
+        self._versions[name] = re.findall(r"\d+(?:\.\d+)+", output(path, "--version"))[0]
+
+
+def _sql(url: str, *statements: str) -> str:
+    psql = Path(program("postgres", "postgresql")).resolve().with_name("psql")
+    return output(psql, "-XAtq", "--set=ON_ERROR_STOP=1", *(f"--command={text}" for text in statements), url)

@@ -1,0 +1,32 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(folder, *arguments):
+    tiny = ["--here", "--peer", "dibs", "--store", "sqlite", "--repeat", "1", "--scale", "0.002"]
+    command = [sys.executable, "-m", "benchmarks", *tiny, "--out", folder, *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+def test_figures_merge_across_runs_and_a_failure_stands_in_its_figures_place(tmp_path):
+    first = run(tmp_path, "--only", "drain", "bulk", "finished")
+    assert first.returncode == 0, first.stderr
+    assert "Huey not measured" in first.stdout
+
+    second = run(tmp_path, "--only", "bulk", "--timeout", "0.001", "--scale", "100")
+    assert second.returncode == 1
+    assert "**FAILED** 1 of 1: `timed out" in second.stdout
+
+    saved = json.loads((tmp_path / "results.json").read_text())
+    rows = {series["row"]: series for series in saved["series"]}
+    assert (rows["bulk"]["run"], rows["bulk"]["samples"]) == ("2", [])
+    for row in ("drain", "behind", "stats", "list", "explain", "memory", "bytes"):
+        assert rows[row]["run"] == "1"
+        assert rows[row]["samples"][0] > 0
+    assert {"Python", "dibs"} <= saved["runs"]["1"]["versions"].keys()
+    assert {"dibs", "failed"} <= set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
