@@ -12,7 +12,14 @@ from psycopg.conninfo import conninfo_to_dict
 from dibs.errors import ConfigError
 from dibs.stores.urls import redact
 
-_DEFAULTS = {"target_session_attrs": "read-write", "fallback_application_name": "dibs"}
+_DEFAULTS = {
+    "target_session_attrs": "read-write",
+    "fallback_application_name": "dibs",
+    # For a handler's own statements, which dibs cannot give a deadline.
+    "keepalives_idle": 15,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+}
 
 
 class Address:

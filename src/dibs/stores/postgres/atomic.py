@@ -80,10 +80,15 @@ class Lender:
         lent.prepare_threshold = None  # a pooler may not keep prepared statements
         try:
             done = work(lent)
+            if connection.idle:
+                raise InvalidState(_ENDED)
             if connection.raw.transaction_status == pq.TransactionStatus.INERROR:
                 raise InvalidState("an error inside ctx.atomic aborted its transaction; let that error out")
             # A deferred constraint fails here, as the handler's own error.
-            lent.execute(self._db.sql()["check_atomic"].encode())
+            try:
+                connection.run(self._db.deadline(max(idle, self._db.timeout)), self._db.sql()["check_atomic"])
+            except TimeoutError as error:
+                raise failures.translate(error, self._db.address.shown) from None
             return done
         except (psycopg.Error, DibsError) as error:
             if failures.code(error) == "25P03":

@@ -5,8 +5,9 @@ CREATE FUNCTION @paused(_queue text, _name text) RETURNS TABLE (paused bool) LAN
 $$;
 
 -- Takes up to `_room` of these tasks in order, with the tokens that follow the first `_used`.
+-- A task behind a limit is taken only if the caller has `_spent` from it.
 CREATE FUNCTION @take(
-    _demand jsonb, _rows tid[], _room int, _used int, OUT _ids text[], OUT _jobs json[]
+    _demand jsonb, _rows tid[], _room int, _used int, _spent bool, OUT _ids text[], OUT _jobs json[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
@@ -19,7 +20,9 @@ BEGIN
     WITH chosen AS MATERIALIZED (
         SELECT x.ctid FROM unnest(_rows) r, LATERAL (
             -- The concatenation keeps the planner off the ready index.
-            SELECT ctid FROM @tasks WHERE ctid = r AND place || '' = 'ready' FOR NO KEY UPDATE SKIP LOCKED
+            SELECT ctid FROM @tasks
+            WHERE ctid = r AND place || '' = 'ready' AND (gate IS NULL OR _spent)
+            FOR NO KEY UPDATE SKIP LOCKED
         ) x LIMIT _room
     ) SELECT array_agg(ctid) INTO _locked FROM chosen;
     IF _locked IS NULL THEN
@@ -119,7 +122,7 @@ BEGIN
         _first := (array_remove(_guarded, NULL))[1];
         _plain := CASE WHEN _first IS NULL THEN cardinality(_rows) ELSE array_position(_guarded, _first) - 1 END;
         IF _plain > 0 THEN
-            got := @take(_demand, _rows[:_plain], _wanted - cardinality(_ids), cardinality(_ids));
+            got := @take(_demand, _rows[:_plain], _wanted - cardinality(_ids), cardinality(_ids), false);
             _ids := _ids || got._ids;
             _jobs := _jobs || got._jobs;
         END IF;
@@ -138,7 +141,7 @@ BEGIN
         END IF;
         _full := @spend(t.limits, t.cost);
         IF _full IS NULL THEN
-            got := @take(_demand, ARRAY(SELECT ctid FROM @tasks WHERE id = t.id), 1, cardinality(_ids));
+            got := @take(_demand, ARRAY(SELECT ctid FROM @tasks WHERE id = t.id), 1, cardinality(_ids), true);
             _ids := _ids || got._ids;
             _jobs := _jobs || got._jobs;
         ELSE

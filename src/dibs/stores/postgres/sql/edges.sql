@@ -224,6 +224,7 @@ BEGIN
         ON CONFLICT (child, parent) DO UPDATE SET state = _state;
         t := @count_edge(t, coalesce(e.gathered, true), coalesce(e.state, ''), _state);
     END LOOP;
-    PERFORM @save(t);
+    -- A claim may have passed over the parents while they were locked.
+    PERFORM @save(t), @hint();
     RETURN '["ok", null]';
 END $$;

@@ -1,0 +1,94 @@
+"""Behind a real PgBouncer in transaction mode, with fewer server connections than clients."""
+
+import shutil
+import socket
+import subprocess
+from contextlib import closing
+
+import psycopg
+import pytest
+
+import dibs
+from dibs.errors import StoreUnavailable
+from dibs.records import Rule, Verdict
+from tests.stores.driver import draft
+from tests.support.postgres_server import private_folder, program, unprivileged
+from tests.support.waiting import free_port, wait_until
+
+pytestmark = pytest.mark.stores("postgres")
+
+CONFIG = """
+[databases]
+postgres = host=127.0.0.1 port={server} user=postgres
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = any
+pool_mode = transaction
+default_pool_size = 3
+server_round_robin = 1
+"""
+
+
+@pytest.fixture
+def pooled(postgres_server):
+    folder, port = private_folder(), free_port()
+    (folder / "pgbouncer.ini").write_text(CONFIG.format(server=postgres_server.port, port=port))
+    process = subprocess.Popen([program("pgbouncer"), "-q", folder / "pgbouncer.ini"], **unprivileged())
+
+    def ready():
+        assert process.poll() is None
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    try:
+        wait_until(ready)
+        yield f"postgresql://postgres@127.0.0.1:{port}/postgres"
+    finally:
+        process.kill()
+        process.wait()
+        shutil.rmtree(folder)
+
+
+def test_everything_works_and_nothing_is_left_on_the_servers_connections(
+    q, reach, pooled, ledger, background, admin
+):
+    far = reach(pooled)
+    with psycopg.connect(pooled, prepare_threshold=None) as connection:
+        far.store.enqueue([draft(f"t{n}", limits=(Rule("k", 4),)) for n in range(24)], connection)
+
+    def work():
+        while jobs := far.claim(1):
+            (job,) = jobs
+
+            def credit(connection, job=job):
+                ledger.add(connection, int(job.id[1:]))
+                return b"v", []
+
+            assert far.store.atomic(job.id, job.token, "s", credit, 60)[0] is far.complete(job) is Verdict.OK
+
+    for worker in [background(work) for _ in range(6)]:
+        worker.result()
+    assert (ledger.entries(), q.counts()) == (list(range(24)), {"completed": 24})
+    assert not admin.execute("SELECT FROM pg_locks WHERE locktype = 'advisory'").rowcount
+    with psycopg.connect(pooled, autocommit=True) as connection:
+        for _ in range(3):
+            changed = connection.execute("SELECT name FROM pg_settings WHERE source = 'session'")
+            assert set(changed) <= {("application_name",), ("transaction_isolation",)}
+
+
+def test_a_deaf_listener_says_so_and_a_worker_polls(q, reach, pooled, namespace):
+    far = reach(pooled)
+    with closing(far.store.listen()) as listener, pytest.raises(StoreUnavailable, match="pooler"):
+        listener.wait(0)
+    assert [finding.level for finding in far.store.diagnose() if finding.topic == "hints"] == ["warning"]
+
+    with dibs.App(pooled, namespace=namespace) as app:
+
+        @app.task
+        def double(n: int) -> int:
+            return 2 * n
+
+        with dibs.Worker(app):
+            assert [double.enqueue(n).result(timeout=30) for n in (1, 2)] == [2, 4]

@@ -1,0 +1,86 @@
+"""A call reads as many pages behind a crowd of other tasks as it does alone, whatever the statistics say."""
+
+import psycopg
+import pytest
+from msgspec.structs import astuple
+
+from dibs.records import DAY, Action, Change, Exchange, Query, Renewal, Reply, Rule
+from dibs.stores.postgres import wire
+from tests.stores.driver import completion, demand, draft, token
+
+pytestmark = pytest.mark.stores("postgres")
+
+CROWD = 1_500
+GROW = f"""
+    INSERT INTO @tasks SELECT twin.* FROM @tasks x, generate_series(1, {CROWD}) n, jsonb_populate_record(
+        x, jsonb_build_object('id', x.id || n, 'seq', nextval('@seq'), 'uniq', x.uniq || n)
+    ) twin WHERE x.id LIKE 'crowd%';
+    INSERT INTO @edges SELECT id, 'anchor', false, 'open' FROM @tasks WHERE id LIKE 'crowd-waiting_%';
+    INSERT INTO @entries SELECT n, 0, 0, 0, 'anchor', 'line' FROM generate_series(9, {CROWD}) n;
+    INSERT INTO @receipts SELECT 2 ^ 60, n, '' FROM generate_series(1, {CROWD}) n;
+    INSERT INTO @limits SELECT 1, 0, 1, 0, 0, 0, 0, 0, 0, NULL, n FROM generate_series(1, {CROWD}) n
+"""
+READ = """
+    SELECT sum(pg_stat_get_xact_tuples_returned(oid)), sum(pg_stat_get_xact_blocks_fetched(oid))
+    FROM pg_class WHERE starts_with(relname, '@')
+"""
+
+
+@pytest.mark.parametrize("analysed", ["never", "when empty", "when full"])
+def test_no_call_costs_more_behind_a_crowd(store, reach, url, admin, named, clock, analysed):
+    q, one = reach(url), (Rule("k", 1),)
+    store.census()
+    admin.execute(named("ALTER TABLE @tasks SET (autovacuum_enabled = off)"))
+    if analysed == "when empty":
+        admin.execute(named("VACUUM ANALYZE @tasks, @edges, @entries, @receipts, @limits"))
+    q.complete(q.start("crowd-done"))
+    q.start("crowd-running")
+    q.start("anchor", limits=one)
+    q.put("crowd-limited", limits=one)
+    q.put("crowd-waiting", after=("anchor",))
+    q.put("crowd-delayed", delay=DAY, unique="crowd")
+    q.put("crowd-foreign", name="foreign")
+    q.put("crowd-behind", priority=-1)
+
+    def costs(connection, stem):
+        found = []
+
+        def call(operation, *args):
+            before = connection.execute(named(READ)).fetchone()
+            params = operation, clock.now, wire.encode(args).decode()
+            reply = connection.execute(named("SELECT @call(%s, %s, 30000, %s::jsonb)::text"), params)
+            after = connection.execute(named(READ)).fetchone()
+            found.append((operation, after[0] - before[0], after[1] - before[1]))
+            connection.commit()
+            return reply.fetchone()[0]
+
+        def exchange(**request):
+            request = Exchange(**request, upkeep=True, recover=True)
+            return wire.decode(call("exchange", *astuple(request)), Reply).jobs
+
+        call("enqueue", wire.drafts([draft(f"{stem}plain")]))
+        own = (Rule(stem, 1),)
+        graph = [draft(f"{stem}a", unique=stem, limits=own), draft(f"{stem}b", after=(f"{stem}a",))]
+        call("enqueue", wire.drafts([*graph, draft(f"{stem}c", limits=one), draft(f"{stem}d", delay=1)]))
+        clock.now += 1
+        jobs = exchange(demand=demand(3, names={"job": None}))
+        call("log", jobs[0].id, jobs[0].token, token(), b"line")
+        call("watch", jobs[2].id, jobs[2].token, [jobs[1].id])
+        exchange(renewals=[Renewal(job.id, job.token) for job in jobs])
+        exchange(outcomes=[completion(job) for job in jobs])
+        for action in (Action.CANCEL, Action.REPLAY, Action.CANCEL, Action.DELETE):
+            call("change", Change(token(), action, [f"{stem}b", f"{stem}c"]))
+        call("detail", f"{stem}a")
+        call("find", Query(limit=2))
+        call("dump", 0, 2)
+        call("census")
+        return found
+
+    with psycopg.connect(url) as connection:
+        alone = costs(connection, "x")
+        admin.execute(named(GROW))
+        if analysed == "when full":
+            admin.execute(named("ANALYZE @tasks, @edges, @entries, @receipts, @limits"))
+        crowded = costs(connection, "y")
+    assert [(a, b) for a, b in zip(alone, crowded, strict=True) if b[1] > a[1] + 300] == []
+    assert [(a, b) for a, b in zip(alone, crowded, strict=True) if b[2] > 3 * a[2] + 30] == []

@@ -1,0 +1,208 @@
+"""The races that READ COMMITTED allows. Most are staged by leaving one side's transaction open."""
+
+import threading
+from contextlib import closing
+
+import psycopg
+import pytest
+
+from dibs.errors import InvalidTask, StoreUnavailable
+from dibs.records import Action, Change, Exchange, Rule, Status, Verdict
+from dibs.stores.postgres import wire
+from tests.stores.driver import LEASE, completion, demand, draft, ids, token
+
+pytestmark = pytest.mark.stores("postgres")
+
+ONE = (Rule("k", 1),)
+
+
+@pytest.fixture
+def midway(q, url, named, clock, background):
+    """Makes one of the store's calls, and returns its connection just short of the commit."""
+    with closing(psycopg.connect(url)) as connection:
+
+        def midway(operation, *args):
+            params = operation, clock.now, wire.encode(args).decode()
+            connection.execute(named("SELECT @call(%s, %s, 30000, %s::jsonb)"), params)
+            return connection
+
+        yield midway
+
+
+def exchanging(outcomes=(), wanted=None):
+    return "exchange", outcomes, [], wanted, False, False, False
+
+
+@pytest.fixture
+def together(background):
+    def together(size, call):
+        barrier = threading.Barrier(size, timeout=60)
+
+        def race(n):
+            barrier.wait()
+            return call(n)
+
+        return [future.result() for future in [background(race, n) for n in range(size)]]
+
+    return together
+
+
+def test_an_edge_sees_a_parent_that_was_completing(q, midway, background, until_blocked):
+    completing = midway(*exchanging([completion(q.start("parent"))]))
+    until_blocked(linking := background(q.put, "child", after=("parent",)))
+    completing.commit()
+    assert linking.result().status is Status.QUEUED
+
+
+def test_a_completion_sees_an_edge_that_was_being_added(q, midway, background, until_blocked):
+    job = q.start("parent")
+    linking = midway("enqueue", wire.drafts([draft("child", after=("parent",))]))
+    until_blocked(completing := background(q.complete, job))
+    linking.commit()
+    assert (completing.result(), q.status("child")) == (Verdict.OK, Status.QUEUED)
+
+
+def test_a_claim_passes_over_tasks_that_are_being_claimed(q, midway):
+    q.put_many(9)
+    midway(*exchanging(wanted=demand(5)))
+    assert ids(q.claim(2)) == ["t5", "t6"]
+
+
+def test_a_resend_that_overtakes_its_first_try_claims_nothing_more(q, midway, background, until_blocked):
+    q.put_many(2)
+    asked = demand(1)
+    first = midway(*exchanging(wanted=asked))
+    until_blocked(resend := background(q.exchange, demand=asked))
+    first.commit()
+    assert (ids(resend.result().jobs), q.status("t1")) == (["t0"], Status.QUEUED)
+
+
+def test_two_lanes_cannot_both_take_the_last_slot(q, midway, background, until_blocked):
+    q.put("a", name="one", limits=ONE)
+    q.put("b", name="two", limits=ONE)
+    first = midway(*exchanging(wanted=demand(1, names={"one": None})))
+    until_blocked(second := background(q.claim, names={"two": None}))
+    first.commit()
+    assert (second.result(), q.gauges()["k"].used) == ([], 1)
+
+
+def test_a_resend_that_races_the_deletion_of_its_task_stores_nothing(q, midway, background, until_blocked):
+    q.complete(q.start("a"))
+    deleting = midway("change", Change(token(), Action.DELETE, ["a"]))
+    until_blocked(resend := background(q.put, "a"))
+    deleting.commit()
+    assert (resend.result(), q.get("a")) == (None, None)
+
+
+def test_a_worker_looks_again_soon_for_a_write_that_sent_no_hint(q, midway):
+    q.store.census()
+    silent = midway("enqueue", wire.drafts([draft("a")]))
+    reply = q.exchange(demand=demand(), upkeep=True)
+    assert (reply.jobs, reply.next_at - reply.now) == ([], 5_000)
+    silent.rollback()
+    assert q.exchange(upkeep=True).next_at is None
+
+
+def test_the_same_key_or_unique_at_once_stores_one_task(q, together):
+    def race(n):
+        for round in range(10):
+            keyed = [draft(f"key{round}-{k}", digest="d", origin=n) for k in range(3)]
+            q.store.enqueue([*keyed, draft(f"twin{round}-{n}", unique=f"u{round}")])
+            q.put(f"plain{round}", origin=n)
+
+    together(4, race)
+    assert q.counts() == {"queued": 50}
+
+
+def test_workers_keep_to_a_limit_while_edges_are_added(q, together):
+    running, peaks, limits = [], [], (Rule("k", 2),)
+    for n in range(30):
+        q.put(f"t{n}", name=f"lane{n % 3}", limits=limits)
+        q.put(f"p{n}", name="plain")
+
+    def race(worker):
+        if not worker:
+            for n in range(30):
+                q.put(f"c{n}", name="plain", after=(f"t{n}", f"p{n}"))
+        while jobs := q.claim(3):
+            limited = [job for job in jobs if job.name != "plain"]
+            running.extend(limited)
+            peaks.append(len(running))
+            for job in limited:
+                q.renew(job)
+                running.remove(job)
+            assert set(q.exchange(outcomes=[completion(job) for job in jobs]).settled) == {Verdict.OK}
+
+    together(4, race)
+    assert (max(peaks), q.counts(), q.tallies()["started"]) == (2, {"completed": 90}, 90)
+
+
+def test_a_deadlock_ends_in_a_retry(q, midway, background, until_blocked):
+    q.store.census()
+    other = midway("join", wire.drafts([draft("b")]))
+    other.execute("SET LOCAL deadlock_timeout = '1min'")
+    until_blocked(both := background(q.store.enqueue, [draft("a"), draft("b")]))
+    midway("join", wire.drafts([draft("a")])).commit()
+    assert ids(both.result().records) == ["a", "b"]
+
+
+@pytest.mark.parametrize("level", ["READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE"])
+def test_an_open_transaction_holds_up_no_other_task(q, connection, level):
+    parent, holder = q.start("parent"), q.start("holder", limits=ONE)
+    q.put("next", limits=ONE)
+    connection.execute(f"SET TRANSACTION ISOLATION LEVEL {level}")
+    q.store.enqueue([draft("plain"), draft("child", after=("parent",), unique="u", limits=ONE)], connection)
+
+    assert q.renew(parent)[0] is q.complete(parent) is q.complete(holder) is Verdict.OK
+    q.put("other", unique="v", limits=ONE)
+    q.complete(q.take("next"))
+    q.complete(q.take("other"))
+    assert q.delete("parent") is Verdict.NEEDED
+    q.store.enqueue([draft("late", after=("parent",))], connection)
+    connection.commit()
+    assert ids(q.claim()) == ["plain", "child", "late"]
+
+
+def test_waiting_for_an_open_transactions_key_holds_up_no_other_task(
+    q, reach, url, connection, background, until_blocked
+):
+    job = q.start("job", limits=ONE)
+    q.bury(q.start("dead", unique="u"))
+    q.store.enqueue([draft("theirs", unique="u")], connection)
+    with pytest.raises(StoreUnavailable, match="open transaction"):
+        reach(url, timeout=1).put("impatient", unique="u")
+    assert q.replay("dead") is Verdict.UNIQUE_TAKEN
+
+    drafts = [draft("limited", limits=ONE), draft("ours", unique="u")]
+    until_blocked(saving := background(q.store.save_step, "job", job.token, "s", b"v", drafts))
+    assert q.renew(job)[0] is q.cancel("job") is Verdict.OK
+    connection.commit()
+    assert (saving.result(), q.get("limited")) == ((Verdict.CANCELLED, None), None)
+
+
+def test_a_handlers_transaction_holds_up_nothing_and_its_token_is_checked_last(q, ledger):
+    job = q.start("a")
+
+    def work(connection):
+        ledger.add(connection, 1)
+        assert q.renew(job)[0] is Verdict.OK
+        q.tick(LEASE)
+        q.take("a")
+        return b"v", [draft("spawned")]
+
+    assert q.store.atomic("a", job.token, "s", work, 60) == (Verdict.STALE, None)
+    assert (ledger.entries(), q.get("spawned")) == ([], None)
+
+
+def test_a_parent_is_not_deleted_from_under_an_enqueue(q, midway, background, until_blocked):
+    q.complete(q.start("parent"))
+    deleting = midway("change", Change(token(), Action.DELETE, ["parent"]))
+    until_blocked(linking := background(q.put, "child", after=("parent",)))
+    deleting.commit()
+    assert isinstance(linking.exception(), InvalidTask)
+
+
+def test_clients_that_start_together_make_the_namespace_once(q, reach, url, together):
+    clients = [reach(url) for _ in range(4)]
+    together(4, lambda n: clients[n].put(f"t{n}"))
+    assert len(q.store.exchange(Exchange(demand=demand(9))).jobs) == 4
