@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sqlite3
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,9 +13,27 @@ from dibs.stores.sqlite import rows
 from dibs.stores.sqlite.schema import check_version
 
 
+class _Renaming(sqlite3.Cursor):
+    """Python 3.12.0 to 3.12.3 take `?1` for a name, and warn at every use unless they are given a dict."""
+
+    def execute(self, sql: str, args: Any = (), /) -> Any:
+        return super().execute(sql, _named(sql, args))
+
+    def executemany(self, sql: str, batch: Iterable[Any], /) -> Any:
+        return super().executemany(sql, (_named(sql, args) for args in batch))
+
+
+def _named(sql: str, args: Sequence[object]) -> Any:
+    return dict(zip(_NUMBERS, args, strict=False)) if "?1" in sql else args
+
+
+_NUMBERS = [str(number) for number in range(1, 50)]
+_CURSOR = _Renaming if (3, 12) <= sys.version_info < (3, 12, 4) else sqlite3.Cursor
+
+
 class Tx:
     def __init__(self, connection: sqlite3.Connection, sql: dict[str, str], now: int) -> None:
-        self._cursor = connection.cursor()
+        self._cursor = connection.cursor(_CURSOR)
         self._cursor.row_factory = None  # the connection may be the caller's, with a factory of its own
         self._sql = sql
         self.now = now
