@@ -68,6 +68,14 @@ def test_a_claim_passes_over_tasks_that_are_being_claimed(q, midway):
     assert ids(q.claim(2)) == ["t5", "t6"]
 
 
+def test_a_claim_does_not_miss_the_only_task_for_its_being_locked(q, midway, background, until_blocked):
+    q.put("a")
+    logging = midway("log", "a", None, token(), b"line")
+    until_blocked(claiming := background(q.claim))
+    logging.commit()
+    assert ids(claiming.result()) == ["a"]
+
+
 def test_a_resend_that_overtakes_its_first_try_claims_nothing_more(q, midway, background, until_blocked):
     q.put_many(2)
     asked = demand(1)

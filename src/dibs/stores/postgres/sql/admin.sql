@@ -3,7 +3,8 @@
 -- name: locate
 -- The schema that holds the namespace, or else the one to make it in.
 SELECT coalesce($1, (
-    SELECT n.nspname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = to_regclass($2)
+    SELECT n.nspname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE c.oid = to_regclass($2)
 ), current_schema()), current_setting('server_version_num'), current_setting('server_encoding')
 
 -- name: identify
@@ -50,7 +51,8 @@ BEGIN
         UNION ALL
         SELECT CASE relkind WHEN 'r' THEN 'DROP TABLE ' ELSE 'DROP SEQUENCE ' END
             || string_agg(oid::regclass::text, ',')
-        FROM pg_class WHERE relnamespace = _schema AND relname BETWEEN '@@' AND '@@~' AND relkind IN ('r', 'S')
+        FROM pg_class
+        WHERE relnamespace = _schema AND relname BETWEEN '@@' AND '@@~' AND relkind IN ('r', 'S')
         GROUP BY relkind
     LOOP
         EXECUTE _statement;

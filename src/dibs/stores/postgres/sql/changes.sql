@@ -24,7 +24,9 @@ DECLARE
 BEGIN
     IF t.id IS NULL THEN
         RETURN 'missing';
-    ELSIF t.status <> _change->>'status' OR coalesce(@now() - t.finished_at, _older_than - 1) < _older_than THEN
+    ELSIF t.status <> _change->>'status'
+        OR coalesce(@now() - t.finished_at, _older_than - 1) < _older_than
+    THEN
         RETURN 'skipped';
     ELSIF (t.place = 'final') = (_action = 'cancel') THEN
         RETURN 'wrong_state';

@@ -54,7 +54,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION @claim(_demand jsonb, OUT _ids text[], OUT _jobs json[], OUT _stopped bool)
+CREATE FUNCTION @claim(_demand jsonb, _patient bool, OUT _ids text[], OUT _jobs json[], OUT _stopped bool)
 LANGUAGE plpgsql AS $$
 DECLARE
     _key text := 'claim:' || (_demand->>'session');
@@ -64,7 +64,7 @@ DECLARE
     t @tasks;
 BEGIN
     IF _last_turn IS NULL OR _last_turn < _turn THEN
-        SELECT * INTO _ids, _jobs, _stopped FROM @search(_demand);
+        SELECT * INTO _ids, _jobs, _stopped FROM @search(_demand, _patient);
         IF _ids <> '{}' OR (_demand->'repeat')::bool THEN
             PERFORM @put_receipt(_key, _turn || ' ' || _ids::text);
         END IF;
@@ -74,8 +74,9 @@ BEGIN
     IF _last_turn = _turn THEN
         PERFORM @lock();
         FOR t IN
-            SELECT x.* FROM unnest(substr(_receipt, strpos(_receipt, ' ') + 1)::text[], @texts(_demand->'tokens'))
-                u(id, token), @task(u.id) x
+            SELECT x.* FROM unnest(
+                substr(_receipt, strpos(_receipt, ' ') + 1)::text[], @texts(_demand->'tokens')
+            ) u(id, token), @task(u.id) x
             WHERE @guard(x, u.token) = 'ok'
         LOOP
             UPDATE @tasks SET wake_at = @now() + lease WHERE id = t.id;
@@ -85,7 +86,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION @search(_demand jsonb, OUT _ids text[], OUT _jobs json[], OUT _stopped bool)
+CREATE FUNCTION @search(_demand jsonb, _patient bool, OUT _ids text[], OUT _jobs json[], OUT _stopped bool)
 LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
@@ -120,13 +121,21 @@ BEGIN
         ) best;
         EXIT WHEN _rows IS NULL;
         _first := (array_remove(_guarded, NULL))[1];
-        _plain := CASE WHEN _first IS NULL THEN cardinality(_rows) ELSE array_position(_guarded, _first) - 1 END;
+        _plain := CASE
+            WHEN _first IS NULL THEN cardinality(_rows) ELSE array_position(_guarded, _first) - 1
+        END;
         IF _plain > 0 THEN
             got := @take(_demand, _rows[:_plain], _wanted - cardinality(_ids), cardinality(_ids), false);
             _ids := _ids || got._ids;
             _jobs := _jobs || got._jobs;
         END IF;
-        EXIT WHEN cardinality(_ids) = _wanted OR _first IS NULL AND _plain < _reach;
+        EXIT WHEN cardinality(_ids) = _wanted;
+        IF _first IS NULL AND _plain < _reach THEN
+            EXIT WHEN _ids <> '{}' OR NOT _patient;
+            -- Every task is locked, perhaps not by a claim. Find out before saying that there is none.
+            PERFORM @lock(), @task((SELECT id FROM @tasks WHERE ctid = _rows[1]));
+            CONTINUE;
+        END IF;
         -- Look further past what others are taking, and less far where each task can bring up another.
         _reach := CASE WHEN _first IS NULL THEN 2 * _reach ELSE _plain + 1 END;
         CONTINUE WHEN _first IS NULL;

@@ -112,7 +112,8 @@ BEGIN
     -- A completion lives on the task alone, so it moves to the history before the task is reset.
     IF t.status = 'completed' THEN
         PERFORM @append(
-            t.id, coalesce(t.finished_at, @now()), 'completed', NULL, t.attempts, t.worker, t.started_at, t.token
+            t.id, coalesce(t.finished_at, @now()), 'completed', NULL,
+            t.attempts, t.worker, t.started_at, t.token
         );
     END IF;
     PERFORM @note(t, _kind);
@@ -147,7 +148,8 @@ BEGIN
     PERFORM @save(t);
     -- A revival that another failed parent refused is tried again when that one is replayed in turn.
     IF _state <> 'failed' AND (
-        t.status = 'upstream_failed' AND t.failed_edges = 0 OR t.status = 'dead_letter' AND t.stopped_by = e.parent
+        t.status = 'upstream_failed' AND t.failed_edges = 0
+        OR t.status = 'dead_letter' AND t.stopped_by = e.parent
     ) THEN
         PERFORM @revive(t);
     END IF;

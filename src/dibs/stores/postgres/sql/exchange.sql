@@ -36,7 +36,7 @@ BEGIN
     END IF;
     _more := @settle_edges({STRIDE} + cardinality(_settled)) OR _more;
     IF _demand IS NOT NULL THEN
-        SELECT * INTO _ids, _jobs, _stopped FROM @claim(_demand);
+        SELECT * INTO _ids, _jobs, _stopped FROM @claim(_demand, _settled = '{}');
     END IF;
     SELECT least(
         min(w.at), (SELECT min(wake_at) FROM @ghosts), (SELECT min(wake_at) FROM @limits),
@@ -80,8 +80,9 @@ BEGIN
     END LOOP;
     IF (SELECT min(wake_at) FROM @ghosts) <= @now() THEN
         PERFORM @lock();
-        PERFORM @end_ghost(g)
-        FROM unnest(ARRAY(SELECT task FROM @ghosts WHERE wake_at <= @now() ORDER BY wake_at LIMIT {STRIDE})) g;
+        PERFORM @end_ghost(g) FROM unnest(ARRAY(
+            SELECT task FROM @ghosts WHERE wake_at <= @now() ORDER BY wake_at LIMIT {STRIDE}
+        )) g;
     END IF;
 END $$;
 

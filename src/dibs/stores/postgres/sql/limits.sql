@@ -157,7 +157,9 @@ DECLARE
     _opens_at bigint;
     _admitted text;
 BEGIN
-    IF best.id IS NULL OR (-head.priority, head.run_at, head.seq) < (-best.priority, best.run_at, best.seq) THEN
+    IF best.id IS NULL
+        OR (-head.priority, head.run_at, head.seq) < (-best.priority, best.run_at, best.seq)
+    THEN
         best := head;
     END IF;
     IF best.id IS NULL THEN

@@ -5,7 +5,8 @@ BEGIN
     RETURN to_json(ARRAY(SELECT (SELECT @record(x, _slim) FROM @tasks x WHERE id = i) FROM unnest(_ids) i));
 END $$;
 
-CREATE FUNCTION @figures() RETURNS TABLE (queue text, name text, what text, n numeric) LANGUAGE sql STABLE AS $$
+CREATE FUNCTION @figures() RETURNS TABLE (queue text, name text, what text, n numeric)
+LANGUAGE sql STABLE AS $$
     SELECT c.queue, c.name, c.what, sum(c.n) FROM @counts c GROUP BY 1, 2, 3 HAVING sum(c.n) <> 0
 $$;
 
@@ -96,7 +97,8 @@ BEGIN
         ),
         'paused', EXISTS (SELECT FROM @paused(t.queue, t.name)),
         'ahead', (SELECT count(*) FROM (
-            SELECT FROM (SELECT DISTINCT name FROM @lanes WHERE queue = t.queue AND t.place = 'ready') l, LATERAL (
+            SELECT FROM (SELECT DISTINCT name FROM @lanes WHERE queue = t.queue AND t.place = 'ready') l,
+            LATERAL (
                 SELECT FROM @tasks WHERE queue = t.queue AND name = l.name AND place = 'ready'
                     AND (-priority, run_at, seq) < (-t.priority, t.run_at, t.seq)
                 LIMIT 1000
@@ -137,7 +139,8 @@ BEGIN
                 SELECT * FROM @figures()
                 UNION ALL SELECT queue, name, '', 0 FROM @lanes
                 -- Timers that have run out while no worker was there to promote them.
-                UNION ALL SELECT queue, name, 'timer', -1 FROM @tasks WHERE place = 'timer' AND wake_at <= @now()
+                UNION ALL SELECT queue, name, 'timer', -1 FROM @tasks
+                WHERE place = 'timer' AND wake_at <= @now()
             ) f GROUP BY queue, name
         )
     );

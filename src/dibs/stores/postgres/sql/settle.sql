@@ -23,7 +23,9 @@ END $$;
 CREATE FUNCTION @complete_plain(_outcomes jsonb) RETURNS int[] LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
-    _otherwise text[] := ARRAY(SELECT o->>0 FROM jsonb_array_elements(_outcomes) o WHERE o->>2 <> 'completed');
+    _otherwise text[] := ARRAY(
+        SELECT o->>0 FROM jsonb_array_elements(_outcomes) o WHERE o->>2 <> 'completed'
+    );
     _rows tid[];
     _positions int[];
     _done int[] := '{}';

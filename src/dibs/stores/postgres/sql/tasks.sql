@@ -100,7 +100,8 @@ BEGIN
         t.gate := t.limits->0->>0;
         t.place := CASE WHEN t.gate IS NULL THEN 'ready' ELSE 'backlog' END;
         IF t.uniq IS NOT NULL OR t.replayed THEN
-            IF EXISTS (SELECT FROM @ghosts WHERE task = t.id) OR EXISTS (SELECT FROM @ghosts WHERE uniq = t.uniq)
+            IF EXISTS (SELECT FROM @ghosts WHERE task = t.id)
+                OR EXISTS (SELECT FROM @ghosts WHERE uniq = t.uniq)
             THEN
                 t.place := 'parked';
                 t.gate := NULL;
@@ -192,7 +193,9 @@ DECLARE
 BEGIN
     -- A child that has not been committed yet holds this lock; one that has shows in the next statement.
     PERFORM FROM @tasks WHERE id = t.id FOR UPDATE SKIP LOCKED;
-    IF NOT FOUND OR EXISTS (SELECT FROM @children(t.id)) OR EXISTS (SELECT FROM @ghosts WHERE task = t.id) THEN
+    IF NOT FOUND OR EXISTS (SELECT FROM @children(t.id))
+        OR EXISTS (SELECT FROM @ghosts WHERE task = t.id)
+    THEN
         RETURN NULL;
     END IF;
     -- Tombstones: a resend must neither store the task again nor be told that its outcome was refused.
