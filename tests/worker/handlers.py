@@ -124,7 +124,7 @@ def terminate_subprocess():
 def suicide():
     wait_for("die")
     note("suicide")
-    os.kill(os.getpid(), signal.SIGSEGV)
+    signal.raise_signal(signal.SIGSEGV)  # os.kill may strike another thread, after this one has returned
 
 
 @app.task(isolate=True)

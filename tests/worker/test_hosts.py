@@ -1,6 +1,7 @@
 """`dibs.Worker` when the process around it fails it: no threads, a cancelled caller, a closed loop."""
 
 import asyncio
+import gc
 import threading
 
 import pytest
@@ -123,3 +124,6 @@ def test_a_closed_loop_stops_the_worker_and_its_tasks_go_back_uncharged(app, for
     later = forever.enqueue()
     wait_until(lambda: not worker.healthy)
     assert [(task.status, task.attempts) for task in app.client.get_many([ref, later])] == [("queued", 0)] * 2
+    worker.__exit__()
+    worker = loop = None
+    gc.collect()  # so that asyncio's word on the abandoned task is not logged in another test

@@ -9,7 +9,7 @@ import pytest
 
 import dibs
 from dibs import codec
-from dibs.records import Job
+from dibs.records import SECOND, Job
 from dibs.worker import pool as pools
 from dibs.worker import wire
 from dibs.worker.stops import Stop
@@ -110,3 +110,4 @@ def test_a_thousand_suspects_do_not_take_a_thousand_processes(pool, monkeypatch)
     pool.submit([job("deaf", str(n), suspect=True) for n in range(1000)], far())
     given_back = outcomes(pool, 999).values()
     assert [(outcome.kind, outcome.delay > 0) for outcome in given_back] == [("unstarted", True)] * 999
+    assert max(outcome.delay for outcome in given_back) > 10 * SECOND  # or they would all be back at once

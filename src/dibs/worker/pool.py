@@ -28,6 +28,7 @@ log = logging.getLogger("dibs.worker")
 _PATIENCE = 1.0  # with a handler that was told to stop
 _PATIENCE_ALONE = 0.25
 _MOST_SUSPECTS = 16  # at once, since each takes a process
+_SUSPECTS_PER_SECOND = 50  # that come back to ask for one
 _LEAST_START_LIMIT = 60.0
 
 
@@ -60,6 +61,7 @@ class Pool:
         self._failed_starts = 0
         self._start_after = 0.0
         self._start_limit = math.inf
+        self._last_turn = 0.0
         self._closed = False
         self._bell, self._rope = os.pipe()
         os.set_blocking(self._rope, False)
@@ -124,7 +126,10 @@ class Pool:
         if child:
             self._hand(child, [job])
         else:
-            self._give_back([job], SECOND // 2)
+            # In batches, spread out, or a large crash's tasks would be claimed and given back without rest.
+            now = time.monotonic()
+            self._last_turn = max(self._last_turn + 1 / _SUSPECTS_PER_SECOND, now + 0.25)
+            self._give_back([job], round((math.ceil(2 * self._last_turn) / 2 - now) * SECOND))
 
     def _hand(self, child: Child, jobs: list[Job]) -> None:
         if not jobs:
