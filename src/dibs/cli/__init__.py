@@ -10,6 +10,7 @@ from dibs.cli.group import LazyGroup
 COMMANDS = {
     "demo": "demo.command:demo",
     "worker": "worker:worker",
+    "serve": "serve:serve",
     "enqueue": "enqueue:enqueue",
     "wait": "enqueue:wait",
     "list": "listing:list_tasks",
@@ -26,6 +27,7 @@ COMMANDS = {
     "signal": "steering:signal",
     "export": "moving:export",
     "import": "moving:import_",
+    "mcp": "mcp:mcp",
     "claim": "claims:claim",
     "renew": "claims:renew",
     "complete": "claims:complete",

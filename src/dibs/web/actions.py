@@ -1,0 +1,135 @@
+"""What the dashboard's forms do.
+
+The names that a form acts on travel in its address, since browsers rewrite line ends in fields.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.routing import Route
+
+from dibs import Client, InvalidState, InvalidTask, codec
+from dibs.records import STRIDE
+from dibs.web import bodies, formats, internals
+from dibs.web.access import SESSION
+from dibs.web.guard import SIGN_IN, SIGN_OUT, cookie_name
+from dibs.web.pages import filters
+from dibs.web.refusals import unauthorized
+from dibs.web.rendering import way_back
+from dibs.web.service import prefix, service
+
+Given = dict[str, Any]  # the filters, the address's other parameters, and the form's fields
+
+_REASON = "cancelled from the dashboard"
+_SIGN_IN_LIMIT = 16_384
+
+
+def _replay(client: Client, given: Given) -> int:
+    # An old page must not rerun a task that has completed since it was drawn.
+    status = client.get(given["id"]).status
+    if status != given["status"]:
+        raise InvalidState(
+            f"the task is now {formats.label(status)}, so it was not replayed; look at it again"
+        )
+    client.replay(given["id"], "fresh" in given)
+    return 1
+
+
+def _cancel(client: Client, given: Given) -> int:
+    client.cancel(given["id"], given.get("reason", _REASON))
+    return 1
+
+
+def _signal(client: Client, given: Given) -> int:
+    try:
+        value = codec.decode(given.get("value", "null").encode())
+    except codec.UNREADABLE as error:
+        raise InvalidTask(
+            f'value: write JSON, such as true, 12 or "text" in double quotes ({error})'
+        ) from None
+    client.signal(given["id"], given["name"] or "", value)
+    return 1
+
+
+def _replay_group(client: Client, given: Given) -> int:
+    ids = given.get("ids", "").split()
+    if not 0 < len(ids) <= STRIDE:
+        raise InvalidTask(f"ids: give from 1 to {STRIDE}")
+    return internals.replay_dead(client, ids[::-1])
+
+
+def _replay_matching(client: Client, given: Given) -> int:
+    return client.replay_many(given["status"], given["queue"], given["name"], given["key"])
+
+
+def _cancel_matching(client: Client, given: Given) -> int:
+    reason = given.get("reason", _REASON)
+    return client.cancel_many(given["status"], given["queue"], given["name"], given["key"], reason=reason)
+
+
+def _pause(client: Client, given: Given) -> int:
+    client.pause(given["queue"], given["name"])
+    return 1
+
+
+def _resume(client: Client, given: Given) -> int:
+    client.resume(given["queue"], given["name"])
+    return 1
+
+
+def _back(request: Request, notice: str = "") -> Response:
+    back = way_back(request)
+    joint = ("&" if "?" in back else "?") if notice else ""
+    return RedirectResponse(f"{prefix(request)}{back}{joint}{notice}", 303)
+
+
+def _form(path: str, done: str, act: Callable[[Client, Given], int]) -> Route:
+    async def endpoint(request: Request) -> Response:
+        shared = service(request)
+        data = await bodies.read(request, bodies.body_limit(internals.largest_value(shared.client)))
+        given = {**filters(request), **bodies.form(data), **request.path_params}
+        count = await run_in_threadpool(act, shared.client, given)
+        shared.lobby.nudge()
+        return _back(request, f"done={done}&count={count}")
+
+    return Route(path, endpoint, methods=["POST"])
+
+
+async def _sign_in(request: Request) -> Response:
+    access = service(request).access
+    offered = bodies.form(await bodies.read(request, _SIGN_IN_LIMIT)).get("token", "")
+    if access.needs_token and not access.is_token(offered):
+        raise unauthorized("That is not the token.")
+    return _with_cookie(request, access.new_session(), SESSION)
+
+
+async def _sign_out(request: Request) -> Response:
+    return _with_cookie(request, "", 0)
+
+
+def _with_cookie(request: Request, value: str, seconds: int) -> Response:
+    response = _back(request)
+    secure = request.scope["scheme"] == "https" or request.headers.get("origin", "").startswith("https:")
+    response.set_cookie(
+        cookie_name(request), value, seconds, path=prefix(request) or "/", secure=secure, httponly=True
+    )
+    return response
+
+
+ROUTES = [
+    _form("/tasks/{id}/replay", "replay", _replay),
+    _form("/tasks/{id}/cancel", "cancel", _cancel),
+    _form("/tasks/{id}/signal", "signal", _signal),
+    _form("/dead-letters/replay", "replay", _replay_group),
+    _form("/replay", "replay", _replay_matching),
+    _form("/cancel", "cancel", _cancel_matching),
+    _form("/pause", "pause", _pause),
+    _form("/resume", "resume", _resume),
+    Route(SIGN_IN, _sign_in, methods=["POST"]),
+    Route(SIGN_OUT, _sign_out, methods=["POST"]),
+]

@@ -1,0 +1,73 @@
+"""Reading what a request carries, up to a limit."""
+
+from __future__ import annotations
+
+from codecs import BOM_UTF8
+from typing import TypeVar
+from urllib.parse import parse_qsl
+
+import msgspec
+from starlette.requests import Request
+
+from dibs import InvalidTask, TooLarge, codec
+from dibs.web.refusals import Refusal
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+# A client that is still sending misses the answer, so this much more is read and dropped.
+_DRAIN = 32 << 20
+
+
+def body_limit(largest_value: int) -> int:
+    """Room for a value whose sender escaped every letter beyond ASCII, and for the options beside it."""
+    return 3 * largest_value + (1 << 20)
+
+
+async def read(request: Request, limit: int) -> bytes:
+    too_large = TooLarge(
+        f"the body is over the limit of {limit:,} bytes: store the data elsewhere and pass its address"
+    )
+    declared = request.headers.get("content-length", "")
+    waits = request.headers.get("expect", "").lower() == "100-continue"
+    if declared.isdecimal() and float(declared) > (limit if waits else limit + _DRAIN):
+        raise too_large
+    chunks, size = [], 0
+    async for chunk in request.stream():
+        size += len(chunk)
+        if size <= limit:
+            chunks.append(chunk)
+        elif size > limit + _DRAIN:
+            break
+    if size > limit:
+        raise too_large
+    return b"".join(chunks)
+
+
+def parse(data: bytes, kind: type[S]) -> S:
+    """Whatever its Content-Type says, since `curl -d` calls everything a form."""
+    try:
+        return msgspec.json.decode(data.removeprefix(BOM_UTF8).strip() or b"{}", type=kind)
+    except msgspec.ValidationError as error:
+        raise _invalid(error, kind) from None
+    except RecursionError:
+        raise InvalidTask(f"the body is nested deeper than the limit of {codec.MAX_DEPTH}") from None
+    except codec.UNREADABLE as error:
+        raise Refusal(400, "BadRequest", f"the body must be a JSON object in UTF-8: {error}") from None
+
+
+def query(request: Request, kind: type[S]) -> S:
+    try:
+        return msgspec.convert(dict(request.query_params), kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise _invalid(error, kind) from None
+
+
+def form(data: bytes) -> dict[str, str]:
+    return dict(parse_qsl(data.decode(errors="replace")))
+
+
+def _invalid(error: msgspec.ValidationError, kind: type[msgspec.Struct]) -> InvalidTask:
+    cause, at, field = codec.printable(str(error), 400).rpartition(" - at `$.")
+    if at:
+        return InvalidTask(f"{field.rstrip('`')}: {cause}")
+    return InvalidTask(f"{field}; the fields are {', '.join(kind.__struct_fields__)}")

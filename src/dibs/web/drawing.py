@@ -1,0 +1,127 @@
+"""Where things go in the chart, the timeline and the graph. The templates turn these into SVG."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from dibs import Client, Inspection, TaskNotFound
+from dibs.model import Attempt, Relative
+from dibs.web.throughput import Rate
+
+_ATTEMPTS = 20
+_DEPTH, _COLUMN = 2, 6  # generations drawn on each side, and tasks drawn in each
+_WIDTH, _HEIGHT, _GAP_X, _GAP_Y = 164, 46, 52, 10
+
+
+def ceiling(bars: Sequence[Rate | None]) -> float:
+    """A round number that no bar is above."""
+    peak = max([1.0, *(sum(bar) for bar in bars if bar)])
+    unit = 10.0 ** math.floor(math.log10(peak))
+    return next(step * unit for step in (1, 1.5, 2, 3, 4, 6, 8, 10) if step * unit >= peak)
+
+
+class Stretch(NamedTuple):
+    attempt: Attempt
+    seconds: float
+    # As percentages of the task's life: where the wait before it began, and where it began and ended.
+    waited: float
+    start: float
+    end: float
+
+
+class Timeline(NamedTuple):
+    stretches: list[Stretch]
+    seconds: float
+    left_out: int
+
+
+def timeline(seen: Inspection, now: datetime) -> Timeline:
+    attempts = seen.attempts[-_ATTEMPTS:]
+    left_out = len(seen.attempts) - len(attempts)
+    first = attempts[0].started_at if left_out else seen.task.created_at
+    length = max([1e-6, *(((each.ended_at or now) - first).total_seconds() for each in attempts)])
+
+    def place(at: datetime) -> float:
+        return round(min(max((at - first).total_seconds() / length, 0), 1) * 100, 2)
+
+    stretches, waited = [], 0.0
+    for each in attempts:
+        ended = each.ended_at or now
+        start = min(place(each.started_at), 99)
+        end = max(place(ended), start + 1)  # wide enough to see
+        stretches.append(
+            Stretch(each, (ended - each.started_at).total_seconds(), min(waited, start), start, end)
+        )
+        waited = end
+    return Timeline(stretches, length, left_out)
+
+
+class Box(NamedTuple):
+    task: Relative | None  # None stands for those left out
+    x: float
+    y: float
+
+
+class Graph(NamedTuple):
+    boxes: list[Box]
+    curves: list[str]
+    width: float
+    height: float
+    box_width: float = _WIDTH
+    box_height: float = _HEIGHT
+
+
+def graph(client: Client, seen: Inspection) -> Graph | None:
+    """The task between its nearest relatives, from a bounded number of reads."""
+    if not seen.parents and not seen.dependents:
+        return None
+    me = Relative(seen.task.id, seen.task.name, seen.task.status)
+    drawn = {me.id}
+    before, upward = _generations(client, seen, "parents", drawn)
+    after, downward = _generations(client, seen, "dependents", drawn)
+    columns: list[list[Relative | None]] = [*reversed(before), [me], *after]
+    tallest, pitch = max(map(len, columns)), _HEIGHT + _GAP_Y
+    boxes = [
+        Box(task, across * (_WIDTH + _GAP_X), (down + (tallest - len(column)) / 2) * pitch)
+        for across, column in enumerate(columns)
+        for down, task in enumerate(column)
+    ]
+    by_id = {box.task.id: box for box in boxes if box.task}
+    edges = [*((far, near) for near, far in upward), *downward]
+    curves = [_curve(by_id[source], by_id[target]) for source, target in edges]
+    return Graph(boxes, curves, len(columns) * (_WIDTH + _GAP_X) - _GAP_X, tallest * pitch - _GAP_Y)
+
+
+def _generations(
+    client: Client, seen: Inspection, side: str, drawn: set[str]
+) -> tuple[list[list[Relative | None]], list[tuple[str, str]]]:
+    """The columns on one side, nearest first, and the edges as (nearer id, farther id)."""
+    columns: list[list[Relative | None]] = []
+    edges = []
+    known: dict[str, list[Relative]] = {seen.task.id: getattr(seen, side)}
+    for depth in range(1, _DEPTH + 1):
+        new = list({kin.id: kin for some in known.values() for kin in some if kin.id not in drawn}.values())
+        if not new:
+            break
+        chosen = {kin.id: kin for kin in new[:_COLUMN]}
+        drawn.update(chosen)
+        columns.append([*chosen.values(), *[None] * (len(new) > _COLUMN)])
+        edges += [(near, kin.id) for near, some in known.items() for kin in some if kin.id in chosen]
+        known = {task_id: _relatives(client, task_id, side) for task_id in chosen if depth < _DEPTH}
+    return columns, edges
+
+
+def _relatives(client: Client, task_id: str, side: str) -> list[Relative]:
+    try:
+        return list(getattr(client.inspect(task_id), side))
+    except TaskNotFound:
+        return []
+
+
+def _curve(source: Box, target: Box) -> str:
+    x1, y1, x2, y2 = source.x + _WIDTH, source.y + _HEIGHT / 2, target.x, target.y + _HEIGHT / 2
+    bend = (x1 + x2) / 2
+    return f"M{x1} {y1}C{bend} {y1} {bend} {y2} {x2 - 7} {y2}H{x2 - 1}m-5 -4l5 4l-5 4"

@@ -1,0 +1,53 @@
+"""The few things that the routes need and `Client` does not offer. Nothing else here looks inside it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from dibs import App, AsyncClient, Client, NewTask, Page, Status, Task, drafts
+from dibs.client import changes, claims, producing, views
+from dibs.records import RESEND_WINDOW, Action, Change, Query, Verdict
+
+
+def client_of(source: App | Client | AsyncClient) -> Client:
+    if isinstance(source, App):
+        return source.client
+    return source._client if isinstance(source, AsyncClient) else source
+
+
+def largest_value(client: Client) -> int:
+    return max(client._link.max_payload, client._link.max_result)
+
+
+def enqueue(client: Client, task: NewTask, request_id: str | None) -> Task:
+    return producing.submit(client._link, producing.order(client._link, [task], request_id=request_id))[0]
+
+
+def once(client: Client, request: str, write: Callable[[], bytes]) -> bytes:
+    """The answer to a write that has no receipt of its own, kept in the store for any server to repeat.
+
+    Two that overlap may both write, so this is only for writes that do no harm side by side.
+    """
+    link, kind = client._link, f"request:{drafts.derive('http', request)}"
+    _, kept = link.call(lambda store: store.cells(kind))
+    if kept:
+        return kept[0].value
+    answer = write()
+    link.call(lambda store: store.put_cell(kind, "answer", answer, RESEND_WINDOW, expect=0))
+    return answer
+
+
+def dead_letters(client: Client, most: int, cursor: str | None) -> Page:
+    """As `list`, without the payloads, of which this many could fill the memory."""
+    wanted = Query(Status.DEAD_LETTER, before=changes.read_cursor(cursor), slim=True)
+    found = changes.find_up_to(client._link, wanted, None, most + 1)
+    return Page([views.task(r) for r in found[:most]], str(found[most - 1].seq) if found[most:] else None)
+
+
+def replay_dead(client: Client, ids: list[str]) -> int:
+    """Replay those that are still dead letters, so that an old page cannot rerun what has since completed."""
+    wanted = [claims.known_id(task_id) for task_id in ids]
+    change = Change(drafts.new_id(), Action.REPLAY, wanted, status=Status.DEAD_LETTER)
+    verdicts = client._link.call(lambda store: store.change(change))
+    claims.finish_cascades(client._link)
+    return verdicts.count(Verdict.OK)

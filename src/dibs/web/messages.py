@@ -1,0 +1,151 @@
+"""The API's requests and answers. Its checks and its OpenAPI document both come from these."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from dibs import Claim, Status
+from dibs.checks import MAX_KEY, MAX_NAME
+
+MAX_WAIT = 60
+
+Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME)]
+Key = Annotated[str, Meta(min_length=1, max_length=MAX_KEY)]
+Seconds = Annotated[float, Meta(ge=0, description="Seconds.")]
+Span = Annotated[float, Meta(gt=0, description="Seconds.")]
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Batch = Annotated[int, Meta(ge=1, le=1_000)]
+
+
+class Strict(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class Write(Strict, kw_only=True):
+    request_id: Annotated[Name, Meta(description="Repeats with this id take effect once.")] | None = None
+
+
+class Backoff(Strict):
+    base: Seconds = 1.0
+    factor: Annotated[float, Meta(ge=1)] = 2.0
+    cap: Seconds = 3600.0
+    jitter: Annotated[float, Meta(ge=0, le=1)] = 0.25
+
+
+class Limit(Strict):
+    """Give a concurrency, a rate or both."""
+
+    key: Key
+    concurrency: Count | None = None
+    rate: Annotated[float, Meta(gt=0)] | None = None
+    per: Span = 1.0
+    burst: Annotated[float, Meta(gt=0)] | None = None
+
+
+class Enqueue(Write):
+    name: Name
+    payload: dict[str, Any] | None = None
+    queue: Name | None = None
+    priority: Annotated[int, Meta(gt=-(2**31), lt=2**31)] | None = None
+    delay: Seconds | None = None
+    run_at: Annotated[datetime, Meta(tz=True)] | None = None
+    max_attempts: Count | None = None
+    backoff: Seconds | Backoff | None = None
+    timeout: Span | None = None
+    key: Key | None = None
+    after: str | list[str] | None = None
+    keep: Seconds | None = None
+    on_upstream_failure: Literal["skip", "run"] | None = None
+    unique: Key | None = None
+    expires: Span | None = None
+    limit: Limit | list[Limit] | None = None
+    cost: Annotated[float, Meta(ge=0)] | None = None
+
+
+class Search(Strict):
+    status: Status | None = None
+    queue: Name | None = None
+    name: Name | None = None
+    key: Key | None = None
+    limit: Batch = 100
+    cursor: Annotated[str, Meta(pattern="^[0-9]{1,15}$")] | None = None
+
+
+class Demand(Write):
+    """The same worker and request_id get the same claims, tokens too: make the id random."""
+
+    worker: Name = "http"
+    lease: Span = 30
+    names: list[Name] | None = None
+    queues: list[Name] | None = None
+    max: Batch = 1
+    wait: Annotated[Seconds, Meta(description=f"Seconds to wait for a task; cut to {MAX_WAIT}.")] = 0
+
+
+class Held(Write):
+    token: str
+
+
+class Renew(Held):
+    lease: Span | None = None
+
+
+class Complete(Held):
+    result: Any = None
+
+
+class Failure(Strict):
+    message: str
+    type: str = "Error"
+    traceback: str | None = None
+
+
+class Fail(Held):
+    error: str | Failure
+    retry: bool = True
+
+
+class Release(Held):
+    delay: Seconds = 0
+
+
+class Cancel(Write):
+    reason: str | None = None
+
+
+class Replay(Write):
+    fresh: bool = False
+
+
+class Signal(Write):
+    name: Name
+    value: Any = None
+
+
+class Lane(Write):
+    """A queue, a name or both; with neither, everything."""
+
+    queue: Name | None = None
+    name: Name | None = None
+
+
+class Claims(Struct):
+    claims: list[Claim]
+
+
+class Lease(Struct):
+    id: str
+    expires_at: datetime
+
+
+class Cause(Struct, omit_defaults=True):
+    type: str
+    message: str
+    task_id: str | None = None
+
+
+class Problem(Struct):
+    error: Cause

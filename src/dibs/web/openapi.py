@@ -1,0 +1,83 @@
+"""The OpenAPI document, made from the operations themselves."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+from dibs.web.api import OPERATIONS, Operation
+from dibs.web.messages import Problem
+from dibs.web.service import API, prefix, service
+
+_REFUSALS = {
+    400: "The body is not JSON.",
+    401: "The bearer token is missing or wrong.",
+    403: "The server is read-only, or refuses this Host or Origin.",
+    404: "No task has this id.",
+    409: "The lease is lost, the key names another payload, or the task's status forbids this.",
+    413: "The body, payload or result is too large.",
+    422: "A field is refused; the message names it.",
+    503: "The store is unavailable. A write may have taken effect: repeat it with its request_id.",
+}
+
+
+def _json(schema: Any) -> dict[str, Any]:
+    return {"content": {"application/json": {"schema": schema}}}
+
+
+def _describe(operation: Operation, schemas: dict[Any, Any], components: dict[str, Any]) -> dict[str, Any]:
+    statuses, parameters, body = {401, 403, 503}, [], {}
+    if "{id}" in operation.path:
+        statuses.add(404)
+        parameters.append({"name": "id", "in": "path", "required": True, "schema": {"type": "string"}})
+    if operation.method == "POST":
+        statuses |= {400, 409, 413, 422}
+        required = bool(components[operation.takes.__name__].get("required"))
+        body = {"requestBody": {"required": required, **_json(schemas[operation.takes])}}
+    elif operation.takes:
+        statuses.add(422)
+        for name, schema in components.pop(operation.takes.__name__)["properties"].items():
+            # A query has no null: a parameter is left out instead.
+            (given,) = [choice for choice in schema.get("anyOf", [schema]) if choice != {"type": "null"}]
+            parameters.append({"name": name, "in": "query", "schema": given})
+    refusals = {str(n): {"description": _REFUSALS[n], **_json(schemas[Problem])} for n in sorted(statuses)}
+    return {
+        "operationId": operation.function.__name__,
+        "summary": operation.function.__doc__ or "",
+        "parameters": parameters,
+        **body,
+        "responses": {"200": {"description": "Done.", **_json(schemas[operation.gives])}, **refusals},
+    }
+
+
+@cache
+def _document() -> dict[str, Any]:
+    kinds = [Problem, *(kind for each in OPERATIONS for kind in (each.takes, each.gives) if kind)]
+    found, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+    schemas = dict(zip(kinds, found, strict=True))
+    paths: dict[str, dict[str, Any]] = {}
+    for each in OPERATIONS:
+        paths.setdefault(API + each.path, {})[each.method.lower()] = _describe(each, schemas, components)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "dibs", "version": version("dibs")},
+        "paths": paths,
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _serve(request: Request) -> JSONResponse:
+    security: list[dict[str, Any]] = [{"token": []}] if service(request).access.needs_token else []
+    return JSONResponse({**_document(), "servers": [{"url": prefix(request) or "/"}], "security": security})
+
+
+ROUTE = Route(f"{API}/openapi.json", _serve)

@@ -1,0 +1,93 @@
+"""Turning values into pages, and refusals into answers."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import re
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import jinja2
+import msgspec
+from markupsafe import Markup
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
+
+from dibs import Status, codec
+from dibs.web import formats
+from dibs.web.messages import Cause, Problem
+from dibs.web.refusals import Refusal
+from dibs.web.service import prefix, route_path, service
+
+ASSETS = {
+    name: (files("dibs.web").joinpath("static", name).read_text("utf-8"), kind)
+    for name, kind in (
+        ("style.css", "text/css"),
+        ("live.js", "text/javascript"),
+        ("icon.svg", "image/svg+xml"),
+    )
+}
+_EDITION = hashlib.sha256(repr(ASSETS).encode()).hexdigest()[:10]
+# A refused visitor can fetch no stylesheet, so that page carries its own.
+_STYLE = ASSETS["style.css"][0]
+STYLE_HASH = f"sha256-{base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()}"
+
+_templates = jinja2.Environment(
+    loader=jinja2.PackageLoader("dibs.web"),
+    autoescape=True,
+    finalize=formats.visible,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.globals.update(Status=Status, edition=_EDITION)
+_templates.filters.update(
+    {
+        name: getattr(formats, name)
+        for name in ("as_json", "clip", "counted", "label", "number", "relative", "span")
+    }
+)
+
+
+def address(path: str, query: Mapping[str, Any]) -> str:
+    given = urlencode({name: value for name, value in query.items() if value is not None})
+    return f"{path}?{given}" if given else path
+
+
+def way_back(request: Request) -> str:
+    """The page that a form was on, and never another site."""
+    back = request.query_params.get("back", "")
+    return back if re.fullmatch(r"/(?!/)[\w%&=?+.~/-]*", back, re.ASCII) else "/"
+
+
+def page(request: Request, template: str, code: int = 200, /, **values: Any) -> HTMLResponse:
+    def link(path: str, /, **query: Any) -> str:
+        return address(prefix(request) + path, query)
+
+    path = quote(route_path(request))
+    kept = {name: value for name, value in request.query_params.items() if name not in ("done", "count")}
+    common = {"link": link, "path": path, "here": address(path, kept), "access": service(request).access}
+    return HTMLResponse(_templates.get_template(template).render({**common, **values}), code)
+
+
+def refusal(request: Request, refused: Refusal) -> Response:
+    path, message = route_path(request), codec.printable(str(refused))
+    for_program = path.startswith("/api/") or path == "/metrics"
+    if for_program:
+        body = msgspec.json.encode(Problem(Cause(refused.kind, message, refused.task_id)))
+        return Response(body, refused.status, refused.headers, "application/json")
+    response = page(
+        request,
+        "sign_in.html" if refused.status == 401 else "refused.html",
+        refused.status,
+        message=message,
+        code=refused.status,
+        style=Markup(_STYLE),
+        posted=request.method == "POST",
+        back=way_back(request),
+    )
+    response.headers.update(refused.headers or {})
+    return response

@@ -1,0 +1,48 @@
+"""What the routes of one app share."""
+
+from __future__ import annotations
+
+import asyncio
+from dataclasses import dataclass, field
+from urllib.parse import quote
+
+from starlette.requests import Request
+
+from dibs import App, Client, Stats
+from dibs.web.access import Access
+from dibs.web.lobby import Lobby
+from dibs.web.throughput import Throughput
+
+API = "/api/v1"
+
+
+@dataclass
+class Service:
+    client: Client
+    app: App | None
+    access: Access
+    lobby: Lobby = field(default_factory=Lobby)
+    throughput: Throughput = field(default_factory=Throughput)
+    probe: asyncio.Future[bool] | None = None  # the latest health check
+
+    def stats(self) -> Stats:
+        stats = self.client.stats()
+        self.throughput.record(stats)
+        return stats
+
+
+def service(request: Request) -> Service:
+    found: Service = request.app.state.dibs
+    return found
+
+
+def prefix(request: Request) -> str:
+    """Where the app is mounted, ready to go in a URL."""
+    return quote(request.scope.get("root_path", "").rstrip("/"))
+
+
+def route_path(request: Request) -> str:
+    """The path below the mount, as the router will see it."""
+    path: str = request.scope["path"]
+    root = request.scope.get("root_path", "")
+    return path[len(root) :] if f"{path}/".startswith(f"{root}/") else path

@@ -1,0 +1,86 @@
+"""Putting the routes, the guard and the error pages together."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Iterable
+from http import HTTPStatus
+
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from dibs import App, AsyncClient, Client, ConfigError, DibsError, checks
+from dibs.web import actions, api, internals, openapi, pages, probes, refusals
+from dibs.web.access import Access
+from dibs.web.guard import Guard
+from dibs.web.rendering import refusal
+from dibs.web.service import Service
+from dibs.web.throughput import STEP
+
+
+def create_app(
+    source: App | Client | AsyncClient,
+    *,
+    token: str | None = None,
+    read_only: bool = False,
+    hosts: Iterable[str] = (),
+    trust_all: bool = False,
+) -> Starlette:
+    """The dashboard, the API, `/metrics` and `/healthz`, to serve or to mount under any path.
+
+    Given an `App`, it enqueues only that app's handlers, with their options, and checks each payload.
+
+    `token` defaults to `$DIBS_TOKEN`. Without one, only this machine is served, unless `trust_all` says
+    that your own authentication stands in front. `hosts` are the names that `Host` may hold, beside
+    loopback's; with none, and a token or `trust_all`, it may hold any.
+    """
+    if not isinstance(source, App | Client | AsyncClient):
+        raise ConfigError(f"source: expected a dibs.App, Client or AsyncClient, got {type(source).__name__}")
+    access = Access(
+        (os.environ.get("DIBS_TOKEN") or None) if token is None else token,
+        checks.texts("hosts", hosts),
+        trust_all,
+        read_only,
+    )
+    site = Starlette(
+        routes=[*api.ROUTES, openapi.ROUTE, *probes.ROUTES, *pages.ROUTES, *actions.ROUTES],
+        middleware=[Middleware(Guard, access)],
+        exception_handlers=dict.fromkeys((DibsError, HTTPException, ClientDisconnect), _refuse),
+        lifespan=_sampling,
+    )
+    site.router.redirect_slashes = False
+    site.state.dibs = Service(
+        internals.client_of(source), source if isinstance(source, App) else None, access
+    )
+    return site
+
+
+def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        kind = HTTPStatus(error.status_code).phrase.replace(" ", "")
+        message = f"there is no route for {request.method} {checks.shown(request.scope['path'])}"
+        return refusal(request, refusals.Refusal(error.status_code, kind, message, error.headers))
+    return refusal(request, refusals.of(error))
+
+
+@contextlib.asynccontextmanager
+async def _sampling(site: Starlette) -> AsyncIterator[None]:
+    """Gives the chart a past before anyone looks. A mounted app has no lifespan, and samples when viewed."""
+
+    async def sample() -> None:
+        while True:
+            with contextlib.suppress(DibsError):
+                await run_in_threadpool(site.state.dibs.stats)
+            await asyncio.sleep(STEP)
+
+    sampler = asyncio.create_task(sample())
+    try:
+        yield
+    finally:
+        sampler.cancel()
