@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import sys
@@ -38,6 +39,7 @@ _POSITIVE = click.IntRange(min=1)
 @click.option("--max-tasks", type=_POSITIVE, help="Replace a child after this many tasks.")
 @click.option("--max-memory", type=_POSITIVE, metavar="MB", help="Replace a child that has grown past this.")
 @click.option("--name", help="The name that its claims carry.  [default: from host and process id]")
+@click.option("--metrics", metavar="[HOST:]PORT", help="Serve /healthz and /metrics.")
 @click.option("--reload", is_flag=True, help="Restart when a Python file below this folder changes.")
 @click.option("--quiet", "-q", is_flag=True, help="Log only warnings and errors.")
 @click.option("--verbose", "-v", is_flag=True, help="Log in detail.")
@@ -53,6 +55,7 @@ def worker(
     max_tasks: int | None,
     max_memory: int | None,
     name: str | None,
+    metrics: str | None,
     reload: bool,
     quiet: bool,
     verbose: bool,
@@ -76,5 +79,10 @@ def worker(
     app.configure(url, namespace=namespace)
     logs.configure(level, as_json)
     brood = Brood(target, processes, level, as_json, max_tasks, max_memory and max_memory << 20)
-    with app:
-        Supervisor(app, brood, concurrency, list(queues) or None, lease, grace, name).run(until_idle)
+    supervisor = Supervisor(app, brood, concurrency, list(queues) or None, lease, grace, name)
+    with app, contextlib.ExitStack() as stack:
+        if metrics is not None:
+            from dibs.cli.monitor import serving
+
+            stack.enter_context(serving(metrics, supervisor, app.client))
+        supervisor.run(until_idle)

@@ -87,7 +87,8 @@ class Pool:
         return max(min(free, self.processes * self._boot.slots - total), 0)
 
     def _room_in(self, child: Child) -> int:
-        if child.retiring or child.hung_up or child.fenced or not child.ready:
+        # One that must stop a task at once may be killed for it, with all that it runs.
+        if child.retiring or child.hung_up or child.fenced or child.urgent or not child.ready:
             return 0
         return int(min(self._boot.slots - len(child.jobs), self._max_tasks - child.served))
 

@@ -62,6 +62,12 @@ class Worker:
         engine = self._engine
         return engine is not None and engine.reachable
 
+    @property
+    def running(self) -> int:
+        """How many tasks it holds."""
+        engine = self._engine
+        return len(engine.held) if engine else 0
+
     def run(self, until_idle: bool = False) -> None:
         """Work until stopped: by `stop`, or on the main thread by SIGINT or SIGTERM.
 

@@ -1,0 +1,96 @@
+"""A worker's own `/healthz` and `/metrics`."""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import ipaddress
+import os
+import socket
+import socketserver
+import threading
+from collections.abc import Iterator
+from http.server import BaseHTTPRequestHandler
+from urllib.parse import urlsplit
+
+from dibs import Client, ConfigError, DibsError, Worker, metrics
+
+
+def _is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def _split(address: str) -> tuple[str | None, int | None]:
+    try:
+        parts = urlsplit(f"//{address}")
+        return parts.hostname, parts.port
+    except ValueError:
+        return None, None
+
+
+@contextlib.contextmanager
+def serving(address: str, worker: Worker, client: Client) -> Iterator[None]:
+    host, port = _split(f"127.0.0.1:{address}" if address.isdigit() else address)
+    token = os.environ.get("DIBS_TOKEN", "")
+    if not host or not port:
+        raise ConfigError(f"metrics: {address!r} is not PORT or HOST:PORT")
+    if not (token or _is_loopback(host)):
+        raise ConfigError(f"metrics: {host} can be reached from other machines, so set DIBS_TOKEN")
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            status, text = self._answer()
+            body = text.encode()
+            self.send_response(status)
+            self.send_header("Content-Type", metrics.CONTENT_TYPE)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            with contextlib.suppress(OSError):
+                self.wfile.write(body)
+
+        def _answer(self) -> tuple[int, str]:
+            path = self.path.partition("?")[0]
+            if path == "/healthz":
+                return (200, "ok\n") if worker.healthy else (503, "the store is not answering\n")
+            given = self.headers.get("Authorization", "").encode(errors="replace")
+            if token and not hmac.compare_digest(given, b"Bearer " + os.fsencode(token)):
+                return 401, "send DIBS_TOKEN as a bearer token\n"
+            # Or a web page could read it, through a name that it has pointed at this machine.
+            if not token and not _is_loopback(_split(self.headers.get("Host", ""))[0]):
+                return 403, "without DIBS_TOKEN, ask for localhost\n"
+            return (200, _exposition(worker, client)) if path == "/metrics" else (404, "not found\n")
+
+        def log_message(self, format: str, *args: object) -> None:
+            """Probes would drown the worker's log."""
+
+    class Server(socketserver.ThreadingTCPServer):
+        address_family = socket.AF_INET6 if ":" in (host or "") else socket.AF_INET
+        allow_reuse_address = daemon_threads = True
+
+    try:
+        server = Server((host, port), Handler)
+    except OSError as error:
+        raise ConfigError(f"metrics: cannot listen on {address}: {error.strerror}") from None
+    with server:
+        threading.Thread(target=server.serve_forever, name="dibs-monitor", daemon=True).start()
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
+def _exposition(worker: Worker, client: Client) -> str:
+    labels, healthy = {"worker": worker.name}, worker.healthy
+    text = metrics.family(
+        "dibs_worker_healthy", "gauge", "1 while the store answers.", [("", labels, healthy)]
+    )
+    text += metrics.family("dibs_worker_running", "gauge", "Tasks it holds.", [("", labels, worker.running)])
+    # Its own figures matter most when the store is away.
+    with contextlib.suppress(DibsError):
+        text += metrics.exposition(client) if healthy else ""
+    return text

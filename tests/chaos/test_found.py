@@ -1,0 +1,43 @@
+"""Faults of the queue that chaos runs have found, each made to happen on purpose."""
+
+import subprocess
+import sys
+
+import pytest
+
+from dibs import Status
+from tests.support.waiting import wait_until
+
+APP = """
+import pathlib, time, dibs
+app = dibs.App()
+
+@app.task
+def stubborn():
+    while not dibs.context().cancelled:
+        time.sleep(0.01)
+    pathlib.Path("told").touch()
+    time.sleep(600)
+
+@app.task(max_attempts=1)
+def bystander():
+    time.sleep(1.5)
+"""
+
+
+@pytest.mark.stores("sqlite")
+def test_a_child_that_may_be_killed_for_a_lost_lease_gets_no_new_task(client, url, namespace, tmp_path):
+    (tmp_path / "shop.py").write_text(APP)
+    command = ["worker", "shop:app", "--url", url, "--namespace", namespace, "--lease", "8"]
+    with subprocess.Popen([sys.executable, "-m", "dibs", *command], cwd=tmp_path) as worker:
+        try:
+            lost = client.enqueue("stubborn")
+            token = wait_until(lambda: client._link.store.get([lost.id])[0].token)
+            client.release(lost.id, token, delay=3600)
+            wait_until((tmp_path / "told").exists)
+
+            task = client.enqueue("bystander")
+            wait_until(lambda: client.get(task.id).status.final)
+            assert client.get(task.id).status is Status.COMPLETED
+        finally:
+            worker.kill()

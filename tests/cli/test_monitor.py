@@ -1,0 +1,58 @@
+import contextlib
+import http.client
+import sqlite3
+
+import pytest
+
+from tests.support.waiting import free_port, wait_until
+from tests.test_metrics import samples
+
+
+@pytest.fixture
+def monitored(bare, tmp_path):
+    (tmp_path / "shop.py").write_text("import dibs\napp = dibs.App()\napp.task(name='mail')(lambda: 1)")
+    port, started = free_port(), []
+
+    def get(path, **headers):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
+            try:
+                connection.request("GET", path, headers=headers)
+            except ConnectionRefusedError:
+                return None, ""
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def start(**env):
+        started.append(bare.start("worker", "shop:app", "--lease", "2", "--metrics", str(port), env=env))
+        wait_until(lambda: get("/healthz")[0] == 200)
+        return get
+
+    yield start
+    for worker in started:
+        worker.kill()
+        worker.communicate()
+
+
+def test_health_follows_the_last_exchange_and_metrics_the_work(bare, monitored):
+    get = monitored()
+    bare("enqueue", "mail", "--wait")
+    found = samples(get("/metrics")[1])
+    assert (found["dibs_completed_total", "mail"], found["dibs_worker_healthy",]) == (1, 1)
+    assert get("/metrics", Host="rebound.example")[0] == 403
+    with contextlib.closing(sqlite3.connect("dibs.db", 30, isolation_level=None)) as lock:
+        lock.execute("BEGIN IMMEDIATE")
+        wait_until(lambda: get("/healthz")[0] == 503)
+        assert samples(get("/metrics")[1])["dibs_worker_healthy",] == 0
+    wait_until(lambda: get("/healthz")[0] == 200)
+
+
+def test_a_token_guards_the_metrics_but_not_the_health_check(monitored):
+    get = monitored(DIBS_TOKEN="s3cret")
+    asked = [get("/metrics"), *(get("/metrics", Authorization=f"Bearer {t}") for t in ("é", "s3cret"))]
+    assert [status for status, _ in asked] == [401, 401, 200]
+
+
+@pytest.mark.parametrize(("address", "message"), [("0.0.0.0:1", "set DIBS_TOKEN"), ("nine", "not PORT")])
+def test_an_open_or_malformed_address_is_refused(bare, monitored, address, message):
+    with bare.start("worker", "shop:app", "--until-idle", "--metrics", address) as worker:
+        assert message in worker.communicate()[1]
