@@ -9,15 +9,16 @@ import contextlib
 import shlex
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 from benchmarks import chart, report, workers
-from benchmarks.contenders import CONTENDERS, STORES
+from benchmarks.contenders import CONTENDERS, STORES, Contender
 from benchmarks.environments import ROOT, Failed, say
 from benchmarks.million import PILES, Million
-from benchmarks.races import RACES, import_time
+from benchmarks.races import RACES, import_time, install
 from benchmarks.results import Results
-from benchmarks.rig import Options
+from benchmarks.rig import Options, interrupted
 from benchmarks.servers import Servers
 from benchmarks.versions import versions
 
@@ -49,7 +50,10 @@ def parse() -> argparse.Namespace:
     add("--repeat", type=positive(int), default=3, help="samples of each figure (3)")
     add("--scale", type=positive(float), default=1.0, help="multiplies every size, the million too (1)")
     add(
-        "--timeout", type=positive(float), default=40.0, help="seconds for a sample, a tenth of a pile's (40)"
+        "--timeout",
+        type=positive(float),
+        default=30.0,
+        help="seconds a sample; 10 times that a pile (30)",
     )
     add("--out", type=Path, default=ROOT / "benchmarks" / "results", help="folder (benchmarks/results)")
     add("--fresh", action="store_true", help="forget the earlier figures")
@@ -87,8 +91,8 @@ def measure(arguments: argparse.Namespace, results: Results) -> None:
         for turn in range(options.repeat):
             say(f"turn {turn + 1} of {options.repeat}")
             for row, who in reversed(heats) if turn % 2 else heats:
-                with results.attempt(who.store, (row, who.name)), servers.fresh(who.store) as place:
-                    results.add(row, who.store, who.name, RACES[row](who, place.url, options))
+                with results.attempt(who.store, (row, who.name)):
+                    results.add(row, who.store, who.name, race(row, who, servers, options))
             for name in imports:
                 with results.attempt("", ("import", name)):
                     results.add("import", "", name, import_time(name.lower(), options))
@@ -96,6 +100,14 @@ def measure(arguments: argparse.Namespace, results: Results) -> None:
                 measure_workers(store, rows, servers, results, options)
         for store in stores:
             Million(store, servers, results, options).run([kind for kind in PILES if kind in rows])
+
+
+def race(row: str, who: Contender, servers: Servers, options: Options) -> float:
+    template = "template1"
+    if who.store == "postgres":
+        template = servers.template(who.driver, partial(install, who, options))
+    with servers.fresh(who.store, template) as place:
+        return RACES[row](who, place.url, options)
 
 
 def measure_workers(store: str, rows: set[str], servers: Servers, results: Results, options: Options) -> None:
@@ -108,11 +120,17 @@ def measure_workers(store: str, rows: set[str], servers: Servers, results: Resul
                 results.add(row, store, "dibs", solo(store, place.url, options))
 
 
+def interrupt(*_: object) -> None:
+    interrupted.set()
+    raise KeyboardInterrupt
+
+
 def main() -> int:
     arguments = parse()
     if sys.platform != "linux":
         sys.exit("benchmarks: they find and weigh processes through /proc, so they need Linux")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
     arguments.out.mkdir(parents=True, exist_ok=True)
     if arguments.fresh:
         (arguments.out / "results.json").unlink(missing_ok=True)

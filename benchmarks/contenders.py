@@ -43,9 +43,9 @@ _HUEY = Contender(
 CONTENDERS = [
     dibs("redis", 40_000, "coroutine", 1_000),
     dibs("redis", 12_000),
-    *_both(Contender("BlitzQ", "blitzq", "redis", "reliable mode, concurrency 2,000", _ALL, 12_000), 16_000),
-    *_both(Contender("ArdiQ", "ardiq", "redis", "concurrency 1,000", _ALL, 9_000), 11_000),
-    *_both(Contender("BullMQ", "bullmq", "redis", "on Node, concurrency 100", _ALL, 15_000), 15_000),
+    *_both(Contender("BlitzQ", "blitzq", "redis", "reliable mode, concurrency 2,000", _ALL, 16_000), 24_000),
+    *_both(Contender("ArdiQ", "ardiq", "redis", "concurrency 1,000", _ALL, 14_000), 16_000),
+    *_both(Contender("BullMQ", "bullmq", "redis", "on Node, concurrency 100", _ALL, 20_000), 20_000),
     *_both(
         Contender(
             "Celery", "celery", "redis", "solo pool, late ack, prefetch 128", ("defaults", *_SINGLE), 1_000

@@ -18,6 +18,11 @@ if heavy := {{"click", "rich", "redis", "hiredis", "psycopg", "sqlite3"}} & set(
 """
 
 
+def install(who: Contender, options: Options, url: str) -> None:
+    with Rig(who, url, options):
+        pass
+
+
 def drain(who: Contender, url: str, options: Options) -> float:
     """Tasks a second, from the first handler's start until the store has every acknowledgement."""
     total = options.sized(who.tasks)

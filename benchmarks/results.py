@@ -8,6 +8,7 @@ import re
 import statistics
 import subprocess
 import threading
+import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -25,6 +26,7 @@ class Results:
         self.runs: dict[str, dict[str, Any]] = saved["runs"]
         self.series = {(found["row"], found["store"], found["who"]): found for found in saved["series"]}
         self.failed = False
+        self._began = time.monotonic()
         self._lock = threading.RLock()
 
     def begin(self, command: str, scale: float) -> dict[str, str]:
@@ -42,7 +44,7 @@ class Results:
         return run["versions"]
 
     def add(self, row: str, store: str, who: str, value: float) -> None:
-        say(f"{row} {store} {who}: {value:,.2f}")
+        say(f"{time.monotonic() - self._began:4.0f} s  {row} {store} {who}: {value:,.2f}")
         self._append(row, store, who, "samples", round(value, 3))
 
     @contextlib.contextmanager

@@ -5,6 +5,7 @@ import json
 import select
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from benchmarks import environments
 from benchmarks.contenders import Contender
 from benchmarks.environments import ROOT, Failed
 from benchmarks.processes import Tree
+
+# Ends the rigs in other threads, which a signal does not reach.
+interrupted = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,8 @@ class Rig:
         return tree
 
     def _check(self, doing: str) -> None:
+        if interrupted.is_set():
+            raise KeyboardInterrupt
         if any(tree.ended() for tree in self._trees):
             raise self._failure(f"a process ended during {doing}")
         if time.monotonic() > self._deadline:

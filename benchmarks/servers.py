@@ -31,6 +31,7 @@ class Servers:
     def __init__(self, versions: dict[str, str]) -> None:
         self._versions = versions
         self._undo = contextlib.ExitStack()
+        self._templates: set[str] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -39,10 +40,22 @@ class Servers:
         self._undo.close()
 
     @contextlib.contextmanager
-    def fresh(self, store: str) -> Iterator[Place]:
-        kinds = {"redis": self._redis, "sqlite": self._sqlite, "postgres": self._postgres}
-        with tempfile.TemporaryDirectory(prefix="dibs-store-") as folder, kinds[store](Path(folder)) as place:
-            yield place
+    def fresh(self, store: str, template: str = "template1") -> Iterator[Place]:
+        if store == "postgres":
+            with self._postgres(template) as place:
+                yield place
+        else:
+            kind = self._redis if store == "redis" else self._sqlite
+            with tempfile.TemporaryDirectory(prefix="dibs-store-") as folder, kind(Path(folder)) as place:
+                yield place
+
+    def template(self, name: str, prepare: Callable[[str], object]) -> str:
+        """A PostgreSQL database to copy, prepared once, since some schemas take seconds to install."""
+        if name not in self._templates:
+            _sql(self._cluster.url, f"DROP DATABASE IF EXISTS {name} WITH (FORCE)", f"CREATE DATABASE {name}")
+            prepare(self._url(name))
+            self._templates.add(name)
+        return name
 
     @contextlib.contextmanager
     def _redis(self, folder: Path) -> Iterator[Place]:
@@ -66,11 +79,11 @@ class Servers:
         yield Place(f"sqlite:///{path}", size)
 
     @contextlib.contextmanager
-    def _postgres(self, _: Path) -> Iterator[Place]:
+    def _postgres(self, template: str) -> Iterator[Place]:
         name, admin = f"b{secrets.token_hex(6)}", self._cluster.url
-        url = f"{admin.rpartition('/')[0]}/{name}"
+        url = self._url(name)
         # The checkpoint keeps one contender's unwritten pages from being paid for by the next.
-        _sql(admin, f"CREATE DATABASE {name}", "CHECKPOINT")
+        _sql(admin, f"CREATE DATABASE {name} TEMPLATE {template}", "CHECKPOINT")
         try:
             yield Place(
                 url,
@@ -85,6 +98,9 @@ class Servers:
         self._note("PostgreSQL", program("postgres", "postgresql"))
         folder = self._undo.enter_context(tempfile.TemporaryDirectory(prefix="dibs-log-"))
         return self._undo.enter_context(PostgresServer(folder, *_STOCK))
+
+    def _url(self, database: str) -> str:
+        return f"{self._cluster.url.rpartition('/')[0]}/{database}"
 
     def _note(self, name: str, path: str) -> None:
         self._versions[name] = re.findall(r"\d+(?:\.\d+)+", output(path, "--version"))[0]

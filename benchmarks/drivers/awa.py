@@ -1,4 +1,5 @@
 import asyncio
+import json
 from dataclasses import dataclass
 
 from awa import AsyncClient
@@ -13,8 +14,21 @@ class Noop:
     sent: float
 
 
+async def noop(job) -> None:
+    hit(job.args.sent)
+
+
+async def start() -> None:
+    client.task(Noop)(noop)
+    await client.start([("default", 1_000)])
+
+
 async def setup() -> None:
     await client.migrate()
+    if json.loads(await client.storage_status())["active_engine"] != "queue_storage":
+        # A new database moves to the quicker engine when its first worker starts.
+        await start()
+        await client.shutdown()
 
 
 async def one(sent: float) -> None:
@@ -26,17 +40,12 @@ async def many(count: int) -> None:
 
 
 async def unacknowledged(total: int) -> int:
+    # Completed jobs cannot be counted, since it prunes them within seconds.
     async with await client.transaction() as transaction:
-        row = await transaction.fetch_one(
-            "SELECT count(*) AS n FROM awa.terminal_jobs WHERE state = 'completed'"
-        )
-    return total - row["n"]
+        row = await transaction.fetch_one("SELECT count(*) AS n FROM awa.jobs WHERE state <> 'completed'")
+    return row["n"]
 
 
 async def work() -> None:
-    @client.task(Noop)
-    async def noop(job) -> None:
-        hit(job.args.sent)
-
-    await client.start([("default", 1_000)])
+    await start()
     await asyncio.Event().wait()

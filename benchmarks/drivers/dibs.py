@@ -22,6 +22,7 @@ app = dibs.App(URL, timeout=120 if SETTINGS.get("patient") else None)
 client = app.client
 app.on_startup(lambda: mark("ready", time.time()))
 _completed_before = 0
+_REASONS = {"foreign": "no_worker", "delayed": "delayed", "waiting": "parents", "limited": "limit"}
 
 
 async def coroutine(sent: float) -> int:
@@ -91,9 +92,17 @@ def pile(kind: str, total: int) -> str:
             wanted = {"after": [client.enqueue("parent", delay=DAY)]}
         model = drafts.draft(NAME, b'{"sent":0}', options.plan(wanted))
         batch = [replace(model, id=drafts.new_id()) for _ in range(min(5_000, total - done))]
-        client._link.call(lambda store, batch=batch: store.enqueue(batch))
+        cloned = URL.startswith("postgres") and kind in ("waiting", "limited")
+        stored = batch[:3] if cloned else batch
+        client._link.call(lambda store, stored=stored: store.enqueue(stored))
+        if cloned:
+            from benchmarks.drivers.clones import clone
+
+            clone(URL, stored[-1].id, [draft.id for draft in batch[3:]])
     if (found := client.count(name=NAME)) != total:
         raise RuntimeError(f"stored {found} of {total} tasks")
+    if (found := client.explain(batch[-1].id)).reason != _REASONS[kind]:
+        raise RuntimeError(f"the pile is not {kind}: {found.reason}, {found.message}")
     return batch[-1].id
 
 

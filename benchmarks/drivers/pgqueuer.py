@@ -11,7 +11,8 @@ async def setup() -> None:
     global connection, queries
     connection = await asyncpg.connect(URL)
     queries = Queries.from_asyncpg_connection(connection)
-    await queries.install()
+    if not await connection.fetchval("SELECT to_regclass('pgqueuer')"):
+        await queries.install()
 
 
 async def one(sent: float) -> None:
