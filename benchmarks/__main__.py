@@ -89,7 +89,6 @@ def measure(arguments: argparse.Namespace, results: Results) -> None:
     with Servers(found) as servers:
         # Every contender has a turn before any has a second, so that a slow minute falls on all alike.
         for turn in range(options.repeat):
-            say(f"turn {turn + 1} of {options.repeat}")
             for row, who in reversed(heats) if turn % 2 else heats:
                 with results.attempt(who.store, (row, who.name)):
                     results.add(row, who.store, who.name, race(row, who, servers, options))

@@ -23,7 +23,7 @@ ROWS = {
     "idle": Row("idle worker", "% of a core"),
     "killed-worker": Row("restart after a killed worker, less the lease", "ms"),
     "killed-child": Row("restart after a killed child", "ms"),
-    "behind": Row("claim and settle behind the pile", "x an empty store's time"),
+    "behind": Row("claim and settle behind the pile, against an empty store", "x"),
     "stats": Row("`stats` with the pile", "ms"),
     "list": Row("first page of `list` with the pile", "ms"),
     "explain": Row("`explain` with the pile", "ms"),
