@@ -1,0 +1,89 @@
+import contextlib
+import socket
+import subprocess
+import threading
+
+import pytest
+import uvicorn
+from starlette.testclient import TestClient
+
+from dibs.web import create_app
+from tests.support.waiting import wait_until
+
+HERE = "http://localhost"
+
+
+def visit(site, peer="127.0.0.1", **headers):
+    """A client that calls the app directly, as if from this address."""
+    return TestClient(site, HERE, headers=headers, client=(peer, 1), follow_redirects=False)
+
+
+@pytest.fixture
+def http(client):
+    """The dashboard's own pages, as a browser on this machine would reach them."""
+    with visit(create_app(client), origin=HERE) as http:
+        yield http
+
+
+class Api:
+    def __init__(self, http):
+        self.http = http
+
+    def __call__(self, path, code=200, /, **fields):
+        response = self.http.post(f"/api/v1{path}", json=fields)
+        assert response.status_code == code, response.text
+        return response.json() if code == 200 else response.json()["error"]
+
+    def claim(self, **fields):
+        """The path of the task taken, and its token."""
+        (claim,) = self("/claims", **fields)["claims"]
+        return f"/tasks/{claim['task']['id']}", claim["token"]
+
+
+@pytest.fixture
+def api(client):
+    with visit(create_app(client)) as http:
+        yield Api(http)
+
+
+@pytest.fixture
+def serve(client):
+    """Serves an app on a real port, and gives its address."""
+
+    @contextlib.contextmanager
+    def serving(site):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            config = uvicorn.Config(site, log_config=None, ws="none", timeout_graceful_shutdown=1)
+            server = uvicorn.Server(config)
+            thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+            thread.start()
+            try:
+                wait_until(lambda: server.started)
+                yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+            finally:
+                server.should_exit = True
+                thread.join()
+
+    with contextlib.ExitStack() as stack:
+        yield lambda site: stack.enter_context(serving(site))
+
+
+@pytest.fixture
+def spawn():
+    """Starts a process that ends with the test."""
+    with contextlib.ExitStack() as stack:
+
+        def start(*command, **settings):
+            process = stack.enter_context(subprocess.Popen(command, text=True, **settings))
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+def bury(client, name, error, payload=None, **options):
+    client.enqueue(name, payload, **options)
+    claim = client.claim(worker="w1", names=[name])
+    client.fail(claim.task, claim.token, error, retry=False)
+    return claim.task.id

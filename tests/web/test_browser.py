@@ -1,0 +1,127 @@
+"""The dashboard in Chromium, mounted under a prefix. Any script error, or breach of the policy, fails."""
+
+import os
+import shutil
+from urllib.parse import quote
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+import dibs
+from dibs.web import create_app
+from tests.support.waiting import wait_until
+from tests.web.conftest import bury
+
+pytestmark = pytest.mark.stores("sqlite")
+
+HOSTILE = "\"'></title></textarea><img src=x onerror=alert(1)>{{7*7}}&amp;\u202e\n\x1b" + "W" * 90
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    assert program, "Chromium is not on PATH; scripts/test installs it"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=program, chromium_sandbox=os.geteuid() != 0, args=["--disable-gpu"]
+        )
+
+
+@pytest.fixture
+def open_page(browser, serve, client):
+    faults = []
+    with browser.new_context() as context:
+
+        def open_page(path, **settings):
+            home = serve(Starlette(routes=[Mount("/ops", create_app(client, **settings))])) + "/ops"
+            page = context.new_page()
+            page.on("pageerror", lambda error: faults.append(error))
+            page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+            page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
+            page.on("request", lambda sent: sent.url.startswith(home) or faults.append(sent.url))
+            page.goto(home + path)
+            page.home = home
+            return page
+
+        yield open_page
+    assert faults == []
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).first.click()
+
+
+def test_one_signs_in_finds_why_a_task_is_stuck_and_repairs_it(open_page, client):
+    dead = bury(client, "fetch", dibs.TaskError("Timeout", "no answer", "Traceback: line 7"))
+    stuck = client.enqueue("report", after=dead)
+    page = open_page(f"/tasks/{stuck.id}", token="secret")
+    for token in ("wrong", "secret"):
+        page.get_by_label("Token").fill(token)
+        press(page, "Sign in")
+    expect(page.locator("#why")).to_contain_text(f"stopped by fetch {dead}")
+    page.locator(".graph a.dead_letter").click()
+    expect(page.locator("#error")).to_contain_text("Traceback: line 7")
+    expect(page.locator(".timeline li")).to_contain_text(["failed"])
+    press(page, "Replay")
+    expect(page.get_by_role("status")).to_have_text("Replayed 1 task.")
+    assert (client.get(dead).status, client.get(stuck).status) == ("queued", "waiting")
+
+    # The page follows by itself, and spares what is being typed.
+    page.get_by_label("Reason for cancelling").fill("not needed")
+    client.claim(worker="w2")
+    expect(page.locator("#why")).to_contain_text("running on w2")
+    press(page, "Cancel task")
+    expect(page.locator("#why")).to_contain_text("cancelled: not needed")
+    press(page, "Sign out")
+    expect(page.get_by_label("Token")).to_be_visible()
+
+
+def test_hostile_text_stays_text_and_fits_a_phone(open_page, client, app):
+    @app.task(name=HOSTILE, queue=HOSTILE, limit=dibs.Limit("hostile", concurrency=1))
+    def waits() -> str:
+        dibs.context().step(HOSTILE, lambda: HOSTILE)
+        return dibs.context().receive(HOSTILE)
+
+    app.schedule(waits, cron="0 0 1 1 *", name=HOSTILE)
+    dead = bury(client, HOSTILE, dibs.TaskError(HOSTILE, HOSTILE, HOSTILE), {HOSTILE: HOSTILE}, key=HOSTILE)
+    client.log(dead, HOSTILE, **{HOSTILE: HOSTILE})
+    client.enqueue(HOSTILE, after=dead)
+    client.enqueue("later", delay=999, limit=dibs.Limit(HOSTILE.replace("{", "").replace("}", ""), rate=1))
+    ref = waits.enqueue()
+    with dibs.Worker(app, name=HOSTILE):
+        wait_until(lambda: ref.get().status == "waiting" and client.schedules())
+        page = open_page("/")
+        page.get_by_role("row").filter(has_text="onerror").first.get_by_role("button").click()
+        expect(page.get_by_role("status")).to_contain_text("Paused")
+        assert [pause.queue for pause in client.stats().pauses] == [HOSTILE]
+
+        page.set_viewport_size({"width": 360, "height": 700})
+        lists = ["/", "/tasks", "/dead-letters", "/workers", "/limits", "/schedules"]
+        echoes = [f"/tasks?q={quote(HOSTILE)}", f"/confirm/cancel?name={quote(HOSTILE)}"]
+        for path in [*lists, *echoes, f"/tasks/{dead}", f"/tasks/{ref.id}"]:
+            assert page.goto(page.home + path).ok
+            text = page.locator("main").inner_text()
+            assert "<img src=x onerror=alert(1)>{{7*7}}&amp;\\u202e" in text and "\u202e" not in text
+            assert page.locator("img").count() == 0
+            assert page.evaluate("() => document.documentElement.scrollWidth") <= 360, path
+
+        page.locator("#value").fill('"yes"')
+        press(page, "Send signal")
+        expect(page.get_by_role("status")).to_have_text("Sent the signal.")
+        press(page, "Resume")
+        assert ref.result(30) == "yes"
+
+
+def test_the_overview_is_live_follows_the_theme_and_says_when_it_is_stale(open_page, client):
+    page = open_page("/")
+    expect(page.locator("#queues")).to_contain_text("No tasks yet")
+    client.enqueue_many(dibs.NewTask("job") for _ in range(1_200))
+    expect(page.locator(".tile b").first).to_have_text("1,200")
+    for scheme, colour in {"dark": "rgb(13, 16, 23)", "light": "rgb(246, 247, 249)"}.items():
+        page.emulate_media(color_scheme=scheme)
+        expect(page.locator("body")).to_have_css("background-color", colour)
+    page.context.set_offline(True)
+    expect(page.get_by_role("alert")).to_contain_text("out of date")
