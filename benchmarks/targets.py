@@ -18,7 +18,7 @@ ROWS = {
     "defaults": Row("drain at dibs's defaults", "tasks/s"),
     "enqueue": Row("enqueue, one at a time", "tasks/s"),
     "bulk": Row("enqueue, 1,000 a call", "tasks/s"),
-    "pickup": Row("median pickup by an idle worker", "ms"),
+    "pickup": Row("median pickup", "ms"),
     "scaling": Row("tasks that sleep 10 ms", "tasks/s"),
     "idle": Row("idle worker", "% of a core"),
     "killed-worker": Row("restart after a killed worker, less the lease", "ms"),
