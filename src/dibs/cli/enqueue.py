@@ -6,16 +6,18 @@ import sys
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from dibs import Client, InvalidTask, Limit, NewTask, TaskFailed
+from dibs import Client, Handler, InvalidTask, Limit, NewTask, TaskFailed
 from dibs.cli import terminal
 from dibs.cli.connecting import connect, for_writing
+from dibs.cli.rows.flags import file_options, take_hints
 from dibs.cli.shared import DURATION, INSTANT, JSON, store_options
 
 _BOUNDS = ("concurrency", "rate", "per", "burst")
 
 
-@click.command(short_help="Store a task.")
+@click.command(short_help="Store a task, or one for each row of a file.")
 @click.argument("name")
 @click.argument("payload", metavar="[JSON]", type=JSON, default="{}")
 @click.option("--app", metavar="MODULE:APP", help="Check the payload, and apply the handler's options.")
@@ -40,6 +42,7 @@ _BOUNDS = ("concurrency", "rate", "per", "burst")
 @click.option("--cost", type=float, help="What this task spends of a rate.  [default: 1]")
 @click.option("--wait", "waits", is_flag=True, help="Wait for the task to end, and print its result.")
 @click.option("--wait-timeout", type=DURATION, help="As --wait, for at most this long.")
+@file_options
 @store_options
 def enqueue(
     name: str,
@@ -47,6 +50,8 @@ def enqueue(
     app: str | None,
     waits: bool,
     wait_timeout: float | None,
+    path: str | None,
+    dry_run: bool,
     url: str | None,
     namespace: str | None,
     as_json: bool,
@@ -55,24 +60,26 @@ def enqueue(
     """Store a task, and print its id.
 
     JSON is an object of the handler's keyword arguments; - reads it from standard input.
+
+    With --from, store a task for each row of CSV, JSON Lines or a JSON array, once every row is checked.
     """
+    hints = take_hints(given)
     options = _task_options(given)
+    if path is not None:
+        from dibs.cli.rows.load import Load
+
+        _refuse(("payload", "key", "unique", "waits", "wait_timeout"), "is for one task, not for --from")
+        client, handler = _destination(name, app, url, namespace)
+        Load(for_writing(client), name, handler, options, hints).run(path, dry_run, as_json)
+        return
+    _refuse(("dry_run", *hints.__struct_fields__), "is about a file; name it with --from FILE")
     if not isinstance(payload, dict):
         raise click.BadParameter(
             """it must be an object of the handler's keyword arguments, such as '{"order": 7}'""",
             param_hint="JSON",
         )
-    if app is None:
-        client, new = Client(url, namespace=namespace), NewTask(name, payload, **options)
-    else:
-        from dibs.loading import load_app
-
-        loaded = load_app(app)
-        loaded.configure(url, namespace=namespace)
-        if name not in loaded.handlers:
-            known = ", ".join(sorted(loaded.handlers)) or "none"
-            raise InvalidTask(f"name: {app} has no handler named {name!r}; it has {known}")
-        client, new = loaded.client, loaded.handlers[name].new_task(payload, **options)
+    client, handler = _destination(name, app, url, namespace)
+    new = handler.new_task(payload, **options) if handler else NewTask(name, payload, **options)
     (task,) = for_writing(client).enqueue_many([new])
     if waits or wait_timeout is not None:
         if not as_json:
@@ -82,6 +89,29 @@ def enqueue(
     terminal.answer(as_json, task, task.id)
     if not as_json and sys.stdout.isatty():
         terminal.aside(client.explain(task).message)
+
+
+def _refuse(parameters: tuple[str, ...], why: str) -> None:
+    ctx = click.get_current_context()
+    for one in ctx.command.params:
+        if one.name in parameters and ctx.get_parameter_source(one.name) is ParameterSource.COMMANDLINE:
+            instead = "; --key-field gives each row its own" if one.name == "key" else ""
+            raise click.UsageError(f"{'JSON' if one.name == 'payload' else one.opts[0]} {why}{instead}")
+
+
+def _destination(
+    name: str, app: str | None, url: str | None, namespace: str | None
+) -> tuple[Client, Handler[Any, Any, Any] | None]:
+    if app is None:
+        return Client(url, namespace=namespace), None
+    from dibs.loading import load_app
+
+    loaded = load_app(app)
+    loaded.configure(url, namespace=namespace)
+    if name not in loaded.handlers:
+        known = ", ".join(sorted(loaded.handlers)) or "none"
+        raise InvalidTask(f"name: {app} has no handler named {name!r}; it has {known}")
+    return loaded.client, loaded.handlers[name]
 
 
 def _task_options(given: dict[str, Any]) -> dict[str, Any]:

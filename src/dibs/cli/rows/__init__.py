@@ -1,0 +1,1 @@
+"""`dibs enqueue --from`: one task for each row of a file."""

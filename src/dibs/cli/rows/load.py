@@ -1,0 +1,191 @@
+"""Checking every row of a file, and only then storing them."""
+
+from __future__ import annotations
+
+import contextlib
+import sqlite3
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from dibs import Client, DibsError, Handler, InvalidTask, NewTask, codec, drafts
+from dibs.checks import shown
+from dibs.cli import progress, terminal
+from dibs.cli.connecting import missing_file
+from dibs.cli.rows import objects
+from dibs.cli.rows.binding import Binding, expected_names
+from dibs.cli.rows.cells import Habits
+from dibs.cli.rows.reading import Hints, Notes, Row, Unreadable
+from dibs.cli.rows.source import Source, private_copy
+from dibs.cli.rows.spool import Checked, Spool
+from dibs.cli.rows.table import Table
+from dibs.errors import unknown_parent
+
+_MOST_PROBLEMS = 10
+
+
+class Load:
+    """One run of `dibs enqueue --from`."""
+
+    def __init__(
+        self,
+        client: Client,
+        name: str,
+        handler: Handler[Any, Any, Any] | None,
+        options: dict[str, Any],
+        hints: Hints,
+    ) -> None:
+        self._client, self._name, self._hints = client, name, hints
+        self._handler = handler and handler.using(**options)
+        self._plan = (self._handler or NewTask(name, **options))._plan
+        if self._plan.unique or (self._plan.key and not hints.key_fields):
+            raise InvalidTask(f"handler {name!r} declares a key or unique, so all rows would give one task")
+        self._notes = Notes()
+        self._problems: list[str] = []
+        self._refused = self._rows = 0
+
+    def run(self, path: str, dry_run: bool, as_json: bool) -> None:
+        label = "standard input" if path == "-" else path
+        with contextlib.closing(Spool()) as spool:
+            try:
+                with private_copy(path) as file:
+                    self._check_file(Source(file, self._hints.encoding, self._notes), spool)
+                known = 0 if self._problems else self._check_store(spool)
+            except InvalidTask as error:
+                self._refuse(str(error))
+            except sqlite3.Error as error:
+                self._refuse(f"the checked rows cannot be kept in the temporary folder ($TMPDIR): {error}")
+            for note in self._notes.said.values():
+                terminal.warn(f"{label}: {note}")
+            if self._problems:
+                more = self._refused - len(self._problems)
+                lines = [f"{label}: {problem}" for problem in self._problems] + [f"and {more:,} more"] * bool(
+                    more
+                )
+                raise InvalidTask("\n".join(["nothing was stored.", *lines]))
+            if not dry_run:
+                self._store(spool)
+            elif not as_json:
+                for part in spool.parts():
+                    terminal.say(*(terminal.literal(codec.decode(row.payload)) for row in part))
+            self._sum_up(spool.count - known, dry_run, as_json)
+
+    def _refuse(self, problem: str) -> None:
+        self._refused += 1
+        if len(self._problems) < _MOST_PROBLEMS:
+            self._problems.append(problem)
+
+    def _check_file(self, source: Source, spool: Spool) -> None:
+        hints, table = self._hints, None
+        with source.text() as text:
+            head = text.read(1 << 16)
+        if not head.strip("\ufeff \t\n"):
+            raise InvalidTask("it is empty")
+        if hints.format == "csv" or not (hints.format or objects.looks_like_json(head)):
+            with source.text() as text:
+                table = Table(text, expected_names(self._handler, hints), hints, self._notes)
+        habits = Habits(hints, table.separator if table else None, self._notes)
+        binding = Binding(self._handler, table.names if table else None, habits)
+        # Twice, since a cell near the end may be the one that shows how to read 01/02/2030.
+        for row in _read(source, table, "Reading"):
+            self._rows += 1
+            if isinstance(row, Row):
+                binding.survey(row)
+        if not self._rows:
+            self._notes.add("rows", "it has no rows")
+            if table is None:
+                return
+        try:
+            binding.check_columns()
+        except InvalidTask as error:
+            raise Unreadable(table.line, str(error)) if table else error from None
+        for row in _read(source, table, "Checking"):
+            if isinstance(row, Unreadable):
+                self._refuse(str(row))
+                continue
+            try:
+                spool.add(self._check_row(row.line, *binding.read(row)))
+            except InvalidTask as error:
+                self._refuse(f"line {row.line}: {error}")
+
+    def _check_row(self, line: int, payload: dict[str, Any], key: str | None) -> Checked:
+        lists = [name for name, value in payload.items() if self._rows == 1 and isinstance(value, list)]
+        if wrapped := [name for name in lists if payload[name] and isinstance(payload[name][0], dict)]:
+            self._notes.add(
+                "wrapped",
+                f"it is one object, and so one task; for one from each of {shown(wrapped[0])}, give "
+                "that array alone",
+            )
+        if self._handler:
+            payload = dict(self._handler.new_task(payload).payload or {})
+        data, _ = drafts.encode_payload(self._name, payload, self._client._link.max_payload)
+        drafts.draft(self._name, data, self._task(payload, key)._plan)  # fills the keys of its limits
+        return Checked(line, key, data)
+
+    def _task(self, payload: Any, key: str | None) -> NewTask:
+        task = NewTask(self._name, payload, key=key)
+        task._plan = msgspec.structs.replace(self._plan, key=task._plan.key) if key else self._plan
+        return task
+
+    def _check_store(self, spool: Spool) -> int:
+        """Returns how many of the keys name a task already."""
+        client, after, known = self._client, self._plan.after, 0
+        if missing_file(client):
+            client = Client("memory://")  # as empty, and a dry run makes no file
+        for parent, found in zip(after, client.get_many(after), strict=True):
+            if found is None:
+                raise unknown_parent(self._name, parent)
+        if not self._hints.key_fields:
+            return 0
+        with progress.bar("Comparing", spool.count) as advance:
+            for part in spool.parts():
+                tasks = client.get_many(drafts.keyed_id(self._name, row.key or "") for row in part)
+                for row, task in zip(part, tasks, strict=True):
+                    known += task is not None
+                    if task and drafts.digest(msgspec.json.encode(task.payload)) != drafts.digest(
+                        row.payload
+                    ):
+                        self._refuse(
+                            f"line {row.line}: the key {shown(row.key)} already names task {task.id}, whose "
+                            f"payload is {shown(task.payload)}; restore the row, or give it a new key"
+                        )
+                advance(len(part))
+        return known
+
+    def _store(self, spool: Spool) -> None:
+        stored = 0
+        with progress.bar("Storing", spool.count) as advance:
+            for part in spool.parts():
+                try:
+                    self._client.enqueue_many(self._task(codec.decode(row.payload), row.key) for row in part)
+                except (DibsError, KeyboardInterrupt):
+                    again = "adds only what is missing" if self._hints.key_fields else "would repeat them"
+                    terminal.warn(
+                        f"stopped with {terminal.counted(stored)} stored, from above line {part[0].line}. "
+                        f"From there to line {part[-1].line}, all are stored or none is. A rerun {again}"
+                    )
+                    raise
+                stored += len(part)
+                advance(len(part))
+
+    def _sum_up(self, new: int, dry_run: bool, as_json: bool) -> None:
+        old = self._rows - new
+        sentence = f"{'Would enqueue' if dry_run else 'Enqueued'} {terminal.counted(new)}"
+        sentence += f"; {terminal.counted(old, 'row')} had a task already." if old else "."
+        if dry_run and not as_json:
+            terminal.aside(sentence)
+        else:
+            counts = {"rows": self._rows, "enqueued": new, "existing": old, "dry_run": dry_run}
+            terminal.answer(as_json, counts, sentence)
+
+
+def _read(source: Source, table: Table | None, title: str) -> Iterator[Row | Unreadable]:
+    with source.text() as text, progress.bar(title, source.size) as advance:
+        done = 0
+        for count, row in enumerate(table.rows(text) if table else objects.rows(text)):
+            yield row
+            if not count % 1_000:
+                advance(source.position - done)
+                done = source.position
+        advance(source.size - done)

@@ -1,0 +1,54 @@
+"""Checked rows, kept on disk until all are checked, so that memory does not grow with the file."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dibs import InvalidTask, drafts
+from dibs.checks import shown
+from dibs.options import MAX_BATCH
+
+_PART_BYTES = 16 << 20
+
+
+class Checked(NamedTuple):
+    line: int
+    key: str | None
+    payload: bytes
+
+
+class Spool:
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("")  # a temporary file, deleted when it is closed
+        self._db.execute("CREATE TABLE rows (line, key UNIQUE, payload)")
+        self.count = 0
+
+    def close(self) -> None:
+        self._db.close()
+
+    def add(self, row: Checked) -> None:
+        """A row that repeats an earlier one's key and payload is dropped."""
+        if self._db.execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?)", row).rowcount:
+            self.count += 1
+            return
+        line, payload = self._db.execute("SELECT line, payload FROM rows WHERE key = ?", [row.key]).fetchone()
+        if drafts.digest(payload) != drafts.digest(row.payload):
+            raise InvalidTask(
+                f"the key {shown(row.key)} is on line {line} too, with other values; remove one, or add a "
+                "second --key-field"
+            )
+
+    def parts(self) -> Iterator[list[Checked]]:
+        """In the file's order, each small enough to be stored at once."""
+        part: list[Checked] = []
+        size = 0
+        for row in map(Checked._make, self._db.execute("SELECT * FROM rows ORDER BY rowid")):
+            part.append(row)
+            size += len(row.payload)
+            if len(part) == MAX_BATCH or size > _PART_BYTES:
+                yield part
+                part, size = [], 0
+        if part:
+            yield part
