@@ -1,0 +1,236 @@
+import asyncio
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+
+import jsonschema
+import mcp
+import pydantic
+import pytest
+
+import dibs
+from dibs.contrib.mcp import make_server
+from tests.support.waiting import free_port
+
+SHOP = '''
+import dibs
+
+print("noise on import", flush=True)
+app = dibs.App()
+
+@app.task(queue="billing")
+def charge(order: int, cents: int = 100) -> str:
+    """Charge an order."""
+'''
+
+
+class Agent:
+    def __init__(self, session):
+        self.session = session
+
+    async def __call__(self, tool, /, **arguments):
+        answer = await self.session.call_tool(tool, arguments)
+        assert not answer.is_error, answer.content
+        assert json.loads(answer.content[0].text) == answer.structured_content
+        return answer.structured_content
+
+    async def refused(self, tool, /, **arguments):
+        answer = await self.session.call_tool(tool, arguments)
+        assert answer.is_error
+        return "{type}: {message}".format(**answer.structured_content["error"])
+
+    async def tools(self):
+        return {tool.name: tool for tool in (await self.session.list_tools()).tools}
+
+
+def converse(server, script, **settings):
+    async def run():
+        async with mcp.Client(server, **settings) as session:
+            await script(Agent(session))
+
+    asyncio.run(run())
+
+
+def command(folder, *flags):
+    return mcp.StdioServerParameters(command=sys.executable, args=["-m", "dibs", "mcp", *flags], cwd=folder)
+
+
+@pytest.mark.shared
+def test_an_agent_works_a_task_from_enqueue_to_result_over_stdio(client, url, namespace, tmp_path):
+    (tmp_path / "shop.py").write_text(SHOP)
+
+    async def script(agent):
+        tool = (await agent.tools())["enqueue_charge"]
+        assert "Charge an order." in tool.description
+        assert tool.input_schema["properties"]["payload"]["properties"] == {
+            "order": {"type": "integer"},
+            "cents": {"type": "integer", "default": 100},
+        }
+        task = await agent("enqueue_charge", payload={"order": 7}, key="k")
+        assert (await agent("enqueue", name="charge", payload={"order": 7}, key="k"))["id"] == task["id"]
+        assert client.get(task["id"]).queue == "billing"
+
+        first = (await agent("claim", worker="ann"))["claim"]
+        stale = {"id": task["id"], "token": first["token"]}
+        assert (await agent("claim"))["claim"] is None
+        assert (await agent("renew", **stale, lease=900))["expires_at"] > first["expires_at"]
+        for seen in (await agent("inspect", id=task["id"]), await agent("list"), await agent("stats")):
+            assert first["token"] not in json.dumps(seen)
+        assert (await agent("fail", **stale, error="busy"))["status"] == "retry_scheduled"
+
+        fresh = {"id": task["id"], "token": (await agent("claim", worker="bo", wait=30))["claim"]["token"]}
+        assert "LeaseLost" in await agent.refused("complete", **stale, result="late")
+        assert "Expected `str`" in await agent.refused("complete", **fresh, result=5)
+        await agent("complete", **fresh, result="paid ✓")
+        assert (await agent("wait", id=task["id"]))["result"] == client.result(task["id"]) == "paid ✓"
+        attempts = (await agent("inspect", id=task["id"]))["attempts"]
+        assert [(one["worker"], one["outcome"]) for one in attempts] == [
+            ("ann", "failed"),
+            ("bo", "completed"),
+        ]
+
+    converse(command(tmp_path, "--app", "shop:app", "--url", url, "--namespace", namespace), script)
+
+
+def test_an_older_client_gets_a_read_only_server(tmp_path):
+    async def script(agent):
+        tools = await agent.tools()
+        assert set(tools) == {"inspect", "wait", "list", "stats"}
+        assert all(tool.annotations.read_only_hint for tool in tools.values())
+        assert "there is no tool 'enqueue'" in await agent.refused("enqueue", name="job")
+        assert (await agent("list"))["items"] == []
+
+    converse(command(tmp_path, "--read-only"), script, mode="legacy")
+
+
+def test_an_agent_steers_tasks(app):
+    async def script(agent):
+        parent = (await agent("enqueue", name="a", run_at="2001-01-01T00:00:00Z"))["id"]
+        child = (await agent("enqueue", name="b", after=[parent]))["id"]
+        assert (await agent("wait", id=child, timeout=0))["status"] == "waiting"
+        token = (await agent("claim", names=["a"]))["claim"]["token"]
+        assert (await agent("release", id=parent, token=token))["attempts"] == 0
+        await agent("signal", id=parent, name="approval", value=[1])
+        assert app.client.inspect(parent).steps[0].value == [1]
+        await agent("cancel", id=parent, reason="no")
+        assert (await agent("wait", id=child))["status"] == "upstream_failed"
+        assert (await agent("replay", id=parent))["status"] == "queued"
+        page = await agent("list", limit=1)
+        assert [task["id"] for task in (await agent("list", cursor=page["cursor"]))["items"]] == [parent]
+        assert (await agent("stats"))["counts"]["waiting"] == 1
+
+    converse(make_server(app), script)
+
+
+def test_agents_that_claim_together_each_get_their_own_task(app):
+    async def script(agent):
+        await agent.tools()
+        waiting = asyncio.gather(*(agent("claim", wait=30) for _ in range(8)))
+        made = [(await agent("enqueue", name="job"))["id"] for _ in range(8)]
+        assert sorted(answer["claim"]["task"]["id"] for answer in await waiting) == sorted(made)
+
+    converse(make_server(app), script)
+
+
+@pytest.mark.stores("sqlite")
+def test_a_claim_that_the_agent_gave_up_on_is_given_back(app, monkeypatch):
+    task, claim = app.client.enqueue("job"), app.aclient.claim
+
+    async def script(agent):
+        taken, abandoned = asyncio.Event(), asyncio.Event()
+
+        async def slow(*arguments):
+            found = await claim(*arguments)
+            taken.set()
+            await abandoned.wait()
+            return found
+
+        monkeypatch.setattr(app.aclient, "claim", slow)
+        asking = asyncio.ensure_future(agent("claim"))
+        await taken.wait()
+        asking.cancel()
+        await asyncio.wait([asking])
+        await agent("stats")
+        abandoned.set()
+        async with asyncio.timeout(20):
+            while app.client.get(task).status != "queued":
+                await asyncio.sleep(0.01)
+
+    converse(make_server(app), script)
+    assert app.client.get(task).attempts == 0
+
+
+class Line(pydantic.BaseModel):
+    sku: str
+
+
+class Cart(pydantic.BaseModel):
+    lines: list[Line]
+
+
+@dataclass
+class Address:
+    city: str
+
+
+@pytest.mark.stores("memory")
+def test_schemas_accept_and_refuse_what_the_handler_does(app):
+    @app.declare(name="shop.ship/v2")
+    def ship(cart: Cart, to: Address, on: date, label: Path | None = None, **counts: int) -> Address:
+        """Ship a cart."""
+
+    good = {"cart": {"lines": [{"sku": "a"}]}, "to": {"city": "Oslo"}, "on": "2030-01-01", "boxes": 2}
+    faults = {"cart": {"lines": [{}]}}, {"to": {"city": 1}}, {"boxes": "two"}, {"label": 1}
+
+    async def script(agent):
+        tools = await agent.tools()
+        for tool in tools.values():
+            jsonschema.Draft202012Validator.check_schema(tool.input_schema)
+        (name,) = (name for name in tools if name.startswith("enqueue_shop_ship_v2_"))
+        (described,) = (await agent("handlers"))["handlers"]
+        assert (described["name"], described["description"]) == ("shop.ship/v2", "Ship a cart.")
+        jsonschema.validate({"city": "Oslo"}, described["result"])
+        jsonschema.validate(good, described["payload"])
+        fits = jsonschema.Draft202012Validator(tools[name].input_schema).is_valid
+        assert fits({"payload": good}) and (await agent(name, payload=good))["payload"] == good
+        for fault in faults:
+            assert not fits({"payload": good | fault})
+            assert repr(next(iter(fault))) in await agent.refused(name, payload=good | fault)
+        assert "there are shop.ship/v2" in await agent.refused("enqueue", name="other")
+        assert "inside `payload`" in await agent.refused(name, name="other")
+
+    converse(make_server(app), script)
+    assert app.client.count() == 1
+
+
+@pytest.mark.stores("memory")
+def test_bad_arguments_get_the_field_and_store_nothing(app):
+    async def script(agent):
+        assert "unknown field `prio`" in await agent.refused("enqueue", name="a", prio=1)
+        assert "`$.payload`" in await agent.refused("enqueue", name="a", payload="{}")
+        assert "`$.run_at`" in await agent.refused("enqueue", name="a", run_at="2030-01-01T00:00:00")
+        assert "name: must not be empty" in await agent.refused("enqueue", name="")
+        assert "TooLarge" in await agent.refused("enqueue", name="a", payload={"a": "x" * 2_000_000})
+        assert "`$.wait`" in await agent.refused("claim", wait=3600)
+        assert "TaskNotFound" in await agent.refused("inspect", id="nope")
+
+    converse(make_server(app), script)
+    assert app.client.count() == 0
+
+
+def test_a_store_that_is_down_is_an_error_without_the_password():
+    async def script(agent):
+        said = await agent.refused("stats")
+        assert said.startswith("StoreUnavailable") and "hunter2" not in said
+
+    with dibs.App(f"redis://ann:hunter2@127.0.0.1:{free_port()}", timeout=0.1) as app:
+        converse(make_server(app), script)
+
+
+def test_a_missing_extra_says_what_to_install():
+    code = "import sys; sys.modules['mcp'] = None; from dibs.cli import main; main(['mcp'])"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 1 and "dibs[mcp]" in done.stderr and "Traceback" not in done.stderr
