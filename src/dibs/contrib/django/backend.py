@@ -1,0 +1,151 @@
+"""`DibsBackend`: Django's tasks, kept in a dibs store."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import setting_changed
+from django.db import connections
+from django.dispatch import receiver
+from django.utils import timezone
+
+import dibs
+from dibs import checks, options
+from dibs.client import producing
+from dibs.contrib.django import declared, results, running
+from dibs.contrib.django.interface import BaseTaskBackend, InvalidTask, exceptions, normalize_json, signals
+
+_STORE_OPTIONS = ("URL", "NAMESPACE", "MAX_PAYLOAD", "MAX_RESULT")
+_OPTIONS = (
+    *_STORE_OPTIONS,
+    "MODULES",
+    "ENQUEUE_ON_COMMIT",
+    *(name.upper() for name in declared.TASK_OPTIONS),
+)
+
+# Django makes a backend for each thread; they share one app, and so its connections.
+_apps: dict[str, dibs.App] = {}
+_registering = threading.Lock()
+
+
+@receiver(setting_changed)
+def _forget_apps(*, setting: str, **_: object) -> None:
+    while setting == "TASKS" and _apps:
+        _apps.popitem()[1].close()
+
+
+class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
+    task_class = declared.DibsTask
+    supports_defer = supports_async_task = supports_get_result = supports_priority = True
+
+    def __init__(self, alias: str, params: dict[str, Any]) -> None:
+        super().__init__(alias, params)
+        where = f"TASKS[{alias!r}]['OPTIONS']"
+        if unknown := [name for name in self.options if name not in _OPTIONS]:
+            raise ImproperlyConfigured(f"{where}: {unknown[0]!r} is not one of {', '.join(_OPTIONS)}")
+        self._defaults = {name: self.options.get(name.upper()) for name in declared.TASK_OPTIONS}
+        url, namespace, max_payload, max_result = map(self.options.get, _STORE_OPTIONS)
+        try:
+            options.plan(self._defaults)
+            self._modules = checks.texts("MODULES", self.options.get("MODULES", ()))
+            app = dibs.App(url, namespace=namespace, max_payload=max_payload, max_result=max_result)
+        except dibs.InvalidTask as error:
+            raise ImproperlyConfigured(f"{where}: {error}") from None
+        self.dibs_app = _apps.setdefault(alias, app)
+
+    @property
+    def client(self) -> dibs.Client:
+        """For what Django's interface lacks: cancelling, replaying, pausing and so on."""
+        return self.dibs_app.client
+
+    def load_app(self) -> dibs.App:
+        """The app, with a handler for each of the project's tasks."""
+        declared.discover(self._modules)
+        app = self.dibs_app
+        with _registering:
+            for name, task in list(declared.known.items()):
+                if name not in app.handlers:
+                    traits: dict[str, Any] = {
+                        "isolate": getattr(task, "isolate", False),
+                        "retry_on": getattr(task, "retry_on", None),
+                    }
+                    app.task(name=name, **traits, **self._options_of(task))(running.handler_for(self, task))
+        return app
+
+    def _options_of(self, task: Any) -> dict[str, Any]:
+        own = {name: value for name in self._defaults if (value := getattr(task, name, None)) is not None}
+        given = {name: value for name, value in self._defaults.items() if value is not None}
+        return {**given, **own, "queue": task.queue_name, "priority": int(task.priority)}
+
+    def validate_task(self, task: Any) -> None:
+        super().validate_task(task)
+        try:
+            checks.text("name", task.module_path)
+            options.plan({**self._options_of(task), "key": getattr(task, "key", None)})
+        except dibs.InvalidTask as error:
+            raise InvalidTask(f"{task.module_path}: {error}") from None
+        retry_on = getattr(task, "retry_on", None) or ()
+        for kind in retry_on if isinstance(retry_on, tuple) else [retry_on]:
+            if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+                raise InvalidTask(
+                    f"{task.module_path}: retry_on takes an exception class, or a tuple of them"
+                )
+        declared.remember(task)
+
+    def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
+        """Checked and given its id now; stored once the open transactions have committed."""
+        self.validate_task(task)
+        run_at = task.run_after
+        if run_at is not None and timezone.is_naive(run_at):
+            run_at = timezone.make_aware(run_at)
+        payload = {"args": normalize_json(args), "kwargs": normalize_json(kwargs)}
+        key = getattr(task, "key", None)
+        new = dibs.NewTask(task.module_path, payload, key=key, run_at=run_at, **self._options_of(task))
+        order = producing.order(self.dibs_app._link, [new])
+        result = results.unstored(task, order.drafts[0].id, self.alias, args, kwargs)
+
+        def store() -> None:
+            (stored,) = producing.submit(self.dibs_app._link, order)
+            results.amend(result, id=stored.id, enqueued_at=results.local(stored.created_at))
+            signals.task_enqueued.send(type(self), task_result=result)
+
+        if self.options.get("ENQUEUE_ON_COMMIT", True):
+            _after_commits(store)
+        else:
+            store()
+        return result
+
+    def get_result(self, result_id: str) -> Any:
+        try:
+            found = self.client.inspect(result_id)
+        except dibs.TaskNotFound as error:
+            raise exceptions.TaskResultDoesNotExist(str(error)) from None
+        name = found.task.name
+        if name not in declared.known:
+            declared.discover(self._modules)
+        if name not in declared.known:
+            raise exceptions.TaskResultDoesNotExist(
+                f"task {result_id} is named {checks.shown(name)}, which this project does not declare; if it "
+                "should, add its module to the option MODULES"
+            )
+        return results.stored(declared.known[name], self.alias, found.task, found.attempts)
+
+
+def _after_commits(action: Callable[[], None]) -> None:
+    """Once every database with an open transaction has committed; never, if one rolls back."""
+    pending = [one for one in connections.all(initialized_only=True) if one.in_atomic_block]
+    left = len(pending)
+
+    def committed() -> None:
+        nonlocal left
+        left -= 1
+        if not left:
+            action()
+
+    for connection in pending:
+        connection.on_commit(committed)
+    if not pending:
+        action()

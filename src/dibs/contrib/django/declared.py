@@ -1,0 +1,57 @@
+"""The tasks that the project declares. A name from the store is only ever looked up here."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
+
+from django.apps import apps
+from django.conf import settings
+from django.utils.module_loading import autodiscover_modules
+
+from dibs import Backoff, Limit
+from dibs.checks import Duration
+from dibs.contrib.django.interface import base
+
+# What `@task(...)` takes beside Django's own keywords, and what OPTIONS can give a default for.
+TASK_OPTIONS = ("max_attempts", "backoff", "timeout", "keep", "expires", "limit")
+
+known: dict[str, Any] = {}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DibsTask(base.Task):  # type: ignore[misc]
+    max_attempts: int | None = None
+    backoff: Duration | Backoff | None = None
+    timeout: Duration | None = None
+    keep: Duration | None = None
+    expires: Duration | None = None
+    limit: Limit | tuple[Limit, ...] | None = None
+    isolate: bool = False
+    retry_on: Any = None
+    key: str | None = None
+
+    def using(self, *, key: str | None = None, **changes: Any) -> Any:
+        task = super().using(**changes)
+        return task if key is None else dataclasses.replace(task, key=key)
+
+
+def remember(task: Any) -> None:
+    """The first is the declaration; later ones with its name come from `using`."""
+    known.setdefault(task.module_path, task)
+
+
+def discover(modules: Iterable[str]) -> None:
+    """Import each app's `tasks`, the URLconf and so the views, and the modules that the settings name."""
+    autodiscover_modules("tasks")
+    names = [*modules, *filter(None, [getattr(settings, "ROOT_URLCONF", None)])]
+    for name in names:
+        import_module(name)
+    # A task declared for another kind of backend has not passed through ours, but `using` can send it here.
+    for name in (*names, *(f"{config.name}.tasks" for config in apps.get_app_configs())):
+        for value in list(vars(sys.modules[name]).values()) if name in sys.modules else ():
+            if issubclass(type(value), base.Task):
+                remember(value)

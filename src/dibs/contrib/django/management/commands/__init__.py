@@ -1,0 +1,1 @@
+"""The commands that dibs adds to manage.py."""

@@ -1,0 +1,130 @@
+"""A Django task as a dibs handler: its context, its signals and its database connections."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from django.db import connections, reset_queries
+from django.utils import timezone
+
+import dibs
+from dibs import codec
+from dibs.contrib.django import results
+from dibs.contrib.django.interface import base, normalize_json, signals
+from dibs.model import Attempt
+
+if TYPE_CHECKING:
+    from dibs.contrib.django.backend import DibsBackend
+
+
+def handler_for(backend: DibsBackend, task: Any) -> Callable[..., Any]:
+    def run(args: list[Any] = [], kwargs: dict[str, Any] = {}) -> Any:  # noqa: B006 (never changed)
+        with _own_connections():
+            call = _Call(backend, task)
+            try:
+                value = task.func(*call.lead, *args, **kwargs)
+            except BaseException as error:
+                call.raised(error)
+                raise
+            return call.returned(value)
+
+    async def arun(args: list[Any] = [], kwargs: dict[str, Any] = {}) -> Any:  # noqa: B006
+        # As for an ASGI request: the task's ORM calls get a thread, and so connections, of their own.
+        async with ThreadSensitiveContext():
+            try:
+                call = await sync_to_async(_Call)(backend, task)
+                try:
+                    value = await task.func(*call.lead, *args, **kwargs)
+                except BaseException as error:
+                    await sync_to_async(call.raised)(error)
+                    raise
+                return await sync_to_async(call.returned)(value)
+            finally:
+                await sync_to_async(connections.close_all)()
+
+    handler = arun if inspect.iscoroutinefunction(task.func) else run
+    handler.__doc__ = task.func.__doc__
+    return handler
+
+
+@contextlib.contextmanager
+def _own_connections() -> Iterator[None]:
+    """What Django does around a request. A transaction that was open already is a test's, and stays."""
+    theirs = {one.alias for one in connections.all(initialized_only=True) if one.in_atomic_block}
+
+    def tidy() -> None:
+        for one in connections.all(initialized_only=True):
+            if one.alias in theirs:
+                continue
+            if one.in_atomic_block:
+                # Left open by the task: the next one on this thread must not run inside it.
+                one.close()
+                del connections[one.alias]
+            else:
+                one.close_if_unusable_or_obsolete()
+
+    reset_queries()
+    tidy()
+    try:
+        yield
+    finally:
+        tidy()
+
+
+class _Call:
+    """One attempt, from `task_started` to `task_finished`."""
+
+    def __init__(self, backend: DibsBackend, task: Any) -> None:
+        self._ctx, self._sender, self._app = dibs.context(), type(backend), backend.dibs_app
+        try:
+            self._result = results.stored(task, backend.alias, *self._history())
+        except dibs.StoreUnavailable:
+            raise dibs.Snooze(1) from None  # it has not started, so no attempt is used
+        self._retry_on = getattr(task, "retry_on", None)
+        self.lead = [base.TaskContext(task_result=self._result)] if task.takes_context else []
+        signals.task_started.send_robust(self._sender, task_result=self._result)
+
+    def _history(self) -> tuple[dibs.Task, list[Attempt]]:
+        if self._ctx.attempt > 1:
+            found = self._app.client.inspect(self._ctx.id)
+            return found.task, found.attempts
+        task = self._app.client.get(self._ctx.id)
+        return task, [Attempt(1, task.worker or "", task.started_at or task.created_at, None, "running")]
+
+    def returned(self, value: Any) -> Any:
+        try:
+            value = normalize_json(value)
+            codec.PLAIN.encode(value, "result", self._app._link.max_result)
+        except (TypeError, ValueError, RecursionError) as error:
+            # Its effects have happened, and another attempt would only repeat them.
+            fatal = dibs.Fatal(f"the return value of {self._ctx.name!r} cannot be stored: {error}")
+            self.raised(fatal)
+            raise fatal from error
+        self._finish("SUCCESSFUL", _return_value=value)
+        return value
+
+    def raised(self, error: BaseException) -> None:
+        # The others suspend the task or stop it from outside, and the worker decides what follows.
+        if not isinstance(error, Exception) or isinstance(error, dibs.Snooze):
+            return
+        unwanted = self._retry_on is not None and not isinstance(error, (dibs.Retry, self._retry_on))
+        if unwanted or isinstance(error, dibs.Fatal) or self._ctx.attempt >= self._ctx.max_attempts:
+            errors = [*self._result.errors, results.error_of(codec.describe(error))]
+            trace = error.__traceback__
+            try:
+                raise error  # receivers read sys.exc_info(), and this may be another thread
+            except Exception:
+                error.__traceback__ = trace
+                self._finish("FAILED", errors=errors)
+
+    def _finish(self, status: str, **fields: Any) -> None:
+        if self._ctx.cancelled:
+            return  # this outcome will not be recorded
+        results.amend(
+            self._result, status=base.TaskResultStatus(status), finished_at=timezone.now(), **fields
+        )
+        signals.task_finished.send_robust(self._sender, task_result=self._result)

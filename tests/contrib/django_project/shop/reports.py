@@ -1,0 +1,6 @@
+from shop.interface import task
+
+
+@task
+def report():
+    return "reported"
