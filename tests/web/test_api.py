@@ -98,6 +98,8 @@ def test_listing_filters_and_pages(api, client):
     last = api.http.get(f"/api/v1/tasks?name=a&cursor={first['cursor']}").json()
     assert [task["id"] for task in first["items"] + last["items"]] == ids[-2::-2]
     assert last["cursor"] is None
+    assert api.http.get("/api/v1/tasks?name=null").json()["items"] == []
+    assert api.http.get("/api/v1/tasks?name=a&name=b").status_code == 422
     assert api.http.get("/api/v1/tasks?status=done").json()["error"]["message"].startswith("status:")
 
 

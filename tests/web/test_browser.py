@@ -110,7 +110,7 @@ def test_hostile_text_stays_text_and_fits_a_phone(open_page, client, app):
 
         page.locator("#value").fill('"yes"')
         press(page, "Send signal")
-        expect(page.get_by_role("status")).to_have_text("Sent the signal.")
+        expect(page.get_by_role("status")).to_have_text("Sent the signal to 1 task.")
         press(page, "Resume")
         assert ref.result(30) == "yes"
 

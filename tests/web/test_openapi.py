@@ -13,7 +13,7 @@ def test_the_api_takes_every_option_that_can_cross_a_network():
 
 
 @pytest.mark.stores("memory")
-@pytest.mark.parametrize("examples", [5, pytest.param(200, marks=pytest.mark.long)])
+@pytest.mark.parametrize("examples", [3, pytest.param(200, marks=pytest.mark.long)])
 @pytest.mark.timeout(900)
 def test_the_server_keeps_to_its_document(client, serve, tmp_path, examples):
     client.enqueue_many(dibs.NewTask("job") for _ in range(50))
@@ -22,7 +22,7 @@ def test_the_server_keeps_to_its_document(client, serve, tmp_path, examples):
     command = [
         *(sys.executable, "-m", "schemathesis.cli", "run", f"{serve(site)}/api/v1/openapi.json"),
         *("--header", "Authorization: Bearer secret", "--seed", "1", "--max-examples", str(examples)),
-        *("--phases", "coverage,fuzzing" if examples > 5 else "fuzzing", "--suppress-health-check", "all"),
+        *("--phases", "coverage,fuzzing", "--suppress-health-check", "all"),
         # A schema cannot say that a parent must exist, or that delay and run_at exclude each other.
         *("--checks", "all", "--exclude-checks", "positive_data_acceptance"),
     ]

@@ -1,12 +1,14 @@
 import html
 import re
+from functools import partial
 
 import pytest
 
 import dibs
 from dibs.web import create_app
 from dibs.web.throughput import Rate, Throughput
-from tests.web.conftest import bury, visit
+from tests.support.waiting import wait_until
+from tests.web.conftest import HERE, bury, visit
 
 
 def test_search_finds_an_id_a_name_or_a_key(http, client):
@@ -45,6 +47,23 @@ def test_acting_by_filter_shows_a_count_first_and_touches_only_those(http, clien
         assert (client.count("queued"), client.count("dead_letter")) == (left, 1)
 
 
+def test_a_signal_by_filter_reaches_only_those_that_wait_for_it(app):
+    @app.task
+    def ask(signal: str) -> int:
+        return dibs.context().receive(signal)
+
+    asking = [ask.enqueue("go") for _ in range(2)]
+    others = [ask.enqueue("stop"), ask.using(queue="other").enqueue("go")]
+    others.append(ask.using(after=others[0]).enqueue("go"))
+    with visit(create_app(app), origin=HERE) as http, dibs.Worker(app):
+        wait_until(lambda: app.client.count("waiting") == 5)
+        assert "Signal up to 4 tasks?" in http.get("/confirm/signal?queue=default").text
+        sent = http.post("/signal?queue=default", data={"signal": "go", "value": "7"})
+        assert "count=2" in sent.headers["location"]
+        assert [ref.result(30) for ref in asking] == [7, 7]
+    assert [app.client.inspect(ref).steps for ref in others] == [[], [], []]
+
+
 def test_no_page_reads_more_as_tasks_pile_up(http, client, monkeypatch):
     root = client.enqueue("root", delay=999)
 
@@ -57,14 +76,14 @@ def test_no_page_reads_more_as_tasks_pile_up(http, client, monkeypatch):
         return list(calls)
 
     calls, store = [], client._link.store
+
+    def counted(method, *args):
+        found = method(*args)
+        calls.append((method.__name__, len(found) if isinstance(found, list) else 1))
+        return found
+
     for name in ("find", "get", "detail"):
-
-        def counted(*args, name=name, method=getattr(store, name)):  # noqa: B008
-            found = method(*args)
-            calls.append((name, len(found) if isinstance(found, list) else 1))
-            return found
-
-        monkeypatch.setattr(store, name, counted)
+        monkeypatch.setattr(store, name, partial(counted, getattr(store, name)))
     paths = ["/", "/tasks", "/tasks?status=waiting", f"/tasks/{root.id}", "/confirm/cancel", "/metrics"]
     pile_up()
     before = [reads(path) for path in paths]
@@ -97,7 +116,7 @@ def test_a_bad_address_or_field_gets_a_page_that_says_why(http, client):
     for path in ("/tasks?status=x", "/tasks?cursor=x", "/tasks?q=%00", "/confirm/cancel?status=completed"):
         assert http.get(path).status_code == 422
     assert "no task has the id" in http.get("/tasks/0").text
-    assert "double quotes" in http.post(f"/tasks/{task.id}/signal", data={"name": "a", "value": "yes"}).text
+    assert "double quotes" in http.post(f"/tasks/{task.id}/signal", data={"signal": "a", "value": "yes"}).text
     assert "my words" not in http.get("/?done=my words&count=my words").text
 
 

@@ -5,6 +5,7 @@ The names that a form acts on travel in its address, since browsers rewrite line
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from dibs import Client, InvalidState, InvalidTask, codec
+from dibs import Client, InvalidState, InvalidTask, TaskNotFound, checks, codec
 from dibs.records import STRIDE
 from dibs.web import bodies, formats, internals
 from dibs.web.access import SESSION
@@ -45,15 +46,28 @@ def _cancel(client: Client, given: Given) -> int:
     return 1
 
 
-def _signal(client: Client, given: Given) -> int:
+def _value(given: Given) -> Any:
     try:
-        value = codec.decode(given.get("value", "null").encode())
+        return codec.decode(given.get("value", "null").encode())
     except codec.UNREADABLE as error:
         raise InvalidTask(
             f'value: write JSON, such as true, 12 or "text" in double quotes ({error})'
         ) from None
-    client.signal(given["id"], given["name"] or "", value)
+
+
+def _signal(client: Client, given: Given) -> int:
+    client.signal(given["id"], given.get("signal", ""), _value(given))
     return 1
+
+
+def _signal_matching(client: Client, given: Given) -> int:
+    # Only to those that have asked: a signal is kept, so the others would be approved in advance.
+    name, value, sent = checks.text("signal", given.get("signal", "")), _value(given), 0
+    for task_id in internals.awaiting(client, name, given["queue"], given["name"], given["key"]):
+        with contextlib.suppress(InvalidState, TaskNotFound):
+            client.signal(task_id, name, value)
+            sent += 1
+    return sent
 
 
 def _replay_group(client: Client, given: Given) -> int:
@@ -92,7 +106,7 @@ def _form(path: str, done: str, act: Callable[[Client, Given], int]) -> Route:
     async def endpoint(request: Request) -> Response:
         shared = service(request)
         data = await bodies.read(request, bodies.body_limit(internals.largest_value(shared.client)))
-        given = {**filters(request), **bodies.form(data), **request.path_params}
+        given = {**request.query_params, **filters(request), **bodies.form(data), **request.path_params}
         count = await run_in_threadpool(act, shared.client, given)
         shared.lobby.nudge()
         return _back(request, f"done={done}&count={count}")
@@ -128,6 +142,7 @@ ROUTES = [
     _form("/dead-letters/replay", "replay", _replay_group),
     _form("/replay", "replay", _replay_matching),
     _form("/cancel", "cancel", _cancel_matching),
+    _form("/signal", "signal", _signal_matching),
     _form("/pause", "pause", _pause),
     _form("/resume", "resume", _resume),
     Route(SIGN_IN, _sign_in, methods=["POST"]),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from codecs import BOM_UTF8
 from typing import TypeVar
 from urllib.parse import parse_qsl
@@ -10,6 +11,7 @@ import msgspec
 from starlette.requests import Request
 
 from dibs import InvalidTask, TooLarge, codec
+from dibs.checks import shown
 from dibs.web.refusals import Refusal
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -56,8 +58,15 @@ def parse(data: bytes, kind: type[S]) -> S:
 
 
 def query(request: Request, kind: type[S]) -> S:
+    given: dict[str, str | int] = {}
+    whole = {field.name for field in msgspec.structs.fields(kind) if isinstance(field.default, int)}
+    for name, text in request.query_params.multi_items():
+        if name in given:
+            raise InvalidTask(f"{shown(name)} is given twice; a filter takes one value")
+        # By hand, since lax conversion would read a name such as "null" as no filter at all.
+        given[name] = int(text) if name in whole and re.fullmatch("-?[0-9]{1,18}", text) else text
     try:
-        return msgspec.convert(dict(request.query_params), kind, strict=False)
+        return msgspec.convert(given, kind)
     except msgspec.ValidationError as error:
         raise _invalid(error, kind) from None
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+
+from msgspec.structs import replace
 
 from dibs import App, AsyncClient, Client, NewTask, Page, Status, Task, drafts
 from dibs.client import changes, claims, producing, views
-from dibs.records import RESEND_WINDOW, Action, Change, Query, Verdict
+from dibs.records import RESEND_WINDOW, SIGNAL, STRIDE, Action, Change, Query, Verdict
 
 
 def client_of(source: App | Client | AsyncClient) -> Client:
@@ -42,6 +44,16 @@ def dead_letters(client: Client, most: int, cursor: str | None) -> Page:
     wanted = Query(Status.DEAD_LETTER, before=changes.read_cursor(cursor), slim=True)
     found = changes.find_up_to(client._link, wanted, None, most + 1)
     return Page([views.task(r) for r in found[:most]], str(found[most - 1].seq) if found[most:] else None)
+
+
+def awaiting(
+    client: Client, signal: str, queue: str | None, name: str | None, key: str | None
+) -> Iterator[str]:
+    """The ids of the matching tasks that wait for this signal now."""
+    wanted = replace(changes.query(Status.WAITING, queue, name), slim=True, limit=STRIDE)
+    while found := changes.find(client._link, wanted, key):
+        yield from (record.id for record in found if record.awaits == SIGNAL + signal)
+        wanted = replace(wanted, before=found[-1].seq)
 
 
 def replay_dead(client: Client, ids: list[str]) -> int:

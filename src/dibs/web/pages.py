@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from dibs import Explanation, InvalidTask, Stats, Task
+from dibs import Explanation, InvalidTask, Stats, Status, Task
 from dibs.records import STRIDE
 from dibs.web import drawing, formats, internals
 from dibs.web.rendering import ASSETS, page
@@ -27,9 +27,14 @@ _VARYING = re.compile(r"\b[0-9a-f-]{8,}\b|\d+")
 _NOTICES = {
     "replay": "Replayed {tasks}.",
     "cancel": "Cancelled {tasks}.",
-    "signal": "Sent the signal.",
+    "signal": "Sent the signal to {tasks}.",
     "pause": "Paused. Tasks that are running will finish.",
     "resume": "Resumed.",
+}
+_ACTS_ON = {
+    "cancel": [status for status in Status if not status.final],
+    "replay": [Status.DEAD_LETTER, Status.CANCELLED, Status.UPSTREAM_FAILED, Status.COMPLETED],
+    "signal": [Status.WAITING],
 }
 
 
@@ -138,17 +143,16 @@ def _schedules(request: Request) -> Response:
 
 def _confirm(request: Request) -> Response:
     shared, wanted, action = service(request), filters(request), request.path_params["action"]
-    if action not in ("cancel", "replay"):
+    if action not in _ACTS_ON:
         raise HTTPException(404)
-    if action == "replay":
-        wanted["status"] = wanted["status"] or "dead_letter"
-    stats = shared.stats()
-    allowed = [status for status in stats.counts if status.final == (action == "replay")]
+    allowed = _ACTS_ON[action]
+    if action != "cancel":
+        wanted["status"] = wanted["status"] or allowed[0]
     if wanted["status"] not in (None, *allowed):
         raise InvalidTask(f"status: to {action} tasks, choose from {', '.join(allowed)}")
     statuses = [wanted["status"]] if wanted["status"] else allowed
     count = sum(shared.client.count(**{**wanted, "status": status}) for status in statuses)
-    return _show(request, "confirm.html", stats, action=action, wanted=wanted, count=count)
+    return _show(request, "confirm.html", shared.stats(), action=action, wanted=wanted, count=count)
 
 
 async def _asset(request: Request) -> Response:

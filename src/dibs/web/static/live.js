@@ -65,9 +65,11 @@ const address = new URL(location);
 for (const name of ["done", "count"]) address.searchParams.delete(name);
 history.replaceState(null, "", address);
 
-for (const graph of document.querySelectorAll(".graph")) {
-  const [box, frame] = [graph.querySelector(".current"), graph.parentNode].map((each) => each.getBoundingClientRect());
-  graph.parentNode.scrollLeft = box.x + box.width / 2 - frame.x - frame.width / 2;
+// On a narrow screen, bring the current tab and the current task into view.
+for (const current of document.querySelectorAll("[aria-current], .graph .current")) {
+  const scroller = current.closest(".scroll, nav");
+  const [box, frame] = [current, scroller].map((each) => each.getBoundingClientRect());
+  scroller.scrollLeft = box.x + box.width / 2 - frame.x - frame.width / 2;
 }
 
 setTimeout(keepFresh, INTERVAL);
