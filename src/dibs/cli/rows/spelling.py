@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import unicodedata
 from datetime import date, datetime, time
@@ -37,13 +38,16 @@ def numbers(text: str) -> dict[str, str]:
     """For each decimal mark under which this is a number, that number as Python writes it."""
     if len(text) > _LONGEST_NUMBER:
         return {}
+    if text.isascii() and text.isdigit():
+        return {POINT: text, COMMA: text}
     if not text.isascii():
         # Only the forms of digits, signs and spaces: NFKC on the whole would make 10² into 102.
         text = "".join(_plain_digit(char) for char in text)
     found = {}
     for mark, pattern in _NUMBERS.items():
-        if match := pattern.fullmatch(text):
-            whole = re.sub(r"\D", "", match["whole"]) or "0"
+        # Nobody groups digits before an exponent, so the point of 1.001E+03 is a decimal one.
+        if (match := pattern.fullmatch(text)) and not (match["g"] and match["power"]):
+            whole = (match["whole"].replace(match["g"], "") if match["g"] else match["whole"]) or "0"
             part = f".{match['part']}" if match["part"] else ""
             found[mark] = f"{match['sign'].strip('+')}{whole}{part}{match['power'] or ''}"
     return found
@@ -57,6 +61,7 @@ def _plain_digit(char: str) -> str:
     return unicodedata.normalize("NFKC", char) if char.isspace() or "\uff0b" <= char <= "\uff0e" else char
 
 
+@functools.lru_cache(4096)  # a file has few different days
 def dates(text: str) -> dict[str, str]:
     """For each order under which this is a date, with or without a time, its ISO 8601 form."""
     text, clock = " ".join(text.lower().split()), ""
