@@ -1,5 +1,7 @@
 import asyncio
 import json
+import os
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -55,7 +57,8 @@ def converse(server, script, **settings):
 
 
 def command(folder, *flags):
-    return mcp.StdioServerParameters(command=sys.executable, args=["-m", "dibs", "mcp", *flags], cwd=folder)
+    arguments = ["-m", "dibs", "mcp", *flags]
+    return mcp.StdioServerParameters(command=sys.executable, args=arguments, cwd=folder, env=dict(os.environ))
 
 
 @pytest.mark.shared
@@ -228,6 +231,16 @@ def test_a_store_that_is_down_is_an_error_without_the_password():
 
     with dibs.App(f"redis://ann:hunter2@127.0.0.1:{free_port()}", timeout=0.1) as app:
         converse(make_server(app), script)
+
+
+def test_ctrl_c_ends_the_server_though_its_input_is_open(tmp_path):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-m", "dibs", "mcp"], cwd=tmp_path, bufsize=0, **pipes) as server:
+        server.stdin.write(b'not JSON\n{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
+        while json.loads(server.stdout.readline()).get("id") != 1:
+            pass
+        server.send_signal(signal.SIGINT)
+        assert server.wait(20) == -signal.SIGINT
 
 
 def test_a_missing_extra_says_what_to_install():

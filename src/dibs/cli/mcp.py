@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import signal
 import sys
 
 import click
@@ -28,4 +29,6 @@ def mcp(target: str | None, read_only: bool, url: str | None, namespace: str | N
         raise ConfigError(f"app: {target!r} has no handlers; import the modules that define them")
     app.configure(url, namespace=namespace)
     for_writing(app.client)
+    # The thread that reads standard input cannot be interrupted, so Ctrl-C would wait for another line.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     serve(app, read_only=read_only)

@@ -77,14 +77,14 @@ def from_request_to_result():
 
 
 def connections_and_faults():
-    tasks.count.enqueue(), tasks.leftovers.enqueue(), tasks.leave_open.enqueue()
-    last = tasks.leftovers.enqueue()
+    tasks.count.enqueue(), tasks.leave_open.enqueue()
+    first, second = tasks.leftovers.enqueue(), tasks.leftovers.enqueue()
     hung, crashed = tasks.hang.enqueue(), tasks.crash.enqueue()
     mail = tasks.count.using(queue_name="mail").enqueue()
 
     work("--concurrency", "1", "--queue", "default")
 
-    assert ended(last) == [0, False, 0]
+    assert ended(first) == ended(second) == [0, False, 0]
     assert ended(crashed) == [dibs.TaskFailed] and crashed.status == "FAILED"
     assert ended(hung) and hung.status == "FAILED"
     assert queue.get(mail.id).status == "queued"
