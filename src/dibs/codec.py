@@ -226,8 +226,21 @@ class Shape:
             msgspec.json.Decoder(annotation, dec_hook=_decode_other).decode if self._typed else decode
         )
 
+    def is_plain(self, value: Any, limit: int) -> bool:
+        """Whether the value is a small scalar that surely comes back equal, and so needs no checks."""
+        kind = type(value)
+        if self._typed and kind is not self.annotation:
+            return False
+        if kind is str:
+            return 6 * len(value) + 2 <= limit and bool(value.isascii())
+        if kind is float:
+            return limit > 30 and math.isfinite(value)
+        return limit > 30 and (value is None or kind is bool or (kind is int and value.bit_length() < 64))
+
     def encode(self, value: Any, what: str, limit: int, outputs: list[str] | None = None) -> bytes:
         """The value's JSON. The ids of any placeholders in it are added to `outputs`."""
+        if self.is_plain(value, limit):
+            return _encode(value)
         try:
             _survey(value, limit, 0, self._typed)
             try:

@@ -152,11 +152,7 @@ class Signature:
         fields: dict[str, Any] = {}
         for name, value in arguments.items():
             shape = shapes.get(name) or self.others or codec.PLAIN
-            kind = type(value)
-            if kind is shape.annotation and (
-                (kind is int and value.bit_length() < 64)
-                or (kind is str and len(value) < limit and value.isascii())
-            ):
+            if shape.is_plain(value, limit):
                 fields[name] = value
             else:
                 fields[name] = msgspec.Raw(shape.encode(value, self._what(name), limit, outputs))

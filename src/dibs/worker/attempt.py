@@ -65,7 +65,9 @@ class Attempt(Context):
             outcome = self._returned(value)
         finally:
             self._task = None
-        await self._outlast_steps()
+        self._over = True
+        if self._stepping:
+            await self._outlast_steps()
         if self._stop is not None:
             # Cancelling a coroutine does not stop the threads that it was waiting for.
             while any(not thread.done() for thread in self._threads):
@@ -75,7 +77,7 @@ class Attempt(Context):
 
     async def _outlast_steps(self) -> None:
         """When one coroutine raises, `asyncio.gather` lets the others run on. No retry may overlap them."""
-        self._over, told = True, False
+        told = False
         while self._stepping:
             if self._stop is not None and not told:
                 told = True
@@ -127,8 +129,6 @@ class Attempt(Context):
         if self._suspended:  # it was swallowed, as by `asyncio.gather(return_exceptions=True)`
             return self._raised(self._suspended[0])
         shape = handler._signature.result
-        if value is None and shape.annotation in (Any, type(None)):
-            return policy.completed(job.id, job.token, b"null")
         try:
             data = shape.encode(value, handler._result_label, handler._app._link.max_result)
         except BaseException as error:

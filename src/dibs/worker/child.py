@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -79,6 +80,7 @@ class _Child:
             reconfigure(line_buffering=True)  # or a kill would lose what a task has printed
         runner = Runner(app, boot.slots, boot.lease, self._outbox.put, report_stopped=self._report_stopped)
         runner.open()
+        gc.freeze()  # or each full collection would walk all that the app has imported
         threading.Thread(target=self._report, args=(boot.weigh,), name="dibs-report", daemon=True).start()
         self._send(wire.frame(wire.Ready()))
         started = wire.frame(wire.Started())

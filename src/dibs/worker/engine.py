@@ -22,6 +22,7 @@ _POLL = 1.0  # under the hints, which may be lost
 _DEAF_POLL = 0.1
 _FEWEST_TOKENS = 16
 _MOST_TOKENS = 2_000
+_SMALLEST_HALF = 128  # below this, a second exchange costs more than the overlap saves
 _BUSY_PAUSE = 0.1  # between exchanges that a worker with no free slot makes for hints alone
 _RECOVERY_PAUSE = 0.25
 
@@ -41,6 +42,9 @@ class Engine:
         self._ended: list[Job] = []  # one for each outcome
         self._unanswered: tuple[Demand, float] | None = None
         self._appetite = _FEWEST_TOKENS
+        # With many slots, half are filled at a time, so that the store and the handlers work side by side.
+        slots = remit.concurrency * max(executor.processes, 1)
+        self._most = min(max(slots // 2, _SMALLEST_HALF), _MOST_TOKENS)
         self._cancels: int | None = None
         self._failures = 0
         self._timeout = self._first_timeout = max(min(self._interval, link.settings.timeout), 0.25)
@@ -170,7 +174,7 @@ class Engine:
         self._renewed(live, reply, renew)
         self._hungry = reply.more or demand is None or demand.repeat or len(reply.jobs) == len(demand.tokens)
         if demand:
-            self._appetite = min(max(_FEWEST_TOKENS, 4 * len(reply.jobs), self._appetite // 2), _MOST_TOKENS)
+            self._appetite = min(max(_FEWEST_TOKENS, 4 * len(reply.jobs), self._appetite // 2), self._most)
         self._start(reply.jobs)
         return demand is not None
 
