@@ -27,7 +27,7 @@ _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 _PART = r"(\d+(?:\.\d+)?|\.\d+) ?(ms|[smhdw])"
 
 
-def _apply(command: F, *options: Callable[[F], F]) -> F:
+def with_options(command: F, *options: Callable[[F], F]) -> F:
     for option in reversed(options):
         command = option(command)
     return command
@@ -35,7 +35,7 @@ def _apply(command: F, *options: Callable[[F], F]) -> F:
 
 def store_options(command: F) -> F:
     """Adds the parameters `url`, `namespace` (None unless given) and `as_json`."""
-    return _apply(
+    return with_options(
         command,
         click.option("--url", metavar="URL", help="The store.  [default: $DIBS_URL, else sqlite:///dibs.db]"),
         click.option("--namespace", metavar="NAME", help="[default: $DIBS_NAMESPACE, else dibs]"),
@@ -45,7 +45,7 @@ def store_options(command: F) -> F:
 
 def lane_options(command: F) -> F:
     """Adds the parameters `queue` and `name`."""
-    return _apply(
+    return with_options(
         command,
         click.option("--queue", metavar="QUEUE", help="Only tasks on this queue."),
         click.option("--name", metavar="NAME", help="Only tasks of this name."),
@@ -56,7 +56,7 @@ def filter_options(command: F) -> F:
     """Adds the parameters `status`, `queue` and `name`."""
     statuses = click.Choice([status.value for status in Status], case_sensitive=False)
     described = f"Only tasks in this status: {', '.join(Status)}."
-    return _apply(
+    return with_options(
         command, click.option("--status", type=statuses, metavar="STATUS", help=described), lane_options
     )
 
@@ -101,9 +101,9 @@ class _Json(_Type):
         try:
             return json.loads(
                 sys.stdin.buffer.read() if value == "-" else value,
-                parse_constant=_finite,
-                parse_float=_finite,
-                object_pairs_hook=_without_twins,
+                parse_constant=finite,
+                parse_float=finite,
+                object_pairs_hook=without_twins,
             )
         except json.JSONDecodeError as error:
             self.fail(
@@ -118,13 +118,13 @@ class _Json(_Type):
             self.fail(str(error), param, ctx)
 
 
-def _finite(text: str) -> float:
+def finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text[:40]} is not a finite number, so JSON cannot hold it; use null or a string")
     return number
 
 
-def _without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:

@@ -9,7 +9,7 @@ import click
 
 from dibs.checks import shown
 from dibs.cli.rows.reading import Hints
-from dibs.cli.shared import F, _apply
+from dibs.cli.shared import F, with_options
 
 _TYPES = ("str", "int", "float", "decimal", "bool", "date", "datetime", "time", "json")
 
@@ -41,7 +41,7 @@ def _encoding(_: click.Context, __: click.Parameter, value: str | None) -> str |
 def file_options(command: F) -> F:
     """Adds the parameters `path` and `dry_run`, and one for each field of `Hints`."""
     option = click.option
-    return _apply(
+    return with_options(
         command,
         option(
             "--from", "path", metavar="FILE", help="A task for each row of CSV or JSON; - is standard input."

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from dibs.checks import shown
 from dibs.cli.rows.reading import Row, Unreadable
-from dibs.cli.shared import _finite, _without_twins
+from dibs.cli.shared import finite, without_twins
 
 # Between rows: space, byte-order marks, comment lines, and the fence of a Markdown code block.
 _FILLER = re.compile(r"(?:[\s\ufeff\x1a]+|(?://|```)[^\n]*)*+")
@@ -25,12 +25,12 @@ class Written(float):
 
 
 def _written(digits: str) -> Written:
-    number = Written(_finite(digits))
+    number = Written(finite(digits))
     number.digits = digits
     return number
 
 
-DECODER = json.JSONDecoder(parse_constant=_finite, parse_float=_written, object_pairs_hook=_without_twins)
+DECODER = json.JSONDecoder(parse_constant=finite, parse_float=_written, object_pairs_hook=without_twins)
 
 
 def looks_like_json(head: str) -> bool:
