@@ -73,30 +73,26 @@ def test_a_port_in_use_and_a_missing_extra_are_explained(monkeypatch):
 
 @pytest.mark.stores("sqlite")
 def test_the_node_worker_renews_reports_and_survives_a_lost_reply(spawn, serve, env, client):
-    site, lost = create_app(client, token="secret"), set()
+    site, answers = create_app(client, token="secret"), {}
 
     async def losing_each_first_reply(scope, receive, send):
-        verb = scope.get("path", "").rpartition("/")[2]
-        if verb not in {"claims", "complete", "fail"} - lost:
-            return await site(scope, receive, send)
-        lost.add(verb)
-
         async def garble(message):
-            await send({**message, "status": 502} if message["type"] == "http.response.start" else message)
+            if message["type"] == "http.response.start":
+                statuses = answers.setdefault(scope["path"].rpartition("/")[2], [])
+                statuses.append(message["status"])
+                message["status"] = message["status"] if statuses[1:] else 502
+            await send(message)
 
-        return await site(scope, receive, garble)
+        await site(scope, receive, garble)
 
-    slow, bad = (
-        client.enqueue("shout", {"text": "hi", "seconds": 1.5}),
-        client.enqueue("shout", max_attempts=1),
-    )
+    slow = client.enqueue("shout", {"text": "hi", "seconds": 2})
+    bad = client.enqueue("shout", max_attempts=1)
     worker = EXAMPLES / "http_worker" / "worker.mjs"
     spawn("node", worker, serve(losing_each_first_reply), env={**env, "LEASE": "3"})
-    running = wait_until(lambda: (task := client.get(slow)).status == "running" and task)
-    wait_until(lambda: (client.get(slow).lease_expires_at or running.run_at) > running.lease_expires_at)
     assert (client.result(slow, 30), client.get(slow).attempts) == ("HI", 1)
-    assert wait_until(lambda: client.get(bad).error).type == "TypeError"
-    assert lost == {"claims", "complete", "fail"}
+    wait_until(lambda: answers.get("fail") == [200, 200])
+    assert client.get(bad).error.type == "TypeError"
+    assert answers["complete"] == [200, 200] and "renew" in answers
 
 
 @pytest.mark.stores("sqlite")
