@@ -188,6 +188,23 @@ def test_waiting_for_an_open_transactions_key_holds_up_no_other_task(
     assert (saving.result(), q.get("limited")) == ((Verdict.CANCELLED, None), None)
 
 
+@pytest.mark.parametrize("call", ["load", "enqueue"])
+def test_the_holder_of_the_lock_gives_way_to_an_open_transaction(q, url, named, connection, call):
+    q.put("parent")
+    q.put("theirs")
+    bundles = q.store.dump(q.get("parent").seq, 1)
+    q.cancel("theirs")
+    q.delete("theirs")
+    q.store.enqueue([draft("theirs", origin=1)], connection)
+    twins = [draft("first", after=("parent",), unique="u"), draft("second", unique="u")]
+    args = [bundles, [], 0] if call == "load" else [wire.drafts([*twins, draft("theirs", origin=2)])]
+    # With an hour's patience, only giving way ends the call.
+    with psycopg.connect(url, options="-c statement_timeout=20s") as other:
+        params = call, wire.encode(args).decode()
+        reply = other.execute(named("SELECT @call(%s, NULL, 3600000, %s::jsonb)"), params)
+        assert reply.fetchone()[0] == [["busy"], None]
+
+
 def test_a_handlers_transaction_holds_up_nothing_and_its_token_is_checked_last(q, ledger):
     job = q.start("a")
 

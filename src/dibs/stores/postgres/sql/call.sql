@@ -31,20 +31,21 @@ DECLARE
     _contended bool := false;
     _value json;
     _detail text;
+    _set text; -- an assignment costs a fraction of a PERFORM
 BEGIN
-    PERFORM set_config('lock_timeout', _patience::text, true), set_config('dibs.counts', '', true),
-        set_config('dibs.hint', '', true);
+    _set := set_config('lock_timeout', _patience::text, true) || set_config('dibs.counts', '', true)
+        || set_config('dibs.gauges', '', true) || set_config('dibs.hint', '', true);
     LOOP
         BEGIN
             IF _contended THEN
-                PERFORM pg_advisory_xact_lock(@lock_key('namespace'));
-                -- Others are waiting now, so give way soon to an open transaction with the same key.
-                PERFORM set_config('lock_timeout', least(_patience, 250)::text, true);
+                PERFORM pg_advisory_xact_lock(@lock_key('namespace')), @give_way();
             END IF;
-            PERFORM set_config('dibs.now',
-                coalesce(_clock, (extract(epoch FROM clock_timestamp()) * 1000000)::bigint)::text, true);
+            _set := set_config('dibs.now',
+                coalesce(_clock, (date_part('epoch', clock_timestamp()) * 1000000)::bigint)::text, true);
             _value := @dispatch(_op, _args);
-            PERFORM @flush_counts();
+            IF current_setting('dibs.counts') || current_setting('dibs.gauges') <> '' THEN
+                PERFORM @flush_gauges(), @flush_counts();
+            END IF;
             IF current_setting('dibs.hint') <> '' THEN
                 PERFORM @send_hint(_op = 'join');
             END IF;
@@ -65,7 +66,11 @@ CREATE FUNCTION @dispatch(_op text, a jsonb) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     CASE _op
         WHEN 'exchange' THEN RETURN @exchange(a);
-        WHEN 'enqueue', 'join' THEN RETURN @stored(@enqueue(a->0, _op = 'join'));
+        WHEN 'enqueue', 'join' THEN
+            IF _op = 'enqueue' AND @insert_lone(a->0) THEN
+                RETURN ('{"now": ' || @now() || ', "records": [null]}')::json;
+            END IF;
+            RETURN @stored(@enqueue(a->0, _op = 'join'));
         WHEN 'change' THEN RETURN @change(a->0);
         WHEN 'signal' THEN RETURN to_json(@signal(a->>0, a->>1, @bytes(a->>2)));
         WHEN 'pause' THEN RETURN @pause(a->>0, a->>1, (a->2)::bool);
@@ -80,7 +85,7 @@ BEGIN
             RETURN to_json(@put_cell(a->>0, a->>1, @bytes(a->>2), (a->3)::bigint, (a->>4)::bigint, a->5));
         WHEN 'steps' THEN RETURN json_build_array(@now(), @steps_of(a->>0));
         WHEN 'cells' THEN RETURN json_build_array(@now(), @cells_of(a->>0));
-        ELSE PERFORM @admit_arrivals(), @fold_counts();
+        ELSE PERFORM @admit_arrivals(), @flush_gauges(), @fold_counts();
     END CASE;
     CASE _op
         WHEN 'get' THEN RETURN @records(@texts(a->0), (a->1)::bool);
@@ -112,15 +117,23 @@ BEGIN
     END IF;
 END $$;
 
+-- For whoever inserts with the namespace's lock: others may be waiting for that, so do not wait long for an
+-- open transaction with the same key.
+CREATE FUNCTION @give_way() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('lock_timeout')::interval > '250 ms' THEN
+        PERFORM set_config('lock_timeout', '250', true);
+    END IF;
+END $$;
+
 CREATE FUNCTION @refuse(VARIADIC _why text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     RAISE SQLSTATE 'DB002' USING DETAIL = to_json(_why)::text;
 END $$;
 
-CREATE FUNCTION @hint() RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM set_config('dibs.hint', 'yes', true);
-END $$;
+CREATE FUNCTION @hint() RETURNS text LANGUAGE sql AS $$
+    SELECT set_config('dibs.hint', 'yes', true)
+$$;
 
 -- NOTIFY takes a server-wide lock at commit, so it is sent only if a worker has asked since the last one.
 -- An open transaction cannot know who will have asked by the time it commits.

@@ -3,15 +3,18 @@
 CREATE FUNCTION @change(_change jsonb) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     _key text := 'change:' || (_change->>'request');
+    _ids text[] := @texts(_change->'ids');
     _verdicts json;
+    _ghosts bigint;
 BEGIN
     PERFORM @lock();
     _verdicts := @receipt(_key);
     IF _verdicts IS NULL THEN
         PERFORM @admit_arrivals();
-        _verdicts := to_json(ARRAY(
-            SELECT @change_one(_change, @admit(id)) FROM jsonb_array_elements_text(_change->'ids') id
-        ));
+        _ghosts := (SELECT count(*) FROM @ghosts WHERE task = ANY (_ids));
+        _verdicts := to_json(ARRAY(SELECT @change_one(_change, @admit(id)) FROM unnest(_ids) id));
+        _ghosts := (SELECT count(*) FROM @ghosts WHERE task = ANY (_ids)) - _ghosts;
+        UPDATE @meta SET cancels = cancels + _ghosts WHERE _ghosts > 0;
         PERFORM @put_receipt(_key, _verdicts::text), @settle_edges({STRIDE});
     END IF;
     RETURN _verdicts;
@@ -34,7 +37,7 @@ BEGIN
         PERFORM @cancel(t, 'cancelled', @bytes(_change->>'error'));
         RETURN 'ok';
     ELSIF _action = 'delete' THEN
-        RETURN CASE WHEN @delete(t) IS NULL THEN 'needed' ELSE 'ok' END;
+        RETURN CASE WHEN @delete(t.id) IS NULL THEN 'needed' ELSE 'ok' END;
     ELSIF t.status = 'completed' AND EXISTS (
         SELECT FROM @children(t.id) c WHERE (SELECT place FROM @tasks WHERE id = c.child) <> 'final'
     ) THEN
@@ -97,7 +100,7 @@ DECLARE
     _verdicts text[];
 BEGIN
     -- Shuts out claims, which could pass the new fence between reading it and setting it.
-    PERFORM pg_advisory_xact_lock(@lock_key('fence')), @lock(), @raise_fence(_fence);
+    PERFORM pg_advisory_xact_lock(@lock_key('fence')), @lock(), @give_way(), @raise_fence(_fence);
     INSERT INTO @limits
     SELECT (r->1)::bigint, (r->2)::float8, (r->3)::bigint, (r->4)::float8, 0, (g->'tokens')::float8,
         (g->'at')::bigint, (g->'held_until')::bigint, 0, NULL, r->>0
@@ -143,8 +146,7 @@ BEGIN
     ELSE
         PERFORM @save(t);
         IF t.status = 'running' THEN
-            UPDATE @limits SET used = used + 1
-            WHERE key = ANY (ARRAY(SELECT r->>0 FROM jsonb_array_elements(t.limits) r));
+            PERFORM @adjust(r->>0, 0, 1) FROM jsonb_array_elements(t.limits) r;
         END IF;
     END IF;
     PERFORM @mark(t.id);

@@ -3,7 +3,7 @@
 CREATE FUNCTION @count(_queue text, _name text, _what text, _n bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF octet_length(set_config('dibs.counts',
-        current_setting('dibs.counts') || ',' || json_build_array(_queue, _name, _what, _n), true)) > 16000
+        current_setting('dibs.counts') || ',' || json_build_array(_queue, _name, _what, _n), true)) > 8000
     THEN
         PERFORM @flush_counts();
     END IF;
@@ -39,29 +39,35 @@ DECLARE
     _gathered text := current_setting('dibs.counts');
     -- At a stricter level, updating a shared row would fail the caller's transaction.
     _loose bool := current_setting('transaction_isolation') <> 'read committed';
-    _row tid;
+    _rows tid[];
+    _sums bigint[];
     c record;
 BEGIN
     IF _gathered = '' THEN
         RETURN;
     END IF;
-    PERFORM set_config('dibs.counts', '', true);
+    _gathered := '[' || substr(_gathered, 2) || ']' || set_config('dibs.counts', '', true);
     FOR c IN
-        SELECT e->>0 AS queue, e->>1 AS name, e->>2 AS what, sum((e->3)::bigint)::bigint AS n
-        FROM jsonb_array_elements(('[' || substr(_gathered, 2) || ']')::jsonb) e GROUP BY 1, 2, 3
+        SELECT s.*, (
+            SELECT ctid FROM @counts x
+            WHERE NOT _loose AND NOT x.loose AND x.queue = s.queue AND x.name = s.name AND x.what = s.what
+            LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
+        ) AS address FROM (
+            SELECT e->>0 AS queue, e->>1 AS name, e->>2 AS what, sum((e->3)::bigint)::bigint AS n
+            FROM jsonb_array_elements(_gathered::jsonb) e GROUP BY 1, 2, 3
+        ) s WHERE s.n <> 0
     LOOP
-        CONTINUE WHEN c.n = 0;
-        IF NOT _loose THEN
-            SELECT x.ctid INTO _row FROM @counts x
-            WHERE NOT x.loose AND x.queue = c.queue AND x.name = c.name AND x.what = c.what
-            LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED;
-            UPDATE @counts x SET n = x.n + c.n WHERE x.ctid = _row;
-            CONTINUE WHEN FOUND;
+        IF c.address IS NULL THEN
+            INSERT INTO @counts VALUES (c.n, _loose, c.queue, c.name, c.what);
+            INSERT INTO @lanes SELECT c.queue, c.name
+            WHERE NOT EXISTS (SELECT FROM @lanes l WHERE l.queue = c.queue AND l.name = c.name);
+        ELSE
+            _rows := _rows || c.address;
+            _sums := _sums || c.n;
         END IF;
-        INSERT INTO @counts VALUES (c.n, _loose, c.queue, c.name, c.what);
-        INSERT INTO @lanes SELECT c.queue, c.name
-        WHERE NOT EXISTS (SELECT FROM @lanes l WHERE l.queue = c.queue AND l.name = c.name);
     END LOOP;
+    -- Only a later statement is sure to see the versions that were locked.
+    UPDATE @counts SET n = n + _sums[array_position(_rows, ctid)] WHERE ctid = ANY (_rows);
 END $$;
 
 CREATE FUNCTION @fold_counts() RETURNS void LANGUAGE plpgsql AS $$

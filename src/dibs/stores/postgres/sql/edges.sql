@@ -36,21 +36,21 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION @count_edge(INOUT t @tasks, _gathered bool, _was text, _state text) LANGUAGE plpgsql AS $$
-BEGIN
-    t.open_edges := t.open_edges + (_state = 'open')::int - (_was = 'open')::int;
-    IF NOT _gathered THEN
-        t.failed_edges := t.failed_edges + (_state = 'failed')::int - (_was = 'failed')::int;
-    END IF;
-END $$;
+-- By how much an edge that turns changes the count of those in one state.
+CREATE FUNCTION @shift(_counted text, _was text, _state text) RETURNS int LANGUAGE sql IMMUTABLE AS $$
+    SELECT (_state = _counted)::int - (_was = _counted)::int
+$$;
 
 -- Makes the task's edges afresh from its parents' statuses.
 CREATE FUNCTION @link(INOUT t @tasks, _gathered text[] = NULL) LANGUAGE plpgsql AS $$
+DECLARE
+    -- Counted here, since each use of a long array unpacks it again.
+    _after int := coalesce(cardinality(t.parents), 0);
 BEGIN
     DELETE FROM @edges WHERE child = t.id;
     WITH made AS (
         INSERT INTO @edges
-        SELECT t.id, p, n > coalesce(cardinality(t.parents), 0), coalesce(@state_of(p), 'open')
+        SELECT t.id, p, n > _after, coalesce(@state_of(p), 'open')
         FROM unnest(t.parents || _gathered) WITH ORDINALITY u(p, n)
         ON CONFLICT DO NOTHING RETURNING gathered, state
     )
@@ -136,22 +136,17 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION @turn(e @edges, _state text) RETURNS void LANGUAGE plpgsql AS $$
+-- Acts on an edge that has turned, given the child's new counts.
+CREATE FUNCTION @turn(e @edges, _state text, _open int, _failed int) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    t @tasks := @count_edge(@task(e.child), e.gathered, e.state, _state);
+    t @tasks := @task(e.child);
 BEGIN
-    UPDATE @edges SET state = _state WHERE child = e.child AND parent = e.parent;
-    IF t.place = 'blocked' AND NOT @awaits_signal(t) THEN
+    t.open_edges := _open;
+    t.failed_edges := _failed;
+    IF t.place = 'blocked' THEN
         PERFORM @judge(t, CASE WHEN _state = 'failed' AND NOT e.gathered THEN e.parent END);
-        RETURN;
-    END IF;
-    PERFORM @save(t);
-    -- A revival that another failed parent refused is tried again when that one is replayed in turn.
-    IF _state <> 'failed' AND (
-        t.status = 'upstream_failed' AND t.failed_edges = 0
-        OR t.status = 'dead_letter' AND t.stopped_by = e.parent
-    ) THEN
-        PERFORM @revive(t);
+    ELSE
+        PERFORM @save(t), @revive(t);
     END IF;
 END $$;
 
@@ -162,6 +157,13 @@ DECLARE
     e @edges;
     _behind @edges[];
     _wanted text;
+    _more bool;
+    c record;
+    -- Children of which only the counts have changed, so that a wide fan-in is written once.
+    _children text[] := '{}';
+    _open int[] := '{}';
+    _failed int[] := '{}';
+    i int;
 BEGIN
     IF NOT EXISTS (SELECT FROM @marked WHERE n > 0) THEN
         RETURN false;
@@ -169,12 +171,8 @@ BEGIN
     PERFORM @lock();
     LOOP
         SELECT * INTO m FROM @marked WHERE n >= coalesce(m.n, 0) ORDER BY n LIMIT 1;
-        IF NOT FOUND THEN
-            RETURN false;
-        ELSIF _budget <= 0 THEN
-            PERFORM @hint();
-            RETURN true;
-        END IF;
+        _more := FOUND;
+        EXIT WHEN NOT _more OR _budget <= 0;
         _wanted := coalesce(@state_of(m.parent), 'open');
         _behind := ARRAY(
             SELECT found_.edge FROM unnest(array_remove('{open,ok,failed}', _wanted)) s, LATERAL (
@@ -187,10 +185,35 @@ BEGIN
             DELETE FROM @marked WHERE n = m.n;
         END IF;
         FOREACH e IN ARRAY _behind LOOP
-            PERFORM @turn(e, _wanted);
+            UPDATE @edges SET state = _wanted WHERE child = e.child AND parent = e.parent;
+            SELECT open_edges, failed_edges, status, tolerant, stopped_by,
+                place = 'blocked' AND NOT coalesce(starts_with(awaits, {SIGNAL}), false) AS waits
+            INTO c FROM @tasks WHERE id = e.child FOR NO KEY UPDATE;
+            i := coalesce(array_position(_children, e.child), cardinality(_children) + 1);
+            _children[i] := e.child;
+            _open[i] := coalesce(_open[i], c.open_edges) + @shift('open', e.state, _wanted);
+            _failed[i] := coalesce(_failed[i], c.failed_edges)
+                + CASE WHEN e.gathered THEN 0 ELSE @shift('failed', e.state, _wanted) END;
+            -- A revival that another failed parent refused is tried again when that one is replayed in turn.
+            IF c.waits AND (_open[i] <= 0 OR _wanted = 'failed' AND NOT e.gathered AND NOT c.tolerant)
+                OR _wanted <> 'failed' AND (
+                    c.status = 'upstream_failed' AND _failed[i] = 0
+                    OR c.status = 'dead_letter' AND c.stopped_by = e.parent
+                )
+            THEN
+                PERFORM @turn(e, _wanted, _open[i], _failed[i]);
+                _open[i] := NULL;
+                _failed[i] := NULL;
+            END IF;
         END LOOP;
         _budget := _budget - greatest(cardinality(_behind), 1);
     END LOOP;
+    UPDATE @tasks SET open_edges = u.open, failed_edges = u.failed
+    FROM unnest(_children, _open, _failed) u(child, open, failed) WHERE id = u.child AND u.open IS NOT NULL;
+    IF _more THEN
+        PERFORM @hint();
+    END IF;
+    RETURN _more;
 END $$;
 
 CREATE FUNCTION @watch(_id text, _token text, _parents text[]) RETURNS json LANGUAGE plpgsql AS $$
@@ -224,7 +247,10 @@ BEGIN
         CONTINUE WHEN e.state = _state;
         INSERT INTO @edges VALUES (_id, _parent, true, _state)
         ON CONFLICT (child, parent) DO UPDATE SET state = _state;
-        t := @count_edge(t, coalesce(e.gathered, true), coalesce(e.state, ''), _state);
+        t.open_edges := t.open_edges + @shift('open', coalesce(e.state, ''), _state);
+        IF NOT e.gathered THEN
+            t.failed_edges := t.failed_edges + @shift('failed', e.state, _state);
+        END IF;
     END LOOP;
     -- A claim may have passed over the parents while they were locked.
     PERFORM @save(t), @hint();

@@ -1,23 +1,27 @@
 -- Storing new tasks. Inserting may wait for an open transaction with the same key, so it comes first and
--- takes no lock. What touches other tasks or limits is left to `admit`.
+-- takes no lock. What touches other tasks or limits is left to admission.sql.
 
 -- For each draft, the id of the task that answers it, unless that is plain.
 CREATE FUNCTION @enqueue(_list jsonb, _joined bool) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
-    _answers text[] := '{}';
+    _answers text[] := @insert_new(_list, _joined);
     _arriving text[] := '{}';
     _answer text;
     _stored bool;
     d record;
 BEGIN
-    IF _list = '[]' OR @insert_plain(_list) THEN
-        RETURN array_fill(NULL::text, ARRAY[jsonb_array_length(_list)]);
+    IF _answers IS NOT NULL THEN
+        RETURN _answers;
     END IF;
     FOR d IN SELECT * FROM @drafts(_list) LOOP
         -- An earlier draft with this string may fail with its parent, and so give it up.
-        IF NOT _joined AND @holder(d.uniq) = ANY (_arriving) THEN
-            PERFORM @admit(a) FROM unnest(_arriving) a;
-            _arriving := '{}';
+        IF NOT _joined AND d.uniq IS NOT NULL THEN
+            PERFORM FROM @tasks WHERE uniq = d.uniq AND place <> 'final' AND status || '' = 'waiting'
+                AND id || '' = ANY (_arriving);
+            IF FOUND THEN
+                PERFORM @admit_all(_arriving), @give_way();
+                _arriving := '{}';
+            END IF;
         END IF;
         SELECT * INTO _answer, _stored FROM @insert(d);
         _answers := _answers || _answer;
@@ -26,7 +30,7 @@ BEGIN
         END IF;
     END LOOP;
     IF NOT _joined THEN
-        PERFORM @admit(a) FROM unnest(_arriving) a;
+        PERFORM @admit_all(_arriving);
     END IF;
     RETURN _answers;
 END $$;
@@ -38,44 +42,113 @@ BEGIN
     END);
 END $$;
 
--- Stores in one statement drafts that are all new and go straight to their lane or timer; else none.
-CREATE FUNCTION @insert_plain(_list jsonb) RETURNS bool LANGUAGE plpgsql AS $$
+-- The commonest call, in the fewest statements: one new task that is plain and due. Else stores nothing.
+CREATE FUNCTION @insert_lone(_list jsonb) RETURNS bool LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
-    c record;
+    t record;
 BEGIN
-    IF EXISTS (
-        SELECT FROM @drafts(_list) WHERE parents IS NOT NULL OR uniq IS NOT NULL OR limits->0 IS NOT NULL
-    ) THEN
+    IF jsonb_array_length(_list) <> 1 THEN
         RETURN false;
     END IF;
-    BEGIN
-        FOR c IN
-            WITH made AS (
-                INSERT INTO @tasks (
-                    seq, id, name, queue, status, place, priority, run_at, created_at, wake_at, max_attempts,
-                    keep, digest, origin, tolerant, expires, limits, cost, spec, payload
-                )
-                SELECT nextval('@seq'), id, name, queue, 'queued',
-                    CASE WHEN run_at > _now THEN 'timer' ELSE 'ready' END, priority, run_at, _now,
-                    CASE WHEN run_at > _now THEN run_at ELSE run_at + expires END, max_attempts,
-                    keep, digest, origin, tolerant, expires, limits, cost, spec, payload
-                FROM (SELECT * FROM @drafts(_list) OFFSET 0) d RETURNING queue, name, place, id, origin
-            )
-            SELECT queue, name, place, count(*) AS n, array_agg('stored:' || id || ':' || origin) AS keys
-            FROM made GROUP BY 1, 2, 3
-        LOOP
-            PERFORM @count_in(c.queue, c.name, 'queued', c.place, c.n);
-            -- After the insert, which may have waited for the very deletion that left the tombstone.
-            IF EXISTS (SELECT FROM @receipts WHERE key = ANY (c.keys)) THEN
-                RAISE unique_violation;
-            END IF;
-        END LOOP;
-    EXCEPTION WHEN unique_violation THEN
+    INSERT INTO @tasks (
+        seq, id, name, queue, status, place, priority, run_at, created_at, wake_at, max_attempts, keep,
+        digest, origin, tolerant, expires, limits, cost, spec, payload
+    )
+    SELECT nextval('@seq'), id, name, queue, 'queued', 'ready', priority, run_at, _now, run_at + expires,
+        max_attempts, keep, digest, origin, tolerant, expires, limits, cost, spec, payload
+    FROM @drafts(_list) WHERE run_at <= _now AND num_nonnulls(parents, uniq, limits->0) = 0
+    ON CONFLICT (id) DO NOTHING RETURNING id, origin, queue, name, @hint() INTO t;
+    IF NOT FOUND THEN
         RETURN false;
-    END;
-    PERFORM @hint();
+    END IF;
+    PERFORM FROM @receipts WHERE key = 'stored:' || t.id || ':' || t.origin;
+    IF FOUND THEN
+        DELETE FROM @tasks WHERE id = t.id;
+        RETURN false;
+    END IF;
+    -- Misses if every row is locked, or the one that it locks has only just been written.
+    UPDATE @counts SET n = n + 1 WHERE ctid = (
+        SELECT ctid FROM @counts WHERE NOT loose AND queue = t.queue AND name = t.name AND what = 'queued'
+        LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
+    );
+    IF NOT FOUND THEN
+        PERFORM @count(t.queue, t.name, 'queued', 1);
+    END IF;
     RETURN true;
+END $$;
+
+-- Stores the drafts in one statement if all are new, and answers as `enqueue`; else stores none.
+-- Nobody sees them before the commit, so each goes straight to the place that admission is likely to give it.
+CREATE FUNCTION @insert_new(_list jsonb, _joined bool) RETURNS text[] LANGUAGE plpgsql AS $$
+DECLARE
+    _now bigint := @now();
+    _ids text[] := '{}'; -- of those that need admitting
+    _linked bool := false;
+    c record;
+BEGIN
+    IF _list = '[]' THEN
+        RETURN '{}';
+    END IF;
+    FOR c IN
+        WITH made AS (
+            INSERT INTO @tasks (
+                seq, id, name, queue, status, place, wake_at, gate, open_edges, priority, run_at, created_at,
+                max_attempts, keep, digest, origin, parents, tolerant, uniq, expires, limits, cost, spec,
+                payload
+            )
+            SELECT seq, id, name, queue, p.status, CASE WHEN arrives THEN 'arriving' ELSE p.place END,
+                CASE WHEN arrives THEN seq ELSE p.wake_at END, CASE WHEN NOT arrives THEN p.gate END,
+                CASE WHEN arrives THEN 0 ELSE open END, priority, run_at, _now, max_attempts, keep, digest,
+                origin, CASE WHEN open > 0 THEN @texts(parents) END, tolerant, uniq, expires, limits, cost,
+                spec, payload
+            FROM (
+                SELECT *, nextval('@seq') AS seq, coalesce(jsonb_array_length(parents), 0) AS open,
+                    _joined AND num_nonnulls(parents, uniq, limits->0) > 0 AS arrives
+                FROM @drafts(_list)
+            ) d, @placed(open, run_at, expires, limits, _now) p
+            RETURNING queue, name, status, place, id, origin, num_nonnulls(parents, uniq, limits->0) AS ties
+        )
+        SELECT queue, name, status, place, count(*) AS n, array_agg(id) FILTER (WHERE ties > 0) AS tied,
+            array_agg('stored:' || id || ':' || origin) AS keys
+        FROM made GROUP BY 1, 2, 3, 4
+    LOOP
+        PERFORM @count_in(c.queue, c.name, c.status, c.place, c.n), @hint();
+        -- After the insert, which may have waited for the very deletion that left the tombstone.
+        IF EXISTS (SELECT FROM @receipts WHERE key = ANY (c.keys)) THEN
+            RAISE unique_violation;
+        END IF;
+        _ids := _ids || c.tied;
+        _linked := _linked OR c.status = 'waiting';
+    END LOOP;
+    IF _linked THEN
+        PERFORM @insert_edges(_ids, CASE WHEN _joined THEN 'new' ELSE 'open' END);
+    END IF;
+    IF _ids <> '{}' AND NOT _joined THEN
+        IF NOT @admit_together(_ids, false) THEN
+            RAISE foreign_key_violation;
+        END IF;
+    END IF;
+    IF _linked THEN
+        RETURN ARRAY(SELECT CASE WHEN parents IS NOT NULL THEN id END FROM @drafts(_list));
+    END IF;
+    RETURN array_fill(NULL::text, ARRAY[jsonb_array_length(_list)]);
+EXCEPTION WHEN unique_violation OR foreign_key_violation THEN
+    RETURN NULL;
+END $$;
+
+-- Raises unless each parent was stored before its children.
+CREATE FUNCTION @insert_edges(_ids text[], _state text) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF EXISTS (
+        SELECT FROM (
+            SELECT p, min(seq) AS first FROM @tasks, unnest(parents) p WHERE id = ANY (_ids) GROUP BY p
+        ) named
+        WHERE coalesce((SELECT seq FROM @tasks WHERE id = named.p FOR KEY SHARE) >= first, true)
+    ) THEN
+        RAISE foreign_key_violation;
+    END IF;
+    INSERT INTO @edges SELECT id, p, false, _state FROM @tasks, unnest(parents) p WHERE id = ANY (_ids);
 END $$;
 
 CREATE FUNCTION @insert(d record, OUT _answer text, OUT _arriving bool) LANGUAGE plpgsql AS $$
@@ -132,37 +205,4 @@ BEGIN
     END IF;
     PERFORM @count_in(d.queue, d.name, _status, _place, 1), @hint();
     _arriving := _place = 'arriving';
-END $$;
-
--- Locks the task, admitting it first if it is still arriving.
-CREATE FUNCTION @admit(_id text) RETURNS @tasks LANGUAGE plpgsql AS $$
-DECLARE
-    t @tasks;
-BEGIN
-    PERFORM @lock();
-    t := @task(_id);
-    IF t.place IS DISTINCT FROM 'arriving' THEN
-        RETURN t;
-    END IF;
-    PERFORM @join(t.limits, true);
-    IF t.parents IS NULL THEN
-        PERFORM @schedule(t);
-    ELSE
-        t := @link(t);
-        PERFORM @judge(t, @culprit(t));
-    END IF;
-    RETURN @task(_id);
-END $$;
-
--- Admits what callers' transactions have committed. True if some may be left.
-CREATE FUNCTION @admit_arrivals() RETURNS bool LANGUAGE plpgsql AS $$
-DECLARE
-    _ids text[] := ARRAY(
-        SELECT id FROM @tasks WHERE place = 'arriving' AND wake_at IS NOT NULL ORDER BY wake_at LIMIT {STRIDE}
-    );
-BEGIN
-    IF _ids <> '{}' THEN
-        PERFORM @admit(a) FROM unnest(_ids) a;
-    END IF;
-    RETURN cardinality(_ids) = {STRIDE};
 END $$;

@@ -38,6 +38,9 @@ BEGIN
     IF _demand IS NOT NULL THEN
         SELECT * INTO _ids, _jobs, _stopped FROM @claim(_demand, _settled = '{}');
     END IF;
+    IF current_setting('dibs.gauges') <> '' THEN
+        PERFORM @flush_gauges();
+    END IF;
     SELECT least(
         min(w.at), (SELECT min(wake_at) FROM @ghosts), (SELECT min(wake_at) FROM @limits),
         CASE WHEN _unheard THEN @now() + 5000 END
@@ -90,24 +93,35 @@ CREATE FUNCTION @upkeep() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
     _place text;
-    _key text;
+    _tasks bool;
+    _notes bool;
+    _counts bool;
+    g @limits;
 BEGIN
-    IF EXISTS (SELECT FROM @next_wakes() w WHERE w.place <> 'leased' AND w.at <= _now)
-        OR (SELECT min(wake_at) FROM @limits) <= _now
-    THEN
+    IF current_setting('dibs.gauges') <> '' THEN
+        PERFORM @flush_gauges();
+    END IF;
+    -- Most exchanges have nothing to keep up, and find that out in this one statement.
+    SELECT EXISTS (SELECT FROM @next_wakes() w WHERE w.place <> 'leased' AND w.at <= _now)
+            OR (SELECT min(wake_at) FROM @limits) <= _now,
+        least((SELECT min(wake_at) FROM @receipts), (SELECT min(wake_at) FROM @cells)) <= _now,
+        EXISTS (SELECT FROM @counts WHERE loose)
+    INTO _tasks, _notes, _counts;
+    IF _tasks THEN
         PERFORM @lock(), @promote(@due('timer'));
         PERFORM @unblock(@task(d)) FROM unnest(@due('blocked')) d;
         -- Backlogs go first, since expiring a head raises the next.
         FOREACH _place IN ARRAY '{backlog,ready,parked}'::text[] LOOP
             PERFORM @cancel(@task(d), 'expired', {EXPIRED}) FROM unnest(@due(_place)) d;
         END LOOP;
-        FOR _key IN SELECT key FROM @limits WHERE wake_at <= _now ORDER BY wake_at LIMIT {STRIDE} LOOP
-            UPDATE @limits SET wake_at = NULL WHERE key = _key;
-            PERFORM @reopen(_key), @retire(_key);
+        PERFORM @flush_gauges();
+        FOR g IN SELECT * FROM @limits WHERE wake_at <= _now ORDER BY wake_at LIMIT {STRIDE} LOOP
+            g.wake_at := NULL;
+            PERFORM @save_gauge(g), @reopen(g.key), @retire(g.key);
         END LOOP;
         PERFORM @delete_old(@due('final'));
     END IF;
-    IF least((SELECT min(wake_at) FROM @receipts), (SELECT min(wake_at) FROM @cells)) <= _now THEN
+    IF _notes THEN
         DELETE FROM @receipts WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM @receipts WHERE wake_at <= _now LIMIT 4 * {STRIDE} FOR UPDATE SKIP LOCKED
         ));
@@ -115,7 +129,9 @@ BEGIN
             SELECT ctid FROM @cells WHERE wake_at <= _now LIMIT {STRIDE} FOR UPDATE SKIP LOCKED
         ));
     END IF;
-    PERFORM @fold_counts();
+    IF _counts THEN
+        PERFORM @fold_counts();
+    END IF;
 END $$;
 
 CREATE FUNCTION @promote(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
@@ -132,24 +148,4 @@ BEGIN
         PERFORM @count(c.queue, c.name, 'timer', -c.n), @hint();
     END LOOP;
     PERFORM @schedule(x) FROM @tasks x WHERE id = ANY (_ids) AND place || '' = 'timer';
-END $$;
-
-CREATE FUNCTION @delete_old(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    _budget int := 2 * {STRIDE};
-    _edges int;
-    _id text;
-    t @tasks;
-BEGIN
-    FOREACH _id IN ARRAY _ids LOOP
-        t := @task(_id);
-        _edges := @delete(t);
-        IF _edges IS NULL THEN
-            UPDATE @tasks SET
-                wake_at = @now() + least(greatest(@now() - finished_at, {SECOND}), 3600 * {SECOND})
-            WHERE id = _id;
-        END IF;
-        _budget := _budget - 1 - coalesce(_edges, 0);
-        EXIT WHEN _budget <= 0;
-    END LOOP;
 END $$;

@@ -24,36 +24,28 @@ BEGIN
     RETURN greatest(g.held_until, @refilled_at(g, least(_cost, g.burst)));
 END $$;
 
-CREATE FUNCTION @gauge(_key text) RETURNS @limits LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION @wake_limit_by(g @limits, _at bigint) RETURNS bool LANGUAGE plpgsql AS $$
+BEGIN
+    IF g.wake_at <= _at THEN
+        RETURN false;
+    END IF;
+    g.wake_at := _at;
+    PERFORM @save_gauge(g);
+    RETURN true;
+END $$;
+
+CREATE FUNCTION @adjust(_key text, _users int, _used int) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    g @limits;
+    g @limits := @gauge(_key);
 BEGIN
-    SELECT * INTO g FROM @limits WHERE key = _key;
-    IF NOT FOUND THEN
-        g := ROW(0, 0, {SECOND}, 0, 0, 0, @now(), 0, 0, NULL, _key);
-    END IF;
-    RETURN g;
+    g.users := g.users + _users;
+    g.used := g.used + _used;
+    PERFORM @save_gauge(g);
 END $$;
 
-CREATE FUNCTION @save_gauge(g @limits) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    UPDATE @limits SET
-        concurrency = g.concurrency, rate = g.rate, per = g.per, burst = g.burst, used = g.used,
-        tokens = g.tokens, at = g.at, held_until = g.held_until, users = g.users
-    WHERE key = g.key;
-    IF NOT FOUND THEN
-        INSERT INTO @limits SELECT g.*;
-    END IF;
-END $$;
-
-CREATE FUNCTION @wake_limit_by(_key text, _at bigint) RETURNS bool LANGUAGE plpgsql AS $$
-BEGIN
-    UPDATE @limits SET wake_at = _at WHERE key = _key AND coalesce(wake_at > _at, true);
-    RETURN FOUND;
-END $$;
-
--- Counts a task as a user of its limits. With `_define`, its rules replace theirs.
-CREATE FUNCTION @join(_rules jsonb, _define bool) RETURNS void LANGUAGE plpgsql STRICT AS $$
+-- Counts tasks as users of their limits. With `_define`, these rules replace theirs.
+CREATE FUNCTION @join(_rules jsonb, _define bool, _tasks bigint = 1) RETURNS void
+LANGUAGE plpgsql STRICT AS $$
 DECLARE
     g @limits;
     r record;
@@ -75,7 +67,7 @@ BEGIN
             g.burst := r.burst;
             g.at := greatest(g.at, @now());
         END IF;
-        g.users := g.users + 1;
+        g.users := g.users + _tasks;
         PERFORM @save_gauge(g);
         IF _changed THEN
             PERFORM @reopen(g.key);
@@ -86,13 +78,14 @@ END $$;
 CREATE FUNCTION @leave(_rules jsonb) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
     FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
-        UPDATE @limits SET users = users - 1 WHERE key = _rules->i->>0;
-        PERFORM @retire(_rules->i->>0);
+        PERFORM @adjust(_rules->i->>0, -1, 0), @retire(_rules->i->>0);
     END LOOP;
 END $$;
 
 -- Takes from all of the task's limits, or returns the key of the first that has no room.
 CREATE FUNCTION @spend(_rules jsonb, _cost float8) RETURNS text LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    g @limits;
 BEGIN
     FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
         IF @opens_at(@gauge(_rules->i->>0), _cost) IS DISTINCT FROM @now() THEN
@@ -100,9 +93,11 @@ BEGIN
         END IF;
     END LOOP;
     FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
-        UPDATE @limits g SET
-            used = used + 1, tokens = @level(g) - least(_cost, burst), at = greatest(at, @now())
-        WHERE key = _rules->i->>0;
+        g := @gauge(_rules->i->>0);
+        g.used := g.used + 1;
+        g.tokens := @level(g) - least(_cost, g.burst);
+        g.at := greatest(g.at, @now());
+        PERFORM @save_gauge(g);
     END LOOP;
     RETURN NULL;
 END $$;
@@ -110,8 +105,7 @@ END $$;
 CREATE FUNCTION @free(_rules jsonb) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
     FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
-        UPDATE @limits SET used = used - 1 WHERE key = _rules->i->>0;
-        PERFORM @reopen(_rules->i->>0), @retire(_rules->i->>0);
+        PERFORM @adjust(_rules->i->>0, 0, -1), @reopen(_rules->i->>0), @retire(_rules->i->>0);
     END LOOP;
 END $$;
 
@@ -132,31 +126,31 @@ BEGIN
     IF g.users = 0 AND g.used = 0 THEN
         _idle_at := greatest(g.held_until, @refilled_at(g, g.burst));
         IF _idle_at <= @now() THEN
-            DELETE FROM @limits WHERE key = _key;
+            PERFORM @save_gauge(g, _gone => true);
         ELSE
-            PERFORM @wake_limit_by(_key, _idle_at);
+            PERFORM @wake_limit_by(g, _idle_at);
         END IF;
     END IF;
 END $$;
 
-CREATE FUNCTION @best_gated(_key text, _queue text, _name text, _place text) RETURNS @tasks
-LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    t @tasks;
-BEGIN
-    SELECT * INTO t FROM @tasks WHERE gate = _key AND queue = _queue AND name = _name AND place = _place
-    ORDER BY -priority, run_at, seq LIMIT 1;
-    RETURN t;
-END $$;
+-- The subquery keeps the planner off the ready index.
+CREATE FUNCTION @best_gated(_key text, _queue text, _name text, _place text)
+RETURNS TABLE (id text, priority bigint, run_at bigint, seq bigint, cost float8) LANGUAGE sql STABLE AS $$
+    SELECT x.id, x.priority, x.run_at, x.seq, x.cost FROM @tasks x
+    WHERE x.gate = _key AND x.queue = _queue AND x.name = _name AND x.place = (SELECT _place)
+    ORDER BY -x.priority, x.run_at, x.seq LIMIT 1
+$$;
 
 -- Lets the best task behind this limit into its lane if there is room, and no other.
 CREATE FUNCTION @refresh(_key text, _queue text, _name text) RETURNS void LANGUAGE plpgsql STRICT AS $$
 DECLARE
-    head @tasks := @best_gated(_key, _queue, _name, 'ready');
-    best @tasks := @best_gated(_key, _queue, _name, 'backlog');
+    head record;
+    best record;
     _opens_at bigint;
     _admitted text;
 BEGIN
+    SELECT * INTO head FROM @best_gated(_key, _queue, _name, 'ready');
+    SELECT * INTO best FROM @best_gated(_key, _queue, _name, 'backlog');
     IF best.id IS NULL
         OR (-head.priority, head.run_at, head.seq) < (-best.priority, best.run_at, best.seq)
     THEN
@@ -168,14 +162,16 @@ BEGIN
     _opens_at := @opens_at(@gauge(_key), best.cost);
     _admitted := CASE WHEN _opens_at = @now() THEN best.id END;
     IF head.id IS DISTINCT FROM _admitted THEN
-        UPDATE @tasks SET place = 'backlog' WHERE id = head.id;
+        IF head.id IS NOT NULL THEN
+            UPDATE @tasks SET place = 'backlog' WHERE id = head.id;
+        END IF;
         UPDATE @tasks SET place = 'ready' WHERE id = _admitted;
         IF FOUND THEN
             PERFORM @hint();
         END IF;
     END IF;
     IF _opens_at > @now() THEN
-        PERFORM @hint() WHERE @wake_limit_by(_key, _opens_at);
+        PERFORM @hint() WHERE @wake_limit_by(@gauge(_key), _opens_at);
     END IF;
 END $$;
 

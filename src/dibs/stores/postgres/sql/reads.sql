@@ -131,15 +131,15 @@ BEGIN
         'pauses', ARRAY(SELECT json_build_array(queue, name) FROM @pauses),
         'lanes', ARRAY(
             SELECT json_build_object(
-                'queue', queue, 'name', name, 'oldest', @oldest(queue, name),
+                'queue', queue, 'name', name, 'oldest', least(@oldest(queue, name), min(due)),
                 'counts', coalesce(json_object_agg(what, n) FILTER (WHERE what !~ '^(\+|timer|$)'), '{}'),
                 'delayed', coalesce(sum(n) FILTER (WHERE what = 'timer'), 0),
                 'tallies', coalesce(json_object_agg(substr(what, 2), n) FILTER (WHERE what LIKE '+%'), '{}')
             ) FROM (
-                SELECT * FROM @figures()
-                UNION ALL SELECT queue, name, '', 0 FROM @lanes
+                SELECT *, NULL::bigint AS due FROM @figures()
+                UNION ALL SELECT queue, name, '', 0, NULL FROM @lanes
                 -- Timers that have run out while no worker was there to promote them.
-                UNION ALL SELECT queue, name, 'timer', -1 FROM @tasks
+                UNION ALL SELECT queue, name, 'timer', -1, wake_at FROM @tasks
                 WHERE place = 'timer' AND wake_at <= @now()
             ) f GROUP BY queue, name
         )

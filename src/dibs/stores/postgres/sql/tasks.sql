@@ -162,7 +162,6 @@ BEGIN
     PERFORM @note(t, _kind, _error);
     IF t.place = 'leased' THEN
         INSERT INTO @ghosts VALUES (t.lease, t.wake_at, t.id, t.token, t.uniq, t.limits);
-        UPDATE @meta SET cancels = cancels + 1 WHERE version > 0;
         PERFORM @hint();
     END IF;
     t.error := _error;
@@ -183,35 +182,4 @@ BEGIN
             PERFORM @schedule(t);
         END IF;
     END LOOP;
-END $$;
-
--- Deletes a final task, and returns how many edges went with it; or null if something needs it.
-CREATE FUNCTION @delete(t @tasks) RETURNS int LANGUAGE plpgsql AS $$
-DECLARE
-    _since bigint := @now() - {RESEND_WINDOW};
-    _edges int;
-BEGIN
-    -- A child that has not been committed yet holds this lock; one that has shows in the next statement.
-    PERFORM FROM @tasks WHERE id = t.id FOR UPDATE SKIP LOCKED;
-    IF NOT FOUND OR EXISTS (SELECT FROM @children(t.id))
-        OR EXISTS (SELECT FROM @ghosts WHERE task = t.id)
-    THEN
-        RETURN NULL;
-    END IF;
-    -- Tombstones: a resend must neither store the task again nor be told that its outcome was refused.
-    IF t.created_at > _since THEN
-        PERFORM @put_receipt('stored:' || t.id || ':' || t.origin);
-    END IF;
-    IF t.token IS NOT NULL AND t.finished_at > _since THEN
-        PERFORM @put_receipt('ended:' || t.id || ':' || t.token, 'completed');
-    END IF;
-    PERFORM @put_receipt('ended:' || t.id || ':' || token, kind)
-    FROM @entries WHERE task = t.id AND token IS NOT NULL AND at > _since;
-    DELETE FROM @entries WHERE task = t.id;
-    DELETE FROM @steps WHERE task = t.id;
-    DELETE FROM @tasks WHERE id = t.id;
-    PERFORM @count(t.queue, t.name, t.status, -1);
-    DELETE FROM @edges WHERE child = t.id;
-    GET DIAGNOSTICS _edges = ROW_COUNT;
-    RETURN _edges;
 END $$;

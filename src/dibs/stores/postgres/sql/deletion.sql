@@ -1,0 +1,77 @@
+-- Deleting final tasks, under the namespace's lock.
+
+-- The tasks must be locked FOR UPDATE, and have neither children nor ghosts. Leaves the edges to them.
+CREATE FUNCTION @erase(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _now bigint := @now();
+    _since bigint := _now - {RESEND_WINDOW};
+BEGIN
+    PERFORM @count(queue, name, status, -count(*)) FROM @tasks WHERE id = ANY (_ids)
+    GROUP BY status, name, queue;
+    WITH gone AS (
+        DELETE FROM @tasks WHERE id = ANY (_ids)
+        RETURNING id, origin, token, created_at, finished_at
+    ), history AS (
+        DELETE FROM @entries WHERE task = ANY (_ids) RETURNING task, token, kind, at, n
+    ), steps AS (
+        DELETE FROM @steps WHERE task = ANY (_ids)
+    )
+    -- Tombstones: a resend must neither store the task again nor be told that its outcome was refused.
+    INSERT INTO @receipts SELECT DISTINCT ON (key) _now + {RESEND_WINDOW}, key, value FROM (
+        SELECT 'stored:' || id || ':' || origin, '', 0 FROM gone WHERE created_at > _since
+        UNION ALL SELECT 'ended:' || id || ':' || token, 'completed', 0 FROM gone
+        WHERE token IS NOT NULL AND finished_at > _since
+        UNION ALL SELECT 'ended:' || task || ':' || token, kind, n FROM history
+        WHERE token IS NOT NULL AND at > _since
+    ) tombstones(key, value, n) ORDER BY key, n DESC
+    ON CONFLICT (key) DO UPDATE SET wake_at = excluded.wake_at, value = excluded.value;
+END $$;
+
+-- Deletes a final task, and returns how many edges went with it; or null if something needs it.
+CREATE FUNCTION @delete(_id text) RETURNS int LANGUAGE plpgsql AS $$
+DECLARE
+    _edges int;
+BEGIN
+    -- A child that has not been committed yet holds this lock; one that has shows in the next statement.
+    PERFORM FROM @tasks WHERE id = _id FOR UPDATE SKIP LOCKED;
+    IF NOT FOUND OR EXISTS (SELECT FROM @children(_id)) OR EXISTS (SELECT FROM @ghosts WHERE task = _id) THEN
+        RETURN NULL;
+    END IF;
+    PERFORM @erase(ARRAY[_id]);
+    DELETE FROM @edges WHERE child = _id;
+    GET DIAGNOSTICS _edges = ROW_COUNT;
+    RETURN _edges;
+END $$;
+
+-- Those with neither edges nor a ghost go together, and the rest in turn.
+CREATE FUNCTION @delete_old(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _plain text[];
+    _budget int;
+    _edges int;
+    _id text;
+BEGIN
+    IF _ids = '{}' THEN
+        RETURN;
+    END IF;
+    _plain := ARRAY(SELECT id FROM @tasks WHERE id = ANY (_ids) FOR UPDATE SKIP LOCKED);
+    _plain := ARRAY(
+        SELECT i FROM unnest(_plain) i
+        WHERE coalesce(
+            (SELECT false FROM @children(i) LIMIT 1), (SELECT false FROM @edges WHERE child = i LIMIT 1),
+            (SELECT false FROM @ghosts WHERE task = i), true
+        )
+    );
+    PERFORM @erase(_plain);
+    _budget := 2 * {STRIDE} - cardinality(_plain);
+    FOR _id IN SELECT i FROM unnest(_ids) i WHERE i NOT IN (SELECT unnest(_plain)) LOOP
+        _edges := @delete(_id);
+        IF _edges IS NULL THEN
+            UPDATE @tasks SET
+                wake_at = @now() + least(greatest(@now() - finished_at, {SECOND}), 3600 * {SECOND})
+            WHERE id = _id;
+        END IF;
+        _budget := _budget - 1 - coalesce(_edges, 0);
+        EXIT WHEN _budget <= 0;
+    END LOOP;
+END $$;

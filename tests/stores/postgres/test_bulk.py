@@ -1,0 +1,113 @@
+"""A call on many tasks writes a row that they share a few times, not once for each of them."""
+
+import psycopg
+import pytest
+from msgspec.structs import astuple
+
+from dibs.records import DAY, Action, Change, Exchange, Rule, Status
+from dibs.stores.postgres import wire
+from tests.stores.driver import completion, demand, draft, ids, token
+
+pytestmark = pytest.mark.stores("postgres")
+
+MANY = 200
+FEW = 10
+SHARED = (Rule("shared", MANY),)
+WRITTEN = """
+    SELECT split_part(relname, '__', 2), pg_stat_get_xact_tuples_updated(oid) FROM pg_class
+    WHERE starts_with(relname, '@') AND relkind = 'r'
+"""
+CALLED = "SELECT coalesce(sum(calls), 0) FROM pg_stat_xact_user_functions WHERE funcname = ANY (%s)"
+
+
+@pytest.fixture
+def cost(q, url, named, clock):
+    """Makes a call. Returns how many rows it updated in each table, and how many tasks it took singly."""
+    q.store.census()
+    singly = [named(f"@{name}") for name in ("insert", "admit", "delete", "refresh", "turn")]
+
+    def cost(operation, *args):
+        with psycopg.connect(url, options="-c track_functions=pl") as connection:
+            params = operation, clock.now, wire.encode(args).decode()
+            reply = connection.execute(named("SELECT @call(%s, %s, 30000, %s::jsonb)"), params)
+            assert reply.fetchone()[0][0] is None
+            found = dict(connection.execute(named(WRITTEN)))
+            return found | {"singly": connection.execute(CALLED, [singly]).fetchone()[0]}
+
+    return cost
+
+
+def exchanging(**request):
+    return "exchange", *astuple(Exchange(**request))
+
+
+SHAPES = {
+    "fan": lambda n: {"after": ("running",)},
+    "fan from a completed task": lambda n: {"after": ("done",)},
+    "fan from a failed task": lambda n: {"after": ("dead",), "tolerant": n % 2 == 0},
+    "chain from a failed task": lambda n: {"after": (f"t{n - 1}" if n else "dead",)},
+    "chain": lambda n: {"after": (f"t{n - 1}" if n else "running",)},
+    "one limit": lambda n: {"limits": SHARED},
+    "one limit redefined": lambda n: {"limits": (Rule("old", 2),)},
+    "tenants": lambda n: {"limits": (Rule(f"tenant{n}", 1), *SHARED)},
+    "unique": lambda n: {"unique": f"u{n}"},
+}
+
+
+@pytest.mark.parametrize("joined", [False, True], ids=["alone", "joined"])
+@pytest.mark.parametrize("shape", SHAPES)
+def test_new_tasks_are_admitted_together(q, cost, shape, joined):
+    q.complete(q.start("done"))
+    q.bury(q.start("dead"))
+    q.start("running", limits=(Rule("old", 1),))
+    drafts = wire.drafts([draft(f"t{n}", **SHAPES[shape](n)) for n in range(MANY)])
+    costs = [cost("join", drafts), cost("census")] if joined else [cost("enqueue", drafts)]
+    assert max(found[what] for found in costs for what in ("limits", "counts", "singly")) < FEW
+    assert sum(q.counts().values()) == MANY + 3
+    q.audit()
+
+
+def test_a_shared_limit_is_written_once_for_many_claims_and_outcomes(q, cost):
+    names = q.put_many(MANY, limits=SHARED)
+    assert cost(*exchanging(demand=demand(MANY)))["limits"] == 1
+    assert q.gauges()["shared"].used == MANY
+    q.put("last", limits=SHARED)
+    assert cost(*exchanging(outcomes=[completion(task) for task in q.store.get(names)]))["limits"] == 1
+    assert (q.gauges()["shared"].used, q.gauges()["shared"].users) == (0, 1)
+
+
+def test_an_operators_bulk_actions_write_shared_rows_once(q, cost):
+    names = q.put_many(MANY, limits=SHARED)
+    q.claim(MANY)
+    bundles, gauges = q.store.dump(0, MANY), list(q.gauges().values())
+    for action in (Action.CANCEL, Action.REPLAY):
+        found = cost("change", Change(token(), action, names))
+        assert (found["limits"], found["meta"]) == (1, action is Action.CANCEL)
+    q.store.drop()
+    q.store.census()
+    assert cost("load", bundles, gauges, 0)["limits"] == 1
+    assert (q.gauges()["shared"].used, q.counts()) == (MANY, {"running": MANY})
+
+
+def test_more_limits_than_can_wait_to_be_written_keep_their_counts(q):
+    rules = [(Rule(f'"\t\n\\{n}', 1, 0.1, 7, 1 / 3), *SHARED) for n in range(MANY)]
+    q.store.enqueue([draft(f"t{n}", limits=limits) for n, limits in enumerate(rules)])
+    assert len(q.claim(MANY)) == MANY
+    expected = {own: 1 for own, _ in rules} | {SHARED[0]: MANY}
+    assert {gauge.rule: gauge.used for gauge in q.gauges().values()} == expected
+
+
+def test_a_fan_in_is_written_once_for_many_parents(q, cost):
+    q.put("sum", after=tuple(q.put_many(MANY + 1)))
+    jobs = q.claim(MANY)
+    assert cost(*exchanging(outcomes=[completion(job) for job in jobs]))["tasks"] == MANY + 1
+    assert (q.status("sum"), q.get("sum").open_edges) == (Status.WAITING, 1)
+
+
+def test_expired_tasks_are_deleted_together(q, cost, clock):
+    q.put_many(MANY, keep=DAY)
+    jobs = q.claim(MANY)
+    q.exchange(outcomes=[completion(job) for job in jobs])
+    clock.now += DAY
+    assert cost(*exchanging(upkeep=True))["singly"] == 0
+    assert q.store.get(ids(jobs)) == [None] * MANY
