@@ -92,13 +92,7 @@ def pile(kind: str, total: int) -> str:
             wanted = {"after": [client.enqueue("parent", delay=DAY)]}
         model = drafts.draft(NAME, b'{"sent":0}', options.plan(wanted))
         batch = [replace(model, id=drafts.new_id()) for _ in range(min(5_000, total - done))]
-        cloned = URL.startswith("postgres") and kind in ("waiting", "limited")
-        stored = batch[:3] if cloned else batch
-        client._link.call(lambda store, stored=stored: store.enqueue(stored))
-        if cloned:
-            from benchmarks.drivers.clones import clone
-
-            clone(URL, stored[-1].id, [draft.id for draft in batch[3:]])
+        client._link.call(lambda store, batch=batch: store.enqueue(batch))
     if (found := client.count(name=NAME)) != total:
         raise RuntimeError(f"stored {found} of {total} tasks")
     if (found := client.explain(batch[-1].id)).reason != _REASONS[kind]:
