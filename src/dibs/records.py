@@ -321,7 +321,7 @@ class Lane(Struct):
     name: str
     counts: dict[str, int]  # by status; zeros may be left out
     delayed: int  # queued or retry_scheduled, and not yet due
-    oldest: int | None  # earliest due time among the heads of the lane's 16 highest priorities
+    oldest: int | None  # earliest due time of its overdue timers, and the heads of its 16 highest priorities
     # Running totals, zeros left out: started, wait_time, completed, run_time, run_le_<index>,
     # retried, dead_letter, recovered, stale.
     tallies: dict[str, int]

@@ -60,6 +60,15 @@ def test_the_census_tells_delayed_from_due_without_upkeep(q, clock):
     assert (lane.counts["queued"], lane.delayed, lane.oldest) == (4, 1, began)
 
 
+def test_a_task_ages_from_its_due_time_though_no_worker_has_polled(q, clock):
+    due = clock.now + SECOND
+    q.put("soon", delay=SECOND)
+    assert q.store.census().lanes[0].oldest is None
+    clock.advance(5)
+    q.put("new")
+    assert q.store.census().lanes[0].oldest == due
+
+
 def test_tallies_outlive_their_tasks(q, clock):
     q.put_many(2, keep=0)
     q.put("limited", keep=0, limits=(Rule("k", 1),))

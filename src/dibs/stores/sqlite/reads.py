@@ -61,8 +61,10 @@ def census(tx: Tx) -> Census:
         else:
             lane.counts[what] = n
     # Timers that have run out while no worker was there to promote them.
-    for queue, name, n in tx.all("overdue_timers", tx.now):
-        lanes[queue, name].delayed -= n
+    for queue, name, n, due in tx.all("overdue_timers", tx.now):
+        lane = lanes[queue, name]
+        lane.delayed -= n
+        lane.oldest = due if lane.oldest is None else min(lane.oldest, due)
     return Census(tx.now, list(lanes.values()), tx.all("pauses"), tx.fence)
 
 

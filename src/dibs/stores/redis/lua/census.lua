@@ -3,8 +3,10 @@
 
 local PRIORITIES = 16
 
-local function oldest(lane)
-  local earliest, from = nil, '-inf'
+local function oldest(lane, key)
+  -- A timer may have run out while no worker was there to promote it.
+  local overdue = call('ZRANGEBYSCORE', NS .. 'timer:' .. key, '-inf', digits(now), 'WITHSCORES', 'LIMIT', 0, 1)
+  local earliest, from = tonumber(overdue[2]), '-inf'
   for _ = 1, PRIORITIES do
     local head = call('ZRANGEBYSCORE', lane.ready, from, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
     if not head[1] then
@@ -30,7 +32,7 @@ local function lane_piece(key)
   local delayed = call('ZCOUNT', NS .. 'timer:' .. key, '(' .. digits(now), '+inf')
   return object(
     { queue = lane.queue, name = lane.name, delayed = delayed },
-    { counts = object(counts, {}), tallies = object(tallies, {}), oldest = pack(oldest(lane)) }
+    { counts = object(counts, {}), tallies = object(tallies, {}), oldest = pack(oldest(lane, key)) }
   )
 end
 

@@ -8,7 +8,7 @@ SELECT queue, name, what, n FROM $counts WHERE n != 0
 SELECT queue, name FROM $pauses
 
 -- name: overdue_timers
-SELECT queue, name, count(*) FROM $tasks INDEXED BY $wakes
+SELECT queue, name, count(*), min(wake_at) FROM $tasks INDEXED BY $wakes
 WHERE place = 'timer' AND wake_at <= ? GROUP BY queue, name
 
 -- name: head_below
