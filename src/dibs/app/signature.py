@@ -119,7 +119,8 @@ class Signature:
         return shape_of(annotation, what)
 
     def _what(self, argument: str) -> str:
-        return f"argument {shown(argument)} of {self._name!r}"
+        quoted = repr(argument) if argument in self._parameters else shown(argument)
+        return f"argument {quoted} of {self._name!r}"
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if not args:
