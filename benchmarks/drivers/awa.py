@@ -40,10 +40,10 @@ async def many(count: int) -> None:
 
 
 async def unacknowledged(total: int) -> int:
-    # Completed jobs cannot be counted, since it prunes them within seconds.
+    # Its `jobs` view takes minutes after a drain. These receipts are pruned within seconds, so keep it short.
+    query = "SELECT coalesce(sum(completed_count), 0)::bigint AS n FROM awa.receipt_completion_batches"
     async with await client.transaction() as transaction:
-        row = await transaction.fetch_one("SELECT count(*) AS n FROM awa.jobs WHERE state <> 'completed'")
-    return row["n"]
+        return total - (await transaction.fetch_one(query))["n"]
 
 
 async def work() -> None:

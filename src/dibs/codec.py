@@ -171,6 +171,10 @@ def _survey(value: Any, room: int, depth: int, typed: bool) -> int:
     if depth >= MAX_DEPTH:
         raise RecursionError
     for key, item in items:
+        if type(item) is int:  # the commonest leaf, without a call
+            room -= 1
+            if room >= 0:
+                continue
         try:
             room = _survey(item, room, depth + 1, typed)
         except _Refusal as refusal:
@@ -239,7 +243,7 @@ class Shape:
 
     def encode(self, value: Any, what: str, limit: int, outputs: list[str] | None = None) -> bytes:
         """The value's JSON. The ids of any placeholders in it are added to `outputs`."""
-        if self.is_plain(value, limit):
+        if type(value) is not dict and self.is_plain(value, limit):
             return _encode(value)
         try:
             _survey(value, limit, 0, self._typed)

@@ -57,6 +57,12 @@ def new_id() -> str:
     return f"{time.time_ns() // 1_000_000:012x}{os.urandom(10).hex()}"
 
 
+def new_ids(count: int) -> list[str]:
+    """As `new_id`, with one look at the clock and one call for randomness."""
+    now = f"{time.time_ns() // 1_000_000:012x}"
+    return [now + rest for rest in os.urandom(10 * count).hex(" ", 10).split()]
+
+
 def derive(*parts: str) -> str:
     """32 hex digits that stand for these strings, none of which holds a NUL."""
     return sha256("\0".join(parts).encode()).hexdigest()[:32]
@@ -101,9 +107,10 @@ def draft(
     outputs: Sequence[str] = (),
     meta: dict[str, str] | None = None,
     defaults: Mapping[str, Any] | None = None,
+    task_id: str = "",
 ) -> Draft:
     """`defaults` are the handler's own, for limit keys that name an argument which was left out."""
-    task = Draft(new_id(), name, plan.queue, payload, b"", plan.priority, plan.delay, plan.run_at)
+    task = Draft(task_id or new_id(), name, plan.queue, payload, b"", plan.priority, plan.delay, plan.run_at)
     if plan is options.DEFAULT and not outputs and not meta:
         return task
     task.max_attempts, task.keep, task.cost = plan.max_attempts, plan.keep, plan.cost

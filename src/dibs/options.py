@@ -277,7 +277,7 @@ class NewTask:
     ) -> None:
         self.name = checks.text("name", name)
         self.payload = payload
-        self._plan = plan(options)
+        self._plan = plan(options) if options else DEFAULT
 
     def __repr__(self) -> str:
         return f"NewTask({self.name!r}, {shown(self.payload)})"

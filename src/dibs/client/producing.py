@@ -26,16 +26,17 @@ def order(
 ) -> Order:
     if not isinstance(tasks, Iterable):
         raise InvalidTask(f"tasks: expected a list of dibs.NewTask objects, got {checks.shown(tasks)}")
-    made = []
-    for task in tasks:
+    given, made, limit = list(tasks), [], link.max_payload
+    for task, task_id in zip(given, drafts.new_ids(len(given)), strict=True):
         if not isinstance(task, NewTask):
             raise InvalidTask(f"tasks: expected dibs.NewTask objects, got {checks.shown(task)}")
         if (theirs := task._plan.connection) is not None:
             if connection is not None and connection is not theirs:
                 raise InvalidTask("connection: the tasks of one call must share one connection")
             connection = theirs
-        payload, outputs = drafts.encode_payload(task.name, task.payload, link.max_payload)
-        made.append(drafts.draft(task.name, payload, task._plan, outputs, link.meta(task.name)))
+        payload, outputs = drafts.encode_payload(task.name, task.payload, limit)
+        meta = link.meta(task.name) if link.stampers else None
+        made.append(drafts.draft(task.name, payload, task._plan, outputs, meta, None, task_id))
     if request_id is not None and made[0].digest is None:
         made[0].id = drafts.derive("request", made[0].name, checks.text("request_id", request_id))
         made[0].digest = drafts.digest(made[0].payload)
@@ -63,6 +64,9 @@ def submit(link: Link, wanted: Order) -> list[Task]:
 
 
 def parts(tasks: list[Draft]) -> Iterator[list[Draft]]:
+    if len(tasks) <= MAX_BATCH and sum([len(draft.payload) for draft in tasks]) <= MAX_BYTES:
+        yield from filter(None, [tasks])
+        return
     start = size = 0
     for at, draft in enumerate(tasks):
         size += len(draft.payload)
