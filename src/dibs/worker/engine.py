@@ -99,8 +99,8 @@ class Engine:
     def run(self, until_idle: bool) -> None:
         wait, told = 0.0, False
         while True:
-            for outcome in self._executor.collect(wait):
-                self._keep(self.held.pop(outcome.token), outcome)
+            if ended := self._executor.collect(wait):
+                self._keep([self.held.pop(outcome.token) for outcome in ended], ended)
             now = time.monotonic()
             if self.stopping and not self.held and self._may_leave(now):
                 return
@@ -118,12 +118,14 @@ class Engine:
                     return
                 self._due_at = min(self._due_at, time.monotonic() + _DEAF_POLL)
 
-    def _keep(self, job: Job, outcome: Outcome) -> None:
-        self._forfeit.discard(job.token)
-        self._outcomes.append(outcome)
-        self._ended.append(job)
-        if outcome.delay and outcome.kind in (Kind.RELEASED, Kind.UNSTARTED):
-            self._snoozed_until = max(self._snoozed_until, time.monotonic() + outcome.delay / SECOND + 0.1)
+    def _keep(self, jobs: list[Job], outcomes: list[Outcome]) -> None:
+        self._ended += jobs
+        self._outcomes += outcomes
+        self._forfeit = {token for token in self._forfeit if token in self.held}
+        for outcome in outcomes:
+            if outcome.delay and outcome.kind in (Kind.RELEASED, Kind.UNSTARTED):
+                due = time.monotonic() + outcome.delay / SECOND + 0.1
+                self._snoozed_until = max(self._snoozed_until, due)
 
     def _may_leave(self, now: float) -> bool:
         if not (self._outcomes or self._unanswered):
@@ -239,8 +241,7 @@ class Engine:
         if not jobs:
             return
         if self.stopping or time.monotonic() >= self._warning - self._interval:
-            for job in jobs:
-                self._keep(job, policy.unstarted(job))
+            self._keep(jobs, [policy.unstarted(job) for job in jobs])
             return
         for job in jobs:
             self.held[job.token] = job

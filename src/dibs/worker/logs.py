@@ -20,9 +20,9 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u20
 
 
 def outcomes(jobs: Sequence[Job], ended: Sequence[Outcome], verdicts: Sequence[Verdict]) -> None:
-    chatty = log.isEnabledFor(logging.INFO)
+    chatty, ok, completed = log.isEnabledFor(logging.INFO), Verdict.OK, Kind.COMPLETED
     for job, outcome, verdict in zip(jobs, ended, verdicts, strict=True):
-        if chatty or verdict is not Verdict.OK or outcome.kind is not Kind.COMPLETED:
+        if chatty or verdict is not ok or outcome.kind is not completed:
             level, event, words = _story(job, outcome, verdict)
             extra = dict(zip(_FIELDS, (job.id, job.name, job.queue, job.attempt, event), strict=True))
             log.log(level, "%s %s %s", job.name, job.id, words, extra=extra)

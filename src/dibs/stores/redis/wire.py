@@ -53,7 +53,8 @@ def _rare(draft: Draft) -> dict[str, Any] | None:
 
 
 def outcomes(given: Sequence[Outcome]) -> list[tuple[Any, ...]]:
-    return [(o.id, o.token, opaque(o.data)) if o.kind is Kind.COMPLETED else _unfinished(o) for o in given]
+    completed = Kind.COMPLETED
+    return [(o.id, o.token, opaque(o.data)) if o.kind is completed else _unfinished(o) for o in given]
 
 
 def _unfinished(o: Outcome) -> tuple[Any, ...]:

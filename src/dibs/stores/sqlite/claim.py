@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import heapq
+from collections import defaultdict
 from functools import cache
+from operator import itemgetter
 
 import msgspec
 
@@ -24,6 +26,7 @@ from dibs.stores.sqlite.tx import Tx
 
 # (-priority, run_at, seq, id, name, queue, whether a limit or an expiry has to be looked at)
 Candidate = tuple[int, int, int, str, str, str, bool]
+_IS_GUARDED = itemgetter(6)
 
 
 def claim(tx: Tx, demand: Demand) -> tuple[list[Job], bool]:
@@ -72,7 +75,7 @@ class _Search:
                     found += tx.all("candidates", *lane, room)
             found.sort()
             del found[room:]
-            if not any(candidate[6] for candidate in found):
+            if not any(map(_IS_GUARDED, found)):
                 self._take(found)
                 return
             self._sift(found, room)
@@ -126,27 +129,36 @@ class _Search:
     def _take(self, chosen: list[Candidate]) -> None:
         if not chosen:
             return
-        tx, demand, counts = self._tx, self._demand, self._tx.counts
-        stamps = demand.names or {}
+        tx, demand, jobs = self._tx, self._demand, self.jobs
+        stamps, tokens, now, first = demand.names or {}, demand.tokens, tx.now, tx.fence + 1
         details = tx.all("chosen", rows.listed([candidate[2] for candidate in chosen]))
-        batch = []
-        for (_, due, seq, task_id, name, queue, _), detail in zip(chosen, details, strict=True):
-            status, payload, spec, attempts, max_attempts, parents, suspect, bare, cost = detail
-            token, stamp = demand.tokens[len(self.jobs)], stamps.get(name) or 0
-            tx.fence += 1
-            batch.append((token, tx.fence, demand.worker, demand.lease, tx.now, stamp, seq))
-            self.jobs.append(
-                Job(
-                    *(task_id, token, tx.fence, name, queue, rows.blob(payload), rows.blob(spec)),
-                    *(attempts + 1, max_attempts or stamp or DEFAULT_MAX_ATTEMPTS, rows.ids(parents)),
-                    *(bool(suspect), bool(bare), cost),
-                )
-            )
-            counts[queue, name, status] -= 1
-            counts[queue, name, "running"] += 1
-            counts[queue, name, "+started"] += 1
-            counts[queue, name, "+wait_time"] += max(0, tx.now - due)
-        tx.many_exactly("claim_if_ready", batch)
+        # Each group is taken by one statement: its tasks by token, and how long each has waited.
+        groups: defaultdict[tuple[str, str, str], tuple[dict[str, int], list[int]]]
+        groups = defaultdict(lambda: ({}, []))
+        for at, ((_, due, seq, task_id, name, queue, _), detail) in enumerate(
+            zip(chosen, details, strict=True)
+        ):
+            status, payload, spec, attempts, most, parents, suspect, bare, cost = detail
+            token = tokens[len(jobs)]
+            taken, waits = groups[queue, name, status]
+            taken[token] = seq << 16 | at
+            waits.append(now - due if now > due else 0)
+            if type(payload) is not bytes or type(spec) is not bytes:
+                payload, spec = rows.blob(payload), rows.blob(spec)
+            most = most or stamps.get(name) or DEFAULT_MAX_ATTEMPTS
+            after = rows.ids(parents) if parents else ()
+            work = name, queue, payload, spec, attempts + 1, most, after, suspect != 0, bare != 0, cost
+            jobs.append(Job(task_id, token, first + at, *work))
+        tx.fence += len(chosen)
+        changed = 0
+        for (queue, name, status), (taken, waits) in groups.items():
+            terms = first, demand.worker, demand.lease, now, stamps.get(name) or 0
+            changed += tx.run("claim_if_ready", rows.listed(taken), *terms)
+            tx.counts[queue, name, status] -= len(waits)
+            tx.counts[queue, name, "running"] += len(waits)
+            tx.counts[queue, name, "+started"] += len(waits)
+            tx.counts[queue, name, "+wait_time"] += sum(waits)
+        tx.exactly("claim_if_ready", len(chosen), changed)
         tx.forget()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from dibs.records import (
@@ -26,6 +27,8 @@ _BUCKET_NAMES = [f"+run_le_{index}" for index in range(len(RUN_BUCKETS) + 1)]
 
 def settle(tx: Tx, outcomes: Sequence[Outcome]) -> list[Verdict]:
     done = _complete_plain(tx, outcomes)
+    if len(done) == len(outcomes):
+        return [Verdict.OK] * len(done)
     return [Verdict.OK if at in done else _settle(tx, outcome) for at, outcome in enumerate(outcomes)]
 
 
@@ -50,30 +53,38 @@ def take_back(tx: Tx, task: Record) -> None:
 
 def _complete_plain(tx: Tx, outcomes: Sequence[Outcome]) -> set[int]:
     """Complete in one statement the tasks that nothing else hangs on. Returns their positions."""
-    wanted = [outcome.id for outcome in outcomes if outcome.kind is Kind.COMPLETED]
+    completed, now = Kind.COMPLETED, tx.now
+    wanted = [outcome.id for outcome in outcomes if outcome.kind is completed]
     if not wanted:
         return set()
-    holders = {row[0:2]: row for row in tx.all("plain_holders", rows.listed(wanted))}
+    holders = {row[1]: row for row in tx.all("plain_holders", rows.listed(wanted))}
     done, batch = set(), []
+    starts: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
     for at, outcome in enumerate(outcomes):
-        holder = holders.pop((outcome.token, outcome.id), None)
-        if holder and outcome.kind is Kind.COMPLETED:
-            _, _, seq, queue, name, started_at = holder
+        holder = holders.get(outcome.id)
+        if holder is None or holder[0] != outcome.token:
+            continue
+        del holders[outcome.id]
+        if outcome.kind is completed:
+            token, _, seq, queue, name, started_at = holder
             done.add(at)
-            batch.append((tx.now, KEEP_COMPLETED, outcome.data, seq, outcome.token))
-            tx.counts[queue, name, "running"] -= 1
-            tx.counts[queue, name, "completed"] += 1
-            _tally_completion(tx, queue, name, started_at)
-    tx.many_exactly("complete_if_held", batch)
+            batch.append((now, KEEP_COMPLETED, outcome.data, seq, token))
+            starts[queue, name].append(started_at)
+    tx.exactly("complete_if_held", len(batch), tx.many("complete_if_held", batch))
+    for (queue, name), instants in starts.items():
+        tx.counts[queue, name, "running"] -= len(instants)
+        tx.counts[queue, name, "completed"] += len(instants)
+        for started_at, count in Counter(instants).items():
+            _tally_completion(tx, queue, name, started_at, count)
     tx.forget()
     return done
 
 
-def _tally_completion(tx: Tx, queue: str, name: str, started_at: int) -> None:
+def _tally_completion(tx: Tx, queue: str, name: str, started_at: int, count: int = 1) -> None:
     took = max(0, tx.now - started_at)
-    tx.counts[queue, name, "+completed"] += 1
-    tx.counts[queue, name, "+run_time"] += took
-    tx.counts[queue, name, _BUCKET_NAMES[bisect_left(RUN_BUCKETS, took)]] += 1
+    tx.counts[queue, name, "+completed"] += count
+    tx.counts[queue, name, "+run_time"] += took * count
+    tx.counts[queue, name, _BUCKET_NAMES[bisect_left(RUN_BUCKETS, took)]] += count
 
 
 def _settle(tx: Tx, outcome: Outcome) -> Verdict:

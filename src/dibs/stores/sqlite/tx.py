@@ -71,11 +71,11 @@ class Tx:
     def many(self, name: str, batch: Iterable[Sequence[object]]) -> int:
         return self._cursor.executemany(self._sql[name], batch).rowcount
 
-    def many_exactly(self, name: str, batch: Sequence[Sequence[object]]) -> None:
-        """Run a conditional update, and abort the transaction unless it changed every row it chose."""
-        changed = self.many(name, batch)
-        if changed != len(batch):
-            raise sqlite3.IntegrityError(f"{name} chose {len(batch)} tasks but changed {changed}")
+    @staticmethod
+    def exactly(name: str, chosen: int, changed: int) -> None:
+        """Abort the transaction unless a conditional update changed every row that it chose."""
+        if changed != chosen:
+            raise sqlite3.IntegrityError(f"{name} chose {chosen} tasks but changed {changed}")
 
     def find(self, task_id: str) -> Record | None:
         task = self._tasks.get(task_id)

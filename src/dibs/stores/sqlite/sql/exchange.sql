@@ -33,11 +33,13 @@ FROM $tasks INDEXED BY $ready WHERE queue = ? AND name = ? AND place = 'ready'
 ORDER BY priority DESC, run_at, seq LIMIT ?
 
 -- name: claim_if_ready
+-- ?1 maps each token to its task's seq, above 16 bits that hold its place in the claim.
 UPDATE $tasks SET
-    status = 'running', place = 'leased', token = ?1, fence = ?2, worker = ?3, lease = ?4,
-    started_at = ?5, wake_at = ?5 + ?4, attempts = attempts + 1, claims = claims + 1,
+    status = 'running', place = 'leased', token = j.key, fence = ?2 + (j.value & 65535), worker = ?3,
+    lease = ?4, started_at = ?5, wake_at = ?5 + ?4, attempts = attempts + 1, claims = claims + 1,
     max_attempts = coalesce(max_attempts, nullif(?6, 0)), gate = NULL, awaits = NULL
-WHERE seq = ?7 AND place = 'ready' AND status IN ('queued', 'retry_scheduled')
+FROM json_each(?1) j
+WHERE seq = j.value >> 16 AND +place = 'ready' AND status IN ('queued', 'retry_scheduled')
     AND (wake_at IS NULL OR wake_at > ?5)
 
 -- name: chosen
