@@ -260,3 +260,27 @@ def test_configure_points_an_app_at_a_store_later(url, namespace, client):
     with app:
         assert hello.enqueue().get().name == "hello"
         assert (app.client.url, app.client.namespace) == (client.url, namespace)
+
+
+def test_arguments_can_be_passed_by_their_documented_names(app):
+    @app.task
+    def child() -> int:
+        dibs.context().log(message="from a function", level="info")
+        return 1
+
+    @app.task(max_attempts=1)
+    def parent(child_id: str) -> list[int]:
+        return dibs.context().gather(name="all", refs=[child.ref(id=child_id)])
+
+    @app.task(max_attempts=1)
+    async def aparent(child_id: str) -> list[int]:
+        await dibs.context().alog(message="from a coroutine")
+        return await dibs.context().agather(name="all", refs=[child_id])
+
+    first = child.enqueue()
+    plain, coroutine = parent.enqueue(first.id), aparent.enqueue(first.id)
+    dibs.Worker(app).run(until_idle=True)
+
+    assert plain.result(0) == coroutine.result(0) == [1]
+    assert "from a function" in [line.message for line in app.client.logs(first)]
+    assert "from a coroutine" in [line.message for line in app.client.logs(coroutine)]

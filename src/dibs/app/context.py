@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 import msgspec
 
 from dibs import checks, codec, drafts, options
-from dibs.app import refs, strands
+from dibs.app import strands
 from dibs.app.control import Unstorable
 from dibs.app.journal import Journal, Scratch
-from dibs.app.refs import TaskRef
+from dibs.app.refs import TaskRef, decode, read_result
 from dibs.app.signature import returned_by, shape_of
 from dibs.app.strands import Strands, in_thread
 from dibs.checks import Duration, shown
@@ -128,9 +128,9 @@ class Context(Strands):
         """The results of the tasks in `after` that completed, by id."""
         app = self._handler._app
         parents = fetch(app._link, list(self._job.after))
-        return {r.id: refs.read_result(app, r) for r in parents if r and r.status is Status.COMPLETED}
+        return {r.id: read_result(app, r) for r in parents if r and r.status is Status.COMPLETED}
 
-    def log(self, message: object, /, level: str = "info", **data: Any) -> None:
+    def log(self, /, message: object, level: str = "info", **data: Any) -> None:
         """Add a line to the task's history."""
         line, request = history.encode_line(message, level, data), drafts.new_id()
         self._note(lambda store: store.log(self.id, self._job.token, request, line))
@@ -227,7 +227,7 @@ class Context(Strands):
             self._timed_out += (SIGNAL + name, f"wait:{name}")
             raise TimeoutError(f"the signal {name!r} did not come in time")
         try:
-            return refs.decode(self._handler._app, shape, data)
+            return decode(self._handler._app, shape, data)
         except codec.UNREADABLE as error:
             self._misfits += (SIGNAL + name,)
             raise InvalidTask(
@@ -236,30 +236,30 @@ class Context(Strands):
 
     @overload
     def gather(
-        self, name: str, tasks: Iterable[TaskRef[T]], return_exceptions: Literal[False] = False
+        self, name: str, refs: Iterable[TaskRef[T]], return_exceptions: Literal[False] = False
     ) -> list[T]: ...
     @overload
-    def gather(self, name: str, tasks: Iterable[TaskLike], return_exceptions: bool = False) -> list[Any]: ...
-    def gather(self, name: str, tasks: Iterable[TaskLike], return_exceptions: bool = False) -> list[Any]:
+    def gather(self, name: str, refs: Iterable[TaskLike], return_exceptions: bool = False) -> list[Any]: ...
+    def gather(self, name: str, refs: Iterable[TaskLike], return_exceptions: bool = False) -> list[Any]:
         """The tasks' results in order, waited for without a slot until all have ended."""
         self._reserve("gather", name)
-        if isinstance(tasks, str) or not isinstance(tasks, Iterable):
-            raise InvalidTask(f"gather: expected a list of refs, tasks or ids, got {shown(tasks)}")
-        wanted = list(tasks)
+        if isinstance(refs, str) or not isinstance(refs, Iterable):
+            raise InvalidTask(f"gather: expected a list of refs, tasks or ids, got {shown(refs)}")
+        wanted = list(refs)
         with self._suspending():
             records = self._journal.gather(name, options.task_ids("gather", wanted))
         self._gathered |= {record.id for record in records if record.status is not Status.COMPLETED}
         found: list[Any] = []
         for task, ended in zip(wanted, records, strict=True):
             try:
-                found.append(refs.read_result(self._handler._app, ended, getattr(task, "_shape", None)))
+                found.append(read_result(self._handler._app, ended, getattr(task, "_shape", None)))
             except TaskFailed as error:
                 if not return_exceptions:
                     raise
                 found.append(error)
         return found
 
-    async def alog(self, message: object, /, level: str = "info", **data: Any) -> None:
+    async def alog(self, /, message: object, level: str = "info", **data: Any) -> None:
         await in_thread(lambda: self.log(message, level, **data))
 
     async def aprogress(self, done: float, total: float | None = None) -> None:
@@ -284,16 +284,16 @@ class Context(Strands):
 
     @overload
     async def agather(
-        self, name: str, tasks: Iterable[TaskRef[T]], return_exceptions: Literal[False] = False
+        self, name: str, refs: Iterable[TaskRef[T]], return_exceptions: Literal[False] = False
     ) -> list[T]: ...
     @overload
     async def agather(
-        self, name: str, tasks: Iterable[TaskLike], return_exceptions: bool = False
+        self, name: str, refs: Iterable[TaskLike], return_exceptions: bool = False
     ) -> list[Any]: ...
     async def agather(
-        self, name: str, tasks: Iterable[TaskLike], return_exceptions: bool = False
+        self, name: str, refs: Iterable[TaskLike], return_exceptions: bool = False
     ) -> list[Any]:
-        return await self._await(lambda: self.gather(name, tasks, return_exceptions))
+        return await self._await(lambda: self.gather(name, refs, return_exceptions))
 
     @cached_property
     def _journal(self) -> Journal:
@@ -361,7 +361,7 @@ class Context(Strands):
         for draft_id, holder in step.aliases.items():
             data = data.replace(draft_id.encode(), holder.encode())
         try:
-            return refs.decode(self._handler._app, shape, data)
+            return decode(self._handler._app, shape, data)
         except msgspec.DecodeError as error:
             raise Unstorable(
                 f"the stored value of {step.name!r} no longer fits its annotation: {error}; replay afresh"

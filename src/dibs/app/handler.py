@@ -97,9 +97,9 @@ class Handler(Generic[P, R, C]):
             draft, await self._app.aclient._send([draft], self._plan.connection)
         )
 
-    def ref(self, task_id: TaskLike) -> TaskRef[R]:
+    def ref(self, id: TaskLike) -> TaskRef[R]:
         """A typed ref to a task of this handler that was enqueued elsewhere."""
-        return TaskRef(self._app, known_id(task_id), self.name)
+        return TaskRef(self._app, known_id(id), self.name)
 
     def new_task(self, payload: Mapping[str, Any] | None = None, **changes: Unpack[Options]) -> NewTask:
         """A task for `Client.enqueue_many` from JSON values, checked and with this handler's options."""
