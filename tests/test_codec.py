@@ -2,6 +2,7 @@ import dataclasses
 import enum
 import pathlib
 import tracemalloc
+from collections.abc import Iterable
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple, TypedDict
@@ -119,6 +120,18 @@ def test_an_annotation_brings_its_type_back_and_without_one_it_is_refused(annota
     for loose in (Any, dict[str, Any], dict):
         with pytest.raises(InvalidTask, match=r"^value"):
             trip(Shape(loose), {"a": value})
+
+
+def test_a_list_fits_an_iterable_and_its_items_are_checked():
+    assert trip(Shape(Iterable[Point]), [Point(1.5, ("a",))]) == [Point(1.5, ("a",))]
+    assert trip(Shape(Iterable), [1, "a"]) == [1, "a"]
+    with pytest.raises(InvalidTask, match="Expected `int`, got `str`"):
+        trip(Shape(Iterable[int]), ["a"])
+
+
+def test_a_value_that_lacks_a_type_is_told_each_way_to_give_one():
+    with pytest.raises(InvalidTask, match=r"is a tuple.*handler's annotation or a step's type="):
+        trip(PLAIN, (1, 2))
 
 
 def test_classes_need_no_equality_of_their_own():

@@ -8,8 +8,9 @@ import os
 import pathlib
 import traceback
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum
+from types import GenericAlias
 from typing import Any, NoReturn
 
 import msgspec
@@ -125,6 +126,9 @@ def _decode_other(annotation: Any, value: Any) -> Any:
     kind = typing.get_origin(annotation) or annotation
     if kind is object:
         return value
+    if kind is Iterable:  # msgspec reads Sequence and Collection as lists, but not this
+        items = GenericAlias(list, typing.get_args(annotation) or Any)
+        return Shape(items).decode(_encode(value))
     if _is_pydantic(kind):
         return kind.model_validate_json(_encode(value))
     if isinstance(kind, type) and issubclass(kind, Portable):
@@ -165,8 +169,8 @@ def _survey(value: Any, room: int, depth: int, typed: bool) -> int:
         items = _fields(value).items()
     else:
         raise _Refusal(
-            f"is a {kind.__name__}, which would not come back as one; annotate it in the handler, or use "
-            "dict, list, str, numbers, bool or None"
+            f"is a {kind.__name__}, which would not come back as one; use dict, list, str, numbers, bool or "
+            "None, or give its type in a typed handler's annotation or a step's type="
         )
     if depth >= MAX_DEPTH:
         raise RecursionError
