@@ -35,3 +35,7 @@ def test_a_store_loads_only_its_own_driver():
 
 def test_every_exported_name_exists():
     assert [name for name in dibs.__all__ if not hasattr(dibs, name)] == []
+
+
+def test_every_exported_name_is_listed_for_completion():
+    assert set(dibs.__all__) <= set(dir(dibs))

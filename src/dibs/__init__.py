@@ -39,6 +39,9 @@ else:
 
         return Worker
 
+    def __dir__():
+        return [*globals(), "Worker"]
+
 
 __all__ = [
     "App",
