@@ -148,7 +148,7 @@ def test_a_value_that_cannot_be_kept_is_not_made_again(queue, app):
     def job():
         dibs.context().step("quote", lambda: QUOTE)
 
-    with pytest.raises(dibs.TaskFailed, match=r"'step:quote' is a Quote.*annotate") as failure:
+    with pytest.raises(dibs.TaskFailed, match=r"'step:quote' is a Quote.*step's type=") as failure:
         queue.finish(job.enqueue())
     assert failure.value.task.attempts == 1
 
