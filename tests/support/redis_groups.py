@@ -36,6 +36,13 @@ def follows(replica, primary):
     return False
 
 
+def leads(server):
+    # A sentinel cuts every client of the server that it promotes, this one included.
+    with contextlib.suppress(redis.ConnectionError):
+        return tell(server, "ROLE")[0] == "master"
+    return False
+
+
 @contextlib.contextmanager
 def frozen(server):
     os.kill(server.process.pid, signal.SIGSTOP)
@@ -84,7 +91,7 @@ class Watched:
     def crash_primary(self):
         """Returns once the replica has taken over, and the old primary follows it."""
         self.primary.kill()
-        wait_until(lambda: tell(self.replica, "ROLE")[0] == "master", timeout=90)
+        wait_until(lambda: leads(self.replica), timeout=90)
         self.primary, self.replica = self.replica, self.primary
         self.replica.extra_args += ["--replicaof", "127.0.0.1", str(self.primary.port)]
         self.replica.start()
@@ -125,6 +132,6 @@ class Cluster:
     def crash_primary(self):
         """Returns once the replica has taken over, and the old primary is back."""
         self.primary.kill()
-        wait_until(lambda: tell(self.replica, "ROLE")[0] == "master", timeout=90)
+        wait_until(lambda: leads(self.replica), timeout=90)
         self.primary, self.replica = self.replica, self.primary
         self.replica.start()
