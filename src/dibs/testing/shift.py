@@ -25,7 +25,7 @@ _FOR_GOOD = 36_500 * DAY
 
 class Shift(Engine):
     def __init__(self, app: App, concurrency: int, timeout: float | None) -> None:
-        remit = Remit("harness", {}, None, concurrency, _LEASE, 0)
+        remit = Remit("harness", {}, None, concurrency, _LEASE)
         super().__init__(app._link, remit, Local(app, concurrency, _LEASE, None))
         self._app = app
         self._ticker = Ticker(app)

@@ -53,7 +53,6 @@ class Engine:
         # Instants on the monotonic clock.
         self._renewed_at = time.monotonic()  # every lease held began no earlier
         self._renew_at = self._due_at = self._recover_after = self._retry_at = self._snoozed_until = 0.0
-        self._exchanged_at = 0.0
         self.answered_at: float | None = None
         self._stop_at = math.inf
 
@@ -149,7 +148,7 @@ class Engine:
         if self._outcomes or (room and (self._hungry or self._hinted)):
             return 0
         poll = _BUSY_PAUSE if self._hinted else _POLL if self.listening else _DEAF_POLL
-        return min(self._exchanged_at + poll, self._due_at, self._renew_at)
+        return min((self.answered_at or 0.0) + poll, self._due_at, self._renew_at)
 
     def _exchange(self, room: int, now: float) -> bool:
         """Returns whether the store answered a demand."""
@@ -205,7 +204,7 @@ class Engine:
         self._retry_at = now + pause * random.uniform(0.5, 1)
 
     def _answered(self, reply: Reply, asked_at: float, recovered: bool) -> None:
-        now = self._exchanged_at = self.answered_at = time.monotonic()
+        now = self.answered_at = time.monotonic()
         if self._failures or now - asked_at > self._interval:
             # Other workers were shut out too, and have outcomes to send and leases to renew.
             self._recover_after = now + self._interval

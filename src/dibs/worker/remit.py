@@ -14,7 +14,6 @@ class Remit(Struct, frozen=True):
     queues: list[str] | None
     concurrency: int
     lease: float
-    grace: float
 
     def idle(self, census: Census) -> bool:
         """Whether nothing that it serves is due, backing off, or running where it might yet fail."""

@@ -128,7 +128,7 @@ class Worker:
             raise InvalidState("this worker is running already")
         app = self._app
         names = {name: h._plan.max_attempts for name, h in app.handlers.items() if h._local}
-        remit = Remit(self.name, names, self._queues, self._concurrency, self._lease, self._grace)
+        remit = Remit(self.name, names, self._queues, self._concurrency, self._lease)
         with contextlib.ExitStack() as undo:
             executor = self._executor(loop)
             undo.callback(setattr, self, "_engine", None)
