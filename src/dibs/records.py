@@ -269,6 +269,7 @@ class Reply(Struct):
     records: list[Record]  # one per job, if the demand was `full`
     # The earliest instant at which upkeep or recovery has work; at most `now` if some was left undone.
     # It may be too early, never too late. Deleting receipts and cells does not count.
+    # It means nothing unless the exchange had `upkeep`.
     next_at: int | None
     more: bool  # edges are left to settle, or the claim stopped at its stride
     cancels: int  # grows whenever a running task is cancelled

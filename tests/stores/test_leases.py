@@ -78,7 +78,7 @@ def test_many_leases_are_recovered_in_bounded_steps(q, clock):
     total = len(q.put_many(2 * STRIDE + 100))
     assert len(q.claim(total)) == total
     clock.advance(LEASE)
-    reply = q.exchange(recover=True)
+    reply = q.exchange(recover=True, upkeep=True)
     assert 0 < q.counts()["running"] < total
     assert reply.next_at <= reply.now
     q.tick()

@@ -21,7 +21,7 @@ def test_expiry_counts_from_the_due_time(q, clock):
     q.put("a", delay=10 * SECOND, expires=5 * SECOND)
     q.tick(14.999999)
     assert q.status("a") is Status.QUEUED
-    assert q.exchange().next_at <= clock.now + 1
+    assert q.exchange(upkeep=True).next_at <= clock.now + 1
     q.tick(0.000001)
     assert (q.status("a"), q.get("a").error, q.kinds("a")) == (Status.CANCELLED, EXPIRED, [Kind.EXPIRED])
 
@@ -87,7 +87,7 @@ def test_a_final_task_is_kept_for_its_time(q, clock, ending, keep, kept):
     clock.now += kept - 1
     q.tick()
     assert q.get("a") is not None
-    assert q.exchange().next_at <= clock.now + 1
+    assert q.exchange(upkeep=True).next_at <= clock.now + 1
     q.tick(0.000001)
     assert (q.get("a"), q.store.detail("a"), q.counts()) == (None, None, {})
 

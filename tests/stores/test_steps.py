@@ -97,7 +97,7 @@ def test_the_wait_for_a_signal_times_out(q, clock):
     q.suspend(q.start("a"), GO, delay=10 * SECOND)
     q.tick(9)
     assert q.claim() == []
-    assert q.exchange().next_at <= clock.now + SECOND
+    assert q.exchange(upkeep=True).next_at <= clock.now + SECOND
     clock.advance(1)
     q.take("a")
 

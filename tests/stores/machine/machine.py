@@ -184,7 +184,8 @@ class StoreMachine(RuleBasedStateMachine):
         unfilled = demand and order.follow_claim(model, demand, reply.jobs)
         assert demand or not reply.jobs
         assert reply.records == [model.seen[job.id] for job in reply.jobs if demand.full] or reply.more
-        checks.next_at(model, reply, order.refills(model, demand) if unfilled else ())
+        if request.upkeep:
+            checks.next_at(model, reply, order.refills(model, demand) if unfilled else ())
         model.follow_parents()
         self.jobs += [job for job in reply.jobs if job not in self.jobs]
 
