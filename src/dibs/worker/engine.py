@@ -25,6 +25,7 @@ _MOST_TOKENS = 2_000
 _SMALLEST_HALF = 128  # below this, a second exchange costs more than the overlap saves
 _BUSY_PAUSE = 0.1  # between exchanges that a worker with no free slot makes for hints alone
 _RECOVERY_PAUSE = 0.25
+_COAST = 0.05  # the longest that a worker with a backlog goes without upkeep, if nothing says there is any
 
 
 class Engine:
@@ -49,10 +50,12 @@ class Engine:
         self._failures = 0
         self._timeout = self._first_timeout = max(min(self._interval, link.settings.timeout), 0.25)
         self._hinted = self._hungry = True
+        self._coasting = False  # the last exchange left out upkeep
         self.listening = False
         # Instants on the monotonic clock.
         self._renewed_at = time.monotonic()  # every lease held began no earlier
         self._renew_at = self._due_at = self._recover_after = self._retry_at = self._snoozed_until = 0.0
+        self._tend_at = 0.0
         self.answered_at: float | None = None
         self._stop_at = math.inf
 
@@ -122,6 +125,8 @@ class Engine:
         self._outcomes += outcomes
         self._forfeit = {token for token in self._forfeit if token in self.held}
         for outcome in outcomes:
+            if outcome.delay:
+                self._tend_at = 0.0  # it sets a timer
             if outcome.delay and outcome.kind in (Kind.RELEASED, Kind.UNSTARTED):
                 due = time.monotonic() + outcome.delay / SECOND + 0.1
                 self._snoozed_until = max(self._snoozed_until, due)
@@ -148,18 +153,21 @@ class Engine:
         if self._outcomes or (room and (self._hungry or self._hinted)):
             return 0
         poll = _BUSY_PAUSE if self._hinted else _POLL if self.listening else _DEAF_POLL
-        return min((self.answered_at or 0.0) + poll, self._due_at, self._renew_at)
+        owed = self._tend_at if self._coasting else math.inf
+        return min((self.answered_at or 0.0) + poll, self._due_at, self._renew_at, owed)
 
     def _exchange(self, room: int, now: float) -> bool:
         """Returns whether the store answered a demand."""
-        self._hinted = False
+        tend = self._hinted or self._failures > 0 or now >= min(self._due_at, self._tend_at)
+        if tend:
+            self._hinted = False
         # Always with renewals, which go first, so that a worker never takes back its own tasks.
         recover = now >= max(self._due_at, self._recover_after) and not self._failures
         renew = recover or now >= self._renew_at or self._failures > 0
         live = [job for token, job in self.held.items() if token not in self._forfeit] if renew else []
         demand = self._demand(room, now)
         request = Exchange(
-            self._outcomes, [Renewal(job.id, job.token) for job in live], demand, True, recover, True
+            self._outcomes, [Renewal(job.id, job.token) for job in live], demand, tend, recover, True
         )
         try:
             reply = self._link.store.exchange(request, self._timeout)
@@ -168,12 +176,16 @@ class Engine:
                 raise
             self._failed(error, demand, now)
             return False
+        self._coasting = not tend
         self._answered(reply, now, recover)
         if renew or not self.held:
             self._renewed_at, self._renew_at = now, now + self._interval
         self._settled(reply)
         self._renewed(live, reply, renew)
-        self._hungry = reply.more or demand is None or demand.repeat or len(reply.jobs) == len(demand.tokens)
+        filled = demand is not None and len(reply.jobs) == len(demand.tokens)
+        self._hungry = reply.more or demand is None or demand.repeat or filled or not tend
+        if tend or not filled:
+            self._tend_at = now + _COAST if filled else 0.0
         if demand:
             self._appetite = min(max(_FEWEST_TOKENS, 4 * len(reply.jobs), self._appetite // 2), self._most)
         self._start(reply.jobs)
@@ -213,12 +225,13 @@ class Engine:
         if self._failures:
             log.info("the store answers again")
         self._failures, self._unanswered, self._timeout = 0, None, self._first_timeout
-        left = math.inf if reply.next_at is None else (reply.next_at - reply.now) / SECOND
         if reply.more:
-            left = 0
-        elif left <= 0:  # it may be a lease, which this worker will not yet recover
-            left = min(max(self._recover_after - now, 0), 0.02)
-        self._due_at = now + left
+            self._due_at = now
+        elif not self._coasting:
+            left = math.inf if reply.next_at is None else (reply.next_at - reply.now) / SECOND
+            if left <= 0:  # it may be a lease, which this worker will not yet recover
+                left = min(max(self._recover_after - now, 0), 0.02)
+            self._due_at = now + left
 
     def _settled(self, reply: Reply) -> None:
         logs.outcomes(self._ended, self._outcomes, reply.settled)
