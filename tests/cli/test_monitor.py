@@ -1,9 +1,14 @@
 import contextlib
 import http.client
+import socketserver
 import sqlite3
+import subprocess
+import sys
 
 import pytest
 
+import dibs
+from dibs.cli.monitor import serving
 from tests.support.waiting import free_port, wait_until
 from tests.test_metrics import samples
 
@@ -47,12 +52,25 @@ def test_health_follows_the_last_exchange_and_metrics_the_work(bare, monitored):
 
 
 def test_a_token_guards_the_metrics_but_not_the_health_check(monitored):
-    get = monitored(DIBS_TOKEN="s3cret")
-    asked = [get("/metrics"), *(get("/metrics", Authorization=f"Bearer {t}") for t in ("é", "s3cret"))]
-    assert [status for status, _ in asked] == [401, 401, 200]
+    get = monitored(DIBS_TOKEN="s3cret\n")  # as read from a file
+    offers = {"": 401, "Bearer é": 401, "Basic s3cret": 401, "Bearer s3cret": 200, "bearer s3cret": 200}
+    assert {offer: get("/metrics", Authorization=offer)[0] for offer in offers} == offers
+    assert get("/metrics")[0] == 401
 
 
-@pytest.mark.parametrize(("address", "message"), [("0.0.0.0:1", "set DIBS_TOKEN"), ("nine", "not PORT")])
-def test_an_open_or_malformed_address_is_refused(bare, monitored, address, message):
-    with bare.start("worker", "shop:app", "--until-idle", "--metrics", address) as worker:
-        assert message in worker.communicate()[1]
+@pytest.mark.parametrize(
+    ("address", "token", "message"),
+    [("0.0.0.0:1", "", "set DIBS_TOKEN"), ("nine", "", "not PORT"), ("1", "two words", "without spaces")],
+)
+def test_an_open_or_malformed_address_or_a_bad_token_is_refused(address, token, message, monkeypatch):
+    monkeypatch.setenv("DIBS_TOKEN", token)
+    monkeypatch.setattr(socketserver, "ThreadingTCPServer", None)  # should the guard fail, nothing listens
+    with pytest.raises(dibs.ConfigError, match=message), serving(address, None, None):
+        pass
+
+
+def test_it_needs_no_extra_though_the_dashboard_does():
+    code = "import sys; sys.modules['starlette'] = None; import dibs.cli.monitor; print('loaded')\n"
+    code += "from dibs.web import create_app"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "loaded\n" and "dibs[web]" in done.stderr

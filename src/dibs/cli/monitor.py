@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hmac
-import ipaddress
 import os
 import socket
 import socketserver
@@ -14,13 +12,7 @@ from http.server import BaseHTTPRequestHandler
 from urllib.parse import urlsplit
 
 from dibs import Client, ConfigError, DibsError, Worker, metrics
-
-
-def _is_loopback(host: str | None) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
+from dibs.web.access import Access, bearer, is_loopback
 
 
 def _split(address: str) -> tuple[str | None, int | None]:
@@ -34,10 +26,10 @@ def _split(address: str) -> tuple[str | None, int | None]:
 @contextlib.contextmanager
 def serving(address: str, worker: Worker, client: Client) -> Iterator[None]:
     host, port = _split(f"127.0.0.1:{address}" if address.isdigit() else address)
-    token = os.environ.get("DIBS_TOKEN", "")
+    access = Access(os.environ.get("DIBS_TOKEN") or None, hosts=(), trust_all=False, read_only=True)
     if not host or not port:
         raise ConfigError(f"metrics: {address!r} is not PORT or HOST:PORT")
-    if not (token or _is_loopback(host)):
+    if access.local_only and not is_loopback(host):
         raise ConfigError(f"metrics: {host} can be reached from other machines, so set DIBS_TOKEN")
 
     class Handler(BaseHTTPRequestHandler):
@@ -57,11 +49,10 @@ def serving(address: str, worker: Worker, client: Client) -> Iterator[None]:
             path = self.path.partition("?")[0]
             if path == "/healthz":
                 return (200, "ok\n") if worker.healthy else (503, "the store is not answering\n")
-            given = self.headers.get("Authorization", "").encode(errors="replace")
-            if token and not hmac.compare_digest(given, b"Bearer " + os.fsencode(token)):
+            offered = bearer(self.headers.get("Authorization", ""))
+            if access.needs_token and not access.is_token(offered or ""):
                 return 401, "send DIBS_TOKEN as a bearer token\n"
-            # Or a web page could read it, through a name that it has pointed at this machine.
-            if not token and not _is_loopback(_split(self.headers.get("Host", ""))[0]):
+            if not access.allows_host(self.headers.get("Host", "")):
                 return 403, "without DIBS_TOKEN, ask for localhost\n"
             return (200, _exposition(worker, client)) if path == "/metrics" else (404, "not found\n")
 

@@ -1,4 +1,4 @@
-"""The rules on who gets in."""
+"""The rules on who gets in. A worker's `--metrics` follows them too, so they need no extra."""
 
 from __future__ import annotations
 
@@ -28,6 +28,12 @@ def host_name(header: str) -> str:
     """Without its port; empty if it is malformed."""
     found = _HOST.fullmatch(header.lower())
     return (found[1] or found[2]) if found else ""
+
+
+def bearer(header: str) -> str | None:
+    """The token that an Authorization header offers; None if it has another scheme."""
+    scheme, _, offered = header.partition(" ")
+    return offered if scheme.lower() == "bearer" else None
 
 
 class Access:

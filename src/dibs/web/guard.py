@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dibs.checks import shown
-from dibs.web.access import Access, is_loopback
+from dibs.web.access import Access, bearer, is_loopback
 from dibs.web.refusals import Refusal, forbidden, unauthorized
 from dibs.web.rendering import STYLE_HASH, refusal
 from dibs.web.service import API, prefix, route_path
@@ -80,8 +80,8 @@ class Guard:
             raise Refusal(403, "ReadOnly", "this server is read-only; send changes to one that is not")
 
     def _authenticate(self, request: Request, cookie_counts: bool) -> None:
-        scheme, _, offered = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer":
+        offered = bearer(request.headers.get("authorization", ""))
+        if offered is not None:
             if not self._access.is_token(offered):
                 raise unauthorized("the bearer token is wrong; send the server's DIBS_TOKEN")
         elif not (cookie_counts and self._access.is_session(request.cookies.get(cookie_name(request), ""))):
