@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import dibs
+from dibs.client import archive
 from tests.conftest import STORES
 
 pytestmark = pytest.mark.shared
@@ -116,6 +117,9 @@ def test_a_file_that_a_shell_has_recoded_gives_the_same_tasks(cli, save):
         (lambda lines: [line.replace(b'"cancelled"', b'"gone"') for line in lines], "line 17: Invalid enum"),
         (lambda lines: [line.replace(b"why not", b"why \xff") for line in lines], "line 17: it holds bytes"),
         (lambda lines: [line.replace(b"why not", b"\\ud800") for line in lines], "line 17: "),
+        (lambda lines: [line.replace(b'"payload":"', b'"payload":"\\ud800') for line in lines], "line 5: "),
+        (lambda lines: [line.replace(b'"data":"', b'"data":"\\ud800') for line in lines], "line 6: "),
+        (lambda lines: [line.replace(b'"value":"', b'"value":"\\ud800') for line in lines], "line 6: "),
         (lambda lines: [line.replace(b'"priority":-4', b'"priority":1e99') for line in lines], "line 16: "),
     ],
 )
@@ -123,6 +127,13 @@ def test_a_damaged_line_is_named_and_nothing_is_stored(cli, client, damage, mess
     data = b"\n".join(damage(VERSION_1.read_bytes().splitlines()))
     assert message in cli.error("import", input=data)["message"]
     assert (client.count(), client.stats().pauses) == (0, [])
+
+
+@pytest.mark.stores("sqlite")
+def test_each_task_is_converted_once(cli, monkeypatch):
+    converted, convert = [], archive.to_bundle
+    monkeypatch.setattr(archive, "to_bundle", lambda task: converted.append(task.id) or convert(task))
+    assert cli.json("import", str(VERSION_1))["imported"] == len(converted) == 13
 
 
 def test_a_task_whose_unique_string_is_taken_is_reported_and_can_follow(cli, client):

@@ -241,8 +241,13 @@ def _parse(text: str, first: bool) -> Line:
         raise ValueError(f"expected an object with one of the keys {', '.join(_KINDS)}")
     line: Line = msgspec.convert(body, _KINDS[key])
     # Not every text stands for bytes, and that must show before anything is stored.
-    if isinstance(line, Task):
-        to_bundle(line)
-    elif isinstance(line, Schedule):
-        as_bytes(line.cursor)
+    for opaque in _opaque_texts(line):
+        as_bytes(opaque)
     return line
+
+
+def _opaque_texts(line: Line) -> list[str | None]:
+    if not isinstance(line, Task):
+        return [line.cursor] if isinstance(line, Schedule) else []
+    own = [getattr(line, name) for name in _OPAQUE]
+    return [*own, *(entry.data for entry in line.history), *(step.value for step in line.steps)]
