@@ -5,6 +5,7 @@ import math
 import uuid
 from datetime import UTC, datetime
 from decimal import Decimal
+from threading import get_ident
 from typing import Any
 
 import msgspec
@@ -191,6 +192,49 @@ def test_a_ref_can_be_an_argument_and_a_result(app):
     spawned, named = spawn.enqueue(), name.enqueue(when.enqueue())
     drain(app)
     assert (spawned.result(0).result(0), named.result(0)) == (WHEN, "when")
+
+
+@pytest.mark.stores("memory")
+def test_a_result_that_holds_a_ref_is_decoded_once(app):
+    @dataclasses.dataclass
+    class Receipt:
+        mail: dibs.TaskRef[int]
+
+        def __post_init__(self):
+            made.append(self)
+
+    @app.task
+    def mail() -> int:
+        return 7
+
+    @app.task
+    def order() -> Receipt:
+        return Receipt(mail.enqueue())
+
+    made, ref = [], order.enqueue()
+    drain(app)
+    made.clear()
+    assert (ref.result(0).mail.result(0), len(made)) == (7, 1)
+
+
+def test_a_coroutine_reports_progress_without_blocking_its_loop(app, monkeypatch):
+    store, writers = app._link.store, []
+    write = store.progress
+    monkeypatch.setattr(store, "progress", lambda *args: writers.append(get_ident()) or write(*args))
+
+    @app.task(max_attempts=1)
+    async def work():
+        ctx = dibs.context()
+        await ctx.aprogress(1)
+        first = (await app.aclient.get(ctx.id)).progress
+        await ctx.aprogress(2, 3)
+        with pytest.raises(dibs.InvalidTask, match="total"):
+            await ctx.aprogress(3, "all")
+        return [*first, get_ident() in writers]
+
+    ref = work.enqueue()
+    drain(app)
+    assert (ref.result(0), ref.get().progress, len(writers)) == ([1, None, False], (2, 3), 2)
 
 
 def test_a_plain_call_needs_no_store():

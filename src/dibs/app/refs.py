@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import typing
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
@@ -104,10 +105,13 @@ def decode(app: App, shape: codec.Shape, data: bytes) -> Any:
     """Decode a value, with any refs in it bound to `app`."""
     if _MARK_IN_JSON not in data:
         return shape.decode(data)
+    return _with_refs(app, lambda: shape.decode(data))
+
+
+def _with_refs(app: App, read: Callable[[], Any]) -> Any:
     reset = _reader.set(app)
     try:
-        value = shape.decode(data)
-        return codec.substitute(value, _MARK, lambda v: TaskRef._from_json(v, None) if _is_mark(v) else v)
+        return codec.substitute(read(), _MARK, lambda v: TaskRef._from_json(v, None) if _is_mark(v) else v)
     finally:
         _reader.reset(reset)
 
@@ -117,5 +121,6 @@ def read_result(app: App, ended: Record, shape: codec.Shape | None = None) -> An
     if shape is None:
         handler = app.handlers.get(ended.name)
         shape = handler._signature.result if handler else codec.PLAIN
-    value = results.read(ended, shape)
-    return decode(app, shape, ended.result) if ended.result and mentioned_in(ended.result) else value
+    if ended.result and mentioned_in(ended.result):
+        return _with_refs(app, lambda: results.read(ended, shape))
+    return results.read(ended, shape)
