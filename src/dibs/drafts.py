@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -39,6 +40,7 @@ class Spec(Struct, frozen=True, omit_defaults=True):
 NO_SPEC = Spec()
 _DEFAULT_BACKOFF = Backoff()
 _decode_spec = msgspec.json.Decoder(Spec).decode
+_encode = msgspec.json.Encoder().encode
 
 
 def read_spec(data: bytes) -> Spec:
@@ -54,7 +56,7 @@ def spec_or_default(data: bytes) -> Spec:
 
 def new_id() -> str:
     # Time first, so that new ids land together in an index.
-    return f"{time.time_ns() // 1_000_000:012x}{os.urandom(10).hex()}"
+    return ((time.time_ns() // 1_000_000).to_bytes(6) + os.urandom(10)).hex()
 
 
 def new_ids(count: int) -> list[str]:
@@ -97,7 +99,26 @@ def encode_payload(name: str, payload: Any, limit: int) -> tuple[bytes, list[str
                 f"payload of {name!r} must be a dict of the handler's keyword arguments, got {shown(payload)}"
             )
         payload = dict(payload)
-    return codec.PLAIN.encode(payload, f"payload of {name!r}", limit, outputs), outputs
+    data = _encode_flat(payload, limit) or codec.PLAIN.encode(payload, f"payload of {name!r}", limit, outputs)
+    return data, outputs
+
+
+def _encode_flat(payload: dict[Any, Any], limit: int) -> bytes | None:
+    """The usual payload, of scalars alone. None leaves it to the codec, which can name a fault."""
+    room = limit
+    for key, value in payload.items():
+        kind = type(value)
+        if kind is str:
+            room -= len(value)
+        elif not (kind is int or kind is bool or value is None or (kind is float and math.isfinite(value))):
+            return None
+        if room < 0 or type(key) is not str:
+            return None
+    try:
+        data = _encode(payload)
+    except ValueError:  # a lone surrogate, or an integer with too many digits
+        return None
+    return data if len(data) <= limit else None
 
 
 def draft(

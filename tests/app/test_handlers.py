@@ -98,6 +98,15 @@ def test_a_wrong_argument_is_named_and_nothing_is_stored(app, args, kwargs, mess
     assert app.client.count() == 0
 
 
+@pytest.mark.stores("memory")
+def test_a_positional_argument_does_not_stand_in_for_a_keyword_only_one(app):
+    @app.task
+    def charge(order: int = 0, *, pence: int): ...
+
+    with pytest.raises(dibs.InvalidTask, match="argument 'pence' of 'charge' is missing"):
+        charge.enqueue(1)
+
+
 def test_a_payload_that_does_not_fit_is_a_dead_letter_that_can_be_replayed(app):
     task = app.client.enqueue("resize", {"width": "wide"})
 

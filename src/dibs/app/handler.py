@@ -12,12 +12,12 @@ from dibs import codec, drafts, options
 from dibs.app.context import Context
 from dibs.app.refs import TaskRef
 from dibs.app.signature import Signature
-from dibs.client.batch import open_batch, send
+from dibs.client.batch import Batch, open_batch, send
 from dibs.client.claims import known_id
 from dibs.client.results import handler_context
 from dibs.errors import InvalidTask
 from dibs.options import NewTask, Options, Plan, TaskLike
-from dibs.records import Draft, Stored
+from dibs.records import Draft
 
 if TYPE_CHECKING:
     from dibs.app.app import App
@@ -86,16 +86,18 @@ class Handler(Generic[P, R, C]):
         return other
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> TaskRef[R]:
-        draft = self._draft(self._signature.bind(args, kwargs))
-        return self._collected(draft) or self._answer(
-            draft, send(self._app._link, [draft], self._plan.connection)
-        )
+        draft, link = self._draft(kwargs, args), self._app._link
+        if batch := open_batch(link):
+            return self._collected(batch, draft)
+        answer = send(link, [draft], self._plan.connection).records[0] or draft
+        return TaskRef(self._app, answer.id, answer.name)
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> TaskRef[R]:
-        draft = self._draft(self._signature.bind(args, kwargs))
-        return self._collected(draft) or self._answer(
-            draft, await self._app.aclient._send([draft], self._plan.connection)
-        )
+        draft = self._draft(kwargs, args)
+        if batch := open_batch(self._app._link):
+            return self._collected(batch, draft)
+        answer = (await self._app.aclient._send([draft], self._plan.connection)).records[0] or draft
+        return TaskRef(self._app, answer.id, answer.name)
 
     def ref(self, id: TaskLike) -> TaskRef[R]:
         """A typed ref to a task of this handler that was enqueued elsewhere."""
@@ -115,21 +117,15 @@ class Handler(Generic[P, R, C]):
             task.payload = {**defaults, **codec.decode(data)}
         return task
 
-    def _draft(self, arguments: Mapping[str, Any]) -> Draft:
+    def _draft(self, kwargs: Mapping[str, Any], args: tuple[Any, ...] = ()) -> Draft:
         link, plan = self._app._link, self._plan
-        payload, outputs = self._signature.encode(arguments, link.max_payload)
+        payload, outputs = self._signature.encode(kwargs, link.max_payload, args)
         defaults = self._signature.defaults if plan.limit else None
-        return drafts.draft(self.name, payload, plan, outputs, link.meta(self.name), defaults)
+        meta = link.meta(self.name) if link.stampers else None
+        return drafts.draft(self.name, payload, plan, outputs, meta, defaults)
 
-    def _collected(self, draft: Draft) -> TaskRef[R] | None:
-        batch = open_batch(self._app._link)
-        if batch is None:
-            return None
+    def _collected(self, batch: Batch, draft: Draft) -> TaskRef[R]:
         ref: TaskRef[R] = TaskRef(self._app, "", self.name)
         batch.add(draft, self._plan.connection, ref._rename)
         ref.id = draft.id  # only now, since a batch with a key chooses the ids
         return ref
-
-    def _answer(self, draft: Draft, stored: Stored) -> TaskRef[R]:
-        answer = stored.records[0] or draft
-        return TaskRef(self._app, answer.id, answer.name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
 import typing
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
@@ -85,6 +86,8 @@ class Signature:
         everyone = self._parameters.values()
         self._positional = [p.name for p in everyone if p.kind is p.POSITIONAL_OR_KEYWORD]
         self.required = frozenset(p.name for p in everyone if p.default is p.empty)
+        # The fewest positional arguments that leave none missing.
+        self._enough = len(self.required) if self.required <= set(self._positional) else math.inf
 
     @functools.cached_property
     def result(self) -> codec.Shape:
@@ -122,18 +125,17 @@ class Signature:
         quoted = repr(argument) if argument in self._parameters else shown(argument)
         return f"argument {quoted} of {self._name!r}"
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        if not args:
-            return kwargs
+    def _bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if len(args) > len(self._positional):
             raise InvalidTask(
                 f"{self._name!r} takes {len(self._positional)} positional arguments, but got {len(args)}"
             )
-        arguments = dict(zip(self._positional, args, strict=False))
+        arguments = dict(zip(self._positional, args, strict=False)) if args else {}
         for name, value in kwargs.items():
             if name in arguments:
                 raise InvalidTask(f"{self._what(name)} is given twice")
             arguments[name] = value
+        self._check_names(arguments)
         return arguments
 
     def _check_names(self, given: Mapping[str, Any]) -> None:
@@ -145,17 +147,22 @@ class Signature:
             missing = next(name for name in self._parameters if name in self.required and name not in given)
             raise InvalidTask(f"{self._what(missing)} is missing")
 
-    def encode(self, arguments: Mapping[str, Any], limit: int) -> tuple[bytes, list[str]]:
+    def encode(
+        self, kwargs: Mapping[str, Any], limit: int, args: tuple[Any, ...] = ()
+    ) -> tuple[bytes, list[str]]:
         """The payload, and the tasks whose outputs it holds."""
-        self._check_names(arguments)
+        names = self._positional
+        if kwargs or not self._enough <= len(args) <= len(names):
+            fields = self._bind(args, kwargs)
+        else:
+            fields = {}
+            for value in args:
+                fields[names[len(fields)]] = value
         shapes, _ = self.shapes, self.result
         outputs: list[str] = []
-        fields: dict[str, Any] = {}
-        for name, value in arguments.items():
-            shape = shapes.get(name) or self.others or codec.PLAIN
-            if shape.is_plain(value, limit):
-                fields[name] = value
-            else:
+        for name in fields:
+            shape, value = shapes.get(name) or self.others or codec.PLAIN, fields[name]
+            if not shape.is_plain(value, limit):
                 fields[name] = msgspec.Raw(shape.encode(value, self._what(name), limit, outputs))
         try:
             payload = _encode(fields)

@@ -102,7 +102,7 @@ class Link:
         return not self.private and (mine.url, mine.namespace) == (theirs.url, theirs.namespace)
 
     def call(self, request: Callable[[Store], T]) -> T:
-        store, began, pause = self.store, time.monotonic(), 0.01
+        store, began, pause = (self._opened or self._open())[1], time.monotonic(), 0.01
         while True:
             try:
                 return request(store)

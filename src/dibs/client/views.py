@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from datetime import datetime
 from itertools import accumulate
 
+from msgspec.structs import replace
+
 from dibs import buckets, codec
 from dibs.checks import moment
 from dibs.drafts import spec_or_default
@@ -56,30 +58,29 @@ def task(record: Record) -> Task:
 
 def new_tasks(drafts: Iterable[Draft], records: Iterable[Record | None], now: int) -> list[Task]:
     """The tasks that answer an enqueue, without reading back those that were stored as given."""
-    created_at = moment(now)
+    created_at, waiting, queued, decode = moment(now), Status.WAITING, Status.QUEUED, codec.decode
     tasks = []
     for draft, record in zip(drafts, records, strict=True):
         if record:
             tasks.append(task(record))
             continue
         due = now + draft.delay if draft.run_at is None else draft.run_at
-        tasks.append(
-            Task(
-                draft.id,
-                draft.name,
-                draft.queue,
-                codec.decode(draft.payload),
-                Status.WAITING if draft.after else Status.QUEUED,
-                draft.priority,
-                0,
-                draft.max_attempts or DEFAULT_MAX_ATTEMPTS,
-                created_at if due == now else moment(due),
-                created_at,
-                after=draft.after,
-                key=spec_or_default(draft.spec).key if draft.digest else None,
-                unique=draft.unique,
-            )
+        new = Task(
+            draft.id,
+            draft.name,
+            draft.queue,
+            decode(draft.payload),
+            waiting if draft.after else queued,
+            draft.priority,
+            0,
+            draft.max_attempts or DEFAULT_MAX_ATTEMPTS,
+            created_at if due == now else moment(due),
+            created_at,
         )
+        if draft.after or draft.digest or draft.unique:
+            key = spec_or_default(draft.spec).key if draft.digest else None
+            new = replace(new, after=draft.after, key=key, unique=draft.unique)
+        tasks.append(new)
     return tasks
 
 
