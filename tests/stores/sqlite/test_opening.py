@@ -69,7 +69,7 @@ def test_tables_that_only_look_like_ours_are_left_untouched(url, path, ledger):
 def test_a_newer_schema_is_refused_by_new_and_open_connections(q, url, namespace, ledger):
     q.put("old")
     ledger.run(f"UPDATE {prefix(namespace)}__meta SET version = version + 1")
-    for call in (lambda: use(url, namespace), q.claim, q.counts):
+    for call in (lambda: use(url, namespace), lambda: q.put("new"), q.claim, q.counts):
         with pytest.raises(ConfigError, match=r"newer than .* upgrade dibs"):
             call()
     ledger.run(f"UPDATE {prefix(namespace)}__meta SET version = version - 1")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cache
 from operator import itemgetter
+from typing import Any
 
 import msgspec
 
@@ -24,23 +25,24 @@ from dibs.records import (
 from dibs.stores.sqlite import limits, moves, rows, settle
 from dibs.stores.sqlite.tx import Tx
 
-# (-priority, run_at, seq, id, name, queue, whether a limit or an expiry has to be looked at)
-Candidate = tuple[int, int, int, str, str, str, bool]
-_IS_GUARDED = itemgetter(6)
+# A row of `candidates`. It sorts best first, and begins: -priority, run_at, seq, id, guarded.
+Candidate = tuple[Any, ...]
+# Whether a limit or an expiry has to be looked at.
+_IS_GUARDED = itemgetter(4)
 
 
-def claim(tx: Tx, demand: Demand) -> tuple[list[Job], bool]:
-    """The jobs, and whether the search stopped at its stride."""
+def claim(tx: Tx, demand: Demand) -> tuple[list[Job], int]:
+    """The jobs, and how many tasks were passed over. The search stops once that is STRIDE."""
     key = f"claim:{demand.session}"
     if receipt := tx.receipt(key):
         turn, ids = msgspec.json.decode(receipt)
         if turn >= demand.turn:
-            return (_still_held(tx, demand, ids) if turn == demand.turn else []), False
+            return (_still_held(tx, demand, ids) if turn == demand.turn else []), 0
     search = _Search(tx, demand)
     search.run()
     if search.jobs or demand.repeat:
         tx.put_receipt(key, rows.pack((demand.turn, [job.id for job in search.jobs])))
-    return search.jobs, search.passed >= STRIDE
+    return search.jobs, search.passed
 
 
 def _still_held(tx: Tx, demand: Demand, ids: list[str]) -> list[Job]:
@@ -67,18 +69,22 @@ class _Search:
         self.passed = 0  # tasks found expired, or stopped by a limit
 
     def run(self) -> None:
-        tx = self._tx
         while (room := len(self._demand.tokens) - len(self.jobs)) and self.passed < STRIDE:
-            found: list[Candidate] = []
-            for lane in tx.all("open_lanes"):
-                if self._wanted(*lane):
-                    found += tx.all("candidates", *lane, room)
-            found.sort()
-            del found[room:]
+            found = self._best(room)
             if not any(map(_IS_GUARDED, found)):
                 self._take(found)
                 return
             self._sift(found, room)
+
+    def _best(self, room: int) -> list[Candidate]:
+        tx = self._tx
+        lanes = [lane for lane in tx.all("open_lanes") if self._wanted(*lane)]
+        if len(lanes) == 1:
+            return tx.all("candidates", *lanes[0], room)
+        # The index alone says how many come from each lane, so no payload is read in vain.
+        turns = sorted((*turn, lane) for lane in lanes for turn in tx.all("turns", *lane, room))
+        shares = Counter(turn[3] for turn in turns[:room])
+        return sorted(row for lane, share in shares.items() for row in tx.all("candidates", *lane, share))
 
     def _wanted(self, queue: str, name: str) -> bool:
         names, queues = self._demand.names, self._demand.queues
@@ -94,7 +100,7 @@ class _Search:
             if not heap:
                 break
             candidate = heapq.heappop(heap)
-            if not candidate[6]:
+            if not _IS_GUARDED(candidate):
                 plain.append(candidate)
                 continue
             self._take(plain)
@@ -131,14 +137,28 @@ class _Search:
             return
         tx, demand, jobs = self._tx, self._demand, self.jobs
         stamps, tokens, now, first = demand.names or {}, demand.tokens, tx.now, tx.fence + 1
-        details = tx.all("chosen", rows.listed([candidate[2] for candidate in chosen]))
         # Each group is taken by one statement: its tasks by token, and how long each has waited.
         groups: defaultdict[tuple[str, str, str], tuple[dict[str, int], list[int]]]
         groups = defaultdict(lambda: ({}, []))
-        for at, ((_, due, seq, task_id, name, queue, _), detail) in enumerate(
-            zip(chosen, details, strict=True)
-        ):
-            status, payload, spec, attempts, most, parents, suspect, bare, cost = detail
+        for at, row in enumerate(chosen):
+            (
+                _,
+                due,
+                seq,
+                task_id,
+                _,
+                name,
+                queue,
+                status,
+                payload,
+                spec,
+                attempts,
+                most,
+                parents,
+                suspect,
+                bare,
+                cost,
+            ) = row
             token = tokens[len(jobs)]
             taken, waits = groups[queue, name, status]
             taken[token] = seq << 16 | at
@@ -147,8 +167,23 @@ class _Search:
                 payload, spec = rows.blob(payload), rows.blob(spec)
             most = most or stamps.get(name) or DEFAULT_MAX_ATTEMPTS
             after = rows.ids(parents) if parents else ()
-            work = name, queue, payload, spec, attempts + 1, most, after, suspect != 0, bare != 0, cost
-            jobs.append(Job(task_id, token, first + at, *work))
+            jobs.append(
+                Job(
+                    task_id,
+                    token,
+                    first + at,
+                    name,
+                    queue,
+                    payload,
+                    spec,
+                    attempts + 1,
+                    most,
+                    after,
+                    suspect != 0,
+                    bare != 0,
+                    cost,
+                )
+            )
         tx.fence += len(chosen)
         changed = 0
         for (queue, name, status), (taken, waits) in groups.items():
@@ -163,4 +198,8 @@ class _Search:
 
 
 def _candidate(task: Record) -> Candidate:
-    return (-task.priority, task.run_at, task.seq, task.id, task.name, task.queue, True)
+    return (
+        *(-task.priority, task.run_at, task.seq, task.id, True, task.name, task.queue, task.status.value),
+        *(task.payload, task.spec, task.attempts, task.max_attempts, rows.pack(task.after)),
+        *(task.suspect, task.limits is None, task.cost),
+    )

@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TypeVar
 
 from dibs.errors import ConfigError
@@ -47,13 +47,24 @@ class Database:
         """Take the write lock. The caller must `end`."""
         self._acquire(self._write_lock, deadline)
         try:
-            connection = self._writer = self._writer or self._connect(deadline)
-            self._ensure_schema(connection, deadline)
-            self._take_turn(connection, deadline)
+            connection = self._take_turn(deadline)
+            _patiently(lambda: connection.execute("BEGIN IMMEDIATE"), deadline)
         except BaseException:
             self._write_lock.release()
             raise
         return connection
+
+    def write_alone(self, statement: Callable[[sqlite3.Connection], T], deadline: float) -> T:
+        """Run one statement as a transaction of its own."""
+        self._acquire(self._write_lock, deadline)
+        try:
+            connection = self._take_turn(deadline)
+            result = _patiently(lambda: statement(connection), deadline)
+            self._checkpoint(connection)
+            self._last_write = time.monotonic()
+            return result
+        finally:
+            self._write_lock.release()
 
     def end(self, connection: sqlite3.Connection, *, commit: bool) -> None:
         try:
@@ -106,14 +117,18 @@ class Database:
         if not lock.acquire(timeout=max(0.001, deadline - time.monotonic())):
             raise failures.locked(self.path)
 
-    def _take_turn(self, connection: sqlite3.Connection, deadline: float) -> None:
+    def _take_turn(self, deadline: float) -> sqlite3.Connection:
+        connection = self._writer = self._writer or self._connect(deadline)
+        if connection.in_transaction:  # left by an interrupt; a lone statement would join it, uncommitted
+            connection.execute("ROLLBACK")
+        self._ensure_schema(connection, deadline)
         now = time.monotonic()
         if now - self._last_write > _GAP:
             self._streak_began = now
         elif self.path and now - self._streak_began > _STREAK:
             time.sleep(_GAP)
             self._streak_began = time.monotonic()
-        _patiently(lambda: connection.execute("BEGIN IMMEDIATE"), deadline)
+        return connection
 
     def _connect(self, deadline: float) -> sqlite3.Connection:
         if self._inherited:
@@ -153,6 +168,7 @@ class Database:
                 f"journal_size_limit = {WAL_LIMIT}",
                 "cache_size = -16000",
                 "secure_delete = FAST",
+                "temp_store = MEMORY",
             ):
                 connection.execute(f"PRAGMA {pragma}").fetchall()
         if not current:
@@ -172,13 +188,13 @@ class Database:
                 return
             # Before SQLite 3.51.3, a checkpoint that races a write can lose commits. So hold the write lock.
             connection.execute("BEGIN IMMEDIATE")
-            self._next_checkpoint = time.monotonic() + 0.02
-            helper = sqlite3.connect(self.path, timeout=0, isolation_level=None)
             try:
-                helper.execute("PRAGMA fullfsync = ON")
-                helper.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+                self._next_checkpoint = time.monotonic() + 0.02
+                with closing(sqlite3.connect(self.path, timeout=0, isolation_level=None)) as helper:
+                    helper.execute("PRAGMA fullfsync = ON")
+                    helper.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
             finally:
-                helper.close()
+                connection.execute("ROLLBACK")
 
     def before_fork(self) -> None:
         # A child inherits SQLite's belief that it holds file locks, but not the locks. Even its new

@@ -13,19 +13,19 @@ from dibs.stores.sqlite.tx import Tx
 def enqueue(tx: Tx, drafts: Sequence[Draft]) -> list[str | None]:
     """Store the drafts. For each, returns the id of the task that answers it, unless that is plain."""
     known = set(tx.column("known_ids", rows.listed([draft.id for draft in drafts])))
-    buried = set(tx.column("known_receipts", rows.listed([_receipt(draft) for draft in drafts])))
+    buried = set(tx.column("known_receipts", rows.listed([receipt_key(draft) for draft in drafts])))
     answers: list[str | None] = []
     plain: list[Draft] = []
     for draft in drafts:
         answer = None
-        if buried and _receipt(draft) in buried:
+        if buried and receipt_key(draft) in buried:
             pass
         elif draft.id in known:
             _insert_plain(tx, plain)
             if tx.task(draft.id).digest != draft.digest:
                 raise KeyConflict(draft.id)
             answer = draft.id
-        elif draft.after or draft.unique or draft.limits is not None or draft.expires is not None:
+        elif not is_plain(draft):
             _insert_plain(tx, plain)
             answer = tx.value("holder", draft.unique) if draft.unique else None
             if answer is None:
@@ -40,7 +40,11 @@ def enqueue(tx: Tx, drafts: Sequence[Draft]) -> list[str | None]:
     return answers
 
 
-def _receipt(draft: Draft) -> str:
+def is_plain(draft: Draft) -> bool:
+    return not draft.after and not draft.unique and draft.limits is None and draft.expires is None
+
+
+def receipt_key(draft: Draft) -> str:
     return f"stored:{draft.id}:{draft.origin}"
 
 

@@ -24,10 +24,12 @@ def exchange(tx: Tx, request: Exchange, *, recover: bool) -> Reply:
     more = edges.settle(tx, STRIDE + len(request.outcomes))
     jobs: list[Job] = []
     if request.demand:
-        jobs, stopped = claim(tx, request.demand)
-        more = more or stopped or bool(tx.all("first_marked"))
+        jobs, passed = claim(tx, request.demand)
+        # A task that it found expired may have dependents.
+        more = more or passed >= STRIDE or bool(passed and tx.all("first_marked"))
     records = [tx.task(job.id) for job in jobs] if request.demand and request.demand.full else []
-    next_at = min((at for at in tx.one("next_wakes")[:-2] if at is not None), default=None)
+    wakes = tx.one("next_wakes")[:-2] if request.upkeep else ()
+    next_at = min((at for at in wakes if at is not None), default=None)
     return Reply(tx.now, settled, renewed, jobs, records, next_at, more, tx.cancels)
 
 

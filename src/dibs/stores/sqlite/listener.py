@@ -18,8 +18,12 @@ class Listener:
         self._seen: int | None = None
         self._last_hint = 0.0
 
-    def poke(self, hints: int) -> None:
-        self._seen = hints
+    def poke(self, hints: int | None) -> None:
+        """Tell of a hint from this process: the store's new count of them, or None for one more."""
+        if hints is not None:
+            self._seen = hints
+        elif (seen := self._seen) is not None:
+            self._seen = seen + 1
         self._poked.set()
 
     def wait(self, timeout: float) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from dibs.records import Census, Detail, Edge, Lane, Place, Query, Record, Status
-from dibs.stores.sqlite import limits, rows
+from dibs.stores.sqlite import limits, rows, tail
 from dibs.stores.sqlite.tx import Tx
 
 _NO_BOUND = 2**62
@@ -25,8 +25,12 @@ def find(tx: Tx, query: Query) -> list[Record]:
     statuses = set(Status) if query.status is None else {query.status}
     seqs: list[int] = []
     for queue, name, what, _ in tx.all("counts"):
-        if what in statuses and query.queue in (None, queue) and query.name in (None, name):
+        if what in statuses and what != Status.RUNNING and _matches(query, queue, name):
             seqs += tx.column("newest_in", queue, name, what, before, query.limit)
+    if Status.RUNNING in statuses:
+        seqs += tx.column("newest_running", query.queue, query.name, before, query.limit)
+    if Status.QUEUED in statuses:
+        seqs += [new.seq for new in tail.members(tx) if new.seq < before and _matches(query, *new[:2])]
     return by_seq(tx, sorted(seqs, reverse=True)[: query.limit])
 
 
@@ -51,7 +55,10 @@ def detail(tx: Tx, task_id: str) -> Detail | None:
 
 
 def census(tx: Tx) -> Census:
-    lanes = {lane: Lane(lane[0], lane[1], {}, 0, _oldest(tx, *lane), {}) for lane in tx.all("lanes")}
+    unfiled: dict[tuple[str, str], list[tail.Member]] = {key: [] for key in tx.all("lanes")}
+    for new in tail.members(tx):
+        unfiled.setdefault((new.queue, new.name), []).append(new)
+    lanes = {key: Lane(*key, {}, 0, _oldest(tx, *key, members), {}) for key, members in unfiled.items()}
     for queue, name, what, n in tx.all("counts"):
         lane = lanes[queue, name]
         if what == "timer":
@@ -60,6 +67,9 @@ def census(tx: Tx) -> Census:
             lane.tallies[what[1:]] = n
         else:
             lane.counts[what] = n
+    for key, members in unfiled.items():
+        if members:
+            lanes[key].counts["queued"] = lanes[key].counts.get("queued", 0) + len(members)
     # Timers that have run out while no worker was there to promote them.
     for queue, name, n, due in tx.all("overdue_timers", tx.now):
         lane = lanes[queue, name]
@@ -72,17 +82,26 @@ def _edges(found: list[tuple[str, str, str]]) -> list[Edge]:
     return [Edge(task_id, name, Status(status)) for task_id, name, status in found]
 
 
-def _oldest(tx: Tx, queue: str, name: str) -> int | None:
-    heads: list[int] = []
+def _matches(query: Query, queue: str, name: str) -> bool:
+    return query.queue in (None, queue) and query.name in (None, name)
+
+
+def _oldest(tx: Tx, queue: str, name: str, unfiled: list[tail.Member]) -> int | None:
+    heads: dict[int, int] = {}
     below = _NO_BOUND
     while len(heads) < _PRIORITIES and (head := tx.one("head_below", queue, name, below)):
         below, due = head
-        heads.append(due)
-    return min(heads, default=None)
+        heads[below] = due
+    for new in unfiled:
+        heads[new.priority] = min(new.run_at, heads.get(new.priority, new.run_at))
+    return min((heads[priority] for priority in sorted(heads)[-_PRIORITIES:]), default=None)
 
 
 def _ahead(tx: Tx, task: Record) -> int:
-    ahead = 0
+    turn = (-task.priority, task.run_at, task.seq)
+    ahead = sum(
+        new.queue == task.queue and (-new.priority, new.run_at, new.seq) < turn for new in tail.members(tx)
+    )
     for queue, name in tx.all("lanes"):
         if queue == task.queue:
             ahead += tx.value("ahead", queue, name, task.priority, task.run_at, task.seq, _AHEAD - ahead)

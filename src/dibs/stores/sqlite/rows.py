@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 from dibs.records import Entry, Gauge, Kind, Place, Record, Rule, Status, Step
 
 _STATUS = {status.value: status for status in Status}
-_PLACE = {place.value: place for place in Place}
+_PLACE = {place.value: place for place in Place} | {"tail": Place.READY}
 _AT = {field: index for index, field in enumerate(Record.__struct_fields__)}
 _read_ids = msgspec.json.Decoder(tuple[str, ...]).decode
 _read_rules = msgspec.json.Decoder(tuple[Rule, ...]).decode

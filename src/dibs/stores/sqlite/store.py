@@ -29,7 +29,18 @@ from dibs.records import (
     Verdict,
 )
 from dibs.stores.contract import Settings, Work
-from dibs.stores.sqlite import address, attempts, changes, doctor, failures, reads, rows, schema, transfer
+from dibs.stores.sqlite import (
+    address,
+    attempts,
+    changes,
+    doctor,
+    failures,
+    reads,
+    rows,
+    schema,
+    tail,
+    transfer,
+)
 from dibs.stores.sqlite.atomic import Loan
 from dibs.stores.sqlite.database import Database
 from dibs.stores.sqlite.enqueue import enqueue
@@ -56,6 +67,10 @@ class SQLiteStore:
         self._local = threading.local()
 
     def enqueue(self, drafts: Sequence[Draft], connection: Any = None) -> Stored:
+        lone = len(drafts) == 1 and connection is None and tail.admits(drafts[0]) and not self._loan()
+        if lone and (stored := self._guarded(lambda: self._append(drafts[0]))):
+            return stored
+
         def store(tx: Tx) -> Stored:
             return Stored(tx.now, [tx.task(answer) if answer else None for answer in enqueue(tx, drafts)])
 
@@ -203,16 +218,29 @@ class SQLiteStore:
                 self._db.forget_schema()
             raise failures.translate(error, self._db.path) from error
 
+    def _append(self, draft: Draft) -> Stored | None:
+        def append(connection: sqlite3.Connection) -> Stored | None:
+            now = self._clock()
+            return Stored(now, [None]) if tail.append(connection, self._sql, draft, now) else None
+
+        if stored := self._db.write_alone(append, time.monotonic() + self._timeout):
+            self._poke(None)
+        return stored
+
     def _apply(self, connection: sqlite3.Connection, action: Callable[[Tx], T]) -> T:
         tx = Tx(connection, self._sql, self._clock())
+        tail.file(tx)
         result = action(tx)
         tx.flush()
         # Before the commit, but a woken exchange has to wait for this transaction's lock anyway.
         if tx.hint:
-            for ref in self._listeners:
-                if listener := ref():
-                    listener.poke(tx.hints + 1)
+            self._poke(tx.hints + 1)
         return result
+
+    def _poke(self, hints: int | None) -> None:
+        for ref in self._listeners:
+            if listener := ref():
+                listener.poke(hints)
 
     def _read(self, action: Callable[[Tx], T]) -> T:
         if self._loan():

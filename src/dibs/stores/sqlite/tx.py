@@ -37,11 +37,13 @@ class Tx:
         self._cursor.row_factory = None  # the connection may be the caller's, with a factory of its own
         self._sql = sql
         self.now = now
-        version, *self._meta = self.all("meta")[0]
+        version, newest, *self._meta = self.all("meta")[0]
         check_version(version)
         self.seq: int = self._meta[0]
+        self.unfiled: int = max(0, (newest or 0) - self.seq)  # the length of the tail
         self.fence: int = self._meta[1]
-        self.hints: int = self._meta[2]
+        # Each task in the tail is a hint, which is saved when the tail is filed.
+        self.hints: int = self._meta[2] + self.unfiled
         self.cancels: int = self._meta[3]
         self.hint = False
         # Tasks that a limit has let into their lane, for a claim in progress to consider.

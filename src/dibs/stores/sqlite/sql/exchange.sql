@@ -27,8 +27,14 @@ WHERE NOT EXISTS (SELECT 1 FROM $pauses p WHERE p.queue IN ('', l.queue) AND p.n
 -- name: paused
 SELECT 1 FROM $pauses WHERE queue IN ('', ?) AND name IN ('', ?)
 
+-- name: turns
+SELECT -priority, run_at, seq FROM $tasks INDEXED BY $ready WHERE queue = ? AND name = ? AND place = 'ready'
+ORDER BY priority DESC, run_at, seq LIMIT ?
+
 -- name: candidates
-SELECT -priority, run_at, seq, id, name, queue, gate IS NOT NULL OR wake_at IS NOT NULL
+SELECT
+    -priority, run_at, seq, id, gate IS NOT NULL OR wake_at IS NOT NULL, name, queue, status, payload, spec,
+    attempts, max_attempts, parents, suspect, limits IS NULL, cost
 FROM $tasks INDEXED BY $ready WHERE queue = ? AND name = ? AND place = 'ready'
 ORDER BY priority DESC, run_at, seq LIMIT ?
 
@@ -41,10 +47,6 @@ UPDATE $tasks SET
 FROM json_each(?1) j
 WHERE seq = j.value >> 16 AND +place = 'ready' AND status IN ('queued', 'retry_scheduled')
     AND (wake_at IS NULL OR wake_at > ?5)
-
--- name: chosen
-SELECT status, payload, spec, attempts, max_attempts, parents, suspect, limits IS NULL, cost
-FROM json_each(?) j CROSS JOIN $tasks t ON t.seq = j.value ORDER BY j.key
 
 -- name: next_wakes
 SELECT

@@ -31,7 +31,14 @@ SELECT count(*) FROM (
 SELECT seq FROM $tasks WHERE seq < ? ORDER BY seq DESC LIMIT ?
 
 -- name: newest_in
-SELECT seq FROM $tasks INDEXED BY $by_status WHERE queue = ? AND name = ? AND status = ? AND seq < ?
+SELECT seq FROM $tasks INDEXED BY $by_status
+WHERE queue = ? AND name = ? AND status = ? AND seq < ? AND place != 'leased' AND place != 'tail'
+ORDER BY seq DESC LIMIT ?
+
+-- name: newest_running
+SELECT seq FROM $tasks INDEXED BY $wakes
+WHERE place = 'leased' AND wake_at IS NOT NULL AND queue = coalesce(?, queue) AND name = coalesce(?, name)
+    AND seq < ?
 ORDER BY seq DESC LIMIT ?
 
 -- name: oldest

@@ -2,7 +2,7 @@
 
 CREATE TABLE $meta (
     version INTEGER NOT NULL,
-    seq INTEGER NOT NULL DEFAULT 0,
+    seq INTEGER NOT NULL DEFAULT 0, -- any task above it is in the tail
     fence INTEGER NOT NULL DEFAULT 0,
     hints INTEGER NOT NULL DEFAULT 0,
     cancels INTEGER NOT NULL DEFAULT 0
@@ -53,7 +53,8 @@ CREATE TABLE $tasks (
     payload BLOB NOT NULL
 );
 CREATE UNIQUE INDEX $by_id ON $tasks (id);
-CREATE INDEX $by_status ON $tasks (queue, name, status);
+-- Running tasks are few and soon move on, so they are listed from their leases instead.
+CREATE INDEX $by_status ON $tasks (queue, name, status) WHERE place != 'leased' AND place != 'tail';
 CREATE INDEX $ready ON $tasks (queue, name, priority DESC, run_at) WHERE place = 'ready';
 CREATE INDEX $wakes ON $tasks (place, wake_at) WHERE wake_at IS NOT NULL;
 CREATE INDEX $gated ON $tasks (gate, queue, name, place, priority DESC, run_at) WHERE gate IS NOT NULL;

@@ -1,0 +1,89 @@
+"""A lone enqueue writes little, and nobody can tell."""
+
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from dibs.records import Query, Status
+from dibs.stores.sqlite import tail
+from dibs.stores.urls import prefix
+from tests.stores.driver import ids
+
+pytestmark = pytest.mark.stores("sqlite")
+
+FRAME = 4_096 + 24
+
+
+def test_a_lone_enqueue_writes_two_pages(q, path):
+    q.put_many(2)
+    wal = Path(f"{path}-wal")
+    before = wal.stat().st_size
+    q.put("lone")
+    assert wal.stat().st_size - before == 2 * FRAME
+
+
+def test_the_tail_stays_short_with_no_worker(q, namespace, ledger, monkeypatch):
+    monkeypatch.setattr(tail, "LONGEST", 3)
+    lengths = []
+    for n in range(6):
+        q.put(f"t{n}")
+        lengths += ledger.run(f"SELECT count(*) FROM {prefix(namespace)}__tasks WHERE place = 'tail'")[0]
+    assert lengths == [1, 2, 3, 0, 1, 2]
+    assert ids(q.claim()) == [f"t{n}" for n in range(6)]
+
+
+def test_reads_say_the_same_before_and_after_the_tail_is_filed(q, clock):
+    def reads():
+        census = q.store.census()
+        census.lanes.sort(key=lambda lane: (lane.queue, lane.name))
+        queries = [
+            Query(status, queue, name, before, 5)
+            for status in (None, Status.QUEUED, Status.RUNNING)
+            for queue in (None, "default")
+            for name in (None, "job", "new")
+            for before in (None, q.get("c").seq)
+        ]
+        details = [q.store.detail(task.id) for task in q.everything()]
+        return census, details, [q.store.find(query) for query in queries], q.store.dump(0, 100)
+
+    q.start("running")
+    # The oldest is in the lowest of the sixteen priorities that the census looks at, until the tail adds one.
+    for priority in range(16):
+        q.put(f"p{priority}", priority=priority)
+        clock.advance(1)
+    q.exchange()
+    q.put("a", priority=99)
+    q.put("b", priority=3)
+    q.put("c", name="new", priority=3)
+    q.put("d", queue="other", priority=50)
+    before = reads()
+    q.exchange()
+    assert reads() == before
+
+
+def test_a_deleted_tasks_seq_is_not_used_again(q):
+    q.put("old")
+    seq = q.get("old").seq
+    q.cancel("old")
+    q.delete("old")
+    q.put("new")
+    assert q.get("new").seq > seq
+    q.take("new")
+
+
+def test_another_process_hears_of_the_tail_once(q, another, namespace):
+    q.put("first")
+    with closing(another(namespace).store.listen()) as listener:
+        assert listener.wait(30)
+        q.put("second")
+        assert listener.wait(30)
+        q.exchange()
+        assert not listener.wait(0.02)
+
+
+def test_a_transaction_left_open_by_an_interrupt_does_not_swallow_an_enqueue(q, another, namespace):
+    q.put("first")
+    q.store._db._writer.execute("BEGIN IMMEDIATE")
+    q.put("second")
+    assert another(namespace).status("second") is Status.QUEUED
