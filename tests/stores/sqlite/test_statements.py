@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from dibs.errors import StoreUnavailable
-from dibs.records import Rule
+from dibs.records import Kind, Outcome, Rule, Status, Verdict
 from dibs.stores.sqlite import schema
 from dibs.stores.sqlite.statements import statements
 from dibs.stores.urls import prefix
@@ -93,3 +93,16 @@ def test_a_claim_is_undone_whole_if_a_chosen_task_turns_out_ineligible(q, namesp
     assert [task.token for task in q.everything()] == [None] * 3
     ledger.run(f"UPDATE {prefix(namespace)}__tasks SET status = 'queued'")
     assert ids(q.claim()) == ["t0", "t1", "t2"]
+
+
+def test_results_that_are_stored_together_keep_their_own_bytes(q):
+    results = [b"a", b"", b"\0\xff\0", None, b"b" * 16_384, b"c" * 70_000, "\N{SNOWMAN}".encode(), b"7"]
+    stored = q.put_many(len(results))
+    q.exchange(outcomes=list(map(completion, q.claim(), results)))
+    assert [task.result for task in q.store.get(stored)] == results
+
+
+def test_the_first_of_two_outcomes_in_one_exchange_wins(q):
+    job = q.start("a")
+    failure = Outcome(job.id, job.token, Kind.FAILED, Status.DEAD_LETTER, b"fatal")
+    assert q.exchange(outcomes=[failure, completion(job)]).settled == [Verdict.OK, Verdict.STALE]

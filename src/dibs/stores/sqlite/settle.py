@@ -23,6 +23,8 @@ from dibs.stores.sqlite import edges, limits, moves, rows
 from dibs.stores.sqlite.tx import Tx
 
 _BUCKET_NAMES = [f"+run_le_{index}" for index in range(len(RUN_BUCKETS) + 1)]
+# Results up to this size are joined into one value, which must stay far below SQLite's limit of 1 GB.
+_SMALL_RESULT = 16_384
 
 
 def settle(tx: Tx, outcomes: Sequence[Outcome]) -> list[Verdict]:
@@ -53,24 +55,25 @@ def take_back(tx: Tx, task: Record) -> None:
 
 def _complete_plain(tx: Tx, outcomes: Sequence[Outcome]) -> set[int]:
     """Complete in one statement the tasks that nothing else hangs on. Returns their positions."""
-    completed, now = Kind.COMPLETED, tx.now
-    wanted = [outcome.id for outcome in outcomes if outcome.kind is completed]
-    if not wanted:
+    ids = [outcome.id for outcome in outcomes]
+    # Two outcomes for one task have to be judged in their order.
+    if not ids or len(set(ids)) < len(ids):
         return set()
-    holders = {row[1]: row for row in tx.all("plain_holders", rows.listed(wanted))}
-    done, batch = set(), []
+    completed, done, results = Kind.COMPLETED, set(), bytearray()
+    spans: dict[int, int] = {}
     starts: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
-    for at, outcome in enumerate(outcomes):
-        holder = holders.get(outcome.id)
-        if holder is None or holder[0] != outcome.token:
-            continue
-        del holders[outcome.id]
-        if outcome.kind is completed:
-            token, _, seq, queue, name, started_at = holder
+    for at, token, seq, queue, name, started_at in tx.all("plain_holders", rows.listed(ids)):
+        outcome = outcomes[at]
+        data = outcome.data
+        if outcome.token == token and outcome.kind is completed and data and len(data) <= _SMALL_RESULT:
             done.add(at)
-            batch.append((now, KEEP_COMPLETED, outcome.data, seq, token))
+            spans[seq] = len(results) << 16 | len(data)
+            results += data
             starts[queue, name].append(started_at)
-    tx.exactly("complete_if_held", len(batch), tx.many("complete_if_held", batch))
+    if not done:
+        return done
+    changed = tx.run("complete_holders", tx.now, KEEP_COMPLETED, results, rows.listed(spans))
+    tx.exactly("complete_holders", len(done), changed)
     for (queue, name), instants in starts.items():
         tx.counts[queue, name, "running"] -= len(instants)
         tx.counts[queue, name, "completed"] += len(instants)

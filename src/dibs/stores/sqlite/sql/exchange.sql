@@ -1,16 +1,18 @@
 -- name: plain_holders
 -- Running tasks that complete without touching a limit, a unique string or an edge.
-SELECT t.token, t.id, t.seq, t.queue, t.name, t.started_at
+SELECT j.key, t.token, t.seq, t.queue, t.name, t.started_at
 FROM json_each(?) j CROSS JOIN $tasks t ON t.id = j.value
 WHERE t.place = 'leased' AND t.limits IS NULL AND t.uniq IS NULL
     AND NOT EXISTS (SELECT 1 FROM $edges WHERE parent = t.id)
     AND NOT EXISTS (SELECT 1 FROM $edges WHERE child = t.id)
 
--- name: complete_if_held
+-- name: complete_holders
+-- ?3 is all of the results, end to end. ?4 maps each seq to where its own starts, above 16 bits of length.
 UPDATE $tasks SET
     status = 'completed', place = 'final', finished_at = ?1, wake_at = ?1 + coalesce(keep, ?2),
-    result = ?3, error = NULL, suspect = 0
-WHERE seq = ?4 AND token = ?5 AND place = 'leased'
+    result = substr(?3, (j.value >> 16) + 1, j.value & 65535), error = NULL, suspect = 0
+FROM json_each(?4) j
+WHERE seq = CAST(j.key AS INTEGER) AND +place = 'leased'
 
 -- name: renew_if_held
 UPDATE $tasks SET wake_at = ? + coalesce(?, lease) WHERE id = ? AND token = ? AND place = 'leased'
