@@ -6,7 +6,7 @@ from importlib.resources import files
 import pytest
 from msgspec.structs import replace
 
-from dibs.records import DAY, RESEND_WINDOW, SECOND, Demand, Rule, Verdict
+from dibs.records import DAY, RESEND_WINDOW, SECOND, Demand, Query, Rule, Status, Verdict
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
 from dibs.stores.redis.scripts import COMMANDS
@@ -87,6 +87,34 @@ def test_a_steady_exchange_of_plain_tasks_looks_for_no_upkeep(q, admin):
     assert admin.info("commandstats")["cmdstat_zrange"]["calls"] == 2
 
 
+def test_an_exchange_without_upkeep_reads_no_wake_time(q, admin):
+    q.put_many(4)
+    outcomes = [completion(job) for job in q.claim(2)]
+    q.put("later", delay=DAY)
+    admin.config_resetstat()
+    assert ids(q.exchange(outcomes=outcomes, demand=demand(2)).jobs) == ["t2", "t3"]
+    stats = admin.info("commandstats")
+    assert stats["cmdstat_zrange"]["calls"] == 1
+    assert "cmdstat_exists" not in stats
+
+
+def test_queued_and_running_tasks_are_listed_apart_though_they_share_an_index(q):
+    def pages(status, **where):
+        found = []
+        while page := q.store.find(Query(status, before=found[-1].seq if found else None, limit=2, **where)):
+            assert len(page) <= 2
+            found += page
+        return ids(found)
+
+    queued = q.put_many(3, stem="q")
+    running = q.put_many(5, stem="r", priority=1) + q.put_many(3, stem="o", name="other", priority=1)
+    assert ids(q.claim(8)) == running
+    assert pages(Status.QUEUED) == queued[::-1]
+    assert pages(Status.RUNNING) == running[::-1]
+    assert pages(Status.RUNNING, name="job") == running[4::-1]
+    assert q.counts() == {"queued": 3, "running": 8}
+
+
 def test_the_plain_paths_do_what_the_general_ones_do(server, stack, clock):
     def story(namespace, general):
         q = Driver(open_store(Settings(server.url, namespace, 30, clock)), clock)
@@ -106,7 +134,7 @@ def test_the_plain_paths_do_what_the_general_ones_do(server, stack, clock):
         clock.advance(1)
         # So does an outcome that is not the first for its task.
         refused = [replace(completion(job), token="stale") for job in jobs if general]
-        next_at = q.exchange(outcomes=refused + [completion(job) for job in jobs]).next_at
+        next_at = q.exchange(outcomes=refused + [completion(job) for job in jobs], upkeep=True).next_at
         return jobs, running, next_at, q.store.dump(0, 99), q.counts(), {**q.tallies(), "stale": 0}
 
     began = clock.now

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
-from enum import Enum
+from enum import StrEnum
 from functools import cache
 from importlib.resources import files
 from string import Template
@@ -22,7 +22,8 @@ COMMANDS = (
     *(f"{name} KEY" for name in ("DEL", "EXISTS", "HGETALL", "HVALS", "SMEMBERS", "ZCARD")),
     *(f"{name} KEY 0" for name in ("HDEL", "HEXISTS", "HGET", "HMGET", "RPUSH", "SADD", "SMISMEMBER")),
     *(f"{name} KEY 0" for name in ("SREM", "ZREM", "ZSCORE")),
-    *(f"{name} KEY 0 0" for name in ("HINCRBY", "HSET", "LRANGE", "LTRIM", "ZADD", "ZCOUNT", "ZRANGE")),
+    *(f"{name} KEY 0 0" for name in ("HINCRBY", "HSET", "HSETNX", "LRANGE", "LTRIM", "ZADD")),
+    *(f"{name} KEY 0 0" for name in ("ZCOUNT", "ZRANGE")),
     *(f"{name} KEY 0 0" for name in ("ZRANGEBYLEX", "ZRANGEBYSCORE", "ZREMRANGEBYRANK", "ZREVRANGEBYSCORE")),
 )
 
@@ -30,14 +31,17 @@ _INCLUDE = re.compile(r"^--#include (\w+)\n", re.MULTILINE)
 _CONSTANTS = {
     **{name: value for name, value in vars(records).items() if isinstance(value, int | str)},
     **{name: value.decode() for name, value in vars(records).items() if isinstance(value, bytes)},
-    "RUN_BUCKETS": ", ".join(map(str, records.RUN_BUCKETS)),
+    "BUCKET_OF_TOOK": "".join(
+        f"took <= {bound} and 'run_le_{index}' or " for index, bound in enumerate(records.RUN_BUCKETS)
+    )
+    + f"'run_le_{len(records.RUN_BUCKETS)}'",
     "STATUSES": ", ".join(repr(status.value) for status in records.Status),
     "COMMANDS": ", ".join(map(repr, COMMANDS)),
     "VERSION": VERSION,
 }
 
 
-class Mode(Enum):
+class Mode(StrEnum):
     """What a script does to the server's memory, as the line that tells the server so."""
 
     READS = "#!lua flags=no-writes\n"

@@ -37,7 +37,7 @@ class Server:
         self._idle: list[Connection] = []
         self._pid = os.getpid()
 
-    def run(self, script: Script, timeout: float, *arguments: Word) -> bytes:
+    def run(self, script: Script, timeout: float, arguments: tuple[Word, ...]) -> Any:
         return self._accepted(self._use(self._evaluate, timeout, script, arguments))
 
     def ask(self, timeout: float, *words: Word) -> Any:
@@ -103,8 +103,8 @@ class Server:
                 "acknowledged it in time; bring the replicas back, or lower wait"
             )
 
-    def _accepted(self, reply: bytes | list[bytes]) -> bytes:
-        if isinstance(reply, list):
+    def _accepted(self, reply: Any) -> Any:
+        if type(reply) is list and type(reply[0]) is bytes:
             raise failures.refusal(reply, self.address)
         return reply
 

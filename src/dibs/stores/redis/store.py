@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from msgspec import DecodeError
-from msgspec.msgpack import Decoder, encode
+from msgspec.msgpack import Decoder, Encoder
 
 from dibs.errors import ConfigError, Unsupported
 from dibs.records import (
@@ -30,12 +30,13 @@ from dibs.records import (
 from dibs.stores.contract import Settings, Work
 from dibs.stores.redis import address, doctor, wire
 from dibs.stores.redis.listener import Listener
-from dibs.stores.redis.scripts import Mode, script
+from dibs.stores.redis.scripts import Mode, Script, script
 from dibs.stores.redis.server import Server
 from dibs.stores.urls import prefix
 
 T = TypeVar("T")
 
+_encode = Encoder().encode
 _ANY: Decoder[Any] = Decoder()
 _BUNDLES = Decoder(list[Bundle])
 _CELLS = Decoder(tuple[int, list[Cell]])
@@ -70,14 +71,16 @@ class RedisStore:
                 "connection: Redis cannot join a SQL transaction; enqueue after your commit, "
                 "or keep the queue in SQLite or PostgreSQL"
             )
-        now, records = self._run("enqueue", Mode.ADDS, _STORED, wire.drafts(drafts))
-        return Stored(now, records or [None] * len(drafts))
+        reply = self._send(script("enqueue", Mode.ADDS), (wire.drafts(drafts),), self._timeout)
+        if type(reply) is int:  # the time alone: all were stored as given
+            return Stored(reply, [None] * len(drafts))
+        return Stored(*self._read(_STORED, reply))
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
-        demand = request.demand and wire.demand(request.demand)
-        work = (wire.outcomes(request.outcomes), request.renewals, demand)
-        flags = (request.upkeep, request.recover, request.linger)
-        return self._run("exchange", Mode.WRITES, _REPLY, *work, *flags, timeout=timeout)
+        jobs, start = self._send(
+            script("exchange", Mode.WRITES), wire.exchange(request), timeout or self._timeout
+        )
+        return self._read(_REPLY, start + b"".join(jobs))
 
     def change(self, change: Change) -> list[Verdict]:
         what = (change.request, change.action, change.ids, wire.opaque(change.error))
@@ -177,11 +180,14 @@ class RedisStore:
     def close(self) -> None:
         self._server.close()
 
-    def _run(
-        self, name: str, mode: Mode, decoder: Decoder[T], *arguments: object, timeout: float | None = None
-    ) -> T:
-        time = (self._clock(),) if self._clock else ()
-        reply = self._server.run(script(name, mode), timeout or self._timeout, encode(arguments), *time)
+    def _run(self, name: str, mode: Mode, decoder: Decoder[T], *arguments: object) -> T:
+        return self._read(decoder, self._send(script(name, mode), arguments, self._timeout))
+
+    def _send(self, which: Script, arguments: tuple[object, ...], timeout: float) -> Any:
+        words = (_encode(arguments), self._clock()) if self._clock else (_encode(arguments),)
+        return self._server.run(which, timeout, words)
+
+    def _read(self, decoder: Decoder[T], reply: bytes) -> T:
         try:
             return decoder.decode(reply)
         except (DecodeError, UnicodeDecodeError) as error:

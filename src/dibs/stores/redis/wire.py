@@ -8,14 +8,17 @@ from typing import Any
 from msgspec import Raw
 from msgspec.structs import asdict
 
-from dibs.records import Bundle, Demand, Draft, Kind, Outcome
+from dibs.records import Bundle, Demand, Draft, Exchange, Kind, Outcome
 
+_COMPLETED = Kind.COMPLETED
 _USERS_BYTES = ("payload", "spec", "result", "error", "progress")
 
 
-def opaque(data: bytes | None) -> Raw | None:
+def opaque(data: bytes | None) -> str | Raw | None:
     """Bytes as a msgpack string, since the server's cmsgpack knows no binary type and checks no encoding."""
-    return None if data is None else Raw(b"\xdb" + len(data).to_bytes(4) + data)
+    if data is None:
+        return None
+    return data.decode() if data.isascii() else Raw(b"\xdb" + len(data).to_bytes(4) + data)
 
 
 def drafts(given: Sequence[Draft]) -> list[tuple[Any, ...]]:
@@ -52,25 +55,40 @@ def _rare(draft: Draft) -> dict[str, Any] | None:
     return rare or None
 
 
-def outcomes(given: Sequence[Outcome]) -> list[tuple[Any, ...]]:
-    completed = Kind.COMPLETED
-    return [(o.id, o.token, opaque(o.data)) if o.kind is completed else _unfinished(o) for o in given]
+def exchange(request: Exchange) -> tuple[Any, ...]:
+    """The outcomes go in columns, with the rest of any that is no completion under its position."""
+    ids: list[str] = []
+    tokens, data, unusual = [], [], {}
+    for outcome in request.outcomes:
+        ids.append(outcome.id)
+        tokens.append(outcome.token)
+        data.append(opaque(outcome.data))
+        if outcome.kind is not _COMPLETED:
+            unusual[len(ids)] = _unfinished(outcome)
+    demand = request.demand and _demand(request.demand)
+    return (
+        ids,
+        tokens,
+        data,
+        unusual,
+        request.renewals,
+        request.upkeep,
+        request.recover,
+        request.linger,
+        demand,
+    )
 
 
 def _unfinished(o: Outcome) -> tuple[Any, ...]:
     more: dict[str, Any] = {"delay": o.delay, "awaits": o.awaits, "hold": o.hold or None, "limits": o.limits}
     more |= {"stopped_by": o.stopped_by, "forget": o.forget}
-    return o.id, o.token, opaque(o.data), o.kind, o.status, more
+    return o.kind, o.status, more
 
 
-def demand(given: Demand) -> dict[str, Any]:
-    fields = asdict(given)
-    fields["again"] = fields.pop("repeat")  # a keyword in Lua
-    if given.names is not None:
-        fields["names"] = {name: stamp or 0 for name, stamp in given.names.items()}
-    if given.queues is not None:
-        fields["queues"] = dict.fromkeys(given.queues, True)
-    return fields
+def _demand(d: Demand) -> tuple[Any, ...]:
+    names = d.names and {name: stamp or 0 for name, stamp in d.names.items()}
+    queues = d.queues and dict.fromkeys(d.queues, True)
+    return d.session, d.turn, d.worker, d.lease, d.tokens, names, queues, d.repeat, d.full
 
 
 def bundle(given: Bundle) -> tuple[Any, ...]:

@@ -20,14 +20,17 @@ end
 
 local function lane_piece(key)
   local lane, counts, tallies = lanes[key], {}, {}
-  for _, status in ipairs(STATUSES) do
-    local count = call('ZCARD', lane.is[status])
-    counts[status] = count > 0 and count or nil
-  end
   -- They stay text, which Python reads as numbers, since they can pass 2^53.
   local totals = call('HGETALL', NS .. 'tallies:' .. key)
   for n = 1, #totals, 2 do
     tallies[totals[n]] = totals[n + 1] ~= '0' and totals[n + 1] or nil
+  end
+  local running = tonumber(tallies.running) or 0
+  tallies.running = nil
+  for _, status in ipairs(STATUSES) do
+    local count = status == 'running' and running or call('ZCARD', lane.is[status])
+    count = status == 'queued' and count - running or count
+    counts[status] = count > 0 and count or nil
   end
   local delayed = call('ZCOUNT', NS .. 'timer:' .. key, '(' .. digits(now), '+inf')
   return object(

@@ -2,7 +2,7 @@
 
 if enqueue_plain(args[1]) then
   save_meta()
-  return spack('>BBi8B', 0x92, 0xd3, now, 0x90)
+  return now
 end
 
 -- An include costs time only from here on.
@@ -12,7 +12,7 @@ local answers, refusal = enqueue(args[1])
 if refusal then
   return refusal
 elseif not next(answers) then
-  return commit(pack({ now, {} }))
+  return commit(now)
 end
 --#include reply
 

@@ -1,25 +1,34 @@
 --#include plain_claim
 
-local outcomes, renewals, demand, tend, recover, linger = unpack(args, 1, 6)
+-- The outcomes come in columns; see wire.py.
+local ended, tokens, data, unusual, renewals, tend, recover, linger, wanted = unpack(args, 1, 9)
+local demand = wanted and {
+  session = wanted[1], turn = wanted[2], worker = wanted[3], lease = wanted[4], tokens = wanted[5],
+  names = wanted[6], queues = wanted[7], again = wanted[8], full = wanted[9],
+}
 meta.upkeep = tend
 
+-- A Reply, in pieces that the client joins: Lua would hash a long string several times as it grew.
+-- Each of `settled`, `renewed` and `records` is packed.
 local function answer(settled, renewed, more, jobs, records)
-  local lease = tonumber(call('ZRANGE', NS .. 'wake:leased', '0', '0', 'WITHSCORES')[2])
-  local next_at = min(meta.next, lease or NONE)
-  local values = pack(
-    'now', now, 'settled', settled, 'renewed', renewed, 'more', more, 'cancels', meta.cancels,
-    'next_at', next_at ~= NONE and next_at or nil, 'records'
-  )
-  return '\136' .. values .. records .. '\164jobs' .. spack('>BI4', 0xdd, #jobs) .. table.concat(jobs)
+  local next_at = NONE
+  if tend then
+    next_at = min(meta.next, tonumber(call('ZRANGE', NS .. 'wake:leased', '0', '0', 'WITHSCORES')[2]) or NONE)
+  end
+  local numbers = spack('>c0i8c0i8c0I4', '\163now\211', now, '\167cancels\211', meta.cancels, '\164jobs\221', #jobs)
+  local start = '\136\167settled' .. settled .. '\167renewed' .. renewed .. '\167records' .. records
+    .. (more and '\164more\195' or '\164more\194')
+    .. '\167next_at' .. (next_at ~= NONE and pack(next_at) or '\192') .. numbers
+  return { jobs, start }
 end
 
-local settled, all_settled = settle_plain(outcomes)
-local calm = all_settled and meta.calm > now and not recover and not renewals[1]
+local settled, left = settle_plain(ended, tokens, data, unusual)
+local calm = left == 0 and meta.clear == 1 and not recover and not renewals[1] and (not tend or meta.calm > now)
 if calm then
   local jobs = not demand and {} or claim_plain(demand)
   if jobs then
     save_meta()
-    return answer(settled, {}, false, jobs, '\144')
+    return answer(settled[1] and pack(settled) or '\144', '\144', false, jobs, '\144')
   end
 end
 
@@ -29,7 +38,7 @@ end
 
 local renewed, more = {}, false
 if not calm then
-  settle.outcomes(outcomes, settled)
+  settle.outcomes(ended, tokens, data, unusual, settled)
   renewed = settle.renewals(renewals, linger)
   if recover then
     upkeep.recover()
@@ -37,7 +46,7 @@ if not calm then
   if tend then
     upkeep.tend()
   end
-  more = edges.settle($STRIDE + #outcomes)
+  more = edges.settle($STRIDE + #ended)
 end
 local paused, jobs, ids = call('EXISTS', NS .. 'pauses') == 1, nil, {}
 if demand then
@@ -54,9 +63,10 @@ end
 local marked = graph.first_marked() ~= nil
 local records = records_piece(demand and demand.full and ids or {})
 write_out()
-meta.next, meta.calm = upkeep.next_times()
-if paused or marked then
-  meta.calm = -NONE
+meta.clear, meta.calm = (paused or marked) and 0 or 1, -NONE
+if tend then
+  meta.next, meta.calm = upkeep.next_times()
+  meta.linked = call('EXISTS', NS .. 'fanout')
 end
 save_meta()
-return answer(settled, renewed, more or (demand ~= nil and marked), jobs or {}, records)
+return answer(pack(settled), pack(renewed), more or (demand ~= nil and marked), jobs or {}, records)

@@ -1,32 +1,27 @@
 --#include head
 -- What the plain and the general ways to claim and settle have in common.
 
--- A Job, in msgpack spelt out: each B is a type byte.
-local JOB = '>BBI4c0BI4c0Bi8c0BI4c0BI4c0Bi4Bi8c0'
-local BOUNDS = { $RUN_BUCKETS }
-
+-- The tally that counts a run of this length.
 local function bucket_of(took)
-  local bucket = 0
-  while bucket < #BOUNDS and took > BOUNDS[bucket + 1] do
-    bucket = bucket + 1
-  end
-  return bucket
+  return $BUCKET_OF_TOOK
 end
 
 -- The clock is a floor, so that fences go on growing after a failover or a crash that lost claims.
 local function next_fence()
-  local fence = meta.fence + 1
-  meta.fence = fence > now and fence or now
-  return meta.fence
+  return meta.fence < now and now or meta.fence + 1
 end
 
--- `names` is the name and the queue, and `rest` the fields from `after` on, both packed.
-local function job_piece(id, token, fence, names, payload, spec, attempt, most, rest)
-  payload, spec = payload or '', spec or ''
-  return spack(
-    JOB, 0x9d, 0xdb, #id, id, 0xdb, #token, token, 0xd3, fence, names, 0xc6, #payload, payload,
-    0xc6, #spec, spec, 0xd2, attempt, 0xd3, most ~= NONE and most or $DEFAULT_MAX_ATTEMPTS, rest
-  )
+-- A Job, in msgpack spelt out: each B is a type byte. `names` is the name and the queue, packed.
+local JOB = '>BBI4c0BI4c0Bi8c0BI4c0c0'
+
+-- The fields of a Job from `spec` on, which most of a batch share. `rest` is those from `after` on, packed.
+local function job_tail(spec, attempt, most, rest)
+  most = most ~= NONE and most or $DEFAULT_MAX_ATTEMPTS
+  return spack('>BI4c0Bi4Bi8c0', 0xc6, #spec, spec, 0xd2, attempt, 0xd3, most, rest)
+end
+
+local function job_piece(id, token, fence, names, payload, tail)
+  return spack(JOB, 0x9d, 0xdb, #id, id, 0xdb, #token, token, 0xd3, fence, names, 0xc6, #payload, payload, tail)
 end
 
 local function wants(demand, queue, name)

@@ -7,10 +7,10 @@
 --   payload, spec, result, error, progress
 --                          hash  id: the user's bytes
 --   lanes, active          set   every lane; those that may have a ready task
---   is:STATUS:LANE         zset  id by seq; its size is the count
+--   is:STATUS:LANE         zset  id by seq; its size is the count. Queued and running share is:live:LANE
 --   ready:LANE             zset  rank by -priority
 --   timer:LANE             zset  id by due time
---   tallies:LANE           hash  running totals
+--   tallies:LANE           hash  totals, and the number now running
 --   wake:WHAT              zset  a place's tasks, or ghosts, limits, receipts or cells, by wake_at
 --   pauses                 set   lanes, where "" matches any queue or name
 --   holders                hash  unique string: id

@@ -69,7 +69,8 @@ do
 
   local function take(task, demand, token)
     local stamp = demand.names and demand.names[task.lane.name]
-    task.status, task.place, task.token, task.fence = 'running', 'leased', token, next_fence()
+    meta.fence = next_fence()
+    task.status, task.place, task.token, task.fence = 'running', 'leased', token, meta.fence
     task.worker, task.lease = demand.worker, demand.lease
     task.started_at, task.wake_at = now, now + demand.lease
     task.attempts, task.claims = task.attempts + 1, task.claims + 1
@@ -168,10 +169,8 @@ do
       local lane = task.lane
       lane.piece = lane.piece or pack(lane.name, lane.queue)
       local rest = pack(task.after or {}, task.suspect or false, not task.limits, task.cost)
-      pieces[n] = job_piece(
-        task.id, task.token, task.fence, lane.piece, payloads[n], specs[n], task.attempts,
-        task.max_attempts or NONE, rest
-      )
+      local tail = job_tail(specs[n] or '', task.attempts, task.max_attempts or NONE, rest)
+      pieces[n] = job_piece(task.id, task.token, task.fence, lane.piece, payloads[n] or '', tail)
     end
     return pieces
   end

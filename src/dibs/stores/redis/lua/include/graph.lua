@@ -60,6 +60,7 @@ do
       write('ZREM', graph.out_key(before, parent), task.id)
     else
       count_in(FANOUT, parent, 1)
+      meta.linked = 1
       if gathered then
         write('ZADD', NS .. 'gathered:' .. task.id, '0', parent)
       end
@@ -97,6 +98,7 @@ do
       if edges then
         last = (last or tonumber(run('ZRANGE', MARKED, '-1', '-1', 'WITHSCORES')[2]) or 0) + 1
         call('ZADD', MARKED, 'NX', digits(last), changed[n])
+        meta.clear = 0
       end
     end
     changed = {}

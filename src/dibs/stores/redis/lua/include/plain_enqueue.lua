@@ -11,59 +11,62 @@ local function enqueue_plain(drafts)
   if count == 0 or count > CHUNK then
     return false
   end
-  local name, queue, ids, receipts, seen = first[NAME], first[QUEUE], { '' }, { '' }, {}
+  local name, queue, seq, priority, score = first[NAME], first[QUEUE], meta.seq, 0, '0'
+  local lane, ids, seen, specs = pair(queue, name), { '' }, {}, {}
+  local states, payloads, live, ready = { '', '' }, { '', '' }, { '', '' }, { '', '' }
   for n = 1, count do
     local draft = drafts[n]
-    local id = draft[ID]
+    local id, given, rare, most, keep, has_spec = draft[ID], draft[RARE], '', NONE, NONE, 0
     if draft[DELAY] ~= 0 or draft[NAME] ~= name or draft[QUEUE] ~= queue or seen[id] then
       return false
-    elseif draft[RARE] then
-      for field in pairs(draft[RARE]) do
+    elseif given then
+      for field in pairs(given) do
         if field ~= 'spec' and field ~= 'max_attempts' and field ~= 'keep' and field ~= 'digest' then
           return false
         end
       end
-    end
-    ids[n], receipts[n], seen[id] = id, stored_key(id, draft[ORIGIN]), true
-  end
-  local known, buried = call('HMGET', TASKS, unpack(ids)), call('HMGET', RECEIPTS, unpack(receipts))
-  for n = 1, count do
-    if known[n] or buried[n] then
-      return false
-    end
-  end
-
-  local lane, seq, priority, score = pair(queue, name), meta.seq, 0, '0'
-  local states, payloads, queued, ready, specs = { '', '' }, { '', '' }, { '', '' }, { '', '' }, {}
-  for n = 1, count do
-    local draft, id, a, b = drafts[n], ids[n], 2 * n - 1, 2 * n
-    local given, rare, most, keep = draft[RARE], '', NONE, NONE
-    if given then
       rare = given.digest and pack({ digest = given.digest }) or ''
       most, keep = given.max_attempts or NONE, given.keep or NONE
       if given.spec then
         local size = #specs
-        specs[size + 1], specs[size + 2] = id, given.spec
+        specs[size + 1], specs[size + 2], has_spec = id, given.spec, 1
       end
+    end
+    if meta.buried >= now and call('HEXISTS', RECEIPTS, stored_key(id, draft[ORIGIN])) == 1 then
+      return false
     end
     if draft[PRIORITY] ~= priority then
       priority = draft[PRIORITY]
       score = format('%d', -priority)
     end
     seq = seq + 1
-    states[a], payloads[a], queued[a], ready[a] = id, id, format('%d', seq), score
-    states[b] = spack(
-      LAYOUT, 'queued', 'ready', #lane, lane, 0, '', 0, '', #rare, rare,
-      priority, 0, 0, seq, now, now, NONE, NONE, NONE, most, 0, 0, keep, draft[ORIGIN]
-    )
-    payloads[b], queued[b], ready[b] = draft[PAYLOAD], id, spack(RANK, 1, now, seq, id)
+    local a, b = 2 * n - 1, 2 * n
+    ids[n], states[a], payloads[a], live[a], ready[a] = id, id, id, format('%d', seq), score
+    states[b] =
+      spack(BASE, FRESH, seq, now, most, keep, has_spec, #lane, lane, #rare, rare, now, draft[ORIGIN], priority)
+    payloads[b], live[b], ready[b] = draft[PAYLOAD], id, spack(RANK, 1, now, seq, id)
+    if n < count then
+      seen[id] = true
+    end
   end
-  call('HSET', TASKS, unpack(states))
+
+  if count == 1 then
+    if call('HSETNX', TASKS, states[1], states[2]) == 0 then
+      return false
+    end
+  else
+    for _, known in ipairs(call('HMGET', TASKS, unpack(ids))) do
+      if known then
+        return false
+      end
+    end
+    call('HSET', TASKS, unpack(states))
+  end
   call('HSET', NS .. 'payload', unpack(payloads))
   if specs[1] then
     call('HSET', NS .. 'spec', unpack(specs))
   end
-  call('ZADD', NS .. 'is:queued:' .. lane, unpack(queued))
+  call('ZADD', NS .. 'is:live:' .. lane, unpack(live))
   call('ZADD', NS .. 'ready:' .. lane, unpack(ready))
   if call('SADD', NS .. 'active', lane) == 1 then
     call('SADD', NS .. 'lanes', lane)

@@ -51,6 +51,7 @@ function removal.delete(task)
   local since = now - $RESEND_WINDOW
   if task.created_at > since then
     history.put_receipt(stored_key(id, task.origin))
+    meta.buried = max(meta.buried, now + $RESEND_WINDOW)
   end
   if task.token and (task.finished_at or 0) > since then
     history.put_receipt(ended_key(id, task.token), 'completed')

@@ -5,15 +5,11 @@
 
 local settle = {}
 do
-  local BUCKETS = memo(function(index)
-    return 'run_le_' .. index
-  end)
-
   local function tally_completion(lane, started_at)
     local took = max(0, now - started_at)
     tally(lane, 'completed', 1)
     tally(lane, 'run_time', took)
-    tally(lane, BUCKETS[bucket_of(took)], 1)
+    tally(lane, bucket_of(took), 1)
   end
 
   local function complete(task, result)
@@ -116,23 +112,15 @@ do
     return counted(id, verdict)
   end
 
-  local function ids_of(requests)
-    local ids = {}
-    for n = 1, #requests do
-      ids[n] = requests[n][1]
-    end
-    return ids
-  end
-
   -- Fills the gaps in `verdicts`.
-  function settle.outcomes(outcomes, verdicts)
-    local ids = {}
-    for n = 1, #outcomes do
-      ids[#ids + 1] = not verdicts[n] and outcomes[n][1] or nil
+  function settle.outcomes(ids, tokens, data, unusual, verdicts)
+    local left = {}
+    for n = 1, #ids do
+      left[#left + 1] = not verdicts[n] and ids[n] or nil
     end
-    preload(ids)
-    for n = 1, #outcomes do
-      verdicts[n] = verdicts[n] or settle_one(unpack(outcomes[n], 1, 6))
+    preload(left)
+    for n = 1, #ids do
+      verdicts[n] = verdicts[n] or settle_one(ids[n], tokens[n], data[n], unpack(unusual[n] or {}))
     end
   end
 
@@ -150,8 +138,11 @@ do
   end
 
   function settle.renewals(renewals, linger)
-    local renewed = {}
-    preload(ids_of(renewals))
+    local ids, renewed = {}, {}
+    for n, renewal in ipairs(renewals) do
+      ids[n] = renewal[1]
+    end
+    preload(ids)
     for n, renewal in ipairs(renewals) do
       renewed[n] = settle.renew(renewal[1], renewal[2], renewal[3], linger)
     end

@@ -20,19 +20,34 @@ end)
 local lanes = memo(function(key)
   local queue, name = unpair(key)
   local by_status = memo(function(status)
-    return NS .. 'is:' .. status .. ':' .. key
+    -- Queued and running tasks share an index, so that a claim need not touch it.
+    return NS .. 'is:' .. ((status == 'queued' or status == 'running') and 'live' or status) .. ':' .. key
   end)
   return { key = key, queue = queue, name = name, ready = NS .. 'ready:' .. key, is = by_status, tallies = {} }
 end)
 
 local function decode(id, packed)
-  local status, place, lane, worker, token, rare, priority, attempts, claims, seq, run_at, created_at, wake_at,
-    started_at, finished_at, max_attempts, fence, lease, keep, origin = sunpack(LAYOUT, packed)
+  local status, place, worker, token, attempts, claims, fence, lease = 'queued', 'ready', '', '', 0, 0, 0, 0
+  local wake_at, started_at, finished_at, stamp, at, completed_at, _ = NONE, NONE, NONE, NONE, 1, nil, nil
+  if string.byte(packed) == COMPLETED then
+    _, completed_at, at = sunpack(ENDING, packed)
+  end
+  if string.byte(packed, at) ~= FRESH then
+    _, fence, token, status, place, worker, attempts, claims, wake_at, started_at, finished_at, lease, stamp, at =
+      sunpack(STANDING, packed, at)
+  end
+  local _, seq, run_at, max_attempts, keep, has_spec, lane, rare, created_at, origin, priority =
+    sunpack(BASE, packed, at)
+  max_attempts = max_attempts ~= NONE and max_attempts or stamp
+  if completed_at then
+    status, place, finished_at = 'completed', 'final', completed_at
+    wake_at = completed_at + (keep ~= NONE and keep or $KEEP_COMPLETED)
+  end
   wake_at = wake_at ~= NONE and wake_at or nil
   local task = {
     id = id, seq = seq, lane = lanes[lane], status = status, place = place, priority = priority,
     run_at = run_at, created_at = created_at, wake_at = wake_at, attempts = attempts, claims = claims,
-    fence = fence, lease = lease, origin = origin, cost = 1, open_edges = 0, failed_edges = 0,
+    fence = fence, lease = lease, origin = origin, cost = 1, open_edges = 0, failed_edges = 0, has_spec = has_spec,
     started_at = started_at ~= NONE and started_at or nil,
     finished_at = finished_at ~= NONE and finished_at or nil,
     max_attempts = max_attempts ~= NONE and max_attempts or nil,
@@ -51,9 +66,9 @@ local function decode(id, packed)
 end
 
 local function encode(t)
-  local rare = ''
-  if t.digest or t.linked or t.after or t.tolerant or t.awaits or t.stopped_by or t.unique or t.expires
-    or t.limits or t.suspect or t.replayed or t.cost ~= 1 then
+  local rare, plain = '', not (t.linked or t.after or t.tolerant or t.awaits or t.stopped_by or t.unique
+    or t.expires or t.limits or t.suspect or t.replayed or t.cost ~= 1)
+  if t.digest or not plain then
     rare = pack({
       digest = t.digest, after = t.after, tolerant = t.tolerant, awaits = t.awaits, stopped_by = t.stopped_by,
       unique = t.unique, expires = t.expires, limits = t.limits, gate = t.gate, suspect = t.suspect,
@@ -62,11 +77,20 @@ local function encode(t)
     })
   end
   local lane, worker, token = t.lane.key, t.worker or '', t.token or ''
-  return spack(
-    LAYOUT, t.status, t.place, #lane, lane, #worker, worker, #token, token, #rare, rare,
-    t.priority, t.attempts, t.claims, t.seq, t.run_at, t.created_at, t.wake_at or NONE, t.started_at or NONE,
-    t.finished_at or NONE, t.max_attempts or NONE, t.fence, t.lease, t.keep or NONE, t.origin
+  local base = spack(
+    BASE, FRESH, t.seq, t.run_at, t.max_attempts or NONE, t.keep or NONE, t.has_spec or 0, #lane, lane,
+    #rare, rare, t.created_at, t.origin, t.priority
   )
+  if plain and t.status == 'queued' and t.place == 'ready' and t.attempts == 0 and t.claims == 0
+    and t.fence == 0 and t.lease == 0
+    and not (t.wake_at or t.started_at or t.finished_at or t.worker or t.token) then
+    return base
+  end
+  local form = plain and t.place == 'leased' and t.claims == 1 and t.started_at and FIRST_RUN or OTHER
+  return spack(
+    STANDING, form, t.fence, #token, token, t.status, t.place, #worker, worker, t.attempts, t.claims,
+    t.wake_at or NONE, t.started_at or NONE, t.finished_at or NONE, t.lease, NONE
+  ) .. base
 end
 
 local tasks, saved = {}, {} -- false in `tasks`: known not to exist, or unreadable
@@ -167,14 +191,32 @@ local function enter_place(task)
   end
 end
 
+local function write_tally(lane, what, amount)
+  try_call('HINCRBY', NS .. 'tallies:' .. lane.key, what, digits(amount))
+end
+
+local function tally(lane, what, amount)
+  local before = lane.tallies[what] or 0
+  if before + amount >= 2 ^ 53 then
+    write_tally(lane, what, before)
+    before = 0
+  end
+  lane.tallies[what] = before + amount
+end
+
 local function save(task)
   local place, was = task.place, task.was_place
   if task.status ~= task.was_status then
-    local is = task.lane.is
-    if was then
-      write('ZREM', is[task.was_status], task.id)
+    local from, to = was and task.lane.is[task.was_status], task.lane.is[task.status]
+    if from ~= to then
+      if from then
+        write('ZREM', from, task.id)
+      end
+      write('ZADD', to, format('%d', task.seq), task.id)
     end
-    write('ZADD', is[task.status], format('%d', task.seq), task.id)
+    if task.status == 'running' or task.was_status == 'running' then
+      tally(task.lane, 'running', task.status == 'running' and 1 or -1)
+    end
     task.was_status = task.status
   end
   if task.unique then
@@ -219,6 +261,9 @@ end)
 local function set_bytes(task, field, bytes)
   if bytes then
     write('HSET', BYTES[field], task.id, bytes)
+    if field == 'spec' then
+      task.has_spec = 1
+    end
   else
     write('HDEL', BYTES[field], task.id)
   end
@@ -239,20 +284,6 @@ local function holder_of(unique)
   return run('HGET', NS .. 'holders', unique)
 end
 
--- A total that has reached 2^63 stays there, rather than fail the script.
-local function write_tally(lane, what, amount)
-  redis.pcall('HINCRBY', NS .. 'tallies:' .. lane.key, what, digits(amount))
-end
-
-local function tally(lane, what, amount)
-  local before = lane.tallies[what] or 0
-  if before + amount >= 2 ^ 53 then
-    write_tally(lane, what, before)
-    before = 0
-  end
-  lane.tallies[what] = before + amount
-end
-
 closers[#closers + 1] = function()
   for n = 1, #saved do
     local task = saved[n]
@@ -263,7 +294,9 @@ closers[#closers + 1] = function()
   end
   for _, lane in pairs(lanes) do
     for what, amount in pairs(lane.tallies) do
-      write_tally(lane, what, amount)
+      if amount ~= 0 then
+        write_tally(lane, what, amount)
+      end
       lane.tallies[what] = nil
     end
   end
