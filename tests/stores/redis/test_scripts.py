@@ -123,7 +123,9 @@ def test_the_plain_paths_do_what_the_general_ones_do(server, stack, clock):
         for name in ("a", "b"):
             drafts = [draft(f"{name}{n}", name, spec=b"s" * (n % 2), **o) for n, o in enumerate(options)]
             # A time that is given, like a pause of any queue, takes the general path.
-            q.store.enqueue([replace(d, run_at=clock.now) if general else d for d in drafts])
+            drafts = [replace(d, run_at=clock.now) if general else d for d in drafts]
+            for some in [drafts] if name == "a" else [[d] for d in drafts]:
+                q.store.enqueue(some)
         q.store.pause("another", "", general)
         jobs = []
         for turn in range(3):

@@ -47,33 +47,34 @@ class Connection:
             raise
 
     def call(self, deadline: float, *words: Word) -> Any:
-        self.send(deadline, pack(words))
-        return self.receive(deadline)
-
-    def send(self, deadline: float, data: bytes) -> None:
-        left = _left(deadline)
-        try:
-            sent = self._socket.send(data)
-        except _NOT_YET:
-            sent = 0
-        if sent < len(data):
-            self._socket.settimeout(left)
-            self._socket.sendall(memoryview(data)[sent:])
-            self._socket.setblocking(False)
+        return _unless_error(self.trade(deadline, pack(words)))
 
     def receive(self, deadline: float) -> Any:
-        while (reply := self._reader.gets()) is False:
+        return _unless_error(self.trade(deadline, b""))
+
+    def trade(self, deadline: float, data: bytes) -> Any:
+        """Send any data, and return the next reply, even if it is an error."""
+        reader, buffer = self._reader, self._buffer
+        if data:
+            left = _left(deadline)
+            try:
+                sent = self._socket.send(data)
+            except _NOT_YET:
+                sent = 0
+            if sent < len(data):
+                self._socket.settimeout(left)
+                self._socket.sendall(memoryview(data)[sent:])
+                self._socket.setblocking(False)
+        while (reply := reader.gets()) is False:
             if not self._poll.poll(min(_left(deadline), _LONGEST_POLL) * 1_000):
                 continue
             try:
-                size = self._socket.recv_into(self._buffer)
+                size = self._socket.recv_into(buffer)
             except _NOT_YET:
                 continue
             if not size:
                 raise ConnectionResetError("the server closed the connection")
-            self._reader.feed(self._buffer, 0, size)
-        if isinstance(reply, hiredis.ReplyError):
-            raise reply
+            reader.feed(buffer, 0, size)
         return reply
 
     def discard_received(self) -> None:
@@ -97,6 +98,12 @@ class Connection:
     def __del__(self) -> None:
         if hasattr(self, "_socket"):
             self.close()
+
+
+def _unless_error(reply: Any) -> Any:
+    if isinstance(reply, hiredis.ReplyError):
+        raise reply
+    return reply
 
 
 def _left(deadline: float) -> float:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
-import hiredis
+from hiredis import ReplyError
 
 from dibs.errors import StoreUnavailable
 from dibs.stores.redis import failures, topology
@@ -27,8 +27,9 @@ class Server:
     needs no more than another try.
     """
 
-    def __init__(self, deployment: Deployment, tag: str) -> None:
+    def __init__(self, deployment: Deployment, tag: str, clock: Callable[[], int] | None) -> None:
         self.address = deployment.server
+        self._clock = clock
         self._replicas = deployment.wait
         self._locator = topology.locator(deployment, tag)
         # While a cluster moves a slot, its keys are split between two nodes, and a script would fail
@@ -38,18 +39,32 @@ class Server:
         self._pid = os.getpid()
 
     def run(self, script: Script, timeout: float, arguments: tuple[Word, ...]) -> Any:
-        return self._accepted(self._use(self._evaluate, timeout, script, arguments))
+        deadline, idle, connection = time.monotonic() + timeout, self._idle, None
+        words = (*self._keys, self._clock() if self._clock else b"", *arguments)
+        try:
+            connection = self._take(deadline)
+            reply = connection.trade(deadline, pack((b"EVALSHA", script.sha, *words)))
+            if type(reply) is ReplyError:
+                if not str(reply).startswith("NOSCRIPT"):
+                    raise reply
+                reply = connection.call(deadline, b"EVAL", script.source, *words)
+            if self._replicas and script.writes:
+                self._await_replicas(connection, deadline)
+        except BaseException as error:
+            self._fail(connection, error)
+        self._keep(connection, idle)
+        return self._accepted(reply) if type(reply) is list else reply
 
     def ask(self, timeout: float, *words: Word) -> Any:
         """The answer to a command, or None if the server will not give it."""
-
-        def call(connection: Connection, deadline: float) -> Any:
-            try:
-                return connection.call(deadline, *words)
-            except hiredis.ReplyError:
-                return None
-
-        return self._use(call, timeout)
+        deadline, idle, connection = time.monotonic() + timeout, self._idle, None
+        try:
+            connection = self._take(deadline)
+            reply = connection.trade(deadline, pack(words))
+        except BaseException as error:
+            self._fail(connection, error)
+        self._keep(connection, idle)
+        return None if type(reply) is ReplyError else reply
 
     def connect(self, deadline: float) -> Connection:
         """A connection of the caller's own. Raises `failures.FAULTS` as they are."""
@@ -79,24 +94,12 @@ class Server:
         greeting = script("greet", Mode.UNDECLARED).source
         self._accepted(connection.call(deadline, b"EVAL", greeting, *self._keys, self._replicas))
 
-    def _evaluate(
-        self, connection: Connection, deadline: float, script: Script, arguments: tuple[Word, ...]
-    ) -> Any:
-        try:
-            reply = connection.call(deadline, b"EVALSHA", script.sha, *self._keys, *arguments)
-        except hiredis.ReplyError as error:
-            if not str(error).startswith("NOSCRIPT"):
-                raise
-            reply = connection.call(deadline, b"EVAL", script.source, *self._keys, *arguments)
-        if self._replicas and script.writes:
-            self._await_replicas(connection, deadline)
-        return reply
-
     def _await_replicas(self, connection: Connection, deadline: float) -> None:
         patience = max(1, int((deadline - time.monotonic()) * _WAIT_SHARE * 1_000))
         touch = pack((b"EVAL", script("touch", Mode.WRITES).source, *self._keys))
-        connection.send(deadline, touch + pack((b"WAIT", self._replicas, patience)))
-        connection.receive(deadline)
+        reply = connection.trade(deadline, touch + pack((b"WAIT", self._replicas, patience)))
+        if type(reply) is ReplyError:
+            raise reply
         if (acknowledged := connection.receive(deadline)) < self._replicas:
             raise StoreUnavailable(
                 f"{self.address.shown} took the write, but only {acknowledged} of {self._replicas} replicas "
@@ -108,35 +111,36 @@ class Server:
             raise failures.refusal(reply, self.address)
         return reply
 
-    def _use(self, action: Callable[..., Any], timeout: float, *arguments: object) -> Any:
-        deadline = time.monotonic() + timeout
+    def _take(self, deadline: float) -> Connection:
         if self._pid != os.getpid():
             self.close()
             self._pid = os.getpid()
-        idle = self._idle
-        while (connection := _pop(idle)) and connection.stirred():
+        while connection := _pop(self._idle):
+            if not connection.stirred():
+                return connection
             connection.close()
-        try:
-            connection = connection or self.connect(deadline)
-            reply = action(connection, deadline, *arguments)
-        except BaseException as error:
-            # Its reply may still come, and the next call would take that for its own.
-            if connection:
-                connection.close()
-            if not isinstance(error, (*failures.FAULTS, StoreUnavailable)):
-                raise
-            # The others lead to the same silent or demoted server.
-            self.close()
-            if connection and self._locator:
-                self._locator.doubt()
-            if isinstance(error, StoreUnavailable):
-                raise
-            raise failures.translate(error, self.address) from None
+        return self.connect(deadline)
+
+    def _keep(self, connection: Connection, idle: list[Connection]) -> None:
+        """`idle` is the list as the call began, which a `close` meanwhile has replaced."""
         if idle is self._idle and len(idle) < _MOST_IDLE:
             idle.append(connection)
         else:
             connection.close()
-        return reply
+
+    def _fail(self, connection: Connection | None, error: BaseException) -> NoReturn:
+        # Its reply may still come, and the next call would take that for its own.
+        if connection:
+            connection.close()
+        if not isinstance(error, (*failures.FAULTS, StoreUnavailable)):
+            raise error
+        # The others lead to the same silent or demoted server.
+        self.close()
+        if connection and self._locator:
+            self._locator.doubt()
+        if isinstance(error, StoreUnavailable):
+            raise error
+        raise failures.translate(error, self.address) from None
 
 
 def _pop(idle: list[Connection]) -> Connection | None:

@@ -30,7 +30,7 @@ from dibs.records import (
 from dibs.stores.contract import Settings, Work
 from dibs.stores.redis import address, doctor, wire
 from dibs.stores.redis.listener import Listener
-from dibs.stores.redis.scripts import Mode, Script, script
+from dibs.stores.redis.scripts import Mode, script
 from dibs.stores.redis.server import Server
 from dibs.stores.urls import prefix
 
@@ -60,10 +60,9 @@ _STEP_ORDER = attrgetter("at", "name")
 class RedisStore:
     def __init__(self, settings: Settings) -> None:
         self._timeout = settings.timeout
-        self._clock = settings.clock
         self._tag = prefix(settings.namespace)
         self._deployment = address.parse(settings.url)
-        self._server = Server(self._deployment, self._tag)
+        self._server = Server(self._deployment, self._tag, settings.clock)
 
     def enqueue(self, drafts: Sequence[Draft], connection: Any = None) -> Stored:
         if connection is not None:
@@ -71,15 +70,15 @@ class RedisStore:
                 "connection: Redis cannot join a SQL transaction; enqueue after your commit, "
                 "or keep the queue in SQLite or PostgreSQL"
             )
-        reply = self._send(script("enqueue", Mode.ADDS), (wire.drafts(drafts),), self._timeout)
+        words = (len(drafts) == 1 and wire.lone(drafts[0])) or (_encode((wire.drafts(drafts),)),)
+        reply = self._server.run(script("enqueue", Mode.ADDS), self._timeout, words)
         if type(reply) is int:  # the time alone: all were stored as given
             return Stored(reply, [None] * len(drafts))
         return Stored(*self._read(_STORED, reply))
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
-        jobs, start = self._send(
-            script("exchange", Mode.WRITES), wire.exchange(request), timeout or self._timeout
-        )
+        words = (_encode(wire.exchange(request)),)
+        jobs, start = self._server.run(script("exchange", Mode.WRITES), timeout or self._timeout, words)
         return self._read(_REPLY, start + b"".join(jobs))
 
     def change(self, change: Change) -> list[Verdict]:
@@ -181,11 +180,7 @@ class RedisStore:
         self._server.close()
 
     def _run(self, name: str, mode: Mode, decoder: Decoder[T], *arguments: object) -> T:
-        return self._read(decoder, self._send(script(name, mode), arguments, self._timeout))
-
-    def _send(self, which: Script, arguments: tuple[object, ...], timeout: float) -> Any:
-        words = (_encode(arguments), self._clock()) if self._clock else (_encode(arguments),)
-        return self._server.run(which, timeout, words)
+        return self._read(decoder, self._server.run(script(name, mode), self._timeout, (_encode(arguments),)))
 
     def _read(self, decoder: Decoder[T], reply: bytes) -> T:
         try:

@@ -21,6 +21,17 @@ def opaque(data: bytes | None) -> str | Raw | None:
     return data.decode() if data.isascii() else Raw(b"\xdb" + len(data).to_bytes(4) + data)
 
 
+def lone(d: Draft) -> tuple[bytes | str | int, ...] | None:
+    """The draft as words, unless it has an option that these leave out."""
+    words = d.id, d.name, d.queue, d.payload
+    if d == Draft(*words):
+        return words
+    if d != Draft(*words, d.spec, d.priority, max_attempts=d.max_attempts, keep=d.keep):
+        return None
+    most, keep = ("" if number is None else number for number in (d.max_attempts, d.keep))
+    return *words, d.spec, d.priority, most, keep
+
+
 def drafts(given: Sequence[Draft]) -> list[tuple[Any, ...]]:
     return [
         (d.id, d.name, d.queue, opaque(d.payload), d.priority, d.delay, d.origin, _rare(d)) for d in given

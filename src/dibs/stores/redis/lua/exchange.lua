@@ -15,7 +15,8 @@ local function answer(settled, renewed, more, jobs, records)
   if tend then
     next_at = min(meta.next, tonumber(call('ZRANGE', NS .. 'wake:leased', '0', '0', 'WITHSCORES')[2]) or NONE)
   end
-  local numbers = spack('>c0i8c0i8c0I4', '\163now\211', now, '\167cancels\211', meta.cancels, '\164jobs\221', #jobs)
+  local numbers =
+    spack('>c0i8c0i8c0I4', '\163now\211', now, '\167cancels\211', meta.cancels, '\164jobs\221', #jobs)
   local start = '\136\167settled' .. settled .. '\167renewed' .. renewed .. '\167records' .. records
     .. (more and '\164more\195' or '\164more\194')
     .. '\167next_at' .. (next_at ~= NONE and pack(next_at) or '\192') .. numbers

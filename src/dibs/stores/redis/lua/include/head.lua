@@ -1,8 +1,8 @@
--- What every script begins with: its arguments, the time, the schema check and the namespace's counters.
+-- What every script begins with: the time, the schema check and the namespace's counters.
 --
 -- KEYS[1] is "{prefix}:meta"; the other keys share its hash tag, and are listed in base.lua. ARGV is the
--- arguments as one msgpack array and, in tests, the time. A script returns msgpack, or an array of words
--- if it refuses. Nothing is rolled back, so a script refuses before its first write.
+-- time, which is empty but in tests, and the arguments as one msgpack array. A script that refuses returns
+-- an array of words. Nothing is rolled back, so it refuses before its first write.
 
 local call, pack, format, unpack = redis.call, cmsgpack.pack, string.format, unpack
 local spack, sunpack, min, max = struct.pack, struct.unpack, math.min, math.max
@@ -31,9 +31,10 @@ local ENDING = '<Bd'
 local RANK = '>Bi8i8c0'
 -- A member of a wake index: seq and id, as they end a rank.
 local WAKER = '>i8c0'
-local args = cmsgpack.unpack(ARGV[1])
+-- A lone draft comes as words of its own instead; see enqueue.lua.
+local args = not ARGV[3] and cmsgpack.unpack(ARGV[2])
 
-local now = ARGV[2] and tonumber(ARGV[2])
+local now = ARGV[1] ~= '' and tonumber(ARGV[1])
 if not now then
   local time = call('TIME')
   now = time[1] * 1000000 + time[2]
@@ -93,11 +94,6 @@ local function save_meta()
     -- An ACL may forbid the channel; workers then find the work by their poll.
     try_call('PUBLISH', NS .. 'hints', '')
   end
-end
-
--- An empty array with room for a small batch, since growing one from nothing is slow.
-local function slots()
-  return { nil, nil, nil, nil, nil, nil, nil, nil }
 end
 
 -- Two strings as one, in a way that no other two share.

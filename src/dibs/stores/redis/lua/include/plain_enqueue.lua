@@ -12,8 +12,8 @@ local function enqueue_plain(drafts)
     return false
   end
   local name, queue, seq, priority, score = first[NAME], first[QUEUE], meta.seq, 0, '0'
-  local lane, ids, seen, specs = pair(queue, name), { '' }, {}, {}
-  local states, payloads, live, ready = { '', '' }, { '', '' }, { '', '' }, { '', '' }
+  local lane, ids, seen, specs = pair(queue, name), {}, {}, {}
+  local states, payloads, live, ready = {}, {}, {}, {}
   for n = 1, count do
     local draft = drafts[n]
     local id, given, rare, most, keep, has_spec = draft[ID], draft[RARE], '', NONE, NONE, 0
@@ -41,27 +41,19 @@ local function enqueue_plain(drafts)
     end
     seq = seq + 1
     local a, b = 2 * n - 1, 2 * n
-    ids[n], states[a], payloads[a], live[a], ready[a] = id, id, id, format('%d', seq), score
+    ids[n], seen[id] = id, true
+    states[a], payloads[a], live[a], ready[a] = id, id, format('%d', seq), score
     states[b] =
       spack(BASE, FRESH, seq, now, most, keep, has_spec, #lane, lane, #rare, rare, now, draft[ORIGIN], priority)
     payloads[b], live[b], ready[b] = draft[PAYLOAD], id, spack(RANK, 1, now, seq, id)
-    if n < count then
-      seen[id] = true
+  end
+  for _, known in ipairs(call('HMGET', TASKS, unpack(ids))) do
+    if known then
+      return false
     end
   end
 
-  if count == 1 then
-    if call('HSETNX', TASKS, states[1], states[2]) == 0 then
-      return false
-    end
-  else
-    for _, known in ipairs(call('HMGET', TASKS, unpack(ids))) do
-      if known then
-        return false
-      end
-    end
-    call('HSET', TASKS, unpack(states))
-  end
+  call('HSET', TASKS, unpack(states))
   call('HSET', NS .. 'payload', unpack(payloads))
   if specs[1] then
     call('HSET', NS .. 'spec', unpack(specs))

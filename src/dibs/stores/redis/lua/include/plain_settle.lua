@@ -5,6 +5,11 @@
 -- Beyond this, the sum of a batch's durations could pass what a Lua number holds exactly.
 local LONGEST = 2 ^ 53 / CHUNK
 
+-- An empty array with room for a small batch, since growing one from nothing is slow.
+local function slots()
+  return { nil, nil, nil, nil, nil, nil, nil, nil }
+end
+
 -- The verdicts by position, with gaps for the outcomes that it left; and how many it left.
 local function settle_plain(ids, tokens, data, unusual)
   local count, verdicts = #ids, {}

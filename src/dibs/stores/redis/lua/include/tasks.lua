@@ -33,8 +33,8 @@ local function decode(id, packed)
     _, completed_at, at = sunpack(ENDING, packed)
   end
   if string.byte(packed, at) ~= FRESH then
-    _, fence, token, status, place, worker, attempts, claims, wake_at, started_at, finished_at, lease, stamp, at =
-      sunpack(STANDING, packed, at)
+    _, fence, token, status, place, worker, attempts, claims, wake_at, started_at, finished_at, lease, stamp,
+      at = sunpack(STANDING, packed, at)
   end
   local _, seq, run_at, max_attempts, keep, has_spec, lane, rare, created_at, origin, priority =
     sunpack(BASE, packed, at)
@@ -47,7 +47,8 @@ local function decode(id, packed)
   local task = {
     id = id, seq = seq, lane = lanes[lane], status = status, place = place, priority = priority,
     run_at = run_at, created_at = created_at, wake_at = wake_at, attempts = attempts, claims = claims,
-    fence = fence, lease = lease, origin = origin, cost = 1, open_edges = 0, failed_edges = 0, has_spec = has_spec,
+    fence = fence, lease = lease, origin = origin, cost = 1, open_edges = 0, failed_edges = 0,
+    has_spec = has_spec,
     started_at = started_at ~= NONE and started_at or nil,
     finished_at = finished_at ~= NONE and finished_at or nil,
     max_attempts = max_attempts ~= NONE and max_attempts or nil,
