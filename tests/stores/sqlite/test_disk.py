@@ -6,7 +6,7 @@ import pytest
 
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
-from dibs.stores.sqlite import doctor
+from dibs.stores.sqlite import database, doctor
 from dibs.stores.sqlite.database import WAL_LIMIT
 from tests.stores.driver import ids, token
 from tests.support.waiting import wait_until
@@ -30,6 +30,12 @@ def test_the_wal_stays_bounded_with_no_worker(q, path):
         q.put(f"t{n}", payload=MEGABYTE)
         largest = max(largest, wal_size(path))
     assert largest < 3 * WAL_LIMIT
+
+
+def test_small_commits_overwrite_the_wal_instead_of_growing_it(q, path, monkeypatch):
+    monkeypatch.setattr(database, "_COMMITS_PER_CHECKPOINT", 10)
+    sizes = [q.put(f"t{n}") or wal_size(path) for n in range(40)]
+    assert sizes[0] < sizes[9] == sizes[-1]
 
 
 def test_the_wal_is_reported_behind_a_long_reader_and_shrinks_after_it(q, path, connection):

@@ -87,6 +87,7 @@ def test_dropping_spares_the_programs_own_tables(q, ledger, connection):
 
 def test_a_payload_edited_into_text_is_still_claimed(q, namespace, ledger):
     q.put("a")
+    q.exchange()
     ledger.run(f"UPDATE {prefix(namespace)}__tasks SET payload = 'text', spec = 7")
     assert (q.take("a").payload, q.get("a").spec) == (b"text", b"7")
 

@@ -18,8 +18,9 @@ pytestmark = pytest.mark.stores("sqlite")
 SQL = statements("dibs")
 # One row, or a few for each lane; `l` and `p` are the lanes and the pauses, and `j` is the call's own list.
 SMALL = {"dibs__meta", "dibs__lanes", "dibs__counts", "dibs__pauses", "l", "p", "j", "json_each", "CONSTANT"}
-# These sort only the call's own list, the running tasks, one task's steps, or the timers that are overdue.
-MAY_SORT = {"newest_running", "tasks_by_seq", "steps", "overdue_timers"}
+SMALL.add("dibs__tail")  # it has a longest length
+# These sort only the call's own list, the tail, the running tasks, one task's steps, or overdue timers.
+MAY_SORT = {"file_tail", "newest_running", "tasks_by_seq", "steps", "overdue_timers"}
 
 
 @pytest.fixture(scope="module")

@@ -15,12 +15,12 @@ pytestmark = pytest.mark.stores("sqlite")
 FRAME = 4_096 + 24
 
 
-def test_a_lone_enqueue_writes_two_pages(q, path):
+def test_a_lone_enqueue_writes_one_page(q, path):
     q.put_many(2)
     wal = Path(f"{path}-wal")
     before = wal.stat().st_size
     q.put("lone")
-    assert wal.stat().st_size - before == 2 * FRAME
+    assert wal.stat().st_size - before == FRAME
 
 
 def test_the_tail_stays_short_with_no_worker(q, namespace, ledger, monkeypatch):
@@ -28,7 +28,7 @@ def test_the_tail_stays_short_with_no_worker(q, namespace, ledger, monkeypatch):
     lengths = []
     for n in range(6):
         q.put(f"t{n}")
-        lengths += ledger.run(f"SELECT count(*) FROM {prefix(namespace)}__tasks WHERE place = 'tail'")[0]
+        lengths += ledger.run(f"SELECT count(*) FROM {prefix(namespace)}__tail")[0]
     assert lengths == [1, 2, 3, 0, 1, 2]
     assert ids(q.claim()) == [f"t{n}" for n in range(6)]
 
@@ -38,15 +38,23 @@ def test_reads_say_the_same_before_and_after_the_tail_is_filed(q, clock):
         census = q.store.census()
         census.lanes.sort(key=lambda lane: (lane.queue, lane.name))
         queries = [
-            Query(status, queue, name, before, 5)
+            Query(status, queue, name, before, limit)
             for status in (None, Status.QUEUED, Status.RUNNING)
             for queue in (None, "default")
             for name in (None, "job", "new")
             for before in (None, q.get("c").seq)
+            for limit in (1, 5)
         ]
         details = [q.store.detail(task.id) for task in q.everything()]
-        return census, details, [q.store.find(query) for query in queries], q.store.dump(0, 100)
+        dumps = [q.store.dump(after, 2) for after in range(q.get("d").seq + 1)]
+        return census, details, [q.store.find(query) for query in queries], dumps
 
+    # A finished task still names a parent that was deleted, and whose id is then used again.
+    parent = q.start("b")
+    q.put("child", after=("b",))
+    q.complete(parent)
+    q.complete(q.take("child"))
+    q.delete("b")
     q.start("running")
     # The oldest is in the lowest of the sixteen priorities that the census looks at, until the tail adds one.
     for priority in range(16):
@@ -54,7 +62,7 @@ def test_reads_say_the_same_before_and_after_the_tail_is_filed(q, clock):
         clock.advance(1)
     q.exchange()
     q.put("a", priority=99)
-    q.put("b", priority=3)
+    q.put("b", priority=3, origin=1, max_attempts=2, keep=5, digest="d", cost=2.0, spec=b"s")
     q.put("c", name="new", priority=3)
     q.put("d", queue="other", priority=50)
     before = reads()
@@ -62,14 +70,9 @@ def test_reads_say_the_same_before_and_after_the_tail_is_filed(q, clock):
     assert reads() == before
 
 
-def test_a_deleted_tasks_seq_is_not_used_again(q):
-    q.put("old")
-    seq = q.get("old").seq
-    q.cancel("old")
-    q.delete("old")
-    q.put("new")
-    assert q.get("new").seq > seq
-    q.take("new")
+def test_a_large_task_is_not_written_twice(q, namespace, ledger):
+    q.put("large", payload=b"x" * 10_000)
+    assert ledger.run(f"SELECT id FROM {prefix(namespace)}__tasks") == [("large",)]
 
 
 def test_another_process_hears_of_the_tail_once(q, another, namespace):

@@ -19,11 +19,15 @@ from dibs.stores.sqlite.address import Address
 T = TypeVar("T")
 
 WAL_LIMIT = 8 << 20
+# Small commits reuse the WAL before it reaches its limit, since a file that grows is slower to sync.
+_COMMITS_PER_CHECKPOINT = 500
 # SQLite's own busy handler sleeps longer and longer, and so loses to any steady writer. Here everyone
 # polls at one pace, and a steady writer leaves a gap that is longer than a poll.
 _POLL = 0.001
 _STREAK = 0.05
 _GAP = 0.0015
+# For a writer whose short pauses add up to a gap: a poll will most likely have fallen in one of them.
+_LOOSE_STREAK = 0.25
 
 
 class Database:
@@ -36,7 +40,8 @@ class Database:
         self._migrated = False
         self._inherited = False
         self._make_locks()
-        self._streak_began = self._last_write = self._next_checkpoint = 0.0
+        self._streak_began = self._paused = self._last_write = self._next_checkpoint = 0.0
+        self._commits = 0  # since this process last checkpointed
         _open.add(self)
 
     def _make_locks(self) -> None:
@@ -123,11 +128,13 @@ class Database:
             connection.execute("ROLLBACK")
         self._ensure_schema(connection, deadline)
         now = time.monotonic()
-        if now - self._last_write > _GAP:
-            self._streak_began = now
-        elif self.path and now - self._streak_began > _STREAK:
+        pause = now - self._last_write
+        self._paused += pause
+        if pause > _GAP:
+            self._streak_began, self._paused = now, 0.0
+        elif self.path and now - self._streak_began > (_LOOSE_STREAK if self._paused > 2 * _GAP else _STREAK):
             time.sleep(_GAP)
-            self._streak_began = time.monotonic()
+            self._streak_began, self._paused = time.monotonic(), 0.0
         return connection
 
     def _connect(self, deadline: float) -> sqlite3.Connection:
@@ -179,17 +186,19 @@ class Database:
 
     def _checkpoint(self, connection: sqlite3.Connection) -> None:
         """Fold the WAL into the file once it is large. Whoever writes does this, worker or not."""
-        if not self.path or time.monotonic() < self._next_checkpoint:
+        self._commits += 1
+        owed = self._commits >= _COMMITS_PER_CHECKPOINT
+        if not self.path or (not owed and time.monotonic() < self._next_checkpoint):
             return
         # The commit stands whatever happens here, and the next write tries again.
         with suppress(OSError, sqlite3.Error):
-            if os.stat(f"{os.path.realpath(self.path)}-wal").st_size <= WAL_LIMIT:
+            if not owed and os.stat(f"{os.path.realpath(self.path)}-wal").st_size <= WAL_LIMIT:
                 self._next_checkpoint = time.monotonic() + 0.02
                 return
             # Before SQLite 3.51.3, a checkpoint that races a write can lose commits. So hold the write lock.
             connection.execute("BEGIN IMMEDIATE")
             try:
-                self._next_checkpoint = time.monotonic() + 0.02
+                self._next_checkpoint, self._commits = time.monotonic() + 0.02, 0
                 with closing(sqlite3.connect(self.path, timeout=0, isolation_level=None)) as helper:
                     helper.execute("PRAGMA fullfsync = ON")
                     helper.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()

@@ -20,18 +20,22 @@ def by_seq(tx: Tx, seqs: Sequence[int]) -> list[Record]:
 
 def find(tx: Tx, query: Query) -> list[Record]:
     before = _NO_BOUND if query.before is None else query.before
-    if query.status is None and query.queue is None and query.name is None:
-        return by_seq(tx, tx.column("newest", before, query.limit))
     statuses = set(Status) if query.status is None else {query.status}
+    found = [
+        task
+        for task in reversed(tail.tasks(tx))
+        if task.status in statuses and task.seq < before and _matches(query, task.queue, task.name)
+    ][: query.limit]
+    room = query.limit - len(found)
+    if query.status is None and query.queue is None and query.name is None:
+        return found + by_seq(tx, tx.column("newest", before, room))
     seqs: list[int] = []
     for queue, name, what, _ in tx.all("counts"):
         if what in statuses and what != Status.RUNNING and _matches(query, queue, name):
-            seqs += tx.column("newest_in", queue, name, what, before, query.limit)
+            seqs += tx.column("newest_in", queue, name, what, before, room)
     if Status.RUNNING in statuses:
-        seqs += tx.column("newest_running", query.queue, query.name, before, query.limit)
-    if Status.QUEUED in statuses:
-        seqs += [new.seq for new in tail.members(tx) if new.seq < before and _matches(query, *new[:2])]
-    return by_seq(tx, sorted(seqs, reverse=True)[: query.limit])
+        seqs += tx.column("newest_running", query.queue, query.name, before, room)
+    return found + by_seq(tx, sorted(seqs, reverse=True)[:room])
 
 
 def detail(tx: Tx, task_id: str) -> Detail | None:
@@ -55,8 +59,8 @@ def detail(tx: Tx, task_id: str) -> Detail | None:
 
 
 def census(tx: Tx) -> Census:
-    unfiled: dict[tuple[str, str], list[tail.Member]] = {key: [] for key in tx.all("lanes")}
-    for new in tail.members(tx):
+    unfiled: dict[tuple[str, str], list[Record]] = {key: [] for key in tx.all("lanes")}
+    for new in tail.tasks(tx):
         unfiled.setdefault((new.queue, new.name), []).append(new)
     lanes = {key: Lane(*key, {}, 0, _oldest(tx, *key, members), {}) for key, members in unfiled.items()}
     for queue, name, what, n in tx.all("counts"):
@@ -86,7 +90,7 @@ def _matches(query: Query, queue: str, name: str) -> bool:
     return query.queue in (None, queue) and query.name in (None, name)
 
 
-def _oldest(tx: Tx, queue: str, name: str, unfiled: list[tail.Member]) -> int | None:
+def _oldest(tx: Tx, queue: str, name: str, unfiled: list[Record]) -> int | None:
     heads: dict[int, int] = {}
     below = _NO_BOUND
     while len(heads) < _PRIORITIES and (head := tx.one("head_below", queue, name, below)):
@@ -100,7 +104,7 @@ def _oldest(tx: Tx, queue: str, name: str, unfiled: list[tail.Member]) -> int | 
 def _ahead(tx: Tx, task: Record) -> int:
     turn = (-task.priority, task.run_at, task.seq)
     ahead = sum(
-        new.queue == task.queue and (-new.priority, new.run_at, new.seq) < turn for new in tail.members(tx)
+        new.queue == task.queue and (-new.priority, new.run_at, new.seq) < turn for new in tail.tasks(tx)
     )
     for queue, name in tx.all("lanes"):
         if queue == task.queue:

@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 from dibs.records import Entry, Gauge, Kind, Place, Record, Rule, Status, Step
 
 _STATUS = {status.value: status for status in Status}
-_PLACE = {place.value: place for place in Place} | {"tail": Place.READY}
+_PLACE = {place.value: place for place in Place}
 _AT = {field: index for index, field in enumerate(Record.__struct_fields__)}
 _read_ids = msgspec.json.Decoder(tuple[str, ...]).decode
 _read_rules = msgspec.json.Decoder(tuple[Rule, ...]).decode
@@ -49,6 +49,20 @@ def to_record(row: tuple[Any, ...]) -> Record:
     record.payload = blob(record.payload)
     record.spec = blob(record.spec)
     return record
+
+
+def from_tail(row: tuple[Any, ...]) -> Record:
+    task_id, seq, name, queue, priority, at, max_attempts, keep, digest, origin, cost, spec, payload = row
+    return Record(
+        *(task_id, seq, name, queue, Status.QUEUED, Place.READY, priority, at, at),
+        max_attempts=max_attempts,
+        keep=keep,
+        digest=digest,
+        origin=origin,
+        cost=cost,
+        spec=blob(spec),
+        payload=blob(payload),
+    )
 
 
 def to_row(record: Record) -> list[Any]:

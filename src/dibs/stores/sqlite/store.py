@@ -56,6 +56,10 @@ T = TypeVar("T")
 _STALL = 0.5
 
 
+class _Local(threading.local):
+    loan: Loan | None = None
+
+
 class SQLiteStore:
     def __init__(self, settings: Settings) -> None:
         self._timeout = settings.timeout
@@ -64,17 +68,17 @@ class SQLiteStore:
         self._sql = statements(self._prefix)
         self._db = Database(address.parse(settings.url), self._prefix)
         self._listeners: tuple[weakref.ref[Listener], ...] = ()
-        self._local = threading.local()
+        self._local = _Local()
 
     def enqueue(self, drafts: Sequence[Draft], connection: Any = None) -> Stored:
-        lone = len(drafts) == 1 and connection is None and tail.admits(drafts[0]) and not self._loan()
+        lone = len(drafts) == 1 and connection is None and tail.admits(drafts[0]) and not self._local.loan
         if lone and (stored := self._guarded(lambda: self._append(drafts[0]))):
             return stored
 
         def store(tx: Tx) -> Stored:
             return Stored(tx.now, [tx.task(answer) if answer else None for answer in enqueue(tx, drafts)])
 
-        if connection is None or ((loan := self._loan()) and connection is loan.lent):
+        if connection is None or ((loan := self._local.loan) and connection is loan.lent):
             return self._write(store)
         return self._guarded(lambda: self._join(connection, store))
 
@@ -203,11 +207,8 @@ class SQLiteStore:
         self._refuse_in_loan("closing the store")
         self._db.close()
 
-    def _loan(self) -> Loan | None:
-        return getattr(self._local, "loan", None)
-
     def _refuse_in_loan(self, what: str) -> None:
-        if self._loan():
+        if self._local.loan:
             raise InvalidState(f"{what} inside ctx.atomic would wait on its own write lock; do it afterwards")
 
     def _guarded(self, action: Callable[[], T]) -> T:
@@ -243,7 +244,7 @@ class SQLiteStore:
                 listener.poke(hints)
 
     def _read(self, action: Callable[[Tx], T]) -> T:
-        if self._loan():
+        if self._local.loan:
             return self._write(action)
         deadline = time.monotonic() + self._timeout
         return self._guarded(
@@ -260,7 +261,7 @@ class SQLiteStore:
             with loan.use():
                 return _in_savepoint(loan.connection, apply)
 
-        if loan := self._loan():
+        if loan := self._local.loan:
             return self._guarded(lambda: join(loan))
         return self._guarded(lambda: self._transaction(apply, timeout or self._timeout))
 

@@ -1,55 +1,51 @@
-"""The tail: the newest few tasks, stored by lone enqueues and not yet counted or indexed but by id.
+"""The tail: a small table of the newest tasks, where a lone enqueue writes one page instead of six.
 
-A commit costs by the page, and this one writes two instead of six. The tasks are ready in all but name.
-Every other write begins by filing them, so only reads have to know of them.
+Its tasks are queued and ready. Every other write begins by filing them among the rest, with their indexes
+and counts, so only reads have to know of it.
 """
 
 from __future__ import annotations
 
 import sqlite3
 from collections import Counter
-from typing import NamedTuple
+from operator import attrgetter
 
-from dibs.records import Draft
-from dibs.stores.sqlite import schema
+from dibs.records import Draft, Record
+from dibs.stores.sqlite import rows, schema
 from dibs.stores.sqlite.enqueue import is_plain, receipt_key
 from dibs.stores.sqlite.tx import Tx
 
 LONGEST = 128
-
-
-class Member(NamedTuple):
-    queue: str
-    name: str
-    priority: int
-    run_at: int
-    seq: int
+# In bytes. A task here is written twice, and read by every census.
+_LARGEST = 8_192
 
 
 def admits(draft: Draft) -> bool:
-    return not draft.delay and draft.run_at is None and is_plain(draft)
+    small = len(draft.payload) + len(draft.spec) <= _LARGEST
+    return small and not draft.delay and draft.run_at is None and is_plain(draft)
 
 
 def append(connection: sqlite3.Connection, sql: dict[str, str], draft: Draft, now: int) -> bool:
-    """Store the draft in one statement, or return False and write nothing."""
+    """Store the draft in one statement. False if the tail is full or the id is known: nothing is written."""
     values = (
-        *(draft.id, draft.name, draft.queue, draft.priority, now, now, draft.max_attempts, draft.keep),
+        *(draft.id, draft.name, draft.queue, draft.priority, now, draft.max_attempts, draft.keep),
         *(draft.digest, draft.origin, draft.cost, draft.spec, draft.payload),
-        *(schema.VERSION, LONGEST, receipt_key(draft)),
+        *(schema.VERSION, LONGEST, draft.id, receipt_key(draft)),
     )
     return connection.execute(sql["append_to_tail"], values).rowcount == 1
 
 
-def members(tx: Tx) -> list[Member]:
-    return list(map(Member._make, tx.all("tail", tx.seq))) if tx.unfiled else []
+def tasks(tx: Tx) -> list[Record]:
+    """Oldest first. Each is newer than every filed task."""
+    return sorted(map(rows.from_tail, tx.all("tail")), key=attrgetter("seq")) if tx.unfiled else []
 
 
 def file(tx: Tx) -> None:
-    """Move the tail's tasks to their lanes, and count them."""
     if not tx.unfiled:
         return
-    lanes = Counter(row[:2] for row in tx.all("tail", tx.seq))
-    tx.run("file_tail", tx.seq)
+    lanes = Counter(tx.all("tail_lanes"))
+    tx.run("file_tail")
+    tx.run("clear_tail")
     tx.many("add_lane", lanes)
     for (queue, name), count in lanes.items():
         tx.counts[queue, name, "queued"] += count

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from dibs.records import STRIDE, Bundle, Gauge, Place, Status, Verdict
-from dibs.stores.sqlite import edges, limits, moves, reads, rows
+from dibs.stores.sqlite import edges, limits, moves, reads, rows, tail
 from dibs.stores.sqlite.tx import Tx
 
 
 def dump(tx: Tx, after: int, limit: int) -> list[Bundle]:
-    return [
+    filed = [
         Bundle(
             task,
             [rows.to_entry(row) for row in tx.all("entries", task.id)],
@@ -21,6 +21,7 @@ def dump(tx: Tx, after: int, limit: int) -> list[Bundle]:
         )
         for task in reads.by_seq(tx, tx.column("oldest", after, limit))
     ]
+    return [*filed, *(Bundle(task) for task in tail.tasks(tx) if task.seq > after)][:limit]
 
 
 def load(tx: Tx, bundles: Sequence[Bundle], gauges: Sequence[Gauge], fence: int) -> list[Verdict]:

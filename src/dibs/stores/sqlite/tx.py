@@ -37,10 +37,10 @@ class Tx:
         self._cursor.row_factory = None  # the connection may be the caller's, with a factory of its own
         self._sql = sql
         self.now = now
-        version, newest, *self._meta = self.all("meta")[0]
+        version, unfiled, *self._meta = self.all("meta")[0]
         check_version(version)
         self.seq: int = self._meta[0]
-        self.unfiled: int = max(0, (newest or 0) - self.seq)  # the length of the tail
+        self.unfiled: int = unfiled  # the length of the tail
         self.fence: int = self._meta[1]
         # Each task in the tail is a hint, which is saved when the tail is filed.
         self.hints: int = self._meta[2] + self.unfiled
@@ -84,6 +84,8 @@ class Tx:
         if task is None and (row := self.one("task", task_id)):
             task = self._tasks[task_id] = rows.to_record(row)
             self._counted[task_id] = (task.status, task.place)
+        elif task is None and self.unfiled and (row := self.one("task_in_tail", task_id)):
+            return rows.from_tail(row)
         return task
 
     def task(self, task_id: str) -> Record:

@@ -32,7 +32,7 @@ SELECT seq FROM $tasks WHERE seq < ? ORDER BY seq DESC LIMIT ?
 
 -- name: newest_in
 SELECT seq FROM $tasks INDEXED BY $by_status
-WHERE queue = ? AND name = ? AND status = ? AND seq < ? AND place != 'leased' AND place != 'tail'
+WHERE queue = ? AND name = ? AND status = ? AND seq < ? AND place != 'leased'
 ORDER BY seq DESC LIMIT ?
 
 -- name: newest_running
@@ -51,4 +51,6 @@ SELECT t.* FROM json_each(?) j CROSS JOIN $tasks t ON t.seq = j.value ORDER BY j
 SELECT t.id, t.name, t.status FROM $edges e CROSS JOIN $tasks t ON t.id = e.child WHERE e.parent = ? LIMIT ?
 
 -- name: kin
-SELECT t.id, t.name, t.status FROM json_each(?) j CROSS JOIN $tasks t ON t.id = j.value
+SELECT t.id, t.name, t.status FROM json_each(?1) j CROSS JOIN $tasks t ON t.id = j.value
+UNION ALL
+SELECT t.id, t.name, 'queued' FROM json_each(?1) j CROSS JOIN $tail t ON t.id = j.value

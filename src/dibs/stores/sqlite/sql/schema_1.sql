@@ -2,7 +2,7 @@
 
 CREATE TABLE $meta (
     version INTEGER NOT NULL,
-    seq INTEGER NOT NULL DEFAULT 0, -- any task above it is in the tail
+    seq INTEGER NOT NULL DEFAULT 0,
     fence INTEGER NOT NULL DEFAULT 0,
     hints INTEGER NOT NULL DEFAULT 0,
     cancels INTEGER NOT NULL DEFAULT 0
@@ -54,11 +54,18 @@ CREATE TABLE $tasks (
 );
 CREATE UNIQUE INDEX $by_id ON $tasks (id);
 -- Running tasks are few and soon move on, so they are listed from their leases instead.
-CREATE INDEX $by_status ON $tasks (queue, name, status) WHERE place != 'leased' AND place != 'tail';
+CREATE INDEX $by_status ON $tasks (queue, name, status) WHERE place != 'leased';
 CREATE INDEX $ready ON $tasks (queue, name, priority DESC, run_at) WHERE place = 'ready';
 CREATE INDEX $wakes ON $tasks (place, wake_at) WHERE wake_at IS NOT NULL;
 CREATE INDEX $gated ON $tasks (gate, queue, name, place, priority DESC, run_at) WHERE gate IS NOT NULL;
 CREATE UNIQUE INDEX $holders ON $tasks (uniq) WHERE uniq IS NOT NULL AND place != 'final';
+
+-- See tail.py. Its seqs run on from the one in $meta.
+CREATE TABLE $tail (
+    id TEXT PRIMARY KEY, seq INTEGER NOT NULL, name TEXT NOT NULL, queue TEXT NOT NULL,
+    priority INTEGER NOT NULL, at INTEGER NOT NULL, max_attempts INTEGER, keep INTEGER, digest TEXT,
+    origin INTEGER NOT NULL, cost REAL NOT NULL, spec BLOB NOT NULL, payload BLOB NOT NULL
+) WITHOUT ROWID;
 
 CREATE TABLE $lanes (name TEXT NOT NULL, queue TEXT NOT NULL, PRIMARY KEY (name, queue)) WITHOUT ROWID;
 

@@ -1,21 +1,35 @@
 -- name: append_to_tail
--- Inserts nothing if the id exists or the subquery is NULL: the tail is full, or the general path must judge.
-INSERT OR IGNORE INTO $tasks (
-    id, name, queue, priority, run_at, created_at, max_attempts, keep, digest, origin, cost, spec, payload,
-    status, seq, place
+-- Inserts nothing if the id is in the tail, or if the subquery finds no row and so leaves seq NULL.
+INSERT OR IGNORE INTO $tail (
+    id, name, queue, priority, at, max_attempts, keep, digest, origin, cost, spec, payload, seq
 ) VALUES (
-    ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
-    'queued',
-    (SELECT max(seq, coalesce((SELECT max(seq) FROM $tasks), 0)) + 1 FROM $meta),
+    ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
     (
-        SELECT 'tail' FROM $meta
-        WHERE version = ? AND coalesce((SELECT max(seq) FROM $tasks), 0) < seq + ?
+        SELECT seq + 1 + (SELECT count(*) FROM $tail) FROM $meta
+        WHERE version = ? AND (SELECT count(*) FROM $tail) < ?
+            AND NOT EXISTS (SELECT 1 FROM $tasks WHERE id = ?)
             AND NOT EXISTS (SELECT 1 FROM $receipts WHERE key = ?)
     )
 )
 
 -- name: tail
-SELECT queue, name, priority, run_at, seq FROM $tasks WHERE seq > ?
+SELECT * FROM $tail
+
+-- name: task_in_tail
+SELECT * FROM $tail WHERE id = ?
+
+-- name: tail_lanes
+SELECT queue, name FROM $tail
 
 -- name: file_tail
-UPDATE $tasks SET place = 'ready' WHERE seq > ?
+INSERT INTO $tasks (
+    id, seq, name, queue, status, place, priority, run_at, created_at, max_attempts, keep, digest, origin,
+    cost, spec, payload
+)
+SELECT
+    id, seq, name, queue, 'queued', 'ready', priority, at, at, max_attempts, keep, digest, origin,
+    cost, spec, payload
+FROM $tail ORDER BY seq
+
+-- name: clear_tail
+DELETE FROM $tail

@@ -1,5 +1,5 @@
 -- name: meta
-SELECT version, (SELECT max(seq) FROM $tasks), seq, fence, hints, cancels FROM $meta
+SELECT version, (SELECT count(*) FROM $tail), seq, fence, hints, cancels FROM $meta
 
 -- name: take_write_lock
 UPDATE $meta SET version = version WHERE 0
