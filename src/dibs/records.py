@@ -259,6 +259,7 @@ class Exchange(Struct):
     upkeep: bool = False
     recover: bool = False
     linger: bool = False  # renewals extend ghosts too: the sender's code is still running
+    apart: bool = False  # the outcomes may be settled beside the rest, and not before it
 
 
 class Reply(Struct):

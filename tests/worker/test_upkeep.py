@@ -1,4 +1,4 @@
-"""A worker with a backlog leaves upkeep out of most exchanges, but not when something may be due."""
+"""What a worker with a backlog leaves out of its exchanges, and when it must not."""
 
 import pytest
 
@@ -8,19 +8,19 @@ from tests.support.waiting import wait_until
 
 
 @pytest.fixture
-def tended(app, monkeypatch):
-    """Whether each exchange had upkeep. No hint is heard, and no time is long enough to call for it."""
-    store, tended = app._link.store, []
+def sent(app, monkeypatch):
+    """The worker's exchanges. No hint is heard, and no time is long enough to call for upkeep."""
+    store, sent = app._link.store, []
     exchange = store.exchange
 
     def noting(request, timeout=None):
-        tended.append(request.upkeep)
+        sent.append(request)
         return exchange(request, timeout)
 
     monkeypatch.setattr(store, "exchange", noting)
     monkeypatch.setattr(engine.Engine, "hint", lambda self: None)
     monkeypatch.setattr(engine, "_COAST", 3600)
-    return tended
+    return sent
 
 
 @pytest.fixture
@@ -35,15 +35,30 @@ def endless(app):
     return endless
 
 
-def test_a_backlog_is_drained_without_upkeep_until_it_runs_out(app, tended):
+def test_a_backlog_is_drained_without_upkeep_until_it_runs_out(app, sent):
     work = app.task(name="work")(lambda: None)
     for _ in range(10):
         work.enqueue()
     dibs.Worker(app, concurrency=1).run(until_idle=True)
-    assert tended == [True, *[False] * 10, True]
+    assert [request.upkeep for request in sent] == [True, *[False] * 10, True]
 
 
-def test_a_retry_that_falls_due_overtakes_a_backlog(app, tended, endless):
+@pytest.mark.parametrize("case", ["plain", "limited", "failing", "recovering"])
+def test_only_plain_completions_are_settled_apart_from_the_claim(app, sent, monkeypatch, case):
+    limit = dibs.Limit("few", concurrency=9) if case == "limited" else None
+    work = app.task(name="work", limit=limit, max_attempts=1)(lambda: 1 / (case != "failing"))
+    if case == "recovering":
+        monkeypatch.setattr(engine, "_RECOVERY_PAUSE", 0)
+        monkeypatch.setattr(engine.Engine, "_due_at", property(lambda _: 0.0, lambda *_: None), raising=False)
+    for _ in range(3):
+        work.enqueue()
+    dibs.Worker(app, concurrency=1).run(until_idle=True)
+    settling = [request for request in sent if request.outcomes]
+    assert len(settling) == 3
+    assert any(request.apart for request in settling) == (case == "plain")
+
+
+def test_a_retry_that_falls_due_overtakes_a_backlog(app, sent, endless):
     @app.task(priority=1)
     def flaky():
         if dibs.context().attempt == 1:
@@ -56,12 +71,12 @@ def test_a_retry_that_falls_due_overtakes_a_backlog(app, tended, endless):
 
 
 @pytest.mark.parametrize("told_by", ["a hint", "the time"])
-def test_a_timer_set_by_another_process_overtakes_a_backlog(app, tended, endless, monkeypatch, told_by):
+def test_a_timer_set_by_another_process_overtakes_a_backlog(app, sent, endless, monkeypatch, told_by):
     urgent = app.task(name="urgent", priority=1)(lambda: "done")
     if told_by == "the time":
         monkeypatch.setattr(engine, "_COAST", 0.2)
     with dibs.Worker(app, concurrency=1, lease=600) as worker:
-        wait_until(lambda: False in tended)
+        wait_until(lambda: not all(request.upkeep for request in sent))
         ref = app.client.enqueue(urgent.name, delay=0.01, priority=1)
         if told_by == "a hint":
             worker._engine._hinted = True

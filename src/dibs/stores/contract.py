@@ -83,6 +83,8 @@ class Store(Protocol):
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
         """Settle, renew, recover, do upkeep, settle edges and claim, in that order.
 
+        With `apart` it may be two operations, in either order: the settling, and the rest.
+
         An outcome or renewal takes effect only if its token is the task's current one, expired or not.
         An outcome whose token has already ended an attempt with the same kind is OK and changes nothing.
         Any outcome ends a ghost.

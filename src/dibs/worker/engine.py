@@ -51,6 +51,7 @@ class Engine:
         self._timeout = self._first_timeout = max(min(self._interval, link.settings.timeout), 0.25)
         self._hinted = self._hungry = True
         self._coasting = False  # the last exchange left out upkeep
+        self._filled = False  # it got all the tasks that it asked for
         self.listening = False
         # Instants on the monotonic clock.
         self._renewed_at = time.monotonic()  # every lease held began no earlier
@@ -166,9 +167,9 @@ class Engine:
         renew = recover or now >= self._renew_at or self._failures > 0
         live = [job for token, job in self.held.items() if token not in self._forfeit] if renew else []
         demand = self._demand(room, now)
-        request = Exchange(
-            self._outcomes, [Renewal(job.id, job.token) for job in live], demand, tend, recover, True
-        )
+        apart = self._filled and not (recover or self._failures) and self._plain()
+        renewals = [Renewal(job.id, job.token) for job in live]
+        request = Exchange(self._outcomes, renewals, demand, tend, recover, True, apart)
         try:
             reply = self._link.store.exchange(request, self._timeout)
         except (StoreUnavailable, ConfigError) as error:
@@ -182,14 +183,19 @@ class Engine:
             self._renewed_at, self._renew_at = now, now + self._interval
         self._settled(reply)
         self._renewed(live, reply, renew)
-        filled = demand is not None and len(reply.jobs) == len(demand.tokens)
-        self._hungry = reply.more or demand is None or demand.repeat or filled or not tend
+        filled = self._filled = demand is not None and len(reply.jobs) == len(demand.tokens)
+        self._hungry = reply.more or demand is None or demand.repeat or filled or apart or not tend
         if tend or not filled:
             self._tend_at = now + _COAST if filled else 0.0
         if demand:
             self._appetite = min(max(_FEWEST_TOKENS, 4 * len(reply.jobs), self._appetite // 2), self._most)
         self._start(reply.jobs)
         return demand is not None
+
+    def _plain(self) -> bool:
+        """Whether the outcomes free no limit and put no task back, so that a claim need not wait for them."""
+        completed = all(outcome.kind is Kind.COMPLETED for outcome in self._outcomes)
+        return completed and all(job.bare for job in self._ended)
 
     def _demand(self, room: int, now: float) -> Demand | None:
         if self._unanswered and now - self._unanswered[1] < RESEND_WINDOW / SECOND / 2:

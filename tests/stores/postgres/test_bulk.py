@@ -2,7 +2,6 @@
 
 import psycopg
 import pytest
-from msgspec.structs import astuple
 
 from dibs.records import DAY, Action, Change, Exchange, Rule, Status
 from dibs.stores.postgres import wire
@@ -38,7 +37,7 @@ def cost(q, url, named, clock):
 
 
 def exchanging(**request):
-    return "exchange", *astuple(Exchange(**request))
+    return "exchange", *wire.exchange(Exchange(**request))
 
 
 SHAPES = {

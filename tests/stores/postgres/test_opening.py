@@ -5,8 +5,8 @@ import pytest
 
 from dibs.errors import ConfigError, StoreFull, StoreUnavailable
 from dibs.records import Exchange, Status
+from dibs.stores.postgres import wire
 from dibs.stores.postgres.connection import Connection
-from dibs.stores.postgres.wire import encode
 from tests.stores.driver import demand, draft, ids
 from tests.support.relay import Relay
 from tests.support.waiting import wait_until
@@ -106,7 +106,7 @@ def test_a_client_that_never_reads_its_reply_holds_no_lock(q, clock):
     q.put_many(8, payload=b"x" * 2_000_000)
     database = q.store._db
     frozen = Connection(database.address.params, time.monotonic() + 30)
-    request = encode([[], [], demand(8), False, False, False])
+    request = wire.encode(wire.exchange(Exchange(demand=demand(8))))
     params = b"exchange", b"%d" % clock.now, b"30000", request
     try:
         frozen.raw.send_query_params(database.sql()["serve"].encode(), params)

@@ -2,7 +2,6 @@
 
 import psycopg
 import pytest
-from msgspec.structs import astuple
 
 from dibs.records import DAY, Action, Change, Exchange, Query, Renewal, Reply, Rule
 from dibs.stores.postgres import wire
@@ -56,7 +55,7 @@ def test_no_call_costs_more_behind_a_crowd(store, reach, url, admin, named, cloc
 
         def exchange(**request):
             request = Exchange(**request, upkeep=True, recover=True)
-            return wire.decode(call("exchange", *astuple(request)), Reply).jobs
+            return wire.decode(call("exchange", *wire.exchange(request)), Reply).jobs
 
         call("enqueue", wire.drafts([draft(f"{stem}plain")]))
         own = (Rule(stem, 1),)

@@ -10,6 +10,7 @@ from dibs.errors import InvalidTask, StoreUnavailable
 from dibs.records import Action, Change, Exchange, Rule, Status, Verdict
 from dibs.stores.postgres import wire
 from tests.stores.driver import LEASE, completion, demand, draft, ids, token
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.stores("postgres")
 
@@ -30,7 +31,7 @@ def midway(q, url, named, clock, background):
 
 
 def exchanging(outcomes=(), wanted=None):
-    return "exchange", outcomes, [], wanted, False, False, False
+    return "exchange", *wire.exchange(Exchange(list(outcomes), demand=wanted))
 
 
 @pytest.fixture
@@ -94,12 +95,41 @@ def test_two_lanes_cannot_both_take_the_last_slot(q, midway, background, until_b
     assert (second.result(), q.gauges()["k"].used) == ([], 1)
 
 
-def test_a_resend_that_races_the_deletion_of_its_task_stores_nothing(q, midway, background, until_blocked):
+@pytest.mark.parametrize("patient", [True, False])
+def test_a_claim_goes_ahead_of_outcomes_that_are_apart(q, midway, background, patient):
+    q.put_many(102)
+    jobs = q.claim(100)
+    logging = midway("log", jobs[0].id, None, token(), b"line")
+    request = Exchange([completion(job) for job in jobs], demand=demand(1), apart=True)
+    both = background(q.store.exchange, request, 30 if patient else 1)
+    wait_until(lambda: q.counts() == {"running": 101, "queued": 1})
+    if not patient:
+        assert isinstance(both.exception(), StoreUnavailable)
+        both = background(q.store.exchange, request)
+    logging.commit()
+    assert (both.result().settled, ids(both.result().jobs)) == ([Verdict.OK] * 100, ["t100"])
+    assert q.counts() == {"completed": 100, "running": 1, "queued": 1}
+
+
+def test_one_task_waits_as_long_for_an_open_transaction_as_many_do(q, midway, background, admin):
+    q.store.census()
+    theirs = midway("join", wire.drafts([draft("a", origin=1)]))
+    ours = background(q.put, "a")
+    waiting = "SELECT FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND query LIKE 'CALL%'"
+    wait_until(lambda: ours.done() or admin.execute(waiting).rowcount)
+    theirs.commit()
+    assert (ours.result().origin, q.counts()) == (1, {"queued": 1})
+
+
+@pytest.mark.parametrize("batch", [["a"], ["b", "a"]])
+def test_a_resend_that_races_the_deletion_of_its_task_stores_nothing(
+    q, midway, background, until_blocked, batch
+):
     q.complete(q.start("a"))
     deleting = midway("change", Change(token(), Action.DELETE, ["a"]))
-    until_blocked(resend := background(q.put, "a"))
+    until_blocked(resend := background(q.store.enqueue, [draft(task_id) for task_id in batch]))
     deleting.commit()
-    assert (resend.result(), q.get("a")) == (None, None)
+    assert (resend.result().records[-1], q.get("a")) == (None, None)
 
 
 def test_a_worker_looks_again_soon_for_a_write_that_sent_no_hint(q, midway):

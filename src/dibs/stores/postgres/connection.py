@@ -40,6 +40,10 @@ class Connection:
 
     def run(self, deadline: float, sql: str, params: Sequence[bytes | None] | None = None) -> list[Row]:
         """The first row of each statement that has one. Several statements cannot have `params`."""
+        self.send(deadline, sql, params)
+        return self.receive(deadline)
+
+    def send(self, deadline: float, sql: str, params: Sequence[bytes | None] | None = None) -> None:
         raw = self.raw
         if params is None:
             raw.send_query(sql.encode())
@@ -48,7 +52,9 @@ class Connection:
         while raw.flush():
             self._wait(select.POLLIN | select.POLLOUT, deadline)
             raw.consume_input()
-        rows, failure = [], None
+
+    def receive(self, deadline: float) -> list[Row]:
+        raw, rows, failure = self.raw, [], None
         while True:
             try:
                 while raw.is_busy():

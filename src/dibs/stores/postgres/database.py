@@ -5,9 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from dibs.errors import ConfigError
+from dibs.records import Draft
 from dibs.stores.contract import Settings
 from dibs.stores.postgres import failures, wire
 from dibs.stores.postgres.address import Address, checked_schema
@@ -15,6 +16,8 @@ from dibs.stores.postgres.connection import Connection
 from dibs.stores.postgres.pool import Pool
 from dibs.stores.postgres.statements import VERSION, Statements, locating
 from dibs.stores.urls import prefix
+
+T = TypeVar("T")
 
 _OLDEST_SERVER = 14
 
@@ -25,7 +28,7 @@ class Database:
         self.timeout = settings.timeout
         self.prefix = prefix(settings.namespace)
         self._clock = settings.clock
-        self._pool = Pool(self.address.params, calls=8, exchanges=8)
+        self._pool = Pool(self.address.params, calls=8, exchanges=8, beside=8)
         self._sql: Statements | None = None
 
     def deadline(self, timeout: float | None = None) -> float:
@@ -56,18 +59,50 @@ class Database:
 
     def call(self, operation: str, args: Sequence[object], shape: Any, deadline: float | None = None) -> Any:
         deadline = deadline or self.deadline()
-        encoded, now = wire.encode(args), self.now()
+        encoded = wire.encode(args)
         while True:
             with self.connection(deadline, "exchanges" if operation == "exchange" else "calls") as connection:
-                sql = self._sql or self._open(connection, deadline)
-                clock = None if now is None else b"%d" % now
-                params = operation.encode(), clock, b"%d" % self.patience(deadline), encoded
-                reply = connection.run(deadline, sql["serve"], params)[0][0]
+                self._send(connection, operation, encoded, deadline)
+                reply = connection.receive(deadline)[0][0]
             try:
                 return wire.decode(reply or b"", shape)
             except wire.Busy:
                 if deadline - time.monotonic() < self.timeout / 4:
                     raise
+
+    def call_twice(
+        self,
+        operation: str,
+        first: Sequence[object],
+        second: Sequence[object],
+        shape: type[T],
+        deadline: float,
+    ) -> tuple[T, T]:
+        """Two calls at once, each on a connection, and so a server process, of its own."""
+        encoded = wire.encode(first)
+        with self.connection(deadline, "beside") as connection:
+            self._send(connection, operation, encoded, deadline)
+            other = self.call(operation, second, shape, deadline)
+            reply = connection.receive(deadline)[0][0]
+        try:
+            return wire.decode(reply or b"", shape), other
+        except wire.Busy:
+            return self.call(operation, first, shape, deadline), other
+
+    def enqueue_lone(self, draft: Draft) -> int | None:
+        """The time at which it was stored, or None if it was not and needs the general call."""
+        if (params := wire.lone(self.now(), draft)) is None:
+            return None
+        deadline = self.deadline()
+        with self.connection(deadline) as connection:
+            sql = self._sql or self._open(connection, deadline)
+            try:
+                now = connection.run(deadline, sql["enqueue_lone"], params)[0][0]
+            except failures.FAULTS as error:
+                if not failures.lost_a_wait(error):
+                    raise
+                return None
+        return None if now is None else int(now)
 
     def sql(self, *, afresh: bool = False) -> Statements:
         """The namespace's statements, once it exists."""
@@ -91,6 +126,13 @@ class Database:
     def close(self) -> None:
         self._sql = None
         self._pool.close()
+
+    def _send(self, connection: Connection, operation: str, args: bytes, deadline: float) -> None:
+        sql, now = self._sql or self._open(connection, deadline), self.now()
+        clock = None if now is None else b"%d" % now
+        connection.send(
+            deadline, sql["serve"], (operation.encode(), clock, b"%d" % self.patience(deadline), args)
+        )
 
     def _locate(self, connection: Connection, deadline: float) -> Statements:
         chosen = self.address.schema.encode() if self.address.schema else None

@@ -27,6 +27,10 @@ def lacks_namespace(error: BaseException) -> bool:
     return code(error) in ("42P01", "42883", "3F000")
 
 
+def lost_a_wait(error: BaseException) -> bool:
+    return code(error) in ("55P03", "40P01")
+
+
 def translate(error: BaseException, where: str) -> DibsError:
     state = code(error)
     # Only the first part: the details can quote a task's data.

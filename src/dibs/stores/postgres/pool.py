@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from dibs.stores.postgres.connection import Connection
@@ -27,8 +27,10 @@ class Pool:
             self._state = _State(self._shares)
         state = self._state
         share = state.shares[purpose]
-        if not share.acquire(timeout=max(deadline - time.monotonic(), 0)):
-            raise TimeoutError("every connection of this client stayed busy")
+        try:
+            share.get(timeout=max(deadline - time.monotonic(), 0))
+        except Empty:
+            raise TimeoutError("every connection of this client stayed busy") from None
         try:
             connection = state.take() or Connection(self._params, deadline)
             keep = False
@@ -41,7 +43,7 @@ class Pool:
                 elif state.pid == os.getpid():
                     connection.close()
         finally:
-            share.release()
+            share.put(None)
 
     def close(self) -> None:
         state, self._state = self._state, _State(self._shares)
@@ -50,10 +52,18 @@ class Pool:
             connection.close()
 
 
+def _permits(count: int) -> SimpleQueue[None]:
+    """A semaphore, without the cost of one written in Python."""
+    permits: SimpleQueue[None] = SimpleQueue()
+    for _ in range(count):
+        permits.put(None)
+    return permits
+
+
 class _State:
     def __init__(self, shares: dict[str, int]) -> None:
         self.pid = os.getpid()
-        self.shares = {purpose: threading.Semaphore(size) for purpose, size in shares.items()}
+        self.shares = {purpose: _permits(size) for purpose, size in shares.items()}
         self.idle: list[Connection] = []
 
     def take(self) -> Connection | None:

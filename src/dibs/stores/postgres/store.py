@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from dibs.records import (
     Bundle,
@@ -35,6 +35,8 @@ T = TypeVar("T")
 
 # A jsonb value holds 256 MB, and base64 adds a third.
 _MOST_OUTCOME_BYTES = 128 << 20
+# With fewer outcomes, a second call costs more than settling them beside the claim saves.
+_FEWEST_APART = 100
 
 
 class PostgresStore:
@@ -46,6 +48,8 @@ class PostgresStore:
     def enqueue(self, drafts: Sequence[Draft], connection: Any = None) -> Stored:
         if connection is not None:
             return self._joiner.enqueue(drafts, connection)
+        if len(drafts) == 1 and (now := self._db.enqueue_lone(drafts[0])) is not None:
+            return Stored(now, [None])
         return self._call(Stored, "enqueue", wire.drafts(drafts))
 
     async def aenqueue(self, drafts: Sequence[Draft], connection: Any) -> Stored:
@@ -59,7 +63,12 @@ class PostgresStore:
             first = self.exchange(Exchange(outcomes[:half]), timeout)
             rest = self.exchange(replace(request, outcomes=outcomes[half:]), timeout)
             return replace(rest, settled=first.settled + rest.settled)
-        return cast(Reply, self._db.call("exchange", astuple(request), Reply, self._db.deadline(timeout)))
+        deadline = self._db.deadline(timeout)
+        if request.apart and request.demand and len(outcomes) >= _FEWEST_APART:
+            halves = wire.exchange(Exchange(outcomes)), wire.exchange(replace(request, outcomes=[]))
+            first, rest = self._db.call_twice("exchange", *halves, Reply, deadline)
+            return replace(rest, settled=first.settled, more=first.more or rest.more)
+        return cast(Reply, self._db.call("exchange", wire.exchange(request), Reply, deadline))
 
     def change(self, change: Change) -> list[Verdict]:
         return self._call(list[Verdict], "change", change)

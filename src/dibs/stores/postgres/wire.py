@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import msgspec
-from msgspec.structs import astuple
 
 from dibs.errors import InvalidTask, KeyConflict, StoreUnavailable, unknown_parent
-from dibs.records import Draft
+from dibs.records import Draft, Exchange, Kind
+
+# It must leave in one write, or a client that froze halfway would hold locks.
+_MOST_LONE_BYTES = 2_048
+_shared = attrgetter(*(field for field in Draft.__struct_fields__ if field not in ("id", "payload")))
 
 
 class Busy(StoreUnavailable):
@@ -29,7 +34,37 @@ def encode(args: Sequence[object]) -> bytes:
 
 
 def drafts(tasks: Sequence[Draft]) -> list[tuple[Any, ...]]:
-    return [astuple(draft) for draft in tasks]
+    runs = ((shared, list(run)) for shared, run in groupby(tasks, _shared))
+    return [([one.id for one in run], [one.payload for one in run], *shared) for shared, run in runs]
+
+
+def lone(now: int | None, draft: Draft) -> list[bytes | None] | None:
+    """The arguments of `enqueue_lone`, if it may take this draft."""
+    if draft.delay or draft.after or draft.limits or draft.unique is not None or draft.run_at is not None:
+        return None
+    if len(draft.payload) + len(draft.spec) > _MOST_LONE_BYTES:
+        return None
+    values = (
+        *(now, draft.id, draft.name, draft.queue, "\\x" + draft.payload.hex(), "\\x" + draft.spec.hex()),
+        *(draft.priority, draft.max_attempts, draft.keep, draft.digest, draft.origin, draft.tolerant),
+        *(draft.expires, None if draft.limits is None else "[]", draft.cost),
+    )
+    texts = f"{draft.id}{draft.name}{draft.queue}{draft.digest}"
+    # libpq would cut a text short at a NUL.
+    return [None if v is None else str(v).encode() for v in values] if texts.isprintable() else None
+
+
+def exchange(request: Exchange) -> tuple[Any, ...]:
+    settling, outcomes = None, request.outcomes
+    if outcomes:
+        mixed = {outcome.id for outcome in outcomes if outcome.kind is not Kind.COMPLETED}
+        settling = (
+            [None if outcome.id in mixed else outcome.id for outcome in outcomes],
+            [outcome.token for outcome in outcomes],
+            [None if outcome.id in mixed else outcome.data for outcome in outcomes],
+            {n: outcome for n, outcome in enumerate(outcomes) if outcome.id in mixed},
+        )
+    return settling, request.renewals, request.demand, request.upkeep, request.recover, request.linger
 
 
 def decode(reply: bytes | str, shape: Any) -> Any:

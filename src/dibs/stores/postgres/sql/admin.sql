@@ -62,6 +62,9 @@ END $$
 -- name: serve
 CALL @serve($1, $2, $3, $4, NULL)
 
+-- name: enqueue_lone
+SELECT @enqueue_lone($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)
+
 -- name: join
 SELECT @call('join', CAST(%s AS bigint), CAST(%s AS int), CAST(CAST(%s AS text) AS jsonb))::text
 

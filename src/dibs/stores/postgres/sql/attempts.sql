@@ -54,8 +54,9 @@ BEGIN
         t := @task(_id);
         IF @guard(t, _token) = 'ok' THEN
             INSERT INTO @steps
-            SELECT @now(), _id, _name, coalesce(jsonb_object_agg(_drafts->(n::int - 1)->>0, a), '{}'), _value
-            FROM unnest(_answers) WITH ORDINALITY u(a, n) WHERE a <> _drafts->(n::int - 1)->>0
+            SELECT @now(), _id, _name, coalesce(jsonb_object_agg(asked, answer), '{}'), _value
+            FROM unnest(ARRAY(SELECT id FROM @drafts(_drafts)), _answers) u(asked, answer)
+            WHERE answer <> asked
             ON CONFLICT DO NOTHING RETURNING * INTO s;
             IF FOUND THEN
                 RETURN json_build_array('ok', @step_json(s));

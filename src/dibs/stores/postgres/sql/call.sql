@@ -40,14 +40,14 @@ BEGIN
             IF _contended THEN
                 PERFORM pg_advisory_xact_lock(@lock_key('namespace')), @give_way();
             END IF;
-            _set := set_config('dibs.now',
-                coalesce(_clock, (date_part('epoch', clock_timestamp()) * 1000000)::bigint)::text, true);
+            _set := set_config('dibs.now', coalesce(_clock, @clock())::text, true);
             _value := @dispatch(_op, _args);
-            IF current_setting('dibs.counts') || current_setting('dibs.gauges') <> '' THEN
-                PERFORM @flush_gauges(), @flush_counts();
+            IF current_setting('dibs.gauges') <> '' THEN
+                PERFORM @flush_gauges();
             END IF;
+            _set := @flush_counts();
             IF current_setting('dibs.hint') <> '' THEN
-                PERFORM @send_hint(_op = 'join');
+                _set := @send_hint(_op = 'join');
             END IF;
             RETURN json_build_array(NULL, _value);
         EXCEPTION
@@ -66,11 +66,7 @@ CREATE FUNCTION @dispatch(_op text, a jsonb) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     CASE _op
         WHEN 'exchange' THEN RETURN @exchange(a);
-        WHEN 'enqueue', 'join' THEN
-            IF _op = 'enqueue' AND @insert_lone(a->0) THEN
-                RETURN ('{"now": ' || @now() || ', "records": [null]}')::json;
-            END IF;
-            RETURN @stored(@enqueue(a->0, _op = 'join'));
+        WHEN 'enqueue', 'join' THEN RETURN @stored(@enqueue(a->0, _op = 'join'));
         WHEN 'change' THEN RETURN @change(a->0);
         WHEN 'signal' THEN RETURN to_json(@signal(a->>0, a->>1, @bytes(a->>2)));
         WHEN 'pause' THEN RETURN @pause(a->>0, a->>1, (a->2)::bool);
@@ -96,6 +92,10 @@ BEGIN
         WHEN 'dump' THEN RETURN @dump((a->0)::bigint, (a->1)::bigint);
     END CASE;
 END $$;
+
+CREATE FUNCTION @clock() RETURNS bigint LANGUAGE sql AS $$
+    SELECT (date_part('epoch', clock_timestamp()) * 1000000)::bigint
+$$;
 
 CREATE FUNCTION @now() RETURNS bigint LANGUAGE sql STABLE AS $$
     SELECT current_setting('dibs.now')::bigint
@@ -138,20 +138,26 @@ $$;
 -- NOTIFY takes a server-wide lock at commit, so it is sent only if a worker has asked since the last one.
 -- An open transaction cannot know who will have asked by the time it commits.
 CREATE FUNCTION @send_hint(_always bool) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _done text;
 BEGIN
     IF NOT _always AND pg_try_advisory_xact_lock_shared(@lock_key('hint')) THEN
-        IF (SELECT last_value FROM @armed) = 0 THEN
+        IF pg_sequence_last_value('@armed') = 0 THEN
             RETURN;
         END IF;
-        PERFORM setval('@armed', 0);
+        _done := setval('@armed', 0);
     END IF;
-    PERFORM pg_notify('@@hints', '');
+    _done := pg_notify('@@hints', '');
 END $$;
 
 -- Asks for the next hint. True if a write that saw no need for one may be about to commit.
 CREATE FUNCTION @arm() RETURNS bool LANGUAGE plpgsql AS $$
+DECLARE
+    _done bigint;
 BEGIN
-    PERFORM setval('@armed', 1) FROM @armed WHERE last_value = 0;
+    IF pg_sequence_last_value('@armed') = 0 THEN
+        _done := setval('@armed', 1);
+    END IF;
     BEGIN
         IF pg_try_advisory_xact_lock(@lock_key('hint')) THEN
             RAISE SQLSTATE 'DB003'; -- the only way to let go of it

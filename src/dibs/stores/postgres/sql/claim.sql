@@ -16,22 +16,22 @@ DECLARE
     _tokens jsonb := _demand->'tokens';
     _stamps jsonb := _demand->'names';
     _locked tid[];
+    _statuses text[];
 BEGIN
-    WITH chosen AS MATERIALIZED (
-        SELECT x.ctid FROM unnest(_rows) r, LATERAL (
+    SELECT array_agg(ctid), array_agg(status) INTO _locked, _statuses FROM (
+        SELECT x.* FROM unnest(_rows) r, LATERAL (
             -- The concatenation keeps the planner off the ready index.
-            SELECT ctid FROM @tasks
+            SELECT ctid, status FROM @tasks
             WHERE ctid = r AND place || '' = 'ready' AND (gate IS NULL OR _spent)
             FOR NO KEY UPDATE SKIP LOCKED
         ) x LIMIT _room
-    ) SELECT array_agg(ctid) INTO _locked FROM chosen;
+    ) chosen;
     IF _locked IS NULL THEN
         RETURN;
     END IF;
     WITH chosen AS MATERIALIZED (
-        SELECT u.address, u.n::int, nextval('@fence') AS fence,
-            (SELECT status FROM @tasks WHERE ctid = u.address) AS status
-        FROM unnest(_locked) WITH ORDINALITY u(address, n)
+        SELECT u.address, u.status, u.n::int, nextval('@fence') AS fence
+        FROM unnest(_locked, _statuses) WITH ORDINALITY u(address, status, n)
     ), taken AS (
         UPDATE @tasks x SET
             status = 'running', place = 'leased', token = _tokens->>(_used + c.n - 1), fence = c.fence,
@@ -61,12 +61,17 @@ DECLARE
     _turn bigint := _demand->'turn';
     _receipt text := @receipt(_key);
     _last_turn bigint := split_part(_receipt, ' ', 1);
+    _done text;
+    got record;
     t @tasks;
 BEGIN
     IF _last_turn IS NULL OR _last_turn < _turn THEN
-        SELECT * INTO _ids, _jobs, _stopped FROM @search(_demand, _patient);
+        got := @search(_demand, _patient);
+        _ids := got._ids;
+        _jobs := got._jobs;
+        _stopped := got._stopped;
         IF _ids <> '{}' OR (_demand->'repeat')::bool THEN
-            PERFORM @put_receipt(_key, _turn || ' ' || _ids::text);
+            _done := @put_receipt(_key, _turn || ' ' || _ids::text);
         END IF;
         RETURN;
     END IF;

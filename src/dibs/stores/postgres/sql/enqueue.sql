@@ -42,40 +42,46 @@ BEGIN
     END);
 END $$;
 
--- The commonest call, in the fewest statements: one new task that is plain and due. Else stores nothing.
-CREATE FUNCTION @insert_lone(_list jsonb) RETURNS bool LANGUAGE plpgsql AS $$
+-- The commonest call, in the fewest statements: one new task that is plain and due. Returns the time, or
+-- else stores nothing and leaves it to `enqueue`, as it does when it has to wait.
+CREATE FUNCTION @enqueue_lone(
+    _now bigint, _id text, _name text, _queue text, _payload bytea, _spec bytea, _priority bigint,
+    _max_attempts bigint, _keep bigint, _digest text, _origin bigint, _tolerant bool, _expires bigint,
+    _limits jsonb, _cost float8
+) RETURNS bigint LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET jit = off SET enable_seqscan = off SET enable_bitmapscan = off
+SET lock_timeout = 100 AS $$
 DECLARE
-    _now bigint := @now();
-    t record;
+    _done text;
 BEGIN
-    IF jsonb_array_length(_list) <> 1 THEN
-        RETURN false;
+    IF current_setting('transaction_isolation') <> 'read committed' THEN
+        RETURN NULL;
     END IF;
+    _now := coalesce(_now, @clock());
     INSERT INTO @tasks (
         seq, id, name, queue, status, place, priority, run_at, created_at, wake_at, max_attempts, keep,
         digest, origin, tolerant, expires, limits, cost, spec, payload
-    )
-    SELECT nextval('@seq'), id, name, queue, 'queued', 'ready', priority, run_at, _now, run_at + expires,
-        max_attempts, keep, digest, origin, tolerant, expires, limits, cost, spec, payload
-    FROM @drafts(_list) WHERE run_at <= _now AND num_nonnulls(parents, uniq, limits->0) = 0
-    ON CONFLICT (id) DO NOTHING RETURNING id, origin, queue, name, @hint() INTO t;
+    ) VALUES (
+        nextval('@seq'), _id, _name, _queue, 'queued', 'ready', _priority, _now, _now, _now + _expires,
+        _max_attempts, _keep, _digest, _origin, _tolerant, _expires, _limits, _cost, _spec, _payload
+    ) ON CONFLICT (id) DO NOTHING;
     IF NOT FOUND THEN
-        RETURN false;
+        RETURN NULL;
     END IF;
-    PERFORM FROM @receipts WHERE key = 'stored:' || t.id || ':' || t.origin;
-    IF FOUND THEN
-        DELETE FROM @tasks WHERE id = t.id;
-        RETURN false;
-    END IF;
-    -- Misses if every row is locked, or the one that it locks has only just been written.
+    -- Misses on a tombstone, if every row is locked, or if the one that it locks has only just been written.
     UPDATE @counts SET n = n + 1 WHERE ctid = (
-        SELECT ctid FROM @counts WHERE NOT loose AND queue = t.queue AND name = t.name AND what = 'queued'
+        SELECT ctid FROM @counts WHERE NOT loose AND queue = _queue AND name = _name AND what = 'queued'
         LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
-    );
+    ) AND NOT EXISTS (SELECT FROM @receipts WHERE key = 'stored:' || _id || ':' || _origin);
     IF NOT FOUND THEN
-        PERFORM @count(t.queue, t.name, 'queued', 1);
+        IF @receipt('stored:' || _id || ':' || _origin) IS NOT NULL THEN
+            DELETE FROM @tasks WHERE id = _id;
+            RETURN NULL;
+        END IF;
+        PERFORM set_config('dibs.counts', '', true), @count(_queue, _name, 'queued', 1), @flush_counts();
     END IF;
-    RETURN true;
+    _done := @send_hint(false);
+    RETURN _now;
 END $$;
 
 -- Stores the drafts in one statement if all are new, and answers as `enqueue`; else stores none.
@@ -85,6 +91,8 @@ DECLARE
     _now bigint := @now();
     _ids text[] := '{}'; -- of those that need admitting
     _linked bool := false;
+    _made int := 0;
+    _least_id text COLLATE "C";
     c record;
 BEGIN
     IF _list = '[]' THEN
@@ -107,20 +115,28 @@ BEGIN
                     _joined AND num_nonnulls(parents, uniq, limits->0) > 0 AS arrives
                 FROM @drafts(_list)
             ) d, @placed(open, run_at, expires, limits, _now) p
-            RETURNING queue, name, status, place, id, origin, num_nonnulls(parents, uniq, limits->0) AS ties
+            RETURNING queue, name, status, place, id, num_nonnulls(parents, uniq, limits->0) AS ties
         )
         SELECT queue, name, status, place, count(*) AS n, array_agg(id) FILTER (WHERE ties > 0) AS tied,
-            array_agg('stored:' || id || ':' || origin) AS keys
+            min(id) AS least_id
         FROM made GROUP BY 1, 2, 3, 4
     LOOP
         PERFORM @count_in(c.queue, c.name, c.status, c.place, c.n), @hint();
-        -- After the insert, which may have waited for the very deletion that left the tombstone.
-        IF EXISTS (SELECT FROM @receipts WHERE key = ANY (c.keys)) THEN
-            RAISE unique_violation;
-        END IF;
+        _made := _made + c.n;
+        _least_id := least(_least_id, c.least_id);
         _ids := _ids || c.tied;
         _linked := _linked OR c.status = 'waiting';
     END LOOP;
+    -- After the insert, which may have waited for the very deletion that left the tombstone.
+    -- New ids mostly sort after those of all tombstones, and then need not be looked up one by one.
+    IF (SELECT min(key) FROM @receipts WHERE key >= 'stored:' || _least_id) < 'stored;' THEN
+        IF EXISTS (
+            SELECT FROM @receipts
+            WHERE key = ANY (ARRAY(SELECT 'stored:' || id || ':' || origin FROM @drafts(_list)))
+        ) THEN
+            RAISE unique_violation;
+        END IF;
+    END IF;
     IF _linked THEN
         PERFORM @insert_edges(_ids, CASE WHEN _joined THEN 'new' ELSE 'open' END);
     END IF;
@@ -132,7 +148,7 @@ BEGIN
     IF _linked THEN
         RETURN ARRAY(SELECT CASE WHEN parents IS NOT NULL THEN id END FROM @drafts(_list));
     END IF;
-    RETURN array_fill(NULL::text, ARRAY[jsonb_array_length(_list)]);
+    RETURN array_fill(NULL::text, ARRAY[_made]);
 EXCEPTION WHEN unique_violation OR foreign_key_violation THEN
     RETURN NULL;
 END $$;

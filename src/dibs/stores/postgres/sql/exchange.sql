@@ -5,24 +5,28 @@ DECLARE
     _demand jsonb := nullif(a->2, 'null');
     _upkeep bool := a->3;
     _unheard bool := false;
-    _settled text[];
+    _settled text[] := '{}';
     _renewed json[] := '{}';
     _ids text[] := '{}';
     _jobs json[] := '{}';
     _more bool;
-    _stopped bool := false;
     _next_at bigint;
+    _cancels bigint;
+    _done text;
+    got record;
 BEGIN
     IF _demand IS NOT NULL THEN
         -- A resend may overtake the first try, and must not claim beside it.
-        PERFORM pg_advisory_xact_lock(@lock_key('session ' || (_demand->>'session'))),
-            pg_advisory_xact_lock_shared(@lock_key('fence'));
+        _done := pg_advisory_xact_lock(@lock_key('session ' || (_demand->>'session')));
+        _done := pg_advisory_xact_lock_shared(@lock_key('fence'));
     END IF;
     IF _upkeep THEN
         _unheard := @arm();
     END IF;
     _more := @admit_arrivals();
-    _settled := @settle(a->0);
+    IF a->0 <> 'null' THEN
+        _settled := @settle(a->0);
+    END IF;
     IF a->1 <> '[]' THEN
         _renewed := ARRAY(
             SELECT @renew(r->>0, r->>1, (r->>2)::bigint, (a->5)::bool) FROM jsonb_array_elements(a->1) r
@@ -32,24 +36,29 @@ BEGIN
         PERFORM @recover();
     END IF;
     IF _upkeep THEN
-        PERFORM @upkeep();
+        _done := @upkeep();
     END IF;
     _more := @settle_edges({STRIDE} + cardinality(_settled)) OR _more;
     IF _demand IS NOT NULL THEN
-        SELECT * INTO _ids, _jobs, _stopped FROM @claim(_demand, _settled = '{}');
+        got := @claim(_demand, _settled = '{}');
+        _ids := got._ids;
+        _jobs := got._jobs;
+        _more := _more OR got._stopped;
     END IF;
     IF current_setting('dibs.gauges') <> '' THEN
         PERFORM @flush_gauges();
     END IF;
-    SELECT least(
-        min(w.at), (SELECT min(wake_at) FROM @ghosts), (SELECT min(wake_at) FROM @limits),
-        CASE WHEN _unheard THEN @now() + 5000 END
-    ), _more OR _stopped OR EXISTS (SELECT FROM @marked WHERE n > 0)
-    INTO _next_at, _more FROM @next_wakes() w;
+    IF _upkeep THEN
+        SELECT least(
+            min(w.at), (SELECT min(wake_at) FROM @ghosts), (SELECT min(wake_at) FROM @limits),
+            CASE WHEN _unheard THEN @now() + 5000 END
+        ) INTO _next_at FROM @next_wakes() w;
+    END IF;
+    SELECT cancels, _more OR EXISTS (SELECT FROM @marked WHERE n > 0) INTO _cancels, _more FROM @meta;
     RETURN json_build_object(
         'now', @now(), 'settled', _settled, 'renewed', _renewed, 'jobs', _jobs,
         'records', CASE WHEN (_demand->'full')::bool THEN @records(_ids, false) ELSE '[]' END,
-        'next_at', _next_at, 'more', _more, 'cancels', (SELECT cancels FROM @meta)
+        'next_at', _next_at, 'more', _more, 'cancels', _cancels
     );
 END $$;
 

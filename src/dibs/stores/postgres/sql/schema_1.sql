@@ -8,12 +8,22 @@ INSERT INTO @meta VALUES (1);
 CREATE SEQUENCE @seq;
 CREATE SEQUENCE @fence;
 CREATE SEQUENCE @armed MINVALUE 0;
+SELECT setval('@armed', 0);
 
 -- One more place than the contract's: 'arriving', for a task that is stored but not yet admitted.
+-- Indexed columns come first, since every update walks the row to each of them.
 CREATE TABLE @tasks (
     seq bigint NOT NULL,
     priority bigint NOT NULL,
     run_at bigint NOT NULL,
+    wake_at bigint,
+    id text COLLATE "C" PRIMARY KEY,
+    name text COLLATE "C" NOT NULL,
+    queue text COLLATE "C" NOT NULL,
+    status text COLLATE "C" NOT NULL,
+    place text COLLATE "C" NOT NULL,
+    gate text COLLATE "C",
+    uniq text COLLATE "C",
     created_at bigint NOT NULL,
     fence bigint NOT NULL DEFAULT 0,
     lease bigint NOT NULL DEFAULT 0,
@@ -23,7 +33,6 @@ CREATE TABLE @tasks (
     claims int NOT NULL DEFAULT 0,
     open_edges int NOT NULL DEFAULT 0,
     failed_edges int NOT NULL DEFAULT 0,
-    wake_at bigint,
     started_at bigint,
     finished_at bigint,
     max_attempts bigint,
@@ -32,13 +41,6 @@ CREATE TABLE @tasks (
     tolerant bool NOT NULL,
     suspect bool NOT NULL DEFAULT false,
     replayed bool NOT NULL DEFAULT false,
-    id text COLLATE "C" PRIMARY KEY,
-    name text COLLATE "C" NOT NULL,
-    queue text COLLATE "C" NOT NULL,
-    status text COLLATE "C" NOT NULL,
-    place text COLLATE "C" NOT NULL,
-    gate text COLLATE "C",
-    uniq text COLLATE "C",
     worker text,
     token text,
     digest text,

@@ -1,50 +1,56 @@
 -- Ending and renewing attempts, each under its token. Outcomes and renewals come as arrays of their fields.
 
+-- Completions come as columns: ids, tokens and results. Any other outcome leaves nulls there, and follows
+-- under its position. So does a completion if its task has another kind of outcome in this call.
 CREATE FUNCTION @settle(_outcomes jsonb) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
-    _verdicts text[] := array_fill('ok'::text, ARRAY[jsonb_array_length(_outcomes)]);
-    _done int[];
+    _ids jsonb := _outcomes->0;
+    _tokens jsonb := _outcomes->1;
+    _results jsonb := _outcomes->2;
+    _others jsonb := _outcomes->3;
+    _verdicts text[] := array_fill('ok'::text, ARRAY[jsonb_array_length(_ids)]);
+    _done int[] := @complete_plain(_ids, _tokens, _results);
     _n int;
 BEGIN
-    IF _outcomes = '[]' THEN
-        RETURN _verdicts;
-    END IF;
-    _done := @complete_plain(_outcomes);
     IF cardinality(_done) < cardinality(_verdicts) THEN
         PERFORM @lock();
-        FOR _n IN SELECT n FROM generate_series(1, cardinality(_verdicts)) n WHERE n <> ALL (_done) LOOP
-            _verdicts[_n] := @settle_one(_outcomes->(_n - 1));
+        FOR _n IN SELECT n FROM generate_series(0, cardinality(_verdicts) - 1) n WHERE n <> ALL (_done) LOOP
+            _verdicts[_n + 1] := @settle_one(coalesce(
+                _others->(_n::text),
+                jsonb_build_array(_ids->_n, _tokens->_n, 'completed', 'completed', _results->_n)
+            ));
         END LOOP;
     END IF;
     RETURN _verdicts;
 END $$;
 
 -- Completes in one statement the tasks that nothing else hangs on. Returns their positions.
-CREATE FUNCTION @complete_plain(_outcomes jsonb) RETURNS int[] LANGUAGE plpgsql AS $$
+CREATE FUNCTION @complete_plain(_ids jsonb, _tokens jsonb, _results jsonb) RETURNS int[]
+LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
-    _otherwise text[] := ARRAY(
-        SELECT o->>0 FROM jsonb_array_elements(_outcomes) o WHERE o->>2 <> 'completed'
-    );
     _rows tid[];
     _positions int[];
     _done int[] := '{}';
     _edges bool;
     c record;
 BEGIN
-    SELECT array_agg(x.ctid), array_agg(n) INTO _rows, _positions
-    FROM jsonb_array_elements(_outcomes) WITH ORDINALITY u(o, n), LATERAL (
+    SELECT array_agg(x.ctid), array_agg(u.n - 1) INTO _rows, _positions
+    FROM jsonb_array_elements_text(_ids) WITH ORDINALITY u(id, n), LATERAL (
         SELECT ctid FROM @tasks
-        WHERE id = o->>0 AND token = o->>1 AND place || '' = 'leased' AND limits->0 IS NULL
+        WHERE id = u.id AND token = _tokens->>(u.n::int - 1) AND place || '' = 'leased' AND limits->0 IS NULL
         FOR NO KEY UPDATE SKIP LOCKED
-    ) x WHERE o->>0 <> ALL (_otherwise);
+    ) x;
+    IF _rows IS NULL THEN
+        RETURN _done;
+    END IF;
     -- Edges are read only now, so that one added just before the lock is seen.
     _edges := (SELECT true FROM @edges ORDER BY child LIMIT 1);
     FOR c IN
         WITH done AS (
             UPDATE @tasks x SET
                 status = 'completed', place = 'final', finished_at = _now, error = NULL, suspect = false,
-                wake_at = _now + coalesce(x.keep, {KEEP_COMPLETED}), result = @bytes(_outcomes->(u.n - 1)->>4)
+                wake_at = _now + coalesce(x.keep, {KEEP_COMPLETED}), result = @bytes(_results->>u.n)
             FROM unnest(_rows, _positions) u(address, n)
             WHERE x.ctid = u.address AND (_edges IS NULL OR coalesce(
                 (SELECT false FROM @children(x.id) LIMIT 1),

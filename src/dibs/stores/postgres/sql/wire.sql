@@ -52,17 +52,22 @@ BEGIN
     RETURN t;
 END $$;
 
--- Drafts come as arrays, in the order of their fields.
+-- Drafts come in runs: their ids, their payloads, and then the other fields, which they share.
 CREATE FUNCTION @drafts(_list jsonb) RETURNS TABLE (
     id text, name text, queue text, payload bytea, spec bytea, priority bigint, run_at bigint,
     max_attempts bigint, keep bigint, digest text, origin bigint, parents jsonb, tolerant bool, uniq text,
     expires bigint, limits jsonb, cost float8
 ) LANGUAGE sql STABLE AS $$
-    SELECT d->>0, d->>1, d->>2, @bytes(d->>3), @bytes(d->>4), (d->5)::bigint,
-        coalesce((d->>7)::bigint, (SELECT @now()) + (d->6)::bigint), (d->>8)::bigint, (d->>9)::bigint, d->>10,
-        (d->11)::bigint, nullif(d->12, '[]'), (d->13)::bool, d->>14, (d->>15)::bigint, nullif(d->16, 'null'),
-        (d->17)::float8
-    FROM jsonb_array_elements(_list) d
+    SELECT u.id, name, queue, @bytes(u.payload), spec, priority, run_at, max_attempts, keep, digest, origin,
+        parents, tolerant, uniq, expires, limits, cost
+    FROM (
+        SELECT d, d->>2 AS name, d->>3 AS queue, @bytes(d->>4) AS spec, (d->5)::bigint AS priority,
+            coalesce((d->>7)::bigint, @now() + (d->6)::bigint) AS run_at, (d->>8)::bigint AS max_attempts,
+            (d->>9)::bigint AS keep, d->>10 AS digest, (d->11)::bigint AS origin,
+            nullif(d->12, '[]') AS parents, (d->13)::bool AS tolerant, d->>14 AS uniq,
+            (d->>15)::bigint AS expires, nullif(d->16, 'null') AS limits, (d->17)::float8 AS cost
+        FROM jsonb_array_elements(_list) d OFFSET 0 -- so that these are worked out once for a run
+    ) run, ROWS FROM (jsonb_array_elements_text(d->0), jsonb_array_elements_text(d->1)) u(id, payload)
 $$;
 
 CREATE FUNCTION @job(t @tasks) RETURNS json LANGUAGE sql STABLE AS $$
