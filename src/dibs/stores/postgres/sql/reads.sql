@@ -10,6 +10,11 @@ LANGUAGE sql STABLE AS $$
     SELECT c.queue, c.name, c.what, sum(c.n) FROM @counts c GROUP BY 1, 2, 3 HAVING sum(c.n) <> 0
 $$;
 
+-- Two may collide, so a query compares the texts too.
+CREATE FUNCTION @shelf(_queue text, _name text, _status text) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
+    SELECT hashtextextended(_status, hashtextextended(_name, hashtext(_queue)))
+$$;
+
 CREATE FUNCTION @find(_query jsonb) RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _before bigint := coalesce((_query->>'before')::bigint, 9223372036854775807);
@@ -18,7 +23,8 @@ BEGIN
     RETURN @records(ARRAY(
         SELECT x.id FROM @figures() f, LATERAL (
             SELECT id, seq FROM @tasks
-            WHERE queue = f.queue AND name = f.name AND status = f.what AND seq > 0 AND seq < _before
+            WHERE @shelf(queue, name, status) = @shelf(f.queue, f.name, f.what)
+                AND queue = f.queue AND name = f.name AND status = f.what AND seq > 0 AND seq < _before
             ORDER BY seq DESC LIMIT _limit
         ) x
         WHERE f.what NOT LIKE '+%' AND coalesce(f.what = _query->>'status', true)
@@ -32,7 +38,8 @@ DECLARE
     _ids text[] := ARRAY(
         SELECT x.id FROM @figures() f, LATERAL (
             SELECT id, seq FROM @tasks
-            WHERE queue = f.queue AND name = f.name AND status = f.what AND seq > 0 AND seq > _after
+            WHERE @shelf(queue, name, status) = @shelf(f.queue, f.name, f.what)
+                AND queue = f.queue AND name = f.name AND status = f.what AND seq > 0 AND seq > _after
             ORDER BY seq LIMIT _limit
         ) x WHERE f.what NOT LIKE '+%' ORDER BY x.seq LIMIT _limit
     );

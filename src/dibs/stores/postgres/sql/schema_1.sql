@@ -17,7 +17,7 @@ CREATE TABLE @tasks (
     priority bigint NOT NULL,
     run_at bigint NOT NULL,
     wake_at bigint,
-    id text COLLATE "C" PRIMARY KEY,
+    id text COLLATE "C" PRIMARY KEY WITH (deduplicate_items = off),
     name text COLLATE "C" NOT NULL,
     queue text COLLATE "C" NOT NULL,
     status text COLLATE "C" NOT NULL,
@@ -59,8 +59,11 @@ CREATE TABLE @tasks (
     vacuum_index_cleanup = on, vacuum_truncate = off
 );
 -- Each is partial, so that a query can use only the one whose condition it states.
-CREATE INDEX @@by_status ON @tasks (queue, name, status, seq) WHERE seq > 0;
-CREATE INDEX @@ready ON @tasks (queue, name, (-priority), run_at, seq) WHERE place = 'ready';
+-- The first is on `shelf` of reads.sql, since a number is compared much more quickly than three texts.
+CREATE INDEX @@by_status ON @tasks (hashtextextended(status, hashtextextended(name, hashtext(queue))), seq)
+WITH (deduplicate_items = off) WHERE seq > 0;
+CREATE INDEX @@ready ON @tasks (queue, name, (-priority), run_at, seq) WITH (deduplicate_items = off)
+WHERE place = 'ready';
 CREATE INDEX @@wakes ON @tasks (place, wake_at) WHERE wake_at IS NOT NULL;
 CREATE INDEX @@gated ON @tasks (gate, queue, name, place, (-priority), run_at, seq) WHERE gate IS NOT NULL;
 CREATE UNIQUE INDEX @@holders ON @tasks (uniq) WHERE uniq IS NOT NULL AND place <> 'final';
