@@ -46,13 +46,18 @@ def test_a_backlog_is_drained_without_upkeep_until_it_runs_out(app, sent):
 @pytest.mark.parametrize("case", ["plain", "limited", "failing", "recovering"])
 def test_only_plain_completions_are_settled_apart_from_the_claim(app, sent, monkeypatch, case):
     limit = dibs.Limit("few", concurrency=9) if case == "limited" else None
-    work = app.task(name="work", limit=limit, max_attempts=1)(lambda: 1 / (case != "failing"))
-    if case == "recovering":
-        monkeypatch.setattr(engine, "_RECOVERY_PAUSE", 0)
-        monkeypatch.setattr(engine.Engine, "_due_at", property(lambda _: 0.0, lambda *_: None), raising=False)
+    monkeypatch.setattr(engine, "_RECOVERY_PAUSE", 0)
+
+    @app.task(limit=limit, max_attempts=1)
+    def work():
+        if case == "recovering":
+            worker._engine._due_at = 0
+        assert case != "failing"
+
     for _ in range(3):
         work.enqueue()
-    dibs.Worker(app, concurrency=1).run(until_idle=True)
+    worker = dibs.Worker(app, concurrency=1)
+    worker.run(until_idle=True)
     settling = [request for request in sent if request.outcomes]
     assert len(settling) == 3
     assert any(request.apart for request in settling) == (case == "plain")

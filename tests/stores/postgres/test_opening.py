@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from dibs.errors import ConfigError, StoreFull, StoreUnavailable
+from dibs.errors import ConfigError, InvalidTask, StoreFull, StoreUnavailable
 from dibs.records import Exchange, Status
 from dibs.stores.postgres import wire
 from dibs.stores.postgres.connection import Connection
@@ -66,6 +66,13 @@ def test_the_servers_default_isolation_level_does_not_matter(q, reach, url, admi
     admin.execute(named("ALTER TABLE @tasks ADD level text DEFAULT current_setting('transaction_isolation')"))
     reach(url + "?options=-cdefault_transaction_isolation%3Dserializable").put("b")
     assert admin.execute(named("SELECT DISTINCT level FROM @tasks")).fetchall() == [("read committed",)]
+
+
+@pytest.mark.parametrize("text", ["a\0b", "a\ud800"])
+def test_text_that_the_server_cannot_hold_is_refused_and_not_cut_short(q, text):
+    with pytest.raises(InvalidTask, match="cannot hold"):
+        q.put("a", name=text)
+    assert q.everything() == []
 
 
 def test_a_newer_schema_is_left_alone(q, reach, url, admin, named):
