@@ -2,7 +2,8 @@
 
 import re
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
+from itertools import product
 
 import pytest
 
@@ -23,14 +24,17 @@ SMALL.add("dibs__tail")  # it has a longest length
 MAY_SORT = {"file_tail", "newest_running", "tasks_by_seq", "steps", "overdue_timers"}
 
 
+def filled(text, value):
+    return [value] * max(map(int, re.findall(r"\?(\d+)", text)), default=text.count("?"))
+
+
 @pytest.fixture(scope="module")
 def explain():
     with closing(sqlite3.connect(":memory:")) as connection:
         schema.migrate(connection, "dibs")
 
         def explain(text):
-            count = max(map(int, re.findall(r"\?(\d+)", text)), default=text.count("?"))
-            return [row[3] for row in connection.execute(f"EXPLAIN QUERY PLAN {text}", [None] * count)]
+            return [row[3] for row in connection.execute(f"EXPLAIN QUERY PLAN {text}", filled(text, None))]
 
         yield explain
 
@@ -54,6 +58,18 @@ def test_no_statement_scans_or_sorts_a_table_that_grows(explain):
 @pytest.mark.parametrize("clause", ["WHERE worker = ?", "WHERE seq > ? ORDER BY priority"])
 def test_that_check_can_fail(explain, clause):
     assert costly(explain(f"SELECT id FROM dibs__tasks {clause}"))
+
+
+def test_no_statement_is_compiled_again_for_new_parameters():
+    compiled = set()
+    with closing(sqlite3.connect(":memory:")) as connection:
+        schema.migrate(connection, "dibs")
+        # The authorizer is consulted only while a statement is compiled.
+        connection.set_authorizer(lambda *_: compiled.add((name, value)) or sqlite3.SQLITE_OK)
+        for name, value in product(SQL, (2, 3)):
+            with suppress(sqlite3.IntegrityError):
+                connection.execute(SQL[name], filled(SQL[name], value)).fetchall()
+    assert compiled == {(name, 2) for name in SQL}
 
 
 @pytest.mark.stores("memory")

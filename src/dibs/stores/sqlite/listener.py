@@ -14,9 +14,16 @@ _STAYS_BUSY = 1.0
 class Listener:
     def __init__(self, hints: Callable[[], int] | None) -> None:
         self._hints = hints
-        self._poked = threading.Event()
+        self._stirred = threading.Event()
+        self._poked = self._sated = False
         self._seen: int | None = None
         self._last_hint = 0.0
+
+    def note_claim(self, *, filled: bool) -> None:
+        """Whoever got all that it asked for will ask again unprompted, so the poll can be slow till then."""
+        was_sated, self._sated = self._sated, filled
+        if was_sated and not filled:
+            self._stirred.set()
 
     def poke(self, hints: int | None) -> None:
         """Tell of a hint from this process: the store's new count of them, or None for one more."""
@@ -24,16 +31,20 @@ class Listener:
             self._seen = hints
         elif (seen := self._seen) is not None:
             self._seen = seen + 1
-        self._poked.set()
+        self._poked = True
+        self._stirred.set()
 
     def wait(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
         while (left := deadline - (now := time.monotonic())) > 0:
             if self._hints:
-                left = min(left, _BUSY_POLL if now - self._last_hint < _STAYS_BUSY else _IDLE_POLL)
-            if self._poked.wait(left):
-                self._poked.clear()
-                return True
+                busy = now - self._last_hint < _STAYS_BUSY and not self._sated
+                left = min(left, _BUSY_POLL if busy else _IDLE_POLL)
+            if self._stirred.wait(left):
+                self._stirred.clear()
+                if self._poked:
+                    self._poked = False
+                    return True
             if (read := self._hints) and (hints := read()) != self._seen:
                 if self._seen is not None:
                     self._last_hint = now
@@ -43,4 +54,4 @@ class Listener:
 
     def close(self) -> None:
         self._hints = None
-        self._poked.set()
+        self.poke(None)

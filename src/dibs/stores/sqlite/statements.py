@@ -1,4 +1,8 @@
-"""The SQL in `sql/`, by name, with a namespace's prefix filled in."""
+"""The SQL in `sql/`, by name, with a namespace's prefix filled in.
+
+SQLite compiles a statement afresh whenever a parameter that it planned with changes. So they say
+`LIMIT 0 + ?`, and name their index where a parameter could match a partial one.
+"""
 
 from __future__ import annotations
 

@@ -84,10 +84,14 @@ class SQLiteStore:
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
         asked = time.monotonic()
-        return self._write(
+        reply = self._write(
             lambda tx: exchange(tx, request, recover=request.recover and time.monotonic() - asked < _STALL),
             timeout,
         )
+        if request.demand:
+            for listener in self._listening():
+                listener.note_claim(filled=len(reply.jobs) == len(request.demand.tokens))
+        return reply
 
     def change(self, change: Change) -> list[Verdict]:
         return self._write(lambda tx: changes.change(tx, change))
@@ -225,7 +229,8 @@ class SQLiteStore:
             return Stored(now, [None]) if tail.append(connection, self._sql, draft, now) else None
 
         if stored := self._db.write_alone(append, time.monotonic() + self._timeout):
-            self._poke(None)
+            for listener in self._listening():
+                listener.poke(None)
         return stored
 
     def _apply(self, connection: sqlite3.Connection, action: Callable[[Tx], T]) -> T:
@@ -235,13 +240,12 @@ class SQLiteStore:
         tx.flush()
         # Before the commit, but a woken exchange has to wait for this transaction's lock anyway.
         if tx.hint:
-            self._poke(tx.hints + 1)
+            for listener in self._listening():
+                listener.poke(tx.hints + 1)
         return result
 
-    def _poke(self, hints: int | None) -> None:
-        for ref in self._listeners:
-            if listener := ref():
-                listener.poke(hints)
+    def _listening(self) -> list[Listener]:
+        return [listener for ref in self._listeners if (listener := ref())]
 
     def _read(self, action: Callable[[Tx], T]) -> T:
         if self._local.loan:

@@ -14,10 +14,10 @@ UPDATE $edges SET state = ? WHERE child = ? AND parent = ?
 SELECT parent FROM $edges WHERE child = ? AND gathered ORDER BY parent
 
 -- name: edges_in_state
-SELECT child, gathered FROM $edges WHERE parent = ? AND state = ? LIMIT ?
+SELECT child, gathered FROM $edges WHERE parent = ? AND state = ? LIMIT 0 + ?
 
 -- name: children
-SELECT child FROM $edges WHERE parent = ? LIMIT ?
+SELECT child FROM $edges WHERE parent = ? LIMIT 0 + ?
 
 -- name: unfinished_child
 SELECT 1 FROM $edges e CROSS JOIN $tasks t ON t.id = e.child WHERE e.parent = ? AND t.place != 'final' LIMIT 1

@@ -31,14 +31,14 @@ SELECT 1 FROM $pauses WHERE queue IN ('', ?) AND name IN ('', ?)
 
 -- name: turns
 SELECT -priority, run_at, seq FROM $tasks INDEXED BY $ready WHERE queue = ? AND name = ? AND place = 'ready'
-ORDER BY priority DESC, run_at, seq LIMIT ?
+ORDER BY priority DESC, run_at, seq LIMIT 0 + ?
 
 -- name: candidates
 SELECT
     -priority, run_at, seq, id, gate IS NOT NULL OR wake_at IS NOT NULL, name, queue, status, payload, spec,
     attempts, max_attempts, parents, suspect, limits IS NULL, cost
 FROM $tasks INDEXED BY $ready WHERE queue = ? AND name = ? AND place = 'ready'
-ORDER BY priority DESC, run_at, seq LIMIT ?
+ORDER BY priority DESC, run_at, seq LIMIT 0 + ?
 
 -- name: claim_if_ready
 -- ?1 maps each token to its task's seq, above 16 bits that hold its place in the claim.
@@ -65,16 +65,16 @@ SELECT
     (SELECT min(wake_at) FROM $cells)
 
 -- name: due_tasks
-SELECT id FROM $tasks WHERE place = ? AND wake_at <= ? ORDER BY wake_at, seq LIMIT ?
+SELECT id FROM $tasks INDEXED BY $wakes WHERE place = ? AND wake_at <= ? ORDER BY wake_at, seq LIMIT 0 + ?
 
 -- name: due_ghosts
-SELECT task FROM $ghosts WHERE wake_at <= ? ORDER BY wake_at LIMIT ?
+SELECT task FROM $ghosts WHERE wake_at <= ? ORDER BY wake_at LIMIT 0 + ?
 
 -- name: due_limits
-SELECT key FROM $limits WHERE wake_at <= ? ORDER BY wake_at LIMIT ?
+SELECT key FROM $limits WHERE wake_at <= ? ORDER BY wake_at LIMIT 0 + ?
 
 -- name: sweep_receipts
-DELETE FROM $receipts WHERE rowid IN (SELECT rowid FROM $receipts WHERE wake_at <= ? LIMIT ?)
+DELETE FROM $receipts WHERE rowid IN (SELECT rowid FROM $receipts WHERE wake_at <= ? LIMIT 0 + ?)
 
 -- name: sweep_cells
-DELETE FROM $cells WHERE rowid IN (SELECT rowid FROM $cells WHERE wake_at <= ? LIMIT ?)
+DELETE FROM $cells WHERE rowid IN (SELECT rowid FROM $cells WHERE wake_at <= ? LIMIT 0 + ?)

@@ -2,7 +2,7 @@
 SELECT * FROM $limits WHERE key = ?
 
 -- name: gauges
-SELECT * FROM $limits WHERE key > ? ORDER BY key LIMIT ?
+SELECT * FROM $limits WHERE key > ? ORDER BY key LIMIT 0 + ?
 
 -- name: save_gauge
 INSERT INTO $limits VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, NULL)
