@@ -1,4 +1,4 @@
-"""`dibs worker`."""
+"""`dibs worker`, and all that Django's `dibs_worker` shares with it."""
 
 from __future__ import annotations
 
@@ -6,83 +6,115 @@ import contextlib
 import logging
 import os
 import sys
+from typing import Any
 
 import click
+from click import Option
+from msgspec import Struct
 
+from dibs import App, ConfigError
 from dibs.cli.shared import DURATION, store_options
-from dibs.errors import ConfigError
 from dibs.loading import load_app
 from dibs.worker import logs, reloader
 from dibs.worker.supervisor import Brood, Supervisor
 
 _POSITIVE = click.IntRange(min=1)
 
+OPTIONS = [
+    Option(["--concurrency"], type=_POSITIVE, default=16, show_default=True, help="Slots in each process."),
+    Option(
+        ["--processes"],
+        type=click.IntRange(min=0),
+        default=1,
+        show_default=True,
+        help="Children that run handlers. With 0 they run in the worker itself, and cannot be killed.",
+    ),
+    Option(["--queue", "queues"], multiple=True, metavar="NAME", help="Serve only this queue. Repeatable."),
+    Option(
+        ["--lease"],
+        type=DURATION,
+        default="30",
+        show_default=True,
+        help="How long a dead worker keeps its tasks.",
+    ),
+    Option(
+        ["--grace"],
+        type=DURATION,
+        default="30",
+        show_default=True,
+        help="How long tasks get to end at shutdown.",
+    ),
+    Option(["--until-idle"], is_flag=True, help="Exit once nothing is due, running or to be retried."),
+    Option(["--max-tasks"], type=_POSITIVE, help="Replace a child after this many tasks."),
+    Option(["--max-memory"], type=_POSITIVE, metavar="MB", help="Replace a child that has grown past this."),
+    Option(["--name"], help="The name that its claims carry.  [default: from host and process id]"),
+    Option(["--metrics"], metavar="[HOST:]PORT", help="Serve /healthz and /metrics."),
+    Option(["--reload"], is_flag=True, help="Restart when a Python file below this folder changes."),
+]
 
-@click.command()
+
+class Flags(Struct, frozen=True):
+    """The values of `OPTIONS`, and how to log."""
+
+    concurrency: int
+    processes: int
+    queues: tuple[str, ...]
+    lease: float
+    grace: float
+    until_idle: bool
+    max_tasks: int | None
+    max_memory: int | None
+    name: str | None
+    metrics: str | None
+    reload: bool
+    level: int
+    as_json: bool
+
+    def __post_init__(self) -> None:
+        if not self.processes and (self.max_tasks or self.max_memory):
+            raise click.UsageError(
+                "--max-tasks and --max-memory replace children, so they need --processes 1"
+            )
+
+
+@click.command(params=[*OPTIONS])
 @click.argument("target", metavar="MODULE:APP")
-@click.option("--concurrency", type=_POSITIVE, default=16, show_default=True, help="Slots in each process.")
-@click.option(
-    "--processes",
-    type=click.IntRange(min=0),
-    default=1,
-    show_default=True,
-    help="Children that run handlers. With 0 they run in the worker itself, and cannot be killed.",
-)
-@click.option("--queue", "queues", multiple=True, metavar="NAME", help="Serve only this queue. Repeatable.")
-@click.option(
-    "--lease", type=DURATION, default="30", show_default=True, help="How long a dead worker keeps its tasks."
-)
-@click.option(
-    "--grace", type=DURATION, default="30", show_default=True, help="How long tasks get to end at shutdown."
-)
-@click.option("--until-idle", is_flag=True, help="Exit once nothing is due, running or to be retried.")
-@click.option("--max-tasks", type=_POSITIVE, help="Replace a child after this many tasks.")
-@click.option("--max-memory", type=_POSITIVE, metavar="MB", help="Replace a child that has grown past this.")
-@click.option("--name", help="The name that its claims carry.  [default: from host and process id]")
-@click.option("--metrics", metavar="[HOST:]PORT", help="Serve /healthz and /metrics.")
-@click.option("--reload", is_flag=True, help="Restart when a Python file below this folder changes.")
 @click.option("--quiet", "-q", is_flag=True, help="Log only warnings and errors.")
 @click.option("--verbose", "-v", is_flag=True, help="Log in detail.")
 @store_options
 def worker(
-    target: str,
-    concurrency: int,
-    processes: int,
-    queues: tuple[str, ...],
-    lease: float,
-    grace: float,
-    until_idle: bool,
-    max_tasks: int | None,
-    max_memory: int | None,
-    name: str | None,
-    metrics: str | None,
-    reload: bool,
-    quiet: bool,
-    verbose: bool,
-    url: str | None,
-    namespace: str | None,
-    as_json: bool,
+    target: str, quiet: bool, verbose: bool, url: str | None, namespace: str | None, **given: Any
 ) -> None:
     """Run an app's handlers.
 
     SIGTERM or Ctrl-C lets running tasks finish within the grace; a second one stops them now.
     """
-    if not processes and (max_tasks or max_memory):
-        raise click.UsageError("--max-tasks and --max-memory replace children, so they need --processes 1")
-    level = logging.DEBUG if verbose else logging.WARNING if quiet else logging.INFO
-    if reload and not os.environ.pop(reloader.RELOADED, None):
-        logs.configure(level, as_json)
-        sys.exit(reloader.run([sys.executable, "-m", "dibs", *sys.argv[1:]]))
+    flags = Flags(**given, level=logging.DEBUG if verbose else logging.WARNING if quiet else logging.INFO)
+    reload_if_asked(flags, ["-m", "dibs", *sys.argv[1:]])
     app = load_app(target)
     if not app.handlers:
         raise ConfigError(f"app: {target!r} has no handlers; import the modules that define them")
     app.configure(url, namespace=namespace)
-    logs.configure(level, as_json)
-    brood = Brood(target, processes, level, as_json, max_tasks, max_memory and max_memory << 20)
-    supervisor = Supervisor(app, brood, concurrency, list(queues) or None, lease, grace, name)
+    run(app, target, flags)
+
+
+def reload_if_asked(flags: Flags, arguments: list[str]) -> None:
+    """With --reload, run Python with these arguments, anew after each edit, and never return."""
+    if flags.reload and not os.environ.pop(reloader.RELOADED, None):
+        logs.configure(flags.level, flags.as_json)
+        sys.exit(reloader.run([sys.executable, *arguments]))
+
+
+def run(app: App, target: str, flags: Flags) -> None:
+    """Children load the app from `target`."""
+    logs.configure(flags.level, flags.as_json)
+    memory = flags.max_memory and flags.max_memory << 20
+    brood = Brood(target, flags.processes, flags.level, flags.as_json, flags.max_tasks, memory)
+    queues = list(flags.queues) or None
+    supervisor = Supervisor(app, brood, flags.concurrency, queues, flags.lease, flags.grace, flags.name)
     with app, contextlib.ExitStack() as stack:
-        if metrics is not None:
+        if flags.metrics is not None:
             from dibs.cli.monitor import serving
 
-            stack.enter_context(serving(metrics, supervisor, app.client))
-        supervisor.run(until_idle)
+            stack.enter_context(serving(flags.metrics, supervisor, app.client))
+        supervisor.run(flags.until_idle)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 from datetime import datetime, timedelta
@@ -119,8 +120,11 @@ def commits_and_refusals():
     queue.cancel(noon.id, "not needed")
     assert ended(noon) == [dibs.TaskFailed] and "not needed" in noon.errors[0].traceback
 
-    work("--backend", "eager")
-    assert ended(eager) == 0
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    probe = tasks.probe.using(backend="eager").enqueue(port)
+    work("--backend", "eager", "--lease", "1m", "--metrics", str(port), "--name", "w1")
+    assert ended(eager) == 0 and 'dibs_worker_running{worker="w1"}' in ended(probe)
 
     with pytest.raises(exceptions.TaskResultDoesNotExist):
         tasks.count.get_result("nope")
@@ -130,9 +134,13 @@ def commits_and_refusals():
         ("--backend inline", "DibsBackend"),
         ("--queue x", "QUEUES"),
         ("--lease 0", "lease"),
+        ("--grace soon", "'--grace'.* not a duration"),
+        ("--processes 0 --max-tasks 1", "need --processes 1"),
     ):
         with pytest.raises(CommandError, match=cause):
             call_command("dibs_worker", *flags.split())
+    with pytest.raises(CommandError, match="--concurrency"):
+        call_command("dibs_worker", concurrency=0)
     mistyped = {"default": {**settings.TASKS["default"], "OPTIONS": {"url": "memory://"}}}
     with (
         override_settings(TASKS=mistyped),

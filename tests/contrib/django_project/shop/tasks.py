@@ -1,4 +1,5 @@
 import asyncio
+import http.client
 import os
 import signal
 from pathlib import Path
@@ -96,3 +97,10 @@ def leftovers():
             return "closed" not in str(error)
 
     return sum(map(is_open, opened)), connection.in_atomic_block, Order.objects.count()
+
+
+@task
+def probe(port):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
+    connection.request("GET", "/metrics")
+    return connection.getresponse().read().decode()

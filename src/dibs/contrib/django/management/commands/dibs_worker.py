@@ -7,15 +7,16 @@ import os
 import sys
 from typing import Any
 
+import click
 from django.conf import settings
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import connections
+from msgspec.structs import replace
 
-from dibs import ConfigError, DibsError, checks
+from dibs import ConfigError, DibsError
+from dibs.cli import worker
 from dibs.contrib.django import project
 from dibs.contrib.django.interface import tasks
-from dibs.worker import logs, reloader
-from dibs.worker.supervisor import Brood, Supervisor
 
 _LEVELS = logging.WARNING, logging.INFO, logging.DEBUG, logging.DEBUG
 
@@ -26,60 +27,44 @@ class Command(BaseCommand):
     def add_arguments(self, parser: CommandParser) -> None:
         add = parser.add_argument
         add("--backend", default="default", metavar="ALIAS", help="Its name in the TASKS setting.")
-        add("--queue", action="append", metavar="NAME", help="Repeatable. Default: the backend's QUEUES.")
-        add("--concurrency", type=int, default=16, help="Slots in each process. Default: 16.")
-        add("--processes", type=int, default=1, help="Children that run tasks. Default: 1.")
-        add(
-            "--lease", type=float, default=30, help="Seconds that a dead worker keeps its tasks. Default: 30."
-        )
-        add("--grace", type=float, default=30, help="Seconds that tasks get to end at shutdown. Default: 30.")
-        add("--until-idle", action="store_true", help="Exit once nothing is due, running or to be retried.")
-        add("--max-tasks", type=int, help="Replace a child after this many tasks.")
-        add("--max-memory", type=int, metavar="MB", help="Replace a child that has grown past this.")
-        add("--name", help="The name that its claims carry.")
-        add("--reload", action="store_true", help="Restart when a Python file below this folder changes.")
+        for option in worker.OPTIONS:
+            about = f"{option.help}  [default: {option.default}]" if option.show_default else option.help
+            if option.is_flag:
+                add(*option.opts, dest=option.name, action="store_true", help=about)
+            else:
+                action = "append" if option.multiple else "store"
+                add(*option.opts, dest=option.name, action=action, metavar=option.metavar, help=about)
         add("--json", action="store_true", help="Log as JSON.")
 
     def handle(self, *_: Any, **given: Any) -> None:
-        level = _LEVELS[given["verbosity"]]
-        logs.configure(level, given["json"])
-        if given["reload"] and not os.environ.pop(reloader.RELOADED, None):
-            sys.exit(reloader.run([sys.executable, *sys.orig_argv[1:]]))
         try:
-            self._work(given["backend"], _brood(given, level), given)
+            flags = worker.Flags(**_checked(given), level=_LEVELS[given["verbosity"]], as_json=given["json"])
+            worker.reload_if_asked(flags, sys.orig_argv[1:])
+            _work(given["backend"], flags)
+        except click.UsageError as error:
+            raise CommandError(error.format_message()) from None
         except DibsError as error:
             raise CommandError(str(error)) from None
 
-    def _work(self, alias: str, brood: Brood, given: dict[str, Any]) -> None:
-        app = project.load(alias)
-        if not app.handlers:
-            raise ConfigError(
-                "found no tasks; put them in an app's tasks.py, or name their MODULES in OPTIONS"
-            )
-        allowed = sorted(tasks.task_backends[alias].queues)
-        if unknown := [queue for queue in given["queue"] or () if allowed and queue not in allowed]:
-            raise ConfigError(f"--queue: {unknown[0]!r} is not in the backend's QUEUES: {', '.join(allowed)}")
-        os.environ[project.BACKEND] = alias
-        connections.close_all()  # the supervisor runs no task, and would hold them for good
-        queues = given["queue"] or allowed or None
-        with app:
-            worker = Supervisor(
-                app, brood, given["concurrency"], queues, given["lease"], given["grace"], given["name"]
-            )
-            worker.run(given["until_idle"])
+
+def _checked(given: dict[str, Any]) -> dict[str, Any]:
+    """Converted here and not by the parser, which the keywords of `call_command` do not go through."""
+    values = {name: value for name, value in given.items() if value is not None}
+    command = click.Command("dibs_worker", params=[*worker.OPTIONS])
+    return command.make_context(command.name, [], default_map=values).params
 
 
-def _brood(given: dict[str, Any], level: int) -> Brood:
-    processes = checks.integer("--processes", given["processes"], 0)
-    max_tasks, max_memory = (
-        None if given[name] is None else checks.integer(f"--{name.replace('_', '-')}", given[name], 1)
-        for name in ("max_tasks", "max_memory")
-    )
-    if not processes and (max_tasks or max_memory):
-        raise ConfigError("--max-tasks and --max-memory replace children, so they need --processes 1")
-    if processes and not getattr(settings, "SETTINGS_MODULE", None):
+def _work(alias: str, flags: worker.Flags) -> None:
+    if flags.processes and not getattr(settings, "SETTINGS_MODULE", None):
         raise ConfigError(
             "children need $DJANGO_SETTINGS_MODULE; with settings.configure(), give --processes 0"
         )
-    target = f"{project.__name__}:app"
-    return Brood(target, processes, level, given["json"], max_tasks, max_memory and max_memory << 20)
+    app = project.load(alias)
+    if not app.handlers:
+        raise ConfigError("found no tasks; put them in an app's tasks.py, or name their MODULES in OPTIONS")
+    allowed = tuple(sorted(tasks.task_backends[alias].queues))
+    if unknown := [queue for queue in flags.queues if allowed and queue not in allowed]:
+        raise ConfigError(f"--queue: {unknown[0]!r} is not in the backend's QUEUES: {', '.join(allowed)}")
+    os.environ[project.BACKEND] = alias
+    connections.close_all()  # the supervisor runs no task, and would hold them for good
+    worker.run(app, f"{project.__name__}:app", replace(flags, queues=flags.queues or allowed))
