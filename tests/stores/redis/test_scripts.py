@@ -115,6 +115,22 @@ def test_queued_and_running_tasks_are_listed_apart_though_they_share_an_index(q)
     assert q.counts() == {"queued": 3, "running": 8}
 
 
+@pytest.mark.parametrize("size", [0, 64, 65, 300])
+def test_a_result_is_kept_when_its_task_is_rewritten_and_goes_with_a_replay(server, stack, clock, size):
+    q = Driver(open_store(Settings(server.url, "dibs", 30, clock)), clock)
+    stack.callback(q.store.close)
+    result = b"\xff" * size
+    q.complete(q.start("replayed"), result)
+    q.complete(q.start("parent", keep=SECOND), result)
+    assert q.get("replayed").result == result
+    assert q.replay("replayed") is Verdict.OK
+    assert q.get("replayed").result is None
+    # The child needs it, so its deletion is put off.
+    q.put("child", after=("parent",))
+    q.tick(2)
+    assert q.get("parent").result == result
+
+
 def test_the_plain_paths_do_what_the_general_ones_do(server, stack, clock):
     def story(namespace, general):
         q = Driver(open_store(Settings(server.url, namespace, 30, clock)), clock)

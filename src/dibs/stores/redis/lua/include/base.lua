@@ -5,7 +5,7 @@
 --   meta                   hash  version, state (see head.lua)
 --   tasks                  hash  id: state (see head.lua)
 --   payload, spec, result, error, progress
---                          hash  id: the user's bytes
+--                          hash  id: the user's bytes; but a short result may be in the state
 --   lanes, active          set   every lane; those that may have a ready task
 --   is:STATUS:LANE         zset  id by seq; its size is the count. Queued and running share is:live:LANE
 --   ready:LANE             zset  rank by -priority

@@ -25,8 +25,8 @@ local PROOF = '<BdI4c0'
 -- that a claim stamped.
 local TERMS = '<ssI4c0i4i4ddddd'
 local STANDING = PROOF .. TERMS
--- COMPLETED, and when.
-local ENDING = '<Bd'
+-- COMPLETED, when, and the result if it is short. A hash field of its own would cost more than it holds.
+local ENDING = '<BdBc0'
 -- A member of a lane, whose bytes sort by due time, then seq. The first byte puts times before 1970 first.
 local RANK = '>Bi8i8c0'
 -- A member of a wake index: seq and id, as they end a rank.

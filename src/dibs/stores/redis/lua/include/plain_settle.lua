@@ -4,6 +4,8 @@
 
 -- Beyond this, the sum of a batch's durations could pass what a Lua number holds exactly.
 local LONGEST = 2 ^ 53 / CHUNK
+-- The longest result that is kept in an ENDING.
+local SHORT = 64
 
 -- An empty array with room for a small batch, since growing one from nothing is slow.
 local function slots()
@@ -18,9 +20,9 @@ local function settle_plain(ids, tokens, data, unusual)
   end
   local found = call('HMGET', TASKS, unpack(ids))
   local fanout = meta.linked == 1 and call('HMGET', NS .. 'fanout', unpack(ids)) or {}
-  local states, results, leased, final = slots(), slots(), slots(), slots()
-  local note, layout, by_lane, seen = spack(ENDING, COMPLETED, now), STANDING .. BASE_START, {}, {}
-  local done, earliest, lane, last_key, last_keep, score = 0, NONE, nil, nil, nil, nil
+  local states, leased, final, results = slots(), slots(), slots(), {}
+  local layout, by_lane, seen = STANDING .. BASE_START, {}, {}
+  local done, earliest, lane, last_key, last_keep, score, last_short, ending = 0, NONE
   for n = 1, count do
     local id, state = ids[n], found[n]
     local intact, form, _, token, _, _, _, _, _, _, started_at, _, _, _, _, seq, _, _, keep, _, key =
@@ -35,10 +37,18 @@ local function settle_plain(ids, tokens, data, unusual)
         lane = by_lane[key] or { count = 0, took = 0, live = slots(), completed = slots(), buckets = {} }
         last_key, by_lane[key] = key, lane
       end
+      local short = data[n]
+      if #short > SHORT or short == '' then
+        local size = #results
+        results[size + 1], results[size + 2], short = id, short, ''
+      end
+      if short ~= last_short then
+        last_short, ending = short, spack(ENDING, COMPLETED, now, #short, short)
+      end
       done = done + 1
       local a, b, waker = 2 * done - 1, 2 * done, spack(WAKER, seq, id)
-      states[a], results[a], final[a] = id, id, score
-      states[b], results[b], final[b], leased[done], verdicts[n] = note .. state, data[n], waker, waker, 'ok'
+      states[a], final[a] = id, score
+      states[b], final[b], leased[done], verdicts[n] = ending .. state, waker, waker, 'ok'
 
       local took = now > started_at and now - started_at or 0
       local at, bucket, completed = lane.count + 1, bucket_of(took), lane.completed
@@ -54,7 +64,9 @@ local function settle_plain(ids, tokens, data, unusual)
   end
 
   call('HSET', TASKS, unpack(states, 1, 2 * done))
-  call('HSET', NS .. 'result', unpack(results, 1, 2 * done))
+  if results[1] then
+    call('HSET', NS .. 'result', unpack(results))
+  end
   call('ZREM', NS .. 'wake:leased', unpack(leased, 1, done))
   call('ZADD', NS .. 'wake:final', unpack(final, 1, 2 * done))
   for key, lane in pairs(by_lane) do

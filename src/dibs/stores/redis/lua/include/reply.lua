@@ -42,12 +42,12 @@ local function record_piece(task, slim)
   end
   local values, pieces = { queue = task.lane.queue, name = task.lane.name }, {}
   for field, value in pairs(task) do
-    if field ~= 'lane' and not string.find(field, '^was_') then
+    if field ~= 'lane' and field ~= 'result' and not string.find(field, '^was_') then
       values[field] = value
     end
   end
   for _, field in ipairs(slim and { 'spec', 'error', 'progress' } or BYTE_FIELDS) do
-    local bytes = run('HGET', NS .. field, task.id)
+    local bytes = task[field] or run('HGET', NS .. field, task.id)
     pieces[field] = bytes and bin(bytes) or nil
   end
   return object(values, pieces)

@@ -28,9 +28,9 @@ end)
 
 local function decode(id, packed)
   local status, place, worker, token, attempts, claims, fence, lease = 'queued', 'ready', '', '', 0, 0, 0, 0
-  local wake_at, started_at, finished_at, stamp, at, completed_at, _ = NONE, NONE, NONE, NONE, 1, nil, nil
+  local wake_at, started_at, finished_at, stamp, at, completed_at, result, _ = NONE, NONE, NONE, NONE, 1
   if string.byte(packed) == COMPLETED then
-    _, completed_at, at = sunpack(ENDING, packed)
+    _, completed_at, result, at = sunpack(ENDING, packed)
   end
   if string.byte(packed, at) ~= FRESH then
     _, fence, token, status, place, worker, attempts, claims, wake_at, started_at, finished_at, lease, stamp,
@@ -48,7 +48,7 @@ local function decode(id, packed)
     id = id, seq = seq, lane = lanes[lane], status = status, place = place, priority = priority,
     run_at = run_at, created_at = created_at, wake_at = wake_at, attempts = attempts, claims = claims,
     fence = fence, lease = lease, origin = origin, cost = 1, open_edges = 0, failed_edges = 0,
-    has_spec = has_spec,
+    has_spec = has_spec, result = result ~= '' and result or nil,
     started_at = started_at ~= NONE and started_at or nil,
     finished_at = finished_at ~= NONE and finished_at or nil,
     max_attempts = max_attempts ~= NONE and max_attempts or nil,
@@ -267,6 +267,7 @@ local function set_bytes(task, field, bytes)
     end
   else
     write('HDEL', BYTES[field], task.id)
+    task[field] = nil
   end
 end
 
@@ -290,6 +291,10 @@ closers[#closers + 1] = function()
     local task = saved[n]
     if tasks[task.id] then
       write('HSET', TASKS, task.id, encode(task))
+      -- It came with an ENDING, which `encode` does not write.
+      if task.result then
+        set_bytes(task, 'result', task.result)
+      end
     end
     task.dirty, saved[n] = false, nil
   end
