@@ -6,7 +6,7 @@ from importlib.resources import files
 import pytest
 from msgspec.structs import replace
 
-from dibs.records import DAY, RESEND_WINDOW, SECOND, Demand, Query, Rule, Status, Verdict
+from dibs.records import DAY, RESEND_WINDOW, SECOND, STRIDE, Demand, Query, Rule, Status, Verdict
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
 from dibs.stores.redis.scripts import COMMANDS
@@ -96,6 +96,26 @@ def test_an_exchange_without_upkeep_reads_no_wake_time(q, admin):
     stats = admin.info("commandstats")
     assert stats["cmdstat_zrange"]["calls"] == 1
     assert "cmdstat_exists" not in stats
+
+
+def test_exchanges_without_upkeep_heed_a_pause(q):
+    q.put("a")
+    q.store.pause("default", "", True)
+    assert [q.exchange(demand=demand()).jobs for _ in range(2)] == [[], []]
+
+
+def test_exchanges_without_upkeep_settle_the_edges_that_another_call_left(q):
+    q.put("parent")
+    q.put_many(3 * STRIDE - 1, after=("parent",))
+    q.cancel("parent")
+    assert [q.exchange().more for _ in range(2)] == [True, False]
+    assert q.counts() == {"cancelled": 1, "upstream_failed": 3 * STRIDE - 1}
+
+
+def test_a_lone_draft_that_is_resent_after_its_task_was_deleted_is_passed_over(q):
+    q.complete(q.start("a"))
+    assert q.delete("a") is Verdict.OK
+    assert (q.put("a"), q.get("a")) == (None, None)
 
 
 def test_queued_and_running_tasks_are_listed_apart_though_they_share_an_index(q):

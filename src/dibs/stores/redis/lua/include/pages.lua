@@ -3,14 +3,28 @@
 
 local STATUSES = { $STATUSES }
 
-local function matches(filter, lane)
-  return (filter.queue or lane.queue) == lane.queue and (filter.name or lane.name) == lane.name
+local function lanes_for(filter)
+  local found = {}
+  for _, key in ipairs(call('SMEMBERS', NS .. 'lanes')) do
+    local lane = lanes[key]
+    if (filter.queue or lane.queue) == lane.queue and (filter.name or lane.name) == lane.name then
+      found[key] = lane
+    end
+  end
+  return found
+end
+
+local function running_in(lane)
+  return tonumber(call('HGET', NS .. 'tallies:' .. lane.key, 'running')) or 0
 end
 
 -- Running tasks are found by their leases, of which there are no more than the workers have slots.
-local function newest_running(filter, start, limit)
-  local seqs, members, ids = {}, {}, {}
-  for _, member in ipairs(call('ZRANGE', WAKE.leased, '0', '-1')) do
+local function newest_running(wanted, start, limit)
+  local total, seqs, members, ids, layout = 0, {}, {}, {}, STANDING .. BASE_START
+  for _, lane in pairs(wanted) do
+    total = total + running_in(lane)
+  end
+  for _, member in ipairs(total > 0 and call('ZRANGE', WAKE.leased, '0', '-1') or {}) do
     local seq = sunpack('>i8', member)
     if seq < (start or NONE) then
       seqs[#seqs + 1], members[seq] = seq, member
@@ -18,11 +32,13 @@ local function newest_running(filter, start, limit)
   end
   table.sort(seqs)
   for n = #seqs, 1, -1 do
-    if #ids >= limit then
+    if #ids >= min(limit, total) then
       break
     end
-    local task = find(string.sub(members[seqs[n]], 9))
-    ids[#ids + 1] = task and matches(filter, task.lane) and task.id or nil
+    -- Most may be of other lanes, and a table for each would be slow. The lane is the 20th value.
+    local id = string.sub(members[seqs[n]], 9)
+    local key = select(21, pcall(sunpack, layout, call('HGET', TASKS, id)))
+    ids[#ids + 1] = wanted[key] and id or nil
   end
   return ids
 end
@@ -30,7 +46,7 @@ end
 -- The ids of up to `limit` tasks beyond the seq `start`, newest or oldest first. A status needs `newest`.
 local function page(filter, start, limit, newest)
   if filter.status == 'running' then
-    return newest_running(filter, start, limit)
+    return newest_running(lanes_for(filter), start, limit)
   end
   local seqs, ids = {}, {}
   local from, till = start and '(' .. digits(start) or '+inf', newest and '-inf' or '+inf'
@@ -45,8 +61,8 @@ local function page(filter, start, limit, newest)
     end
   end
 
-  local function merge(key, skip_running)
-    local beyond, enough = from, #seqs + limit
+  local function merge(key, most, skip_running)
+    local beyond, enough = from, #seqs + most
     repeat
       local found = newest and call('ZREVRANGEBYSCORE', key, beyond, till, 'WITHSCORES', 'LIMIT', 0, limit)
         or call('ZRANGEBYSCORE', key, beyond, till, 'WITHSCORES', 'LIMIT', 0, limit)
@@ -65,19 +81,14 @@ local function page(filter, start, limit, newest)
     end
   end
 
-  for _, key in ipairs(call('SMEMBERS', NS .. 'lanes')) do
-    local lane = lanes[key]
-    if matches(filter, lane) then
-      if filter.status == 'queued' then
-        local running = tonumber(call('HGET', NS .. 'tallies:' .. key, 'running')) or 0
-        if call('ZCARD', lane.is.queued) > running then
-          merge(lane.is.queued, running > 0)
-        end
-      else
-        for _, status in ipairs(filter.status and { filter.status } or STATUSES) do
-          if status ~= 'running' then
-            merge(lane.is[status])
-          end
+  for _, lane in pairs(lanes_for(filter)) do
+    if filter.status == 'queued' then
+      local running = running_in(lane)
+      merge(lane.is.queued, min(limit, call('ZCARD', lane.is.queued) - running), running > 0)
+    else
+      for _, status in ipairs(filter.status and { filter.status } or STATUSES) do
+        if status ~= 'running' then
+          merge(lane.is[status], limit)
         end
       end
     end
