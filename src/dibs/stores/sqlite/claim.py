@@ -6,7 +6,6 @@ import heapq
 from collections import Counter, defaultdict
 from functools import cache
 from operator import itemgetter
-from typing import Any
 
 import msgspec
 
@@ -25,10 +24,11 @@ from dibs.records import (
 from dibs.stores.sqlite import limits, moves, rows, settle
 from dibs.stores.sqlite.tx import Tx
 
-# A row of `candidates`. It sorts best first, and begins: -priority, run_at, seq, id, guarded.
-Candidate = tuple[Any, ...]
-# Whether a limit or an expiry has to be looked at.
-_IS_GUARDED = itemgetter(4)
+# (-priority, run_at, seq, id, its sort, its lane's number, max_attempts, spec, payload)
+Candidate = tuple[int, int, int, str, int, int, int | None, bytes, bytes]
+# The sorts: 0 is as it was enqueued, 1 has particulars, and 2 also has a limit or an expiry to look at.
+_SORT = itemgetter(4)
+_GUARDED = 2
 
 
 def claim(tx: Tx, demand: Demand) -> tuple[list[Job], int]:
@@ -66,12 +66,13 @@ class _Search:
         self._tx = tx
         self._demand = demand
         self.jobs: list[Job] = []
+        self._lanes: dict[tuple[str, str], int] = {}  # numbered as they are met
         self.passed = 0  # tasks found expired, or stopped by a limit
 
     def run(self) -> None:
         while (room := len(self._demand.tokens) - len(self.jobs)) and self.passed < STRIDE:
             found = self._best(room)
-            if not any(map(_IS_GUARDED, found)):
+            if _GUARDED not in map(_SORT, found):
                 self._take(found)
                 return
             self._sift(found, room)
@@ -80,11 +81,21 @@ class _Search:
         tx = self._tx
         lanes = [lane for lane in tx.all("open_lanes") if self._wanted(*lane)]
         if len(lanes) == 1:
-            return tx.all("candidates", *lanes[0], room)
+            return self._candidates(lanes[0], room)
         # The index alone says how many come from each lane, so no payload is read in vain.
         turns = sorted((*turn, lane) for lane in lanes for turn in tx.all("turns", *lane, room))
         shares = Counter(turn[3] for turn in turns[:room])
-        return sorted(row for lane, share in shares.items() for row in tx.all("candidates", *lane, share))
+        return sorted(row for lane, share in shares.items() for row in self._candidates(lane, share))
+
+    def _candidates(self, lane: tuple[str, str], count: int) -> list[Candidate]:
+        return self._tx.all("candidates", self._number(lane), *lane, count)
+
+    def _candidate(self, task: Record) -> Candidate:
+        turn, lane = (-task.priority, task.run_at, task.seq), self._number((task.queue, task.name))
+        return (*turn, task.id, _GUARDED, lane, task.max_attempts, task.spec, task.payload)
+
+    def _number(self, lane: tuple[str, str]) -> int:
+        return self._lanes.setdefault(lane, len(self._lanes))
 
     def _wanted(self, queue: str, name: str) -> bool:
         names, queues = self._demand.names, self._demand.queues
@@ -100,7 +111,7 @@ class _Search:
             if not heap:
                 break
             candidate = heapq.heappop(heap)
-            if not _IS_GUARDED(candidate):
+            if _SORT(candidate) != _GUARDED:
                 plain.append(candidate)
                 continue
             self._take(plain)
@@ -108,7 +119,7 @@ class _Search:
             self._try(candidate)
             for task in tx.raised:
                 if self._wanted(task.queue, task.name) and not paused(task.queue, task.name):
-                    heapq.heappush(heap, _candidate(task))
+                    heapq.heappush(heap, self._candidate(task))
             tx.raised.clear()
         self._take(plain)
 
@@ -136,70 +147,40 @@ class _Search:
         if not chosen:
             return
         tx, demand, jobs = self._tx, self._demand, self.jobs
-        stamps, tokens, now, first = demand.names or {}, demand.tokens, tx.now, tx.fence + 1
-        # Each group is taken by one statement: its tasks by token, and how long each has waited.
-        groups: defaultdict[tuple[str, str, str], tuple[dict[str, int], list[int]]]
-        groups = defaultdict(lambda: ({}, []))
-        for at, row in enumerate(chosen):
-            (
-                _,
-                due,
-                seq,
-                task_id,
-                _,
-                name,
-                queue,
-                status,
-                payload,
-                spec,
-                attempts,
-                most,
-                parents,
-                suspect,
-                bare,
-                cost,
-            ) = row
-            token = tokens[len(jobs)]
-            taken, waits = groups[queue, name, status]
-            taken[token] = seq << 16 | at
-            waits.append(now - due if now > due else 0)
+        stamps, now, first, lanes = demand.names or {}, tx.now, tx.fence + 1, list(self._lanes)
+        unusual = [candidate[2] for candidate in filter(_SORT, chosen)]
+        particulars = {row[0]: row for row in tx.all("particulars", rows.listed(unusual))} if unusual else {}
+        tokens = demand.tokens[len(jobs) : len(jobs) + len(chosen)]
+        # Each lane's tasks are taken by one statement.
+        taken: defaultdict[int, dict[str, int]] = defaultdict(dict)
+        waited = [0] * len(lanes)
+        for at, (_, due, seq, task_id, sort, lane, most, spec, payload) in enumerate(chosen):
+            queue, name = lanes[lane]
+            token = tokens[at]
+            taken[lane][token] = seq << 16 | at
+            if now > due:
+                waited[lane] += now - due
             if type(payload) is not bytes or type(spec) is not bytes:
                 payload, spec = rows.blob(payload), rows.blob(spec)
             most = most or stamps.get(name) or DEFAULT_MAX_ATTEMPTS
-            after = rows.ids(parents) if parents else ()
-            jobs.append(
-                Job(
-                    task_id,
-                    token,
-                    first + at,
-                    name,
-                    queue,
-                    payload,
-                    spec,
-                    attempts + 1,
-                    most,
-                    after,
-                    suspect != 0,
-                    bare != 0,
-                    cost,
-                )
-            )
+            job = Job(task_id, token, first + at, name, queue, payload, spec, 1, most, (), False, True, 1.0)
+            jobs.append(job)
+            if sort:
+                _, status, attempts, parents, suspect, bare, job.cost = particulars[seq]
+                job.attempt, job.after = attempts + 1, rows.ids(parents)
+                job.suspect, job.bare = bool(suspect), bool(bare)
+                # It leaves its own status, and not the one that the whole lane is counted out of below.
+                tx.counts[queue, name, status] -= 1
+                tx.counts[queue, name, "queued"] += 1
         tx.fence += len(chosen)
         changed = 0
-        for (queue, name, status), (taken, waits) in groups.items():
+        for lane, seqs in taken.items():
+            queue, name = lanes[lane]
             terms = first, demand.worker, demand.lease, now, stamps.get(name) or 0
-            changed += tx.run("claim_if_ready", rows.listed(taken), *terms)
-            tx.counts[queue, name, status] -= len(waits)
-            tx.counts[queue, name, "running"] += len(waits)
-            tx.counts[queue, name, "+started"] += len(waits)
-            tx.counts[queue, name, "+wait_time"] += sum(waits)
+            changed += tx.run("claim_if_ready", rows.listed(seqs), *terms)
+            tx.counts[queue, name, "queued"] -= len(seqs)
+            tx.counts[queue, name, "running"] += len(seqs)
+            tx.counts[queue, name, "+started"] += len(seqs)
+            tx.counts[queue, name, "+wait_time"] += waited[lane]
         tx.exactly("claim_if_ready", len(chosen), changed)
         tx.forget()
-
-
-def _candidate(task: Record) -> Candidate:
-    return (
-        *(-task.priority, task.run_at, task.seq, task.id, True, task.name, task.queue, task.status.value),
-        *(task.payload, task.spec, task.attempts, task.max_attempts, rows.pack(task.after)),
-        *(task.suspect, task.limits is None, task.cost),
-    )

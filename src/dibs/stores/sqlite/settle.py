@@ -6,6 +6,8 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+import msgspec
+
 from dibs.records import (
     DEFAULT_MAX_ATTEMPTS,
     KEEP_COMPLETED,
@@ -62,7 +64,8 @@ def _complete_plain(tx: Tx, outcomes: Sequence[Outcome]) -> set[int]:
     completed, done, results = Kind.COMPLETED, set(), bytearray()
     spans: dict[int, int] = {}
     starts: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
-    for at, token, seq, queue, name, started_at in tx.all("plain_holders", rows.listed(ids)):
+    holders = msgspec.json.decode(tx.value("plain_holders", rows.listed(ids)))
+    for at, token, seq, queue, name, started_at in holders:
         outcome = outcomes[at]
         data = outcome.data
         if outcome.token == token and outcome.kind is completed and data and len(data) <= _SMALL_RESULT:

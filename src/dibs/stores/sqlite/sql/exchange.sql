@@ -1,10 +1,15 @@
 -- name: plain_holders
 -- Running tasks that complete without touching a limit, a unique string or an edge.
-SELECT j.key, t.token, t.seq, t.queue, t.name, t.started_at
+-- As JSON, which crosses to Python quicker than rows do.
+SELECT json_group_array(json_array(j.key, t.token, t.seq, t.queue, t.name, t.started_at))
 FROM json_each(?) j CROSS JOIN $tasks t ON t.id = j.value
-WHERE t.place = 'leased' AND t.limits IS NULL AND t.uniq IS NULL
-    AND NOT EXISTS (SELECT 1 FROM $edges WHERE parent = t.id)
-    AND NOT EXISTS (SELECT 1 FROM $edges WHERE child = t.id)
+WHERE t.place = 'leased' AND t.limits IS NULL AND t.uniq IS NULL AND (
+    -- Asked once: there may be no edges at all.
+    NOT EXISTS (SELECT 1 FROM $edges WHERE child >= '') OR (
+        NOT EXISTS (SELECT 1 FROM $edges WHERE parent = t.id)
+        AND NOT EXISTS (SELECT 1 FROM $edges WHERE child = t.id)
+    )
+)
 
 -- name: complete_holders
 -- ?3 is all of the results, end to end. ?4 maps each seq to where its own starts, above 16 bits of length.
@@ -34,11 +39,21 @@ SELECT -priority, run_at, seq FROM $tasks INDEXED BY $ready WHERE queue = ? AND 
 ORDER BY priority DESC, run_at, seq LIMIT 0 + ?
 
 -- name: candidates
+-- Each column costs about as much as finding its row, so those that are seldom set are left to `particulars`.
 SELECT
-    -priority, run_at, seq, id, gate IS NOT NULL OR wake_at IS NOT NULL, name, queue, status, payload, spec,
-    attempts, max_attempts, parents, suspect, limits IS NULL, cost
+    -priority, run_at, seq, id,
+    CASE
+        WHEN gate IS NOT NULL OR wake_at IS NOT NULL THEN 2
+        ELSE status != 'queued' OR attempts OR parents IS NOT NULL OR suspect OR limits IS NOT NULL
+            OR cost != 1
+    END,
+    ?, max_attempts, spec, payload
 FROM $tasks INDEXED BY $ready WHERE queue = ? AND name = ? AND place = 'ready'
 ORDER BY priority DESC, run_at, seq LIMIT 0 + ?
+
+-- name: particulars
+SELECT seq, status, attempts, parents, suspect, limits IS NULL, cost
+FROM json_each(?) j CROSS JOIN $tasks t ON t.seq = j.value
 
 -- name: claim_if_ready
 -- ?1 maps each token to its task's seq, above 16 bits that hold its place in the claim.
