@@ -114,6 +114,23 @@ def test_cut_connections_and_lost_replies_neither_lose_nor_repeat_a_task(client,
     assert (runs, line.relay.swallowed > 0) == (list(range(12)), True)
 
 
+@pytest.mark.stores("redis", "postgres")
+def test_batches_of_hundreds_outlast_cut_connections_and_lost_replies(client, line, remote):
+    """On PostgreSQL these go on two connections, and either may be the one that fails."""
+    runs, total = [], 4_000
+
+    @remote.task(name="work", max_attempts=1)
+    async def work(n: int):
+        runs.append(n)
+        if n % 400 == 399:
+            line.relay.cut() if n % 1_200 == 399 else line.relay.swallow_reply()
+
+    client.enqueue_many([dibs.NewTask("work", {"n": n}) for n in range(total)])
+    with dibs.Worker(remote, concurrency=256):
+        wait_until(lambda: client.count("completed") == total, timeout=60)
+    assert (sorted(runs), line.relay.swallowed > 0) == (list(range(total)), True)
+
+
 def test_a_worker_cut_off_at_any_call_of_a_claim_leaves_the_task_whole(app, monkeypatch):
     """Each exchange takes effect in the real store, and then its first reply is lost."""
     runs, store = [], app._link.store
