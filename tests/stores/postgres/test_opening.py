@@ -4,10 +4,10 @@ import time
 import pytest
 
 from dibs.errors import ConfigError, InvalidTask, StoreFull, StoreUnavailable
-from dibs.records import Exchange, Status
+from dibs.records import Exchange, Status, Verdict
 from dibs.stores.postgres import wire
 from dibs.stores.postgres.connection import Connection
-from tests.stores.driver import demand, draft, ids
+from tests.stores.driver import completion, demand, draft, ids
 from tests.support.relay import Relay
 from tests.support.waiting import wait_until
 
@@ -59,6 +59,24 @@ def test_too_many_connections_and_a_read_only_server_may_pass(role, admin, names
         options = f"?target_session_attrs={attributes}&options=-cdefault_transaction_read_only%3Don"
         with pytest.raises(StoreUnavailable, match="read-only"):
             reach(url + options).exchange()
+
+
+@pytest.mark.parametrize("refusal", ["CONNECTION LIMIT 1", "PASSWORD 'changed'"])
+def test_outcomes_that_are_apart_make_do_with_one_connection(
+    role, admin, namespace, reach, postgres_server, refusal
+):
+    admin.execute(f"CREATE SCHEMA {namespace} AUTHORIZATION {namespace}")
+    q = reach(role)
+    q.put_many(300)
+    jobs = q.claim(100)
+    admin.execute(f"ALTER ROLE {namespace} {refusal}")
+    for _ in range(2):
+        reply = q.exchange(outcomes=[completion(job) for job in jobs], demand=demand(100), apart=True)
+        assert reply.settled == [Verdict.OK] * 100
+        jobs = reply.jobs
+    assert q.counts() == {"completed": 200, "running": 100}
+    log = (postgres_server.folder / "postgres.log").read_text().splitlines()
+    assert sum("FATAL" in line and namespace in line for line in log) == 1
 
 
 def test_the_servers_default_isolation_level_does_not_matter(q, reach, url, admin, named):

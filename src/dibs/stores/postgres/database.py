@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
-from dibs.errors import ConfigError
+from dibs.errors import ConfigError, StoreUnavailable
 from dibs.records import Draft
 from dibs.stores.contract import Settings
 from dibs.stores.postgres import failures, wire
@@ -20,6 +20,7 @@ from dibs.stores.urls import prefix
 T = TypeVar("T")
 
 _OLDEST_SERVER = 14
+_ALONE_FOR = 60.0  # seconds without asking for a second connection, after one was refused
 
 
 class Database:
@@ -30,6 +31,7 @@ class Database:
         self._clock = settings.clock
         self._pool = Pool(self.address.params, calls=8, exchanges=8, beside=8)
         self._sql: Statements | None = None
+        self._alone_until = 0.0
 
     def deadline(self, timeout: float | None = None) -> float:
         return time.monotonic() + (timeout or self.timeout)
@@ -77,17 +79,28 @@ class Database:
         second: Sequence[object],
         shape: type[T],
         deadline: float,
-    ) -> tuple[T, T]:
-        """Two calls at once, each on a connection, and so a server process, of its own."""
-        encoded = wire.encode(first)
-        with self.connection(deadline, "beside") as connection:
-            self._send(connection, operation, encoded, deadline)
-            other = self.call(operation, second, shape, deadline)
-            reply = connection.receive(deadline)[0][0]
-        try:
-            return wire.decode(reply or b"", shape), other
-        except wire.Busy:
-            return self.call(operation, first, shape, deadline), other
+    ) -> tuple[T, T] | None:
+        """Two calls at once, each on a connection of its own. Makes neither if it can have only one."""
+        if (now := time.monotonic()) < self._alone_until:
+            return None
+        with self.connection(deadline, "exchanges") as main, ExitStack() as stack:
+            try:
+                beside = stack.enter_context(self.connection(now + (deadline - now) / 4, "beside"))
+            except (StoreUnavailable, ConfigError):
+                self._alone_until = now + _ALONE_FOR
+                return None
+            self._send(beside, operation, wire.encode(first), deadline)
+            self._send(main, operation, wire.encode(second), deadline)
+            # The long reply first: until it is read, a pooler may have no server for the other call.
+            long, short = main.receive(deadline)[0][0], beside.receive(deadline)[0][0]
+
+        def answer(reply: bytes | None, args: Sequence[object]) -> Any:
+            try:
+                return wire.decode(reply or b"", shape)
+            except wire.Busy:
+                return self.call(operation, args, shape, deadline)
+
+        return answer(short, first), answer(long, second)
 
     def enqueue_lone(self, draft: Draft) -> int | None:
         """The time at which it was stored, or None if it was not and needs the general call."""

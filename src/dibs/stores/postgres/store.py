@@ -66,8 +66,9 @@ class PostgresStore:
         deadline = self._db.deadline(timeout)
         if request.apart and request.demand and len(outcomes) >= _FEWEST_APART:
             halves = wire.exchange(Exchange(outcomes)), wire.exchange(replace(request, outcomes=[]))
-            first, rest = self._db.call_twice("exchange", *halves, Reply, deadline)
-            return replace(rest, settled=first.settled, more=first.more or rest.more)
+            if replies := self._db.call_twice("exchange", *halves, Reply, deadline):
+                first, rest = replies
+                return replace(rest, settled=first.settled, more=first.more or rest.more)
         return cast(Reply, self._db.call("exchange", wire.exchange(request), Reply, deadline))
 
     def change(self, change: Change) -> list[Verdict]:
