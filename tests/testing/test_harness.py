@@ -5,6 +5,7 @@ import pytest
 
 import dibs
 from dibs.testing import Harness
+from dibs.worker import engine
 
 
 def test_advancing_runs_each_task_at_its_time_and_in_order(url):
@@ -25,6 +26,24 @@ def test_advancing_runs_each_task_at_its_time_and_in_order(url):
         assert seen == [("urgent", 0), ("failing", 0)]
         queue.advance(datetime(2030, 1, 1, 6, tzinfo=UTC))
         assert seen[2:] == [("delayed", 2), ("tick", 4), ("failing", 5), ("tick", 6)]
+
+
+def test_what_falls_due_during_a_task_takes_its_turn_however_little_real_time_has_passed(monkeypatch):
+    monkeypatch.setattr(engine, "_COAST", 3600)
+    with Harness() as queue:
+        seen = []
+
+        @queue.app.task
+        def job(name: str):
+            seen.append(name)
+            if name == "slow":
+                queue.jump(timedelta(hours=1))
+
+        job.using(delay=timedelta(hours=1), priority=1).enqueue("urgent")
+        job.enqueue("slow")
+        job.enqueue("last")
+        queue.run_until_idle()
+        assert seen == ["slow", "urgent", "last"]
 
 
 def test_the_app_gets_its_own_store_and_clock_back(app):

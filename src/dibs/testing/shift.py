@@ -65,6 +65,11 @@ class Shift(Engine):
         store.put_cell(registry.WORKER, "harness", msgspec.json.encode(info), _FOR_GOOD)
         self._announced = declared
 
+    def _exchange(self, room: int, now: float) -> bool:
+        # Always with upkeep, or what a test sees would depend on how quickly its tasks ran.
+        self._tend_at = 0.0
+        return super()._exchange(room, now)
+
     def _answered(self, reply: Reply, asked_at: float, recovered: bool) -> None:
         super()._answered(reply, asked_at, recovered)
         self._pause = math.inf if reply.next_at is None else reply.next_at - reply.now
