@@ -1,8 +1,11 @@
 """What a worker with a backlog leaves out of its exchanges, and when it must not."""
 
+import math
+
 import pytest
 
 import dibs
+from dibs.records import STRIDE
 from dibs.worker import engine
 from tests.support.waiting import wait_until
 
@@ -61,6 +64,20 @@ def test_only_plain_completions_are_settled_apart_from_the_claim(app, sent, monk
     settling = [request for request in sent if request.outcomes]
     assert len(settling) == 3
     assert any(request.apart for request in settling) == (case == "plain")
+
+
+def test_upkeep_that_was_left_undone_goes_on_in_the_next_exchange(app, sent):
+    @app.task
+    def work():
+        worker._engine._recover_after = math.inf  # as it is just after a recovery
+
+    app.client.enqueue_many([dibs.NewTask("other", delay=0.001) for _ in range(3 * STRIDE + 1)])
+    wait_until(lambda: not app.client.stats().delayed)
+    for _ in range(6):
+        work.enqueue()
+    worker = dibs.Worker(app, concurrency=1)
+    worker.run(until_idle=True)
+    assert [request.upkeep for request in sent[:4]] == [True] * 4
 
 
 def test_a_retry_that_falls_due_overtakes_a_backlog(app, sent, endless):

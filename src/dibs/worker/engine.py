@@ -185,8 +185,10 @@ class Engine:
         self._renewed(live, reply, renew)
         filled = self._filled = demand is not None and len(reply.jobs) == len(demand.tokens)
         self._hungry = reply.more or demand is None or demand.repeat or filled or apart or not tend
-        if tend or not filled:
-            self._tend_at = now + _COAST if filled else 0.0
+        if not filled or (tend and reply.next_at is not None and reply.next_at <= reply.now):
+            self._tend_at = 0.0
+        elif tend:
+            self._tend_at = now + _COAST
         if demand:
             self._appetite = min(max(_FEWEST_TOKENS, 4 * len(reply.jobs), self._appetite // 2), self._most)
         self._start(reply.jobs)
