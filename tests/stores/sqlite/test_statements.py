@@ -123,3 +123,25 @@ def test_the_first_of_two_outcomes_in_one_exchange_wins(q):
     job = q.start("a")
     failure = Outcome(job.id, job.token, Kind.FAILED, Status.DEAD_LETTER, b"fatal")
     assert q.exchange(outcomes=[failure, completion(job)]).settled == [Verdict.OK, Verdict.STALE]
+
+
+def test_a_claim_notices_each_thing_that_sets_a_task_apart(q):
+    q.end(q.start("crashed"), Kind.CRASHED, Status.DEAD_LETTER, b"gone")
+    q.replay("crashed")
+    q.end(q.start("tried", name="b"), Kind.FAILED, Status.QUEUED, b"oops")
+    q.end(q.start("retrying", name="c"), Kind.RELEASED, Status.RETRY_SCHEDULED)
+    q.put("unlimited", limits=())
+    assert {job.id: (job.suspect, job.attempt, job.bare) for job in q.claim()} == {
+        "crashed": (True, 1, True),
+        "tried": (False, 2, True),
+        "retrying": (False, 1, True),
+        "unlimited": (False, 1, False),
+    }
+    assert q.counts() == {"running": 4}
+
+
+def test_a_claim_that_expires_a_parent_says_that_there_is_more_to_do(q, clock):
+    q.put("parent", expires=1)
+    q.put("child", after=("parent",))
+    clock.advance(1)
+    assert q.exchange(demand=demand()).more

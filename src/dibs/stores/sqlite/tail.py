@@ -7,7 +7,6 @@ and counts, so only reads have to know of it.
 from __future__ import annotations
 
 import sqlite3
-from collections import Counter
 from operator import attrgetter
 
 from dibs.records import Draft, Record
@@ -43,11 +42,7 @@ def tasks(tx: Tx) -> list[Record]:
 def file(tx: Tx) -> None:
     if not tx.unfiled:
         return
-    lanes = Counter(tx.all("tail_lanes"))
-    tx.run("file_tail")
-    tx.run("clear_tail")
-    tx.many("add_lane", lanes)
-    for (queue, name), count in lanes.items():
-        tx.counts[queue, name, "queued"] += count
+    for step in ("file_tail", "add_tail_lanes", "count_tail", "clear_tail"):
+        tx.run(step)
     tx.seq += tx.unfiled
     tx.unfiled = 0

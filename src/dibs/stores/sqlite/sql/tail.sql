@@ -18,8 +18,13 @@ SELECT * FROM $tail
 -- name: task_in_tail
 SELECT * FROM $tail WHERE id = ?
 
--- name: tail_lanes
-SELECT queue, name FROM $tail
+-- name: add_tail_lanes
+INSERT OR IGNORE INTO $lanes (queue, name) SELECT queue, name FROM $tail
+
+-- name: count_tail
+-- Without a WHERE, SQLite would read the ON as a join's.
+INSERT INTO $counts SELECT queue, name, 'queued', 1 FROM $tail WHERE true
+ON CONFLICT (queue, name, what) DO UPDATE SET n = n + 1
 
 -- name: file_tail
 INSERT INTO $tasks (
