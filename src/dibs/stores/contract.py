@@ -95,6 +95,9 @@ class Store(Protocol):
         holds, and an earlier turn gets none. A receipt is left if tasks were taken or `repeat` is set.
         """
 
+    def await_turn(self, timeout: float) -> None:
+        """Where writers take turns, wait up to `timeout` seconds for the turn to be free. Never raises."""
+
     def change(self, change: Change) -> list[Verdict]:
         """Cancel, replay or delete each task in turn. A resend gets the first verdicts."""
 

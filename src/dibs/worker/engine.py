@@ -25,6 +25,7 @@ _MOST_TOKENS = 2_000
 _SMALLEST_HALF = 128  # below this, a second exchange costs more than the overlap saves
 _BUSY_PAUSE = 0.1  # between exchanges that a worker with no free slot makes for hints alone
 _RECOVERY_PAUSE = 0.25
+_TURN = 0.01  # the longest wait for a free store before an exchange is made up
 _COAST = 0.05  # the longest that a worker with a backlog goes without upkeep, if nothing says there is any
 
 
@@ -102,8 +103,11 @@ class Engine:
     def run(self, until_idle: bool) -> None:
         wait, told = 0.0, False
         while True:
-            if ended := self._executor.collect(wait):
-                self._keep([self.held.pop(outcome.token) for outcome in ended], ended)
+            self._collect(wait)
+            if self._outcomes and self.held and not self._failures:
+                # What ends while another worker writes can join this exchange, and need none of its own.
+                self._link.store.await_turn(_TURN)
+                self._collect(0)
             now = time.monotonic()
             if self.stopping and not self.held and self._may_leave(now):
                 return
@@ -120,6 +124,10 @@ class Engine:
                 if self._idle():
                     return
                 self._due_at = min(self._due_at, time.monotonic() + _DEAF_POLL)
+
+    def _collect(self, wait: float) -> None:
+        if ended := self._executor.collect(wait):
+            self._keep([self.held.pop(outcome.token) for outcome in ended], ended)
 
     def _keep(self, jobs: list[Job], outcomes: list[Outcome]) -> None:
         self._ended += jobs

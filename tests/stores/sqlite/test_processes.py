@@ -140,3 +140,17 @@ def test_an_enqueue_on_the_callers_connection_waits_for_the_write_lock(q, connec
     assert connection.in_transaction == (mode == "deferred")
     connection.commit()
     q.take("b")
+
+
+def test_a_wait_for_the_turn_ends_with_the_other_write_or_in_time_and_holds_nothing(q, connection):
+    q.put("a")
+    connection.execute("BEGIN IMMEDIATE")
+    q.store.await_turn(0.01)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(q.store.await_turn, 30)
+        with pytest.raises(TimeoutError):
+            waiting.result(0.05)
+        connection.rollback()
+        waiting.result()
+    connection.execute("BEGIN IMMEDIATE")
+    connection.rollback()

@@ -71,6 +71,9 @@ class PostgresStore:
                 return replace(rest, settled=first.settled, more=first.more or rest.more)
         return cast(Reply, self._db.call("exchange", wire.exchange(request), Reply, deadline))
 
+    def await_turn(self, timeout: float) -> None:
+        """The server queues its callers, so there is no turn to wait for."""
+
     def change(self, change: Change) -> list[Verdict]:
         return self._call(list[Verdict], "change", change)
 

@@ -81,6 +81,9 @@ class RedisStore:
         jobs, start = self._server.run(script("exchange", Mode.WRITES), timeout or self._timeout, words)
         return self._read(_REPLY, start + b"".join(jobs))
 
+    def await_turn(self, timeout: float) -> None:
+        """The server queues its callers, so there is no turn to wait for."""
+
     def change(self, change: Change) -> list[Verdict]:
         what = (change.request, change.action, change.ids, wire.opaque(change.error))
         return self._run("change", Mode.WRITES, _VERDICTS, *what, change.status, change.older_than)

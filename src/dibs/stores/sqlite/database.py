@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import TypeVar
 
-from dibs.errors import ConfigError
+from dibs.errors import ConfigError, DibsError
 from dibs.stores.sqlite import failures, schema
 from dibs.stores.sqlite.address import Address
 
@@ -58,6 +58,16 @@ class Database:
             self._write_lock.release()
             raise
         return connection
+
+    def await_turn(self, deadline: float) -> None:
+        """Return once the write lock has been seen free, or at the deadline."""
+        # Whatever goes wrong here, the write that follows meets it too and reports it.
+        with suppress(sqlite3.Error, DibsError):
+            connection = self.begin(deadline)
+            try:
+                connection.execute("ROLLBACK")
+            finally:
+                self._write_lock.release()
 
     def write_alone(self, statement: Callable[[sqlite3.Connection], T], deadline: float) -> T:
         """Run one statement as a transaction of its own."""

@@ -93,6 +93,9 @@ class SQLiteStore:
                 listener.note_claim(filled=len(reply.jobs) == len(request.demand.tokens))
         return reply
 
+    def await_turn(self, timeout: float) -> None:
+        self._db.await_turn(time.monotonic() + timeout)
+
     def change(self, change: Change) -> list[Verdict]:
         return self._write(lambda tx: changes.change(tx, change))
 
