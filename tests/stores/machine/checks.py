@@ -1,6 +1,7 @@
 """What a store shows, set beside what the model says it should."""
 
 from collections import Counter
+from operator import attrgetter
 
 from dibs.records import Kind, Place, Status
 from tests.stores.machine.values import FAILED, OPEN, Bucket
@@ -10,19 +11,18 @@ FROM_TASK = (
     "status run_at created_at started_at finished_at attempts max_attempts claims worker token awaits "
     "stopped_by limits suspect progress error result"
 )
+_of_draft, _of_task = attrgetter(*FROM_DRAFT.split()), attrgetter(*FROM_TASK.split())
 
 
 def records(model):
     assert list(model.seen) == list(reversed(model.tasks)), "the same tasks, newest first"
     for task in model.tasks.values():
         record = model.seen[task.id]
-        expected = {name: getattr(task.draft, name) for name in FROM_DRAFT.split()}
-        expected |= {name: getattr(task, name) for name in FROM_TASK.split()}
-        expected["open_edges"] = sum(state == OPEN for state in task.parents.values())
-        expected["failed_edges"] = sum(task.parents.get(parent) == FAILED for parent in task.draft.after)
-        if task.spared_at is None:
-            expected["wake_at"] = wake_at(model, task)
-        assert {name: getattr(record, name) for name in expected} == expected, task.id
+        assert _of_draft(record) == _of_draft(task.draft), (task.id, FROM_DRAFT)
+        assert _of_task(record) == _of_task(task), (task.id, FROM_TASK)
+        assert record.open_edges == sum(state == OPEN for state in task.parents.values()), task.id
+        assert record.failed_edges == sum(task.parents.get(p) == FAILED for p in task.draft.after), task.id
+        assert task.spared_at is not None or record.wake_at == wake_at(model, task), task.id
         assert record.place in _places(model, task), task.id
 
 
@@ -52,6 +52,18 @@ def next_at(model, reply, refills):
     if instants := [at for at in (*instants, *refills) if at is not None]:
         assert reply.next_at is not None
         assert reply.next_at <= max(model.now, min(instants)), "a worker would oversleep"
+
+
+def page(model, query, found):
+    matching = [
+        record
+        for record in model.seen.values()
+        if record.status is query.status
+        and query.queue in (None, record.queue)
+        and query.name in (None, record.name)
+        and (query.before is None or record.seq < query.before)
+    ]
+    assert found == matching[: query.limit], query
 
 
 def census(model, found):

@@ -1,5 +1,6 @@
 """Sends each random request to a store and to the model, and compares all that can be seen afterwards."""
 
+from collections import Counter
 from copy import deepcopy
 from random import Random
 
@@ -12,13 +13,14 @@ from dibs.errors import InvalidTask, KeyConflict
 from dibs.records import DAY, RESEND_WINDOW, SECOND, Exchange, Query, Status
 from tests.stores.machine import checks, order
 from tests.stores.machine.model import Model
-from tests.stores.machine.requests import NAMES, QUEUES, SIGNALS, STEPS, Requests
+from tests.stores.machine.requests import NAMES, PLAIN_QUEUE, QUEUES, SIGNALS, STEPS, Requests
 from tests.stores.machine.values import FAILED
 
 # One weighted rule, because Hypothesis switches whole rules off, and a run without claims shows little.
 WEIGHTS = {
     "exchange": 12,
     "enqueue": 5,
+    "drain": 1,
     "wait": 4,
     "change": 5,
     "resend": 3,
@@ -28,7 +30,9 @@ WEIGHTS = {
     "signal": 1,
     "pause": 1,
     "put_cell": 1,
+    "browse": 1,
 }
+STEADY = "a batch completed and another claimed, without upkeep"
 SEEDS = st.integers(0, 2**32)
 
 
@@ -61,8 +65,9 @@ class StoreMachine(RuleBasedStateMachine):
         checks.records(model)
         checks.census(model, store.census())
         checks.gauges(model, store.gauges("", 100))
+        children = Counter(parent for task in model.tasks.values() for parent in task.parents)
         for task in model.tasks.values():
-            state = model.seen[task.id], len(task.history), list(task.steps), len(model.children(task))
+            state = model.seen[task.id], len(task.history), list(task.steps), children[task.id]
             if self.detailed.get(task.id) != state:
                 self.detailed[task.id] = state
                 checks.detail(model, task, store.detail(task.id))
@@ -78,8 +83,8 @@ class StoreMachine(RuleBasedStateMachine):
         self.note(f"the clock moves on {(self.clock.now - self.model.now) / SECOND} s")
         self.model.now = self.clock.now
 
-    def enqueue(self):
-        drafts = self.ask.drafts(4)
+    def enqueue(self, drafts=None):
+        drafts = drafts or self.ask.drafts(4)
 
         def send():
             if answers := self._both("enqueue", (drafts,), lambda model: model.enqueue(drafts)):
@@ -94,9 +99,27 @@ class StoreMachine(RuleBasedStateMachine):
         request.outcomes = [ask.outcome(job) for job in self._some_jobs(ask.pick(0, 1, 1, 3))]
         request.renewals = [ask.renewal(job) for job in self._some_jobs(ask.pick(0, 0, 2))]
         request.demand = ask.demand() if ask.chance(0.75) else None
-        self._exchange(request)
-        again = replace(request, demand=request.demand and replace(request.demand, repeat=True))
-        self.resends.append((self.clock.now, lambda: self._exchange(again)))
+        self._send_exchange(request)
+
+    def drain(self):
+        """As a worker with a backlog: it completes what it holds, claims more, and seldom does upkeep."""
+        ask = self.ask
+        for _ in range(2):
+            self.enqueue(ask.plain_drafts())
+            held = [job for job in self.jobs if job.queue == PLAIN_QUEUE and job.token in self.model.claims]
+            demand = replace(ask.demand(fewest=2), queues=[PLAIN_QUEUE], repeat=False, full=False)
+            request = Exchange([ask.completion(job) for job in held], demand=demand, upkeep=ask.chance(0.3))
+            if len(self._send_exchange(request).jobs) > 1 and len(held) > 1 and not request.upkeep:
+                self.reached.add(STEADY)
+
+    def browse(self):
+        ask, seen = self.ask, list(self.model.seen.values())
+        start, limit = ask.pick(None, ask.pick(0, *(record.seq for record in seen))), ask.pick(1, 2, 100)
+        for status in (Status.QUEUED, Status.RUNNING, ask.pick(*Status)):
+            query = Query(status, ask.pick(None, None, *QUEUES), ask.pick(None, None, *NAMES), start, limit)
+            checks.page(self.model, query, self.store.find(query))
+        later = [record for record in reversed(seen) if record.seq > (start or 0)]
+        assert [bundle.record for bundle in self.store.dump(start or 0, limit)] == later[:limit]
 
     def change(self):
         change = self.ask.change()
@@ -165,6 +188,11 @@ class StoreMachine(RuleBasedStateMachine):
         self._send(lambda: self._agree("put_cell", ("cursor", *args), lambda model: model.put_cell(*args)))
         assert self.store.cells("cursor") == (self.clock.now, list(self.model.live_cells().values()))
 
+    def _send_exchange(self, request):
+        again = replace(request, demand=request.demand and replace(request.demand, repeat=True))
+        self.resends.append((self.clock.now, lambda: self._exchange(again)))
+        return self._exchange(request)
+
     def _exchange(self, request):
         model, demand = self.model, request.demand
         reply = self._call("exchange", request)
@@ -188,6 +216,7 @@ class StoreMachine(RuleBasedStateMachine):
             checks.next_at(model, reply, order.refills(model, demand) if unfilled else ())
         model.follow_parents()
         self.jobs += [job for job in reply.jobs if job not in self.jobs]
+        return reply
 
     def _ghosts(self):
         return {token for token, claim in self.model.claims.items() if claim.ghost}

@@ -5,6 +5,7 @@ from itertools import count
 from dibs.records import SECOND, SIGNAL, Action, Change, Demand, Draft, Kind, Outcome, Renewal, Rule, Status
 
 NAMES, QUEUES = ["mail", "mail", "sync"], ["main", "main", "main", "slow"]
+PLAIN_QUEUE = "plain"  # its tasks have none of the options that keep a store from its short cuts
 SIGNALS = [f"{SIGNAL}go", f"{SIGNAL}stop"]
 STEPS = ["one", "two"]
 # Every rate, cost and pause is a binary fraction, so that the model's floats are exact.
@@ -40,6 +41,10 @@ class Requests:
     def data(self):
         return self.fresh("data").encode()
 
+    def result(self):
+        size = self.pick(0, 1, 64, 65)
+        return self.pick(None, b"null", self.data(), *[self.random.randbytes(size)] * 4)
+
     def seconds(self, *options):
         chosen = self.pick(*options)
         return chosen and round(chosen * SECOND)
@@ -54,6 +59,16 @@ class Requests:
         drafts = []
         for _ in range(self.random.randint(1, most)):
             drafts.append(self._draft([draft.id for draft in drafts]))
+        return drafts
+
+    def plain_drafts(self):
+        drafts, name = [], self.pick(*NAMES)
+        for _ in range(self.pick(1, 2, 3)):
+            draft = Draft(self.fresh("t"), name, PLAIN_QUEUE, self.data())
+            if self.chance(0.7):
+                draft.spec, draft.priority = self.pick(b"", self.data()), self.pick(0, 0, 1, -1)
+                draft.max_attempts, draft.keep = self.pick(None, 1, 2), self.seconds(None, 0, 0, 2)
+            drafts.append(draft)
         return drafts
 
     def chain(self, parent):
@@ -89,9 +104,9 @@ class Requests:
             self.pick(*RULES[key]) for key in self.random.sample(list(RULES), self.pick(0, 1, 1, 1, 2, 2))
         )
 
-    def demand(self):
+    def demand(self, fewest=1):
         session = self.pick(*self._turns)
-        tokens = [f"{next(self._numbers):032x}" for _ in range(self.pick(1, 1, 2, 3, 8))]
+        tokens = [f"{next(self._numbers):032x}" for _ in range(max(fewest, self.pick(1, 1, 2, 3, 8)))]
         demand = Demand(session, next(self._turns[session]), f"w{session}", self.seconds(2, 5, 30), tokens)
         if self.chance(0.3):
             demand.names = {name: self.pick(None, 1, 4) for name in self.some(NAMES, 2)}
@@ -99,6 +114,9 @@ class Requests:
             demand.queues = [self.pick(*QUEUES)]
         demand.repeat, demand.full = self.chance(0.1), self.chance(0.2)
         return demand
+
+    def completion(self, job):
+        return Outcome(job.id, job.token, Kind.COMPLETED, Status.COMPLETED, self.result())
 
     def renewal(self, job):
         return Renewal(job.id, job.token, self.seconds(None, None, 1, 60))
@@ -115,7 +133,7 @@ class Requests:
         if watched and self.chance(0.7):
             return self.pick(gather, end(Kind.FAILED, Status.DEAD_LETTER, stopped_by=self.pick(*watched)))
         return self.pick(
-            *[end(Kind.COMPLETED, Status.COMPLETED)] * 5,
+            *[self.completion(job)] * 5,
             *[end(failure, Status.DEAD_LETTER, forget=forget)] * 2,
             end(failure, Status.RETRY_SCHEDULED, delay=delay, forget=forget),
             end(Kind.RELEASED, Status.QUEUED, delay=delay),

@@ -4,7 +4,7 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from dibs.errors import InvalidTask, KeyConflict
 from dibs.records import Kind, Place, Status, Verdict
-from tests.stores.machine.machine import StoreMachine
+from tests.stores.machine.machine import STEADY, StoreMachine
 
 
 def lengths(runs):
@@ -52,4 +52,5 @@ def test_it_does_so_in_every_state_and_with_every_verdict(store, clock, runs, st
         except Exception as error:
             error.add_note("\n".join([f"seed {seed}, after these calls:", *calls]))
             raise
-    assert {*Status, *Place, *Kind, *Verdict, InvalidTask, KeyConflict} - reached <= {Kind.NOT_REVIVED}
+    everything = {*Status, *Place, *Kind, *Verdict, InvalidTask, KeyConflict, STEADY}
+    assert everything - reached <= {Kind.NOT_REVIVED}

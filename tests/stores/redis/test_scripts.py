@@ -98,6 +98,16 @@ def test_an_exchange_without_upkeep_reads_no_wake_time(q, admin):
     assert "cmdstat_exists" not in stats
 
 
+def test_a_claim_that_is_not_all_plain_reads_its_payloads_once(q, admin):
+    q.put("plain")
+    q.put("unusual", expires=DAY)
+    with admin.monitor() as monitor:
+        assert ids(q.exchange(demand=demand(2)).jobs) == ["plain", "unusual"]
+        admin.echo("done")
+        heard = list(iter(lambda: monitor.next_command()["command"], "ECHO done"))
+    assert sum(command.startswith("HMGET {dibs}:payload") for command in heard) == 1
+
+
 def test_exchanges_without_upkeep_heed_a_pause(q):
     q.put("a")
     q.store.pause("default", "", True)

@@ -72,14 +72,20 @@ do
     for n = 1, count do
       ids[n] = sub(members[n], 18)
     end
-    local found = call('HMGET', TASKS, unpack(ids, 1, count))
+    local found, byte = call('HMGET', TASKS, unpack(ids, 1, count)), string.byte
+    -- Before the payloads are read, which may be large, and which the general claim would read again.
+    for n = 1, count do
+      if byte(found[n] or '') ~= FRESH then
+        return nil
+      end
+    end
     local jobs = call('HMGET', NS .. 'payload', unpack(ids, 1, count))
     local tokens, worker, lease, first_fence = demand.tokens, demand.worker, demand.lease, next_fence()
     local score, specs, tail, last_most = format('%d', now + lease), nil, nil, nil
     for n = 1, count do
       local id, token, fence, lane = ids[n], tokens[n], first_fence + n - 1, owners and owners[n] or only
-      local intact, form, _, run_at, most, _, has_spec = pcall(sunpack, BASE_START, found[n])
-      if not intact or form ~= FRESH or now - run_at >= LONGEST then
+      local intact, _, _, run_at, most, _, has_spec = pcall(sunpack, BASE_START, found[n])
+      if not intact or now - run_at >= LONGEST then
         return nil
       end
       lane.terms = lane.terms
