@@ -40,6 +40,7 @@ class StoreMachine(RuleBasedStateMachine):
     def __init__(self, store, clock, reached, note):
         super().__init__()
         store.drop()
+        store.close()  # a PostgreSQL connection grows slower with each schema that it has outlived
         self.store, self.clock, self.note = store, clock, note
         self.reached = reached  # what the runs came across, so that a test can tell they went deep
         self.model = Model(clock.now)
