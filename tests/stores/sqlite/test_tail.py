@@ -1,5 +1,6 @@
 """A lone enqueue writes little, and nobody can tell."""
 
+import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -90,3 +91,22 @@ def test_a_transaction_left_open_by_an_interrupt_does_not_swallow_an_enqueue(q, 
     q.store._db._writer.execute("BEGIN IMMEDIATE")
     q.put("second")
     assert another(namespace).status("second") is Status.QUEUED
+
+
+def test_an_enqueue_after_an_interrupted_renewal_is_committed(q, another, namespace):
+    def interrupt(frame, event, function):
+        # Where Ctrl-C lands if it comes while SQLite is at work: the statement has written, but not ended.
+        renewing = frame.f_locals.get("name") == "renew_if_held"
+        if event == "c_return" and function.__name__ == "execute" and renewing:
+            raise KeyboardInterrupt
+
+    job = q.start("first")
+    sys.setprofile(interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt) as caught:
+            q.renew(job)
+    finally:
+        sys.setprofile(None)
+    q.put("second")
+    assert another(namespace).status("second") is Status.QUEUED
+    del caught  # until here its traceback kept the cursor alive, as it does in an `except` block

@@ -54,7 +54,13 @@ class Tx:
         self.counts: defaultdict[tuple[str, str, str], int] = defaultdict(int)
 
     def all(self, name: str, *args: object) -> list[Any]:
-        return self._cursor.execute(self._sql[name], args).fetchall()
+        try:
+            return self._cursor.execute(self._sql[name], args).fetchall()
+        except BaseException:
+            # An interrupt can leave the statement running, even past a rollback. A lone enqueue would then
+            # be acknowledged without a commit.
+            self._cursor.close()
+            raise
 
     def one(self, name: str, *args: object) -> Any:
         found = self.all(name, *args)
