@@ -1,10 +1,13 @@
 """How often the listener looks for other processes' hints."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from dibs.stores.sqlite import listener as module
+from dibs.stores.sqlite import tail
 
 pytestmark = pytest.mark.stores("sqlite")
 
@@ -27,3 +30,23 @@ def test_the_poll_is_slow_only_while_claims_are_filled(q, another, namespace, mo
             assert heard.result(30)
         finally:
             listener.close()
+
+
+def test_a_lone_enqueue_that_is_polled_at_once_does_not_hide_the_next(q, another, namespace):
+    def poll(frame, event, _):
+        if event == "return" and frame.f_code is tail.append.__code__:
+            heard.append(listener.wait(30))
+
+    heard = []
+    q.put("first")
+    with closing(q.store.listen()) as listener:
+        assert listener.wait(30)
+        sys.setprofile(poll)
+        try:
+            q.put("ours")
+        finally:
+            sys.setprofile(None)
+        assert heard == [True]
+        listener.wait(0.001)
+        another(namespace).put("theirs")
+        assert listener.wait(5)

@@ -16,7 +16,7 @@ class Listener:
         self._hints = hints
         self._stirred = threading.Event()
         self._poked = self._sated = False
-        self._seen: int | None = None
+        self.seen: int | None = None
         self._last_hint = 0.0
 
     def note_claim(self, *, filled: bool) -> None:
@@ -26,11 +26,8 @@ class Listener:
             self._stirred.set()
 
     def poke(self, hints: int | None) -> None:
-        """Tell of a hint from this process: the store's new count of them, or None for one more."""
-        if hints is not None:
-            self._seen = hints
-        elif (seen := self._seen) is not None:
-            self._seen = seen + 1
+        """Tell of a hint from this process, with the store's new count of them if that is known."""
+        self.seen = hints
         self._poked = True
         self._stirred.set()
 
@@ -45,10 +42,10 @@ class Listener:
                 if self._poked:
                     self._poked = False
                     return True
-            if (read := self._hints) and (hints := read()) != self._seen:
-                if self._seen is not None:
+            if (read := self._hints) and (hints := read()) != self.seen:
+                if self.seen is not None:
                     self._last_hint = now
-                self._seen = hints
+                self.seen = hints
                 return True
         return False
 

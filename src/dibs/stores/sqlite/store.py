@@ -228,13 +228,16 @@ class SQLiteStore:
 
     def _append(self, draft: Draft) -> Stored | None:
         def append(connection: sqlite3.Connection) -> Stored | None:
+            # Noted first, since a poll may count this task too, and that would hide the next hint.
+            before = [(listener, listener.seen) for listener in self._listening()]
             now = self._clock()
-            return Stored(now, [None]) if tail.append(connection, self._sql, draft, now) else None
+            if not tail.append(connection, self._sql, draft, now):
+                return None
+            for listener, seen in before:
+                listener.poke(None if seen is None else seen + 1)
+            return Stored(now, [None])
 
-        if stored := self._db.write_alone(append, time.monotonic() + self._timeout):
-            for listener in self._listening():
-                listener.poke(None)
-        return stored
+        return self._db.write_alone(append, time.monotonic() + self._timeout)
 
     def _apply(self, connection: sqlite3.Connection, action: Callable[[Tx], T]) -> T:
         tx = Tx(connection, self._sql, self._clock())
