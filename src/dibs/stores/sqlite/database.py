@@ -18,6 +18,7 @@ from dibs.stores.sqlite.address import Address
 
 T = TypeVar("T")
 
+_OLDEST = (3, 35)  # for RETURNING
 WAL_LIMIT = 8 << 20
 # Small commits reuse the WAL before it reaches its limit, since a file that grows is slower to sync.
 _COMMITS_PER_CHECKPOINT = 500
@@ -152,6 +153,11 @@ class Database:
             raise ConfigError(
                 f"url: this process was forked during a transaction on {self.path}, so SQLite's locks "
                 "would not protect it; start it with spawn"
+            )
+        if sqlite3.sqlite_version_info < _OLDEST:
+            raise ConfigError(
+                f"url: dibs needs SQLite {_OLDEST[0]}.{_OLDEST[1]} or later, but this Python has "
+                f"{sqlite3.sqlite_version}; use a newer build of Python, or another store"
             )
         connection = sqlite3.connect(
             self.path or ":memory:",
