@@ -240,3 +240,11 @@ def test_a_big_backlog_does_not_hide_an_unlimited_task(q, limits):
     waiting = q.get("t7")
     assert (waiting.status, waiting.place, waiting.gate) == (Status.QUEUED, Place.BACKLOG, "k")
     assert waiting.attempts == 0
+
+
+def test_a_head_expires_though_the_expiry_of_another_sends_it_back(q):
+    q.put_many(2, limits=slots(1), expires=SECOND)
+    q.start("holder", name="other", limits=slots(1))
+    q.clock.now += 2 * SECOND
+    q.exchange(upkeep=True)
+    assert (q.status("t0"), q.status("t1")) == (Status.CANCELLED, Status.CANCELLED)

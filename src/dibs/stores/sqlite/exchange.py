@@ -55,11 +55,11 @@ def _upkeep(tx: Tx, due: set[str]) -> None:
     if "blocked" in due:
         for task_id in tasks(Place.BLOCKED):
             moves.unblock(tx, tx.task(task_id))
-    # A task may come off its timer already expired. Backlogs go first, since expiring a head raises the next.
+    # A task may come off its timer already expired.
     if due & {"timer", "backlog", "ready", "parked"}:
-        for place in (Place.BACKLOG, Place.READY, Place.PARKED):
-            for task_id in tasks(place):
-                moves.cancel(tx, tx.task(task_id), Kind.EXPIRED, EXPIRED)
+        # All are found first, since an expiry moves other tasks between a backlog and its lane.
+        for task_id in tasks(Place.BACKLOG) + tasks(Place.READY) + tasks(Place.PARKED):
+            moves.cancel(tx, tx.task(task_id), Kind.EXPIRED, EXPIRED)
     if "limits" in due:
         for key in tx.column("due_limits", tx.now, STRIDE):
             limits.wake(tx, key)

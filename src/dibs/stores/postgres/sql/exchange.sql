@@ -101,7 +101,7 @@ END $$;
 CREATE FUNCTION @upkeep() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
-    _place text;
+    _id text;
     _tasks bool;
     _notes bool;
     _counts bool;
@@ -119,9 +119,9 @@ BEGIN
     IF _tasks THEN
         PERFORM @lock(), @promote(@due('timer'));
         PERFORM @unblock(@task(d)) FROM unnest(@due('blocked')) d;
-        -- Backlogs go first, since expiring a head raises the next.
-        FOREACH _place IN ARRAY '{backlog,ready,parked}'::text[] LOOP
-            PERFORM @cancel(@task(d), 'expired', {EXPIRED}) FROM unnest(@due(_place)) d;
+        -- All are found first, since an expiry moves other tasks between a backlog and its lane.
+        FOREACH _id IN ARRAY @due('backlog') || @due('ready') || @due('parked') LOOP
+            PERFORM @cancel(@task(_id), 'expired', {EXPIRED});
         END LOOP;
         PERFORM @flush_gauges();
         FOR g IN SELECT * FROM @limits WHERE wake_at <= _now ORDER BY wake_at LIMIT {STRIDE} LOOP

@@ -63,10 +63,11 @@ do
   function upkeep.tend()
     each(due_tasks('timer'), moves.schedule)
     each(due_tasks('blocked'), moves.unblock)
-    -- A task may come off its timer already expired. Backlogs go first, since expiring a head raises the next.
-    each(due_tasks('backlog'), removal.expire)
-    each(due_tasks('ready'), removal.expire)
-    each(due_tasks('parked'), removal.expire)
+    -- A task may come off its timer already expired.
+    -- All are found first, since an expiry moves other tasks between a backlog and its lane.
+    for _, overdue in ipairs({ due_tasks('backlog'), due_tasks('ready'), due_tasks('parked') }) do
+      each(overdue, removal.expire)
+    end
     each(due('limits'), limits.wake)
     delete_old()
     each(due('receipts', 4 * $STRIDE), sweep_receipt)
