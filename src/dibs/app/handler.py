@@ -17,7 +17,7 @@ from dibs.client.claims import known_id
 from dibs.client.results import handler_context
 from dibs.errors import InvalidTask
 from dibs.options import NewTask, Options, Plan, TaskLike
-from dibs.records import Draft
+from dibs.records import Draft, Stored
 
 if TYPE_CHECKING:
     from dibs.app.app import App
@@ -89,15 +89,13 @@ class Handler(Generic[P, R, C]):
         draft, link = self._draft(kwargs, args), self._app._link
         if batch := open_batch(link):
             return self._collected(batch, draft)
-        answer = send(link, [draft], self._plan.connection).records[0] or draft
-        return TaskRef(self._app, answer.id, answer.name)
+        return self._answer(draft, send(link, [draft], self._plan.connection))
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> TaskRef[R]:
         draft = self._draft(kwargs, args)
         if batch := open_batch(self._app._link):
             return self._collected(batch, draft)
-        answer = (await self._app.aclient._send([draft], self._plan.connection)).records[0] or draft
-        return TaskRef(self._app, answer.id, answer.name)
+        return self._answer(draft, await self._app.aclient._send([draft], self._plan.connection))
 
     def ref(self, id: TaskLike) -> TaskRef[R]:
         """A typed ref to a task of this handler that was enqueued elsewhere."""
@@ -129,3 +127,7 @@ class Handler(Generic[P, R, C]):
         batch.add(draft, self._plan.connection, ref._rename)
         ref.id = draft.id  # only now, since a batch with a key chooses the ids
         return ref
+
+    def _answer(self, draft: Draft, stored: Stored) -> TaskRef[R]:
+        answer = stored.records[0] or draft
+        return TaskRef(self._app, answer.id, answer.name)

@@ -47,10 +47,10 @@ class Connection:
             raise
 
     def call(self, deadline: float, *words: Word) -> Any:
-        return _unless_error(self.trade(deadline, pack(words)))
+        return unless_error(self.trade(deadline, pack(words)))
 
     def receive(self, deadline: float) -> Any:
-        return _unless_error(self.trade(deadline, b""))
+        return unless_error(self.trade(deadline, b""))
 
     def trade(self, deadline: float, data: bytes) -> Any:
         """Send any data, and return the next reply, even if it is an error."""
@@ -100,7 +100,7 @@ class Connection:
             self.close()
 
 
-def _unless_error(reply: Any) -> Any:
+def unless_error(reply: Any) -> Any:
     if isinstance(reply, hiredis.ReplyError):
         raise reply
     return reply

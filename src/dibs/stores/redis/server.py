@@ -12,7 +12,7 @@ from hiredis import ReplyError
 from dibs.errors import StoreUnavailable
 from dibs.stores.redis import failures, topology
 from dibs.stores.redis.address import Deployment
-from dibs.stores.redis.connection import Connection, Word, pack
+from dibs.stores.redis.connection import Connection, Word, pack, unless_error
 from dibs.stores.redis.scripts import Mode, Script, script
 
 _MOST_IDLE = 32
@@ -97,9 +97,7 @@ class Server:
     def _await_replicas(self, connection: Connection, deadline: float) -> None:
         patience = max(1, int((deadline - time.monotonic()) * _WAIT_SHARE * 1_000))
         touch = pack((b"EVAL", script("touch", Mode.WRITES).source, *self._keys))
-        reply = connection.trade(deadline, touch + pack((b"WAIT", self._replicas, patience)))
-        if type(reply) is ReplyError:
-            raise reply
+        unless_error(connection.trade(deadline, touch + pack((b"WAIT", self._replicas, patience))))
         if (acknowledged := connection.receive(deadline)) < self._replicas:
             raise StoreUnavailable(
                 f"{self.address.shown} took the write, but only {acknowledged} of {self._replicas} replicas "
