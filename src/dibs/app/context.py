@@ -22,7 +22,7 @@ from dibs.app.strands import Strands, in_thread
 from dibs.checks import Duration, shown
 from dibs.client import history
 from dibs.client.batch import Batch
-from dibs.client.claims import fetch
+from dibs.client.reading import fetch
 from dibs.client.results import handler_context
 from dibs.errors import InvalidState, InvalidTask, LeaseLost, StoreUnavailable, TaskFailed
 from dibs.options import TaskLike

@@ -7,8 +7,9 @@ from typing import Any
 
 from dibs.app.control import Suspend
 from dibs.client.batch import open_batch
-from dibs.client.claims import fetch, require
+from dibs.client.claims import require
 from dibs.client.link import Link
+from dibs.client.reading import fetch
 from dibs.errors import InvalidState, InvalidTask, TaskNotFound, Unsupported
 from dibs.records import SIGNAL, Draft, Record, Status, Step, Verdict
 from dibs.stores.contract import Work

@@ -9,8 +9,8 @@ from typing import Any
 
 from dibs import checks, drafts
 from dibs.client import joining
-from dibs.client.claims import fetch
 from dibs.client.link import Link
+from dibs.client.reading import fetch
 from dibs.errors import InvalidTask, KeyConflict, TooLarge
 from dibs.options import MAX_BATCH
 from dibs.records import Draft, Stored

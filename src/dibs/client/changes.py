@@ -9,8 +9,9 @@ from itertools import chain, islice
 from msgspec.structs import replace
 
 from dibs import checks, codec, drafts
-from dibs.client.claims import fetch, finish_cascades
+from dibs.client.claims import finish_cascades
 from dibs.client.link import Link
+from dibs.client.reading import fetch
 from dibs.errors import InvalidState, InvalidTask, TaskNotFound
 from dibs.model import TaskError
 from dibs.records import STRIDE, Action, Change, Query, Record, Status, Verdict

@@ -12,6 +12,7 @@ import msgspec
 from dibs import checks, codec, drafts, policy
 from dibs.client import views
 from dibs.client.link import Link
+from dibs.client.reading import fetch, results_of
 from dibs.errors import LeaseLost, StoreUnavailable, TaskNotFound
 from dibs.model import Claim, TaskError
 from dibs.options import is_id
@@ -137,19 +138,6 @@ def _ask(link: Link, demand: Demand) -> Reply:
             demand.repeat = True
 
     return link.call(ask)
-
-
-def results_of(link: Link, ids: Iterable[str]) -> dict[str, bytes | None]:
-    wanted = list(ids)
-    found = zip(wanted, fetch(link, wanted), strict=True)
-    return {task_id: record.result if record else None for task_id, record in found}
-
-
-def fetch(link: Link, ids: list[str], slim: bool = False) -> list[Record | None]:
-    def some(start: int) -> list[Record | None]:
-        return link.call(lambda store: store.get(ids[start : start + 500], slim))
-
-    return [record for start in range(0, len(ids), 500) for record in some(start)]
 
 
 def unreadable(error: BaseException) -> TaskError:

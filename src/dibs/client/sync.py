@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from dibs import checks, codec, drafts, policy
 from dibs.checks import Duration, shown
-from dibs.client import changes, claims, history, producing, registry, results, views
+from dibs.client import changes, claims, history, producing, reading, registry, results, views
 from dibs.client.claims import as_token, known_id
 from dibs.client.explain import explain
 from dibs.client.link import Link
@@ -159,7 +159,7 @@ class Client:
         """The tasks in the order asked for, with None for any that is not kept."""
         if isinstance(task_ids, str) or not isinstance(task_ids, Iterable):
             raise InvalidTask(f"task_ids: expected a list of refs, tasks or ids, got {shown(task_ids)}")
-        found = claims.fetch(self._link, [claims.as_id(task_id) for task_id in task_ids])
+        found = reading.fetch(self._link, [claims.as_id(task_id) for task_id in task_ids])
         return [views.task(record) if record else None for record in found]
 
     def result(self, task_id: TaskLike, timeout: Duration | None = None) -> Any:

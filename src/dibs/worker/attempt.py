@@ -12,7 +12,8 @@ from typing import Any
 from dibs import codec, drafts, options, policy
 from dibs.app.context import Context
 from dibs.app.control import Fatal, Retry, Snooze, Suspend, Unstorable
-from dibs.client.claims import results_of, unreadable
+from dibs.client.claims import unreadable
+from dibs.client.reading import results_of
 from dibs.client.results import handler_context
 from dibs.errors import InvalidTask, StoreUnavailable, TaskFailed
 from dibs.model import TaskError
