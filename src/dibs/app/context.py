@@ -51,6 +51,7 @@ def context() -> Context:
 class Context(Strands):
     _holds_slot = True
     _stop: str | None = None  # why the worker has told the handler to stop
+    _draining = False  # the worker is shutting down, and under half of its grace is left
     _noticed = False  # the handler has read `cancelled` as true
     _refused = False  # the store has refused this claim's token
     _over = False  # the handler has ended, though coroutines that it started may not have

@@ -88,6 +88,8 @@ class _Child:
             if isinstance(message, wire.Start):
                 self._send(started)
                 runner.start(message.jobs)
+            elif isinstance(message, wire.Drain):
+                runner.drain()
             elif isinstance(message, wire.Halt):
                 runner.stop(message.tokens, message.why)
             else:

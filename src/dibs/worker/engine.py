@@ -59,7 +59,7 @@ class Engine:
         self._renew_at = self._due_at = self._recover_after = self._retry_at = self._snoozed_until = 0.0
         self._tend_at = 0.0
         self.answered_at: float | None = None
-        self._stop_at = math.inf
+        self._stop_at = self._drain_at = math.inf
 
     @property
     def horizon(self) -> float:
@@ -87,7 +87,9 @@ class Engine:
 
     def stop(self, grace: float) -> None:
         """Claim no more, and stop what still runs after `grace`. Safe in a signal handler."""
-        self._stop_at = min(self._stop_at, time.monotonic() + grace)
+        now = time.monotonic()
+        self._drain_at = min(self._drain_at, now + grace / 2)
+        self._stop_at = min(self._stop_at, now + grace)
         self._executor.wake()
 
     def watch(self) -> None:
@@ -98,6 +100,8 @@ class Engine:
             self._executor.stop(tokens, Stop.LOST)
         elif now >= self._stop_at:
             self._executor.stop(tokens, Stop.SHUTDOWN)
+        elif now >= self._drain_at:
+            self._executor.drain()
         self._executor.tick(self.horizon)
 
     def run(self, until_idle: bool) -> None:

@@ -19,7 +19,7 @@ log = logging.getLogger("dibs.worker")
 class Executor(Protocol):
     """Gives exactly one outcome for each job, and only once its code has stopped.
 
-    The engine's thread calls all but `tick`. The watch also calls `stop`, and anyone `wake`.
+    The engine's thread calls all but `tick`. The watch also calls `drain` and `stop`, and anyone `wake`.
     """
 
     processes: int
@@ -37,6 +37,9 @@ class Executor(Protocol):
         """Wait for outcomes, for a change of room, or for `wake`."""
 
     def wake(self) -> None: ...
+
+    def drain(self) -> None:
+        """Have the running handlers begin no further step, which the end of the grace might cut short."""
 
     def stop(self, tokens: Sequence[str], why: Stop) -> None: ...
 
@@ -91,6 +94,9 @@ class Local:
 
     def wake(self) -> None:
         self._outbox.ring()
+
+    def drain(self) -> None:
+        self._runner.drain()
 
     def stop(self, tokens: Sequence[str], why: Stop) -> None:
         self._runner.stop(tokens, why)

@@ -194,6 +194,13 @@ class Pool:
             with contextlib.suppress(OSError):
                 os.write(self._rope, b".")
 
+    def drain(self) -> None:
+        with self._lock:
+            for child in self._children:
+                if not child.draining:
+                    child.draining = True
+                    child.send(wire.Drain())
+
     def stop(self, tokens: Sequence[str], why: Stop) -> None:
         with self._lock:
             for child in self._children:

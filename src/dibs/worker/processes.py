@@ -46,7 +46,7 @@ class Child:
         self.channel.setblocking(False)
         self.isolated = isolated
         self.retiring = isolated  # takes no more jobs
-        self.ready = self.killed = self.fenced = self.hung_up = False
+        self.ready = self.killed = self.fenced = self.hung_up = self.draining = False
         self.born = time.monotonic()
         self.served = 0
         self.quit_by = math.inf

@@ -110,6 +110,10 @@ class Runner:
         if coroutines:
             self._soon(self._spawn, coroutines)
 
+    def drain(self) -> None:
+        for attempt in self._running.copy().values():
+            attempt._draining = True
+
     def stop(self, tokens: Iterable[str], why: str) -> None:
         for token in tokens:
             attempt = self._running.get(token)

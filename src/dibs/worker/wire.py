@@ -31,6 +31,10 @@ class Start(_Message):
     jobs: list[Job]
 
 
+class Drain(_Message):
+    """The running handlers are to begin no further step."""
+
+
 class Halt(_Message):
     tokens: list[str]
     why: str
@@ -59,7 +63,7 @@ class Withheld(_Message):
     outcome: Outcome
 
 
-Message = Boot | Start | Halt | Quit | Ready | Started | Report | Withheld
+Message = Boot | Start | Drain | Halt | Quit | Ready | Started | Report | Withheld
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Message).decode
