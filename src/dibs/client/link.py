@@ -6,7 +6,8 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from dibs import checks, codec
@@ -15,7 +16,7 @@ from dibs.errors import ConfigError, InvalidTask, StoreFull, StoreUnavailable
 from dibs.records import RESEND_WINDOW, SECOND
 from dibs.stores import open_store
 from dibs.stores.contract import Settings, Store
-from dibs.stores.urls import redact
+from dibs.stores.urls import absolute, redact
 
 T = TypeVar("T")
 
@@ -26,11 +27,15 @@ _LONGEST_TIMEOUT = RESEND_WINDOW / SECOND / 2
 _LARGEST_VALUE = 64 * codec.MAX_SIZE
 
 _opening = threading.Lock()
+# The folders of the apps whose workers run in this process.
+_worker_folders: list[str | None] = []
 
 
 class Link:
     def __init__(self) -> None:
-        self._url: str | None = None
+        self._url: tuple[str, str | None] | None = None  # with the folder in which it was given
+        # For $DIBS_URL, which is read at the first call, by when the process may have changed directory.
+        self._folder = _current_folder()
         self._namespace: str | None = None
         self._opened: tuple[Settings, Store] | None = None
         self.timeout = DEFAULT_TIMEOUT
@@ -62,13 +67,23 @@ class Link:
         if url is not None or namespace is not None:
             self.close()
             self._opened = None
-            self._url = self._url if url is None else url
             self._namespace = namespace or self._namespace
+        if url is not None:
+            self._url = url, _current_folder()
+
+    @contextmanager
+    def sharing_folder(self) -> Iterator[None]:
+        """Make new links take relative paths from this one's folder, since a handler may change directory."""
+        _worker_folders.append(self._folder)
+        try:
+            yield
+        finally:
+            _worker_folders.remove(self._folder)
 
     def _open(self) -> tuple[Settings, Store]:
         with _opening:
             if self._opened is None:
-                url = self._url if self._url is not None else os.environ.get("DIBS_URL") or DEFAULT_URL
+                url = absolute(*(self._url or (os.environ.get("DIBS_URL") or DEFAULT_URL, self._folder)))
                 namespace = self.namespace
                 # A third of the deadline, so that a silent connection leaves time to try another.
                 settings = Settings(url, checks.text("namespace", namespace), self.timeout / 3, self.clock)
@@ -124,6 +139,15 @@ class Link:
     def close(self) -> None:
         if self._opened:
             self._opened[1].close()
+
+
+def _current_folder() -> str | None:
+    if folders := _worker_folders[-1:]:
+        return folders[0]
+    try:
+        return os.getcwd()
+    except OSError:
+        return None
 
 
 def _unlock_in_child() -> None:

@@ -2,34 +2,26 @@
 
 from __future__ import annotations
 
+import re
 from importlib import import_module
 
 from dibs.errors import ConfigError, missing_extra
 from dibs.stores.contract import Settings, Store
 from dibs.stores.urls import redact
 
-_PACKAGES = {
-    "memory": "sqlite",
-    "sqlite": "sqlite",
-    "redis": "redis",
-    "rediss": "redis",
-    "valkey": "redis",
-    "valkeys": "redis",
-    "unix": "redis",
-    "redis+sentinel": "redis",
-    "rediss+sentinel": "redis",
-    "redis+cluster": "redis",
-    "rediss+cluster": "redis",
-    "postgresql": "postgres",
-    "postgres": "postgres",
+# Each store's schemes, with those that SQLAlchemy, Django and Celery users already have.
+_SCHEMES = {
+    "sqlite": r"memory|sqlite(\+(aiosqlite|pysqlite))?",
+    "redis": r"(redis|valkey)s?(\+(sentinel|cluster|socket|unix))?|sentinel|unix",
+    "postgres": r"(postgres|postgresql|pgsql|postgis|timescale|timescaledb)(\+\w+)?",
 }
 
 
 def open_store(settings: Settings) -> Store:
     """The store that the URL names, not yet connected."""
     scheme, separator, _ = settings.url.partition("://")
-    package = _PACKAGES.get(scheme) if separator else None
-    if package is None:
+    package = next((name for name, pattern in _SCHEMES.items() if re.fullmatch(pattern, scheme)), None)
+    if package is None or not separator:
         raise ConfigError(
             f"url: {redact(settings.url)!r} has an unknown scheme; use memory://, sqlite:///FILE, "
             "redis://HOST or postgresql://HOST/DATABASE"

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-from urllib.parse import parse_qsl
 
 from msgspec import Struct
 
 from dibs.errors import ConfigError
-from dibs.stores.urls import redact
+from dibs.stores.urls import redact, sqlite_file
 
 
 class Address(Struct, frozen=True):
@@ -21,17 +20,16 @@ def parse(url: str) -> Address:
         return Address(None)
     if url.startswith("memory:"):
         raise ConfigError("url: memory:// takes no name or options; each Client or App has its own")
-    path, _, query = url.removeprefix("sqlite:///").partition("?")
-    if not url.startswith("sqlite:///") or not path or "\0" in path:
+    if not (found := sqlite_file(url)):
         raise ConfigError(
             f"url: {redact(url)!r} names no file; write sqlite:///relative.db or sqlite:////absolute.db"
         )
+    path, options = found
     if path == ":memory:":
         raise ConfigError("url: write memory:// for a store in memory")
-    options = dict(parse_qsl(query, keep_blank_values=True))
     sync = options.pop("sync", "full").lower()
     if options:
         raise ConfigError(f"url: unknown option {next(iter(options))!r}; SQLite takes only sync")
     if sync not in ("full", "normal"):
         raise ConfigError(f"url: sync must be full or normal, not {sync!r}")
-    return Address(os.path.abspath(os.path.expanduser(path)), sync)
+    return Address(os.path.abspath(path), sync)
