@@ -7,7 +7,10 @@ import pytest
 import dibs
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
+from tests.support.postgres_server import PostgresServer
+from tests.support.redis_server import RedisServer
 from tests.support.waiting import Clock
+from tests.support.wall_clock import WallClock
 
 STORES = ["memory", "sqlite", "redis", "postgres"]
 
@@ -51,16 +54,12 @@ def _no_ambient_store(monkeypatch):
 
 @pytest.fixture(scope="session")
 def redis_server(tmp_path_factory):
-    from tests.support.redis_server import RedisServer
-
     with RedisServer(tmp_path_factory.mktemp("redis")) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
 def postgres_server(tmp_path_factory):
-    from tests.support.postgres_server import PostgresServer
-
     with PostgresServer(tmp_path_factory.mktemp("postgres")) as server:
         yield server
 
@@ -72,6 +71,26 @@ def url(store_kind, request, tmp_path):
     if store_kind == "sqlite":
         return f"sqlite:///{tmp_path}/queue.db"
     return request.getfixturevalue(f"{store_kind}_server").url
+
+
+@pytest.fixture
+def wall_clock():
+    with WallClock() as clock:
+        yield clock
+
+
+@pytest.fixture
+def stepped_url(store_kind, wall_clock, tmp_path):
+    """A store of the test's own, whose server runs on `wall_clock`. Mark the test `shared`.
+
+    SQLite reads the clock of whichever process calls it, so start those with `env=wall_clock.env()`.
+    """
+    if store_kind == "sqlite":
+        yield f"sqlite:///{tmp_path}/queue.db"
+        return
+    server_class = {"redis": RedisServer, "postgres": PostgresServer}[store_kind]
+    with server_class(tmp_path / store_kind, clock=wall_clock) as server:
+        yield server.url
 
 
 @pytest.fixture

@@ -47,9 +47,11 @@ class PostgresServer:
     """Never syncs to disk unless `settings`, such as `*DURABLE`, say so. Its log is kept in `folder`.
 
     The role `postgres` needs no password; all others do. Leaving the `with` block deletes the data.
+    With a `WallClock` as `clock`, the server runs on that clock.
     """
 
-    def __init__(self, folder, *settings):
+    def __init__(self, folder, *settings, clock=None):
+        self.clock = clock
         self.folder = Path(folder)
         self.settings = settings
         self.data = None
@@ -125,6 +127,7 @@ class PostgresServer:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
+                env=self.clock.env() if self.clock else None,
                 **unprivileged(),
             )
         try:

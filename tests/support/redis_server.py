@@ -18,11 +18,15 @@ def locate(program):
 
 
 class RedisServer:
-    """Keeps nothing on disk unless `extra_args`, which win over the defaults, say so."""
+    """Keeps nothing on disk unless `extra_args`, which win over the defaults, say so.
+
+    With a `WallClock` as `clock`, the server runs on that clock.
+    """
 
     READY = "ready to accept connections"
 
-    def __init__(self, folder, *extra_args, program="redis-server"):
+    def __init__(self, folder, *extra_args, program="redis-server", clock=None):
+        self.clock = clock
         self.program = program
         self.folder = Path(folder)
         self.extra_args = [str(arg) for arg in extra_args]
@@ -80,9 +84,10 @@ class RedisServer:
     def _launch(self):
         self.folder.mkdir(parents=True, exist_ok=True)
         command = [locate(self.program), *self._options()]
+        env = self.clock.env() if self.clock else None
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT, env=env
             )
         try:
             wait_until(lambda: self.process.poll() is not None or self._ready())

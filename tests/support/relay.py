@@ -7,11 +7,17 @@ import time
 
 
 class Relay:
-    """Clients connect to `port`, and reach `target_port` on 127.0.0.1."""
+    """Clients connect to `port`, and reach `target_port` on 127.0.0.1.
+
+    `bytes_to_server` and `bytes_to_clients` count what it has forwarded. Bytes are counted before they
+    are sent, so a call that has returned is counted in full.
+    """
 
     def __init__(self, target_port):
         self.target_port = target_port
         self.swallowed = 0
+        self.bytes_to_server = 0
+        self.bytes_to_clients = 0
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
         self._listener.settimeout(0.05)
         self.port = self._listener.getsockname()[1]
@@ -19,6 +25,8 @@ class Relay:
         self._pairs = set()
         self._to_swallow = 0
         self._delay = 0.0
+        self._bandwidth = None
+        self._busy_until = {"to server": 0.0, "to clients": 0.0}
         self._flowing = threading.Event()
         self._flowing.set()
         self._closed = False
@@ -47,6 +55,14 @@ class Relay:
         """Hold each chunk this long, in both directions."""
         self._delay = seconds
 
+    def throttle(self, bytes_per_second):
+        """Limit each direction to this rate, or lift the limit with None.
+
+        All connections share the rate and take turns, as on a real link: a short message waits for
+        the rest of its own connection's traffic, but only for a moment of each other's.
+        """
+        self._bandwidth = bytes_per_second
+
     def silence(self):
         """Forward nothing, but keep the sockets open. What was held back arrives after `heal`."""
         self._flowing.clear()
@@ -55,6 +71,7 @@ class Relay:
         with self._lock:
             self._to_swallow = 0
         self._delay = 0.0
+        self._bandwidth = None
         self._flowing.set()
 
     def close(self):
@@ -95,15 +112,33 @@ class Relay:
 
     def _pump(self, pair, source, sink):
         with contextlib.suppress(OSError):
-            while chunk := source.recv(65536):
+            while chunk := source.recv(self._chunk_size()):
                 if source is pair[1] and self._swallows():
                     break
                 if self._delay:
                     time.sleep(self._delay)
+                self._wait_for_bandwidth("to server" if source is pair[0] else "to clients", len(chunk))
                 self._flowing.wait()
+                with self._lock:
+                    if source is pair[0]:
+                        self.bytes_to_server += len(chunk)
+                    else:
+                        self.bytes_to_clients += len(chunk)
                 sink.sendall(chunk)
         self._flowing.wait()
         self._end(pair)
+
+    def _chunk_size(self):
+        """On a throttled link, a connection's turn lasts 10 ms at most."""
+        bandwidth = self._bandwidth
+        return min(65536, max(1, int(bandwidth / 100))) if bandwidth else 65536
+
+    def _wait_for_bandwidth(self, direction, size):
+        if bandwidth := self._bandwidth:
+            with self._lock:
+                now = time.monotonic()
+                done = self._busy_until[direction] = max(now, self._busy_until[direction]) + size / bandwidth
+            time.sleep(done - now)
 
     def _swallows(self):
         with self._lock:
