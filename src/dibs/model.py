@@ -215,6 +215,7 @@ class WorkerInfo(Struct, frozen=True):
     started_at: datetime
     seen_at: datetime
     schedules: dict[str, str] = {}  # name -> fingerprint of its definition
+    starting: bool = False  # It claims nothing until its children and start-up hooks are ready.
 
     def serves(self, queue: str, name: str) -> bool:
         return name in self.names and (self.queues is None or queue in self.queues)
