@@ -42,6 +42,12 @@ def redefine(gauge: Gauge, rule: Rule, now: int) -> None:
     gauge.at = max(gauge.at, now)
 
 
+def rewind(gauge: Gauge, now: int) -> None:
+    """Move a limit that was last used in the future to the present, with the tokens and the hold it had."""
+    gauge.held_until = max(gauge.held_until - (gauge.at - now), 0)
+    gauge.at = now
+
+
 def _refilled_at(gauge: Gauge, need: float, now: int) -> int:
     short = need - level(gauge, now)
     if not gauge.rule.rate or short <= _SLACK:

@@ -20,6 +20,9 @@ KEEP_FAILED = 30 * DAY
 RESEND_WINDOW = 300 * SECOND
 # How much of each kind of bulk work one call does.
 STRIDE = 500
+# The most tasks that one exchange claims, settles or renews, and the bytes at which it takes no more.
+EXCHANGE_ROWS = 2_000
+EXCHANGE_BYTES = 4 << 20
 MAX_ENTRIES = 1_000
 # Upper bounds of the run-time histogram; tally `run_le_<index>` counts one bucket, not a running sum.
 RUN_BUCKETS = (10_000, 100_000, SECOND, 10 * SECOND, 60 * SECOND, 600 * SECOND)
@@ -250,6 +253,14 @@ class Demand(Struct):
     queues: list[str] | None = None
     repeat: bool = False  # an earlier try went unanswered
     full: bool = False  # also return the Records
+    # The claim may stop once its payloads add up to this, so one of any size can always be claimed.
+    # PostgreSQL does not stop, so callers also ask for fewer tasks when payloads are large.
+    max_bytes: int = EXCHANGE_BYTES
+    unseen: bool = False  # no reply has reached anyone, so a resend may give back what exceeds max_bytes
+
+    def filled_by(self, jobs: list[Job]) -> bool:
+        """Whether the claim stopped at one of its bounds, so that another may find more."""
+        return len(jobs) == len(self.tokens) or sum(len(job.payload) for job in jobs) >= self.max_bytes
 
 
 class Exchange(Struct):
@@ -260,6 +271,10 @@ class Exchange(Struct):
     recover: bool = False
     linger: bool = False  # renewals extend ghosts too: the sender's code is still running
     apart: bool = False  # the outcomes may be settled beside the rest, and not before it
+    # A demand whose reply has not arrived. The tasks that it took are renewed, but not returned.
+    undelivered: Demand | None = None
+    # After the clock has stepped back: limits to move to the present, if they were last used in the future.
+    rewind: list[str] | None = None
 
 
 class Reply(Struct):

@@ -24,11 +24,12 @@ from dibs.records import (
 from dibs.stores.sqlite import limits, moves, rows, settle
 from dibs.stores.sqlite.tx import Tx
 
-# (-priority, run_at, seq, id, its sort, its lane's number, max_attempts, spec, payload)
-Candidate = tuple[int, int, int, str, int, int, int | None, bytes, bytes]
+# (-priority, run_at, seq, id, its sort, its lane's number, max_attempts, spec, payload unless large)
+Candidate = tuple[int, int, int, str, int, int, int | None, bytes, bytes | None]
 # The sorts: 0 is as it was enqueued, 1 has particulars, and 2 also has a limit or an expiry to look at.
 _SORT = itemgetter(4)
 _GUARDED = 2
+_PAYLOAD = itemgetter(8)
 
 
 def claim(tx: Tx, demand: Demand) -> tuple[list[Job], int]:
@@ -43,6 +44,15 @@ def claim(tx: Tx, demand: Demand) -> tuple[list[Job], int]:
     if search.jobs or demand.repeat:
         tx.put_receipt(key, rows.pack((demand.turn, [job.id for job in search.jobs])))
     return search.jobs, search.passed
+
+
+def renew_undelivered(tx: Tx, demand: Demand) -> None:
+    if receipt := tx.receipt(f"claim:{demand.session}"):
+        turn, ids = msgspec.json.decode(receipt)
+        if turn == demand.turn:
+            for task_id, token in zip(ids, demand.tokens, strict=False):
+                tx.all("renew_if_held", tx.now, None, task_id, token)
+            tx.forget()
 
 
 def _still_held(tx: Tx, demand: Demand, ids: list[str]) -> list[Job]:
@@ -68,9 +78,13 @@ class _Search:
         self.jobs: list[Job] = []
         self._lanes: dict[tuple[str, str], int] = {}  # numbered as they are met
         self.passed = 0  # tasks found expired, or stopped by a limit
+        # Payloads up to this size fit however many there are. Larger ones are read one by one, and counted.
+        self._small = demand.max_bytes // max(len(demand.tokens), 1)
+        self._bytes_left = demand.max_bytes
 
     def run(self) -> None:
-        while (room := len(self._demand.tokens) - len(self.jobs)) and self.passed < STRIDE:
+        wanted = len(self._demand.tokens)
+        while (room := wanted - len(self.jobs)) and self.passed < STRIDE and self._bytes_left > 0:
             found = self._best(room)
             if _GUARDED not in map(_SORT, found):
                 self._take(found)
@@ -88,11 +102,12 @@ class _Search:
         return sorted(row for lane, share in shares.items() for row in self._candidates(lane, share))
 
     def _candidates(self, lane: tuple[str, str], count: int) -> list[Candidate]:
-        return self._tx.all("candidates", self._number(lane), *lane, count)
+        return self._tx.all("candidates", self._number(lane), self._small, *lane, count)
 
     def _candidate(self, task: Record) -> Candidate:
         turn, lane = (-task.priority, task.run_at, task.seq), self._number((task.queue, task.name))
-        return (*turn, task.id, _GUARDED, lane, task.max_attempts, task.spec, task.payload)
+        payload = task.payload if len(task.payload) <= self._small else None
+        return (*turn, task.id, _GUARDED, lane, task.max_attempts, task.spec, payload)
 
     def _number(self, lane: tuple[str, str]) -> int:
         return self._lanes.setdefault(lane, len(self._lanes))
@@ -116,6 +131,8 @@ class _Search:
                 continue
             self._take(plain)
             plain = []
+            if self._bytes_left <= 0:
+                break
             self._try(candidate)
             for task in tx.raised:
                 if self._wanted(task.queue, task.name) and not paused(task.queue, task.name):
@@ -143,7 +160,22 @@ class _Search:
         if gate and gate != full:
             limits.refresh(tx, gate, task.queue, task.name)
 
+    def _with_payloads(self, chosen: list[Candidate]) -> list[Candidate]:
+        """The first of these candidates, as far as the demand's bytes go, with their large payloads read."""
+        loaded = []
+        for candidate in chosen:
+            if self._bytes_left <= 0:
+                break
+            if _PAYLOAD(candidate) is None:
+                payload = rows.blob(self._tx.value("claimed_payload", candidate[2]))
+                self._bytes_left -= len(payload)
+                candidate = (*candidate[:8], payload)
+            loaded.append(candidate)
+        return loaded
+
     def _take(self, chosen: list[Candidate]) -> None:
+        if None in map(_PAYLOAD, chosen):
+            chosen = self._with_payloads(chosen)
         if not chosen:
             return
         tx, demand, jobs = self._tx, self._demand, self.jobs

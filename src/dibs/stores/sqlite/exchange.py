@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from dibs.records import EXPIRED, STRIDE, Exchange, Job, Kind, Place, Reply, Verdict
+from functools import partial
+
+from dibs.records import EXCHANGE_BYTES, EXPIRED, STRIDE, Exchange, Job, Kind, Place, Reply, Verdict
+from dibs.stores.batching import fitting
 from dibs.stores.sqlite import edges, limits, moves, settle
-from dibs.stores.sqlite.claim import claim
+from dibs.stores.sqlite.claim import claim, renew_undelivered
 from dibs.stores.sqlite.tx import Tx
 
 # The columns of `next_wakes`. The last two are swept in passing, and wake nobody.
@@ -17,6 +20,10 @@ _WAKES = (
 def exchange(tx: Tx, request: Exchange, *, recover: bool) -> Reply:
     settled = settle.settle(tx, request.outcomes)
     renewed = [settle.renew(tx, renewal, linger=request.linger) for renewal in request.renewals]
+    if request.undelivered:
+        renew_undelivered(tx, request.undelivered)
+    for key in request.rewind or ():
+        limits.rewind(tx, key)
     if recover and _due(tx) & {"leased", "ghosts"}:
         _recover(tx)
     if request.upkeep and (due := _due(tx)):
@@ -38,17 +45,21 @@ def _due(tx: Tx) -> set[str]:
     return {what for what, at in wakes if at is not None and at <= tx.now}
 
 
+def _due_tasks(tx: Tx, place: Place) -> list[str]:
+    """A batch that is bounded in bytes too: SQLite rewrites a whole row, and holds the lock meanwhile."""
+    due = tx.all("due_tasks", place.value, tx.now, STRIDE)
+    return [task_id for task_id, _ in due[: fitting((size for _, size in due), EXCHANGE_BYTES)]]
+
+
 def _recover(tx: Tx) -> None:
-    for task_id in tx.column("due_tasks", "leased", tx.now, STRIDE):
+    for task_id in _due_tasks(tx, Place.LEASED):
         settle.take_back(tx, tx.task(task_id))
     for task_id in tx.column("due_ghosts", tx.now, STRIDE):
         moves.end_ghost(tx, task_id)
 
 
 def _upkeep(tx: Tx, due: set[str]) -> None:
-    def tasks(place: Place) -> list[str]:
-        return tx.column("due_tasks", place.value, tx.now, STRIDE)
-
+    tasks = partial(_due_tasks, tx)
     if "timer" in due:
         for task_id in tasks(Place.TIMER):
             moves.schedule(tx, tx.task(task_id))

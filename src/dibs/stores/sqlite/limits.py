@@ -88,6 +88,13 @@ def wake(tx: Tx, key: str) -> None:
     retire(tx, gauge)
 
 
+def rewind(tx: Tx, key: str) -> None:
+    if (gauge := find(tx, key)) and gauge.at > tx.now:
+        buckets.rewind(gauge, tx.now)
+        save(tx, gauge)
+        wake(tx, key)
+
+
 def refresh(tx: Tx, key: str, queue: str, name: str) -> None:
     """Let the best task behind this limit into its lane if there is room, and no other."""
     head = tx.one("best_gated", key, queue, name, "ready")

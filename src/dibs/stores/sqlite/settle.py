@@ -154,7 +154,8 @@ def _end_unfinished(tx: Tx, task: Record, outcome: Outcome) -> None:
             edges.revive(tx, task)
     elif outcome.status is not Status.WAITING:
         task.status = outcome.status
-        task.run_at = task.run_at if later is None else later
+        # It has run, so a due time in the future only means that the clock has stepped back.
+        task.run_at = min(task.run_at, tx.now) if later is None else later
         if task.status is Status.RETRY_SCHEDULED:
             tx.tally(task, "retried")
         moves.schedule(tx, task)

@@ -1,11 +1,17 @@
 --#include plain_claim
 
 -- The outcomes come in columns; see wire.py.
-local ended, tokens, data, unusual, renewals, tend, recover, linger, wanted = unpack(args, 1, 9)
-local demand = wanted and {
-  session = wanted[1], turn = wanted[2], worker = wanted[3], lease = wanted[4], tokens = wanted[5],
-  names = wanted[6], queues = wanted[7], again = wanted[8], full = wanted[9],
-}
+local ended, tokens, data, unusual, renewals, tend, recover, linger, wanted, undelivered, rewind = unpack(args, 1, 11)
+
+local function as_demand(fields)
+  return fields and {
+    session = fields[1], turn = fields[2], worker = fields[3], lease = fields[4], tokens = fields[5],
+    names = fields[6], queues = fields[7], again = fields[8], full = fields[9],
+    max_bytes = fields[10] or $EXCHANGE_BYTES,
+  }
+end
+
+local demand = as_demand(wanted)
 meta.upkeep = tend
 
 -- A Reply, in pieces that the client joins: Lua would hash a long string several times as it grew.
@@ -24,7 +30,8 @@ local function answer(settled, renewed, more, jobs, records)
 end
 
 local settled, left = settle_plain(ended, tokens, data, unusual)
-local calm = left == 0 and meta.clear == 1 and not recover and not renewals[1] and (not tend or meta.calm > now)
+local unusual_work = recover or renewals[1] or undelivered or rewind
+local calm = left == 0 and meta.clear == 1 and not unusual_work and (not tend or meta.calm > now)
 if calm then
   local jobs = not demand and {} or claim_plain(demand)
   if jobs then
@@ -41,6 +48,12 @@ local renewed, more = {}, false
 if not calm then
   settle.outcomes(ended, tokens, data, unusual, settled)
   renewed = settle.renewals(renewals, linger)
+  if undelivered then
+    claim.renew_undelivered(as_demand(undelivered))
+  end
+  for _, key in ipairs(rewind or {}) do
+    limits.rewind(key)
+  end
   if recover then
     upkeep.recover()
   end

@@ -47,9 +47,12 @@ SELECT
         ELSE status != 'queued' OR attempts OR parents IS NOT NULL OR suspect OR limits IS NOT NULL
             OR cost != 1
     END,
-    ?, max_attempts, spec, payload
+    ?, max_attempts, spec, CASE WHEN length(payload) <= ? THEN payload END
 FROM $tasks INDEXED BY $ready WHERE queue = ? AND name = ? AND place = 'ready'
 ORDER BY priority DESC, run_at, seq LIMIT 0 + ?
+
+-- name: claimed_payload
+SELECT payload FROM $tasks WHERE seq = ?
 
 -- name: particulars
 SELECT seq, status, attempts, parents, suspect, limits IS NULL, cost
@@ -80,7 +83,8 @@ SELECT
     (SELECT min(wake_at) FROM $cells)
 
 -- name: due_tasks
-SELECT id FROM $tasks INDEXED BY $wakes WHERE place = ? AND wake_at <= ? ORDER BY wake_at, seq LIMIT 0 + ?
+SELECT id, length(payload) + coalesce(length(result), 0)
+FROM $tasks INDEXED BY $wakes WHERE place = ? AND wake_at <= ? ORDER BY wake_at, seq LIMIT 0 + ?
 
 -- name: due_ghosts
 SELECT task FROM $ghosts WHERE wake_at <= ? ORDER BY wake_at LIMIT 0 + ?

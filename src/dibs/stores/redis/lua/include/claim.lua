@@ -106,16 +106,18 @@ do
   -- Trying a task changes no lane but its own, so only the top of the heap ever moves.
   local function search(demand, any_pause)
     local ids, count, passed, wanted = {}, 0, 0, #demand.tokens
+    local bytes_left = demand.max_bytes
     local heap = wanted > 0 and open_lanes(demand, any_pause) or {}
     while heap[1] do
       local lane = heap[1]
       if try(lane.head, demand, demand.tokens[count + 1]) then
         count = count + 1
         ids[count] = lane.head.id
+        bytes_left = bytes_left - run('HSTRLEN', BYTES.payload, ids[count])
       else
         passed = passed + 1
       end
-      if count == wanted or passed >= $STRIDE then
+      if count == wanted or passed >= $STRIDE or bytes_left <= 0 then
         break
       end
       advance(lane, wanted - count)
@@ -160,6 +162,16 @@ do
       history.put_receipt(key, pack(demand.turn, ids))
     end
     return ids, stopped
+  end
+
+  function claim.renew_undelivered(demand)
+    local receipt = history.receipt('claim:' .. demand.session)
+    if receipt then
+      local turn, ids = cmsgpack.unpack(receipt)
+      if turn == demand.turn then
+        still_held(demand, ids)
+      end
+    end
   end
 
   function claim.job_pieces(ids)

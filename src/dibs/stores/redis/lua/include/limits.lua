@@ -182,6 +182,15 @@ do
     retire(get(key))
   end
 
+  function limits.rewind(key)
+    local gauge = limits.find(key)
+    if gauge and gauge.at > now then
+      gauge.held_until, gauge.at = max(gauge.held_until - (gauge.at - now), 0), now
+      limits.put(gauge)
+      limits.wake(key)
+    end
+  end
+
   closers[#closers + 1] = function()
     for key in pairs(touched) do
       if gauges[key] then

@@ -66,6 +66,24 @@ do
     return members, owners
   end
 
+  -- The payloads of the first tasks, until they reach `bytes_left`. Pages start small, so that little is
+  -- read in vain when payloads are large.
+  local function read_payloads(ids, count, bytes_left)
+    local payloads, done = slots(), 0
+    while done < count do
+      local page = call('HMGET', NS .. 'payload', unpack(ids, done + 1, min(count, done + min(done + 4, 64))))
+      for n = 1, #page do
+        local payload = page[n] or ''
+        done, bytes_left = done + 1, bytes_left - #payload
+        payloads[done] = payload
+        if bytes_left <= 0 then
+          return payloads, done
+        end
+      end
+    end
+    return payloads, done
+  end
+
   -- Also returns the ids.
   local function take(demand, members, owners, only)
     local count, ids, states, leased, sub = #members, slots(), slots(), slots(), string.sub
@@ -79,7 +97,10 @@ do
         return nil
       end
     end
-    local jobs = call('HMGET', NS .. 'payload', unpack(ids, 1, count))
+    local jobs, fitting = read_payloads(ids, count, demand.max_bytes)
+    if fitting < count then
+      count, ids = fitting, { unpack(ids, 1, fitting) }
+    end
     local tokens, worker, lease, first_fence = demand.tokens, demand.worker, demand.lease, next_fence()
     local score, specs, tail, last_most = format('%d', now + lease), nil, nil, nil
     for n = 1, count do
@@ -103,7 +124,7 @@ do
       elseif most ~= last_most then
         tail, last_most = job_tail('', 1, most, REST), most
       end
-      jobs[n] = job_piece(id, token, fence, lane.names, jobs[n] or '', tail)
+      jobs[n] = job_piece(id, token, fence, lane.names, jobs[n], tail)
     end
     call('HSET', TASKS, unpack(states, 1, 2 * count))
     call('ZADD', NS .. 'wake:leased', unpack(leased, 1, 2 * count))

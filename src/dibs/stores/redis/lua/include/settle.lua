@@ -55,7 +55,8 @@ do
         edges.revive(task)
       end
     elseif status ~= 'waiting' then
-      task.status, task.run_at = status, later or task.run_at
+      -- It has run, so a due time in the future only means that the clock has stepped back.
+      task.status, task.run_at = status, later or min(task.run_at, now)
       if status == 'retry_scheduled' then
         tally(task.lane, 'retried', 1)
       end

@@ -1,0 +1,24 @@
+"""How much goes into one exchange, so that none is large in rows or in bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from dibs.records import Job
+
+
+def fitting(sizes: Iterable[int], max_bytes: int) -> int:
+    """How many items to take, in order, until their sizes reach `max_bytes`. The first always fits."""
+    count = 0
+    for size in sizes:
+        count += 1
+        max_bytes -= size
+        if max_bytes <= 0:
+            break
+    return count
+
+
+def affordable(jobs: Sequence[Job], max_bytes: int) -> int:
+    """How many tasks with payloads like these would add up to `max_bytes`."""
+    total = sum(len(job.payload) for job in jobs)
+    return max(max_bytes * len(jobs) // total, 1) if total else max_bytes
