@@ -122,6 +122,10 @@ def _due(detail: Detail, workers: Callable[[], list[WorkerInfo]]) -> Explanation
         else:
             lack = f"has a handler named {task.name!r}"
         return Explanation("no_worker", f"It is ready, but no live worker {lack}. Start one.")
+    if all(worker.starting for worker in able):
+        return Explanation(
+            "worker_starting", f"It is ready, and the worker {able[0].name} is still starting."
+        )
     if task.place is Place.BACKLOG:
         return Explanation("limit", f"It waits its turn behind other tasks with the limit {task.gate!r}.")
     if detail.ahead:

@@ -93,6 +93,10 @@ class Store(Protocol):
         for, takes from all of each one's limits or none, and gives it the next token and a new fence. A
         demand that has a receipt claims nothing new: the same turn gets, renewed, the tasks it still
         holds, and an earlier turn gets none. A receipt is left if tasks were taken or `repeat` is set.
+
+        A claim may stop once its payloads reach `max_bytes`. `undelivered` renews what that demand took, by
+        its receipt, and `rewind` moves limits to the present; both come before recovery. Callers keep
+        outcomes within `EXCHANGE_ROWS` and `EXCHANGE_BYTES`.
         """
 
     def await_turn(self, timeout: float) -> None:

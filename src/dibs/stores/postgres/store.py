@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
-from msgspec.structs import replace
-
 from dibs.records import (
     Bundle,
     Cell,
@@ -28,15 +26,11 @@ from dibs.stores.contract import Settings, Work
 from dibs.stores.postgres import doctor, wire
 from dibs.stores.postgres.atomic import Lender
 from dibs.stores.postgres.database import Database
+from dibs.stores.postgres.exchange import exchange
 from dibs.stores.postgres.joined import Joiner
 from dibs.stores.postgres.listener import Listener
 
 T = TypeVar("T")
-
-# A jsonb value holds 256 MB, and base64 adds a third.
-_MOST_OUTCOME_BYTES = 128 << 20
-# With fewer outcomes, a second call costs more than settling them beside the claim saves.
-_FEWEST_APART = 100
 
 
 class PostgresStore:
@@ -57,19 +51,7 @@ class PostgresStore:
         return await self._joiner.aenqueue(drafts, connection)
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
-        outcomes = request.outcomes
-        if len(outcomes) > 1 and sum(len(outcome.data or b"") for outcome in outcomes) > _MOST_OUTCOME_BYTES:
-            half = len(outcomes) // 2
-            first = self.exchange(Exchange(outcomes[:half]), timeout)
-            rest = self.exchange(replace(request, outcomes=outcomes[half:]), timeout)
-            return replace(rest, settled=first.settled + rest.settled)
-        deadline = self._db.deadline(timeout)
-        if request.apart and request.demand and len(outcomes) >= _FEWEST_APART:
-            halves = wire.exchange(Exchange(outcomes)), wire.exchange(replace(request, outcomes=[]))
-            if replies := self._db.call_twice("exchange", *halves, Reply, deadline):
-                first, rest = replies
-                return replace(rest, settled=first.settled, more=first.more or rest.more)
-        return cast(Reply, self._db.call("exchange", wire.exchange(request), Reply, deadline))
+        return exchange(self._db, request, timeout)
 
     def await_turn(self, timeout: float) -> None:
         """The server queues its callers, so there is no turn to wait for."""

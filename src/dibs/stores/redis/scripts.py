@@ -21,7 +21,7 @@ COMMANDS = (
     "TIME",
     *(f"{name} KEY" for name in ("DEL", "EXISTS", "HGETALL", "HVALS", "SMEMBERS", "ZCARD")),
     *(f"{name} KEY 0" for name in ("HDEL", "HEXISTS", "HGET", "HMGET", "RPUSH", "SADD", "SMISMEMBER")),
-    *(f"{name} KEY 0" for name in ("SREM", "ZREM", "ZSCORE")),
+    *(f"{name} KEY 0" for name in ("HSTRLEN", "SREM", "ZREM", "ZSCORE")),
     *(f"{name} KEY 0 0" for name in ("HINCRBY", "HSET", "HSETNX", "LRANGE", "LTRIM", "ZADD")),
     *(f"{name} KEY 0 0" for name in ("ZCOUNT", "ZRANGE")),
     *(f"{name} KEY 0 0" for name in ("ZRANGEBYLEX", "ZRANGEBYSCORE", "ZREMRANGEBYRANK", "ZREVRANGEBYSCORE")),

@@ -87,6 +87,8 @@ def exchange(request: Exchange) -> tuple[Any, ...]:
         request.recover,
         request.linger,
         demand,
+        request.undelivered and _demand(request.undelivered),
+        request.rewind,
     )
 
 
@@ -99,7 +101,7 @@ def _unfinished(o: Outcome) -> tuple[Any, ...]:
 def _demand(d: Demand) -> tuple[Any, ...]:
     names = d.names and {name: stamp or 0 for name, stamp in d.names.items()}
     queues = d.queues and dict.fromkeys(d.queues, True)
-    return d.session, d.turn, d.worker, d.lease, d.tokens, names, queues, d.repeat, d.full
+    return d.session, d.turn, d.worker, d.lease, d.tokens, names, queues, d.repeat, d.full, d.max_bytes
 
 
 def bundle(given: Bundle) -> tuple[Any, ...]:
