@@ -28,6 +28,7 @@ def parse(url: str) -> Address:
     if path == ":memory:":
         raise ConfigError("url: write memory:// for a store in memory")
     sync = options.pop("sync", "full").lower()
+    options.pop("check_same_thread", None)  # SQLAlchemy's; any thread may use a store
     if options:
         raise ConfigError(f"url: unknown option {next(iter(options))!r}; SQLite takes only sync")
     if sync not in ("full", "normal"):

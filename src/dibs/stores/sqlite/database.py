@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import random
 import sqlite3
@@ -9,14 +10,16 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import TypeVar
 
 from dibs.errors import ConfigError, DibsError
-from dibs.stores.sqlite import failures, schema
+from dibs.stores.sqlite import failures, files, schema
 from dibs.stores.sqlite.address import Address
 
 T = TypeVar("T")
+
+log = logging.getLogger("dibs.store")
 
 _OLDEST = (3, 35)  # for RETURNING
 WAL_LIMIT = 8 << 20
@@ -38,12 +41,18 @@ class Database:
         self._prefix = prefix
         self._writer: sqlite3.Connection | None = None
         self._reader: sqlite3.Connection | None = None
+        self._files: files.OpenFiles | None = None  # while a connection is open
+        self._must_exist = False
         self._migrated = False
         self._inherited = False
         self._make_locks()
         self._streak_began = self._paused = self._last_write = self._next_checkpoint = 0.0
         self._commits = 0  # since this process last checkpointed
-        _open.add(self)
+        _open[id(self)] = self
+
+    def __del__(self) -> None:
+        if self._files and not self._files.in_place():
+            self._disconnect()
 
     def _make_locks(self) -> None:
         self._write_lock = threading.Lock()
@@ -51,7 +60,7 @@ class Database:
 
     def begin(self, deadline: float) -> sqlite3.Connection:
         """Take the write lock. The caller must `end`."""
-        self._acquire(self._write_lock, deadline)
+        self._enter(self._write_lock, deadline)
         try:
             connection = self._take_turn(deadline)
             _patiently(lambda: connection.execute("BEGIN IMMEDIATE"), deadline)
@@ -72,11 +81,11 @@ class Database:
 
     def write_alone(self, statement: Callable[[sqlite3.Connection], T], deadline: float) -> T:
         """Run one statement as a transaction of its own."""
-        self._acquire(self._write_lock, deadline)
+        self._enter(self._write_lock, deadline)
         try:
             connection = self._take_turn(deadline)
             result = _patiently(lambda: statement(connection), deadline)
-            self._checkpoint(connection)
+            self._committed(connection)
             self._last_write = time.monotonic()
             return result
         finally:
@@ -86,7 +95,7 @@ class Database:
         try:
             if commit:
                 connection.execute("COMMIT")
-                self._checkpoint(connection)
+                self._committed(connection)
         finally:
             try:
                 if connection.in_transaction:
@@ -97,7 +106,7 @@ class Database:
 
     def read(self, action: Callable[[sqlite3.Connection], T], deadline: float) -> T:
         """Run `action` on one snapshot, without waiting for writers."""
-        self._acquire(self._read_lock, deadline)
+        self._enter(self._read_lock, deadline)
         try:
             if self.path:
                 connection = self._reader = self._reader or self._connect(deadline)
@@ -114,20 +123,52 @@ class Database:
 
     def close(self, *, keep_memory: bool = True) -> None:
         if self.path or not keep_memory:
-            with self._write_lock:
-                self._close_writer()
-            with self._read_lock:
-                self._close_reader()
+            with ExitStack() as stack:
+                for lock in self._locks():
+                    stack.enter_context(lock)
+                self._disconnect()
+                self._migrated = self._must_exist = False
 
-    def _close_writer(self) -> None:
-        connection, self._writer = self._writer, None
-        if connection:
+    def _locks(self) -> list[threading.Lock]:
+        return [self._write_lock, self._read_lock] if self.path else [self._write_lock]
+
+    def _disconnect(self) -> None:
+        """The caller holds both locks."""
+        connections = [connection for connection in (self._writer, self._reader) if connection]
+        opened, self._files, self._writer, self._reader = self._files, None, None, None
+        if connections and opened and not opened.in_place():
+            self._migrated = False
+            opened.abandon(connections)
+            log.warning("%s, or its -wal or -shm file, was deleted or replaced while in use", self.path)
+        for connection in connections:
             connection.close()
 
-    def _close_reader(self) -> None:
-        connection, self._reader = self._reader, None
-        if connection:
-            connection.close()
+    def _enter(self, lock: threading.Lock, deadline: float) -> None:
+        """Take the lock, after closing any connections to files that the path no longer names."""
+        self._acquire(lock, deadline)
+        if not self.path or (self._files and self._files.in_place()):
+            return
+        lock.release()
+        # All connections of a process share one index of the log, so a stale one would mislead a new one.
+        target = os.path.realpath(self.path)
+        for database in _databases():
+            opened = database._files
+            if opened and (database is self or opened.target == target) and not opened.in_place():
+                database._abandon(opened, deadline)
+        self._acquire(lock, deadline)
+
+    def _abandon(self, opened: files.OpenFiles, deadline: float) -> None:
+        with ExitStack() as stack:
+            for lock in self._locks():
+                self._acquire(lock, deadline)
+                stack.callback(lock.release)
+            if self._files is opened:
+                self._disconnect()
+
+    def _committed(self, connection: sqlite3.Connection) -> None:
+        if self._files and not self._files.in_place():
+            raise failures.replaced(self._files.path)
+        self._checkpoint(connection)
 
     def _acquire(self, lock: threading.Lock, deadline: float) -> None:
         if not lock.acquire(timeout=max(0.001, deadline - time.monotonic())):
@@ -159,6 +200,11 @@ class Database:
                 f"url: dibs needs SQLite {_OLDEST[0]}.{_OLDEST[1]} or later, but this Python has "
                 f"{sqlite3.sqlite_version}; use a newer build of Python, or another store"
             )
+        if self.path:
+            # An empty queue made here would hide the loss, and would be in the way of a restored file.
+            if self._must_exist and not files.size(self.path):
+                raise failures.missing(self.path)
+            files.remove_orphaned_index(self.path)
         connection = sqlite3.connect(
             self.path or ":memory:",
             timeout=0,
@@ -168,6 +214,8 @@ class Database:
         )
         try:
             _patiently(lambda: self._prepare(connection), deadline)
+            if self.path and not self._files:
+                self._files, self._must_exist = files.OpenFiles(self.path), True
         except BaseException:
             connection.close()
             raise
@@ -192,6 +240,7 @@ class Database:
                 "cache_size = -16000",
                 "secure_delete = FAST",
                 "temp_store = MEMORY",
+                "schema_version",  # a read, which opens the log if the mode has only just been set
             ):
                 connection.execute(f"PRAGMA {pragma}").fetchall()
         if not current:
@@ -225,13 +274,12 @@ class Database:
         # A child inherits SQLite's belief that it holds file locks, but not the locks. Even its new
         # connections would share that belief, so none may be open across the fork.
         self._held = []
-        for lock in dict.fromkeys((self._write_lock, self._read_lock)):
+        for lock in self._locks():
             if not lock.acquire(timeout=10):
                 return
             self._held.append(lock)
         if self.path:
-            self._close_writer()
-            self._close_reader()
+            self._disconnect()
 
     def after_fork(self, *, child: bool) -> None:
         if not child:
@@ -240,7 +288,7 @@ class Database:
             return
         if self.path and (self._writer or self._reader):
             _never_closed.extend((self._writer, self._reader))
-            self._writer = self._reader = None
+            self._writer = self._reader = self._files = None
             self._inherited = True
         self._make_locks()
 
@@ -264,15 +312,20 @@ def _in_snapshot(connection: sqlite3.Connection, action: Callable[[sqlite3.Conne
             connection.execute("ROLLBACK")
 
 
-_open: weakref.WeakSet[Database] = weakref.WeakSet()
+_open: weakref.WeakValueDictionary[int, Database] = weakref.WeakValueDictionary()
 _forking: list[Database] = []
 _fork_lock = threading.Lock()
 _never_closed: list[object] = []
 
 
+def _databases() -> list[Database]:
+    # Unlike iterating, `valuerefs` is safe while another thread adds one.
+    return [database for ref in _open.valuerefs() if (database := ref())]
+
+
 def _before_fork() -> None:
     _fork_lock.acquire()
-    _forking.extend(_open)
+    _forking.extend(_databases())
     for database in _forking:
         database.before_fork()
 

@@ -7,7 +7,7 @@ import sqlite3
 from pathlib import Path
 
 from dibs.records import Finding
-from dibs.stores.sqlite import schema
+from dibs.stores.sqlite import files, schema
 from dibs.stores.sqlite.address import Address
 from dibs.stores.sqlite.database import WAL_LIMIT
 
@@ -57,10 +57,7 @@ def _file_system(path: str, table: Path) -> Finding:
 
 
 def _wal(path: str) -> Finding:
-    try:
-        size = os.stat(f"{path}-wal").st_size
-    except OSError:
-        size = 0
+    size = files.size(f"{path}-wal")
     if size > 8 * WAL_LIMIT:
         return Finding(
             "warning", "WAL", f"{size / 1e6:.0f} MB: a long read is keeping it from being folded in"

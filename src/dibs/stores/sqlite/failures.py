@@ -5,7 +5,15 @@ from __future__ import annotations
 import os
 import sqlite3
 
-from dibs.errors import ConfigError, DibsError, StoreFull, StoreUnavailable
+from dibs.errors import ConfigError, DibsError, StoreFull, StoreUnavailable, TooLarge
+
+# These say "read-only" while another process recovers the log, or after the file has moved.
+_BRIEFLY_READ_ONLY = (
+    sqlite3.SQLITE_READONLY_RECOVERY,
+    sqlite3.SQLITE_READONLY_CANTLOCK,
+    sqlite3.SQLITE_READONLY_CANTINIT,
+    sqlite3.SQLITE_READONLY_DBMOVED,
+)
 
 
 def is_busy(error: sqlite3.Error) -> bool:
@@ -23,20 +31,33 @@ def locked(path: str | None) -> StoreUnavailable:
     )
 
 
+def replaced(path: str) -> StoreUnavailable:
+    return StoreUnavailable(f"{path}, or its -wal or -shm file, was deleted or replaced during a write")
+
+
+def missing(path: str) -> StoreUnavailable:
+    return StoreUnavailable(
+        f"{path} was deleted or moved while in use; put it back, or restart to begin with an empty queue"
+    )
+
+
 def translate(error: sqlite3.Error, path: str | None) -> DibsError:
     code, where = _code(error), path or "memory://"
+    extended = getattr(error, "sqlite_errorcode", 0)
     if is_busy(error):
         return locked(path)
     if code == sqlite3.SQLITE_FULL:
         return StoreFull(f"the disk that holds {where} is full; free some space")
     # SQLite reports a quota or a file size limit as it does a failing disk.
-    if getattr(error, "sqlite_errorcode", 0) in (sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE):
+    if extended in (sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE):
         return StoreFull(f"{where} cannot grow: its quota is full, or its disk is failing; free some space")
+    if code == sqlite3.SQLITE_TOOBIG:
+        return TooLarge(f"SQLite cannot hold this: {error}")
     if code == sqlite3.SQLITE_NOTADB:
         return ConfigError(f"url: {where} is not a dibs database, nor any SQLite file; it was left untouched")
     if code == sqlite3.SQLITE_CORRUPT:
         return ConfigError(f"url: {where} is damaged ({error}); restore it from a backup")
-    if code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM):
+    if code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM) and extended not in _BRIEFLY_READ_ONLY:
         return ConfigError(
             f"url: {where} is read-only; dibs must be able to write to the file and its folder"
         )
