@@ -3,6 +3,9 @@
 import contextlib
 import os
 import signal
+import socket
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,15 +13,16 @@ import pytest
 from msgspec.structs import replace
 
 from dibs.errors import StoreUnavailable
-from dibs.records import Exchange, Status
+from dibs.records import Exchange, Status, Verdict
 from dibs.stores.redis import listener as listening
 from tests.stores.driver import demand, ids
 from tests.support.redis_groups import frozen
 from tests.support.waiting import wait_until
 
 
-def test_a_lost_reply_is_reported_and_only_the_caller_resends(connect, relay, admin):
-    q = connect(relay.url)
+@pytest.mark.parametrize("options", ["", "?retry_on_timeout=true&retry_on_error=ConnectionError"])
+def test_a_lost_reply_is_reported_and_only_the_caller_resends(connect, relay, admin, options):
+    q = connect(relay.url + options)
     q.put_many(2)
     q.claim(0)
     asked = demand()
@@ -52,6 +56,60 @@ def test_a_send_to_a_server_that_reads_nothing_ends_at_the_deadline(connect, ser
     with frozen(server), pytest.raises(StoreUnavailable, match="in time"):
         hasty.put("a", payload=payload)
     assert q.start("a", payload=payload).payload == payload
+
+
+def test_a_reply_that_trickles_in_ends_at_the_deadline(connect, relay):
+    q = connect(relay.url)
+    q.put("a", payload=b"x" * 200_000)
+    q.claim(0)
+    relay.throttle(20_000)
+    with pytest.raises(StoreUnavailable, match="in time"):
+        q.store.exchange(Exchange(demand=demand()), timeout=0.5)
+
+
+def test_a_socket_whose_deadline_has_passed_is_unavailable(connect, tmp_path):
+    with pytest.raises(StoreUnavailable, match="in time"):
+        connect(f"unix://{tmp_path}/r", timeout=1e-9).counts()
+
+
+def test_a_silent_address_leaves_time_for_the_hosts_next(connect, server, stack, monkeypatch):
+    # With its backlog full, a listening socket leaves further connections unanswered.
+    silent = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=0))
+    stack.enter_context(socket.create_connection(silent.getsockname()))
+    places = [silent.getsockname(), ("127.0.0.1", server.port)]
+    found = [(socket.AF_INET, socket.SOCK_STREAM, 0, "", place) for place in places]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: found)
+    assert connect(server.url, timeout=3).counts() == {}
+
+
+def test_a_small_call_does_not_wait_for_another_threads_large_one(connect, relay):
+    q = connect(f"{relay.url}?max_connections=1")
+    job = q.start("a")
+    relay.throttle(200_000)
+    before = relay.bytes_to_server
+    with ThreadPoolExecutor(1) as pool:
+        large = pool.submit(q.put, "large", payload=b"x" * 5_000_000)
+        try:
+            wait_until(lambda: relay.bytes_to_server > before)
+            assert q.renew(job)[0] is Verdict.OK
+            assert not large.done()
+        finally:
+            relay.heal()
+
+
+def test_the_store_works_without_the_names_that_windows_lacks(server):
+    code = """
+import os, select, socket, sys
+del select.poll, select.epoll, socket.AF_UNIX, os.fork, os.register_at_fork
+import dibs
+client = dibs.Client(sys.argv[1])
+listener = client._link.store.listen()
+print([listener.wait(30), listener.wait(0.01), client.get(client.enqueue("job").id).name])
+dibs.Client("unix:///no/such.sock").stats()
+"""
+    done = subprocess.run([sys.executable, "-c", code, server.url], capture_output=True, text=True)
+    assert done.stdout == "[True, False, 'job']\n", done.stderr
+    assert "needs Unix" in done.stderr
 
 
 def test_an_interrupted_call_leaves_no_reply_for_the_next(connect, relay):
@@ -118,7 +176,7 @@ def test_a_listener_reports_a_cut_and_then_listens_again(connect, relay, stack, 
 
 
 def test_a_listener_finds_out_that_its_connection_is_silent(connect, relay, stack, monkeypatch):
-    monkeypatch.setattr(listening, "PING_AFTER", 0)
+    monkeypatch.setattr(listening, "CHECK_AFTER", 0)
     listener = connect(relay.url, timeout=2).store.listen()
     stack.callback(listener.close)
     assert [listener.wait(0.01), listener.wait(0.01)] == [True, False]

@@ -1,6 +1,8 @@
 import pytest
 
-from tests.support.waiting import free_port
+from tests.support.redis_groups import follows
+from tests.support.redis_server import RedisServer
+from tests.support.waiting import free_port, wait_until
 
 
 def findings(q):
@@ -22,6 +24,7 @@ def test_a_safe_server_is_all_well(serve, connect):
         ("--appendonly no", "persistence", "danger", "set appendonly yes"),
         ("--appendonly yes", "persistence", "warning", "appendfsync everysec"),
         ("--appendonly yes --rename-command CONFIG hidden", "persistence", "warning", "cannot be read"),
+        ("--rename-command CONFIG hidden", "persistence", "danger", "add a replica and put wait=1"),
         ("--rename-command INFO hidden", "eviction", "warning", "cannot be read"),
         ("--maxmemory 1", "memory", "danger", "new tasks are refused"),
         ("--replicaof 127.0.0.1 {port}", "replication", "danger", "replica"),
@@ -31,3 +34,11 @@ def test_a_setting_is_judged(serve, connect, options, topic, level, words):
     finding = findings(connect(serve(*options.format(port=free_port()).split()).url))[topic]
     assert finding.level == level
     assert words in finding.message
+
+
+def test_a_hosted_server_without_appendonly_may_rely_on_its_replica(serve, connect, stack, tmp_path):
+    primary = serve("--rename-command", "CONFIG", "", "--repl-diskless-sync", "no")
+    replica = stack.enter_context(RedisServer(tmp_path / "replica", "--replicaof", "127.0.0.1", primary.port))
+    wait_until(lambda: follows(replica, primary))
+    levels = [findings(connect(f"{primary.url}?wait={wait}"))["persistence"].level for wait in range(3)]
+    assert levels == ["danger", "warning", "danger"]

@@ -12,11 +12,11 @@ import pytest
 import dibs
 from dibs.errors import ConfigError, StoreUnavailable
 from dibs.records import Status, Verdict
-from dibs.stores.redis.failures import ACL
 from tests.stores.driver import ids
+from tests.stores.redis.manual import permissions
 from tests.support.redis_groups import Cluster, Sentinel, Watched, frozen, tell
 from tests.support.redis_server import RedisServer
-from tests.support.waiting import wait_until
+from tests.support.waiting import free_port, wait_until
 
 SHOP = """
 import dibs
@@ -136,6 +136,12 @@ def test_sentinels_have_credentials_of_their_own(stack, tmp_path, serve, connect
     connect(f"{place}/main/2?sentinel_password=guide-secret").put("a")
     assert connect(f"{place}/main/2?sentinel_username=finder&sentinel_password=user-secret").get("a")
     assert connect(f"{place}/main?sentinel_password=guide-secret").get("a") is None
+    node, options = f":data-secret@127.0.0.1:{sentinel.port}", "sentinel_password=guide-secret"
+    for url in (
+        f"valkey+sentinel://{node}/main/2?{options}&socket_timeout=5&client_name=billing",
+        f"sentinel://:data-secret@127.0.0.1:{free_port()}/2;sentinel://{node}/2?master_name=main&{options}",
+    ):
+        assert connect(url).get("a")
     for rest, advice in [
         ("main", "sentinel_password="),
         ("main?sentinel_password=wrong-secret", "sentinel_password="),
@@ -150,7 +156,7 @@ def test_a_namespace_follows_its_slot_and_outlives_its_seed(stack, tmp_path, con
     cluster = Cluster(stack, tmp_path)
     source, target, slot = cluster.primary, cluster.others[0], cluster.slot
     for node in cluster.nodes:
-        tell(node, "ACL", "SETUSER", "app", "on", ">secret", *ACL.split())
+        tell(node, "ACL", "SETUSER", "app", "on", ">secret", *permissions())
         tell(node, "CONFIG", "SET", "cluster-require-full-coverage", "no")
     q = connect(f"redis+cluster://app:secret@127.0.0.1:{source.port}")
     job = q.start("a")

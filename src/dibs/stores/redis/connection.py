@@ -1,146 +1,145 @@
-"""One socket to one server. Every use has a deadline, and nothing is ever sent twice."""
+"""redis-py's bare connection, with one deadline for a whole call. It never sends anything twice."""
 
 from __future__ import annotations
 
 import contextlib
-import select
 import socket
 import ssl
 import time
-from collections.abc import Callable
 from typing import Any
 
 import hiredis
+import redis
+from redis._parsers import _HiredisParser
+from redis.connection import AbstractConnection
 
-from dibs.stores.redis.address import Address
+from dibs.errors import ConfigError
+from dibs.stores.redis.address import Address, Node
 
 Word = bytes | str | int
 
-# Its type stub allows only one word.
-pack: Callable[[Any], bytes] = hiredis.pack_command
 
-_NOT_YET = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-_LONGEST_POLL = 3_600.0
+class Connection(AbstractConnection):
+    """Raises `RedisError` or `OSError`. After any but a `ResponseError`, it must not be used again."""
 
-
-class Connection:
-    """Raises `OSError`, or hiredis's `ReplyError` and `ProtocolError`."""
-
-    def __init__(self, address: Address, deadline: float) -> None:
-        self._socket = _dial(address, deadline)
-        # A socket with a timeout costs two more system calls for each send and each receive.
-        self._socket.setblocking(False)
-        # It holds a whole TLS record, so none waits unseen by `poll`. hiredis's stub knows no bytearray.
-        self._buffer: Any = bytearray(65_536)
-        self._reader = hiredis.Reader()
-        self._poll = select.poll()
-        self._poll.register(self._socket, select.POLLIN)
-        try:
-            if address.username:
-                self.call(deadline, "AUTH", address.username, address.password)
-            elif address.password:
-                self.call(deadline, "AUTH", address.password)
-            if address.db:
-                self.call(deadline, "SELECT", address.db)
-        except BaseException:
-            self.close()
-            raise
+    def __init__(self, address: Address, deadline: float, **options: Any) -> None:
+        super().__init__(protocol=2, socket_timeout=None, parser_class=_Parser, **options)
+        self._address, self._deadline = address, deadline
+        # Otherwise redis-py sends CLIENT SETINFO, which a narrow ACL refuses and logs.
+        self.lib_name = self.lib_version = self.driver_info = None
 
     def call(self, deadline: float, *words: Word) -> Any:
-        return unless_error(self.trade(deadline, pack(words)))
+        self.send(deadline, *words)
+        return self.read_response()
+
+    def send(self, deadline: float, *words: Word) -> None:
+        self._socket.deadline = deadline
+        # redis-py's own packer would first convert each word in Python.
+        self.send_packed_command((hiredis.pack_command(words),))  # type: ignore[no-untyped-call,arg-type]
 
     def receive(self, deadline: float) -> Any:
-        return unless_error(self.trade(deadline, b""))
-
-    def trade(self, deadline: float, data: bytes) -> Any:
-        """Send any data, and return the next reply, even if it is an error."""
-        reader, buffer = self._reader, self._buffer
-        if data:
-            left = _left(deadline)
-            try:
-                sent = self._socket.send(data)
-            except _NOT_YET:
-                sent = 0
-            if sent < len(data):
-                self._socket.settimeout(left)
-                self._socket.sendall(memoryview(data)[sent:])
-                self._socket.setblocking(False)
-        while (reply := reader.gets()) is False:
-            if not self._poll.poll(min(_left(deadline), _LONGEST_POLL) * 1_000):
-                continue
-            try:
-                size = self._socket.recv_into(buffer)
-            except _NOT_YET:
-                continue
-            if not size:
-                raise ConnectionResetError("the server closed the connection")
-            reader.feed(buffer, 0, size)
-        return reply
-
-    def discard_received(self) -> None:
-        while self._reader.gets() is not False:
-            pass
-
-    def stirred(self) -> bool:
-        """Whether there is something to read. On an idle connection, that is its end."""
-        return bool(self._poll.poll(0))
-
-    def interrupt(self) -> None:
-        """End a `receive` in another thread."""
-        with contextlib.suppress(OSError):
-            # Beneath TLS, whose own shutdown would change state that the other thread is using.
-            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+        self._socket.deadline = deadline
+        return self.read_response()
 
     def close(self) -> None:
-        """Sends nothing, so a forked child may close its copy of the parent's connection."""
-        self._socket.close()
+        """A forked child may close its copy of the parent's connection: redis-py then sends nothing."""
+        self.disconnect()  # type: ignore[no-untyped-call]
 
-    def __del__(self) -> None:
-        if hasattr(self, "_socket"):
-            self.close()
+    def interrupt(self) -> None:
+        """End a wait in another thread."""
+        with contextlib.suppress(OSError):
+            # This goes beneath TLS, whose own shutdown would change state that the other thread is using.
+            socket.socket.shutdown(self._socket.wrapped, socket.SHUT_RDWR)
+
+    @property
+    def socket_connect_timeout(self) -> float:
+        # redis-py reads this for each address of a host. One that is silent must leave time for the next.
+        return min(_time_left(self._deadline) / 2, self._address.connect_timeout)
+
+    @socket_connect_timeout.setter
+    def socket_connect_timeout(self, _: object) -> None:
+        """redis-py assigns its default, which the deadline replaces."""
+
+    def _connect(self) -> _DeadlineSocket:
+        opened = super()._connect()  # type: ignore[no-untyped-call,safe-super]
+        if tls := self._address.tls:
+            # Wrapping takes over the descriptor, so this closes the socket only after an early failure.
+            with opened as plain:
+                plain.settimeout(_time_left(self._deadline))
+                try:
+                    opened = tls.wrap_socket(plain, server_hostname=self.host)
+                except ssl.SSLCertVerificationError as error:
+                    raise ConfigError(
+                        f"url: the certificate of {self._address.shown} is not trusted "
+                        f"({error.verify_message}); name its authority with ?ssl_ca_certs=FILE, "
+                        "or skip the check with ?ssl_cert_reqs=none"
+                    ) from None
+        self._socket = _DeadlineSocket(opened, self._deadline)
+        return self._socket
 
 
-def unless_error(reply: Any) -> Any:
-    if isinstance(reply, hiredis.ReplyError):
-        raise reply
-    return reply
+class _TcpConnection(Connection, redis.Connection):
+    pass
 
 
-def _left(deadline: float) -> float:
+class _UnixConnection(Connection, redis.UnixDomainSocketConnection):
+    host = port = ""  # redis-py 8 reads these when it reports a timeout
+
+
+def connect(address: Address, node: Node, options: dict[str, Any], deadline: float) -> Connection:
+    """A connection that has signed in and selected its database."""
+    connection: Connection
+    if address.kind == "unix":
+        options = {name: value for name, value in options.items() if name != "socket_keepalive"}
+        connection = _UnixConnection(address, deadline, path=node[0], **options)
+    else:
+        connection = _TcpConnection(address, deadline, host=node[0], port=node[1], **options)
+    connection.connect()  # type: ignore[no-untyped-call]
+    return connection
+
+
+class _Parser(_HiredisParser):
+    # Every error reply becomes a ResponseError with its whole text. redis-py would cut off the code.
+    EXCEPTION_CLASSES = {}  # noqa: RUF012
+
+
+class _DeadlineSocket:
+    """A socket's own timeout starts anew with each read, so a reply that trickles in would never end."""
+
+    def __init__(self, wrapped: socket.socket, deadline: float) -> None:
+        self.wrapped = wrapped
+        self.deadline = deadline
+        self._timeout: float | None = None
+
+    def settimeout(self, timeout: float | None) -> None:
+        """redis-py sets a timeout while it checks for data, and then None, which restores the deadline."""
+        self._timeout = timeout
+
+    def sendall(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            self._apply_deadline()
+            rest = rest[self.wrapped.send(rest) :]
+
+    def recv_into(self, buffer: bytearray) -> int:
+        if self._timeout is None:
+            self._apply_deadline()
+        else:
+            self.wrapped.settimeout(self._timeout)
+        return self.wrapped.recv_into(buffer)
+
+    def _apply_deadline(self) -> None:
+        left, current = _time_left(self.deadline), self.wrapped.gettimeout()
+        # Setting a timeout is a system call, so the last one is kept if it is within 1%.
+        if current is None or abs(current - left) > left / 100:
+            self.wrapped.settimeout(left)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.wrapped, name)
+
+
+def _time_left(deadline: float) -> float:
     left = deadline - time.monotonic()
     if left <= 0:
         raise TimeoutError
     return left
-
-
-def _dial(address: Address, deadline: float) -> socket.socket:
-    if address.port is None:
-        return _reach(socket.AF_UNIX, address.host, _left(deadline))
-    places = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
-    while True:
-        family, *_, place = places.pop(0)
-        try:
-            # An address that never answers must leave time for the next.
-            plain = _reach(family, place, _left(deadline) / (len(places) + 1))
-            break
-        except OSError:
-            if not places:
-                raise
-    try:
-        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        plain.settimeout(_left(deadline))
-        return address.tls.wrap_socket(plain, server_hostname=address.host) if address.tls else plain
-    except BaseException:
-        plain.close()
-        raise
-
-
-def _reach(family: int, place: Any, timeout: float) -> socket.socket:
-    made = socket.socket(family, socket.SOCK_STREAM)
-    try:
-        made.settimeout(timeout)
-        made.connect(place)
-    except BaseException:
-        made.close()
-        raise
-    return made

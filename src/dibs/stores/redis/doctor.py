@@ -11,16 +11,20 @@ _NEARLY_FULL = 0.8
 def diagnose(server: Server, timeout: float, wait: int) -> list[Finding]:
     lines = (server.ask(timeout, "INFO") or b"").decode(errors="replace").splitlines()
     info = {name: value for name, _, value in (line.partition(":") for line in lines)}
-    # Hosted servers often refuse CONFIG.
-    setting = server.ask(timeout, "CONFIG", "GET", "appendfsync")
+    # Hosted servers and narrow ACLs refuse CONFIG. Asking first keeps a refusal out of the ACL log.
+    allowed = server.ask(timeout, "EVAL", "return redis.acl_check_cmd('CONFIG', 'GET', 'appendfsync')", 0)
+    setting = allowed and server.ask(timeout, "CONFIG", "GET", "appendfsync")
     fsync = setting[1].decode() if setting else None
-    return [
+    findings = [
         _version(info),
         _eviction(info),
-        _persistence(info, fsync),
+        _persistence(info, fsync, wait),
         _memory(info),
         _replication(info, wait),
     ]
+    if overridden := ", ".join(server.address.overridden):
+        findings.append(Finding("ok", "url", f"dibs overrides {overridden}, to keep its guarantees"))
+    return findings
 
 
 def schema(version: int, damaged: list[str]) -> Finding:
@@ -57,18 +61,21 @@ def _eviction(info: dict[str, str]) -> Finding:
     )
 
 
-def _persistence(info: dict[str, str], fsync: str | None) -> Finding:
+def _persistence(info: dict[str, str], fsync: str | None, wait: int) -> Finding:
     if "aof_enabled" not in info:
         return _unread("persistence", "appendonly should be yes")
     if "err" in (info.get("aof_last_write_status"), info.get("rdb_last_bgsave_status")):
         return Finding("danger", "persistence", "the last write to disk failed; see the server's log")
     if info["aof_enabled"] == "0":
-        return Finding(
-            "danger",
-            "persistence",
-            "a crash of the server loses every change since its last snapshot, if it has one; "
-            "set appendonly yes",
-        )
+        # A server that hides its settings is probably hosted, and may have no appendonly to set.
+        if fsync is None and 0 < wait <= int(info.get("connected_slaves", 0)):
+            risk = "appendonly is off, so the latest writes outlive a crash only on the replicas"
+            return Finding("warning", "persistence", f"{risk}; keep automatic failover on")
+        advice = "set appendonly yes"
+        if fsync is None:
+            advice += ", or on a hosted service without it, add a replica and put wait=1 in the URL"
+        risk = "a crash of the server loses every change since its last snapshot, if it has one"
+        return Finding("danger", "persistence", f"{risk}; {advice}")
     if fsync == "always":
         return Finding("ok", "persistence", "every write is synced to disk")
     if fsync is None:

@@ -2,52 +2,50 @@
 
 from __future__ import annotations
 
-import ssl
+from typing import TypeVar
 
-import hiredis
+import redis
 
 from dibs.errors import ConfigError, DibsError, KeyConflict, StoreFull, StoreUnavailable, unknown_parent
-from dibs.stores.redis.address import Address, Deployment
+from dibs.stores.redis.address import Address
 from dibs.stores.redis.scripts import VERSION
 
+E = TypeVar("E", bound=BaseException)
+
 # All that a connection raises.
-FAULTS = (OSError, hiredis.HiredisError)
+FAULTS = (OSError, redis.RedisError)
 
 _FOREIGN = (
     "holds keys in this namespace that dibs did not make, or has lost some that it did; "
     "they were left untouched: use another namespace or database"
 )
-ACL = "~{dibs* &{dibs* +@read +@write +@scripting +@pubsub +time +info +select +wait +cluster|slots"
+_GRANT = "allow it what docs/redis.md lists under Permissions"
 
 
-def translate(error: Exception, address: Address) -> DibsError:
+def translate(error: E, address: Address) -> E | DibsError:
+    """The error to raise for a connection's fault. Any other error is returned as it is."""
     where = address.shown
-    if isinstance(error, hiredis.ReplyError):
+    if isinstance(error, redis.ResponseError):
         return _from_reply(str(error), address)
-    if isinstance(error, hiredis.HiredisError):
+    if isinstance(error, redis.InvalidResponse):
         return ConfigError(f"url: {where} does not answer as Redis does; check the port")
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return ConfigError(
-            f"url: the certificate of {where} is not trusted ({error.verify_message}); "
-            "name its authority with ?ssl_ca_certs=FILE"
-        )
-    if isinstance(error, TimeoutError):
+    if isinstance(error, redis.TimeoutError | TimeoutError):
         return StoreUnavailable(f"{where} did not answer in time")
-    return StoreUnavailable(f"cannot reach {where}: {error}")
+    return StoreUnavailable(f"cannot reach {where}: {error}") if isinstance(error, FAULTS) else error
 
 
-def from_guide(error: Exception, deployment: Deployment) -> DibsError:
-    """The error for a sentinel, or a node of a cluster, that was asked the way."""
-    text, where = str(error), deployment.server.shown
-    if isinstance(error, hiredis.ReplyError):
-        if deployment.kind == "sentinel" and ("AUTH" in text or text.startswith(("WRONGPASS", "NOPERM"))):
+def from_discovery(error: Exception, address: Address) -> Exception:
+    """The error for a sentinel, or a node of a cluster, that was asked for the primary."""
+    text, where = str(error), address.shown
+    if isinstance(error, redis.ResponseError):
+        if address.kind == "sentinel" and ("AUTH" in text or text.startswith(("WRONGPASS", "NOPERM"))):
             return ConfigError(
                 f"url: the sentinels of {where} refused the user name or password; "
                 "theirs go in ?sentinel_username= and ?sentinel_password=, if they have any"
             )
-        if text.startswith("ERR") and "AUTH" not in text and deployment.kind in text.lower():
-            return ConfigError(f"url: {where} is not a {deployment.kind}; for one server, write redis://HOST")
-    return translate(error, deployment.server)
+        if text.startswith("ERR") and "AUTH" not in text and address.kind in text.lower():
+            return ConfigError(f"url: {where} is not a {address.kind}; for one server, write redis://HOST")
+    return translate(error, address)
 
 
 def refusal(reply: list[bytes], address: Address) -> DibsError:
@@ -64,7 +62,7 @@ def refusal(reply: list[bytes], address: Address) -> DibsError:
     elif reason == "old":
         problem = "is older than Redis 7, which dibs needs; upgrade the server"
     elif reason == "forbidden":
-        problem = f"does not let this user run {about[0]} for the queue; allow it {ACL}"
+        problem = f"does not let this user run {about[0]} for the queue; {_GRANT}"
     else:
         problem = _FOREIGN
     return ConfigError(f"url: {address.shown} {problem}")
@@ -91,12 +89,12 @@ def _from_reply(text: str, address: Address) -> DibsError:
     elif code == "ERR" and "AUTH" in text:
         problem = "takes no such user name or password; remove them from the URL"
     elif code == "NOPERM" or "ACL failure" in text or "user executing the script" in text:
-        problem = f"does not let this user do that ({text}); allow it {ACL}"
+        problem = f"does not let this user do that ({text}); {_GRANT}"
     elif code == "WRONGTYPE":
         problem = _FOREIGN
     elif code == "DAMAGED":
         problem = "has lost some of the queue's keys, perhaps by eviction; restore it from a backup"
-    elif code == "MOVED" and "+cluster://" not in where:
+    elif code == "MOVED" and address.kind != "cluster":
         problem = "is part of a cluster; write redis+cluster://HOST:PORT,HOST:PORT"
     elif code == "DENIED" or text.startswith(("ERR DB index", "ERR SELECT", "ERR unknown command")):
         problem = f"cannot be used: {text}"

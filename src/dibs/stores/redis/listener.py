@@ -12,7 +12,7 @@ from dibs.stores.redis.connection import Connection
 from dibs.stores.redis.server import Server
 
 # A connection that has died in silence looks like one with no news, until it is asked something.
-PING_AFTER = 15.0
+CHECK_AFTER = 15.0
 
 
 class Listener:
@@ -22,7 +22,7 @@ class Listener:
         self._timeout = timeout
         self._connection: Connection | None = None
         self._pid = os.getpid()
-        self._heard_at = 0.0
+        self._checked_at = 0.0
         self._closed = False
         self._waiting = threading.Lock()
 
@@ -34,7 +34,7 @@ class Listener:
             self._hang_up()
             if self._closed:
                 return False
-            cause = error if isinstance(error, DibsError) else failures.translate(error, self._server.address)
+            cause = failures.translate(error, self._server.address)
             raise StoreUnavailable(f"cannot listen for hints: {cause}") from None
         finally:
             if self._closed:
@@ -54,22 +54,18 @@ class Listener:
         if connection is None or self._pid != os.getpid():
             self._pid = os.getpid()
             self._connection = self._server.connect(now + self._timeout)
-            self._connection.call(now + self._timeout, "SUBSCRIBE", self._channel)
-            self._heard_at = now
+            self._subscribe(self._connection, now)
             return True
-        if now - self._heard_at > PING_AFTER:
-            hinted = connection.call(now + self._timeout, "PING")[0] == b"message"
-            self._heard_at = now
-            if hinted:
-                return True
-        try:
-            while connection.receive(now + max(timeout, 0.001))[0] != b"message":
-                pass
-        except TimeoutError:
-            return False
-        connection.discard_received()
-        self._heard_at = time.monotonic()
-        return True
+        hinted = now - self._checked_at > CHECK_AFTER and self._subscribe(connection, now)
+        # After the first hint, those that have already arrived are merged with it.
+        while connection.can_read(0 if hinted else max(now + timeout - time.monotonic(), 0)):
+            hinted |= connection.receive(time.monotonic() + self._timeout)[0] == b"message"
+        return hinted
+
+    def _subscribe(self, connection: Connection, now: float) -> bool:
+        """Returns whether a hint came before the answer. Unlike PING, a repeat needs no other permission."""
+        self._checked_at = now
+        return bool(connection.call(now + self._timeout, "SUBSCRIBE", self._channel)[0] == b"message")
 
     def _hang_up(self) -> None:
         connection, self._connection = self._connection, None

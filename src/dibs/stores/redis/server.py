@@ -1,37 +1,38 @@
-"""Finding the server that holds a namespace, and running scripts on it."""
+"""Running scripts on the server that holds a namespace, over a pool of connections."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from hiredis import ReplyError
+from redis import ResponseError
 
 from dibs.errors import StoreUnavailable
-from dibs.stores.redis import failures, topology
-from dibs.stores.redis.address import Deployment
-from dibs.stores.redis.connection import Connection, Word, pack, unless_error
+from dibs.stores.redis import failures
+from dibs.stores.redis.address import Address
+from dibs.stores.redis.connection import Connection, Word, connect
 from dibs.stores.redis.scripts import Mode, Script, script
+from dibs.stores.redis.topology import Discovery
 
-_MOST_IDLE = 32
-# Of the time left, so that the server's count of replicas comes back before the deadline.
+_MAX_IDLE = 32
+# WAIT gets this share of the time left, so that its count of replicas comes back before the deadline.
 _WAIT_SHARE = 0.8
 
 
 class Server:
-    """Opens as many connections as there are calls at once. It has no lock for a fork to leave held.
+    """Gives each call a connection to itself, so no call waits for another's request or reply.
 
-    The primary is located for each new connection, and every failure closes the connections, so a failover
-    needs no more than another try.
+    The primary is looked up for each new connection, and a failed call closes the pool, so a failover needs
+    only another try. Unlike redis-py's pools, this one has no lock that a fork could leave held.
     """
 
-    def __init__(self, deployment: Deployment, tag: str, clock: Callable[[], int] | None) -> None:
-        self.address = deployment.server
+    def __init__(self, address: Address, tag: str, clock: Callable[[], int] | None) -> None:
+        self.address = address
         self._clock = clock
-        self._replicas = deployment.wait
-        self._locator = topology.locator(deployment, tag)
+        self._discovery = Discovery(address, tag) if address.kind in ("sentinel", "cluster") else None
         # While a cluster moves a slot, its keys are split between two nodes, and a script would fail
         # half-way. The second key never exists, which makes the node refuse the script before it starts.
         self._keys = (b"2", f"{{{tag}}}:meta".encode(), f"{{{tag}}}:absent".encode())
@@ -39,46 +40,54 @@ class Server:
         self._pid = os.getpid()
 
     def run(self, script: Script, timeout: float, arguments: tuple[Word, ...]) -> Any:
-        deadline, idle, connection = time.monotonic() + timeout, self._idle, None
+        deadline = time.monotonic() + timeout
         words = (*self._keys, self._clock() if self._clock else b"", *arguments)
+        connection, pool = self._take(deadline), self._idle
         try:
-            connection = self._take(deadline)
-            reply = connection.trade(deadline, pack((b"EVALSHA", script.sha, *words)))
-            if type(reply) is ReplyError:
-                if not str(reply).startswith("NOSCRIPT"):
-                    raise reply
+            try:
+                reply = connection.call(deadline, b"EVALSHA", script.sha, *words)
+            except ResponseError as error:
+                if not str(error).startswith("NOSCRIPT"):
+                    raise
                 reply = connection.call(deadline, b"EVAL", script.source, *words)
-            if self._replicas and script.writes:
+            if self.address.wait and script.writes:
                 self._await_replicas(connection, deadline)
         except BaseException as error:
             self._fail(connection, error)
-        self._keep(connection, idle)
-        return self._accepted(reply) if type(reply) is list else reply
+        self._give_back(connection, pool)
+        return self._accepted(reply)
 
     def ask(self, timeout: float, *words: Word) -> Any:
         """The answer to a command, or None if the server will not give it."""
-        deadline, idle, connection = time.monotonic() + timeout, self._idle, None
+        deadline = time.monotonic() + timeout
+        connection, pool = self._take(deadline), self._idle
         try:
-            connection = self._take(deadline)
-            reply = connection.trade(deadline, pack(words))
+            reply = connection.call(deadline, *words)
+        except ResponseError:
+            reply = None
         except BaseException as error:
             self._fail(connection, error)
-        self._keep(connection, idle)
-        return None if type(reply) is ReplyError else reply
+        self._give_back(connection, pool)
+        return reply
 
     def connect(self, deadline: float) -> Connection:
-        """A connection of the caller's own. Raises `failures.FAULTS` as they are."""
-        connection = None
-        address = self._locator.locate(deadline) if self._locator else self.address
+        """A new connection to the primary, which the caller must close."""
+        address, discovery, connection = self.address, self._discovery, None
+        node = discovery.find_primary(deadline) if discovery else address.nodes[0]
         try:
-            connection = Connection(address, deadline)
-            self._greet(connection, deadline)
-        except BaseException:
+            connection = connect(address, node, address.options, deadline)
+            # A replica would answer reads, with what may be old.
+            if discovery and b"replica" in connection.call(deadline, "HELLO", 2):
+                raise StoreUnavailable(f"{address.shown} leads to a replica; a failover may be under way")
+            greeting = script("greet", Mode.UNDECLARED).source
+            self._accepted(connection.call(deadline, b"EVAL", greeting, *self._keys, address.wait))
+        except BaseException as error:
+            # The open connections are kept. After a change of password, they are the only ones that work.
             if connection:
                 connection.close()
-            if self._locator:
-                self._locator.doubt()
-            raise
+            if discovery:
+                discovery.rotate()
+            raise failures.translate(error, address) from None
         return connection
 
     def close(self) -> None:
@@ -87,20 +96,14 @@ class Server:
         while connection := _pop(idle):
             connection.close()
 
-    def _greet(self, connection: Connection, deadline: float) -> None:
-        # A replica would answer reads, with what may be old.
-        if self._locator and b"replica" in connection.call(deadline, "HELLO", 2):
-            raise StoreUnavailable(f"{self.address.shown} leads to a replica; a failover may be under way")
-        greeting = script("greet", Mode.UNDECLARED).source
-        self._accepted(connection.call(deadline, b"EVAL", greeting, *self._keys, self._replicas))
-
     def _await_replicas(self, connection: Connection, deadline: float) -> None:
-        patience = max(1, int((deadline - time.monotonic()) * _WAIT_SHARE * 1_000))
-        touch = pack((b"EVAL", script("touch", Mode.WRITES).source, *self._keys))
-        unless_error(connection.trade(deadline, touch + pack((b"WAIT", self._replicas, patience))))
-        if (acknowledged := connection.receive(deadline)) < self._replicas:
+        wanted, milliseconds = self.address.wait, int((deadline - time.monotonic()) * _WAIT_SHARE * 1_000)
+        connection.send(deadline, b"EVAL", script("touch", Mode.WRITES).source, *self._keys)
+        connection.send(deadline, b"WAIT", wanted, max(1, milliseconds))
+        connection.receive(deadline)
+        if (acknowledged := connection.receive(deadline)) < wanted:
             raise StoreUnavailable(
-                f"{self.address.shown} took the write, but only {acknowledged} of {self._replicas} replicas "
+                f"{self.address.shown} took the write, but only {acknowledged} of {wanted} replicas "
                 "acknowledged it in time; bring the replicas back, or lower wait"
             )
 
@@ -114,30 +117,28 @@ class Server:
             self.close()
             self._pid = os.getpid()
         while connection := _pop(self._idle):
-            if not connection.stirred():
-                return connection
+            # An idle connection has something to read only if the server has closed it.
+            with contextlib.suppress(*failures.FAULTS):
+                if not connection.can_read():
+                    return connection
             connection.close()
         return self.connect(deadline)
 
-    def _keep(self, connection: Connection, idle: list[Connection]) -> None:
-        """`idle` is the list as the call began, which a `close` meanwhile has replaced."""
-        if idle is self._idle and len(idle) < _MOST_IDLE:
-            idle.append(connection)
+    def _give_back(self, connection: Connection, pool: list[Connection]) -> None:
+        # If the pool was closed during the call, there is a new list in its place.
+        if pool is self._idle and len(pool) < _MAX_IDLE:
+            pool.append(connection)
         else:
             connection.close()
 
-    def _fail(self, connection: Connection | None, error: BaseException) -> NoReturn:
+    def _fail(self, connection: Connection, error: BaseException) -> NoReturn:
         # Its reply may still come, and the next call would take that for its own.
-        if connection:
-            connection.close()
-        if not isinstance(error, (*failures.FAULTS, StoreUnavailable)):
-            raise error
-        # The others lead to the same silent or demoted server.
-        self.close()
-        if connection and self._locator:
-            self._locator.doubt()
-        if isinstance(error, StoreUnavailable):
-            raise error
+        connection.close()
+        if isinstance(error, (*failures.FAULTS, StoreUnavailable)):
+            # The other connections lead to the same silent or demoted server.
+            self.close()
+            if self._discovery:
+                self._discovery.rotate()
         raise failures.translate(error, self.address) from None
 
 

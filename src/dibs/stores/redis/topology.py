@@ -1,102 +1,82 @@
-"""Finding the primary that holds a namespace, by asking sentinels or the nodes of a cluster."""
+"""Finding the primary that holds a namespace, by asking sentinels or the nodes of a cluster.
+
+redis-py's `Sentinel` and `RedisCluster` keep to no deadline, and send commands that the manual's
+permissions do not allow. So the one command that is needed goes over a bare connection.
+"""
 
 from __future__ import annotations
 
-import binascii
 import time
-from abc import ABC, abstractmethod
 
-from msgspec.structs import replace
+from redis.crc import key_slot
 
 from dibs.errors import ConfigError, DibsError, StoreUnavailable
 from dibs.stores.redis import failures
-from dibs.stores.redis.address import Address, Deployment, Place
-from dibs.stores.redis.connection import Connection
-
-_SLOTS = 16_384
+from dibs.stores.redis.address import Address, Node
+from dibs.stores.redis.connection import Connection, connect
 
 
-class Locator(ABC):
-    """Asks one guide after another. A race between threads changes only who is asked first."""
+class Discovery:
+    """Asks one node after another. A race between threads changes only which is asked first."""
 
-    def __init__(self, deployment: Deployment) -> None:
-        self._deployment = deployment
-        self._guides = deployment.seeds
+    def __init__(self, address: Address, tag: str) -> None:
+        self._address = address
+        self._slot = key_slot(tag.encode())
+        self._nodes = address.nodes
 
-    def locate(self, deadline: float) -> Address:
-        errors: list[DibsError] = []
-        guides = self._guides
-        for guide in guides:
-            left = deadline - time.monotonic()
-            if left <= 0:
-                errors.append(StoreUnavailable(f"{self._deployment.server.shown} did not answer in time"))
-                break
+    def find_primary(self, deadline: float) -> Node:
+        errors: list[Exception] = []
+        nodes = self._nodes
+        for node in nodes:
+            # A node that never answers must leave time for the next, and for the call itself.
+            reserve = (deadline - time.monotonic()) * 2 / 3 if len(nodes) > 1 else 0
             try:
-                # A guide that never answers must leave time for the next, and for the call itself.
-                host, port = self._consult(guide, deadline - left * (2 / 3 if len(guides) > 1 else 0))
+                return self._ask(node, deadline - reserve)
+            except failures.FAULTS as error:
+                errors.append(failures.from_discovery(error, self._address))
             except DibsError as error:
                 errors.append(error)
-                self._guides = (*(other for other in self._guides if other != guide), guide)
-            else:
-                return replace(self._deployment.server, host=host, port=port)
-        # The set-up is surely wrong only if every guide says so.
+            self._nodes = (*(other for other in self._nodes if other != node), node)
+        # The set-up is surely wrong only if every node says so.
         if all(isinstance(error, ConfigError) for error in errors):
             raise errors[0]
         raise StoreUnavailable("; ".join(dict.fromkeys(map(str, errors))))
 
-    def doubt(self) -> None:
-        """The last answer led nowhere. Its guide may be cut off from the rest, so ask another next."""
-        first, *others = self._guides
-        self._guides = (*others, first)
+    def rotate(self) -> None:
+        """Ask another node next. The one whose answer led nowhere may be cut off from the rest."""
+        first, *others = self._nodes
+        self._nodes = (*others, first)
 
-    def _consult(self, guide: Place, deadline: float) -> Place:
-        address = replace(self._deployment.guide, host=guide[0], port=guide[1])
+    def _ask(self, node: Node, deadline: float) -> Node:
+        address, sentinel = self._address, self._address.kind == "sentinel"
+        options = address.sentinel_options if sentinel else address.options
+        connection = connect(address, node, options, deadline)
         try:
-            connection = Connection(address, deadline)
-            try:
-                return self._ask(connection, guide, deadline)
-            finally:
-                connection.close()
-        except failures.FAULTS as error:
-            raise failures.from_guide(error, self._deployment) from None
+            if sentinel:
+                return self._ask_sentinel(connection, deadline)
+            return self._ask_cluster(connection, node[0], deadline)
+        finally:
+            connection.close()
 
-    @abstractmethod
-    def _ask(self, connection: Connection, guide: Place, deadline: float) -> Place: ...
-
-
-class Sentinels(Locator):
-    def _ask(self, connection: Connection, guide: Place, deadline: float) -> Place:
-        found = connection.call(deadline, "SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._deployment.service)
+    def _ask_sentinel(self, connection: Connection, deadline: float) -> Node:
+        found = connection.call(deadline, "SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._address.master_name)
         if not found:
             raise ConfigError(
-                f"url: the sentinels of {self._deployment.server.shown} watch no primary of that name; "
+                f"url: the sentinels of {self._address.shown} watch no primary of that name; "
                 "use the name in their 'sentinel monitor' line"
             )
         return found[0].decode(), int(found[1])
 
-
-class Cluster(Locator):
-    def __init__(self, deployment: Deployment, tag: str) -> None:
-        super().__init__(deployment)
-        self._slot = binascii.crc_hqx(tag.encode(), 0) % _SLOTS
-
-    def _ask(self, connection: Connection, guide: Place, deadline: float) -> Place:
-        primary, members = None, dict.fromkeys(self._deployment.seeds)
-        for first, last, *nodes in connection.call(deadline, "CLUSTER", "SLOTS"):
+    def _ask_cluster(self, connection: Connection, asked_host: str, deadline: float) -> Node:
+        primary, members = None, list(self._address.nodes)
+        for first, last, *servers in connection.call(deadline, "CLUSTER", "SLOTS"):
             # A node without a host is reached at the same one as the node that was asked.
-            places = [((host or b"").decode() or guide[0], port) for host, port, *_ in nodes]
-            members.update(dict.fromkeys(places))
+            shard = [((host or b"").decode() or asked_host, port) for host, port, *_ in servers]
+            members += shard
             if first <= self._slot <= last:
-                primary = places[0]
+                primary = shard[0]
         if primary is None:
-            raise StoreUnavailable(f"no node of {self._deployment.server.shown} serves slot {self._slot}")
-        # The seeds may all die, so the other nodes become guides too.
-        self._guides = tuple(dict.fromkeys([*(old for old in self._guides if old in members), *members]))
+            raise StoreUnavailable(f"no node of {self._address.shown} serves slot {self._slot}")
+        # The nodes in the URL may all die, so the others are asked too from now on.
+        self._nodes = tuple(dict.fromkeys([*(old for old in self._nodes if old in members), *members]))
         return primary
-
-
-def locator(deployment: Deployment, tag: str) -> Locator | None:
-    """None if the URL names the server itself."""
-    if deployment.kind == "sentinel":
-        return Sentinels(deployment)
-    return Cluster(deployment, tag) if deployment.kind == "cluster" else None
