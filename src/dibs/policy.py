@@ -9,6 +9,8 @@ from dibs.model import TaskError
 from dibs.options import Backoff
 from dibs.records import SECOND, Kind, Outcome, Rule, Status
 
+_SHUT_DOWN = TaskError("Interrupted", "its worker shut down before it finished")
+
 
 class Held(Protocol):
     """The attempt that has ended."""
@@ -46,12 +48,14 @@ def cut_short(held: Held, error: TaskError, kind: Kind = Kind.FAILED) -> Outcome
     return Outcome(held.id, held.token, kind, Status.RETRY_SCHEDULED, encode_error(error))
 
 
-def interrupted(held: Held) -> Outcome:
-    """Its worker shut down. That is not the task's fault, but one attempt means one start."""
-    error = TaskError("Interrupted", "its worker shut down before it finished")
+def interrupted(held: Held, error: TaskError = _SHUT_DOWN, delay: int | None = None) -> Outcome:
+    """Give back a task that was stopped through no fault of its own, with no attempt used.
+
+    With max_attempts=1, dead-letter it instead: the handler may already have had effects.
+    """
     if held.max_attempts == 1:
         return buried(held, error)
-    return Outcome(held.id, held.token, Kind.RELEASED, Status.QUEUED, encode_error(error))
+    return Outcome(held.id, held.token, Kind.RELEASED, Status.QUEUED, encode_error(error), delay)
 
 
 def released(task_id: str, token: str, delay: int | None, hold: str | None = None) -> Outcome:

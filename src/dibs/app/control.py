@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dibs import checks
 from dibs.checks import Duration
-from dibs.errors import DibsError, InvalidTask
+from dibs.errors import DibsError, InvalidState, InvalidTask
 from dibs.records import Status
 
 
@@ -33,9 +33,20 @@ class Unstorable(InvalidTask):
     """A step's value cannot be kept or read. A retry would only repeat its effect, so there is none."""
 
 
+class Diverged(InvalidState):
+    """A resumed run cannot take the branch that an earlier run took. A retry could not either."""
+
+
 class Suspend(BaseException):
     """Ends the claim while the task waits. Not an `Exception`, so that handlers do not swallow it."""
 
     def __init__(self, status: Status, awaits: str, delay: int | None) -> None:
         super().__init__(awaits)
         self.status, self.awaits, self.delay = status, awaits, delay
+
+
+class GiveBack(Suspend):
+    """Ends the claim before a step that the end of a shutdown's grace might cut short."""
+
+    def __init__(self) -> None:
+        super().__init__(Status.QUEUED, "another worker", None)

@@ -2,48 +2,111 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
 
 from dibs.app.control import Suspend
+from dibs.client import reading, results
 from dibs.client.batch import open_batch
 from dibs.client.claims import require
 from dibs.client.link import Link
-from dibs.client.reading import fetch
-from dibs.errors import InvalidState, InvalidTask, TaskNotFound, Unsupported
+from dibs.errors import ConfigError, InvalidState, InvalidTask, StoreUnavailable, TaskNotFound, Unsupported
 from dibs.records import SIGNAL, Draft, Record, Status, Step, Verdict
 from dibs.stores.contract import Work
 
+T = TypeVar("T")
+
+_PAUSE = 0.1  # seconds between tries of a store that refuses at once
+_WATCHED_PER_CALL = 1_000
+
 
 class Journal:
-    def __init__(self, link: Link, task_id: str, token: str, lease: float) -> None:
+    """Reads the task's steps once, and writes new ones under the claim's token."""
+
+    def __init__(
+        self, link: Link, task_id: str, token: str, lease: float, is_stopped: Callable[[], bool]
+    ) -> None:
         self._link = link
         self._id = task_id
         self._token = token
         self._lease = lease
-        self._steps: dict[str, Step] | None = None
+        self._is_stopped = is_stopped
+        self._loading = threading.Lock()
+        self._steps: dict[str, Step] = {}
+        self._places: dict[str, int] = {}
         self._now = 0
+        self.loaded = False
         self.refused = False  # the store has refused this claim's token
+        # The store's trouble that ends this run. A handler must not take it for the failure of a step.
+        self.outage: Exception | None = None
+        self.outage_uses_attempt = False
+
+    def load(self) -> None:
+        with self._loading:
+            if not self.loaded:
+                self._read_steps()
+                values = (name for name in self._steps if name.startswith("step:"))
+                self._places = {name: place for place, name in enumerate(values)}
+                self.loaded = True
+
+    def _read_steps(self) -> None:
+        self._now, steps = self.ask(lambda: reading.steps(self._link, self._id))
+        self._steps = {step.name: step for step in steps}
 
     def find(self, name: str) -> Step | None:
-        return (self._load() if self._steps is None else self._steps).get(name)
+        if not self.loaded:
+            self.load()
+        return self._steps.get(name)
 
-    def _load(self) -> dict[str, Step]:
-        self._now, steps = self._link.call(lambda store: store.steps(self._id))
-        self._steps = {step.name: step for step in steps}
-        return self._steps
+    def place(self, name: str) -> int:
+        """Where a step comes in the order that earlier runs stored theirs; -1 if it is not among them."""
+        return self._places.get(name, -1)
+
+    def release(self, name: str) -> None:
+        """Free the memory of a step that this run cannot ask for again."""
+        self._steps.pop(name, None)
 
     def save(self, name: str, value: bytes, drafts: Sequence[Draft] = ()) -> Step:
-        return self._kept(*self._link.call(lambda s: s.save_step(self._id, self._token, name, value, drafts)))
+        def send() -> tuple[Verdict, Step | None]:
+            return self._link.call(lambda store: store.save_step(self._id, self._token, name, value, drafts))
+
+        # If a value is lost, its function runs again. Counting that keeps it from repeating without end.
+        return self._accepted(*self.ask(send, uses_attempt=name.startswith("step:")))
 
     def atomic(self, name: str, work: Work) -> Step:
         budget = self._lease / 3
-        return self._kept(*self._link.call(lambda s: s.atomic(self._id, self._token, name, work, budget)))
+        try:
+            reply = self._link.call(lambda store: store.atomic(self._id, self._token, name, work, budget))
+        except (StoreUnavailable, ConfigError) as error:
+            # The transaction may have committed, which only a later run can find out.
+            raise self.fail(error, uses_attempt=True) from None
+        return self._accepted(*reply)
 
-    def _kept(self, verdict: Verdict, step: Step | None) -> Step:
+    def ask(self, request: Callable[[], T], *, uses_attempt: bool = False) -> T:
+        """Try the store for as long as a lease, since giving up ends the run."""
+        deadline = time.monotonic() + self._lease
+        while True:
+            try:
+                return request()
+            except (StoreUnavailable, ConfigError) as error:
+                if self._is_stopped() or time.monotonic() >= deadline:
+                    raise self.fail(error, uses_attempt=uses_attempt) from None
+            time.sleep(_PAUSE)
+
+    def fail(self, error: Exception, *, uses_attempt: bool) -> Exception:
+        """End the run for the store's trouble, and return the error to raise."""
+        self.outage = self.outage or error
+        self.outage_uses_attempt |= uses_attempt
+        return error
+
+    def _accepted(self, verdict: Verdict, step: Step | None) -> Step:
         self.refused |= verdict is not Verdict.OK
         require(verdict, self._id)
         assert step is not None
+        # The handler may ask for it again, if this call was cancelled or an enclosing step fails.
+        self._steps[step.name] = step
         return step
 
     def _left(self, name: str, length: int) -> int:
@@ -53,7 +116,7 @@ class Journal:
             began = self.save(name, b"%d" % length)
             self._now = began.at
         elif began.at + int(began.value) > self._now:
-            self._load()
+            self._read_steps()
         return began.at + int(began.value) - self._now
 
     def sleep(self, name: str, length: int) -> None:
@@ -70,23 +133,26 @@ class Journal:
         # The timeout takes the signal's place, so one of the two wins, for this run and every later one.
         return self.save(SIGNAL + name, b"").value
 
-    def gather(self, name: str, ids: list[str]) -> list[Record]:
-        distinct = list(dict.fromkeys(ids))
-        for start in range(0, len(distinct), 1_000):
-            self._watch(distinct[start : start + 1_000])
-        if any(record and not record.status.final for record in fetch(self._link, distinct, slim=True)):
+    def gather(self, name: str, ids: list[str], settled: Collection[str]) -> list[Record]:
+        """The tasks' records, once all have ended. Those in `settled` are not waited for."""
+        pending = [task_id for task_id in dict.fromkeys(ids) if task_id not in settled]
+        for start in range(0, len(pending), _WATCHED_PER_CALL):
+            self._watch(pending[start : start + _WATCHED_PER_CALL])
+        if any(
+            status and not status.final for status in self.ask(lambda: reading.statuses(self._link, pending))
+        ):
             raise Suspend(Status.WAITING, f"gather:{name}", None)
         records = []
-        for task_id, record in zip(ids, fetch(self._link, ids), strict=True):
+        for task_id, record in zip(ids, self.ask(lambda: reading.outcomes(self._link, ids)), strict=True):
             if record is None:
                 raise TaskNotFound(task_id)
-            if not record.status.final:  # replayed since the first look
+            if not (record.status.final or task_id in settled):  # It was replayed since the first look.
                 raise Suspend(Status.WAITING, f"gather:{name}", None)
             records.append(record)
         return records
 
     def _watch(self, ids: list[str]) -> None:
-        verdict, culprit = self._link.call(lambda store: store.watch(self._id, self._token, ids))
+        verdict, culprit = self.ask(lambda: self._link.call(lambda s: s.watch(self._id, self._token, ids)))
         if verdict is Verdict.PARENT_GONE:
             raise TaskNotFound(culprit or "")
         if verdict is Verdict.CYCLE:
@@ -97,8 +163,8 @@ class Journal:
 class Scratch(Journal):
     """The journal of a plain call: nothing is kept, and nothing can be suspended."""
 
-    def find(self, name: str) -> Step | None:
-        return None
+    def load(self) -> None:
+        self.loaded = True
 
     def save(self, name: str, value: bytes, drafts: Sequence[Draft] = ()) -> Step:
         if outer := open_batch(self._link):
@@ -119,7 +185,5 @@ class Scratch(Journal):
             raise InvalidState(f"receive: nothing can send {name!r} to a plain call; enqueue the task")
         return b""
 
-    def gather(self, name: str, ids: list[str]) -> list[Record]:
-        from dibs.client.results import wait
-
-        return [wait(self._link, task_id, None) for task_id in ids]
+    def gather(self, name: str, ids: list[str], settled: Collection[str]) -> list[Record]:
+        return [results.wait(self._link, task_id, None) for task_id in ids]

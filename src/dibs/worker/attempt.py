@@ -9,13 +9,17 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from dibs import codec, drafts, options, policy
+from dibs.app import causes
 from dibs.app.context import Context
-from dibs.app.control import Fatal, Retry, Snooze, Suspend, Unstorable
+from dibs.app.control import Diverged, Fatal, GiveBack, Retry, Snooze, Suspend, Unstorable
+from dibs.app.failures import FailureLog
 from dibs.client.claims import unreadable
-from dibs.client.reading import results_of
 from dibs.client.results import handler_context
-from dibs.errors import InvalidTask, StoreUnavailable, TaskFailed
+from dibs.client.threads import run_in_thread
+from dibs.errors import ConfigError, InvalidTask, StoreUnavailable, TaskFailed
 from dibs.model import TaskError
 from dibs.records import SECOND, Outcome, Status
 from dibs.worker.stops import Stop, stopped
@@ -28,6 +32,7 @@ class Attempt(Context):
 
     _deadline: float | None = None
     _task: asyncio.Task[Any] | None = None  # while the coroutine may be cancelled
+    _threads: tuple[Any, ...] = ()  # futures of the threads that a coroutine has started
 
     def _run(self) -> Outcome:
         handler_context.set(self)
@@ -47,7 +52,7 @@ class Attempt(Context):
 
     async def _arun(self) -> Outcome:
         handler_context.set(self)
-        arguments = await asyncio.to_thread(self._prepare, True) if self._job.after else self._prepare()
+        arguments = await run_in_thread(self._prepare, True) if self._job.after else self._prepare()
         if isinstance(arguments, Outcome):
             return arguments
         handler, value = self._handler, None
@@ -67,7 +72,8 @@ class Attempt(Context):
         finally:
             self._task = None
         self._over = True
-        if self._stepping:
+        if self._failures:
+            self._failures.discard_unstored()
             await self._outlast_steps()
         if self._stop is not None:
             # Cancelling a coroutine does not stop the threads that it was waiting for.
@@ -79,10 +85,10 @@ class Attempt(Context):
     async def _outlast_steps(self) -> None:
         """When one coroutine raises, `asyncio.gather` lets the others run on. No retry may overlap them."""
         told = False
-        while self._stepping:
+        while self._running_steps:
             if self._stop is not None and not told:
                 told = True
-                for task in filter(None, self._stepping):
+                for task in {call.task for call in self._running_steps if call.task}:
                     task.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.sleep(0.005)
@@ -100,21 +106,21 @@ class Attempt(Context):
         try:
             payload = job.payload
             if job.spec and drafts.read_spec(job.spec).outputs:
-                payload = codec.fill_outputs(payload, results_of(handler._app._link, job.after))
+                results = dict.fromkeys(job.after) | {r.id: r.result for r in self._completed_parents}
+                payload = codec.fill_outputs(payload, results)
             arguments = handler._signature.decode(handler._app, payload)
             if job.bare and handler._plan.limit:
                 given = {**handler._signature.defaults, **codec.decode(payload)}
                 return policy.unstarted(job, limits=options.rules(handler._plan.limit, job.cost, given))
+            if prefetch:  # so that reading `ctx.results` does not block the event loop
+                _ = self._completed_parents
+        except (StoreUnavailable, ConfigError) as error:
+            log.warning("%s %s is given back, since its parents cannot be read: %s", job.name, job.id, error)
+            return policy.unstarted(job, SECOND)
         except InvalidTask as error:
             return policy.buried(job, TaskError("InvalidTask", str(error)))
-        except StoreUnavailable:
-            return policy.unstarted(job, SECOND)
         except Exception as error:
             return policy.buried(job, unreadable(error))
-        if prefetch:
-            # So that reading `ctx.results` does not block the loop. If this fails, so will that.
-            with contextlib.suppress(Exception):
-                _ = self.results
         return arguments if self._stop is None else policy.unstarted(job)
 
     def _why_stopped(self) -> str | None:
@@ -127,7 +133,9 @@ class Attempt(Context):
         handler, job = self._handler, self._job
         if why := self._why_stopped():
             return stopped(job, handler._plan, why)
-        if self._suspended:  # it was swallowed, as by `asyncio.gather(return_exceptions=True)`
+        if self._failures and (overruled := self._overrule(None)):
+            return overruled
+        if self._suspended:  # It was swallowed, as by `asyncio.gather(return_exceptions=True)`.
             return self._raised(self._suspended[0])
         shape = handler._signature.result
         try:
@@ -141,26 +149,62 @@ class Attempt(Context):
         job, plan = self._job, self._handler._plan
         if why := self._why_stopped():
             return stopped(job, plan, why)
+        if self._failures and (overruled := self._overrule(raised)):
+            return overruled
         error = _decisive(raised)
+        if isinstance(error, GiveBack):
+            return policy.interrupted(job)
         if isinstance(error, Suspend):
             return policy.suspended(job, error.status, error.awaits, error.delay)
         if isinstance(error, Snooze):
-            return policy.released(job.id, job.token, error._delay, self._limit_key(error.hold))
-        described = codec.describe(_without_own_frames(error))
-        if isinstance(error, Fatal | Unstorable) or not self._may_retry(error):
-            outcome = policy.buried(job, described)
+            outcome = policy.released(job.id, job.token, error._delay, self._limit_key(error.hold))
         else:
-            backoff = drafts.spec_or_default(job.spec).backoff_or(plan.backoff)
-            delay = error._delay if isinstance(error, Retry) else None
-            outcome = policy.failed(job, described, backoff, delay)
-        outcome.forget = self._misfits
-        if outcome.status is Status.DEAD_LETTER:
-            causes = _causes(raised)
-            if any(isinstance(cause, TimeoutError) for cause in causes):
-                outcome.forget += self._timed_out  # so that a replay waits again
-            failed = (cause.task.id for cause in causes if isinstance(cause, TaskFailed))
-            outcome.stopped_by = next((task_id for task_id in failed if task_id in self._gathered), None)
+            outcome = self._failed(error)
+            outcome.forget = self._misfits
+        if self._failures:
+            outcome.forget += self._failures.records_behind(raised)
+        if self._failures and outcome.status is Status.DEAD_LETTER:
+            self._prepare_replay(outcome, self._failures, causes.chain(raised))
         return outcome
+
+    def _failed(self, error: BaseException) -> Outcome:
+        job, described = self._job, _describe(error)
+        if isinstance(error, Fatal | Unstorable) or not self._may_retry(error):
+            return policy.buried(job, described)
+        backoff = drafts.spec_or_default(job.spec).backoff_or(self._handler._plan.backoff)
+        return policy.failed(job, described, backoff, error._delay if isinstance(error, Retry) else None)
+
+    def _overrule(self, raised: BaseException | None) -> Outcome | None:
+        """The outcome of a run that could not go on, whatever the handler made of that."""
+        try:
+            self._log.check_ending(raised)
+        except Diverged as error:
+            self._abort(error)
+        if self._aborted:
+            return policy.buried(self._job, _describe(self._aborted))
+        outage = self._journal.outage
+        if outage is None:
+            return None
+        failed = raised is not None and not isinstance(_decisive(raised), Suspend | Snooze)
+        if raised is not None and failed and not causes.overlap([outage], causes.chain(raised)):
+            return None
+        if self._journal.outage_uses_attempt:
+            return policy.cut_short(self._job, _describe(outage))
+        return policy.interrupted(self._job, _describe(outage), SECOND)
+
+    def _prepare_replay(self, outcome: Outcome, failures: FailureLog, chain: list[BaseException]) -> None:
+        """If the task died of a wait, a replay waits again, and the replay of a failed task revives it."""
+        if any(isinstance(error, TimeoutError) for error in chain):
+            outcome.forget += self._timed_out
+        for error in chain:
+            if (
+                isinstance(error, TaskFailed)
+                and getattr(error, "task", None)
+                and error.task.id in self._gathered
+            ):
+                outcome.stopped_by = error.task.id
+                outcome.forget += failures.records_behind(error)
+                return
 
     def _limit_key(self, hold: str | None) -> str | None:
         """A limit may be named as it was declared, with its `{argument}` still to fill."""
@@ -172,36 +216,51 @@ class Attempt(Context):
 
     def _may_retry(self, error: BaseException) -> bool:
         rule = self._handler._retry_on
-        if rule is None or isinstance(error, Retry):
-            return True
         try:
-            return isinstance(error, rule) if isinstance(rule, type | tuple) else bool(rule(error))
+            return rule is None or _is_retryable(error, rule)
         except BaseException:
             log.exception("retry_on of %r raised, so the task is retried as usual", self.name)
             return True
 
 
-def _leaves(error: BaseException) -> list[BaseException]:
+def _is_retryable(error: BaseException, rule: Any) -> bool:
+    """A class also matches what the error was raised `from`. A group needs each of its members to match."""
+    if isinstance(error, Retry | Snooze | Suspend):
+        return True
+    is_group = isinstance(error, BaseExceptionGroup)
+    if isinstance(rule, type | tuple):
+        if isinstance(error, rule):
+            return True
+        cause = error.__cause__
+        # The last test ends a chain of causes that leads back to the error.
+        if cause and not causes.overlap([error], causes.explicit(cause)) and not is_group:
+            return not isinstance(cause, Retry | Snooze | Suspend) and _is_retryable(cause, rule)
+    else:
+        # A predicate that was written for single errors may read an attribute that a group lacks.
+        with contextlib.suppress(AttributeError) if is_group else contextlib.nullcontext():
+            if rule(error):
+                return True
+    return isinstance(error, BaseExceptionGroup) and all(_is_retryable(one, rule) for one in error.exceptions)
+
+
+def _describe(error: BaseException) -> TaskError:
+    """The error, with the real reason added where its own message would not give one."""
+    described = codec.describe(_without_own_frames(error))
     if isinstance(error, BaseExceptionGroup):
-        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
-    return [error]
-
-
-def _causes(error: BaseException) -> list[BaseException]:
-    """The error, the members of its groups, and all that they were raised from."""
-    found: dict[int, BaseException] = {}
-    todo = [error]
-    for one in todo:
-        if id(one) not in found:
-            found[id(one)] = one
-            todo += one.exceptions if isinstance(one, BaseExceptionGroup) else ()
-            todo += [cause for cause in (one.__cause__, one.__context__) if cause is not None]
-    return list(found.values())
+        reasons = [leaf for leaf in causes.leaves(error) if not isinstance(leaf, Suspend | Snooze)]
+    elif isinstance(error, Retry) or (isinstance(error, Fatal) and not described.message):
+        reason = error.__cause__ if error.__suppress_context__ else error.__context__
+        reasons = causes.leaves(reason) if reason is not None else []
+    else:
+        reasons = []
+    texts = dict.fromkeys(str(TaskError(type(one).__name__, codec.message_of(one))) for one in reasons[:100])
+    added = "; ".join(text for text in list(texts)[:5] if text not in described.message)
+    return replace(described, message=": ".join(filter(None, [described.message, added])))
 
 
 def _decisive(error: BaseException) -> BaseException:
     """Of a group, the member that says how the attempt ends; the group itself if it holds a real failure."""
-    leaves = _leaves(error)
+    leaves = causes.leaves(error)
     if fatal := [leaf for leaf in leaves if isinstance(leaf, Fatal | Unstorable)]:
         return fatal[0]
     failures = [leaf for leaf in leaves if not isinstance(leaf, Suspend | Snooze)]

@@ -1,0 +1,117 @@
+"""What coroutines need to run steps and waits side by side, and to resume them in the same order."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from dibs.client.threads import run_in_thread
+
+if TYPE_CHECKING:
+    import asyncio
+
+T = TypeVar("T")
+
+# The turns of the event loop that a handler is given to react to the end of a step. The news passes through
+# a task and a future for each layer of asyncio.wait, gather or wait_for.
+_TURNS_TO_REACT = 8
+
+Position = tuple[int, int]
+
+
+async def in_thread(function: Callable[..., T], *args: Any, owner: object) -> T:
+    """Call a blocking function. A cancellation waits for it, since it is still the attempt's code."""
+    import asyncio
+
+    running = asyncio.ensure_future(run_in_thread(_capture, function, args, owner=owner))
+    cancellation = None
+    while not running.done():
+        try:
+            await asyncio.wait([running])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    value, raised = running.result()
+    if cancellation or raised:
+        raise cancellation or raised
+    return value  # type: ignore[no-any-return]
+
+
+def _capture(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, Any]:
+    """Return the exception as a value, because futures copy some kinds and refuse others."""
+    try:
+        return function(*args), None
+    except BaseException as error:
+        return None, error
+
+
+async def let_handler_react() -> None:
+    import asyncio
+
+    for _ in range(_TURNS_TO_REACT):
+        await asyncio.sleep(0)
+
+
+class ReplayOrder:
+    """Hands stored endings to concurrent steps one at a time, in the order that they first happened.
+
+    Otherwise all would end at once on a resumed run, and a race between them could have another winner.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[Position, int, asyncio.Future[None]]] = []
+        self._arrivals = itertools.count()
+        self._reached = -1
+        self._last_task: object = None
+
+    async def wait_for_turn(self, position: Position) -> None:
+        import asyncio
+
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        if self._waiting or position[0] > self._reached + 1 or self._last_task not in (None, task):
+            if not self._waiting:
+                loop.call_soon(self._release_next, loop, _TURNS_TO_REACT)
+            turn = loop.create_future()
+            heapq.heappush(self._waiting, (position, next(self._arrivals), turn))
+            await turn
+        self._reached, self._last_task = position[0], task
+
+    def _release_next(self, loop: asyncio.AbstractEventLoop, turns_left: int) -> None:
+        if not turns_left:
+            turn = heapq.heappop(self._waiting)[2]
+            if not turn.done():
+                turn.set_result(None)
+        if self._waiting:
+            loop.call_soon(self._release_next, loop, turns_left - 1 if turns_left else _TURNS_TO_REACT)
+
+
+class Races:
+    """Notices waits that asyncio races against each other. A suspended task can be woken by only one."""
+
+    def __init__(self) -> None:
+        self._first_entrants: dict[object, asyncio.Task[Any]] = {}
+
+    def has_rival(self, task: asyncio.Task[Any]) -> bool:
+        """Whether `asyncio.wait(FIRST_COMPLETED)` holds this task and another that has been in a wait."""
+        # asyncio has no public way to ask who awaits a task. Each of its combinators adds one callback to all
+        # of its tasks, so that callback identifies the race.
+        for callback, _ in getattr(task, "_callbacks", None) or ():
+            if self._first_entrants.setdefault(callback, task) is task:
+                continue
+            name = getattr(callback, "__qualname__", "")
+            if name.startswith(("as_completed.", "_AsCompletedIterator.")):
+                warnings.warn(_AS_COMPLETED, RuntimeWarning, stacklevel=1)
+            with contextlib.suppress(TypeError, ValueError):
+                if inspect.getclosurevars(callback).nonlocals.get("return_when") == "FIRST_COMPLETED":
+                    return True
+        return False
+
+
+_AS_COMPLETED = (
+    "asyncio.as_completed gets nothing from dibs's waits until all of them are over; to act on the first of "
+    "several events, receive one signal whose value says which it was"
+)

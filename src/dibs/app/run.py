@@ -1,0 +1,186 @@
+"""`Run`: the state that the steps and waits of one run of a handler share with its worker."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from dibs import checks
+from dibs.app import concurrency, failures
+from dibs.app.control import Diverged, Suspend
+from dibs.app.failures import Call, Failure, FailureLog
+from dibs.app.journal import Journal, Scratch
+from dibs.errors import InvalidState, LeaseLost, StoreUnavailable
+from dibs.records import Job
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from dibs.app.handler import Handler
+
+T = TypeVar("T")
+
+# A context variable, since the coroutines of one handler may each be in a step of their own.
+current_step: ContextVar[tuple[Run, Call] | None] = ContextVar("dibs_step", default=None)
+
+_creating = threading.RLock()
+
+
+class Run:
+    """Most tasks use no step or wait, so all that those need is made on first use."""
+
+    _holds_slot = True  # false in a plain call
+    _stop: str | None = None  # why the worker has told the handler to stop
+    _draining = False  # the worker is shutting down, and under half of its grace is left
+    _noticed = False  # the handler has read `cancelled` as true
+    _refused = False  # the store has refused this claim's token
+    _over = False  # the handler has ended, though coroutines that it started may not have
+    # These two decide the outcome even if the handler catches them.
+    _suspended: tuple[Suspend, int] | None = None  # with the thread that it was raised on
+    _aborted: Exception | None = None  # why the run cannot go on, and would not in a retry
+    # Of the signals since the last step: the records of those that timed out, and of those that did not fit.
+    _timed_out: tuple[str, ...] = ()
+    _misfits: tuple[str, ...] = ()
+    _journal: Journal
+    _failures: FailureLog | None = None
+
+    def __init__(self, handler: Handler[Any, Any, Any], job: Job, lease: float) -> None:
+        self._handler = handler
+        self._job = job
+        self._lease = lease
+
+    @property
+    def _log(self) -> FailureLog:
+        if self._failures is None:
+            with _creating:
+                if self._failures is None:
+                    kind, job = Journal if self._holds_slot else Scratch, self._job
+                    link = self._handler._app._link
+                    self._journal = kind(link, job.id, job.token, self._lease, lambda: self._stop is not None)
+                    self._failures = FailureLog(self._journal)
+        return self._failures
+
+    @cached_property
+    def _suspending(self) -> set[Call]:
+        """The calls that will suspend the task once the others have ended."""
+        return set()
+
+    def _enclosing_step(self) -> Call | None:
+        step = current_step.get()
+        return step[1] if step and step[0] is self else None
+
+    def _is_told_to_stop(self) -> bool:
+        return self._stop is not None or self._refused or self._journal.refused
+
+    def _abort(self, error: Exception) -> Exception:
+        """Return the error to raise, which makes a dead letter even if the handler catches it."""
+        self._aborted = self._aborted or error
+        return error
+
+    @contextlib.contextmanager
+    def _call(self, kind: str, name: str, task: asyncio.Task[Any] | None = None) -> Iterator[Call]:
+        """Surround one call of a step or wait, and note how it ends."""
+        full, log, outer = f"{kind}:{checks.text('name', name)}", self._log, self._enclosing_step()
+        if outer and kind != "step":
+            raise InvalidState(f"{kind}: cannot wait inside the {outer.name!r}; call it after the step")
+        if error := self._aborted or self._journal.outage:
+            raise error
+        if self._over and not outer:
+            raise LeaseLost(f"the handler of task {self._job.id} has ended, so {full!r} is not started")
+        if kind == "step":  # the handler has acted on how those waits ended, so that must stand
+            self._timed_out = self._misfits = ()
+        call = None
+        try:
+            call = log.open(full, outer, task)
+            yield call
+        except BaseException as error:
+            if isinstance(error, Diverged):
+                self._abort(error)
+            if call:
+                log.raised(call, error, record=self._is_own_failure(call, error))
+            raise
+        log.returned(call)
+
+    def _is_own_failure(self, call: Call, error: BaseException) -> bool:
+        """Whether the call itself failed or the handler cancelled it. dibs's own endings are not recorded."""
+        ended_by_dibs = self._is_told_to_stop() or self._aborted or self._journal.outage
+        if ended_by_dibs or isinstance(error, Suspend | GeneratorExit):
+            return False
+        if call.is_being_cancelled:
+            return not self._suspended
+        # A wait's timeout is already stored in the signal's place.
+        return call.name.startswith("step:")
+
+    def _look_up(self, call: Call) -> Failure | None:
+        """Store the failures that led to this call, and return how it failed in an earlier run."""
+        if self._log.has_unstored and not self._is_told_to_stop():
+            self._log.store()
+        return self._log.stored_failure(call)
+
+    async def _alook_up(self, call: Call) -> Failure | None:
+        import asyncio
+
+        if not self._journal.loaded:
+            try:
+                await self._in_store_thread(self._journal.load)
+            except asyncio.CancelledError:
+                self._check_early_cancellation(call)
+                raise
+        if self._log.has_unstored:
+            return await self._in_store_thread(self._look_up, call)
+        return self._look_up(call)
+
+    def _check_early_cancellation(self, call: Call) -> None:
+        """A slow read of the steps can trip a timeout that an earlier run did not. That is no new branch."""
+        if self._journal.loaded:
+            failure = self._log.stored_failure(call)
+            if failure.cancelled_after is None if failure else self._journal.find(call.name):
+                late = f"{call.label} had ended, but was cancelled before the store could say how"
+                self._journal.fail(StoreUnavailable(late), uses_attempt=True)
+
+    async def _in_store_thread(self, function: Callable[..., T], *args: Any) -> T:
+        return await concurrency.in_thread(function, *args, owner=self._handler._app._link)
+
+    async def _await_cancellation(self, call: Call, failure: Failure) -> NoReturn:
+        """Repeat a call that was cancelled: leave its function alone, and let the handler cancel it."""
+        import asyncio
+
+        assert failure.cancelled_after is not None
+        self._log.repeat(call, failure)
+        # This run passes its stored steps at once, so a timeout that covers them ends no later than before.
+        patience = 1.5 * failure.cancelled_after + 3
+        await asyncio.sleep(patience)
+        raise asyncio.CancelledError if self._over else failures.never_cancelled(call, patience)
+
+    def _suspend(self, suspension: Suspend) -> NoReturn:
+        self._suspended = self._suspended or (suspension, threading.get_ident())
+        raise suspension
+
+    async def _asuspend(self, call: Call, suspension: Suspend) -> NoReturn:
+        """Suspend once no other call is under way, since a task group would cancel those half-way."""
+        import asyncio
+
+        self._suspending.add(call)
+        try:
+            while not self._suspended:
+                await concurrency.let_handler_react()
+                if not self._log.in_flight <= self._suspending:
+                    await asyncio.sleep(0.005)
+                elif self._log.has_unstored and not self._is_told_to_stop():
+                    await self._in_store_thread(self._log.store)
+                else:
+                    break
+        finally:
+            self._suspending.discard(call)
+        self._suspend(suspension)
+
+    def _stay_suspended(self) -> None:
+        """A `finally`, or code that caught the suspension, must not get past a wait that is not over."""
+        if self._suspended:
+            suspension, thread = self._suspended
+            if self._handler._is_async or thread == threading.get_ident():
+                raise suspension

@@ -1,0 +1,236 @@
+"""Steps: functions whose values are stored, so that later runs of the handler do not call them again."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, TypeVar, overload
+
+import msgspec
+
+from dibs import codec
+from dibs.app.concurrency import ReplayOrder, in_thread
+from dibs.app.control import Diverged, GiveBack, Unstorable
+from dibs.app.failures import Call
+from dibs.app.refs import decode
+from dibs.app.run import Run, current_step
+from dibs.app.signature import returned_by, shape_of
+from dibs.checks import shown
+from dibs.client.batch import Batch
+from dibs.errors import InvalidTask, LeaseLost
+from dibs.records import Draft, Step
+
+T = TypeVar("T")
+
+
+class Steps(Run):
+    """The methods of `Context` that run steps."""
+
+    @overload
+    def step(self, name: str, fn: Callable[..., Any], /, *args: Any, type: type[T], **kwargs: Any) -> T: ...
+    @overload
+    def step(self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any) -> T: ...
+    def step(self, name: str, fn: Callable[..., Any], /, *args: Any, type: Any = None, **kwargs: Any) -> Any:
+        """Call `fn(*args, **kwargs)`, store its value and return it. Later runs get the stored value.
+
+        The value is decoded as `type`, or else by `fn`'s return annotation. If `fn` raises and the handler
+        goes on to another step or wait, later runs get that exception here, and `fn` is not called.
+        """
+        shape = self._shape(name, fn, type)
+
+        def run(call: Call) -> Step:
+            with self._inside(call) as batch:
+                value = _not_awaitable(fn(*args, **kwargs), "step", "use `await ctx.astep(...)`")
+            return self._save(call, shape, value, batch)
+
+        return self._step(name, shape, run)
+
+    @overload
+    async def astep(
+        self, name: str, fn: Callable[..., Any], /, *args: Any, type: type[T], **kwargs: Any
+    ) -> T: ...
+    @overload
+    async def astep(
+        self, name: str, fn: Callable[..., Awaitable[T]], /, *args: Any, type: Any = None, **kwargs: Any
+    ) -> T: ...
+    @overload
+    async def astep(
+        self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any
+    ) -> T: ...
+    async def astep(
+        self, name: str, fn: Callable[..., Any], /, *args: Any, type: Any = None, **kwargs: Any
+    ) -> Any:
+        """As `step`, for coroutines. `fn` is a coroutine function, or a plain one to call in a thread.
+
+        If the handler cancels the step and goes on, later runs wait here until it does so again.
+        """
+        shape = self._shape(name, fn, type)
+        is_async = inspect.iscoroutinefunction(fn) or getattr(fn, "_is_async", False)
+
+        async def run(call: Call) -> Step:
+            returned: list[Any] = []
+
+            def start() -> None:
+                returned.append(fn(*args, **kwargs))
+
+            try:
+                with self._inside(call) as batch:
+                    start() if is_async else await in_thread(start, owner=self)
+                    if inspect.isawaitable(returned[0]):
+                        returned.append(await returned.pop())
+            finally:
+                # A thread cannot be cancelled, so it may have made a value that the handler will not see.
+                if returned and not inspect.isawaitable(returned[0]):
+                    saved = await self._in_store_thread(self._save, call, shape, returned[0], batch)
+            return saved
+
+        return await self._astep(name, shape, run)
+
+    def atomic(self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any) -> T:
+        """As `step`, but calls `fn(connection, ...)` in a transaction on the queue's own database.
+
+        Its writes commit with the step, and only while the claim holds. Redis raises `Unsupported`.
+        """
+        shape = self._shape(name, fn, type)
+        value: T = self._step(name, shape, lambda call: self._commit(call, shape, fn, args, kwargs))
+        return value
+
+    async def aatomic(
+        self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any
+    ) -> T:
+        """As `atomic`, for coroutines. `fn` is still a plain `def`, and is called in a thread."""
+        shape = self._shape(name, fn, type)
+        value: T = await self._astep(
+            name, shape, lambda call: in_thread(self._commit, call, shape, fn, args, kwargs, owner=self)
+        )
+        return value
+
+    def _step(self, name: str, shape: codec.Shape, run: Callable[[Call], Step]) -> Any:
+        with self._call("step", name) as call:
+            if failure := self._look_up(call):
+                raise self._log.repeat(call, failure) or _cannot_be_cancelled(call)
+            step = self._journal.find(call.name)
+            if step is None:
+                if self._must_give_back(call):
+                    self._suspend(GiveBack())
+                step = run(call)
+            return self._read(call, step, shape)
+
+    async def _astep(self, name: str, shape: codec.Shape, run: Callable[[Call], Awaitable[Step]]) -> Any:
+        import asyncio
+
+        with self._call("step", name, asyncio.current_task()) as call:
+            if failure := await self._alook_up(call):
+                if failure.cancelled_after is not None:
+                    await self._await_cancellation(call, failure)
+                await self._replay_order.wait_for_turn(
+                    (self._journal.place(failure.after), 1 + failure.index)
+                )
+                raise self._log.repeat(call, failure) or _cannot_be_cancelled(call)
+            if step := self._journal.find(call.name):
+                await self._replay_order.wait_for_turn((self._journal.place(call.name), 0))
+            elif self._must_give_back(call):
+                await self._asuspend(call, GiveBack())
+            else:
+                self._running_steps.add(call)
+                try:
+                    step = await run(call)
+                finally:
+                    self._running_steps.discard(call)
+            return self._read(call, step, shape)
+
+    @cached_property
+    def _replay_order(self) -> ReplayOrder:
+        return ReplayOrder()
+
+    @cached_property
+    def _running_steps(self) -> set[Call]:
+        """The coroutines' steps whose functions have been called. The attempt does not end before they do."""
+        return set()
+
+    def _must_give_back(self, call: Call) -> bool:
+        # Leaving an enclosing step half-way would repeat it, and so would a second start of a handler that
+        # is allowed only one.
+        return self._draining and call.outer is None and self._job.max_attempts > 1
+
+    def _commit(
+        self, call: Call, shape: codec.Shape, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Step:
+        def work(connection: Any) -> tuple[bytes, Sequence[Draft]]:
+            with self._inside(call, connection) as batch:
+                value = _not_awaitable(fn(connection, *args, **kwargs), "atomic", "give it a plain def")
+            return self._encode(call, shape, value), batch.drafts
+
+        return self._journal.atomic(call.name, work)
+
+    def _shape(self, name: str, fn: Callable[..., Any], annotation: Any) -> codec.Shape:
+        what = f"step {shown(name)}"
+        if not callable(fn):
+            raise InvalidTask(f"{what}: expected a function to call, got {shown(fn)}")
+        if annotation is not None:
+            return shape_of(annotation, what)
+        # A handler's `enqueue` is annotated with a type variable, and its ref needs no annotation.
+        if getattr(fn, "__module__", "") == "dibs.app.handler":
+            return codec.PLAIN
+        return returned_by(fn, self._handler._signature.scope, what)
+
+    @contextlib.contextmanager
+    def _inside(self, call: Call, connection: Any = None) -> Iterator[Batch]:
+        """Surround a step's function, and collect the tasks that it enqueues."""
+        if self._is_told_to_stop() or (self._over and not call.outer):
+            raise LeaseLost(f"task {self._job.id} was told to stop, so {call.name!r} is not started")
+        if not call.outer:
+            self._stay_suspended()
+        batch = Batch(self._handler._app._link, connection=connection)
+        reset = current_step.set((self, call))
+        batch.begin()
+        try:
+            yield batch
+        finally:
+            batch.end()
+            current_step.reset(reset)
+
+    def _encode(self, call: Call, shape: codec.Shape, value: Any) -> bytes:
+        # Code that saw `cancelled` may have returned half-way. Code that never looked has done its work.
+        if self._noticed:
+            raise LeaseLost(
+                f"task {self._job.id} was told to stop, so {call.name!r} is not recorded as finished"
+            )
+        try:
+            return shape.encode(value, f"value of {call.name!r}", self._handler._app._link.max_result)
+        except InvalidTask as error:
+            raise Unstorable(str(error)) from None
+
+    def _save(self, call: Call, shape: codec.Shape, value: Any, batch: Batch) -> Step:
+        step = self._journal.save(call.name, self._encode(call, shape, value), batch.drafts)
+        batch.rename(step.aliases)
+        return step
+
+    def _read(self, call: Call, step: Step, shape: codec.Shape) -> Any:
+        if not call.outer:
+            self._journal.release(call.name)
+        data = step.value
+        for draft_id, holder in step.aliases.items():
+            data = data.replace(draft_id.encode(), holder.encode())
+        try:
+            return decode(self._handler._app, shape, data)
+        except msgspec.DecodeError as error:
+            # The step succeeded, so the handler must not catch this and act as if it had failed.
+            problem = f"the stored value of {step.name!r} no longer fits its annotation: {error}"
+            raise self._abort(Unstorable(f"{problem}; replay afresh")) from None
+
+
+def _cannot_be_cancelled(call: Call) -> Diverged:
+    return Diverged(
+        f"{call.label} was cancelled in an earlier run, but is now a blocking call that nothing can cancel; "
+        "replay it with fresh=True to run every step again"
+    )
+
+
+def _not_awaitable(value: T, kind: str, advice: str) -> T:
+    if inspect.iscoroutine(value):
+        value.close()
+        raise InvalidTask(f"{kind}: its function is a coroutine; {advice}")
+    return value

@@ -1,0 +1,190 @@
+"""Waits: each gives up the task's slot, and the handler runs again from the top when it is over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, Literal, TypeVar, overload
+
+from msgspec.structs import replace
+
+from dibs import checks, codec, options
+from dibs.app.concurrency import Races
+from dibs.app.control import Suspend
+from dibs.app.failures import Call, Failure
+from dibs.app.refs import TaskRef, decode, read_result
+from dibs.app.run import Run
+from dibs.app.signature import shape_of
+from dibs.checks import Duration, shown
+from dibs.errors import InvalidState, InvalidTask, TaskFailed
+from dibs.model import TaskError
+from dibs.options import TaskLike
+from dibs.records import SIGNAL, Record, Status
+
+T = TypeVar("T")
+
+# The characters of error messages that one gather's stored failure may hold.
+_MESSAGE_ROOM = 200_000
+
+
+class Waits(Run):
+    """The methods of `Context` that wait."""
+
+    _gathered: frozenset[str] = frozenset()  # tasks whose replay should revive this one, if it dies of them
+
+    def sleep(self, name: str, duration: Duration) -> None:
+        """Give up the slot, and run again from the top once `duration` has passed."""
+        self._wait("sleep", name, lambda *_: self._sleep(name, duration))
+
+    async def asleep(self, name: str, duration: Duration) -> None:
+        """As `sleep`, for coroutines."""
+        await self._await("sleep", name, lambda *_: self._sleep(name, duration))
+
+    @overload
+    def receive(self, name: str, type: type[T], timeout: Duration | None = None) -> T: ...
+    @overload
+    def receive(self, name: str, type: Any = Any, timeout: Duration | None = None) -> Any: ...
+    def receive(self, name: str, type: Any = Any, timeout: Duration | None = None) -> Any:
+        """Return the value of `client.signal(id, name)` as `type`, waiting for it without a slot.
+
+        Raises the built-in `TimeoutError` if it has not come within `timeout`.
+        """
+        return self._wait("receive", name, lambda *_: self._receive(name, type, timeout))
+
+    @overload
+    async def areceive(self, name: str, type: type[T], timeout: Duration | None = None) -> T: ...
+    @overload
+    async def areceive(self, name: str, type: Any = Any, timeout: Duration | None = None) -> Any: ...
+    async def areceive(self, name: str, type: Any = Any, timeout: Duration | None = None) -> Any:
+        """As `receive`, for coroutines."""
+        return await self._await("receive", name, lambda *_: self._receive(name, type, timeout))
+
+    @overload
+    def gather(
+        self, name: str, refs: Iterable[TaskRef[T]], return_exceptions: Literal[False] = False
+    ) -> list[T]: ...
+    @overload
+    def gather(self, name: str, refs: Iterable[TaskLike], return_exceptions: bool = False) -> list[Any]: ...
+    def gather(self, name: str, refs: Iterable[TaskLike], return_exceptions: bool = False) -> list[Any]:
+        """Return the tasks' results in order, waiting without a slot until all have ended.
+
+        Raises `TaskFailed` for the first that has no result, or with `return_exceptions` lists it instead.
+        """
+        return self._wait(
+            "gather", name, lambda *ending: self._gather(name, refs, return_exceptions, *ending)
+        )
+
+    @overload
+    async def agather(
+        self, name: str, refs: Iterable[TaskRef[T]], return_exceptions: Literal[False] = False
+    ) -> list[T]: ...
+    @overload
+    async def agather(
+        self, name: str, refs: Iterable[TaskLike], return_exceptions: bool = False
+    ) -> list[Any]: ...
+    async def agather(
+        self, name: str, refs: Iterable[TaskLike], return_exceptions: bool = False
+    ) -> list[Any]:
+        """As `gather`, for coroutines."""
+        return await self._await(
+            "gather", name, lambda *ending: self._gather(name, refs, return_exceptions, *ending)
+        )
+
+    def _wait(self, kind: str, name: str, check: Callable[[Call, Failure | None], T]) -> T:
+        """`check` returns the wait's value, or raises `Suspend` if the wait is not over."""
+        with self._call(kind, name) as call:
+            try:
+                return check(call, self._look_up(call))
+            except Suspend as suspension:
+                self._suspend(suspension)
+
+    async def _await(self, kind: str, name: str, check: Callable[[Call, Failure | None], T]) -> T:
+        import asyncio
+
+        with self._call(kind, name, asyncio.current_task()) as call:
+            self._refuse_race(call)
+            failure = await self._alook_up(call)
+            if failure and failure.cancelled_after is not None:
+                await self._await_cancellation(call, failure)
+            try:
+                value = await self._in_store_thread(check, call, failure)
+            except Suspend as suspension:
+                self._refuse_race(call)
+                await self._asuspend(call, suspension)
+            self._refuse_race(call)
+            return value
+
+    @cached_property
+    def _races(self) -> Races:
+        return Races()
+
+    def _refuse_race(self, call: Call) -> None:
+        if self._holds_slot and call.task and self._races.has_rival(call.task):
+            raise self._abort(
+                InvalidState(
+                    f"{call.label} is raced against another wait with FIRST_COMPLETED, but a suspended task "
+                    "is woken by only one. Receive one signal whose value says what happened, and give that "
+                    "receive a timeout= in place of a sleep"
+                )
+            )
+
+    def _sleep(self, name: str, duration: Duration) -> None:
+        self._journal.sleep(name, checks.duration("duration", duration))
+
+    def _receive(self, name: str, annotation: Any, timeout: Duration | None) -> Any:
+        shape = shape_of(annotation, f"signal {name!r}")
+        data = self._journal.receive(name, None if timeout is None else checks.duration("timeout", timeout))
+        if not data:
+            self._timed_out += (SIGNAL + name, f"wait:{name}")
+            raise TimeoutError(f"the signal {name!r} did not come in time")
+        try:
+            return decode(self._handler._app, shape, data)
+        except codec.UNREADABLE as error:
+            self._misfits += (SIGNAL + name,)
+            raise InvalidTask(
+                f"signal {name!r} is {shown(codec.decode_or_none(data))}, which does not fit: {error}"
+            ) from None
+
+    def _gather(
+        self, name: str, refs: Iterable[TaskLike], return_exceptions: bool, call: Call, before: Failure | None
+    ) -> list[Any]:
+        if isinstance(refs, str) or not isinstance(refs, Iterable):
+            raise InvalidTask(f"gather: expected a list of refs, tasks or ids, got {shown(refs)}")
+        wanted = list(refs)
+        # A failure that the handler has acted on stands, even if that task has been replayed since.
+        settled = before.tasks if before else {}
+        records = self._journal.gather(name, options.task_ids("gather", wanted), settled)
+        records = [_as_it_failed(r, *settled[r.id]) if r.id in settled else r for r in records]
+        failed = {record.id: record for record in records if record.status is not Status.COMPLETED}
+        self._gathered |= failed.keys()
+        if before:
+            self._log.repeat(call, before)
+        elif failed:
+            self._log.record(call, _failure_of(failed))
+        found: list[Any] = []
+        for task, ended in zip(wanted, records, strict=True):
+            try:
+                found.append(read_result(self._handler._app, ended, getattr(task, "_shape", None)))
+            except TaskFailed as error:
+                call.errors.append(error)
+                if not return_exceptions:
+                    raise
+                found.append(error)
+        return found
+
+
+def _failure_of(failed: dict[str, Record]) -> Failure:
+    tasks = {}
+    for task_id, record in failed.items():
+        error = codec.decode_error(record.error) or TaskError("", "")
+        tasks[task_id] = record.status, error.type, error.message[: _MESSAGE_ROOM // len(failed)]
+    return Failure(tasks=tasks, type="TaskFailed", message=f"{len(failed):,} of its tasks did not complete")
+
+
+def _as_it_failed(record: Record, status: Status, error_type: str, message: str) -> Record:
+    error = codec.decode_error(record.error)
+    if record.status is status and error and error.type == error_type and error.message.startswith(message):
+        return record
+    return replace(
+        record, status=status, result=None, error=codec.encode_error(TaskError(error_type, message))
+    )
