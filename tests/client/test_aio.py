@@ -19,8 +19,8 @@ def aclient(url, namespace):
 
 @pytest.fixture
 def writes(monkeypatch):
-    """The size of each write that the carpool makes. Writes wait while `writes.gate` is closed."""
-    from dibs.client.carpool import send
+    """The size of each write that the coalescer makes. Writes wait while `writes.gate` is closed."""
+    from dibs.client.coalescer import try_send
 
     class Writes(list):
         gate = threading.Event()
@@ -28,11 +28,11 @@ def writes(monkeypatch):
     def watched(link, drafts):
         seen.append(len(drafts))
         assert seen.gate.wait(60)
-        return send(link, drafts)
+        return try_send(link, drafts)
 
     seen = Writes()
     seen.gate.set()
-    monkeypatch.setattr("dibs.client.carpool.send", watched)
+    monkeypatch.setattr("dibs.client.coalescer.try_send", watched)
     return seen
 
 
@@ -123,14 +123,14 @@ def test_cancelling_the_loops_other_tasks_leaves_no_enqueue_hanging(aclient, wri
     async def main():
         writes.gate.clear()
         mine = asyncio.all_tasks()
-        rider = asyncio.create_task(aclient.enqueue("early"))
+        caller = asyncio.create_task(aclient.enqueue("early"))
         for _ in range(turns):
             await asyncio.sleep(0)
-        (driver,) = asyncio.all_tasks() - mine - {rider}
-        driver.cancel()
+        (writer,) = asyncio.all_tasks() - mine - {caller}
+        writer.cancel()
         writes.gate.set()
-        await asyncio.wait([rider], timeout=10)
-        assert rider.cancelled()
+        await asyncio.wait([caller], timeout=10)
+        assert caller.cancelled()
         assert (await aclient.enqueue("late")).name == "late"
 
     run(main())

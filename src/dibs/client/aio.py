@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Un
 
 from dibs import codec
 from dibs.checks import Duration
-from dibs.client import joining, producing, results, views
+from dibs.client import producing, results, views
 from dibs.client.claims import known_id
+from dibs.client.sending import asend
 from dibs.client.sync import Client
+from dibs.client.threads import call_store, run_in_thread
 from dibs.model import Task
 from dibs.options import NewTask, Options, TaskLike
 from dibs.records import Draft, Stored
@@ -20,7 +22,7 @@ from dibs.records import Draft, Stored
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from dibs.client.carpool import Carpool
+    from dibs.client.coalescer import EnqueueCoalescer
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,9 +33,7 @@ def _threaded(
 ) -> Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, T]]:
     @functools.wraps(method)
     async def call(self: AsyncClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        from asyncio import to_thread
-
-        return await to_thread(method, self._client, *args, **kwargs)
+        return await call_store(self._client._link, lambda: method(self._client, *args, **kwargs))
 
     return call
 
@@ -53,7 +53,9 @@ class AsyncClient:
         self._client = Client(
             url, namespace=namespace, timeout=timeout, max_payload=max_payload, max_result=max_result
         )
-        self._carpools: weakref.WeakKeyDictionary[AbstractEventLoop, Carpool] = weakref.WeakKeyDictionary()
+        self._coalescers: weakref.WeakKeyDictionary[AbstractEventLoop, EnqueueCoalescer] = (
+            weakref.WeakKeyDictionary()
+        )
 
     @property
     def url(self) -> str:
@@ -100,17 +102,22 @@ class AsyncClient:
     async def _send(self, drafts: builtins.list[Draft], connection: Any) -> Stored:
         from asyncio import get_running_loop
 
-        from dibs.client.carpool import Carpool
+        from dibs.client.coalescer import EnqueueCoalescer
 
         link = self._client._link
         if connection is not None:
-            return await joining.aenqueue(link.store, drafts, connection)
+            return await asend(link, drafts, connection)
         loop = get_running_loop()
-        if loop not in self._carpools:
-            self._carpools[loop] = Carpool(link)
-        return await self._carpools[loop].send(drafts)
+        if loop not in self._coalescers:
+            self._coalescers[loop] = EnqueueCoalescer(link)
+        return await self._coalescers[loop].send(drafts)
 
-    close = aclose = _threaded(Client.close)
+    async def close(self) -> None:
+        """Close the connections. A later call opens new ones."""
+        # Not on the client's own threads, which may all be waiting out an outage.
+        await run_in_thread(self._client.close)
+
+    aclose = close
     claim = _threaded(Client.claim)
     claim_many = _threaded(Client.claim_many)
     renew = _threaded(Client.renew)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from msgspec.structs import force_setattr
+
 from dibs import checks, drafts
 from dibs.client import views
-from dibs.client.batch import MAX_BYTES, open_batch, send
+from dibs.client.batch import MAX_BYTES, open_batch
 from dibs.client.link import Link
+from dibs.client.sending import send
 from dibs.errors import InvalidTask
 from dibs.model import Task
 from dibs.options import MAX_BATCH, NewTask
@@ -48,9 +52,12 @@ def collected(link: Link, wanted: Order) -> list[Task] | None:
     batch = open_batch(link)
     if batch is None:
         return None
-    for draft in wanted.drafts:
-        batch.add(draft, wanted.connection)
-    return views.new_tasks(wanted.drafts, [None] * len(wanted.drafts), time.time_ns() // 1_000)
+    batch.add_all(wanted.drafts, wanted.connection)
+    tasks = views.new_tasks(wanted.drafts, [None] * len(wanted.drafts), time.time_ns() // 1_000)
+    for draft, task in zip(wanted.drafts, tasks, strict=True):
+        # A task is frozen, but the caller already has this one by the time that its holder is known.
+        batch.on_rename(draft, functools.partial(force_setattr, task, "id"))
+    return tasks
 
 
 def submit(link: Link, wanted: Order) -> list[Task]:

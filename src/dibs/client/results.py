@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
+import threading
 import time
 import warnings
-from collections.abc import Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
 from dibs import checks, codec
 from dibs.checks import Duration
-from dibs.client import views
+from dibs.client import reading, views, watch
 from dibs.client.batch import open_batch
 from dibs.client.link import Link
 from dibs.errors import InvalidState, TaskFailed, TaskNotFound
@@ -19,34 +21,61 @@ from dibs.records import Record, Status
 # The context of the handler that is running, kept here so that a wait can tell that it holds a slot.
 handler_context: ContextVar[Any] = ContextVar("dibs_context", default=None)
 
+# Seconds that a wait may outlast its timeout, if the store is slow to answer the read made at the deadline.
+_GRACE = 1.0
+
 
 def record(link: Link, task_id: str, slim: bool = False) -> Record:
-    (found,) = link.call(lambda store: store.get([task_id], slim))
-    if found:
-        return found
-    if (batch := open_batch(link)) and any(draft.id == task_id for draft in batch.drafts):
-        raise InvalidState(f"task {task_id} is stored only when its batch or step ends; read it after that")
-    raise TaskNotFound(task_id)
+    (found,) = reading.fetch(link, [task_id], slim)
+    if found is None:
+        raise _missing(link, task_id)
+    return found
 
 
 def wait(link: Link, task_id: str, timeout: Duration | None) -> Record:
-    pauses = _pauses(task_id, timeout)
-    found = record(link, task_id)
-    while not found.status.final:
-        time.sleep(next(pauses))
-        found = _again(link, task_id)
-    return found
+    """The task, once it has ended. It is read at least once, however short the timeout."""
+    limit, began = _checked(timeout), time.monotonic()
+    # On this thread, so that reading a task which has already ended costs no more than any other call.
+    (found,) = reading.outcomes(link, [task_id])
+    if found is None or found.status.final:
+        return _ended(link, task_id, limit, found)
+    if not limit:
+        raise _timed_out(task_id, limit)
+    answered = threading.Event()
+    waiter = watch.Waiter(task_id, began, limit, answered.set, seen=True)
+    try:
+        watch.add(link, waiter)
+        while not answered.wait(_patience(waiter)):
+            _check_deadline(waiter, limit)
+    finally:
+        waiter.done = True
+    return _ended(link, task_id, limit, waiter.answer)
 
 
 async def await_end(link: Link, task_id: str, timeout: Duration | None) -> Record:
+    """As `wait`, without a thread for each caller."""
     import asyncio
 
-    pauses = _pauses(task_id, timeout)
-    found = await asyncio.to_thread(record, link, task_id)
-    while not found.status.final:
-        await asyncio.sleep(next(pauses))
-        found = await asyncio.to_thread(_again, link, task_id)
-    return found
+    limit, loop, answered = _checked(timeout), asyncio.get_running_loop(), asyncio.Event()
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # the loop has been closed
+            loop.call_soon_threadsafe(answered.set)
+
+    waiter = watch.Waiter(task_id, time.monotonic(), limit, wake, gone=loop.is_closed)
+    try:
+        watch.add(link, waiter)
+        while not waiter.done:
+            alarm = loop.call_later(_patience(waiter), answered.set)
+            try:
+                await answered.wait()
+            finally:
+                alarm.cancel()
+            answered.clear()
+            _check_deadline(waiter, limit)
+    finally:
+        waiter.done = True
+    return _ended(link, task_id, limit, waiter.answer)
 
 
 def read(ended: Record, shape: codec.Shape) -> Any:
@@ -58,25 +87,42 @@ def read(ended: Record, shape: codec.Shape) -> Any:
         raise InvalidState(f"the result of task {ended.id} cannot be read as annotated: {error}") from None
 
 
-def _again(link: Link, task_id: str) -> Record:
-    found = record(link, task_id, slim=True)
-    return record(link, task_id) if found.status.final else found
-
-
-def _pauses(task_id: str, timeout: Duration | None) -> Iterator[float]:
-    """How long to sleep before each next look. Raises once the time is up."""
-    limit = float("inf") if timeout is None else checks.seconds("timeout", timeout)
+def _checked(timeout: Duration | None) -> float:
+    """The timeout in seconds. Also warns a handler that is about to wait."""
+    limit = math.inf if timeout is None else checks.seconds("timeout", timeout)
     if (running := handler_context.get()) and running._holds_slot:
         warnings.warn(
             "waiting for a result in a handler holds its slot, and can deadlock workers; use ctx.gather",
             RuntimeWarning,
             stacklevel=4,
         )
-    began = time.monotonic()
+    return limit
 
-    def pauses() -> Iterator[float]:
-        while (waited := time.monotonic() - began) < limit:
-            yield min(max(waited / 10, 0.001), 0.25, limit - waited)
-        raise TimeoutError(f"task {task_id} did not end within {limit:g} s; explain() says why")
 
-    return pauses()
+def _patience(waiter: watch.Waiter) -> float:
+    """Seconds until the caller should check its own deadline. Locks refuse very long timeouts."""
+    return min(max(waiter.deadline - time.monotonic(), 0) + _GRACE, 3_600)
+
+
+def _check_deadline(waiter: watch.Waiter, limit: float) -> None:
+    """The watch normally reports a timeout, but it cannot while an outage holds up its read."""
+    if waiter.unfinished and not waiter.done and time.monotonic() > waiter.deadline:
+        raise _timed_out(waiter.task_id, limit)
+
+
+def _ended(link: Link, task_id: str, limit: float, answer: Record | BaseException | None) -> Record:
+    if answer is None:
+        raise _missing(link, task_id)
+    if isinstance(answer, BaseException):
+        raise _timed_out(task_id, limit) if isinstance(answer, TimeoutError) else answer
+    return answer
+
+
+def _timed_out(task_id: str, limit: float) -> TimeoutError:
+    return TimeoutError(f"task {task_id} did not end within {limit:g} s; explain() says why")
+
+
+def _missing(link: Link, task_id: str) -> Exception:
+    if (batch := open_batch(link)) and any(draft.id == task_id for draft in batch.drafts):
+        return InvalidState(f"task {task_id} is stored only when its batch or step ends; read it after that")
+    return TaskNotFound(task_id)

@@ -1,5 +1,50 @@
-"""dibs's own threads, for the layers above the client."""
+"""Blocking calls of a client, made from a coroutine."""
 
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from dibs.client.link import Link
+from dibs.errors import StoreFull, StoreUnavailable
 from dibs.stores.threads import run_in_thread
 
-__all__ = ["run_in_thread"]
+__all__ = ["call_store", "run_in_thread"]
+
+T = TypeVar("T")
+
+
+class _LastOutage:
+    """When a call last gave up on the store, and what it said."""
+
+    at = 0.0
+    message = ""
+
+
+_outages: WeakKeyDictionary[Link, _LastOutage] = WeakKeyDictionary()
+
+
+async def call_store(link: Link, function: Callable[..., T], *args: Any, blocked: bool = False) -> T:
+    """Call `function`, which uses `link`'s store, on one of that client's threads.
+
+    `blocked` marks a call that is known to wait for a lock. Those have separate threads, so that they cannot
+    take all of the client's.
+    """
+    outage = _outages.get(link) or _outages.setdefault(link, _LastOutage())
+    deadline = time.monotonic() + link.timeout
+
+    def call() -> T:
+        # This call spent its whole timeout in line for a thread, behind calls that found the store down.
+        # If each now took a timeout of its own, the last in a long line would fail hours late.
+        if outage.at > deadline:
+            raise StoreUnavailable(outage.message)
+        try:
+            return function(*args)
+        except StoreUnavailable as error:
+            if not isinstance(error, StoreFull):
+                outage.message, outage.at = str(error), time.monotonic()
+            raise
+
+    return await run_in_thread(call, owner=outage if blocked else link)
