@@ -9,7 +9,6 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
@@ -107,7 +106,7 @@ def _form(path: str, done: str, act: Callable[[Client, Given], int]) -> Route:
         shared = service(request)
         data = await bodies.read(request, bodies.body_limit(internals.largest_value(shared.client)))
         given = {**request.query_params, **filters(request), **bodies.form(data), **request.path_params}
-        count = await run_in_threadpool(act, shared.client, given)
+        count = await shared.call(act, shared.client, given)
         shared.lobby.nudge()
         return _back(request, f"done={done}&count={count}")
 

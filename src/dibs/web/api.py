@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 import msgspec
 from msgspec.structs import asdict
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -91,10 +90,10 @@ async def claim(request: Request, given: messages.Demand) -> messages.Claims:
     shared = service(request)
 
     async def look() -> list[Claim]:
-        return await run_in_threadpool(
-            shared.client.claim_many,
-            *(given.max, given.worker, given.lease, given.names, given.queues),
-            request_id=given.request_id,
+        return await shared.call(
+            lambda: shared.client.claim_many(
+                given.max, given.worker, given.lease, given.names, given.queues, request_id=given.request_id
+            )
         )
 
     wants = repr((given.names, given.queues))
@@ -103,7 +102,7 @@ async def claim(request: Request, given: messages.Demand) -> messages.Claims:
     if claims and given.request_id is None and await request.is_disconnected():
         for unsent in claims:
             with contextlib.suppress(DibsError):
-                await run_in_threadpool(shared.client.release, unsent.task, unsent.token)
+                await shared.call(shared.client.release, unsent.task, unsent.token)
     return messages.Claims(claims)
 
 
@@ -200,7 +199,7 @@ def _route(path: str) -> Route:
         if inspect.iscoroutinefunction(operation.function):
             answer = msgspec.json.encode(await operation.function(request, **arguments))
         else:
-            answer = await run_in_threadpool(_answer, operation, shared, arguments)
+            answer = await shared.call(_answer, operation, shared, arguments)
             if writes:
                 shared.lobby.nudge()
         return Response(answer, media_type="application/json")

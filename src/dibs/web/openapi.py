@@ -75,7 +75,7 @@ def _document() -> dict[str, Any]:
     }
 
 
-def _serve(request: Request) -> JSONResponse:
+async def _serve(request: Request) -> JSONResponse:
     security: list[dict[str, Any]] = [{"token": []}] if service(request).access.needs_token else []
     return JSONResponse({**_document(), "servers": [{"url": prefix(request) or "/"}], "security": security})
 

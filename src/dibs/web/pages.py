@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -163,14 +163,21 @@ async def _asset(request: Request) -> Response:
     return Response(text, headers={"Cache-Control": "private, max-age=86400"}, media_type=kind)
 
 
+def _page(path: str, draw: Callable[[Request], Response]) -> Route:
+    async def endpoint(request: Request) -> Response:
+        return await service(request).call(draw, request)
+
+    return Route(path, endpoint, name=draw.__name__)
+
+
 ROUTES = [
-    Route("/", _overview),
-    Route("/tasks", _tasks),
-    Route("/tasks/{id}", _task),
-    Route("/dead-letters", _dead_letters),
-    Route("/workers", _workers),
-    Route("/limits", _limits),
-    Route("/schedules", _schedules),
-    Route("/confirm/{action}", _confirm),
+    _page("/", _overview),
+    _page("/tasks", _tasks),
+    _page("/tasks/{id}", _task),
+    _page("/dead-letters", _dead_letters),
+    _page("/workers", _workers),
+    _page("/limits", _limits),
+    _page("/schedules", _schedules),
+    _page("/confirm/{action}", _confirm),
     Route("/static/{name}", _asset),
 ]

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from starlette.requests import Request
 
 from dibs import App, Client, Stats
+from dibs.client.threads import call_store
 from dibs.web.access import Access
 from dibs.web.lobby import Lobby
 from dibs.web.throughput import Throughput
+
+T = TypeVar("T")
 
 API = "/api/v1"
 
@@ -24,6 +29,10 @@ class Service:
     lobby: Lobby = field(default_factory=Lobby)
     throughput: Throughput = field(default_factory=Throughput)
     probe: asyncio.Future[bool] | None = None  # the latest health check
+
+    async def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Call a function that uses the store. Starlette's thread pool is left to the app that mounts us."""
+        return await call_store(self.client._link, function, *args)
 
     def stats(self) -> Stats:
         stats = self.client.stats()

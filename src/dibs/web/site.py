@@ -9,7 +9,6 @@ from collections.abc import AsyncIterator, Iterable
 from http import HTTPStatus
 
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
@@ -76,7 +75,7 @@ async def _sampling(site: Starlette) -> AsyncIterator[None]:
     async def sample() -> None:
         while True:
             with contextlib.suppress(DibsError):
-                await run_in_threadpool(site.state.dibs.stats)
+                await site.state.dibs.call(site.state.dibs.stats)
             await asyncio.sleep(STEP)
 
     sampler = asyncio.create_task(sample())

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from asgiref.sync import sync_to_async
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 from django.db import connections
@@ -15,6 +16,7 @@ from django.utils import timezone
 import dibs
 from dibs import checks, options
 from dibs.client import producing
+from dibs.client.threads import call_store
 from dibs.contrib.django import declared, results, running
 from dibs.contrib.django.interface import BaseTaskBackend, InvalidTask, exceptions, normalize_json, signals
 
@@ -97,6 +99,21 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
 
     def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
         """Checked and given its id now; stored once the open transactions have committed."""
+        result, order = self._prepare(task, args, kwargs)
+        if not self._deferred(result, order):
+            self._store(result, order)
+        return result
+
+    async def aenqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
+        """As `enqueue`. The store is called on dibs's threads, so an outage does not hold up the ORM's."""
+        link = self.dibs_app._link
+        result, order = await sync_to_async(self._prepare)(task, args, kwargs)
+        if not await sync_to_async(self._deferred)(result, order):
+            (stored,) = await call_store(link, producing.submit, link, order)
+            await sync_to_async(self._announce)(result, stored)
+        return result
+
+    def _prepare(self, task: Any, args: Any, kwargs: Any) -> tuple[Any, producing.Order]:
         self.validate_task(task)
         run_at = task.run_after
         if run_at is not None and timezone.is_naive(run_at):
@@ -105,18 +122,22 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
         key = getattr(task, "key", None)
         new = dibs.NewTask(task.module_path, payload, key=key, run_at=run_at, **self._options_of(task))
         order = producing.order(self.dibs_app._link, [new])
-        result = results.unstored(task, order.drafts[0].id, self.alias, args, kwargs)
+        return results.unstored(task, order.drafts[0].id, self.alias, args, kwargs), order
 
-        def store() -> None:
-            (stored,) = producing.submit(self.dibs_app._link, order)
-            results.amend(result, id=stored.id, enqueued_at=results.local(stored.created_at))
-            signals.task_enqueued.send(type(self), task_result=result)
+    def _deferred(self, result: Any, order: producing.Order) -> bool:
+        """Whether the task has been left for the open transactions to store as they commit."""
+        on_commit = self.options.get("ENQUEUE_ON_COMMIT", True)
+        return bool(on_commit) and _after_commits(lambda: self._store(result, order))
 
-        if self.options.get("ENQUEUE_ON_COMMIT", True):
-            _after_commits(store)
-        else:
-            store()
-        return result
+    def _store(self, result: Any, order: producing.Order) -> None:
+        self._announce(result, producing.submit(self.dibs_app._link, order)[0])
+
+    def _announce(self, result: Any, stored: dibs.Task) -> None:
+        results.amend(result, id=stored.id, enqueued_at=results.local(stored.created_at))
+        signals.task_enqueued.send(type(self), task_result=result)
+
+    async def aget_result(self, result_id: str) -> Any:
+        return await call_store(self.dibs_app._link, self.get_result, result_id)
 
     def get_result(self, result_id: str) -> Any:
         try:
@@ -134,8 +155,11 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
         return results.stored(declared.known[name], self.alias, found.task, found.attempts)
 
 
-def _after_commits(action: Callable[[], None]) -> None:
-    """Once every database with an open transaction has committed; never, if one rolls back."""
+def _after_commits(action: Callable[[], None]) -> bool:
+    """Run `action` once every open transaction has committed, or never if one rolls back.
+
+    Returns False, and does not run it, if no transaction is open.
+    """
     pending = [one for one in connections.all(initialized_only=True) if one.in_atomic_block]
     left = len(pending)
 
@@ -147,5 +171,4 @@ def _after_commits(action: Callable[[], None]) -> None:
 
     for connection in pending:
         connection.on_commit(committed)
-    if not pending:
-        action()
+    return bool(pending)
