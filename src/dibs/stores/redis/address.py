@@ -144,7 +144,7 @@ def _value(name: str, text: str, kind: str, secure: bool, shown: str) -> Any:
         raise _BadUrl(f"has the unknown option {name!r}; it takes {', '.join(sorted(known))}")
     if name == "client_name" and not re.fullmatch(r"[!-~]*", text):
         raise _BadUrl("has a client_name that Redis refuses; write it in ASCII, without spaces")
-    convert: Any = URL_QUERY_ARGUMENT_PARSERS.get(name, str)
+    convert: Any = int if name == "socket_read_size" else URL_QUERY_ARGUMENT_PARSERS.get(name, str)
     try:
         value = convert(text)
     except ValueError:
