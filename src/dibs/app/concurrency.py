@@ -8,7 +8,7 @@ import inspect
 import itertools
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from dibs.client.threads import run_in_thread
 
@@ -16,19 +16,31 @@ if TYPE_CHECKING:
     import asyncio
 
 T = TypeVar("T")
+ThreadCall: TypeAlias = "asyncio.Future[tuple[T, Any]]"  # gives the value, and any exception
 
 # The turns of the event loop that a handler is given to react to the end of a step. The news passes through
 # a task and a future for each layer of asyncio.wait, gather or wait_for.
 _TURNS_TO_REACT = 8
 
+# The place of a stored value and 0, or for a failure the place of the value before it and a count from 1.
 Position = tuple[int, int]
 
 
 async def in_thread(function: Callable[..., T], *args: Any, owner: object) -> T:
     """Call a blocking function. A cancellation waits for it, since it is still the attempt's code."""
+    return await join(start_in_thread(function, *args, owner=owner))
+
+
+def start_in_thread(function: Callable[..., T], *args: Any, owner: object) -> ThreadCall[T]:
     import asyncio
 
-    running = asyncio.ensure_future(run_in_thread(_capture, function, args, owner=owner))
+    return asyncio.ensure_future(run_in_thread(_capture, function, args, owner=owner))
+
+
+async def join(running: ThreadCall[T]) -> T:
+    """Wait for the call to end, even if this is cancelled meanwhile. Several coroutines may share a call."""
+    import asyncio
+
     cancellation = None
     while not running.done():
         try:
@@ -38,7 +50,7 @@ async def in_thread(function: Callable[..., T], *args: Any, owner: object) -> T:
     value, raised = running.result()
     if cancellation or raised:
         raise cancellation or raised
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def _capture(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, Any]:
@@ -72,7 +84,7 @@ class ReplayOrder:
         import asyncio
 
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
-        if self._waiting or position[0] > self._reached + 1 or self._last_task not in (None, task):
+        if self._waiting or position > (self._reached + 1, 0) or self._last_task not in (None, task):
             if not self._waiting:
                 loop.call_soon(self._release_next, loop, _TURNS_TO_REACT)
             turn = loop.create_future()

@@ -65,6 +65,10 @@ class Run:
         return self._failures
 
     @cached_property
+    def _loading(self) -> dict[asyncio.AbstractEventLoop, concurrency.ThreadCall[None]]:
+        return {}
+
+    @cached_property
     def _suspending(self) -> set[Call]:
         """The calls that will suspend the task once the others have ended."""
         return set()
@@ -124,9 +128,15 @@ class Run:
     async def _alook_up(self, call: Call) -> Failure | None:
         import asyncio
 
-        if not self._journal.loaded:
+        # Coroutines share one read, so that all of them go on in the same turn of their loop.
+        loop = asyncio.get_running_loop()
+        if not (self._journal.loaded or loop in self._loading):
+            self._loading[loop] = concurrency.start_in_thread(
+                self._journal.load, owner=self._handler._app._link
+            )
+        if loop in self._loading:
             try:
-                await self._in_store_thread(self._journal.load)
+                await concurrency.join(self._loading[loop])
             except asyncio.CancelledError:
                 self._check_early_cancellation(call)
                 raise

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeVar, overload
@@ -121,16 +122,15 @@ class Steps(Run):
     async def _astep(self, name: str, shape: codec.Shape, run: Callable[[Call], Awaitable[Step]]) -> Any:
         import asyncio
 
+        order = self._replay_orders[asyncio.get_running_loop()]
         with self._call("step", name, asyncio.current_task()) as call:
             if failure := await self._alook_up(call):
                 if failure.cancelled_after is not None:
                     await self._await_cancellation(call, failure)
-                await self._replay_order.wait_for_turn(
-                    (self._journal.place(failure.after), 1 + failure.index)
-                )
+                await order.wait_for_turn((self._journal.place(failure.after), 1 + failure.index))
                 raise self._log.repeat(call, failure) or _cannot_be_cancelled(call)
             if step := self._journal.find(call.name):
-                await self._replay_order.wait_for_turn((self._journal.place(call.name), 0))
+                await order.wait_for_turn((self._journal.place(call.name), 0))
             elif self._must_give_back(call):
                 await self._asuspend(call, GiveBack())
             else:
@@ -142,8 +142,9 @@ class Steps(Run):
             return self._read(call, step, shape)
 
     @cached_property
-    def _replay_order(self) -> ReplayOrder:
-        return ReplayOrder()
+    def _replay_orders(self) -> dict[object, ReplayOrder]:
+        """One for each event loop, since a plain handler's threads may each run their own."""
+        return defaultdict(ReplayOrder)
 
     @cached_property
     def _running_steps(self) -> set[Call]:

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 from uuid import UUID
 
 import msgspec
@@ -59,6 +59,24 @@ def rebuild(stored: StoredException) -> tuple[BaseException, list[str]]:
 
 class _NotPlain(Exception):
     pass
+
+
+class _LeftOut:
+    """Takes the place of an attribute that was not stored, and says so when it is used."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"<{self._name} was not stored with its step's failure>"
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"{vars(self).get('_name')} is not a plain value, so a resumed run does not have it"
+        )
 
 
 class _Writer:
@@ -171,6 +189,8 @@ class _Reader:
                     error.__dict__[name] = value
             except (LookupError, AttributeError):
                 self.differences.append(f"{kind.__name__}.{name} cannot be restored")
+        for name in stored.left_out:
+            error.__dict__[name] = _LeftOut(f"{kind.__name__}.{name}")
         if stored.cause:
             object.__setattr__(error, "__cause__", self.exception(stored.cause))
         return error
