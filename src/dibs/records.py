@@ -290,6 +290,11 @@ class Reply(Struct):
     more: bool  # edges are left to settle, or the claim stopped at its stride
     cancels: int  # grows whenever a running task is cancelled
 
+    @property
+    def overdue(self) -> bool:
+        """After upkeep: whether some was left undone, or a lease has expired."""
+        return self.next_at is not None and self.next_at <= self.now
+
 
 class Entry(Struct, array_like=True):
     """One line of a task's history."""

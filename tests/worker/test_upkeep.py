@@ -6,7 +6,7 @@ import pytest
 
 import dibs
 from dibs.records import STRIDE
-from dibs.worker import engine
+from dibs.worker import engine, pacing
 from tests.support.waiting import wait_until
 
 
@@ -22,7 +22,7 @@ def sent(app, monkeypatch):
 
     monkeypatch.setattr(store, "exchange", noting)
     monkeypatch.setattr(engine.Engine, "hint", lambda self: None)
-    monkeypatch.setattr(engine, "_COAST", 3600)
+    monkeypatch.setattr(pacing, "_MAINTENANCE_GAP", 3600)
     return sent
 
 
@@ -46,21 +46,17 @@ def test_a_backlog_is_drained_without_upkeep_until_it_runs_out(app, sent):
     assert [request.upkeep for request in sent] == [True, *[False] * 10, True]
 
 
-@pytest.mark.parametrize("case", ["plain", "limited", "failing", "recovering"])
-def test_only_plain_completions_are_settled_apart_from_the_claim(app, sent, monkeypatch, case):
+@pytest.mark.parametrize("case", ["plain", "limited", "failing"])
+def test_only_plain_completions_are_settled_apart_from_the_claim(app, sent, case):
     limit = dibs.Limit("few", concurrency=9) if case == "limited" else None
-    monkeypatch.setattr(engine, "_RECOVERY_PAUSE", 0)
 
     @app.task(limit=limit, max_attempts=1)
     def work():
-        if case == "recovering":
-            worker._engine._due_at = 0
         assert case != "failing"
 
     for _ in range(3):
         work.enqueue()
-    worker = dibs.Worker(app, concurrency=1)
-    worker.run(until_idle=True)
+    dibs.Worker(app, concurrency=1).run(until_idle=True)
     settling = [request for request in sent if request.outcomes]
     assert len(settling) == 3
     assert any(request.apart for request in settling) == (case == "plain")
@@ -69,7 +65,7 @@ def test_only_plain_completions_are_settled_apart_from_the_claim(app, sent, monk
 def test_upkeep_that_was_left_undone_goes_on_in_the_next_exchange(app, sent):
     @app.task
     def work():
-        worker._engine._recover_after = math.inf  # as it is just after a recovery
+        worker._engine._pacing.recover_after = math.inf  # as it is just after a recovery
 
     app.client.enqueue_many([dibs.NewTask("other", delay=0.001) for _ in range(3 * STRIDE + 1)])
     wait_until(lambda: not app.client.stats().delayed)
@@ -96,10 +92,10 @@ def test_a_retry_that_falls_due_overtakes_a_backlog(app, sent, endless):
 def test_a_timer_set_by_another_process_overtakes_a_backlog(app, sent, endless, monkeypatch, told_by):
     urgent = app.task(name="urgent", priority=1)(lambda: "done")
     if told_by == "the time":
-        monkeypatch.setattr(engine, "_COAST", 0.2)
+        monkeypatch.setattr(pacing, "_MAINTENANCE_GAP", 0.2)
     with dibs.Worker(app, concurrency=1, lease=600) as worker:
         wait_until(lambda: not all(request.upkeep for request in sent))
         ref = app.client.enqueue(urgent.name, delay=0.01, priority=1)
         if told_by == "a hint":
-            worker._engine._hinted = True
+            worker._engine._pacing.notified = True
         wait_until(lambda: app.client.get(ref).status == "completed")

@@ -4,21 +4,29 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from collections.abc import Iterable
+from operator import methodcaller
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import msgspec
+from msgspec.structs import replace
 
 from dibs import checks, codec, drafts, policy
 from dibs.client import views
 from dibs.client.link import Link
 from dibs.client.reading import fetch, results_of
+from dibs.client.recovery import Recovery
 from dibs.errors import LeaseLost, StoreUnavailable, TaskNotFound
 from dibs.model import Claim, TaskError
 from dibs.options import is_id
 from dibs.records import (
     DEFAULT_MAX_ATTEMPTS,
+    EXCHANGE_BYTES,
+    EXCHANGE_ROWS,
     RESEND_WINDOW,
+    SECOND,
     Demand,
     Exchange,
     Job,
@@ -28,11 +36,15 @@ from dibs.records import (
     Reply,
     Verdict,
 )
-from dibs.stores.contract import Store
+from dibs.stores.batching import affordable
 
 _TOKEN = re.compile("[0-9a-f]{32}")
 # Rounds of upkeep that one claim will do to find a task, so that a backlog of it cannot hold the caller.
 _ROUNDS = 50
+_FIRST_ROUND = 32  # Nothing is known yet about the size of the payloads.
+_SLOW = 0.1  # A claim that took fewer seconds is not worth renewing, however short its lease.
+
+_recoveries: WeakKeyDictionary[Link, Recovery] = WeakKeyDictionary()
 
 
 class _Held(NamedTuple):
@@ -89,36 +101,60 @@ def claim(
     queues: Iterable[str] | None,
     request_id: str | None,
 ) -> list[Claim]:
+    """Claim in rounds that are each bounded in rows and bytes, renewing the earlier ones if that is slow."""
     stamps = None if names is None else dict.fromkeys(checks.texts("names", names))
     served = None if queues is None else checks.texts("queues", queues)
+    recovery = _recoveries.get(link) or _recoveries.setdefault(link, Recovery())
     claims: list[Claim] = []
-
-    def take_more(turn: int) -> bool:
-        """Returns whether a further round could find what this one did not."""
-        wanted = count - len(claims)
-        if request_id is None:
-            session, tokens = drafts.new_id(), drafts.new_tokens(wanted)
-        else:
-            session = drafts.derive("claim", request_id, worker, str(turn))
-            tokens = _repeatable_tokens(link, session, wanted)
-        reply = _ask(link, Demand(session, 0, worker, lease, tokens, stamps, served, full=True))
-        undone = reply.more or (reply.next_at is not None and reply.next_at <= reply.now)
-        for job, record in zip(reply.jobs, reply.records, strict=True):
-            if readable := _as_claim(link, job, record):
-                claims.append(readable)
-            else:
-                undone = True
-        return undone
-
+    # A repeated request must fall into the same rounds, so their sizes cannot follow the replies.
+    size, turn, fruitless = count if request_id else _FIRST_ROUND, 0, 0
     try:
-        for turn in range(_ROUNDS):
-            if not take_more(turn) or len(claims) == count:
+        recovery.before_claim(link, lease)
+        renewed_at = time.monotonic()
+        while len(claims) < count and fruitless < _ROUNDS:
+            wanted = min(count - len(claims), size)
+            if request_id is None:
+                session, tokens = drafts.new_id(), drafts.new_tokens(wanted)
+            else:
+                session = drafts.derive("claim", request_id, worker, str(turn))
+                tokens = _repeatable_tokens(link, session, wanted)
+            demand = Demand(
+                session, 0, worker, lease, tokens, stamps, served, full=True, unseen=not request_id
+            )
+            reply = recovery.exchange(link, demand, lease)
+            found = [
+                _as_claim(link, job, record) for job, record in zip(reply.jobs, reply.records, strict=True)
+            ]
+            claims += filter(None, found)
+            if claims and time.monotonic() - renewed_at > max(lease / SECOND / 4, _SLOW):
+                renewed_at = time.monotonic()
+                claims = _renewed(link, claims)
+            if not (demand.filled_by(reply.jobs) or reply.more or reply.overdue or None in found):
                 break
+            turn, fruitless = turn + 1, fruitless + (not any(found))
+            if not request_id:
+                size = min(4 * size, EXCHANGE_ROWS, affordable(reply.jobs, EXCHANGE_BYTES))
     except StoreUnavailable:
         # Raising would strand what is already held, and cost each task an attempt.
         if not claims:
             raise
     return claims
+
+
+def _renewed(link: Link, claims: list[Claim]) -> list[Claim]:
+    """The claims that still hold, each with a whole lease ahead of it."""
+    kept = []
+    for start in range(0, len(claims), EXCHANGE_ROWS):
+        batch = claims[start : start + EXCHANGE_ROWS]
+        request = Exchange(renewals=[Renewal(claim.task.id, claim.token) for claim in batch])
+        reply: Reply = link.call(methodcaller("exchange", request))
+        for claim, (verdict, expiry) in zip(batch, reply.renewed, strict=True):
+            if verdict is Verdict.OK:
+                until = checks.moment(expiry)
+                kept.append(
+                    replace(claim, task=replace(claim.task, lease_expires_at=until), expires_at=until)
+                )
+    return kept
 
 
 def _repeatable_tokens(link: Link, session: str, count: int) -> list[str]:
@@ -128,16 +164,6 @@ def _repeatable_tokens(link: Link, session: str, count: int) -> list[str]:
     _, cells = link.call(lambda store: store.cells(kind))
     kept = cells[0].value if cells else secret
     return [drafts.derive(kept.decode(), str(index)) for index in range(count)]
-
-
-def _ask(link: Link, demand: Demand) -> Reply:
-    def ask(store: Store) -> Reply:
-        try:
-            return store.exchange(Exchange(demand=demand, upkeep=True, recover=True))
-        finally:
-            demand.repeat = True
-
-    return link.call(ask)
 
 
 def unreadable(error: BaseException) -> TaskError:

@@ -32,6 +32,7 @@ class Shift(Engine):
         self._patience = math.inf if timeout is None else timeout
         self._give_up_at = self._pause = math.inf
         self._announced: object = None
+        self._clock.watching = False  # The harness moves the clock on purpose.
         try:
             self._executor.open()
         except BaseException:
@@ -43,7 +44,8 @@ class Shift(Engine):
         self._announce()
         until_tick = self._ticker.fire() * SECOND
         # The engine paces itself by real time, which says nothing of how far the store's has moved.
-        self._due_at = self._recover_after = 0.0
+        self._pacing.due_at = self._pacing.recover_after = 0.0
+        self._renew(recover=True)
         self._give_up_at = time.monotonic() + self._patience
         self.run(until_idle=True)
         return min(until_tick, self._pause)
@@ -65,23 +67,20 @@ class Shift(Engine):
         store.put_cell(registry.WORKER, "harness", msgspec.json.encode(info), _FOR_GOOD)
         self._announced = declared
 
-    def _exchange(self, room: int, now: float) -> bool:
-        # Always with upkeep, or what a test sees would depend on how quickly its tasks ran.
-        self._tend_at = 0.0
-        return super()._exchange(room, now)
-
-    def _answered(self, reply: Reply, asked_at: float, recovered: bool) -> None:
-        super()._answered(reply, asked_at, recovered)
-        self._pause = math.inf if reply.next_at is None else reply.next_at - reply.now
-
-    def _idle(self) -> bool:
-        return self._pause > 0
-
-    def _next_exchange(self, room: int) -> float:
+    def _step(self) -> float:
         if time.monotonic() > self._give_up_at:
-            running = ", ".join(sorted({job.name for job in (*self.held.values(), *self._ended)}))
+            running = ", ".join(sorted({job.name for job in (*self.held.values(), *self._unrecorded.jobs)}))
             raise TimeoutError(
                 f"tasks were still running after {self._patience:g} real seconds ({running or 'in a loop'}); "
                 "the clock cannot move until they end. If they are only slow, raise timeout"
             )
-        return super()._next_exchange(room)
+        # Always with maintenance, or what a test sees would depend on how quickly its tasks ran.
+        self._pacing.maintain_at = 0.0
+        return super()._step()
+
+    def _follow_up(self, reply: Reply, overdue: bool, asked_at: float, now: float) -> None:
+        self._pause = math.inf if reply.next_at is None else reply.next_at - reply.now
+        super()._follow_up(reply, overdue, asked_at, now)
+
+    def _idle(self) -> bool:
+        return self._pause > 0

@@ -1,4 +1,4 @@
-"""The store loop: one exchange a cycle settles, renews, does upkeep and claims."""
+"""The store loop: each exchange records outcomes, does maintenance and claims for the free slots."""
 
 from __future__ import annotations
 
@@ -7,26 +7,26 @@ import math
 import random
 import time
 
+from msgspec.structs import replace
+
 from dibs import drafts, policy
+from dibs.client import clock
 from dibs.client.link import Link
 from dibs.errors import ConfigError, StoreUnavailable
-from dibs.records import RESEND_WINDOW, SECOND, Demand, Exchange, Job, Kind, Outcome, Renewal, Reply, Verdict
+from dibs.model import TaskError
+from dibs.records import SECOND, Demand, Exchange, Job, Kind, Reply
 from dibs.worker import logs
 from dibs.worker.executor import Executor
+from dibs.worker.leases import Leases
+from dibs.worker.pacing import FAST_POLL, POLL, Pacing, Part, Pending
 from dibs.worker.remit import Remit
 from dibs.worker.stops import Stop
+from dibs.worker.unrecorded import Batch, Unrecorded
 
 log = logging.getLogger("dibs.worker")
 
-_POLL = 1.0  # under the hints, which may be lost
-_DEAF_POLL = 0.1
-_FEWEST_TOKENS = 16
-_MOST_TOKENS = 2_000
-_SMALLEST_HALF = 128  # below this, a second exchange costs more than the overlap saves
-_BUSY_PAUSE = 0.1  # between exchanges that a worker with no free slot makes for hints alone
-_RECOVERY_PAUSE = 0.25
-_TURN = 0.01  # the longest wait for a free store before an exchange is made up
-_COAST = 0.05  # the longest that a worker with a backlog goes without upkeep, if nothing says there is any
+_TURN = 0.01  # The longest wait for SQLite's write lock before an exchange is put together.
+_MOST_SET_ASIDE = 100  # With this many outcomes that the store will not take, the worker stops claiming.
 
 
 class Engine:
@@ -36,39 +36,19 @@ class Engine:
         self._link = link
         self._remit = remit
         self._executor = executor
-        self._session, self._turn = drafts.new_id(), 0
-        self._interval = remit.lease / 4
-        self.held: dict[str, Job] = {}  # by token: those whose code may still run
-        self._forfeit: set[str] = set()  # the tokens among them that are no longer worth renewing
-        self._outcomes: list[Outcome] = []
-        self._ended: list[Job] = []  # one for each outcome
-        self._unanswered: tuple[Demand, float] | None = None
-        self._appetite = _FEWEST_TOKENS
-        # With many slots, half are filled at a time, so that the store and the handlers work side by side.
+        self._clock = clock.StoreClock()
+        self._leases = Leases(link, remit.lease, self._clock)
         slots = remit.concurrency * max(executor.processes, 1)
-        self._most = min(max(slots // 2, _SMALLEST_HALF), _MOST_TOKENS)
-        self._cancels: int | None = None
-        self._failures = 0
-        self._timeout = self._first_timeout = max(min(self._interval, link.settings.timeout), 0.25)
-        self._hinted = self._hungry = True
-        self._coasting = False  # the last exchange left out upkeep
-        self._filled = False  # it got all the tasks that it asked for
+        self._pacing = Pacing(slots, self._leases.interval, max(link.settings.timeout, 0.25))
+        self._unrecorded = Unrecorded()
+        self.held: dict[str, Job] = {}  # by token: the jobs whose code may still run
         self.listening = False
+        self._session, self._turn = drafts.new_id(), 0
+        self._cancels: int | None = None
+        self._failing = False
         # Instants on the monotonic clock.
-        self._renewed_at = time.monotonic()  # every lease held began no earlier
-        self._renew_at = self._due_at = self._recover_after = self._retry_at = self._snoozed_until = 0.0
-        self._tend_at = 0.0
-        self.answered_at: float | None = None
+        self._check_clock_at = self._snoozed_until = 0.0
         self._stop_at = self._drain_at = math.inf
-
-    @property
-    def horizon(self) -> float:
-        """When any code that still runs must be dead, since the store may be about to hand its task on."""
-        return self._renewed_at + self._remit.lease - min(self._remit.lease / 20, 0.5)
-
-    @property
-    def _warning(self) -> float:
-        return self.horizon - min(self._remit.lease / 10, 1.5)
 
     @property
     def stopping(self) -> bool:
@@ -77,12 +57,14 @@ class Engine:
     @property
     def reachable(self) -> bool:
         """Whether the last exchange was answered, and not long ago."""
-        if self._failures or self.answered_at is None:
+        if self._failing or self._pacing.answered_at is None:
             return False
-        return time.monotonic() - self.answered_at < max(self._remit.lease, 5 * _POLL)
+        answered_at = max(self._pacing.answered_at, self._leases.answered_at)
+        return time.monotonic() - answered_at < max(self._remit.lease, 5 * POLL)
 
     def hint(self) -> None:
-        self._hinted = True
+        """Note that the store may have something new."""
+        self._pacing.notified = True
         self._executor.wake()
 
     def stop(self, grace: float) -> None:
@@ -94,187 +76,236 @@ class Engine:
 
     def watch(self) -> None:
         """Stop what must stop. This never waits on the store."""
-        # Read before the horizon, so that no job here is newer than the horizon it is judged by.
+        # The tokens are read first, so that no job is newer than the deadline that it is judged by.
         tokens, now = list(self.held), time.monotonic()
-        if now >= self._warning:
+        if now >= self._leases.stop_deadline:
             self._executor.stop(tokens, Stop.LOST)
         elif now >= self._stop_at:
             self._executor.stop(tokens, Stop.SHUTDOWN)
         elif now >= self._drain_at:
             self._executor.drain()
-        self._executor.tick(self.horizon)
+        self._stop_refused()
+        self._executor.tick(self._leases.kill_deadline)
 
     def run(self, until_idle: bool) -> None:
-        wait, told = 0.0, False
+        with self._leases.standby():
+            self._loop(until_idle)
+
+    def _loop(self, until_idle: bool) -> None:
+        wait, announced_stop = 0.0, False
         while True:
             self._collect(wait)
-            if self._outcomes and self.held and not self._failures:
+            if self._unrecorded and self.held and not self._failing:
                 # What ends while another worker writes can join this exchange, and need none of its own.
                 self._link.store.await_turn(_TURN)
                 self._collect(0)
-            now = time.monotonic()
-            if self.stopping and not self.held and self._may_leave(now):
+            if self.stopping and not self.held and self._may_leave():
                 return
-            if self.stopping and self.held and not told:
-                told = True
+            if self.stopping and self.held and not announced_stop:
+                announced_stop = True
                 log.info("stopping once %d running tasks end; signal again to hurry", len(self.held))
-            room = 0 if self.stopping else self._executor.room()
-            wait = min(self._next_exchange(room) - now, _POLL)
-            if wait > 0:
-                continue
-            wait = 0.0
-            asked = self._exchange(room, now)
-            if until_idle and asked and not (self.held or self._outcomes or self._hungry):
-                if self._idle():
+            if time.monotonic() >= self._leases.renew_at:
+                self._renew()
+            wait = self._step()
+            if until_idle and not (wait or self.held or self._unrecorded or self._pacing.claim_again):
+                if not self._failing and self._idle():
                     return
-                self._due_at = min(self._due_at, time.monotonic() + _DEAF_POLL)
+                self._pacing.due_at = min(self._pacing.due_at, time.monotonic() + FAST_POLL)
+
+    def _step(self) -> float:
+        """Make the exchange that is due and return 0, or return how long to wait for one."""
+        unrecorded, now = self._unrecorded, time.monotonic()
+        batch = unrecorded.next_batch(self._pacing.max_bytes)
+        # Claiming faster than outcomes are recorded would pile them up in memory.
+        behind = len(batch.jobs) < len(unrecorded.jobs) or len(unrecorded.set_aside) >= _MOST_SET_ASIDE
+        room = 0 if self.stopping or behind else self._executor.room()
+        pending = Pending(bool(batch.jobs), bool(unrecorded.set_aside), room, bool(self._leases.undelivered))
+        parts, next_at = self._pacing.plan(pending, self.listening, now)
+        if not parts:
+            return max(min(next_at, self._leases.renew_at, now + POLL) - now, 1e-6)
+        if Part.OUTCOMES not in parts:
+            batch = unrecorded.set_aside[0] if Part.SET_ASIDE in parts else Batch()
+        self._exchange(parts, batch, self._demand(room) if Part.CLAIM in parts else None)
+        return 0.0
+
+    def _exchange(self, parts: list[Part], batch: Batch, demand: Demand | None) -> None:
+        pacing, run_maintenance = self._pacing, Part.MAINTENANCE in parts
+        if run_maintenance:
+            pacing.notified = False
+        apart = pacing.claim_filled and _frees_nothing(batch)
+        request = Exchange(batch.outcomes, demand=demand, upkeep=run_maintenance, apart=apart)
+        asked_at = time.monotonic()
+        if demand:
+            self._leases.undelivered = demand
+        try:
+            reply = self._link.store.exchange(request, pacing.timeout(parts))
+        except Exception as error:
+            if pacing.answered_at is None and isinstance(error, ConfigError):
+                raise
+            self._failed(parts, batch, demand, error, asked_at)
+            return
+        now = time.monotonic()
+        if self._failing and (run_maintenance or pacing.failures(parts)):
+            log.info("the store answers again")
+        self._failing = False
+        pacing.answered(parts, demand, reply, asked_at, now)
+        pacing.claim_again |= apart  # The claim may not have seen what these outcomes made ready.
+        logs.outcomes(batch.jobs, batch.outcomes, reply.settled)
+        self._leases.remove(batch.jobs)
+        if Part.SET_ASIDE in parts:
+            self._unrecorded.set_aside.popleft()
+        else:
+            self._unrecorded.remove(batch)
+        if demand:
+            self._start(reply.jobs, asked_at)
+        self._follow_up(reply, run_maintenance and reply.overdue, asked_at, now)
+
+    def _demand(self, room: int) -> Demand:
+        pacing, remit = self._pacing, self._remit
+        if unanswered := self._leases.undelivered:
+            # With no names it fetches what the first try took, and takes nothing new, which might fail again.
+            return replace(unanswered, repeat=True, names={}, max_bytes=pacing.max_bytes)
+        names = remit.names
+        if names and pacing.is_isolated(Part.CLAIM):
+            # The store may be failing on one task. Asking for one name at a time lets the others through.
+            names = dict([random.choice(list(names.items()))])
+        self._turn += 1
+        return Demand(
+            session=self._session,
+            turn=self._turn,
+            worker=remit.name,
+            lease=round(remit.lease * SECOND),
+            tokens=drafts.new_tokens(min(room, pacing.claim_size)),
+            names=names,
+            queues=remit.queues,
+            max_bytes=pacing.max_bytes,
+            unseen=True,
+        )
+
+    def _start(self, jobs: list[Job], asked_at: float) -> None:
+        leases = self._leases
+        if not leases.add(jobs, asked_at) and jobs and not self.stopping:
+            # The reply was slow, so these leases may be nearly over, or even lost.
+            safe = self._renew() and time.monotonic() < leases.stop_deadline - leases.interval
+            refused = leases.refused
+            self._give_back([job for job in jobs if not safe or job.token in refused])
+            jobs = [job for job in jobs if safe and job.token not in refused]
+        if self.stopping:
+            self._give_back(jobs)
+        elif jobs:
+            for job in jobs:
+                self.held[job.token] = job
+            self._executor.submit(jobs, leases.kill_deadline)
+
+    def _give_back(self, jobs: list[Job]) -> None:
+        self._unrecorded.add(jobs, [policy.unstarted(job) for job in jobs])
 
     def _collect(self, wait: float) -> None:
-        if ended := self._executor.collect(wait):
-            self._keep([self.held.pop(outcome.token) for outcome in ended], ended)
-
-    def _keep(self, jobs: list[Job], outcomes: list[Outcome]) -> None:
-        self._ended += jobs
-        self._outcomes += outcomes
-        self._forfeit = {token for token in self._forfeit if token in self.held}
+        outcomes = self._executor.collect(wait)
+        self._unrecorded.add([self.held.pop(outcome.token) for outcome in outcomes], outcomes)
         for outcome in outcomes:
             if outcome.delay:
-                self._tend_at = 0.0  # it sets a timer
-            if outcome.delay and outcome.kind in (Kind.RELEASED, Kind.UNSTARTED):
-                due = time.monotonic() + outcome.delay / SECOND + 0.1
-                self._snoozed_until = max(self._snoozed_until, due)
+                self._pacing.maintain_at = 0.0  # It sets a timer, and maintenance says when that is due.
+                if outcome.kind in (Kind.RELEASED, Kind.UNSTARTED):
+                    due = time.monotonic() + outcome.delay / SECOND + 0.1
+                    self._snoozed_until = max(self._snoozed_until, due)
 
-    def _may_leave(self, now: float) -> bool:
-        if not (self._outcomes or self._unanswered):
+    def _follow_up(self, reply: Reply, overdue: bool, asked_at: float, now: float) -> None:
+        """Act on what a reply says of the store's clock, of cancellations and of expired leases."""
+        if self._clock.observe(reply.now, asked_at, now, overdue):
+            log.warning("the store's clock has stepped forward; live workers get time to renew their leases")
+            self._leases.renew_at = 0.0
+        if self._cancels not in (None, reply.cancels):
+            self._leases.renew_at = 0.0  # A renewal tells whether the cancelled task is one of these.
+        self._cancels = reply.cancels
+        if overdue:
+            pacing = self._pacing
+            pacing.recover_after = max(pacing.recover_after, self._clock_trusted_from())
+            if now >= pacing.recover_after and not self._leases.undelivered:
+                self._renew(recover=True)
+                pacing.recovered(now, busy=bool(self.held))
+        if now >= self._check_clock_at or (self._clock.stepped_back and self._check_clock_at == math.inf):
+            self._repair_clock_step()
+
+    def _clock_trusted_from(self) -> float:
+        return max(self._clock.doubted_until(), self._clock.steady_from(self._remit.lease))
+
+    def _repair_clock_step(self) -> None:
+        """This runs after a step back, and once at the start in case there was one while no worker ran."""
+        try:
+            if clock.repair(self._link, self._clock.stepped_back):
+                log.warning("the store's clock has stepped back; limits and leases now follow the new time")
+                self._pacing.due_at = self._leases.renew_at = 0.0
+            self._clock.stepped_back, self._check_clock_at = False, math.inf
+        except Exception as error:
+            log.warning("the store's clock could not be checked, and will be again: %s", error)
+            self._check_clock_at = time.monotonic() + POLL
+
+    def _renew(self, recover: bool = False) -> bool:
+        if not (answered := self._leases.renew(recover)):
+            self._pacing.defer_recovery(time.monotonic())
+        self._stop_refused()
+        return answered
+
+    def _stop_refused(self) -> None:
+        if refused := self._leases.refused:
+            for why in (Stop.CANCELLED, Stop.LOST):
+                self._executor.stop([token for token in refused if refused[token] is why], why)
+
+    def _failed(
+        self, parts: list[Part], batch: Batch, demand: Demand | None, error: Exception, asked_at: float
+    ) -> None:
+        failures = self._pacing.failures(parts)
+        # Any other error is the store's answer to this very request, and waiting will not change it.
+        passing = isinstance(error, StoreUnavailable | ConfigError)
+        if not failures & (failures + 1):  # at the 1st, 2nd, 4th, 8th failure and so on
+            problem = "is unavailable" if passing else "refused an exchange"
+            log.warning("the store %s, so outcomes are kept and tried again: %s", problem, error)
+        self._failing = True
+        self._pacing.failed(parts, asked_at, time.monotonic(), self._leases.answered_at > asked_at)
+        if Part.OUTCOMES in parts:
+            self._unrecorded.failed(batch, alone=len(parts) == 1)
+        elif Part.SET_ASIDE in parts and passing:
+            self._unrecorded.set_aside.rotate(-1)
+        elif Part.SET_ASIDE in parts:
+            self._replace_refused(self._unrecorded.set_aside.popleft(), error)
+        elif demand and demand.repeat and len(parts) == 1 and not passing:
+            log.error("a claim cannot be fetched; its tasks return when their leases end: %s", error)
+            self._leases.undelivered = None
+
+    def _replace_refused(self, batch: Batch, error: Exception) -> None:
+        """Record a dead letter in place of an outcome that the store refuses, or else give the task up."""
+        (job,), (outcome,) = batch.jobs, batch.outcomes
+        if batch.is_substitute:
+            log.error(
+                "%s %s cannot be recorded, and returns when its lease ends: %s", job.name, job.id, error
+            )
+            self._leases.remove([job])
+            return
+        reason = TaskError(
+            "OutcomeRefused", f"the store refused this attempt's outcome ({outcome.kind}): {error}"
+        )
+        self._unrecorded.set_aside.append(Batch([job], [policy.buried(job, reason)], is_substitute=True))
+
+    def _may_leave(self) -> bool:
+        if not (self._unrecorded or self._leases.undelivered):
             return True
-        if self._failures < 2 or now < self._stop_at + 2:
+        if not self._failing or self._pacing.failures() < 2 or time.monotonic() < self._stop_at + 2:
             return False
         log.error(
-            "leaving %d outcomes unrecorded; their tasks return when the leases end", len(self._outcomes)
+            "leaving %d outcomes unrecorded; their tasks return when the leases end", len(self._unrecorded)
         )
         return True
 
     def _idle(self) -> bool:
         try:
             return time.monotonic() >= self._snoozed_until and self._remit.idle(self._link.store.census())
-        except StoreUnavailable:
+        except Exception as error:
+            log.warning("the store could not say whether work remains: %s", error)
             return False
 
-    def _next_exchange(self, room: int) -> float:
-        if self._failures:
-            return self._retry_at
-        if self._outcomes or (room and (self._hungry or self._hinted)):
-            return 0
-        poll = _BUSY_PAUSE if self._hinted else _POLL if self.listening else _DEAF_POLL
-        owed = self._tend_at if self._coasting else math.inf
-        return min((self.answered_at or 0.0) + poll, self._due_at, self._renew_at, owed)
 
-    def _exchange(self, room: int, now: float) -> bool:
-        """Returns whether the store answered a demand."""
-        tend = self._hinted or self._failures > 0 or now >= min(self._due_at, self._tend_at)
-        if tend:
-            self._hinted = False
-        # Always with renewals, which go first, so that a worker never takes back its own tasks.
-        recover = now >= max(self._due_at, self._recover_after) and not self._failures
-        renew = recover or now >= self._renew_at or self._failures > 0
-        live = [job for token, job in self.held.items() if token not in self._forfeit] if renew else []
-        demand = self._demand(room, now)
-        apart = self._filled and not (recover or self._failures) and self._plain()
-        renewals = [Renewal(job.id, job.token) for job in live]
-        request = Exchange(self._outcomes, renewals, demand, tend, recover, True, apart)
-        try:
-            reply = self._link.store.exchange(request, self._timeout)
-        except (StoreUnavailable, ConfigError) as error:
-            if self.answered_at is None and isinstance(error, ConfigError):
-                raise
-            self._failed(error, demand, now)
-            return False
-        self._coasting = not tend
-        self._answered(reply, now, recover)
-        if renew or not self.held:
-            self._renewed_at, self._renew_at = now, now + self._interval
-        self._settled(reply)
-        self._renewed(live, reply, renew)
-        filled = self._filled = demand is not None and len(reply.jobs) == len(demand.tokens)
-        self._hungry = reply.more or demand is None or demand.repeat or filled or apart or not tend
-        if not filled or (tend and reply.next_at is not None and reply.next_at <= reply.now):
-            self._tend_at = 0.0
-        elif tend:
-            self._tend_at = now + _COAST
-        if demand:
-            self._appetite = min(max(_FEWEST_TOKENS, 4 * len(reply.jobs), self._appetite // 2), self._most)
-        self._start(reply.jobs)
-        return demand is not None
-
-    def _plain(self) -> bool:
-        """Whether the outcomes free no limit and put no task back, so that a claim need not wait for them."""
-        completed = all(outcome.kind is Kind.COMPLETED for outcome in self._outcomes)
-        return completed and all(job.bare for job in self._ended)
-
-    def _demand(self, room: int, now: float) -> Demand | None:
-        if self._unanswered and now - self._unanswered[1] < RESEND_WINDOW / SECOND / 2:
-            return self._unanswered[0]
-        self._unanswered = None
-        if not room:
-            return None
-        self._turn += 1
-        remit, tokens = self._remit, drafts.new_tokens(min(room, self._appetite))
-        lease = round(remit.lease * SECOND)
-        return Demand(self._session, self._turn, remit.name, lease, tokens, remit.names, remit.queues)
-
-    def _failed(self, error: Exception, demand: Demand | None, asked_at: float) -> None:
-        now = time.monotonic()
-        if demand and not demand.repeat:
-            demand.repeat = True
-            self._unanswered = demand, asked_at
-        if now - asked_at >= 0.9 * self._timeout:  # it may be slow, and not gone
-            self._timeout = min(2 * self._timeout, max(self._link.settings.timeout, self._first_timeout) * 4)
-        if not self._failures & (self._failures + 1):  # less often as it goes on
-            log.warning("the store is unavailable, so outcomes are kept and tried again: %s", error)
-        pause = min(0.01 * 2 ** min(self._failures, 10), self._interval / 2, 1.0)
-        self._failures += 1
-        self._retry_at = now + pause * random.uniform(0.5, 1)
-
-    def _answered(self, reply: Reply, asked_at: float, recovered: bool) -> None:
-        now = self.answered_at = time.monotonic()
-        if self._failures or now - asked_at > self._interval:
-            # Other workers were shut out too, and have outcomes to send and leases to renew.
-            self._recover_after = now + self._interval
-        elif recovered and self.held:
-            self._recover_after = now + _RECOVERY_PAUSE
-        if self._failures:
-            log.info("the store answers again")
-        self._failures, self._unanswered, self._timeout = 0, None, self._first_timeout
-        if reply.more:
-            self._due_at = now
-        elif not self._coasting:
-            left = math.inf if reply.next_at is None else (reply.next_at - reply.now) / SECOND
-            if left <= 0:  # it may be a lease, which this worker will not yet recover
-                left = min(max(self._recover_after - now, 0), 0.02)
-            self._due_at = now + left
-
-    def _settled(self, reply: Reply) -> None:
-        logs.outcomes(self._ended, self._outcomes, reply.settled)
-        self._outcomes, self._ended = [], []
-
-    def _renewed(self, live: list[Job], reply: Reply, all_of_them: bool) -> None:
-        for job, (verdict, expiry) in zip(live, reply.renewed, strict=True):
-            if verdict is not Verdict.OK:
-                if not expiry:
-                    self._forfeit.add(job.token)
-                self._executor.stop(
-                    [job.token], Stop.CANCELLED if verdict is Verdict.CANCELLED else Stop.LOST
-                )
-        if reply.cancels != self._cancels and self.held and not all_of_them:
-            self._renew_at = 0  # renewing is how to learn whose task it was
-        self._cancels = reply.cancels
-
-    def _start(self, jobs: list[Job]) -> None:
-        if not jobs:
-            return
-        if self.stopping or time.monotonic() >= self._warning - self._interval:
-            self._keep(jobs, [policy.unstarted(job) for job in jobs])
-            return
-        for job in jobs:
-            self.held[job.token] = job
-        self._executor.submit(jobs, self.horizon)
+def _frees_nothing(batch: Batch) -> bool:
+    """Whether the outcomes free no limit and put no task back, so that a claim need not wait for them."""
+    completed = all(outcome.kind is Kind.COMPLETED for outcome in batch.outcomes)
+    return completed and all(job.bare for job in batch.jobs)

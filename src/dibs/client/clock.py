@@ -1,0 +1,108 @@
+"""Noticing that the store's clock has stepped, and repairing what a step back leaves behind."""
+
+from __future__ import annotations
+
+import math
+import threading
+
+import msgspec
+
+from dibs import codec
+from dibs.client import registry
+from dibs.client.link import Link
+from dibs.model import WorkerInfo
+from dibs.records import SECOND, STRIDE, Exchange, Query, Renewal, Status
+
+_SMALLEST_STEP = 0.25  # seconds
+# A live worker hears from the store every second, and renews as soon as it sees a step.
+_TIME_TO_NOTICE = 2.0
+_ANNOUNCEMENT_TTL = 30 * SECOND
+
+
+class StoreClock:
+    """Compares the store's time with this process's monotonic clock, which never steps.
+
+    A step forward makes healthy leases look expired, so whoever sees one leaves them alone for a while.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.watching = True
+        self._last: int | None = None
+        # The store's time less the monotonic time lies between these, in seconds.
+        self._low, self._high = -math.inf, math.inf
+        self._stepped_at = self._doubted_at = -math.inf
+        self._step = 0.0
+        self.stepped_back = False  # The caller clears this once it has called `repair`.
+
+    def observe(self, store_now: int, asked_at: float, answered_at: float, overdue: bool = False) -> bool:
+        """Note the time in a reply, and return whether it has stepped forward since the last."""
+        if not self.watching:
+            return False
+        low, high = store_now / SECOND - answered_at, store_now / SECOND - asked_at
+        with self._lock:
+            ahead, behind = low - self._high, self._low - high
+            if self._last is None:
+                # With nothing to compare it with, an expired lease may be the work of a step just before.
+                self._doubted_at = answered_at if overdue else -math.inf
+            elif ahead > _SMALLEST_STEP:
+                self._stepped_at, self._step = answered_at, high - self._low
+            elif behind > _SMALLEST_STEP:
+                self.stepped_back |= store_now < self._last
+            else:
+                low, high = max(low, self._low), min(high, self._high)
+            self._last, self._low, self._high = store_now, low, high
+        return ahead > _SMALLEST_STEP
+
+    def doubted_until(self) -> float:
+        """Until when a first look's expired leases may yet be renewed by live workers."""
+        return self._doubted_at + _TIME_TO_NOTICE
+
+    def steady_from(self, lease: float) -> float:
+        """When the holders of leases of this length will have had time to renew since the last step."""
+        # A step ends no lease earlier than by its own size.
+        return self._stepped_at + min(self._step, max(lease, _TIME_TO_NOTICE))
+
+
+def repair(link: Link, stepped_back: bool) -> bool:
+    """Move to the present the limits, announcements and workers' leases that are stamped in the future.
+
+    A caller that has seen no step itself goes by the announcements. Returns whether there was a step.
+    Every part is safe to repeat, so all callers may do this at once.
+    """
+    store = link.store
+    now, cells = store.cells(registry.WORKER)
+    ahead = [cell for cell in cells if cell.at > now + _SMALLEST_STEP * SECOND]
+    if not (stepped_back or ahead):
+        return False
+    after = ""
+    while True:
+        gauges = store.gauges(after, STRIDE)
+        store.exchange(Exchange(rewind=[gauge.rule.key for gauge in gauges if gauge.at > now]))
+        if not gauges:
+            break
+        after = gauges[-1].rule.key
+    _shorten_leases(link, {_worker_name(cell.value) for cell in ahead})
+    # Last, because they are the evidence for whoever has to finish an interrupted repair.
+    for cell in ahead:
+        store.put_cell(registry.WORKER, cell.name, cell.value, _ANNOUNCEMENT_TTL, cell.version)
+    return True
+
+
+def _shorten_leases(link: Link, workers: set[str | None]) -> None:
+    """Renew these workers' leases, so that they end one lease from now whether the worker lives or not.
+
+    Other holders are left alone, because `Client.renew` may have promised them any length.
+    """
+    query = Query(Status.RUNNING, limit=STRIDE, slim=True)
+    while workers and (page := link.store.find(query)):
+        renewals = [Renewal(task.id, task.token) for task in page if task.token and task.worker in workers]
+        link.store.exchange(Exchange(renewals=renewals))
+        query.before = page[-1].seq
+
+
+def _worker_name(announcement: bytes) -> str | None:
+    try:
+        return msgspec.json.decode(announcement, type=WorkerInfo).name
+    except codec.UNREADABLE:
+        return None
