@@ -275,6 +275,7 @@ class Exchange(Struct):
     undelivered: Demand | None = None
     # After the clock has stepped back: limits to move to the present, if they were last used in the future.
     rewind: list[str] | None = None
+    recover_until: int | None = None  # Recover nothing if the store's time is later: its clock has stepped.
 
 
 class Reply(Struct):

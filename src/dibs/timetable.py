@@ -25,6 +25,7 @@ _NICKNAMES = {
     "@hourly": "0 * * * *",
 }
 _SECOND = timedelta(seconds=1)
+_MOST_RUNS = 8
 
 
 class Times(Struct, frozen=True):
@@ -83,9 +84,17 @@ class Times(Struct, frozen=True):
             )
         except CronSimError as error:
             raise InvalidTask(
-                f"cron: {self.cron!r}: {str(error).lower()}; write minute, hour, day, month and weekday"
+                f"cron: {self.cron!r}: {_fault(expression, error)}; write five fields (minute, hour, day, "
+                "month and weekday), or six with the second first"
             ) from None
         return times
+
+
+def _fault(expression: str, error: Exception) -> str:
+    count = len(expression.split())
+    if count > 6:
+        return f"{count} fields are too many, and there is none for the year"
+    return str(error).lower()
 
 
 def _instant(naive: datetime, zone: tzinfo) -> int:
@@ -111,3 +120,21 @@ class Cursor(Struct, frozen=True):
     last_tick: int | None = None
     last_task: str | None = None
     skipped: int = 0
+    # The first and last tick of the latest unbroken runs of ticks that were fired. If the clock steps back,
+    # the position follows it, and these keep a tick from firing twice.
+    fired: tuple[tuple[int, int], ...] = ()
+
+    def has_fired(self, tick: int) -> bool:
+        return any(first <= tick <= last for first, last in self.fired)
+
+    def fired_with(self, first: int, last: int) -> tuple[tuple[int, int], ...]:
+        """`fired`, with a further run of ticks."""
+        runs = list(self.fired)
+        if runs and self.times.upcoming(runs[-1][1], 1) == [first]:
+            first = runs.pop()[0]
+        runs.append((first, last))
+        if len(runs) > _MOST_RUNS:
+            # The two earliest become one. That can suppress a tick, but never repeat one.
+            one, two = sorted(runs[:-1])[:2]
+            runs = [(one[0], max(one[1], two[1])), *(run for run in runs if run not in (one, two))]
+        return tuple(runs)

@@ -5,7 +5,7 @@ import pytest
 
 import dibs
 from dibs.testing import Harness
-from dibs.worker import engine
+from dibs.worker import pacing
 
 
 def test_advancing_runs_each_task_at_its_time_and_in_order(url):
@@ -29,7 +29,7 @@ def test_advancing_runs_each_task_at_its_time_and_in_order(url):
 
 
 def test_what_falls_due_during_a_task_takes_its_turn_however_little_real_time_has_passed(monkeypatch):
-    monkeypatch.setattr(engine, "_COAST", 3600)
+    monkeypatch.setattr(pacing, "_MAINTENANCE_GAP", 3600)
     with Harness() as queue:
         seen = []
 

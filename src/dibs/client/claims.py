@@ -41,7 +41,7 @@ from dibs.stores.batching import affordable
 _TOKEN = re.compile("[0-9a-f]{32}")
 # Rounds of upkeep that one claim will do to find a task, so that a backlog of it cannot hold the caller.
 _ROUNDS = 50
-_FIRST_ROUND = 32  # Nothing is known yet about the size of the payloads.
+_FIRST_ROUND = 100  # Nothing is known yet about the size of the payloads.
 _SLOW = 0.1  # A claim that took fewer seconds is not worth renewing, however short its lease.
 
 _recoveries: WeakKeyDictionary[Link, Recovery] = WeakKeyDictionary()
@@ -108,9 +108,8 @@ def claim(
     claims: list[Claim] = []
     # A repeated request must fall into the same rounds, so their sizes cannot follow the replies.
     size, turn, fruitless = count if request_id else _FIRST_ROUND, 0, 0
+    renewed_at = time.monotonic()
     try:
-        recovery.before_claim(link, lease)
-        renewed_at = time.monotonic()
         while len(claims) < count and fruitless < _ROUNDS:
             wanted = min(count - len(claims), size)
             if request_id is None:
@@ -121,17 +120,17 @@ def claim(
             demand = Demand(
                 session, 0, worker, lease, tokens, stamps, served, full=True, unseen=not request_id
             )
-            reply = recovery.exchange(link, demand, lease)
-            found = [
-                _as_claim(link, job, record) for job, record in zip(reply.jobs, reply.records, strict=True)
-            ]
-            claims += filter(None, found)
+            reply, before = recovery.exchange(link, demand, lease), len(claims)
+            for job, record in zip(reply.jobs, reply.records, strict=True):
+                if readable := _as_claim(link, job, record):
+                    claims.append(readable)
+            turn, fruitless = turn + 1, fruitless + (len(claims) == before)
+            undone = recovery.follow_up(link, reply, lease) or len(claims) - before < len(reply.jobs)
             if claims and time.monotonic() - renewed_at > max(lease / SECOND / 4, _SLOW):
                 renewed_at = time.monotonic()
                 claims = _renewed(link, claims)
-            if not (demand.filled_by(reply.jobs) or reply.more or reply.overdue or None in found):
+            if not (undone or reply.more or demand.filled_by(reply.jobs)):
                 break
-            turn, fruitless = turn + 1, fruitless + (not any(found))
             if not request_id:
                 size = min(4 * size, EXCHANGE_ROWS, affordable(reply.jobs, EXCHANGE_BYTES))
     except StoreUnavailable:

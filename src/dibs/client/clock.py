@@ -63,6 +63,16 @@ class StoreClock:
         # A step ends no lease earlier than by its own size.
         return self._stepped_at + min(self._step, max(lease, _TIME_TO_NOTICE))
 
+    def trusted_from(self, lease: float) -> float:
+        """When an expired lease may be taken to be truly over."""
+        if self.watching and self._last is None:
+            return math.inf
+        return max(self.doubted_until(), self.steady_from(lease))
+
+    def latest(self, at: float) -> int | None:
+        """The latest store time that a call sent `at` can meet, unless it is slow or the clock steps."""
+        return None if self._last is None else round((at + self._high + _SMALLEST_STEP) * SECOND)
+
 
 def repair(link: Link, stepped_back: bool) -> bool:
     """Move to the present the limits, announcements and workers' leases that are stamped in the future.

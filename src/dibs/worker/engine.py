@@ -220,15 +220,12 @@ class Engine:
         self._cancels = reply.cancels
         if overdue:
             pacing = self._pacing
-            pacing.recover_after = max(pacing.recover_after, self._clock_trusted_from())
+            pacing.recover_after = max(pacing.recover_after, self._clock.trusted_from(self._remit.lease))
             if now >= pacing.recover_after and not self._leases.undelivered:
                 self._renew(recover=True)
                 pacing.recovered(now, busy=bool(self.held))
         if now >= self._check_clock_at or (self._clock.stepped_back and self._check_clock_at == math.inf):
             self._repair_clock_step()
-
-    def _clock_trusted_from(self) -> float:
-        return max(self._clock.doubted_until(), self._clock.steady_from(self._remit.lease))
 
     def _repair_clock_step(self) -> None:
         """This runs after a step back, and once at the start in case there was one while no worker ran."""

@@ -104,6 +104,7 @@ class Leases:
         renewals = [Renewal(job.id, job.token) for job in jobs]
         request = Exchange(renewals=renewals, undelivered=undelivered, recover=recover, linger=True)
         asked_at = time.monotonic()
+        request.recover_until = self._clock.latest(asked_at)
         reply = self._link.store.exchange(request, self._timeout)
         self.answered_at = time.monotonic()
         self._clock.observe(reply.now, asked_at, self.answered_at)

@@ -18,6 +18,7 @@ from dibs.timetable import Cursor
 log = logging.getLogger("dibs.worker")
 
 _ON_TIME = 60 * SECOND  # with catch_up=0, the most that a tick may be late by
+_CLOCK_SLACK = SECOND
 _COUNTED = 1_000  # of the ticks skipped at once
 
 
@@ -56,12 +57,24 @@ class Ticker:
                 # New times owe nothing for the past, but the last task may still be running.
                 position = cursor.position if cursor.times == mine.times else now
                 mine = replace(mine, position=position, skipped=cursor.skipped)
+                mine = replace(mine, fired=cursor.fired if cursor.times == mine.times else ())
                 mine = replace(mine, last_tick=cursor.last_tick, last_task=cursor.last_task)
             if not self._write(schedule, mine, version, []):
                 return
             cursor, version = mine, version + 1
         self._registered.add(schedule.name)
+        if cursor.last_tick is not None and not cursor.fired:
+            # Nothing says when it began, so every tick up to the last may have fired.
+            cursor = replace(cursor, fired=((0, cursor.last_tick),))
+        # Another worker may have written the cell just after `now` was read.
+        if cursor.position > now + _CLOCK_SLACK:
+            if self._write(schedule, replace(cursor, position=now), version, []):
+                log.warning(
+                    "the store's clock has stepped back; %r repeats no tick that it has fired", schedule.name
+                )
+            return
         due = schedule.times.latest(cursor.position, now, schedule.catch_up + _COUNTED)
+        due = [tick for tick in due if not cursor.has_fired(tick)]
         if not due:
             return
         ticks = due[: schedule.catch_up] or [tick for tick in due[:1] if now - tick <= _ON_TIME]
@@ -71,6 +84,7 @@ class Ticker:
         cursor = replace(cursor, position=due[0], skipped=cursor.skipped + len(due) - len(ticks))
         if drafts:
             cursor = replace(cursor, last_tick=ticks[0], last_task=drafts[-1].id)
+            cursor = replace(cursor, fired=cursor.fired_with(ticks[-1], ticks[0]))
         if self._write(schedule, cursor, version, drafts) and len(due) > len(ticks):
             log.warning("the schedule %r skipped %d ticks", schedule.name, len(due) - len(ticks))
 

@@ -310,7 +310,7 @@ class Model:
                 self._restart(task, Kind.REVIVED)
         elif outcome.status is not Status.WAITING:
             tallies["retried"] += outcome.status is Status.RETRY_SCHEDULED
-            task.run_at = later or task.run_at
+            task.run_at = later or min(task.run_at, self.now)
             self._queue(task, outcome.status)
         elif not outcome.awaits.startswith(SIGNAL):
             self._judge(task)

@@ -48,8 +48,11 @@ class _Taken(Struct, array_like=True):
 
 def exchange(db: Database, request: Exchange, timeout: float | None) -> Reply:
     deadline, demand = db.deadline(timeout), request.demand
+    now = db.now()
+    if request.recover and request.recover_until:
+        store_now = now or int(_run(db, deadline, "SELECT @clock()") or 0)
+        request = replace(request, recover=store_now <= request.recover_until)
     if request.rewind is not None:
-        now = db.now()
         _run(db, deadline, _REWIND, None if now is None else b"%d" % now, wire.encode(request.rewind))
     if request.undelivered and (taken := _taken(db, request.undelivered, deadline)):
         _call(db, Exchange(renewals=[Renewal(task.id, task.token) for task in taken]), deadline)

@@ -89,6 +89,7 @@ def exchange(request: Exchange) -> tuple[Any, ...]:
         demand,
         request.undelivered and _demand(request.undelivered),
         request.rewind,
+        request.recover_until,
     )
 
 

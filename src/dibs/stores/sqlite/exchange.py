@@ -24,7 +24,7 @@ def exchange(tx: Tx, request: Exchange, *, recover: bool) -> Reply:
         renew_undelivered(tx, request.undelivered)
     for key in request.rewind or ():
         limits.rewind(tx, key)
-    if recover and _due(tx) & {"leased", "ghosts"}:
+    if recover and tx.now <= (request.recover_until or tx.now) and _due(tx) & {"leased", "ghosts"}:
         _recover(tx)
     if request.upkeep and (due := _due(tx)):
         _upkeep(tx, due)

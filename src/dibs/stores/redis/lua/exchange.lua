@@ -1,7 +1,9 @@
 --#include plain_claim
 
 -- The outcomes come in columns; see wire.py.
-local ended, tokens, data, unusual, renewals, tend, recover, linger, wanted, undelivered, rewind = unpack(args, 1, 11)
+local ended, tokens, data, unusual, renewals, tend, recover, linger, wanted, undelivered, rewind, recover_until =
+  unpack(args, 1, 12)
+recover = recover and now <= (recover_until or now)
 
 local function as_demand(fields)
   return fields and {
