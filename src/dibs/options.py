@@ -53,7 +53,11 @@ class Backoff(Struct, frozen=True):
 
 
 class Limit(Struct, frozen=True):
-    """A bound that holds across all workers. `{argument}` in the key is filled from each task's payload."""
+    """A bound that holds across all workers. `{argument}` in the key is filled from each task's payload.
+
+    `rate` is the cost that may start in each `per` seconds. `burst` is how much may start at once: by
+    default the rate, and at least 1.
+    """
 
     key: str
     concurrency: int | None = None
@@ -101,6 +105,8 @@ def fill(field: str, template: str, arguments: Mapping[str, Any]) -> str:
             if not isinstance(value, Mapping) or name not in value:
                 raise InvalidTask(f"{field}: {template!r} needs the argument {path!r}, which was not given")
             value = value[name]
+            if isinstance(value, dict) and "$union" in value:  # the codec's tag on one member of a union
+                value = value.get("$value", value)
         if isinstance(value, dict | list):
             raise InvalidTask(
                 f"{field}: {template!r} needs {path!r} to be a string or number, known at enqueue"
@@ -114,7 +120,9 @@ def rules(limits: tuple[Limit, ...], cost: float, arguments: Mapping[str, Any]) 
     for limit in limits:
         rate = float(limit.rate or 0)
         key = fill("limit", limit.key, arguments)
-        rule = Rule(key, limit.concurrency or 0, rate, checks.duration("per", limit.per), limit.burst or rate)
+        # A bucket that holds less than 1 would never admit a task of the default cost.
+        burst = limit.burst or (rate and max(rate, 1.0))
+        rule = Rule(key, limit.concurrency or 0, rate, checks.duration("per", limit.per), burst)
         if found.setdefault(key, replace(rule, burst=float(rule.burst))) != rule:
             raise InvalidTask(f"limit: {key!r} is given twice; put its concurrency and rate in one Limit")
         if rate and cost > rule.burst:

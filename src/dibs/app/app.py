@@ -8,10 +8,10 @@ import sys
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import AbstractContextManager
 from types import MappingProxyType
-from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
+from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, cast, get_args, overload
 
 from dibs import checks, options
-from dibs.app import schedules
+from dibs.app import callables, schedules
 from dibs.app.context import Context
 from dibs.app.handler import Handler, RetryOn
 from dibs.checks import Duration, shown
@@ -111,9 +111,7 @@ class App:
         `isolate` runs each task alone in a process. `retry_on` is an exception class, a tuple of them or a
         predicate; any other error goes straight to the dead letters.
         """
-        kinds = retry_on if isinstance(retry_on, tuple) else () if retry_on is None else (retry_on,)
-        if not all(map(callable, kinds)):
-            raise InvalidTask(f"retry_on: expected exception classes or a predicate, got {shown(retry_on)}")
+        retry_on = _checked_retry_on(retry_on)
         return self._register(function, name, declared, local=True, isolate=isolate, retry_on=retry_on)
 
     @overload
@@ -137,13 +135,26 @@ class App:
         local_names = {} if caller.f_locals is caller.f_globals else caller.f_locals
         scope = {key: value for key, value in local_names.items() if _may_annotate(value)}
 
+        module = caller.f_globals.get("__name__", "")
+
         def register(function: Any) -> Handler[Any, Any, Any]:
+            if isinstance(function, classmethod):
+                raise InvalidTask(
+                    "handler: a task has no class to call a classmethod on; register the bound method after "
+                    "the class, as in app.task(Class.method)"
+                )
+            if isinstance(function, staticmethod):
+                function = function.__func__
             if not callable(function):
                 raise InvalidTask(f"handler: expected a function, got {shown(function)}; write name=...")
-            chosen = checks.text("name", getattr(function, "__name__", "") if name is None else name)
+            if name is None and not hasattr(function, "__name__"):
+                raise InvalidTask(
+                    f"name: {shown(function)} has no name of its own; write app.task(name=...)(it)"
+                )
+            chosen = checks.text("name", function.__name__ if name is None else name)
             if chosen in self._handlers:
                 raise InvalidTask(f"name: this app already has a handler {chosen!r}; give one of them name=")
-            self._handlers[chosen] = Handler(self, function, chosen, plan, scope, **traits)
+            self._handlers[chosen] = Handler(self, function, chosen, plan, scope, module=module, **traits)
             return self._handlers[chosen]
 
         return register if function is None else register(function)
@@ -190,4 +201,25 @@ class App:
 
 
 def _may_annotate(value: Any) -> bool:
-    return isinstance(value, type) or inspect.ismodule(value) or type(value).__module__ in ("typing", "types")
+    from_typing = type(value).__module__ in ("typing", "typing_extensions", "types")
+    return from_typing or isinstance(value, type) or inspect.ismodule(value)
+
+
+def _checked_retry_on(rule: Any) -> RetryOn | None:
+    if rule is None or (isinstance(rule, type) and issubclass(rule, BaseException)):
+        return rule
+    if isinstance(rule, tuple | list | set | frozenset) or get_args(rule):
+        members = tuple(map(_checked_retry_on, get_args(rule) or rule))
+        if all(isinstance(member, type | tuple) for member in members):
+            return tuple(kind for one in members for kind in (one if isinstance(one, tuple) else [one]))  # type: ignore[misc]
+    elif callable(rule) and not isinstance(rule, type):
+        if inspect.iscoroutinefunction(rule):
+            raise InvalidTask("retry_on: the predicate is never awaited; write a plain def")
+        try:
+            callables.signature_of(rule, follow_wrapped=False).bind(None)
+        except TypeError:
+            raise InvalidTask("retry_on: the predicate must take one argument, the exception") from None
+        except ValueError:  # a built-in function that has no signature
+            pass
+        return cast(RetryOn, rule)
+    raise InvalidTask(f"retry_on: expected exception classes or one predicate, got {shown(rule)}")

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import copy
 import functools
+import importlib
 import inspect
-from collections.abc import Callable, Mapping
+import sys
+import warnings
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack, cast
 
 from dibs import codec, drafts, options
@@ -32,6 +35,9 @@ RetryOn = type[BaseException] | tuple[type[BaseException], ...] | Callable[[Base
 class Handler(Generic[P, R, C]):
     """What `@app.task` and `@app.declare` return."""
 
+    # `functools.wraps` copies `__dict__`, and a wrapper round an async handler need not be async itself.
+    __slots__ = ("__dict__", "__weakref__", "_declared", "_is_async")
+
     def __init__(
         self,
         app: App,
@@ -40,44 +46,89 @@ class Handler(Generic[P, R, C]):
         plan: Plan,
         scope: Mapping[str, Any],
         *,
+        module: str,
         local: bool,
         isolate: bool = False,
         retry_on: RetryOn | None = None,
     ) -> None:
-        inner = inspect.unwrap(function)
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        if isinstance(function, Handler):  # calling it would replace the task's context with a throwaway one
+            function = function._declared
+        self._signature = Signature(name, function, scope)
+        if self._signature.interface.is_generator:
             raise InvalidTask(f"handler {name!r}: a generator would never run; return a value instead")
         functools.update_wrapper(self, function, updated=())
         self.name = name
         self._app = app
-        self._function = function
+        self._declared: Callable[..., Any] = function
+        self._module = module
         self._plan = plan
-        self._signature = Signature(name, function, scope)
         self._local = local
         self._isolate = isolate
         self._retry_on = retry_on
-        self._is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(inner)
         self._result_label = f"result of {name!r}"
+        self._is_async = self._signature.interface.is_async
 
     def __repr__(self) -> str:
         return f"<handler {self.name!r}>"
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> C:
         """Run the function here and now, with no queue and a throwaway context."""
-        if self._is_async:
-            return cast(C, self._acall(args, kwargs))
-        reset = handler_context.set(Context._throwaway(self))
+        context = Context._throwaway(self)
+        if self._is_async and inspect.iscoroutinefunction(self._declared):
+            return cast(C, _await_in(context, lambda: self._declared(*args, **kwargs)))
+        reset = handler_context.set(context)
         try:
-            return cast(C, self._function(*args, **kwargs))
+            value = self._declared(*args, **kwargs)
         finally:
             handler_context.reset(reset)
+        return cast(C, _await_in(context, lambda: value) if inspect.iscoroutine(value) else value)
 
-    async def _acall(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        reset = handler_context.set(Context._throwaway(self))
-        try:
-            return await self._function(*args, **kwargs)
-        finally:
-            handler_context.reset(reset)
+    @functools.cached_property
+    def _function(self) -> Callable[..., Any]:
+        """What a worker calls with a task's arguments, by keyword. If `_is_async`, it awaits the result."""
+        self._warn_of_outer_decorator()
+        function, signature = self._declared, self._signature
+        if signature.takes_keywords and (not self._is_async or inspect.iscoroutinefunction(function)):
+            return function
+
+        def call(**arguments: Any) -> Any:
+            leading, keywords = signature.split(arguments)
+            return function(*leading, **keywords)
+
+        async def acall(**arguments: Any) -> Any:
+            value = call(**arguments)  # a decorator may answer without calling the coroutine function
+            return await value if inspect.isawaitable(value) else value
+
+        return acall if self._is_async else call
+
+    def _warn_of_outer_decorator(self) -> None:
+        outer = getattr(sys.modules.get(self._module), getattr(self, "__name__", ""), None)
+        if callable(outer) and outer is not self and inspect.unwrap(outer, stop=lambda f: f is self) is self:
+            warnings.warn(
+                f"handler {self.name!r} has a decorator above @app.task, which its tasks do not run; "
+                "put @app.task on top",
+                stacklevel=2,
+            )
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        other._declared, other._is_async = self._declared, self._is_async
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # as a function is
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Like a function, a handler goes to another process as the place to import it from."""
+        for module in (self._module, self.__module__):
+            for attribute, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
+                if value is self._app or (type(value) is type(self) and value._app is self._app):
+                    return _imported, (module, attribute, self.name, self._plan)
+        raise TypeError(
+            f"handler {self.name!r} cannot go to another process, which could not import it; define it and "
+            "its app at the top level of a module"
+        )
 
     def using(self, **changes: Unpack[Options]) -> Self:
         """The same handler, enqueued with other options."""
@@ -131,3 +182,21 @@ class Handler(Generic[P, R, C]):
     def _answer(self, draft: Draft, stored: Stored) -> TaskRef[R]:
         answer = stored.records[0] or draft
         return TaskRef(self._app, answer.id, answer.name)
+
+
+async def _await_in(context: Context, start: Callable[[], Awaitable[Any]]) -> Any:
+    reset = handler_context.set(context)
+    try:
+        return await start()
+    finally:
+        handler_context.reset(reset)
+
+
+def _imported(module: str, attribute: str, name: str, plan: Plan) -> Handler[Any, Any, Any]:
+    """The handler of this name, in the app that the module's attribute is or belongs to."""
+    found = getattr(importlib.import_module(module), attribute)
+    handler: Handler[Any, Any, Any] = (found._app if isinstance(found, Handler) else found).handlers[name]
+    if handler._plan != plan:
+        handler = copy.copy(handler)
+        handler._plan = plan
+    return handler

@@ -7,14 +7,16 @@ import functools
 import inspect
 import math
 import typing
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
 from dibs import codec
-from dibs.app import refs
+from dibs.app import callables, refs
+from dibs.app.callables import EMPTY, Interface, Parameter
 from dibs.checks import shown
 from dibs.errors import InvalidTask
 
@@ -25,101 +27,155 @@ _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _encode = msgspec.json.Encoder().encode
 
 
-def shape_of(annotation: Any, what: str) -> codec.Shape:
+class _Unresolved(InvalidTask):
+    """An annotation names something that is not defined when the program runs."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_shape(kind: Callable[[Any], codec.Shape], annotation: Any) -> codec.Shape:
+    """A step asks for its shape every time that it runs."""
+    return kind(annotation)
+
+
+def shape_of(annotation: Any, what: str, kind: Callable[[Any], codec.Shape] = codec.Shape) -> codec.Shape:
     try:
-        return codec.Shape(annotation)
-    except (TypeError, NameError) as error:
+        shape = _cached_shape(kind, annotation) if _is_hashable(annotation) else kind(annotation)
+    except NameError as error:
+        raise _unresolved(what, error) from None
+    except (TypeError, RecursionError) as error:
         raise InvalidTask(f"{what}: its annotation has no JSON form: {error}") from None
+    for name in shape.ignored_serializers:
+        warnings.warn(
+            f"{what}: dibs ignores the {name} in its annotation, and stores the value in its own JSON form; "
+            "to use it, make the value a field of a pydantic model",
+            stacklevel=2,
+        )
+    return shape
 
 
-def resolve(function: Any, annotation: Any, scope: Mapping[str, Any], what: str) -> Any:
+def _is_hashable(annotation: Any) -> bool:
+    try:
+        hash(annotation)
+    except TypeError:
+        return False
+    return True
+
+
+def _unresolved(what: str, error: Exception) -> _Unresolved:
+    return _Unresolved(
+        f"{what}: its annotation cannot be evaluated ({error}); import that name when the program runs"
+    )
+
+
+def _resolve(function: Any, annotation: Any, scope: Mapping[str, Any], what: str) -> Any:
     """The annotation with any strings in it evaluated where the function was defined."""
-    if annotation is inspect.Parameter.empty:
+    if annotation is EMPTY:
         return Any
-    while isinstance(function, functools.partial):
-        function = function.func
-    function = inspect.unwrap(function)
+    if type(annotation) is type:
+        return annotation
     names = dict(scope)
     with contextlib.suppress(TypeError, ValueError):
         names.update(inspect.getclosurevars(function).nonlocals)
+    names.update({one.__name__: one for one in getattr(function, "__type_params__", ())})
     holder = SimpleNamespace(__annotations__={"value": annotation})
     try:
         return typing.get_type_hints(holder, getattr(function, "__globals__", {}), names, True)["value"]
     except Exception as error:
-        raise InvalidTask(
-            f"{what}: its annotation cannot be evaluated ({error}); import that name when the program runs"
-        ) from None
+        raise _unresolved(what, error) from None
 
 
 def returned_by(function: Callable[..., Any], scope: Mapping[str, Any], what: str) -> codec.Shape:
+    """The shape of the function's results. With no annotation to go by, they are kept in their JSON form."""
     if isinstance(function, type):
-        return shape_of(function, what) if function not in (dict, list) else codec.PLAIN
+        return shape_of(function, what) if function not in (dict, list) else codec.JSON_FORM
     try:
-        annotation = inspect.signature(function).return_annotation
-    except (TypeError, ValueError):
-        return codec.PLAIN
-    annotation = resolve(function, annotation, scope, what)
-    if annotation in (typing.NoReturn, typing.Never) or isinstance(annotation, typing.TypeVar):
-        return codec.PLAIN
-    return shape_of(annotation, what)
+        interface = callables.interface_of(function)
+    except (TypeError, ValueError):  # a built-in function that has no signature
+        return codec.JSON_FORM
+    try:
+        annotation = _resolve(interface.source, interface.returns, scope, what)
+        if typing.get_origin(annotation) in (Awaitable, Coroutine):
+            annotation = (typing.get_args(annotation) or [Any])[-1]
+        if annotation in (Any, object, typing.NoReturn, typing.Never) or type(annotation) is typing.TypeVar:
+            return codec.JSON_FORM
+        return shape_of(annotation, what, codec.LenientShape if interface.changes_result else codec.Shape)
+    except _Unresolved as error:
+        warnings.warn(f"{error}. Until then, the value is read as plain JSON", stacklevel=2)
+        return codec.JSON_FORM
 
 
 class Signature:
-    """Annotations are evaluated on first use, so they may name what is defined further down."""
+    """Each annotation is evaluated when a value first needs it, so it may name what is defined later."""
 
     def __init__(self, name: str, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
         self._name = name
         self._function = function
         self.scope = scope
-        self._parameters: dict[str, inspect.Parameter] = {}
-        self._rest: inspect.Parameter | None = None
-        for parameter in inspect.signature(function).parameters.values():
-            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
-                raise InvalidTask(
-                    f"handler {name!r}: arguments are stored by name, so {parameter.name!r} cannot be "
-                    "positional-only or *args"
-                )
-            if parameter.kind is parameter.VAR_KEYWORD:
-                self._rest = parameter
-            else:
-                self._parameters[parameter.name] = parameter
-        everyone = self._parameters.values()
-        self._positional = [p.name for p in everyone if p.kind is p.POSITIONAL_OR_KEYWORD]
-        self.required = frozenset(p.name for p in everyone if p.default is p.empty)
+        self.interface = _storable_interface(name, function)
+        everyone = [p for p in self.interface.parameters if p.kind is not Parameter.VAR_KEYWORD]
+        self._parameters = {p.name: p for p in everyone}
+        self._rest = next((p for p in self.interface.parameters if p.kind is Parameter.VAR_KEYWORD), None)
+        self._positional = [p.name for p in everyone if p.kind is Parameter.POSITIONAL_OR_KEYWORD]
+        self._fields = {p.name: p.default for p in everyone if codec.is_field(p.default)}
+        self.required = frozenset(
+            p.name
+            for p in everyone
+            if p.default is EMPTY or (p.name in self._fields and p.default.is_required())
+        )
         # The fewest positional arguments that leave none missing.
         self._enough = len(self.required) if self.required <= set(self._positional) else math.inf
+        self._shapes: dict[str, codec.Shape] = {}
 
     @functools.cached_property
     def result(self) -> codec.Shape:
         return returned_by(self._function, self.scope, f"result of {self._name!r}")
 
-    @functools.cached_property
+    @property
     def shapes(self) -> dict[str, codec.Shape]:
-        return {name: self._shape(parameter) for name, parameter in self._parameters.items()}
+        """Every parameter's shape, to describe it by. One whose annotation cannot be used counts as plain."""
+        return {name: self._described(parameter) for name, parameter in self._parameters.items()}
 
-    @functools.cached_property
+    @property
     def others(self) -> codec.Shape | None:
         """The shape of `**kwargs`, if there is one."""
-        return self._shape(self._rest) if self._rest else None
+        return self._described(self._rest) if self._rest else None
 
     @functools.cached_property
     def defaults(self) -> dict[str, Any]:
         """The defaults that have a JSON form, as a payload would hold them."""
         found = {}
         for name, parameter in self._parameters.items():
-            if parameter.default is not parameter.empty:
+            default = self._fields[name].default if name in self._fields else parameter.default
+            if name not in self.required:
                 with contextlib.suppress(InvalidTask):
-                    found[name] = codec.decode(
-                        self.shapes[name].encode(parameter.default, name, codec.MAX_SIZE)
-                    )
+                    found[name] = codec.decode(codec.JSON_FORM.encode(default, name, codec.MAX_SIZE))
         return found
 
-    def _shape(self, parameter: inspect.Parameter) -> codec.Shape:
+    def _described(self, parameter: Parameter) -> codec.Shape:
+        try:
+            return self._shape(parameter.name)
+        except InvalidTask:
+            return codec.PLAIN
+
+    def _shape(self, name: str, is_none: bool = False) -> codec.Shape:
+        parameter = self._parameters.get(name) or self._rest
+        assert parameter is not None
+        if shape := self._shapes.get(parameter.name):
+            return shape
         what = self._what(parameter.name)
-        annotation = resolve(self._function, parameter.annotation, self.scope, what)
-        if parameter.default is None and annotation is not Any:
-            annotation = typing.Optional[annotation]  # noqa: UP045 (not every annotation has `|`)
-        return shape_of(annotation, what)
+        try:
+            annotation = _resolve(parameter.source, parameter.annotation(), self.scope, what)
+            default = parameter.default
+            if name in self._fields:
+                annotation, default = Annotated[annotation, default], default.default
+            if default is None and annotation is not Any:
+                annotation = typing.Optional[annotation]  # noqa: UP045 (not every annotation has `|`)
+            shape = self._shapes[parameter.name] = shape_of(annotation, what)
+        except InvalidTask:
+            if is_none and parameter.default is None:  # that fits, whatever the annotation means
+                return codec.PLAIN
+            raise
+        return shape
 
     def _what(self, argument: str) -> str:
         quoted = repr(argument) if argument in self._parameters else shown(argument)
@@ -145,7 +201,14 @@ class Signature:
             raise InvalidTask(f"{self._what(extra)} is unknown; it takes {takes}")
         if not self.required <= given.keys():
             missing = next(name for name in self._parameters if name in self.required and name not in given)
-            raise InvalidTask(f"{self._what(missing)} is missing")
+            raise InvalidTask(f"{self._what(missing)} is missing{self._decorator_advice()}")
+
+    def _decorator_advice(self) -> str:
+        if not self.interface.decorated:
+            return ""
+        return (
+            "; if its decorator supplies it, give the parameter a default, or set the wrapper's __signature__"
+        )
 
     def encode(
         self, kwargs: Mapping[str, Any], limit: int, args: tuple[Any, ...] = ()
@@ -158,10 +221,10 @@ class Signature:
             fields = {}
             for value in args:
                 fields[names[len(fields)]] = value
-        shapes, _ = self.shapes, self.result
+        shapes = self._shapes
         outputs: list[str] = []
-        for name in fields:
-            shape, value = shapes.get(name) or self.others or codec.PLAIN, fields[name]
+        for name, value in fields.items():
+            shape = shapes.get(name) or self._shape(name, value is None)
             if not shape.is_plain(value, limit):
                 fields[name] = msgspec.Raw(shape.encode(value, self._what(name), limit, outputs))
         try:
@@ -174,18 +237,59 @@ class Signature:
 
     def decode(self, app: App, payload: bytes) -> dict[str, Any]:
         """The keyword arguments. Raises `InvalidTask` if they do not fit, or one of `codec.UNREADABLE`."""
-        # An annotation that cannot be used must show before the handler has had any effect.
-        shapes, _ = self.shapes, self.result
+        _ = self.result  # An annotation that cannot be used must show before the handler has had any effect.
         if payload == b"{}" and not self.required:
             return {}
         fields = _split(payload)
         self._check_names(fields)
-        has_refs = refs.mentioned_in(payload)
+        has_markers = b'"$' in payload
         arguments = {}
         for name, data in fields.items():
-            shape = shapes.get(name) or self.others or codec.PLAIN
+            shape = self._shapes.get(name) or self._shape(name, bytes(data) == b"null")
             try:
-                arguments[name] = refs.decode(app, shape, bytes(data)) if has_refs else shape.decode(data)
+                arguments[name] = (
+                    refs.decode(app, shape, bytes(data)) if has_markers else shape.decode_own(data)
+                )
             except Exception as error:
                 raise InvalidTask(f"{self._what(name)} does not fit its annotation: {error}") from None
         return arguments
+
+    def split(self, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Decoded arguments as the positional and keyword arguments of a call."""
+        keywords = dict(arguments)
+        for name, field in self._fields.items():
+            if name not in keywords:  # the function's own default is the Field, and not its value
+                keywords[name] = field.get_default(call_default_factory=True)
+        leading = []
+        for name in self._positional if self.interface.by_position else ():
+            if name not in keywords:
+                break
+            leading.append(keywords.pop(name))
+        return leading, keywords
+
+    @property
+    def takes_keywords(self) -> bool:
+        """Whether the function can be called with the decoded arguments as they are, without `split`."""
+        return not (self._fields or self.interface.by_position)
+
+
+def _storable_interface(name: str, function: Callable[..., Any]) -> Interface:
+    try:
+        interface = callables.interface_of(function)
+    except (TypeError, ValueError) as error:
+        raise InvalidTask(
+            f"handler {name!r}: its parameters are unknown ({error}); call it from a def"
+        ) from None
+    for parameter in interface.parameters:
+        if parameter.kind in (Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL):
+            raise InvalidTask(
+                f"handler {name!r}: arguments are stored by name, so {parameter.name!r} cannot be "
+                "positional-only or *args. If this is a decorator's wrapper, give it @functools.wraps"
+            )
+    if interface.takes_instance:
+        raise InvalidTask(
+            f"handler {name!r} is a method, and a task has no {interface.parameters[0].name} to call it on: "
+            "make it a function, put @staticmethod below @app.task, or register a bound method, as in "
+            "app.task(instance.method)"
+        )
+    return interface

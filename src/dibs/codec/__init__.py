@@ -1,0 +1,31 @@
+"""Values to JSON and back. A value comes back equal, or is refused on its way in."""
+
+from dibs.codec.failures import decode_error, describe, encode_error, message_of, printable
+from dibs.codec.markers import OUTPUT, Output, Portable, substitute
+from dibs.codec.models import is_field
+from dibs.codec.shapes import JSON_FORM, MAX_SIZE, PLAIN, LenientShape, Shape, too_large
+from dibs.codec.values import MAX_DEPTH, UNREADABLE, decode, decode_or_none, fill_outputs
+
+__all__ = [
+    "JSON_FORM",
+    "MAX_DEPTH",
+    "MAX_SIZE",
+    "OUTPUT",
+    "PLAIN",
+    "UNREADABLE",
+    "LenientShape",
+    "Output",
+    "Portable",
+    "Shape",
+    "decode",
+    "decode_error",
+    "decode_or_none",
+    "describe",
+    "encode_error",
+    "fill_outputs",
+    "is_field",
+    "message_of",
+    "printable",
+    "substitute",
+    "too_large",
+]

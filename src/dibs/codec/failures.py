@@ -1,0 +1,62 @@
+"""An exception as it is stored with a task, and text that is safe to store."""
+
+from __future__ import annotations
+
+import traceback
+
+import msgspec
+
+from dibs.codec.values import UNREADABLE, encode
+from dibs.model import TaskError
+from dibs.records import EXPIRED, LOST, UPSTREAM
+
+_MAX_MESSAGE = 4_000
+_MAX_TRACEBACK = 16_000
+
+
+def printable(text: str, longest: int = _MAX_MESSAGE) -> str:
+    """Text that can always be encoded, cut in the middle if it is long."""
+    if len(text) > longest:
+        half = longest // 2
+        text = f"{text[:half]} ... {len(text) - 2 * half:,} characters left out ... {text[-half:]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+def message_of(value: object) -> str:
+    try:
+        return str(value)
+    except BaseException:
+        return "(its message could not be printed)"
+
+
+def describe(error: BaseException) -> TaskError:
+    """Never raises, whatever the exception's own methods do."""
+    try:
+        trace = "".join(traceback.format_exception(error))
+    except BaseException:
+        trace = None
+    return TaskError(type(error).__name__, message_of(error), trace)
+
+
+def encode_error(error: TaskError) -> bytes:
+    trace = error.traceback and printable(error.traceback, _MAX_TRACEBACK)
+    return encode(TaskError(printable(error.type, 200), printable(error.message), trace))
+
+
+def decode_error(data: bytes | None) -> TaskError | None:
+    if data is None:
+        return None
+    if data == LOST:
+        return TaskError(
+            "LeaseExpired", "its worker stopped renewing the lease: it crashed, froze or was cut off"
+        )
+    if data == EXPIRED:
+        return TaskError("Expired", "it expired before any worker started it")
+    try:
+        if data[: len(UPSTREAM)] == UPSTREAM:
+            return TaskError(
+                "UpstreamFailed", f"its parent {data[len(UPSTREAM) :].decode()} did not complete"
+            )
+        return msgspec.json.decode(data, type=TaskError)
+    except (*UNREADABLE, TypeError):
+        return TaskError("Unreadable", "the stored error cannot be read")

@@ -1,0 +1,119 @@
+"""`Shape`: the values of one annotation, to JSON and back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Annotated, Any, get_origin
+
+import msgspec
+
+from dibs.codec import forms, hints, models, values
+from dibs.codec.failures import printable
+from dibs.codec.markers import MEMBER_IN_JSON, untagged
+from dibs.codec.roundtrip import checked_json
+from dibs.codec.values import MAX_DEPTH, HasOutput, Oversize, Refusal, encode, survey
+from dibs.errors import InvalidTask, TooLarge
+
+MAX_SIZE = 1_048_576
+
+
+def too_large(what: str, limit: int, size: int | None = None) -> TooLarge:
+    measured = f"{_megabytes(size)}, " if size else ""
+    if size and _megabytes(size) == _megabytes(limit):
+        measured = f"{size:,} bytes, "
+    setting = "max_payload" if what.startswith(("payload", "argument")) else "max_result"
+    return TooLarge(
+        f"{what} is {measured}over the {_megabytes(limit)} limit: store the data elsewhere and pass its "
+        f"address, or raise {setting}"
+    )
+
+
+def _megabytes(size: int) -> str:
+    return f"{size / MAX_SIZE:.3g} MB" if size >= MAX_SIZE else f"{size:,} bytes"
+
+
+class Shape:
+    """The JSON form of one annotation. Raises `TypeError` or `NameError` if it has none."""
+
+    def __init__(self, annotation: Any = Any) -> None:
+        form, parts = forms.form_of(annotation), list(hints.walk(annotation))
+        self.annotation = form.outline  # always one that msgspec can describe
+        self._readable = form.readable
+        self._typed = annotation not in (Any, object)
+        self._tag = form.tag if any(map(forms.is_ambiguous, parts)) else None
+        # Faster than `decode`, for JSON that is known to have no tags but this shape's own.
+        self.decode_own: Callable[[bytes | msgspec.Raw], Any] = form.decode if self._typed else values.decode
+        metadata = [item for part in parts if get_origin(part) is Annotated for item in part.__metadata__]
+        self.ignored_serializers = models.serializers(metadata)
+
+    def decode(self, data: bytes) -> Any:
+        """The JSON may have been written by another annotation, as a parent's result is."""
+        if self._tag is None and MEMBER_IN_JSON in data:
+            data = encode(untagged(values.decode(data)))
+        return self.decode_own(data)
+
+    def is_plain(self, value: Any, limit: int) -> bool:
+        """Whether the value is a small scalar that surely comes back equal, and so needs no checks."""
+        kind = type(value)
+        if self._typed and kind is not self._readable:
+            return False
+        if kind is str:
+            return 6 * len(value) + 2 <= limit and bool(value.isascii())
+        if kind is float:
+            return limit > 30 and math.isfinite(value)
+        return limit > 30 and (value is None or kind is bool or (kind is int and value.bit_length() < 64))
+
+    def encode(self, value: Any, what: str, limit: int, outputs: list[str] | None = None) -> bytes:
+        """The value's JSON. The ids of any placeholders in it are added to `outputs`."""
+        if type(value) is not dict and self.is_plain(value, limit):
+            return encode(value)
+        try:
+            data = self._write(value, limit, outputs)
+        except Refusal as refusal:
+            raise InvalidTask(printable(f"{what}{refusal.path} {refusal.cause}")) from None
+        except Oversize:
+            raise too_large(what, limit) from None
+        except RecursionError:
+            raise InvalidTask(
+                f"{what} is nested deeper than the limit of {MAX_DEPTH}, or holds itself"
+            ) from None
+        except (TypeError, ValueError, ArithmeticError, msgspec.EncodeError) as error:
+            raise InvalidTask(f"{what} cannot be stored: {printable(str(error))}") from None
+        if len(data) > limit:
+            raise too_large(what, limit, len(data))
+        return data
+
+    def _write(self, value: Any, limit: int, outputs: list[str] | None) -> bytes:
+        survey(value, limit, 0, self._typed)
+        written = self._tag(value) if self._tag else value
+        try:
+            return checked_json(value, written, self.decode_own, limit) if self._typed else encode(written)
+        except HasOutput:
+            return values.encode_with_outputs(written, outputs)
+
+
+class LenientShape(Shape):
+    """For results: a value that would not come back equal is stored in its JSON form, and read as that."""
+
+    def decode(self, data: bytes) -> Any:
+        try:
+            return super().decode(data)
+        except msgspec.ValidationError:
+            return values.decode(data)
+
+    def _write(self, value: Any, limit: int, outputs: list[str] | None) -> bytes:
+        try:
+            return super()._write(value, limit, outputs)
+        except (Refusal, TypeError):
+            survey(value, limit, 0, typed=True)  # refuses a huge value before it is copied
+        value = values.json_form(value)
+        survey(value, limit, 0, typed=True)
+        try:
+            return encode(value)
+        except HasOutput:
+            return values.encode_with_outputs(value, outputs)
+
+
+PLAIN = Shape()
+JSON_FORM = LenientShape()
