@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from dibs import Client, DibsError, metrics
+from dibs.stores.threads import run_in_thread
 from dibs.web.service import service
 
 _PATIENCE = 3
@@ -26,15 +27,18 @@ async def _health(request: Request) -> Response:
     """Anyone may ask, so it tells nothing of the store, and callers share one look at it."""
     shared = service(request)
     if shared.probe is None or shared.probe.done():
-        shared.probe = asyncio.ensure_future(asyncio.to_thread(_reachable, shared.client))
+        shared.probe = asyncio.ensure_future(run_in_thread(_reachable, shared.client))
     done, _ = await asyncio.wait([shared.probe], timeout=_PATIENCE)
     if done and done.pop().result():
         return JSONResponse({"status": "ok"})
     return JSONResponse({"status": "unavailable"}, 503)
 
 
-def _metrics(request: Request) -> Response:
-    return Response(metrics.exposition(service(request).client), media_type=metrics.CONTENT_TYPE)
+async def _metrics(request: Request) -> Response:
+    client = service(request).client
+    return Response(
+        await run_in_thread(metrics.exposition, client, owner=client), media_type=metrics.CONTENT_TYPE
+    )
 
 
 ROUTES = [Route("/healthz", _health), Route("/metrics", _metrics)]

@@ -20,16 +20,32 @@ _DEFAULTS = {
     "keepalives_interval": 5,
     "keepalives_count": 3,
 }
+# Options in the URLs of hosted services that tune another driver's pool or prepared statements.
+_FOR_OTHERS = (
+    *("pgbouncer", "supa", "connection_limit", "pool_timeout", "pool_mode", "uselibpqcompat"),
+    *("statement_cache_size", "prepared_statement_cache_size", "prepare_threshold", "prepareThreshold"),
+)
+# How asyncpg, JDBC and node-postgres write what libpq or dibs writes otherwise.
+_SPELLINGS = {
+    r"ssl=([Tt]rue|1)|sslmode=no-verify": "sslmode=require",
+    r"ssl=([Ff]alse|0)": "sslmode=disable",
+    r"ssl=(.*)": r"sslmode=\1",
+    r"currentSchema=(.*)": r"schema=\1",
+}
 
 
 class Address:
     def __init__(self, url: str) -> None:
         self.shown = redact(url)
-        base, _, query = url.partition("?")
-        options = [option for option in query.split("&") if option]
+        scheme, _, place = url.partition("://")
+        base, _, query = f"postgresql://{place}".partition("?")
+        if "+" in scheme:  # SQLAlchemy writes a space as a plus sign, which libpq would keep
+            query = query.replace("+", "%20")
+        options = [_respelled(option) for option in query.split("&") if option]
+        self.ignored = [name for option in options if (name := option.partition("=")[0]) in _FOR_OTHERS]
         schemas = [option for option in options if option.startswith("schema=")]
         self.schema = checked_schema(unquote(schemas[-1].partition("=")[2])) if schemas else None
-        rest = "&".join(option for option in options if option not in schemas)
+        rest = "&".join(one for one in options if one.partition("=")[0] not in ("schema", *self.ignored))
         # libpq would take part of such a password for the host or the database, and quote it in its errors.
         if not re.fullmatch(r"\w+://([^@/]*@)?[^@]*", base) or re.search(r"(^|&)[^=]*@", query):
             raise self._malformed()
@@ -46,6 +62,13 @@ class Address:
             f"url: cannot read {self.shown!r}; write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with "
             "@ / ? and % in the password percent-encoded, and no options but libpq's and schema"
         )
+
+
+def _respelled(option: str) -> str:
+    for pattern, spelling in _SPELLINGS.items():
+        if match := re.fullmatch(pattern, option):
+            return match.expand(spelling)
+    return option
 
 
 def checked_schema(name: str) -> str:

@@ -109,7 +109,7 @@ class Lender:
     def _commit(self, connection: Connection, args: tuple[object, ...]) -> Answer:
         sql, deadline, now = self._db.sql(), self._db.deadline(), self._db.now()
         with self._db.translated():
-            quoted = pq.Escaping(connection.raw).escape_literal(wire.encode(args)).decode()
+            quoted = connection.literal(wire.encode(args))
             values = "NULL" if now is None else now, self._db.patience(deadline), quoted
             try:
                 reply: bytes | str = connection.run(deadline, sql["end_atomic"] % values)[-1][0] or b""

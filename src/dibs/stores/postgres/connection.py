@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import select
 import socket
 import time
@@ -14,8 +13,13 @@ import psycopg
 from psycopg import errors, pq
 from psycopg.conninfo import conninfo_attempts, make_conninfo
 
+from dibs.errors import ConfigError
+
 # Enough for any one wait, and within what `poll` takes.
 _LONGEST_WAIT = 86_400.0
+
+# Windows has no `poll`, and elsewhere `select` fails on a process with many open files.
+_READ, _WRITE = getattr(select, "POLLIN", 1), getattr(select, "POLLOUT", 4)
 
 Row = list[bytes | None]
 
@@ -23,7 +27,12 @@ Row = list[bytes | None]
 class Connection:
     def __init__(self, params: dict[str, Any], deadline: float) -> None:
         """Connect to the first host that will do, giving each its share of the time."""
-        attempts = conninfo_attempts(params)
+        self.purpose = ""  # the share of the pool that it is lent from
+        self.checked = False  # whether the server's sequences have been looked at
+        try:
+            attempts = conninfo_attempts(params)
+        except UnicodeError:
+            raise ConfigError("url: a part of the host's name is empty or too long") from None
         failures: list[str] = []
         for left, attempt in zip(range(len(attempts), 0, -1), attempts, strict=True):
             self.raw = pq.PGconn.connect_start(make_conninfo("", **attempt).encode())
@@ -48,9 +57,9 @@ class Connection:
         if params is None:
             raw.send_query(sql.encode())
         else:
-            raw.send_query_params(sql.encode(), params)
+            raw.send_query_params(sql.encode(), list(params))
         while raw.flush():
-            self._wait(select.POLLIN | select.POLLOUT, deadline)
+            self._wait(_READ | _WRITE, deadline)
             raw.consume_input()
 
     def receive(self, deadline: float) -> list[Row]:
@@ -58,7 +67,7 @@ class Connection:
         while True:
             try:
                 while raw.is_busy():
-                    self._wait(select.POLLIN, deadline)
+                    self._wait(_READ, deadline)
                     raw.consume_input()
             except psycopg.Error as error:
                 raise failure or error from None
@@ -75,6 +84,15 @@ class Connection:
     def texts(self, deadline: float, sql: str, params: Sequence[bytes | None] | None = None) -> list[str]:
         return [(value or b"").decode() for value in self.run(deadline, sql, params)[0]]
 
+    def literal(self, text: bytes) -> str:
+        """The text quoted for SQL, for a message of several statements."""
+        return pq.Escaping(self.raw).escape_literal(text).decode()
+
+    def use_standard_strings(self, deadline: float) -> None:
+        """The server reads a function's body with this setting. Poolers keep it apart for each client."""
+        if self.raw.parameter_status(b"standard_conforming_strings") != b"on":
+            self.run(deadline, "SET standard_conforming_strings = on")
+
     def notifications(self, deadline: float) -> list[bytes]:
         """The channels that have been notified, as soon as there are any; none at the deadline."""
         with suppress(TimeoutError):
@@ -82,7 +100,7 @@ class Connection:
                 self.raw.consume_input()
                 if heard := [notice.relname for notice in iter(self.raw.notifies, None)]:
                     return heard
-                self._wait(select.POLLIN, deadline)
+                self._wait(_READ, deadline)
         return []
 
     @property
@@ -94,11 +112,11 @@ class Connection:
         # Behind a pooler, hints that were meant for another client can turn up here.
         while self.raw.notifies():
             pass
-        return not self._poll(select.POLLIN, 0)
+        return not self._poll(_READ, 0)
 
     def interrupt(self) -> None:
         """End a wait in another thread."""
-        with suppress(OSError, psycopg.Error), socket.socket(fileno=os.dup(self.raw.socket)) as twin:
+        with suppress(OSError, psycopg.Error), socket.socket(fileno=socket.dup(self.raw.socket)) as twin:
             twin.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
@@ -109,7 +127,7 @@ class Connection:
         while state != pq.PollingStatus.OK:
             if state == pq.PollingStatus.FAILED or self.raw.status == pq.ConnStatus.BAD:
                 raise psycopg.OperationalError(self.raw.error_message.decode(errors="replace"))
-            self._wait(select.POLLIN if state == pq.PollingStatus.READING else select.POLLOUT, deadline)
+            self._wait(_READ if state == pq.PollingStatus.READING else _WRITE, deadline)
             state = self.raw.connect_poll()
         self.raw.nonblocking = 1
 
@@ -118,6 +136,11 @@ class Connection:
             raise TimeoutError("it did not answer in time")
 
     def _poll(self, events: int, seconds: float) -> bool:
+        handle, seconds = self.raw.socket, min(max(seconds, 0), _LONGEST_WAIT)
+        if not hasattr(select, "poll"):
+            reading, writing = ([handle] if events & event else [] for event in (_READ, _WRITE))
+            # Windows reports a failure to connect in the third list.
+            return any(select.select(reading, writing, writing, seconds))
         poller = select.poll()
-        poller.register(self.raw.socket, events)
-        return bool(poller.poll(min(max(seconds, 0), _LONGEST_WAIT) * 1_000))
+        poller.register(handle, events)
+        return bool(poller.poll(seconds * 1_000))

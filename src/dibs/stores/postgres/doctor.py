@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import closing
 
 from dibs.errors import StoreUnavailable
 from dibs.records import Finding
+from dibs.stores.postgres import failures
 from dibs.stores.postgres.database import Database
 from dibs.stores.postgres.listener import Listener
 from dibs.stores.postgres.statements import VERSION
@@ -14,13 +16,19 @@ _MANY_DEAD_ROWS = 100_000
 
 
 def diagnose(database: Database) -> list[Finding]:
-    version, fsync, commit, autovacuum, live, dead, oldest = database.texts("health")
+    version, fsync, commit, autovacuum, live, dead, oldest, notify_usage = database.texts("health")
     return [
         Finding("ok", "schema", f'version {VERSION}, in "{database.sql().schema}" as {database.prefix}__*'),
         Finding("ok", "version", f"PostgreSQL {version}"),
         _persistence(fsync, commit),
         _dead_rows(autovacuum, int(live), int(dead), int(oldest)),
-        _hints(database),
+        _hints(database, float(notify_usage)),
+        *_publications(database),
+        *_grants(database),
+        *(
+            Finding("ok", "url", f"{name} is for another driver, and unused")
+            for name in database.address.ignored
+        ),
     ]
 
 
@@ -48,7 +56,33 @@ def _dead_rows(autovacuum: str, live: int, dead: int, oldest: int) -> Finding:
     return Finding("ok", "dead rows", figures)
 
 
-def _hints(database: Database) -> Finding:
+def _publications(database: Database) -> Iterator[Finding]:
+    if database.texts("unpublishable") == ["t"]:
+        yield Finding("danger", "publications", failures.unpublishable(database.sql()["identify_rows"]))
+
+
+def _grants(database: Database) -> Iterator[Finding]:
+    tables, functions = database.texts("grantees")
+    granted = [
+        f"the {what} to {roles}" for what, roles in (("tables", tables), ("functions", functions)) if roles
+    ]
+    if granted:
+        yield Finding(
+            "warning",
+            "grants",
+            f"other roles may read or change tasks: there are grants on {' and on '.join(granted)}. Unless "
+            "that is meant, revoke them, or keep the queue in a schema of its own with ?schema=",
+        )
+
+
+def _hints(database: Database, notify_usage: float) -> Finding:
+    if notify_usage > 0.5:
+        return Finding(
+            "warning",
+            "hints",
+            f"the server's NOTIFY queue is {notify_usage:.0%} full, and once it is full workers only poll; "
+            "end the session that ran LISTEN and has kept a transaction open",
+        )
     with closing(Listener(database)) as listener:
         try:
             listener.wait(0)

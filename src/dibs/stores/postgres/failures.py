@@ -17,6 +17,8 @@ _REFUSED = re.compile(
     r"does not support SSL|certificate",
     re.IGNORECASE,
 )
+# These share a code with values that are too large, but say that transaction ids have run out until a vacuum.
+_AWAITS_VACUUM = ("varsup.c", "multixact.c")
 
 
 def code(error: BaseException) -> str:
@@ -31,11 +33,24 @@ def lost_a_wait(error: BaseException) -> bool:
     return code(error) in ("55P03", "40P01")
 
 
+def cannot_notify(error: BaseException) -> bool:
+    """The server's NOTIFY queue is full, and the transaction was rolled back."""
+    return code(error) == "54000" and "NOTIFY" in _said(error)
+
+
+def lacks_replica_identity(error: BaseException) -> bool:
+    return code(error) == "55000" and _source(error) == "execReplication.c"
+
+
+def unpublishable(remedy: str) -> str:
+    return (
+        "a publication includes tables of dibs that have no replica identity, so PostgreSQL refuses to "
+        f"update them; as their owner, run: {' '.join(remedy.split())}"
+    )
+
+
 def translate(error: BaseException, where: str) -> DibsError:
-    state = code(error)
-    # Only the first part: the details can quote a task's data.
-    said = (error.diag.message_primary if isinstance(error, psycopg.Error) else None) or str(error)
-    said = " ".join(said.split())
+    state, said = code(error), _said(error)
     if state == "53100":
         return StoreFull(f"the disk of {where} is full; free some space ({said})")
     if state == "42501":
@@ -46,8 +61,19 @@ def translate(error: BaseException, where: str) -> DibsError:
         return ConfigError(f"url: {where} refused the connection: {said}")
     if state in ("42P07", "42710", "42723", "42703"):
         return ConfigError(f"url: not a dibs database: {where} has other objects with its names ({said})")
-    if state.startswith("54"):
+    if state.startswith("54") and not cannot_notify(error) and _source(error) not in _AWAITS_VACUUM:
         return TooLarge(f"PostgreSQL cannot hold this: {said}")
     if state.startswith("22"):
         return InvalidTask(f"PostgreSQL cannot hold this: {said}")
     return StoreUnavailable(f"PostgreSQL failed: {said}")
+
+
+def _said(error: BaseException) -> str:
+    # Only the first part: the details can quote a task's data.
+    said = (error.diag.message_primary if isinstance(error, psycopg.Error) else None) or str(error)
+    return " ".join(said.split())
+
+
+def _source(error: BaseException) -> str | None:
+    """The server's source file that raised the error. Unlike the message, it is never translated."""
+    return error.diag.source_file if isinstance(error, psycopg.Error) else None

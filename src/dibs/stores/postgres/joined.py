@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import psycopg
@@ -12,38 +12,49 @@ from psycopg.rows import tuple_row
 
 from dibs.errors import InvalidTask
 from dibs.records import Draft, Stored
-from dibs.stores.postgres import failures, wire
+from dibs.stores.postgres import failures, long_keys, wire
 from dibs.stores.postgres.database import Database
+from dibs.stores.postgres.statements import Statements
+from dibs.stores.threads import run_in_thread
 
 
 class Joiner:
     def __init__(self, database: Database) -> None:
         self._db = database
-        self._identity = ["", ""]
+        self._identity = b""
 
     def enqueue(self, drafts: Sequence[Draft], connection: Any) -> Stored:
         if isinstance(connection, psycopg.AsyncConnection):
             raise InvalidTask("connection: it is asynchronous; pass it to AsyncClient.enqueue or aenqueue")
         self._check(connection, psycopg.Connection)
-        sql = self._db.sql()
+        sql = self._prepare(drafts)
         with self._theirs(), psycopg.Cursor(connection, row_factory=tuple_row) as cursor:
-            found = list(cursor.execute(sql["identify"].encode()).fetchall()[0])
-            if found != self._identity:
-                self._recognise(found)
-            return _stored(cursor.execute(sql["join"].encode(), self._params(drafts)).fetchall())
+            identity, name, silently = cursor.execute(sql["identify"]).fetchall()[0]
+            if identity != self._identity:
+                self._recognise(identity, name)
+            with connection.transaction() if _needs_block(connection, silently) else nullcontext():
+                for statement, params in self._statements(sql, drafts, silently):
+                    cursor.execute(statement, params)
+                return _stored(cursor.fetchall())
 
     async def aenqueue(self, drafts: Sequence[Draft], connection: Any) -> Stored:
-        from asyncio import to_thread
-
         self._check(connection, psycopg.AsyncConnection)
-        sql = await to_thread(self._db.sql)
+        sql = await run_in_thread(self._prepare, drafts, owner=self._db)
         with self._theirs():
             async with psycopg.AsyncCursor(connection, row_factory=tuple_row) as cursor:
-                await cursor.execute(sql["identify"].encode())
-                if (found := list((await cursor.fetchall())[0])) != self._identity:
-                    await to_thread(self._recognise, found)
-                await cursor.execute(sql["join"].encode(), self._params(drafts))
-                return _stored(await cursor.fetchall())
+                await cursor.execute(sql["identify"])
+                identity, name, silently = (await cursor.fetchall())[0]
+                if identity != self._identity:
+                    await run_in_thread(self._recognise, identity, name, owner=self._db)
+                async with connection.transaction() if _needs_block(connection, silently) else nullcontext():
+                    for statement, params in self._statements(sql, drafts, silently):
+                        await cursor.execute(statement, params)
+                    return _stored(await cursor.fetchall())
+
+    def _prepare(self, drafts: Sequence[Draft]) -> Statements:
+        # Here, because the server's own refusal would abort the caller's transaction.
+        long_keys.check(self._db, drafts)
+        return self._db.sql()
 
     def _check(self, connection: Any, kind: type) -> None:
         if not isinstance(connection, kind):
@@ -55,21 +66,28 @@ class Joiner:
         if status == pq.TransactionStatus.INERROR:
             raise InvalidTask("connection: an error has aborted its transaction; roll that back first")
 
-    def _recognise(self, theirs: list[str]) -> None:
+    def _recognise(self, identity: bytes, name: bytes) -> None:
         """Look again, since the server may have restarted or the namespace been dropped."""
         self._db.sql(afresh=True)
-        self._identity = ours = self._db.texts("identify")
+        ours, our_name = (
+            pq.Escaping().unescape_bytea(text.encode()) for text in self._db.texts("identify")[:2]
+        )
+        self._identity = ours
         # Their answer may be from before the namespace was made again.
-        if theirs[0] != ours[0] and theirs[0] != ours[0].rpartition(" ")[0]:
-            where = "another server's" if theirs[1] == ours[1] else "the"
+        if identity not in (ours, ours.rpartition(b" ")[0]):
+            where = "another server's" if name == our_name else "the"
             raise InvalidTask(
-                f"connection: it is to {where} database {theirs[1]!r}, but the queue is in "
+                f"connection: it is to {where} database {name.decode()!r}, but the queue is in "
                 f"{self._db.address.shown}"
             )
 
-    def _params(self, drafts: Sequence[Draft]) -> tuple[object, ...]:
-        patience = self._db.patience(self._db.deadline())
-        return self._db.now(), patience, wire.encode([wire.drafts(drafts)]).decode()
+    def _statements(self, sql: Statements, drafts: Sequence[Draft], silently: bool) -> list[tuple[str, Any]]:
+        """The last one returns the reply. A full NOTIFY queue would fail the caller's commit."""
+        patience, args = self._db.patience(self._db.deadline()), wire.encode([wire.drafts(drafts)])
+        if not silently:
+            return [(sql["join"], (self._db.now(), patience, args))]
+        request = self._db.request("join", patience, args)
+        return [(sql["put_request"], (request,)), (sql["call_silently"], None), (sql["get_reply"], None)]
 
     @contextmanager
     def _theirs(self) -> Iterator[None]:
@@ -82,6 +100,11 @@ class Joiner:
             if failures.code(error) == "25006":
                 raise InvalidTask("connection: its transaction is read-only") from None
             raise failures.translate(error, self._db.address.shown) from None
+
+
+def _needs_block(connection: Any, silently: bool) -> bool:
+    """The statements of a silent call must share a transaction, even in autocommit mode."""
+    return silently and connection.pgconn.transaction_status == pq.TransactionStatus.IDLE
 
 
 def _stored(rows: list[tuple[Any, ...]]) -> Stored:

@@ -21,19 +21,21 @@ class Pool:
         self._state = _State(shares)
 
     @contextmanager
-    def connection(self, purpose: str, deadline: float) -> Iterator[Connection]:
-        """A connection, which is closed if the block raises or leaves it in a transaction."""
+    def connection(self, purpose: str, deadline: float, otherwise: str = "") -> Iterator[Connection]:
+        """A connection, which is closed if the block raises or leaves it in a transaction.
+
+        If the purpose's share is in use, this waits for it, or for the share named `otherwise`.
+        """
         if self._state.pid != os.getpid():
             self._state = _State(self._shares)
         state = self._state
-        share = state.shares[purpose]
-        try:
-            share.get(timeout=max(deadline - time.monotonic(), 0))
-        except Empty:
-            raise TimeoutError("every connection of this client stayed busy") from None
+        if otherwise and not state.admit(purpose, 0):
+            purpose, otherwise = otherwise, ""
+        if not otherwise and not state.admit(purpose, deadline - time.monotonic()):
+            raise TimeoutError("every connection of this client stayed busy")
         try:
             connection = state.take() or Connection(self._params, deadline)
-            keep = False
+            connection.purpose, keep = purpose, False
             try:
                 yield connection
                 keep = connection.idle
@@ -43,7 +45,7 @@ class Pool:
                 elif state.pid == os.getpid():
                     connection.close()
         finally:
-            share.put(None)
+            state.shares[purpose].put(None)
 
     def close(self) -> None:
         state, self._state = self._state, _State(self._shares)
@@ -65,6 +67,13 @@ class _State:
         self.pid = os.getpid()
         self.shares = {purpose: _permits(size) for purpose, size in shares.items()}
         self.idle: list[Connection] = []
+
+    def admit(self, purpose: str, timeout: float) -> bool:
+        try:
+            self.shares[purpose].get(timeout=max(timeout, 0))
+        except Empty:
+            return False
+        return True
 
     def take(self) -> Connection | None:
         while True:

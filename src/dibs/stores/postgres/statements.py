@@ -25,6 +25,10 @@ class Statements:
         """Makes the namespace, unless it is there by the time that it has the lock."""
         return self["create"].replace("{SCRIPT}", self._fill(_script()))
 
+    def silent_call(self, request: str) -> str:
+        """One message that does what `serve` does, but sends no notification. `request` is a literal."""
+        return self["serve_silently"].replace("{CALL}", self["call_silently"]).replace("{REQUEST}", request)
+
     def _fill(self, text: str) -> str:
         text = text.replace("@@", f"{self._prefix}__").replace("@", f'"{self.schema}".{self._prefix}__')
         return text.replace("{SCHEMA}", f"'{self.schema}'")

@@ -8,11 +8,12 @@ SELECT coalesce($1, (
 ), current_schema()), current_setting('server_version_num'), current_setting('server_encoding')
 
 -- name: identify
--- Differs between any two servers, databases, and lives of a namespace.
-SELECT concat_ws(' ', current_database(), extract(epoch FROM pg_postmaster_start_time()), (
+-- The first differs between any two servers, databases, and lives of a namespace.
+-- Texts travel as bytes, here and in `join`, since the caller's connection may have any encoding.
+SELECT convert_to(concat_ws(' ', current_database(), extract(epoch FROM pg_postmaster_start_time()), (
     SELECT to_regclass('@meta')::oid FROM pg_namespace
     WHERE nspname = {SCHEMA} AND has_schema_privilege(oid, 'USAGE')
-)), current_database()::text
+)), 'UTF8'), convert_to(current_database(), 'UTF8'), pg_notification_queue_usage() > 0.9
 
 -- name: exists
 SELECT to_regclass('@meta') IS NOT NULL
@@ -66,7 +67,144 @@ CALL @serve($1, $2, $3, $4, NULL)
 SELECT @enqueue_lone($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)
 
 -- name: join
-SELECT @call('join', CAST(%s AS bigint), CAST(%s AS int), CAST(CAST(%s AS text) AS jsonb))::text
+SELECT convert_to(
+    @call('join', CAST(%s AS bigint), CAST(%s AS int), convert_from(%s, 'UTF8')::jsonb)::text, 'UTF8'
+)
+
+-- name: call_silently
+-- Does what `call` of call.sql does, but for the notification, which fails a commit while the server's
+-- NOTIFY queue is full. A DO block takes no arguments, so the request and then the reply are in a setting.
+DO $$
+DECLARE
+    _request jsonb := current_setting('dibs.request');
+    _contended bool := false;
+    _before jsonb := '{}';
+    _reply json;
+    _name text;
+    _value text;
+BEGIN
+    FOR _name, _value IN
+        SELECT split_part(s, '=', 1), split_part(s, '=', 2) FROM pg_proc, unnest(proconfig) s
+        WHERE oid = '@call'::regproc
+    LOOP
+        _before := _before || jsonb_build_object(_name, current_setting(_name));
+        PERFORM set_config(_name, _value, true);
+    END LOOP;
+    PERFORM set_config('lock_timeout', _request->0->>2, true), set_config('dibs.counts', '', true),
+        set_config('dibs.gauges', '', true);
+    WHILE _reply IS NULL LOOP
+        BEGIN
+            IF _contended THEN
+                PERFORM pg_advisory_xact_lock(@lock_key('namespace')), @give_way();
+            END IF;
+            PERFORM set_config('dibs.now', coalesce(_request->0->>1, @clock()::text), true);
+            _reply := json_build_array(NULL, @dispatch(_request->0->>0, _request->1));
+            PERFORM @flush_gauges(), @flush_counts();
+        EXCEPTION
+            WHEN SQLSTATE 'DB001' THEN
+                _contended := true;
+            WHEN SQLSTATE 'DB002' THEN
+                GET STACKED DIAGNOSTICS _value = PG_EXCEPTION_DETAIL;
+                _reply := json_build_array(_value::json, NULL);
+            WHEN lock_not_available OR deadlock_detected THEN
+                _reply := '[["busy"], null]';
+        END;
+    END LOOP;
+    PERFORM set_config(key, value, true) FROM jsonb_each_text(_before);
+    PERFORM set_config('dibs.request', _reply::text, true);
+END $$
+
+-- name: serve_silently
+-- One message that commits before it replies, as `end_atomic` does.
+BEGIN ISOLATION LEVEL READ COMMITTED;
+SET LOCAL dibs.request = {REQUEST};
+{CALL};
+SELECT set_config('dibs.reply', current_setting('dibs.request'), false) IS NULL;
+COMMIT AND CHAIN;
+SELECT current_setting('dibs.reply');
+RESET dibs.reply;
+COMMIT
+
+-- name: put_request
+SELECT set_config('dibs.request', convert_from(%s, 'UTF8'), true) IS NULL
+
+-- name: get_reply
+SELECT convert_to(current_setting('dibs.request'), 'UTF8')
+
+-- name: sequences_behind
+-- Logical replication copies rows but not sequences. Each claim has used a fence, and each task a seq.
+SELECT coalesce(pg_sequence_last_value('@fence'), 0) < greatest(total.claims, latest.fence)
+    OR coalesce(pg_sequence_last_value('@seq'), 0) < greatest(total.tasks, latest.seq)
+FROM (
+    SELECT sum(n) FILTER (WHERE what = '+started') AS claims,
+        sum(n) FILTER (WHERE what NOT LIKE '+%' AND what <> 'timer') AS tasks
+    FROM @counts
+) total, (
+    SELECT max(fence) AS fence, max(seq) AS seq FROM unnest('{leased,timer,final}'::text[]) p, LATERAL (
+        SELECT fence, seq FROM @tasks WHERE place = p AND wake_at IS NOT NULL ORDER BY wake_at DESC LIMIT 20
+    ) sample
+) latest
+
+-- name: advance_sequences
+-- The task with the highest number may have been deleted, but neither sequence grows as fast as the clock.
+-- The lock shuts out claims. A seq is a page's cursor too, which has at most 15 digits.
+SET LOCAL lock_timeout = '5s';
+SELECT pg_advisory_xact_lock(@lock_key('fence'));
+SELECT @raise_fence(@clock()), setval('@seq', greatest(@clock() / 10, nextval('@seq')))
+
+-- name: identify_rows
+ALTER TABLE @meta REPLICA IDENTITY FULL; ALTER TABLE @lanes REPLICA IDENTITY FULL;
+ALTER TABLE @counts REPLICA IDENTITY FULL
+
+-- name: probe_limit_key
+INSERT INTO @tasks (
+    gate, queue, name, id, status, place, seq, priority, run_at, created_at, origin, cost, tolerant, spec,
+    payload
+) VALUES ($1, $2, $3, gen_random_uuid(), 'queued', 'backlog', 0, 0, 0, 0, 0, 0, false, '', '')
+
+-- name: probe_unique
+-- The index of ghosts has entries of the same size as that of tasks, and is not unique, so this never waits.
+INSERT INTO @ghosts (uniq, task, token, lease, wake_at) VALUES ($1, gen_random_uuid(), '', 0, 0)
+
+-- name: find_long_keys
+-- Of the tasks that an exchange may yet put into an index.
+SELECT coalesce(json_agg(json_build_array(ids, queue, name, coalesce(limits, '[]'), uniq)), '[]') FROM (
+    SELECT array_agg(id) AS ids, queue, name, limits, uniq FROM @tasks
+    WHERE octet_length(concat(queue, name, limits, uniq)) > $1::int
+        AND place <> 'leased' AND (place <> 'final' OR stopped_by IS NOT NULL)
+    GROUP BY queue, name, limits, uniq
+) long
+
+-- name: dead_letter
+-- Takes the time, the error and the ids.
+SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+SET LOCAL lock_timeout = '5s';
+SET LOCAL dibs.request = %s;
+DO $$
+DECLARE
+    _request jsonb := current_setting('dibs.request');
+    _id text;
+    _limits jsonb;
+    t @tasks;
+BEGIN
+    PERFORM pg_advisory_xact_lock(@lock_key('namespace')), set_config('dibs.counts', '', true),
+        set_config('dibs.gauges', '', true), set_config('extra_float_digits', '1', true),
+        set_config('dibs.now', coalesce(_request->>0, @clock()::text), true);
+    FOREACH _id IN ARRAY @texts(_request->2) LOOP
+        t := @task(_id);
+        CONTINUE WHEN t.id IS NULL OR t.place = 'leased' OR (t.place = 'final' AND t.stopped_by IS NULL);
+        _limits := t.limits;
+        -- These are not counted among the users of their limits, so they must not leave them.
+        IF t.place IN ('arriving', 'final') THEN
+            t.limits := NULL;
+        END IF;
+        t.error := @bytes(_request->>1);
+        t.stopped_by := NULL;
+        PERFORM @note(t, 'failed', t.error), @finish(t, 'dead_letter');
+        UPDATE @tasks SET limits = _limits WHERE id = _id;
+    END LOOP;
+    PERFORM @flush_gauges(), @flush_counts();
+END $$
 
 -- name: begin_atomic
 -- A cursor WITH HOLD is run by COMMIT, so this one makes a handler's own COMMIT fail.
@@ -94,4 +232,25 @@ SELECT current_setting('server_version'), current_setting('fsync'), current_sett
     pg_stat_get_dead_tuples('@tasks'::regclass), (
         SELECT coalesce(extract(epoch FROM now() - min(xact_start))::bigint, 0) FROM pg_stat_activity
         WHERE datname = current_database() AND backend_type = 'client backend'
-    )
+    ), pg_notification_queue_usage()
+
+-- name: unpublishable
+SELECT EXISTS (
+    SELECT FROM pg_publication p JOIN pg_publication_tables t USING (pubname)
+    JOIN pg_class c ON c.relname = t.tablename AND c.oid IN ('@meta'::regclass, '@counts'::regclass)
+    WHERE t.schemaname = {SCHEMA} AND (p.pubupdate OR p.pubdelete) AND c.relreplident = 'd'
+        AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary)
+)
+
+-- name: grantees
+-- Other roles that may use the tables or sequences, and those that were granted the functions by name.
+-- PUBLIC may call any function by default, which is harmless: they run with the caller's own rights.
+SELECT string_agg(DISTINCT role, ', ') FILTER (WHERE kind = 'table'),
+    string_agg(DISTINCT role, ', ') FILTER (WHERE kind = 'function' AND grantee <> 0)
+FROM (
+    SELECT 'table' AS kind, relnamespace AS schema, relname AS name, relowner AS owner, relacl AS acl
+    FROM pg_class
+    UNION ALL SELECT 'function', pronamespace, proname, proowner, proacl FROM pg_proc
+) objects, aclexplode(acl), coalesce(nullif(grantee, 0)::regrole::text, 'PUBLIC') role
+WHERE schema = (SELECT oid FROM pg_namespace WHERE nspname = {SCHEMA}) AND name BETWEEN '@@' AND '@@~'
+    AND grantee <> owner AND grantee <> (SELECT oid FROM pg_roles WHERE rolname = current_user)

@@ -1,0 +1,38 @@
+"""The store, guarded so that what PostgreSQL cannot hold fails one call or one task, and never a worker."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from dibs.errors import TooLarge
+from dibs.records import Draft, Exchange, Reply, Stored
+from dibs.stores.postgres import long_keys, wire
+from dibs.stores.postgres.store import PostgresStore
+
+
+class CheckedStore(PostgresStore):
+    def enqueue(self, drafts: Sequence[Draft], connection: Any = None) -> Stored:
+        if connection is None:
+            long_keys.check(self._db, drafts)
+        return super().enqueue(drafts, connection)
+
+    def try_enqueue(self, drafts: Sequence[Draft]) -> Stored | None:
+        """As `enqueue`, but returns None, with nothing stored, instead of waiting long for a lock."""
+        if len(drafts) == 1 and (now := self._db.enqueue_lone(drafts[0])) is not None:
+            return Stored(now, [None])
+        long_keys.check(self._db, drafts)
+        stored: Stored | None = self._db.try_call("enqueue", [wire.drafts(drafts)], Stored)
+        return stored
+
+    def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
+        try:
+            return super().exchange(request, timeout)
+        except TooLarge:
+            outcomes = [long_keys.storable(self._db, outcome) for outcome in request.outcomes]
+            if outcomes != request.outcomes:
+                return self.exchange(replace(request, outcomes=outcomes), timeout)
+        long_keys.dead_letter_stored(self._db)
+        return super().exchange(request, timeout)
