@@ -80,10 +80,10 @@ def interpreter(driver: str) -> str:
     return runner
 
 
-def variables() -> dict[str, str]:
+def variables(source: Path = ROOT / "src") -> dict[str, str]:
     """For every process that is measured: the checkout's live source, and cached bytecode."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("DIBS_", "PYTHON"))}
     return kept | {
-        "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT)]),
+        "PYTHONPATH": os.pathsep.join([str(source), str(ROOT)]),
         "NODE_PATH": str(HOME / "bullmq" / "node_modules"),
     }

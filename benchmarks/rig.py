@@ -28,6 +28,7 @@ class Options:
     scale: float
     timeout: float
     here: bool
+    source: Path = ROOT / "src"  # the folder that holds the dibs to measure
 
     def sized(self, count: int, least: int = 20) -> int:
         return max(least, round(count * self.scale))
@@ -46,6 +47,7 @@ class Rig:
         else:
             self._command = [runner, "-m", "benchmarks.drivers", who.driver]
         self._settings = {"url": url, "keep": who.keep, "total": total, **who.settings}
+        self._source = options.source
         self._timeout = options.timeout
         self._deadline = time.monotonic() + options.timeout
         self._trees: list[Tree] = []
@@ -95,7 +97,7 @@ class Rig:
             time.sleep(pause)
 
     def _start(self, command: list[str], **streams: Any) -> Tree:
-        env = environments.variables() | {
+        env = environments.variables(self._source) | {
             "BENCHMARK": json.dumps(self._settings | {"marks": str(self._marks)})
         }
         tree = Tree(command, self._log, env=env, cwd=self._folder, **streams)
