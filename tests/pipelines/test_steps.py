@@ -146,9 +146,9 @@ def test_a_value_is_decoded_by_its_annotation_on_the_first_run_too(queue, app):
 def test_a_value_that_cannot_be_kept_is_not_made_again(queue, app):
     @app.task
     def job():
-        dibs.context().step("quote", lambda: QUOTE)
+        dibs.context().step("quote", lambda: object())
 
-    with pytest.raises(dibs.TaskFailed, match=r"'step:quote' is a Quote.*step's type=") as failure:
+    with pytest.raises(dibs.TaskFailed, match=r"'step:quote' cannot be stored: object") as failure:
         queue.finish(job.enqueue())
     assert failure.value.task.attempts == 1
 
@@ -281,3 +281,17 @@ def test_a_wait_in_a_task_group_lets_the_steps_beside_it_finish(queue, app, clie
     assert (ref.get().status, ref.get().attempts, events) == ("waiting", 0, ["asking", "asked"])
     client.signal(ref, "answer", 42)
     assert (queue.finish(ref), events) == (42, ["asking", "asked"])
+
+
+def test_a_coroutine_that_a_plain_function_returns_is_run_with_its_steps_waits_and_timeout(queue, app):
+    async def work(hangs):
+        number = await dibs.context().astep("count", len, "abc")
+        await dibs.context().asleep("nap", 5)
+        if hangs:
+            await asyncio.Event().wait()
+        return number
+
+    job = app.task(name="job", max_attempts=1)(lambda hangs: work(hangs))
+    assert queue.finish(job.enqueue(False)) == 3
+    with pytest.raises(dibs.TaskFailed, match="past its timeout"):
+        queue.finish(job.using(timeout=0.5).enqueue(True))

@@ -192,5 +192,6 @@ class Run:
         """A `finally`, or code that caught the suspension, must not get past a wait that is not over."""
         if self._suspended:
             suspension, thread = self._suspended
-            if self._handler._is_async or thread == threading.get_ident():
+            # A plain handler's other threads may go on, unless they only serve its coroutines.
+            if self._handler._is_async or self._loading or thread == threading.get_ident():
                 raise suspension

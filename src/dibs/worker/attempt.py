@@ -43,12 +43,30 @@ class Attempt(Context):
         try:
             if handler._app._middleware:
                 with self._middleware():
-                    value = handler._function(**arguments)
+                    value = self._finish_awaitable(handler._function(**arguments))
             else:
-                value = handler._function(**arguments)
+                value = self._finish_awaitable(handler._function(**arguments))
         except BaseException as error:
             return self._raised(error)
         return self._returned(value)
+
+    def _finish_awaitable(self, value: Any) -> Any:
+        """A decorator can hide that its handler is a coroutine function. Run such a coroutine here."""
+        if not hasattr(type(value), "__await__"):
+            return value
+
+        async def run() -> Any:
+            task = asyncio.ensure_future(value)
+            try:
+                # The runner cancels only the coroutines on its own loop.
+                while not (await asyncio.wait([task], timeout=0.05))[0] and self._stop is None:
+                    pass
+                task.cancel()
+                return await task
+            finally:
+                await self._outlast_steps()
+
+        return asyncio.run(run())
 
     async def _arun(self) -> Outcome:
         handler_context.set(self)
@@ -73,7 +91,6 @@ class Attempt(Context):
             self._task = None
         self._over = True
         if self._failures:
-            self._failures.discard_unstored()
             await self._outlast_steps()
         if self._stop is not None:
             # Cancelling a coroutine does not stop the threads that it was waiting for.
@@ -84,7 +101,8 @@ class Attempt(Context):
 
     async def _outlast_steps(self) -> None:
         """When one coroutine raises, `asyncio.gather` lets the others run on. No retry may overlap them."""
-        told = False
+        self._over, told = True, False
+        self._log.discard_unstored()
         while self._running_steps:
             if self._stop is not None and not told:
                 told = True
