@@ -10,20 +10,39 @@ from dibs.app.app import App
 from dibs.errors import ConfigError
 
 
+def working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise ConfigError("the working directory has been deleted; change to the app's directory") from None
+
+
+def _anchor_import_path() -> None:
+    """Make `sys.path` absolute, so that imports still work after `os.chdir`."""
+    # An entry that names no file may be an import hook's marker, as for an editable install.
+    sys.path[:] = [
+        os.path.abspath(entry) if isinstance(entry, str) and os.path.exists(entry or ".") else entry
+        for entry in sys.path
+    ]
+
+
 def load_app(target: str) -> App:
     """Import the app, looking in the working directory first. Errors in its own code pass through."""
     place, _, attribute = target.partition(":")
     module_name = place.removesuffix(".py").removeprefix("./").replace("/", ".")
     if not all(part and not part.isspace() for part in module_name.split(".")):
         raise ConfigError(f"app: {target!r} is not MODULE:APP, such as shop:app")
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
+    directory = working_directory()
+    _anchor_import_path()
+    if directory not in sys.path:
+        sys.path.insert(0, directory)
     try:
         found: object = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise
-        raise ConfigError(f"app: no module {module_name!r} in {os.getcwd()} or on Python's path") from None
+        raise ConfigError(f"app: no module {module_name!r} in {directory} or on Python's path") from None
+    _anchor_import_path()
     for name in (attribute or "app").split("."):
         if not hasattr(found, name):
             raise ConfigError(f"app: {module_name!r} has no {attribute or 'app'!r}; write MODULE:APP")

@@ -48,7 +48,7 @@ def serving(address: str, worker: Worker, client: Client) -> Iterator[None]:
         def _answer(self) -> tuple[int, str]:
             path = self.path.partition("?")[0]
             if path == "/healthz":
-                return (200, "ok\n") if worker.healthy else (503, "the store is not answering\n")
+                return (503, f"{problem}\n") if (problem := worker._problem()) else (200, "ok\n")
             offered = bearer(self.headers.get("Authorization", ""))
             if access.needs_token and not access.is_token(offered or ""):
                 return 401, "send DIBS_TOKEN as a bearer token\n"
@@ -78,7 +78,10 @@ def serving(address: str, worker: Worker, client: Client) -> Iterator[None]:
 def _exposition(worker: Worker, client: Client) -> str:
     labels, healthy = {"worker": worker.name}, worker.healthy
     text = metrics.family(
-        "dibs_worker_healthy", "gauge", "1 while the store answers.", [("", labels, healthy)]
+        "dibs_worker_healthy",
+        "gauge",
+        "1 while the store answers and tasks can run.",
+        [("", labels, healthy)],
     )
     text += metrics.family("dibs_worker_running", "gauge", "Tasks it holds.", [("", labels, worker.running)])
     # Its own figures matter most when the store is away.

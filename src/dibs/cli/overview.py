@@ -93,7 +93,9 @@ def workers(url: str | None, namespace: str | None, as_json: bool) -> None:
     rows = [
         (
             worker.name,
-            f"{worker.running}/{worker.concurrency * max(worker.processes, 1)}",
+            "starting"
+            if worker.starting
+            else f"{worker.running}/{worker.concurrency * max(worker.processes, 1)}",
             worker.processes,
             "all" if worker.queues is None else ", ".join(worker.queues),
             when(worker.started_at),

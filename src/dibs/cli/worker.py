@@ -10,13 +10,15 @@ from typing import Any
 
 import click
 from click import Option
-from msgspec import Struct
+from msgspec import Struct, field
 
 from dibs import App, ConfigError
 from dibs.cli.shared import DURATION, store_options
-from dibs.loading import load_app
-from dibs.worker import logs, reloader
-from dibs.worker.supervisor import Brood, Supervisor
+from dibs.cli.systems import require_unix
+from dibs.client.link import DEFAULT_URL
+from dibs.loading import load_app, working_directory
+from dibs.stores.urls import absolute, sqlite_file
+from dibs.worker import exiting, log_setup, reloader, streams
 
 _POSITIVE = click.IntRange(min=1)
 
@@ -54,7 +56,7 @@ OPTIONS = [
 
 
 class Flags(Struct, frozen=True):
-    """The values of `OPTIONS`, and how to log."""
+    """The values of `OPTIONS`, how to log, and where the worker was started."""
 
     concurrency: int
     processes: int
@@ -69,8 +71,10 @@ class Flags(Struct, frozen=True):
     reload: bool
     level: int
     as_json: bool
+    directory: str = field(default_factory=working_directory)
 
     def __post_init__(self) -> None:
+        require_unix("a worker")
         if not self.processes and (self.max_tasks or self.max_memory):
             raise click.UsageError(
                 "--max-tasks and --max-memory replace children, so they need --processes 1"
@@ -87,29 +91,46 @@ def worker(
 ) -> None:
     """Run an app's handlers.
 
-    SIGTERM or Ctrl-C lets running tasks finish within the grace; a second one stops them now.
+    SIGTERM, SIGHUP or Ctrl-C lets running tasks finish within the grace. A further SIGTERM or Ctrl-C stops
+    them now.
     """
     flags = Flags(**given, level=logging.DEBUG if verbose else logging.WARNING if quiet else logging.INFO)
     reload_if_asked(flags, ["-m", "dibs", *sys.argv[1:]])
+    streams.protect()  # before the app's log handlers take hold of the streams
     app = load_app(target)
     if not app.handlers:
         raise ConfigError(f"app: {target!r} has no handlers; import the modules that define them")
-    app.configure(url, namespace=namespace)
-    run(app, target, flags)
+    app.configure(url and absolute(url, flags.directory), namespace=namespace)
+    try:
+        run(app, target, flags)
+    finally:
+        exiting.limit_exit(flags.grace)
 
 
 def reload_if_asked(flags: Flags, arguments: list[str]) -> None:
     """With --reload, run Python with these arguments, anew after each edit, and never return."""
-    if flags.reload and not os.environ.pop(reloader.RELOADED, None):
-        logs.configure(flags.level, flags.as_json)
-        sys.exit(reloader.run([sys.executable, *arguments]))
+    if not flags.reload:
+        return
+    if os.environ.pop(reloader.RELOADED, None):
+        reloader.pass_hangups_on()
+        return
+    streams.protect()
+    log_setup.configure(flags.level, flags.as_json)
+    sys.exit(reloader.run([sys.executable, *arguments], flags.directory))
 
 
 def run(app: App, target: str, flags: Flags) -> None:
     """Children load the app from `target`."""
-    logs.configure(flags.level, flags.as_json)
+    # Imported late, because `dibs --help` must work on systems that cannot run a supervisor.
+    from dibs.worker.supervisor import Brood, Supervisor
+
+    streams.protect()
+    log_setup.configure(flags.level, flags.as_json)
+    _export_absolute_url(app)
     memory = flags.max_memory and flags.max_memory << 20
-    brood = Brood(target, flags.processes, flags.level, flags.as_json, flags.max_tasks, memory)
+    brood = Brood(
+        target, flags.processes, flags.level, flags.as_json, flags.max_tasks, memory, flags.directory
+    )
     queues = list(flags.queues) or None
     supervisor = Supervisor(app, brood, flags.concurrency, queues, flags.lease, flags.grace, flags.name)
     with app, contextlib.ExitStack() as stack:
@@ -118,3 +139,11 @@ def run(app: App, target: str, flags: Flags) -> None:
 
             stack.enter_context(serving(flags.metrics, supervisor, app.client))
         supervisor.run(flags.until_idle)
+
+
+def _export_absolute_url(app: App) -> None:
+    """Let a program that a handler starts in another directory find the same SQLite file."""
+    given = os.environ.get("DIBS_URL")
+    url = absolute(given or DEFAULT_URL, app._link._folder)
+    if sqlite_file(url) and (given or url == app._link.settings.url):
+        os.environ["DIBS_URL"] = url

@@ -66,6 +66,6 @@ def unserved(link: Link) -> list[Finding]:
                 f"no live worker handles {lane.name!r} on the queue {lane.queue!r} ({waiting:,} unfinished)"
             )
             findings.append(Finding("warning", "workers", message))
-    return findings or [
-        Finding("ok", "workers", f"{len(live)} live, and every unfinished task has a handler")
-    ]
+    starting = sum(worker.starting for worker in live)
+    count = f"{len(live)} live ({starting} still starting)" if starting else f"{len(live)} live"
+    return findings or [Finding("ok", "workers", f"{count}, and every unfinished task has a handler")]

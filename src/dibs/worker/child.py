@@ -11,50 +11,108 @@ import signal
 import socket
 import sys
 import threading
-import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
+from dibs.errors import ConfigError
 from dibs.loading import load_app
 from dibs.records import Outcome
-from dibs.worker import logs, wire
+from dibs.worker import exiting, log_setup, streams, wire
+from dibs.worker.main_thread import MainThreadRunner
 from dibs.worker.outbox import Outbox
 from dibs.worker.runner import Runner
 
-SUPERVISORS_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+log = logging.getLogger("dibs.worker")
+
+SUPERVISORS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_REPORT_BYTES = 1 << 20  # The supervisor decodes a report whole, and renews nothing meanwhile.
 
 
 def main(descriptor: int) -> NoReturn:
+    """Serve, and then exit as any Python program does, so that exit hooks run."""
     _leave_signals_to_the_supervisor()
-    channel = socket.socket(fileno=descriptor)
-    channel.set_inheritable(False)
+    streams.protect()
+    channel = _Channel(descriptor)
+    boot = next(channel.messages)
+    assert isinstance(boot, wire.Boot)
     try:
-        _Child(channel).serve()
-    except BaseException:
-        traceback.print_exc()
-        _exit(1)
-    _exit(0)
+        _serve(channel, boot)
+    except BaseException as error:
+        log_setup.configure(boot.log_level, boot.log_json)
+        log.error("child %d failed: %s", os.getpid(), error, exc_info=not isinstance(error, ConfigError))
+        sys.exit(1)
+    finally:
+        gc.unfreeze()
+        exiting.limit_exit(boot.grace)
+    sys.exit(0)
+
+
+def _serve(channel: _Channel, boot: wire.Boot) -> None:
+    app = load_app(boot.target)
+    app.configure(boot.url, namespace=boot.namespace)
+    log_setup.configure(boot.log_level, boot.log_json)
+    runner = (MainThreadRunner if boot.slots == 1 else Runner)(
+        app, boot.slots, boot.lease, channel.report, report_stopped=channel.report_stopped, owns_process=True
+    )
+    with app, app._link.sharing_folder():
+        runner.open()
+        gc.freeze()  # or each full collection would walk all that the app has imported
+        _start_vital_thread("dibs-report", channel.send_reports, boot.weigh)
+        if isinstance(runner, MainThreadRunner):
+            _start_vital_thread("dibs-commands", _obey, channel, runner)
+            runner.serve()
+        else:
+            _obey(channel, runner)
+        runner.close()
+
+
+def _obey(channel: _Channel, runner: Runner) -> None:
+    """Do what the supervisor says, until it says to quit."""
+    channel.send(wire.frame(wire.Ready()))
+    started = wire.frame(wire.Started())
+    for message in channel.messages:
+        if isinstance(message, wire.Start):
+            channel.send(started)
+            runner.start(message.jobs)
+        elif isinstance(message, wire.Drain):
+            runner.drain()
+        elif isinstance(message, wire.Halt):
+            runner.stop(message.tokens, message.why)
+        else:
+            break
+    if isinstance(runner, MainThreadRunner):
+        runner.stop_serving()
+
+
+def _start_vital_thread(name: str, target: Callable[..., None], *arguments: object) -> None:
+    """Start a thread whose failure ends the child, which would otherwise keep its tasks for ever."""
+
+    def run() -> None:
+        try:
+            target(*arguments)
+        except BaseException:
+            log.exception("child %d failed", os.getpid())
+            os._exit(1)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
 
 
 def _leave_signals_to_the_supervisor() -> None:
+    # A handler that does nothing, because programs that a task starts would inherit SIG_IGN.
+    def ignore(*_: object) -> None:
+        pass
+
     def restore() -> None:
         for number in SUPERVISORS_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
+            if signal.getsignal(number) is ignore:
+                signal.signal(number, signal.SIG_DFL)
 
-    # Handlers that do nothing, because programs that a task starts would inherit SIG_IGN.
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
     for number in SUPERVISORS_SIGNALS:
-        signal.signal(number, lambda *_: None)
+        if not (number == signal.SIGHUP and under_nohup):
+            signal.signal(number, ignore)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SUPERVISORS_SIGNALS)
     os.register_at_fork(after_in_child=restore)
-
-
-def _exit(code: int) -> NoReturn:
-    """Threads that a task has left behind must not keep the process alive."""
-    logging.shutdown()
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-    os._exit(code)
 
 
 def _die() -> NoReturn:
@@ -63,77 +121,64 @@ def _die() -> NoReturn:
     raise SystemExit(1)
 
 
-class _Child:
-    def __init__(self, channel: socket.socket) -> None:
-        self._channel = channel
+class _Channel:
+    """The child's end of its connection to the supervisor."""
+
+    def __init__(self, descriptor: int) -> None:
+        # The supervisor kills a child that hangs up. So the first descriptor stays open to the very end,
+        # after the interpreter has closed this socket.
+        os.set_inheritable(descriptor, False)
+        self._socket = socket.socket(fileno=os.dup(descriptor))
+        self._socket.setblocking(True)
         self._sending = threading.Lock()
         self._outbox: Outbox[Outcome] = Outbox()
+        self.report = self._outbox.put
+        self.messages = self._receive()
 
-    def serve(self) -> None:
-        messages = self._messages()
-        boot = next(messages)
-        assert isinstance(boot, wire.Boot)
-        app = load_app(boot.target)
-        app.configure(boot.url, namespace=boot.namespace)
-        logs.configure(boot.log_level, boot.log_json)
-        if reconfigure := getattr(sys.stdout, "reconfigure", None):
-            reconfigure(line_buffering=True)  # or a kill would lose what a task has printed
-        runner = Runner(app, boot.slots, boot.lease, self._outbox.put, report_stopped=self._report_stopped)
-        runner.open()
-        gc.freeze()  # or each full collection would walk all that the app has imported
-        threading.Thread(target=self._report, args=(boot.weigh,), name="dibs-report", daemon=True).start()
-        self._send(wire.frame(wire.Ready()))
-        started = wire.frame(wire.Started())
-        for message in messages:
-            if isinstance(message, wire.Start):
-                self._send(started)
-                runner.start(message.jobs)
-            elif isinstance(message, wire.Drain):
-                runner.drain()
-            elif isinstance(message, wire.Halt):
-                runner.stop(message.tokens, message.why)
-            else:
-                runner.close()
-                app.close()
-                return
-
-    def _messages(self) -> Iterator[wire.Message]:
+    def _receive(self) -> Iterator[wire.Message]:
         buffer = bytearray()
         with contextlib.suppress(OSError):
-            while chunk := self._channel.recv(1 << 16):
+            while chunk := self._socket.recv(1 << 16):
                 buffer += chunk
                 yield from wire.unframe(buffer)
         _die()
 
-    def _send(self, data: bytes) -> None:
+    def send(self, data: bytes) -> None:
         try:
             with self._sending:
-                self._channel.sendall(data)
+                self._socket.sendall(data)
         except OSError:
             _die()
 
-    def _report(self, weigh: bool) -> None:
-        try:
-            while True:
-                if outcomes := self._outbox.take(None):
-                    self._send(wire.frame(wire.Report(outcomes, _memory() if weigh else 0)))
-        except BaseException:  # a child that lived on would keep its tasks for ever
-            traceback.print_exc()
-            _exit(1)
+    def send_reports(self, weigh: bool) -> None:
+        while True:
+            for outcomes in _batches(self._outbox.take(None)):
+                self.send(wire.frame(wire.Report(outcomes, _memory() if weigh else 0)))
 
-    def _report_stopped(self, outcome: Outcome) -> None:
-        if _has_no_subprocess():
-            self._outbox.put(outcome)
+    def report_stopped(self, outcome: Outcome) -> None:
+        if _may_have_subprocess():
+            self.send(wire.frame(wire.Withheld(outcome)))
         else:
-            self._send(wire.frame(wire.Withheld(outcome)))
+            self.report(outcome)
 
 
-def _has_no_subprocess() -> bool:
-    try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except (ChildProcessError, AttributeError):
-        return True
-    return False
+def _batches(outcomes: list[Outcome]) -> Iterator[list[Outcome]]:
+    first = size = 0
+    for count, outcome in enumerate(outcomes, 1):
+        size += len(outcome.data or b"")
+        if size >= _REPORT_BYTES or count == len(outcomes):
+            yield outcomes[first:count]
+            first, size = count, 0
+
+
+def _may_have_subprocess() -> bool:
+    # Only `waitid` can look without reaping, and macOS lacks it before Python 3.13.
+    if hasattr(os, "waitid"):
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return False
+    return True
 
 
 def _memory() -> int:

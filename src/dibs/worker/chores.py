@@ -41,9 +41,31 @@ class Chores:
         self._announce_at = 0.0
         self._done = threading.Event()
         self._threads: list[threading.Thread] = []
+        self._start_over = threading.Event()
+        self._start_announcer: threading.Thread | None = None
+        self._announced = self._has_worked = False
+
+    def announce_starting(self) -> None:
+        """Tell the store that this worker is starting, until `start` or `stop`."""
+
+        def repeat() -> None:
+            while not self._start_over.is_set():
+                with contextlib.suppress(DibsError):  # `start` reports it.
+                    self._announce(round(3 * self._every * SECOND), starting=True)
+                self._start_over.wait(self._every)
+
+        thread = threading.Thread(target=repeat, name="dibs-starting", daemon=True)
+        thread.start()
+        self._start_announcer = thread
+
+    def _stop_announcing_start(self) -> None:
+        self._start_over.set()
+        if self._start_announcer:
+            self._start_announcer.join()
 
     def start(self) -> None:
         """Raises `ConfigError` if the store cannot be used at all. One that is only away is waited for."""
+        self._stop_announcing_start()
         with contextlib.suppress(StoreUnavailable):
             self._keep_house()
             for finding in self._store.diagnose():
@@ -55,10 +77,12 @@ class Chores:
 
     def stop(self) -> None:
         self._done.set()
+        self._stop_announcing_start()
         self._listener.close()
         for thread in self._threads:
             thread.join(self._app._link.settings.timeout)
-        if self._threads and self._engine.reachable:
+        # Withdraw the announcement, even after a failed start, unless the store has gone away.
+        if self._engine.reachable or (self._announced and not self._has_worked):
             with contextlib.suppress(DibsError):
                 self._announce(1)
 
@@ -82,6 +106,7 @@ class Chores:
 
     def _watch(self) -> float:
         self._engine.watch()
+        self._has_worked |= self._engine.reachable
         return min(self._remit.lease / 40, 0.1)
 
     def _listen(self) -> float:
@@ -106,7 +131,7 @@ class Chores:
         until_tick = self._every if self._engine.stopping else self._ticker.fire()
         return max(min(until_tick, self._announce_at - time.monotonic()), 0.001)
 
-    def _announce(self, ttl: int) -> None:
+    def _announce(self, ttl: int, starting: bool = False) -> None:
         remit = self._remit
         info = WorkerInfo(
             name=remit.name,
@@ -120,5 +145,7 @@ class Chores:
             started_at=self._started_at,
             seen_at=self._started_at,
             schedules={name: schedule.fingerprint for name, schedule in self._app._schedules.items()},
+            starting=starting,
         )
         self._store.put_cell(registry.WORKER, self._cell, msgspec.json.encode(info), ttl)
+        self._announced = True

@@ -61,13 +61,14 @@ class Local:
         lease: float,
         loop: asyncio.AbstractEventLoop | None,
         on_loop_closed: Callable[[], None] = lambda: None,
+        owns_process: bool = False,
     ) -> None:
         self._loop = loop
         self._on_loop_closed = on_loop_closed
         self._app = app
         self._free = slots
         self._outbox: Outbox[Outcome] = Outbox()
-        self._runner = Runner(app, slots, lease, self._outbox.put, loop)
+        self._runner = Runner(app, slots, lease, self._outbox.put, loop, owns_process=owns_process)
         self._opened = False
 
     def open(self) -> None:

@@ -19,8 +19,8 @@ from dibs.app.app import App
 from dibs.errors import ConfigError
 from dibs.model import TaskError
 from dibs.records import SECOND, Job, Kind, Outcome
-from dibs.worker import wire
-from dibs.worker.processes import Child, Warden
+from dibs.worker import exiting, monkeypatching, wire
+from dibs.worker.processes import Child, RestartBackoff, Warden
 from dibs.worker.stops import Stop, stopped, timeout_of
 
 log = logging.getLogger("dibs.worker")
@@ -30,6 +30,8 @@ _PATIENCE_ALONE = 0.25
 _MOST_SUSPECTS = 16  # at once, since each takes a process
 _SUSPECTS_PER_SECOND = 50  # that come back to ask for one
 _LEAST_START_LIMIT = 60.0
+_LONGEST_SUSPENSION = 2.0  # Seconds that a child may stay stopped by a signal, as for a profiler's sample.
+_EARLY_DEATH = 10.0  # A child that dies within this many seconds of being ready is restarted with backoff.
 
 
 class Pool:
@@ -42,8 +44,11 @@ class Pool:
         max_tasks: float,
         max_memory: float,
         signals: Callable[[], int] = lambda: 0,
+        directory: str | None = None,
     ) -> None:
-        """`signals` is how often the worker has been told to stop."""
+        """`signals` is how often the worker has been told to stop. Children start in `directory`."""
+        monkeypatching.refuse(with_children=True)
+        self._directory = directory
         self.processes = processes
         self._plans = {name: handler._plan for name, handler in app.handlers.items()}
         self._isolated = {name for name, handler in app.handlers.items() if handler._isolate}
@@ -58,8 +63,8 @@ class Pool:
         self._outcomes: list[Outcome] = []
         self._warden = Warden()
         self._horizon = 0.0
-        self._failed_starts = 0
-        self._start_after = 0.0
+        self._start_failed = False
+        self._backoff = RestartBackoff()
         self._start_limit = math.inf
         self._last_turn = 0.0
         self._closed = False
@@ -70,16 +75,28 @@ class Pool:
         began = time.monotonic()
         with self._lock:
             self._replenish()
-        while not (self._failed_starts or self._signals() or all(child.ready for child in self._children)):
+        while not (self._start_failed or self._signals() or all(child.ready for child in self._children)):
             self.collect(0.1)
             with self._lock:
                 self._inspect()
-        if self._failed_starts:
+        if self._start_failed:
             raise ConfigError("app: a child process could not start; its error is above")
         # Only the first start shows how long this app's hooks need.
         self._start_limit = max(_LEAST_START_LIMIT, 10 * (time.monotonic() - began))
 
+    def problem(self) -> str | None:
+        """Why tasks cannot run as they should, if that is so."""
+        children = self._children
+        if any(child.suspended_at < math.inf for child in children):
+            return "a child process is stopped"
+        working = any(child.ready and not child.retiring for child in children)
+        if self._warden.missing or (not working and (self._start_failed or self._backoff.waiting)):
+            return "no child process can start; see the log"
+        return None
+
     def room(self) -> int:
+        if self._warden.missing:
+            return 0
         free = total = 0
         for child in self._children:
             free += self._room_in(child)
@@ -174,8 +191,8 @@ class Pool:
         for message in child.read():
             if isinstance(message, wire.Report):
                 for outcome in message.outcomes:
-                    del child.jobs[outcome.token]
-                self._outcomes += message.outcomes
+                    if child.jobs.pop(outcome.token, None):
+                        self._outcomes.append(outcome)
                 if message.memory > self._max_memory:
                     self._retire(child, f"uses {message.memory >> 20:,} MB")
             elif isinstance(message, wire.Started):
@@ -187,7 +204,9 @@ class Pool:
                 # The child's timeout may be news here, if the code on disk has changed.
                 self._halt(child, [message.outcome.token], Stop.TIMEOUT)
             else:
-                child.ready, self._failed_starts = True, 0
+                child.ready, child.ready_at = True, time.monotonic()
+                # While the pool opens, one child's success must not hide another's failure.
+                self._start_failed &= self._start_limit == math.inf
 
     def wake(self) -> None:
         if not self._closed:
@@ -223,6 +242,7 @@ class Pool:
                 return
             self._horizon = max(self._horizon, horizon)
             before = len(self._outcomes), self.room()
+            self._guard()  # First as well as last, since the work between them may take a while.
             self._inspect()
             self._replenish()
             self._guard()
@@ -235,15 +255,18 @@ class Pool:
             self._judge(child, time.monotonic())
 
     def _judge(self, child: Child, now: float) -> None:
-        if child.process.poll() is not None:
+        if child.has_ended():
             self._bury(child, now)
             return
         if child.hung_up:  # it may live on, as after an exec
             child.kill()
             return
+        if now >= child.suspended_at + _LONGEST_SUSPENSION:
+            log.warning("child %d was stopped by a signal, and is resumed", child.process.pid)
+            child.resume()
         if not (child.ready or child.killed) and now >= child.born + self._start_limit:
             log.error("child %d has not started in %.0f s", child.process.pid, self._start_limit)
-            self._could_not_start(now)
+            self._could_not_start()
             child.quit_by = now
         jobs = child.jobs
         child.deadlines = {token: at for token, at in child.deadlines.items() if token in jobs}
@@ -256,10 +279,12 @@ class Pool:
             self._retire(child, f"has a task that will not stop ({jobs[stuck[0]].name} {jobs[stuck[0]].id})")
         waited_for = stuck and child.urgent.isdisjoint(stuck) and jobs.keys() - stuck - child.unstarted()
         if now >= child.quit_by or (stuck and not waited_for):
+            if child.ready and not (jobs or child.killed):
+                log.warning("child %d is killed, since its hooks have not ended", child.process.pid)
             child.killed = True
             child.kill()
         elif child.retiring and not jobs and child.quit_by == math.inf:
-            child.quit_by = now + max(self._grace, 5)
+            child.quit_by = now + exiting.time_to_quit(self._grace)
             child.send(wire.Quit())
 
     def _retire(self, child: Child, cause: str) -> None:
@@ -277,7 +302,10 @@ class Pool:
         if not (child.killed or fenced or child.quit_by < math.inf):
             log.error("child %d %s", child.process.pid, child.ending())
             if not child.ready:
-                self._could_not_start(now)
+                self._could_not_start()
+            elif not child.isolated and now < child.ready_at + _EARLY_DEATH:
+                # If a task may be the cause, the pause stays short, since other tasks wait for it.
+                self._backoff.failed(longest=1 if child.jobs.keys() - child.unstarted() else 10)
         unstarted = child.unstarted()
         for token, job in child.jobs.items():
             if token in unstarted:
@@ -293,22 +321,25 @@ class Pool:
                 error = TaskError("WorkerCrashed", f"the process that ran it {child.ending()}")
                 self._outcomes.append(policy.cut_short(job, error, Kind.CRASHED))
 
-    def _could_not_start(self, now: float) -> None:
-        self._failed_starts += 1
-        self._start_after = now + min(0.1 * 2 ** min(self._failed_starts, 10), 10)
+    def _could_not_start(self) -> None:
+        self._start_failed = True
+        self._backoff.failed()
 
     def _replenish(self) -> None:
         serving = sum(not child.retiring for child in self._children)
-        if serving < self.processes and self._start_after <= time.monotonic() and not self._closed:
+        if serving < self.processes and not (self._backoff.waiting or self._closed):
             for _ in range(self.processes - serving):
                 self._spawn(isolated=False)
 
     def _spawn(self, isolated: bool) -> Child | None:
         try:
-            child = Child(replace(self._boot, slots=1) if isolated else self._boot, isolated)
+            child = Child(replace(self._boot, slots=1) if isolated else self._boot, isolated, self._directory)
         except OSError as error:
-            log.error("a child process could not be started: %s", error)
-            self._could_not_start(time.monotonic())
+            cause = str(error)
+            if self._directory and not os.path.isdir(self._directory):
+                cause = f"the working directory {self._directory} is gone; restore it, or restart the worker"
+            log.error("a child process could not be started: %s", cause)
+            self._could_not_start()
             return None
         self._children = [*self._children, child]
         self._guard(busy=isolated)
@@ -337,8 +368,7 @@ class Pool:
         while self._children:
             with self._lock:
                 self._inspect()
-                with contextlib.suppress(OSError):
-                    self._tell_warden(math.inf)  # so that it forgets the dead, whose ids may be reused
+                self._tell_warden(math.inf)  # so that it forgets the dead, whose ids may be reused
                 if self._signals() > 1:
                     for child in self._children:
                         if child.quit_by < math.inf:

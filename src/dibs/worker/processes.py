@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import os
 import signal
@@ -11,14 +12,19 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
+
+import msgspec
 
 from dibs.records import Job, Outcome
 from dibs.worker import warden, wire
 from dibs.worker.child import SUPERVISORS_SIGNALS
 from dibs.worker.stops import Stop
 
+log = logging.getLogger("dibs.worker")
+
+_MOST_READ = 8 << 20  # Bytes at a time, since renewals and the warden's deadline wait meanwhile.
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from dibs.worker.child import main; main(int(sys.argv[1]))"
 
 
@@ -26,7 +32,8 @@ def _spawn(arguments: list[str], **more: Any) -> subprocess.Popen[bytes]:
     # The mask is inherited, so a signal to all of the worker's processes cannot kill one that is starting.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, SUPERVISORS_SIGNALS)
     try:
-        return subprocess.Popen([sys.executable, *arguments], process_group=0, **more)
+        # A new session has no terminal, so a prompt fails at once, and does not stop the process group.
+        return subprocess.Popen([sys.executable, *arguments], start_new_session=True, **more)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
@@ -34,12 +41,14 @@ def _spawn(arguments: list[str], **more: Any) -> subprocess.Popen[bytes]:
 class Child:
     """Never blocks: a child that holds the GIL reads nothing, and must not hold up the supervisor."""
 
-    def __init__(self, boot: wire.Boot, isolated: bool) -> None:
+    def __init__(self, boot: wire.Boot, isolated: bool, directory: str | None) -> None:
         self.channel, theirs = socket.socketpair()
         with theirs:
             try:
                 arguments = ["-c", _BOOT, str(theirs.fileno()), *sys.path]
-                self.process = _spawn(arguments, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL)
+                self.process = _spawn(
+                    arguments, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, cwd=directory
+                )
             except OSError:
                 self.channel.close()
                 raise
@@ -48,6 +57,8 @@ class Child:
         self.retiring = isolated  # takes no more jobs
         self.ready = self.killed = self.fenced = self.hung_up = self.draining = False
         self.born = time.monotonic()
+        self.ready_at = math.inf
+        self.suspended_at = math.inf  # when it was first seen stopped by a signal, if it still is
         self.served = 0
         self.quit_by = math.inf
         self.jobs: dict[str, Job] = {}
@@ -74,16 +85,43 @@ class Child:
         except OSError:
             self.unsent.clear()
 
-    def read(self) -> Iterator[wire.Message]:
+    def read(self) -> list[wire.Message]:
+        enough = len(self._unread) + _MOST_READ
         try:
-            while chunk := self.channel.recv(1 << 16):
+            while not self.hung_up and len(self._unread) < enough:
+                chunk = self.channel.recv(1 << 16)
                 self._unread += chunk
-            self.hung_up = True
+                self.hung_up = not chunk
         except BlockingIOError:
             pass
         except OSError:
             self.hung_up = True
-        return wire.unframe(self._unread)
+        messages: list[wire.Message] = []
+        try:
+            messages.extend(wire.unframe(self._unread))
+        except msgspec.DecodeError:
+            log.error("child %d is killed, since a task wrote to its channel", self.process.pid)
+            self._unread.clear()
+            self.hung_up = True
+        return messages
+
+    def has_ended(self) -> bool:
+        """Like `Popen.poll`, but also notes whether a signal has suspended it."""
+        if self.process.returncode is None:
+            try:
+                pid, status = os.waitpid(self.process.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            except ChildProcessError:  # The app ignores SIGCHLD, so the system has reaped it.
+                return self.process.poll() is not None
+            if pid and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
+                self.process.returncode = os.waitstatus_to_exitcode(status)
+            elif pid:
+                self.suspended_at = time.monotonic() if os.WIFSTOPPED(status) else math.inf
+        return self.process.returncode is not None
+
+    def resume(self) -> None:
+        self.suspended_at = math.inf
+        with contextlib.suppress(OSError):
+            os.killpg(self.process.pid, signal.SIGCONT)
 
     def unstarted(self) -> set[str]:
         return {job.token for jobs in self.unconfirmed for job in jobs}
@@ -105,12 +143,22 @@ class Warden:
         self._process: subprocess.Popen[bytes] | None = None
         self.groups: list[int] = []
         self.deadline = math.inf
+        self.missing = False  # It could not be started. The next `tell` tries again.
 
     def tell(self, deadline: float, groups: Iterable[int]) -> None:
         wanted = list(groups)
         if self._process is None or self._process.poll() is not None:
             self.close()
-            self._process = _spawn(["-I", "-S", warden.__file__], stdin=subprocess.PIPE, bufsize=0)
+            try:
+                self._process = _spawn(
+                    ["-I", "-S", warden.__file__], stdin=subprocess.PIPE, bufsize=0, cwd="/"
+                )
+            except OSError as error:
+                if not self.missing:
+                    log.error("no task starts until the warden process can be started: %s", error)
+                self.missing, self.deadline, self.groups = True, math.inf, []
+                return
+            self.missing = False
         elif (deadline, wanted) == (self.deadline, self.groups):
             return
         self.deadline, self.groups = deadline, wanted
@@ -125,3 +173,20 @@ class Warden:
             self._process.wait()
             self._process.stdin.close()
         self._process = None
+
+
+class RestartBackoff:
+    """Spaces out the starts of children that keep failing, and forgets once half a minute passes well."""
+
+    def __init__(self) -> None:
+        self._until = 0.0
+        self._failures = 0
+
+    @property
+    def waiting(self) -> bool:
+        return time.monotonic() < self._until
+
+    def failed(self, longest: float = 10) -> None:
+        now = time.monotonic()
+        self._failures = self._failures + 1 if now < self._until + 30 else 1
+        self._until = now + min(0.1 * 2 ** min(self._failures, 10), longest)

@@ -19,7 +19,9 @@ from typing import Any, NoReturn
 from dibs import codec, policy
 from dibs.app.app import App
 from dibs.client.results import handler_context
+from dibs.errors import ConfigError
 from dibs.records import SECOND, Job, Kind, Outcome
+from dibs.worker import advice, monkeypatching
 from dibs.worker.attempt import Attempt
 from dibs.worker.stops import Stop, timeout_of
 
@@ -29,7 +31,8 @@ log = logging.getLogger("dibs.worker")
 class Runner:
     """`start` is for one thread at a time. `report` is called once for each job, from any thread.
 
-    `report_stopped` takes its place for a job that was told to stop.
+    `report_stopped` takes its place for a job that was told to stop. With `owns_process`, the working
+    directory that the start-up hooks leave is restored whenever a task starts while no other runs.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class Runner:
         report: Callable[[Outcome], None],
         loop: asyncio.AbstractEventLoop | None = None,
         report_stopped: Callable[[Outcome], None] | None = None,
+        owns_process: bool = False,
     ) -> None:
         self._app = app
         self._slots = slots
@@ -47,6 +51,8 @@ class Runner:
         self._report = report
         self._report_stopped = report_stopped or report
         self._pid = os.getpid()
+        self._owns_process = owns_process
+        self._directory: str | None = None
         self._running: dict[str, Attempt] = {}
         self._on_threads: set[str] = set()
         self._queue: SimpleQueue[Attempt | None] = SimpleQueue()
@@ -59,11 +65,16 @@ class Runner:
         self._closed = False
 
     def open(self) -> None:
+        monkeypatching.refuse()
         for hook in self._app._startup:
             self._call(hook)
+            monkeypatching.refuse()
+        if self._owns_process:
+            self._directory = os.getcwd()
 
     def close(self) -> None:
         self.stop(list(self._running), Stop.LOST)  # any that an engine which failed has left
+        self._restore_directory()
         for hook in reversed(self._app._shutdown):
             try:
                 self._call(hook)
@@ -78,10 +89,11 @@ class Runner:
             self._queue.put(None)
         self._set_alarm(0)
         if self._loop and self._own_loop:
-            self._soon(lambda loop: loop.stop(), self._loop)
+            self._stop_loop()
             self._own_loop.join(5)
 
     def start(self, jobs: Iterable[Job]) -> None:
+        self._restore_directory()
         handlers, coroutines = self._app.handlers, []
         for job in jobs:
             handler = handlers.get(job.name)
@@ -98,10 +110,11 @@ class Runner:
                     coroutines.append(attempt)
                     continue
                 if len(self._on_threads) >= self._threads:
-                    threading.Thread(target=self._serve, name=f"dibs-{self._threads}", daemon=True).start()
+                    _start_thread(f"dibs-{self._threads}", self._serve)
                     self._threads += 1
-            except (RuntimeError, OSError) as error:
-                log.error("%s %s has no thread to run on; lower the concurrency: %s", job.name, job.id, error)
+            except (RuntimeError, OSError, ConfigError) as error:
+                remedy = "" if isinstance(error, ConfigError) else "; lower the concurrency"
+                log.error("%s %s has no thread to run on%s: %s", job.name, job.id, remedy, error)
                 del self._running[job.token]
                 self._report(policy.unstarted(job, SECOND))
                 continue
@@ -132,6 +145,15 @@ class Runner:
             for job in (attempt._job for attempt in left)
         ]
 
+    def _restore_directory(self) -> None:
+        """Undo a handler's `os.chdir`. Going by name also follows a directory that a deploy has replaced."""
+        if self._directory and not self._running:
+            with contextlib.suppress(OSError):
+                os.chdir(self._directory)
+
+    def _stop_loop(self) -> None:
+        self._soon(lambda loop: loop.stop(), self._loop)
+
     def _soon(self, callback: Callable[[Any], None], argument: Any) -> None:
         if self._loop:
             with contextlib.suppress(RuntimeError):  # its owner has closed it
@@ -139,14 +161,17 @@ class Runner:
 
     def _serve(self) -> None:
         while attempt := self._queue.get():
-            try:
-                # A new context each time, or one task's variables would reach the next.
-                outcome = contextvars.Context().run(attempt._run)
-            except BaseException as error:
-                outcome = policy.cut_short(attempt._job, codec.describe(error))
-            self._on_threads.discard(outcome.token)
-            self._finish(attempt, outcome)
-            del attempt, outcome
+            self._run(attempt)
+            del attempt
+
+    def _run(self, attempt: Attempt) -> None:
+        try:
+            # A new context each time, or one task's variables would reach the next.
+            outcome = contextvars.Context().run(attempt._run)
+        except BaseException as error:
+            outcome = policy.cut_short(attempt._job, codec.describe(error))
+        self._on_threads.discard(outcome.token)
+        self._finish(attempt, outcome)
 
     def _spawn(self, attempts: list[Attempt]) -> None:
         loop = asyncio.get_running_loop()
@@ -173,6 +198,7 @@ class Runner:
     def _finish(self, attempt: Attempt, outcome: Outcome) -> None:
         if os.getpid() != self._pid:
             _end_fork(outcome)
+        advice.add(outcome)
         if self._running.pop(outcome.token, None):
             (self._report if attempt._stop is None else self._report_stopped)(outcome)
 
@@ -181,7 +207,7 @@ class Runner:
             if self._closed:
                 return
             moved = threading.Condition()
-            threading.Thread(target=self._ring, args=(moved,), name="dibs-alarm", daemon=True).start()
+            _start_thread("dibs-alarm", self._ring, moved)
             self._alarm_moved = moved
         with self._alarm_moved:
             if at < self._alarm:
@@ -209,31 +235,55 @@ class Runner:
 
     def _the_loop(self) -> asyncio.AbstractEventLoop:
         if self._loop is None:
-            loop = asyncio.new_event_loop()
-            loop.set_default_executor(_Threads(self._slots + 16, "dibs-to-thread"))
-            thread = threading.Thread(target=self._spin, args=(loop,), name="dibs-loop", daemon=True)
+            loop = self._new_loop()
             try:
-                thread.start()
-            except RuntimeError:
+                thread = _start_thread("dibs-loop", self._spin, loop)
+            except (RuntimeError, ConfigError):
                 loop.close()
                 raise
             self._loop, self._own_loop = loop, thread
         return self._loop
 
+    def _new_loop(self) -> asyncio.AbstractEventLoop:
+        loop = asyncio.new_event_loop()
+        loop.set_default_executor(_Threads(self._slots + 16, "dibs-to-thread"))
+        return loop
+
     def _spin(self, loop: asyncio.AbstractEventLoop) -> None:
         asyncio.set_event_loop(loop)
-        while not self._closed:
-            # asyncio lets these two out of any task, and a handler may have stopped the loop itself.
-            with contextlib.suppress(SystemExit, KeyboardInterrupt):
-                loop.run_forever()
-        strays = asyncio.all_tasks(loop)
-        for task in strays:
-            task.cancel()
-        with contextlib.suppress(RuntimeError):
-            if strays:
-                loop.run_until_complete(asyncio.wait(strays, timeout=1))
-            loop.run_until_complete(loop.shutdown_asyncgens())
-        loop.close()
+        run_loop_until(loop, lambda: self._closed)
+        close_loop(loop)
+
+
+def run_loop_until(loop: asyncio.AbstractEventLoop, done: Callable[[], bool]) -> None:
+    """Run the loop until it is stopped at a time when `done` returns true."""
+    while not done():
+        # asyncio lets these two out of any task, and a handler may have stopped the loop itself.
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
+
+
+def close_loop(loop: asyncio.AbstractEventLoop) -> None:
+    """Give the tasks that are left a second to be cancelled, and close the loop."""
+
+    async def finish() -> None:
+        if strays := asyncio.all_tasks() - {asyncio.current_task()}:
+            for stray in strays:
+                stray.cancel()
+            await asyncio.wait(strays, timeout=1)
+        await loop.shutdown_asyncgens()
+
+    task = loop.create_task(finish())
+    task.add_done_callback(lambda _: loop.stop())
+    run_loop_until(loop, task.done)
+    loop.close()
+
+
+def _start_thread(name: str, target: Callable[..., None], *arguments: object) -> threading.Thread:
+    monkeypatching.refuse()  # A handler may have imported a module that patches.
+    thread = threading.Thread(target=target, args=arguments, name=name, daemon=True)
+    thread.start()
+    return thread
 
 
 def _end_fork(outcome: Outcome) -> NoReturn:

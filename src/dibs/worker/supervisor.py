@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from dibs.app.app import App
 from dibs.worker import wire
-from dibs.worker.executor import Executor
+from dibs.worker.executor import Executor, Local
 from dibs.worker.pool import Pool
 from dibs.worker.worker import Worker
 
@@ -26,6 +26,7 @@ class Brood(Struct, frozen=True):
     log_json: bool
     max_tasks: int | None = None
     max_memory: int | None = None  # bytes
+    directory: str | None = None
 
 
 class Supervisor(Worker):
@@ -41,6 +42,10 @@ class Supervisor(Worker):
     ) -> None:
         super().__init__(app, concurrency, queues, lease, grace, name=name)
         self._brood = brood
+        self._pool: Pool | None = None
+
+    def _problem(self) -> str | None:
+        return super()._problem() or (self._pool.problem() if self._pool else None)
 
     def _executor(self, loop: asyncio.AbstractEventLoop | None) -> Executor:
         brood, link = self._brood, self._app._link
@@ -49,10 +54,13 @@ class Supervisor(Worker):
                 "no other process can reach memory://, so no children start; use --url to share a store"
             )
         if not brood.processes or link.private:
-            return super()._executor(loop)
+            return Local(self._app, self._concurrency, self._lease, loop, owns_process=True)
         boot = wire.Boot(
             *(brood.target, link.settings.url, link.namespace, self._concurrency, self._lease),
-            *(brood.log_level, brood.log_json, brood.max_memory is not None),
+            *(brood.log_level, brood.log_json, brood.max_memory is not None, self._grace),
         )
         limits = brood.max_tasks or math.inf, brood.max_memory or math.inf
-        return Pool(self._app, boot, brood.processes, self._grace, *limits, lambda: self._signals)
+        self._pool = Pool(
+            self._app, boot, brood.processes, self._grace, *limits, lambda: self._signals, brood.directory
+        )
+        return self._pool

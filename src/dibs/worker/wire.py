@@ -25,6 +25,7 @@ class Boot(_Message):
     log_level: int
     log_json: bool
     weigh: bool  # report memory use
+    grace: float = 0
 
 
 class Start(_Message):
@@ -65,6 +66,8 @@ class Withheld(_Message):
 
 Message = Boot | Start | Drain | Halt | Quit | Ready | Started | Report | Withheld
 
+_LONGEST = 1 << 40
+
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Message).decode
 
@@ -75,8 +78,12 @@ def frame(message: Message) -> bytes:
 
 
 def unframe(buffer: bytearray) -> Iterator[Message]:
-    """Take the whole messages off the front of `buffer`."""
-    while len(buffer) >= 8 and len(buffer) >= (end := 8 + int.from_bytes(buffer[:8])):
+    """Take the whole messages off the front of `buffer`. Raises `DecodeError` if it holds anything else."""
+    while len(buffer) >= 8:
+        if (end := 8 + int.from_bytes(buffer[:8])) > _LONGEST:
+            raise msgspec.DecodeError("no message is this long")
+        if len(buffer) < end:
+            return
         message: Message = _decode(buffer[8:end])
         del buffer[:end]
         yield message

@@ -16,6 +16,7 @@ from dibs.app.app import App
 from dibs.checks import Duration
 from dibs.client.claims import default_worker
 from dibs.errors import InvalidState, InvalidTask
+from dibs.worker import monkeypatching, streams
 from dibs.worker.chores import Chores
 from dibs.worker.engine import Engine
 from dibs.worker.executor import Executor, Local
@@ -54,13 +55,17 @@ class Worker:
         self._engine: Engine | None = None
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
+        self._pid = os.getpid()
         self._signals = 0
 
     @property
     def healthy(self) -> bool:
         """Whether it is running, and the store answered its last exchange."""
+        return self._problem() is None
+
+    def _problem(self) -> str | None:
         engine = self._engine
-        return engine is not None and engine.reachable
+        return None if engine and engine.reachable else "the store is not answering"
 
     @property
     def running(self) -> int:
@@ -69,8 +74,9 @@ class Worker:
         return len(engine.held) if engine else 0
 
     def run(self, until_idle: bool = False) -> None:
-        """Work until stopped: by `stop`, or on the main thread by SIGINT or SIGTERM.
+        """Work until stopped: by `stop`, or on the main thread by SIGINT, SIGTERM or SIGHUP.
 
+        SIGHUP is left alone if the program ignores or handles it.
         With `until_idle`, also return once nothing that it serves is due, running or to be retried.
         """
         self._signals = 0
@@ -126,16 +132,20 @@ class Worker:
     def _start(self, until_idle: bool, loop: asyncio.AbstractEventLoop | None) -> None:
         if self._engine is not None:
             raise InvalidState("this worker is running already")
+        monkeypatching.refuse()
         app = self._app
         names = {name: h._plan.max_attempts for name, h in app.handlers.items() if h._local}
         remit = Remit(self.name, names, self._queues, self._concurrency, self._lease)
         with contextlib.ExitStack() as undo:
+            undo.enter_context(app._link.sharing_folder())
             executor = self._executor(loop)
             undo.callback(setattr, self, "_engine", None)
             undo.callback(executor.close)
             engine = self._engine = Engine(app._link, remit, executor)
             chores = Chores(app, remit, engine, executor.processes)
             undo.callback(chores.stop)
+            if executor.processes or app._startup:
+                chores.announce_starting()
             executor.open()
             chores.start()
             log.info(
@@ -174,7 +184,8 @@ class Worker:
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:
         on_main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
+        numbers = stop_signals() if on_main else []
+        self._pid = os.getpid()
         before = {number: signal.signal(number, self._on_signal) for number in numbers}
         try:
             yield
@@ -183,8 +194,21 @@ class Worker:
                 signal.signal(number, handler or signal.SIG_DFL)
 
     def _on_signal(self, number: int, _: object) -> None:
-        self._signals += 1
-        if self._signals > 2:
+        if number in (signal.SIGINT, signal.SIGTERM):
+            self._signals += 1
+        else:
+            # A closing terminal may send SIGHUP more than once, so it never ends the grace.
+            self._signals = self._signals or 1
+            streams.discard_if_hung_up()
+        # A handler's fork inherits this method, but is no worker, so the signal has its usual effect there.
+        if self._signals > 2 or os.getpid() != self._pid:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         self.stop(None if self._signals == 1 else 0)
+
+
+def stop_signals() -> list[signal.Signals]:
+    """The signals to stop on. SIGHUP is one, unless `nohup` or the app has another use for it."""
+    hangup = getattr(signal, "SIGHUP", None)
+    unclaimed = [hangup] if hangup and signal.getsignal(hangup) is signal.SIG_DFL else []
+    return [signal.SIGINT, signal.SIGTERM, *unclaimed]

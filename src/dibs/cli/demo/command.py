@@ -23,6 +23,7 @@ from dibs.cli.demo.audit import Report
 from dibs.cli.demo.crew import Crew, DemoFailed
 from dibs.cli.demo.ledger import Ledger
 from dibs.cli.demo.play import WORKERS, Play
+from dibs.cli.systems import require_unix
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 # With one store call that times out and one more to clear up, it is over within 30 s.
 _TIME_LIMIT = 21
 _CALL_TIMEOUT = 3
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_ENDING_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 @click.command(short_help="Watch workers race, die and stall, and count the outcomes.")
@@ -45,6 +46,7 @@ def demo(tasks: int, url: str | None, namespace: str, as_json: bool) -> None:
 
     It works in a throwaway namespace. The exit status is 1 if the promise was broken.
     """
+    require_unix("the demo, which runs workers,")
     began = time.monotonic()
     if url is not None and url.startswith("memory:"):
         raise ConfigError(
