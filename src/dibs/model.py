@@ -154,7 +154,9 @@ class Attempt(Struct, frozen=True):
 
 class StepInfo(Struct, frozen=True):
     name: str
-    kind: str  # step, signal, sleep, wait (a signal's timeout began) or timeout
+    # step, signal, sleep, wait (a signal's timeout began), timeout, or failed (a step, wait or gather that
+    # raised or was cancelled; the value has the exception's type and message)
+    kind: str
     at: datetime
     value: Any
 

@@ -104,6 +104,7 @@ class Verdict(StrEnum):
     PARENT_FAILED = "parent_failed"
     CYCLE = "cycle"
     CONFLICT = "conflict"
+    TIMED_OUT = "timed_out"  # the wait for this signal has timed out
 
 
 class Action(StrEnum):
@@ -334,7 +335,7 @@ class Query(Struct):
     name: str | None = None
     before: int | None = None  # a seq
     limit: int = 100
-    slim: bool = False  # payload and result may be left out
+    slim: bool = False  # payload and result are left unread
 
 
 class Lane(Struct):
@@ -344,7 +345,9 @@ class Lane(Struct):
     name: str
     counts: dict[str, int]  # by status; zeros may be left out
     delayed: int  # queued or retry_scheduled, and not yet due
-    oldest: int | None  # earliest due time of its overdue timers, and the heads of its 16 highest priorities
+    # The earliest due time among its overdue timers, the heads of its 16 highest priorities, and the heads
+    # of its backlogs behind limits.
+    oldest: int | None
     # Running totals, zeros left out: started, wait_time, completed, run_time, run_le_<index>,
     # retried, dead_letter, recovered, stale.
     tallies: dict[str, int]
@@ -389,6 +392,9 @@ class Detail(Struct):
     gauges: list[Gauge]  # of its limits that exist, in its own order
     paused: bool
     ahead: int  # if ready: the tasks before it in the lanes of its queue, counted up to 1,000
+    # Where the next page starts, if `entries` or `steps` holds only the first.
+    more_entries: str | None = None
+    more_steps: str | None = None
 
 
 class Cell(Struct):
@@ -407,6 +413,9 @@ class Bundle(Struct):
     entries: list[Entry] = []
     steps: list[Step] = []
     gathered: list[str] = []  # parents by `watch`, sorted
+    # Where the next page starts, if `entries` or `steps` holds only the first.
+    more_entries: str | None = None
+    more_steps: str | None = None
 
 
 class Finding(Struct, frozen=True):

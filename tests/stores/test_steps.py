@@ -25,10 +25,10 @@ def test_steps_come_by_time_then_name(q, clock):
     for name, wait in (("z", 0), ("m", 1), ("a", 0)):
         q.store.save_step("a", job.token, name, b"")
         clock.advance(wait)
-    now, steps = q.store.steps("a")
+    now, steps, _ = q.store.steps("a")
     assert (now, [step.name for step in steps]) == (clock.now, ["m", "z", "a"])
     assert q.store.detail("a").steps == steps
-    assert q.store.steps("nobody") == (clock.now, [])
+    assert q.store.steps("nobody") == (clock.now, [], None)
 
 
 def test_a_step_remembers_who_answered_for_its_duplicates(q):

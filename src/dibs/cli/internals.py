@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dibs import Client, InvalidState, TaskNotFound, drafts
+from dibs.client import reading
+from dibs.model import Relative
 from dibs.records import Action, Change, Verdict
 from dibs.stores.urls import redact
 
-__all__ = ["delete", "drop_namespace", "redact", "sqlite_path"]
+__all__ = ["delete", "drop_namespace", "redact", "relatives", "sqlite_path"]
 
 
 def sqlite_path(client: Client) -> str | None:
@@ -30,3 +32,7 @@ def delete(client: Client, task_id: str) -> None:
 
 def drop_namespace(client: Client) -> None:
     client._link.call(lambda store: store.drop())
+
+
+def relatives(client: Client, task_id: str, side: str) -> list[Relative]:
+    return reading.relatives(client._link, task_id, side)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 import click
 
-from dibs import Client, Inspection, Status, Task, TaskNotFound
-from dibs.cli import terminal
+from dibs import Client, Status, Task
+from dibs.cli import internals, terminal
 from dibs.cli.connecting import connect
 from dibs.cli.shared import store_options
 from dibs.cli.tables import table
@@ -47,7 +46,7 @@ def show(task_id: str, full: bool, url: str | None, namespace: str | None, as_js
     for title, side in (("Runs after", "parents"), ("Unfinished tasks that run after it", "dependents")):
         if getattr(seen, side):
             terminal.heading(title)
-            terminal.say(_label(seen.task), *_Tree(client, side).below(seen))
+            terminal.say(_label(seen.task), *_Tree(client, side).below(getattr(seen, side)))
     lines = seen.logs if full else seen.logs[-_LAST_LINES:]
     terminal.heading("Log" if lines == seen.logs else f"Log (the last {len(lines)} lines; --full shows all)")
     table(("AT", "LEVEL", "MESSAGE"), map(_line, lines))
@@ -125,8 +124,7 @@ class _Tree:
         drawn = ("├─ ", "└─ ", "│  ")
         self._fork, self._end, self._stem = drawn if terminal.plain("├") == "├" else ("|- ", "`- ", "|  ")
 
-    def below(self, node: Inspection, depth: int = 1) -> Iterator[str]:
-        relatives: list[Relative] = getattr(node, self._side)
+    def below(self, relatives: list[Relative], depth: int = 1) -> Iterator[str]:
         for at, relative in enumerate(relatives[:_BRANCHES], 1):
             last = at == len(relatives)
             first, *rest = self._branch(relative, depth)
@@ -142,6 +140,5 @@ class _Tree:
         if depth >= _DEPTH or len(self._visited) >= _LOOKUPS:
             return [f"{_label(relative)} (not followed)"]
         self._visited.add(relative.id)
-        with suppress(TaskNotFound):
-            return [_label(relative), *self.below(self._client.inspect(relative.id), depth + 1)]
-        return [_label(relative)]
+        further = internals.relatives(self._client, relative.id, self._side)
+        return [_label(relative), *self.below(further, depth + 1)]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, islice
+from operator import methodcaller
 
 from msgspec.structs import replace
 
@@ -41,6 +42,7 @@ def read_cursor(cursor: str | None) -> int | None:
 
 
 def find(link: Link, wanted: Query, key: str | None) -> list[Record]:
+    """A page of the matching tasks, newest first. Only an empty page shows that there are no more."""
     if key is None:
         return link.call(lambda store: store.find(wanted))
     # An id derives from name and key, so no index is needed: try the key under each name.
@@ -58,20 +60,20 @@ def find(link: Link, wanted: Query, key: str | None) -> list[Record]:
         and wanted.queue in (None, record.queue)
         and (wanted.before is None or record.seq < wanted.before)
     ]
-    return sorted(found, key=lambda record: -record.seq)[: wanted.limit]
+    return sorted(found, key=lambda record: -record.seq)
 
 
-def _pages(link: Link, wanted: Query, key: str | None, size: int) -> Iterator[list[Record]]:
-    wanted = replace(wanted, limit=min(size, STRIDE))
-    while page := find(link, wanted, key):
+def pages(link: Link, wanted: Query, key: str | None, most: int = sys.maxsize) -> Iterator[list[Record]]:
+    """The matching tasks, newest first and up to `most` in all."""
+    while most > 0 and (page := find(link, replace(wanted, limit=min(most, STRIDE)), key)[:most]):
         yield page
-        if len(page) < wanted.limit:
+        if key is not None:  # every name has been tried
             return
-        wanted = replace(wanted, before=page[-1].seq)
+        wanted, most = replace(wanted, before=page[-1].seq), most - len(page)
 
 
 def find_up_to(link: Link, wanted: Query, key: str | None, most: int) -> list[Record]:
-    return list(islice(chain.from_iterable(_pages(link, wanted, key, most)), most))
+    return [record for page in pages(link, wanted, key, most) for record in page]
 
 
 def cancellation(reason: str | None) -> bytes:
@@ -80,15 +82,21 @@ def cancellation(reason: str | None) -> bytes:
     return codec.encode_error(TaskError("Cancelled", reason or "no reason was given"))
 
 
-def _send(link: Link, change: Change) -> list[Verdict]:
-    return link.call(lambda store: store.change(change))
+def send(link: Link, change: Change) -> list[Verdict]:
+    """The verdict on each task. A store stops early among large tasks, so the rest go in further calls."""
+    verdicts: list[Verdict] = []
+    request = change.request
+    while ids := change.ids[len(verdicts) : len(verdicts) + STRIDE]:
+        verdicts += link.call(methodcaller("change", replace(change, request=request, ids=ids)))
+        request = drafts.new_id()
+    return verdicts
 
 
 def change_one(
     link: Link, action: Action, task_id: str, error: bytes | None, request_id: str | None
 ) -> Record:
     request = drafts.new_id() if request_id is None else drafts.derive(action, task_id, request_id)
-    (verdict,) = _send(link, Change(request, action, [task_id], error))
+    (verdict,) = send(link, Change(request, action, [task_id], error))
     finish_cascades(link)
     (record,) = fetch(link, [task_id])
     if record is None:
@@ -120,12 +128,12 @@ def change_many(
         verdicts: Counter[Verdict] = Counter()
         for status in statuses:
             guard = None if action is Action.CANCEL and wanted.status is None else status
-            for page in _pages(link, replace(wanted, status=status), key, STRIDE):
+            for page in pages(link, replace(wanted, status=status), key):
                 ids = [record.id for record in page]
                 # Dependents before their parents when taking away; parents first when bringing back.
                 if action in (Action.REPLAY, Action.REPLAY_FRESH):
                     ids.reverse()
-                verdicts.update(_send(link, Change(drafts.new_id(), action, ids, error, guard, older_than)))
+                verdicts.update(send(link, Change(drafts.new_id(), action, ids, error, guard, older_than)))
         return verdicts
 
     verdicts = sweep()

@@ -135,7 +135,13 @@ def steps(detail: Detail) -> list[StepInfo]:
     found = []
     for step in detail.steps:
         kind, _, name = step.name.partition(":")
+        value = codec.decode_or_none(step.value)
         if kind == "signal" and not step.value:
             kind = "timeout"
-        found.append(StepInfo(name, kind, moment(step.at), codec.decode_or_none(step.value)))
+        elif kind == "failed":  # stored as failed:<tries>:<kind>:<name>
+            name = name.split(":", 2)[-1]
+            value = (
+                {key: value.get(key, "") for key in ("type", "message")} if isinstance(value, dict) else None
+            )
+        found.append(StepInfo(name, kind, moment(step.at), value))
     return found

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
-from dibs.client import archive, registry
+import msgspec
+
+from dibs.client import archive, reading, registry
 from dibs.client.claims import finish_cascades
 from dibs.client.link import Link
 from dibs.records import STRIDE, Bundle, Gauge, Verdict
+from dibs.stores.contract import PAGE_BYTES, ROW_OVERHEAD
 
 _PAGE = 200
-_PAGE_BYTES = 8 << 20
 
 
 def export(link: Link) -> Iterator[archive.Line]:
@@ -25,7 +27,9 @@ def export(link: Link) -> Iterator[archive.Line]:
         yield from map(archive.from_gauge, gauges)
         key = gauges[-1].rule.key
     while bundles := link.call(lambda store: store.dump(seq, _PAGE)):  # noqa: B023
-        yield from map(archive.from_bundle, bundles)
+        for bundle in bundles:
+            reading.read_the_rest(link, bundle)
+            yield archive.from_bundle(bundle)
         seq, tasks = bundles[-1].record.seq, tasks + len(bundles)
     yield archive.End(tasks)
 
@@ -45,7 +49,7 @@ class Import:
     def run(self, lines: Iterable[archive.Line]) -> None:
         for line in lines:
             self._take(line)
-            if len(self._bundles) + len(self._gauges) >= _PAGE or self._size >= _PAGE_BYTES:
+            if len(self._bundles) + len(self._gauges) >= _PAGE or self._size >= PAGE_BYTES:
                 self._flush()
         self._flush()
         finish_cascades(self._link)
@@ -53,7 +57,7 @@ class Import:
     def _take(self, line: archive.Line) -> None:
         if isinstance(line, archive.Task):
             self._bundles.append(archive.to_bundle(line))
-            self._size += len(line.payload) + len(line.result or "") + 100 * len(line.after)
+            self._size += _size(self._bundles[-1])
         elif isinstance(line, archive.Limit):
             self._gauges.append(archive.to_gauge(line))
         elif isinstance(line, archive.Header):
@@ -73,3 +77,9 @@ class Import:
         self.clashes += [bundle.record.id for bundle, verdict in pairs if verdict is Verdict.UNIQUE_TAKEN]
         self._advance(len(verdicts))
         self._bundles, self._gauges, self._size = [], [], 0
+
+
+def _size(bundle: Bundle) -> int:
+    """The bytes that loading the task sends, with an allowance for each row that it writes."""
+    rows = len(bundle.entries) + len(bundle.steps) + len(bundle.record.after) + len(bundle.gathered)
+    return len(msgspec.msgpack.encode(bundle)) + ROW_OVERHEAD * rows

@@ -1,38 +1,53 @@
-"""Reading tasks and steps by id, in calls of a bounded size.
+"""Reading tasks, steps and history. A store returns a page at a time, and these functions ask for the rest.
 
 Each function that takes ids returns one item for each, in order, with None for a task that is not kept.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from operator import attrgetter, methodcaller
+from typing import TypeVar
 
 from dibs.client.link import Link
-from dibs.records import STRIDE, Record, Status, Step
+from dibs.errors import TaskNotFound
+from dibs.model import Relative
+from dibs.records import STRIDE, Bundle, Detail, Record, Status, Step
+from dibs.stores.contract import Store
+
+T = TypeVar("T")
+
+
+def in_pages(link: Link, ids: Sequence[str], read: Callable[[Store, Sequence[str]], list[T]]) -> list[T]:
+    """One item for each id, from a store call that may answer only the first ids that it is given."""
+    found: list[T] = []
+    while some := ids[len(found) : len(found) + STRIDE]:
+        found += link.call(partial(lambda some, store: read(store, some), some))
+    return found
 
 
 def fetch(link: Link, ids: Sequence[str], slim: bool = False) -> list[Record | None]:
     """Whole records. With `slim`, their payloads and results are left unread."""
-
-    def some(start: int) -> list[Record | None]:
-        return link.call(lambda store: store.get(ids[start : start + STRIDE], slim))
-
-    return [record for start in range(0, len(ids), STRIDE) for record in some(start)]
+    return in_pages(link, ids, lambda store, some: store.get(some, slim))
 
 
 def statuses(link: Link, ids: Sequence[str]) -> list[Status | None]:
     """Only the status of each task, which is the cheapest thing to poll."""
-    return [record.status if record else None for record in fetch(link, ids, slim=True)]
+    return in_pages(link, ids, lambda store, some: store.statuses(some))
 
 
 def with_results(link: Link, ids: Sequence[str]) -> list[Record | None]:
     """Records with their results, but without their payloads."""
-    return fetch(link, ids)
+    return in_pages(link, ids, lambda store, some: store.get(some, slim=True, results=True))
 
 
 def outcomes(link: Link, ids: Sequence[str]) -> list[Record | None]:
     """As `with_results`, but a task that failed comes whole, because `TaskFailed.task` shows its payload."""
-    return fetch(link, ids)
+    found = with_results(link, ids)
+    failed = [r.id for r in found if r and r.status.final and r.status is not Status.COMPLETED]
+    whole = dict(zip(failed, fetch(link, failed), strict=True))
+    return [whole.get(task_id, record) for task_id, record in zip(ids, found, strict=True)]
 
 
 def results_of(link: Link, ids: Iterable[str]) -> dict[str, bytes | None]:
@@ -42,6 +57,40 @@ def results_of(link: Link, ids: Iterable[str]) -> dict[str, bytes | None]:
     return {task_id: record.result if record else None for task_id, record in found}
 
 
-def steps(link: Link, task_id: str) -> tuple[int, list[Step]]:
-    """The store's time, and all of the task's steps, by time and then name."""
-    return link.call(lambda store: store.steps(task_id))
+def steps(link: Link, task_id: str, start: str = "", known: Iterable[Step] = ()) -> tuple[int, list[Step]]:
+    """The store's time, and all of the task's steps, by time and then name.
+
+    To go on from a page that was read already, pass its steps as `known`, and the `start` of the next.
+    """
+    found = {step.name: step for step in known}
+    while True:
+        now, page, rest = link.call(methodcaller("steps", task_id, start))
+        found.update((step.name, step) for step in page)
+        if rest is None:
+            return now, sorted(found.values(), key=attrgetter("at", "name"))
+        start = rest
+
+
+def detail(link: Link, task_id: str, *, slim: bool = False, history: bool = True) -> Detail:
+    """The task and its surroundings. With `slim`, its payload, result and steps are left unread."""
+    found = link.call(lambda store: store.detail(task_id, slim, history))
+    if found is None:
+        raise TaskNotFound(task_id)
+    read_the_rest(link, found)
+    return found
+
+
+def read_the_rest(link: Link, task: Detail | Bundle) -> None:
+    """Add the steps and history that did not fit on their first pages."""
+    while task.more_entries is not None:
+        page, task.more_entries = link.call(methodcaller("history", task.record.id, task.more_entries))
+        task.entries += page
+    if task.more_steps is not None:
+        _, task.steps = steps(link, task.record.id, task.more_steps, task.steps)
+        task.more_steps = None
+
+
+def relatives(link: Link, task_id: str, side: str) -> list[Relative]:
+    """A task's "parents" or "dependents", without its values or history; none if it is no longer kept."""
+    detail = link.call(lambda store: store.detail(task_id, slim=True, history=False))
+    return [Relative(edge.id, edge.name, edge.status) for edge in getattr(detail, side, ())]

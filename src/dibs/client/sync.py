@@ -15,7 +15,7 @@ from dibs.client import changes, claims, history, producing, reading, registry, 
 from dibs.client.claims import as_token, known_id
 from dibs.client.explain import explain
 from dibs.client.link import Link
-from dibs.errors import InvalidState, InvalidTask, TaskNotFound
+from dibs.errors import InvalidState, InvalidTask
 from dibs.model import (
     Claim,
     Explanation,
@@ -31,7 +31,7 @@ from dibs.model import (
     WorkerInfo,
 )
 from dibs.options import NewTask, Options, TaskLike
-from dibs.records import SIGNAL, Action, Detail, Finding, Renewal, Status, Verdict
+from dibs.records import SIGNAL, Action, Finding, Renewal, Status, Verdict
 from dibs.stores.urls import redact
 
 _MAX_PAGE = 100_000
@@ -190,7 +190,7 @@ class Client:
         """How many tasks `list` would page through."""
         wanted = changes.query(status, queue, name)
         if key is not None:
-            return len(changes.find_up_to(self._link, wanted, key, _MAX_PAGE))
+            return len(changes.find(self._link, replace(wanted, slim=True), key))
         lanes = [
             lane for lane in self.stats().lanes if queue in (None, lane.queue) and name in (None, lane.name)
         ]
@@ -198,7 +198,7 @@ class Client:
 
     def logs(self, task_id: TaskLike) -> builtins.list[LogEntry]:
         """Each claim, failure, recovery and ending, among the handler's own lines."""
-        return history.logs(self._detail(task_id))
+        return history.logs(reading.detail(self._link, known_id(task_id), slim=True))
 
     def log(self, /, task_id: TaskLike, message: str, level: str = "info", **data: Any) -> None:
         wanted, request, line = known_id(task_id), drafts.new_id(), history.encode_line(message, level, data)
@@ -278,18 +278,29 @@ class Client:
         data = codec.PLAIN.encode(value, f"value of signal {name!r}", self._link.max_result)
         verdict = self._link.call(lambda store: store.signal(wanted, step, data))
         if verdict is Verdict.CONFLICT:
-            raise InvalidState(f"task {wanted} has another value for {name!r} already, or its wait timed out")
+            raise InvalidState(
+                f"task {wanted} already has another value for {name!r}, and a signal can be sent only once; "
+                "send each value under a name of its own"
+            )
+        if verdict is Verdict.TIMED_OUT:
+            raise InvalidState(
+                f"task {wanted} can no longer receive {name!r}: its wait timed out; "
+                "once it has ended, replay it with fresh=True to have it wait again"
+            )
         if verdict is Verdict.WRONG_STATE:
             raise InvalidState(f"task {wanted} has ended, so it cannot receive {name!r}; replay it first")
         claims.require(verdict, wanted)
 
     def explain(self, task_id: TaskLike) -> Explanation:
         """Why the task is not running."""
-        return explain(self._detail(task_id), self.workers)
+        return explain(reading.detail(self._link, known_id(task_id), slim=True, history=False), self.workers)
 
     def inspect(self, task_id: TaskLike) -> Inspection:
-        """The task with its attempts, logs, steps, relatives and limits, as of one instant."""
-        detail = self._detail(task_id)
+        """The task with its attempts, logs, steps, relatives and limits.
+
+        All of it is as of one instant, except for history or steps beyond the first 2 MB or 1,000 steps.
+        """
+        detail = reading.detail(self._link, known_id(task_id))
         return Inspection(
             task=views.task(detail.record),
             explanation=explain(detail, self.workers),
@@ -316,19 +327,12 @@ class Client:
         """The limits in use, by key."""
         size = checks.integer("limit", limit, 1, 1_000)
         start = "" if after is None else checks.text("after", after, checks.MAX_KEY)
-        now, _ = self._link.call(lambda store: store.cells(registry.SCHEDULE))
+        now, _ = self._link.call(lambda store: store.cells(""))  # there are none; this reads the time
         return [views.limit(gauge, now) for gauge in self._link.call(lambda store: store.gauges(start, size))]
 
     def doctor(self) -> builtins.list[Finding]:
         """What about the store and its workers keeps or endangers the promise."""
         return [*self._link.call(lambda store: store.diagnose()), *registry.unserved(self._link)]
-
-    def _detail(self, task_id: TaskLike) -> Detail:
-        wanted = known_id(task_id)
-        detail = self._link.call(lambda store: store.detail(wanted))
-        if detail is None:
-            raise TaskNotFound(wanted)
-        return detail
 
     def _pause(self, queue: str | None, name: str | None, paused: bool) -> None:
         wanted = changes.query(None, queue, name)

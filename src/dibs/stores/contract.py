@@ -14,6 +14,10 @@ Four ideas recur below.
   marked edges into line. So settling is idempotent, and a replay half-way through it is harmless.
 - A due task with limits is in the **backlog** of one of them, its gate. Only the best task of each
   (gate, lane) is in the lane, and only if the gate had room when last looked at.
+
+A call that could carry any amount of data returns one **page**: it stops after the item that brings it to
+`PAGE_BYTES`, so it always makes progress and never holds up the store for long. A short page is therefore
+not the last one. `client/reading.py` asks for the rest.
 """
 
 from __future__ import annotations
@@ -24,22 +28,37 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from dibs.records import (
+    STRIDE,
     Bundle,
     Cell,
     Census,
     Change,
     Detail,
     Draft,
+    Entry,
     Exchange,
     Finding,
     Gauge,
     Query,
     Record,
     Reply,
+    Status,
     Step,
     Stored,
     Verdict,
 )
+
+PAGE_BYTES = 2 << 20
+PAGE_ROWS = 1_000  # of steps or history entries
+# Changes and deletions count their work in rows. This much data counts as one more row.
+ROW_BYTES = 4_096
+# What a step or a history entry weighs, in bytes, apart from its data.
+ROW_OVERHEAD = 256
+CHANGE_ROWS = 4 * STRIDE
+# The census looks for the oldest task behind a limit in this many backlogs, one for each limit, lane and
+# priority. If there are more, it also looks at the first `BACKLOG_WINDOW` tasks still queued in each lane.
+BACKLOG_HEADS = 500
+BACKLOG_WINDOW = 50
 
 # Given the open connection, does the handler's writes and returns the step's value and its new tasks.
 Work = Callable[[Any], tuple[bytes, Sequence[Draft]]]
@@ -96,19 +115,24 @@ class Store(Protocol):
 
         A claim may stop once its payloads reach `max_bytes`. `undelivered` renews what that demand took, by
         its receipt, and `rewind` moves limits to the present; both come before recovery. Callers keep
-        outcomes within `EXCHANGE_ROWS` and `EXCHANGE_BYTES`.
+        outcomes within `EXCHANGE_ROWS` and `EXCHANGE_BYTES`. Nothing is recovered if the time is past
+        `recover_until`.
         """
 
     def await_turn(self, timeout: float) -> None:
         """Where writers take turns, wait up to `timeout` seconds for the turn to be free. Never raises."""
 
     def change(self, change: Change) -> list[Verdict]:
-        """Cancel, replay or delete each task in turn. A resend gets the first verdicts."""
+        """Cancel, replay or delete each task in turn. A resend gets the first verdicts.
+
+        It stops once it has done `CHANGE_ROWS` of work, so the verdicts may cover only the first ids.
+        """
 
     def signal(self, task_id: str, name: str, value: bytes) -> Verdict:
         """Keep `value` as the step `name`, and wake the task if it awaits it.
 
-        OK if that value is there already, CONFLICT if another is, else WRONG_STATE if the task is final.
+        OK if that value is there already, TIMED_OUT if an empty one is, and CONFLICT if another is.
+        Otherwise WRONG_STATE if the task is final.
         """
 
     def pause(self, queue: str, name: str, paused: bool) -> None:
@@ -120,8 +144,14 @@ class Store(Protocol):
     def progress(self, task_id: str, token: str, data: bytes) -> Verdict:
         """Set the task's progress, under the token."""
 
-    def steps(self, task_id: str) -> tuple[int, list[Step]]:
-        """The time, and the task's steps."""
+    def steps(self, task_id: str, start: str = "") -> tuple[int, list[Step], str | None]:
+        """The time, a page of the task's steps, and the `start` of the next page if there may be one.
+
+        Each page is sorted by time and then name. Pages come in no order, and may repeat a step.
+        """
+
+    def history(self, task_id: str, start: str = "") -> tuple[list[Entry], str | None]:
+        """A page of the task's history, oldest first, and the `start` of the next page if there is one."""
 
     def save_step(
         self, task_id: str, token: str, name: str, value: bytes, drafts: Sequence[Draft] = ()
@@ -144,13 +174,23 @@ class Store(Protocol):
         Adds none, and names the culprit, if a parent is gone or is, or depends on, the task.
         """
 
-    def get(self, ids: Sequence[str], slim: bool = False) -> list[Record | None]:
-        """The tasks with these ids. With `slim`, payload and result may be left out."""
+    def statuses(self, ids: Sequence[str]) -> list[Status | None]:
+        """A page of the statuses of the tasks with these ids."""
+
+    def get(self, ids: Sequence[str], slim: bool = False, results: bool = False) -> list[Record | None]:
+        """A page of the tasks with these ids.
+
+        With `slim`, payloads are left unread, and so are results unless `results` is set.
+        """
 
     def find(self, query: Query) -> list[Record]:
-        """The matching tasks, newest first."""
+        """A page of the matching tasks, newest first."""
 
-    def detail(self, task_id: str) -> Detail | None: ...
+    def detail(self, task_id: str, slim: bool = False, history: bool = True) -> Detail | None:
+        """The task and its surroundings, with the first page of its steps and of its history.
+
+        With `slim`, the payload, the result and the steps are left unread.
+        """
 
     def census(self) -> Census:
         """Counts that are kept up by each transition, never found by scanning."""
@@ -173,7 +213,7 @@ class Store(Protocol):
         """Write the cell and enqueue the drafts, if its version is `expect` (0: absent; None: any)."""
 
     def dump(self, after: int, limit: int) -> list[Bundle]:
-        """Tasks whose seq is above `after`, oldest first."""
+        """A page of the tasks whose seq is above `after`, oldest first, each with its first pages."""
 
     def load(self, bundles: Sequence[Bundle], gauges: Sequence[Gauge] = (), fence: int = 0) -> list[Verdict]:
         """Store exported tasks as they were, and raise the fence to at least `fence`.
@@ -192,3 +232,12 @@ class Store(Protocol):
 
     def close(self) -> None:
         """Close the connections. A later call opens new ones."""
+
+
+def read_answers(store: Store, answers: Sequence[Record | str | None]) -> list[Record | None]:
+    """Complete the reply to an enqueue, which names by id alone the tasks that did not fit on its page."""
+    unread = list({answer for answer in answers if isinstance(answer, str)})
+    found: dict[str, Record | None] = {}
+    while ids := unread[len(found) : len(found) + STRIDE]:
+        found.update(zip(ids, store.get(ids), strict=False))
+    return [found[answer] if isinstance(answer, str) else answer for answer in answers]

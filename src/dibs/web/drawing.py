@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from dibs import Client, Inspection, TaskNotFound
+from dibs import Client, Inspection
 from dibs.model import Attempt, Relative
+from dibs.web import internals
 from dibs.web.throughput import Rate
 
 _ATTEMPTS = 20
@@ -110,15 +111,8 @@ def _generations(
         drawn.update(chosen)
         columns.append([*chosen.values(), *[None] * (len(new) > _COLUMN)])
         edges += [(near, kin.id) for near, some in known.items() for kin in some if kin.id in chosen]
-        known = {task_id: _relatives(client, task_id, side) for task_id in chosen if depth < _DEPTH}
+        known = {task_id: internals.relatives(client, task_id, side) for task_id in chosen if depth < _DEPTH}
     return columns, edges
-
-
-def _relatives(client: Client, task_id: str, side: str) -> list[Relative]:
-    try:
-        return list(getattr(client.inspect(task_id), side))
-    except TaskNotFound:
-        return []
 
 
 def _curve(source: Box, target: Box) -> str:

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from dibs import App, AsyncClient, Client, NewTask, Page, Status, Task, drafts
-from dibs.client import changes, claims, producing, views
-from dibs.records import RESEND_WINDOW, SIGNAL, STRIDE, Action, Change, Query, Verdict
+from dibs.client import changes, claims, producing, reading, views
+from dibs.model import Relative
+from dibs.records import RESEND_WINDOW, SIGNAL, Action, Change, Query, Verdict
 
 
 def client_of(source: App | Client | AsyncClient) -> Client:
@@ -50,16 +51,19 @@ def awaiting(
     client: Client, signal: str, queue: str | None, name: str | None, key: str | None
 ) -> Iterator[str]:
     """The ids of the matching tasks that wait for this signal now."""
-    wanted = replace(changes.query(Status.WAITING, queue, name), slim=True, limit=STRIDE)
-    while found := changes.find(client._link, wanted, key):
-        yield from (record.id for record in found if record.awaits == SIGNAL + signal)
-        wanted = replace(wanted, before=found[-1].seq)
+    wanted = replace(changes.query(Status.WAITING, queue, name), slim=True)
+    for page in changes.pages(client._link, wanted, key):
+        yield from (record.id for record in page if record.awaits == SIGNAL + signal)
 
 
 def replay_dead(client: Client, ids: list[str]) -> int:
     """Replay those that are still dead letters, so that an old page cannot rerun what has since completed."""
     wanted = [claims.known_id(task_id) for task_id in ids]
     change = Change(drafts.new_id(), Action.REPLAY, wanted, status=Status.DEAD_LETTER)
-    verdicts = client._link.call(lambda store: store.change(change))
+    verdicts = changes.send(client._link, change)
     claims.finish_cascades(client._link)
     return verdicts.count(Verdict.OK)
+
+
+def relatives(client: Client, task_id: str, side: str) -> list[Relative]:
+    return reading.relatives(client._link, task_id, side)

@@ -73,6 +73,9 @@ def census(model, found):
         tasks = [task for task in model.tasks.values() if task.lane == (lane.queue, lane.name)]
         assert {s: n for s, n in lane.counts.items() if n} == Counter(task.status for task in tasks)
         assert lane.delayed == sum(task.pending and task.run_at > model.now for task in tasks)
+        due = [task for task in tasks if task.pending and task.run_at <= model.now]
+        waiting = [task.run_at for task in due if task.sleeping or not model.haunted(task)]
+        assert lane.oldest == min(waiting, default=None)
         assert lane.tallies == dict(+model.tallies[lane.queue, lane.name])
 
 

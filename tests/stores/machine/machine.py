@@ -167,7 +167,7 @@ class StoreMachine(RuleBasedStateMachine):
         (task_id,) = self.ask.task_ids(
             1, lambda task: task.awaits in SIGNALS or task.status is Status.RUNNING
         )
-        args = task_id, self.ask.pick(*SIGNALS), self.ask.pick(b"yes", b"no")
+        args = task_id, self.ask.pick(*SIGNALS), self.ask.pick(b"yes", b"")
         self._send(lambda: self._agree("signal", args))
         if self.ask.chance(0.3):
             self._agree("signal", (*args[:2], b"maybe"))

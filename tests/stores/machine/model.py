@@ -189,7 +189,8 @@ class Model:
         if task is None:
             return Verdict.MISSING
         if name in task.steps:
-            return Verdict.OK if task.steps[name].value == value else Verdict.CONFLICT
+            kept = task.steps[name].value
+            return Verdict.OK if kept == value else Verdict.CONFLICT if kept else Verdict.TIMED_OUT
         if task.status.final:
             return Verdict.WRONG_STATE
         task.steps[name] = Step(name, value, self.now)

@@ -1,29 +1,34 @@
-"""The store contract on PostgreSQL: each method is one round trip and one transaction."""
+"""The store contract on PostgreSQL: each write is one transaction, and each read one snapshot."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
+from msgspec.structs import replace
+
 from dibs.records import (
+    Action,
     Bundle,
     Cell,
     Census,
     Change,
     Detail,
     Draft,
+    Entry,
     Exchange,
     Finding,
     Gauge,
     Query,
     Record,
     Reply,
+    Status,
     Step,
     Stored,
     Verdict,
 )
 from dibs.stores.contract import Settings, Work
-from dibs.stores.postgres import doctor, wire
+from dibs.stores.postgres import doctor, selects, wire
 from dibs.stores.postgres.atomic import Lender
 from dibs.stores.postgres.database import Database
 from dibs.stores.postgres.exchange import exchange
@@ -57,10 +62,16 @@ class PostgresStore:
         """The server queues its callers, so there is no turn to wait for."""
 
     def change(self, change: Change) -> list[Verdict]:
+        if len(change.ids) > 1:
+            count = self._select(int, selects.CHANGEABLE, change.ids, change.action is not Action.CANCEL)
+            change = replace(change, ids=change.ids[:count])
         return self._call(list[Verdict], "change", change)
 
     def signal(self, task_id: str, name: str, value: bytes) -> Verdict:
-        return self._call(Verdict, "signal", task_id, name, value)
+        verdict = self._call(Verdict, "signal", task_id, name, value)
+        if verdict is Verdict.CONFLICT and self._select(bool, selects.STEP_IS_EMPTY, task_id, name):
+            return Verdict.TIMED_OUT
+        return verdict
 
     def pause(self, queue: str, name: str, paused: bool) -> None:
         self._call(bool, "pause", queue, name, paused)
@@ -71,8 +82,11 @@ class PostgresStore:
     def progress(self, task_id: str, token: str, data: bytes) -> Verdict:
         return self._call(Verdict, "progress", task_id, token, data)
 
-    def steps(self, task_id: str) -> tuple[int, list[Step]]:
-        return self._call(tuple[int, list[Step]], "steps", task_id)
+    def steps(self, task_id: str, start: str = "") -> tuple[int, list[Step], str | None]:
+        return self._select(tuple[int, list[Step], str | None], selects.STEPS, task_id, start)
+
+    def history(self, task_id: str, start: str = "") -> tuple[list[Entry], str | None]:
+        return self._select(tuple[list[Entry], str | None], selects.HISTORY, task_id, int(start or 0))
 
     def save_step(
         self, task_id: str, token: str, name: str, value: bytes, drafts: Sequence[Draft] = ()
@@ -88,17 +102,26 @@ class PostgresStore:
     def watch(self, task_id: str, token: str, parents: Sequence[str]) -> tuple[Verdict, str | None]:
         return self._call(tuple[Verdict, str | None], "watch", task_id, token, list(parents))
 
-    def get(self, ids: Sequence[str], slim: bool = False) -> list[Record | None]:
-        return self._call(list[Record | None], "get", list(ids), slim)
+    def statuses(self, ids: Sequence[str]) -> list[Status | None]:
+        return self._select(list[Status | None], selects.STATUSES, list(ids))
+
+    def get(self, ids: Sequence[str], slim: bool = False, results: bool = False) -> list[Record | None]:
+        return self._select(list[Record | None], selects.GET, list(ids), not slim, results or not slim)
 
     def find(self, query: Query) -> list[Record]:
-        return self._call(list[Record], "find", query)
+        filters = query.status, query.queue, query.name, query.before
+        return self._select(list[Record], selects.FIND, *filters, query.limit, not query.slim)
 
-    def detail(self, task_id: str) -> Detail | None:
-        return self._call(Detail, "detail", task_id)
+    def detail(self, task_id: str, slim: bool = False, history: bool = True) -> Detail | None:
+        return self._select(Detail, selects.DETAIL, task_id, not slim, history)
 
     def census(self) -> Census:
-        return self._call(Census, "census")
+        census = self._call(Census, "census")
+        lanes = {(lane.queue, lane.name): lane for lane in census.lanes}
+        for queue, name, due in self._select(list[tuple[str, str, int]], selects.BEHIND_LIMITS):
+            if lane := lanes.get((queue, name)):
+                lane.oldest = due if lane.oldest is None else min(lane.oldest, due)
+        return census
 
     def gauges(self, after: str, limit: int) -> list[Gauge]:
         return self._call(list[Gauge], "gauges", after, limit)
@@ -118,7 +141,7 @@ class PostgresStore:
         return self._call(bool, "put_cell", kind, name, value, ttl, expect, wire.drafts(drafts))
 
     def dump(self, after: int, limit: int) -> list[Bundle]:
-        return self._call(list[Bundle], "dump", after, limit)
+        return self._select(list[Bundle], selects.DUMP, after, limit)
 
     def load(self, bundles: Sequence[Bundle], gauges: Sequence[Gauge] = (), fence: int = 0) -> list[Verdict]:
         return self._call(list[Verdict], "load", list(bundles), list(gauges), fence)
@@ -138,3 +161,6 @@ class PostgresStore:
 
     def _call(self, shape: type[T], operation: str, *args: object) -> T:
         return cast(T, self._db.call(operation, args, shape))
+
+    def _select(self, shape: type[T], select: str, *args: object) -> T:
+        return cast(T, selects.run(self._db, select, shape, *args))

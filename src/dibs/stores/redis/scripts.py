@@ -12,6 +12,7 @@ from string import Template
 from msgspec import Struct
 
 from dibs import records
+from dibs.stores import contract
 
 # Of the layout of the keys. Every script checks it, and the first write records it.
 VERSION = 1
@@ -19,9 +20,9 @@ VERSION = 1
 # Every command that the scripts need, with as many arguments as an ACL check takes.
 COMMANDS = (
     "TIME",
-    *(f"{name} KEY" for name in ("DEL", "EXISTS", "HGETALL", "HVALS", "SMEMBERS", "ZCARD")),
+    *(f"{name} KEY" for name in ("DEL", "EXISTS", "HGETALL", "HVALS", "SMEMBERS", "UNLINK", "ZCARD")),
     *(f"{name} KEY 0" for name in ("HDEL", "HEXISTS", "HGET", "HMGET", "RPUSH", "SADD", "SMISMEMBER")),
-    *(f"{name} KEY 0" for name in ("HSTRLEN", "SREM", "ZREM", "ZSCORE")),
+    *(f"{name} KEY 0" for name in ("HSCAN", "HSTRLEN", "SREM", "ZREM", "ZSCORE")),
     *(f"{name} KEY 0 0" for name in ("HINCRBY", "HSET", "HSETNX", "LRANGE", "LTRIM", "ZADD")),
     *(f"{name} KEY 0 0" for name in ("ZCOUNT", "ZRANGE")),
     *(f"{name} KEY 0 0" for name in ("ZRANGEBYLEX", "ZRANGEBYSCORE", "ZREMRANGEBYRANK", "ZREVRANGEBYSCORE")),
@@ -31,6 +32,7 @@ _INCLUDE = re.compile(r"^--#include (\w+)\n", re.MULTILINE)
 _CONSTANTS = {
     **{name: value for name, value in vars(records).items() if isinstance(value, int | str)},
     **{name: value.decode() for name, value in vars(records).items() if isinstance(value, bytes)},
+    **{name: value for name, value in vars(contract).items() if isinstance(value, int)},
     "BUCKET_OF_TOOK": "".join(
         f"took <= {bound} and 'run_le_{index}' or " for index, bound in enumerate(records.RUN_BUCKETS)
     )

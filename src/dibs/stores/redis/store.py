@@ -17,17 +17,19 @@ from dibs.records import (
     Change,
     Detail,
     Draft,
+    Entry,
     Exchange,
     Finding,
     Gauge,
     Query,
     Record,
     Reply,
+    Status,
     Step,
     Stored,
     Verdict,
 )
-from dibs.stores.contract import Settings, Work
+from dibs.stores.contract import Settings, Work, read_answers
 from dibs.stores.redis import address, doctor, wire
 from dibs.stores.redis.listener import Listener
 from dibs.stores.redis.scripts import Mode, script
@@ -44,11 +46,13 @@ _CENSUS = Decoder(Census, strict=False)  # tallies come as text
 _DETAIL: Decoder[Detail | None] = Decoder(Detail | None)
 _FOUND = Decoder(list[Record])
 _GAUGES = Decoder(list[Gauge])
+_HISTORY = Decoder(tuple[list[Entry], str | None])
 _RECORDS = Decoder(list[Record | None])
 _REPLY = Decoder(Reply)
-_SAVED = Decoder(tuple[Verdict, Step | None])
-_STEPS = Decoder(tuple[int, list[Step]])
-_STORED = Decoder(tuple[int, list[Record | None]])
+_SAVED = Decoder(tuple[Verdict, Step | None, bool])
+_STATUSES = Decoder(list[Status | None])
+_STEPS = Decoder(tuple[int, list[Step], str | None])
+_STORED = Decoder(tuple[int, list[Record | str | None]])
 _VERDICT = Decoder(Verdict)
 _VERDICTS = Decoder(list[Verdict])
 _WATCHED = Decoder(tuple[Verdict, str | None])
@@ -74,7 +78,11 @@ class RedisStore:
         reply = self._server.run(script("enqueue", Mode.ADDS), self._timeout, words)
         if type(reply) is int:  # the time alone: all were stored as given
             return Stored(reply, [None] * len(drafts))
-        return Stored(*self._read(_STORED, reply))
+        now, answers = self._read(_STORED, reply)
+        for draft, answer in zip(drafts, answers, strict=True):
+            if isinstance(answer, Record) and answer.id == draft.id and not answer.payload:
+                answer.payload = draft.payload
+        return Stored(now, read_answers(self, answers))
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
         words = (_encode(wire.exchange(request)),)
@@ -100,15 +108,21 @@ class RedisStore:
     def progress(self, task_id: str, token: str, data: bytes) -> Verdict:
         return self._run("progress", Mode.WRITES, _VERDICT, task_id, token, wire.opaque(data))
 
-    def steps(self, task_id: str) -> tuple[int, list[Step]]:
-        now, steps = self._run("steps", Mode.READS, _STEPS, task_id)
-        return now, sorted(steps, key=_STEP_ORDER)
+    def steps(self, task_id: str, start: str = "") -> tuple[int, list[Step], str | None]:
+        now, steps, rest = self._run("steps", Mode.READS, _STEPS, task_id, start)
+        return now, sorted(steps, key=_STEP_ORDER), rest
+
+    def history(self, task_id: str, start: str = "") -> tuple[list[Entry], str | None]:
+        return self._run("history", Mode.READS, _HISTORY, task_id, start)
 
     def save_step(
         self, task_id: str, token: str, name: str, value: bytes, drafts: Sequence[Draft] = ()
     ) -> tuple[Verdict, Step | None]:
-        step = (task_id, token, name, wire.opaque(value))
-        return self._run("save_step", _mode_with(drafts), _SAVED, *step, wire.drafts(drafts))
+        arguments = (task_id, token, name, wire.opaque(value), wire.drafts(drafts))
+        verdict, step, written = self._run("save_step", _mode_with(drafts), _SAVED, *arguments)
+        if step and written:
+            step.value = value
+        return verdict, step
 
     def atomic(
         self, task_id: str, token: str, name: str, work: Work, budget: float
@@ -121,14 +135,17 @@ class RedisStore:
     def watch(self, task_id: str, token: str, parents: Sequence[str]) -> tuple[Verdict, str | None]:
         return self._run("watch", Mode.WRITES, _WATCHED, task_id, token, list(parents))
 
-    def get(self, ids: Sequence[str], slim: bool = False) -> list[Record | None]:
-        return self._run("get", Mode.READS, _RECORDS, list(ids), slim)
+    def statuses(self, ids: Sequence[str]) -> list[Status | None]:
+        return self._run("statuses", Mode.READS, _STATUSES, list(ids))
+
+    def get(self, ids: Sequence[str], slim: bool = False, results: bool = False) -> list[Record | None]:
+        return self._run("get", Mode.READS, _RECORDS, list(ids), slim, results)
 
     def find(self, query: Query) -> list[Record]:
         return self._run("find", Mode.READS, _FOUND, query)
 
-    def detail(self, task_id: str) -> Detail | None:
-        detail = self._run("detail", Mode.READS, _DETAIL, task_id)
+    def detail(self, task_id: str, slim: bool = False, history: bool = True) -> Detail | None:
+        detail = self._run("detail", Mode.READS, _DETAIL, task_id, slim, history)
         if detail:
             detail.steps.sort(key=_STEP_ORDER)
         return detail

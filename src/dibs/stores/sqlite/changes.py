@@ -5,6 +5,7 @@ from __future__ import annotations
 import msgspec
 
 from dibs.records import STRIDE, Action, Change, Entry, Kind, Place, Record, Status, Step, Verdict
+from dibs.stores.contract import CHANGE_ROWS, ROW_BYTES
 from dibs.stores.sqlite import edges, moves, rows
 from dibs.stores.sqlite.tx import Tx
 
@@ -13,7 +14,14 @@ def change(tx: Tx, request: Change) -> list[Verdict]:
     key = f"change:{request.request}"
     if receipt := tx.receipt(key):
         return msgspec.json.decode(receipt, type=list[Verdict])
-    verdicts = [_change(tx, request, task_id) for task_id in request.ids]
+    verdicts, budget = [], CHANGE_ROWS
+    for task_id in request.ids:
+        task = tx.find(task_id)
+        verdict, work = _change(tx, request, task) if task else (Verdict.MISSING, 0)
+        verdicts.append(verdict)
+        budget -= 1 + work
+        if budget <= 0:
+            break
     tx.put_receipt(key, rows.pack(verdicts))
     edges.settle(tx, STRIDE)
     return verdicts
@@ -24,7 +32,9 @@ def signal(tx: Tx, task_id: str, name: str, value: bytes) -> Verdict:
     if task is None:
         return Verdict.MISSING
     if step := tx.step(task_id, name):
-        return Verdict.OK if step.value == value else Verdict.CONFLICT
+        if step.value == value:
+            return Verdict.OK
+        return Verdict.CONFLICT if step.value else Verdict.TIMED_OUT
     if task.place is Place.FINAL:
         return Verdict.WRONG_STATE
     tx.add_step(task_id, Step(name, value, tx.now))
@@ -33,23 +43,23 @@ def signal(tx: Tx, task_id: str, name: str, value: bytes) -> Verdict:
     return Verdict.OK
 
 
-def _change(tx: Tx, request: Change, task_id: str) -> Verdict:
-    task = tx.find(task_id)
-    if task is None:
-        return Verdict.MISSING
+def _change(tx: Tx, request: Change, task: Record) -> tuple[Verdict, int]:
+    """Also returns the work done, in rows. SQLite reads and writes a row whole, with its payload."""
+    own = rows.size(task) // ROW_BYTES
     if request.status is not None and task.status is not request.status:
-        return Verdict.SKIPPED
+        return Verdict.SKIPPED, own
     age = None if task.finished_at is None else tx.now - task.finished_at
     if request.older_than is not None and (age is None or age < request.older_than):
-        return Verdict.SKIPPED
+        return Verdict.SKIPPED, own
     if (task.place is Place.FINAL) == (request.action is Action.CANCEL):
-        return Verdict.WRONG_STATE
+        return Verdict.WRONG_STATE, own
     if request.action is Action.CANCEL:
         moves.cancel(tx, task, Kind.CANCELLED, request.error)
-        return Verdict.OK
+        return Verdict.OK, own
     if request.action is Action.DELETE:
-        return moves.delete(tx, task)[0]
-    return _replay(tx, task, fresh=request.action is Action.REPLAY_FRESH)
+        return moves.delete(tx, task)
+    work = moves.weight(tx, task) + max(len(task.after), tx.value("edges_in", task.id))
+    return _replay(tx, task, fresh=request.action is Action.REPLAY_FRESH), work
 
 
 def _replay(tx: Tx, task: Record, *, fresh: bool) -> Verdict:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from dibs.records import FINAL, SIGNAL, UPSTREAM, Entry, Kind, Place, Record, Status, Verdict
-from dibs.stores.sqlite import limits, moves
+from dibs.stores.sqlite import limits, moves, rows
 from dibs.stores.sqlite.tx import Tx
 
 OPEN, OK, FAILED = "open", "ok", "failed"
@@ -108,7 +108,9 @@ def watch(tx: Tx, task: Record, parents: Sequence[str]) -> tuple[Verdict, str | 
     for parent, state in states.items():
         if state is None:
             return Verdict.PARENT_GONE, parent
-    downstream = _downstream(tx, task.id)
+    # Only a task that has edges in can depend on this one, so the usual gather needs no search.
+    linked = tx.all("any_has_edges_in", rows.listed(list(parents)))
+    downstream = _downstream(tx, task.id) if linked else {task.id}
     for parent in parents:
         if parent in downstream:
             return Verdict.CYCLE, parent

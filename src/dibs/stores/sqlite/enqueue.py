@@ -22,7 +22,7 @@ def enqueue(tx: Tx, drafts: Sequence[Draft]) -> list[str | None]:
             pass
         elif draft.id in known:
             _insert_plain(tx, plain)
-            if tx.task(draft.id).digest != draft.digest:
+            if tx.value("digest_of", draft.id) != draft.digest:
                 raise KeyConflict(draft.id)
             answer = draft.id
         elif not is_plain(draft):

@@ -13,6 +13,7 @@ from dibs.records import (
     Status,
     Verdict,
 )
+from dibs.stores.contract import ROW_BYTES, ROW_OVERHEAD
 from dibs.stores.sqlite import limits, rows
 from dibs.stores.sqlite.tx import Tx
 
@@ -99,10 +100,16 @@ def end_ghost(tx: Tx, task_id: str) -> None:
             schedule(tx, task)
 
 
+def weight(tx: Tx, task: Record) -> int:
+    """The size of the task with its steps and history, in rows."""
+    return int(rows.size(task) + tx.value("steps_and_entries_size", task.id, ROW_OVERHEAD)) // ROW_BYTES
+
+
 def delete(tx: Tx, task: Record) -> tuple[Verdict, int]:
-    """Delete a final task unless a dependent or a ghost needs it. Also returns the edges deleted."""
+    """Delete a final task unless a dependent or a ghost needs it. Also returns the work done, in rows."""
     if tx.all("children", task.id, 1) or tx.all("ghost", task.id):
-        return Verdict.NEEDED, 0
+        return Verdict.NEEDED, rows.size(task) // ROW_BYTES
+    work = weight(tx, task)
     # Tombstones: a resend must neither store the task again nor be told that its outcome was refused.
     since = tx.now - RESEND_WINDOW
     if task.created_at > since:
@@ -114,7 +121,7 @@ def delete(tx: Tx, task: Record) -> tuple[Verdict, int]:
     tx.run("delete_entries", task.id)
     tx.run("delete_steps", task.id)
     tx.delete(task)
-    return Verdict.OK, tx.run("delete_edges", task.id)
+    return Verdict.OK, work + tx.run("delete_edges", task.id)
 
 
 def postpone_deletion(tx: Tx, task: Record) -> None:

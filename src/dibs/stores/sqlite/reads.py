@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from operator import attrgetter
+from typing import TypeVar
 
-from dibs.records import Census, Detail, Edge, Lane, Place, Query, Record, Status
+from dibs.records import Census, Detail, Edge, Entry, Lane, Place, Query, Record, Status, Step
+from dibs.stores.contract import BACKLOG_HEADS, BACKLOG_WINDOW, PAGE_BYTES, PAGE_ROWS
 from dibs.stores.sqlite import limits, rows, tail
 from dibs.stores.sqlite.tx import Tx
+
+T = TypeVar("T")
 
 _NO_BOUND = 2**62
 _KIN = 100
@@ -14,47 +20,107 @@ _AHEAD = 1_000
 _PRIORITIES = 16
 
 
-def by_seq(tx: Tx, seqs: Sequence[int]) -> list[Record]:
-    return [rows.to_record(row) for row in tx.all("tasks_by_seq", rows.listed(seqs))]
+def page(items: Iterable[T], size: Callable[[T], int]) -> list[T]:
+    """The items up to the one that fills a page. The rest are never taken from the iterable."""
+    taken, room = [], PAGE_BYTES
+    for item in items:
+        taken.append(item)
+        room -= size(item)
+        if room <= 0:
+            break
+    return taken
+
+
+def record(tx: Tx, task_id: str, *, slim: bool = False, results: bool = False) -> Record | None:
+    if row := tx.one("read_task", results or not slim, not slim, task_id):
+        return rows.to_record(row)
+    if tx.unfiled and (row := tx.one("task_in_tail", task_id)):
+        return rows.from_tail((*row[:-1], b"") if slim else row)
+    return None
+
+
+def get(tx: Tx, ids: Iterable[str], *, slim: bool, results: bool = False) -> list[Record | None]:
+    return page((record(tx, task_id, slim=slim, results=results) for task_id in ids), rows.size)
+
+
+def statuses(tx: Tx, ids: Sequence[str]) -> list[Status | None]:
+    found = {edge.id: edge.status for edge in _edges(tx.all("kin", rows.listed(list(ids))))}
+    return [found.get(task_id) for task_id in ids]
+
+
+def answers(tx: Tx, ids: list[str | None], newest: int, room: int) -> list[Record | str | None]:
+    """The tasks that answer an enqueue, and past `room` bytes only their ids."""
+    found: list[Record | str | None] = []
+    for task_id in ids:
+        task = tx.task(task_id) if task_id and room > 0 else None
+        # A task that this transaction stored is in memory already.
+        if task and task.seq <= newest:
+            room -= rows.size(task)
+        found.append(task or task_id)
+    return found
+
+
+def steps(tx: Tx, task_id: str, start: str = "") -> tuple[list[Step], str | None]:
+    count, rest = _cut(tx.all("step_sizes", task_id, start, PAGE_ROWS + 1))
+    found = map(rows.to_step, tx.all("steps", task_id, start, count) if count else ())
+    return sorted(found, key=attrgetter("at", "name")), rest
+
+
+def history(tx: Tx, task_id: str, start: str = "") -> tuple[list[Entry], str | None]:
+    first = int(start or 0)
+    count, rest = _cut(tx.all("entry_sizes", task_id, first, PAGE_ROWS + 1))
+    return [rows.to_entry(row) for row in (tx.all("entries", task_id, first, count) if count else ())], rest
+
+
+def _cut(sizes: list[tuple[object, int]]) -> tuple[int, str | None]:
+    """Given the keys and sizes of rows: how many fit on a page, and the key of the first that does not."""
+    count = len(page(sizes[:PAGE_ROWS], lambda row: row[1]))
+    return count, str(sizes[count][0]) if count < len(sizes) else None
 
 
 def find(tx: Tx, query: Query) -> list[Record]:
     before = _NO_BOUND if query.before is None else query.before
-    statuses = set(Status) if query.status is None else {query.status}
+    wanted = set(Status) if query.status is None else {query.status}
     found = [
-        task
-        for task in reversed(tail.tasks(tx))
-        if task.status in statuses and task.seq < before and _matches(query, task.queue, task.name)
-    ][: query.limit]
-    room = query.limit - len(found)
+        (task.seq, task.id)
+        for task in tail.tasks(tx)
+        if task.status in wanted and task.seq < before and _matches(query, task.queue, task.name)
+    ]
     if query.status is None and query.queue is None and query.name is None:
-        return found + by_seq(tx, tx.column("newest", before, room))
-    seqs: list[int] = []
-    for queue, name, what, _ in tx.all("counts"):
-        if what in statuses and what != Status.RUNNING and _matches(query, queue, name):
-            seqs += tx.column("newest_in", queue, name, what, before, room)
-    if Status.RUNNING in statuses:
-        seqs += tx.column("newest_running", query.queue, query.name, before, room)
-    return found + by_seq(tx, sorted(seqs, reverse=True)[:room])
+        seqs = tx.column("newest", before, query.limit)
+    else:
+        seqs = []
+        for queue, name, what, _ in tx.all("counts"):
+            if what in wanted and what != Status.RUNNING and _matches(query, queue, name):
+                seqs += tx.column("newest_in", queue, name, what, before, query.limit)
+        if Status.RUNNING in wanted:
+            seqs += tx.column("newest_running", query.queue, query.name, before, query.limit)
+    found += tx.all("ids_by_seq", rows.listed(sorted(seqs, reverse=True)[: query.limit]))
+    ids = [task_id for _, task_id in sorted(found, reverse=True)[: query.limit]]
+    return [task for task in get(tx, ids, slim=query.slim) if task]
 
 
-def detail(tx: Tx, task_id: str) -> Detail | None:
-    task = tx.find(task_id)
+def detail(tx: Tx, task_id: str, *, slim: bool, with_history: bool) -> Detail | None:
+    task = record(tx, task_id, slim=slim)
     if task is None:
         return None
+    entries, more_entries = history(tx, task_id) if with_history else ([], None)
+    first_steps, more_steps = ([], None) if slim else steps(tx, task_id)
     parents = _edges(tx.all("kin", rows.listed([*task.after, *tx.column("gathered", task_id)])))
     parents.sort(key=lambda edge: 2 if edge.status is Status.COMPLETED else 0 if edge.status.final else 1)
     gauges = [limits.find(tx, rule.key) for rule in task.limits or ()]
     return Detail(
         now=tx.now,
         record=task,
-        entries=[rows.to_entry(row) for row in tx.all("entries", task_id)],
-        steps=[rows.to_step(row) for row in tx.all("steps", task_id)],
+        entries=entries,
+        steps=first_steps,
         parents=parents[:_KIN],
         dependents=_edges(tx.all("dependents", task_id, _KIN)),
         gauges=[gauge for gauge in gauges if gauge],
         paused=bool(tx.all("paused", task.queue, task.name)),
         ahead=_ahead(tx, task) if task.place is Place.READY else 0,
+        more_entries=more_entries,
+        more_steps=more_steps,
     )
 
 
@@ -76,10 +142,34 @@ def census(tx: Tx) -> Census:
             lanes[key].counts["queued"] = lanes[key].counts.get("queued", 0) + len(members)
     # Timers that have run out while no worker was there to promote them.
     for queue, name, n, due in tx.all("overdue_timers", tx.now):
-        lane = lanes[queue, name]
-        lane.delayed -= n
-        lane.oldest = due if lane.oldest is None else min(lane.oldest, due)
+        lanes[queue, name].delayed -= n
+        _note_due(lanes[queue, name], due)
+    heads = list(islice(_backlog_heads(tx), BACKLOG_HEADS))
+    for queue, name, due in heads:
+        _note_due(lanes[queue, name], due)
+    if len(heads) == BACKLOG_HEADS:
+        for lane in lanes.values():
+            _note_due(lane, tx.value("oldest_in_window", lane.queue, lane.name, BACKLOG_WINDOW))
     return Census(tx.now, list(lanes.values()), tx.all("pauses"), tx.fence)
+
+
+def _note_due(lane: Lane, due: int | None) -> None:
+    if due is not None and (lane.oldest is None or due < lane.oldest):
+        lane.oldest = due
+
+
+def _backlog_heads(tx: Tx) -> Iterator[tuple[str, str, int | None]]:
+    """The lane and due time of the first task behind each limit, at each priority. One index probe each."""
+    gate = ""
+    while gate := tx.value("next_gate", gate):
+        lane = ("", "")
+        while lane := tx.one("next_gated_lane", gate, *lane):
+            below, due = tx.one("backlog_head_below", gate, *lane, _NO_BOUND) or (None, None)
+            # Even with no backlog, so that the caller can bound the probes.
+            yield lane[0], lane[1], due
+            while below is not None and (head := tx.one("backlog_head_below", gate, *lane, below)):
+                below, due = head
+                yield lane[0], lane[1], due
 
 
 def _edges(found: list[tuple[str, str, str]]) -> list[Edge]:

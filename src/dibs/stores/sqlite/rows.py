@@ -65,6 +65,15 @@ def from_tail(row: tuple[Any, ...]) -> Record:
     )
 
 
+def size(record: Record | None) -> int:
+    """About how many bytes the task holds."""
+    if record is None:
+        return 0
+    values = (record.payload, record.result, record.spec, record.error, record.progress)
+    own = sum([len(value) for value in values if type(value) is bytes])
+    return own + sum(map(len, record.after)) + sum([len(rule.key) for rule in record.limits or ()])
+
+
 def to_row(record: Record) -> list[Any]:
     row = list(astuple(record))
     row[_AT["after"]] = pack(record.after) if record.after else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sqlite3
+import sys
 import threading
 import time
 import weakref
@@ -18,17 +19,19 @@ from dibs.records import (
     Change,
     Detail,
     Draft,
+    Entry,
     Exchange,
     Finding,
     Gauge,
     Query,
     Record,
     Reply,
+    Status,
     Step,
     Stored,
     Verdict,
 )
-from dibs.stores.contract import Settings, Work
+from dibs.stores.contract import PAGE_BYTES, Settings, Work, read_answers
 from dibs.stores.sqlite import (
     address,
     attempts,
@@ -75,12 +78,16 @@ class SQLiteStore:
         if lone and (stored := self._guarded(lambda: self._append(drafts[0]))):
             return stored
 
-        def store(tx: Tx) -> Stored:
-            return Stored(tx.now, [tx.task(answer) if answer else None for answer in enqueue(tx, drafts)])
+        def store(tx: Tx) -> tuple[int, list[Record | str | None]]:
+            # Only the caller's connection can see its own transaction, so nothing can be left for later.
+            room, newest = PAGE_BYTES if connection is None else sys.maxsize, tx.seq
+            return tx.now, reads.answers(tx, enqueue(tx, drafts), newest, room)
 
         if connection is None or ((loan := self._local.loan) and connection is loan.lent):
-            return self._write(store)
-        return self._guarded(lambda: self._join(connection, store))
+            now, answers = self._write(store)
+        else:
+            now, answers = self._guarded(lambda: self._join(connection, store))
+        return Stored(now, read_answers(self, answers))
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
         asked = time.monotonic()
@@ -115,8 +122,11 @@ class SQLiteStore:
     def progress(self, task_id: str, token: str, data: bytes) -> Verdict:
         return self._write(lambda tx: attempts.progress(tx, task_id, token, data))
 
-    def steps(self, task_id: str) -> tuple[int, list[Step]]:
-        return self._read(lambda tx: (tx.now, [rows.to_step(row) for row in tx.all("steps", task_id)]))
+    def steps(self, task_id: str, start: str = "") -> tuple[int, list[Step], str | None]:
+        return self._read(lambda tx: (tx.now, *reads.steps(tx, task_id, start)))
+
+    def history(self, task_id: str, start: str = "") -> tuple[list[Entry], str | None]:
+        return self._read(lambda tx: reads.history(tx, task_id, start))
 
     def save_step(
         self, task_id: str, token: str, name: str, value: bytes, drafts: Sequence[Draft] = ()
@@ -149,14 +159,17 @@ class SQLiteStore:
     def watch(self, task_id: str, token: str, parents: Sequence[str]) -> tuple[Verdict, str | None]:
         return self._write(lambda tx: attempts.watch(tx, task_id, token, parents))
 
-    def get(self, ids: Sequence[str], slim: bool = False) -> list[Record | None]:
-        return self._read(lambda tx: [tx.find(task_id) for task_id in ids])
+    def statuses(self, ids: Sequence[str]) -> list[Status | None]:
+        return self._read(lambda tx: reads.statuses(tx, ids))
+
+    def get(self, ids: Sequence[str], slim: bool = False, results: bool = False) -> list[Record | None]:
+        return self._read(lambda tx: reads.get(tx, ids, slim=slim, results=results))
 
     def find(self, query: Query) -> list[Record]:
         return self._read(lambda tx: reads.find(tx, query))
 
-    def detail(self, task_id: str) -> Detail | None:
-        return self._read(lambda tx: reads.detail(tx, task_id))
+    def detail(self, task_id: str, slim: bool = False, history: bool = True) -> Detail | None:
+        return self._read(lambda tx: reads.detail(tx, task_id, slim=slim, with_history=history))
 
     def census(self) -> Census:
         return self._read(reads.census)

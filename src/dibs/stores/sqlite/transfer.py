@@ -6,22 +6,27 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from dibs.records import STRIDE, Bundle, Gauge, Place, Status, Verdict
+from dibs.records import STRIDE, Bundle, Gauge, Place, Record, Status, Verdict
+from dibs.stores.contract import ROW_OVERHEAD
 from dibs.stores.sqlite import edges, limits, moves, reads, rows, tail
 from dibs.stores.sqlite.tx import Tx
 
 
 def dump(tx: Tx, after: int, limit: int) -> list[Bundle]:
-    filed = [
-        Bundle(
-            task,
-            [rows.to_entry(row) for row in tx.all("entries", task.id)],
-            [rows.to_step(row) for row in tx.all("steps", task.id)],
-            tx.column("gathered", task.id),
-        )
-        for task in reads.by_seq(tx, tx.column("oldest", after, limit))
-    ]
-    return [*filed, *(Bundle(task) for task in tail.tasks(tx) if task.seq > after)][:limit]
+    ids = [*tx.column("oldest", after, limit), *(task.id for task in tail.tasks(tx) if task.seq > after)]
+    return reads.page((_bundle(tx, tx.task(task_id)) for task_id in ids[:limit]), _size)
+
+
+def _bundle(tx: Tx, task: Record) -> Bundle:
+    entries, more_entries = reads.history(tx, task.id)
+    steps, more_steps = reads.steps(tx, task.id)
+    return Bundle(task, entries, steps, tx.column("gathered", task.id), more_entries, more_steps)
+
+
+def _size(bundle: Bundle) -> int:
+    values = [*(entry.data or b"" for entry in bundle.entries), *(step.value for step in bundle.steps)]
+    listed = sum(map(len, bundle.gathered)) + ROW_OVERHEAD * sum(len(step.aliases) for step in bundle.steps)
+    return rows.size(bundle.record) + sum(ROW_OVERHEAD + len(value) for value in values) + listed
 
 
 def load(tx: Tx, bundles: Sequence[Bundle], gauges: Sequence[Gauge], fence: int) -> list[Verdict]:

@@ -1,21 +1,63 @@
 --#include pages
---#include reply
+--#include reading
 
 local PRIORITIES = 16
 
-local function oldest(lane, key)
-  -- A timer may have run out while no worker was there to promote it.
-  local overdue = call('ZRANGEBYSCORE', NS .. 'timer:' .. key, '-inf', digits(now), 'WITHSCORES', 'LIMIT', 0, 1)
-  local earliest, from = tonumber(overdue[2]), '-inf'
-  for _ = 1, PRIORITIES do
-    local head = call('ZRANGEBYSCORE', lane.ready, from, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
+local function earlier(first, second)
+  return first and min(first, second or first) or second
+end
+
+-- The earliest due time among the heads of an index's highest priorities, and how many heads it read.
+local function oldest_head(index, most)
+  local earliest, from = nil, '-inf'
+  for count = 0, most - 1 do
+    local head = call('ZRANGEBYSCORE', index, from, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
     if not head[1] then
-      break
+      return earliest, count
     end
-    local run_at = sunpack('>xi8', head[1])
-    earliest, from = min(run_at, earliest or run_at), '(' .. head[2]
+    earliest, from = earlier(earliest, (sunpack('>xi8', head[1]))), '(' .. head[2]
+  end
+  return earliest, most
+end
+
+-- The earliest due time behind a limit, by lane; and whether there were too many backlogs to look at all.
+local function oldest_behind_limits()
+  local found, left = {}, $BACKLOG_HEADS
+  local gates = call('ZRANGE', NS .. 'limits', 0, left - 1)
+  for _, gate in ipairs(gates) do
+    for _, key in ipairs(call('SMEMBERS', NS .. 'gated:' .. gate)) do
+      local due, heads = oldest_head(gate_key('backlog', gate, lanes[key]), left)
+      found[key], left = earlier(found[key], due), left - max(heads, 1)
+      if left <= 0 then
+        return found, true
+      end
+    end
+  end
+  return found, #gates == $BACKLOG_HEADS
+end
+
+local behind_limits, too_many = oldest_behind_limits()
+
+-- The earliest due time behind a limit, among the first tasks that are still queued in the lane.
+local function oldest_in_window(lane, running)
+  local earliest, left = nil, $BACKLOG_WINDOW
+  -- Running tasks share this index, and are passed over.
+  for _, id in ipairs(call('ZRANGE', lane.is.queued, 0, left + min(running, $STRIDE) - 1)) do
+    local task = left > 0 and reading.peek(id)
+    if task and task.status == 'queued' then
+      earliest, left = earlier(earliest, task.place == 'backlog' and task.run_at or nil), left - 1
+    end
   end
   return earliest
+end
+
+local function oldest(lane, running)
+  -- A timer may have run out while no worker was there to promote it.
+  local timers = NS .. 'timer:' .. lane.key
+  local overdue = call('ZRANGEBYSCORE', timers, '-inf', digits(now), 'WITHSCORES', 'LIMIT', 0, 1)
+  local earliest = earlier(tonumber(overdue[2]), behind_limits[lane.key])
+  earliest = earlier(earliest, (oldest_head(lane.ready, PRIORITIES)))
+  return too_many and earlier(earliest, oldest_in_window(lane, running)) or earliest
 end
 
 local function lane_piece(key)
@@ -35,7 +77,7 @@ local function lane_piece(key)
   local delayed = call('ZCOUNT', NS .. 'timer:' .. key, '(' .. digits(now), '+inf')
   return object(
     { queue = lane.queue, name = lane.name, delayed = delayed },
-    { counts = object(counts, {}), tallies = object(tallies, {}), oldest = pack(oldest(lane, key)) }
+    { counts = object(counts, {}), tallies = object(tallies, {}), oldest = pack(oldest(lane, running)) }
   )
 end
 

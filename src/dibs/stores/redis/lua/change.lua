@@ -16,6 +16,7 @@ local function replay(task)
   return edges.restart(task, 'replayed', true, history.ending(task, task.finished_at or now, 'completed'))
 end
 
+-- The verdict, and the work done in rows if there was any beyond the task and its `after`.
 local function change(task)
   if not task then
     return 'missing'
@@ -29,19 +30,24 @@ local function change(task)
     removal.cancel(task, 'cancelled', reason)
     return 'ok'
   elseif action == 'delete' then
-    return (removal.delete(task))
+    return removal.delete(task)
   end
-  return replay(task)
+  local gathered = run('ZCARD', NS .. 'gathered:' .. task.id)
+  return replay(task), gathered
 end
 
 local receipt = history.receipt('change:' .. request)
 if receipt then
   return receipt
 end
-local verdicts = {}
-preload(ids)
+local verdicts, budget = {}, $CHANGE_ROWS
 for n, id in ipairs(ids) do
-  verdicts[n] = change(tasks[id])
+  local task = find(id)
+  local verdict, work = change(task)
+  verdicts[n], budget = verdict, budget - 1 - (work or 0) - (task and task.after and #task.after or 0)
+  if budget <= 0 then
+    break
+  end
 end
 history.put_receipt('change:' .. request, pack(verdicts))
 edges.settle($STRIDE)

@@ -1,11 +1,10 @@
 --#include graph
---#include history
 --#include limits
 --#include pauses
---#include reply
+--#include reading
 
 local KIN, AHEAD = 100, 1000
-local task = find(args[1])
+local task, slim, with_history = find(args[1]), args[2], args[3]
 if not task then
   return NIL
 end
@@ -14,20 +13,41 @@ local function edge(other)
   return { other.id, other.lane.name, other.status }
 end
 
-local function parents()
+-- The first KIN items: those that have failed, then the open ones, then the rest.
+local function most_telling(items, state_of)
   local by_state, found = { failed = {}, open = {}, ok = {} }, {}
-  for _, ids in ipairs({ task.after or {}, graph.gathered(task.id) }) do
-    preload(ids)
-    for _, id in ipairs(ids) do
-      if tasks[id] then
-        table.insert(by_state[graph.state_of(id)], tasks[id])
-      end
-    end
+  for _, item in ipairs(items) do
+    table.insert(by_state[state_of(item)], item)
   end
   for _, group in ipairs({ by_state.failed, by_state.open, by_state.ok }) do
     for n = 1, min(#group, KIN - #found) do
-      found[#found + 1] = edge(group[n])
+      found[#found + 1] = group[n]
     end
+  end
+  return found
+end
+
+-- There may be thousands, so they are chosen by what their edges say, and only those are read.
+local function parents()
+  local ids, states, found = {}, {}, {}
+  for _, some in ipairs({ task.after or {}, graph.gathered(task.id) }) do
+    for _, id in ipairs(some) do
+      ids[#ids + 1] = id
+    end
+  end
+  if #ids > KIN then
+    for n, state in ipairs(fetch(NS .. 'in:' .. task.id, ids)) do
+      states[ids[n]] = state
+    end
+  end
+  for _, id in ipairs(most_telling(ids, function(id) return states[id] or 'ok' end)) do
+    found[#found + 1] = reading.peek(id) or nil
+  end
+  found = most_telling(found, function(parent)
+    return parent.status == 'completed' and 'ok' or parent.place == 'final' and 'failed' or 'open'
+  end)
+  for n, parent in ipairs(found) do
+    found[n] = edge(parent)
   end
   return found
 end
@@ -49,7 +69,7 @@ end
 local detail = { now = now, parents = parents(), dependents = {}, gauges = {}, ahead = 0 }
 detail.paused = is_paused(task.lane)
 for n, child in ipairs(graph.children(task.id, KIN)) do
-  detail.dependents[n] = edge(indexed(child))
+  detail.dependents[n] = edge(reading.peek(child) or indexed(child))
 end
 for _, rule in ipairs(task.limits or {}) do
   detail.gauges[#detail.gauges + 1] = limits.find(rule[1]) or nil
@@ -59,8 +79,11 @@ for _, key in ipairs(task.place == 'ready' and call('SMEMBERS', NS .. 'active') 
     detail.ahead = detail.ahead + ahead_in(lanes[key], AHEAD - detail.ahead)
   end
 end
-return object(detail, {
-  record = record_piece(task),
-  entries = list_of(history.entries(task.id), entry_piece),
-  steps = list_of(history.steps(task.id), step_piece),
-})
+local pieces = { record = record_piece(task, slim), entries = list({}), steps = list({}) }
+if with_history then
+  pieces.entries, detail.more_entries = reading.history(task.id, '')
+end
+if not slim then
+  pieces.steps, detail.more_steps = reading.steps(task.id, '')
+end
+return object(detail, pieces)

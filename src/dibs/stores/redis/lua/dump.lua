@@ -1,14 +1,10 @@
 --#include graph
---#include history
 --#include pages
---#include reply
+--#include reading
 
-local ids = page({}, args[1], args[2], false)
-preload(ids)
-return list_of(ids, function(id)
-  return object({ gathered = graph.gathered(id) }, {
-    record = record_piece(indexed(id)),
-    entries = list_of(history.entries(id), entry_piece),
-    steps = list_of(history.steps(id), step_piece),
-  })
+return reading.page(page({}, args[1], args[2], false), function(id)
+  local values, pieces = { gathered = graph.gathered(id) }, { record = record_piece(indexed(id)) }
+  pieces.entries, values.more_entries = reading.history(id, '')
+  pieces.steps, values.more_steps = reading.steps(id, '')
+  return object(values, pieces)
 end)

@@ -49,8 +49,17 @@ elseif not next(answers) then
 end
 --#include reply
 
-local pieces = {}
-for n = 1, #args[1] do
-  pieces[n] = answers[n] and record_piece(indexed(answers[n])) or NIL
+-- The caller has the payloads that it has just sent. Past one page, a task is named by its id alone.
+local pieces, room = {}, $PAGE_BYTES
+for n, draft in ipairs(args[1]) do
+  if answers[n] and room > 0 then
+    local task = indexed(answers[n])
+    -- A task that was just made from this draft has the very same table of parents.
+    local own = task.after and draft[RARE] and task.after == draft[RARE].after
+    pieces[n] = record_piece(task, own)
+    room = room - #pieces[n]
+  else
+    pieces[n] = pack(answers[n])
+  end
 end
 return commit(list({ pack(now), list(pieces) }))

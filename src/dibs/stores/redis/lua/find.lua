@@ -1,10 +1,7 @@
 --#include pages
---#include reply
+--#include reading
 
 local query = args[1]
-local ids, readable = page(query, query.before, query.limit, true), {}
-preload(ids)
-for _, id in ipairs(ids) do
-  readable[#readable + 1] = tasks[id] and id or nil
-end
-return records_piece(readable, query.slim)
+return reading.page(page(query, query.before, query.limit, true), function(id)
+  return find(id) and record_piece(tasks[id], query.slim)
+end)

@@ -1,3 +1,6 @@
---#include reply
+--#include reading
 
-return records_piece(args[1], args[2])
+local ids, slim, with_results = unpack(args, 1, 3)
+return reading.page(ids, function(id)
+  return record_piece(find(id), slim, with_results)
+end)

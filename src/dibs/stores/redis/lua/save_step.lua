@@ -5,7 +5,7 @@
 local id, token, name, value, drafts = unpack(args)
 local verdict = check(id, token)
 if verdict ~= 'ok' then
-  return commit(list({ pack(verdict), NIL }))
+  return commit(list({ pack(verdict), NIL, pack(false) }))
 end
 local step = history.step(id, name)
 if not step then
@@ -20,5 +20,8 @@ if not step then
     end
   end
   history.add_step(id, step)
+  -- The caller has the value, so it is not sent back.
+  step.value = ''
+  return commit(list({ pack(verdict), step_piece(step), pack(true) }))
 end
-return commit(list({ pack(verdict), step_piece(step) }))
+return commit(list({ pack(verdict), step_piece(step), pack(false) }))

@@ -5,7 +5,7 @@ local task, step = find(id), history.step(id, name)
 if not task then
   return pack('missing')
 elseif step then
-  return pack(step.value == value and 'ok' or 'conflict')
+  return pack(step.value == value and 'ok' or step.value == '' and 'timed_out' or 'conflict')
 elseif task.place == 'final' then
   return pack('wrong_state')
 end

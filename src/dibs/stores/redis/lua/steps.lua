@@ -1,4 +1,4 @@
---#include history
---#include reply
+--#include reading
 
-return list({ pack(now), list_of(history.steps(args[1]), step_piece) })
+local steps, rest = reading.steps(args[1], args[2])
+return list({ pack(now), steps, pack(rest) })

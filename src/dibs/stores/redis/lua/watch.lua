@@ -22,12 +22,15 @@ local function watch()
     return verdict
   end
   preload(parents)
+  local linked = false
   for _, parent in ipairs(parents) do
     if not tasks[parent] then
       return 'parent_gone', parent
     end
+    linked = linked or tasks[parent].linked
   end
-  local below = downstream()
+  -- Only a task that has edges in can depend on this one, so the usual gather needs no search.
+  local below = linked and downstream() or { [id] = true }
   for _, parent in ipairs(parents) do
     if below[parent] then
       return 'cycle', parent

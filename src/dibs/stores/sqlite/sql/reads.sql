@@ -41,11 +41,60 @@ WHERE place = 'leased' AND wake_at IS NOT NULL AND queue = coalesce(?, queue) AN
     AND seq < ?
 ORDER BY seq DESC LIMIT 0 + ?
 
--- name: oldest
-SELECT seq FROM $tasks WHERE seq > ? ORDER BY seq LIMIT 0 + ?
+-- name: next_gate
+SELECT gate FROM $tasks INDEXED BY $gated WHERE gate > ? ORDER BY gate LIMIT 1
 
--- name: tasks_by_seq
-SELECT t.* FROM json_each(?) j CROSS JOIN $tasks t ON t.seq = j.value ORDER BY j.key
+-- name: backlog_head_below
+SELECT priority, run_at FROM $tasks INDEXED BY $gated
+WHERE gate = ? AND queue = ? AND name = ? AND place = 'backlog' AND priority < ?
+ORDER BY priority DESC, run_at LIMIT 1
+
+-- name: oldest_in_window
+SELECT min(run_at) FILTER (WHERE place = 'backlog') FROM (
+    SELECT run_at, place FROM $tasks INDEXED BY $by_status
+    WHERE queue = ? AND name = ? AND status = 'queued' AND place != 'leased' ORDER BY seq LIMIT 0 + ?
+)
+
+-- name: oldest
+SELECT id FROM $tasks WHERE seq > ? ORDER BY seq LIMIT 0 + ?
+
+-- name: ids_by_seq
+SELECT t.seq, t.id FROM json_each(?) j CROSS JOIN $tasks t ON t.seq = j.value
+
+-- name: read_task
+-- SQLite follows a column's overflow pages only if the CASE chooses that column.
+SELECT id, seq, name, queue, status, place, priority, run_at, created_at, wake_at, started_at, finished_at,
+    attempts, max_attempts, claims, worker, token, fence, lease, keep, digest, origin, parents, tolerant,
+    open_edges, failed_edges, awaits, stopped_by, uniq, expires, limits, cost, gate, suspect, replayed,
+    progress, error, spec, CASE WHEN ? THEN result END, CASE WHEN ? THEN payload ELSE x'' END
+FROM $tasks WHERE id = ?
+
+-- name: digest_of
+SELECT digest FROM $tasks WHERE id = ?
+
+-- name: step_sizes
+-- The length of a blob is in its row's header, so this reads no values.
+SELECT name, length(aliases) + length(value) FROM $steps WHERE task = ? AND name >= ? ORDER BY name LIMIT 0 + ?
+
+-- name: steps
+SELECT name, value, at, aliases FROM $steps WHERE task = ? AND name >= ? ORDER BY name LIMIT 0 + ?
+
+-- name: entry_sizes
+SELECT n, coalesce(length(data), 0) FROM $entries WHERE task = ? AND n >= ? ORDER BY n LIMIT 0 + ?
+
+-- name: entries
+SELECT at, kind, data, attempt, worker, started_at, token FROM $entries WHERE task = ? AND n >= ?
+ORDER BY n LIMIT 0 + ?
+
+-- name: steps_and_entries_size
+SELECT (SELECT coalesce(sum(?2 + length(aliases) + length(value)), 0) FROM $steps WHERE task = ?1)
+    + (SELECT coalesce(sum(?2 + coalesce(length(data), 0)), 0) FROM $entries WHERE task = ?1)
+
+-- name: edges_in
+SELECT count(*) FROM $edges WHERE child = ?
+
+-- name: any_has_edges_in
+SELECT 1 FROM json_each(?) j WHERE EXISTS (SELECT 1 FROM $edges WHERE child = j.value) LIMIT 1
 
 -- name: dependents
 SELECT t.id, t.name, t.status FROM $edges e CROSS JOIN $tasks t ON t.id = e.child WHERE e.parent = ? LIMIT 0 + ?

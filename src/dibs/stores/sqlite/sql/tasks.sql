@@ -60,9 +60,6 @@ VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)
 -- name: trim_entries
 DELETE FROM $entries WHERE task = ? AND n <= ?
 
--- name: entries
-SELECT at, kind, data, attempt, worker, started_at, token FROM $entries WHERE task = ? ORDER BY n
-
 -- name: ended_with
 SELECT kind FROM $entries WHERE task = ? AND token = ?
 
@@ -74,9 +71,6 @@ DELETE FROM $entries WHERE task = ?
 
 -- name: step
 SELECT name, value, at, aliases FROM $steps WHERE task = ? AND name = ?
-
--- name: steps
-SELECT name, value, at, aliases FROM $steps WHERE task = ? ORDER BY at, name
 
 -- name: add_step
 INSERT INTO $steps (task, name, value, at, aliases) VALUES (?, ?, ?, ?, ?)

@@ -23,7 +23,7 @@ function edges.restart(task, kind, fresh, ending)
     return 'parent_failed'
   end
   if fresh then
-    run('DEL', NS .. 'steps:' .. task.id)
+    run('UNLINK', NS .. 'steps:' .. task.id)
   end
   if ending then
     history.append(task.id, ending)

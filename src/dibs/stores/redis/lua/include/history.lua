@@ -39,10 +39,6 @@ function history.step(id, name)
   return packed and cmsgpack.unpack(packed)
 end
 
-function history.steps(id)
-  return unpack_each(run('HVALS', NS .. 'steps:' .. id))
-end
-
 function history.add_step(id, step)
   write('HSET', NS .. 'steps:' .. id, step.name, pack(step))
 end

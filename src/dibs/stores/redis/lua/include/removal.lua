@@ -41,7 +41,7 @@ function removal.end_ghost(id)
   unpark(ghost.unique and holder_of(ghost.unique))
 end
 
--- Deletes a final task unless a dependent or a ghost needs it. Also returns the edges deleted.
+-- Deletes a final task unless a dependent or a ghost needs it. Also returns the work done, in rows.
 function removal.delete(task)
   local id = task.id
   if graph.has_children(id) or ghost_of(id) then
@@ -56,12 +56,16 @@ function removal.delete(task)
   if task.token and (task.finished_at or 0) > since then
     history.put_receipt(ended_key(id, task.token), 'completed')
   end
-  for _, entry in ipairs(history.entries(id)) do
+  -- No attempt ended after the task did, so an old task's history need not be read.
+  local bytes = 0
+  for _, entry in ipairs((task.finished_at or now) > since and history.entries(id) or {}) do
+    bytes = bytes + $ROW_OVERHEAD + (entry.data and #entry.data or 0)
     if entry.token and entry.at > since then
       history.put_receipt(ended_key(id, entry.token), entry.kind)
     end
   end
-  run('DEL', NS .. 'steps:' .. id, NS .. 'entries:' .. id)
+  -- UNLINK frees a long hash or list in the background.
+  run('UNLINK', NS .. 'steps:' .. id, NS .. 'entries:' .. id)
   erase(task)
-  return 'ok', graph.unlink(task)
+  return 'ok', math.floor(bytes / $ROW_BYTES) + graph.unlink(task)
 end

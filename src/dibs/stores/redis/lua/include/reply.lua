@@ -36,7 +36,8 @@ local function object(values, pieces)
   return table.concat(parts)
 end
 
-local function record_piece(task, slim)
+-- With `slim`, the payload is left unread, and so is the result unless `with_result` is set.
+local function record_piece(task, slim, with_result)
   if not task then
     return NIL
   end
@@ -46,8 +47,9 @@ local function record_piece(task, slim)
       values[field] = value
     end
   end
-  for _, field in ipairs(slim and { 'spec', 'error', 'progress' } or BYTE_FIELDS) do
-    local bytes = task[field] or run('HGET', NS .. field, task.id)
+  for _, field in ipairs(BYTE_FIELDS) do
+    local unread = slim and (field == 'payload' or (field == 'result' and not with_result))
+    local bytes = not unread and (task[field] or run('HGET', NS .. field, task.id))
     pieces[field] = bytes and bin(bytes) or nil
   end
   return object(values, pieces)

@@ -26,7 +26,8 @@ local lanes = memo(function(key)
   return { key = key, queue = queue, name = name, ready = NS .. 'ready:' .. key, is = by_status, tallies = {} }
 end)
 
-local function decode(id, packed)
+-- With `shallow`, the rare fields are left out, since `after` can be long.
+local function decode(id, packed, shallow)
   local status, place, worker, token, attempts, claims, fence, lease = 'queued', 'ready', '', '', 0, 0, 0, 0
   local wake_at, started_at, finished_at, stamp, at, completed_at, result, _ = NONE, NONE, NONE, NONE, 1
   if string.byte(packed) == COMPLETED then
@@ -57,7 +58,7 @@ local function decode(id, packed)
     token = token ~= '' and token or nil,
     was_status = status, was_place = place, was_run_at = run_at, was_wake_at = wake_at, dirty = false,
   }
-  if rare ~= '' then
+  if rare ~= '' and not shallow then
     for field, value in pairs(cmsgpack.unpack(rare)) do
       task[field] = value
     end
