@@ -65,7 +65,15 @@ class Row(TypedDict):
     note: NotRequired[str]
 
 
-@pydantic.dataclasses.dataclass
+@dataclasses.dataclass(init=False)
+class Parsed:
+    n: Small
+
+    def __init__(self, text):
+        self.n = int(text)
+
+
+@pydantic.dataclasses.dataclass(config={"strict": True})
 class Checked:
     n: int = Field(1, le=5, alias="N")
 
@@ -96,6 +104,7 @@ CONSTRAINED = [
     (NewType("Id", Small), 1, 6),
     (TypeAliasType("Smalls", list[Small]), [1], [6]),
     (Box, Box(1, Box(2)), {"n": 1, "inner": {"n": 6}}),
+    (Parsed, Parsed("1"), {"n": 6}),
     (Message, Message(1), {"type": "Message", "theCount": 6}),
     (Pair, Pair(1), [6]),
     (Row, {"n": 1}, {"n": 6}),

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 import multiprocessing
+import operator
 import pickle
 import sqlite3
 import sys
@@ -77,6 +78,15 @@ def as_last(f):
     return functools.wraps(f)(lambda *args, **kwargs: f(*args, connect(), **kwargs))
 
 
+def rebinds_args(f):
+    @functools.wraps(f)
+    def wrapper(*args, **kwargs):
+        args = (connect(), *args)
+        return f(*args, **kwargs)
+
+    return wrapper
+
+
 def into_kwargs(f, name="db"):
     @functools.wraps(f)
     def wrapper(*args, **kwargs):
@@ -116,7 +126,7 @@ def spelled_out(f):
 def states_signature(f):
     @functools.wraps(f)
     def wrapper(*args, **kwargs):
-        return f(*(connect(), *args), **kwargs)
+        return operator.call(f, connect(), *args, **kwargs)
 
     wrapper.__signature__ = inspect.signature(twice)
     return wrapper
@@ -178,6 +188,14 @@ def retries(f):
     @functools.wraps(f)
     def wrapper(*args, **kwargs):
         return attempt(f, 2, *args, **kwargs)
+
+    return wrapper
+
+
+def relays(f):
+    @functools.wraps(f)
+    def wrapper(*args, **kwargs):
+        return operator.call(f, *args, **kwargs)
 
     return wrapper
 
@@ -298,6 +316,7 @@ WAYS = {
     "injects first, over another": (as_first(passes_on(db_first)), call(21)),
     "injects first into a coroutine": (as_first(adb_first), call(21)),
     "injects last": (as_last(db_last), call(21)),
+    "injects into args": (rebinds_args(db_first), call(21)),
     "injects into kwargs": (into_kwargs(db_last), call(21)),
     "injects unless given": (unless_given(db_last), call(21)),
     "injects from a container": (from_container(db_last), call(21)),
@@ -311,7 +330,8 @@ WAYS = {
     "reads kwargs": (reads_keyword(twice), call(n=21)),
     "takes only *args": (only_args(twice), call(21)),
     "retries through a helper": (retries(twice), call(21)),
-    "retries a coroutine": (passes_on(atwice), call(21)),
+    "passes on a coroutine": (passes_on(atwice), call(21)),
+    "retries a coroutine": (relays(atwice), call(21)),
     "lru_cache": (functools.lru_cache(twice), call(21)),
     "singledispatch": (functools.singledispatch(twice), call(21)),
     "async round def": (in_thread(twice), call(21)),

@@ -127,7 +127,7 @@ def _decorated(function: Any) -> Interface:
     inner, wrapper = interface_of(function.__wrapped__), Wrapper(function)
     outer = replace(
         inner,
-        is_async=_is_async(function) or (inner.is_async and wrapper.returns_coroutine()),
+        is_async=_is_async(function) or (inner.is_async and not wrapper.runs_coroutine()),
         is_generator=_yields(function),
         decorated=True,
         changes_result=inner.changes_result or wrapper.changes_result(),

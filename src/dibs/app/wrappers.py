@@ -16,8 +16,6 @@ from typing import Any, NamedTuple
 
 # A wrapper that calls one of these runs a coroutine to its end, and so needs a thread.
 _BLOCKING = {"run", "run_until_complete", "run_coroutine_threadsafe", "async_to_sync", "AsyncToSync"}
-# These return an awaitable that gives the result of the coroutine that they were given.
-_SCHEDULING = {"wait_for", "shield", "create_task", "ensure_future"}
 # These call a function with the arguments that follow it, or return one that does.
 _RELAYS = {"to_thread", "run_in_executor", "submit", "partial", "async_to_sync", "sync_to_async"}
 _Def = ast.FunctionDef | ast.AsyncFunctionDef
@@ -30,6 +28,7 @@ class Forward(NamedTuple):
     leading: list[ast.expr]  # the positional arguments before `*args`
     trailing: list[ast.expr]  # and those after it
     keywords: set[str]
+    reworks_args: bool = False  # it passes on something that it has made from `*args`
 
 
 @functools.lru_cache(maxsize=1024)
@@ -54,16 +53,13 @@ class Wrapper:
     def __init__(self, wrapper: Any) -> None:
         self._wrapped = wrapper.__wrapped__
         self.function = wrapper if type(wrapper) is FunctionType else type(wrapper).__call__
-        self._values: dict[str, Any] = {}  # what the names in the source stand for
+        self._values = _closure(self.function)  # what the names in the source stand for
         self._nodes: list[ast.AST] = []
         self._tree = None
         self._args = self._kwargs = ""
         if type(self.function) is FunctionType:
             code = self.function.__code__
             self._tree = _parse(code, code.co_filename)
-            for name, cell in zip(code.co_freevars, self.function.__closure__ or (), strict=True):
-                with contextlib.suppress(ValueError):  # the variable has no value yet
-                    self._values[name] = cell.cell_contents
             if self.function is not wrapper and code.co_argcount:
                 self._values[code.co_varnames[0]] = wrapper
         if self._tree:
@@ -82,34 +78,51 @@ class Wrapper:
         return node.value if isinstance(node, ast.Constant) else None
 
     def _forward(self, call: ast.Call) -> Forward | None:
-        given = call.args
-        if isinstance(call.func, ast.Call) and _called_name(call.func) in _RELAYS:  # relay(f)(...)
-            given = [*call.func.args, *given]
-        elif _called_name(call) not in _RELAYS or self._value(call.func) is self._wrapped:
-            given = [call.func, *given]
-        at = next((i for i, node in enumerate(given) if self._value(node) is self._wrapped), None)
-        if at is None or (at and _called_name(call) not in _RELAYS):
+        given = self._arguments_to_wrapped(call)
+        if given is None:
             return None
-        given = given[at + 1 :]
-        if _called_name(call) in _RELAYS and not given and not call.keywords:
-            return None
-        stars = [i for i, node in enumerate(given) if isinstance(node, ast.Starred)] or [len(given)]
-        leading, trailing = given[: stars[0]], given[stars[-1] + 1 :]
-        keywords = {keyword.arg for keyword in call.keywords if keyword.arg}
+        given = [item for node in given for item in self._spread(node)]
+        stars = [i for i, node in enumerate(given) if isinstance(node, ast.Starred)]
         # An argument is the wrapper's own only if it goes beside the caller's, and not in place of one.
         if self._args:
-            spread = [node.value for node in given if isinstance(node, ast.Starred)]
-            is_own = any(is_name(node, self._args) for node in spread) and not self._is_rebound(self._args)
+            is_clear = [is_name(getattr(given[i], "value", given[i]), self._args) for i in stars] == [True]
         else:
-            is_own = not any(is_name(part, self._kwargs) for node in given for part in ast.walk(node))
-        if not is_own:
-            leading, trailing = [], []
+            is_clear = not any(is_name(part, self._kwargs) for node in given for part in ast.walk(node))
+        keywords = {keyword.arg for keyword in call.keywords if keyword.arg}
         if self._kwargs and not any(is_name(keyword.value, self._kwargs) for keyword in call.keywords):
             keywords = set()
-        return Forward(call, leading, trailing, keywords)
+        if not is_clear:
+            return Forward(call, [], [], keywords, reworks_args=bool(stars and self._args))
+        star = stars[0] if stars else len(given)
+        return Forward(call, given[:star], given[star + 1 :], keywords)
 
-    def _is_rebound(self, name: str) -> bool:
-        return any(is_name(node, name) and isinstance(node.ctx, ast.Store) for node in self._nodes)  # type: ignore[attr-defined]
+    def _arguments_to_wrapped(self, call: ast.Call) -> list[ast.expr] | None:
+        """The positional arguments, if this is `f(...)`, `relay(f, ...)` or `relay(f)(...)`."""
+        if self._value(call.func) is self._wrapped:
+            return call.args
+        relay, given = call, call.args
+        if isinstance(call.func, ast.Call):
+            relay, given = call.func, [*call.func.args, *call.args]
+        for index, node in enumerate(given if _called_name(relay) in _RELAYS else []):
+            if self._value(node) is self._wrapped and (given[index + 1 :] or call.keywords):
+                return given[index + 1 :]
+        return None
+
+    def _spread(self, argument: ast.expr) -> list[ast.expr]:
+        """One argument of a call, with `*((a,) + b)` and the like written out as `a, *b`."""
+        if not isinstance(argument, ast.Starred):
+            return [argument]
+        name = getattr(argument.value, "id", "")
+        stores = [
+            n for n in self._nodes if is_name(n, name) and isinstance(getattr(n, "ctx", None), ast.Store)
+        ]
+        if not stores:
+            return _items(argument.value)
+        assigned = self._assigned(name)
+        return _items(assigned[0]) if len(assigned) == len(stores) == 1 else [ast.Starred(ast.Constant(None))]
+
+    def _assigned(self, name: str) -> list[ast.expr]:
+        return [n.value for n in self._nodes if isinstance(n, ast.Assign) and is_name(n.targets[0], name)]
 
     def annotation(self, name: str) -> Any:
         """The annotation of one of the wrapper's own parameters, which `functools.wraps` overwrites."""
@@ -180,21 +193,29 @@ class Wrapper:
             if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Tuple)
         ]
         by_name = any(is_name(node, self._kwargs) for node in indexed) or any(self._methods_of_kwargs("get"))
-        return not by_name and any(is_name(node, self._args) for node in (*indexed, *unpacked))
+        by_position = any(is_name(node, self._args) for node in (*indexed, *unpacked))
+        return not by_name and (by_position or any(forward.reworks_args for forward in self.forwards))
 
-    def returns_coroutine(self) -> bool:
-        """Whether a plain `def` hands the wrapped function's coroutine to its caller, and does not run it."""
-        code = getattr(self.function, "__code__", None)
-        if code and _BLOCKING.intersection(code.co_names + code.co_freevars):
+    def runs_coroutine(self) -> bool:
+        """Whether the wrapper, or a helper that it calls, runs a coroutine to its end."""
+        return self._blocks(self.function, self._values, depth=2)
+
+    def _blocks(self, function: Any, closure: Mapping[str, Any], depth: int) -> bool:
+        if type(function) is not FunctionType:
+            return type(function).__name__ in _BLOCKING
+        if inspect.iscoroutinefunction(function):
             return False
-        if self._tree is None:
+        code = function.__code__
+        names = {name for one in (code, *code.co_consts) if type(one) is CodeType for name in one.co_names}
+        if names & _BLOCKING:
             return True
-        inner = {node.name for node in self._nodes if isinstance(node, ast.AsyncFunctionDef)}
-        return any(
-            self._is_forward(value)
-            or (isinstance(value, ast.Call) and _called_name(value) in inner | _SCHEDULING)
-            for value in self._returned()
-        )
+        used = [
+            *closure.values(),
+            *(function.__globals__[name] for name in names & function.__globals__.keys()),
+        ]
+        used += [inspect.getattr_static(owner, name, None) for owner in used for name in names]
+        helpers = (helper for helper in used if depth and helper is not self._wrapped)
+        return any(self._blocks(helper, _closure(helper), depth - 1) for helper in helpers)
 
     def changes_result(self) -> bool:
         """Whether the wrapper may return something other than what the wrapped function did."""
@@ -209,13 +230,28 @@ class Wrapper:
         todo: list[ast.AST] = list(self._tree.body) if self._tree else []
         for node in todo:
             if isinstance(node, ast.Return):
-                name = getattr(node.value, "id", "")
-                assigned = [
-                    a.value for a in self._nodes if isinstance(a, ast.Assign) and is_name(a.targets[0], name)
-                ]
-                yield from assigned if assigned else (node.value,)
+                yield from self._assigned(getattr(node.value, "id", "")) or (node.value,)
             elif not isinstance(node, _Def):
                 todo += ast.iter_child_nodes(node)
+
+
+def _closure(function: Any) -> dict[str, Any]:
+    values = {}
+    if type(function) is FunctionType:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # the variable has no value yet
+                values[name] = cell.cell_contents
+    return values
+
+
+def _items(sequence: ast.expr) -> list[ast.expr]:
+    if isinstance(sequence, ast.Tuple | ast.List):
+        return sequence.elts
+    if isinstance(sequence, ast.BinOp):
+        return _items(sequence.left) + _items(sequence.right)
+    if isinstance(sequence, ast.Call) and _called_name(sequence) in ("tuple", "list") and sequence.args:
+        return _items(sequence.args[0])
+    return [ast.Starred(sequence)]
 
 
 def is_name(node: ast.AST, name: str) -> bool:

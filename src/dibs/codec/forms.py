@@ -150,6 +150,7 @@ def _constrained(base: Form, metadata: tuple[Any, ...]) -> Form:
     if not (rules := models.constraints(metadata)):
         return base
     check = models.checker(rules)
+    _ = base.decode  # An annotation that msgspec cannot use must show now, and not as a bad value.
 
     def read(value: Any) -> Any:
         check(found := base.read(value))
@@ -207,14 +208,9 @@ def _record(annotation: Any, fields: list[hints.Field], forms: list[Form]) -> Fo
     def read(value: Any) -> Any:
         found = msgspec.structs.asdict(stand_in.read(value))
         given = [(field, found[field.name]) for field in fields if found[field.name] is not msgspec.UNSET]
-        keywords = {field.keyword: item for field, item in given if field.keyword}
-        made = models.build_dataclass(kind, keywords) if models.is_dataclass(kind) else kind(**keywords)
-        if not isinstance(made, tuple | dict | msgspec.Struct):
-            # The stored values have been through the class's validators and converters once already.
-            for field, item in given:
-                if field.keyword is None or not hasattr(kind, "__post_init__"):
-                    object.__setattr__(made, field.name, item)
-        return made
+        if issubclass(kind, dict):  # its keys keep the order that they were sent in
+            return {key: found[key] for key in value if key in found}
+        return _instance(kind, given)
 
     def tag(value: Any) -> Any:
         if issubclass(kind, dict) and isinstance(value, dict):
@@ -231,6 +227,28 @@ def _record(annotation: Any, fields: list[hints.Field], forms: list[Form]) -> Fo
         ]
         outline = msgspec.defstruct(kind.__name__, described, kw_only=True, module=kind.__module__, **layout)
     return Form(_reader(read), outline, tag)
+
+
+def _instance(kind: Any, given: list[tuple[hints.Field, Any]]) -> Any:
+    keywords = {field.keyword: item for field, item in given if field.keyword}
+    if issubclass(kind, tuple | msgspec.Struct):
+        return kind(**keywords)
+    is_plain_dataclass = dataclasses.is_dataclass(kind) and not models.is_dataclass(kind)
+    if is_plain_dataclass:  # made as msgspec makes one, since its __init__ may take other arguments
+        made = object.__new__(kind)
+        for declared in dataclasses.fields(kind):
+            if declared.default_factory is not dataclasses.MISSING:
+                object.__setattr__(made, declared.name, declared.default_factory())
+            elif declared.default is not dataclasses.MISSING:
+                object.__setattr__(made, declared.name, declared.default)
+    else:
+        made = models.build_dataclass(kind, keywords) if models.is_dataclass(kind) else kind(**keywords)
+    # A stored value has been through the class's converters once already, so it is set as it is.
+    for field, item in given:
+        object.__setattr__(made, field.name, item)
+    if is_plain_dataclass and hasattr(made, "__post_init__"):
+        made.__post_init__()
+    return made
 
 
 class _Union:

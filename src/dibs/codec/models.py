@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 _SERIALIZERS = {"PlainSerializer", "WrapSerializer", "EncodedBytes", "EncodedStr", "Json"}
 # These say how to parse input, and a constraint is checked on a value that is already decoded.
-_PARSING_HINTS = {"Strict", "Discriminator", "Tag"}
+_PARSING_HINTS = {"Strict", "Discriminator", "Tag", "InstanceOf", "SkipValidation"}
 _MODULES_PYDANTIC_KNOWS = {"builtins", "datetime", "decimal", "uuid", "pathlib"}
 
 
@@ -68,7 +68,8 @@ def read(kind: Any, data: bytes) -> Any:
 
 
 def build_dataclass(kind: Any, fields: dict[str, Any]) -> Any:
-    return _validated(_taking_names(adapter(kind).validate_python), fields)
+    validate = _taking_names(adapter(kind).validate_python)
+    return _validated(functools.partial(validate, strict=False), fields)  # strict takes only an instance
 
 
 def _validated(validate: Callable[[Any], Any], value: Any, skip: int = 0) -> Any:
