@@ -104,6 +104,18 @@ def test_a_bad_expression_is_refused(cron):
         Times(cron, None, "UTC").check(utc("2024-06-01T12:00"))
 
 
+def test_a_sixth_field_comes_first_and_is_the_second():
+    start = utc("2024-06-01T12:00")
+    assert Times("15 30 * * * *", None, "UTC").upcoming(start, 1) == [utc("2024-06-01T12:30:15")]
+
+
+def test_a_seventh_field_is_refused_with_the_forms_that_are_taken():
+    with pytest.raises(
+        InvalidTask, match=r"7 fields are too many.*year.*five fields.*six with the second first"
+    ):
+        Times("0 0 12 * * * 2030", None, "UTC").check(utc("2024-06-01T12:00"))
+
+
 @pytest.mark.parametrize("tz", ["Mars/Olympus", "Europe", "", "../x", "a\0"])
 def test_an_unknown_zone_is_refused(tz):
     with pytest.raises(InvalidTask, match=r"^tz: "):

@@ -120,12 +120,12 @@ def claim(
             demand = Demand(
                 session, 0, worker, lease, tokens, stamps, served, full=True, unseen=not request_id
             )
-            reply, before = recovery.exchange(link, demand, lease), len(claims)
+            reply, before = recovery.exchange(link, demand), len(claims)
             for job, record in zip(reply.jobs, reply.records, strict=True):
                 if readable := _as_claim(link, job, record):
                     claims.append(readable)
             turn, fruitless = turn + 1, fruitless + (len(claims) == before)
-            undone = recovery.follow_up(link, reply, lease) or len(claims) - before < len(reply.jobs)
+            undone = recovery.follow_up(link, reply, lease, claims) or len(claims) - before < len(reply.jobs)
             if claims and time.monotonic() - renewed_at > max(lease / SECOND / 4, _SLOW):
                 renewed_at = time.monotonic()
                 claims = _renewed(link, claims)

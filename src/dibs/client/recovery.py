@@ -6,7 +6,8 @@ import time
 
 from dibs.client import clock
 from dibs.client.link import Link
-from dibs.records import SECOND, Demand, Exchange, Reply
+from dibs.model import Claim
+from dibs.records import EXCHANGE_ROWS, SECOND, Demand, Exchange, Renewal, Reply
 from dibs.stores.contract import Store
 
 _PAUSE = 0.05
@@ -18,7 +19,7 @@ class Recovery:
     def __init__(self) -> None:
         self._clock = clock.StoreClock()
 
-    def follow_up(self, link: Link, reply: Reply, lease: int) -> bool:
+    def follow_up(self, link: Link, reply: Reply, lease: int, held: list[Claim]) -> bool:
         """Do what a claim's reply shows to be left undone. Returns whether another claim may find more."""
         if self._clock.stepped_back:
             link.call(lambda _: clock.repair(link, stepped_back=True))
@@ -27,27 +28,31 @@ class Recovery:
         if not reply.overdue or time.monotonic() < self._clock.steady_from(lease / SECOND):
             return False
         # A first look cannot tell an expired lease from a step. Live workers renew while this waits.
-        while time.monotonic() < self._clock.doubted_until() and self.exchange(link, None, lease).overdue:
+        # The caller's own claims are renewed too, or the wait might outlast them.
+        renewals = [Renewal(claim.task.id, claim.token) for claim in held[-EXCHANGE_ROWS:]]
+        request = Exchange(renewals=renewals, upkeep=True)
+        while time.monotonic() < self._clock.doubted_until() and self._send(link, request, lease).overdue:
             time.sleep(_PAUSE)
-        self.exchange(link, None, lease)
+        self._send(link, request, lease)
         return True
 
-    def exchange(self, link: Link, demand: Demand | None, lease: int) -> Reply:
+    def exchange(self, link: Link, demand: Demand) -> Reply:
         """Recover if the clock can be trusted, do upkeep, and claim."""
+        return self._send(link, Exchange(demand=demand, upkeep=True), demand.lease)
+
+    def _send(self, link: Link, request: Exchange, lease: int) -> Reply:
         # A test's clock jumps on purpose, to make leases expire.
         self._clock.watching = link.settings.clock is None
 
         def send(store: Store) -> Reply:
             asked_at = time.monotonic()
-            recover = asked_at >= self._clock.trusted_from(lease / SECOND)
-            until = self._clock.latest(asked_at)
+            request.recover = asked_at >= self._clock.trusted_from(lease / SECOND)
+            request.recover_until = self._clock.latest(asked_at)
             try:
-                reply = store.exchange(
-                    Exchange(demand=demand, upkeep=True, recover=recover, recover_until=until)
-                )
+                reply = store.exchange(request)
             finally:
-                if demand:
-                    demand.repeat = True
+                if request.demand:
+                    request.demand.repeat = True
             self._clock.observe(reply.now, asked_at, time.monotonic(), reply.overdue)
             return reply
 

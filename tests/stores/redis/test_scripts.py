@@ -19,13 +19,13 @@ def commands(admin, action):
     return sum(stats["calls"] for stats in admin.info("commandstats").values())
 
 
-def test_a_batch_of_plain_tasks_takes_no_more_commands_than_two(q, admin):
+def test_a_batch_of_plain_tasks_takes_more_commands_than_two_only_to_page_its_payloads(q, admin):
     def cycle(count):
         q.put_many(count, stem=f"t{count}-")
         q.exchange(outcomes=[completion(job) for job in q.claim(count)], demand=demand(count))
 
     cycle(1)
-    assert commands(admin, lambda: cycle(900)) <= commands(admin, lambda: cycle(2))
+    assert commands(admin, lambda: cycle(900)) <= commands(admin, lambda: cycle(2)) + 900 // 50
 
 
 def test_a_batch_may_be_longer_than_lua_can_unpack(q):

@@ -1,0 +1,68 @@
+"""The pacing rules by themselves, on a made-up clock."""
+
+from dibs.records import EXCHANGE_BYTES, Demand, Job, Reply
+from dibs.worker.pacing import POLL, Pacing, Part, Pending
+
+TOGETHER = [Part.OUTCOMES, Part.CLAIM, Part.MAINTENANCE]
+
+
+def answer(pacing, now, asked=16, got=0, size=2, took=0.001):
+    jobs = [Job("id", "token", 1, "job", "default", b"x" * size, b"", 1, 3, (), False, True, 1.0)] * got
+    demand = Demand("session", 1, "worker", 30, ["token"] * asked, max_bytes=pacing.max_bytes)
+    pacing.notified = False
+    pacing.answered(TOGETHER, demand, Reply(0, [], [], jobs, [], None, False, 0), now - took, now)
+
+
+def made(slots=4_000):
+    return Pacing(slots, renewal_interval=7.5, timeout=5)
+
+
+def test_an_idle_worker_polls_until_it_is_notified():
+    pacing = made()
+    answer(pacing, 10)
+    assert pacing.plan(Pending(room=1), True, 10) == ([], 10 + POLL)
+    pacing.notified = True
+    assert set(pacing.plan(Pending(room=1), True, 10)[0]) == {Part.CLAIM, Part.MAINTENANCE}
+
+
+def test_claims_grow_while_they_fill_and_shrink_for_large_payloads():
+    pacing, sizes = made(), []
+    for size in (2, 2, 2, 2, 1 << 20):
+        answer(pacing, 10, asked=pacing.claim_size, got=pacing.claim_size, size=size)
+        sizes.append(pacing.claim_size)
+    assert sizes == [64, 256, 1_024, 2_000, EXCHANGE_BYTES >> 20]
+
+
+def test_the_byte_budget_follows_the_link():
+    pacing = made()
+    first = pacing.max_bytes
+    answer(pacing, 10, took=4)
+    assert pacing.max_bytes == first // 2
+    for _ in range(9):
+        answer(pacing, 10)
+    assert pacing.max_bytes == EXCHANGE_BYTES
+
+
+def test_a_timeout_keeps_growing_only_while_the_store_is_known_to_be_up():
+    for store_is_up, longest in ((False, 20), (True, 160)):
+        pacing = made()
+        for _ in range(5):
+            pacing.failed([Part.OUTCOMES], 0, pacing.timeout([Part.OUTCOMES]), store_is_up)
+        assert (pacing.timeout([Part.OUTCOMES]), pacing.timeout([Part.CLAIM])) == (longest, 5)
+
+
+def test_parts_that_failed_twice_take_turns_alone():
+    pacing, turns = made(), []
+    for _ in range(2):
+        pacing.failed(TOGETHER, 0, 0, False)
+    for now in (10, 20, 30):
+        parts, _ = pacing.plan(Pending(outcomes=True, resend=True), True, now)
+        pacing.failed(parts, now, now, False)
+        turns += parts
+    assert sorted(turns) == sorted(TOGETHER)
+
+
+def test_nothing_is_claimed_while_outcomes_cannot_be_recorded():
+    pacing = made()
+    pacing.failed([Part.OUTCOMES], 0, 0, False)
+    assert Part.CLAIM not in pacing.plan(Pending(outcomes=True, room=5), True, 10)[0]
