@@ -61,8 +61,8 @@ def test_a_send_to_a_server_that_reads_nothing_ends_at_the_deadline(connect, ser
 def test_a_reply_that_trickles_in_ends_at_the_deadline(connect, relay):
     q = connect(relay.url)
     q.put("a", payload=b"x" * 200_000)
-    q.claim(0)
     relay.throttle(20_000)
+    q.claim(0)  # The relay cuts replies into small pieces only from its next read on.
     with pytest.raises(StoreUnavailable, match="in time"):
         q.store.exchange(Exchange(demand=demand()), timeout=0.5)
 
