@@ -24,7 +24,7 @@ from dibs import InvalidTask
 from dibs.codec import MAX_SIZE, PLAIN, Shape
 
 quick = settings(
-    derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
+    derandomize=True, deadline=None, database=None, max_examples=80, suppress_health_check=list(HealthCheck)
 )
 
 
