@@ -32,6 +32,8 @@ _STREAK = 0.05
 _GAP = 0.0015
 # For a writer whose short pauses add up to a gap: a poll will most likely have fallen in one of them.
 _LOOSE_STREAK = 0.25
+# The files are checked before and after a write. Between writes this close together, one check does for both.
+_BACK_TO_BACK = 0.0001
 
 
 class Database:
@@ -81,7 +83,10 @@ class Database:
 
     def write_alone(self, statement: Callable[[sqlite3.Connection], T], deadline: float) -> T:
         """Run one statement as a transaction of its own."""
-        self._enter(self._write_lock, deadline)
+        if self._files and time.monotonic() - self._last_write < _BACK_TO_BACK:
+            self._acquire(self._write_lock, deadline)
+        else:
+            self._enter(self._write_lock, deadline)
         try:
             connection = self._take_turn(deadline)
             result = _patiently(lambda: statement(connection), deadline)
