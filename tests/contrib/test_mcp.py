@@ -103,10 +103,23 @@ def test_an_older_client_gets_a_read_only_server(tmp_path):
         tools = await agent.tools()
         assert set(tools) == {"inspect", "wait", "list", "stats"}
         assert all(tool.annotations.read_only_hint for tool in tools.values())
-        assert "there is no tool 'enqueue'" in await agent.refused("enqueue", name="job")
+        with pytest.raises(mcp.MCPError, match="there is no tool 'enqueue'"):
+            await agent("enqueue", name="job")
         assert (await agent("list"))["items"] == []
 
     converse(command(tmp_path, "--read-only"), script, mode="legacy")
+
+
+@pytest.mark.stores("memory")
+def test_an_unknown_tool_or_cursor_is_a_protocol_error(app):
+    async def script(agent):
+        for request in (lambda: agent("nope"), lambda: agent.session.list_tools(cursor="next")):
+            with pytest.raises(mcp.MCPError) as refusal:
+                await request()
+            assert refusal.value.code == -32602
+        assert (await agent.tools())["fail"].annotations.destructive_hint
+
+    converse(make_server(app), script)
 
 
 def test_an_agent_steers_tasks(app):

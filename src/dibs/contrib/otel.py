@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
+from urllib.parse import urlsplit
 
 from dibs import App, AsyncClient, Client, Context, Snooze, drafts
+from dibs.app.control import Suspend
+from dibs.client.link import Link
 from dibs.errors import missing_extra
+from dibs.stores.urls import redact
 
 try:
-    from opentelemetry import propagate, trace
+    from opentelemetry import context, propagate, trace
 except ImportError as error:
     raise missing_extra("dibs.contrib.otel", "otel", error) from None
 
@@ -18,10 +23,11 @@ def instrument(
 ) -> None:
     """Trace what `target` enqueues and, if it is an app, what its workers run."""
     tracer = trace.get_tracer("dibs", tracer_provider=tracer_provider)
+    link = target._client._link if isinstance(target, AsyncClient) else target._link
 
-    def stamp(name: str) -> dict[str, str]:
+    def stamp(name: str, queue: str | None = None) -> dict[str, str]:
         carrier: dict[str, str] = {}
-        attributes = {"messaging.system": "dibs", "messaging.operation.type": "create", "dibs.name": name}
+        attributes = _attributes(link, "enqueue", "create", name, queue)
         with tracer.start_as_current_span(
             f"enqueue {name}", kind=trace.SpanKind.PRODUCER, attributes=attributes
         ):
@@ -31,34 +37,65 @@ def instrument(
     def around(ctx: Context) -> Iterator[None]:
         origin = propagate.extract(drafts.spec_or_default(ctx._job.spec).meta)
         enqueue = trace.get_current_span(origin).get_span_context()
-        with tracer.start_as_current_span(
-            f"process {ctx.name}",
-            origin,
-            trace.SpanKind.CONSUMER,
-            {
-                "messaging.system": "dibs",
-                "messaging.operation.type": "process",
-                "messaging.destination.name": ctx.queue,
-                "messaging.message.id": ctx.id,
-                "dibs.name": ctx.name,
-                "dibs.attempt": ctx.attempt,
-            },
-            [trace.Link(enqueue)] if enqueue.is_valid else [],
-            record_exception=False,
-            set_status_on_exception=False,
-        ) as span:
-            try:
-                yield
-            except Exception as failure:
-                if not isinstance(failure, Snooze):
-                    span.record_exception(failure)
-                    span.set_status(trace.StatusCode.ERROR, type(failure).__name__)
-                raise
-            finally:
-                if ctx._stop:
-                    span.set_status(trace.StatusCode.ERROR, f"stopped: {ctx._stop}")
+        attributes = _attributes(link, "process", "process", ctx.name, ctx.queue)
+        attributes |= {"messaging.message.id": ctx.id, "dibs.attempt": ctx.attempt}
+        # Attached, and not only made the span's parent, so that the handler sees its baggage too.
+        attached = context.attach(origin)
+        try:
+            with tracer.start_as_current_span(
+                f"process {ctx.name}",
+                kind=trace.SpanKind.CONSUMER,
+                attributes=attributes,
+                links=[trace.Link(enqueue)] if enqueue.is_valid else [],
+                record_exception=False,
+                set_status_on_exception=False,
+            ) as span:
+                yield from _recording_failure(span, ctx)
+        finally:
+            context.detach(attached)
 
-    link = target._client._link if isinstance(target, AsyncClient) else target._link
     link.stampers.append(stamp)
     if isinstance(target, App):
         target.middleware(around)
+
+
+def _attributes(link: Link, operation: str, kind: str, name: str, queue: str | None) -> dict[str, str | int]:
+    """What the messaging conventions ask of every span."""
+    found: dict[str, str | int | None] = {
+        "messaging.system": "dibs",
+        "messaging.operation.name": operation,
+        "messaging.operation.type": kind,
+        "messaging.destination.name": queue,
+        "dibs.name": name,
+    }
+    # A file has no server, and a URL that lists several hosts has no single one.
+    with suppress(ValueError):
+        address = urlsplit(redact(link.settings.url))
+        if not address.scheme.startswith(("sqlite", "memory")) and "," not in address.netloc:
+            found |= {"server.address": address.hostname, "server.port": address.port}
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def _recording_failure(span: trace.Span, ctx: Context) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as failure:
+        if _is_failure(failure) and (isinstance(failure, Exception) or not ctx._stop):
+            kind = type(failure)
+            span.record_exception(failure)
+            span.set_attribute(
+                "error.type", f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+            )
+            span.set_status(trace.StatusCode.ERROR, kind.__name__)
+        raise
+    finally:
+        if ctx._stop:
+            span.set_attribute("error.type", str(ctx._stop))
+            span.set_status(trace.StatusCode.ERROR, f"stopped: {ctx._stop}")
+
+
+def _is_failure(raised: BaseException) -> bool:
+    """A snooze or a wait only pauses the task, even when a task group has wrapped it."""
+    if isinstance(raised, BaseExceptionGroup):
+        return any(map(_is_failure, raised.exceptions))
+    return not isinstance(raised, Snooze | Suspend)

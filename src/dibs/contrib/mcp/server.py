@@ -10,7 +10,7 @@ from importlib.metadata import version
 from typing import Any
 
 import msgspec
-from mcp import types
+from mcp import MCPError, types
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
@@ -40,14 +40,19 @@ def make_server(app: App, *, read_only: bool = False) -> Server[Any]:
         about = f"Enqueue a {handler.name!r} task.\n\n{inspect.cleandoc(handler.__doc__ or '')}"
         listed.append(_listing(name, Enqueue, about, schemas.of_enqueue(schemas.of_tool(Enqueue), handler)))
 
-    async def list_tools(*_: object) -> types.ListToolsResult:
+    async def list_tools(_: object, page: types.PaginatedRequestParams | None) -> types.ListToolsResult:
+        if page and page.cursor:
+            raise MCPError(types.INVALID_PARAMS, "cursor: the tools come in one page, so leave it out")
         return types.ListToolsResult(tools=listed)
 
     async def call_tool(_: object, call: types.CallToolRequestParams) -> types.CallToolResult:
         arguments = dict(call.arguments or {})
+        # The protocol reports an unknown tool as its own error, and bad arguments as the tool's.
+        if call.name not in tools:
+            raise MCPError(
+                types.INVALID_PARAMS, f"there is no tool {shown(call.name)}; there are {', '.join(tools)}"
+            )
         try:
-            if call.name not in tools:
-                raise InvalidTask(f"there is no tool {shown(call.name)}; there are {', '.join(tools)}")
             if call.name in bound and arguments.setdefault("name", bound[call.name]) != bound[call.name]:
                 raise InvalidTask("name: the handler's arguments go inside `payload`")
             try:

@@ -141,6 +141,7 @@ class Complete(Tool, kw_only=True):
 class Fail(Tool, kw_only=True):
     """End your attempt with an error. The task runs again if `retry` is true and it has attempts left."""
 
+    destroys = True  # it can make a dead letter, and so stop the task's dependents
     id: Id
     token: Token
     error: Annotated[str, Meta(description="What went wrong.")]
