@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import anyio.to_thread
 import httpx2
+import psycopg
 import pytest
 
 import dibs
@@ -226,3 +227,23 @@ async def main():
 asyncio.run(main())
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=30)
+
+
+@pytest.mark.stores("postgres")
+def test_an_enqueue_that_waits_for_a_transaction_holds_up_no_other(url, namespace):
+    async def main(connection):
+        async with dibs.AsyncClient(url, namespace=namespace, timeout=120) as client:
+            first = await client.enqueue("job", connection=connection, key="order-7")
+            duplicates = asyncio.gather(*(client.enqueue("job", key="order-7") for _ in range(40)))
+            try:
+                async with asyncio.timeout(20):
+                    await asyncio.gather(client.enqueue("job"), client.enqueue("job", key="beside"))
+                    await client.enqueue("job", key="later")
+                    assert await client.count() == 3
+                assert not duplicates.done()
+            finally:
+                connection.commit()
+            assert {task.id for task in await duplicates} == {first.id}
+
+    with psycopg.connect(url) as connection:
+        run(main(connection))

@@ -17,6 +17,7 @@ from dibs import ConfigError, DibsError
 from dibs.cli import worker
 from dibs.contrib.django import project
 from dibs.contrib.django.interface import tasks
+from dibs.worker import exiting
 
 _LEVELS = logging.WARNING, logging.INFO, logging.DEBUG, logging.DEBUG
 
@@ -40,7 +41,11 @@ class Command(BaseCommand):
         try:
             flags = worker.Flags(**_checked(given), level=_LEVELS[given["verbosity"]], as_json=given["json"])
             worker.reload_if_asked(flags, sys.orig_argv[1:])
-            _work(given["backend"], flags)
+            try:
+                _work(given["backend"], flags)
+            finally:
+                if self._called_from_command_line:  # type: ignore[attr-defined]
+                    exiting.limit_exit(flags.grace)
         except click.UsageError as error:
             raise CommandError(error.format_message()) from None
         except DibsError as error:
