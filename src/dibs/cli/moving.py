@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import gzip
 import io
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -16,12 +16,17 @@ from typing import IO, Any
 
 import click
 
-from dibs import Client, InvalidState, InvalidTask
+from dibs import Client, InvalidState, InvalidTask, codec
 from dibs.cli import progress, terminal
 from dibs.cli.connecting import connect, for_writing, missing_file
 from dibs.cli.shared import store_options
+from dibs.cli.text import UNDECODED, encoding_of, opened
 from dibs.client import archive, moving
 from dibs.records import Verdict
+
+_PIECE = 1 << 20  # characters read at a time
+_LARGEST_VALUE = 64 * codec.MAX_SIZE  # the most that max_payload and max_result can allow
+_UNESCAPED_QUOTE = re.compile(r'"(?<!\\")')
 
 
 @click.command(short_help="Write a whole namespace as JSON Lines.")
@@ -63,7 +68,7 @@ def _replacing(path: str) -> Iterator[IO[bytes] | gzip.GzipFile]:
             return
         with tempfile.TemporaryDirectory(".part", ".dibs-", os.path.dirname(target)) as folder:
             with open(f"{folder}/export", "wb") as file:
-                os.fchmod(file.fileno(), 0o600)
+                os.chmod(file.name, 0o600)
                 with (
                     gzip.open(file, "wb", 6) if path.endswith(".gz") else contextlib.nullcontext(file) as out
                 ):
@@ -105,21 +110,50 @@ def import_(file: IO[bytes], url: str | None, namespace: str | None, as_json: bo
 def _lines(file: IO[bytes]) -> Iterator[str]:
     """The text, even if a shell's redirection has made it UTF-16 or given it a byte-order mark."""
     file.seek(0)
-    start = file.read(2)
+    compressed = file.read(2) == b"\x1f\x8b"
     file.seek(0)
-    source: Any = gzip.GzipFile(fileobj=file, mode="rb") if start == b"\x1f\x8b" else file
-    encoding = "utf-16" if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-    if len(start) == 2 and 0 in start:
-        encoding = "utf-16-be" if start[1] else "utf-16-le"
-    text, number = io.TextIOWrapper(source, encoding, errors="replace"), 0
+    source: Any = gzip.GzipFile(fileobj=file, mode="rb") if compressed else file
+    number = 1
     try:
-        for number, line in enumerate(text, 1):
-            # An export is ASCII, so this character can only stand for bytes that were damaged.
-            if "\ufffd" in line:
-                raise InvalidTask(f"line {number}: it holds bytes that are not text")
-            yield line
-    except (OSError, EOFError, zlib.error) as error:
-        raise InvalidTask(f"line {number + 1}: the file cannot be read on from here: {error}") from None
-    finally:
-        with contextlib.suppress(ValueError):
-            text.detach()
+        # An export is ASCII, so its start shows the encoding, and any odd byte further on is damage.
+        encoding = encoding_of(io.BytesIO(source.read(32)))
+        if encoding is None:
+            raise ValueError("`dibs export` did not write this file")
+        with opened(source, encoding) as text:
+            while line := text.readline(_PIECE):
+                if len(line) == _PIECE and not line.endswith("\n"):
+                    line = _long_line(line, text)
+                if not line.isascii() and ("\ufffd" in line or UNDECODED.search(line)):
+                    raise ValueError("it holds bytes that are not text")
+                yield line.removeprefix("\ufeff") if number == 1 else line
+                number += 1
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise InvalidTask(f"line {number}: the file cannot be read on from here: {error}") from None
+    except ValueError as error:
+        raise InvalidTask(f"line {number}: {error}") from None
+
+
+def _long_line(piece: str, text: IO[str]) -> str:
+    """The line that begins with `piece`.
+
+    A task with many steps makes a line of any length, so there is no limit. But the line waits on disk until
+    it has the outline of a task, so that a damaged one is refused in little memory.
+    """
+    if not re.match(r'\s*\{\s*"task"\s*:', piece):
+        raise ValueError("it is very long, and is not a task that `dibs export` wrote")
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogateescape") as spool:
+        value_size, ending = 0, ""
+        while piece:
+            spool.write(piece)
+            # A lower bound on the value that is open: an escape of up to six characters is at least a byte.
+            value_size += len(piece) - 5 * piece.count("\\")
+            if _UNESCAPED_QUOTE.search(piece):
+                value_size = 0
+            if value_size > _LARGEST_VALUE:
+                raise ValueError(f"it has a value of over {_LARGEST_VALUE >> 20} MB, which no task can hold")
+            ending = (ending + "".join(piece[-64:].split()))[-2:]
+            piece = "" if piece.endswith("\n") else text.readline(_PIECE)
+        if ending != "}}":
+            raise ValueError("the task is cut short; export again")
+        spool.seek(0)
+        return spool.read()

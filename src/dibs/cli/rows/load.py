@@ -23,6 +23,8 @@ from dibs.cli.rows.table import Table
 from dibs.errors import unknown_parent
 
 _MOST_PROBLEMS = 10
+# A row may be this many times longer than a payload, since it has escapes, and columns that are left out.
+_ROW_SLACK = 8
 
 
 class Load:
@@ -78,17 +80,18 @@ class Load:
 
     def _check_file(self, source: Source, spool: Spool) -> None:
         hints, table = self._hints, None
+        limit = _ROW_SLACK * max(self._client._link.max_payload, codec.MAX_SIZE)
         with source.text() as text:
             head = text.read(1 << 16)
         if not head.strip("\ufeff \t\n"):
             raise InvalidTask("it is empty")
         if hints.format == "csv" or not (hints.format or objects.looks_like_json(head)):
             with source.text() as text:
-                table = Table(text, expected_names(self._handler, hints), hints, self._notes)
+                table = Table(text, expected_names(self._handler, hints), hints, self._notes, limit)
         habits = Habits(hints, table.separator if table else None, self._notes)
         binding = Binding(self._handler, table.names if table else None, habits)
         # Twice, since a cell near the end may be the one that shows how to read 01/02/2030.
-        for row in _read(source, table, "Reading"):
+        for row in _read(source, table, limit, "Reading"):
             self._rows += 1
             if isinstance(row, Row):
                 binding.survey(row)
@@ -100,7 +103,7 @@ class Load:
             binding.check_columns()
         except InvalidTask as error:
             raise Unreadable(table.line, str(error)) if table else error from None
-        for row in _read(source, table, "Checking"):
+        for row in _read(source, table, limit, "Checking"):
             if isinstance(row, Unreadable):
                 self._refuse(str(row))
                 continue
@@ -180,10 +183,10 @@ class Load:
             terminal.answer(as_json, counts, sentence)
 
 
-def _read(source: Source, table: Table | None, title: str) -> Iterator[Row | Unreadable]:
+def _read(source: Source, table: Table | None, limit: int, title: str) -> Iterator[Row | Unreadable]:
     with source.text() as text, progress.bar(title, source.size) as advance:
         done = 0
-        for count, row in enumerate(table.rows(text) if table else objects.rows(text)):
+        for count, row in enumerate(table.rows(text) if table else objects.rows(text, limit)):
             yield row
             if not count % 1_000:
                 advance(source.position - done)

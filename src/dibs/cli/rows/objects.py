@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from dibs.checks import shown
-from dibs.cli.rows.reading import Row, Unreadable
+from dibs.cli.rows.reading import Row, TooLong, Unreadable
 from dibs.cli.shared import finite, without_twins
 
 # Between rows: space, byte-order marks, comment lines, and the fence of a Markdown code block.
@@ -40,14 +40,18 @@ def looks_like_json(head: str) -> bool:
 
 
 class _Scanner:
-    def __init__(self, text: IO[str]) -> None:
+    def __init__(self, text: IO[str], limit: int) -> None:
         self._text = text
+        self._limit = limit
         self._buffer = ""
         self._at = 0
         self.line = 1
 
     def _more(self) -> bool:
-        chunk = self._text.read(max(_CHUNK, len(self._buffer) - self._at))
+        held = len(self._buffer) - self._at
+        if held > self._limit:
+            raise TooLong(self.line, self._limit)
+        chunk = self._text.read(max(_CHUNK, min(held, self._limit - held)))
         self._buffer, self._at = self._buffer[self._at :] + chunk, 0
         return bool(chunk)
 
@@ -95,8 +99,9 @@ class _Scanner:
             return value
 
 
-def rows(text: IO[str]) -> Iterator[Row]:
-    scanner = _Scanner(text)
+def rows(text: IO[str], limit: int) -> Iterator[Row]:
+    """Each may have about `limit` characters."""
+    scanner = _Scanner(text, limit)
     in_array = scanner.take("[")
     while scanner.peek():
         if in_array and scanner.take("]"):

@@ -37,6 +37,17 @@ class Unreadable(InvalidTask):
         super().__init__(f"line {line}: {cause}")
 
 
+class TooLong(Unreadable):
+    """A row is refused before it is read whole, so that memory stays small."""
+
+    def __init__(self, line: int, limit: int) -> None:
+        super().__init__(
+            line,
+            f"this row runs on for over {limit:,} characters, far more than a payload can hold. Look for a "
+            "quote that is never closed or for missing line ends; keep large values in files, and pass paths",
+        )
+
+
 class Notes:
     """What was decided for the user, to be told once for each subject."""
 

@@ -1,8 +1,7 @@
-"""From a file's bytes to its text."""
+"""A file of rows, checked to be text."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import io
 import re
@@ -15,14 +14,8 @@ from typing import IO
 from dibs import InvalidTask
 from dibs.checks import shown
 from dibs.cli.rows.reading import Notes, Unreadable
+from dibs.cli.text import UNDECODED, encoding_of, opened
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive; save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
@@ -31,12 +24,7 @@ _NOT_TEXT = {
     b"%PDF-": "a PDF; export the table as CSV",
     b"SQLite format 3\0": "a SQLite database; export the table as CSV",
 }
-_STRAY = re.compile("[\udc80-\udcff]")
-_DECODED = re.compile("[^\0-\x7f\udc80-\udcff]")
-# Western words have few accented letters in a row; other scripts, read as Windows-1252, have little else.
-_NOT_WESTERN = re.compile(
-    "[^\0-\x7f\xa0‘’“”„–—…€]{3}|[\udc80-\udcff]|[ƒ‚†‡ˆ‰‹›˜][^\0-@]|[a-z][ŒŠŽŸ]"  # noqa: RUF001
-)
+_NOT_ASCII = re.compile("[^\0-\x7f]")
 _CHOOSE = "save it as UTF-8, or give --encoding, such as cp1252, cp1251 or shift_jis"
 
 
@@ -61,49 +49,37 @@ class Source:
         for magic, what in _NOT_TEXT.items():
             if head.startswith(magic):
                 raise InvalidTask(f"it is {what}")
-        declared = encoding or _evident_encoding(head)
-        self._encoding = declared or "utf-8"
+        chosen = encoding or encoding_of(file)
+        if chosen is None:
+            line, _ = self._find(_NOT_ASCII, "ascii") or (1, "")
+            raise Unreadable(
+                line, f"it is neither UTF-8 nor Western text, and not whole, valid utf-16; {_CHOOSE}"
+            )
+        self._encoding = chosen
+        name = encoding or chosen.replace("_", "-")
         try:
-            stray = self._find(_STRAY)
+            if damage := self._find(UNDECODED, chosen):
+                raise Unreadable(damage[0], f"it is not valid {name}; {_CHOOSE}")
         except UnicodeError as error:
-            raise InvalidTask(f"it is not whole, valid {self._encoding} ({error}); {_CHOOSE}") from None
-        if stray is None:
-            return
-        line, word = stray
-        if declared:
-            raise Unreadable(line, f"it is not valid {declared}; {_CHOOSE}")
-        valid = self._find(_DECODED)
-        self._encoding = "cp1252"
-        if foreign := self._find(_NOT_WESTERN) if not valid else None:
-            raise Unreadable(foreign[0], f"it is neither UTF-8 nor Western text; {_CHOOSE}")
-        if valid:
-            raise Unreadable(line, f"it is not UTF-8, though part of line {valid[0]} could be; {_CHOOSE}")
-        word = word.encode(errors="surrogateescape").decode("cp1252")
-        notes.add(
-            "encoding",
-            f"it is not UTF-8, so it is read as Windows-1252, with {shown(word)} on line {line}; if that is "
-            "wrong, give --encoding",
-        )
+            raise InvalidTask(f"it is not whole, valid {name} ({error}); {_CHOOSE}") from None
+        if not encoding and chosen == "cp1252" and (example := self._find(_NOT_ASCII, chosen)):
+            notes.add(
+                "encoding",
+                f"it is not UTF-8, so it is read as Windows-1252, with {shown(example[1])} on line "
+                f"{example[0]}; if that is wrong, give --encoding",
+            )
 
     @property
     def position(self) -> int:
         return self._file.tell()
 
-    @contextlib.contextmanager
-    def text(self) -> Iterator[IO[str]]:
-        """From the start, with every kind of line end as a newline."""
-        self._file.seek(0)
-        reader = io.TextIOWrapper(self._file, self._encoding, "surrogateescape")
-        try:
-            yield reader
-        finally:
-            if not self._file.closed:
-                reader.detach()
+    def text(self) -> contextlib.AbstractContextManager[IO[str]]:
+        return opened(self._file, self._encoding)
 
-    def _find(self, pattern: re.Pattern[str]) -> tuple[int, str] | None:
+    def _find(self, pattern: re.Pattern[str], encoding: str) -> tuple[int, str] | None:
         """The line of the first match, and the word around it."""
         line = 1
-        with self.text() as text:
+        with opened(self._file, encoding) as text:
             while chunk := text.read(1 << 20):
                 if not chunk.isascii() and (found := pattern.search(chunk)):
                     at = found.start()
@@ -112,14 +88,3 @@ class Source:
                     return line + chunk.count("\n", 0, at), before + after
                 line += chunk.count("\n")
         return None
-
-
-def _evident_encoding(head: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows in the zero half of each separator, digit and Latin letter.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) / 10, 4 * min(even, odd)):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import io
 import re
 import unicodedata
 from collections import Counter
@@ -13,7 +12,7 @@ from typing import IO, NamedTuple
 
 from dibs import InvalidTask
 from dibs.checks import shown
-from dibs.cli.rows.reading import Hints, Notes, Row, Unreadable
+from dibs.cli.rows.reading import Hints, Notes, Row, TooLong, Unreadable
 
 UNNAMED = "#"
 _SEPARATORS = ",;\t|"
@@ -42,18 +41,38 @@ class _Record(NamedTuple):
         return not any(map(_VALUE.fullmatch, self.cells))
 
 
-def _records(lines: Iterable[str], separator: str, first: int = 1, trim: bool = True) -> Iterator[_Record]:
-    """Those that are not blank, from line `first` on."""
-    csv.field_size_limit(1 << 27)
-    unmarked = (line.removeprefix("\ufeff") for line in islice(lines, first - 1, None))
-    reader = csv.reader(unmarked, delimiter=separator, skipinitialspace=trim, strict=True)
-    line = first
+def _lines(text: IO[str], limit: int) -> Iterator[str]:
+    number = 0
+    while line := text.readline(limit + 1):
+        number += 1
+        if len(line) > limit:
+            raise TooLong(number, limit)
+        yield line
+
+
+def _records(
+    lines: Iterable[str], separator: str, first: int, limit: int, trim: bool = True
+) -> Iterator[_Record]:
+    """Those that are not blank, from line `first` on. Each may have `limit` characters."""
+    line, size = first, 0
+
+    def counted() -> Iterator[str]:
+        # Quotes can make one record of many lines, and csv limits only the size of a cell.
+        nonlocal size
+        for text in islice(lines, first - 1, None):
+            size += len(text)
+            if size > limit:
+                raise TooLong(line, limit)
+            yield text.removeprefix("\ufeff")
+
+    csv.field_size_limit(max(limit, csv.field_size_limit()))
+    reader = csv.reader(counted(), delimiter=separator, skipinitialspace=trim, strict=True)
     try:
         for cells in reader:
             trimmed = [cell.strip(_PADDING) for cell in cells]
             if any(trimmed) and not (len(cells) == 1 and re.fullmatch(r"```\w*", trimmed[0])):
                 yield _Record(line, trimmed if trim else cells)
-            line = first + reader.line_num
+            line, size = first + reader.line_num, 0
     except csv.Error as error:
         cause = "is never closed" if "end of data" in str(error) else "has more after its closing quote"
         raise Unreadable(
@@ -61,11 +80,22 @@ def _records(lines: Iterable[str], separator: str, first: int = 1, trim: bool = 
         ) from None
 
 
-def _sample(lines: list[str], separator: str, first: int) -> list[_Record]:
+def _head(text: IO[str], first: int, limit: int) -> list[str]:
+    """The lines in which to look for the header: fewer, if they are long."""
+    lines, size = [], 0
+    for number, line in enumerate(islice(_lines(text, limit), first + _SAMPLE), 1):
+        lines.append("\n" if 1 < number < first else line)
+        size += len(lines[-1])
+        if size > limit and number > first:
+            break
+    return lines
+
+
+def _sample(lines: list[str], separator: str, first: int, limit: int) -> list[_Record]:
     found: list[_Record] = []
     while True:
         try:
-            found += _records(lines, separator, first)
+            found += _records(lines, separator, first, limit)
         except Unreadable:
             # A title may hold quotes of any kind. In the table itself, they are refused when it is read.
             first = max(first, found[-1].line if found else 0) + 1
@@ -80,20 +110,22 @@ def _shape(sample: list[_Record]) -> tuple[int, int]:
 
 
 class Table:
-    """`expected` are the folded names that the header is likely to hold."""
+    """`expected` are the folded names that the header is likely to hold. `limit` bounds a row."""
 
-    def __init__(self, text: IO[str], expected: Collection[str], hints: Hints, notes: Notes) -> None:
-        self._expected, self._hints, self._notes = expected, hints, notes
+    def __init__(
+        self, text: IO[str], expected: Collection[str], hints: Hints, notes: Notes, limit: int
+    ) -> None:
+        self._expected, self._hints, self._notes, self._limit = expected, hints, notes, limit
         first = hints.header_line or 1
-        lines = list(islice(text, first + _SAMPLE))
+        lines = _head(text, first, limit)
         separator = hints.separator
         if told := re.fullmatch(r'\ufeff?"?sep=([^"\n])"?[,;\s]*', lines[0] if lines else "", re.IGNORECASE):
             separator, first = separator or told[1], max(first, 2)
-        samples = {each: _sample(lines, each, first) for each in separator or _SEPARATORS}
+        samples = {each: _sample(lines, each, first, limit) for each in separator or _SEPARATORS}
         self.separator = separator or self._choose_separator(samples)
         sample = samples[self.separator]
         if not sample:
-            list(_records(io.StringIO("".join(lines)), self.separator, first))
+            list(_records(lines, self.separator, first, limit))
             raise InvalidTask(f"it has no header on line {first} or below, and no rows")
         header = sample[0] if hints.header_line else self._find_header(sample)
         if header is not sample[0]:
@@ -191,7 +223,8 @@ class Table:
     def rows(self, text: IO[str]) -> Iterator[Row | Unreadable]:
         """A row of the wrong width is given as its refusal, since the reading can go on."""
         names, width = self.names, len(self.names)
-        records = _records(text, self.separator, self.line, trim=not self._hints.verbatim)
+        lines = _lines(text, self._limit)
+        records = _records(lines, self.separator, self.line, self._limit, trim=not self._hints.verbatim)
         header = next(records).cells
         for line, cells in records:
             if cells == header and width > 1:
