@@ -2,6 +2,9 @@
 
 import socket
 import time
+from collections import deque
+
+_recent_ports = deque(maxlen=100)
 
 
 def wait_until(condition, timeout=30, interval=0.01):
@@ -17,9 +20,14 @@ def wait_until(condition, timeout=30, interval=0.01):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """The system may offer a port again before its last taker has bound it, so recent ones are skipped."""
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        if port not in _recent_ports:
+            _recent_ports.append(port)
+            return port
 
 
 class Clock:
