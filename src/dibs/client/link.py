@@ -41,7 +41,7 @@ class Link:
         self.timeout = DEFAULT_TIMEOUT
         self.max_payload = self.max_result = codec.MAX_SIZE
         self.clock: Callable[[], int] | None = None
-        self.stampers: list[Callable[[str], dict[str, str]]] = []
+        self.stampers: list[Callable[[str, str | None], dict[str, str]]] = []
 
     def configure(
         self,
@@ -131,10 +131,10 @@ class Link:
             time.sleep(pause * random.uniform(0.5, 1))
             pause = min(pause * 2, 0.5)
 
-    def meta(self, name: str) -> dict[str, str] | None:
+    def meta(self, name: str, queue: str | None = None) -> dict[str, str] | None:
         if not self.stampers:
             return None
-        return {key: value for stamper in self.stampers for key, value in stamper(name).items()}
+        return {key: value for stamper in self.stampers for key, value in stamper(name, queue).items()}
 
     def close(self) -> None:
         if self._opened:
