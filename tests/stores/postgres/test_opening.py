@@ -134,7 +134,7 @@ def test_a_client_that_never_reads_its_reply_holds_no_lock(q, clock):
     request = wire.encode(wire.exchange(Exchange(demand=demand(8))))
     params = b"exchange", b"%d" % clock.now, b"30000", request
     try:
-        frozen.raw.send_query_params(database.sql()["serve"].encode(), params)
+        frozen.raw.send_query_params(database.sql()["serve"].encode(), list(params))
         wait_until(lambda: q.counts() == {"running": 8})
     finally:
         frozen.close()
