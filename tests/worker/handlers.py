@@ -149,3 +149,9 @@ def shout(text):
 @app.task
 def echo(text):
     return text
+
+
+@app.task
+def megabyte():
+    note("megabyte")
+    return "x" * 1_000_000

@@ -111,3 +111,11 @@ def test_a_thousand_suspects_do_not_take_a_thousand_processes(pool, monkeypatch)
     given_back = outcomes(pool, 999).values()
     assert [(outcome.kind, outcome.delay > 0) for outcome in given_back] == [("unstarted", True)] * 999
     assert max(outcome.delay for outcome in given_back) > 10 * SECOND  # or they would all be back at once
+
+
+def test_large_results_are_read_a_few_at_a_time_so_that_renewals_get_their_turn(pool, fleet):
+    pool.submit([job("megabyte", str(n)) for n in range(60)], far())
+    fleet.wait("megabyte", 60)
+    counts = []
+    wait_until(lambda: counts.append(len(pool.collect(1))) or sum(counts) == 60, interval=0)
+    assert max(counts) <= 10
