@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from tests.support.waiting import wait_until
 from tests.worker import apps
 
 pytestmark = pytest.mark.stores("sqlite")
@@ -40,12 +41,16 @@ def terminal():
 def test_closing_the_terminal_drains_and_leaves_no_process(client, fleet, terminal, flags):
     keys, prefix = terminal
     running = client.enqueue("work")
-    worker = apps.start(fleet, PRINTS, "--concurrency=1", "--grace=600", *flags, prefix=prefix)
+    worker = apps.start(fleet, PRINTS, "--concurrency=1", "--grace=600", "--lease=4", *flags, prefix=prefix)
     fleet.wait("work")
     others = apps.descendants_of(worker.pid)
     keys.close()
     for pid in (worker.pid, *others):
         os.kill(pid, signal.SIGHUP)
+    # The task keeps its lease through two renewals, so the signals did not end the grace.
+    for _ in range(2):
+        expiry = client.get(running).lease_expires_at
+        wait_until(lambda: client.get(running).lease_expires_at != expiry)  # noqa: B023
     fleet.flag("go")
     assert worker.wait(60) == 0
     assert client.result(running, 0) == "done"

@@ -12,9 +12,10 @@ _NOT_MAIN = (
     "only a task that is alone in a child of `dibs worker` runs on the main thread; "
     "give it isolate=True, or use --concurrency 1"
 )
-# The error's type, a part of its message, and the remedy.
+# The error's type, a part of its message or traceback, and the remedy.
 _REMEDIES = (
     ("BdbQuit", "", f"the debugger was quit, or {_NO_INPUT}"),
+    ("SystemExit", ", in do_quit", f"the debugger was quit, or {_NO_INPUT}"),  # from Python 3.14
     ("EOFError", "when reading a line", _NO_INPUT),
     ("ValueError", "only works in main thread", _NOT_MAIN),
     ("RuntimeError", "only works in main thread", _NOT_MAIN),
@@ -25,6 +26,6 @@ def add(outcome: Outcome) -> None:
     """Add the remedy to the outcome's error, if there is one."""
     if outcome.kind is Kind.FAILED and (error := codec.decode_error(outcome.data)):
         for kind, words, remedy in _REMEDIES:
-            if error.type.rpartition(".")[2] == kind and words in error.message:
+            if error.type.rpartition(".")[2] == kind and words in f"{error.message}{error.traceback}":
                 message = f"{error.message} ({remedy})" if error.message else remedy
                 outcome.data = codec.encode_error(replace(error, message=message))
