@@ -8,7 +8,7 @@ import pytest
 
 import dibs
 from dibs.errors import StoreUnavailable, TooLarge
-from dibs.records import EXCHANGE_BYTES, Kind
+from dibs.records import Kind
 from tests.support.relay import Relay
 from tests.support.waiting import wait_until
 
@@ -94,7 +94,7 @@ def test_outcomes_go_in_batches_that_are_bounded_in_bytes(app, monkeypatch):
     refs = [work.enqueue() for _ in range(16)]
     dibs.Worker(app).run(until_idle=True)
     assert {len(ref.result(0)) for ref in refs} == {10**6}
-    assert max(sizes) < EXCHANGE_BYTES + 2 * 10**6
+    assert max(sizes) < 6 * 10**6
 
 
 @pytest.mark.stores("sqlite", "redis")

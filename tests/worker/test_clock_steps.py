@@ -56,6 +56,25 @@ def test_a_lease_that_nobody_renews_is_still_recovered_after_a_step_forward(conn
 
 
 @pytest.mark.stores("sqlite")
+def test_a_first_claim_gives_the_holder_of_an_expired_lease_time_to_renew(connect, wall_clock, monkeypatch):
+    holder, newcomer, looks = connect().client, connect().client, []
+    holder.enqueue("job")
+    claim = holder.claim()
+    wall_clock.step(60)
+    exchange = newcomer._link.store.exchange
+
+    def renew_after_the_second_look(request):
+        looks.append(exchange(request))
+        if len(looks) == 2:
+            holder.renew(claim.task, claim.token)
+        return looks[-1]
+
+    monkeypatch.setattr(newcomer._link.store, "exchange", renew_after_the_second_look)
+    assert newcomer.claim() is None
+    holder.complete(claim.task, claim.token)
+
+
+@pytest.mark.stores("sqlite")
 def test_a_first_claim_that_waits_for_live_workers_keeps_what_it_took(connect):
     client = connect().client
     expired, ready = client.enqueue_many([dibs.NewTask("job")] * 2)
