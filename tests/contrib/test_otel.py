@@ -51,17 +51,17 @@ def test_each_attempt_links_to_its_enqueue_and_a_child_stays_in_the_trace(app):
     assert {span.context.trace_id for span in spans} == {request.get_span_context().trace_id}
 
 
-def test_spans_carry_what_the_messaging_conventions_require(app, url):
+@pytest.mark.parametrize("typed", [False, True])
+def test_spans_carry_what_the_messaging_conventions_require(app, url, typed):
     _, exporter = traced(app)
-    app.task(name="mail", queue="slow")(lambda: None)
-    task = app.client.enqueue("mail", queue="slow")
+    mail = app.task(name="mail", queue="slow")(lambda: None)
+    task = mail.enqueue() if typed else app.client.enqueue("mail", queue="slow")
     dibs.Worker(app).run(until_idle=True)
 
     enqueue, process = (dict(span.attributes) for span in exporter.get_finished_spans())
     shared = {"messaging.system": "dibs", "messaging.destination.name": "slow", "dibs.name": "mail"}
     if port := urlsplit(url).port:
         shared |= {"server.address": urlsplit(url).hostname, "server.port": port}
-    enqueue.setdefault("messaging.destination.name", "slow")
     assert enqueue == {**shared, "messaging.operation.name": "enqueue", "messaging.operation.type": "create"}
     assert process == {
         **shared,

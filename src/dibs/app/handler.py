@@ -170,7 +170,7 @@ class Handler(Generic[P, R, C]):
         link, plan = self._app._link, self._plan
         payload, outputs = self._signature.encode(kwargs, link.max_payload, args)
         defaults = self._signature.defaults if plan.limit else None
-        meta = link.meta(self.name) if link.stampers else None
+        meta = link.meta(self.name, plan.queue) if link.stampers else None
         return drafts.draft(self.name, payload, plan, outputs, meta, defaults)
 
     def _collected(self, batch: Batch, draft: Draft) -> TaskRef[R]:

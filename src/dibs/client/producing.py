@@ -39,7 +39,7 @@ def order(
                 raise InvalidTask("connection: the tasks of one call must share one connection")
             connection = theirs
         payload, outputs = drafts.encode_payload(task.name, task.payload, limit)
-        meta = link.meta(task.name) if link.stampers else None
+        meta = link.meta(task.name, task._plan.queue) if link.stampers else None
         made.append(drafts.draft(task.name, payload, task._plan, outputs, meta, None, task_id))
     if request_id is not None and made[0].digest is None:
         made[0].id = drafts.derive("request", made[0].name, checks.text("request_id", request_id))

@@ -25,7 +25,7 @@ def instrument(
     tracer = trace.get_tracer("dibs", tracer_provider=tracer_provider)
     link = target._client._link if isinstance(target, AsyncClient) else target._link
 
-    def stamp(name: str, queue: str | None = None) -> dict[str, str]:
+    def stamp(name: str, queue: str | None) -> dict[str, str]:
         carrier: dict[str, str] = {}
         attributes = _attributes(link, "enqueue", "create", name, queue)
         with tracer.start_as_current_span(
