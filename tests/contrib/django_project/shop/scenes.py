@@ -48,6 +48,7 @@ def from_request_to_result():
     assert (confirmed.status, confirmed.kwargs, confirmed.attempts) == ("READY", {"prefix": "ok"}, 0)
     assert (queue.get(confirmed.id).queue, queue.get(confirmed.id).priority) == ("mail", 5)
     counted, flaky = asyncio.run(tasks.count.aenqueue()), tasks.flaky.enqueue()
+    assert asyncio.run(tasks.count.aget_result(counted.id)).id == counted.id
     declined, picky, unstorable = tasks.decline.enqueue(), tasks.picky.enqueue(), tasks.unstorable.enqueue()
     later = tasks.count.using(run_after=timezone.now() + timedelta(hours=1)).enqueue()
     moved = tasks.elsewhere.using(backend="default").enqueue()
