@@ -77,8 +77,8 @@ def test_no_page_reads_more_as_tasks_pile_up(http, client, monkeypatch):
 
     calls, store = [], client._link.store
 
-    def counted(method, *args):
-        found = method(*args)
+    def counted(method, *args, **options):
+        found = method(*args, **options)
         calls.append((method.__name__, len(found) if isinstance(found, list) else 1))
         return found
 
