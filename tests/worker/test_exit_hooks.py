@@ -76,3 +76,17 @@ def test_opentelemetry_sends_the_spans_that_it_has_buffered(client, fleet):
     """
     apps.drain(fleet, source)
     assert "buffered span" in fleet.log
+
+
+def test_an_interpreter_that_is_slow_to_end_after_its_hooks_is_not_killed(fleet):
+    source = """
+        class Heap:
+            def __del__(self, sleep=time.sleep, write=os.write):
+                sleep(3)
+                write(2, b"freed")
+
+        sys.modules["heap"] = Heap()
+        app.task(name="work")(lambda: 1)
+    """
+    apps.drain(fleet, source, "--grace=0", "--processes=0")
+    assert "freed" in fleet.log

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import logging
 import signal
 import sys
 import threading
+import time
 
 log = logging.getLogger("dibs.worker")
 
@@ -23,10 +25,20 @@ def limit_exit(grace: float) -> None:
 
     Python carries on with the rest of its exit after such an interruption, as it does after Ctrl-C.
     """
-    hook_seconds = time_to_quit(grace) / 2
-    obstacle = "a thread that is still running"
+    exit_began, threads_joined = threading.Event(), threading.Event()
+    main = threading.main_thread().ident or 0
+
+    # A thread and not a timer, which would go on after Python has dropped its signal handlers, and kill it.
+    def keep_time() -> None:
+        exit_began.wait()
+        while not threads_joined.wait(_THREAD_SECONDS):
+            signal.pthread_kill(main, signal.SIGALRM)
+        while True:
+            time.sleep(time_to_quit(grace) / 2)
+            signal.pthread_kill(main, signal.SIGALRM)
 
     def interrupt(*_: object) -> None:
+        obstacle = "an exit hook" if threads_joined.is_set() else "a thread that is still running"
         log.warning("exiting without waiting any longer for %s", obstacle)
         raise _Overdue
 
@@ -34,14 +46,11 @@ def limit_exit(grace: float) -> None:
         report = sys.unraisablehook
         sys.unraisablehook = lambda raised: None if raised.exc_type is _Overdue else report(raised)
         signal.signal(signal.SIGALRM, interrupt)
-        signal.setitimer(signal.ITIMER_REAL, _THREAD_SECONDS, _THREAD_SECONDS)
-        atexit.register(before_hooks)  # The last to be registered runs first.
+        atexit.register(threads_joined.set)  # The last to be registered runs first.
+        exit_began.set()
 
-    def before_hooks() -> None:
-        nonlocal obstacle
-        obstacle = "an exit hook"
-        signal.setitimer(signal.ITIMER_REAL, hook_seconds, hook_seconds)
-
+    with contextlib.suppress(RuntimeError):  # With no thread to be had, the exit has no limit.
+        threading.Thread(target=keep_time, name="dibs-exit", daemon=True).start()
     # `atexit` comes too late, after the threads have been joined. `concurrent.futures` uses this too.
     threading._register_atexit(before_threads)  # type: ignore[attr-defined]
 
