@@ -109,7 +109,7 @@ class Context(Steps, Waits):
         if not (own and own.tolerant):
             return completed
         # A parent's failure that the handler has acted on stands, even if the parent has been replayed since.
-        call = Call("after:parents", "0", None, None, 0)
+        call = Call("after:parents", 0, None, None, 0)
         if before := log.stored_failure(call):
             return [parent for parent in completed if parent.id not in before.tasks]
         if failed := {p.id: (p.status, "", "") for p in parents if p and p.status is not Status.COMPLETED}:

@@ -7,10 +7,10 @@ deletes that record, and so the retry calls the function again.
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -43,6 +43,7 @@ class Failure(Struct, omit_defaults=True):
     # Its place in the order of the run: the last step whose value came before it, and a count of failures.
     after: str = ""
     index: int = 0
+    attempt: int = 0
     next_call: str = ""  # the record name of the call that its thread or asyncio task made next
     inner: list[str] = []  # the records of nested steps that caused it
 
@@ -52,11 +53,12 @@ class Call:
     """One call of a step or wait. A name whose call failed may be called again."""
 
     name: str  # with its kind, as in "step:card"
-    tries: str  # how often the name had failed before, after the same count for each enclosing step
+    tries: int  # how often the name had failed before
     outer: Call | None  # the step that it is nested in
     task: asyncio.Task[object] | None
     cancel_requests: int  # how often the task had been cancelled when the call began
     thread: int = field(default_factory=threading.get_ident)
+    in_coroutine: bool = False  # its function is a coroutine, and is under way
     nested: list[Call] = field(default_factory=list)
     failure: Failure | None = None
     errors: list[BaseException] = field(default_factory=list)  # the objects that the handler was given
@@ -81,28 +83,32 @@ class Call:
 class FailureLog:
     """Thread-safe, since a handler may run steps on several threads."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, attempt: int) -> None:
         self._journal = journal
+        self._attempt = attempt
         self._began = time.monotonic()
         self._lock = threading.RLock()
         self._storing = threading.Lock()
         self._taken: dict[str, Call] = {}
-        self._tries: Counter[tuple[str, str]] = Counter()
+        self._spent: set[str] = set()  # the records that a new call of the same name goes past
         self._failed: list[Call] = []
         self._unstored: list[Call] = []
-        self._unfollowed: list[Call] = []  # failed, and the handler has made no call since
+        self._unfollowed: list[Call] = []  # failed, and its thread or asyncio task has made no call since
+        # By enclosing step: the calls that have failed since any other began there.
+        self._newest: dict[Call | None, list[Call]] = {}
         self._last_value = ""
         self.in_flight: set[Call] = set()
 
     def open(self, name: str, outer: Call | None, task: asyncio.Task[object] | None) -> Call:
         """Reserve the name. Raises `Diverged` if the handler has left the branch that it took before."""
-        scope = f"{outer.tries}." if outer else ""
         with self._lock:
-            cancels = task.cancelling() if task else 0
-            call = Call(name, f"{scope}{self._tries[scope, name]}", outer, task, cancels)
+            tries = next(n for n in itertools.count() if f"failed:{n}:{name}" not in self._spent)
+            call = Call(name, tries, outer, task, task.cancelling() if task else 0)
             if self._taken.setdefault(name, call) is not call:
                 raise InvalidTask(f"name: {call.label} is used twice in one run; give each its own name")
-            self._note_cancellations()
+            if not (outer and outer.is_being_cancelled):  # Cleaning up after that is not carrying on.
+                for last in self._newest.pop(outer, ()):
+                    last.errors += _wrappers_of(last)
             self._unfollowed = [last for last in self._unfollowed if not _follow(last, call)]
             self.in_flight.add(call)
             if outer:
@@ -131,7 +137,7 @@ class FailureLog:
     def record(self, call: Call, failure: Failure) -> None:
         """Note a new failure, to be stored if the handler carries on."""
         with self._lock:
-            failure.after, failure.index = self._last_value, len(self._failed)
+            failure.after, failure.index, failure.attempt = self._last_value, len(self._failed), self._attempt
             self._add(call, failure)
             self._unstored.append(call)
 
@@ -151,20 +157,28 @@ class FailureLog:
             if call.failure is None:
                 cancelled = causes.is_cancellation(error) and call.is_being_cancelled
                 failure = self._cancellation() if cancelled else _failure_of(error)
-                failure.inner = _records_behind(error, _nested_in(call))
+                failure.inner = _records_of(_behind(error, _nested_in(call)) + self._newest.pop(call, []))
                 self.record(call, failure)
             if not causes.is_cancellation(error):
                 for other in self.in_flight:
                     other.siblings.append(error)
-            self._tries[call.tries.rstrip("0123456789"), call.name] += 1
+            self._newest.setdefault(call.outer, []).append(call)
+            # Another try of this step is like a retry: it meets the nested failures that it got past.
+            self._spent.difference_update(inner.record_name for inner in _nested_in(call))
+            self._spent.update(_records_of([call]))
             for ended in (call, *_nested_in(call)):
                 if self._taken.get(ended.name) is ended:
                     del self._taken[ended.name]
 
-    def _note_cancellations(self) -> None:
+    def being_cancelled(self, outer: Call | None) -> list[Call]:
+        """The calls in this step, or in none, that a cancellation has not yet ended."""
+        with self._lock:
+            return [c for c in self.in_flight if c.is_being_cancelled and c.outer is outer and not c.failure]
+
+    def note_cancellations(self, outer: Call | None) -> None:
         """A handler can cancel a task and go on, before the cancellation has reached the call inside it."""
-        for call in self.in_flight:
-            if call.failure is None and call.is_being_cancelled:
+        with self._lock:
+            for call in self.being_cancelled(outer):
                 self.record(call, self._cancellation())
 
     @property
@@ -185,7 +199,12 @@ class FailureLog:
 
     def records_behind(self, error: BaseException) -> tuple[str, ...]:
         """The records to delete when an attempt ends with this error, so that a retry tries them again."""
-        return tuple(dict.fromkeys(_records_behind(error, list(self._failed))))
+        return tuple(_records_of(_behind(error, list(self._failed))))
+
+    def is_left_over(self, error: BaseException) -> bool:
+        """Whether the error comes only from failures that other attempts stored."""
+        attempts = {call.failure.attempt for call in _behind(error, list(self._failed)) if call.failure}
+        return bool(attempts) and self._attempt not in attempts
 
     def check_ending(self, error: BaseException | None) -> None:
         """Raise `Diverged` if the handler returned or raised where an earlier run made another call."""
@@ -213,6 +232,14 @@ def _failure_of(error: BaseException) -> Failure:
 
 def _nested_in(call: Call) -> list[Call]:
     return [one for inner in call.nested for one in (inner, *_nested_in(inner))]
+
+
+def _wrappers_of(call: Call) -> list[BaseException]:
+    """What was raised in place of the call's exception before any other call began, even with no `from`."""
+    task = call.task
+    raised = [sys.exception(), task.exception() if task and task.done() and not task.cancelled() else None]
+    found = [one for error in raised if error is not None for one in causes.chain(error)]
+    return [one for one in found if causes.overlap(call.errors, causes.chain(one))]
 
 
 def _follow(last: Call, call: Call) -> bool:
@@ -255,9 +282,15 @@ def never_cancelled(call: Call, waited: float) -> Diverged:
     )
 
 
-def _records_behind(error: BaseException, calls: list[Call]) -> list[str]:
+def _records_of(calls: list[Call]) -> list[str]:
+    names = (name for call in calls if call.failure for name in (call.record_name, *call.failure.inner))
+    return list(dict.fromkeys(names))
+
+
+def _behind(error: BaseException, calls: list[Call]) -> list[Call]:
+    """Those of the calls whose failures led to the error."""
     blamed = {id(one) for one in causes.blamed(error)}
-    names = []
+    found = []
     for call in calls:
         if call.failure is None:
             continue
@@ -266,5 +299,5 @@ def _records_behind(error: BaseException, calls: list[Call]) -> list[str]:
             # Another task cancelled it, so it is blamed along with the error that made that task do so.
             linked += causes.blamed(call.handled) if call.handled else call.siblings
         if not blamed.isdisjoint(map(id, linked)):
-            names += [call.record_name, *call.failure.inner]
-    return names
+            found.append(call)
+    return found

@@ -28,6 +28,7 @@ T = TypeVar("T")
 current_step: ContextVar[tuple[Run, Call] | None] = ContextVar("dibs_step", default=None)
 
 _creating = threading.RLock()
+_CANCELLATION_PAUSES = (0.0,) * 8 + (0.01,) * 100  # a few turns of the loop, and then up to a second
 
 
 class Run:
@@ -61,7 +62,7 @@ class Run:
                     kind, job = Journal if self._holds_slot else Scratch, self._job
                     link = self._handler._app._link
                     self._journal = kind(link, job.id, job.token, self._lease, lambda: self._stop is not None)
-                    self._failures = FailureLog(self._journal)
+                    self._failures = FailureLog(self._journal, job.attempt)
         return self._failures
 
     @cached_property
@@ -97,6 +98,8 @@ class Run:
             raise LeaseLost(f"the handler of task {self._job.id} has ended, so {full!r} is not started")
         if kind == "step":  # the handler has acted on how those waits ended, so that must stand
             self._timed_out = self._misfits = ()
+        if not self._suspended:  # A task group answers a suspension by cancelling the other waits.
+            log.note_cancellations(outer)
         call = None
         try:
             call = log.open(full, outer, task)
@@ -108,6 +111,15 @@ class Run:
                 log.raised(call, error, record=self._is_own_failure(call, error))
             raise
         log.returned(call)
+
+    async def _let_cancellations_land(self) -> None:
+        """A timeout inside a step looks like the step's own cancellation until it lands, so wait a little."""
+        import asyncio
+
+        for pause in _CANCELLATION_PAUSES:
+            if not any(call.in_coroutine for call in self._log.being_cancelled(self._enclosing_step())):
+                return
+            await asyncio.sleep(pause)
 
     def _is_own_failure(self, call: Call, error: BaseException) -> bool:
         """Whether the call itself failed or the handler cancelled it. dibs's own endings are not recorded."""

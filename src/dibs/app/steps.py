@@ -80,8 +80,10 @@ class Steps(Run):
                 with self._inside(call) as batch:
                     start() if is_async else await in_thread(start, owner=self)
                     if inspect.isawaitable(returned[0]):
+                        call.in_coroutine = True
                         returned.append(await returned.pop())
             finally:
+                call.in_coroutine = False
                 # A thread cannot be cancelled, so it may have made a value that the handler will not see.
                 if returned and not inspect.isawaitable(returned[0]):
                     saved = await self._in_store_thread(self._save, call, shape, returned[0], batch)
@@ -123,6 +125,7 @@ class Steps(Run):
         import asyncio
 
         order = self._replay_orders[asyncio.get_running_loop()]
+        await self._let_cancellations_land()
         with self._call("step", name, asyncio.current_task()) as call:
             if failure := await self._alook_up(call):
                 if failure.cancelled_after is not None:
@@ -202,7 +205,8 @@ class Steps(Run):
         try:
             return shape.encode(value, f"value of {call.name!r}", self._handler._app._link.max_result)
         except InvalidTask as error:
-            raise Unstorable(str(error)) from None
+            # The function succeeded, so the handler must not catch this and act as if it had failed.
+            raise self._abort(Unstorable(str(error))) from None
 
     def _save(self, call: Call, shape: codec.Shape, value: Any, batch: Batch) -> Step:
         step = self._journal.save(call.name, self._encode(call, shape, value), batch.drafts)
@@ -218,7 +222,6 @@ class Steps(Run):
         try:
             return decode(self._handler._app, shape, data)
         except msgspec.DecodeError as error:
-            # The step succeeded, so the handler must not catch this and act as if it had failed.
             problem = f"the stored value of {step.name!r} no longer fits its annotation: {error}"
             raise self._abort(Unstorable(f"{problem}; replay afresh")) from None
 

@@ -101,6 +101,7 @@ class Waits(Run):
     async def _await(self, kind: str, name: str, check: Callable[[Call, Failure | None], T]) -> T:
         import asyncio
 
+        await self._let_cancellations_land()
         with self._call(kind, name, asyncio.current_task()) as call:
             self._refuse_race(call)
             failure = await self._alook_up(call)

@@ -177,7 +177,7 @@ class Attempt(Context):
         if isinstance(error, Snooze):
             outcome = policy.released(job.id, job.token, error._delay, self._limit_key(error.hold))
         else:
-            outcome = self._failed(error)
+            outcome = self._failed(error, raised)
             outcome.forget = self._misfits
         if self._failures:
             outcome.forget += self._failures.records_behind(raised)
@@ -185,12 +185,16 @@ class Attempt(Context):
             self._prepare_replay(outcome, self._failures, causes.chain(raised))
         return outcome
 
-    def _failed(self, error: BaseException) -> Outcome:
+    def _failed(self, error: BaseException, raised: BaseException) -> Outcome:
         job, described = self._job, _describe(error)
         if isinstance(error, Fatal | Unstorable) or not self._may_retry(error):
             return policy.buried(job, described)
+        delay = error._delay if isinstance(error, Retry) else None
+        # One outage can fail many steps, of which a handler raises one at a time. That costs one attempt.
+        if self._failures and self._failures.is_left_over(raised):
+            return policy.released(job.id, job.token, delay)
         backoff = drafts.spec_or_default(job.spec).backoff_or(self._handler._plan.backoff)
-        return policy.failed(job, described, backoff, error._delay if isinstance(error, Retry) else None)
+        return policy.failed(job, described, backoff, delay)
 
     def _overrule(self, raised: BaseException | None) -> Outcome | None:
         """The outcome of a run that could not go on, whatever the handler made of that."""
