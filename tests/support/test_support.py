@@ -7,7 +7,9 @@ import time
 import pytest
 import redis
 
+from tests.support.redis_server import RedisServer
 from tests.support.relay import Relay
+from tests.support.wall_clock import WallClock
 
 READ_CLOCKS = """
 import sys, time, dibs
@@ -32,6 +34,17 @@ def test_a_step_moves_wall_clocks_and_leaves_monotonic_ones(stepped_url, wall_cl
             store, wall, monotonic = map(float, process.stdout.readline().split())
             assert wall_before <= store <= wall <= wall_clock.time()
             assert monotonic_before <= monotonic <= time.monotonic()
+
+
+def test_a_cached_clock_has_stepped_when_step_returns(tmp_path):
+    with (
+        WallClock(cached=True) as clock,
+        RedisServer(tmp_path, clock=clock) as server,
+        redis.Redis("127.0.0.1", server.port) as connection,
+    ):
+        for seconds in (-3600, 7200):
+            clock.step(seconds)
+            assert int(clock.time()) <= connection.time()[0] <= clock.time()
 
 
 def test_a_relay_counts_bytes_and_keeps_to_its_bandwidth(redis_server):

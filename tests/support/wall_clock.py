@@ -43,15 +43,20 @@ class WallClock:
     """Runs with the machine's clock, `offset` seconds ahead of it.
 
     Pass it as `clock` to `RedisServer` or `PostgresServer`, or start a process with `env=clock.env()`.
+
+    Each reading of the clock opens a file, which slows a busy Redis several times over. With `cached`, it
+    is opened once a second, and `step` waits for that. Use it for one process only: several would not all
+    see a step at the same instant.
     """
 
-    def __init__(self):
+    def __init__(self, cached=False):
         self.offset = 0
+        self._cached = cached
         # PostgreSQL may run as another user, who cannot enter pytest's folders.
         self._folder = Path(tempfile.mkdtemp(prefix="dibs-clock-"))
         self._folder.chmod(0o755)
         (self._folder / "sitecustomize.py").write_text(_SITECUSTOMIZE)
-        self.step(0)
+        self._write_offset()
 
     def __enter__(self):
         return self
@@ -67,6 +72,11 @@ class WallClock:
     def step(self, seconds):
         """Jump forward, or back if `seconds` is negative. Every process sees it at its next reading."""
         self.offset += seconds
+        self._write_offset()
+        if self._cached:
+            time.sleep(1.001 - time.time() % 1)  # The cache lasts until the next whole second.
+
+    def _write_offset(self):
         # The file is replaced whole, so that no process reads half of it.
         draft = self._folder / "offset.new"
         draft.write_text(f"{self.offset:+f}\n")
@@ -86,11 +96,13 @@ class WallClock:
             # Debian's Redis links jemalloc, which reads the clock as it starts, while libfaketime allocates
             # as it starts: the two deadlock. Loading libc next makes its allocator the one in use.
             env["LD_PRELOAD"] = f"{library()}:libc.so.6"
+        env |= {"FAKETIME_CACHE_DURATION": "0"} if self._cached else {"FAKETIME_NO_CACHE": "1"}
         return env | {
             "PYTHONPATH": os.pathsep.join(filter(None, [str(self._folder), env.get("PYTHONPATH")])),
             "FAKETIME_TIMESTAMP_FILE": str(self._folder / "offset"),
-            "FAKETIME_NO_CACHE": "1",
             "FAKETIME_DONT_FAKE_MONOTONIC": "1",
             "DONT_FAKE_MONOTONIC": "1",  # The setting's name in older versions.
+            # With this workaround on, timed waits end at once, and threads spin as they wait for the GIL.
+            "FAKETIME_FORCE_MONOTONIC_FIX": "0",
             "NO_FAKE_STAT": "1",
         }
