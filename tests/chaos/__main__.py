@@ -13,7 +13,7 @@ from tests.chaos.run import STORES, Plan, run
 @click.command(context_settings={"show_default": True})
 @click.option("--store", type=click.Choice(STORES), default="sqlite")
 @click.option("--tasks", type=click.IntRange(min=1), default=2_000, help="At least this many.")
-@click.option("--faults", type=click.IntRange(min=0), default=14)
+@click.option("--faults", type=click.IntRange(min=0), default=16)
 @click.option("--seed", default=1, help="Fixes the work and the faults, but not their timing.")
 @click.option(
     "--credits",

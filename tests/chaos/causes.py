@@ -1,15 +1,16 @@
 """Why an attempt ended without a result.
 
 A fault explains an ending only if it is of the right kind, and could reach that worker during that attempt.
-A lapsed lease also needs the worker to have been measurably out of touch for half a lease. If it was, and no
-fault can have done it, the cause is the machine's load. That excuses the lapse alone: the other rules stand.
+A lapsed lease also needs the worker to have been measurably out of touch for half a lease. Load, large values
+and a slow link are not faults, and explain nothing. A clock step explains only what docs/guarantee.md says
+that it can cost.
 """
 
 from dibs.records import SECOND, Kind
-from tests.chaos.evidence import grouped
-from tests.chaos.history import GRACE, LEASE, SERVER, Fault, Stalled
+from tests.chaos.evidence import UNHEARD, grouped
+from tests.chaos.history import GRACE, LEASE, Fault, Stalled
 
-PLANNED, LOAD = "planned", "load"
+PLANNED = "planned"
 
 _LEASE = LEASE * SECOND
 # What a fault sets off is not over in the same instant.
@@ -31,12 +32,12 @@ class Causes:
         self._stalls = grouped(evidence.events[Stalled], lambda stall: stall.worker)
 
     def of(self, attempt):
-        """PLANNED, LOAD, a kind of fault, or None if nothing explains it."""
+        """PLANNED, a kind of fault, or None if nothing explains it."""
         raised = self._evidence.raised.get(attempt.token)
         if planned := _PLANS.get((attempt.kind, attempt.error)):
             return PLANNED if raised and raised.error == planned else None
         if attempt.kind is Kind.LOST:
-            return self._killed(attempt) or self._lapsed(attempt)
+            return self._killed(attempt) or self._lapsed(attempt) or self.stepped_past(attempt)
         if attempt.kind is Kind.CRASHED:
             # A warden that wakes past its deadline kills the children.
             return self._child_killed(attempt) or self._lapsed(attempt)
@@ -76,13 +77,33 @@ class Causes:
             return None
         return self._blame(attempt)
 
+    def stepped_past(self, attempt):
+        """The two ways in which a forward step may cost the lease of a worker that is in touch."""
+        for step in self._evidence.forward_steps(attempt.began, attempt.ended):
+            resent = attempt.token.endswith(UNHEARD) and any(
+                _meets(f, attempt) for f in self._suspects(attempt)
+            )
+            if resent or self._missed(step):
+                return step.kind
+        return None
+
+    def _missed(self, forward):
+        """Whether someone was out of touch from the step back until this one, and so saw neither."""
+        back = max(f.ended for f in self._faults if f.kind == "clock back" and f.ended <= forward.began)
+        away = (f for f in self._faults if f.kind in (*_FREEZES, "silence"))
+        return any(f.began <= back + _LEASE / 2 and abs(f.ended - forward.ended) <= _LEASE / 2 for f in away)
+
+    def _suspects(self, attempt):
+        return self._upon(attempt, _FREEZES + _NETWORK) + [
+            f for f in self._faults if f.kind == "crash server"
+        ]
+
     def _blame(self, attempt):
-        direct = self._upon(attempt, _FREEZES + _NETWORK) + [f for f in self._faults if f.victim == SERVER]
         holders = [f for f in self._faults if f.kind in (*_FREEZES, "delay", "silence")]
-        for suspects in (direct, holders if self._evidence.locks else []):
+        for suspects in (self._suspects(attempt), holders if self._evidence.locks else []):
             if met := [fault for fault in suspects if _meets(fault, attempt)]:
                 return max(met, key=lambda fault: _covered([fault], attempt.began, attempt.ended)).kind
-        return LOAD
+        return None
 
 
 def _meets(span, attempt):

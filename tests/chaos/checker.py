@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dibs.records import SECOND, Kind, Status
 from tests.chaos.causes import Causes
 from tests.chaos.evidence import grouped
-from tests.chaos.history import LEASE, Acked, Started, StepGave, StepRan, Wrote
+from tests.chaos.history import LEASE, Acked, Branched, Received, Started, StepGave, StepRan, Wrote
 
 RULES = []
 
@@ -108,9 +108,10 @@ def one_claim_at_a_time(evidence):
 
 @rule
 def no_lease_is_cut_short(evidence):
+    causes = Causes(evidence)
     renewals = grouped((w for w in evidence.events[Wrote] if w.accepted and w.expiry), lambda w: w.token)
     for attempt in evidence.attempts.values():
-        if attempt.kind is Kind.LOST:
+        if attempt.kind is Kind.LOST and not causes.stepped_past(attempt):
             expiry = max([attempt.began + LEASE * SECOND, *(w.expiry for w in renewals[attempt.token])])
             if attempt.ended < expiry:
                 yield f"{attempt} was taken back {(expiry - attempt.ended) / SECOND:.3f} s early"
@@ -156,6 +157,21 @@ def a_finished_step_stands(evidence):
 
 
 @rule
+def a_resumed_run_takes_the_same_branch(evidence):
+    for task_id, events in grouped(evidence.events[Branched], lambda event: event.id).items():
+        if len({event.branch for event in events}) > 1:
+            taken = sorted((event.fence, event.branch) for event in events)
+            yield f"{task_id} took both branches; by claim: {taken}"
+
+
+@rule
+def large_values_arrive_intact(evidence):
+    for received in evidence.events[Received]:
+        if not received.intact:
+            yield f"{received.id} was given a damaged {received.what}"
+
+
+@rule
 def children_come_with_their_step(evidence):
     children = (task for task in evidence.tasks.values() if "/" in (task.label or ""))
     families = grouped(sorted(children, key=lambda task: task.label), lambda task: task.label.split("/")[0])
@@ -193,7 +209,7 @@ def no_limit_is_exceeded(evidence):
         if limit.concurrency:
             yield from _too_many(limit, [(heard, attempt.ended) for _, attempt, heard in group])
         if limit.rate:
-            yield from _too_fast(limit, [(attempt.began, heard) for _, attempt, heard in group])
+            yield from _too_fast(evidence, limit, [(attempt.began, heard) for _, attempt, heard in group])
 
 
 def _too_many(limit, spans):
@@ -205,12 +221,14 @@ def _too_many(limit, spans):
             yield f"{held} claims held {limit.key} at {at}"
 
 
-def _too_fast(limit, spans):
+def _too_fast(evidence, limit, spans):
     """Each span is a time in which a claim was surely made."""
     spans.sort(key=lambda span: span[1])
     for opened, _ in spans:
         for count, closed in enumerate((b for a, b in spans if a >= opened), 1):
-            if count > limit.burst + limit.rate * (closed - opened) / limit.per + 1e-3:
+            beyond = count - limit.burst - limit.rate * (closed - opened) / limit.per - 1e-3
+            # To the limit, a forward step is time that has passed, so each one fills its burst again.
+            if beyond > 0 and beyond > limit.burst * len(evidence.forward_steps(opened, closed)):
                 yield f"{count} claims passed {limit.key} in {(closed - opened) / SECOND:.3f} s from {opened}"
                 break
 

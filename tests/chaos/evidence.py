@@ -6,7 +6,9 @@ import msgspec
 
 from dibs import codec
 from dibs.records import Kind, Rule, Status
-from tests.chaos.history import Granted, Raised, Started
+from tests.chaos.history import Fault, Granted, Raised, Started, unstepped
+
+UNHEARD = " (unheard)"  # marks the token of a claim that its worker never heard of
 
 
 class Attempt(msgspec.Struct):
@@ -27,7 +29,7 @@ class Kept(msgspec.Struct):
     status: Status
     attempts: list[Attempt]
     result: list[int] | None = None
-    run_at: int = 0
+    run_at: int = 0  # as the store's clock had it, since that is what names a tick
     finished_at: int | None = None
     after: tuple[str, ...] = ()
     open_edges: int = 0
@@ -54,15 +56,17 @@ def _kept(bundle):
     ]
     if task.status is Status.COMPLETED:
         attempts.append(Attempt(task.token, task.worker, task.started_at, task.finished_at, Kind.COMPLETED))
+    for attempt in attempts:
+        attempt.began, attempt.ended = unstepped(attempt.began), unstepped(attempt.ended)
     return Kept(
         id=task.id,
         name=task.name,
         label=msgspec.json.decode(task.payload).get("label"),
         status=task.status,
         attempts=attempts,
-        result=task.result and msgspec.json.decode(task.result),
+        result=task.result and [item for item in msgspec.json.decode(task.result) if isinstance(item, int)],
         run_at=task.run_at,
-        finished_at=task.finished_at,
+        finished_at=unstepped(task.finished_at),
         after=task.after,
         open_edges=task.open_edges,
         failed_edges=task.failed_edges,
@@ -91,10 +95,26 @@ class Evidence:
         self.balance = balance
         self.locks = locks
         self.events = grouped(events, type)
-        self.attempts = {attempt.token: attempt for task in tasks for attempt in task.attempts}
         # A resent claim is heard of twice. The first hearing is the one to keep.
         self.grants = {grant.token: grant for grant in sorted(self.events[Granted], key=lambda g: -g.at)}
+        self._set_apart_claims_made_twice()
+        self.attempts = {attempt.token: attempt for task in tasks for attempt in task.attempts}
         self.grants_of = grouped(self.grants.values(), lambda grant: grant.id)
         self.starts = {start.token: start for start in self.events[Started]}
         self.starts_of = grouped(self.events[Started], lambda start: start.id)
         self.raised = {event.token: event for event in self.events[Raised]}
+
+    def forward_steps(self, began, ended):
+        steps = (fault for fault in self.events[Fault] if fault.kind == "clock forward")
+        return [step for step in steps if step.began <= ended and began <= step.ended]
+
+    def _set_apart_claims_made_twice(self):
+        """A long forward step expires receipts, so a resent claim may give its tokens to other tasks too.
+
+        The worker never heard of the first tasks. Their lost leases still need a cause.
+        """
+        for task in self.tasks.values():
+            for attempt in task.attempts:
+                grant = self.grants.get(attempt.token)
+                if grant and grant.id != task.id and self.forward_steps(attempt.began, grant.at):
+                    attempt.token += UNHEARD

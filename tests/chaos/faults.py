@@ -7,9 +7,10 @@ import time
 from typing import NamedTuple
 
 from tests.chaos.fleet import PATIENCE, ROLES, send
-from tests.chaos.history import LEASE, SERVER, Fault, now
+from tests.chaos.history import LEASE, SERVER, STEP, Fault, now
 from tests.support.waiting import wait_until
 
+SLOW_LINK = 1_250_000  # bytes a second, so a lease is the time that ten large values take
 _ANYONE = list(ROLES)
 # By kind, the roles that it may strike.
 _OF_PROCESSES = {
@@ -22,6 +23,7 @@ _OF_PROCESSES = {
     "freeze inline": ["inline"],
     "freeze bare": ["bare"],
     "terminate": ["supervisor", "inline"],
+    "step clock": [],
 }
 _OF_SERVERS = {
     "crash server": [],
@@ -29,6 +31,7 @@ _OF_SERVERS = {
     "delay": _ANYONE,
     "silence": _ANYONE,
     "cut": _ANYONE,
+    "slow link": _ANYONE,
 }
 
 
@@ -54,7 +57,8 @@ def plan(seed, count, has_server):
 class Striker:
     """Each method does one fault from beginning to end, and leaves its victim at work again."""
 
-    def __init__(self, history, server):
+    def __init__(self, history, server, clock):
+        self._clock = clock
         self._history = history
         self._server = server
 
@@ -77,6 +81,14 @@ class Striker:
             self._server.kill()
             time.sleep(blow.force**3 * 1.2 * LEASE)  # mostly brief, now and then past the lease
             self._server.start()
+
+    def _step(self, blow, seat):
+        """Back and then forward, since timers set on a clock that was a day ahead would outlast the run."""
+        with self._noted(blow._replace(kind="clock back"), seat):
+            self._clock.step(-STEP)
+        time.sleep(_past_the_lease(blow))
+        with self._noted(blow._replace(kind="clock forward"), seat):
+            self._clock.step(STEP)
 
     def _kill(self, blow, seat):
         offspring = seat.offspring()
@@ -130,6 +142,17 @@ class Striker:
         with self._noted(blow, seat):
             seat.relay.delay(0.02 + blow.force * LEASE / 3)
             time.sleep(LEASE)
+            seat.relay.heal()
+
+    def _slow(self, blow, seat):
+        with self.slowed(seat):
+            time.sleep(LEASE)
+
+    @contextlib.contextmanager
+    def slowed(self, seat):
+        with self._noted(Blow("slow link", seat.title, 0), seat):
+            seat.relay.throttle(SLOW_LINK)
+            yield
             seat.relay.heal()
 
     def _silence(self, blow, seat):

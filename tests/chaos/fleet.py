@@ -82,7 +82,7 @@ class Seat:
         self._starts = 0
         if server:
             url = url.replace(f":{server.port}", f":{self.relay.port}")
-        self._environment = {**os.environ, **environment, "DIBS_URL": url, "CHAOS_FOLDER": str(folder)}
+        self._environment = {**environment, "DIBS_URL": url, "CHAOS_FOLDER": str(folder)}
 
     def start(self):
         self._starts += 1

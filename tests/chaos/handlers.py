@@ -3,17 +3,20 @@
 import asyncio
 import contextlib
 import os
+import random
 import time
 
 import dibs
-from tests.chaos.history import Raised, Started, StepGave, StepRan, now
-from tests.chaos.member import history
+from tests.chaos.history import Branched, Raised, Received, Started, StepGave, StepRan, now
+from tests.chaos.member import FOLDER, history
 
 app = dibs.App()
 # No run of bad luck may end a task, so that any dead letter means something.
 patient = app.task(max_attempts=100, backoff=0.05)
 
 Result = list[int]
+LargeResult = tuple[int, str]
+_LARGE = 250_000  # bytes
 
 
 class Planned(Exception):
@@ -93,6 +96,87 @@ def flow(label: str) -> Result:
         history.write(StepGave(ctx.id, "spawn", fence))
         ctx.sleep("rest", 0.05)
         return [ctx.fence, *(result[0] for result in ctx.gather("children", children))]
+
+
+@patient
+def pay(label: str) -> Result:
+    """The card is declined only once, so a resumed run that tried it again would pay both ways."""
+    with attempt() as ctx:
+
+        def card() -> Result:
+            declined = FOLDER / f"{ctx.id}.declined"
+            if not declined.exists():
+                declined.touch()
+                raise Planned
+            return [ctx.fence]
+
+        def wallet() -> Result:
+            history.write(Branched(ctx.id, "wallet", ctx.fence), StepRan(ctx.id, "wallet", ctx.fence))
+            return [ctx.fence]
+
+        try:
+            ctx.step("card", card)
+        except Planned:
+            history.write(StepGave(ctx.id, "wallet", ctx.step("wallet", wallet)[0]))
+        else:
+            history.write(Branched(ctx.id, "card", ctx.fence))
+        ctx.sleep("settle", 0.3)
+        return [ctx.fence]
+
+
+def large_text(label):
+    """It begins with the label that it is made from, so that any reader can check it."""
+    return f"{label} {random.Random(label).randbytes(_LARGE // 2).hex()}"
+
+
+def receive(ctx, what, text):
+    history.write(Received(ctx.id, what, text == large_text(text.partition(" ")[0])))
+
+
+@patient
+def large_payload(label: str, text: str) -> Result:
+    with attempt() as ctx:
+        receive(ctx, "payload", text)
+        return [ctx.fence]
+
+
+@patient
+async def large_result(label: str) -> LargeResult:
+    with attempt() as ctx:
+        await asyncio.sleep(0.2)  # so that many end together
+        return ctx.fence, large_text(label)
+
+
+@patient
+def large_join(label: str, parents: list[LargeResult]) -> Result:
+    with attempt() as ctx:
+        for _, text in parents:
+            receive(ctx, "parent's result", text)
+        return [ctx.fence, *(fence for fence, _ in parents)]
+
+
+@patient
+def large_step(label: str) -> Result:
+    with attempt() as ctx:
+
+        def fetch() -> LargeResult:
+            history.write(StepRan(ctx.id, "fetch", ctx.fence))
+            return ctx.fence, large_text(label)
+
+        fence, text = ctx.step("fetch", fetch)
+        history.write(StepGave(ctx.id, "fetch", fence))
+        receive(ctx, "step value", text)
+        ctx.sleep("rest", 0.3)
+        return [ctx.fence]
+
+
+@patient
+async def bystander(label: str) -> Result:
+    """Holds a lease for as long as the opening lasts."""
+    with attempt() as ctx:
+        while not (FOLDER / "begun").exists():
+            await asyncio.sleep(0.1)
+        return [ctx.fence]
 
 
 @patient

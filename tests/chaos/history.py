@@ -1,6 +1,7 @@
 """What the processes of a run write down outside the queue.
 
-Instants are microseconds on this machine's wall clock, which is also the store's.
+Instants are microseconds on this machine's wall clock. The store's clock is the same one, give or take a
+whole number of `STEP`s, so `unstepped` can put any of the store's stamps in its true place.
 """
 
 import os
@@ -9,13 +10,22 @@ from pathlib import Path
 
 import msgspec
 
-LEASE = 1.5
+LEASE = 2.0
 GRACE = 0.3
+STEP = 86_400  # The size of a clock step in seconds. A run must take less than half of this.
+BYSTANDERS = 4
 SERVER = "server"
+# A member may start while its clock is stepped, so it is told the true time.
+EPOCH = int(os.environ.get("CHAOS_EPOCH") or time.time_ns() // 1_000)
+
+
+def unstepped(instant):
+    step = STEP * 1_000_000
+    return instant and instant - round((instant - EPOCH) / step) * step
 
 
 def now():
-    return time.time_ns() // 1_000
+    return unstepped(time.time_ns() // 1_000)
 
 
 class Event(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -78,6 +88,22 @@ class StepGave(Event):
     fence: int
 
 
+class Branched(Event):
+    """A handler went on past a step that may fail, by this branch."""
+
+    id: str
+    branch: str
+    fence: int
+
+
+class Received(Event):
+    """A handler was given a large value."""
+
+    id: str
+    what: str
+    intact: bool
+
+
 class Stalled(Event):
     """A worker got no processor, or no answer from the store."""
 
@@ -87,6 +113,8 @@ class Stalled(Event):
 
 
 class Fault(Event):
+    """Something that the run did to its victim. Not every kind may cost a lease: see causes.py."""
+
     kind: str
     victim: str
     began: int
@@ -95,7 +123,7 @@ class Fault(Event):
 
 
 _decoder = msgspec.json.Decoder(
-    Acked | Granted | Started | Raised | Wrote | StepRan | StepGave | Stalled | Fault
+    Acked | Granted | Started | Raised | Wrote | StepRan | StepGave | Branched | Received | Stalled | Fault
 )
 
 

@@ -3,15 +3,18 @@
 import contextlib
 import itertools
 import json
+import math
 import random
 import signal
 import sys
 import time
 
 import dibs
+from dibs.records import SECOND
 from tests.chaos import handlers
-from tests.chaos.history import LEASE, Acked
+from tests.chaos.history import BYSTANDERS, LEASE, Acked, now
 from tests.chaos.member import FOLDER, NAME, history, mark
+from tests.support.waiting import wait_until
 
 _BATCH = 50
 _SHAPES = {
@@ -26,6 +29,8 @@ _SHAPES = {
     "doomed": 2,
     "narrow": 4,
     "paced": 1,
+    "pay": 8,
+    "large": 1,
 }
 _PACE = dibs.Limit("pace", rate=20, per=1, burst=3)
 
@@ -61,19 +66,57 @@ def enqueue_shape(shape, rng, add):
         case "paced":
             for _ in range(6):
                 add(handlers.plain.using(limit=_PACE))
+        case "pay":
+            add(handlers.pay)
+        case "large":
+            join(*enqueue_large(add, each=2))
 
 
-def send(seed, index, size, credits, sending):
-    """Even batches have a key. Odd ones have none, so each sending of one is new work with new labels."""
-    rng, refs = random.Random(f"{seed}:{index}"), {}
-    key = None if index % 2 else f"batch-{index}"
+def enqueue_large(add, each):
+    """Large results, payloads and step values, and a fan-in over the results.
+
+    Returns the tasks with large payloads.
+    """
+    results = [add(handlers.large_result) for _ in range(each)]
+    payloads = [add(handlers.large_payload, handlers.large_text(f"payload-{n}")) for n in range(each)]
+    add(handlers.large_step)
+    add(handlers.large_join, [parent.output for parent in results[:4]])
+    return payloads
+
+
+@contextlib.contextmanager
+def batch(key, prefix):
+    """Gives a function that adds a task, and the tasks so far. They are noted once they are stored."""
+    refs = {}
 
     def add(handler, *arguments, label=None):
-        label = label or f"{key or sending}.{len(refs)}"
+        label = label or f"{prefix}.{len(refs)}"
         refs[label] = handler.enqueue(label, *arguments)
         return refs[label]
 
     with handlers.app.batch(key):
+        yield add, refs
+    history.write(*(Acked(ref.id, label) for label, ref in refs.items()))
+
+
+def send_opening():
+    """Enough large work to fill every worker's slots, behind tasks that only hold their leases."""
+    with batch(None, "opening") as (add, _):
+        for _ in range(BYSTANDERS):
+            add(handlers.bystander)
+    parents = []
+    for number in range(5):
+        with batch(None, f"opening-{number}") as (add, _):
+            parents += enqueue_large(add, each=8)
+    with batch(None, "opening-join") as (add, _):
+        add(handlers.join, [parent.output for parent in parents])
+
+
+def send(seed, index, size, credits, sending):
+    """Even batches have a key. Odd ones have none, so each sending of one is new work with new labels."""
+    rng = random.Random(f"{seed}:{index}")
+    key = None if index % 2 else f"batch-{index}"
+    with batch(key, key or sending) as (add, refs):
         for number in credits:
             add(handlers.credit.using(key=str(number)), label=f"credit-{number}")
         # The first batches show every shape, however short the run.
@@ -81,7 +124,6 @@ def send(seed, index, size, credits, sending):
         while shapes or len(refs) < size:
             shape = shapes.pop() if shapes else rng.choices(list(_SHAPES), list(_SHAPES.values()))[0]
             enqueue_shape(shape, rng, add)
-    history.write(*(Acked(ref.id, label) for label, ref in refs.items()))
 
 
 def main(share, shares, seed, tasks, credits, seconds):
@@ -90,15 +132,18 @@ def main(share, shares, seed, tasks, credits, seconds):
     cursor.touch()
     sendings = (f"{NAME}.{number}" for number in itertools.count())
     mark("ready")
-    while not begun.exists():
-        time.sleep(0.02)
+    if share == 0 and not begun.exists():
+        wait_until((FOLDER / "opening").exists, math.inf, 0.02)
+        send_opening()
+        mark("opened")
+    wait_until(begun.exists, math.inf, 0.05)
 
     def part(total, index):
         return range(total * index // count, total * (index + 1) // count)
 
     # One byte for each batch sent. The last is sent again, as by a producer that is unsure of it.
     for index in range(share, count, shares)[max(cursor.stat().st_size - 1, 0) :]:
-        time.sleep(max(begun.stat().st_mtime + seconds * index / count - time.time(), 0))
+        time.sleep(max(begun.stat().st_mtime + seconds * index / count - now() / SECOND, 0))
         for sending in sendings:
             with contextlib.suppress(dibs.StoreUnavailable):
                 send(seed, index, len(part(tasks, index)), part(credits, index), sending)

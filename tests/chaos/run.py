@@ -1,6 +1,11 @@
-"""One run: start the fleet, strike it while it works, let it finish, and gather the evidence."""
+"""One run: start the fleet, strike it while it works, let it finish, and gather the evidence.
+
+A run opens with large values on slow links, and then with clock steps. No fault is struck until those are
+over, so that none can be blamed for a lease that they cost.
+"""
 
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -15,10 +20,11 @@ from tests.chaos import faults, fleet, history
 from tests.chaos.causes import Causes
 from tests.chaos.checker import Violation, check
 from tests.chaos.evidence import Evidence, kept_in
-from tests.chaos.history import Fault, History, Wrote, now
+from tests.chaos.history import BYSTANDERS, EPOCH, LEASE, SERVER, Fault, History, Wrote, now
 from tests.stores import sql
 from tests.support.postgres_server import DURABLE, PostgresServer
 from tests.support.redis_server import RedisServer
+from tests.support.wall_clock import WallClock
 
 STORES = ["sqlite", "redis", "postgres"]
 _SECONDS_PER_FAULT = 0.55
@@ -36,7 +42,7 @@ class Plan(NamedTuple):
 
 class Report(NamedTuple):
     tasks: int
-    faults: Counter  # by kind
+    faults: Counter  # by kind, not counting the opening
     repeats: Counter  # starts after a task's first, by what ended the start before
     refused: int
     balance: int | None
@@ -68,16 +74,16 @@ class Report(NamedTuple):
 
 def run(plan, folder):
     began, folder = time.monotonic(), Path(folder)
-    with _server(plan.store, folder) as server:
+    with WallClock(cached=plan.store == "redis") as clock, _server(plan.store, folder, clock) as server:
         url = server.url if server else f"sqlite:///{folder}/queue.db"
         with dibs.Client(url, namespace="dibs", timeout=fleet.PATIENCE) as client:
             client.stats()
             if plan.credits:
                 _ask(url, "CREATE TABLE account AS SELECT 0 AS balance")
-            violations = []
+            violations, struck = [], []
             try:
                 with contextlib.ExitStack() as stack:
-                    _Conductor(plan, folder, url, server, client, stack).conduct()
+                    _Conductor(plan, folder, url, server, clock, client, stack).conduct(struck)
             except AssertionError as error:
                 violations.append(Violation("the_fleet_keeps_working", str(error)))
             balance = _ask(url, "SELECT balance FROM account") if plan.credits else None
@@ -85,7 +91,7 @@ def run(plan, folder):
     evidence = Evidence(tasks, history.read(folder), balance, locks=plan.store != "redis")
     return Report(
         tasks=len(tasks),
-        faults=Counter(fault.kind for fault in evidence.events[Fault] if fault.kind != "closing"),
+        faults=Counter(struck),
         repeats=_repeats(evidence),
         refused=sum(not write.accepted for write in evidence.events[Wrote]),
         balance=balance,
@@ -94,11 +100,11 @@ def run(plan, folder):
     )
 
 
-def _server(store, folder):
+def _server(store, folder, clock):
     if store == "redis":
-        return RedisServer(folder / "redis", "--appendonly", "yes", "--appendfsync", "always")
+        return RedisServer(folder / "redis", "--appendonly", "yes", "--appendfsync", "always", clock=clock)
     if store == "postgres":
-        return PostgresServer(folder / "postgres", *DURABLE)
+        return PostgresServer(folder / "postgres", *DURABLE, clock=clock)
     return contextlib.nullcontext()
 
 
@@ -117,15 +123,21 @@ def _repeats(evidence):
 
 
 class _Conductor:
-    def __init__(self, plan, folder, url, server, client, stack):
+    def __init__(self, plan, folder, url, server, clock, client, stack):
         self._plan = plan
         self._folder = folder
         self._client = client
         self._history = stack.enter_context(contextlib.closing(History(folder)))
         self._blows = faults.plan(plan.seed, plan.faults, server is not None)
-        self._striker = faults.Striker(self._history, server)
+        self._striker = faults.Striker(self._history, server, clock)
         self._server_busy = threading.Lock()
-        environment = {"DIBS_NAMESPACE": "dibs", "CHAOS_UNGUARDED": "1" if plan.unguarded else ""}
+        # SQLite's clock is that of each process that opens the file.
+        environment = (os.environ if server else clock.env()) | {
+            "PYTHONDONTWRITEBYTECODE": "",  # Members start often, and compiling would be most of a start.
+            "DIBS_NAMESPACE": "dibs",
+            "CHAOS_EPOCH": str(EPOCH),
+            "CHAOS_UNGUARDED": "1" if plan.unguarded else "",
+        }
         commands = fleet.commands(plan.seed, plan.tasks, plan.credits, plan.faults * _SECONDS_PER_FAULT)
         self._seats = {
             title: stack.enter_context(
@@ -136,19 +148,23 @@ class _Conductor:
         self._pool = ThreadPoolExecutor(2 * len(self._seats))
         stack.callback(self._pool.shutdown, cancel_futures=True)
         self._strikes = []
-        self._finished = self._unfinished = 0
+        self._finished = self._unfinished = self._unfinished_planned = 0
 
-    def conduct(self):
+    def conduct(self, struck):
+        """Adds the kind of each fault to `struck`, which stands even if the run breaks off."""
         for seat in self._seats.values():
             seat.start()
         for seat in self._seats.values():
             seat.await_ready()
+        self._open()
+        opening = self._finished + BYSTANDERS
         (self._folder / "begun").touch()
         # Faults follow the work and not the clock, so a slow machine spreads them just as evenly.
         for number, blow in enumerate(self._blows):
-            due = self._plan.tasks * number / len(self._blows)
+            due = opening + self._plan.tasks * number / len(self._blows)
             self._await(lambda due=due: self._finished >= due)
             self._strikes.append(self._pool.submit(self._strike, blow))
+            struck.append(blow.kind)
             time.sleep(_SECONDS_PER_FAULT / 3)
         for strike in self._strikes:
             strike.result()
@@ -162,6 +178,17 @@ class _Conductor:
             self._history.write(Fault("closing", seat.name, now(), now()))
             seat.process.send_signal(signal.SIGTERM)
             seat.await_clean_exit(offspring)
+
+    def _open(self):
+        with contextlib.ExitStack() as stack:
+            for seat in self._in("supervisor", "inline"):
+                if seat.relay:
+                    stack.enter_context(self._striker.slowed(seat))
+            (self._folder / "opening").touch()
+            self._await(lambda: self._in("producer")[0].has("opened"))
+            self._await(lambda: self._unfinished_planned == BYSTANDERS)
+        self._strike(faults.Blow("step clock", SERVER, 0))
+        time.sleep(LEASE / 2)  # A lease that the step has cost is taken back by now.
 
     def _in(self, *roles):
         return [self._seats[title] for role in roles for title in fleet.ROLES[role]]
@@ -191,3 +218,6 @@ class _Conductor:
         counts = [(lane.name, *item) for lane in self._client.stats().lanes for item in lane.counts.items()]
         self._finished = sum(n for name, status, n in counts if status.final and name not in _UNPLANNED)
         self._unfinished = sum(n for name, status, n in counts if not status.final and name != "tick")
+        self._unfinished_planned = sum(
+            n for name, status, n in counts if not status.final and name not in _UNPLANNED
+        )

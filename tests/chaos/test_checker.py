@@ -3,31 +3,37 @@
 import pytest
 
 from dibs.records import SECOND, Kind, Rule, Status
-from tests.chaos.causes import LOAD, PLANNED, Causes
+from tests.chaos.causes import PLANNED, Causes
 from tests.chaos.checker import check
 from tests.chaos.evidence import Attempt, Evidence, Kept
 from tests.chaos.history import (
+    EPOCH,
+    LEASE,
     SERVER,
+    STEP,
     Acked,
+    Branched,
     Fault,
     Granted,
     Raised,
+    Received,
     Stalled,
     Started,
     StepGave,
     StepRan,
     Wrote,
+    unstepped,
 )
 
 PID = 7
 
 
-def at(seconds):
-    return round(seconds * SECOND)
+def at(beats):
+    return round(beats * LEASE / 1.5 * SECOND)
 
 
 class Story:
-    """Times are in seconds, and a lease is 1.5 of them."""
+    """Times are in beats, and a lease is 1.5 of them."""
 
     def __init__(self):
         self.tasks, self.events, self.fence = [], [], 0
@@ -169,6 +175,7 @@ def test_a_claim_that_started_must_not_be_given_back_as_unstarted(story):
 
 
 LOST, CRASHED, STOPPED = (Kind.LOST, None), (Kind.CRASHED, "WorkerCrashed"), (Kind.RELEASED, "Interrupted")
+STEPS = [fault("clock back", 9, victim=SERVER), fault("clock forward", 11.5, victim=SERVER)]
 
 
 @pytest.mark.parametrize(
@@ -187,7 +194,16 @@ LOST, CRASHED, STOPPED = (Kind.LOST, None), (Kind.CRASHED, "WorkerCrashed"), (Ki
         (LOST, [fault("crash server", 11, 11.1, SERVER), stall(11, 11.2)], None),
         (LOST, [fault("crash server", 10, 12, SERVER), stall(10, 12)], "crash server"),
         (LOST, [fault("silence", 10, 12), stall(10, 12)], "silence"),
-        (LOST, [fault("silence", 10, 12, "b"), stall(10, 12)], LOAD),
+        (LOST, [fault("silence", 10, 12, "b"), stall(10, 12)], None),
+        (LOST, [stall(10, 12)], None),
+        (LOST, [fault("slow link", 10, 12), stall(10, 12)], None),
+        (LOST, STEPS, None),
+        (LOST, [*STEPS, stall(10, 12)], None),
+        (LOST, [*STEPS, fault("slow link", 10, 12)], None),
+        (LOST, [*STEPS, fault("cut", 10, 10.1)], None),
+        (LOST, [*STEPS, fault("silence", 11.4, 14)], None),
+        (LOST, [*STEPS, fault("silence", 8, 10, "b")], None),
+        (LOST, [*STEPS, fault("silence", 8, 11.6, "b")], "clock forward"),
         (LOST, [stall(10, 12, "b")], None),
         (LOST, [stall(10, 10.3), stall(10, 10.4), stall(10, 10.5)], None),
         (CRASHED, [fault("kill child", 11, pid=PID)], "kill child"),
@@ -198,8 +214,17 @@ LOST, CRASHED, STOPPED = (Kind.LOST, None), (Kind.CRASHED, "WorkerCrashed"), (Ki
         ((Kind.FAILED, "Planned"), [Raised("token-1", "Planned", at(12))], PLANNED),
         ((Kind.SUSPENDED, None), [], None),
         ((Kind.FAILED, "KeyError"), [fault("freeze tree", 10, 13)], None),
-        ((Kind.FAILED, "TimeoutError"), [Raised("token-1", "TimeoutError", at(11))], LOAD),
-        ((Kind.FAILED, "TimeoutError"), [Raised("token-1", "TimeoutError", at(10.1))], None),
+        ((Kind.FAILED, "TimeoutError"), [Raised("token-1", "TimeoutError", at(11))], None),
+        (
+            (Kind.FAILED, "TimeoutError"),
+            [Raised("token-1", "TimeoutError", at(11)), fault("delay", 10, 12)],
+            "delay",
+        ),
+        (
+            (Kind.FAILED, "TimeoutError"),
+            [Raised("token-1", "TimeoutError", at(10.1)), fault("delay", 10, 12)],
+            None,
+        ),
     ],
 )
 def test_a_repeat_needs_a_cause_that_could_have_touched_it(story, ending, events, cause):
@@ -218,6 +243,33 @@ def test_a_frozen_holder_of_a_lock_explains_only_those_who_waited(story):
     assert Causes(story.evidence).of(attempt) is None
     story.events.append(stall(10, 13))
     assert Causes(story.evidence).of(attempt) == "freeze inline"
+
+
+def test_a_clock_step_may_cut_a_lease_short_only_through_someone_who_missed_it(story):
+    task = story.task()
+    story.attempt(task, 11, 11.6, Kind.LOST)
+    story.attempt(task, 12, 13)
+    story.events += STEPS
+    assert story.broken() == {"every_repeat_has_a_cause", "no_lease_is_cut_short"}
+    story.events.append(fault("freeze inline", 8.9, 11.6, "b"))
+    assert not story.broken()
+
+
+def test_only_a_forward_step_may_make_a_resent_claim_act_twice(story):
+    first, second = story.task(), story.task()
+    story.events += [fault("silence", 0, 2), stall(0, 2)]
+    token = story.attempt(second, 2, 3).token
+    first.attempts.append(Attempt(token, "a", at(0), at(2.5), Kind.LOST))
+    story.attempt(first, 4, 5)
+    story.tasks.reverse()
+    assert story.broken() == {"no_stale_write_is_accepted"}
+    story.events += [fault("clock back", -5, victim=SERVER), fault("clock forward", 1, victim=SERVER)]
+    assert not story.broken()
+
+
+@pytest.mark.parametrize("steps", [-1, 0, 1])
+def test_a_stamp_from_a_stepped_clock_is_put_in_its_true_place(steps):
+    assert unstepped(EPOCH + at(100) + steps * STEP * SECOND) == EPOCH + at(100)
 
 
 def test_no_fault_may_start_a_task_with_one_attempt_again(story):
@@ -242,6 +294,25 @@ def test_a_step_that_was_not_stored_may_run_again(story):
     task.steps = {"think": 2}
     story.events += [StepRan(task.id, "think", 1), StepRan(task.id, "think", 2)]
     assert not story.broken()
+
+
+def test_a_resumed_run_must_take_the_branch_that_it_took_before(story):
+    task, other = story.replaced("pay"), story.done("pay")
+    story.events += [
+        Branched(task.id, "wallet", 1),
+        Branched(task.id, "wallet", 2),
+        Branched(other.id, "card", 3),
+    ]
+    assert not story.broken()
+    story.events.append(Branched(task.id, "card", 2))
+    assert story.broken() == {"a_resumed_run_takes_the_same_branch"}
+
+
+def test_a_large_value_must_arrive_intact(story):
+    story.events.append(Received(story.done().id, "payload", intact=True))
+    assert not story.broken()
+    story.events[-1].intact = False
+    assert story.broken() == {"large_values_arrive_intact"}
 
 
 def test_children_must_exist_with_their_step_and_once(story):
@@ -272,11 +343,23 @@ def test_a_concurrency_limit_must_hold(story):
 
 
 def test_a_rate_limit_must_hold(story):
-    limits = (Rule("pace", rate=1, burst=2),)
+    limits = (Rule("pace", rate=1, per=at(1), burst=2),)
     for began in (0, 0, 1, 10, 10):
         story.done(began=began, ended=20, limits=limits)
     assert not story.broken()
     story.done(began=10.5, ended=20, limits=limits)
+    assert story.broken() == {"no_limit_is_exceeded"}
+
+
+def test_a_forward_step_may_fill_a_rate_limits_burst_once(story):
+    limits = (Rule("pace", rate=1, per=at(1), burst=2),)
+    for began in (0, 0, 0.2, 0.2):
+        story.done(began=began, limits=limits)
+    story.events.append(fault("clock back", 0.1, victim=SERVER))
+    assert story.broken() == {"no_limit_is_exceeded"}
+    story.events[-1].kind = "clock forward"
+    assert not story.broken()
+    story.done(began=0.3, limits=limits)
     assert story.broken() == {"no_limit_is_exceeded"}
 
 

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.shared
 
 @pytest.mark.parametrize(
     ("tasks", "count"),
-    [(2_000, 14), pytest.param(100_000, 200, marks=[pytest.mark.long, pytest.mark.timeout(1_800)])],
+    [(2_000, 16), pytest.param(100_000, 200, marks=[pytest.mark.long, pytest.mark.timeout(1_800)])],
 )
 def test_the_promise_holds_under_faults(store_kind, tmp_path, tasks, count):
     credits = 0 if store_kind == "redis" else tasks // 10
@@ -44,7 +44,9 @@ def test_the_checker_catches_a_store_with_no_token_check(frozen, clock, tmp_path
     task = frozen.enqueue("errand", {"label": "only"})
     stale = frozen.claim("a", LEASE)
     clock.advance(2 * LEASE)
-    notes.write(Acked(task.id, "only"), Fault("freeze bare", "a", clock() - 3_000_000, clock()))
+    notes.write(
+        Acked(task.id, "only"), Fault("freeze bare", "a", clock() - round(2 * LEASE * 1_000_000), clock())
+    )
     fresh = frozen.claim("b", LEASE)
     for claim in (stale, fresh):
         with contextlib.suppress(dibs.LeaseLost):
@@ -58,6 +60,6 @@ def test_the_checker_catches_a_store_with_no_token_check(frozen, clock, tmp_path
 
 
 def test_a_seed_fixes_the_faults_and_a_short_run_has_every_kind():
-    blows = faults.plan(1, 14, has_server=True)
-    assert blows == faults.plan(1, 14, has_server=True) != faults.plan(2, 14, has_server=True)
+    blows = faults.plan(1, 16, has_server=True)
+    assert blows == faults.plan(1, 16, has_server=True) != faults.plan(2, 16, has_server=True)
     assert {blow.kind for blow in blows} == {blow.kind for blow in faults.plan(1, 200, has_server=True)}

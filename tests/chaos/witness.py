@@ -6,7 +6,7 @@ import time
 from msgspec.structs import replace
 
 from dibs.records import SECOND, Verdict
-from tests.chaos.history import LEASE, Granted, Stalled, Wrote, now
+from tests.chaos.history import LEASE, Granted, Stalled, Wrote, now, unstepped
 
 _NOTABLE = LEASE / 15 * SECOND
 _BEAT = 0.04
@@ -27,21 +27,28 @@ class Witness(_Around):
         super().__init__(store)
         self._history = history
         self._worker = worker
-        self._unanswered_since = None
+        self._waiting = {}  # by thread, since when its exchange has been in flight
+        self._failing_since = None
         self.answered = threading.Event()
 
     def exchange(self, request, timeout=None):
-        sent = now()
-        since = self._unanswered_since = self._unanswered_since or sent
-        reply = self._store.exchange(request, timeout)
-        self._unanswered_since, heard = None, now()
+        sent, thread = now(), threading.get_ident()
+        since = self._waiting[thread] = self._failing_since or sent
+        try:
+            reply = self._store.exchange(request, timeout)
+        except Exception:
+            self._failing_since = self._failing_since or sent
+            raise
+        finally:
+            del self._waiting[thread]
+        self._failing_since, heard = None, now()
         self._history.write(
             *(
                 Wrote(outcome.id, outcome.token, outcome.kind.value, verdict is Verdict.OK, sent)
                 for outcome, verdict in zip(request.outcomes, reply.settled, strict=True)
             ),
             *(
-                Wrote(renewal.id, renewal.token, "renewal", verdict is Verdict.OK, sent, expiry)
+                Wrote(renewal.id, renewal.token, "renewal", verdict is Verdict.OK, sent, unstepped(expiry))
                 for renewal, (verdict, expiry) in zip(request.renewals, reply.renewed, strict=True)
             ),
             *(Granted(job.id, job.token, job.fence, heard) for job in reply.jobs),
@@ -67,8 +74,8 @@ class Witness(_Around):
         last = now()
         while True:
             time.sleep(_BEAT)
-            since, beat = self._unanswered_since, now()
-            self._note_stall(min(since or last, last), beat)
+            since, beat = min(last, self._failing_since or last, *self._waiting.values()), now()
+            self._note_stall(since, beat)
             last = beat
 
     def _note_stall(self, began, ended):
