@@ -254,7 +254,12 @@ def test_what_settles_a_reading_is_told(read, content, flags, first, told):
         ("", "it is empty"),
         (b"PK\x03\x04...", "save the sheet as CSV"),
         (RUSSIAN, "line 2: it is neither UTF-8 nor Western"),
-        (("name\n" + "Zoë\n" * 99).encode() + "José\n".encode("cp1252"), "line 101: it is not valid utf-8"),
+        ("name\n表計算\n".encode("shift_jis"), "--encoding"),
+        (
+            "name\nZoë\n".encode() + "José\n".encode("cp1252"),
+            "line 3: it is not UTF-8, though part of line 2",
+        ),
+        (("name\n" + "Zoë\n" * 99).encode() + "José\n".encode("cp1252"), "line 101: it is not UTF-8"),
         (CLEAN.encode("utf-16")[:-1], "not whole, valid utf-16"),
         ('a,b\n1,"x\n2,y\n', "line 2: a quoted cell is never closed"),
         ('a,b\n1,"x\ny"\n2,3,4\n5,6\n', "line 4: the header has 2 cells, and this has 3"),

@@ -11,10 +11,8 @@ from typing import IO
 # The encodings that the manual promises, by preference. Left free, the library garbles most Western text.
 # A few bytes often make sense in several, and then its own ranking would read a UTF-8 "£" as Windows-1252.
 _PREFERENCE = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2}
-# On the library's scale of disorder. The first lets through any real text, however odd, but not UTF-16 that
-# is read a byte at a time. Above the second, what passes for Windows-1252 is usually another script.
+# On the library's scale. It lets through any real text, but not UTF-16 that is read a byte at a time.
 _MAX_DISORDER = 2.0
-_MAX_WESTERN_DISORDER = 0.45
 
 _CONTEXT = 256  # bytes on each side of the first one that is not ASCII
 _NOT_ASCII = re.compile(rb"[\x80-\xff]")
@@ -36,10 +34,7 @@ def encoding_of(file: IO[bytes]) -> str | None:
         language_threshold=1,  # rows are not prose, and a chance likeness to a language ends the search early
         preemptive_behaviour=False,  # a cell may say "charset=..." of something else
     )
-    match = min(matches, key=lambda match: _PREFERENCE.get(match.encoding, 0), default=None)
-    if match is None or (match.encoding == "cp1252" and match.chaos > _MAX_WESTERN_DISORDER):
-        return None
-    return match.encoding
+    return min((match.encoding for match in matches), key=lambda name: _PREFERENCE.get(name, 0), default=None)
 
 
 def _sample(file: IO[bytes]) -> bytes:

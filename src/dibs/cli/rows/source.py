@@ -25,6 +25,12 @@ _NOT_TEXT = {
     b"SQLite format 3\0": "a SQLite database; export the table as CSV",
 }
 _NOT_ASCII = re.compile("[^\0-\x7f]")
+# Any bytes pass for Windows-1252, so text that was read as that is refused if it shows signs of garbling:
+# a UTF-8 character, or more accented letters and symbols in a row than Western words have.
+_UTF8_CHARACTER = re.compile("[^\0-\x7f\udc80-\udcff]")
+_GARBLED = re.compile(
+    "[^\0-\x7f\xa0‘’“”„–—…€]{3}|[\udc80-\udcff]|[ƒ‚†‡ˆ‰‹›˜][^\0-@]|[a-z][ŒŠŽŸ]"  # noqa: RUF001
+)
 _CHOOSE = "save it as UTF-8, or give --encoding, such as cp1252, cp1251 or shift_jis"
 
 
@@ -57,6 +63,8 @@ class Source:
             )
         self._encoding = chosen
         name = encoding or chosen.replace("_", "-")
+        if not encoding and chosen in ("utf_8", "cp1252"):
+            self._refuse_garbled()
         try:
             if damage := self._find(UNDECODED, chosen):
                 raise Unreadable(damage[0], f"it is not valid {name}; {_CHOOSE}")
@@ -75,6 +83,15 @@ class Source:
 
     def text(self) -> contextlib.AbstractContextManager[IO[str]]:
         return opened(self._file, self._encoding)
+
+    def _refuse_garbled(self) -> None:
+        damage = self._find(UNDECODED, "utf_8")
+        if damage and (valid := self._find(_UTF8_CHARACTER, "utf_8")):
+            raise Unreadable(
+                damage[0], f"it is not UTF-8, though part of line {valid[0]} could be; {_CHOOSE}"
+            )
+        if damage and (garbled := self._find(_GARBLED, "cp1252")):
+            raise Unreadable(garbled[0], f"it is neither UTF-8 nor Western text; {_CHOOSE}")
 
     def _find(self, pattern: re.Pattern[str], encoding: str) -> tuple[int, str] | None:
         """The line of the first match, and the word around it."""
