@@ -261,6 +261,6 @@ def each_edge_settles_once(evidence):
 
 @rule
 def no_tick_doubles(evidence):
-    for at, count in Counter(task.run_at for task in evidence.tasks.values() if task.name == "tick").items():
+    for at, count in Counter(task.tick for task in evidence.tasks.values() if task.name == "tick").items():
         if count > 1:
             yield f"the tick at {at} was enqueued {count} times"

@@ -29,7 +29,7 @@ class Kept(msgspec.Struct):
     status: Status
     attempts: list[Attempt]
     result: list[int] | None = None
-    run_at: int = 0  # as the store's clock had it, since that is what names a tick
+    tick: str | None = None  # from its metadata, because a step back can change its due time
     finished_at: int | None = None
     after: tuple[str, ...] = ()
     open_edges: int = 0
@@ -65,7 +65,7 @@ def _kept(bundle):
         status=task.status,
         attempts=attempts,
         result=task.result and [item for item in msgspec.json.decode(task.result) if isinstance(item, int)],
-        run_at=task.run_at,
+        tick=msgspec.json.decode(task.spec or b"{}").get("meta", {}).get("tick"),
         finished_at=unstepped(task.finished_at),
         after=task.after,
         open_edges=task.open_edges,

@@ -389,8 +389,8 @@ def test_an_edge_must_settle_once(story, family, count):
 
 
 def test_a_tick_must_not_double(story):
-    story.done("tick", run_at=1)
-    story.done("tick", run_at=2)
+    story.done("tick", tick="1")
+    story.done("tick", tick="2")
     assert not story.broken()
-    story.done("tick", run_at=2)
+    story.done("tick", tick="2")
     assert story.broken() == {"no_tick_doubles"}
