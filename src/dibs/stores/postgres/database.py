@@ -72,13 +72,23 @@ class Database:
         with self.translated(), self._pool.connection(purpose, deadline, otherwise) as connection:
             yield connection
 
-    def call(self, operation: str, args: Sequence[object], shape: Any, deadline: float | None = None) -> Any:
-        """Call an operation. If a lock blocks it, it goes on waiting apart from the client's other calls."""
+    def call(
+        self,
+        operation: str,
+        args: Sequence[object],
+        shape: Any,
+        deadline: float | None = None,
+        now: int | None = None,
+    ) -> Any:
+        """Call an operation. If a lock blocks it, it goes on waiting apart from the client's other calls.
+
+        With `now`, the operation takes that as the time, and does not read the server's clock.
+        """
         deadline, encoded = deadline or self.deadline(), wire.encode(args)
         purpose, otherwise = "exchanges" if operation == "exchange" else "calls", ""
         while True:
             try:
-                return wire.decode(self._try(operation, encoded, deadline, purpose, otherwise), shape)
+                return wire.decode(self._try(operation, encoded, deadline, purpose, otherwise, now), shape)
             except wire.Busy:
                 # Losing only the brief wait proves little, and must not keep the waits brief for good.
                 if otherwise or not self._crowded:
@@ -175,26 +185,36 @@ class Database:
         self._sql = None
         self._pool.close()
 
-    def _try(self, operation: str, args: bytes, deadline: float, purpose: str, otherwise: str = "") -> bytes:
+    def _try(
+        self,
+        operation: str,
+        args: bytes,
+        deadline: float,
+        purpose: str,
+        otherwise: str = "",
+        now: int | None = None,
+    ) -> bytes:
         with self.connection(deadline, purpose, otherwise) as connection:
             sql, patience = self._ready(connection, deadline), self.patience(deadline)
             if connection.purpose in ("calls", "retries"):
                 patience = min(patience, _CROWDED_WAIT if self._crowded else _FIRST_WAIT)
             try:
-                rows = connection.run(deadline, sql["serve"], self._params(operation, patience, args))
+                rows = connection.run(deadline, sql["serve"], self._params(operation, patience, args, now))
             except failures.FAULTS as error:
                 if not failures.cannot_notify(error):
                     raise
-                request = connection.literal(self.request(operation, patience, args))
+                request = connection.literal(self.request(operation, patience, args, now))
                 rows = connection.run(deadline, sql.silent_call(request))
             return rows[-1][0] or b""
 
-    def request(self, operation: str, patience: int, args: bytes) -> bytes:
+    def request(self, operation: str, patience: int, args: bytes, now: int | None = None) -> bytes:
         """What the statement `call_silently` reads."""
-        return b"[%s,%s]" % (wire.encode((operation, self.now(), patience)), args)
+        return b"[%s,%s]" % (wire.encode((operation, now or self.now(), patience)), args)
 
-    def _params(self, operation: str, patience: int, args: bytes) -> list[bytes | None]:
-        now = self.now()
+    def _params(
+        self, operation: str, patience: int, args: bytes, now: int | None = None
+    ) -> list[bytes | None]:
+        now = now or self.now()
         return [operation.encode(), None if now is None else b"%d" % now, b"%d" % patience, args]
 
     @property

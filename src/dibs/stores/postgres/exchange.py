@@ -48,10 +48,12 @@ class _Taken(Struct, array_like=True):
 
 def exchange(db: Database, request: Exchange, timeout: float | None) -> Reply:
     deadline, demand = db.deadline(timeout), request.demand
-    now = db.now()
+    now, checked_now = db.now(), None
     if request.recover and request.recover_until:
         store_now = now or int(_run(db, deadline, "SELECT @clock()") or 0)
         request = replace(request, recover=store_now <= request.recover_until)
+        # Recover as of the time that was checked, because the clock may step before the next statement.
+        checked_now = store_now if request.recover else None
     if request.rewind is not None:
         _run(db, deadline, _REWIND, None if now is None else b"%d" % now, wire.encode(request.rewind))
     if request.undelivered and (taken := _taken(db, request.undelivered, deadline)):
@@ -63,7 +65,7 @@ def exchange(db: Database, request: Exchange, timeout: float | None) -> Reply:
         if replies := db.call_twice("exchange", *halves, Reply, deadline):
             first, rest = replies
             return replace(rest, settled=first.settled, more=first.more or rest.more)
-    return _call(db, request, deadline)
+    return _call(db, request, deadline, checked_now)
 
 
 def _give_back_excess(db: Database, demand: Demand, deadline: float) -> None:
@@ -87,8 +89,8 @@ def _taken(db: Database, demand: Demand, deadline: float) -> list[_Taken]:
     return [task for task in msgspec.json.decode(found or b"[]", type=list[_Taken]) if task.token in tokens]
 
 
-def _call(db: Database, request: Exchange, deadline: float) -> Reply:
-    return cast(Reply, db.call("exchange", wire.exchange(request), Reply, deadline))
+def _call(db: Database, request: Exchange, deadline: float, now: int | None = None) -> Reply:
+    return cast(Reply, db.call("exchange", wire.exchange(request), Reply, deadline, now))
 
 
 def _run(db: Database, deadline: float, statement: str, *params: bytes | None) -> bytes | None:
