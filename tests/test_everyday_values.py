@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field, SecretStr
 
 from dibs import InvalidTask
-from dibs.codec import MAX_SIZE, PLAIN, Shape
+from dibs.core.codec import MAX_SIZE, PLAIN, Shape
 
 quick = settings(
     derandomize=True, deadline=None, database=None, max_examples=80, suppress_health_check=list(HealthCheck)

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 import dibs
 from benchmarks.drivers.probe import SETTINGS, URL, hit, mark
-from dibs import drafts, options
+from dibs.core import building, options
+from dibs.core.ids import new_id
 
 if find_spec("uvloop"):
     asyncio.set_event_loop_policy(import_module("uvloop").EventLoopPolicy())
@@ -80,7 +81,7 @@ def resume() -> None:
 
 def pile(kind: str, total: int) -> str:
     """Store tasks of one kind, straight through the store since that is quicker. Returns the last id."""
-    wanted: dibs.options.Options = {}
+    wanted: dibs.core.options.Options = {}
     if kind == "delayed":
         wanted = {"delay": DAY}
     elif kind == "limited":
@@ -90,8 +91,8 @@ def pile(kind: str, total: int) -> str:
     for done in range(0, total, 5_000):
         if kind == "waiting":
             wanted = {"after": [client.enqueue("parent", delay=DAY)]}
-        model = drafts.draft(NAME, b'{"sent":0}', options.plan(wanted))
-        batch = [replace(model, id=drafts.new_id()) for _ in range(min(5_000, total - done))]
+        model = building.insert_params(NAME, b'{"sent":0}', options.resolve(wanted))
+        batch = [replace(model, id=new_id()) for _ in range(min(5_000, total - done))]
         client._link.call(lambda store, batch=batch: store.enqueue(batch))
     if (found := client.count(name=NAME)) != total:
         raise RuntimeError(f"stored {found} of {total} tasks")

@@ -9,6 +9,9 @@ from dibs.app.handler import Handler
 from dibs.app.refs import TaskRef
 from dibs.client.aio import AsyncClient
 from dibs.client.sync import Client
+from dibs.core.model import Claim, Explanation, Inspection, LogEntry, Page, Stats, Task, TaskError
+from dibs.core.options import Backoff, Limit, NewTask
+from dibs.core.records import Status
 from dibs.errors import (
     ConfigError,
     DibsError,
@@ -23,9 +26,6 @@ from dibs.errors import (
     TooLarge,
     Unsupported,
 )
-from dibs.model import Claim, Explanation, Inspection, LogEntry, Page, Stats, Task, TaskError
-from dibs.options import Backoff, Limit, NewTask
-from dibs.records import Status
 
 if TYPE_CHECKING:
     from dibs.worker.worker import Worker

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from dibs.model import Task
+    from dibs.core.model import Task
 
 
 class DibsError(Exception):

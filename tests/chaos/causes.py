@@ -6,7 +6,7 @@ and a slow link are not faults, and explain nothing. A clock step explains only 
 that it can cost.
 """
 
-from dibs.records import SECOND, Kind
+from dibs.core.records import SECOND, Kind
 from tests.chaos.evidence import UNHEARD, grouped
 from tests.chaos.history import GRACE, LEASE, Fault, Stalled
 

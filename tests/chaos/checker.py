@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import pairwise
 from typing import NamedTuple
 
-from dibs.records import SECOND, Kind, Status
+from dibs.core.records import SECOND, Kind, Status
 from tests.chaos.causes import Causes
 from tests.chaos.evidence import grouped
 from tests.chaos.history import LEASE, Acked, Branched, Received, Started, StepGave, StepRan, Wrote

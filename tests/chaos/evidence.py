@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import msgspec
 
-from dibs import codec
-from dibs.records import Kind, Rule, Status
+from dibs.core import codec
+from dibs.core.records import Kind, Rule, Status
 from tests.chaos.history import Fault, Granted, Raised, Started, unstepped
 
 UNHEARD = " (unheard)"  # marks the token of a claim that its worker never heard of

@@ -4,7 +4,7 @@ import os
 import threading
 from pathlib import Path
 
-from dibs.client import link
+from dibs.client import session
 from dibs.stores import open_store
 from tests.chaos.history import History
 from tests.chaos.witness import Unguarded, Witness
@@ -33,4 +33,4 @@ def _open_witnessed(settings):
     return witness
 
 
-link.open_store = _open_witnessed
+session.open_store = _open_witnessed

@@ -10,7 +10,7 @@ import sys
 import time
 
 import dibs
-from dibs.records import SECOND
+from dibs.core.records import SECOND
 from tests.chaos import handlers
 from tests.chaos.history import BYSTANDERS, LEASE, Acked, now
 from tests.chaos.member import FOLDER, NAME, history, mark

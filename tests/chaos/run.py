@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import dibs
-from dibs.records import Kind
+from dibs.core.records import Kind
 from tests.chaos import faults, fleet, history
 from tests.chaos.causes import Causes
 from tests.chaos.checker import Violation, check

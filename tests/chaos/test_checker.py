@@ -2,7 +2,7 @@
 
 import pytest
 
-from dibs.records import SECOND, Kind, Rule, Status
+from dibs.core.records import SECOND, Kind, Rule, Status
 from tests.chaos.causes import PLANNED, Causes
 from tests.chaos.checker import check
 from tests.chaos.evidence import Attempt, Evidence, Kept

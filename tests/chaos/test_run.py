@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 import dibs
-from dibs.client import link
+from dibs.client import session
 from dibs.stores import open_store
 from tests.chaos import faults, history
 from tests.chaos.checker import check
@@ -37,7 +37,7 @@ def test_the_checker_catches_a_store_with_no_token_check(frozen, clock, tmp_path
     notes = History(tmp_path)
     around = (lambda store: store) if guarded else Unguarded
     monkeypatch.setattr(
-        link, "open_store", lambda settings: Witness(around(open_store(settings)), notes, "-")
+        session, "open_store", lambda settings: Witness(around(open_store(settings)), notes, "-")
     )
     monkeypatch.setattr("tests.chaos.witness.now", clock)
 

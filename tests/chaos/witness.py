@@ -5,7 +5,7 @@ import time
 
 from msgspec.structs import replace
 
-from dibs.records import SECOND, Verdict
+from dibs.core.records import SECOND, Verdict
 from tests.chaos.history import LEASE, Granted, Stalled, Wrote, now, unstepped
 
 _NOTABLE = LEASE / 15 * SECOND

@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from dibs.cli import COMMANDS
-from dibs.client import link
+from dibs.client import session
 from tests.support.waiting import free_port
 
 SECRET_URL = "rediz://ann:hunter2@127.0.0.1/0"
@@ -44,7 +44,7 @@ def test_no_error_shows_a_password(bare, args, status):
 
 
 def test_a_store_that_is_down_is_a_refusal_without_the_password(bare, monkeypatch):
-    monkeypatch.setattr(link, "DEFAULT_TIMEOUT", 0.2)
+    monkeypatch.setattr(session, "DEFAULT_TIMEOUT", 0.2)
     error = bare.error("stats", "--url", f"redis://ann:hunter2@127.0.0.1:{free_port()}/0")
     assert error["type"] == "StoreUnavailable" and "hunter2" not in error["message"]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import dibs
-from dibs.client import archive
+from dibs.client import export_format
 from tests.conftest import STORES
 
 pytestmark = pytest.mark.shared
@@ -131,8 +131,8 @@ def test_a_damaged_line_is_named_and_nothing_is_stored(cli, client, damage, mess
 
 @pytest.mark.stores("sqlite")
 def test_each_task_is_converted_once(cli, monkeypatch):
-    converted, convert = [], archive.to_bundle
-    monkeypatch.setattr(archive, "to_bundle", lambda task: converted.append(task.id) or convert(task))
+    converted, convert = [], export_format.to_bundle
+    monkeypatch.setattr(export_format, "to_bundle", lambda task: converted.append(task.id) or convert(task))
     assert cli.json("import", str(VERSION_1))["imported"] == len(converted) == 13
 
 

@@ -7,8 +7,8 @@ import pytest
 
 import dibs
 from dibs import NewTask
-from dibs.client import moving
-from dibs.codec import Output
+from dibs.client import export
+from dibs.core.codec import Output
 from dibs.stores.contract import Store
 from dibs.testing import Harness
 
@@ -129,12 +129,12 @@ def test_an_export_and_its_import_move_steps_and_history_in_small_calls(client, 
     for _ in range(6):
         with_steps_and_lines(client, steps=4)
     meter.sizes()
-    lines = list(moving.export(client._link))
+    lines = list(export.export(client._link))
     assert max(meter.sizes()) < 2 * LARGEST_CALL
 
     with dibs.Client(url, namespace=f"{client.namespace}copy") as copy:
         loads = Meter(copy, monkeypatch)
-        moving.Import(copy._link, lambda _: None).run(lines)
+        export.Import(copy._link, lambda _: None).run(lines)
         sent = [len(msgspec.msgpack.encode(args)) for name, args, _ in loads.calls if name == "load"]
         assert max(sent) < 2 * LARGEST_CALL
         copied = [copy.inspect(task.id) for task in client.list()]

@@ -4,10 +4,10 @@ import pytest
 
 import dibs
 from dibs import LeaseLost, NewTask
-from dibs.checks import moment
-from dibs.codec import Output
-from dibs.drafts import new_id
-from dibs.records import Draft
+from dibs.core.codec import Output
+from dibs.core.ids import new_id
+from dibs.core.records import Draft
+from dibs.core.validation import moment
 
 WRITES = {
     "renew": lambda client, task, token: client.renew(task, token),

@@ -4,7 +4,7 @@ import pytest
 
 import dibs
 from dibs import NewTask, Status
-from dibs.checks import moment
+from dibs.core.validation import moment
 from tests.support.waiting import wait_until
 
 

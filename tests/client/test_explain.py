@@ -1,11 +1,12 @@
 import msgspec
 import pytest
 
-from dibs import Limit, NewTask, Status, policy
-from dibs.checks import moment
+from dibs import Limit, NewTask, Status
 from dibs.client import claims, registry
-from dibs.model import WorkerInfo
-from dibs.records import SECOND, Kind, Outcome
+from dibs.core import retry
+from dibs.core.model import WorkerInfo
+from dibs.core.records import SECOND, Kind, Outcome
+from dibs.core.validation import moment
 
 
 @pytest.fixture
@@ -83,7 +84,7 @@ def test_which_limit_and_why(frozen, clock, announce, explains):
     explains(second, "limit", "'rate'", "in 40 s")
     clock.advance(40)
     third = frozen.enqueue("job", limit=limits[0])
-    claims.settle(frozen._link, policy.released(second.id, frozen.claim().token, 20 * SECOND, hold="slots"))
+    claims.settle(frozen._link, retry.released(second.id, frozen.claim().token, 20 * SECOND, hold="slots"))
     explains(third, "limit", "'slots'", "on hold for another 20 s")
 
 

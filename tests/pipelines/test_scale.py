@@ -6,7 +6,7 @@ import time
 import pytest
 
 import dibs
-from dibs.records import STRIDE
+from dibs.core.records import STRIDE
 from dibs.testing import Harness
 
 SIZES = pytest.mark.parametrize("size", [STRIDE + 100, pytest.param(10_000, marks=pytest.mark.long)])

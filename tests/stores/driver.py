@@ -3,7 +3,7 @@
 import secrets
 from collections import Counter
 
-from dibs.records import (
+from dibs.core.records import (
     SECOND,
     Action,
     Change,

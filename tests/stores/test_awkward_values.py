@@ -2,7 +2,7 @@
 
 import pytest
 
-from dibs.records import SECOND, UPSTREAM, Kind, Query, Rule, Status, Verdict
+from dibs.core.records import SECOND, UPSTREAM, Kind, Query, Rule, Status, Verdict
 from tests.stores.driver import draft, ids, token
 
 TEXTS = [

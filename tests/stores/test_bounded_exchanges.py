@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from dibs.records import SECOND, Rule, Status, Verdict
+from dibs.core.records import SECOND, Rule, Status, Verdict
 from tests.stores.driver import LEASE, demand, ids
 
 LARGE = b'"' + b"x" * 99_998 + b'"'

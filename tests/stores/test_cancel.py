@@ -2,7 +2,7 @@
 
 import pytest
 
-from dibs.records import SECOND, Kind, Place, Rule, Status, Verdict
+from dibs.core.records import SECOND, Kind, Place, Rule, Status, Verdict
 from tests.stores.driver import LEASE, draft, ids, token
 
 ONE = (Rule("k", 1),)

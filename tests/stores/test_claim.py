@@ -1,6 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from dibs.records import DAY, DEFAULT_MAX_ATTEMPTS, SECOND, STRIDE, Job, Place, Rule, Status
+from dibs.core.records import DAY, DEFAULT_MAX_ATTEMPTS, SECOND, STRIDE, Job, Place, Rule, Status
 from tests.stores.driver import LEASE, completion, demand, draft, ids
 
 

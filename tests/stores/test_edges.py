@@ -2,7 +2,7 @@
 
 import pytest
 
-from dibs.records import SECOND, UPSTREAM, Kind, Status, Verdict
+from dibs.core.records import SECOND, UPSTREAM, Kind, Status, Verdict
 from tests.stores.driver import LEASE, draft, ids
 
 FAILURES = {

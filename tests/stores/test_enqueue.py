@@ -1,7 +1,7 @@
 import pytest
 
+from dibs.core.records import DAY, RESEND_WINDOW, SECOND, Place, Rule, Status, Verdict
 from dibs.errors import InvalidTask, KeyConflict
-from dibs.records import DAY, RESEND_WINDOW, SECOND, Place, Rule, Status, Verdict
 from tests.stores.driver import draft, ids
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dibs.records import STRIDE, Status, Verdict
+from dibs.core.records import STRIDE, Status, Verdict
 from tests.stores.driver import completion, draft
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from dibs.records import DEFAULT_MAX_ATTEMPTS, LOST, SECOND, STRIDE, Kind, Renewal, Status, Verdict
+from dibs.core.records import DEFAULT_MAX_ATTEMPTS, LOST, SECOND, STRIDE, Kind, Renewal, Status, Verdict
 from tests.stores.driver import LEASE, completion, demand, ids
 
 

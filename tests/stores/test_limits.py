@@ -1,6 +1,6 @@
 import pytest
 
-from dibs.records import SECOND, STRIDE, Kind, Place, Rule, Status
+from dibs.core.records import SECOND, STRIDE, Kind, Place, Rule, Status
 from tests.stores.driver import LEASE, demand, draft, ids
 
 

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dibs.records import SECOND, Rule
+from dibs.core.records import SECOND, Rule
 from tests.support.waiting import wait_until
 
 ONE = (Rule("k", 1),)

@@ -5,9 +5,9 @@ import random
 import pytest
 
 import dibs
-from dibs import codec
+from dibs.core import codec
+from dibs.core.records import Kind, Rule, Status, Verdict
 from dibs.errors import TooLarge
-from dibs.records import Kind, Rule, Status, Verdict
 from tests.stores.driver import draft, ids
 
 

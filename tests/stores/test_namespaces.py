@@ -1,7 +1,7 @@
 import pytest
 
+from dibs.core.records import SECOND, Rule, Status
 from dibs.errors import StoreUnavailable
-from dibs.records import SECOND, Rule, Status
 from tests.stores.driver import ids
 
 ONE = (Rule("k", 1),)

@@ -1,6 +1,6 @@
 import pytest
 
-from dibs.records import KEEP_COMPLETED, MAX_ENTRIES, SECOND, Entry, Kind, Outcome, Rule, Status, Verdict
+from dibs.core.records import KEEP_COMPLETED, MAX_ENTRIES, SECOND, Entry, Kind, Outcome, Rule, Status, Verdict
 from tests.stores.driver import completion, token
 
 

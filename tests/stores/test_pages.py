@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from dibs.records import MAX_ENTRIES, SECOND, Action, Bundle, Change, Entry, Kind, Rule, Step, Verdict
+from dibs.core.records import MAX_ENTRIES, SECOND, Action, Bundle, Change, Entry, Kind, Rule, Step, Verdict
 from tests.stores.driver import draft, token
 
 pytestmark = pytest.mark.shared

@@ -1,6 +1,6 @@
 from itertools import product
 
-from dibs.records import SECOND, Edge, Query, Rule, Status
+from dibs.core.records import SECOND, Edge, Query, Rule, Status
 from tests.stores.driver import LEASE, draft, ids
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from dibs.records import SECOND, Kind, Status, Verdict
+from dibs.core.records import SECOND, Kind, Status, Verdict
 from tests.stores.driver import ids
 
 

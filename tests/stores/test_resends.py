@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from dibs.records import RESEND_WINDOW, SECOND, Action, Change, Kind, Outcome, Rule, Status, Verdict
+from dibs.core.records import RESEND_WINDOW, SECOND, Action, Change, Kind, Outcome, Rule, Status, Verdict
 from tests.stores.driver import LEASE, completion, demand, ids
 
 ENDINGS = [

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dibs.records import (
+from dibs.core.records import (
     DAY,
     EXPIRED,
     KEEP_COMPLETED,

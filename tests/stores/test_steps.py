@@ -2,8 +2,8 @@
 
 import pytest
 
+from dibs.core.records import SECOND, Cell, Kind, Status, Step, Verdict
 from dibs.errors import InvalidTask, KeyConflict
-from dibs.records import SECOND, Cell, Kind, Status, Step, Verdict
 from tests.stores.driver import draft, ids
 
 GO = "signal:go"

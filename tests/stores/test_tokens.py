@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from dibs.records import Kind, Rule, Status, Verdict
+from dibs.core.records import Kind, Rule, Status, Verdict
 from tests.stores.driver import LEASE, completion, draft, token
 
 WRITES = {

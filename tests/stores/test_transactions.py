@@ -2,8 +2,8 @@
 
 import pytest
 
+from dibs.core.records import Rule, Status, Verdict
 from dibs.errors import InvalidTask, Unsupported
-from dibs.records import Rule, Status, Verdict
 from tests.stores.driver import LEASE, draft, ids, token
 
 on_sql = pytest.mark.stores("sqlite", "postgres")

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import dibs
-from dibs.options import Options
+from dibs.core.options import Options
 from dibs.web import create_app, messages
 
 

@@ -7,8 +7,8 @@ from urllib.parse import urlsplit
 import pytest
 
 import dibs
+from dibs.core.records import Kind
 from dibs.errors import StoreUnavailable, TooLarge
-from dibs.records import Kind
 from tests.support.relay import Relay
 from tests.support.waiting import wait_until
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import dibs
-from dibs.worker.ticker import Ticker
+from dibs.worker.scheduler import Ticker
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.shared

@@ -1,6 +1,6 @@
 """The pacing rules by themselves, on a made-up clock."""
 
-from dibs.records import EXCHANGE_BYTES, Demand, Job, Reply
+from dibs.core.records import EXCHANGE_BYTES, Demand, Job, Reply
 from dibs.worker.pacing import POLL, Pacing, Part, Pending
 
 TOGETHER = [Part.OUTCOMES, Part.CLAIM, Part.MAINTENANCE]

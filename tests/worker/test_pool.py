@@ -8,8 +8,8 @@ import time
 import pytest
 
 import dibs
-from dibs import codec
-from dibs.records import SECOND, Job
+from dibs.core import codec
+from dibs.core.records import SECOND, Job
 from dibs.worker import pool as pools
 from dibs.worker import wire
 from dibs.worker.stops import Stop

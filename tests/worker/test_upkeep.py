@@ -5,7 +5,7 @@ import math
 import pytest
 
 import dibs
-from dibs.records import STRIDE
+from dibs.core.records import STRIDE
 from dibs.worker import engine, pacing
 from tests.support.waiting import wait_until
 

@@ -10,15 +10,15 @@ from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, cast, get_args, overload
 
-from dibs import checks, options
 from dibs.app import callables, schedules
 from dibs.app.context import Context
 from dibs.app.handler import Handler, RetryOn
-from dibs.checks import Duration, shown
 from dibs.client.aio import AsyncClient
 from dibs.client.batch import Batch
+from dibs.core import options, validation
+from dibs.core.options import Options
+from dibs.core.validation import Duration, shown
 from dibs.errors import InvalidTask
-from dibs.options import Options
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -129,7 +129,7 @@ class App:
         return self._register(function, name, declared, local=False)
 
     def _register(self, function: Any, name: str | None, declared: Options, **traits: Any) -> Any:
-        plan = options.plan(declared)
+        plan = options.resolve(declared)
         caller = sys._getframe(2)
         # Annotations may name classes that are local to the function which defines the handler.
         local_names = {} if caller.f_locals is caller.f_globals else caller.f_locals
@@ -151,7 +151,7 @@ class App:
                 raise InvalidTask(
                     f"name: {shown(function)} has no name of its own; write app.task(name=...)(it)"
                 )
-            chosen = checks.text("name", function.__name__ if name is None else name)
+            chosen = validation.text("name", function.__name__ if name is None else name)
             if chosen in self._handlers:
                 raise InvalidTask(f"name: this app already has a handler {chosen!r}; give one of them name=")
             self._handlers[chosen] = Handler(self, function, chosen, plan, scope, module=module, **traits)

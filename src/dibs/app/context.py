@@ -8,15 +8,17 @@ from datetime import datetime
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from dibs import checks, codec, drafts
 from dibs.app.failures import Call, Failure
 from dibs.app.refs import read_result
 from dibs.app.steps import Steps
 from dibs.app.waits import Waits
 from dibs.client import history, reading
 from dibs.client.results import handler_context
+from dibs.core import codec, validation
+from dibs.core.ids import derive, new_id
+from dibs.core.records import Job, Record, Status, Verdict
+from dibs.core.task_spec import spec_or_default
 from dibs.errors import ConfigError, InvalidState, StoreUnavailable
-from dibs.records import Job, Record, Status, Verdict
 from dibs.stores.contract import Store
 
 if TYPE_CHECKING:
@@ -38,9 +40,7 @@ class Context(Steps, Waits):
 
     @classmethod
     def _throwaway(cls, handler: Handler[Any, Any, Any]) -> Context:
-        job = Job(
-            drafts.new_id(), "", 0, handler.name, handler._plan.queue, b"", b"", 1, 1, (), False, False, 1
-        )
+        job = Job(new_id(), "", 0, handler.name, handler._plan.queue, b"", b"", 1, 1, (), False, False, 1)
         made = cls(handler, job, 0)
         made._holds_slot = False
         return made
@@ -76,15 +76,15 @@ class Context(Steps, Waits):
     @property
     def tick(self) -> datetime | None:
         """The time that a schedule made this task for, however late it runs."""
-        tick = drafts.spec_or_default(self._job.spec).meta.get("tick")
-        return None if tick is None else checks.moment(int(tick))
+        tick = spec_or_default(self._job.spec).meta.get("tick")
+        return None if tick is None else validation.moment(int(tick))
 
     @property
     def idempotency_key(self) -> str:
         """The same on every attempt and replay. Inside a step, that step's own."""
         step = self._enclosing_step()
         namespace = self._handler._app._link.namespace
-        return drafts.derive("effect", namespace, self.id, *([step.name] if step else []))
+        return derive("effect", namespace, self.id, *([step.name] if step else []))
 
     @property
     def cancelled(self) -> bool:
@@ -119,14 +119,14 @@ class Context(Steps, Waits):
 
     def log(self, /, message: object, level: str = "info", **data: Any) -> None:
         """Add a line to the task's history."""
-        line, request = history.encode_line(message, level, data), drafts.new_id()
+        line, request = history.encode_line(message, level, data), new_id()
         self._note(lambda store: store.log(self.id, self._job.token, request, line))
 
     def progress(self, done: float, total: float | None = None) -> None:
         """Each call is one write, so report a long loop every so often."""
-        checks.number("done", done)
+        validation.number("done", done)
         if total is not None:
-            checks.number("total", total)
+            validation.number("total", total)
         data = codec.PLAIN.encode([done, total], "progress", 1_000)
         self._note(lambda store: store.progress(self.id, self._job.token, data))
 

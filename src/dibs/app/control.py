@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dibs import checks
-from dibs.checks import Duration
+from dibs.core import validation
+from dibs.core.records import Status
+from dibs.core.validation import Duration
 from dibs.errors import DibsError, InvalidState, InvalidTask
-from dibs.records import Status
 
 
 class Retry(DibsError):
@@ -13,7 +13,7 @@ class Retry(DibsError):
 
     def __init__(self, delay: Duration | None = None, message: str = "the handler asked to be retried"):
         super().__init__(message)
-        self._delay = None if delay is None else checks.duration("delay", delay)
+        self._delay = None if delay is None else validation.duration("delay", delay)
 
 
 class Snooze(DibsError):
@@ -21,8 +21,8 @@ class Snooze(DibsError):
 
     def __init__(self, delay: Duration, hold: str | None = None) -> None:
         super().__init__("the handler asked to run later")
-        self._delay = checks.duration("delay", delay)
-        self.hold = None if hold is None else checks.text("hold", hold, checks.MAX_KEY)
+        self._delay = validation.duration("delay", delay)
+        self.hold = None if hold is None else validation.text("hold", hold, validation.MAX_KEY)
 
 
 class Fatal(DibsError):

@@ -18,13 +18,13 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec import Struct
 
-from dibs import codec
 from dibs.app import causes, stored_exceptions
 from dibs.app.control import Diverged
 from dibs.app.journal import Journal
 from dibs.app.stored_exceptions import StoredException
+from dibs.core import codec
+from dibs.core.records import Status
 from dibs.errors import InvalidTask
-from dibs.records import Status
 
 if TYPE_CHECKING:
     import asyncio

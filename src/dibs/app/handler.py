@@ -11,16 +11,16 @@ import warnings
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack, cast
 
-from dibs import codec, drafts, options
 from dibs.app.context import Context
 from dibs.app.refs import TaskRef
 from dibs.app.signature import Signature
 from dibs.client.batch import Batch, open_batch, send
 from dibs.client.claims import known_id
 from dibs.client.results import handler_context
+from dibs.core import building, codec, options
+from dibs.core.options import NewTask, Options, Plan, TaskLike
+from dibs.core.records import Draft, Stored
 from dibs.errors import InvalidTask
-from dibs.options import NewTask, Options, Plan, TaskLike
-from dibs.records import Draft, Stored
 
 if TYPE_CHECKING:
     from dibs.app.app import App
@@ -133,7 +133,7 @@ class Handler(Generic[P, R, C]):
     def using(self, **changes: Unpack[Options]) -> Self:
         """The same handler, enqueued with other options."""
         other = copy.copy(self)
-        other._plan = options.plan(changes, self._plan)
+        other._plan = options.resolve(changes, self._plan)
         return other
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> TaskRef[R]:
@@ -155,10 +155,10 @@ class Handler(Generic[P, R, C]):
     def new_task(self, payload: Mapping[str, Any] | None = None, **changes: Unpack[Options]) -> NewTask:
         """A task for `Client.enqueue_many` from JSON values, checked and with this handler's options."""
         app, signature = self._app, self._signature
-        data, _ = drafts.encode_payload(self.name, payload, app._link.max_payload)
+        data, _ = building.encode_payload(self.name, payload, app._link.max_payload)
         data, _ = signature.encode(signature.decode(app, data), app._link.max_payload)
         task = NewTask(self.name, codec.decode(data))
-        task._plan = options.plan(changes, self._plan)
+        task._plan = options.resolve(changes, self._plan)
         if task._plan.limit:
             # Limit keys are filled from the payload alone from here on.
             named = {f.split(".")[0] for x in task._plan.limit for f in options.template_fields("", x.key)}
@@ -171,7 +171,7 @@ class Handler(Generic[P, R, C]):
         payload, outputs = self._signature.encode(kwargs, link.max_payload, args)
         defaults = self._signature.defaults if plan.limit else None
         meta = link.meta(self.name, plan.queue) if link.stampers else None
-        return drafts.draft(self.name, payload, plan, outputs, meta, defaults)
+        return building.insert_params(self.name, payload, plan, outputs, meta, defaults)
 
     def _collected(self, batch: Batch, draft: Draft) -> TaskRef[R]:
         ref: TaskRef[R] = TaskRef(self._app, "", self.name)

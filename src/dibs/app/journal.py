@@ -11,9 +11,9 @@ from dibs.app.control import Suspend
 from dibs.client import reading, results
 from dibs.client.batch import open_batch
 from dibs.client.claims import require
-from dibs.client.link import Link
+from dibs.client.session import Link
+from dibs.core.records import SIGNAL, Draft, Record, Status, Step, Verdict
 from dibs.errors import ConfigError, InvalidState, InvalidTask, StoreUnavailable, TaskNotFound, Unsupported
-from dibs.records import SIGNAL, Draft, Record, Status, Step, Verdict
 from dibs.stores.contract import Work
 
 T = TypeVar("T")

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-from dibs import codec
-from dibs.checks import Duration
 from dibs.client import results
-from dibs.model import Task
-from dibs.options import is_id
-from dibs.records import Record
+from dibs.core import codec
+from dibs.core.model import Task
+from dibs.core.options import is_id
+from dibs.core.records import Record
+from dibs.core.validation import Duration
 
 if TYPE_CHECKING:
     from dibs.app.app import App

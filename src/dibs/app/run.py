@@ -9,13 +9,13 @@ from contextvars import ContextVar
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from dibs import checks
 from dibs.app import concurrency, failures
 from dibs.app.control import Diverged, Suspend
 from dibs.app.failures import Call, Failure, FailureLog
 from dibs.app.journal import Journal, Scratch
+from dibs.core import validation
+from dibs.core.records import Job
 from dibs.errors import InvalidState, LeaseLost, StoreUnavailable
-from dibs.records import Job
 
 if TYPE_CHECKING:
     import asyncio
@@ -89,7 +89,7 @@ class Run:
     @contextlib.contextmanager
     def _call(self, kind: str, name: str, task: asyncio.Task[Any] | None = None) -> Iterator[Call]:
         """Surround one call of a step or wait, and note how it ends."""
-        full, log, outer = f"{kind}:{checks.text('name', name)}", self._log, self._enclosing_step()
+        full, log, outer = f"{kind}:{validation.text('name', name)}", self._log, self._enclosing_step()
         if outer and kind != "step":
             raise InvalidState(f"{kind}: cannot wait inside the {outer.name!r}; call it after the step")
         if error := self._aborted or self._journal.outage:

@@ -8,12 +8,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from dibs import checks, drafts
 from dibs.app.handler import Handler
-from dibs.checks import Duration
+from dibs.core import building, validation
+from dibs.core.cron import Times
+from dibs.core.ids import derive, digest
+from dibs.core.records import Draft
+from dibs.core.validation import Duration
 from dibs.errors import InvalidTask
-from dibs.records import Draft
-from dibs.timetable import Times
 
 
 class Schedule(Struct, frozen=True):
@@ -26,12 +27,14 @@ class Schedule(Struct, frozen=True):
 
     @property
     def fingerprint(self) -> str:
-        return drafts.derive(self.handler.name, repr(self.times), drafts.digest(self.payload))
+        return derive(self.handler.name, repr(self.times), digest(self.payload))
 
     def draft(self, tick: int) -> Draft:
         plan = self.handler._plan
         defaults = self.handler._signature.defaults
-        draft = drafts.draft(self.handler.name, self.payload, plan, (), {"tick": str(tick)}, defaults)
+        draft = building.insert_params(
+            self.handler.name, self.payload, plan, (), {"tick": str(tick)}, defaults
+        )
         draft.run_at = tick + plan.delay
         return draft
 
@@ -47,28 +50,28 @@ def declare(
     skip_if_running: bool,
 ) -> Schedule:
     if not isinstance(handler, Handler):
-        raise InvalidTask(f"handler: expected a function marked @app.task, got {checks.shown(handler)}")
+        raise InvalidTask(f"handler: expected a function marked @app.task, got {validation.shown(handler)}")
     if (cron is None) == (every is None):
         raise InvalidTask("cron: give either cron or every")
     if handler._plan.key or handler._plan.connection is not None:
         raise InvalidTask("key: every tick is a task of its own, so a schedule takes no key or connection")
     if payload is not None and not isinstance(payload, Mapping):
-        raise InvalidTask(f"payload: expected a dict of keyword arguments, got {checks.shown(payload)}")
+        raise InvalidTask(f"payload: expected a dict of keyword arguments, got {validation.shown(payload)}")
     times = Times(
-        None if cron is None else checks.text("cron", cron),
-        None if every is None else checks.duration("every", every, positive=True),
-        checks.text("tz", getattr(tz, "key", tz)),
+        None if cron is None else validation.text("cron", cron),
+        None if every is None else validation.duration("every", every, positive=True),
+        validation.text("tz", getattr(tz, "key", tz)),
     )
     times.check(time.time_ns() // 1_000)
     data, outputs = handler._signature.encode(payload or {}, handler._app._link.max_payload)
     if outputs:
         raise InvalidTask("payload: a schedule cannot take another task's .output")
     schedule = Schedule(
-        handler.name if name is None else checks.text("name", name),
+        handler.name if name is None else validation.text("name", name),
         handler,
         times,
         data,
-        checks.integer("catch_up", catch_up, 0, 1_000),
+        validation.integer("catch_up", catch_up, 0, 1_000),
         skip_if_running,
     )
     schedule.draft(0)  # a limit that cannot be filled is refused now, and not at the first tick

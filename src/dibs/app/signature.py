@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
-from dibs import codec
 from dibs.app import callables, refs
 from dibs.app.callables import EMPTY, Interface, Parameter
-from dibs.checks import shown
+from dibs.core import codec
+from dibs.core.validation import shown
 from dibs.errors import InvalidTask
 
 if TYPE_CHECKING:

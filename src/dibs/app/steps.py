@@ -11,17 +11,17 @@ from typing import Any, TypeVar, overload
 
 import msgspec
 
-from dibs import codec
 from dibs.app.concurrency import ReplayOrder, in_thread
 from dibs.app.control import Diverged, GiveBack, Unstorable
 from dibs.app.failures import Call
 from dibs.app.refs import decode
 from dibs.app.run import Run, current_step
 from dibs.app.signature import returned_by, shape_of
-from dibs.checks import shown
 from dibs.client.batch import Batch
+from dibs.core import codec
+from dibs.core.records import Draft, Step
+from dibs.core.validation import shown
 from dibs.errors import InvalidTask, LeaseLost
-from dibs.records import Draft, Step
 
 T = TypeVar("T")
 

@@ -22,8 +22,8 @@ from uuid import UUID
 import msgspec
 from msgspec import Struct
 
-from dibs import codec
-from dibs.model import Task
+from dibs.core import codec
+from dibs.core.model import Task
 
 T = TypeVar("T")
 

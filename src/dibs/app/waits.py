@@ -8,18 +8,18 @@ from typing import Any, Literal, TypeVar, overload
 
 from msgspec.structs import replace
 
-from dibs import checks, codec, options
 from dibs.app.concurrency import Races
 from dibs.app.control import Suspend
 from dibs.app.failures import Call, Failure
 from dibs.app.refs import TaskRef, decode, read_result
 from dibs.app.run import Run
 from dibs.app.signature import shape_of
-from dibs.checks import Duration, shown
+from dibs.core import codec, options, validation
+from dibs.core.model import TaskError
+from dibs.core.options import TaskLike
+from dibs.core.records import SIGNAL, Record, Status
+from dibs.core.validation import Duration, shown
 from dibs.errors import InvalidState, InvalidTask, TaskFailed
-from dibs.model import TaskError
-from dibs.options import TaskLike
-from dibs.records import SIGNAL, Record, Status
 
 T = TypeVar("T")
 
@@ -130,11 +130,13 @@ class Waits(Run):
             )
 
     def _sleep(self, name: str, duration: Duration) -> None:
-        self._journal.sleep(name, checks.duration("duration", duration))
+        self._journal.sleep(name, validation.duration("duration", duration))
 
     def _receive(self, name: str, annotation: Any, timeout: Duration | None) -> Any:
         shape = shape_of(annotation, f"signal {name!r}")
-        data = self._journal.receive(name, None if timeout is None else checks.duration("timeout", timeout))
+        data = self._journal.receive(
+            name, None if timeout is None else validation.duration("timeout", timeout)
+        )
         if not data:
             self._timed_out += (SIGNAL + name, f"wait:{name}")
             raise TimeoutError(f"the signal {name!r} did not come in time")

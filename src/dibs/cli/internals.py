@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dibs import Client, InvalidState, TaskNotFound, drafts
+from dibs import Client, InvalidState, TaskNotFound
 from dibs.client import reading
-from dibs.model import Relative
-from dibs.records import Action, Change, Verdict
+from dibs.core.ids import new_id
+from dibs.core.model import Relative
+from dibs.core.records import Action, Change, Verdict
 from dibs.stores.urls import redact
 
 __all__ = ["delete", "drop_namespace", "redact", "relatives", "sqlite_path"]
@@ -20,7 +21,7 @@ def sqlite_path(client: Client) -> str | None:
 
 
 def delete(client: Client, task_id: str) -> None:
-    change = Change(drafts.new_id(), Action.DELETE, [task_id])
+    change = Change(new_id(), Action.DELETE, [task_id])
     (verdict,) = client._link.call(lambda store: store.change(change))
     if verdict is Verdict.MISSING:
         raise TaskNotFound(task_id)

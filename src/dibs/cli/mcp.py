@@ -9,9 +9,9 @@ import sys
 import click
 
 from dibs import App, ConfigError
+from dibs.app.loading import load_app
 from dibs.cli.connecting import for_writing
 from dibs.cli.shared import store_options
-from dibs.loading import load_app
 
 
 @click.command(short_help="Serve the queue to agents, over MCP.")

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import urlsplit
 
-from dibs import Client, ConfigError, DibsError, Worker, metrics
+from dibs import Client, ConfigError, DibsError, Worker
+from dibs.client import metrics
 from dibs.web.access import Access, bearer, is_loopback
 
 

@@ -16,13 +16,15 @@ from typing import IO, Any
 
 import click
 
-from dibs import Client, InvalidState, InvalidTask, codec
+from dibs import Client, InvalidState, InvalidTask
 from dibs.cli import progress, terminal
 from dibs.cli.connecting import connect, for_writing, missing_file
 from dibs.cli.shared import store_options
 from dibs.cli.text import UNDECODED, encoding_of, opened
-from dibs.client import archive, moving
-from dibs.records import Verdict
+from dibs.client import export as transfer
+from dibs.client import export_format
+from dibs.core import codec
+from dibs.core.records import Verdict
 
 _PIECE = 1 << 20  # characters read at a time
 _LARGEST_VALUE = 64 * codec.MAX_SIZE  # the most that max_payload and max_result can allow
@@ -44,9 +46,9 @@ def export(path: str, url: str | None, namespace: str | None, as_json: bool) -> 
         terminal.warn("workers are running, so this export is not of one instant")
     tasks = 0
     with _replacing(path) as out, progress.bar("Exporting", client.count()) as advance:
-        for line in moving.export(client._link):
-            out.write(archive.write(line).encode())
-            if isinstance(line, archive.Task):
+        for line in transfer.export(client._link):
+            out.write(export_format.write(line).encode())
+            if isinstance(line, export_format.Task):
                 tasks += 1
                 advance(1)
     if path != "-":
@@ -93,10 +95,10 @@ def import_(file: IO[bytes], url: str | None, namespace: str | None, as_json: bo
         if not file.seekable():
             shutil.copyfileobj(file, spool)
             file = spool
-        total = sum(isinstance(line, archive.Task) for line in archive.read(_lines(file)))
+        total = sum(isinstance(line, export_format.Task) for line in export_format.read(_lines(file)))
         with progress.bar("Importing", total) as advance:
-            done = moving.Import(client._link, advance)
-            done.run(archive.read(_lines(file)))
+            done = transfer.Import(client._link, advance)
+            done.run(export_format.read(_lines(file)))
     added, kept = done.verdicts[Verdict.OK], done.verdicts[Verdict.SKIPPED]
     sentence = f"Imported {terminal.counted(added)}" + (f"; {kept:,} were there already." if kept else ".")
     terminal.answer(as_json, {"imported": added, "existing": kept, "refused": done.clashes}, sentence)

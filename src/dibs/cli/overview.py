@@ -13,8 +13,8 @@ from dibs.cli.shared import DURATION, store_options
 from dibs.cli.steering import scope
 from dibs.cli.tables import table
 from dibs.cli.terminal import span, when
-from dibs.model import Figures
-from dibs.records import Finding
+from dibs.core.model import Figures
+from dibs.core.records import Finding
 
 _COUNTED = {
     "WAITING": Status.WAITING,

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from dibs import Status
-from dibs.checks import shown
+from dibs.core.validation import shown
 
 # Older versions of click cannot subscript it.
 if TYPE_CHECKING:

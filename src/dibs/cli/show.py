@@ -12,7 +12,7 @@ from dibs.cli.connecting import connect
 from dibs.cli.shared import store_options
 from dibs.cli.tables import table
 from dibs.cli.terminal import clipped, literal, span, when
-from dibs.model import Attempt, LimitInfo, LogEntry, Relative
+from dibs.core.model import Attempt, LimitInfo, LogEntry, Relative
 
 _LONGEST_VALUE = 2_000
 _LAST_LINES = 50

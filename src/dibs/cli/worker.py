@@ -13,10 +13,10 @@ from click import Option
 from msgspec import Struct, field
 
 from dibs import App, ConfigError
+from dibs.app.loading import load_app, working_directory
 from dibs.cli.shared import DURATION, store_options
 from dibs.cli.systems import require_unix
-from dibs.client.link import DEFAULT_URL
-from dibs.loading import load_app, working_directory
+from dibs.client.session import DEFAULT_URL
 from dibs.stores.urls import absolute, sqlite_file
 from dibs.worker import exiting, log_setup, reloader, streams
 

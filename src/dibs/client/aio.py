@@ -8,16 +8,16 @@ import weakref
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
-from dibs import codec
-from dibs.checks import Duration
 from dibs.client import producing, results, views
 from dibs.client.claims import known_id
 from dibs.client.sending import asend
 from dibs.client.sync import Client
 from dibs.client.threads import call_store, run_in_thread
-from dibs.model import Task
-from dibs.options import NewTask, Options, TaskLike
-from dibs.records import Draft, Stored
+from dibs.core import codec
+from dibs.core.model import Task
+from dibs.core.options import NewTask, Options, TaskLike
+from dibs.core.records import Draft, Stored
+from dibs.core.validation import Duration
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from dibs import checks, drafts
-from dibs.client.link import Link
 from dibs.client.reading import fetch
 from dibs.client.sending import asend, send
+from dibs.client.session import Link
 from dibs.client.threads import call_store
+from dibs.core import validation
+from dibs.core.ids import derive, digest, new_origin
+from dibs.core.options import MAX_BATCH
+from dibs.core.records import STRIDE, Draft, Query, Record, Stored
 from dibs.errors import InvalidTask, KeyConflict, TooLarge
-from dibs.options import MAX_BATCH
-from dibs.records import STRIDE, Draft, Query, Record, Stored
 
 __all__ = ["MAX_BYTES", "Batch", "open_batch", "send"]
 
@@ -46,7 +47,7 @@ class Batch:
         self.open = False
         self.outer: Batch | None = None
         self.drafts: list[Draft] = []
-        self._key = None if key is None else checks.text("key", key, checks.MAX_KEY)
+        self._key = None if key is None else validation.text("key", key, validation.MAX_KEY)
         self._connection = connection
         self._members: list[Draft] = []
         self._renames: dict[str, list[Callable[[str], None]]] = {}
@@ -65,7 +66,7 @@ class Batch:
             self._check(tasks, connection)
             for draft in tasks:
                 if self._key is not None and draft.digest is None:
-                    draft.id = drafts.derive("batch", self._key, str(len(self.drafts)))
+                    draft.id = derive("batch", self._key, str(len(self.drafts)))
                     self._members.append(draft)
                 if draft.unique:
                     self._uniques.add(draft.id)
@@ -148,8 +149,8 @@ class Batch:
     def _submitted_before(self) -> bool:
         # Every member carries the whole graph's digest, so any one that is still kept can vouch for it,
         # and those that retention has deleted are not made again.
-        whole = drafts.derive(*(f"{d.id} {d.name} {drafts.digest(d.payload)} {d.after}" for d in self.drafts))
-        origin = drafts.new_origin()
+        whole = derive(*(f"{d.id} {d.name} {digest(d.payload)} {d.after}" for d in self.drafts))
+        origin = new_origin()
         for member in self._members:
             member.digest, member.origin = whole, origin
         if self._connection is not None:

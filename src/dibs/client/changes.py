@@ -9,13 +9,14 @@ from operator import methodcaller
 
 from msgspec.structs import replace
 
-from dibs import checks, codec, drafts
 from dibs.client.claims import finish_cascades
-from dibs.client.link import Link
 from dibs.client.reading import fetch
+from dibs.client.session import Link
+from dibs.core import codec, validation
+from dibs.core.ids import derive, keyed_id, new_id
+from dibs.core.model import TaskError
+from dibs.core.records import STRIDE, Action, Change, Query, Record, Status, Verdict
 from dibs.errors import InvalidState, InvalidTask, TaskNotFound
-from dibs.model import TaskError
-from dibs.records import STRIDE, Action, Change, Query, Record, Status, Verdict
 
 _REFUSALS = {
     Verdict.UNIQUE_TAKEN: "another unfinished task holds its unique string; wait for that one, or cancel it",
@@ -27,9 +28,9 @@ _REFUSALS = {
 
 def query(status: object, queue: str | None, name: str | None) -> Query:
     return Query(
-        None if status is None else checks.status(status),
-        None if queue is None else checks.text("queue", queue),
-        None if name is None else checks.text("name", name),
+        None if status is None else validation.status(status),
+        None if queue is None else validation.text("queue", queue),
+        None if name is None else validation.text("name", name),
     )
 
 
@@ -37,7 +38,7 @@ def read_cursor(cursor: str | None) -> int | None:
     if cursor is None:
         return None
     if not (isinstance(cursor, str) and cursor.isascii() and cursor.isdigit() and len(cursor) < 16):
-        raise InvalidTask(f"cursor: {checks.shown(cursor)} is not from a page; pass page.cursor as it is")
+        raise InvalidTask(f"cursor: {validation.shown(cursor)} is not from a page; pass page.cursor as it is")
     return int(cursor)
 
 
@@ -46,7 +47,7 @@ def find(link: Link, wanted: Query, key: str | None) -> list[Record]:
     if key is None:
         return link.call(lambda store: store.find(wanted))
     # An id derives from name and key, so no index is needed: try the key under each name.
-    checks.text("key", key, checks.MAX_KEY)
+    validation.text("key", key, validation.MAX_KEY)
     names = (
         {wanted.name}
         if wanted.name
@@ -54,7 +55,7 @@ def find(link: Link, wanted: Query, key: str | None) -> list[Record]:
     )
     found = [
         record
-        for record in fetch(link, [drafts.keyed_id(name, key) for name in names], wanted.slim)
+        for record in fetch(link, [keyed_id(name, key) for name in names], wanted.slim)
         if record
         and wanted.status in (None, record.status)
         and wanted.queue in (None, record.queue)
@@ -78,7 +79,7 @@ def find_up_to(link: Link, wanted: Query, key: str | None, most: int) -> list[Re
 
 def cancellation(reason: str | None) -> bytes:
     if reason is not None and not isinstance(reason, str):
-        raise InvalidTask(f"reason: expected a string, got {checks.shown(reason)}")
+        raise InvalidTask(f"reason: expected a string, got {validation.shown(reason)}")
     return codec.encode_error(TaskError("Cancelled", reason or "no reason was given"))
 
 
@@ -88,14 +89,14 @@ def send(link: Link, change: Change) -> list[Verdict]:
     request = change.request
     while ids := change.ids[len(verdicts) : len(verdicts) + STRIDE]:
         verdicts += link.call(methodcaller("change", replace(change, request=request, ids=ids)))
-        request = drafts.new_id()
+        request = new_id()
     return verdicts
 
 
 def change_one(
     link: Link, action: Action, task_id: str, error: bytes | None, request_id: str | None
 ) -> Record:
-    request = drafts.new_id() if request_id is None else drafts.derive(action, task_id, request_id)
+    request = new_id() if request_id is None else derive(action, task_id, request_id)
     (verdict,) = send(link, Change(request, action, [task_id], error))
     finish_cascades(link)
     (record,) = fetch(link, [task_id])
@@ -133,7 +134,7 @@ def change_many(
                 # Dependents before their parents when taking away; parents first when bringing back.
                 if action in (Action.REPLAY, Action.REPLAY_FRESH):
                     ids.reverse()
-                verdicts.update(send(link, Change(drafts.new_id(), action, ids, error, guard, older_than)))
+                verdicts.update(send(link, Change(new_id(), action, ids, error, guard, older_than)))
         return verdicts
 
     verdicts = sweep()

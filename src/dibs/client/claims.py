@@ -13,15 +13,15 @@ from weakref import WeakKeyDictionary
 import msgspec
 from msgspec.structs import replace
 
-from dibs import checks, codec, drafts, policy
 from dibs.client import views
-from dibs.client.link import Link
 from dibs.client.reading import fetch, results_of
 from dibs.client.recovery import Recovery
-from dibs.errors import LeaseLost, StoreUnavailable, TaskNotFound
-from dibs.model import Claim, TaskError
-from dibs.options import is_id
-from dibs.records import (
+from dibs.client.session import Link
+from dibs.core import codec, retry, validation
+from dibs.core.ids import derive, new_id, new_tokens
+from dibs.core.model import Claim, TaskError
+from dibs.core.options import is_id
+from dibs.core.records import (
     DEFAULT_MAX_ATTEMPTS,
     EXCHANGE_BYTES,
     EXCHANGE_ROWS,
@@ -36,6 +36,8 @@ from dibs.records import (
     Reply,
     Verdict,
 )
+from dibs.core.task_spec import read_spec, spec_or_default
+from dibs.errors import LeaseLost, StoreUnavailable, TaskNotFound
 from dibs.stores.batching import affordable
 
 _TOKEN = re.compile("[0-9a-f]{32}")
@@ -65,7 +67,7 @@ def as_id(task: object) -> str:
 def known_id(task: object) -> str:
     task_id = getattr(task, "id", task)
     if not isinstance(task_id, str) or not is_id(task_id):
-        raise TaskNotFound(task_id[:64] if isinstance(task_id, str) else checks.shown(task_id))
+        raise TaskNotFound(task_id[:64] if isinstance(task_id, str) else validation.shown(task_id))
     return task_id
 
 
@@ -102,8 +104,8 @@ def claim(
     request_id: str | None,
 ) -> list[Claim]:
     """Claim in rounds that are each bounded in rows and bytes, renewing the earlier ones if that is slow."""
-    stamps = None if names is None else dict.fromkeys(checks.texts("names", names))
-    served = None if queues is None else checks.texts("queues", queues)
+    stamps = None if names is None else dict.fromkeys(validation.texts("names", names))
+    served = None if queues is None else validation.texts("queues", queues)
     recovery = _recoveries.get(link) or _recoveries.setdefault(link, Recovery())
     claims: list[Claim] = []
     # A repeated request must fall into the same rounds, so their sizes cannot follow the replies.
@@ -113,9 +115,9 @@ def claim(
         while len(claims) < count and fruitless < _ROUNDS:
             wanted = min(count - len(claims), size)
             if request_id is None:
-                session, tokens = drafts.new_id(), drafts.new_tokens(wanted)
+                session, tokens = new_id(), new_tokens(wanted)
             else:
-                session = drafts.derive("claim", request_id, worker, str(turn))
+                session = derive("claim", request_id, worker, str(turn))
                 tokens = _repeatable_tokens(link, session, wanted)
             demand = Demand(
                 session, 0, worker, lease, tokens, stamps, served, full=True, unseen=not request_id
@@ -149,7 +151,7 @@ def _renewed(link: Link, claims: list[Claim]) -> list[Claim]:
         reply: Reply = link.call(methodcaller("exchange", request))
         for claim, (verdict, expiry) in zip(batch, reply.renewed, strict=True):
             if verdict is Verdict.OK:
-                until = checks.moment(expiry)
+                until = validation.moment(expiry)
                 kept.append(
                     replace(claim, task=replace(claim.task, lease_expires_at=until), expires_at=until)
                 )
@@ -162,7 +164,7 @@ def _repeatable_tokens(link: Link, session: str, count: int) -> list[str]:
     link.call(lambda store: store.put_cell(kind, "secret", secret, RESEND_WINDOW, expect=0))
     _, cells = link.call(lambda store: store.cells(kind))
     kept = cells[0].value if cells else secret
-    return [drafts.derive(kept.decode(), str(index)) for index in range(count)]
+    return [derive(kept.decode(), str(index)) for index in range(count)]
 
 
 def unreadable(error: BaseException) -> TaskError:
@@ -171,15 +173,15 @@ def unreadable(error: BaseException) -> TaskError:
 
 def _as_claim(link: Link, job: Job, record: Record) -> Claim | None:
     try:
-        if drafts.read_spec(job.spec).outputs:
+        if read_spec(job.spec).outputs:
             record.payload = codec.fill_outputs(job.payload, results_of(link, job.after))
         if not isinstance(codec.decode(record.payload), dict):
             raise msgspec.DecodeError("its payload is not a JSON object")
     except codec.UNREADABLE as error:
-        burial = Exchange([policy.buried(job, unreadable(error))])
+        burial = Exchange([retry.buried(job, unreadable(error))])
         link.call(lambda store: store.exchange(burial))
         return None
-    return Claim(views.task(record), job.token, job.fence, checks.moment(record.wake_at or 0))
+    return Claim(views.task(record), job.token, job.fence, validation.moment(record.wake_at or 0))
 
 
 def settle(link: Link, outcome: Outcome) -> None:
@@ -189,13 +191,13 @@ def settle(link: Link, outcome: Outcome) -> None:
     require(reply.settled[0], outcome.id)
 
 
-def fail(link: Link, task_id: str, token: str, error: TaskError, retry: bool) -> None:
+def fail(link: Link, task_id: str, token: str, error: TaskError, may_retry: bool) -> None:
     # Reading first is safe: these figures cannot change while the token is good, and it guards the write.
     (record,) = fetch(link, [task_id], slim=True)
     attempts, most = (record.attempts, record.max_attempts) if record else (0, None)
     held = _Held(task_id, token, attempts, most or DEFAULT_MAX_ATTEMPTS)
-    backoff = drafts.spec_or_default(record.spec if record else b"").backoff_or(None)
-    settle(link, policy.failed(held, error, backoff) if retry else policy.buried(held, error))
+    backoff = spec_or_default(record.spec if record else b"").backoff_or(None)
+    settle(link, retry.failed(held, error, backoff) if may_retry else retry.buried(held, error))
 
 
 def renew(link: Link, renewal: Renewal) -> int:

@@ -7,11 +7,11 @@ import threading
 
 import msgspec
 
-from dibs import codec
 from dibs.client import registry
-from dibs.client.link import Link
-from dibs.model import WorkerInfo
-from dibs.records import SECOND, STRIDE, Exchange, Query, Renewal, Status
+from dibs.client.session import Link
+from dibs.core import codec
+from dibs.core.model import WorkerInfo
+from dibs.core.records import SECOND, STRIDE, Exchange, Query, Renewal, Status
 
 _SMALLEST_STEP = 0.25  # seconds
 # A live worker hears from the store every second, and renews as soon as it sees a step.

@@ -7,11 +7,11 @@ import contextvars
 from collections import deque
 from typing import NamedTuple
 
-from dibs.client.link import Link
 from dibs.client.sending import asend, try_send
+from dibs.client.session import Link
 from dibs.client.threads import run_in_thread
+from dibs.core.records import Draft, Stored
 from dibs.errors import ConfigError, InvalidTask, KeyConflict
-from dibs.records import Draft, Stored
 
 _MAX_TASKS = 1_000
 _MAX_BYTES = 4 << 20

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from dibs import buckets, codec
-from dibs.checks import moment
-from dibs.model import Explanation, WorkerInfo
-from dibs.records import DEFAULT_MAX_ATTEMPTS, SECOND, SIGNAL, Detail, Edge, Gauge, Place, Status
+from dibs.core import codec, token_bucket
+from dibs.core.model import Explanation, WorkerInfo
+from dibs.core.records import DEFAULT_MAX_ATTEMPTS, SECOND, SIGNAL, Detail, Edge, Gauge, Place, Status
+from dibs.core.validation import moment
 
 
 def explain(detail: Detail, workers: Callable[[], list[WorkerInfo]]) -> Explanation:
@@ -137,7 +137,7 @@ def _due(detail: Detail, workers: Callable[[], list[WorkerInfo]]) -> Explanation
 
 
 def _closed(gauge: Gauge, cost: float, now: int) -> str | None:
-    opens_at = buckets.opens_at(gauge, cost, now)
+    opens_at = token_bucket.opens_at(gauge, cost, now)
     if opens_at is None:
         return f"has {gauge.used} of {gauge.rule.concurrency} slots in use"
     if gauge.held_until > now:

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from dibs.core.records import Draft, Stored
 from dibs.errors import InvalidTask
-from dibs.records import Draft, Stored
 from dibs.stores.contract import Store
 
 _ASYNC = "sqlalchemy.ext.asyncio"

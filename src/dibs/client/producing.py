@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import force_setattr
 
-from dibs import checks, drafts
 from dibs.client import views
 from dibs.client.batch import MAX_BYTES, open_batch
-from dibs.client.link import Link
 from dibs.client.sending import send
+from dibs.client.session import Link
+from dibs.core import building, validation
+from dibs.core.ids import derive, digest, new_ids
+from dibs.core.model import Task
+from dibs.core.options import MAX_BATCH, NewTask
+from dibs.core.records import Draft
 from dibs.errors import InvalidTask
-from dibs.model import Task
-from dibs.options import MAX_BATCH, NewTask
-from dibs.records import Draft
 
 
 class Order(NamedTuple):
@@ -29,21 +30,21 @@ def order(
     link: Link, tasks: Iterable[NewTask], connection: Any = None, request_id: str | None = None
 ) -> Order:
     if not isinstance(tasks, Iterable):
-        raise InvalidTask(f"tasks: expected a list of dibs.NewTask objects, got {checks.shown(tasks)}")
+        raise InvalidTask(f"tasks: expected a list of dibs.NewTask objects, got {validation.shown(tasks)}")
     given, made, limit = list(tasks), [], link.max_payload
-    for task, task_id in zip(given, drafts.new_ids(len(given)), strict=True):
+    for task, task_id in zip(given, new_ids(len(given)), strict=True):
         if not isinstance(task, NewTask):
-            raise InvalidTask(f"tasks: expected dibs.NewTask objects, got {checks.shown(task)}")
+            raise InvalidTask(f"tasks: expected dibs.NewTask objects, got {validation.shown(task)}")
         if (theirs := task._plan.connection) is not None:
             if connection is not None and connection is not theirs:
                 raise InvalidTask("connection: the tasks of one call must share one connection")
             connection = theirs
-        payload, outputs = drafts.encode_payload(task.name, task.payload, limit)
+        payload, outputs = building.encode_payload(task.name, task.payload, limit)
         meta = link.meta(task.name, task._plan.queue) if link.stampers else None
-        made.append(drafts.draft(task.name, payload, task._plan, outputs, meta, None, task_id))
+        made.append(building.insert_params(task.name, payload, task._plan, outputs, meta, None, task_id))
     if request_id is not None and made[0].digest is None:
-        made[0].id = drafts.derive("request", made[0].name, checks.text("request_id", request_id))
-        made[0].digest = drafts.digest(made[0].payload)
+        made[0].id = derive("request", made[0].name, validation.text("request_id", request_id))
+        made[0].digest = digest(made[0].payload)
     return Order(made, connection)
 
 

@@ -10,10 +10,10 @@ from functools import partial
 from operator import attrgetter, methodcaller
 from typing import TypeVar
 
-from dibs.client.link import Link
+from dibs.client.session import Link
+from dibs.core.model import Relative
+from dibs.core.records import STRIDE, Bundle, Detail, Record, Status, Step
 from dibs.errors import TaskNotFound
-from dibs.model import Relative
-from dibs.records import STRIDE, Bundle, Detail, Record, Status, Step
 from dibs.stores.contract import Store
 
 T = TypeVar("T")

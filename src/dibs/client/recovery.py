@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 
 from dibs.client import clock
-from dibs.client.link import Link
-from dibs.model import Claim
-from dibs.records import EXCHANGE_ROWS, SECOND, Demand, Exchange, Renewal, Reply
+from dibs.client.session import Link
+from dibs.core.model import Claim
+from dibs.core.records import EXCHANGE_ROWS, SECOND, Demand, Exchange, Renewal, Reply
 from dibs.stores.contract import Store
 
 _PAUSE = 0.05

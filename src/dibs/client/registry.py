@@ -5,13 +5,13 @@ from __future__ import annotations
 import msgspec
 from msgspec.structs import replace
 
-from dibs import codec
-from dibs.checks import moment
-from dibs.client.link import Link
+from dibs.client.session import Link
 from dibs.client.views import maybe_moment
-from dibs.model import ScheduleInfo, WorkerInfo
-from dibs.records import DAY, Finding, Status
-from dibs.timetable import Cursor
+from dibs.core import codec
+from dibs.core.cron import Cursor
+from dibs.core.model import ScheduleInfo, WorkerInfo
+from dibs.core.records import DAY, Finding, Status
+from dibs.core.validation import moment
 
 WORKER, SCHEDULE = "worker", "schedule"
 KEEP_CURSOR = 400 * DAY

@@ -10,13 +10,13 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
-from dibs import checks, codec
-from dibs.checks import Duration
 from dibs.client import reading, views, watch
 from dibs.client.batch import open_batch
-from dibs.client.link import Link
+from dibs.client.session import Link
+from dibs.core import codec, validation
+from dibs.core.records import Record, Status
+from dibs.core.validation import Duration
 from dibs.errors import InvalidState, TaskFailed, TaskNotFound
-from dibs.records import Record, Status
 
 # The context of the handler that is running, kept here so that a wait can tell that it holds a slot.
 handler_context: ContextVar[Any] = ContextVar("dibs_context", default=None)
@@ -89,7 +89,7 @@ def read(ended: Record, shape: codec.Shape) -> Any:
 
 def _checked(timeout: Duration | None) -> float:
     """The timeout in seconds. Also warns a handler that is about to wait."""
-    limit = math.inf if timeout is None else checks.seconds("timeout", timeout)
+    limit = math.inf if timeout is None else validation.seconds("timeout", timeout)
     if (running := handler_context.get()) and running._holds_slot:
         warnings.warn(
             "waiting for a result in a handler holds its slot, and can deadlock workers; use ctx.gather",

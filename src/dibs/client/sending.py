@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from dibs.client import joining
-from dibs.client.link import Link
+from dibs.client.session import Link
 from dibs.client.threads import call_store
-from dibs.records import Draft, Stored
+from dibs.core.records import Draft, Stored
 
 
 def send(link: Link, drafts: Sequence[Draft], connection: Any = None) -> Stored:

@@ -9,14 +9,13 @@ from typing import Any, Self, Unpack
 
 from msgspec.structs import replace
 
-from dibs import checks, codec, drafts, policy
-from dibs.checks import Duration, shown
 from dibs.client import changes, claims, history, producing, reading, registry, results, views
 from dibs.client.claims import as_token, known_id
 from dibs.client.explain import explain
-from dibs.client.link import Link
-from dibs.errors import InvalidState, InvalidTask
-from dibs.model import (
+from dibs.client.session import Link
+from dibs.core import codec, retry, validation
+from dibs.core.ids import new_id
+from dibs.core.model import (
     Claim,
     Explanation,
     Inspection,
@@ -30,8 +29,10 @@ from dibs.model import (
     TaskError,
     WorkerInfo,
 )
-from dibs.options import NewTask, Options, TaskLike
-from dibs.records import SIGNAL, Action, Finding, Renewal, Status, Verdict
+from dibs.core.options import NewTask, Options, TaskLike
+from dibs.core.records import SIGNAL, Action, Finding, Renewal, Status, Verdict
+from dibs.core.validation import Duration, shown
+from dibs.errors import InvalidState, InvalidTask
 from dibs.stores.urls import redact
 
 _MAX_PAGE = 100_000
@@ -118,9 +119,9 @@ class Client:
         """Take up to `count`. The same worker and `request_id` get the same claims: keep it unguessable."""
         return claims.claim(
             self._link,
-            checks.integer("count", count, 1, 20_000),
-            claims.default_worker() if worker is None else checks.text("worker", worker),
-            checks.duration("lease", lease, positive=True),
+            validation.integer("count", count, 1, 20_000),
+            claims.default_worker() if worker is None else validation.text("worker", worker),
+            validation.duration("lease", lease, positive=True),
             names,
             queues,
             _request(request_id),
@@ -128,12 +129,14 @@ class Client:
 
     def renew(self, task_id: TaskLike, token: str, lease: Duration | None = None) -> datetime:
         """Make the lease end `lease` from now (None: the claim's own length). Returns that instant."""
-        length = None if lease is None else checks.duration("lease", lease, positive=True)
-        return checks.moment(claims.renew(self._link, Renewal(known_id(task_id), as_token(token), length)))
+        length = None if lease is None else validation.duration("lease", lease, positive=True)
+        return validation.moment(
+            claims.renew(self._link, Renewal(known_id(task_id), as_token(token), length))
+        )
 
     def complete(self, task_id: TaskLike, token: str, result: Any = None) -> None:
         data = codec.PLAIN.encode(result, "result", self._link.max_result)
-        claims.settle(self._link, policy.completed(known_id(task_id), as_token(token), data))
+        claims.settle(self._link, retry.completed(known_id(task_id), as_token(token), data))
 
     def fail(
         self, task_id: TaskLike, token: str, error: str | BaseException | TaskError, retry: bool = True
@@ -149,8 +152,8 @@ class Client:
 
     def release(self, task_id: TaskLike, token: str, delay: Duration = 0) -> None:
         """Give the task back, with no attempt used. Without a delay it keeps its turn."""
-        wait = checks.duration("delay", delay) or None
-        claims.settle(self._link, policy.released(known_id(task_id), as_token(token), wait))
+        wait = validation.duration("delay", delay) or None
+        claims.settle(self._link, retry.released(known_id(task_id), as_token(token), wait))
 
     def get(self, task_id: TaskLike) -> Task:
         return views.task(results.record(self._link, known_id(task_id)))
@@ -175,7 +178,7 @@ class Client:
         limit: int = 100,
         cursor: str | None = None,
     ) -> Page:
-        size = checks.integer("limit", limit, 1, _MAX_PAGE)
+        size = validation.integer("limit", limit, 1, _MAX_PAGE)
         wanted = replace(changes.query(status, queue, name), before=changes.read_cursor(cursor))
         found = changes.find_up_to(self._link, wanted, key, size + 1)
         return Page([views.task(r) for r in found[:size]], str(found[size - 1].seq) if found[size:] else None)
@@ -201,7 +204,7 @@ class Client:
         return history.logs(reading.detail(self._link, known_id(task_id), slim=True))
 
     def log(self, /, task_id: TaskLike, message: str, level: str = "info", **data: Any) -> None:
-        wanted, request, line = known_id(task_id), drafts.new_id(), history.encode_line(message, level, data)
+        wanted, request, line = known_id(task_id), new_id(), history.encode_line(message, level, data)
         claims.require(self._link.call(lambda store: store.log(wanted, None, request, line)), wanted)
 
     def cancel(self, task_id: TaskLike, reason: str | None = None, *, request_id: str | None = None) -> Task:
@@ -257,7 +260,7 @@ class Client:
     ) -> int:
         """Delete final tasks, but none that a dependent may still need. Returns how many."""
         wanted = changes.query(status, queue, name)
-        age = None if older_than is None else checks.duration("older_than", older_than)
+        age = None if older_than is None else validation.duration("older_than", older_than)
         statuses = _among(wanted.status, _FINAL, "purged")
         return changes.change_many(self._link, Action.DELETE, statuses, wanted, older_than=age)
 
@@ -274,7 +277,7 @@ class Client:
 
     def signal(self, task_id: TaskLike, name: str, value: Any = None) -> None:
         """Send what `ctx.receive(name)` returns. It is kept if it comes early, and can be sent once."""
-        wanted, step = known_id(task_id), SIGNAL + checks.text("name", name)
+        wanted, step = known_id(task_id), SIGNAL + validation.text("name", name)
         data = codec.PLAIN.encode(value, f"value of signal {name!r}", self._link.max_result)
         verdict = self._link.call(lambda store: store.signal(wanted, step, data))
         if verdict is Verdict.CONFLICT:
@@ -321,12 +324,12 @@ class Client:
 
     def schedules(self, upcoming: int = 3) -> builtins.list[ScheduleInfo]:
         """The schedules that live workers declare, each with its next times."""
-        return registry.schedules(self._link, checks.integer("upcoming", upcoming, 1, 1_000))
+        return registry.schedules(self._link, validation.integer("upcoming", upcoming, 1, 1_000))
 
     def limits(self, limit: int = 100, after: str | None = None) -> builtins.list[LimitInfo]:
         """The limits in use, by key."""
-        size = checks.integer("limit", limit, 1, 1_000)
-        start = "" if after is None else checks.text("after", after, checks.MAX_KEY)
+        size = validation.integer("limit", limit, 1, 1_000)
+        start = "" if after is None else validation.text("after", after, validation.MAX_KEY)
         now, _ = self._link.call(lambda store: store.cells(""))  # there are none; this reads the time
         return [views.limit(gauge, now) for gauge in self._link.call(lambda store: store.gauges(start, size))]
 
@@ -340,7 +343,7 @@ class Client:
 
 
 def _request(request_id: str | None) -> str | None:
-    return None if request_id is None else checks.text("request_id", request_id)
+    return None if request_id is None else validation.text("request_id", request_id)
 
 
 def _among(status: Status | None, allowed: list[Status], done: str) -> list[Status]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from dibs.client.link import Link
+from dibs.client.session import Link
 from dibs.errors import StoreFull, StoreUnavailable
 from dibs.stores.threads import run_in_thread
 

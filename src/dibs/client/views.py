@@ -9,21 +9,21 @@ from itertools import accumulate
 
 from msgspec.structs import replace
 
-from dibs import buckets, codec
-from dibs.checks import moment
-from dibs.drafts import spec_or_default
-from dibs.model import (
-    Durations,
-    Figures,
-    LaneFigures,
-    LimitInfo,
-    Pause,
-    Progress,
-    Stats,
-    Task,
-    Totals,
+from dibs.core import codec, token_bucket
+from dibs.core.model import Durations, Figures, LaneFigures, LimitInfo, Pause, Progress, Stats, Task, Totals
+from dibs.core.records import (
+    DEFAULT_MAX_ATTEMPTS,
+    RUN_BUCKETS,
+    SECOND,
+    Census,
+    Draft,
+    Gauge,
+    Lane,
+    Record,
+    Status,
 )
-from dibs.records import DEFAULT_MAX_ATTEMPTS, RUN_BUCKETS, SECOND, Census, Draft, Gauge, Lane, Record, Status
+from dibs.core.task_spec import spec_or_default
+from dibs.core.validation import moment
 
 
 def maybe_moment(micros: int | None) -> datetime | None:
@@ -92,7 +92,7 @@ def limit(gauge: Gauge, now: int) -> LimitInfo:
         running=gauge.used,
         rate=rule.rate or None,
         per=rule.per / SECOND,
-        available=max(0.0, buckets.level(gauge, now)) if rule.rate else None,
+        available=max(0.0, token_bucket.level(gauge, now)) if rule.rate else None,
         held_until=moment(gauge.held_until) if gauge.held_until > now else None,
         tasks=gauge.users,
     )

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 from dibs.client import reading
-from dibs.client.link import Link
+from dibs.client.session import Link
+from dibs.core.records import STRIDE, Record
 from dibs.errors import ConfigError, StoreUnavailable
-from dibs.records import STRIDE, Record
 from dibs.stores import threads
 
 # Seconds between two reads of one task. Each interval divides the next.

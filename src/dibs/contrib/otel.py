@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from dibs import App, AsyncClient, Client, Context, Snooze, drafts
+from dibs import App, AsyncClient, Client, Context, Snooze
 from dibs.app.control import Suspend
-from dibs.client.link import Link
+from dibs.client.session import Link
+from dibs.core.task_spec import spec_or_default
 from dibs.errors import missing_extra
 from dibs.stores.urls import redact
 
@@ -35,7 +36,7 @@ def instrument(
         return carrier
 
     def around(ctx: Context) -> Iterator[None]:
-        origin = propagate.extract(drafts.spec_or_default(ctx._job.spec).meta)
+        origin = propagate.extract(spec_or_default(ctx._job.spec).meta)
         enqueue = trace.get_current_span(origin).get_span_context()
         attributes = _attributes(link, "process", "process", ctx.name, ctx.queue)
         attributes |= {"messaging.message.id": ctx.id, "dibs.attempt": ctx.attempt}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from dibs.records import Job
+from dibs.core.records import Job
 
 
 def fitting(sizes: Iterable[int], max_bytes: int) -> int:

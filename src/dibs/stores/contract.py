@@ -27,7 +27,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from dibs.records import (
+from dibs.core.records import (
     STRIDE,
     Bundle,
     Cell,

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Self, TypeVar
 
-from dibs import checks
 from dibs.app.app import App
 from dibs.app.refs import TaskRef
-from dibs.checks import Duration
+from dibs.core import validation
+from dibs.core.records import SECOND
+from dibs.core.validation import Duration
 from dibs.errors import InvalidState, InvalidTask
-from dibs.records import SECOND
-from dibs.testing.shift import Shift
+from dibs.worker.inline import Shift
 
 R = TypeVar("R")
 
@@ -37,13 +37,13 @@ class Harness:
         timeout: Duration | None = 60,
     ) -> None:
         if app is not None and not isinstance(app, App):
-            raise InvalidTask(f"app: expected a dibs.App, got {checks.shown(app)}")
+            raise InvalidTask(f"app: expected a dibs.App, got {validation.shown(app)}")
         self.app = App() if app is None else app
         self.client = self.app.client
         self._url = url
-        self._now = int(time.time()) * SECOND if start is None else checks.instant("start", start)
-        self._concurrency = checks.integer("concurrency", concurrency, 1, 100_000)
-        self._timeout = None if timeout is None else checks.seconds("timeout", timeout, positive=True)
+        self._now = int(time.time()) * SECOND if start is None else validation.instant("start", start)
+        self._concurrency = validation.integer("concurrency", concurrency, 1, 100_000)
+        self._timeout = None if timeout is None else validation.seconds("timeout", timeout, positive=True)
         self._undo: contextlib.ExitStack | None = None
         self._shift: Shift | None = None
 
@@ -70,7 +70,7 @@ class Harness:
     @property
     def now(self) -> datetime:
         """The store's time. `time.time()` and `datetime.now()` are left alone."""
-        return checks.moment(self._now)
+        return validation.moment(self._now)
 
     def run_until_idle(self) -> None:
         """Run all that is due now, and all that this makes due. The clock does not move."""
@@ -87,8 +87,10 @@ class Harness:
     def finish(self, ref: TaskRef[R], within: Duration = timedelta(days=7)) -> R:
         """Advance until the task ends, and return its result. Raises `TaskFailed` or `TimeoutError`."""
         if not isinstance(ref, TaskRef):
-            raise InvalidTask(f"ref: expected a TaskRef, as from handler.ref(id), got {checks.shown(ref)}")
-        length = checks.duration("within", within)
+            raise InvalidTask(
+                f"ref: expected a TaskRef, as from handler.ref(id), got {validation.shown(ref)}"
+            )
+        length = validation.duration("within", within)
         if not self._run(self._now + length, lambda: ref.get().status.final):
             raise TimeoutError(
                 f"{ref.name!r} did not end within {length / SECOND:g} s. {self.client.explain(ref)}"
@@ -97,8 +99,8 @@ class Harness:
 
     def _target(self, by: Duration | datetime) -> int:
         if not isinstance(by, datetime):
-            return self._now + checks.duration("by", by)
-        if (target := checks.instant("by", by)) < self._now:
+            return self._now + validation.duration("by", by)
+        if (target := validation.instant("by", by)) < self._now:
             raise InvalidTask(f"by: the clock is at {self.now} and cannot go back; give an earlier start")
         return target
 

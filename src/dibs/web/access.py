@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable
 
 from dibs import ConfigError
-from dibs.checks import shown
+from dibs.core.validation import shown
 
 SESSION = 12 * 3_600
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]{1,5})?")

@@ -13,8 +13,9 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from dibs import Client, InvalidState, InvalidTask, TaskNotFound, checks, codec
-from dibs.records import STRIDE
+from dibs import Client, InvalidState, InvalidTask, TaskNotFound
+from dibs.core import codec, validation
+from dibs.core.records import STRIDE
 from dibs.web import bodies, formats, internals
 from dibs.web.access import SESSION
 from dibs.web.guard import SIGN_IN, SIGN_OUT, cookie_name
@@ -61,7 +62,7 @@ def _signal(client: Client, given: Given) -> int:
 
 def _signal_matching(client: Client, given: Given) -> int:
     # Only to those that have asked: a signal is kept, so the others would be approved in advance.
-    name, value, sent = checks.text("signal", given.get("signal", "")), _value(given), 0
+    name, value, sent = validation.text("signal", given.get("signal", "")), _value(given), 0
     for task_id in internals.awaiting(client, name, given["queue"], given["name"], given["key"]):
         with contextlib.suppress(InvalidState, TaskNotFound):
             client.signal(task_id, name, value)

@@ -15,8 +15,8 @@ from starlette.routing import Route
 
 import dibs
 from dibs import Claim, DibsError, Inspection, InvalidTask, NewTask, Page, Stats, Task, TaskError
-from dibs.checks import shown
-from dibs.model import Pause
+from dibs.core.model import Pause
+from dibs.core.validation import shown
 from dibs.web import bodies, internals, messages
 from dibs.web.service import API, Service, service
 

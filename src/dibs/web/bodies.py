@@ -10,8 +10,9 @@ from urllib.parse import parse_qsl
 import msgspec
 from starlette.requests import Request
 
-from dibs import InvalidTask, TooLarge, codec
-from dibs.checks import shown
+from dibs import InvalidTask, TooLarge
+from dibs.core import codec
+from dibs.core.validation import shown
 from dibs.web.refusals import Refusal
 
 S = TypeVar("S", bound=msgspec.Struct)

@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from dibs import Client, Inspection
-from dibs.model import Attempt, Relative
+from dibs.core.model import Attempt, Relative
 from dibs.web import internals
 from dibs.web.throughput import Rate
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from dibs import App, AsyncClient, Client, NewTask, Page, Status, Task, drafts
+from dibs import App, AsyncClient, Client, NewTask, Page, Status, Task
 from dibs.client import changes, claims, producing, reading, views
-from dibs.model import Relative
-from dibs.records import RESEND_WINDOW, SIGNAL, Action, Change, Query, Verdict
+from dibs.core.ids import derive, new_id
+from dibs.core.model import Relative
+from dibs.core.records import RESEND_WINDOW, SIGNAL, Action, Change, Query, Verdict
 
 
 def client_of(source: App | Client | AsyncClient) -> Client:
@@ -31,7 +32,7 @@ def once(client: Client, request: str, write: Callable[[], bytes]) -> bytes:
 
     Two that overlap may both write, so this is only for writes that do no harm side by side.
     """
-    link, kind = client._link, f"request:{drafts.derive('http', request)}"
+    link, kind = client._link, f"request:{derive('http', request)}"
     _, kept = link.call(lambda store: store.cells(kind))
     if kept:
         return kept[0].value
@@ -59,7 +60,7 @@ def awaiting(
 def replay_dead(client: Client, ids: list[str]) -> int:
     """Replay those that are still dead letters, so that an old page cannot rerun what has since completed."""
     wanted = [claims.known_id(task_id) for task_id in ids]
-    change = Change(drafts.new_id(), Action.REPLAY, wanted, status=Status.DEAD_LETTER)
+    change = Change(new_id(), Action.REPLAY, wanted, status=Status.DEAD_LETTER)
     verdicts = changes.send(client._link, change)
     claims.finish_cascades(client._link)
     return verdicts.count(Verdict.OK)

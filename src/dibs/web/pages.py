@@ -13,7 +13,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 from dibs import Explanation, InvalidTask, Stats, Status, Task
-from dibs.records import STRIDE
+from dibs.core.records import STRIDE
 from dibs.web import drawing, formats, internals
 from dibs.web.rendering import ASSETS, page
 from dibs.web.service import prefix, service

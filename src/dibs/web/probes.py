@@ -8,7 +8,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from dibs import Client, DibsError, metrics
+from dibs import Client, DibsError
+from dibs.client import metrics
 from dibs.stores.threads import run_in_thread
 from dibs.web.service import service
 

@@ -16,7 +16,8 @@ from markupsafe import Markup
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from dibs import Status, codec
+from dibs import Status
+from dibs.core import codec
 from dibs.web import formats
 from dibs.web.messages import Cause, Problem
 from dibs.web.refusals import Refusal

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from dibs import App, Client, Stats
 from dibs.client.threads import call_store
 from dibs.web.access import Access
-from dibs.web.lobby import Lobby
+from dibs.web.long_poll import Lobby
 from dibs.web.throughput import Throughput
 
 T = TypeVar("T")

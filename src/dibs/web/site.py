@@ -14,7 +14,8 @@ from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from dibs import App, AsyncClient, Client, ConfigError, DibsError, checks
+from dibs import App, AsyncClient, Client, ConfigError, DibsError
+from dibs.core import validation
 from dibs.web import actions, api, internals, openapi, pages, probes, refusals
 from dibs.web.access import Access
 from dibs.web.guard import Guard
@@ -43,7 +44,7 @@ def create_app(
         raise ConfigError(f"source: expected a dibs.App, Client or AsyncClient, got {type(source).__name__}")
     access = Access(
         (os.environ.get("DIBS_TOKEN") or None) if token is None else token,
-        checks.texts("hosts", hosts),
+        validation.texts("hosts", hosts),
         trust_all,
         read_only,
     )
@@ -63,7 +64,7 @@ def create_app(
 def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         kind = HTTPStatus(error.status_code).phrase.replace(" ", "")
-        message = f"there is no route for {request.method} {checks.shown(request.scope['path'])}"
+        message = f"there is no route for {request.method} {validation.shown(request.scope['path'])}"
         return refusal(request, refusals.Refusal(error.status_code, kind, message, error.headers))
     return refusal(request, refusals.of(error))
 

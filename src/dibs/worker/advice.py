@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from dibs import codec
-from dibs.records import Kind, Outcome
+from dibs.core import codec
+from dibs.core.records import Kind, Outcome
 
 _NO_INPUT = "this process has no input; run `dibs worker --processes 0` in a terminal"
 _NOT_MAIN = (

@@ -11,7 +11,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from dibs import codec, drafts, options, policy
 from dibs.app import causes
 from dibs.app.context import Context
 from dibs.app.control import Diverged, Fatal, GiveBack, Retry, Snooze, Suspend, Unstorable
@@ -19,9 +18,11 @@ from dibs.app.failures import FailureLog
 from dibs.client.claims import unreadable
 from dibs.client.results import handler_context
 from dibs.client.threads import run_in_thread
+from dibs.core import codec, options, retry
+from dibs.core.model import TaskError
+from dibs.core.records import SECOND, Outcome, Status
+from dibs.core.task_spec import read_spec, spec_or_default
 from dibs.errors import ConfigError, InvalidTask, StoreUnavailable, TaskFailed
-from dibs.model import TaskError
-from dibs.records import SECOND, Outcome, Status
 from dibs.worker.stops import Stop, stopped
 
 log = logging.getLogger("dibs.worker")
@@ -77,7 +78,7 @@ class Attempt(Context):
         self._task = asyncio.current_task()
         try:
             if self._stop is not None:  # told while the arguments were fetched, when nothing could cancel it
-                return policy.unstarted(self._job)
+                return retry.unstarted(self._job)
             if handler._app._middleware:
                 with self._middleware():
                     value = await handler._function(**arguments)
@@ -123,23 +124,23 @@ class Attempt(Context):
         handler, job = self._handler, self._job
         try:
             payload = job.payload
-            if job.spec and drafts.read_spec(job.spec).outputs:
+            if job.spec and read_spec(job.spec).outputs:
                 results = dict.fromkeys(job.after) | {r.id: r.result for r in self._completed_parents}
                 payload = codec.fill_outputs(payload, results)
             arguments = handler._signature.decode(handler._app, payload)
             if job.bare and handler._plan.limit:
                 given = {**handler._signature.defaults, **codec.decode(payload)}
-                return policy.unstarted(job, limits=options.rules(handler._plan.limit, job.cost, given))
+                return retry.unstarted(job, limits=options.rules(handler._plan.limit, job.cost, given))
             if prefetch:  # so that reading `ctx.results` does not block the event loop
                 _ = self._completed_parents
         except (StoreUnavailable, ConfigError) as error:
             log.warning("%s %s is given back, since its parents cannot be read: %s", job.name, job.id, error)
-            return policy.unstarted(job, SECOND)
+            return retry.unstarted(job, SECOND)
         except InvalidTask as error:
-            return policy.buried(job, TaskError("InvalidTask", str(error)))
+            return retry.buried(job, TaskError("InvalidTask", str(error)))
         except Exception as error:
-            return policy.buried(job, unreadable(error))
-        return arguments if self._stop is None else policy.unstarted(job)
+            return retry.buried(job, unreadable(error))
+        return arguments if self._stop is None else retry.unstarted(job)
 
     def _why_stopped(self) -> str | None:
         # A handler that held the GIL or the loop has kept its own alarm from ringing.
@@ -160,8 +161,8 @@ class Attempt(Context):
             data = shape.encode(value, handler._result_label, handler._app._link.max_result)
         except BaseException as error:
             # Its effects have happened, and another attempt would only repeat them.
-            return policy.buried(job, codec.describe(error))
-        return policy.completed(job.id, job.token, data)
+            return retry.buried(job, codec.describe(error))
+        return retry.completed(job.id, job.token, data)
 
     def _raised(self, raised: BaseException) -> Outcome:
         job, plan = self._job, self._handler._plan
@@ -171,11 +172,11 @@ class Attempt(Context):
             return overruled
         error = _decisive(raised)
         if isinstance(error, GiveBack):
-            return policy.interrupted(job)
+            return retry.interrupted(job)
         if isinstance(error, Suspend):
-            return policy.suspended(job, error.status, error.awaits, error.delay)
+            return retry.suspended(job, error.status, error.awaits, error.delay)
         if isinstance(error, Snooze):
-            outcome = policy.released(job.id, job.token, error._delay, self._limit_key(error.hold))
+            outcome = retry.released(job.id, job.token, error._delay, self._limit_key(error.hold))
         else:
             outcome = self._failed(error, raised)
             outcome.forget = self._misfits
@@ -188,13 +189,13 @@ class Attempt(Context):
     def _failed(self, error: BaseException, raised: BaseException) -> Outcome:
         job, described = self._job, _describe(error)
         if isinstance(error, Fatal | Unstorable) or not self._may_retry(error):
-            return policy.buried(job, described)
+            return retry.buried(job, described)
         delay = error._delay if isinstance(error, Retry) else None
         # One outage can fail many steps, of which a handler raises one at a time. That costs one attempt.
         if self._failures and self._failures.is_left_over(raised):
-            return policy.released(job.id, job.token, delay)
-        backoff = drafts.spec_or_default(job.spec).backoff_or(self._handler._plan.backoff)
-        return policy.failed(job, described, backoff, delay)
+            return retry.released(job.id, job.token, delay)
+        backoff = spec_or_default(job.spec).backoff_or(self._handler._plan.backoff)
+        return retry.failed(job, described, backoff, delay)
 
     def _overrule(self, raised: BaseException | None) -> Outcome | None:
         """The outcome of a run that could not go on, whatever the handler made of that."""
@@ -203,7 +204,7 @@ class Attempt(Context):
         except Diverged as error:
             self._abort(error)
         if self._aborted:
-            return policy.buried(self._job, _describe(self._aborted))
+            return retry.buried(self._job, _describe(self._aborted))
         outage = self._journal.outage
         if outage is None:
             return None
@@ -211,8 +212,8 @@ class Attempt(Context):
         if raised is not None and failed and not causes.overlap([outage], causes.chain(raised)):
             return None
         if self._journal.outage_uses_attempt:
-            return policy.cut_short(self._job, _describe(outage))
-        return policy.interrupted(self._job, _describe(outage), SECOND)
+            return retry.cut_short(self._job, _describe(outage))
+        return retry.interrupted(self._job, _describe(outage), SECOND)
 
     def _prepare_replay(self, outcome: Outcome, failures: FailureLog, chain: list[BaseException]) -> None:
         """If the task died of a wait, a replay waits again, and the replay of a failed task revives it."""

@@ -14,9 +14,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
+from dibs.app.loading import load_app
+from dibs.core.records import Outcome
 from dibs.errors import ConfigError
-from dibs.loading import load_app
-from dibs.records import Outcome
 from dibs.worker import exiting, log_setup, streams, wire
 from dibs.worker.main_thread import MainThreadRunner
 from dibs.worker.outbox import Outbox

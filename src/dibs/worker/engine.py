@@ -9,17 +9,18 @@ import time
 
 from msgspec.structs import replace
 
-from dibs import drafts, policy
 from dibs.client import clock
-from dibs.client.link import Link
+from dibs.client.session import Link
+from dibs.core import retry
+from dibs.core.ids import new_id, new_tokens
+from dibs.core.model import TaskError
+from dibs.core.records import SECOND, Demand, Exchange, Job, Kind, Reply
 from dibs.errors import ConfigError, StoreUnavailable
-from dibs.model import TaskError
-from dibs.records import SECOND, Demand, Exchange, Job, Kind, Reply
 from dibs.worker import logs
+from dibs.worker.config import Remit
 from dibs.worker.executor import Executor
 from dibs.worker.leases import Leases
 from dibs.worker.pacing import FAST_POLL, POLL, Pacing, Part, Pending
-from dibs.worker.remit import Remit
 from dibs.worker.stops import Stop
 from dibs.worker.unrecorded import Batch, Unrecorded
 
@@ -43,7 +44,7 @@ class Engine:
         self._unrecorded = Unrecorded()
         self.held: dict[str, Job] = {}  # by token: the jobs whose code may still run
         self.listening = False
-        self._session, self._turn = drafts.new_id(), 0
+        self._session, self._turn = new_id(), 0
         self._cancels: int | None = None
         self._failing = False
         # Instants on the monotonic clock.
@@ -175,7 +176,7 @@ class Engine:
             turn=self._turn,
             worker=remit.name,
             lease=round(remit.lease * SECOND),
-            tokens=drafts.new_tokens(min(room, pacing.claim_size)),
+            tokens=new_tokens(min(room, pacing.claim_size)),
             names=names,
             queues=remit.queues,
             max_bytes=pacing.max_bytes,
@@ -198,7 +199,7 @@ class Engine:
             self._executor.submit(jobs, leases.kill_deadline)
 
     def _give_back(self, jobs: list[Job]) -> None:
-        self._unrecorded.add(jobs, [policy.unstarted(job) for job in jobs])
+        self._unrecorded.add(jobs, [retry.unstarted(job) for job in jobs])
 
     def _collect(self, wait: float) -> None:
         outcomes = self._executor.collect(wait)
@@ -282,7 +283,7 @@ class Engine:
         reason = TaskError(
             "OutcomeRefused", f"the store refused this attempt's outcome ({outcome.kind}): {error}"
         )
-        self._unrecorded.set_aside.append(Batch([job], [policy.buried(job, reason)], is_substitute=True))
+        self._unrecorded.set_aside.append(Batch([job], [retry.buried(job, reason)], is_substitute=True))
 
     def _may_leave(self) -> bool:
         if not (self._unrecorded or self._leases.undelivered):

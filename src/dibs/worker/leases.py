@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from dibs.client.clock import StoreClock
-from dibs.client.link import Link
-from dibs.records import EXCHANGE_BYTES, EXCHANGE_ROWS, Demand, Exchange, Job, Renewal, Verdict
+from dibs.client.session import Link
+from dibs.core.records import EXCHANGE_BYTES, EXCHANGE_ROWS, Demand, Exchange, Job, Renewal, Verdict
 from dibs.stores.batching import fitting
 from dibs.worker.stops import Stop
 

@@ -6,8 +6,8 @@ import contextlib
 import logging
 from collections.abc import Sequence
 
-from dibs import codec
-from dibs.records import SECOND, Job, Kind, Outcome, Status, Verdict
+from dibs.core import codec
+from dibs.core.records import SECOND, Job, Kind, Outcome, Status, Verdict
 
 log = logging.getLogger("dibs.worker")
 

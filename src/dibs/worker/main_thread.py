@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from queue import SimpleQueue
 from typing import Any
 
-from dibs.records import Job, Outcome
+from dibs.core.records import Job, Outcome
 from dibs.worker.attempt import Attempt
 from dibs.worker.runner import Runner, close_loop, run_loop_until
 

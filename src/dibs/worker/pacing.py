@@ -12,7 +12,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from dibs.records import EXCHANGE_BYTES, EXCHANGE_ROWS, SECOND, Demand, Reply
+from dibs.core.records import EXCHANGE_BYTES, EXCHANGE_ROWS, SECOND, Demand, Reply
 from dibs.stores.batching import affordable
 
 POLL = 1.0  # Seconds between polls. Notifications can be lost, so the worker also polls.

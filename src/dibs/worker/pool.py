@@ -14,11 +14,11 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from dibs import policy
 from dibs.app.app import App
+from dibs.core import retry
+from dibs.core.model import TaskError
+from dibs.core.records import SECOND, Job, Kind, Outcome
 from dibs.errors import ConfigError
-from dibs.model import TaskError
-from dibs.records import SECOND, Job, Kind, Outcome
 from dibs.worker import exiting, monkeypatching, wire
 from dibs.worker.processes import Child, RestartBackoff, Warden
 from dibs.worker.stops import Stop, stopped, timeout_of
@@ -161,7 +161,7 @@ class Pool:
             self._retire(child, f"has had its {child.served:,} tasks")
 
     def _give_back(self, jobs: Sequence[Job], delay: int | None = None) -> None:
-        self._outcomes += [policy.unstarted(job, delay) for job in jobs]
+        self._outcomes += [retry.unstarted(job, delay) for job in jobs]
 
     def collect(self, timeout: float) -> list[Outcome]:
         poller = select.poll()
@@ -319,7 +319,7 @@ class Pool:
                 self._outcomes.append(stopped(job, self._plans[job.name], why))
             else:
                 error = TaskError("WorkerCrashed", f"the process that ran it {child.ending()}")
-                self._outcomes.append(policy.cut_short(job, error, Kind.CRASHED))
+                self._outcomes.append(retry.cut_short(job, error, Kind.CRASHED))
 
     def _could_not_start(self) -> None:
         self._start_failed = True

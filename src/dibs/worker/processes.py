@@ -17,8 +17,8 @@ from typing import Any
 
 import msgspec
 
-from dibs.records import Job, Outcome
-from dibs.worker import warden, wire
+from dibs.core.records import Job, Outcome
+from dibs.worker import watchdog, wire
 from dibs.worker.child import SUPERVISORS_SIGNALS
 from dibs.worker.stops import Stop
 
@@ -128,7 +128,7 @@ class Child:
 
     def kill(self) -> None:
         """Kill it, and all that it has started."""
-        warden.kill([self.process.pid])
+        watchdog.kill([self.process.pid])
 
     def ending(self) -> str:
         code = self.process.returncode
@@ -151,7 +151,7 @@ class Warden:
             self.close()
             try:
                 self._process = _spawn(
-                    ["-I", "-S", warden.__file__], stdin=subprocess.PIPE, bufsize=0, cwd="/"
+                    ["-I", "-S", watchdog.__file__], stdin=subprocess.PIPE, bufsize=0, cwd="/"
                 )
             except OSError as error:
                 if not self.missing:

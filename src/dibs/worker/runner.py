@@ -16,11 +16,11 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
-from dibs import codec, policy
 from dibs.app.app import App
 from dibs.client.results import handler_context
+from dibs.core import codec, retry
+from dibs.core.records import SECOND, Job, Kind, Outcome
 from dibs.errors import ConfigError
-from dibs.records import SECOND, Job, Kind, Outcome
 from dibs.worker import advice, monkeypatching
 from dibs.worker.attempt import Attempt
 from dibs.worker.stops import Stop, timeout_of
@@ -98,7 +98,7 @@ class Runner:
         for job in jobs:
             handler = handlers.get(job.name)
             if handler is None:  # the code on disk has changed since the supervisor read it
-                self._report(policy.unstarted(job, 5 * SECOND))
+                self._report(retry.unstarted(job, 5 * SECOND))
                 continue
             attempt = self._running[job.token] = Attempt(handler, job, self._lease)
             try:
@@ -116,7 +116,7 @@ class Runner:
                 remedy = "" if isinstance(error, ConfigError) else "; lower the concurrency"
                 log.error("%s %s has no thread to run on%s: %s", job.name, job.id, remedy, error)
                 del self._running[job.token]
-                self._report(policy.unstarted(job, SECOND))
+                self._report(retry.unstarted(job, SECOND))
                 continue
             self._on_threads.add(job.token)
             self._queue.put(attempt)
@@ -141,7 +141,7 @@ class Runner:
         for attempt in left:
             del self._running[attempt._job.token]
         return [
-            policy.interrupted(job) if job.token in self._tasks else policy.unstarted(job)
+            retry.interrupted(job) if job.token in self._tasks else retry.unstarted(job)
             for job in (attempt._job for attempt in left)
         ]
 
@@ -169,7 +169,7 @@ class Runner:
             # A new context each time, or one task's variables would reach the next.
             outcome = contextvars.Context().run(attempt._run)
         except BaseException as error:
-            outcome = policy.cut_short(attempt._job, codec.describe(error))
+            outcome = retry.cut_short(attempt._job, codec.describe(error))
         self._on_threads.discard(outcome.token)
         self._finish(attempt, outcome)
 
@@ -185,13 +185,13 @@ class Runner:
             if (task := self._tasks.get(attempt._job.token)) and task.done():
                 del self._tasks[attempt._job.token]
                 if task.cancelled():
-                    self._finish(attempt, policy.unstarted(attempt._job))
+                    self._finish(attempt, retry.unstarted(attempt._job))
 
     async def _await(self, attempt: Attempt) -> None:
         try:
             outcome = await attempt._arun()
         except BaseException as error:
-            outcome = policy.cut_short(attempt._job, codec.describe(error))
+            outcome = retry.cut_short(attempt._job, codec.describe(error))
         self._tasks.pop(outcome.token, None)
         self._finish(attempt, outcome)
 

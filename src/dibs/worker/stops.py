@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from enum import StrEnum
 
-from dibs import drafts, policy
-from dibs.model import TaskError
-from dibs.options import Plan
-from dibs.records import Job, Outcome
+from dibs.core import retry
+from dibs.core.model import TaskError
+from dibs.core.options import Plan
+from dibs.core.records import Job, Outcome
+from dibs.core.task_spec import spec_or_default
 
 
 class Stop(StrEnum):
@@ -18,14 +19,14 @@ class Stop(StrEnum):
 
 
 def timeout_of(job: Job, declared: Plan) -> float | None:
-    return (job.spec and drafts.spec_or_default(job.spec).timeout) or declared.timeout
+    return (job.spec and spec_or_default(job.spec).timeout) or declared.timeout
 
 
 def stopped(job: Job, declared: Plan, why: str) -> Outcome:
     if why == Stop.TIMEOUT:
         error = TaskError("TimeoutError", f"it ran past its timeout of {timeout_of(job, declared) or 0:g} s")
-        return policy.failed(job, error, drafts.spec_or_default(job.spec).backoff_or(declared.backoff))
+        return retry.failed(job, error, spec_or_default(job.spec).backoff_or(declared.backoff))
     if why == Stop.LOST:
-        return policy.cut_short(job, TaskError("LeaseLost", "its worker could not renew the lease in time"))
+        return retry.cut_short(job, TaskError("LeaseLost", "its worker could not renew the lease in time"))
     # A cancelled task takes no outcome, but any tells the store that its code has stopped.
-    return policy.interrupted(job)
+    return retry.interrupted(job)

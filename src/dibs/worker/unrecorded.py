@@ -6,7 +6,7 @@ from collections import deque
 
 from msgspec import Struct
 
-from dibs.records import EXCHANGE_ROWS, Job, Outcome
+from dibs.core.records import EXCHANGE_ROWS, Job, Outcome
 from dibs.stores.batching import fitting
 
 

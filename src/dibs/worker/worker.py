@@ -11,16 +11,16 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import Self
 
-from dibs import checks
 from dibs.app.app import App
-from dibs.checks import Duration
 from dibs.client.claims import default_worker
+from dibs.core import validation
+from dibs.core.validation import Duration
 from dibs.errors import InvalidState, InvalidTask
 from dibs.worker import monkeypatching, streams
-from dibs.worker.chores import Chores
+from dibs.worker.background import Chores
+from dibs.worker.config import Remit
 from dibs.worker.engine import Engine
 from dibs.worker.executor import Executor, Local
-from dibs.worker.remit import Remit
 
 log = logging.getLogger("dibs.worker")
 
@@ -43,13 +43,15 @@ class Worker:
         name: str | None = None,
     ) -> None:
         if not isinstance(app, App):
-            raise InvalidTask(f"app: expected a dibs.App, got {checks.shown(app)}")
+            raise InvalidTask(f"app: expected a dibs.App, got {validation.shown(app)}")
         self._app = app
-        self._concurrency = checks.integer("concurrency", concurrency, 1, 100_000)
-        self._queues = None if queues is None else checks.texts("queues", queues)
-        self._lease = checks.seconds("lease", lease, positive=True)
-        self._grace = checks.seconds("grace", grace)
-        self.name = f"{default_worker()}:{os.urandom(2).hex()}" if name is None else checks.text("name", name)
+        self._concurrency = validation.integer("concurrency", concurrency, 1, 100_000)
+        self._queues = None if queues is None else validation.texts("queues", queues)
+        self._lease = validation.seconds("lease", lease, positive=True)
+        self._grace = validation.seconds("grace", grace)
+        self.name = (
+            f"{default_worker()}:{os.urandom(2).hex()}" if name is None else validation.text("name", name)
+        )
         if self._queues == []:
             raise InvalidTask("queues: name at least one, or pass None for all")
         self._engine: Engine | None = None
@@ -87,7 +89,7 @@ class Worker:
     def stop(self, grace: Duration | None = None) -> None:
         """Claim no more, and stop what still runs after `grace`. Returns at once."""
         if engine := self._engine:
-            engine.stop(self._grace if grace is None else checks.seconds("grace", grace))
+            engine.stop(self._grace if grace is None else validation.seconds("grace", grace))
 
     def __enter__(self) -> Self:
         self._signals = 0

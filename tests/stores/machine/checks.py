@@ -3,7 +3,7 @@
 from collections import Counter
 from operator import attrgetter
 
-from dibs.records import Kind, Place, Status
+from dibs.core.records import Kind, Place, Status
 from tests.stores.machine.values import FAILED, OPEN, Bucket
 
 FROM_DRAFT = "name queue priority keep digest origin after tolerant unique expires cost spec payload"

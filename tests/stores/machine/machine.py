@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from msgspec.structs import replace
 
+from dibs.core.records import DAY, RESEND_WINDOW, SECOND, Exchange, Query, Status
 from dibs.errors import InvalidTask, KeyConflict
-from dibs.records import DAY, RESEND_WINDOW, SECOND, Exchange, Query, Status
 from tests.stores.machine import checks, order
 from tests.stores.machine.model import Model
 from tests.stores.machine.requests import NAMES, PLAIN_QUEUE, QUEUES, SIGNALS, STEPS, Requests

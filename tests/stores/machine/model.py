@@ -5,8 +5,7 @@ Where the contract leaves a choice, the model takes the store's from `seen` if i
 
 from collections import Counter, defaultdict
 
-from dibs.errors import InvalidTask, KeyConflict
-from dibs.records import (
+from dibs.core.records import (
     DEFAULT_MAX_ATTEMPTS,
     EXPIRED,
     LOST,
@@ -23,6 +22,7 @@ from dibs.records import (
     Step,
     Verdict,
 )
+from dibs.errors import InvalidTask, KeyConflict
 from tests.stores.machine.values import FAILED, OPEN, Bucket, Claim, Task
 
 LONGEST_REPRIEVE = 3_600 * SECOND

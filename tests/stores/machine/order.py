@@ -1,6 +1,6 @@
 """Whether a claim took what it should: only tasks that may run, and the best of them first."""
 
-from dibs.records import DEFAULT_MAX_ATTEMPTS, EXPIRED, Job, Kind, Renewal
+from dibs.core.records import DEFAULT_MAX_ATTEMPTS, EXPIRED, Job, Kind, Renewal
 
 
 def follow_claim(model, demand, jobs):

@@ -2,7 +2,19 @@
 
 from itertools import count
 
-from dibs.records import SECOND, SIGNAL, Action, Change, Demand, Draft, Kind, Outcome, Renewal, Rule, Status
+from dibs.core.records import (
+    SECOND,
+    SIGNAL,
+    Action,
+    Change,
+    Demand,
+    Draft,
+    Kind,
+    Outcome,
+    Renewal,
+    Rule,
+    Status,
+)
 
 NAMES, QUEUES = ["mail", "mail", "sync"], ["main", "main", "main", "slow"]
 PLAIN_QUEUE = "plain"  # its tasks have none of the options that keep a store from its short cuts

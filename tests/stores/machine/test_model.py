@@ -2,8 +2,8 @@ import pytest
 from hypothesis import HealthCheck, Phase, note, settings
 from hypothesis.stateful import run_state_machine_as_test
 
+from dibs.core.records import Kind, Place, Status, Verdict
 from dibs.errors import InvalidTask, KeyConflict
-from dibs.records import Kind, Place, Status, Verdict
 from tests.stores.machine.machine import STEADY, StoreMachine
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from dibs.records import KEEP_COMPLETED, KEEP_FAILED, Draft, Rule, Status
+from dibs.core.records import KEEP_COMPLETED, KEEP_FAILED, Draft, Rule, Status
 
 OPEN, OK, FAILED = "open", "ok", "failed"
 

@@ -3,8 +3,8 @@ from contextlib import suppress
 import psycopg
 import pytest
 
+from dibs.core.records import Verdict
 from dibs.errors import InvalidState
-from dibs.records import Verdict
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.stores("postgres")

@@ -3,8 +3,8 @@ import time
 
 import pytest
 
+from dibs.core.records import Exchange, Status, Verdict
 from dibs.errors import ConfigError, InvalidTask, StoreFull, StoreUnavailable
-from dibs.records import Exchange, Status, Verdict
 from dibs.stores.postgres import wire
 from dibs.stores.postgres.connection import Connection
 from tests.stores.driver import completion, demand, draft, ids

@@ -9,8 +9,8 @@ import psycopg
 import pytest
 
 import dibs
+from dibs.core.records import Rule, Verdict
 from dibs.errors import StoreUnavailable
-from dibs.records import Rule, Verdict
 from tests.stores.driver import draft
 from tests.support.postgres_server import private_folder, program, unprivileged
 from tests.support.waiting import free_port, wait_until

@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from dibs.records import DAY, Action, Change, Exchange, Query, Renewal, Reply, Rule
+from dibs.core.records import DAY, Action, Change, Exchange, Query, Renewal, Reply, Rule
 from dibs.stores.postgres import wire
 from tests.stores.driver import completion, demand, draft, token
 

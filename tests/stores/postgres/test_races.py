@@ -6,8 +6,8 @@ from contextlib import closing
 import psycopg
 import pytest
 
+from dibs.core.records import Action, Change, Exchange, Rule, Status, Verdict
 from dibs.errors import InvalidTask, StoreUnavailable
-from dibs.records import Action, Change, Exchange, Rule, Status, Verdict
 from dibs.stores.postgres import wire
 from tests.stores.driver import LEASE, completion, demand, draft, ids, token
 from tests.support.waiting import wait_until

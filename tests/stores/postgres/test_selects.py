@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from dibs.records import Rule
+from dibs.core.records import Rule
 from dibs.stores.postgres import selects
 
 pytestmark = pytest.mark.stores("postgres")

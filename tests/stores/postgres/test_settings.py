@@ -6,8 +6,8 @@ from urllib.parse import quote
 import psycopg
 import pytest
 
+from dibs.core.records import Rule, Verdict
 from dibs.errors import ConfigError
-from dibs.records import Rule, Verdict
 from tests.stores.driver import draft, ids
 
 pytestmark = pytest.mark.stores("postgres")

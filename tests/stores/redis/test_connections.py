@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
+from dibs.core.records import Exchange, Status, Verdict
 from dibs.errors import StoreUnavailable
-from dibs.records import Exchange, Status, Verdict
 from dibs.stores.redis import listener as listening
 from tests.stores.driver import demand, ids
 from tests.support.redis_groups import frozen

@@ -5,8 +5,8 @@ import traceback
 
 import pytest
 
+from dibs.core.records import Status
 from dibs.errors import ConfigError, StoreUnavailable
-from dibs.records import Status
 from dibs.stores.redis.address import OVERRIDDEN, parse
 from dibs.stores.redis.scripts import VERSION
 from tests.stores.redis.manual import MANUAL

@@ -8,8 +8,8 @@ import pytest
 import redis
 
 import dibs
+from dibs.core.records import DAY, SECOND, Query, Rule, Status, Verdict
 from dibs.errors import ConfigError, StoreUnavailable
-from dibs.records import DAY, SECOND, Query, Rule, Status, Verdict
 from dibs.stores.redis import listener as listening
 from tests.stores.driver import draft, token
 from tests.stores.redis.manual import permissions

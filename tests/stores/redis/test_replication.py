@@ -2,8 +2,8 @@
 
 import pytest
 
+from dibs.core.records import Action, Change, Status, Verdict
 from dibs.errors import StoreUnavailable
-from dibs.records import Action, Change, Status, Verdict
 from tests.stores.driver import completion, demand, ids
 from tests.support.redis_groups import frozen, replicated, tell
 from tests.support.waiting import wait_until

@@ -6,7 +6,7 @@ from importlib.resources import files
 import pytest
 from msgspec.structs import replace
 
-from dibs.records import DAY, RESEND_WINDOW, SECOND, STRIDE, Demand, Query, Rule, Status, Verdict
+from dibs.core.records import DAY, RESEND_WINDOW, SECOND, STRIDE, Demand, Query, Rule, Status, Verdict
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
 from dibs.stores.redis.scripts import COMMANDS

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import redis
 
+from dibs.core.records import SECOND, Status, Verdict
 from dibs.errors import StoreFull, StoreUnavailable
-from dibs.records import SECOND, Status, Verdict
 from tests.stores.driver import draft, ids, token
 from tests.support.redis_groups import administer
 from tests.support.waiting import free_port, wait_until

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import dibs
+from dibs.core.records import Status, Verdict
 from dibs.errors import ConfigError, StoreUnavailable
-from dibs.records import Status, Verdict
 from tests.stores.driver import ids
 from tests.stores.redis.manual import permissions
 from tests.support.redis_groups import Cluster, Sentinel, Watched, frozen, tell

@@ -2,8 +2,8 @@
 
 import pytest
 
+from dibs.core.records import Query
 from dibs.errors import ConfigError
-from dibs.records import Query
 from tests.stores.driver import draft
 
 pytestmark = pytest.mark.stores("redis")

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import pytest
 
+from dibs.core.records import Verdict
 from dibs.errors import InvalidState
-from dibs.records import Verdict
 
 pytestmark = pytest.mark.stores("memory", "sqlite")
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from dibs.core.records import Exchange, Status
 from dibs.errors import StoreUnavailable
-from dibs.records import Exchange, Status
 from tests.stores.driver import LEASE, draft, ids
 from tests.support.waiting import wait_until
 

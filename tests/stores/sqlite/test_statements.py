@@ -7,8 +7,8 @@ from itertools import product
 
 import pytest
 
+from dibs.core.records import Kind, Outcome, Rule, Status, Verdict
 from dibs.errors import StoreUnavailable
-from dibs.records import Kind, Outcome, Rule, Status, Verdict
 from dibs.stores.sqlite import schema
 from dibs.stores.sqlite.statements import statements
 from dibs.stores.urls import prefix

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dibs.records import Query, Status
+from dibs.core.records import Query, Status
 from dibs.stores.sqlite import tail
 from dibs.stores.urls import prefix
 from tests.stores.driver import ids

@@ -10,10 +10,10 @@ from difflib import get_close_matches
 from typing import Any
 
 from dibs import Handler, InvalidTask
-from dibs.checks import shown
 from dibs.cli.rows.cells import TYPES, Column, Habits
 from dibs.cli.rows.reading import Hints, Row
 from dibs.cli.rows.table import folded, is_unnamed
+from dibs.core.validation import shown
 
 
 def expected_names(handler: Handler[Any, Any, Any] | None, hints: Hints) -> set[str]:

@@ -12,11 +12,11 @@ from typing import Any
 from msgspec import inspect as types
 
 from dibs import InvalidTask
-from dibs.checks import shown
 from dibs.cli.rows import spelling
 from dibs.cli.rows.objects import DECODER, Written
 from dibs.cli.rows.reading import Hints, Notes
 from dibs.cli.rows.spelling import COMMA, DAY_FIRST, MONTH_FIRST, POINT
+from dibs.core.validation import shown
 
 # What `--type` takes.
 TYPES: dict[str, type] = {

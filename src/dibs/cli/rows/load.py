@@ -9,8 +9,7 @@ from typing import Any
 
 import msgspec
 
-from dibs import Client, DibsError, Handler, InvalidTask, NewTask, codec, drafts
-from dibs.checks import shown
+from dibs import Client, DibsError, Handler, InvalidTask, NewTask
 from dibs.cli import progress, terminal
 from dibs.cli.connecting import missing_file
 from dibs.cli.rows import objects
@@ -20,6 +19,9 @@ from dibs.cli.rows.reading import Hints, Notes, Row, Unreadable
 from dibs.cli.rows.source import Source, private_copy
 from dibs.cli.rows.spool import Checked, Spool
 from dibs.cli.rows.table import Table
+from dibs.core import building, codec
+from dibs.core.ids import digest, keyed_id
+from dibs.core.validation import shown
 from dibs.errors import unknown_parent
 
 _MOST_PROBLEMS = 10
@@ -122,8 +124,10 @@ class Load:
             )
         if self._handler:
             payload = dict(self._handler.new_task(payload).payload or {})
-        data, _ = drafts.encode_payload(self._name, payload, self._client._link.max_payload)
-        drafts.draft(self._name, data, self._task(payload, key)._plan)  # fills the keys of its limits
+        data, _ = building.encode_payload(self._name, payload, self._client._link.max_payload)
+        building.insert_params(
+            self._name, data, self._task(payload, key)._plan
+        )  # fills the keys of its limits
         return Checked(line, key, data)
 
     def _task(self, payload: Any, key: str | None) -> NewTask:
@@ -143,12 +147,10 @@ class Load:
             return 0
         with progress.bar("Comparing", spool.count) as advance:
             for part in spool.parts():
-                tasks = client.get_many(drafts.keyed_id(self._name, row.key or "") for row in part)
+                tasks = client.get_many(keyed_id(self._name, row.key or "") for row in part)
                 for row, task in zip(part, tasks, strict=True):
                     known += task is not None
-                    if task and drafts.digest(msgspec.json.encode(task.payload)) != drafts.digest(
-                        row.payload
-                    ):
+                    if task and digest(msgspec.json.encode(task.payload)) != digest(row.payload):
                         self._refuse(
                             f"line {row.line}: the key {shown(row.key)} already names task {task.id}, whose "
                             f"payload is {shown(task.payload)}; restore the row, or give it a new key"

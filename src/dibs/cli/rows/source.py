@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from typing import IO
 
 from dibs import InvalidTask
-from dibs.checks import shown
 from dibs.cli.rows.reading import Notes, Unreadable
 from dibs.cli.text import UNDECODED, encoding_of, opened
+from dibs.core.validation import shown
 
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive; save the sheet as CSV",

@@ -6,9 +6,10 @@ import sqlite3
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dibs import InvalidTask, drafts
-from dibs.checks import shown
-from dibs.options import MAX_BATCH
+from dibs import InvalidTask
+from dibs.core.ids import digest
+from dibs.core.options import MAX_BATCH
+from dibs.core.validation import shown
 
 _PART_BYTES = 16 << 20
 
@@ -34,7 +35,7 @@ class Spool:
             self.count += 1
             return
         line, payload = self._db.execute("SELECT line, payload FROM rows WHERE key = ?", [row.key]).fetchone()
-        if drafts.digest(payload) != drafts.digest(row.payload):
+        if digest(payload) != digest(row.payload):
             raise InvalidTask(
                 f"the key {shown(row.key)} is on line {line} too, with other values; remove one, or add a "
                 "second --key-field"

@@ -11,8 +11,8 @@ from itertools import islice
 from typing import IO, NamedTuple
 
 from dibs import InvalidTask
-from dibs.checks import shown
 from dibs.cli.rows.reading import Hints, Notes, Row, TooLong, Unreadable
+from dibs.core.validation import shown
 
 UNNAMED = "#"
 _SEPARATORS = ",;\t|"

@@ -14,11 +14,11 @@ from django.dispatch import receiver
 from django.utils import timezone
 
 import dibs
-from dibs import checks, options
 from dibs.client import producing
 from dibs.client.threads import call_store
 from dibs.contrib.django import declared, results, running
 from dibs.contrib.django.interface import BaseTaskBackend, InvalidTask, exceptions, normalize_json, signals
+from dibs.core import options, validation
 
 _STORE_OPTIONS = ("URL", "NAMESPACE", "MAX_PAYLOAD", "MAX_RESULT")
 _OPTIONS = (
@@ -51,8 +51,8 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
         self._defaults = {name: self.options.get(name.upper()) for name in declared.TASK_OPTIONS}
         url, namespace, max_payload, max_result = map(self.options.get, _STORE_OPTIONS)
         try:
-            options.plan(self._defaults)
-            self._modules = checks.texts("MODULES", self.options.get("MODULES", ()))
+            options.resolve(self._defaults)
+            self._modules = validation.texts("MODULES", self.options.get("MODULES", ()))
             app = dibs.App(url, namespace=namespace, max_payload=max_payload, max_result=max_result)
         except dibs.InvalidTask as error:
             raise ImproperlyConfigured(f"{where}: {error}") from None
@@ -85,8 +85,8 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
     def validate_task(self, task: Any) -> None:
         super().validate_task(task)
         try:
-            checks.text("name", task.module_path)
-            options.plan({**self._options_of(task), "key": getattr(task, "key", None)})
+            validation.text("name", task.module_path)
+            options.resolve({**self._options_of(task), "key": getattr(task, "key", None)})
         except dibs.InvalidTask as error:
             raise InvalidTask(f"{task.module_path}: {error}") from None
         retry_on = getattr(task, "retry_on", None) or ()
@@ -149,7 +149,7 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
             declared.discover(self._modules)
         if name not in declared.known:
             raise exceptions.TaskResultDoesNotExist(
-                f"task {result_id} is named {checks.shown(name)}, which this project does not declare; if it "
+                f"task {result_id} is named {validation.shown(name)}, which this project does not declare; if it "
                 "should, add its module to the option MODULES"
             )
         return results.stored(declared.known[name], self.alias, found.task, found.attempts)

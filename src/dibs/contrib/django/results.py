@@ -14,7 +14,7 @@ from django.utils import timezone
 
 from dibs import Status, Task, TaskError
 from dibs.contrib.django.interface import InvalidTask, base
-from dibs.model import Attempt
+from dibs.core.model import Attempt
 
 _STATUSES = {
     **dict.fromkeys((Status.WAITING, Status.QUEUED, Status.RETRY_SCHEDULED), "READY"),

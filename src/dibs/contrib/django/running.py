@@ -12,10 +12,10 @@ from django.db import connections, reset_queries
 from django.utils import timezone
 
 import dibs
-from dibs import codec
 from dibs.contrib.django import results
 from dibs.contrib.django.interface import base, normalize_json, signals
-from dibs.model import Attempt
+from dibs.core import codec
+from dibs.core.model import Attempt
 
 if TYPE_CHECKING:
     from dibs.contrib.django.backend import DibsBackend

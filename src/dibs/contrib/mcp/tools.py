@@ -10,8 +10,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from dibs import App, InvalidTask, NewTask, Status, TaskError, TaskFailed, TaskNotFound
-from dibs.checks import shown
 from dibs.contrib.mcp import schemas
+from dibs.core.validation import shown
 
 _POLL = 0.1
 

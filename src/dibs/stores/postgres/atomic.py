@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import psycopg
 from psycopg import pq
 
+from dibs.core.records import Step, Verdict
 from dibs.errors import DibsError, InvalidState, StoreUnavailable
-from dibs.records import Step, Verdict
 from dibs.stores.contract import Work
 from dibs.stores.postgres import failures, wire
 from dibs.stores.postgres.connection import Connection

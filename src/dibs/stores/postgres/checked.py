@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from dibs.core.records import Draft, Exchange, Reply, Stored
 from dibs.errors import TooLarge
-from dibs.records import Draft, Exchange, Reply, Stored
 from dibs.stores.postgres import long_keys, wire
 from dibs.stores.postgres.store import PostgresStore
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
+from dibs.core.records import Draft
 from dibs.errors import ConfigError, StoreUnavailable
-from dibs.records import Draft
 from dibs.stores.contract import Settings
 from dibs.stores.postgres import failures, wire
 from dibs.stores.postgres.address import Address, checked_schema

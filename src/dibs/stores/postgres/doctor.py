@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import closing
 
+from dibs.core.records import Finding
 from dibs.errors import StoreUnavailable
-from dibs.records import Finding
 from dibs.stores.postgres import failures
 from dibs.stores.postgres.database import Database
 from dibs.stores.postgres.listener import Listener

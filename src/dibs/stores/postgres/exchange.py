@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.records import Demand, Exchange, Kind, Outcome, Renewal, Reply, Status
+from dibs.core.records import Demand, Exchange, Kind, Outcome, Renewal, Reply, Status
 from dibs.stores.batching import fitting
 from dibs.stores.postgres import wire
 from dibs.stores.postgres.database import Database

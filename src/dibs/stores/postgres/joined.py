@@ -10,8 +10,8 @@ import psycopg
 from psycopg import pq
 from psycopg.rows import tuple_row
 
+from dibs.core.records import Draft, Stored
 from dibs.errors import InvalidTask
-from dibs.records import Draft, Stored
 from dibs.stores.postgres import failures, long_keys, wire
 from dibs.stores.postgres.database import Database
 from dibs.stores.postgres.statements import Statements

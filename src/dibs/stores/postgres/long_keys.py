@@ -11,11 +11,11 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from dibs import codec
-from dibs.checks import shown
+from dibs.core import codec
+from dibs.core.model import TaskError
+from dibs.core.records import Draft, Kind, Outcome, Record, Rule, Status
+from dibs.core.validation import shown
 from dibs.errors import TooLarge
-from dibs.model import TaskError
-from dibs.records import Draft, Kind, Outcome, Record, Rule, Status
 from dibs.stores.postgres import failures, wire
 from dibs.stores.postgres.database import Database
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from psycopg import pq
 
-from dibs.records import Record
+from dibs.core.records import Record
 from dibs.stores.contract import (
     BACKLOG_HEADS,
     BACKLOG_WINDOW,

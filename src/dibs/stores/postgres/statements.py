@@ -6,7 +6,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from dibs import records
+from dibs.core import records
 
 VERSION = 1
 _FOLDER = Path(__file__).with_name("sql")

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
 
-from dibs.records import (
+from dibs.core.records import (
     Action,
     Bundle,
     Cell,

@@ -10,8 +10,8 @@ from typing import Any
 
 import msgspec
 
+from dibs.core.records import Draft, Exchange, Kind
 from dibs.errors import InvalidTask, KeyConflict, StoreUnavailable, unknown_parent
-from dibs.records import Draft, Exchange, Kind
 
 # It must leave in one write, or a client that froze halfway would hold locks.
 _MOST_LONE_BYTES = 2_048

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dibs.records import Finding
+from dibs.core.records import Finding
 from dibs.stores.redis.server import Server
 
 _NEARLY_FULL = 0.8

@@ -11,7 +11,7 @@ from string import Template
 
 from msgspec import Struct
 
-from dibs import records
+from dibs.core import records
 from dibs.stores import contract
 
 # Of the layout of the keys. Every script checks it, and the first write records it.

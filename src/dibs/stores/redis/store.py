@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 from msgspec import DecodeError
 from msgspec.msgpack import Decoder, Encoder
 
-from dibs.errors import ConfigError, Unsupported
-from dibs.records import (
+from dibs.core.records import (
     Bundle,
     Cell,
     Census,
@@ -29,6 +28,7 @@ from dibs.records import (
     Stored,
     Verdict,
 )
+from dibs.errors import ConfigError, Unsupported
 from dibs.stores.contract import Settings, Work, read_answers
 from dibs.stores.redis import address, doctor, wire
 from dibs.stores.redis.listener import Listener

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Raw
 from msgspec.structs import asdict
 
-from dibs.records import Bundle, Demand, Draft, Exchange, Kind, Outcome
+from dibs.core.records import Bundle, Demand, Draft, Exchange, Kind, Outcome
 
 _COMPLETED = Kind.COMPLETED
 _USERS_BYTES = ("payload", "spec", "result", "error", "progress")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dibs.records import Draft, Entry, Kind, Step, Verdict
+from dibs.core.records import Draft, Entry, Kind, Step, Verdict
 from dibs.stores.sqlite import edges
 from dibs.stores.sqlite.enqueue import enqueue
 from dibs.stores.sqlite.tx import Tx

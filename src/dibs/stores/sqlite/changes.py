@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import msgspec
 
-from dibs.records import STRIDE, Action, Change, Entry, Kind, Place, Record, Status, Step, Verdict
+from dibs.core.records import STRIDE, Action, Change, Entry, Kind, Place, Record, Status, Step, Verdict
 from dibs.stores.contract import CHANGE_ROWS, ROW_BYTES
 from dibs.stores.sqlite import edges, moves, rows
 from dibs.stores.sqlite.tx import Tx

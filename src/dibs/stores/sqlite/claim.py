@@ -9,7 +9,7 @@ from operator import itemgetter
 
 import msgspec
 
-from dibs.records import (
+from dibs.core.records import (
     DEFAULT_MAX_ATTEMPTS,
     EXPIRED,
     STRIDE,

@@ -6,7 +6,7 @@ import os
 import sqlite3
 from pathlib import Path
 
-from dibs.records import Finding
+from dibs.core.records import Finding
 from dibs.stores.sqlite import files, schema
 from dibs.stores.sqlite.address import Address
 from dibs.stores.sqlite.database import WAL_LIMIT

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from dibs.core.records import Draft, Place, Record, Status
 from dibs.errors import KeyConflict, unknown_parent
-from dibs.records import Draft, Place, Record, Status
 from dibs.stores.sqlite import edges, limits, moves, rows
 from dibs.stores.sqlite.tx import Tx
 

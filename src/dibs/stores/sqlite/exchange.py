@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from dibs.records import EXCHANGE_BYTES, EXPIRED, STRIDE, Exchange, Job, Kind, Place, Reply, Verdict
+from dibs.core.records import EXCHANGE_BYTES, EXPIRED, STRIDE, Exchange, Job, Kind, Place, Reply, Verdict
 from dibs.stores.batching import fitting
 from dibs.stores.sqlite import edges, limits, moves, settle
 from dibs.stores.sqlite.claim import claim, renew_undelivered

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from msgspec.structs import astuple
 
-from dibs import buckets
-from dibs.records import Gauge, Place, Record, Rule
+from dibs.core import token_bucket
+from dibs.core.records import Gauge, Place, Record, Rule
 from dibs.stores.sqlite import rows
 from dibs.stores.sqlite.tx import Tx
 
@@ -31,7 +31,7 @@ def join(tx: Tx, task: Record, *, define: bool) -> None:
         gauge = _get(tx, rule.key)
         changed = gauge.rule != rule and (define or gauge.rule == Rule(rule.key))
         if changed:
-            buckets.redefine(gauge, rule, tx.now)
+            token_bucket.redefine(gauge, rule, tx.now)
         gauge.users += 1
         save(tx, gauge)
         if changed:
@@ -50,10 +50,10 @@ def take(tx: Tx, task: Record) -> str | None:
     """Take from all of the task's limits, or return the key of the first that has no room."""
     gauges = [_get(tx, rule.key) for rule in task.limits or ()]
     for gauge in gauges:
-        if buckets.opens_at(gauge, task.cost, tx.now) != tx.now:
+        if token_bucket.opens_at(gauge, task.cost, tx.now) != tx.now:
             return gauge.rule.key
     for gauge in gauges:
-        buckets.spend(gauge, task.cost, tx.now)
+        token_bucket.spend(gauge, task.cost, tx.now)
         save(tx, gauge)
     return None
 
@@ -90,7 +90,7 @@ def wake(tx: Tx, key: str) -> None:
 
 def rewind(tx: Tx, key: str) -> None:
     if (gauge := find(tx, key)) and gauge.at > tx.now:
-        buckets.rewind(gauge, tx.now)
+        token_bucket.rewind(gauge, tx.now)
         save(tx, gauge)
         wake(tx, key)
 
@@ -103,7 +103,7 @@ def refresh(tx: Tx, key: str, queue: str, name: str) -> None:
         best = head
     if not best:
         return
-    opens_at = buckets.opens_at(_get(tx, key), best[4], tx.now)
+    opens_at = token_bucket.opens_at(_get(tx, key), best[4], tx.now)
     admitted = best if opens_at == tx.now else None
     if head and head is not admitted:
         _move(tx, head[3], Place.BACKLOG)
@@ -118,7 +118,7 @@ def retire(tx: Tx, gauge: Gauge) -> None:
     """Delete a limit that nothing uses, as soon as it has nothing to remember."""
     if gauge.users or gauge.used:
         return
-    idle_at = buckets.idle_at(gauge, tx.now)
+    idle_at = token_bucket.idle_at(gauge, tx.now)
     if idle_at <= tx.now:
         tx.run("delete_gauge", gauge.rule.key)
     else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dibs.records import (
+from dibs.core.records import (
     KEEP_COMPLETED,
     KEEP_FAILED,
     RESEND_WINDOW,

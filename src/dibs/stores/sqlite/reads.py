@@ -7,7 +7,7 @@ from itertools import islice
 from operator import attrgetter
 from typing import TypeVar
 
-from dibs.records import Census, Detail, Edge, Entry, Lane, Place, Query, Record, Status, Step
+from dibs.core.records import Census, Detail, Edge, Entry, Lane, Place, Query, Record, Status, Step
 from dibs.stores.contract import BACKLOG_HEADS, BACKLOG_WINDOW, PAGE_BYTES, PAGE_ROWS
 from dibs.stores.sqlite import limits, rows, tail
 from dibs.stores.sqlite.tx import Tx

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import astuple
 
-from dibs.records import Entry, Gauge, Kind, Place, Record, Rule, Status, Step
+from dibs.core.records import Entry, Gauge, Kind, Place, Record, Rule, Status, Step
 
 _STATUS = {status.value: status for status in Status}
 _PLACE = {place.value: place for place in Place}

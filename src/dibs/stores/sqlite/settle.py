@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from dibs.records import (
+from dibs.core.records import (
     DEFAULT_MAX_ATTEMPTS,
     KEEP_COMPLETED,
     LOST,

@@ -11,8 +11,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from dibs.errors import InvalidState, InvalidTask, Unsupported
-from dibs.records import (
+from dibs.core.records import (
     Bundle,
     Cell,
     Census,
@@ -31,6 +30,7 @@ from dibs.records import (
     Stored,
     Verdict,
 )
+from dibs.errors import InvalidState, InvalidTask, Unsupported
 from dibs.stores.contract import PAGE_BYTES, Settings, Work, read_answers
 from dibs.stores.sqlite import (
     address,

@@ -9,7 +9,7 @@ from __future__ import annotations
 import sqlite3
 from operator import attrgetter
 
-from dibs.records import Draft, Record
+from dibs.core.records import Draft, Record
 from dibs.stores.sqlite import rows, schema
 from dibs.stores.sqlite.enqueue import is_plain, receipt_key
 from dibs.stores.sqlite.tx import Tx

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from dibs.records import STRIDE, Bundle, Gauge, Place, Record, Status, Verdict
+from dibs.core.records import STRIDE, Bundle, Gauge, Place, Record, Status, Verdict
 from dibs.stores.contract import ROW_OVERHEAD
 from dibs.stores.sqlite import edges, limits, moves, reads, rows, tail
 from dibs.stores.sqlite.tx import Tx

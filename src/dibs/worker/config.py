@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec import Struct
 
 from dibs.client import views
-from dibs.records import Census, Status
+from dibs.core.records import Census, Status
 
 
 class Remit(Struct, frozen=True):

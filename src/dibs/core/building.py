@@ -1,91 +1,22 @@
-"""From a name, a payload and a plan to the draft that a store takes."""
+"""From a name, a payload and options to the `InsertParams` that a store takes."""
 
 from __future__ import annotations
 
 import math
-import os
-import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from hashlib import sha256
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 
-from dibs import codec, options
-from dibs.checks import shown
+from dibs.core import codec, options
+from dibs.core.ids import digest, keyed_id, new_id, new_origin
+from dibs.core.options import MAX_BATCH, Plan
+from dibs.core.records import Draft
+from dibs.core.task_spec import Spec
+from dibs.core.validation import shown
 from dibs.errors import InvalidTask
-from dibs.options import MAX_BATCH, Backoff, Plan
-from dibs.records import Draft
 
-
-class Spec(Struct, frozen=True, omit_defaults=True):
-    """The options that no store needs to read."""
-
-    key: str | None = None
-    backoff: tuple[float, float, float, float] | None = None
-    timeout: float | None = None
-    outputs: bool = False  # the payload has placeholders for its parents' results
-    meta: dict[str, str] = {}
-
-    def backoff_or(self, declared: Backoff | None) -> Backoff:
-        if self.backoff:
-            # Damage to what is stored must not keep a failure from being recorded.
-            with suppress(InvalidTask):
-                return Backoff(*self.backoff)
-        return declared or _DEFAULT_BACKOFF
-
-
-NO_SPEC = Spec()
-_DEFAULT_BACKOFF = Backoff()
-_decode_spec = msgspec.json.Decoder(Spec).decode
 _encode = msgspec.json.Encoder().encode
-
-
-def read_spec(data: bytes) -> Spec:
-    return _decode_spec(data) if data else NO_SPEC
-
-
-def spec_or_default(data: bytes) -> Spec:
-    try:
-        return read_spec(data)
-    except codec.UNREADABLE:
-        return NO_SPEC
-
-
-def new_id() -> str:
-    # Time first, so that new ids land together in an index.
-    return ((time.time_ns() // 1_000_000).to_bytes(6) + os.urandom(10)).hex()
-
-
-def new_ids(count: int) -> list[str]:
-    """As `new_id`, with one look at the clock and one call for randomness."""
-    now = f"{time.time_ns() // 1_000_000:012x}"
-    return [now + rest for rest in os.urandom(10 * count).hex(" ", 10).split()]
-
-
-def derive(*parts: str) -> str:
-    """32 hex digits that stand for these strings, none of which holds a NUL."""
-    return sha256("\0".join(parts).encode()).hexdigest()[:32]
-
-
-def keyed_id(name: str, key: str) -> str:
-    return derive("key", name, key)
-
-
-def new_origin() -> int:
-    return int.from_bytes(os.urandom(6)) + 1
-
-
-def new_tokens(count: int) -> list[str]:
-    # A resent claim must find the tasks it already took, so tokens are made here and not in the store.
-    return os.urandom(16 * count).hex(" ", 16).split()
-
-
-def digest(payload: bytes) -> str:
-    """The same for payloads that differ only in the order of their keys."""
-    return sha256(msgspec.json.encode(codec.decode(payload), order="sorted")).hexdigest()[:32]
 
 
 def encode_payload(name: str, payload: Any, limit: int) -> tuple[bytes, list[str]]:
@@ -121,7 +52,7 @@ def _encode_flat(payload: dict[Any, Any], limit: int) -> bytes | None:
     return data if len(data) <= limit else None
 
 
-def draft(
+def insert_params(
     name: str,
     payload: bytes,
     plan: Plan,

@@ -7,7 +7,7 @@ import pytest
 
 import dibs
 from dibs.web import create_app
-from dibs.web.lobby import Lobby
+from dibs.web.long_poll import Lobby
 from tests.support.waiting import wait_until
 
 

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from dibs import checks, codec
-from dibs.checks import Duration
+from dibs.core import codec, validation
+from dibs.core.records import RESEND_WINDOW, SECOND
+from dibs.core.validation import Duration
 from dibs.errors import ConfigError, InvalidTask, StoreFull, StoreUnavailable
-from dibs.records import RESEND_WINDOW, SECOND
 from dibs.stores import open_store
 from dibs.stores.contract import Settings, Store
 from dibs.stores.urls import absolute, redact
@@ -55,15 +55,15 @@ class Link:
         if url is not None and not isinstance(url, str):
             raise ConfigError(f"url: expected a string such as {DEFAULT_URL!r}, got a {type(url).__name__}")
         if namespace is not None:
-            checks.text("namespace", namespace)
+            validation.text("namespace", namespace)
         if timeout is not None:
-            if checks.seconds("timeout", timeout, positive=True) > _LONGEST_TIMEOUT:
+            if validation.seconds("timeout", timeout, positive=True) > _LONGEST_TIMEOUT:
                 raise InvalidTask(f"timeout: a call can be resent safely for at most {_LONGEST_TIMEOUT:g} s")
-            self.timeout = checks.seconds("timeout", timeout)
+            self.timeout = validation.seconds("timeout", timeout)
         if max_payload is not None:
-            self.max_payload = checks.integer("max_payload", max_payload, 2, _LARGEST_VALUE)
+            self.max_payload = validation.integer("max_payload", max_payload, 2, _LARGEST_VALUE)
         if max_result is not None:
-            self.max_result = checks.integer("max_result", max_result, 4, _LARGEST_VALUE)
+            self.max_result = validation.integer("max_result", max_result, 4, _LARGEST_VALUE)
         if url is not None or namespace is not None:
             self.close()
             self._opened = None
@@ -86,7 +86,9 @@ class Link:
                 url = absolute(*(self._url or (os.environ.get("DIBS_URL") or DEFAULT_URL, self._folder)))
                 namespace = self.namespace
                 # A third of the deadline, so that a silent connection leaves time to try another.
-                settings = Settings(url, checks.text("namespace", namespace), self.timeout / 3, self.clock)
+                settings = Settings(
+                    url, validation.text("namespace", namespace), self.timeout / 3, self.clock
+                )
                 self._opened = settings, open_store(settings)
             return self._opened
 

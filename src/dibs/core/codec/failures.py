@@ -6,9 +6,9 @@ import traceback
 
 import msgspec
 
-from dibs.codec.values import UNREADABLE, encode
-from dibs.model import TaskError
-from dibs.records import EXPIRED, LOST, UPSTREAM
+from dibs.core.codec.values import UNREADABLE, encode
+from dibs.core.model import TaskError
+from dibs.core.records import EXPIRED, LOST, UPSTREAM
 
 _MAX_MESSAGE = 4_000
 _MAX_TRACEBACK = 16_000

@@ -14,8 +14,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from dibs import InvalidTask, TaskError, TooLarge, codec
-from dibs.codec import MAX_DEPTH, MAX_SIZE, PLAIN, Output, Shape
+from dibs import InvalidTask, TaskError, TooLarge
+from dibs.core import codec
+from dibs.core.codec import MAX_DEPTH, MAX_SIZE, PLAIN, Output, Shape
 
 
 class Colour(enum.Enum):

@@ -13,9 +13,9 @@ from typing import Any
 
 import msgspec
 
-from dibs.checks import shown
-from dibs.codec import models
-from dibs.codec.values import Refusal, encode, encode_by_name, fields_of
+from dibs.core.codec import models
+from dibs.core.codec.values import Refusal, encode, encode_by_name, fields_of
+from dibs.core.validation import shown
 
 _SECRET = (
     "is a secret, which dibs does not store, since anyone who can read the queue would see it; pass a name "

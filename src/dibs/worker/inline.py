@@ -8,16 +8,16 @@ import time
 
 import msgspec
 
-from dibs import checks
 from dibs.app.app import App
 from dibs.client import registry
-from dibs.model import WorkerInfo
-from dibs.records import DAY, SECOND, Reply
+from dibs.core import validation
+from dibs.core.model import WorkerInfo
+from dibs.core.records import DAY, SECOND, Reply
+from dibs.worker.config import Remit
 from dibs.worker.engine import Engine
 from dibs.worker.executor import Local
-from dibs.worker.remit import Remit
+from dibs.worker.scheduler import Ticker
 from dibs.worker.stops import Stop
-from dibs.worker.ticker import Ticker
 
 _LEASE = 30.0
 _FOR_GOOD = 36_500 * DAY
@@ -61,7 +61,7 @@ class Shift(Engine):
         if self._announced == (declared := (len(names), len(self._app._schedules))):
             return
         store, slots = self._link.store, self._remit.concurrency
-        now = checks.moment(store.cells(registry.WORKER)[0])
+        now = validation.moment(store.cells(registry.WORKER)[0])
         schedules = {name: schedule.fingerprint for name, schedule in self._app._schedules.items()}
         info = WorkerInfo("harness", "", os.getpid(), sorted(names), None, slots, 0, 0, now, now, schedules)
         store.put_cell(registry.WORKER, "harness", msgspec.json.encode(info), _FOR_GOOD)

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from dibs.app.app import App
 from dibs.app.schedules import Schedule
 from dibs.client import registry
+from dibs.core.cron import Cursor
+from dibs.core.records import SECOND, Cell, Draft
 from dibs.errors import DibsError, StoreUnavailable
-from dibs.records import SECOND, Cell, Draft
-from dibs.timetable import Cursor
 
 log = logging.getLogger("dibs.worker")
 

@@ -8,11 +8,11 @@ from typing import Annotated, Any, get_origin
 
 import msgspec
 
-from dibs.codec import forms, hints, models, values
-from dibs.codec.failures import printable
-from dibs.codec.markers import MEMBER_IN_JSON, untagged
-from dibs.codec.roundtrip import checked_json
-from dibs.codec.values import MAX_DEPTH, HasOutput, Oversize, Refusal, encode, survey
+from dibs.core.codec import forms, hints, models, values
+from dibs.core.codec.failures import printable
+from dibs.core.codec.markers import MEMBER_IN_JSON, untagged
+from dibs.core.codec.roundtrip import checked_json
+from dibs.core.codec.values import MAX_DEPTH, HasOutput, Oversize, Refusal, encode, survey
 from dibs.errors import InvalidTask, TooLarge
 
 MAX_SIZE = 1_048_576

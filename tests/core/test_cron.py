@@ -4,9 +4,9 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from dibs import InvalidTask
-from dibs.checks import instant, moment
-from dibs.records import DAY, SECOND
-from dibs.timetable import Times
+from dibs.core.cron import Times
+from dibs.core.records import DAY, SECOND
+from dibs.core.validation import instant, moment
 
 MINUTE = 60 * SECOND
 CHANGES = [

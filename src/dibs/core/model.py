@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from dibs.records import Status
+from dibs.core.records import Status
 
 
 class TaskError(Struct, frozen=True):

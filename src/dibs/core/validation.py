@@ -8,8 +8,8 @@ import reprlib
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 
+from dibs.core.records import DAY, SECOND, Status
 from dibs.errors import InvalidTask
-from dibs.records import DAY, SECOND, Status
 
 MAX_NAME = 200
 MAX_KEY = 1_000

@@ -16,9 +16,9 @@ from typing import Any
 
 import msgspec
 
-from dibs.checks import shown
-from dibs.codec import models
-from dibs.codec.markers import MEMBER_IN_JSON, OUTPUT, Output, Portable, substitute, untagged
+from dibs.core.codec import models
+from dibs.core.codec.markers import MEMBER_IN_JSON, OUTPUT, Output, Portable, substitute, untagged
+from dibs.core.validation import shown
 
 MAX_DEPTH = 100
 # What decoding bytes of unknown origin can raise.

@@ -18,10 +18,10 @@ from typing import Annotated, Any, get_args, get_origin
 
 import msgspec
 
-from dibs.codec import hints, models
-from dibs.codec.markers import MEMBER, VALUE, Output, Portable, is_tagged
-from dibs.codec.roundtrip import checked_json, compare
-from dibs.codec.values import ADDRESSES, HasOutput, Refusal, decode, encode, fields_of, numpy_base
+from dibs.core.codec import hints, models
+from dibs.core.codec.markers import MEMBER, VALUE, Output, Portable, is_tagged
+from dibs.core.codec.roundtrip import checked_json, compare
+from dibs.core.codec.values import ADDRESSES, HasOutput, Refusal, decode, encode, fields_of, numpy_base
 
 _JSON_TYPES = (NoneType, bool, int, float, str, list, dict)
 _Convert = Callable[[Any], Any]

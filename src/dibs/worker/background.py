@@ -13,15 +13,15 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from dibs import drafts
 from dibs.app.app import App
 from dibs.client import registry
+from dibs.core.ids import new_id
+from dibs.core.model import WorkerInfo
+from dibs.core.records import SECOND
 from dibs.errors import ConfigError, DibsError, StoreUnavailable
-from dibs.model import WorkerInfo
-from dibs.records import SECOND
+from dibs.worker.config import Remit
 from dibs.worker.engine import Engine
-from dibs.worker.remit import Remit
-from dibs.worker.ticker import Ticker
+from dibs.worker.scheduler import Ticker
 
 log = logging.getLogger("dibs.worker")
 
@@ -35,7 +35,7 @@ class Chores:
         self._processes = processes
         self._ticker = Ticker(app)
         self._listener = self._store.listen()
-        self._cell = f"{remit.name[:150]} {drafts.new_id()}"
+        self._cell = f"{remit.name[:150]} {new_id()}"
         self._started_at = datetime.now(UTC)
         self._every = min(max(remit.lease / 3, 1), 10)
         self._announce_at = 0.0

@@ -13,10 +13,10 @@ from typing import Any, Literal, Protocol, TypedDict, Unpack
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
-from dibs import checks
-from dibs.checks import MAX_KEY, Duration, shown
+from dibs.core import validation
+from dibs.core.records import Rule
+from dibs.core.validation import MAX_KEY, Duration, shown
 from dibs.errors import InvalidTask, unknown_parent
-from dibs.records import Rule
 
 MAX_BATCH = 20_000
 _MAX_LIMITS = 16
@@ -35,18 +35,18 @@ class Backoff(Struct, frozen=True):
     jitter: float = 0.25
 
     def __post_init__(self) -> None:
-        force_setattr(self, "base", checks.seconds("backoff base", self.base))
-        force_setattr(self, "cap", checks.seconds("backoff cap", self.cap))
+        force_setattr(self, "base", validation.seconds("backoff base", self.base))
+        force_setattr(self, "cap", validation.seconds("backoff cap", self.cap))
         if isinstance(self.jitter, bool):
             force_setattr(self, "jitter", 0.25 * self.jitter)
-        if checks.number("backoff factor", self.factor) < 1:
+        if validation.number("backoff factor", self.factor) < 1:
             raise InvalidTask(f"backoff factor: must be at least 1, got {self.factor}")
-        if checks.number("backoff jitter", self.jitter) > 1:
+        if validation.number("backoff jitter", self.jitter) > 1:
             raise InvalidTask(f"backoff jitter: must be from 0 to 1, got {self.jitter}")
 
     def delay(self, attempt: int) -> float:
         """Seconds to wait after the attempt with this number, counted from 1."""
-        base, cap = checks.seconds("base", self.base), checks.seconds("cap", self.cap)
+        base, cap = validation.seconds("base", self.base), validation.seconds("cap", self.cap)
         # Growth by e**50 takes any base past any cap, and stays finite.
         steps = min(max(attempt - 1, 0), 50 / math.log(self.factor)) if self.factor > 1 else 0
         return min(base * math.pow(self.factor, steps), cap) * (1 - self.jitter * random.random())
@@ -66,16 +66,16 @@ class Limit(Struct, frozen=True):
     burst: float | None = None
 
     def __post_init__(self) -> None:
-        template_fields("limit key", checks.text("limit key", self.key, MAX_KEY))
-        checks.duration("limit per", self.per, positive=True)
+        template_fields("limit key", validation.text("limit key", self.key, MAX_KEY))
+        validation.duration("limit per", self.per, positive=True)
         if self.concurrency is None and self.rate is None:
             raise InvalidTask(f"limit {self.key!r}: give a concurrency, a rate or both")
         if self.concurrency is not None:
-            checks.integer("limit concurrency", self.concurrency, 1)
+            validation.integer("limit concurrency", self.concurrency, 1)
         if self.rate is not None:
-            checks.number("limit rate", self.rate, positive=True)
+            validation.number("limit rate", self.rate, positive=True)
         if self.burst is not None:
-            checks.number("limit burst", self.burst, positive=True)
+            validation.number("limit burst", self.burst, positive=True)
             if self.rate is None:
                 raise InvalidTask(f"limit {self.key!r}: burst needs a rate")
 
@@ -112,7 +112,7 @@ def fill(field: str, template: str, arguments: Mapping[str, Any]) -> str:
                 f"{field}: {template!r} needs {path!r} to be a string or number, known at enqueue"
             )
         filled += str(value.value if isinstance(value, Enum) else value)
-    return checks.text(field, filled, MAX_KEY)
+    return validation.text(field, filled, MAX_KEY)
 
 
 def rules(limits: tuple[Limit, ...], cost: float, arguments: Mapping[str, Any]) -> tuple[Rule, ...]:
@@ -122,7 +122,7 @@ def rules(limits: tuple[Limit, ...], cost: float, arguments: Mapping[str, Any]) 
         key = fill("limit", limit.key, arguments)
         # A bucket that holds less than 1 would never admit a task of the default cost.
         burst = limit.burst or (rate and max(rate, 1.0))
-        rule = Rule(key, limit.concurrency or 0, rate, checks.duration("per", limit.per), burst)
+        rule = Rule(key, limit.concurrency or 0, rate, validation.duration("per", limit.per), burst)
         if found.setdefault(key, replace(rule, burst=float(rule.burst))) != rule:
             raise InvalidTask(f"limit: {key!r} is given twice; put its concurrency and rate in one Limit")
         if rate and cost > rule.burst:
@@ -186,7 +186,7 @@ class Plan(Struct, frozen=True):
 DEFAULT = Plan()
 
 
-def plan(options: Mapping[str, Any], base: Plan = DEFAULT) -> Plan:
+def resolve(options: Mapping[str, Any], base: Plan = DEFAULT) -> Plan:
     """`base` with the options laid over it. None gives an option its default."""
     if not options:
         return base
@@ -236,7 +236,7 @@ def _backoff(field: str, value: Any) -> Backoff:
         return value
     if not isinstance(value, int | float | timedelta):
         raise InvalidTask(f"{field}: expected seconds or a dibs.Backoff, got {shown(value)}")
-    wait = checks.seconds(field, value)
+    wait = validation.seconds(field, value)
     return Backoff(wait, 1.0, wait, 0.0)
 
 
@@ -256,21 +256,21 @@ def _policy(field: str, value: Any) -> str:
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "queue": checks.text,
-    "priority": lambda field, value: checks.integer(field, value, -(2**31) + 1),
-    "delay": checks.duration,
-    "run_at": checks.instant,
-    "max_attempts": lambda field, value: checks.integer(field, value, 1),
+    "queue": validation.text,
+    "priority": lambda field, value: validation.integer(field, value, -(2**31) + 1),
+    "delay": validation.duration,
+    "run_at": validation.instant,
+    "max_attempts": lambda field, value: validation.integer(field, value, 1),
     "backoff": _backoff,
-    "timeout": lambda field, value: checks.seconds(field, value, positive=True),
-    "key": lambda field, value: checks.text(field, value, MAX_KEY),
+    "timeout": lambda field, value: validation.seconds(field, value, positive=True),
+    "key": lambda field, value: validation.text(field, value, MAX_KEY),
     "after": lambda field, value: tuple(dict.fromkeys(task_ids(field, value))),
-    "keep": checks.duration,
+    "keep": validation.duration,
     "on_upstream_failure": _policy,
-    "unique": lambda field, value: checks.text(field, value, MAX_KEY),
-    "expires": lambda field, value: checks.duration(field, value, positive=True),
+    "unique": lambda field, value: validation.text(field, value, MAX_KEY),
+    "expires": lambda field, value: validation.duration(field, value, positive=True),
     "limit": _limits,
-    "cost": checks.number,
+    "cost": validation.number,
     "connection": lambda _, value: value,
 }
 
@@ -283,9 +283,9 @@ class NewTask:
     def __init__(
         self, name: str, payload: Mapping[str, Any] | None = None, **options: Unpack[Options]
     ) -> None:
-        self.name = checks.text("name", name)
+        self.name = validation.text("name", name)
         self.payload = payload
-        self._plan = plan(options) if options else DEFAULT
+        self._plan = resolve(options) if options else DEFAULT
 
     def __repr__(self) -> str:
         return f"NewTask({self.name!r}, {shown(self.payload)})"

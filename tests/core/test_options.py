@@ -2,8 +2,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from dibs import Backoff, InvalidTask, Limit, NewTask, options
-from dibs.records import SECOND, Rule
+from dibs import Backoff, InvalidTask, Limit, NewTask
+from dibs.core import options
+from dibs.core.records import SECOND, Rule
 
 NAN, INF = float("nan"), float("inf")
 DURATIONS = [-1, NAN, INF, "5", True, 10**400, timedelta(days=-1), timedelta.max]
@@ -37,7 +38,7 @@ def test_a_bad_value_is_refused_by_name_in_a_short_message(field):
 
 def test_every_option_takes_none_as_its_default():
     assert set(options.Options.__annotations__) == {*BAD, "connection"}
-    assert options.plan(dict.fromkeys(options.Options.__annotations__)) == options.DEFAULT
+    assert options.resolve(dict.fromkeys(options.Options.__annotations__)) == options.DEFAULT
 
 
 def test_an_unknown_option_gets_a_suggestion_or_the_list():
@@ -48,11 +49,11 @@ def test_an_unknown_option_gets_a_suggestion_or_the_list():
 
 
 def test_later_options_are_laid_over_earlier_ones():
-    declared = options.plan({"queue": "mail", "priority": 3, "run_at": datetime.now(UTC)})
-    used = options.plan({"priority": None, "delay": timedelta(minutes=1)}, declared)
+    declared = options.resolve({"queue": "mail", "priority": 3, "run_at": datetime.now(UTC)})
+    used = options.resolve({"priority": None, "delay": timedelta(minutes=1)}, declared)
     assert used == options.Plan(queue="mail", delay=60 * SECOND)
     with pytest.raises(InvalidTask, match="not both"):
-        options.plan({"delay": 1, "run_at": datetime.now(UTC)})
+        options.resolve({"delay": 1, "run_at": datetime.now(UTC)})
 
 
 def test_backoff_grows_to_its_cap():
@@ -61,7 +62,7 @@ def test_backoff_grows_to_its_cap():
 
 
 def test_a_number_of_seconds_is_a_fixed_backoff_even_past_the_default_cap():
-    backoff = options.plan({"backoff": 7_200}).backoff
+    backoff = options.resolve({"backoff": 7_200}).backoff
     assert {backoff.delay(attempt) for attempt in (1, 2, 99)} == {7_200}
 
 

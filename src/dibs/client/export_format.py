@@ -13,9 +13,10 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
-from dibs import checks, drafts
+from dibs.core import validation
+from dibs.core.ids import new_tokens
+from dibs.core.records import Bundle, Entry, Gauge, Kind, Place, Record, Rule, Status, Step
 from dibs.errors import InvalidTask
-from dibs.records import Bundle, Entry, Gauge, Kind, Place, Record, Rule, Status, Step
 
 VERSION = 1
 
@@ -181,7 +182,7 @@ def to_bundle(task: Task) -> Bundle:
         fields["limits"] = tuple(Rule(**asdict(rule)) for rule in task.limits)
     place = Place.FINAL if task.status.final else _PLACES.get(task.status, Place.TIMER)
     # Nobody holds this token, so a running task comes back when its lease ends.
-    token = drafts.new_tokens(1)[0] if task.status in (Status.RUNNING, Status.COMPLETED) else None
+    token = new_tokens(1)[0] if task.status in (Status.RUNNING, Status.COMPLETED) else None
     return Bundle(
         Record(**fields, seq=0, place=place, token=token),
         [Entry(e.at, e.kind, as_bytes(e.data), e.attempt, e.worker, e.started_at) for e in task.history],
@@ -236,7 +237,7 @@ def _parse(text: str, first: bool) -> Line:
     if first and not (key == "dibs_export" and isinstance(body, dict)):
         raise ValueError("`dibs export` did not write this file; for new tasks use `dibs enqueue --from`")
     if first and (version := body.get("version")) != VERSION:
-        raise ValueError(f"its format is version {checks.shown(version)}, not {VERSION}; upgrade dibs")
+        raise ValueError(f"its format is version {validation.shown(version)}, not {VERSION}; upgrade dibs")
     if key not in _KINDS:
         raise ValueError(f"expected an object with one of the keys {', '.join(_KINDS)}")
     line: Line = msgspec.convert(body, _KINDS[key])

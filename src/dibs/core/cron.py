@@ -12,7 +12,7 @@ from itertools import count, islice, takewhile
 
 from msgspec import Struct
 
-from dibs import checks
+from dibs.core import validation
 from dibs.errors import InvalidTask
 
 _NICKNAMES = {
@@ -51,7 +51,7 @@ class Times(Struct, frozen=True):
             yield from count(last, -self.every) if reverse else count(last + self.every, self.every)
             return
         zone = self._zone()
-        here = checks.moment(start).astimezone(zone)
+        here = validation.moment(start).astimezone(zone)
         local = here.replace(tzinfo=None, microsecond=0, fold=0)
         if reverse:
             # Second time through a repeated hour, later local times have been and gone already.

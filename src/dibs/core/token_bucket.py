@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from dibs.records import DAY, Gauge, Rule
+from dibs.core.records import DAY, Gauge, Rule
 
 # Forgives the rounding of a refill, so that a task is never left a hair short when its timer fires.
 _SLACK = 1e-9

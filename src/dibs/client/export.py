@@ -7,31 +7,31 @@ from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 
-from dibs.client import archive, reading, registry
+from dibs.client import export_format, reading, registry
 from dibs.client.claims import finish_cascades
-from dibs.client.link import Link
-from dibs.records import STRIDE, Bundle, Gauge, Verdict
+from dibs.client.session import Link
+from dibs.core.records import STRIDE, Bundle, Gauge, Verdict
 from dibs.stores.contract import PAGE_BYTES, ROW_OVERHEAD
 
 _PAGE = 200
 
 
-def export(link: Link) -> Iterator[archive.Line]:
+def export(link: Link) -> Iterator[export_format.Line]:
     census = link.call(lambda store: store.census())
-    yield archive.Header(archive.VERSION, census.fence)
-    yield from (archive.Pause(*pause) for pause in sorted(census.pauses))
+    yield export_format.Header(export_format.VERSION, census.fence)
+    yield from (export_format.Pause(*pause) for pause in sorted(census.pauses))
     for cell in link.call(lambda store: store.cells(registry.SCHEDULE))[1]:
-        yield archive.Schedule(cell.name, archive.as_text(cell.value))
+        yield export_format.Schedule(cell.name, export_format.as_text(cell.value))
     key, seq, tasks = "", 0, 0
     while gauges := link.call(lambda store: store.gauges(key, STRIDE)):  # noqa: B023 (called at once)
-        yield from map(archive.from_gauge, gauges)
+        yield from map(export_format.from_gauge, gauges)
         key = gauges[-1].rule.key
     while bundles := link.call(lambda store: store.dump(seq, _PAGE)):  # noqa: B023
         for bundle in bundles:
             reading.read_the_rest(link, bundle)
-            yield archive.from_bundle(bundle)
+            yield export_format.from_bundle(bundle)
         seq, tasks = bundles[-1].record.seq, tasks + len(bundles)
-    yield archive.End(tasks)
+    yield export_format.End(tasks)
 
 
 class Import:
@@ -46,7 +46,7 @@ class Import:
         self.verdicts: Counter[Verdict] = Counter()
         self.clashes: list[str] = []  # tasks whose unique string another holds
 
-    def run(self, lines: Iterable[archive.Line]) -> None:
+    def run(self, lines: Iterable[export_format.Line]) -> None:
         for line in lines:
             self._take(line)
             if len(self._bundles) + len(self._gauges) >= _PAGE or self._size >= PAGE_BYTES:
@@ -54,18 +54,18 @@ class Import:
         self._flush()
         finish_cascades(self._link)
 
-    def _take(self, line: archive.Line) -> None:
-        if isinstance(line, archive.Task):
-            self._bundles.append(archive.to_bundle(line))
+    def _take(self, line: export_format.Line) -> None:
+        if isinstance(line, export_format.Task):
+            self._bundles.append(export_format.to_bundle(line))
             self._size += _size(self._bundles[-1])
-        elif isinstance(line, archive.Limit):
-            self._gauges.append(archive.to_gauge(line))
-        elif isinstance(line, archive.Header):
+        elif isinstance(line, export_format.Limit):
+            self._gauges.append(export_format.to_gauge(line))
+        elif isinstance(line, export_format.Header):
             self._fence = line.fence
-        elif isinstance(line, archive.Pause):
+        elif isinstance(line, export_format.Pause):
             self._link.call(lambda store: store.pause(line.queue, line.name, True))
-        elif isinstance(line, archive.Schedule):
-            cursor = archive.as_bytes(line.cursor)
+        elif isinstance(line, export_format.Schedule):
+            cursor = export_format.as_bytes(line.cursor)
             self._link.call(
                 lambda s: s.put_cell(registry.SCHEDULE, line.name, cursor, registry.KEEP_CURSOR, 0)
             )

@@ -2,7 +2,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import dibs
-from dibs.metrics import exposition
+from dibs.client.metrics import exposition
 
 HOSTILE = 'a"} 1\ndibs_forged{x="\\'
 

@@ -1,0 +1,1 @@
+"""Values and pure rules. Nothing here calls a store or starts a thread."""
