@@ -117,20 +117,20 @@ def client(url, namespace):
     """A client on the store's own clock."""
     with dibs.Client(url, namespace=namespace) as client:
         yield client
-        client._link.store.drop()
+        client._session.store.drop()
 
 
 @pytest.fixture
 def frozen(url, namespace, clock):
     """A client whose store's time stands still until `clock.advance`."""
     with dibs.Client(url, namespace=namespace) as client:
-        client._link.clock = clock
+        client._session.clock = clock
         yield client
-        client._link.store.drop()
+        client._session.store.drop()
 
 
 @pytest.fixture
 def app(url, namespace):
     with dibs.App(url, namespace=namespace) as app:
         yield app
-        app._link.store.drop()
+        app._session.store.drop()

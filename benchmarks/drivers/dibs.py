@@ -93,7 +93,7 @@ def pile(kind: str, total: int) -> str:
             wanted = {"after": [client.enqueue("parent", delay=DAY)]}
         model = building.insert_params(NAME, b'{"sent":0}', options.resolve(wanted))
         batch = [replace(model, id=new_id()) for _ in range(min(5_000, total - done))]
-        client._link.call(lambda store, batch=batch: store.enqueue(batch))
+        client._session.call(lambda store, batch=batch: store.enqueue(batch))
     if (found := client.count(name=NAME)) != total:
         raise RuntimeError(f"stored {found} of {total} tasks")
     if (found := client.explain(batch[-1].id)).reason != _REASONS[kind]:

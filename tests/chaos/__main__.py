@@ -7,7 +7,7 @@ import tempfile
 
 import click
 
-from tests.chaos.run import STORES, Plan, run
+from tests.chaos.run import STORES, ResolvedOptions, run
 
 
 @click.command(context_settings={"show_default": True})
@@ -31,7 +31,7 @@ def main(store, tasks, faults, seed, credits, unguarded):
         raise click.UsageError("--credits: they are among the tasks, so raise --tasks")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the fleet is cleared away
     folder = tempfile.mkdtemp(prefix="dibs-chaos-")
-    report = run(Plan(store, tasks, faults, seed, credits, unguarded), folder)
+    report = run(ResolvedOptions(store, tasks, faults, seed, credits, unguarded), folder)
     click.echo(report)
     if report.violations:
         click.echo(f"The store, the histories and the logs are kept in {folder}")

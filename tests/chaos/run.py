@@ -31,7 +31,7 @@ _SECONDS_PER_FAULT = 0.55
 _UNPLANNED = ("tick", "errand")  # these come for as long as the run lasts
 
 
-class Plan(NamedTuple):
+class ResolvedOptions(NamedTuple):
     store: str
     tasks: int
     faults: int
@@ -87,7 +87,7 @@ def run(plan, folder):
             except AssertionError as error:
                 violations.append(Violation("the_fleet_keeps_working", str(error)))
             balance = _ask(url, "SELECT balance FROM account") if plan.credits else None
-            tasks = kept_in(client._link.store)
+            tasks = kept_in(client._session.store)
     evidence = Evidence(tasks, history.read(folder), balance, locks=plan.store != "redis")
     return Report(
         tasks=len(tasks),
@@ -124,7 +124,7 @@ def _repeats(evidence):
 
 class _Conductor:
     def __init__(self, plan, folder, url, server, clock, client, stack):
-        self._plan = plan
+        self._options = plan
         self._folder = folder
         self._client = client
         self._history = stack.enter_context(contextlib.closing(History(folder)))
@@ -161,7 +161,7 @@ class _Conductor:
         (self._folder / "begun").touch()
         # Faults follow the work and not the clock, so a slow machine spreads them just as evenly.
         for number, blow in enumerate(self._blows):
-            due = opening + self._plan.tasks * number / len(self._blows)
+            due = opening + self._options.tasks * number / len(self._blows)
             self._await(lambda due=due: self._finished >= due)
             self._strikes.append(self._pool.submit(self._strike, blow))
             struck.append(blow.kind)

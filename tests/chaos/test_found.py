@@ -32,7 +32,7 @@ def test_a_child_that_may_be_killed_for_a_lost_lease_gets_no_new_task(client, ur
     with subprocess.Popen([sys.executable, "-m", "dibs", *command], cwd=tmp_path) as worker:
         try:
             lost = client.enqueue("stubborn")
-            token = wait_until(lambda: client._link.store.get([lost.id])[0].token)
+            token = wait_until(lambda: client._session.store.get([lost.id])[0].token)
             client.release(lost.id, token, delay=3600)
             wait_until((tmp_path / "told").exists)
 

@@ -11,7 +11,7 @@ from tests.chaos import faults, history
 from tests.chaos.checker import check
 from tests.chaos.evidence import Evidence, kept_in
 from tests.chaos.history import LEASE, Acked, Fault, History
-from tests.chaos.run import Plan, run
+from tests.chaos.run import ResolvedOptions, run
 from tests.chaos.witness import Unguarded, Witness
 
 pytestmark = pytest.mark.shared
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.shared
 )
 def test_the_promise_holds_under_faults(store_kind, tmp_path, tasks, count):
     credits = 0 if store_kind == "redis" else tasks // 10
-    report = run(Plan(store_kind, tasks, count, seed=1, credits=credits), tmp_path)
+    report = run(ResolvedOptions(store_kind, tasks, count, seed=1, credits=credits), tmp_path)
 
     assert not report.violations, f"{report}\nThe evidence is in {tmp_path}"
     assert report.tasks >= tasks
@@ -53,7 +53,7 @@ def test_the_checker_catches_a_store_with_no_token_check(frozen, clock, tmp_path
             frozen.complete(task.id, claim.token, [claim.fence])
     notes.close()
 
-    broken = {found.rule for found in check(Evidence(kept_in(frozen._link.store), history.read(tmp_path)))}
+    broken = {found.rule for found in check(Evidence(kept_in(frozen._session.store), history.read(tmp_path)))}
     assert broken == (
         set() if guarded else {"no_stale_write_is_accepted", "one_outcome_from_the_newest_claim"}
     )

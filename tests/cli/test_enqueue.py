@@ -40,8 +40,13 @@ def test_every_option_reaches_the_task(cli, client):
     task = client.get(cli.json("enqueue", "mail", *flags.split())["id"])
     assert (task.queue, task.priority, task.max_attempts, task.key, task.unique) == ("q", -4, 9, "k", "u")
     assert (task.after, task.run_at - task.created_at) == (tuple(parents), timedelta(minutes=90))
-    (record,) = client._link.store.get([task.id])
-    assert (record.keep, record.expires, record.tolerant, record.cost) == (0, 86_400_000_000, True, 15)
+    (record,) = client._session.store.get([task.id])
+    assert (record.keep, record.expires, record.runs_after_failure, record.cost) == (
+        0,
+        86_400_000_000,
+        True,
+        15,
+    )
     assert b'"backoff":[5.0,' in record.spec and b'"timeout":120.0' in record.spec
     (rule,) = record.limits
     assert (rule.key, rule.concurrency, rule.rate, rule.per, rule.burst) == ("llm", 2, 10, 60_000_000, 20)

@@ -64,7 +64,7 @@ def test_an_export_taken_round_every_store_comes_back_equal(bare, request, names
         assert bare("export", *where).stdout == export
         with dibs.Client(url, namespace=namespace) as client:
             after = [client.inspect(task) for task in client.list()]
-            client._link.store.drop()
+            client._session.store.drop()
         assert [(i.task, i.logs, i.steps, i.parents) for i in after] == [
             (i.task, i.logs, i.steps, i.parents) for i in before
         ]

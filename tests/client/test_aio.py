@@ -13,7 +13,7 @@ from tests.support.waiting import wait_until
 def aclient(url, namespace):
     aclient = dibs.AsyncClient(url, namespace=namespace)
     yield aclient
-    aclient._client._link.store.drop()
+    aclient._client._session.store.drop()
     asyncio.run(aclient.close())
 
 
@@ -25,10 +25,10 @@ def writes(monkeypatch):
     class Writes(list):
         gate = threading.Event()
 
-    def watched(link, drafts):
-        seen.append(len(drafts))
+    def watched(link, inserts):
+        seen.append(len(inserts))
         assert seen.gate.wait(60)
-        return try_send(link, drafts)
+        return try_send(link, inserts)
 
     seen = Writes()
     seen.gate.set()

@@ -98,7 +98,7 @@ def test_the_size_limits_are_exact_and_adjustable(url, namespace):
         with pytest.raises(dibs.TooLarge, match=r"11 bytes, over the 10 bytes limit.*max_result"):
             client.complete(task, claim.token, "x" * 9)
         client.complete(task, claim.token, "x" * 8)
-        client._link.store.drop()
+        client._session.store.drop()
 
 
 @pytest.mark.parametrize(

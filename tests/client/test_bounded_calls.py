@@ -25,7 +25,7 @@ class Meter:
 
     def __init__(self, client, monkeypatch):
         self.calls = []
-        store = client._link.store
+        store = client._session.store
         for name, _ in inspect.getmembers(Store, inspect.isfunction):
             if not name.startswith("_"):
                 monkeypatch.setattr(store, name, self._noting(name, getattr(store, name)))
@@ -62,7 +62,7 @@ def with_steps_and_lines(client, steps=COUNT, lines=0, value=LARGE):
     client.enqueue("agent", {"blob": LARGE})
     claim = client.claim(names=["agent"])
     for n in range(steps):
-        client._link.store.save_step(claim.task.id, claim.token, f"step:{n}", msgspec.json.encode(value))
+        client._session.store.save_step(claim.task.id, claim.token, f"step:{n}", msgspec.json.encode(value))
     for n in range(lines):
         client.log(claim.task.id, f"{n} {'m' * 3_000}", text="d" * 16_000)
     return claim
@@ -129,18 +129,18 @@ def test_an_export_and_its_import_move_steps_and_history_in_small_calls(client, 
     for _ in range(6):
         with_steps_and_lines(client, steps=4)
     meter.sizes()
-    lines = list(export.export(client._link))
+    lines = list(export.export(client._session))
     assert max(meter.sizes()) < 2 * LARGEST_CALL
 
     with dibs.Client(url, namespace=f"{client.namespace}copy") as copy:
         loads = Meter(copy, monkeypatch)
-        export.Import(copy._link, lambda _: None).run(lines)
+        export.Import(copy._session, lambda _: None).run(lines)
         sent = [len(msgspec.msgpack.encode(args)) for name, args, _ in loads.calls if name == "load"]
         assert max(sent) < 2 * LARGEST_CALL
         copied = [copy.inspect(task.id) for task in client.list()]
         assert [len(seen.steps) for seen in copied] == [4] * 6 + [12]
         assert copied[-1].logs == client.logs(copied[-1].task.id)
-        copy._link.store.drop()
+        copy._session.store.drop()
 
 
 @pytest.mark.stores("sqlite", "postgres")

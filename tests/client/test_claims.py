@@ -6,7 +6,7 @@ import dibs
 from dibs import LeaseLost, NewTask
 from dibs.core.codec import Output
 from dibs.core.ids import new_id
-from dibs.core.records import Draft
+from dibs.core.records import InsertParams
 from dibs.core.validation import moment
 
 WRITES = {
@@ -218,8 +218,8 @@ def test_a_claim_has_its_parents_results_in_place_of_their_outputs(client):
     ids=["cut", "empty", "not text", "not an object", "deep", "options"],
 )
 def test_an_unreadable_task_goes_to_the_dead_letters_and_harms_nothing(client, payload, spec):
-    bad = Draft(new_id(), "job", "default", payload, spec)
-    client._link.store.enqueue([bad])
+    bad = InsertParams(new_id(), "job", "default", payload, spec)
+    client._session.store.enqueue([bad])
     good = client.enqueue("job")
     assert client.claim().task.id == good.id
     assert [(task.id, task.error.type) for task in client.list("dead_letter")] == [(bad.id, "UnreadableTask")]
@@ -227,7 +227,7 @@ def test_an_unreadable_task_goes_to_the_dead_letters_and_harms_nothing(client, p
 
 
 def test_a_stored_backoff_that_makes_no_sense_falls_back_to_the_default(client):
-    odd = Draft(new_id(), "job", "default", b"{}", b'{"backoff":[-1,0,0,9]}')
-    client._link.store.enqueue([odd])
+    odd = InsertParams(new_id(), "job", "default", b"{}", b'{"backoff":[-1,0,0,9]}')
+    client._session.store.enqueue([odd])
     client.fail(odd.id, client.claim().token, "no")
     assert client.get(odd.id).status == "retry_scheduled"

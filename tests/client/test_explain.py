@@ -14,7 +14,7 @@ def announce(frozen, clock):
     def announce(queues=None):
         now = moment(clock.now)
         worker = WorkerInfo("w", "host", 1, ["job"], queues, 1, 1, 0, now, now)
-        frozen._link.store.put_cell(registry.WORKER, "w", msgspec.json.encode(worker), 60 * SECOND)
+        frozen._session.store.put_key_value(registry.WORKER, "w", msgspec.json.encode(worker), 60 * SECOND)
 
     return announce
 
@@ -84,7 +84,7 @@ def test_which_limit_and_why(frozen, clock, announce, explains):
     explains(second, "limit", "'rate'", "in 40 s")
     clock.advance(40)
     third = frozen.enqueue("job", limit=limits[0])
-    claims.settle(frozen._link, retry.released(second.id, frozen.claim().token, 20 * SECOND, hold="slots"))
+    claims.settle(frozen._session, retry.released(second.id, frozen.claim().token, 20 * SECOND, hold="slots"))
     explains(third, "limit", "'slots'", "on hold for another 20 s")
 
 
@@ -95,7 +95,7 @@ def test_which_limit_and_why(frozen, clock, announce, explains):
 def test_which_signal_or_sleep(frozen, explains, status, awaits, reason):
     task = frozen.enqueue("job")
     outcome = Outcome(task.id, frozen.claim().token, Kind.SUSPENDED, status, None, 50 * SECOND, awaits)
-    claims.settle(frozen._link, outcome)
+    claims.settle(frozen._session, outcome)
     explains(task, reason, "'nod'", "in 50 s")
 
 

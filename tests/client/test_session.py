@@ -23,8 +23,8 @@ class Faulty:
     """The real store, on a line where `fails(method)` decides which replies are lost."""
 
     def __init__(self, client, fails):
-        self.store, self.fails = client._link.store, fails
-        client._link._opened = client._link.settings, self
+        self.store, self.fails = client._session.store, fails
+        client._session._opened = client._session.settings, self
 
     def __getattr__(self, method):
         def call(*args):
@@ -57,7 +57,7 @@ def test_only_a_client_on_the_same_store_and_namespace_sees_a_task(client, url, 
     ):
         assert same.get_many([task]) == [None if store_kind == "memory" else task]
         assert (other.get_many([task]), other.claim(), other.count()) == ([None], None, 0)
-        other._link.store.drop()
+        other._session.store.drop()
     assert client.get(task) == task
 
 
@@ -167,7 +167,7 @@ def test_claims_already_taken_are_returned_when_a_later_round_fails(frozen, cloc
     clock.advance(1)
     calls = []
     Faulty(frozen, lambda method: calls.append(method) or len(calls) > 1)
-    frozen._link.timeout = 0.05
+    frozen._session.timeout = 0.05
     assert 0 < len(frozen.claim_many(1_200)) < 1_200
 
 

@@ -36,14 +36,14 @@ def complete_all(client):
 @pytest.fixture
 def calls(app, monkeypatch):
     """The thread of each store call that the app makes."""
-    threads, call = [], app._link.call
+    threads, call = [], app._session.call
 
     def counted(*args, **kwargs):
         threads.append(threading.current_thread())
         return call(*args, **kwargs)
 
     app.client.count()
-    monkeypatch.setattr(app._link, "call", counted)
+    monkeypatch.setattr(app._session, "call", counted)
     return threads
 
 
@@ -141,7 +141,7 @@ def test_the_poll_ends_with_its_last_waiter(app, calls, ending):
         loop.run_until_complete(asyncio.wait([wait]))
     else:
         loop.close()
-    wait_until(lambda: not _watches[app._link]._running)
+    wait_until(lambda: not _watches[app._session]._running)
     loop.close()
     complete_all(app.client)
     assert run(app.aclient.result(task)) == 1

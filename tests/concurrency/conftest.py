@@ -19,7 +19,7 @@ def tally(tmp_path):
 def app(url, namespace):
     with racers.make_app(url, namespace) as app:
         yield app
-        app._link.store.drop()
+        app._session.store.drop()
 
 
 @pytest.fixture

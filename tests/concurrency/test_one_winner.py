@@ -7,7 +7,7 @@ import dibs
 
 
 def test_an_expired_lease_goes_to_one_rival_or_to_its_late_holder(app, threads, clock):
-    app._link.clock = clock
+    app._session.clock = clock
     for _ in range(30):
         task = app.client.enqueue("count")
         late, roles, winners = app.client.claim(lease=1), itertools.count(), []

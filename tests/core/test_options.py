@@ -51,7 +51,7 @@ def test_an_unknown_option_gets_a_suggestion_or_the_list():
 def test_later_options_are_laid_over_earlier_ones():
     declared = options.resolve({"queue": "mail", "priority": 3, "run_at": datetime.now(UTC)})
     used = options.resolve({"priority": None, "delay": timedelta(minutes=1)}, declared)
-    assert used == options.Plan(queue="mail", delay=60 * SECOND)
+    assert used == options.ResolvedOptions(queue="mail", delay=60 * SECOND)
     with pytest.raises(InvalidTask, match="not both"):
         options.resolve({"delay": 1, "run_at": datetime.now(UTC)})
 

@@ -6,10 +6,10 @@ import time
 import pytest
 
 import dibs
-from dibs.core.records import STRIDE
+from dibs.core.records import BATCH_SIZE
 from dibs.testing import Harness
 
-SIZES = pytest.mark.parametrize("size", [STRIDE + 100, pytest.param(10_000, marks=pytest.mark.long)])
+SIZES = pytest.mark.parametrize("size", [BATCH_SIZE + 100, pytest.param(10_000, marks=pytest.mark.long)])
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def queue(url, request):
         return call
 
     with Harness(url=url, concurrency=16, timeout=None) as harness:
-        store = harness.app._link.store
+        store = harness.app._session.store
         for name in ("enqueue", "exchange", "change", "save_step", "watch", "get"):
             setattr(store, name, timed(name, getattr(store, name)))
         yield harness

@@ -104,7 +104,7 @@ def deploy(queue, url):
     @contextlib.contextmanager
     def deploy(label="", **schedule):
         with dibs.App(url, namespace=queue.client.namespace) as app:
-            app._link.clock = queue.app._link.clock
+            app._session.clock = queue.app._session.clock
             tick = app.task(name="tick")(lambda label: label)
             if schedule:
                 app.schedule(tick, payload={"label": label}, **schedule)

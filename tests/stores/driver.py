@@ -7,9 +7,9 @@ from dibs.core.records import (
     SECOND,
     Action,
     Change,
-    Demand,
-    Draft,
+    ClaimRequest,
     Exchange,
+    InsertParams,
     Kind,
     Outcome,
     Query,
@@ -25,13 +25,13 @@ def token():
     return secrets.token_hex(16)
 
 
-def draft(task_id, name="job", queue="default", payload=b"{}", **options):
-    return Draft(task_id, name, queue, payload, **options)
+def insert_params(task_id, name="job", queue="default", payload=b"{}", **options):
+    return InsertParams(task_id, name, queue, payload, **options)
 
 
-def demand(count=1, session=None, turn=1, worker="w", lease=LEASE, **options):
-    return Demand(
-        session or token(), turn, worker, lease * SECOND, [token() for _ in range(count)], **options
+def claim_request(count=1, requester=None, turn=1, worker="w", lease=LEASE, **options):
+    return ClaimRequest(
+        requester or token(), turn, worker, lease * SECOND, [token() for _ in range(count)], **options
     )
 
 
@@ -49,18 +49,18 @@ class Driver:
         self.clock = clock
 
     def put(self, task_id, **options):
-        return self.store.enqueue([draft(task_id, **options)]).records[0]
+        return self.store.enqueue([insert_params(task_id, **options)]).records[0]
 
     def put_many(self, count, stem="t", **options):
-        drafts = [draft(f"{stem}{n}", **options) for n in range(count)]
-        self.store.enqueue(drafts)
-        return ids(drafts)
+        inserts = [insert_params(f"{stem}{n}", **options) for n in range(count)]
+        self.store.enqueue(inserts)
+        return ids(inserts)
 
     def exchange(self, **request):
         return self.store.exchange(Exchange(**request))
 
     def claim(self, count=100, **options):
-        return self.exchange(demand=demand(count, **options), upkeep=True).jobs
+        return self.exchange(claim_request=claim_request(count, **options), maintenance=True).jobs
 
     def take(self, task_id, **options):
         """Claim the best task, which must be this one."""
@@ -117,7 +117,7 @@ class Driver:
         """Let time pass, then do all the upkeep and recovery. Returns how many exchanges that took."""
         self.clock.advance(seconds)
         for calls in range(1, 1_000):
-            reply = self.exchange(upkeep=True, recover=True)
+            reply = self.exchange(maintenance=True, recover=True)
             if not reply.more and (reply.next_at is None or reply.next_at > reply.now):
                 return calls
         raise AssertionError("upkeep never comes to rest")
@@ -135,14 +135,14 @@ class Driver:
     def steps(self, task_id):
         return {step.name: step.value for step in self.store.steps(task_id)[1]}
 
-    def gauges(self):
-        return {gauge.rule.key: gauge for gauge in self.store.gauges("", 10_000)}
+    def limit_states(self):
+        return {limit_state.rule.key: limit_state for limit_state in self.store.limit_states("", 10_000)}
 
     def counts(self):
-        return +sum((Counter(lane.counts) for lane in self.store.census().lanes), Counter())
+        return +sum((Counter(lane.counts) for lane in self.store.queue_counts().lanes), Counter())
 
     def tallies(self):
-        return +sum((Counter(lane.tallies) for lane in self.store.census().lanes), Counter())
+        return +sum((Counter(lane.tallies) for lane in self.store.queue_counts().lanes), Counter())
 
     def everything(self):
         found = []
@@ -152,14 +152,18 @@ class Driver:
 
     def audit(self):
         """The figures that a store keeps up must equal a recount."""
-        tasks, census = self.everything(), self.store.census()
-        kept = {(lane.queue, lane.name, s): n for lane in census.lanes for s, n in lane.counts.items() if n}
+        tasks, queue_counts = self.everything(), self.store.queue_counts()
+        kept = {
+            (lane.queue, lane.name, s): n for lane in queue_counts.lanes for s, n in lane.counts.items() if n
+        }
         assert kept == Counter((task.queue, task.name, task.status) for task in tasks)
         due_later = [
             task
             for task in tasks
-            if task.status in (Status.QUEUED, Status.RETRY_SCHEDULED) and task.run_at > census.now
+            if task.status in (Status.QUEUED, Status.RETRY_SCHEDULED) and task.run_at > queue_counts.now
         ]
-        assert sum(lane.delayed for lane in census.lanes) == len(due_later)
+        assert sum(lane.delayed for lane in queue_counts.lanes) == len(due_later)
         users = Counter(rule.key for task in tasks if not task.status.final for rule in task.limits or ())
-        assert {key: gauge.users for key, gauge in self.gauges().items() if gauge.users} == users
+        assert {
+            key: limit_state.users for key, limit_state in self.limit_states().items() if limit_state.users
+        } == users

@@ -3,7 +3,7 @@
 import pytest
 
 from dibs.core.records import SECOND, UPSTREAM, Kind, Query, Rule, Status, Verdict
-from tests.stores.driver import draft, ids, token
+from tests.stores.driver import ids, insert_params, token
 
 TEXTS = [
     "'; DROP TABLE tasks; --",
@@ -27,10 +27,10 @@ def test_any_text_can_name_anything(q, text):
     q.put("child", after=(text,))
     assert q.put("twin", unique=text).id == text
     q.store.pause(text, text, True)
-    assert (q.claim(), [tuple(pause) for pause in q.store.census().pauses]) == ([], [(text, text)])
+    assert (q.claim(), [tuple(pause) for pause in q.store.queue_counts().pauses]) == ([], [(text, text)])
     q.store.pause(text, text, False)
 
-    job = q.take(text, names={text: 2}, queues=[text], worker=text, session=text)
+    job = q.take(text, names={text: 2}, queues=[text], worker=text, requester=text)
     assert (job.name, job.queue, job.max_attempts, q.get(text).worker) == (text, text, 2, text)
     assert q.store.save_step(text, job.token, text, b"v")[1].name == text
     q.suspend(job, f"signal:{text}")
@@ -39,23 +39,23 @@ def test_any_text_can_name_anything(q, text):
     assert q.get("child").error == UPSTREAM + text.encode()
     assert q.store.detail(text).entries[0].worker == text
     assert ids(q.store.find(Query(queue=text, name=text))) == ["second", text]
-    assert list(q.gauges()) == [text]
+    assert list(q.limit_states()) == [text]
     q.take("second")
-    q.store.put_cell(text, text, b"v", SECOND)
-    assert [cell.name for cell in q.store.cells(text)[1]] == [text]
+    q.store.put_key_value(text, text, b"v", SECOND)
+    assert [key_value.name for key_value in q.store.key_values(text)[1]] == [text]
 
 
 @pytest.mark.parametrize("glue", [":", "|", "\x1f", " ", '","'])
 def test_pairs_that_read_alike_when_joined_stay_apart(q, glue):
-    q.store.enqueue([draft("one", f"b{glue}c", "a"), draft("two", "c", f"a{glue}b")])
+    q.store.enqueue([insert_params("one", f"b{glue}c", "a"), insert_params("two", "c", f"a{glue}b")])
     q.store.pause("a", f"b{glue}c", True)
     assert ids(q.claim()) == ["two"]
-    q.store.put_cell("a", f"b{glue}c", b"v", SECOND)
-    assert q.store.cells(f"a{glue}b")[1] == []
+    q.store.put_key_value("a", f"b{glue}c", b"v", SECOND)
+    assert q.store.key_values(f"a{glue}b")[1] == []
 
 
 def test_case_matters(q):
-    q.store.enqueue([draft(text, text, unique=text, limits=(Rule(text, 1),)) for text in "aA"])
+    q.store.enqueue([insert_params(text, text, unique=text, limits=(Rule(text, 1),)) for text in "aA"])
     assert ids(q.claim(names={"A": None}) + q.claim()) == ["A", "a"]
 
 
@@ -73,5 +73,5 @@ def test_any_bytes_come_back_as_they_went(q, data):
     assert [entry.data for entry in detail.entries] == [step.value for step in detail.steps] == [data, data]
     q.complete(q.take("a"), data)
     assert q.get("a").result == data
-    q.store.put_cell("kind", "name", data, SECOND)
-    assert q.store.cells("kind")[1][0].value == data
+    q.store.put_key_value("kind", "name", data, SECOND)
+    assert q.store.key_values("kind")[1][0].value == data

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from dibs.core.records import SECOND, Rule, Status, Verdict
-from tests.stores.driver import LEASE, demand, ids
+from tests.stores.driver import LEASE, claim_request, ids
 
 LARGE = b'"' + b"x" * 99_998 + b'"'
 
@@ -21,18 +21,18 @@ def test_a_claim_stops_once_it_reaches_its_bytes(q, options, full):
 
 def test_a_resent_claim_is_bounded_too_and_strands_nothing(q):
     stored = q.put_many(7, payload=LARGE)
-    asked = demand(20, max_bytes=250_000, unseen=True)
-    q.exchange(demand=asked)
-    assert ids(q.exchange(demand=replace(asked, repeat=True, names={})).jobs) == stored[:3]
+    asked = claim_request(20, max_bytes=250_000, unseen=True)
+    q.exchange(claim_request=asked)
+    assert ids(q.exchange(claim_request=replace(asked, repeat=True, names={})).jobs) == stored[:3]
     assert [(job.id, job.attempt) for job in q.claim()] == [(task_id, 1) for task_id in stored[3:]]
 
 
 def test_a_claim_is_renewed_by_its_demand_alone(q, clock):
     q.put_many(2)
-    asked = demand(1)
+    asked = claim_request(1)
     q.exchange(undelivered=asked)
     assert q.status("t0") is Status.QUEUED
-    q.exchange(demand=asked)
+    q.exchange(claim_request=asked)
     clock.advance(LEASE - 1)
     assert q.exchange(undelivered=asked).jobs == []
     q.tick(LEASE - 1)

@@ -3,7 +3,7 @@
 import pytest
 
 from dibs.core.records import SECOND, Kind, Place, Rule, Status, Verdict
-from tests.stores.driver import LEASE, draft, ids, token
+from tests.stores.driver import LEASE, ids, insert_params, token
 
 ONE = (Rule("k", 1),)
 
@@ -11,7 +11,13 @@ ONE = (Rule("k", 1),)
 def test_a_task_can_be_cancelled_wherever_it_waits(q, clock):
     q.suspend(q.start("signal"), "signal:go", delay=SECOND)
     q.retry(q.start("retry"), 1)
-    q.store.enqueue([draft("ready"), draft("timer", delay=SECOND), draft("edge", after=("ready",))])
+    q.store.enqueue(
+        [
+            insert_params("ready"),
+            insert_params("timer", delay=SECOND),
+            insert_params("edge", after=("ready",)),
+        ]
+    )
     q.put_many(2, "limited", limits=ONE)
 
     for task in q.everything():
@@ -20,7 +26,7 @@ def test_a_task_can_be_cancelled_wherever_it_waits(q, clock):
         assert (task.status, task.error, task.finished_at) == (Status.CANCELLED, b"why", clock.now)
         assert q.kinds(task.id)[-1] is Kind.CANCELLED
     q.tick(5)
-    assert (q.claim(), q.counts(), q.gauges()) == ([], {"cancelled": 7}, {})
+    assert (q.claim(), q.counts(), q.limit_states()) == ([], {"cancelled": 7}, {})
 
 
 def test_a_final_task_cannot_be_cancelled(q):
@@ -45,7 +51,7 @@ def test_the_holder_of_a_cancelled_task_is_told_and_can_write_nothing(q):
     assert q.renew(job) == (Verdict.CANCELLED, 0)
     assert q.store.progress("a", job.token, b"p") is Verdict.CANCELLED
     assert q.store.log("a", job.token, token(), b"l") is Verdict.CANCELLED
-    assert q.store.save_step("a", job.token, "s", b"v", [draft("b")]) == (Verdict.CANCELLED, None)
+    assert q.store.save_step("a", job.token, "s", b"v", [insert_params("b")]) == (Verdict.CANCELLED, None)
     assert q.complete(job) is Verdict.CANCELLED
     assert q.complete(job) in (Verdict.CANCELLED, Verdict.STALE)
     assert q.store.dump(0, 9) == before
@@ -61,11 +67,11 @@ def test_a_ghost_keeps_its_slot(q, lay):
     job = q.start("a", limits=ONE)
     q.put("b", limits=ONE)
     q.cancel("a")
-    assert (q.claim(), q.gauges()["k"].used) == ([], 1)
+    assert (q.claim(), q.limit_states()["k"].used) == ([], 1)
     lay(job)
     q.release(job)
     q.take("b")
-    assert q.gauges()["k"].used == 1
+    assert q.limit_states()["k"].used == 1
 
 
 def test_a_replay_waits_for_its_ghost(q, lay):
@@ -103,7 +109,7 @@ def test_only_its_own_token_ends_a_ghost(q):
     q.take("a")
     q.cancel("a")
     assert q.complete(stale) is Verdict.STALE
-    assert q.gauges()["k"].used == 1
+    assert q.limit_states()["k"].used == 1
 
 
 @pytest.mark.parametrize("linger", [True, False])

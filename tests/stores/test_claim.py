@@ -1,14 +1,14 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from dibs.core.records import DAY, DEFAULT_MAX_ATTEMPTS, SECOND, STRIDE, Job, Place, Rule, Status
-from tests.stores.driver import LEASE, completion, demand, draft, ids
+from dibs.core.records import BATCH_SIZE, DAY, DEFAULT_MAX_ATTEMPTS, SECOND, Job, Place, Rule, Status
+from tests.stores.driver import LEASE, claim_request, completion, ids, insert_params
 
 
 def test_a_claim_sets_status_owner_token_and_expiry_together(q, clock):
     q.put("a", payload=b"p", spec=b"s", cost=2.5)
     clock.advance(1.000001)
-    asked = demand(3, worker="w7", full=True)
-    reply = q.exchange(demand=asked)
+    asked = claim_request(3, worker="w7", full=True)
+    reply = q.exchange(claim_request=asked)
 
     task = q.get("a")
     assert (reply.now, reply.records) == (clock.now, [task])
@@ -27,8 +27,8 @@ def test_a_claim_sets_status_owner_token_and_expiry_together(q, clock):
 
 def test_tokens_are_used_in_order_and_bound_the_claim(q):
     q.put_many(5)
-    asked = demand(3)
-    assert [(job.id, job.token) for job in q.exchange(demand=asked).jobs] == list(
+    asked = claim_request(3)
+    assert [(job.id, job.token) for job in q.exchange(claim_request=asked).jobs] == list(
         zip(["t0", "t1", "t2"], asked.tokens, strict=True)
     )
     assert q.claim(0) == []
@@ -37,27 +37,27 @@ def test_tokens_are_used_in_order_and_bound_the_claim(q):
 def test_order_is_priority_then_due_time_then_arrival_across_lanes(q, clock):
     priorities = [0, 2**31 - 1, -(2**31), 1, -1, 10, 9]
     dues = [clock.now, clock.now - 1, 5, clock.now - DAY, -DAY]
-    drafts = [
-        draft(f"t{99 - n}", f"n{n % 3}", f"q{n % 2}", priority=priorities[n % 7], run_at=dues[n % 5])
+    inserts = [
+        insert_params(f"t{99 - n}", f"n{n % 3}", f"q{n % 2}", priority=priorities[n % 7], run_at=dues[n % 5])
         for n in range(90)
     ]
-    q.store.enqueue(drafts)
+    q.store.enqueue(inserts)
     claimed = [job for count in (1, 1, 7, 30, 100) for job in q.claim(count)]
-    assert ids(claimed) == ids(sorted(drafts, key=lambda task: (-task.priority, task.run_at)))
+    assert ids(claimed) == ids(sorted(inserts, key=lambda task: (-task.priority, task.run_at)))
 
 
 def test_limited_and_expiring_tasks_keep_their_place_in_the_order(q):
     kinds = [{}, {"limits": (Rule("k", 99),)}, {"expires": DAY}, {"unique": None, "name": "other"}]
-    drafts = [draft(f"t{n}", priority=n % 3, **kinds[n % 4]) for n in range(24)]
-    q.store.enqueue(drafts)
-    assert ids(q.claim(9) + q.claim()) == ids(sorted(drafts, key=lambda task: -task.priority))
+    inserts = [insert_params(f"t{n}", priority=n % 3, **kinds[n % 4]) for n in range(24)]
+    q.store.enqueue(inserts)
+    assert ids(q.claim(9) + q.claim()) == ids(sorted(inserts, key=lambda task: -task.priority))
 
 
 def test_a_delayed_task_is_due_at_its_instant_and_no_sooner(q, clock):
     q.put("a", delay=5 * SECOND)
     due = clock.now + 5 * SECOND
     clock.now = due - 1
-    reply = q.exchange(demand=demand(), upkeep=True)
+    reply = q.exchange(claim_request=claim_request(), maintenance=True)
     assert reply.jobs == []
     assert reply.next_at <= due
     clock.now = due
@@ -83,7 +83,7 @@ def test_a_task_given_back_keeps_its_turn_unless_delayed(q, clock):
 
 
 def test_a_claim_takes_only_the_names_and_queues_asked_for(q):
-    q.store.enqueue([draft(name + queue, name, queue) for name in "ab" for queue in "xyz"])
+    q.store.enqueue([insert_params(name + queue, name, queue) for name in "ab" for queue in "xyz"])
     assert q.claim(names={}) == q.claim(queues=[]) == q.claim(names={"c": None}) == []
     assert ids(q.claim(names={"a": None}, queues=["y", "y", "nowhere"])) == ["ay"]
     assert ids(q.claim(queues=["x"])) == ["ax", "bx"]
@@ -91,7 +91,9 @@ def test_a_claim_takes_only_the_names_and_queues_asked_for(q):
 
 
 def test_a_claim_stamps_max_attempts_only_where_there_is_none(q):
-    q.store.enqueue([draft("own", max_attempts=2), draft("stamped"), draft("default", "other")])
+    q.store.enqueue(
+        [insert_params("own", max_attempts=2), insert_params("stamped"), insert_params("default", "other")]
+    )
     jobs = q.claim(names={"job": 7, "other": None})
     assert [job.max_attempts for job in jobs] == [2, 7, DEFAULT_MAX_ATTEMPTS]
     assert [task.max_attempts for task in q.store.get(ids(jobs))] == [2, 7, None]
@@ -110,20 +112,20 @@ def test_fences_grow_with_every_claim_even_after_deletions(q):
     jobs.append(q.start("other", name="other"))
     fences = [job.fence for job in jobs]
     assert fences == sorted(set(fences))
-    assert 0 < fences[0] < fences[-1] <= q.store.census().fence
+    assert 0 < fences[0] < fences[-1] <= q.store.queue_counts().fence
 
 
 def test_one_exchange_claims_what_its_own_outcomes_set_free(q):
     parent = q.start("parent")
     q.put("child", after=("parent",))
-    reply = q.exchange(outcomes=[completion(parent)], demand=demand())
+    reply = q.exchange(outcomes=[completion(parent)], claim_request=claim_request())
     assert [(job.id, job.after) for job in reply.jobs] == [("child", ("parent",))]
 
 
 def test_many_timers_are_promoted_in_bounded_steps(q, clock):
-    made = q.put_many(2 * STRIDE + 100, delay=SECOND)
+    made = q.put_many(2 * BATCH_SIZE + 100, delay=SECOND)
     clock.advance(1)
-    reply = q.exchange(upkeep=True)
+    reply = q.exchange(maintenance=True)
     assert reply.next_at <= reply.now
     assert q.get(made[-1]).place is Place.TIMER
     q.tick()
@@ -131,7 +133,7 @@ def test_many_timers_are_promoted_in_bounded_steps(q, clock):
 
 
 def test_an_empty_store_has_nothing_to_wake_for(q):
-    reply = q.exchange(demand=demand(), upkeep=True, recover=True)
+    reply = q.exchange(claim_request=claim_request(), maintenance=True, recover=True)
     assert (reply.jobs, reply.next_at, reply.more) == ([], None, False)
 
 

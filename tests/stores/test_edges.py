@@ -3,7 +3,7 @@
 import pytest
 
 from dibs.core.records import SECOND, UPSTREAM, Kind, Status, Verdict
-from tests.stores.driver import LEASE, draft, ids
+from tests.stores.driver import LEASE, ids, insert_params
 
 FAILURES = {
     "dead letter": lambda q, job: q.bury(job),
@@ -30,7 +30,7 @@ def test_parents_that_have_ended_count_at_once(q):
     q.bury(q.start("dead"))
     assert q.put("a", after=("done",)).status is Status.QUEUED
     assert q.put("b", after=("done", "dead")).status is Status.UPSTREAM_FAILED
-    assert q.put("c", after=("done", "dead"), tolerant=True).status is Status.QUEUED
+    assert q.put("c", after=("done", "dead"), runs_after_failure=True).status is Status.QUEUED
 
 
 def test_a_dependent_keeps_its_delay(q):
@@ -47,11 +47,11 @@ def test_a_failure_cascades_to_all_but_the_tolerant(q, failure):
     root = q.start("root", max_attempts=1)
     q.store.enqueue(
         [
-            draft("slow", name="slow"),
-            draft("child", after=("slow", "root")),
-            draft("grandchild", after=("child",)),
-            draft("cleanup", after=("grandchild",), tolerant=True),
-            draft("patient", after=("root", "slow"), tolerant=True),
+            insert_params("slow", name="slow"),
+            insert_params("child", after=("slow", "root")),
+            insert_params("grandchild", after=("child",)),
+            insert_params("cleanup", after=("grandchild",), runs_after_failure=True),
+            insert_params("patient", after=("root", "slow"), runs_after_failure=True),
         ]
     )
     FAILURES[failure](q, root)
@@ -66,7 +66,13 @@ def test_a_failure_cascades_to_all_but_the_tolerant(q, failure):
 
 def test_a_replay_revives_what_the_task_had_stopped_and_nothing_else(q):
     root = q.start("root")
-    q.store.enqueue([draft("a", after=("root",)), draft("b", after=("a",)), draft("off", after=("root",))])
+    q.store.enqueue(
+        [
+            insert_params("a", after=("root",)),
+            insert_params("b", after=("a",)),
+            insert_params("off", after=("root",)),
+        ]
+    )
     q.cancel("off")
     q.bury(root)
     q.replay("root")
@@ -111,7 +117,7 @@ def test_a_revival_does_not_take_a_unique_string_from_its_holder(q):
 
 def test_a_tolerant_task_waits_again_for_a_replayed_parent(q):
     a, b = q.start("a"), q.start("b")
-    q.put("c", after=("a", "b"), tolerant=True)
+    q.put("c", after=("a", "b"), runs_after_failure=True)
     q.bury(a)
     q.replay("a")
     q.complete(b)
@@ -159,7 +165,13 @@ def test_gathered_results_are_kept_until_the_gatherer_completes(q):
 
 def test_a_gather_that_cannot_end_is_refused_whole(q):
     job, other = q.start("job"), q.start("other")
-    q.store.enqueue([draft("fine"), draft("child", after=("job",)), draft("grandchild", after=("child",))])
+    q.store.enqueue(
+        [
+            insert_params("fine"),
+            insert_params("child", after=("job",)),
+            insert_params("grandchild", after=("child",)),
+        ]
+    )
     q.gather(other, "grandchild")
     before = q.store.dump(0, 9)
 
@@ -172,7 +184,7 @@ def test_a_gather_that_cannot_end_is_refused_whole(q):
 @pytest.mark.parametrize("blamed", ["a", None])
 def test_a_gatherer_is_revived_with_the_task_it_died_of(q, blamed):
     job = q.start("job")
-    q.store.save_step("job", job.token, "spawn", b"v", [draft("a")])
+    q.store.save_step("job", job.token, "spawn", b"v", [insert_params("a")])
     q.gather(job, "a")
     q.bury(q.take("a"))
     q.bury(q.take("job"), stopped_by=blamed)

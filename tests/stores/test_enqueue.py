@@ -2,7 +2,7 @@ import pytest
 
 from dibs.core.records import DAY, RESEND_WINDOW, SECOND, Place, Rule, Status, Verdict
 from dibs.errors import InvalidTask, KeyConflict
-from tests.stores.driver import draft, ids
+from tests.stores.driver import ids, insert_params
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ def test_a_task_is_stored_as_given(q, clock, extra):
         "cost": 0.1 + 0.2,
         **extra,
     }
-    stored = q.store.enqueue([draft("a", **given)])
+    stored = q.store.enqueue([insert_params("a", **given)])
 
     assert (stored.now, stored.records) == (clock.now, [None])
     task = q.get("a")
@@ -33,9 +33,9 @@ def test_a_task_is_stored_as_given(q, clock, extra):
 
 def test_no_limits_differs_from_limits_not_given(q):
     q.put("none", limits=())
-    q.put("bare")
-    assert (q.get("none").limits, q.get("bare").limits) == ((), None)
-    assert [job.bare for job in q.claim()] == [False, True]
+    q.put("has_no_limits")
+    assert (q.get("none").limits, q.get("has_no_limits").limits) == ((), None)
+    assert [job.has_no_limits for job in q.claim()] == [False, True]
 
 
 def test_run_at_wins_over_delay(q, clock):
@@ -54,30 +54,33 @@ def test_an_empty_batch_stores_nothing(q):
 @pytest.mark.parametrize(
     ("bad", "error"),
     [
-        (draft("x", after=("nobody",)), InvalidTask),
-        (draft("x", after=("x",)), InvalidTask),
-        (draft("x", after=("last",)), InvalidTask),
-        (draft("keyed", digest="other"), KeyConflict),
-        (draft("first", digest="other"), KeyConflict),
+        (insert_params("x", after=("nobody",)), InvalidTask),
+        (insert_params("x", after=("x",)), InvalidTask),
+        (insert_params("x", after=("last",)), InvalidTask),
+        (insert_params("keyed", digest="other"), KeyConflict),
+        (insert_params("first", digest="other"), KeyConflict),
     ],
     ids=["unknown parent", "own parent", "later parent", "stored key", "key in the batch"],
 )
 def test_a_refused_batch_leaves_no_trace(q, bad, error):
     q.put("keyed", digest="d", limits=(Rule("k", 1),))
-    before = q.store.dump(0, 10), q.gauges()
-    good = [draft("first", digest="d"), draft("second", unique="u", limits=(Rule("k", 5), Rule("new", 1)))]
+    before = q.store.dump(0, 10), q.limit_states()
+    good = [
+        insert_params("first", digest="d"),
+        insert_params("second", unique="u", limits=(Rule("k", 5), Rule("new", 1))),
+    ]
 
     with pytest.raises(error):
-        q.store.enqueue([*good, bad, draft("last")])
+        q.store.enqueue([*good, bad, insert_params("last")])
 
-    assert (q.store.dump(0, 10), q.gauges()) == before
+    assert (q.store.dump(0, 10), q.limit_states()) == before
     assert q.put("successor", unique="u") is None
 
 
 def test_refusals_name_the_culprit(q):
     q.put("a", digest="d")
     with pytest.raises(KeyConflict) as conflict:
-        q.store.enqueue([draft("b"), draft("a", digest="e")])
+        q.store.enqueue([insert_params("b"), insert_params("a", digest="e")])
     assert conflict.value.task_id == "a"
     with pytest.raises(InvalidTask, match="after: 'report' waits for 'nobody'"):
         q.put("b", name="report", after=("a", "nobody"))
@@ -94,13 +97,15 @@ def test_a_key_gives_the_same_task_in_any_status(q):
 
 
 def test_one_key_twice_in_a_batch_is_one_task(q):
-    stored = q.store.enqueue([draft("a", digest="d", origin=1), draft("a", digest="d", origin=2)])
+    stored = q.store.enqueue(
+        [insert_params("a", digest="d", origin=1), insert_params("a", digest="d", origin=2)]
+    )
     assert stored.records == [None, q.get("a")]
     assert ids(q.claim()) == ["a"]
 
 
 def test_a_resent_batch_stores_nothing_more(q):
-    batch = [draft("a"), draft("b", after=("a",)), draft("c", unique="u")]
+    batch = [insert_params("a"), insert_params("b", after=("a",)), insert_params("c", unique="u")]
     first = q.store.enqueue(batch)
     assert first.records == [None, q.get("b"), None]
     before = q.store.dump(0, 10)
@@ -154,13 +159,17 @@ def test_every_ending_frees_the_unique_string(q):
 
 def test_a_task_that_fails_on_arrival_frees_its_string_within_the_batch(q):
     q.bury(q.start("dead"))
-    batch = [draft("a", after=("dead",)), draft("b", after=("a",), unique="u"), draft("c", unique="u")]
+    batch = [
+        insert_params("a", after=("dead",)),
+        insert_params("b", after=("a",), unique="u"),
+        insert_params("c", unique="u"),
+    ]
     q.store.enqueue(batch)
     assert q.status("a", "b", "c") == [Status.UPSTREAM_FAILED, Status.UPSTREAM_FAILED, Status.QUEUED]
 
 
 def test_a_duplicate_in_one_batch_is_answered_by_the_first(q):
-    stored = q.store.enqueue([draft("a", unique="u"), draft("b", unique="u")])
+    stored = q.store.enqueue([insert_params("a", unique="u"), insert_params("b", unique="u")])
     assert stored.records == [None, q.get("a")]
     assert q.get("b") is None
 
@@ -168,5 +177,5 @@ def test_a_duplicate_in_one_batch_is_answered_by_the_first(q):
 def test_a_duplicate_cannot_be_a_parent(q):
     q.put("holder", unique="u")
     with pytest.raises(InvalidTask, match="after"):
-        q.store.enqueue([draft("a", unique="u"), draft("b", after=("a",))])
+        q.store.enqueue([insert_params("a", unique="u"), insert_params("b", after=("a",))])
     assert ids(q.everything()) == ["holder"]

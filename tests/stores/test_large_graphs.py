@@ -2,17 +2,17 @@
 
 import pytest
 
-from dibs.core.records import STRIDE, Status, Verdict
-from tests.stores.driver import completion, draft
+from dibs.core.records import BATCH_SIZE, Status, Verdict
+from tests.stores.driver import completion, insert_params
 
 
-@pytest.fixture(params=[2 * STRIDE + 100, pytest.param(10_000, marks=pytest.mark.long)])
+@pytest.fixture(params=[2 * BATCH_SIZE + 100, pytest.param(10_000, marks=pytest.mark.long)])
 def size(request):
     return request.param
 
 
 def settle(q, size):
-    assert q.tick() <= 2 + 4 * size // STRIDE
+    assert q.tick() <= 2 + 4 * size // BATCH_SIZE
 
 
 def test_fan_out(q, size):
@@ -27,8 +27,8 @@ def test_fan_out(q, size):
 def test_fan_in(q, size):
     q.put("join", after=tuple(q.put_many(size)))
     *most, last = q.claim(size)
-    for start in range(0, size, STRIDE):
-        q.exchange(outcomes=[completion(job) for job in most[start : start + STRIDE]])
+    for start in range(0, size, BATCH_SIZE):
+        q.exchange(outcomes=[completion(job) for job in most[start : start + BATCH_SIZE]])
     settle(q, size)
     assert (q.status("join"), q.get("join").open_edges) == (Status.WAITING, 1)
     q.complete(last)
@@ -39,7 +39,7 @@ def test_fan_in(q, size):
 
 def test_a_gather_of_many(q, size):
     job = q.start("job")
-    children = [draft(f"t{n}") for n in range(size)]
+    children = [insert_params(f"t{n}") for n in range(size)]
     q.store.save_step("job", job.token, "spawn", b"v", children)
     q.gather(job, *[child.id for child in children])
     q.exchange(outcomes=[completion(child) for child in q.claim(size)])
@@ -49,7 +49,7 @@ def test_a_gather_of_many(q, size):
 
 def test_a_chain_fails_and_revives(q, size):
     head = q.start("t0")
-    q.store.enqueue([draft(f"t{n + 1}", after=(f"t{n}",)) for n in range(size)])
+    q.store.enqueue([insert_params(f"t{n + 1}", after=(f"t{n}",)) for n in range(size)])
     assert q.store.watch("t0", head.token, [f"t{size}"]) == (Verdict.CYCLE, f"t{size}")
     q.bury(head)
     assert 0 < q.counts()["waiting"] < size
@@ -63,7 +63,7 @@ def test_a_chain_fails_and_revives(q, size):
 @pytest.mark.parametrize("shape", ["fan", "chain"])
 def test_a_replay_half_way_through_a_cascade_is_harmless(q, size, shape):
     head = q.start("t0")
-    q.store.enqueue([draft(f"t{n + 1}", after=(f"t{n * (shape == 'chain')}",)) for n in range(size)])
+    q.store.enqueue([insert_params(f"t{n + 1}", after=(f"t{n * (shape == 'chain')}",)) for n in range(size)])
     q.bury(head)
     assert q.replay("t0") is Verdict.OK
     settle(q, size)

@@ -1,18 +1,18 @@
 import pytest
 
-from dibs.core.records import DEFAULT_MAX_ATTEMPTS, LOST, SECOND, STRIDE, Kind, Renewal, Status, Verdict
-from tests.stores.driver import LEASE, completion, demand, ids
+from dibs.core.records import BATCH_SIZE, DEFAULT_MAX_ATTEMPTS, LOST, SECOND, Kind, Renewal, Status, Verdict
+from tests.stores.driver import LEASE, claim_request, completion, ids
 
 
 def test_a_task_is_taken_back_when_its_lease_ends_and_no_sooner(q, clock):
     job = q.start("a")
     expiry = clock.now + LEASE * SECOND
     clock.now = expiry - 1
-    reply = q.exchange(recover=True, upkeep=True, demand=demand())
+    reply = q.exchange(recover=True, maintenance=True, claim_request=claim_request())
     assert reply.jobs == []
     assert reply.next_at <= expiry
     clock.now = expiry
-    (again,) = q.exchange(recover=True, demand=demand()).jobs
+    (again,) = q.exchange(recover=True, claim_request=claim_request()).jobs
 
     assert (again.attempt, q.get("a").error) == (2, LOST)
     assert again.fence > job.fence
@@ -24,7 +24,7 @@ def test_a_task_is_taken_back_when_its_lease_ends_and_no_sooner(q, clock):
 def test_only_an_exchange_that_asks_recovers(q, clock):
     q.start("a")
     clock.advance(LEASE + 1)
-    reply = q.exchange(upkeep=True, demand=demand())
+    reply = q.exchange(maintenance=True, claim_request=claim_request())
     assert (reply.jobs, q.status("a")) == ([], Status.RUNNING)
     assert reply.next_at <= reply.now
 
@@ -75,10 +75,10 @@ def test_late_outcomes_and_renewals_come_before_recovery(q, clock):
 
 
 def test_many_leases_are_recovered_in_bounded_steps(q, clock):
-    total = len(q.put_many(2 * STRIDE + 100))
+    total = len(q.put_many(2 * BATCH_SIZE + 100))
     assert len(q.claim(total)) == total
     clock.advance(LEASE)
-    reply = q.exchange(recover=True, upkeep=True)
+    reply = q.exchange(recover=True, maintenance=True)
     assert 0 < q.counts()["running"] < total
     assert reply.next_at <= reply.now
     q.tick()

@@ -1,7 +1,7 @@
 import pytest
 
-from dibs.core.records import SECOND, STRIDE, Kind, Place, Rule, Status
-from tests.stores.driver import LEASE, demand, draft, ids
+from dibs.core.records import BATCH_SIZE, SECOND, Kind, Place, Rule, Status
+from tests.stores.driver import LEASE, claim_request, ids, insert_params
 
 
 def slots(count, key="k"):
@@ -13,11 +13,11 @@ def rate(amount, per=1, burst=None, key="k"):
 
 
 def test_concurrency_holds_across_lanes_and_workers_in_the_usual_order(q):
-    q.store.enqueue([draft(f"t{n}", f"n{n % 3}", f"q{n % 2}", limits=slots(2)) for n in range(7)])
+    q.store.enqueue([insert_params(f"t{n}", f"n{n % 3}", f"q{n % 2}", limits=slots(2)) for n in range(7)])
     running = q.claim(worker="a")
     assert ids(running) == ["t0", "t1"]
     for n in range(2, 7):
-        assert (q.claim(worker="b"), q.gauges()["k"].used) == ([], 2)
+        assert (q.claim(worker="b"), q.limit_states()["k"].used) == ([], 2)
         q.complete(running.pop(0))
         running += q.claim()
         assert ids(running) == [f"t{n - 1}", f"t{n}"]
@@ -39,7 +39,7 @@ def test_every_ending_frees_the_slot_once(q, ending):
     q.put_many(2, limits=slots(1), priority=1)
     FREES[ending](q, job)
     FREES[ending](q, job)
-    assert ids(q.exchange(demand=demand(9)).jobs) == ["t0"]
+    assert ids(q.exchange(claim_request=claim_request(9)).jobs) == ["t0"]
 
 
 def test_an_urgent_arrival_overtakes_the_head_of_the_backlog(q):
@@ -56,7 +56,7 @@ def test_cancelling_the_head_brings_up_the_next(q):
 
 def test_a_lane_that_nobody_serves_does_not_hold_up_the_limit(q):
     q.store.pause("", "paused", True)
-    q.store.enqueue([draft(name, name, limits=slots(1)) for name in ("paused", "unserved", "served")])
+    q.store.enqueue([insert_params(name, name, limits=slots(1)) for name in ("paused", "unserved", "served")])
     assert ids(q.claim(names={"paused": None, "served": None})) == ["served"]
 
 
@@ -71,7 +71,7 @@ def test_a_claim_does_not_take_heads_that_it_brings_up_in_other_lanes(q):
 def test_a_rate_allows_its_burst_then_refills_evenly(q, clock):
     q.put_many(20, limits=rate(2, burst=3))
     assert len(q.claim()) == 3
-    assert q.exchange(upkeep=True).next_at <= clock.now + SECOND // 2
+    assert q.exchange(maintenance=True).next_at <= clock.now + SECOND // 2
     clock.now += SECOND // 2 - 1
     assert q.claim() == []
     clock.now += 1
@@ -88,14 +88,16 @@ def test_a_rate_that_does_not_divide_evenly_loses_nothing(q, clock):
             q.complete(job)
         if "queued" not in q.counts():
             break
-        clock.now = max(clock.now, q.exchange(upkeep=True).next_at)
+        clock.now = max(clock.now, q.exchange(maintenance=True).next_at)
     assert 70 * SECOND <= clock.now - began <= 70 * SECOND + 30
 
 
 def test_a_task_spends_its_cost_and_is_not_overtaken_by_cheaper_ones(q):
-    q.store.enqueue([draft(f"t{n}", limits=rate(10), cost=cost) for n, cost in enumerate([6.0, 6.5, 0.5])])
+    q.store.enqueue(
+        [insert_params(f"t{n}", limits=rate(10), cost=cost) for n, cost in enumerate([6.0, 6.5, 0.5])]
+    )
     assert ids(q.claim()) == ["t0"]
-    assert q.gauges()["k"].tokens == 4
+    assert q.limit_states()["k"].tokens == 4
     q.tick(0.25)
     assert ids(q.claim()) == ["t1"]
     q.tick(0.05)
@@ -124,11 +126,11 @@ def test_a_claim_takes_from_all_its_limits_or_none(q):
     holder = q.start("holder", limits=slots(1, "b"))
     q.put("both", limits=rate(1, per=99, key="a") + slots(1, "b"))
     assert q.claim() == []
-    assert (q.gauges()["a"].used, q.gauges()["a"].tokens) == (0, 1)
+    assert (q.limit_states()["a"].used, q.limit_states()["a"].tokens) == (0, 1)
     q.put("only a", limits=rate(1, per=99, key="a"))
     assert ids(q.claim()) == ["only a"]
     q.complete(holder)
-    assert (q.claim(), q.gauges()["b"].used) == ([], 0)
+    assert (q.claim(), q.limit_states()["b"].used) == ([], 0)
     q.tick(99)
     assert "both" in ids(q.claim())
 
@@ -143,10 +145,10 @@ def test_limits_named_in_opposite_orders_do_not_deadlock(q):
 
 def test_a_claim_gets_past_any_number_of_tasks_that_a_second_limit_stops(q):
     q.start("holder", limits=slots(1, "full"))
-    q.put_many(STRIDE + 50, limits=slots(9) + slots(1, "full"))
+    q.put_many(BATCH_SIZE + 50, limits=slots(9) + slots(1, "full"))
     q.put("free", limits=slots(9))
     for _ in range(5):
-        reply = q.exchange(demand=demand(10))
+        reply = q.exchange(claim_request=claim_request(10))
         if reply.jobs:
             break
         assert reply.more
@@ -189,7 +191,7 @@ def test_resends_duplicates_and_replays_do_not_redefine(q):
     q.put("old", limits=slots(9))
     q.put("duplicate", limits=slots(9), unique="u")
     q.replay("old")
-    assert q.gauges()["k"].rule.concurrency == 1
+    assert q.limit_states()["k"].rule.concurrency == 1
 
 
 def test_redefining_a_rate_does_not_refill_it(q):
@@ -203,12 +205,12 @@ def test_redefining_a_rate_does_not_refill_it(q):
 def test_a_bare_task_goes_back_with_its_handlers_limit_attached(q):
     q.put_many(3)
     for job in q.claim():
-        assert job.bare
+        assert job.has_no_limits
         q.end(job, Kind.UNSTARTED, Status.QUEUED, limits=slots(1))
     (job,) = q.claim()
-    assert (job.id, job.bare, job.attempt, q.gauges()["k"].used) == ("t0", False, 1, 1)
+    assert (job.id, job.has_no_limits, job.attempt, q.limit_states()["k"].used) == ("t0", False, 1, 1)
     q.end(job, Kind.UNSTARTED, Status.QUEUED, limits=slots(5, "other"))
-    assert (q.get("t0").limits, list(q.gauges())) == (slots(1), ["k"])
+    assert (q.get("t0").limits, list(q.limit_states())) == (slots(1), ["k"])
 
 
 def test_a_limit_is_forgotten_once_it_has_nothing_to_remember(q):
@@ -216,11 +218,11 @@ def test_a_limit_is_forgotten_once_it_has_nothing_to_remember(q):
     q.release(job, hold="held", delay=20 * SECOND)
     q.cancel("a")
     q.tick(9)
-    assert list(q.gauges()) == ["held", "rate"]
+    assert list(q.limit_states()) == ["held", "rate"]
     q.tick(1)
-    assert list(q.gauges()) == ["held"]
+    assert list(q.limit_states()) == ["held"]
     q.tick(10)
-    assert q.gauges() == {}
+    assert q.limit_states() == {}
 
 
 def test_a_replay_brings_back_a_forgotten_limit(q):
@@ -233,9 +235,9 @@ def test_a_replay_brings_back_a_forgotten_limit(q):
 
 @pytest.mark.parametrize("limits", [slots(1), rate(1, per=60)], ids=["slots", "rate"])
 def test_a_big_backlog_does_not_hide_an_unlimited_task(q, limits):
-    q.put_many(2 * STRIDE + 100, limits=limits, priority=9)
+    q.put_many(2 * BATCH_SIZE + 100, limits=limits, priority=9)
     q.put("free")
-    reply = q.exchange(demand=demand(5))
+    reply = q.exchange(claim_request=claim_request(5))
     assert (ids(reply.jobs), reply.more) == (["t0", "free"], False)
     waiting = q.get("t7")
     assert (waiting.status, waiting.place, waiting.gate) == (Status.QUEUED, Place.BACKLOG, "k")
@@ -246,5 +248,5 @@ def test_a_head_expires_though_the_expiry_of_another_sends_it_back(q):
     q.put_many(2, limits=slots(1), expires=SECOND)
     q.start("holder", name="other", limits=slots(1))
     q.clock.now += 2 * SECOND
-    q.exchange(upkeep=True)
+    q.exchange(maintenance=True)
     assert (q.status("t0"), q.status("t1")) == (Status.CANCELLED, Status.CANCELLED)

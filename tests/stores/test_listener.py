@@ -28,7 +28,7 @@ def listener(q):
 
 def fall_silent(q, listener):
     def silent():
-        q.exchange(upkeep=True)
+        q.exchange(maintenance=True)
         return not listener.wait(0.02)
 
     listener.wait(0.02)

@@ -8,7 +8,7 @@ import dibs
 from dibs.core import codec
 from dibs.core.records import Kind, Rule, Status, Verdict
 from dibs.errors import TooLarge
-from tests.stores.driver import draft, ids
+from tests.stores.driver import ids, insert_params
 
 
 def noise(length, first=0x20000):
@@ -54,8 +54,8 @@ class TestOnPostgres:
     def test_what_will_not_fit_is_refused_and_spares_the_transaction(self, q, connection, options):
         for joined in (None, connection):
             with pytest.raises(TooLarge, match=r"^(unique|limit key): .* or a hash of it"):
-                q.store.enqueue([draft("a"), draft("b", **options)], joined)
-        q.store.enqueue([draft("c")], connection)
+                q.store.enqueue([insert_params("a"), insert_params("b", **options)], joined)
+        q.store.enqueue([insert_params("c")], connection)
         connection.commit()
         assert ids(q.everything()) == ["c"]
 
@@ -73,11 +73,14 @@ class TestOnPostgres:
     @pytest.mark.parametrize(("key", "atomic"), [(KEY, True), (noise(300), False)], ids=["arriving", "due"])
     def test_such_a_task_that_is_already_stored_becomes_a_dead_letter(self, q, key, atomic):
         job, limits = q.start("parent"), (Rule(key, 1), Rule("k", 1))
-        drafts = [draft("bad", NAME, NAME, limits=limits, delay=1), draft("child", after=("bad",))]
+        inserts = [
+            insert_params("bad", NAME, NAME, limits=limits, delay=1),
+            insert_params("child", after=("bad",)),
+        ]
         if atomic:
-            q.store.atomic(job.id, job.token, "step", lambda _: (b"1", drafts), 60)
+            q.store.atomic(job.id, job.token, "step", lambda _: (b"1", inserts), 60)
         else:
-            q.store.save_step(job.id, job.token, "step", b"1", drafts)
+            q.store.save_step(job.id, job.token, "step", b"1", inserts)
         q.put("good", limits=(Rule("k", 1),))
         q.clock.advance(1)
         assert ids(q.claim()) == ["good"]

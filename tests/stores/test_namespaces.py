@@ -11,10 +11,10 @@ def test_namespaces_never_see_each_other(another, namespace):
     ends = ["", "a", "A", "_", "__", "-", "*", "%", ":", ":a", "{x}", "}", '"', "é", "a" * 40, "a" * 41]
     spaces = [another(namespace + end) for end in ends]
     for n, q in enumerate(spaces):
-        assert (q.everything(), q.gauges(), q.store.cells("kind")[1]) == ([], {}, [])
+        assert (q.everything(), q.limit_states(), q.store.key_values("kind")[1]) == ([], {}, [])
         q.put("a", payload=b"%d" % n, unique="u", limits=ONE)
-        assert q.take("a", session="same").payload == b"%d" % n
-        q.store.put_cell("kind", "name", b"", SECOND)
+        assert q.take("a", requester="same").payload == b"%d" % n
+        q.store.put_key_value("kind", "name", b"", SECOND)
         q.store.pause("", "", True)
 
     for q in spaces:
@@ -24,11 +24,11 @@ def test_namespaces_never_see_each_other(another, namespace):
 
 def test_a_dropped_namespace_starts_again_empty(q):
     q.start("a", unique="u", limits=ONE)
-    q.store.put_cell("kind", "name", b"", SECOND)
+    q.store.put_key_value("kind", "name", b"", SECOND)
     q.store.pause("", "", True)
     q.store.drop()
-    census = q.store.census()
-    assert (census.lanes, census.pauses, q.store.cells("kind")[1]) == ([], [], [])
+    queue_counts = q.store.queue_counts()
+    assert (queue_counts.lanes, queue_counts.pauses, q.store.key_values("kind")[1]) == ([], [], [])
     q.start("a", unique="u", limits=ONE)
 
 

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from dibs.core.records import MAX_ENTRIES, SECOND, Action, Bundle, Change, Entry, Kind, Rule, Step, Verdict
-from tests.stores.driver import draft, token
+from tests.stores.driver import insert_params, token
 
 pytestmark = pytest.mark.shared
 
@@ -58,7 +58,7 @@ def test_a_deletion_stops_early_among_long_histories_and_a_resend_agrees(q):
 def test_retention_stops_early_among_long_histories(q, clock):
     load_copies(q, 4, entries=lines(100, 20_000))
     clock.advance(2)
-    q.exchange(upkeep=True)
+    q.exchange(maintenance=True)
     assert 0 < q.counts()["cancelled"] < 4
     q.tick()
     assert q.counts() == {}
@@ -74,7 +74,7 @@ def test_statuses_answer_in_the_order_asked(q):
 
 
 def oldest(q):
-    return {lane.name: lane.oldest for lane in q.store.census().lanes}
+    return {lane.name: lane.oldest for lane in q.store.queue_counts().lanes}
 
 
 def test_the_oldest_task_may_be_behind_a_limit_and_behind_higher_priorities(q, clock):
@@ -96,5 +96,5 @@ def test_the_oldest_task_is_found_among_very_many_limits(q, clock):
     began = clock.now
     q.put("old", limits=last)
     clock.advance(5)
-    q.store.enqueue([draft(f"t{n}", limits=(Rule(f"tenant{n}", 1),)) for n in range(520)])
+    q.store.enqueue([insert_params(f"t{n}", limits=(Rule(f"tenant{n}", 1),)) for n in range(520)])
     assert oldest(q) == {"job": began}

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.stores.driver import draft, ids
+from tests.stores.driver import ids, insert_params
 
 
 @pytest.mark.parametrize(
@@ -15,12 +15,12 @@ from tests.stores.driver import draft, ids
 def test_a_pause_stops_its_lanes_until_it_is_lifted(q, queue, name, stopped):
     q.store.pause(queue, name, True)
     q.store.pause(queue, name, True)
-    drafts = [draft(name + queue, name, queue) for name in "ab" for queue in "xy"]
-    q.store.enqueue(drafts)
+    inserts = [insert_params(name + queue, name, queue) for name in "ab" for queue in "xy"]
+    q.store.enqueue(inserts)
 
-    assert [tuple(pause) for pause in q.store.census().pauses] == [(queue, name)]
-    assert [task for task in ids(drafts) if q.store.detail(task).paused] == stopped
-    assert ids(q.claim()) == [task for task in ids(drafts) if task not in stopped]
+    assert [tuple(pause) for pause in q.store.queue_counts().pauses] == [(queue, name)]
+    assert [task for task in ids(inserts) if q.store.detail(task).paused] == stopped
+    assert ids(q.claim()) == [task for task in ids(inserts) if task not in stopped]
     q.store.pause(queue, name, False)
     assert ids(q.claim()) == stopped
 

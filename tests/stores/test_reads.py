@@ -1,7 +1,7 @@
 from itertools import product
 
 from dibs.core.records import SECOND, Edge, Query, Rule, Status
-from tests.stores.driver import LEASE, draft, ids
+from tests.stores.driver import LEASE, ids, insert_params
 
 
 def test_get_answers_in_the_order_asked(q):
@@ -17,7 +17,7 @@ def test_get_answers_in_the_order_asked(q):
 
 
 def test_find_pages_through_every_filter_newest_first(q):
-    q.store.enqueue([draft(f"t{n}", f"n{n % 2}", f"q{n % 3}", priority=n % 5) for n in range(30)])
+    q.store.enqueue([insert_params(f"t{n}", f"n{n % 2}", f"q{n % 3}", priority=n % 5) for n in range(30)])
     for job in q.claim(16)[::2]:
         q.complete(job)
     tasks = q.store.get([f"t{n}" for n in reversed(range(30))])
@@ -54,19 +54,19 @@ def test_the_census_tells_delayed_from_due_without_upkeep(q, clock):
     q.put("later", delay=9 * SECOND)
     clock.advance(1)
     q.put("urgent", priority=5)
-    census = q.store.census()
-    (lane,) = census.lanes
-    assert (census.now, lane.queue, lane.name) == (clock.now, "default", "job")
+    queue_counts = q.store.queue_counts()
+    (lane,) = queue_counts.lanes
+    assert (queue_counts.now, lane.queue, lane.name) == (clock.now, "default", "job")
     assert (lane.counts["queued"], lane.delayed, lane.oldest) == (4, 1, began)
 
 
 def test_a_task_ages_from_its_due_time_though_no_worker_has_polled(q, clock):
     due = clock.now + SECOND
     q.put("soon", delay=SECOND)
-    assert q.store.census().lanes[0].oldest is None
+    assert q.store.queue_counts().lanes[0].oldest is None
     clock.advance(5)
     q.put("new")
-    assert q.store.census().lanes[0].oldest == due
+    assert q.store.queue_counts().lanes[0].oldest == due
 
 
 def test_tallies_outlive_their_tasks(q, clock):
@@ -85,7 +85,7 @@ def test_tallies_outlive_their_tasks(q, clock):
     q.bury(q.take("t1"))
     q.tick()
 
-    (lane,) = q.store.census().lanes
+    (lane,) = q.store.queue_counts().lanes
     assert (q.counts(), lane.oldest) == ({}, None)
     assert lane.tallies == {
         "started": 5,
@@ -105,7 +105,7 @@ def test_detail_shows_a_task_among_its_neighbours(q, clock):
     q.complete(q.start("done"))
     q.start("open", name="slow")
     q.bury(q.start("dead"))
-    q.put("a", after=("done", "open", "dead"), tolerant=True, limits=(Rule("z", 1), Rule("b", 2)))
+    q.put("a", after=("done", "open", "dead"), runs_after_failure=True, limits=(Rule("z", 1), Rule("b", 2)))
     q.put("child", after=("a",))
     detail = q.store.detail("a")
 
@@ -116,7 +116,7 @@ def test_detail_shows_a_task_among_its_neighbours(q, clock):
         Edge("done", "job", Status.COMPLETED),
     ]
     assert detail.dependents == [Edge("child", "job", Status.WAITING)]
-    assert [gauge.rule.key for gauge in detail.gauges] == ["z", "b"]
+    assert [limit_state.rule.key for limit_state in detail.limit_states] == ["z", "b"]
 
 
 def test_detail_is_capped_and_shows_the_parent_that_matters(q):
@@ -144,8 +144,8 @@ def test_detail_counts_the_tasks_ahead_in_the_same_queue(q, clock):
 def test_gauges_page_by_the_bytes_of_their_keys(q):
     keys = ["B", "a", "a b", "a:", "é", "\uffee", "😀"]
     q.put("a", limits=tuple(Rule(key, 1) for key in reversed(keys)))
-    assert [gauge.rule.key for gauge in q.store.gauges("", 3)] == keys[:3]
-    assert [gauge.rule.key for gauge in q.store.gauges(keys[2], 99)] == keys[3:]
+    assert [limit_state.rule.key for limit_state in q.store.limit_states("", 3)] == keys[:3]
+    assert [limit_state.rule.key for limit_state in q.store.limit_states(keys[2], 99)] == keys[3:]
 
 
 def test_a_diagnosis_has_findings_of_known_levels(q):

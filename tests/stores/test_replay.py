@@ -81,8 +81,8 @@ def test_a_task_is_not_replayed_without_its_parents(q):
     q.delete("gone")
     q.bury(q.start("dead"))
     q.put("skipped", after=("dead",))
-    q.complete(q.start("tolerant", after=("dead",), tolerant=True))
+    q.complete(q.start("runs_after_failure", after=("dead",), runs_after_failure=True))
 
     assert q.replay("orphan") is Verdict.PARENT_GONE
     assert q.replay("skipped") is Verdict.PARENT_FAILED
-    assert q.replay("tolerant") is Verdict.OK
+    assert q.replay("runs_after_failure") is Verdict.OK

@@ -3,25 +3,25 @@
 import pytest
 
 from dibs.core.records import (
+    BATCH_SIZE,
     DAY,
     EXPIRED,
     KEEP_COMPLETED,
     KEEP_FAILED,
     SECOND,
-    STRIDE,
     Kind,
     Rule,
     Status,
     Verdict,
 )
-from tests.stores.driver import demand, ids, token
+from tests.stores.driver import claim_request, ids, token
 
 
 def test_expiry_counts_from_the_due_time(q, clock):
     q.put("a", delay=10 * SECOND, expires=5 * SECOND)
     q.tick(14.999999)
     assert q.status("a") is Status.QUEUED
-    assert q.exchange(upkeep=True).next_at <= clock.now + 1
+    assert q.exchange(maintenance=True).next_at <= clock.now + 1
     q.tick(0.000001)
     assert (q.status("a"), q.get("a").error, q.kinds("a")) == (Status.CANCELLED, EXPIRED, [Kind.EXPIRED])
 
@@ -31,15 +31,15 @@ def test_an_expired_task_is_never_claimed_even_without_upkeep(q, clock, limits):
     q.put("late", expires=SECOND, limits=limits)
     q.put("next", limits=limits)
     clock.advance(1)
-    assert ids(q.exchange(demand=demand()).jobs) == ["next"]
+    assert ids(q.exchange(claim_request=claim_request()).jobs) == ["next"]
 
 
 def test_a_claim_gets_past_any_number_of_expired_tasks(q, clock):
-    q.put_many(STRIDE + 50, expires=SECOND)
+    q.put_many(BATCH_SIZE + 50, expires=SECOND)
     q.put("good")
     clock.advance(1)
     for _ in range(5):
-        reply = q.exchange(demand=demand(10))
+        reply = q.exchange(claim_request=claim_request(10))
         if reply.jobs:
             break
         assert reply.more
@@ -87,7 +87,7 @@ def test_a_final_task_is_kept_for_its_time(q, clock, ending, keep, kept):
     clock.now += kept - 1
     q.tick()
     assert q.get("a") is not None
-    assert q.exchange(upkeep=True).next_at <= clock.now + 1
+    assert q.exchange(maintenance=True).next_at <= clock.now + 1
     q.tick(0.000001)
     assert (q.get("a"), q.store.detail("a"), q.counts()) == (None, None, {})
 
@@ -133,11 +133,11 @@ def test_a_result_is_kept_while_a_dependent_may_need_it(q, way_out):
 
 
 def test_many_tasks_are_deleted_in_bounded_steps(q, clock):
-    total = 2 * STRIDE + 100
+    total = 2 * BATCH_SIZE + 100
     q.bury(q.start("dead"))
     q.put_many(total, after=("dead",), keep=SECOND)
     clock.advance(1)
-    reply = q.exchange(upkeep=True)
+    reply = q.exchange(maintenance=True)
     assert 0 < q.counts()["upstream_failed"] < total
     assert reply.next_at <= reply.now
     q.tick()

@@ -2,9 +2,9 @@
 
 import pytest
 
-from dibs.core.records import SECOND, Cell, Kind, Status, Step, Verdict
+from dibs.core.records import SECOND, KeyValue, Kind, Status, Step, Verdict
 from dibs.errors import InvalidTask, KeyConflict
-from tests.stores.driver import draft, ids
+from tests.stores.driver import ids, insert_params
 
 GO = "signal:go"
 
@@ -12,11 +12,11 @@ GO = "signal:go"
 def test_the_first_value_of_a_step_stands_with_its_tasks(q, clock):
     job = q.start("a")
     saved = (Verdict.OK, Step("s", b"first", clock.now))
-    assert q.store.save_step("a", job.token, "s", b"first", [draft("child")]) == saved
+    assert q.store.save_step("a", job.token, "s", b"first", [insert_params("child")]) == saved
     q.retry(job)
     clock.advance(1)
     job = q.take("a")
-    assert q.store.save_step("a", job.token, "s", b"second", [draft("twin")]) == saved
+    assert q.store.save_step("a", job.token, "s", b"second", [insert_params("twin")]) == saved
     assert ids(q.claim()) == ["child"]
 
 
@@ -33,23 +33,28 @@ def test_steps_come_by_time_then_name(q, clock):
 
 def test_a_step_remembers_who_answered_for_its_duplicates(q):
     job = q.start("a")
-    q.store.enqueue([draft("holder", unique="u"), draft("keyed", digest="d")])
-    drafts = [draft("duplicate", unique="u"), draft("keyed", digest="d"), draft("child", after=("holder",))]
-    _, step = q.store.save_step("a", job.token, "s", b"v", drafts)
+    q.store.enqueue([insert_params("holder", unique="u"), insert_params("keyed", digest="d")])
+    inserts = [
+        insert_params("duplicate", unique="u"),
+        insert_params("keyed", digest="d"),
+        insert_params("child", after=("holder",)),
+    ]
+    _, step = q.store.save_step("a", job.token, "s", b"v", inserts)
     assert step.aliases == {"duplicate": "holder"}
     assert q.store.steps("a")[1] == [step]
 
 
 @pytest.mark.parametrize(
-    ("bad", "error"), [(draft("x", after=("nobody",)), InvalidTask), (draft("a", digest="d"), KeyConflict)]
+    ("bad", "error"),
+    [(insert_params("x", after=("nobody",)), InvalidTask), (insert_params("a", digest="d"), KeyConflict)],
 )
 def test_a_refused_draft_takes_its_step_or_cell_with_it(q, bad, error):
     job = q.start("a")
     with pytest.raises(error):
-        q.store.save_step("a", job.token, "s", b"v", [draft("good"), bad])
+        q.store.save_step("a", job.token, "s", b"v", [insert_params("good"), bad])
     with pytest.raises(error):
-        q.store.put_cell("cron", "c", b"v", SECOND, 0, [draft("good"), bad])
-    assert (q.steps("a"), q.store.cells("cron")[1], q.get("good")) == ({}, [], None)
+        q.store.put_key_value("cron", "c", b"v", SECOND, 0, [insert_params("good"), bad])
+    assert (q.steps("a"), q.store.key_values("cron")[1], q.get("good")) == ({}, [], None)
 
 
 def test_an_outcome_may_forget_steps(q):
@@ -97,7 +102,7 @@ def test_the_wait_for_a_signal_times_out(q, clock):
     q.suspend(q.start("a"), GO, delay=10 * SECOND)
     q.tick(9)
     assert q.claim() == []
-    assert q.exchange(upkeep=True).next_at <= clock.now + SECOND
+    assert q.exchange(maintenance=True).next_at <= clock.now + SECOND
     clock.advance(1)
     q.take("a")
 
@@ -122,24 +127,27 @@ def test_a_signal_has_one_value(q):
 
 def test_a_cell_moves_with_its_tasks_only_from_the_version_expected(q, clock):
     def advance(value, expect, task_id):
-        return q.store.put_cell("cron", "nightly", value, 60 * SECOND, expect, [draft(task_id)])
+        return q.store.put_key_value("cron", "nightly", value, 60 * SECOND, expect, [insert_params(task_id)])
 
     assert not advance(b"0", 1, "early")
     assert advance(b"1", 0, "first")
     assert not advance(b"1", 0, "rival")
-    (cell,) = q.store.cells("cron")[1]
-    assert advance(b"2", cell.version, "second")
-    assert not advance(b"2", cell.version, "late")
+    (key_value,) = q.store.key_values("cron")[1]
+    assert advance(b"2", key_value.version, "second")
+    assert not advance(b"2", key_value.version, "late")
     assert advance(b"3", None, "forced")
-    assert q.store.cells("cron") == (clock.now, [Cell("nightly", b"3", cell.version + 2, clock.now)])
+    assert q.store.key_values("cron") == (
+        clock.now,
+        [KeyValue("nightly", b"3", key_value.version + 2, clock.now)],
+    )
     assert ids(q.claim()) == ["first", "second", "forced"]
 
 
 def test_cells_come_by_name_until_they_expire(q, clock):
     for kind, name, ttl in (("worker", "b", 5), ("worker", "a", 1), ("worker", "a", 9), ("cron", "c", 9)):
-        q.store.put_cell(kind, name, b"", ttl * SECOND)
+        q.store.put_key_value(kind, name, b"", ttl * SECOND)
     q.tick(4)
-    assert [cell.name for cell in q.store.cells("worker")[1]] == ["a", "b"]
+    assert [key_value.name for key_value in q.store.key_values("worker")[1]] == ["a", "b"]
     clock.advance(1)
-    assert [cell.name for cell in q.store.cells("worker")[1]] == ["a"]
-    assert q.store.put_cell("worker", "b", b"", SECOND, expect=0)
+    assert [key_value.name for key_value in q.store.key_values("worker")[1]] == ["a"]
+    assert q.store.put_key_value("worker", "b", b"", SECOND, expect=0)

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from dibs.core.records import Kind, Rule, Status, Verdict
-from tests.stores.driver import LEASE, completion, draft, token
+from tests.stores.driver import LEASE, completion, insert_params, token
 
 WRITES = {
     "complete": lambda q, job: q.complete(job),
@@ -17,18 +17,18 @@ WRITES = {
     "renew": lambda q, job: q.renew(job, 999, linger=True)[0],
     "log": lambda q, job: q.store.log(job.id, job.token, token(), b"line"),
     "progress": lambda q, job: q.store.progress(job.id, job.token, b"half"),
-    "step": lambda q, job: q.store.save_step(job.id, job.token, "s", b"v", [draft("spawn")])[0],
+    "step": lambda q, job: q.store.save_step(job.id, job.token, "s", b"v", [insert_params("spawn")])[0],
     "old step": lambda q, job: q.store.save_step(job.id, job.token, "kept", b"v")[0],
     "watch": lambda q, job: q.store.watch(job.id, job.token, ["other"])[0],
 }
 
 
 def assert_all_refused(q, job, verdict=Verdict.STALE, but=None):
-    before = q.store.dump(0, 10), q.gauges(), q.counts()
+    before = q.store.dump(0, 10), q.limit_states(), q.counts()
     for name, write in WRITES.items():
         if name != but:
             assert write(q, job) is verdict, name
-            assert (q.store.dump(0, 10), q.gauges(), q.counts()) == before, name
+            assert (q.store.dump(0, 10), q.limit_states(), q.counts()) == before, name
 
 
 @pytest.fixture

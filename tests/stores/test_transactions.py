@@ -4,18 +4,18 @@ import pytest
 
 from dibs.core.records import Rule, Status, Verdict
 from dibs.errors import InvalidTask, Unsupported
-from tests.stores.driver import LEASE, draft, ids, token
+from tests.stores.driver import LEASE, ids, insert_params, token
 
 on_sql = pytest.mark.stores("sqlite", "postgres")
 
 
 @pytest.fixture
 def credit(q, ledger):
-    def credit(job, entry, then=lambda connection: None, drafts=()):
+    def credit(job, entry, then=lambda connection: None, inserts=()):
         def work(connection):
             ledger.add(connection, entry)
             then(connection)
-            return b"%d" % entry, drafts
+            return b"%d" % entry, inserts
 
         return q.store.atomic(job.id, job.token, "credit", work, 60)
 
@@ -25,10 +25,10 @@ def credit(q, ledger):
 @on_sql
 def test_writes_commit_once_with_their_step_and_tasks(q, ledger, credit):
     job = q.start("a")
-    verdict, step = credit(job, 1, drafts=[draft("receipt")])
+    verdict, step = credit(job, 1, inserts=[insert_params("receipt")])
     assert (verdict, step.value) == (Verdict.OK, b"1")
     q.retry(job)
-    assert credit(q.take("a"), 2, drafts=[draft("twin")]) == (Verdict.OK, step)
+    assert credit(q.take("a"), 2, inserts=[insert_params("twin")]) == (Verdict.OK, step)
     assert (ledger.entries(), q.steps("a"), ids(q.claim())) == ([1], {"credit": b"1"}, ["receipt"])
 
 
@@ -56,7 +56,7 @@ def test_the_handlers_own_sql_error_reaches_it_as_it_is(q, ledger, credit, conne
 @on_sql
 def test_a_refused_task_rolls_the_writes_back(q, ledger, credit):
     with pytest.raises(InvalidTask):
-        credit(q.start("a"), 1, drafts=[draft("x", after=("nobody",))])
+        credit(q.start("a"), 1, inserts=[insert_params("x", after=("nobody",))])
     assert (ledger.entries(), q.steps("a")) == ([], {})
 
 
@@ -84,7 +84,7 @@ def test_the_work_may_call_the_store(q, ledger, credit):
         assert q.store.progress("a", job.token, b"half") is Verdict.OK
         with pytest.raises(InvalidTask):
             q.put("refused", after=("nobody",))
-        q.store.enqueue([draft("b")], connection)
+        q.store.enqueue([insert_params("b")], connection)
         assert q.status("a") is Status.RUNNING
 
     assert credit(job, 1, calls)[0] is Verdict.OK
@@ -97,12 +97,13 @@ def test_a_task_appears_with_the_callers_commit_or_never(q, ledger, connection, 
     q.put("parent")
     ledger.add(connection, 1)
     q.store.enqueue(
-        [draft("a", unique="u", limits=(Rule("k", 1),)), draft("b", after=("parent",))], connection
+        [insert_params("a", unique="u", limits=(Rule("k", 1),)), insert_params("b", after=("parent",))],
+        connection,
     )
     assert q.status("a", "b") == [None, None]
     connection.commit() if commit else connection.rollback()
 
-    assert (ledger.entries(), list(q.gauges())) == (([1], ["k"]) if commit else ([], []))
+    assert (ledger.entries(), list(q.limit_states())) == (([1], ["k"]) if commit else ([], []))
     q.complete(q.take("parent"))
     assert ids(q.claim()) == (["a", "b"] if commit else [])
 
@@ -110,9 +111,9 @@ def test_a_task_appears_with_the_callers_commit_or_never(q, ledger, connection, 
 @on_sql
 @pytest.mark.parametrize("commit", [True, False])
 def test_an_enqueue_may_be_the_first_write_of_the_transaction_and_of_the_store(q, connection, commit):
-    q.store.enqueue([draft("a")], connection)
+    q.store.enqueue([insert_params("a")], connection)
     connection.commit() if commit else connection.rollback()
-    q.store.enqueue([draft("b")], connection)
+    q.store.enqueue([insert_params("b")], connection)
     connection.commit()
     assert ids(q.claim()) == (["a", "b"] if commit else ["b"])
 
@@ -121,7 +122,7 @@ def test_an_enqueue_may_be_the_first_write_of_the_transaction_and_of_the_store(q
 def test_a_refused_enqueue_leaves_the_callers_transaction_whole(q, ledger, connection):
     ledger.add(connection, 1)
     with pytest.raises(InvalidTask):
-        q.store.enqueue([draft("good"), draft("bad", after=("nobody",))], connection)
+        q.store.enqueue([insert_params("good"), insert_params("bad", after=("nobody",))], connection)
     ledger.add(connection, 2)
     connection.commit()
     assert (ledger.entries(), q.everything()) == ([1, 2], [])
@@ -132,14 +133,14 @@ def test_what_is_not_an_open_connection_is_refused(q, connection):
     connection.close()
     for wrong in (connection, "a string"):
         with pytest.raises(InvalidTask, match="connection"):
-            q.store.enqueue([draft("a")], wrong)
+            q.store.enqueue([insert_params("a")], wrong)
     assert q.everything() == []
 
 
 @pytest.mark.stores("memory", "redis")
 def test_a_store_that_no_transaction_can_include_says_so(q):
     with pytest.raises(Unsupported, match="connection"):
-        q.store.enqueue([draft("a")], object())
+        q.store.enqueue([insert_params("a")], object())
     assert q.everything() == []
 
 

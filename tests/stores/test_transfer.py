@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from dibs.core.records import SECOND, Rule, Status, Verdict
-from tests.stores.driver import LEASE, draft, ids, token
+from tests.stores.driver import LEASE, ids, insert_params, token
 
 ONE = (Rule("slot", 1),)
 SLOW = (Rule("rate", rate=1.0, per=20 * SECOND, burst=1.0),)
@@ -21,7 +21,9 @@ def running(q):
     running = q.start("running", limits=ONE, unique="u")
     q.store.log("running", running.token, token(), b"line")
     q.store.progress("running", running.token, b"half")
-    q.store.save_step("gatherer", gatherer.token, "s", b"v", [draft("spawned"), draft("twin", unique="u")])
+    q.store.save_step(
+        "gatherer", gatherer.token, "s", b"v", [insert_params("spawned"), insert_params("twin", unique="u")]
+    )
     q.gather(gatherer, "spawned", "done")
     q.put("skipped", after=("dead",))
     q.put("waiting", after=("running", "done"))
@@ -32,7 +34,7 @@ def running(q):
 
 def copy(source, target, page):
     after = 0
-    target.store.load([], source.store.gauges("", 99), source.store.census().fence)
+    target.store.load([], source.store.limit_states("", 99), source.store.queue_counts().fence)
     while bundles := source.store.dump(after, page):
         assert target.store.load(bundles) == [Verdict.OK] * len(bundles)
         after = bundles[-1].record.seq
@@ -46,7 +48,7 @@ def contents(q):
 def test_a_copy_equals_its_source_and_goes_on(q, running, another, page):
     target = another()
     copy(q, target, page)
-    assert (contents(target), target.gauges()) == (contents(q), q.gauges())
+    assert (contents(target), target.limit_states()) == (contents(q), q.limit_states())
     target.audit()
 
     (spawned,) = target.claim()
@@ -65,14 +67,14 @@ def test_a_copied_lease_still_runs_out(q, running, another):
     target = another()
     copy(q, target, 99)
     target.tick(LEASE)
-    assert (target.status("running"), target.gauges()["slot"].used) == (Status.RETRY_SCHEDULED, 0)
+    assert (target.status("running"), target.limit_states()["slot"].used) == (Status.RETRY_SCHEDULED, 0)
 
 
 def test_loading_twice_changes_nothing(q, running):
-    before = q.store.dump(0, 99), q.gauges(), q.store.census().fence
-    others = [replace(gauge, tokens=77.0) for gauge in q.gauges().values()]
+    before = q.store.dump(0, 99), q.limit_states(), q.store.queue_counts().fence
+    others = [replace(limit_state, tokens=77.0) for limit_state in q.limit_states().values()]
     assert set(q.store.load(before[0], others, 1)) == {Verdict.SKIPPED}
-    assert (q.store.dump(0, 99), q.gauges(), q.store.census().fence) == before
+    assert (q.store.dump(0, 99), q.limit_states(), q.store.queue_counts().fence) == before
 
 
 def test_a_load_does_not_take_a_unique_string_from_its_holder(q, another):

@@ -78,10 +78,10 @@ class WallClock:
 
     def _write_offset(self):
         # The file is replaced whole, so that no process reads half of it.
-        draft = self._folder / "offset.new"
-        draft.write_text(f"{self.offset:+f}\n")
-        draft.chmod(0o644)
-        draft.replace(self._folder / "offset")
+        insert_params = self._folder / "offset.new"
+        insert_params.write_text(f"{self.offset:+f}\n")
+        insert_params.chmod(0o644)
+        insert_params.replace(self._folder / "offset")
 
     def time(self):
         """What `time.time()` returns now in a process on this clock."""

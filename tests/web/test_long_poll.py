@@ -7,7 +7,7 @@ import pytest
 
 import dibs
 from dibs.web import create_app
-from dibs.web.long_poll import Lobby
+from dibs.web.long_poll import LongPoll
 from tests.support.waiting import wait_until
 
 
@@ -53,7 +53,7 @@ def test_a_caller_that_hangs_up_stops_waiting(client, serve, looks):
     site = create_app(client)
     with ask(serve(site)):
         wait_until(lambda: len(looks) > 1)
-    wait_until(lambda: not site.state.dibs.lobby._lines)
+    wait_until(lambda: not site.state.dibs.long_poll._lines)
     assert len(looks) < 100
 
 
@@ -86,8 +86,8 @@ def test_those_who_want_the_same_tasks_share_one_poll():
         return False
 
     async def crowd():
-        lobby = Lobby()
-        return await asyncio.gather(*(lobby.wait("same", 0.5, nothing, gone) for _ in range(200)))
+        long_poll = LongPoll()
+        return await asyncio.gather(*(long_poll.wait("same", 0.5, nothing, gone) for _ in range(200)))
 
     assert asyncio.run(crowd()) == [[]] * 200
     assert len(looks) <= 200 + 6

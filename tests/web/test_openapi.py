@@ -18,7 +18,7 @@ def test_the_api_takes_every_option_that_can_cross_a_network():
 def test_the_server_keeps_to_its_document(client, serve, tmp_path, examples):
     client.enqueue_many(dibs.NewTask("job") for _ in range(50))
     site = create_app(client, token="secret")
-    site.state.dibs.lobby.close()  # or each generated claim would wait for up to a minute
+    site.state.dibs.long_poll.close()  # or each generated claim would wait for up to a minute
     command = [
         *(sys.executable, "-m", "schemathesis.cli", "run", f"{serve(site)}/api/v1/openapi.json"),
         *("--header", "Authorization: Bearer secret", "--seed", "1", "--max-examples", str(examples)),

@@ -75,7 +75,7 @@ def test_no_page_reads_more_as_tasks_pile_up(http, client, monkeypatch):
         assert http.get(path).status_code == 200
         return list(calls)
 
-    calls, store = [], client._link.store
+    calls, store = [], client._session.store
 
     def counted(method, *args, **options):
         found = method(*args, **options)

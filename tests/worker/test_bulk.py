@@ -76,7 +76,7 @@ def test_values_that_take_longer_than_a_lease_to_cross_cost_no_lease(client, slo
 
 def intercept(app, monkeypatch, before):
     """Call `before` with each request on its way to the real store."""
-    store = app._link.store
+    store = app._session.store
     exchange = store.exchange
 
     def intercepted(request, timeout=None):
@@ -101,7 +101,7 @@ def test_outcomes_go_in_batches_that_are_bounded_in_bytes(app, monkeypatch):
 def test_a_client_claims_large_payloads_in_rounds_and_gets_them_all(app, monkeypatch):
     rounds = []
     app.client.enqueue_many([dibs.NewTask("job", {"data": "x" * 10**6})] * 12)
-    intercept(app, monkeypatch, lambda request: rounds.append(request.demand))
+    intercept(app, monkeypatch, lambda request: rounds.append(request.claim_request))
     assert len(app.client.claim_many(20)) == 12
     assert len(list(filter(None, rounds))) >= 3
 
@@ -147,15 +147,15 @@ def test_a_task_whose_every_outcome_is_refused_is_left_to_its_lease(app, monkeyp
 
 
 @pytest.mark.stores("sqlite")
-@pytest.mark.parametrize("part", ["outcome", "claim", "upkeep"])
+@pytest.mark.parametrize("part", ["outcome", "claim", "maintenance"])
 def test_a_part_that_keeps_failing_holds_up_no_other_and_loses_nothing(app, monkeypatch, part):
     mended = threading.Event()
 
     def fail(request):
         failing = {
             "outcome": any(o.kind is Kind.COMPLETED and o.data == b'"bad"' for o in request.outcomes),
-            "claim": request.demand and "bad" in request.demand.names,
-            "upkeep": request.upkeep,
+            "claim": request.claim_request and "bad" in request.claim_request.names,
+            "maintenance": request.maintenance,
         }
         if failing[part] and not mended.is_set():
             raise StoreUnavailable("not now")

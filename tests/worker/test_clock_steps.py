@@ -6,7 +6,7 @@ import time
 import pytest
 
 import dibs
-from dibs.worker.scheduler import Ticker
+from dibs.worker.scheduler import Scheduler
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.shared
@@ -61,7 +61,7 @@ def test_a_first_claim_gives_the_holder_of_an_expired_lease_time_to_renew(connec
     holder.enqueue("job")
     claim = holder.claim()
     wall_clock.step(60)
-    exchange = newcomer._link.store.exchange
+    exchange = newcomer._session.store.exchange
 
     def renew_after_the_second_look(request):
         looks.append(exchange(request))
@@ -69,7 +69,7 @@ def test_a_first_claim_gives_the_holder_of_an_expired_lease_time_to_renew(connec
             holder.renew(claim.task, claim.token)
         return looks[-1]
 
-    monkeypatch.setattr(newcomer._link.store, "exchange", renew_after_the_second_look)
+    monkeypatch.setattr(newcomer._session.store, "exchange", renew_after_the_second_look)
     assert newcomer.claim() is None
     holder.complete(claim.task, claim.token)
 
@@ -101,9 +101,9 @@ def test_a_dead_workers_task_returns_after_a_step_back_that_nobody_saw(connect, 
     app = connect()
     work, client = app.task(name="work")(lambda: "done"), app.client
     with dibs.Worker(app, name="dead"):
-        (announcement,) = wait_until(lambda: app._link.store.cells("worker")[1])
+        (announcement,) = wait_until(lambda: app._session.store.key_values("worker")[1])
     # A worker that is killed leaves its announcement behind, and its claims.
-    app._link.store.put_cell("worker", announcement.name, announcement.value, 30 * 10**6)
+    app._session.store.put_key_value("worker", announcement.name, announcement.value, 30 * 10**6)
     ref, promised = work.enqueue(), client.enqueue("other")
     client.claim("dead", lease=1, names=["work"])
     expiry = client.renew(promised, client.claim("a client", lease=1, names=["other"]).token, 600)
@@ -116,15 +116,15 @@ def test_a_dead_workers_task_returns_after_a_step_back_that_nobody_saw(connect, 
 @pytest.mark.parametrize("times", [{"every": 60}, {"cron": "* * * * *"}])
 def test_no_tick_fires_twice_however_the_clock_jumps(url, namespace, clock, times):
     with dibs.App(url, namespace=namespace) as app:
-        app._link.clock = clock
+        app._session.clock = clock
         start = clock.now = clock.now // (60 * 10**6) * 60 * 10**6
         app.schedule(app.task(name="tick")(lambda: None), **times)
-        ticker = Ticker(app)
+        scheduler = Scheduler(app)
         for minute in (0, 1, 2, 3, 1_000, 1, 2, 3, 4, -60, -59, 1, 4, 5, 1_000, 1_001):
             clock.now = start + minute * 60 * 10**6
-            ticker.fire()
+            scheduler.fire()
         fired = [round(task.run_at.timestamp() - start / 10**6) // 60 for task in app.client.list()]
-        app._link.store.drop()
+        app._session.store.drop()
     assert [minute for minute in reversed(fired) if minute not in (0, 999)] == [
         1,
         2,

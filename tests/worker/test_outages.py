@@ -133,7 +133,7 @@ def test_batches_of_hundreds_outlast_cut_connections_and_lost_replies(client, li
 
 def test_a_worker_cut_off_at_any_call_of_a_claim_leaves_the_task_whole(app, monkeypatch):
     """Each exchange takes effect in the real store, and then its first reply is lost."""
-    runs, store = [], app._link.store
+    runs, store = [], app._session.store
     exchange, lost = store.exchange, set()
 
     def lossy(request, timeout=None):
@@ -206,8 +206,8 @@ def test_after_an_outage_other_workers_get_time_to_send_their_outcomes(app, clie
     with dibs.Worker(app, lease=3600) as worker:
         wait_until(lambda: worker.healthy)
         with monkeypatch.context() as outage:
-            outage.setattr(app._link.store, "exchange", away)
-            worker._engine.hint()
+            outage.setattr(app._session.store, "exchange", away)
+            worker._engine.notify()
             wait_until(lambda: not worker.healthy)
             claim = client.claim("other", lease=0.01)
             wait_until(lambda: client.explain(theirs).reason == "lease_expired")

@@ -1,6 +1,6 @@
 """The pacing rules by themselves, on a made-up clock."""
 
-from dibs.core.records import EXCHANGE_BYTES, Demand, Job, Reply
+from dibs.core.records import EXCHANGE_BYTES, ClaimRequest, Job, Reply
 from dibs.worker.pacing import POLL, Pacing, Part, Pending
 
 TOGETHER = [Part.OUTCOMES, Part.CLAIM, Part.MAINTENANCE]
@@ -8,9 +8,9 @@ TOGETHER = [Part.OUTCOMES, Part.CLAIM, Part.MAINTENANCE]
 
 def answer(pacing, now, asked=16, got=0, size=2, took=0.001):
     jobs = [Job("id", "token", 1, "job", "default", b"x" * size, b"", 1, 3, (), False, True, 1.0)] * got
-    demand = Demand("session", 1, "worker", 30, ["token"] * asked, max_bytes=pacing.max_bytes)
+    claim_request = ClaimRequest("session", 1, "worker", 30, ["token"] * asked, max_bytes=pacing.max_bytes)
     pacing.notified = False
-    pacing.answered(TOGETHER, demand, Reply(0, [], [], jobs, [], None, False, 0), now - took, now)
+    pacing.answered(TOGETHER, claim_request, Reply(0, [], [], jobs, [], None, False, 0), now - took, now)
 
 
 def made(slots=4_000):

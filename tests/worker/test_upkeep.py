@@ -5,7 +5,7 @@ import math
 import pytest
 
 import dibs
-from dibs.core.records import STRIDE
+from dibs.core.records import BATCH_SIZE
 from dibs.worker import engine, pacing
 from tests.support.waiting import wait_until
 
@@ -13,7 +13,7 @@ from tests.support.waiting import wait_until
 @pytest.fixture
 def sent(app, monkeypatch):
     """The worker's exchanges. No hint is heard, and no time is long enough to call for upkeep."""
-    store, sent = app._link.store, []
+    store, sent = app._session.store, []
     exchange = store.exchange
 
     def noting(request, timeout=None):
@@ -21,7 +21,7 @@ def sent(app, monkeypatch):
         return exchange(request, timeout)
 
     monkeypatch.setattr(store, "exchange", noting)
-    monkeypatch.setattr(engine.Engine, "hint", lambda self: None)
+    monkeypatch.setattr(engine.Engine, "notify", lambda self: None)
     monkeypatch.setattr(pacing, "_MAINTENANCE_GAP", 3600)
     return sent
 
@@ -43,7 +43,7 @@ def test_a_backlog_is_drained_without_upkeep_until_it_runs_out(app, sent):
     for _ in range(10):
         work.enqueue()
     dibs.Worker(app, concurrency=1).run(until_idle=True)
-    assert [request.upkeep for request in sent] == [True, *[False] * 10, True]
+    assert [request.maintenance for request in sent] == [True, *[False] * 10, True]
 
 
 @pytest.mark.parametrize("case", ["plain", "limited", "failing"])
@@ -67,13 +67,13 @@ def test_upkeep_that_was_left_undone_goes_on_in_the_next_exchange(app, sent):
     def work():
         worker._engine._pacing.recover_after = math.inf  # as it is just after a recovery
 
-    app.client.enqueue_many([dibs.NewTask("other", delay=0.001) for _ in range(3 * STRIDE + 1)])
+    app.client.enqueue_many([dibs.NewTask("other", delay=0.001) for _ in range(3 * BATCH_SIZE + 1)])
     wait_until(lambda: not app.client.stats().delayed)
     for _ in range(6):
         work.enqueue()
     worker = dibs.Worker(app, concurrency=1)
     worker.run(until_idle=True)
-    assert [request.upkeep for request in sent[:4]] == [True] * 4
+    assert [request.maintenance for request in sent[:4]] == [True] * 4
 
 
 def test_a_retry_that_falls_due_overtakes_a_backlog(app, sent, endless):
@@ -94,7 +94,7 @@ def test_a_timer_set_by_another_process_overtakes_a_backlog(app, sent, endless, 
     if told_by == "the time":
         monkeypatch.setattr(pacing, "_MAINTENANCE_GAP", 0.2)
     with dibs.Worker(app, concurrency=1, lease=600) as worker:
-        wait_until(lambda: not all(request.upkeep for request in sent))
+        wait_until(lambda: not all(request.maintenance for request in sent))
         ref = app.client.enqueue(urgent.name, delay=0.01, priority=1)
         if told_by == "a hint":
             worker._engine._pacing.notified = True

@@ -51,7 +51,7 @@ class App:
             url, namespace=namespace, timeout=timeout, max_payload=max_payload, max_result=max_result
         )
         self.client = self.aclient._client
-        self._link = self.client._link
+        self._session = self.client._session
         self._handlers: dict[str, Handler[Any, Any, Any]] = {}
         self.handlers: Mapping[str, Handler[Any, Any, Any]] = MappingProxyType(self._handlers)
         self._schedules: dict[str, schedules.Schedule] = {}
@@ -69,10 +69,10 @@ class App:
         max_result: int | None = None,
     ) -> None:
         """Change what is given, and leave the rest. A new URL or namespace closes the old connections."""
-        self._link.configure(url, namespace, timeout, max_payload, max_result)
+        self._session.configure(url, namespace, timeout, max_payload, max_result)
 
     def close(self) -> None:
-        self._link.close()
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -129,7 +129,7 @@ class App:
         return self._register(function, name, declared, local=False)
 
     def _register(self, function: Any, name: str | None, declared: Options, **traits: Any) -> Any:
-        plan = options.resolve(declared)
+        resolved = options.resolve(declared)
         caller = sys._getframe(2)
         # Annotations may name classes that are local to the function which defines the handler.
         local_names = {} if caller.f_locals is caller.f_globals else caller.f_locals
@@ -154,14 +154,14 @@ class App:
             chosen = validation.text("name", function.__name__ if name is None else name)
             if chosen in self._handlers:
                 raise InvalidTask(f"name: this app already has a handler {chosen!r}; give one of them name=")
-            self._handlers[chosen] = Handler(self, function, chosen, plan, scope, module=module, **traits)
+            self._handlers[chosen] = Handler(self, function, chosen, resolved, scope, module=module, **traits)
             return self._handlers[chosen]
 
         return register if function is None else register(function)
 
     def batch(self, key: str | None = None, *, connection: Any = None) -> Batch:
         """Store the tasks enqueued inside the `with` block together, or not at all; once for each `key`."""
-        return Batch(self._link, key, connection)
+        return Batch(self._session, key, connection)
 
     def schedule(
         self,

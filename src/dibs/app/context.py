@@ -40,7 +40,7 @@ class Context(Steps, Waits):
 
     @classmethod
     def _throwaway(cls, handler: Handler[Any, Any, Any]) -> Context:
-        job = Job(new_id(), "", 0, handler.name, handler._plan.queue, b"", b"", 1, 1, (), False, False, 1)
+        job = Job(new_id(), "", 0, handler.name, handler._options.queue, b"", b"", 1, 1, (), False, False, 1)
         made = cls(handler, job, 0)
         made._holds_slot = False
         return made
@@ -83,7 +83,7 @@ class Context(Steps, Waits):
     def idempotency_key(self) -> str:
         """The same on every attempt and replay. Inside a step, that step's own."""
         step = self._enclosing_step()
-        namespace = self._handler._app._link.namespace
+        namespace = self._handler._app._session.namespace
         return derive("effect", namespace, self.id, *([step.name] if step else []))
 
     @property
@@ -103,10 +103,10 @@ class Context(Steps, Waits):
     def _completed_parents(self) -> list[Record]:
         if not self._job.after:
             return []
-        log, link = self._log, self._handler._app._link
-        own, *parents = self._journal.ask(lambda: reading.with_results(link, [self.id, *self._job.after]))
+        log, session = self._log, self._handler._app._session
+        own, *parents = self._journal.ask(lambda: reading.with_results(session, [self.id, *self._job.after]))
         completed = [parent for parent in parents if parent and parent.status is Status.COMPLETED]
-        if not (own and own.tolerant):
+        if not (own and own.runs_after_failure):
             return completed
         # A parent's failure that the handler has acted on stands, even if the parent has been replayed since.
         call = Call("after:parents", 0, None, None, 0)
@@ -142,5 +142,5 @@ class Context(Steps, Waits):
         """A note is not worth failing or holding up the attempt for."""
         for _ in range(2 if self._holds_slot and not self._refused else 0):
             with contextlib.suppress(StoreUnavailable, ConfigError):
-                self._refused = write(self._handler._app._link.store) is not Verdict.OK
+                self._refused = write(self._handler._app._session.store) is not Verdict.OK
                 return

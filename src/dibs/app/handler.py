@@ -18,8 +18,8 @@ from dibs.client.batch import Batch, open_batch, send
 from dibs.client.claims import known_id
 from dibs.client.results import handler_context
 from dibs.core import building, codec, options
-from dibs.core.options import NewTask, Options, Plan, TaskLike
-from dibs.core.records import Draft, Stored
+from dibs.core.options import NewTask, Options, ResolvedOptions, TaskLike
+from dibs.core.records import InsertParams, Stored
 from dibs.errors import InvalidTask
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Handler(Generic[P, R, C]):
         app: App,
         function: Callable[..., Any],
         name: str,
-        plan: Plan,
+        resolved: ResolvedOptions,
         scope: Mapping[str, Any],
         *,
         module: str,
@@ -61,7 +61,7 @@ class Handler(Generic[P, R, C]):
         self._app = app
         self._declared: Callable[..., Any] = function
         self._module = module
-        self._plan = plan
+        self._options = resolved
         self._local = local
         self._isolate = isolate
         self._retry_on = retry_on
@@ -124,7 +124,7 @@ class Handler(Generic[P, R, C]):
         for module in (self._module, self.__module__):
             for attribute, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
                 if value is self._app or (type(value) is type(self) and value._app is self._app):
-                    return _imported, (module, attribute, self.name, self._plan)
+                    return _imported, (module, attribute, self.name, self._options)
         raise TypeError(
             f"handler {self.name!r} cannot go to another process, which could not import it; define it and "
             "its app at the top level of a module"
@@ -133,20 +133,20 @@ class Handler(Generic[P, R, C]):
     def using(self, **changes: Unpack[Options]) -> Self:
         """The same handler, enqueued with other options."""
         other = copy.copy(self)
-        other._plan = options.resolve(changes, self._plan)
+        other._options = options.resolve(changes, self._options)
         return other
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> TaskRef[R]:
-        draft, link = self._draft(kwargs, args), self._app._link
-        if batch := open_batch(link):
-            return self._collected(batch, draft)
-        return self._answer(draft, send(link, [draft], self._plan.connection))
+        params, session = self._params(kwargs, args), self._app._session
+        if batch := open_batch(session):
+            return self._collected(batch, params)
+        return self._answer(params, send(session, [params], self._options.connection))
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> TaskRef[R]:
-        draft = self._draft(kwargs, args)
-        if batch := open_batch(self._app._link):
-            return self._collected(batch, draft)
-        return self._answer(draft, await self._app.aclient._send([draft], self._plan.connection))
+        params = self._params(kwargs, args)
+        if batch := open_batch(self._app._session):
+            return self._collected(batch, params)
+        return self._answer(params, await self._app.aclient._send([params], self._options.connection))
 
     def ref(self, id: TaskLike) -> TaskRef[R]:
         """A typed ref to a task of this handler that was enqueued elsewhere."""
@@ -155,32 +155,32 @@ class Handler(Generic[P, R, C]):
     def new_task(self, payload: Mapping[str, Any] | None = None, **changes: Unpack[Options]) -> NewTask:
         """A task for `Client.enqueue_many` from JSON values, checked and with this handler's options."""
         app, signature = self._app, self._signature
-        data, _ = building.encode_payload(self.name, payload, app._link.max_payload)
-        data, _ = signature.encode(signature.decode(app, data), app._link.max_payload)
+        data, _ = building.encode_payload(self.name, payload, app._session.max_payload)
+        data, _ = signature.encode(signature.decode(app, data), app._session.max_payload)
         task = NewTask(self.name, codec.decode(data))
-        task._plan = options.resolve(changes, self._plan)
-        if task._plan.limit:
+        task._options = options.resolve(changes, self._options)
+        if task._options.limit:
             # Limit keys are filled from the payload alone from here on.
-            named = {f.split(".")[0] for x in task._plan.limit for f in options.template_fields("", x.key)}
+            named = {f.split(".")[0] for x in task._options.limit for f in options.template_fields("", x.key)}
             defaults = {name: value for name, value in signature.defaults.items() if name in named}
             task.payload = {**defaults, **codec.decode(data)}
         return task
 
-    def _draft(self, kwargs: Mapping[str, Any], args: tuple[Any, ...] = ()) -> Draft:
-        link, plan = self._app._link, self._plan
-        payload, outputs = self._signature.encode(kwargs, link.max_payload, args)
-        defaults = self._signature.defaults if plan.limit else None
-        meta = link.meta(self.name, plan.queue) if link.stampers else None
-        return building.insert_params(self.name, payload, plan, outputs, meta, defaults)
+    def _params(self, kwargs: Mapping[str, Any], args: tuple[Any, ...] = ()) -> InsertParams:
+        session, resolved = self._app._session, self._options
+        payload, outputs = self._signature.encode(kwargs, session.max_payload, args)
+        defaults = self._signature.defaults if resolved.limit else None
+        meta = session.meta(self.name, resolved.queue) if session.enqueue_hooks else None
+        return building.insert_params(self.name, payload, resolved, outputs, meta, defaults)
 
-    def _collected(self, batch: Batch, draft: Draft) -> TaskRef[R]:
+    def _collected(self, batch: Batch, params: InsertParams) -> TaskRef[R]:
         ref: TaskRef[R] = TaskRef(self._app, "", self.name)
-        batch.add(draft, self._plan.connection, ref._rename)
-        ref.id = draft.id  # only now, since a batch with a key chooses the ids
+        batch.add(params, self._options.connection, ref._rename)
+        ref.id = params.id  # only now, since a batch with a key chooses the ids
         return ref
 
-    def _answer(self, draft: Draft, stored: Stored) -> TaskRef[R]:
-        answer = stored.records[0] or draft
+    def _answer(self, params: InsertParams, stored: Stored) -> TaskRef[R]:
+        answer = stored.records[0] or params
         return TaskRef(self._app, answer.id, answer.name)
 
 
@@ -192,11 +192,11 @@ async def _await_in(context: Context, start: Callable[[], Awaitable[Any]]) -> An
         handler_context.reset(reset)
 
 
-def _imported(module: str, attribute: str, name: str, plan: Plan) -> Handler[Any, Any, Any]:
+def _imported(module: str, attribute: str, name: str, resolved: ResolvedOptions) -> Handler[Any, Any, Any]:
     """The handler of this name, in the app that the module's attribute is or belongs to."""
     found = getattr(importlib.import_module(module), attribute)
     handler: Handler[Any, Any, Any] = (found._app if isinstance(found, Handler) else found).handlers[name]
-    if handler._plan != plan:
+    if handler._options != resolved:
         handler = copy.copy(handler)
-        handler._plan = plan
+        handler._options = resolved
     return handler

@@ -11,8 +11,8 @@ from dibs.app.control import Suspend
 from dibs.client import reading, results
 from dibs.client.batch import open_batch
 from dibs.client.claims import require
-from dibs.client.session import Link
-from dibs.core.records import SIGNAL, Draft, Record, Status, Step, Verdict
+from dibs.client.session import StoreSession
+from dibs.core.records import SIGNAL, InsertParams, Record, Status, Step, Verdict
 from dibs.errors import ConfigError, InvalidState, InvalidTask, StoreUnavailable, TaskNotFound, Unsupported
 from dibs.stores.contract import Work
 
@@ -26,9 +26,9 @@ class Journal:
     """Reads the task's steps once, and writes new ones under the claim's token."""
 
     def __init__(
-        self, link: Link, task_id: str, token: str, lease: float, is_stopped: Callable[[], bool]
+        self, session: StoreSession, task_id: str, token: str, lease: float, is_stopped: Callable[[], bool]
     ) -> None:
-        self._link = link
+        self._session = session
         self._id = task_id
         self._token = token
         self._lease = lease
@@ -52,7 +52,7 @@ class Journal:
                 self.loaded = True
 
     def _read_steps(self) -> None:
-        self._now, steps = self.ask(lambda: reading.steps(self._link, self._id))
+        self._now, steps = self.ask(lambda: reading.steps(self._session, self._id))
         self._steps = {step.name: step for step in steps}
 
     def find(self, name: str) -> Step | None:
@@ -68,9 +68,11 @@ class Journal:
         """Free the memory of a step that this run cannot ask for again."""
         self._steps.pop(name, None)
 
-    def save(self, name: str, value: bytes, drafts: Sequence[Draft] = ()) -> Step:
+    def save(self, name: str, value: bytes, inserts: Sequence[InsertParams] = ()) -> Step:
         def send() -> tuple[Verdict, Step | None]:
-            return self._link.call(lambda store: store.save_step(self._id, self._token, name, value, drafts))
+            return self._session.call(
+                lambda store: store.save_step(self._id, self._token, name, value, inserts)
+            )
 
         # If a value is lost, its function runs again. Counting that keeps it from repeating without end.
         return self._accepted(*self.ask(send, uses_attempt=name.startswith("step:")))
@@ -78,7 +80,7 @@ class Journal:
     def atomic(self, name: str, work: Work) -> Step:
         budget = self._lease / 3
         try:
-            reply = self._link.call(lambda store: store.atomic(self._id, self._token, name, work, budget))
+            reply = self._session.call(lambda store: store.atomic(self._id, self._token, name, work, budget))
         except (StoreUnavailable, ConfigError) as error:
             # The transaction may have committed, which only a later run can find out.
             raise self.fail(error, uses_attempt=True) from None
@@ -139,11 +141,12 @@ class Journal:
         for start in range(0, len(pending), _WATCHED_PER_CALL):
             self._watch(pending[start : start + _WATCHED_PER_CALL])
         if any(
-            status and not status.final for status in self.ask(lambda: reading.statuses(self._link, pending))
+            status and not status.final
+            for status in self.ask(lambda: reading.statuses(self._session, pending))
         ):
             raise Suspend(Status.WAITING, f"gather:{name}", None)
         records = []
-        for task_id, record in zip(ids, self.ask(lambda: reading.outcomes(self._link, ids)), strict=True):
+        for task_id, record in zip(ids, self.ask(lambda: reading.outcomes(self._session, ids)), strict=True):
             if record is None:
                 raise TaskNotFound(task_id)
             if not (record.status.final or task_id in settled):  # It was replayed since the first look.
@@ -152,7 +155,7 @@ class Journal:
         return records
 
     def _watch(self, ids: list[str]) -> None:
-        verdict, culprit = self.ask(lambda: self._link.call(lambda s: s.watch(self._id, self._token, ids)))
+        verdict, culprit = self.ask(lambda: self._session.call(lambda s: s.watch(self._id, self._token, ids)))
         if verdict is Verdict.PARENT_GONE:
             raise TaskNotFound(culprit or "")
         if verdict is Verdict.CYCLE:
@@ -166,13 +169,13 @@ class Scratch(Journal):
     def load(self) -> None:
         self.loaded = True
 
-    def save(self, name: str, value: bytes, drafts: Sequence[Draft] = ()) -> Step:
-        if outer := open_batch(self._link):
-            outer.add_all(drafts)
-        if outer or not drafts:
+    def save(self, name: str, value: bytes, inserts: Sequence[InsertParams] = ()) -> Step:
+        if outer := open_batch(self._session):
+            outer.add_all(inserts)
+        if outer or not inserts:
             return Step(name, value, 0)
-        answers = zip(drafts, self._link.call(lambda store: store.enqueue(drafts)).records, strict=True)
-        return Step(name, value, 0, {draft.id: record.id for draft, record in answers if record})
+        answers = zip(inserts, self._session.call(lambda store: store.enqueue(inserts)).records, strict=True)
+        return Step(name, value, 0, {params.id: record.id for params, record in answers if record})
 
     def atomic(self, name: str, work: Any) -> Step:
         raise Unsupported("atomic: a plain call has no claim to commit under; enqueue the task")
@@ -186,4 +189,4 @@ class Scratch(Journal):
         return b""
 
     def gather(self, name: str, ids: list[str], settled: Collection[str]) -> list[Record]:
-        return [results.wait(self._link, task_id, None) for task_id in ids]
+        return [results.wait(self._session, task_id, None) for task_id in ids]

@@ -55,7 +55,7 @@ class TaskRef(codec.Portable, Generic[R]):
 
     def result(self, timeout: Duration | None = None) -> R:
         """Wait for the result. Raises `TaskFailed`, or the built-in `TimeoutError`."""
-        return self._read(results.wait(self._app._link, self.id, timeout))
+        return self._read(results.wait(self._app._session, self.id, timeout))
 
     def cancel(self, reason: str | None = None) -> Task:
         return self._app.client.cancel(self.id, reason)
@@ -64,7 +64,7 @@ class TaskRef(codec.Portable, Generic[R]):
         return await self._app.aclient.get(self.id)
 
     async def aresult(self, timeout: Duration | None = None) -> R:
-        return self._read(await results.await_end(self._app._link, self.id, timeout))
+        return self._read(await results.await_end(self._app._session, self.id, timeout))
 
     async def acancel(self, reason: str | None = None) -> Task:
         return await self._app.aclient.cancel(self.id, reason)

@@ -60,8 +60,10 @@ class Run:
             with _creating:
                 if self._failures is None:
                     kind, job = Journal if self._holds_slot else Scratch, self._job
-                    link = self._handler._app._link
-                    self._journal = kind(link, job.id, job.token, self._lease, lambda: self._stop is not None)
+                    session = self._handler._app._session
+                    self._journal = kind(
+                        session, job.id, job.token, self._lease, lambda: self._stop is not None
+                    )
                     self._failures = FailureLog(self._journal, job.attempt)
         return self._failures
 
@@ -144,7 +146,7 @@ class Run:
         loop = asyncio.get_running_loop()
         if not (self._journal.loaded or loop in self._loading):
             self._loading[loop] = concurrency.start_in_thread(
-                self._journal.load, owner=self._handler._app._link
+                self._journal.load, owner=self._handler._app._session
             )
         if loop in self._loading:
             try:
@@ -165,7 +167,7 @@ class Run:
                 self._journal.fail(StoreUnavailable(late), uses_attempt=True)
 
     async def _in_store_thread(self, function: Callable[..., T], *args: Any) -> T:
-        return await concurrency.in_thread(function, *args, owner=self._handler._app._link)
+        return await concurrency.in_thread(function, *args, owner=self._handler._app._session)
 
     async def _await_cancellation(self, call: Call, failure: Failure) -> NoReturn:
         """Repeat a call that was cancelled: leave its function alone, and let the handler cancel it."""

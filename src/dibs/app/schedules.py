@@ -12,7 +12,7 @@ from dibs.app.handler import Handler
 from dibs.core import building, validation
 from dibs.core.cron import Times
 from dibs.core.ids import derive, digest
-from dibs.core.records import Draft
+from dibs.core.records import InsertParams
 from dibs.core.validation import Duration
 from dibs.errors import InvalidTask
 
@@ -29,14 +29,14 @@ class Schedule(Struct, frozen=True):
     def fingerprint(self) -> str:
         return derive(self.handler.name, repr(self.times), digest(self.payload))
 
-    def draft(self, tick: int) -> Draft:
-        plan = self.handler._plan
+    def params(self, tick: int) -> InsertParams:
+        resolved = self.handler._options
         defaults = self.handler._signature.defaults
-        draft = building.insert_params(
-            self.handler.name, self.payload, plan, (), {"tick": str(tick)}, defaults
+        params = building.insert_params(
+            self.handler.name, self.payload, resolved, (), {"tick": str(tick)}, defaults
         )
-        draft.run_at = tick + plan.delay
-        return draft
+        params.run_at = tick + resolved.delay
+        return params
 
 
 def declare(
@@ -53,7 +53,7 @@ def declare(
         raise InvalidTask(f"handler: expected a function marked @app.task, got {validation.shown(handler)}")
     if (cron is None) == (every is None):
         raise InvalidTask("cron: give either cron or every")
-    if handler._plan.key or handler._plan.connection is not None:
+    if handler._options.key or handler._options.connection is not None:
         raise InvalidTask("key: every tick is a task of its own, so a schedule takes no key or connection")
     if payload is not None and not isinstance(payload, Mapping):
         raise InvalidTask(f"payload: expected a dict of keyword arguments, got {validation.shown(payload)}")
@@ -63,7 +63,7 @@ def declare(
         validation.text("tz", getattr(tz, "key", tz)),
     )
     times.check(time.time_ns() // 1_000)
-    data, outputs = handler._signature.encode(payload or {}, handler._app._link.max_payload)
+    data, outputs = handler._signature.encode(payload or {}, handler._app._session.max_payload)
     if outputs:
         raise InvalidTask("payload: a schedule cannot take another task's .output")
     schedule = Schedule(
@@ -74,5 +74,5 @@ def declare(
         validation.integer("catch_up", catch_up, 0, 1_000),
         skip_if_running,
     )
-    schedule.draft(0)  # a limit that cannot be filled is refused now, and not at the first tick
+    schedule.params(0)  # a limit that cannot be filled is refused now, and not at the first tick
     return schedule

@@ -19,7 +19,7 @@ from dibs.app.run import Run, current_step
 from dibs.app.signature import returned_by, shape_of
 from dibs.client.batch import Batch
 from dibs.core import codec
-from dibs.core.records import Draft, Step
+from dibs.core.records import InsertParams, Step
 from dibs.core.validation import shown
 from dibs.errors import InvalidTask, LeaseLost
 
@@ -162,10 +162,10 @@ class Steps(Run):
     def _commit(
         self, call: Call, shape: codec.Shape, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Step:
-        def work(connection: Any) -> tuple[bytes, Sequence[Draft]]:
+        def work(connection: Any) -> tuple[bytes, Sequence[InsertParams]]:
             with self._inside(call, connection) as batch:
                 value = _not_awaitable(fn(connection, *args, **kwargs), "atomic", "give it a plain def")
-            return self._encode(call, shape, value), batch.drafts
+            return self._encode(call, shape, value), batch.inserts
 
         return self._journal.atomic(call.name, work)
 
@@ -187,7 +187,7 @@ class Steps(Run):
             raise LeaseLost(f"task {self._job.id} was told to stop, so {call.name!r} is not started")
         if not call.outer:
             self._stay_suspended()
-        batch = Batch(self._handler._app._link, connection=connection)
+        batch = Batch(self._handler._app._session, connection=connection)
         reset = current_step.set((self, call))
         batch.begin()
         try:
@@ -203,13 +203,13 @@ class Steps(Run):
                 f"task {self._job.id} was told to stop, so {call.name!r} is not recorded as finished"
             )
         try:
-            return shape.encode(value, f"value of {call.name!r}", self._handler._app._link.max_result)
+            return shape.encode(value, f"value of {call.name!r}", self._handler._app._session.max_result)
         except InvalidTask as error:
             # The function succeeded, so the handler must not catch this and act as if it had failed.
             raise self._abort(Unstorable(str(error))) from None
 
     def _save(self, call: Call, shape: codec.Shape, value: Any, batch: Batch) -> Step:
-        step = self._journal.save(call.name, self._encode(call, shape, value), batch.drafts)
+        step = self._journal.save(call.name, self._encode(call, shape, value), batch.inserts)
         batch.rename(step.aliases)
         return step
 
@@ -217,8 +217,8 @@ class Steps(Run):
         if not call.outer:
             self._journal.release(call.name)
         data = step.value
-        for draft_id, holder in step.aliases.items():
-            data = data.replace(draft_id.encode(), holder.encode())
+        for proposed_id, holder in step.aliases.items():
+            data = data.replace(proposed_id.encode(), holder.encode())
         try:
             return decode(self._handler._app, shape, data)
         except msgspec.DecodeError as error:

@@ -22,7 +22,7 @@ def sqlite_path(client: Client) -> str | None:
 
 def delete(client: Client, task_id: str) -> None:
     change = Change(new_id(), Action.DELETE, [task_id])
-    (verdict,) = client._link.call(lambda store: store.change(change))
+    (verdict,) = client._session.call(lambda store: store.change(change))
     if verdict is Verdict.MISSING:
         raise TaskNotFound(task_id)
     if verdict is Verdict.NEEDED:
@@ -32,8 +32,8 @@ def delete(client: Client, task_id: str) -> None:
 
 
 def drop_namespace(client: Client) -> None:
-    client._link.call(lambda store: store.drop())
+    client._session.call(lambda store: store.drop())
 
 
 def relatives(client: Client, task_id: str, side: str) -> list[Relative]:
-    return reading.relatives(client._link, task_id, side)
+    return reading.relatives(client._session, task_id, side)

@@ -46,7 +46,7 @@ def export(path: str, url: str | None, namespace: str | None, as_json: bool) -> 
         terminal.warn("workers are running, so this export is not of one instant")
     tasks = 0
     with _replacing(path) as out, progress.bar("Exporting", client.count()) as advance:
-        for line in transfer.export(client._link):
+        for line in transfer.export(client._session):
             out.write(export_format.write(line).encode())
             if isinstance(line, export_format.Task):
                 tasks += 1
@@ -97,7 +97,7 @@ def import_(file: IO[bytes], url: str | None, namespace: str | None, as_json: bo
             file = spool
         total = sum(isinstance(line, export_format.Task) for line in export_format.read(_lines(file)))
         with progress.bar("Importing", total) as advance:
-            done = transfer.Import(client._link, advance)
+            done = transfer.Import(client._session, advance)
             done.run(export_format.read(_lines(file)))
     added, kept = done.verdicts[Verdict.OK], done.verdicts[Verdict.SKIPPED]
     sentence = f"Imported {terminal.counted(added)}" + (f"; {kept:,} were there already." if kept else ".")

@@ -93,7 +93,7 @@ def _run(site: Starlette, listener: socket.socket, verbose: bool) -> None:
 
     class Server(uvicorn.Server):
         def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-            site.state.dibs.lobby.close()
+            site.state.dibs.long_poll.close()
             super().handle_exit(sig, frame)
 
     logging.basicConfig(level=logging.INFO if verbose else logging.WARNING, format="%(asctime)s %(message)s")

@@ -122,17 +122,17 @@ def reload_if_asked(flags: Flags, arguments: list[str]) -> None:
 def run(app: App, target: str, flags: Flags) -> None:
     """Children load the app from `target`."""
     # Imported late, because `dibs --help` must work on systems that cannot run a supervisor.
-    from dibs.worker.supervisor import Brood, Supervisor
+    from dibs.worker.supervisor import PoolConfig, Supervisor
 
     streams.protect()
     log_setup.configure(flags.level, flags.as_json)
     _export_absolute_url(app)
     memory = flags.max_memory and flags.max_memory << 20
-    brood = Brood(
+    pool_config = PoolConfig(
         target, flags.processes, flags.level, flags.as_json, flags.max_tasks, memory, flags.directory
     )
     queues = list(flags.queues) or None
-    supervisor = Supervisor(app, brood, flags.concurrency, queues, flags.lease, flags.grace, flags.name)
+    supervisor = Supervisor(app, pool_config, flags.concurrency, queues, flags.lease, flags.grace, flags.name)
     with app, contextlib.ExitStack() as stack:
         if flags.metrics is not None:
             from dibs.cli.monitor import serving
@@ -144,6 +144,6 @@ def run(app: App, target: str, flags: Flags) -> None:
 def _export_absolute_url(app: App) -> None:
     """Let a program that a handler starts in another directory find the same SQLite file."""
     given = os.environ.get("DIBS_URL")
-    url = absolute(given or DEFAULT_URL, app._link._folder)
-    if sqlite_file(url) and (given or url == app._link.settings.url):
+    url = absolute(given or DEFAULT_URL, app._session._folder)
+    if sqlite_file(url) and (given or url == app._session.settings.url):
         os.environ["DIBS_URL"] = url

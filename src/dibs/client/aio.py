@@ -16,7 +16,7 @@ from dibs.client.threads import call_store, run_in_thread
 from dibs.core import codec
 from dibs.core.model import Task
 from dibs.core.options import NewTask, Options, TaskLike
-from dibs.core.records import Draft, Stored
+from dibs.core.records import InsertParams, Stored
 from dibs.core.validation import Duration
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def _threaded(
 ) -> Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, T]]:
     @functools.wraps(method)
     async def call(self: AsyncClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await call_store(self._client._link, lambda: method(self._client, *args, **kwargs))
+        return await call_store(self._client._session, lambda: method(self._client, *args, **kwargs))
 
     return call
 
@@ -80,37 +80,37 @@ class AsyncClient:
         **options: Unpack[Options],
     ) -> Task:
         task = NewTask(name, payload, **options)
-        return (await self._submit(producing.order(self._client._link, [task], request_id=request_id)))[0]
+        return (await self._submit(producing.order(self._client._session, [task], request_id=request_id)))[0]
 
     async def enqueue_many(self, tasks: Iterable[NewTask], *, connection: Any = None) -> builtins.list[Task]:
-        return await self._submit(producing.order(self._client._link, tasks, connection))
+        return await self._submit(producing.order(self._client._session, tasks, connection))
 
     async def result(self, task_id: TaskLike, timeout: Duration | None = None) -> Any:
         return results.read(
-            await results.await_end(self._client._link, known_id(task_id), timeout), codec.PLAIN
+            await results.await_end(self._client._session, known_id(task_id), timeout), codec.PLAIN
         )
 
     async def _submit(self, order: producing.Order) -> builtins.list[Task]:
-        tasks = producing.collected(self._client._link, order)
+        tasks = producing.collected(self._client._session, order)
         if tasks is None:
             tasks = []
-            for part in producing.parts(order.drafts):
+            for part in producing.parts(order.inserts):
                 stored = await self._send(part, order.connection)
                 tasks += views.new_tasks(part, stored.records, stored.now)
         return tasks
 
-    async def _send(self, drafts: builtins.list[Draft], connection: Any) -> Stored:
+    async def _send(self, inserts: builtins.list[InsertParams], connection: Any) -> Stored:
         from asyncio import get_running_loop
 
         from dibs.client.coalescer import EnqueueCoalescer
 
-        link = self._client._link
+        session = self._client._session
         if connection is not None:
-            return await asend(link, drafts, connection)
+            return await asend(session, inserts, connection)
         loop = get_running_loop()
         if loop not in self._coalescers:
-            self._coalescers[loop] = EnqueueCoalescer(link)
-        return await self._coalescers[loop].send(drafts)
+            self._coalescers[loop] = EnqueueCoalescer(session)
+        return await self._coalescers[loop].send(inserts)
 
     async def close(self) -> None:
         """Close the connections. A later call opens new ones."""

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from dibs.client.claims import finish_cascades
 from dibs.client.reading import fetch
-from dibs.client.session import Link
+from dibs.client.session import StoreSession
 from dibs.core import codec, validation
 from dibs.core.ids import derive, keyed_id, new_id
 from dibs.core.model import TaskError
-from dibs.core.records import STRIDE, Action, Change, Query, Record, Status, Verdict
+from dibs.core.records import BATCH_SIZE, Action, Change, Query, Record, Status, Verdict
 from dibs.errors import InvalidState, InvalidTask, TaskNotFound
 
 _REFUSALS = {
@@ -42,20 +42,20 @@ def read_cursor(cursor: str | None) -> int | None:
     return int(cursor)
 
 
-def find(link: Link, wanted: Query, key: str | None) -> list[Record]:
+def find(session: StoreSession, wanted: Query, key: str | None) -> list[Record]:
     """A page of the matching tasks, newest first. Only an empty page shows that there are no more."""
     if key is None:
-        return link.call(lambda store: store.find(wanted))
+        return session.call(lambda store: store.find(wanted))
     # An id derives from name and key, so no index is needed: try the key under each name.
     validation.text("key", key, validation.MAX_KEY)
     names = (
         {wanted.name}
         if wanted.name
-        else {lane.name for lane in link.call(lambda store: store.census()).lanes}
+        else {lane.name for lane in session.call(lambda store: store.queue_counts()).lanes}
     )
     found = [
         record
-        for record in fetch(link, [keyed_id(name, key) for name in names], wanted.slim)
+        for record in fetch(session, [keyed_id(name, key) for name in names], wanted.slim)
         if record
         and wanted.status in (None, record.status)
         and wanted.queue in (None, record.queue)
@@ -64,17 +64,19 @@ def find(link: Link, wanted: Query, key: str | None) -> list[Record]:
     return sorted(found, key=lambda record: -record.seq)
 
 
-def pages(link: Link, wanted: Query, key: str | None, most: int = sys.maxsize) -> Iterator[list[Record]]:
+def pages(
+    session: StoreSession, wanted: Query, key: str | None, most: int = sys.maxsize
+) -> Iterator[list[Record]]:
     """The matching tasks, newest first and up to `most` in all."""
-    while most > 0 and (page := find(link, replace(wanted, limit=min(most, STRIDE)), key)[:most]):
+    while most > 0 and (page := find(session, replace(wanted, limit=min(most, BATCH_SIZE)), key)[:most]):
         yield page
         if key is not None:  # every name has been tried
             return
         wanted, most = replace(wanted, before=page[-1].seq), most - len(page)
 
 
-def find_up_to(link: Link, wanted: Query, key: str | None, most: int) -> list[Record]:
-    return [record for page in pages(link, wanted, key, most) for record in page]
+def find_up_to(session: StoreSession, wanted: Query, key: str | None, most: int) -> list[Record]:
+    return [record for page in pages(session, wanted, key, most) for record in page]
 
 
 def cancellation(reason: str | None) -> bytes:
@@ -83,23 +85,23 @@ def cancellation(reason: str | None) -> bytes:
     return codec.encode_error(TaskError("Cancelled", reason or "no reason was given"))
 
 
-def send(link: Link, change: Change) -> list[Verdict]:
+def send(session: StoreSession, change: Change) -> list[Verdict]:
     """The verdict on each task. A store stops early among large tasks, so the rest go in further calls."""
     verdicts: list[Verdict] = []
     request = change.request
-    while ids := change.ids[len(verdicts) : len(verdicts) + STRIDE]:
-        verdicts += link.call(methodcaller("change", replace(change, request=request, ids=ids)))
+    while ids := change.ids[len(verdicts) : len(verdicts) + BATCH_SIZE]:
+        verdicts += session.call(methodcaller("change", replace(change, request=request, ids=ids)))
         request = new_id()
     return verdicts
 
 
 def change_one(
-    link: Link, action: Action, task_id: str, error: bytes | None, request_id: str | None
+    session: StoreSession, action: Action, task_id: str, error: bytes | None, request_id: str | None
 ) -> Record:
     request = new_id() if request_id is None else derive(action, task_id, request_id)
-    (verdict,) = send(link, Change(request, action, [task_id], error))
-    finish_cascades(link)
-    (record,) = fetch(link, [task_id])
+    (verdict,) = send(session, Change(request, action, [task_id], error))
+    finish_cascades(session)
+    (record,) = fetch(session, [task_id])
     if record is None:
         raise TaskNotFound(task_id)
     verb = "cancel" if action is Action.CANCEL else "replay"
@@ -112,7 +114,7 @@ def change_one(
 
 
 def change_many(
-    link: Link,
+    session: StoreSession,
     action: Action,
     statuses: list[Status],
     wanted: Query,
@@ -121,7 +123,7 @@ def change_many(
     older_than: int | None = None,
 ) -> int:
     """Act on each matching task once, a page to a call. Returns how many it took effect on."""
-    newest = find(link, Query(limit=1, slim=True), None)
+    newest = find(session, Query(limit=1, slim=True), None)
     # Tasks enqueued from here on are not among those that the caller meant.
     wanted = replace(wanted, before=newest[0].seq + 1 if newest else 0, slim=True)
 
@@ -129,12 +131,12 @@ def change_many(
         verdicts: Counter[Verdict] = Counter()
         for status in statuses:
             guard = None if action is Action.CANCEL and wanted.status is None else status
-            for page in pages(link, replace(wanted, status=status), key):
+            for page in pages(session, replace(wanted, status=status), key):
                 ids = [record.id for record in page]
                 # Dependents before their parents when taking away; parents first when bringing back.
                 if action in (Action.REPLAY, Action.REPLAY_FRESH):
                     ids.reverse()
-                verdicts.update(send(link, Change(new_id(), action, ids, error, guard, older_than)))
+                verdicts.update(send(session, Change(new_id(), action, ids, error, guard, older_than)))
         return verdicts
 
     verdicts = sweep()
@@ -143,5 +145,5 @@ def change_many(
     while action is Action.DELETE and verdicts[Verdict.OK] and verdicts[Verdict.NEEDED]:
         verdicts = sweep()
         changed += verdicts[Verdict.OK]
-    finish_cascades(link)
+    finish_cascades(session)
     return changed

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from dibs.client import views
 from dibs.client.reading import fetch, results_of
 from dibs.client.recovery import Recovery
-from dibs.client.session import Link
+from dibs.client.session import StoreSession
 from dibs.core import codec, retry, validation
 from dibs.core.ids import derive, new_id, new_tokens
 from dibs.core.model import Claim, TaskError
@@ -27,7 +27,7 @@ from dibs.core.records import (
     EXCHANGE_ROWS,
     RESEND_WINDOW,
     SECOND,
-    Demand,
+    ClaimRequest,
     Exchange,
     Job,
     Outcome,
@@ -46,7 +46,7 @@ _ROUNDS = 50
 _FIRST_ROUND = 100  # Nothing is known yet about the size of the payloads.
 _SLOW = 0.1  # A claim that took fewer seconds is not worth renewing, however short its lease.
 
-_recoveries: WeakKeyDictionary[Link, Recovery] = WeakKeyDictionary()
+_recoveries: WeakKeyDictionary[StoreSession, Recovery] = WeakKeyDictionary()
 
 
 class _Held(NamedTuple):
@@ -95,7 +95,7 @@ def default_worker() -> str:
 
 
 def claim(
-    link: Link,
+    session: StoreSession,
     count: int,
     worker: str,
     lease: int,
@@ -106,7 +106,7 @@ def claim(
     """Claim in rounds that are each bounded in rows and bytes, renewing the earlier ones if that is slow."""
     stamps = None if names is None else dict.fromkeys(validation.texts("names", names))
     served = None if queues is None else validation.texts("queues", queues)
-    recovery = _recoveries.get(link) or _recoveries.setdefault(link, Recovery())
+    recovery = _recoveries.get(session) or _recoveries.setdefault(session, Recovery())
     claims: list[Claim] = []
     # A repeated request must fall into the same rounds, so their sizes cannot follow the replies.
     size, turn, fruitless = count if request_id else _FIRST_ROUND, 0, 0
@@ -115,23 +115,25 @@ def claim(
         while len(claims) < count and fruitless < _ROUNDS:
             wanted = min(count - len(claims), size)
             if request_id is None:
-                session, tokens = new_id(), new_tokens(wanted)
+                requester, tokens = new_id(), new_tokens(wanted)
             else:
-                session = derive("claim", request_id, worker, str(turn))
-                tokens = _repeatable_tokens(link, session, wanted)
-            demand = Demand(
-                session, 0, worker, lease, tokens, stamps, served, full=True, unseen=not request_id
+                requester = derive("claim", request_id, worker, str(turn))
+                tokens = _repeatable_tokens(session, requester, wanted)
+            claim_request = ClaimRequest(
+                requester, 0, worker, lease, tokens, stamps, served, full=True, unseen=not request_id
             )
-            reply, before = recovery.exchange(link, demand), len(claims)
+            reply, before = recovery.exchange(session, claim_request), len(claims)
             for job, record in zip(reply.jobs, reply.records, strict=True):
-                if readable := _as_claim(link, job, record):
+                if readable := _as_claim(session, job, record):
                     claims.append(readable)
             turn, fruitless = turn + 1, fruitless + (len(claims) == before)
-            undone = recovery.follow_up(link, reply, lease, claims) or len(claims) - before < len(reply.jobs)
+            undone = recovery.follow_up(session, reply, lease, claims) or len(claims) - before < len(
+                reply.jobs
+            )
             if claims and time.monotonic() - renewed_at > max(lease / SECOND / 4, _SLOW):
                 renewed_at = time.monotonic()
-                claims = _renewed(link, claims)
-            if not (undone or reply.more or demand.filled_by(reply.jobs)):
+                claims = _renewed(session, claims)
+            if not (undone or reply.more or claim_request.filled_by(reply.jobs)):
                 break
             if not request_id:
                 size = min(4 * size, EXCHANGE_ROWS, affordable(reply.jobs, EXCHANGE_BYTES))
@@ -142,13 +144,13 @@ def claim(
     return claims
 
 
-def _renewed(link: Link, claims: list[Claim]) -> list[Claim]:
+def _renewed(session: StoreSession, claims: list[Claim]) -> list[Claim]:
     """The claims that still hold, each with a whole lease ahead of it."""
     kept = []
     for start in range(0, len(claims), EXCHANGE_ROWS):
         batch = claims[start : start + EXCHANGE_ROWS]
         request = Exchange(renewals=[Renewal(claim.task.id, claim.token) for claim in batch])
-        reply: Reply = link.call(methodcaller("exchange", request))
+        reply: Reply = session.call(methodcaller("exchange", request))
         for claim, (verdict, expiry) in zip(batch, reply.renewed, strict=True):
             if verdict is Verdict.OK:
                 until = validation.moment(expiry)
@@ -158,12 +160,12 @@ def _renewed(link: Link, claims: list[Claim]) -> list[Claim]:
     return kept
 
 
-def _repeatable_tokens(link: Link, session: str, count: int) -> list[str]:
+def _repeatable_tokens(session: StoreSession, requester: str, count: int) -> list[str]:
     """Tokens that any client can make again for the same request, from a secret kept in the store."""
-    kind, secret = f"request:{session}", os.urandom(32).hex().encode()
-    link.call(lambda store: store.put_cell(kind, "secret", secret, RESEND_WINDOW, expect=0))
-    _, cells = link.call(lambda store: store.cells(kind))
-    kept = cells[0].value if cells else secret
+    kind, secret = f"request:{requester}", os.urandom(32).hex().encode()
+    session.call(lambda store: store.put_key_value(kind, "secret", secret, RESEND_WINDOW, expect=0))
+    _, key_values = session.call(lambda store: store.key_values(kind))
+    kept = key_values[0].value if key_values else secret
     return [derive(kept.decode(), str(index)) for index in range(count)]
 
 
@@ -171,42 +173,42 @@ def unreadable(error: BaseException) -> TaskError:
     return TaskError("UnreadableTask", f"what is stored for this task cannot be read: {error}")
 
 
-def _as_claim(link: Link, job: Job, record: Record) -> Claim | None:
+def _as_claim(session: StoreSession, job: Job, record: Record) -> Claim | None:
     try:
         if read_spec(job.spec).outputs:
-            record.payload = codec.fill_outputs(job.payload, results_of(link, job.after))
+            record.payload = codec.fill_outputs(job.payload, results_of(session, job.after))
         if not isinstance(codec.decode(record.payload), dict):
             raise msgspec.DecodeError("its payload is not a JSON object")
     except codec.UNREADABLE as error:
-        burial = Exchange([retry.buried(job, unreadable(error))])
-        link.call(lambda store: store.exchange(burial))
+        dead_lettering = Exchange([retry.dead_letter(job, unreadable(error))])
+        session.call(lambda store: store.exchange(dead_lettering))
         return None
     return Claim(views.task(record), job.token, job.fence, validation.moment(record.wake_at or 0))
 
 
-def settle(link: Link, outcome: Outcome) -> None:
-    reply = link.call(lambda store: store.exchange(Exchange([outcome])))
+def settle(session: StoreSession, outcome: Outcome) -> None:
+    reply = session.call(lambda store: store.exchange(Exchange([outcome])))
     if reply.more:
-        finish_cascades(link)
+        finish_cascades(session)
     require(reply.settled[0], outcome.id)
 
 
-def fail(link: Link, task_id: str, token: str, error: TaskError, may_retry: bool) -> None:
+def fail(session: StoreSession, task_id: str, token: str, error: TaskError, may_retry: bool) -> None:
     # Reading first is safe: these figures cannot change while the token is good, and it guards the write.
-    (record,) = fetch(link, [task_id], slim=True)
+    (record,) = fetch(session, [task_id], slim=True)
     attempts, most = (record.attempts, record.max_attempts) if record else (0, None)
     held = _Held(task_id, token, attempts, most or DEFAULT_MAX_ATTEMPTS)
     backoff = spec_or_default(record.spec if record else b"").backoff_or(None)
-    settle(link, retry.failed(held, error, backoff) if may_retry else retry.buried(held, error))
+    settle(session, retry.failed(held, error, backoff) if may_retry else retry.dead_letter(held, error))
 
 
-def renew(link: Link, renewal: Renewal) -> int:
-    verdict, expiry = link.call(lambda store: store.exchange(Exchange(renewals=[renewal]))).renewed[0]
+def renew(session: StoreSession, renewal: Renewal) -> int:
+    verdict, expiry = session.call(lambda store: store.exchange(Exchange(renewals=[renewal]))).renewed[0]
     require(verdict, renewal.id)
     return expiry
 
 
-def finish_cascades(link: Link) -> None:
+def finish_cascades(session: StoreSession) -> None:
     """Settle the edges that a write left for upkeep, so that its caller sees all that follows from it."""
-    while link.call(lambda store: store.exchange(Exchange())).more:
+    while session.call(lambda store: store.exchange(Exchange())).more:
         pass

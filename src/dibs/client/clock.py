@@ -8,10 +8,10 @@ import threading
 import msgspec
 
 from dibs.client import registry
-from dibs.client.session import Link
+from dibs.client.session import StoreSession
 from dibs.core import codec
 from dibs.core.model import WorkerInfo
-from dibs.core.records import SECOND, STRIDE, Exchange, Query, Renewal, Status
+from dibs.core.records import BATCH_SIZE, SECOND, Exchange, Query, Renewal, Status
 
 _SMALLEST_STEP = 0.25  # seconds
 # A live worker hears from the store every second, and renews as soon as it sees a step.
@@ -74,40 +74,44 @@ class StoreClock:
         return None if self._last is None else round((at + self._high + _SMALLEST_STEP) * SECOND)
 
 
-def repair(link: Link, stepped_back: bool) -> bool:
+def repair(session: StoreSession, stepped_back: bool) -> bool:
     """Move to the present the limits, announcements and workers' leases that are stamped in the future.
 
     A caller that has seen no step itself goes by the announcements. Returns whether there was a step.
     Every part is safe to repeat, so all callers may do this at once.
     """
-    store = link.store
-    now, cells = store.cells(registry.WORKER)
-    ahead = [cell for cell in cells if cell.at > now + _SMALLEST_STEP * SECOND]
+    store = session.store
+    now, key_values = store.key_values(registry.WORKER)
+    ahead = [key_value for key_value in key_values if key_value.at > now + _SMALLEST_STEP * SECOND]
     if not (stepped_back or ahead):
         return False
     after = ""
     while True:
-        gauges = store.gauges(after, STRIDE)
-        store.exchange(Exchange(rewind=[gauge.rule.key for gauge in gauges if gauge.at > now]))
-        if not gauges:
+        limit_states = store.limit_states(after, BATCH_SIZE)
+        store.exchange(
+            Exchange(rewind=[limit_state.rule.key for limit_state in limit_states if limit_state.at > now])
+        )
+        if not limit_states:
             break
-        after = gauges[-1].rule.key
-    _shorten_leases(link, {_worker_name(cell.value) for cell in ahead})
+        after = limit_states[-1].rule.key
+    _shorten_leases(session, {_worker_name(key_value.value) for key_value in ahead})
     # Last, because they are the evidence for whoever has to finish an interrupted repair.
-    for cell in ahead:
-        store.put_cell(registry.WORKER, cell.name, cell.value, _ANNOUNCEMENT_TTL, cell.version)
+    for key_value in ahead:
+        store.put_key_value(
+            registry.WORKER, key_value.name, key_value.value, _ANNOUNCEMENT_TTL, key_value.version
+        )
     return True
 
 
-def _shorten_leases(link: Link, workers: set[str | None]) -> None:
+def _shorten_leases(session: StoreSession, workers: set[str | None]) -> None:
     """Renew these workers' leases, so that they end one lease from now whether the worker lives or not.
 
     Other holders are left alone, because `Client.renew` may have promised them any length.
     """
-    query = Query(Status.RUNNING, limit=STRIDE, slim=True)
-    while workers and (page := link.store.find(query)):
+    query = Query(Status.RUNNING, limit=BATCH_SIZE, slim=True)
+    while workers and (page := session.store.find(query)):
         renewals = [Renewal(task.id, task.token) for task in page if task.token and task.worker in workers]
-        link.store.exchange(Exchange(renewals=renewals))
+        session.store.exchange(Exchange(renewals=renewals))
         query.before = page[-1].seq
 
 

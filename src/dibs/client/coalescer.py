@@ -8,9 +8,9 @@ from collections import deque
 from typing import NamedTuple
 
 from dibs.client.sending import asend, try_send
-from dibs.client.session import Link
+from dibs.client.session import StoreSession
 from dibs.client.threads import run_in_thread
-from dibs.core.records import Draft, Stored
+from dibs.core.records import InsertParams, Stored
 from dibs.errors import ConfigError, InvalidTask, KeyConflict
 
 _MAX_TASKS = 1_000
@@ -20,23 +20,23 @@ _MAX_BYTES = 4 << 20
 class _Request(NamedTuple):
     """One caller's enqueue, which is stored whole or not at all."""
 
-    drafts: list[Draft]
+    inserts: list[InsertParams]
     answer: asyncio.Future[Stored]
 
 
 class EnqueueCoalescer:
     """Serves one client on one event loop."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, session: StoreSession) -> None:
+        self._session = session
         self._pending: deque[_Request] = deque()
         self._in_flight: list[_Request] = []
         self._writer: asyncio.Task[None] | None = None
         self._separate_writes: set[asyncio.Task[None]] = set()  # the loop keeps only weak references
 
-    async def send(self, drafts: list[Draft]) -> Stored:
+    async def send(self, inserts: list[InsertParams]) -> Stored:
         loop = asyncio.get_running_loop()
-        request = _Request(drafts, loop.create_future())
+        request = _Request(inserts, loop.create_future())
         self._pending.append(request)
         if self._writer is None:
             # An empty context, because the writer serves every caller and not only this one.
@@ -63,8 +63,8 @@ class EnqueueCoalescer:
         tasks = size = 0
         while self._pending:
             request = self._pending[0]
-            tasks += len(request.drafts)
-            size += sum(len(draft.payload) for draft in request.drafts)
+            tasks += len(request.inserts)
+            size += sum(len(params.payload) for params in request.inserts)
             if requests and (tasks > _MAX_TASKS or size > _MAX_BYTES):
                 break
             self._pending.popleft()
@@ -73,9 +73,9 @@ class EnqueueCoalescer:
         return requests
 
     async def _write(self, requests: list[_Request]) -> None:
-        drafts = [draft for request in requests for draft in request.drafts]
+        inserts = [params for request in requests for params in request.inserts]
         try:
-            stored = await run_in_thread(try_send, self._link, drafts)
+            stored = await run_in_thread(try_send, self._session, inserts)
         except Exception as error:
             refused = isinstance(error, InvalidTask | KeyConflict) and not isinstance(error, ConfigError)
             if refused and len(requests) > 1:
@@ -94,7 +94,7 @@ class EnqueueCoalescer:
         """An open transaction holds some request's key, so each that has a key is sent on its own."""
         unkeyed = []
         for request in requests:
-            if any(draft.digest or draft.unique for draft in request.drafts):
+            if any(params.digest or params.unique for params in request.inserts):
                 self._start_separate_write(request)
             else:
                 unkeyed.append(request)
@@ -104,7 +104,7 @@ class EnqueueCoalescer:
     def _start_separate_write(self, request: _Request) -> None:
         async def write() -> None:
             try:
-                _answer([request], await asend(self._link, request.drafts))
+                _answer([request], await asend(self._session, request.inserts))
             except Exception as error:
                 _fail([request], error)
 
@@ -118,10 +118,10 @@ class EnqueueCoalescer:
 
 def _answer(requests: list[_Request], stored: Stored) -> None:
     start = 0
-    for drafts, answer in requests:
+    for inserts, answer in requests:
         if not answer.done():
-            answer.set_result(Stored(stored.now, stored.records[start : start + len(drafts)]))
-        start += len(drafts)
+            answer.set_result(Stored(stored.now, stored.records[start : start + len(inserts)]))
+        start += len(inserts)
 
 
 def _fail(requests: list[_Request], error: Exception) -> None:

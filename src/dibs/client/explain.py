@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from dibs.core import codec, token_bucket
 from dibs.core.model import Explanation, WorkerInfo
-from dibs.core.records import DEFAULT_MAX_ATTEMPTS, SECOND, SIGNAL, Detail, Edge, Gauge, Place, Status
+from dibs.core.records import DEFAULT_MAX_ATTEMPTS, SECOND, SIGNAL, Detail, Edge, LimitState, Place, Status
 from dibs.core.validation import moment
 
 
@@ -111,9 +111,9 @@ def _due(detail: Detail, workers: Callable[[], list[WorkerInfo]]) -> Explanation
         return Explanation("paused", f"{task.name!r} on the queue {task.queue!r} is paused. Resume it.")
     if task.place is Place.PARKED:
         return Explanation("stopping", "It waits for a cancelled run of the same work to stop.")
-    for gauge in detail.gauges:
-        if cause := _closed(gauge, task.cost, detail.now):
-            return Explanation("limit", f"It waits for the limit {gauge.rule.key!r}, which {cause}.")
+    for limit_state in detail.limit_states:
+        if cause := _closed(limit_state, task.cost, detail.now):
+            return Explanation("limit", f"It waits for the limit {limit_state.rule.key!r}, which {cause}.")
     live = workers()
     able = [worker for worker in live if worker.serves(task.queue, task.name)]
     if not able:
@@ -136,12 +136,12 @@ def _due(detail: Detail, workers: Callable[[], list[WorkerInfo]]) -> Explanation
     return Explanation("ready", "It is next, and starts as soon as a worker has a free slot.")
 
 
-def _closed(gauge: Gauge, cost: float, now: int) -> str | None:
-    opens_at = token_bucket.opens_at(gauge, cost, now)
+def _closed(limit_state: LimitState, cost: float, now: int) -> str | None:
+    opens_at = token_bucket.opens_at(limit_state, cost, now)
     if opens_at is None:
-        return f"has {gauge.used} of {gauge.rule.concurrency} slots in use"
-    if gauge.held_until > now:
-        return f"is on hold for another {span(gauge.held_until - now)}"
+        return f"has {limit_state.used} of {limit_state.rule.concurrency} slots in use"
+    if limit_state.held_until > now:
+        return f"is on hold for another {span(limit_state.held_until - now)}"
     if opens_at > now:
         return f"has spent its rate, and has room again in {span(opens_at - now)}"
     return None

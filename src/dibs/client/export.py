@@ -9,26 +9,26 @@ import msgspec
 
 from dibs.client import export_format, reading, registry
 from dibs.client.claims import finish_cascades
-from dibs.client.session import Link
-from dibs.core.records import STRIDE, Bundle, Gauge, Verdict
+from dibs.client.session import StoreSession
+from dibs.core.records import BATCH_SIZE, Bundle, LimitState, Verdict
 from dibs.stores.contract import PAGE_BYTES, ROW_OVERHEAD
 
 _PAGE = 200
 
 
-def export(link: Link) -> Iterator[export_format.Line]:
-    census = link.call(lambda store: store.census())
-    yield export_format.Header(export_format.VERSION, census.fence)
-    yield from (export_format.Pause(*pause) for pause in sorted(census.pauses))
-    for cell in link.call(lambda store: store.cells(registry.SCHEDULE))[1]:
-        yield export_format.Schedule(cell.name, export_format.as_text(cell.value))
+def export(session: StoreSession) -> Iterator[export_format.Line]:
+    queue_counts = session.call(lambda store: store.queue_counts())
+    yield export_format.Header(export_format.VERSION, queue_counts.fence)
+    yield from (export_format.Pause(*pause) for pause in sorted(queue_counts.pauses))
+    for key_value in session.call(lambda store: store.key_values(registry.SCHEDULE))[1]:
+        yield export_format.Schedule(key_value.name, export_format.as_text(key_value.value))
     key, seq, tasks = "", 0, 0
-    while gauges := link.call(lambda store: store.gauges(key, STRIDE)):  # noqa: B023 (called at once)
-        yield from map(export_format.from_gauge, gauges)
-        key = gauges[-1].rule.key
-    while bundles := link.call(lambda store: store.dump(seq, _PAGE)):  # noqa: B023
+    while limit_states := session.call(lambda store: store.limit_states(key, BATCH_SIZE)):  # noqa: B023 (called at once)
+        yield from map(export_format.from_limit_state, limit_states)
+        key = limit_states[-1].rule.key
+    while bundles := session.call(lambda store: store.dump(seq, _PAGE)):  # noqa: B023
         for bundle in bundles:
-            reading.read_the_rest(link, bundle)
+            reading.read_the_rest(session, bundle)
             yield export_format.from_bundle(bundle)
         seq, tasks = bundles[-1].record.seq, tasks + len(bundles)
     yield export_format.End(tasks)
@@ -37,11 +37,11 @@ def export(link: Link) -> Iterator[export_format.Line]:
 class Import:
     """Stores what is not there yet, so it can be run again after an interruption."""
 
-    def __init__(self, link: Link, advance: Callable[[int], None]) -> None:
-        self._link = link
+    def __init__(self, session: StoreSession, advance: Callable[[int], None]) -> None:
+        self._session = session
         self._advance = advance
         self._bundles: list[Bundle] = []
-        self._gauges: list[Gauge] = []
+        self._limit_states: list[LimitState] = []
         self._fence = self._size = 0
         self.verdicts: Counter[Verdict] = Counter()
         self.clashes: list[str] = []  # tasks whose unique string another holds
@@ -49,34 +49,36 @@ class Import:
     def run(self, lines: Iterable[export_format.Line]) -> None:
         for line in lines:
             self._take(line)
-            if len(self._bundles) + len(self._gauges) >= _PAGE or self._size >= PAGE_BYTES:
+            if len(self._bundles) + len(self._limit_states) >= _PAGE or self._size >= PAGE_BYTES:
                 self._flush()
         self._flush()
-        finish_cascades(self._link)
+        finish_cascades(self._session)
 
     def _take(self, line: export_format.Line) -> None:
         if isinstance(line, export_format.Task):
             self._bundles.append(export_format.to_bundle(line))
             self._size += _size(self._bundles[-1])
         elif isinstance(line, export_format.Limit):
-            self._gauges.append(export_format.to_gauge(line))
+            self._limit_states.append(export_format.to_limit_state(line))
         elif isinstance(line, export_format.Header):
             self._fence = line.fence
         elif isinstance(line, export_format.Pause):
-            self._link.call(lambda store: store.pause(line.queue, line.name, True))
+            self._session.call(lambda store: store.pause(line.queue, line.name, True))
         elif isinstance(line, export_format.Schedule):
             cursor = export_format.as_bytes(line.cursor)
-            self._link.call(
-                lambda s: s.put_cell(registry.SCHEDULE, line.name, cursor, registry.KEEP_CURSOR, 0)
+            self._session.call(
+                lambda s: s.put_key_value(registry.SCHEDULE, line.name, cursor, registry.KEEP_CURSOR, 0)
             )
 
     def _flush(self) -> None:
-        verdicts = self._link.call(lambda store: store.load(self._bundles, self._gauges, self._fence))
+        verdicts = self._session.call(
+            lambda store: store.load(self._bundles, self._limit_states, self._fence)
+        )
         self.verdicts.update(verdicts)
         pairs = zip(self._bundles, verdicts, strict=True)
         self.clashes += [bundle.record.id for bundle, verdict in pairs if verdict is Verdict.UNIQUE_TAKEN]
         self._advance(len(verdicts))
-        self._bundles, self._gauges, self._size = [], [], 0
+        self._bundles, self._limit_states, self._size = [], [], 0
 
 
 def _size(bundle: Bundle) -> int:

@@ -15,7 +15,7 @@ from msgspec.structs import asdict
 
 from dibs.core import validation
 from dibs.core.ids import new_tokens
-from dibs.core.records import Bundle, Entry, Gauge, Kind, Place, Record, Rule, Status, Step
+from dibs.core.records import Bundle, Entry, Kind, LimitState, Place, Record, Rule, Status, Step
 from dibs.errors import InvalidTask
 
 VERSION = 1
@@ -104,7 +104,7 @@ class Task(_Strict):
     digest: _Id | None = None
     origin: _Micros = 0
     after: tuple[_Id, ...] = ()
-    tolerant: bool = False
+    runs_after_failure: bool = msgspec.field(default=False, name="tolerant")
     awaits: _Name | None = None
     stopped_by: _Id | None = None
     unique: _Name | None = None
@@ -195,12 +195,14 @@ def _from_rule(rule: Rule) -> _Rule:
     return _Rule(rule.key, rule.concurrency, float(rule.rate), rule.per, float(rule.burst))
 
 
-def from_gauge(gauge: Gauge) -> Limit:
-    return Limit(_from_rule(gauge.rule), float(gauge.tokens), gauge.at, gauge.held_until)
+def from_limit_state(limit_state: LimitState) -> Limit:
+    return Limit(
+        _from_rule(limit_state.rule), float(limit_state.tokens), limit_state.at, limit_state.held_until
+    )
 
 
-def to_gauge(limit: Limit) -> Gauge:
-    return Gauge(Rule(**asdict(limit.rule)), 0, limit.tokens, limit.at, limit.held_until)
+def to_limit_state(limit: Limit) -> LimitState:
+    return LimitState(Rule(**asdict(limit.rule)), 0, limit.tokens, limit.at, limit.held_until)
 
 
 def write(line: Line) -> str:

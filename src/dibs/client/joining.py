@@ -7,20 +7,20 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from dibs.core.records import Draft, Stored
+from dibs.core.records import InsertParams, Stored
 from dibs.errors import InvalidTask
 from dibs.stores.contract import Store
 
 _ASYNC = "sqlalchemy.ext.asyncio"
 
 
-def enqueue(store: Store, drafts: Sequence[Draft], connection: Any) -> Stored:
+def enqueue(store: Store, inserts: Sequence[InsertParams], connection: Any) -> Stored:
     if _is(connection, _ASYNC, "AsyncConnection", "AsyncSession", "async_scoped_session"):
         raise InvalidTask("connection: it is asynchronous; pass it to AsyncClient.enqueue or aenqueue")
-    return store.enqueue(drafts, _unwrapped(connection))
+    return store.enqueue(inserts, _unwrapped(connection))
 
 
-async def aenqueue(store: Store, drafts: Sequence[Draft], connection: Any) -> Stored:
+async def aenqueue(store: Store, inserts: Sequence[InsertParams], connection: Any) -> Stored:
     if _is(connection, _ASYNC, "AsyncSession", "async_scoped_session"):
         connection = await connection.connection()
     if _is(connection, _ASYNC, "AsyncConnection"):
@@ -30,10 +30,10 @@ async def aenqueue(store: Store, drafts: Sequence[Draft], connection: Any) -> St
     else:
         connection = _unwrapped(connection)
     if inspect.iscoroutinefunction(getattr(connection, "commit", None)) and hasattr(store, "aenqueue"):
-        stored: Stored = await store.aenqueue(drafts, connection)
+        stored: Stored = await store.aenqueue(inserts, connection)
         return stored
     # On this thread, since a connection may belong to it.
-    return store.enqueue(drafts, connection)
+    return store.enqueue(inserts, connection)
 
 
 def _unwrapped(connection: Any) -> Any:

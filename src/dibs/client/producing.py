@@ -12,74 +12,74 @@ from msgspec.structs import force_setattr
 from dibs.client import views
 from dibs.client.batch import MAX_BYTES, open_batch
 from dibs.client.sending import send
-from dibs.client.session import Link
+from dibs.client.session import StoreSession
 from dibs.core import building, validation
 from dibs.core.ids import derive, digest, new_ids
 from dibs.core.model import Task
 from dibs.core.options import MAX_BATCH, NewTask
-from dibs.core.records import Draft
+from dibs.core.records import InsertParams
 from dibs.errors import InvalidTask
 
 
 class Order(NamedTuple):
-    drafts: list[Draft]
+    inserts: list[InsertParams]
     connection: Any
 
 
 def order(
-    link: Link, tasks: Iterable[NewTask], connection: Any = None, request_id: str | None = None
+    session: StoreSession, tasks: Iterable[NewTask], connection: Any = None, request_id: str | None = None
 ) -> Order:
     if not isinstance(tasks, Iterable):
         raise InvalidTask(f"tasks: expected a list of dibs.NewTask objects, got {validation.shown(tasks)}")
-    given, made, limit = list(tasks), [], link.max_payload
+    given, made, limit = list(tasks), [], session.max_payload
     for task, task_id in zip(given, new_ids(len(given)), strict=True):
         if not isinstance(task, NewTask):
             raise InvalidTask(f"tasks: expected dibs.NewTask objects, got {validation.shown(task)}")
-        if (theirs := task._plan.connection) is not None:
+        if (theirs := task._options.connection) is not None:
             if connection is not None and connection is not theirs:
                 raise InvalidTask("connection: the tasks of one call must share one connection")
             connection = theirs
         payload, outputs = building.encode_payload(task.name, task.payload, limit)
-        meta = link.meta(task.name, task._plan.queue) if link.stampers else None
-        made.append(building.insert_params(task.name, payload, task._plan, outputs, meta, None, task_id))
+        meta = session.meta(task.name, task._options.queue) if session.enqueue_hooks else None
+        made.append(building.insert_params(task.name, payload, task._options, outputs, meta, None, task_id))
     if request_id is not None and made[0].digest is None:
         made[0].id = derive("request", made[0].name, validation.text("request_id", request_id))
         made[0].digest = digest(made[0].payload)
     return Order(made, connection)
 
 
-def collected(link: Link, wanted: Order) -> list[Task] | None:
+def collected(session: StoreSession, wanted: Order) -> list[Task] | None:
     """Hand the drafts to an open batch or step, if there is one, and return the tasks they will become."""
-    batch = open_batch(link)
+    batch = open_batch(session)
     if batch is None:
         return None
-    batch.add_all(wanted.drafts, wanted.connection)
-    tasks = views.new_tasks(wanted.drafts, [None] * len(wanted.drafts), time.time_ns() // 1_000)
-    for draft, task in zip(wanted.drafts, tasks, strict=True):
+    batch.add_all(wanted.inserts, wanted.connection)
+    tasks = views.new_tasks(wanted.inserts, [None] * len(wanted.inserts), time.time_ns() // 1_000)
+    for params, task in zip(wanted.inserts, tasks, strict=True):
         # A task is frozen, but the caller already has this one by the time that its holder is known.
-        batch.on_rename(draft, functools.partial(force_setattr, task, "id"))
+        batch.on_rename(params, functools.partial(force_setattr, task, "id"))
     return tasks
 
 
-def submit(link: Link, wanted: Order) -> list[Task]:
-    tasks = collected(link, wanted)
+def submit(session: StoreSession, wanted: Order) -> list[Task]:
+    tasks = collected(session, wanted)
     if tasks is None:
         tasks = []
-        for part in parts(wanted.drafts):
-            stored = send(link, part, wanted.connection)
+        for part in parts(wanted.inserts):
+            stored = send(session, part, wanted.connection)
             tasks += views.new_tasks(part, stored.records, stored.now)
     return tasks
 
 
-def parts(tasks: list[Draft]) -> Iterator[list[Draft]]:
-    if len(tasks) <= MAX_BATCH and sum([len(draft.payload) for draft in tasks]) <= MAX_BYTES:
+def parts(tasks: list[InsertParams]) -> Iterator[list[InsertParams]]:
+    if len(tasks) <= MAX_BATCH and sum([len(params.payload) for params in tasks]) <= MAX_BYTES:
         yield from filter(None, [tasks])
         return
     start = size = 0
-    for at, draft in enumerate(tasks):
-        size += len(draft.payload)
+    for at, params in enumerate(tasks):
+        size += len(params.payload)
         if at > start and (size > MAX_BYTES or at - start == MAX_BATCH):
             yield tasks[start:at]
-            start, size = at, len(draft.payload)
+            start, size = at, len(params.payload)
     if tasks:
         yield tasks[start:]

@@ -10,87 +10,91 @@ from functools import partial
 from operator import attrgetter, methodcaller
 from typing import TypeVar
 
-from dibs.client.session import Link
+from dibs.client.session import StoreSession
 from dibs.core.model import Relative
-from dibs.core.records import STRIDE, Bundle, Detail, Record, Status, Step
+from dibs.core.records import BATCH_SIZE, Bundle, Detail, Record, Status, Step
 from dibs.errors import TaskNotFound
 from dibs.stores.contract import Store
 
 T = TypeVar("T")
 
 
-def in_pages(link: Link, ids: Sequence[str], read: Callable[[Store, Sequence[str]], list[T]]) -> list[T]:
+def in_pages(
+    session: StoreSession, ids: Sequence[str], read: Callable[[Store, Sequence[str]], list[T]]
+) -> list[T]:
     """One item for each id, from a store call that may answer only the first ids that it is given."""
     found: list[T] = []
-    while some := ids[len(found) : len(found) + STRIDE]:
-        found += link.call(partial(lambda some, store: read(store, some), some))
+    while some := ids[len(found) : len(found) + BATCH_SIZE]:
+        found += session.call(partial(lambda some, store: read(store, some), some))
     return found
 
 
-def fetch(link: Link, ids: Sequence[str], slim: bool = False) -> list[Record | None]:
+def fetch(session: StoreSession, ids: Sequence[str], slim: bool = False) -> list[Record | None]:
     """Whole records. With `slim`, their payloads and results are left unread."""
-    return in_pages(link, ids, lambda store, some: store.get(some, slim))
+    return in_pages(session, ids, lambda store, some: store.get(some, slim))
 
 
-def statuses(link: Link, ids: Sequence[str]) -> list[Status | None]:
+def statuses(session: StoreSession, ids: Sequence[str]) -> list[Status | None]:
     """Only the status of each task, which is the cheapest thing to poll."""
-    return in_pages(link, ids, lambda store, some: store.statuses(some))
+    return in_pages(session, ids, lambda store, some: store.statuses(some))
 
 
-def with_results(link: Link, ids: Sequence[str]) -> list[Record | None]:
+def with_results(session: StoreSession, ids: Sequence[str]) -> list[Record | None]:
     """Records with their results, but without their payloads."""
-    return in_pages(link, ids, lambda store, some: store.get(some, slim=True, results=True))
+    return in_pages(session, ids, lambda store, some: store.get(some, slim=True, results=True))
 
 
-def outcomes(link: Link, ids: Sequence[str]) -> list[Record | None]:
+def outcomes(session: StoreSession, ids: Sequence[str]) -> list[Record | None]:
     """As `with_results`, but a task that failed comes whole, because `TaskFailed.task` shows its payload."""
-    found = with_results(link, ids)
+    found = with_results(session, ids)
     failed = [r.id for r in found if r and r.status.final and r.status is not Status.COMPLETED]
-    whole = dict(zip(failed, fetch(link, failed), strict=True))
+    whole = dict(zip(failed, fetch(session, failed), strict=True))
     return [whole.get(task_id, record) for task_id, record in zip(ids, found, strict=True)]
 
 
-def results_of(link: Link, ids: Iterable[str]) -> dict[str, bytes | None]:
+def results_of(session: StoreSession, ids: Iterable[str]) -> dict[str, bytes | None]:
     """The stored result of each task, by id. It is None unless the task has completed."""
     wanted = list(ids)
-    found = zip(wanted, with_results(link, wanted), strict=True)
+    found = zip(wanted, with_results(session, wanted), strict=True)
     return {task_id: record.result if record else None for task_id, record in found}
 
 
-def steps(link: Link, task_id: str, start: str = "", known: Iterable[Step] = ()) -> tuple[int, list[Step]]:
+def steps(
+    session: StoreSession, task_id: str, start: str = "", known: Iterable[Step] = ()
+) -> tuple[int, list[Step]]:
     """The store's time, and all of the task's steps, by time and then name.
 
     To go on from a page that was read already, pass its steps as `known`, and the `start` of the next.
     """
     found = {step.name: step for step in known}
     while True:
-        now, page, rest = link.call(methodcaller("steps", task_id, start))
+        now, page, rest = session.call(methodcaller("steps", task_id, start))
         found.update((step.name, step) for step in page)
         if rest is None:
             return now, sorted(found.values(), key=attrgetter("at", "name"))
         start = rest
 
 
-def detail(link: Link, task_id: str, *, slim: bool = False, history: bool = True) -> Detail:
+def detail(session: StoreSession, task_id: str, *, slim: bool = False, history: bool = True) -> Detail:
     """The task and its surroundings. With `slim`, its payload, result and steps are left unread."""
-    found = link.call(lambda store: store.detail(task_id, slim, history))
+    found = session.call(lambda store: store.detail(task_id, slim, history))
     if found is None:
         raise TaskNotFound(task_id)
-    read_the_rest(link, found)
+    read_the_rest(session, found)
     return found
 
 
-def read_the_rest(link: Link, task: Detail | Bundle) -> None:
+def read_the_rest(session: StoreSession, task: Detail | Bundle) -> None:
     """Add the steps and history that did not fit on their first pages."""
     while task.more_entries is not None:
-        page, task.more_entries = link.call(methodcaller("history", task.record.id, task.more_entries))
+        page, task.more_entries = session.call(methodcaller("history", task.record.id, task.more_entries))
         task.entries += page
     if task.more_steps is not None:
-        _, task.steps = steps(link, task.record.id, task.more_steps, task.steps)
+        _, task.steps = steps(session, task.record.id, task.more_steps, task.steps)
         task.more_steps = None
 
 
-def relatives(link: Link, task_id: str, side: str) -> list[Relative]:
+def relatives(session: StoreSession, task_id: str, side: str) -> list[Relative]:
     """A task's "parents" or "dependents", without its values or history; none if it is no longer kept."""
-    detail = link.call(lambda store: store.detail(task_id, slim=True, history=False))
+    detail = session.call(lambda store: store.detail(task_id, slim=True, history=False))
     return [Relative(edge.id, edge.name, edge.status) for edge in getattr(detail, side, ())]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 
 from dibs.client import clock
-from dibs.client.session import Link
+from dibs.client.session import StoreSession
 from dibs.core.model import Claim
-from dibs.core.records import EXCHANGE_ROWS, SECOND, Demand, Exchange, Renewal, Reply
+from dibs.core.records import EXCHANGE_ROWS, SECOND, ClaimRequest, Exchange, Renewal, Reply
 from dibs.stores.contract import Store
 
 _PAUSE = 0.05
@@ -19,10 +19,10 @@ class Recovery:
     def __init__(self) -> None:
         self._clock = clock.StoreClock()
 
-    def follow_up(self, link: Link, reply: Reply, lease: int, held: list[Claim]) -> bool:
+    def follow_up(self, session: StoreSession, reply: Reply, lease: int, held: list[Claim]) -> bool:
         """Do what a claim's reply shows to be left undone. Returns whether another claim may find more."""
         if self._clock.stepped_back:
-            link.call(lambda _: clock.repair(link, stepped_back=True))
+            session.call(lambda _: clock.repair(session, stepped_back=True))
             self._clock.stepped_back = False
             return True
         if not reply.overdue or time.monotonic() < self._clock.steady_from(lease / SECOND):
@@ -30,19 +30,21 @@ class Recovery:
         # A first look cannot tell an expired lease from a step. Live workers renew while this waits.
         # The caller's own claims are renewed too, or the wait might outlast them.
         renewals = [Renewal(claim.task.id, claim.token) for claim in held[-EXCHANGE_ROWS:]]
-        request = Exchange(renewals=renewals, upkeep=True)
-        while time.monotonic() < self._clock.doubted_until() and self._send(link, request, lease).overdue:
+        request = Exchange(renewals=renewals, maintenance=True)
+        while time.monotonic() < self._clock.doubted_until() and self._send(session, request, lease).overdue:
             time.sleep(_PAUSE)
-        self._send(link, request, lease)
+        self._send(session, request, lease)
         return True
 
-    def exchange(self, link: Link, demand: Demand) -> Reply:
+    def exchange(self, session: StoreSession, claim_request: ClaimRequest) -> Reply:
         """Recover if the clock can be trusted, do upkeep, and claim."""
-        return self._send(link, Exchange(demand=demand, upkeep=True), demand.lease)
+        return self._send(
+            session, Exchange(claim_request=claim_request, maintenance=True), claim_request.lease
+        )
 
-    def _send(self, link: Link, request: Exchange, lease: int) -> Reply:
+    def _send(self, session: StoreSession, request: Exchange, lease: int) -> Reply:
         # A test's clock jumps on purpose, to make leases expire.
-        self._clock.watching = link.settings.clock is None
+        self._clock.watching = session.settings.clock is None
 
         def send(store: Store) -> Reply:
             asked_at = time.monotonic()
@@ -51,9 +53,9 @@ class Recovery:
             try:
                 reply = store.exchange(request)
             finally:
-                if request.demand:
-                    request.demand.repeat = True
+                if request.claim_request:
+                    request.claim_request.repeat = True
             self._clock.observe(reply.now, asked_at, time.monotonic(), reply.overdue)
             return reply
 
-        return link.call(send)
+        return session.call(send)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import msgspec
 from msgspec.structs import replace
 
-from dibs.client.session import Link
+from dibs.client.session import StoreSession
 from dibs.client.views import maybe_moment
 from dibs.core import codec
 from dibs.core.cron import Cursor
@@ -17,11 +17,13 @@ WORKER, SCHEDULE = "worker", "schedule"
 KEEP_CURSOR = 400 * DAY
 
 
-def workers(link: Link) -> list[WorkerInfo]:
+def workers(session: StoreSession) -> list[WorkerInfo]:
     found = []
-    for cell in link.call(lambda store: store.cells(WORKER))[1]:
+    for key_value in session.call(lambda store: store.key_values(WORKER))[1]:
         try:
-            found.append(replace(msgspec.json.decode(cell.value, type=WorkerInfo), seen_at=moment(cell.at)))
+            found.append(
+                replace(msgspec.json.decode(key_value.value, type=WorkerInfo), seen_at=moment(key_value.at))
+            )
         except codec.UNREADABLE:
             continue
     return found
@@ -49,17 +51,19 @@ def describe(name: str, cursor: Cursor, now: int, count: int) -> ScheduleInfo:
     )
 
 
-def schedules(link: Link, count: int) -> list[ScheduleInfo]:
-    declared = {name for worker in workers(link) for name in worker.schedules}
-    now, cells = link.call(lambda store: store.cells(SCHEDULE))
-    cursors = {cell.name: read_cursor(cell.value) for cell in cells if cell.name in declared}
+def schedules(session: StoreSession, count: int) -> list[ScheduleInfo]:
+    declared = {name for worker in workers(session) for name in worker.schedules}
+    now, key_values = session.call(lambda store: store.key_values(SCHEDULE))
+    cursors = {
+        key_value.name: read_cursor(key_value.value) for key_value in key_values if key_value.name in declared
+    }
     return [describe(name, cursor, now, count) for name, cursor in cursors.items() if cursor]
 
 
-def unserved(link: Link) -> list[Finding]:
-    live = workers(link)
+def unserved(session: StoreSession) -> list[Finding]:
+    live = workers(session)
     findings = []
-    for lane in link.call(lambda store: store.census()).lanes:
+    for lane in session.call(lambda store: store.queue_counts()).lanes:
         waiting = sum(lane.counts.get(status, 0) for status in Status if not status.final)
         if waiting and not any(worker.serves(lane.queue, lane.name) for worker in live):
             message = (

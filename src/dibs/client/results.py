@@ -12,7 +12,7 @@ from typing import Any
 
 from dibs.client import reading, views, watch
 from dibs.client.batch import open_batch
-from dibs.client.session import Link
+from dibs.client.session import StoreSession
 from dibs.core import codec, validation
 from dibs.core.records import Record, Status
 from dibs.core.validation import Duration
@@ -25,34 +25,34 @@ handler_context: ContextVar[Any] = ContextVar("dibs_context", default=None)
 _GRACE = 1.0
 
 
-def record(link: Link, task_id: str, slim: bool = False) -> Record:
-    (found,) = reading.fetch(link, [task_id], slim)
+def record(session: StoreSession, task_id: str, slim: bool = False) -> Record:
+    (found,) = reading.fetch(session, [task_id], slim)
     if found is None:
-        raise _missing(link, task_id)
+        raise _missing(session, task_id)
     return found
 
 
-def wait(link: Link, task_id: str, timeout: Duration | None) -> Record:
+def wait(session: StoreSession, task_id: str, timeout: Duration | None) -> Record:
     """The task, once it has ended. It is read at least once, however short the timeout."""
     limit, began = _checked(timeout), time.monotonic()
     # On this thread, so that reading a task which has already ended costs no more than any other call.
-    (found,) = reading.outcomes(link, [task_id])
+    (found,) = reading.outcomes(session, [task_id])
     if found is None or found.status.final:
-        return _ended(link, task_id, limit, found)
+        return _ended(session, task_id, limit, found)
     if not limit:
         raise _timed_out(task_id, limit)
     answered = threading.Event()
     waiter = watch.Waiter(task_id, began, limit, answered.set, seen=True)
     try:
-        watch.add(link, waiter)
+        watch.add(session, waiter)
         while not answered.wait(_patience(waiter)):
             _check_deadline(waiter, limit)
     finally:
         waiter.done = True
-    return _ended(link, task_id, limit, waiter.answer)
+    return _ended(session, task_id, limit, waiter.answer)
 
 
-async def await_end(link: Link, task_id: str, timeout: Duration | None) -> Record:
+async def await_end(session: StoreSession, task_id: str, timeout: Duration | None) -> Record:
     """As `wait`, without a thread for each caller."""
     import asyncio
 
@@ -64,7 +64,7 @@ async def await_end(link: Link, task_id: str, timeout: Duration | None) -> Recor
 
     waiter = watch.Waiter(task_id, time.monotonic(), limit, wake, gone=loop.is_closed)
     try:
-        watch.add(link, waiter)
+        watch.add(session, waiter)
         while not waiter.done:
             alarm = loop.call_later(_patience(waiter), answered.set)
             try:
@@ -75,7 +75,7 @@ async def await_end(link: Link, task_id: str, timeout: Duration | None) -> Recor
             _check_deadline(waiter, limit)
     finally:
         waiter.done = True
-    return _ended(link, task_id, limit, waiter.answer)
+    return _ended(session, task_id, limit, waiter.answer)
 
 
 def read(ended: Record, shape: codec.Shape) -> Any:
@@ -110,9 +110,11 @@ def _check_deadline(waiter: watch.Waiter, limit: float) -> None:
         raise _timed_out(waiter.task_id, limit)
 
 
-def _ended(link: Link, task_id: str, limit: float, answer: Record | BaseException | None) -> Record:
+def _ended(
+    session: StoreSession, task_id: str, limit: float, answer: Record | BaseException | None
+) -> Record:
     if answer is None:
-        raise _missing(link, task_id)
+        raise _missing(session, task_id)
     if isinstance(answer, BaseException):
         raise _timed_out(task_id, limit) if isinstance(answer, TimeoutError) else answer
     return answer
@@ -122,7 +124,7 @@ def _timed_out(task_id: str, limit: float) -> TimeoutError:
     return TimeoutError(f"task {task_id} did not end within {limit:g} s; explain() says why")
 
 
-def _missing(link: Link, task_id: str) -> Exception:
-    if (batch := open_batch(link)) and any(draft.id == task_id for draft in batch.drafts):
+def _missing(session: StoreSession, task_id: str) -> Exception:
+    if (batch := open_batch(session)) and any(params.id == task_id for params in batch.inserts):
         return InvalidState(f"task {task_id} is stored only when its batch or step ends; read it after that")
     return TaskNotFound(task_id)

@@ -6,30 +6,30 @@ from collections.abc import Sequence
 from typing import Any
 
 from dibs.client import joining
-from dibs.client.session import Link
+from dibs.client.session import StoreSession
 from dibs.client.threads import call_store
-from dibs.core.records import Draft, Stored
+from dibs.core.records import InsertParams, Stored
 
 
-def send(link: Link, drafts: Sequence[Draft], connection: Any = None) -> Stored:
+def send(session: StoreSession, inserts: Sequence[InsertParams], connection: Any = None) -> Stored:
     if connection is None:
-        return link.call(lambda store: store.enqueue(drafts))
+        return session.call(lambda store: store.enqueue(inserts))
     # Never resent: a failure has ended the caller's transaction, and only the caller can begin it again.
-    return joining.enqueue(link.store, drafts, connection)
+    return joining.enqueue(session.store, inserts, connection)
 
 
-def try_send(link: Link, drafts: Sequence[Draft]) -> Stored | None:
+def try_send(session: StoreSession, inserts: Sequence[InsertParams]) -> Stored | None:
     """As `send`, but stores nothing and returns None if a key is held by someone's open transaction.
 
     Only PostgreSQL locks single keys, so only it has `try_enqueue`.
     """
-    if any(draft.digest or draft.unique for draft in drafts):
-        return link.call(lambda store: getattr(store, "try_enqueue", store.enqueue)(drafts))
-    return send(link, drafts)
+    if any(params.digest or params.unique for params in inserts):
+        return session.call(lambda store: getattr(store, "try_enqueue", store.enqueue)(inserts))
+    return send(session, inserts)
 
 
-async def asend(link: Link, drafts: Sequence[Draft], connection: Any = None) -> Stored:
+async def asend(session: StoreSession, inserts: Sequence[InsertParams], connection: Any = None) -> Stored:
     if connection is not None:
-        return await joining.aenqueue(link.store, drafts, connection)
-    stored = await call_store(link, try_send, link, drafts)
-    return stored or await call_store(link, send, link, drafts, blocked=True)
+        return await joining.aenqueue(session.store, inserts, connection)
+    stored = await call_store(session, try_send, session, inserts)
+    return stored or await call_store(session, send, session, inserts, blocked=True)

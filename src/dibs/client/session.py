@@ -31,7 +31,7 @@ _opening = threading.Lock()
 _worker_folders: list[str | None] = []
 
 
-class Link:
+class StoreSession:
     def __init__(self) -> None:
         self._url: tuple[str, str | None] | None = None  # with the folder in which it was given
         # For $DIBS_URL, which is read at the first call, by when the process may have changed directory.
@@ -41,7 +41,7 @@ class Link:
         self.timeout = DEFAULT_TIMEOUT
         self.max_payload = self.max_result = codec.MAX_SIZE
         self.clock: Callable[[], int] | None = None
-        self.stampers: list[Callable[[str, str | None], dict[str, str]]] = []
+        self.enqueue_hooks: list[Callable[[str, str | None], dict[str, str]]] = []
 
     def configure(
         self,
@@ -112,7 +112,7 @@ class Link:
         """No other process, and no other link, can reach this store."""
         return self.settings.url.startswith("memory:")
 
-    def shares_store_with(self, other: Link) -> bool:
+    def shares_store_with(self, other: StoreSession) -> bool:
         if other is self:
             return True
         mine, theirs = self.settings, other.settings
@@ -134,9 +134,9 @@ class Link:
             pause = min(pause * 2, 0.5)
 
     def meta(self, name: str, queue: str | None = None) -> dict[str, str] | None:
-        if not self.stampers:
+        if not self.enqueue_hooks:
             return None
-        return {key: value for stamper in self.stampers for key, value in stamper(name, queue).items()}
+        return {key: value for hook in self.enqueue_hooks for key, value in hook(name, queue).items()}
 
     def close(self) -> None:
         if self._opened:

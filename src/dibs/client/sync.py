@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from dibs.client import changes, claims, history, producing, reading, registry, results, views
 from dibs.client.claims import as_token, known_id
 from dibs.client.explain import explain
-from dibs.client.session import Link
+from dibs.client.session import StoreSession
 from dibs.core import codec, retry, validation
 from dibs.core.ids import new_id
 from dibs.core.model import (
@@ -57,21 +57,21 @@ class Client:
         max_payload: int | None = None,
         max_result: int | None = None,
     ) -> None:
-        self._link = Link()
-        self._link.configure(url, namespace, timeout, max_payload, max_result)
+        self._session = StoreSession()
+        self._session.configure(url, namespace, timeout, max_payload, max_result)
 
     @property
     def url(self) -> str:
         """The store's URL, without its password."""
-        return redact(self._link.settings.url)
+        return redact(self._session.settings.url)
 
     @property
     def namespace(self) -> str:
-        return self._link.settings.namespace
+        return self._session.settings.namespace
 
     def close(self) -> None:
         """Close the connections. A later call opens new ones."""
-        self._link.close()
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -88,12 +88,12 @@ class Client:
         **options: Unpack[Options],
     ) -> Task:
         """Store a task. Calls with the same `request_id` store it once."""
-        order = producing.order(self._link, [NewTask(name, payload, **options)], request_id=request_id)
-        return producing.submit(self._link, order)[0]
+        order = producing.order(self._session, [NewTask(name, payload, **options)], request_id=request_id)
+        return producing.submit(self._session, order)[0]
 
     def enqueue_many(self, tasks: Iterable[NewTask], *, connection: Any = None) -> builtins.list[Task]:
         """Check every task, then store them: all or none up to 20,000 tasks and 64 MB, in parts beyond."""
-        return producing.submit(self._link, producing.order(self._link, tasks, connection))
+        return producing.submit(self._session, producing.order(self._session, tasks, connection))
 
     def claim(
         self,
@@ -118,7 +118,7 @@ class Client:
     ) -> builtins.list[Claim]:
         """Take up to `count`. The same worker and `request_id` get the same claims: keep it unguessable."""
         return claims.claim(
-            self._link,
+            self._session,
             validation.integer("count", count, 1, 20_000),
             claims.default_worker() if worker is None else validation.text("worker", worker),
             validation.duration("lease", lease, positive=True),
@@ -131,12 +131,12 @@ class Client:
         """Make the lease end `lease` from now (None: the claim's own length). Returns that instant."""
         length = None if lease is None else validation.duration("lease", lease, positive=True)
         return validation.moment(
-            claims.renew(self._link, Renewal(known_id(task_id), as_token(token), length))
+            claims.renew(self._session, Renewal(known_id(task_id), as_token(token), length))
         )
 
     def complete(self, task_id: TaskLike, token: str, result: Any = None) -> None:
-        data = codec.PLAIN.encode(result, "result", self._link.max_result)
-        claims.settle(self._link, retry.completed(known_id(task_id), as_token(token), data))
+        data = codec.PLAIN.encode(result, "result", self._session.max_result)
+        claims.settle(self._session, retry.completed(known_id(task_id), as_token(token), data))
 
     def fail(
         self, task_id: TaskLike, token: str, error: str | BaseException | TaskError, retry: bool = True
@@ -148,26 +148,26 @@ class Client:
             error = TaskError("Error", error)
         elif not isinstance(error, TaskError):
             raise InvalidTask(f"error: expected a string or an exception, got {shown(error)}")
-        claims.fail(self._link, known_id(task_id), as_token(token), error, retry)
+        claims.fail(self._session, known_id(task_id), as_token(token), error, retry)
 
     def release(self, task_id: TaskLike, token: str, delay: Duration = 0) -> None:
         """Give the task back, with no attempt used. Without a delay it keeps its turn."""
         wait = validation.duration("delay", delay) or None
-        claims.settle(self._link, retry.released(known_id(task_id), as_token(token), wait))
+        claims.settle(self._session, retry.released(known_id(task_id), as_token(token), wait))
 
     def get(self, task_id: TaskLike) -> Task:
-        return views.task(results.record(self._link, known_id(task_id)))
+        return views.task(results.record(self._session, known_id(task_id)))
 
     def get_many(self, task_ids: Iterable[TaskLike]) -> builtins.list[Task | None]:
         """The tasks in the order asked for, with None for any that is not kept."""
         if isinstance(task_ids, str) or not isinstance(task_ids, Iterable):
             raise InvalidTask(f"task_ids: expected a list of refs, tasks or ids, got {shown(task_ids)}")
-        found = reading.fetch(self._link, [claims.as_id(task_id) for task_id in task_ids])
+        found = reading.fetch(self._session, [claims.as_id(task_id) for task_id in task_ids])
         return [views.task(record) if record else None for record in found]
 
     def result(self, task_id: TaskLike, timeout: Duration | None = None) -> Any:
         """Wait for the task's result. Raises `TaskFailed`, or the built-in `TimeoutError`."""
-        return results.read(results.wait(self._link, known_id(task_id), timeout), codec.PLAIN)
+        return results.read(results.wait(self._session, known_id(task_id), timeout), codec.PLAIN)
 
     def list(
         self,
@@ -180,7 +180,7 @@ class Client:
     ) -> Page:
         size = validation.integer("limit", limit, 1, _MAX_PAGE)
         wanted = replace(changes.query(status, queue, name), before=changes.read_cursor(cursor))
-        found = changes.find_up_to(self._link, wanted, key, size + 1)
+        found = changes.find_up_to(self._session, wanted, key, size + 1)
         return Page([views.task(r) for r in found[:size]], str(found[size - 1].seq) if found[size:] else None)
 
     def count(
@@ -193,7 +193,7 @@ class Client:
         """How many tasks `list` would page through."""
         wanted = changes.query(status, queue, name)
         if key is not None:
-            return len(changes.find(self._link, replace(wanted, slim=True), key))
+            return len(changes.find(self._session, replace(wanted, slim=True), key))
         lanes = [
             lane for lane in self.stats().lanes if queue in (None, lane.queue) and name in (None, lane.name)
         ]
@@ -201,23 +201,25 @@ class Client:
 
     def logs(self, task_id: TaskLike) -> builtins.list[LogEntry]:
         """Each claim, failure, recovery and ending, among the handler's own lines."""
-        return history.logs(reading.detail(self._link, known_id(task_id), slim=True))
+        return history.logs(reading.detail(self._session, known_id(task_id), slim=True))
 
     def log(self, /, task_id: TaskLike, message: str, level: str = "info", **data: Any) -> None:
         wanted, request, line = known_id(task_id), new_id(), history.encode_line(message, level, data)
-        claims.require(self._link.call(lambda store: store.log(wanted, None, request, line)), wanted)
+        claims.require(self._session.call(lambda store: store.log(wanted, None, request, line)), wanted)
 
     def cancel(self, task_id: TaskLike, reason: str | None = None, *, request_id: str | None = None) -> Task:
         """Cancel an unfinished task at once. If it is running, its handler is told."""
         error = changes.cancellation(reason)
-        record = changes.change_one(self._link, Action.CANCEL, known_id(task_id), error, _request(request_id))
+        record = changes.change_one(
+            self._session, Action.CANCEL, known_id(task_id), error, _request(request_id)
+        )
         return views.task(record)
 
     def replay(self, task_id: TaskLike, fresh: bool = False, *, request_id: str | None = None) -> Task:
         """Run a final task again, and all that it had stopped. `fresh` forgets its steps and signals."""
         action = Action.REPLAY_FRESH if fresh else Action.REPLAY
         return views.task(
-            changes.change_one(self._link, action, known_id(task_id), None, _request(request_id))
+            changes.change_one(self._session, action, known_id(task_id), None, _request(request_id))
         )
 
     def cancel_many(
@@ -233,7 +235,7 @@ class Client:
         wanted = changes.query(status, queue, name)
         statuses = _among(wanted.status, _UNFINISHED, "cancelled")
         return changes.change_many(
-            self._link, Action.CANCEL, statuses, wanted, key, changes.cancellation(reason)
+            self._session, Action.CANCEL, statuses, wanted, key, changes.cancellation(reason)
         )
 
     def replay_many(
@@ -248,7 +250,9 @@ class Client:
         """Replay the matching tasks that allow it; dead letters, unless `status` says otherwise."""
         wanted = changes.query(Status.DEAD_LETTER if status is None else status, queue, name)
         action = Action.REPLAY_FRESH if fresh else Action.REPLAY
-        return changes.change_many(self._link, action, _among(wanted.status, _FINAL, "replayed"), wanted, key)
+        return changes.change_many(
+            self._session, action, _among(wanted.status, _FINAL, "replayed"), wanted, key
+        )
 
     def purge(
         self,
@@ -262,7 +266,7 @@ class Client:
         wanted = changes.query(status, queue, name)
         age = None if older_than is None else validation.duration("older_than", older_than)
         statuses = _among(wanted.status, _FINAL, "purged")
-        return changes.change_many(self._link, Action.DELETE, statuses, wanted, older_than=age)
+        return changes.change_many(self._session, Action.DELETE, statuses, wanted, older_than=age)
 
     def pause(self, queue: str | None = None, name: str | None = None) -> None:
         """Start no tasks of this queue, name, or both; with neither, none at all."""
@@ -278,8 +282,8 @@ class Client:
     def signal(self, task_id: TaskLike, name: str, value: Any = None) -> None:
         """Send what `ctx.receive(name)` returns. It is kept if it comes early, and can be sent once."""
         wanted, step = known_id(task_id), SIGNAL + validation.text("name", name)
-        data = codec.PLAIN.encode(value, f"value of signal {name!r}", self._link.max_result)
-        verdict = self._link.call(lambda store: store.signal(wanted, step, data))
+        data = codec.PLAIN.encode(value, f"value of signal {name!r}", self._session.max_result)
+        verdict = self._session.call(lambda store: store.signal(wanted, step, data))
         if verdict is Verdict.CONFLICT:
             raise InvalidState(
                 f"task {wanted} already has another value for {name!r}, and a signal can be sent only once; "
@@ -296,14 +300,16 @@ class Client:
 
     def explain(self, task_id: TaskLike) -> Explanation:
         """Why the task is not running."""
-        return explain(reading.detail(self._link, known_id(task_id), slim=True, history=False), self.workers)
+        return explain(
+            reading.detail(self._session, known_id(task_id), slim=True, history=False), self.workers
+        )
 
     def inspect(self, task_id: TaskLike) -> Inspection:
         """The task with its attempts, logs, steps, relatives and limits.
 
         All of it is as of one instant, except for history or steps beyond the first 2 MB or 1,000 steps.
         """
-        detail = reading.detail(self._link, known_id(task_id))
+        detail = reading.detail(self._session, known_id(task_id))
         return Inspection(
             task=views.task(detail.record),
             explanation=explain(detail, self.workers),
@@ -312,34 +318,37 @@ class Client:
             steps=history.steps(detail),
             parents=[Relative(edge.id, edge.name, edge.status) for edge in detail.parents],
             dependents=[Relative(edge.id, edge.name, edge.status) for edge in detail.dependents],
-            limits=[views.limit(gauge, detail.now) for gauge in detail.gauges],
+            limits=[views.limit(limit_state, detail.now) for limit_state in detail.limit_states],
         )
 
     def stats(self) -> Stats:
-        return views.stats(self._link.call(lambda store: store.census()))
+        return views.stats(self._session.call(lambda store: store.queue_counts()))
 
     def workers(self) -> builtins.list[WorkerInfo]:
         """The workers that have announced themselves lately."""
-        return registry.workers(self._link)
+        return registry.workers(self._session)
 
     def schedules(self, upcoming: int = 3) -> builtins.list[ScheduleInfo]:
         """The schedules that live workers declare, each with its next times."""
-        return registry.schedules(self._link, validation.integer("upcoming", upcoming, 1, 1_000))
+        return registry.schedules(self._session, validation.integer("upcoming", upcoming, 1, 1_000))
 
     def limits(self, limit: int = 100, after: str | None = None) -> builtins.list[LimitInfo]:
         """The limits in use, by key."""
         size = validation.integer("limit", limit, 1, 1_000)
         start = "" if after is None else validation.text("after", after, validation.MAX_KEY)
-        now, _ = self._link.call(lambda store: store.cells(""))  # there are none; this reads the time
-        return [views.limit(gauge, now) for gauge in self._link.call(lambda store: store.gauges(start, size))]
+        now, _ = self._session.call(lambda store: store.key_values(""))  # there are none; this reads the time
+        return [
+            views.limit(limit_state, now)
+            for limit_state in self._session.call(lambda store: store.limit_states(start, size))
+        ]
 
     def doctor(self) -> builtins.list[Finding]:
         """What about the store and its workers keeps or endangers the promise."""
-        return [*self._link.call(lambda store: store.diagnose()), *registry.unserved(self._link)]
+        return [*self._session.call(lambda store: store.diagnose()), *registry.unserved(self._session)]
 
     def _pause(self, queue: str | None, name: str | None, paused: bool) -> None:
         wanted = changes.query(None, queue, name)
-        self._link.call(lambda store: store.pause(wanted.queue or "", wanted.name or "", paused))
+        self._session.call(lambda store: store.pause(wanted.queue or "", wanted.name or "", paused))
 
 
 def _request(request_id: str | None) -> str | None:

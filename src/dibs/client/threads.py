@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from dibs.client.session import Link
+from dibs.client.session import StoreSession
 from dibs.errors import StoreFull, StoreUnavailable
 from dibs.stores.threads import run_in_thread
 
@@ -23,17 +23,19 @@ class _LastOutage:
     message = ""
 
 
-_outages: WeakKeyDictionary[Link, _LastOutage] = WeakKeyDictionary()
+_outages: WeakKeyDictionary[StoreSession, _LastOutage] = WeakKeyDictionary()
 
 
-async def call_store(link: Link, function: Callable[..., T], *args: Any, blocked: bool = False) -> T:
-    """Call `function`, which uses `link`'s store, on one of that client's threads.
+async def call_store(
+    session: StoreSession, function: Callable[..., T], *args: Any, blocked: bool = False
+) -> T:
+    """Call `function`, which uses `session`'s store, on one of that client's threads.
 
     `blocked` marks a call that is known to wait for a lock. Those have separate threads, so that they cannot
     take all of the client's.
     """
-    outage = _outages.get(link) or _outages.setdefault(link, _LastOutage())
-    deadline = time.monotonic() + link.timeout
+    outage = _outages.get(session) or _outages.setdefault(session, _LastOutage())
+    deadline = time.monotonic() + session.timeout
 
     def call() -> T:
         # This call spent its whole timeout in line for a thread, behind calls that found the store down.
@@ -47,4 +49,4 @@ async def call_store(link: Link, function: Callable[..., T], *args: Any, blocked
                 outage.message, outage.at = str(error), time.monotonic()
             raise
 
-    return await run_in_thread(call, owner=outage if blocked else link)
+    return await run_in_thread(call, owner=outage if blocked else session)

@@ -15,10 +15,10 @@ from dibs.core.records import (
     DEFAULT_MAX_ATTEMPTS,
     RUN_BUCKETS,
     SECOND,
-    Census,
-    Draft,
-    Gauge,
+    InsertParams,
     Lane,
+    LimitState,
+    QueueCounts,
     Record,
     Status,
 )
@@ -56,61 +56,63 @@ def task(record: Record) -> Task:
     )
 
 
-def new_tasks(drafts: Iterable[Draft], records: Iterable[Record | None], now: int) -> list[Task]:
+def new_tasks(inserts: Iterable[InsertParams], records: Iterable[Record | None], now: int) -> list[Task]:
     """The tasks that answer an enqueue, without reading back those that were stored as given."""
     created_at, waiting, queued, decode = moment(now), Status.WAITING, Status.QUEUED, codec.decode
     tasks = []
-    for draft, record in zip(drafts, records, strict=True):
+    for params, record in zip(inserts, records, strict=True):
         if record:
             tasks.append(task(record))
             continue
-        due = now + draft.delay if draft.run_at is None else draft.run_at
+        due = now + params.delay if params.run_at is None else params.run_at
         new = Task(
-            draft.id,
-            draft.name,
-            draft.queue,
-            decode(draft.payload),
-            waiting if draft.after else queued,
-            draft.priority,
+            params.id,
+            params.name,
+            params.queue,
+            decode(params.payload),
+            waiting if params.after else queued,
+            params.priority,
             0,
-            draft.max_attempts or DEFAULT_MAX_ATTEMPTS,
+            params.max_attempts or DEFAULT_MAX_ATTEMPTS,
             created_at if due == now else moment(due),
             created_at,
         )
-        if draft.after or draft.digest or draft.unique:
-            key = spec_or_default(draft.spec).key if draft.digest else None
-            new = replace(new, after=draft.after, key=key, unique=draft.unique)
+        if params.after or params.digest or params.unique:
+            key = spec_or_default(params.spec).key if params.digest else None
+            new = replace(new, after=params.after, key=key, unique=params.unique)
         tasks.append(new)
     return tasks
 
 
-def limit(gauge: Gauge, now: int) -> LimitInfo:
-    rule = gauge.rule
+def limit(limit_state: LimitState, now: int) -> LimitInfo:
+    rule = limit_state.rule
     return LimitInfo(
         key=rule.key,
         concurrency=rule.concurrency or None,
-        running=gauge.used,
+        running=limit_state.used,
         rate=rule.rate or None,
         per=rule.per / SECOND,
-        available=max(0.0, token_bucket.level(gauge, now)) if rule.rate else None,
-        held_until=moment(gauge.held_until) if gauge.held_until > now else None,
-        tasks=gauge.users,
+        available=max(0.0, token_bucket.level(limit_state, now)) if rule.rate else None,
+        held_until=moment(limit_state.held_until) if limit_state.held_until > now else None,
+        tasks=limit_state.users,
     )
 
 
-def stats(census: Census) -> Stats:
+def stats(queue_counts: QueueCounts) -> Stats:
     by_queue: dict[str, list[Lane]] = {}
     lanes = []
-    for lane in sorted(census.lanes, key=lambda lane: (lane.queue, lane.name)):
+    for lane in sorted(queue_counts.lanes, key=lambda lane: (lane.queue, lane.name)):
         by_queue.setdefault(lane.queue, []).append(lane)
-        paused = any(queue in ("", lane.queue) and name in ("", lane.name) for queue, name in census.pauses)
-        lanes.append(LaneFigures(*_figures([lane], census.now), lane.queue, lane.name, paused))
+        paused = any(
+            queue in ("", lane.queue) and name in ("", lane.name) for queue, name in queue_counts.pauses
+        )
+        lanes.append(LaneFigures(*_figures([lane], queue_counts.now), lane.queue, lane.name, paused))
     return Stats(
-        *_figures(census.lanes, census.now),
-        at=moment(census.now),
-        queues={queue: Figures(*_figures(some, census.now)) for queue, some in by_queue.items()},
+        *_figures(queue_counts.lanes, queue_counts.now),
+        at=moment(queue_counts.now),
+        queues={queue: Figures(*_figures(some, queue_counts.now)) for queue, some in by_queue.items()},
         lanes=lanes,
-        pauses=[Pause(queue or None, name or None) for queue, name in sorted(census.pauses)],
+        pauses=[Pause(queue or None, name or None) for queue, name in sorted(queue_counts.pauses)],
     )
 
 

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 from dibs.client import reading
-from dibs.client.session import Link
-from dibs.core.records import STRIDE, Record
+from dibs.client.session import StoreSession
+from dibs.core.records import BATCH_SIZE, Record
 from dibs.errors import ConfigError, StoreUnavailable
 from dibs.stores import threads
 
@@ -72,23 +72,23 @@ class _Watch:
         self._order = itertools.count()
         self._running = False
 
-    def add(self, link: Link, waiter: Waiter) -> None:
+    def add(self, session: StoreSession, waiter: Waiter) -> None:
         with self._changed:
             if not self._running:
-                threads.start(self._run, link)
+                threads.start(self._run, session)
                 self._running = True
-            self._plan(waiter)
+            self._options(waiter)
             self._changed.notify()
 
-    def _plan(self, waiter: Waiter) -> None:
+    def _options(self, waiter: Waiter) -> None:
         heapq.heappush(self._schedule, (waiter.next_read(time.monotonic()), next(self._order), waiter))
 
-    def _run(self, link: Link) -> None:
+    def _run(self, session: StoreSession) -> None:
         while due := self._next_batch():
             waiters = [waiter for waiter in due if not (waiter.done or waiter.gone())]
             began = time.monotonic()
             try:
-                _read_each_if_one_fails(link, waiters)
+                _read_each_if_one_fails(session, waiters)
             except (StoreUnavailable, ConfigError) as error:
                 # Others that were waiting all through the failed call would only fail in the same way, later.
                 with self._changed:
@@ -103,7 +103,7 @@ class _Watch:
                     if waiter.deadline <= began:
                         waiter.finish(TimeoutError())
                     else:
-                        self._plan(waiter)
+                        self._options(waiter)
 
     def _next_batch(self) -> list[Waiter]:
         """Sleep until some waiters are due. An empty list ends the thread."""
@@ -112,16 +112,16 @@ class _Watch:
                 self._changed.wait(pause)
             due: list[Waiter] = []
             now = time.monotonic()
-            while self._schedule and self._schedule[0][0] <= now and len(due) < STRIDE:
+            while self._schedule and self._schedule[0][0] <= now and len(due) < BATCH_SIZE:
                 due.append(heapq.heappop(self._schedule)[2])
             self._running = bool(due)
             return due
 
 
-def _read_each_if_one_fails(link: Link, waiters: list[Waiter]) -> None:
+def _read_each_if_one_fails(session: StoreSession, waiters: list[Waiter]) -> None:
     """A damaged task must fail only the calls that wait for it."""
     try:
-        _read(link, waiters)
+        _read(session, waiters)
     except (StoreUnavailable, ConfigError):
         raise
     except Exception as error:
@@ -130,19 +130,19 @@ def _read_each_if_one_fails(link: Link, waiters: list[Waiter]) -> None:
             return
         for waiter in waiters:
             if not waiter.done:
-                _read_each_if_one_fails(link, [waiter])
+                _read_each_if_one_fails(session, [waiter])
 
 
-def _read(link: Link, waiters: list[Waiter]) -> None:
+def _read(session: StoreSession, waiters: list[Waiter]) -> None:
     """Answer the waiters whose tasks have ended or are not kept."""
     if polled := list({waiter.task_id for waiter in waiters if waiter.unfinished}):
-        statuses = dict(zip(polled, reading.statuses(link, polled), strict=True))
+        statuses = dict(zip(polled, reading.statuses(session, polled), strict=True))
         for waiter in waiters:
             status = statuses.get(waiter.task_id)
             waiter.unfinished = status is not None and not status.final
     # A new waiter's task has often ended already, so its first read asks for the outcome at once.
     if wanted := list({waiter.task_id for waiter in waiters if not waiter.unfinished}):
-        records = dict(zip(wanted, reading.outcomes(link, wanted), strict=True))
+        records = dict(zip(wanted, reading.outcomes(session, wanted), strict=True))
         for waiter in waiters:
             if waiter.unfinished:
                 continue
@@ -153,12 +153,12 @@ def _read(link: Link, waiters: list[Waiter]) -> None:
                 waiter.unfinished = True
 
 
-_watches: WeakKeyDictionary[Link, _Watch] = WeakKeyDictionary()
+_watches: WeakKeyDictionary[StoreSession, _Watch] = WeakKeyDictionary()
 
 
-def add(link: Link, waiter: Waiter) -> None:
+def add(session: StoreSession, waiter: Waiter) -> None:
     """Poll for `waiter` until it is done."""
-    (_watches.get(link) or _watches.setdefault(link, _Watch())).add(link, waiter)
+    (_watches.get(session) or _watches.setdefault(session, _Watch())).add(session, waiter)
 
 
 if hasattr(os, "register_at_fork"):

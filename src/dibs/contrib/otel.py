@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from dibs import App, AsyncClient, Client, Context, Snooze
 from dibs.app.control import Suspend
-from dibs.client.session import Link
+from dibs.client.session import StoreSession
 from dibs.core.task_spec import spec_or_default
 from dibs.errors import missing_extra
 from dibs.stores.urls import redact
@@ -24,11 +24,11 @@ def instrument(
 ) -> None:
     """Trace what `target` enqueues and, if it is an app, what its workers run."""
     tracer = trace.get_tracer("dibs", tracer_provider=tracer_provider)
-    link = target._client._link if isinstance(target, AsyncClient) else target._link
+    session = target._client._session if isinstance(target, AsyncClient) else target._session
 
     def stamp(name: str, queue: str | None) -> dict[str, str]:
         carrier: dict[str, str] = {}
-        attributes = _attributes(link, "enqueue", "create", name, queue)
+        attributes = _attributes(session, "enqueue", "create", name, queue)
         with tracer.start_as_current_span(
             f"enqueue {name}", kind=trace.SpanKind.PRODUCER, attributes=attributes
         ):
@@ -38,7 +38,7 @@ def instrument(
     def around(ctx: Context) -> Iterator[None]:
         origin = propagate.extract(spec_or_default(ctx._job.spec).meta)
         enqueue = trace.get_current_span(origin).get_span_context()
-        attributes = _attributes(link, "process", "process", ctx.name, ctx.queue)
+        attributes = _attributes(session, "process", "process", ctx.name, ctx.queue)
         attributes |= {"messaging.message.id": ctx.id, "dibs.attempt": ctx.attempt}
         # Attached, and not only made the span's parent, so that the handler sees its baggage too.
         attached = context.attach(origin)
@@ -55,12 +55,14 @@ def instrument(
         finally:
             context.detach(attached)
 
-    link.stampers.append(stamp)
+    session.enqueue_hooks.append(stamp)
     if isinstance(target, App):
         target.middleware(around)
 
 
-def _attributes(link: Link, operation: str, kind: str, name: str, queue: str | None) -> dict[str, str | int]:
+def _attributes(
+    session: StoreSession, operation: str, kind: str, name: str, queue: str | None
+) -> dict[str, str | int]:
     """What the messaging conventions ask of every span."""
     found: dict[str, str | int | None] = {
         "messaging.system": "dibs",
@@ -71,7 +73,7 @@ def _attributes(link: Link, operation: str, kind: str, name: str, queue: str | N
     }
     # A file has no server, and a URL that lists several hosts has no single one.
     with suppress(ValueError):
-        address = urlsplit(redact(link.settings.url))
+        address = urlsplit(redact(session.settings.url))
         if not address.scheme.startswith(("sqlite", "memory")) and "," not in address.netloc:
             found |= {"server.address": address.hostname, "server.port": address.port}
     return {key: value for key, value in found.items() if value is not None}

@@ -10,8 +10,8 @@ import msgspec
 
 from dibs.core import codec, options
 from dibs.core.ids import digest, keyed_id, new_id, new_origin
-from dibs.core.options import MAX_BATCH, Plan
-from dibs.core.records import Draft
+from dibs.core.options import MAX_BATCH, ResolvedOptions
+from dibs.core.records import InsertParams
 from dibs.core.task_spec import Spec
 from dibs.core.validation import shown
 from dibs.errors import InvalidTask
@@ -55,27 +55,40 @@ def _encode_flat(payload: dict[Any, Any], limit: int) -> bytes | None:
 def insert_params(
     name: str,
     payload: bytes,
-    plan: Plan,
+    resolved: ResolvedOptions,
     outputs: Sequence[str] = (),
     meta: dict[str, str] | None = None,
     defaults: Mapping[str, Any] | None = None,
     task_id: str = "",
-) -> Draft:
+) -> InsertParams:
     """`defaults` are the handler's own, for limit keys that name an argument which was left out."""
-    task = Draft(task_id or new_id(), name, plan.queue, payload, b"", plan.priority, plan.delay, plan.run_at)
-    if plan is options.DEFAULT and not outputs and not meta:
+    task = InsertParams(
+        task_id or new_id(),
+        name,
+        resolved.queue,
+        payload,
+        b"",
+        resolved.priority,
+        resolved.delay,
+        resolved.run_at,
+    )
+    if resolved is options.DEFAULT and not outputs and not meta:
         return task
-    task.max_attempts, task.keep, task.cost = plan.max_attempts, plan.keep, plan.cost
-    task.unique, task.expires = plan.unique, plan.expires
-    task.tolerant = plan.on_upstream_failure == "run"
-    task.after = tuple(dict.fromkeys((*plan.after, *outputs))) if outputs else plan.after
+    task.max_attempts, task.keep, task.cost = resolved.max_attempts, resolved.keep, resolved.cost
+    task.unique, task.expires = resolved.unique, resolved.expires
+    task.runs_after_failure = resolved.on_upstream_failure == "run"
+    task.after = tuple(dict.fromkeys((*resolved.after, *outputs))) if outputs else resolved.after
     if len(task.after) > MAX_BATCH:
         raise InvalidTask(f"after: {name!r} has over {MAX_BATCH:,} parents; join them in stages")
-    if plan.limit is not None:
-        task.limits = options.rules(plan.limit, plan.cost, {**(defaults or {}), **codec.decode(payload)})
-    if plan.key is not None:
-        task.id, task.digest, task.origin = keyed_id(name, plan.key), digest(payload), new_origin()
-    if plan.key or plan.backoff or plan.timeout or outputs or meta:
-        backoff = msgspec.structs.astuple(plan.backoff) if plan.backoff else None
-        task.spec = msgspec.json.encode(Spec(plan.key, backoff, plan.timeout, bool(outputs), meta or {}))
+    if resolved.limit is not None:
+        task.limits = options.rules(
+            resolved.limit, resolved.cost, {**(defaults or {}), **codec.decode(payload)}
+        )
+    if resolved.key is not None:
+        task.id, task.digest, task.origin = keyed_id(name, resolved.key), digest(payload), new_origin()
+    if resolved.key or resolved.backoff or resolved.timeout or outputs or meta:
+        backoff = msgspec.structs.astuple(resolved.backoff) if resolved.backoff else None
+        task.spec = msgspec.json.encode(
+            Spec(resolved.key, backoff, resolved.timeout, bool(outputs), meta or {})
+        )
     return task

@@ -162,7 +162,7 @@ class Options(TypedDict, total=False):
     connection: Any
 
 
-class Plan(Struct, frozen=True):
+class ResolvedOptions(Struct, frozen=True):
     """Options that have been checked, in the store's units."""
 
     queue: str = "default"
@@ -183,10 +183,10 @@ class Plan(Struct, frozen=True):
     connection: Any = None
 
 
-DEFAULT = Plan()
+DEFAULT = ResolvedOptions()
 
 
-def resolve(options: Mapping[str, Any], base: Plan = DEFAULT) -> Plan:
+def resolve(options: Mapping[str, Any], base: ResolvedOptions = DEFAULT) -> ResolvedOptions:
     """`base` with the options laid over it. None gives an option its default."""
     if not options:
         return base
@@ -278,14 +278,14 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 class NewTask:
     """One task for `Client.enqueue_many`."""
 
-    __slots__ = ("_plan", "name", "payload")
+    __slots__ = ("_options", "name", "payload")
 
     def __init__(
         self, name: str, payload: Mapping[str, Any] | None = None, **options: Unpack[Options]
     ) -> None:
         self.name = validation.text("name", name)
         self.payload = payload
-        self._plan = resolve(options) if options else DEFAULT
+        self._options = resolve(options) if options else DEFAULT
 
     def __repr__(self) -> str:
         return f"NewTask({self.name!r}, {shown(self.payload)})"

@@ -19,7 +19,7 @@ KEEP_FAILED = 30 * DAY
 # Receipts last this long, so no client may resend for longer.
 RESEND_WINDOW = 300 * SECOND
 # How much of each kind of bulk work one call does.
-STRIDE = 500
+BATCH_SIZE = 500
 # The most tasks that one exchange claims, settles or renews, and the bytes at which it takes no more.
 EXCHANGE_ROWS = 2_000
 EXCHANGE_BYTES = 4 << 20
@@ -124,7 +124,7 @@ class Rule(Struct, frozen=True, array_like=True):
     burst: float = 0.0
 
 
-class Draft(Struct, gc=False):
+class InsertParams(Struct, gc=False):
     """A task to be stored."""
 
     id: str
@@ -140,7 +140,7 @@ class Draft(Struct, gc=False):
     digest: str | None = None  # of the payload, when the id derives from a key
     origin: int = 0  # tells a resend from a new request for the same derived id; below 2**52
     after: tuple[str, ...] = ()  # distinct ids
-    tolerant: bool = False  # runs even if a parent failed
+    runs_after_failure: bool = False  # runs even if a parent failed
     unique: str | None = None
     expires: int | None = None
     limits: tuple[Rule, ...] | None = None  # distinct keys; None: the handler's own may be attached
@@ -173,7 +173,7 @@ class Record(Struct, gc=False):
     digest: str | None = None
     origin: int = 0
     after: tuple[str, ...] = ()
-    tolerant: bool = False
+    runs_after_failure: bool = False
     open_edges: int = 0  # edges in, of both kinds, whose parent has not ended
     failed_edges: int = 0  # `after` edges in whose parent ended without a result
     awaits: str | None = None  # the step it is suspended on; only a SIGNAL one matters to the store
@@ -215,7 +215,7 @@ class Job(Struct, array_like=True, gc=False):
     max_attempts: int  # DEFAULT_MAX_ATTEMPTS where the task has none
     after: tuple[str, ...]
     suspect: bool
-    bare: bool  # its `limits` is None
+    has_no_limits: bool  # its `limits` is None
     cost: float
 
 
@@ -242,10 +242,10 @@ class Renewal(Struct, array_like=True, gc=False):
     lease: int | None = None  # None: the claim's own length
 
 
-class Demand(Struct):
+class ClaimRequest(Struct):
     """A request for tasks."""
 
-    session: str  # with `turn`, names this request; a worker keeps one session and counts turns
+    requester: str  # with `turn`, names this request; a worker keeps one session and counts turns
     turn: int
     worker: str
     lease: int
@@ -267,13 +267,13 @@ class Demand(Struct):
 class Exchange(Struct):
     outcomes: list[Outcome] = []
     renewals: list[Renewal] = []
-    demand: Demand | None = None
-    upkeep: bool = False
+    claim_request: ClaimRequest | None = None
+    maintenance: bool = False
     recover: bool = False
     linger: bool = False  # renewals extend ghosts too: the sender's code is still running
     apart: bool = False  # the outcomes may be settled beside the rest, and not before it
     # A demand whose reply has not arrived. The tasks that it took are renewed, but not returned.
-    undelivered: Demand | None = None
+    undelivered: ClaimRequest | None = None
     # After the clock has stepped back: limits to move to the present, if they were last used in the future.
     rewind: list[str] | None = None
     recover_until: int | None = None  # Recover nothing if the store's time is later: its clock has stepped.
@@ -287,7 +287,7 @@ class Reply(Struct):
     records: list[Record]  # one per job, if the demand was `full`
     # The earliest instant at which upkeep or recovery has work; at most `now` if some was left undone.
     # It may be too early, never too late. Deleting receipts and cells does not count.
-    # It means nothing unless the exchange had `upkeep`.
+    # It means nothing unless the exchange had `maintenance`.
     next_at: int | None
     more: bool  # edges are left to settle, or the claim stopped at its stride
     cancels: int  # grows whenever a running task is cancelled
@@ -319,7 +319,7 @@ class Step(Struct, array_like=True):
 
 
 class Change(Struct):
-    """An operator's action on up to STRIDE tasks."""
+    """An operator's action on up to BATCH_SIZE tasks."""
 
     request: str
     action: Action
@@ -353,14 +353,14 @@ class Lane(Struct):
     tallies: dict[str, int]
 
 
-class Census(Struct):
+class QueueCounts(Struct):
     now: int
     lanes: list[Lane]  # every lane that has ever held a task
     pauses: list[tuple[str, str]]  # (queue, name), where "" matches any
     fence: int
 
 
-class Gauge(Struct):
+class LimitState(Struct):
     """A limit's state."""
 
     rule: Rule
@@ -389,7 +389,7 @@ class Detail(Struct):
     # Up to 100 each. Parents: those that have failed, then unfinished, then completed.
     parents: list[Edge]
     dependents: list[Edge]
-    gauges: list[Gauge]  # of its limits that exist, in its own order
+    limit_states: list[LimitState]  # of its limits that exist, in its own order
     paused: bool
     ahead: int  # if ready: the tasks before it in the lanes of its queue, counted up to 1,000
     # Where the next page starts, if `entries` or `steps` holds only the first.
@@ -397,7 +397,7 @@ class Detail(Struct):
     more_steps: str | None = None
 
 
-class Cell(Struct):
+class KeyValue(Struct):
     """A small shared value: a worker's announcement, or a schedule's cursor."""
 
     name: str

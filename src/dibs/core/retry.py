@@ -29,13 +29,13 @@ def completed(task_id: str, token: str, result: bytes) -> Outcome:
     return Outcome(task_id, token, Kind.COMPLETED, Status.COMPLETED, result)
 
 
-def buried(held: Held, error: TaskError, kind: Kind = Kind.FAILED) -> Outcome:
+def dead_letter(held: Held, error: TaskError, kind: Kind = Kind.FAILED) -> Outcome:
     return Outcome(held.id, held.token, kind, Status.DEAD_LETTER, encode_error(error))
 
 
 def failed(held: Held, error: TaskError, backoff: Backoff, delay: int | None = None) -> Outcome:
     if held.attempt >= held.max_attempts:
-        return buried(held, error)
+        return dead_letter(held, error)
     if delay is None:
         delay = round(backoff.delay(held.attempt) * SECOND)
     return Outcome(held.id, held.token, Kind.FAILED, Status.RETRY_SCHEDULED, encode_error(error), delay)
@@ -44,7 +44,7 @@ def failed(held: Held, error: TaskError, backoff: Backoff, delay: int | None = N
 def cut_short(held: Held, error: TaskError, kind: Kind = Kind.FAILED) -> Outcome:
     """Its process died, or its lease ran out: that uses the attempt, but it keeps its turn."""
     if held.attempt >= held.max_attempts:
-        return buried(held, error, kind)
+        return dead_letter(held, error, kind)
     return Outcome(held.id, held.token, kind, Status.RETRY_SCHEDULED, encode_error(error))
 
 
@@ -54,7 +54,7 @@ def interrupted(held: Held, error: TaskError = _SHUT_DOWN, delay: int | None = N
     With max_attempts=1, dead-letter it instead: the handler may already have had effects.
     """
     if held.max_attempts == 1:
-        return buried(held, error)
+        return dead_letter(held, error)
     return Outcome(held.id, held.token, Kind.RELEASED, Status.QUEUED, encode_error(error), delay)
 
 

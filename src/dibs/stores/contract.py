@@ -10,7 +10,7 @@ Four ideas recur below.
 - A **ghost** is the claim on a task that was cancelled while it ran. Until its holder reports or its lease
   ends it keeps the limit slots, and parks any task with the same id or unique string.
 - An **edge** runs from a parent to a dependent that has not completed, and remembers the parent as open,
-  ok or failed. A parent whose status changes is marked, and each write ends by bringing up to `STRIDE`
+  ok or failed. A parent whose status changes is marked, and each write ends by bringing up to `BATCH_SIZE`
   marked edges into line. So settling is idempotent, and a replay half-way through it is harmless.
 - A due task with limits is in the **backlog** of one of them, its gate. Only the best task of each
   (gate, lane) is in the lane, and only if the gate had room when last looked at.
@@ -28,18 +28,18 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from dibs.core.records import (
-    STRIDE,
+    BATCH_SIZE,
     Bundle,
-    Cell,
-    Census,
     Change,
     Detail,
-    Draft,
     Entry,
     Exchange,
     Finding,
-    Gauge,
+    InsertParams,
+    KeyValue,
+    LimitState,
     Query,
+    QueueCounts,
     Record,
     Reply,
     Status,
@@ -54,14 +54,14 @@ PAGE_ROWS = 1_000  # of steps or history entries
 ROW_BYTES = 4_096
 # What a step or a history entry weighs, in bytes, apart from its data.
 ROW_OVERHEAD = 256
-CHANGE_ROWS = 4 * STRIDE
+CHANGE_ROWS = 4 * BATCH_SIZE
 # The census looks for the oldest task behind a limit in this many backlogs, one for each limit, lane and
 # priority. If there are more, it also looks at the first `BACKLOG_WINDOW` tasks still queued in each lane.
 BACKLOG_HEADS = 500
 BACKLOG_WINDOW = 50
 
 # Given the open connection, does the handler's writes and returns the step's value and its new tasks.
-Work = Callable[[Any], tuple[bytes, Sequence[Draft]]]
+Work = Callable[[Any], tuple[bytes, Sequence[InsertParams]]]
 
 
 class Settings(Struct, frozen=True):
@@ -77,10 +77,10 @@ class Listener(Protocol):
     def wait(self, timeout: float) -> bool:
         """Block until a hint comes (True), or `timeout` seconds pass.
 
-        Hints follow a write that makes a task ready, sets a timer, resumes a lane, leaves edges to settle
-        or cancels a running task. They may be merged or lost. A store may stay silent unless an exchange
-        with `upkeep` has come since its last hint. Raises `StoreUnavailable` if it cannot listen; the next
-        call tries again, and returns True as soon as it is listening.
+        Notifications follow a write that makes a task ready, sets a timer, resumes a lane, leaves edges to
+        settle or cancels a running task. They may be merged or lost. A store may stay silent unless an
+        exchange with `maintenance` has come since the last one. Raises `StoreUnavailable` if it cannot
+        listen; the next call tries again, and returns True as soon as it is listening.
         """
 
     def close(self) -> None:
@@ -88,7 +88,7 @@ class Listener(Protocol):
 
 
 class Store(Protocol):
-    def enqueue(self, drafts: Sequence[Draft], connection: Any = None) -> Stored:
+    def enqueue(self, inserts: Sequence[InsertParams], connection: Any = None) -> Stored:
         """Store all of the drafts or none.
 
         A draft whose id exists is answered by that task, or raises `KeyConflict` if the digests differ.
@@ -154,7 +154,7 @@ class Store(Protocol):
         """A page of the task's history, oldest first, and the `start` of the next page if there is one."""
 
     def save_step(
-        self, task_id: str, token: str, name: str, value: bytes, drafts: Sequence[Draft] = ()
+        self, task_id: str, token: str, name: str, value: bytes, inserts: Sequence[InsertParams] = ()
     ) -> tuple[Verdict, Step | None]:
         """Under the token, store the step and enqueue its drafts. If the step exists, just return it."""
 
@@ -192,30 +192,32 @@ class Store(Protocol):
         With `slim`, the payload, the result and the steps are left unread.
         """
 
-    def census(self) -> Census:
+    def queue_counts(self) -> QueueCounts:
         """Counts that are kept up by each transition, never found by scanning."""
 
-    def gauges(self, after: str, limit: int) -> list[Gauge]:
+    def limit_states(self, after: str, limit: int) -> list[LimitState]:
         """Limits whose keys sort after `after`, by their UTF-8 bytes."""
 
-    def cells(self, kind: str) -> tuple[int, list[Cell]]:
+    def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
         """The time, and the cells of this kind that have not expired, by name."""
 
-    def put_cell(
+    def put_key_value(
         self,
         kind: str,
         name: str,
         value: bytes,
         ttl: int,
         expect: int | None = None,
-        drafts: Sequence[Draft] = (),
+        inserts: Sequence[InsertParams] = (),
     ) -> bool:
         """Write the cell and enqueue the drafts, if its version is `expect` (0: absent; None: any)."""
 
     def dump(self, after: int, limit: int) -> list[Bundle]:
         """A page of the tasks whose seq is above `after`, oldest first, each with its first pages."""
 
-    def load(self, bundles: Sequence[Bundle], gauges: Sequence[Gauge] = (), fence: int = 0) -> list[Verdict]:
+    def load(
+        self, bundles: Sequence[Bundle], limit_states: Sequence[LimitState] = (), fence: int = 0
+    ) -> list[Verdict]:
         """Store exported tasks as they were, and raise the fence to at least `fence`.
 
         SKIPPED if the id exists, UNIQUE_TAKEN if another task holds its string. A parent that has not been
@@ -238,6 +240,6 @@ def read_answers(store: Store, answers: Sequence[Record | str | None]) -> list[R
     """Complete the reply to an enqueue, which names by id alone the tasks that did not fit on its page."""
     unread = list({answer for answer in answers if isinstance(answer, str)})
     found: dict[str, Record | None] = {}
-    while ids := unread[len(found) : len(found) + STRIDE]:
+    while ids := unread[len(found) : len(found) + BATCH_SIZE]:
         found.update(zip(ids, store.get(ids), strict=False))
     return [found[answer] if isinstance(answer, str) else answer for answer in answers]

@@ -15,7 +15,7 @@ from dibs.core import validation
 from dibs.core.records import SECOND
 from dibs.core.validation import Duration
 from dibs.errors import InvalidState, InvalidTask
-from dibs.worker.inline import Shift
+from dibs.worker.inline import InlineWorker
 
 R = TypeVar("R")
 
@@ -45,25 +45,25 @@ class Harness:
         self._concurrency = validation.integer("concurrency", concurrency, 1, 100_000)
         self._timeout = None if timeout is None else validation.seconds("timeout", timeout, positive=True)
         self._undo: contextlib.ExitStack | None = None
-        self._shift: Shift | None = None
+        self._worker: InlineWorker | None = None
 
     def __enter__(self) -> Self:
         if self._undo is not None:
             raise InvalidState("this harness is open already")
-        link = self.app._link
+        session = self.app._session
         with contextlib.ExitStack() as undo:
             for name in ("_url", "_namespace", "_opened", "clock"):
-                undo.callback(setattr, link, name, getattr(link, name))
+                undo.callback(setattr, session, name, getattr(session, name))
             # Set aside and not closed, so that the app's own store is as it was.
-            link._opened, link.clock = None, lambda: self._now
+            session._opened, session.clock = None, lambda: self._now
             self.app.configure(self._url, namespace=f"test{os.urandom(6).hex()}")
-            undo.callback(link.store.close)
-            undo.callback(link.store.drop)
+            undo.callback(session.store.close)
+            undo.callback(session.store.drop)
             self._undo = undo.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        undo, self._undo, self._shift = self._undo, None, None
+        undo, self._undo, self._worker = self._undo, None, None
         if undo:
             undo.close()
 
@@ -107,11 +107,11 @@ class Harness:
     def _run(self, end: int, done: Callable[[], bool] = lambda: False) -> bool:
         if self._undo is None:
             raise InvalidState("a harness runs tasks only inside its `with` block")
-        if self._shift is None:
-            self._shift = Shift(self.app, self._concurrency, self._timeout)
-            self._undo.callback(self._shift.close)
+        if self._worker is None:
+            self._worker = InlineWorker(self.app, self._concurrency, self._timeout)
+            self._undo.callback(self._worker.close)
         while True:
-            pause = self._shift.work()
+            pause = self._worker.work()
             if done():
                 return True
             if self._now >= end:

@@ -15,7 +15,7 @@ from starlette.routing import Route
 
 from dibs import Client, InvalidState, InvalidTask, TaskNotFound
 from dibs.core import codec, validation
-from dibs.core.records import STRIDE
+from dibs.core.records import BATCH_SIZE
 from dibs.web import bodies, formats, internals
 from dibs.web.access import SESSION
 from dibs.web.guard import SIGN_IN, SIGN_OUT, cookie_name
@@ -72,8 +72,8 @@ def _signal_matching(client: Client, given: Given) -> int:
 
 def _replay_group(client: Client, given: Given) -> int:
     ids = given.get("ids", "").split()
-    if not 0 < len(ids) <= STRIDE:
-        raise InvalidTask(f"ids: give from 1 to {STRIDE}")
+    if not 0 < len(ids) <= BATCH_SIZE:
+        raise InvalidTask(f"ids: give from 1 to {BATCH_SIZE}")
     return internals.replay_dead(client, ids[::-1])
 
 
@@ -108,7 +108,7 @@ def _form(path: str, done: str, act: Callable[[Client, Given], int]) -> Route:
         data = await bodies.read(request, bodies.body_limit(internals.largest_value(shared.client)))
         given = {**request.query_params, **filters(request), **bodies.form(data), **request.path_params}
         count = await shared.call(act, shared.client, given)
-        shared.lobby.nudge()
+        shared.long_poll.nudge()
         return _back(request, f"done={done}&count={count}")
 
     return Route(path, endpoint, methods=["POST"])

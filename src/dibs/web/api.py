@@ -97,7 +97,9 @@ async def claim(request: Request, given: messages.Demand) -> messages.Claims:
         )
 
     wants = repr((given.names, given.queues))
-    claims = await shared.lobby.wait(wants, min(given.wait, messages.MAX_WAIT), look, request.is_disconnected)
+    claims = await shared.long_poll.wait(
+        wants, min(given.wait, messages.MAX_WAIT), look, request.is_disconnected
+    )
     # With a request id the caller can come back for them. Without one, nobody will ever have the tokens.
     if claims and given.request_id is None and await request.is_disconnected():
         for unsent in claims:
@@ -201,7 +203,7 @@ def _route(path: str) -> Route:
         else:
             answer = await shared.call(_answer, operation, shared, arguments)
             if writes:
-                shared.lobby.nudge()
+                shared.long_poll.nudge()
         return Response(answer, media_type="application/json")
 
     return Route(API + path, endpoint, methods=list(by_method))

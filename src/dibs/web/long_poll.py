@@ -18,7 +18,7 @@ class _Line:
         self.news = asyncio.Event()
 
 
-class Lobby:
+class LongPoll:
     def __init__(self) -> None:
         self._lines: WeakValueDictionary[Hashable, _Line] = WeakValueDictionary()
         self._closed = False

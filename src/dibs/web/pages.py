@@ -13,7 +13,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 from dibs import Explanation, InvalidTask, Stats, Status, Task
-from dibs.core.records import STRIDE
+from dibs.core.records import BATCH_SIZE
 from dibs.web import drawing, formats, internals
 from dibs.web.rendering import ASSETS, page
 from dibs.web.service import prefix, service
@@ -112,7 +112,7 @@ def _awaited(explanation: Explanation) -> str | None:
 
 def _dead_letters(request: Request) -> Response:
     shared, cursor = service(request), request.query_params.get("cursor")
-    found = internals.dead_letters(shared.client, STRIDE, cursor)
+    found = internals.dead_letters(shared.client, BATCH_SIZE, cursor)
     return _show(request, "dead.html", shared.stats(), found=found, groups=_by_error(found), cursor=cursor)
 
 

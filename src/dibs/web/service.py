@@ -13,7 +13,7 @@ from starlette.requests import Request
 from dibs import App, Client, Stats
 from dibs.client.threads import call_store
 from dibs.web.access import Access
-from dibs.web.long_poll import Lobby
+from dibs.web.long_poll import LongPoll
 from dibs.web.throughput import Throughput
 
 T = TypeVar("T")
@@ -26,13 +26,13 @@ class Service:
     client: Client
     app: App | None
     access: Access
-    lobby: Lobby = field(default_factory=Lobby)
+    long_poll: LongPoll = field(default_factory=LongPoll)
     throughput: Throughput = field(default_factory=Throughput)
     probe: asyncio.Future[bool] | None = None  # the latest health check
 
     async def call(self, function: Callable[..., T], *args: Any) -> T:
         """Call a function that uses the store. Starlette's thread pool is left to the app that mounts us."""
-        return await call_store(self.client._link, function, *args)
+        return await call_store(self.client._session, function, *args)
 
     def stats(self) -> Stats:
         stats = self.client.stats()

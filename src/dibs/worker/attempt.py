@@ -128,18 +128,18 @@ class Attempt(Context):
                 results = dict.fromkeys(job.after) | {r.id: r.result for r in self._completed_parents}
                 payload = codec.fill_outputs(payload, results)
             arguments = handler._signature.decode(handler._app, payload)
-            if job.bare and handler._plan.limit:
+            if job.has_no_limits and handler._options.limit:
                 given = {**handler._signature.defaults, **codec.decode(payload)}
-                return retry.unstarted(job, limits=options.rules(handler._plan.limit, job.cost, given))
+                return retry.unstarted(job, limits=options.rules(handler._options.limit, job.cost, given))
             if prefetch:  # so that reading `ctx.results` does not block the event loop
                 _ = self._completed_parents
         except (StoreUnavailable, ConfigError) as error:
             log.warning("%s %s is given back, since its parents cannot be read: %s", job.name, job.id, error)
             return retry.unstarted(job, SECOND)
         except InvalidTask as error:
-            return retry.buried(job, TaskError("InvalidTask", str(error)))
+            return retry.dead_letter(job, TaskError("InvalidTask", str(error)))
         except Exception as error:
-            return retry.buried(job, unreadable(error))
+            return retry.dead_letter(job, unreadable(error))
         return arguments if self._stop is None else retry.unstarted(job)
 
     def _why_stopped(self) -> str | None:
@@ -151,23 +151,23 @@ class Attempt(Context):
     def _returned(self, value: Any) -> Outcome:
         handler, job = self._handler, self._job
         if why := self._why_stopped():
-            return stopped(job, handler._plan, why)
+            return stopped(job, handler._options, why)
         if self._failures and (overruled := self._overrule(None)):
             return overruled
         if self._suspended:  # It was swallowed, as by `asyncio.gather(return_exceptions=True)`.
             return self._raised(self._suspended[0])
         shape = handler._signature.result
         try:
-            data = shape.encode(value, handler._result_label, handler._app._link.max_result)
+            data = shape.encode(value, handler._result_label, handler._app._session.max_result)
         except BaseException as error:
             # Its effects have happened, and another attempt would only repeat them.
-            return retry.buried(job, codec.describe(error))
+            return retry.dead_letter(job, codec.describe(error))
         return retry.completed(job.id, job.token, data)
 
     def _raised(self, raised: BaseException) -> Outcome:
-        job, plan = self._job, self._handler._plan
+        job, resolved = self._job, self._handler._options
         if why := self._why_stopped():
-            return stopped(job, plan, why)
+            return stopped(job, resolved, why)
         if self._failures and (overruled := self._overrule(raised)):
             return overruled
         error = _decisive(raised)
@@ -189,12 +189,12 @@ class Attempt(Context):
     def _failed(self, error: BaseException, raised: BaseException) -> Outcome:
         job, described = self._job, _describe(error)
         if isinstance(error, Fatal | Unstorable) or not self._may_retry(error):
-            return retry.buried(job, described)
+            return retry.dead_letter(job, described)
         delay = error._delay if isinstance(error, Retry) else None
         # One outage can fail many steps, of which a handler raises one at a time. That costs one attempt.
         if self._failures and self._failures.is_left_over(raised):
             return retry.released(job.id, job.token, delay)
-        backoff = spec_or_default(job.spec).backoff_or(self._handler._plan.backoff)
+        backoff = spec_or_default(job.spec).backoff_or(self._handler._options.backoff)
         return retry.failed(job, described, backoff, delay)
 
     def _overrule(self, raised: BaseException | None) -> Outcome | None:
@@ -204,7 +204,7 @@ class Attempt(Context):
         except Diverged as error:
             self._abort(error)
         if self._aborted:
-            return retry.buried(self._job, _describe(self._aborted))
+            return retry.dead_letter(self._job, _describe(self._aborted))
         outage = self._journal.outage
         if outage is None:
             return None
@@ -231,7 +231,7 @@ class Attempt(Context):
 
     def _limit_key(self, hold: str | None) -> str | None:
         """A limit may be named as it was declared, with its `{argument}` still to fill."""
-        if hold is not None and any(limit.key == hold for limit in self._handler._plan.limit or ()):
+        if hold is not None and any(limit.key == hold for limit in self._handler._options.limit or ()):
             with contextlib.suppress(InvalidTask):
                 given = {**self._handler._signature.defaults, **codec.decode(self._job.payload)}
                 return options.fill("hold", hold, given)

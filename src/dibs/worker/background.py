@@ -19,25 +19,25 @@ from dibs.core.ids import new_id
 from dibs.core.model import WorkerInfo
 from dibs.core.records import SECOND
 from dibs.errors import ConfigError, DibsError, StoreUnavailable
-from dibs.worker.config import Remit
+from dibs.worker.config import WorkerConfig
 from dibs.worker.engine import Engine
-from dibs.worker.scheduler import Ticker
+from dibs.worker.scheduler import Scheduler
 
 log = logging.getLogger("dibs.worker")
 
 
-class Chores:
-    def __init__(self, app: App, remit: Remit, engine: Engine, processes: int) -> None:
+class BackgroundThreads:
+    def __init__(self, app: App, config: WorkerConfig, engine: Engine, processes: int) -> None:
         self._app = app
-        self._store = app._link.store
-        self._remit = remit
+        self._store = app._session.store
+        self._config = config
         self._engine = engine
         self._processes = processes
-        self._ticker = Ticker(app)
+        self._scheduler = Scheduler(app)
         self._listener = self._store.listen()
-        self._cell = f"{remit.name[:150]} {new_id()}"
+        self._key_value = f"{config.name[:150]} {new_id()}"
         self._started_at = datetime.now(UTC)
-        self._every = min(max(remit.lease / 3, 1), 10)
+        self._every = min(max(config.lease / 3, 1), 10)
         self._announce_at = 0.0
         self._done = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -80,20 +80,20 @@ class Chores:
         self._stop_announcing_start()
         self._listener.close()
         for thread in self._threads:
-            thread.join(self._app._link.settings.timeout)
+            thread.join(self._app._session.settings.timeout)
         # Withdraw the announcement, even after a failed start, unless the store has gone away.
         if self._engine.reachable or (self._announced and not self._has_worked):
             with contextlib.suppress(DibsError):
                 self._announce(1)
 
-    def _repeat(self, name: str, chore: Callable[[], float]) -> None:
-        """Call `chore` again and again, after as many seconds as it returns."""
+    def _repeat(self, name: str, job: Callable[[], float]) -> None:
+        """Call `job` again and again, after as many seconds as it returns."""
 
         def loop() -> None:
             pause = 0.0
             while not self._done.wait(pause):
                 try:
-                    pause = chore()
+                    pause = job()
                 except (StoreUnavailable, ConfigError):
                     pause = 0.5  # the engine reports it
                 except Exception:
@@ -107,20 +107,20 @@ class Chores:
     def _watch(self) -> float:
         self._engine.watch()
         self._has_worked |= self._engine.reachable
-        return min(self._remit.lease / 40, 0.1)
+        return min(self._config.lease / 40, 0.1)
 
     def _listen(self) -> float:
         try:
-            hinted = self._listener.wait(5)
+            notified = self._listener.wait(5)
         except DibsError as error:
             if self._engine.listening and not self._done.is_set():
                 log.warning("polling, since the store's notifications have stopped: %s", error)
             self._engine.listening = False
-            self._engine.hint()
+            self._engine.notify()
             return 0.5
         self._engine.listening = True
-        if hinted:
-            self._engine.hint()
+        if notified:
+            self._engine.notify()
         return 0
 
     def _keep_house(self) -> float:
@@ -128,18 +128,18 @@ class Chores:
         if time.monotonic() >= self._announce_at:
             self._announce(round(3 * self._every * SECOND))
             self._announce_at = time.monotonic() + self._every
-        until_tick = self._every if self._engine.stopping else self._ticker.fire()
+        until_tick = self._every if self._engine.stopping else self._scheduler.fire()
         return max(min(until_tick, self._announce_at - time.monotonic()), 0.001)
 
     def _announce(self, ttl: int, starting: bool = False) -> None:
-        remit = self._remit
+        config = self._config
         info = WorkerInfo(
-            name=remit.name,
+            name=config.name,
             host=socket.gethostname(),
             pid=os.getpid(),
-            names=sorted(remit.names),
-            queues=remit.queues,
-            concurrency=remit.concurrency,
+            names=sorted(config.names),
+            queues=config.queues,
+            concurrency=config.concurrency,
             processes=self._processes,
             running=len(self._engine.held),
             started_at=self._started_at,
@@ -147,5 +147,5 @@ class Chores:
             schedules={name: schedule.fingerprint for name, schedule in self._app._schedules.items()},
             starting=starting,
         )
-        self._store.put_cell(registry.WORKER, self._cell, msgspec.json.encode(info), ttl)
+        self._store.put_key_value(registry.WORKER, self._key_value, msgspec.json.encode(info), ttl)
         self._announced = True

@@ -54,7 +54,7 @@ def _serve(channel: _Channel, boot: wire.Boot) -> None:
     runner = (MainThreadRunner if boot.slots == 1 else Runner)(
         app, boot.slots, boot.lease, channel.report, report_stopped=channel.report_stopped, owns_process=True
     )
-    with app, app._link.sharing_folder():
+    with app, app._session.sharing_folder():
         runner.open()
         gc.freeze()  # or each full collection would walk all that the app has imported
         _start_vital_thread("dibs-report", channel.send_reports, boot.weigh)

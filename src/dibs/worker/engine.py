@@ -10,14 +10,14 @@ import time
 from msgspec.structs import replace
 
 from dibs.client import clock
-from dibs.client.session import Link
+from dibs.client.session import StoreSession
 from dibs.core import retry
 from dibs.core.ids import new_id, new_tokens
 from dibs.core.model import TaskError
-from dibs.core.records import SECOND, Demand, Exchange, Job, Kind, Reply
+from dibs.core.records import SECOND, ClaimRequest, Exchange, Job, Kind, Reply
 from dibs.errors import ConfigError, StoreUnavailable
 from dibs.worker import logs
-from dibs.worker.config import Remit
+from dibs.worker.config import WorkerConfig
 from dibs.worker.executor import Executor
 from dibs.worker.leases import Leases
 from dibs.worker.pacing import FAST_POLL, POLL, Pacing, Part, Pending
@@ -33,18 +33,18 @@ _MOST_SET_ASIDE = 100  # With this many outcomes that the store will not take, t
 class Engine:
     """`run` and all that it calls belong to one thread. The rest may be called from any."""
 
-    def __init__(self, link: Link, remit: Remit, executor: Executor) -> None:
-        self._link = link
-        self._remit = remit
+    def __init__(self, session: StoreSession, config: WorkerConfig, executor: Executor) -> None:
+        self._session = session
+        self._config = config
         self._executor = executor
         self._clock = clock.StoreClock()
-        self._leases = Leases(link, remit.lease, self._clock)
-        slots = remit.concurrency * max(executor.processes, 1)
-        self._pacing = Pacing(slots, self._leases.interval, max(link.settings.timeout, 0.25))
+        self._leases = Leases(session, config.lease, self._clock)
+        slots = config.concurrency * max(executor.processes, 1)
+        self._pacing = Pacing(slots, self._leases.interval, max(session.settings.timeout, 0.25))
         self._unrecorded = Unrecorded()
         self.held: dict[str, Job] = {}  # by token: the jobs whose code may still run
         self.listening = False
-        self._session, self._turn = new_id(), 0
+        self._requester, self._turn = new_id(), 0
         self._cancels: int | None = None
         self._failing = False
         # Instants on the monotonic clock.
@@ -61,9 +61,9 @@ class Engine:
         if self._failing or self._pacing.answered_at is None:
             return False
         answered_at = max(self._pacing.answered_at, self._leases.answered_at)
-        return time.monotonic() - answered_at < max(self._remit.lease, 5 * POLL)
+        return time.monotonic() - answered_at < max(self._config.lease, 5 * POLL)
 
-    def hint(self) -> None:
+    def notify(self) -> None:
         """Note that the store may have something new."""
         self._pacing.notified = True
         self._executor.wake()
@@ -98,7 +98,7 @@ class Engine:
             self._collect(wait)
             if self._unrecorded and self.held and not self._failing:
                 # What ends while another worker writes can join this exchange, and need none of its own.
-                self._link.store.await_turn(_TURN)
+                self._session.store.await_turn(_TURN)
                 self._collect(0)
             if self.stopping and not self.held and self._may_leave():
                 return
@@ -126,30 +126,32 @@ class Engine:
             return max(min(next_at, self._leases.renew_at, now + POLL) - now, 1e-6)
         if Part.OUTCOMES not in parts:
             batch = unrecorded.set_aside[0] if Part.SET_ASIDE in parts else Batch()
-        self._exchange(parts, batch, self._demand(room) if Part.CLAIM in parts else None)
+        self._exchange(parts, batch, self._claim_request(room) if Part.CLAIM in parts else None)
         return 0.0
 
-    def _exchange(self, parts: list[Part], batch: Batch, demand: Demand | None) -> None:
+    def _exchange(self, parts: list[Part], batch: Batch, claim_request: ClaimRequest | None) -> None:
         pacing, run_maintenance = self._pacing, Part.MAINTENANCE in parts
         if run_maintenance:
             pacing.notified = False
         apart = pacing.claim_filled and _frees_nothing(batch)
-        request = Exchange(batch.outcomes, demand=demand, upkeep=run_maintenance, apart=apart)
+        request = Exchange(
+            batch.outcomes, claim_request=claim_request, maintenance=run_maintenance, apart=apart
+        )
         asked_at = time.monotonic()
-        if demand:
-            self._leases.undelivered = demand
+        if claim_request:
+            self._leases.undelivered = claim_request
         try:
-            reply = self._link.store.exchange(request, pacing.timeout(parts))
+            reply = self._session.store.exchange(request, pacing.timeout(parts))
         except Exception as error:
             if pacing.answered_at is None and isinstance(error, ConfigError):
                 raise
-            self._failed(parts, batch, demand, error, asked_at)
+            self._failed(parts, batch, claim_request, error, asked_at)
             return
         now = time.monotonic()
         if self._failing and (run_maintenance or pacing.failures(parts)):
             log.info("the store answers again")
         self._failing = False
-        pacing.answered(parts, demand, reply, asked_at, now)
+        pacing.answered(parts, claim_request, reply, asked_at, now)
         pacing.claim_again |= apart  # The claim may not have seen what these outcomes made ready.
         logs.outcomes(batch.jobs, batch.outcomes, reply.settled)
         self._leases.remove(batch.jobs)
@@ -157,28 +159,28 @@ class Engine:
             self._unrecorded.set_aside.popleft()
         else:
             self._unrecorded.remove(batch)
-        if demand:
+        if claim_request:
             self._start(reply.jobs, asked_at)
         self._follow_up(reply, run_maintenance and reply.overdue, asked_at, now)
 
-    def _demand(self, room: int) -> Demand:
-        pacing, remit = self._pacing, self._remit
+    def _claim_request(self, room: int) -> ClaimRequest:
+        pacing, config = self._pacing, self._config
         if unanswered := self._leases.undelivered:
             # With no names it fetches what the first try took, and takes nothing new, which might fail again.
             return replace(unanswered, repeat=True, names={}, max_bytes=pacing.max_bytes)
-        names = remit.names
+        names = config.names
         if names and pacing.is_isolated(Part.CLAIM):
             # The store may be failing on one task. Asking for one name at a time lets the others through.
             names = dict([random.choice(list(names.items()))])
         self._turn += 1
-        return Demand(
-            session=self._session,
+        return ClaimRequest(
+            requester=self._requester,
             turn=self._turn,
-            worker=remit.name,
-            lease=round(remit.lease * SECOND),
+            worker=config.name,
+            lease=round(config.lease * SECOND),
             tokens=new_tokens(min(room, pacing.claim_size)),
             names=names,
-            queues=remit.queues,
+            queues=config.queues,
             max_bytes=pacing.max_bytes,
             unseen=True,
         )
@@ -221,7 +223,7 @@ class Engine:
         self._cancels = reply.cancels
         if overdue:
             pacing = self._pacing
-            pacing.recover_after = max(pacing.recover_after, self._clock.trusted_from(self._remit.lease))
+            pacing.recover_after = max(pacing.recover_after, self._clock.trusted_from(self._config.lease))
             if now >= pacing.recover_after and not self._leases.undelivered:
                 self._renew(recover=True)
                 pacing.recovered(now, busy=bool(self.held))
@@ -231,7 +233,7 @@ class Engine:
     def _repair_clock_step(self) -> None:
         """This runs after a step back, and once at the start in case there was one while no worker ran."""
         try:
-            if clock.repair(self._link, self._clock.stepped_back):
+            if clock.repair(self._session, self._clock.stepped_back):
                 log.warning("the store's clock has stepped back; limits and leases now follow the new time")
                 self._pacing.due_at = self._leases.renew_at = 0.0
             self._clock.stepped_back, self._check_clock_at = False, math.inf
@@ -251,7 +253,12 @@ class Engine:
                 self._executor.stop([token for token in refused if refused[token] is why], why)
 
     def _failed(
-        self, parts: list[Part], batch: Batch, demand: Demand | None, error: Exception, asked_at: float
+        self,
+        parts: list[Part],
+        batch: Batch,
+        claim_request: ClaimRequest | None,
+        error: Exception,
+        asked_at: float,
     ) -> None:
         failures = self._pacing.failures(parts)
         # Any other error is the store's answer to this very request, and waiting will not change it.
@@ -267,7 +274,7 @@ class Engine:
             self._unrecorded.set_aside.rotate(-1)
         elif Part.SET_ASIDE in parts:
             self._replace_refused(self._unrecorded.set_aside.popleft(), error)
-        elif demand and demand.repeat and len(parts) == 1 and not passing:
+        elif claim_request and claim_request.repeat and len(parts) == 1 and not passing:
             log.error("a claim cannot be fetched; its tasks return when their leases end: %s", error)
             self._leases.undelivered = None
 
@@ -283,7 +290,7 @@ class Engine:
         reason = TaskError(
             "OutcomeRefused", f"the store refused this attempt's outcome ({outcome.kind}): {error}"
         )
-        self._unrecorded.set_aside.append(Batch([job], [retry.buried(job, reason)], is_substitute=True))
+        self._unrecorded.set_aside.append(Batch([job], [retry.dead_letter(job, reason)], is_substitute=True))
 
     def _may_leave(self) -> bool:
         if not (self._unrecorded or self._leases.undelivered):
@@ -297,7 +304,9 @@ class Engine:
 
     def _idle(self) -> bool:
         try:
-            return time.monotonic() >= self._snoozed_until and self._remit.idle(self._link.store.census())
+            return time.monotonic() >= self._snoozed_until and self._config.idle(
+                self._session.store.queue_counts()
+            )
         except Exception as error:
             log.warning("the store could not say whether work remains: %s", error)
             return False
@@ -306,4 +315,4 @@ class Engine:
 def _frees_nothing(batch: Batch) -> bool:
     """Whether the outcomes free no limit and put no task back, so that a claim need not wait for them."""
     completed = all(outcome.kind is Kind.COMPLETED for outcome in batch.outcomes)
-    return completed and all(job.bare for job in batch.jobs)
+    return completed and all(job.has_no_limits for job in batch.jobs)

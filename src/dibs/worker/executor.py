@@ -30,8 +30,8 @@ class Executor(Protocol):
     def room(self) -> int:
         """How many more jobs could start now."""
 
-    def submit(self, jobs: Sequence[Job], horizon: float) -> None:
-        """Start the jobs. No code may run past `horizon`, on the monotonic clock, unless `tick` moves it."""
+    def submit(self, jobs: Sequence[Job], kill_deadline: float) -> None:
+        """Start the jobs. No code may run past the monotonic `kill_deadline`, unless `tick` moves it."""
 
     def collect(self, timeout: float) -> list[Outcome]:
         """Wait for outcomes, for a change of room, or for `wake`."""
@@ -43,7 +43,7 @@ class Executor(Protocol):
 
     def stop(self, tokens: Sequence[str], why: Stop) -> None: ...
 
-    def tick(self, horizon: float) -> None:
+    def tick(self, kill_deadline: float) -> None:
         """Do what is due. Called several times a second, even while the engine waits on the store."""
 
     def close(self) -> None: ...
@@ -81,7 +81,7 @@ class Local:
     def room(self) -> int:
         return self._free
 
-    def submit(self, jobs: Sequence[Job], horizon: float) -> None:
+    def submit(self, jobs: Sequence[Job], kill_deadline: float) -> None:
         self._free -= len(jobs)
         self._runner.start(jobs)
 
@@ -102,7 +102,7 @@ class Local:
     def stop(self, tokens: Sequence[str], why: Stop) -> None:
         self._runner.stop(tokens, why)
 
-    def tick(self, horizon: float) -> None:
+    def tick(self, kill_deadline: float) -> None:
         """Nothing is ever due: the runner keeps its own alarm."""
 
     def close(self) -> None:

@@ -13,22 +13,22 @@ from dibs.client import registry
 from dibs.core import validation
 from dibs.core.model import WorkerInfo
 from dibs.core.records import DAY, SECOND, Reply
-from dibs.worker.config import Remit
+from dibs.worker.config import WorkerConfig
 from dibs.worker.engine import Engine
 from dibs.worker.executor import Local
-from dibs.worker.scheduler import Ticker
+from dibs.worker.scheduler import Scheduler
 from dibs.worker.stops import Stop
 
 _LEASE = 30.0
 _FOR_GOOD = 36_500 * DAY
 
 
-class Shift(Engine):
+class InlineWorker(Engine):
     def __init__(self, app: App, concurrency: int, timeout: float | None) -> None:
-        remit = Remit("harness", {}, None, concurrency, _LEASE)
-        super().__init__(app._link, remit, Local(app, concurrency, _LEASE, None))
+        config = WorkerConfig("harness", {}, None, concurrency, _LEASE)
+        super().__init__(app._session, config, Local(app, concurrency, _LEASE, None))
         self._app = app
-        self._ticker = Ticker(app)
+        self._scheduler = Scheduler(app)
         self._patience = math.inf if timeout is None else timeout
         self._give_up_at = self._pause = math.inf
         self._announced: object = None
@@ -42,7 +42,7 @@ class Shift(Engine):
     def work(self) -> float:
         """Returns the microseconds until something falls due."""
         self._announce()
-        until_tick = self._ticker.fire() * SECOND
+        until_tick = self._scheduler.fire() * SECOND
         # The engine paces itself by real time, which says nothing of how far the store's has moved.
         self._pacing.due_at = self._pacing.recover_after = 0.0
         self._renew(recover=True)
@@ -56,15 +56,15 @@ class Shift(Engine):
 
     def _announce(self) -> None:
         """A test may add handlers and schedules at any time, and `explain` and `schedules` must see them."""
-        names = self._remit.names
-        names.update({name: h._plan.max_attempts for name, h in self._app.handlers.items() if h._local})
+        names = self._config.names
+        names.update({name: h._options.max_attempts for name, h in self._app.handlers.items() if h._local})
         if self._announced == (declared := (len(names), len(self._app._schedules))):
             return
-        store, slots = self._link.store, self._remit.concurrency
-        now = validation.moment(store.cells(registry.WORKER)[0])
+        store, slots = self._session.store, self._config.concurrency
+        now = validation.moment(store.key_values(registry.WORKER)[0])
         schedules = {name: schedule.fingerprint for name, schedule in self._app._schedules.items()}
         info = WorkerInfo("harness", "", os.getpid(), sorted(names), None, slots, 0, 0, now, now, schedules)
-        store.put_cell(registry.WORKER, "harness", msgspec.json.encode(info), _FOR_GOOD)
+        store.put_key_value(registry.WORKER, "harness", msgspec.json.encode(info), _FOR_GOOD)
         self._announced = declared
 
     def _step(self) -> float:

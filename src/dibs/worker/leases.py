@@ -9,8 +9,8 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 
 from dibs.client.clock import StoreClock
-from dibs.client.session import Link
-from dibs.core.records import EXCHANGE_BYTES, EXCHANGE_ROWS, Demand, Exchange, Job, Renewal, Verdict
+from dibs.client.session import StoreSession
+from dibs.core.records import EXCHANGE_BYTES, EXCHANGE_ROWS, ClaimRequest, Exchange, Job, Renewal, Verdict
 from dibs.stores.batching import fitting
 from dibs.worker.stops import Stop
 
@@ -27,16 +27,16 @@ class Leases:
     The engine sends them between its other exchanges, and a standby thread does when the engine is late.
     """
 
-    def __init__(self, link: Link, length: float, clock: StoreClock) -> None:
-        self._link = link
+    def __init__(self, session: StoreSession, length: float, clock: StoreClock) -> None:
+        self._session = session
         self._length = length
         self._clock = clock
         self.interval = length / 4
-        self._first_timeout = self._timeout = max(min(self.interval, link.settings.timeout), 0.25)
+        self._first_timeout = self._timeout = max(min(self.interval, session.settings.timeout), 0.25)
         self._retry_pause = min(self.interval / 4, 0.5)
         self._lock = threading.Lock()
         self._jobs: dict[str, Job] = {}  # by token
-        self.undelivered: Demand | None = None  # a claim whose reply has not arrived
+        self.undelivered: ClaimRequest | None = None  # a claim whose reply has not arrived
         self.refused: dict[str, Stop] = {}  # by token: why the code of that attempt must stop
         # Instants on the monotonic clock. `_renewed_at` is when the last answered renewal was sent.
         self._renewed_at = self._sent_at = time.monotonic()
@@ -100,12 +100,12 @@ class Leases:
             self._timeout, self.renew_at = self._first_timeout, self._renewed_at + self.interval
         return True
 
-    def _send(self, jobs: list[Job], undelivered: Demand | None, recover: bool) -> None:
+    def _send(self, jobs: list[Job], undelivered: ClaimRequest | None, recover: bool) -> None:
         renewals = [Renewal(job.id, job.token) for job in jobs]
         request = Exchange(renewals=renewals, undelivered=undelivered, recover=recover, linger=True)
         asked_at = time.monotonic()
         request.recover_until = self._clock.latest(asked_at)
-        reply = self._link.store.exchange(request, self._timeout)
+        reply = self._session.store.exchange(request, self._timeout)
         self.answered_at = time.monotonic()
         self._clock.observe(reply.now, asked_at, self.answered_at)
         # The task of a cancelled attempt keeps a lease for as long as its code runs.

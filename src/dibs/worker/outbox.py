@@ -14,7 +14,7 @@ class Outbox(Generic[T]):
 
     def __init__(self) -> None:
         self._items: deque[T] = deque()
-        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._rung = False
 
     def put(self, item: T) -> None:
@@ -24,14 +24,14 @@ class Outbox(Generic[T]):
 
     def ring(self) -> None:
         self._rung = True
-        self._bell.put(None)
+        self._wakeups.put(None)
 
     def take(self, timeout: float | None) -> list[T]:
         """All that has gathered, once it is rung or `timeout` has passed."""
         try:
-            self._bell.get(timeout=timeout)
-            while not self._bell.empty():
-                self._bell.get()
+            self._wakeups.get(timeout=timeout)
+            while not self._wakeups.empty():
+                self._wakeups.get()
         except Empty:
             pass
         # Before the items are taken, so that one which comes too late for this round rings for the next.

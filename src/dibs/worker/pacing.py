@@ -12,7 +12,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from dibs.core.records import EXCHANGE_BYTES, EXCHANGE_ROWS, SECOND, Demand, Reply
+from dibs.core.records import EXCHANGE_BYTES, EXCHANGE_ROWS, SECOND, ClaimRequest, Reply
 from dibs.stores.batching import affordable
 
 POLL = 1.0  # Seconds between polls. Notifications can be lost, so the worker also polls.
@@ -134,7 +134,12 @@ class Pacing:
         self.claim_filled = False
 
     def answered(
-        self, parts: Collection[Part], demand: Demand | None, reply: Reply, asked_at: float, now: float
+        self,
+        parts: Collection[Part],
+        claim_request: ClaimRequest | None,
+        reply: Reply,
+        asked_at: float,
+        now: float,
     ) -> None:
         took, maintained = now - asked_at, Part.MAINTENANCE in parts
         if took > self._interval or (maintained and self._tries[Part.MAINTENANCE].failures):
@@ -145,13 +150,15 @@ class Pacing:
         elif took < quick / 2:
             self.max_bytes = min(self.max_bytes * 2, EXCHANGE_BYTES)
         # A resend asks for nothing new, so an empty answer does not show that claiming works again.
-        empty_resend = demand is not None and demand.repeat and not reply.jobs
+        empty_resend = claim_request is not None and claim_request.repeat and not reply.jobs
         for part in parts:
             failures = self._tries[part].failures if part is Part.CLAIM and empty_resend else 0
             self._tries[part] = _Tries(max(self._first_timeout, 2 * took), failures, now)
         self.answered_at = now
-        self._size_next_claim(demand, reply)
-        self.claim_again = self.claim_filled or reply.more or not maintained or not demand or demand.repeat
+        self._size_next_claim(claim_request, reply)
+        self.claim_again = (
+            self.claim_filled or reply.more or not maintained or not claim_request or claim_request.repeat
+        )
         self._schedule_maintenance(maintained, reply, now)
 
     def defer_recovery(self, now: float) -> None:
@@ -163,9 +170,9 @@ class Pacing:
         if busy:  # Recovery renews every lease, which is too costly to do without a pause.
             self.recover_after = max(self.recover_after, now + _RECOVERY_GAP)
 
-    def _size_next_claim(self, demand: Demand | None, reply: Reply) -> None:
-        self.claim_filled = demand is not None and demand.filled_by(reply.jobs)
-        if demand and (reply.jobs or not demand.repeat):
+    def _size_next_claim(self, claim_request: ClaimRequest | None, reply: Reply) -> None:
+        self.claim_filled = claim_request is not None and claim_request.filled_by(reply.jobs)
+        if claim_request and (reply.jobs or not claim_request.repeat):
             wanted = max(_FIRST_CLAIM_SIZE, 4 * len(reply.jobs), self.claim_size // 2)
             self.claim_size = min(wanted, self._largest_claim, affordable(reply.jobs, self.max_bytes))
 

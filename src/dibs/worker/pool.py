@@ -20,7 +20,7 @@ from dibs.core.model import TaskError
 from dibs.core.records import SECOND, Job, Kind, Outcome
 from dibs.errors import ConfigError
 from dibs.worker import exiting, monkeypatching, wire
-from dibs.worker.processes import Child, RestartBackoff, Warden
+from dibs.worker.processes import Child, RestartBackoff, Watchdog
 from dibs.worker.stops import Stop, stopped, timeout_of
 
 log = logging.getLogger("dibs.worker")
@@ -50,9 +50,9 @@ class Pool:
         monkeypatching.refuse(with_children=True)
         self._directory = directory
         self.processes = processes
-        self._plans = {name: handler._plan for name, handler in app.handlers.items()}
+        self._declared_options = {name: handler._options for name, handler in app.handlers.items()}
         self._isolated = {name for name, handler in app.handlers.items() if handler._isolate}
-        self._timed = any(plan.timeout for plan in self._plans.values())
+        self._timed = any(resolved.timeout for resolved in self._declared_options.values())
         self._boot = boot
         self._grace = grace
         self._max_tasks = max_tasks
@@ -61,15 +61,15 @@ class Pool:
         self._lock = threading.Lock()
         self._children: list[Child] = []
         self._outcomes: list[Outcome] = []
-        self._warden = Warden()
-        self._horizon = 0.0
+        self._watchdog = Watchdog()
+        self._kill_deadline = 0.0
         self._start_failed = False
         self._backoff = RestartBackoff()
         self._start_limit = math.inf
         self._last_turn = 0.0
         self._closed = False
-        self._bell, self._rope = os.pipe()
-        os.set_blocking(self._rope, False)
+        self._wake_read, self._wake_write = os.pipe()
+        os.set_blocking(self._wake_write, False)
 
     def open(self) -> None:
         began = time.monotonic()
@@ -90,12 +90,12 @@ class Pool:
         if any(child.suspended_at < math.inf for child in children):
             return "a child process is stopped"
         working = any(child.ready and not child.retiring for child in children)
-        if self._warden.missing or (not working and (self._start_failed or self._backoff.waiting)):
+        if self._watchdog.missing or (not working and (self._start_failed or self._backoff.waiting)):
             return "no child process can start; see the log"
         return None
 
     def room(self) -> int:
-        if self._warden.missing:
+        if self._watchdog.missing:
             return 0
         free = total = 0
         for child in self._children:
@@ -109,12 +109,12 @@ class Pool:
             return 0
         return int(min(self._boot.slots - len(child.jobs), self._max_tasks - child.served))
 
-    def submit(self, jobs: Sequence[Job], horizon: float) -> None:
+    def submit(self, jobs: Sequence[Job], kill_deadline: float) -> None:
         with self._lock:
-            self._horizon = horizon
+            self._kill_deadline = kill_deadline
             # Ticks keep the warden up to date; here it only must not be lax, or about to strike.
-            if not time.monotonic() + self._boot.lease / 2 < self._warden.deadline <= horizon:
-                self._tell_warden(horizon)
+            if not time.monotonic() + self._boot.lease / 2 < self._watchdog.deadline <= kill_deadline:
+                self._tell_watchdog(kill_deadline)
             shared = []
             for job in jobs:
                 if job.suspect or job.name in self._isolated:
@@ -166,13 +166,13 @@ class Pool:
     def collect(self, timeout: float) -> list[Outcome]:
         poller = select.poll()
         with self._lock:
-            poller.register(self._bell, select.POLLIN)
+            poller.register(self._wake_read, select.POLLIN)
             for child in self._children:
                 if not child.hung_up:
                     poller.register(child.channel, select.POLLIN | (select.POLLOUT if child.unsent else 0))
         woken = dict(poller.poll(0 if self._outcomes else math.ceil(timeout * 1000)))
-        if self._bell in woken:
-            os.read(self._bell, 4096)
+        if self._wake_read in woken:
+            os.read(self._wake_read, 4096)
         with self._lock:
             for child in self._children:
                 if child.channel.fileno() in woken:
@@ -197,7 +197,9 @@ class Pool:
                     self._retire(child, f"uses {message.memory >> 20:,} MB")
             elif isinstance(message, wire.Started):
                 for job in child.unconfirmed.popleft():
-                    if (self._timed or job.spec) and (limit := timeout_of(job, self._plans[job.name])):
+                    if (self._timed or job.spec) and (
+                        limit := timeout_of(job, self._declared_options[job.name])
+                    ):
                         child.deadlines[job.token] = time.monotonic() + limit
             elif isinstance(message, wire.Withheld):
                 child.withheld[message.outcome.token] = message.outcome
@@ -211,7 +213,7 @@ class Pool:
     def wake(self) -> None:
         if not self._closed:
             with contextlib.suppress(OSError):
-                os.write(self._rope, b".")
+                os.write(self._wake_write, b".")
 
     def drain(self) -> None:
         with self._lock:
@@ -236,11 +238,11 @@ class Pool:
         if tokens and why in (Stop.LOST, Stop.SHUTDOWN):
             child.urgent.update(tokens)
 
-    def tick(self, horizon: float) -> None:
+    def tick(self, kill_deadline: float) -> None:
         with self._lock:
             if self._closed:
                 return
-            self._horizon = max(self._horizon, horizon)
+            self._kill_deadline = max(self._kill_deadline, kill_deadline)
             before = len(self._outcomes), self.room()
             self._guard()  # First as well as last, since the work between them may take a while.
             self._inspect()
@@ -298,7 +300,7 @@ class Pool:
         self._hear(child)
         child.channel.close()
         self._children = [other for other in self._children if other is not child]
-        fenced = child.fenced or now >= self._warden.deadline
+        fenced = child.fenced or now >= self._watchdog.deadline
         if not (child.killed or fenced or child.quit_by < math.inf):
             log.error("child %d %s", child.process.pid, child.ending())
             if not child.ready:
@@ -316,7 +318,7 @@ class Pool:
                 why = (
                     child.stops[token][0] if token in child.stops else Stop.LOST if fenced else Stop.SHUTDOWN
                 )
-                self._outcomes.append(stopped(job, self._plans[job.name], why))
+                self._outcomes.append(stopped(job, self._declared_options[job.name], why))
             else:
                 error = TaskError("WorkerCrashed", f"the process that ran it {child.ending()}")
                 self._outcomes.append(retry.cut_short(job, error, Kind.CRASHED))
@@ -345,18 +347,18 @@ class Pool:
         self._guard(busy=isolated)
         return child
 
-    def _tell_warden(self, deadline: float) -> None:
-        if time.monotonic() >= self._warden.deadline:
+    def _tell_watchdog(self, deadline: float) -> None:
+        if time.monotonic() >= self._watchdog.deadline:
             # It has struck, or is about to. Those deaths may be seen only later, and are no task's fault.
             for child in self._children:
-                if child.process.pid in self._warden.groups:
+                if child.process.pid in self._watchdog.groups:
                     child.fenced = True
                     child.kill()
-        self._warden.tell(deadline, [child.process.pid for child in self._children])
+        self._watchdog.tell(deadline, [child.process.pid for child in self._children])
 
     def _guard(self, busy: bool = False) -> None:
         busy = busy or any(child.jobs for child in self._children)
-        self._tell_warden(self._horizon if busy else math.inf)
+        self._tell_watchdog(self._kill_deadline if busy else math.inf)
 
     def close(self) -> None:
         with self._lock:
@@ -368,12 +370,12 @@ class Pool:
         while self._children:
             with self._lock:
                 self._inspect()
-                self._tell_warden(math.inf)  # so that it forgets the dead, whose ids may be reused
+                self._tell_watchdog(math.inf)  # so that it forgets the dead, whose ids may be reused
                 if self._signals() > 1:
                     for child in self._children:
                         if child.quit_by < math.inf:
                             child.quit_by = min(child.quit_by, time.monotonic() + _PATIENCE)
             self.collect(0.02 if self._children else 0)
-        self._warden.close()
-        os.close(self._bell)
-        os.close(self._rope)
+        self._watchdog.close()
+        os.close(self._wake_read)
+        os.close(self._wake_write)

@@ -138,7 +138,7 @@ class Child:
         return f"was killed by {signal.Signals(-code).name if -code < 32 else -code}{hint}"
 
 
-class Warden:
+class Watchdog:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self.groups: list[int] = []

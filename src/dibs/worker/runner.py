@@ -102,7 +102,7 @@ class Runner:
                 continue
             attempt = self._running[job.token] = Attempt(handler, job, self._lease)
             try:
-                if timeout := timeout_of(job, handler._plan):
+                if timeout := timeout_of(job, handler._options):
                     attempt._deadline = time.monotonic() + timeout
                     self._set_alarm(attempt._deadline)
                 if handler._is_async:

@@ -12,7 +12,7 @@ from dibs.app.app import App
 from dibs.app.schedules import Schedule
 from dibs.client import registry
 from dibs.core.cron import Cursor
-from dibs.core.records import SECOND, Cell, Draft
+from dibs.core.records import SECOND, InsertParams, KeyValue
 from dibs.errors import DibsError, StoreUnavailable
 
 log = logging.getLogger("dibs.worker")
@@ -22,9 +22,9 @@ _CLOCK_SLACK = SECOND
 _COUNTED = 1_000  # of the ticks skipped at once
 
 
-class Ticker:
+class Scheduler:
     def __init__(self, app: App) -> None:
-        self._link = app._link
+        self._session = app._session
         self._schedules = app._schedules
         self._registered: set[str] = set()
 
@@ -32,8 +32,8 @@ class Ticker:
         """Enqueue the ticks that are due. Returns the seconds until the next."""
         if not self._schedules:
             return math.inf
-        now, cells = self._link.store.cells(registry.SCHEDULE)
-        found = {cell.name: cell for cell in cells}
+        now, key_values = self._session.store.key_values(registry.SCHEDULE)
+        found = {key_value.name: key_value for key_value in key_values}
         soonest = math.inf
         for schedule in list(self._schedules.values()):
             try:
@@ -46,9 +46,9 @@ class Ticker:
                 soonest = min(soonest, (tick - now) / SECOND)
         return soonest
 
-    def _advance(self, schedule: Schedule, cell: Cell | None, now: int) -> None:
-        cursor = registry.read_cursor(cell.value) if cell else None
-        version = cell.version if cell else 0
+    def _advance(self, schedule: Schedule, key_value: KeyValue | None, now: int) -> None:
+        cursor = registry.read_cursor(key_value.value) if key_value else None
+        version = key_value.version if key_value else 0
         if cursor is None or cursor.fingerprint != schedule.fingerprint:
             if cursor and schedule.name in self._registered and self._is_declared(schedule.name, cursor):
                 return  # a worker that started later has another definition
@@ -80,23 +80,23 @@ class Ticker:
         ticks = due[: schedule.catch_up] or [tick for tick in due[:1] if now - tick <= _ON_TIME]
         if schedule.skip_if_running:
             ticks = [] if self._is_unfinished(cursor.last_task) else ticks[:1]
-        drafts = [schedule.draft(tick) for tick in reversed(ticks)]
+        inserts = [schedule.params(tick) for tick in reversed(ticks)]
         cursor = replace(cursor, position=due[0], skipped=cursor.skipped + len(due) - len(ticks))
-        if drafts:
-            cursor = replace(cursor, last_tick=ticks[0], last_task=drafts[-1].id)
+        if inserts:
+            cursor = replace(cursor, last_tick=ticks[0], last_task=inserts[-1].id)
             cursor = replace(cursor, fired=cursor.fired_with(ticks[-1], ticks[0]))
-        if self._write(schedule, cursor, version, drafts) and len(due) > len(ticks):
+        if self._write(schedule, cursor, version, inserts) and len(due) > len(ticks):
             log.warning("the schedule %r skipped %d ticks", schedule.name, len(due) - len(ticks))
 
-    def _write(self, schedule: Schedule, cursor: Cursor, version: int, drafts: list[Draft]) -> bool:
+    def _write(self, schedule: Schedule, cursor: Cursor, version: int, inserts: list[InsertParams]) -> bool:
         value = msgspec.json.encode(cursor)
-        return self._link.store.put_cell(
-            registry.SCHEDULE, schedule.name, value, registry.KEEP_CURSOR, version, drafts
+        return self._session.store.put_key_value(
+            registry.SCHEDULE, schedule.name, value, registry.KEEP_CURSOR, version, inserts
         )
 
     def _is_declared(self, name: str, cursor: Cursor) -> bool:
-        return any(w.schedules.get(name) == cursor.fingerprint for w in registry.workers(self._link))
+        return any(w.schedules.get(name) == cursor.fingerprint for w in registry.workers(self._session))
 
     def _is_unfinished(self, task_id: str | None) -> bool:
-        (record,) = self._link.store.get([task_id], slim=True) if task_id else (None,)
+        (record,) = self._session.store.get([task_id], slim=True) if task_id else (None,)
         return record is not None and not record.status.final

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from dibs.core import retry
 from dibs.core.model import TaskError
-from dibs.core.options import Plan
+from dibs.core.options import ResolvedOptions
 from dibs.core.records import Job, Outcome
 from dibs.core.task_spec import spec_or_default
 
@@ -18,11 +18,11 @@ class Stop(StrEnum):
     SHUTDOWN = "shutdown"
 
 
-def timeout_of(job: Job, declared: Plan) -> float | None:
+def timeout_of(job: Job, declared: ResolvedOptions) -> float | None:
     return (job.spec and spec_or_default(job.spec).timeout) or declared.timeout
 
 
-def stopped(job: Job, declared: Plan, why: str) -> Outcome:
+def stopped(job: Job, declared: ResolvedOptions, why: str) -> Outcome:
     if why == Stop.TIMEOUT:
         error = TaskError("TimeoutError", f"it ran past its timeout of {timeout_of(job, declared) or 0:g} s")
         return retry.failed(job, error, spec_or_default(job.spec).backoff_or(declared.backoff))

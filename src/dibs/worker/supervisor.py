@@ -17,7 +17,7 @@ from dibs.worker.worker import Worker
 log = logging.getLogger("dibs.worker")
 
 
-class Brood(Struct, frozen=True):
+class PoolConfig(Struct, frozen=True):
     """How the children are made, and when they are replaced."""
 
     target: str
@@ -33,7 +33,7 @@ class Supervisor(Worker):
     def __init__(
         self,
         app: App,
-        brood: Brood,
+        pool_config: PoolConfig,
         concurrency: int,
         queues: list[str] | None,
         lease: float,
@@ -41,26 +41,32 @@ class Supervisor(Worker):
         name: str | None,
     ) -> None:
         super().__init__(app, concurrency, queues, lease, grace, name=name)
-        self._brood = brood
+        self._pool_config = pool_config
         self._pool: Pool | None = None
 
     def _problem(self) -> str | None:
         return super()._problem() or (self._pool.problem() if self._pool else None)
 
     def _executor(self, loop: asyncio.AbstractEventLoop | None) -> Executor:
-        brood, link = self._brood, self._app._link
-        if link.private:
+        pool_config, session = self._pool_config, self._app._session
+        if session.private:
             log.warning(
                 "no other process can reach memory://, so no children start; use --url to share a store"
             )
-        if not brood.processes or link.private:
+        if not pool_config.processes or session.private:
             return Local(self._app, self._concurrency, self._lease, loop, owns_process=True)
         boot = wire.Boot(
-            *(brood.target, link.settings.url, link.namespace, self._concurrency, self._lease),
-            *(brood.log_level, brood.log_json, brood.max_memory is not None, self._grace),
+            *(pool_config.target, session.settings.url, session.namespace, self._concurrency, self._lease),
+            *(pool_config.log_level, pool_config.log_json, pool_config.max_memory is not None, self._grace),
         )
-        limits = brood.max_tasks or math.inf, brood.max_memory or math.inf
+        limits = pool_config.max_tasks or math.inf, pool_config.max_memory or math.inf
         self._pool = Pool(
-            self._app, boot, brood.processes, self._grace, *limits, lambda: self._signals, brood.directory
+            self._app,
+            boot,
+            pool_config.processes,
+            self._grace,
+            *limits,
+            lambda: self._signals,
+            pool_config.directory,
         )
         return self._pool

@@ -17,8 +17,8 @@ from dibs.core import validation
 from dibs.core.validation import Duration
 from dibs.errors import InvalidState, InvalidTask
 from dibs.worker import monkeypatching, streams
-from dibs.worker.background import Chores
-from dibs.worker.config import Remit
+from dibs.worker.background import BackgroundThreads
+from dibs.worker.config import WorkerConfig
 from dibs.worker.engine import Engine
 from dibs.worker.executor import Executor, Local
 
@@ -136,20 +136,20 @@ class Worker:
             raise InvalidState("this worker is running already")
         monkeypatching.refuse()
         app = self._app
-        names = {name: h._plan.max_attempts for name, h in app.handlers.items() if h._local}
-        remit = Remit(self.name, names, self._queues, self._concurrency, self._lease)
+        names = {name: h._options.max_attempts for name, h in app.handlers.items() if h._local}
+        config = WorkerConfig(self.name, names, self._queues, self._concurrency, self._lease)
         with contextlib.ExitStack() as undo:
-            undo.enter_context(app._link.sharing_folder())
+            undo.enter_context(app._session.sharing_folder())
             executor = self._executor(loop)
             undo.callback(setattr, self, "_engine", None)
             undo.callback(executor.close)
-            engine = self._engine = Engine(app._link, remit, executor)
-            chores = Chores(app, remit, engine, executor.processes)
-            undo.callback(chores.stop)
+            engine = self._engine = Engine(app._session, config, executor)
+            background = BackgroundThreads(app, config, engine, executor.processes)
+            undo.callback(background.stop)
             if executor.processes or app._startup:
-                chores.announce_starting()
+                background.announce_starting()
             executor.open()
-            chores.start()
+            background.start()
             log.info(
                 "%s serves %s on %s, with %d slots",
                 *(self.name, ", ".join(names) or "no handlers", app.client.url),

@@ -6,22 +6,27 @@ from operator import attrgetter
 from dibs.core.records import Kind, Place, Status
 from tests.stores.machine.values import FAILED, OPEN, Bucket
 
-FROM_DRAFT = "name queue priority keep digest origin after tolerant unique expires cost spec payload"
+FROM_INSERT_PARAMS = "name queue priority keep digest origin after tolerant unique expires cost spec payload"
 FROM_TASK = (
     "status run_at created_at started_at finished_at attempts max_attempts claims worker token awaits "
     "stopped_by limits suspect progress error result"
 )
-_of_draft, _of_task = attrgetter(*FROM_DRAFT.split()), attrgetter(*FROM_TASK.split())
+_of_insert_params, _of_task = attrgetter(*FROM_INSERT_PARAMS.split()), attrgetter(*FROM_TASK.split())
 
 
 def records(model):
     assert list(model.seen) == list(reversed(model.tasks)), "the same tasks, newest first"
     for task in model.tasks.values():
         record = model.seen[task.id]
-        assert _of_draft(record) == _of_draft(task.draft), (task.id, FROM_DRAFT)
+        assert _of_insert_params(record) == _of_insert_params(task.insert_params), (
+            task.id,
+            FROM_INSERT_PARAMS,
+        )
         assert _of_task(record) == _of_task(task), (task.id, FROM_TASK)
         assert record.open_edges == sum(state == OPEN for state in task.parents.values()), task.id
-        assert record.failed_edges == sum(task.parents.get(p) == FAILED for p in task.draft.after), task.id
+        assert record.failed_edges == sum(task.parents.get(p) == FAILED for p in task.insert_params.after), (
+            task.id
+        )
         assert task.spared_at is not None or record.wake_at == wake_at(model, task), task.id
         assert record.place in _places(model, task), task.id
 
@@ -41,7 +46,7 @@ def _places(model, task):
         return [{Status.RUNNING: Place.LEASED, Status.WAITING: Place.BLOCKED}.get(task.status, Place.FINAL)]
     if task.sleeping:
         return [Place.TIMER]
-    if model.haunted(task):
+    if model.has_cancelled_lease(task):
         return [Place.PARKED]
     return [Place.READY, Place.BACKLOG] if task.limits else [Place.READY]
 
@@ -66,7 +71,7 @@ def page(model, query, found):
     assert found == matching[: query.limit], query
 
 
-def census(model, found):
+def queue_counts(model, found):
     assert (found.now, found.fence, set(found.pauses)) == (model.now, model.fence, model.pauses)
     assert {task.lane for task in model.tasks.values()} <= {(lane.queue, lane.name) for lane in found.lanes}
     for lane in found.lanes:
@@ -74,12 +79,12 @@ def census(model, found):
         assert {s: n for s, n in lane.counts.items() if n} == Counter(task.status for task in tasks)
         assert lane.delayed == sum(task.pending and task.run_at > model.now for task in tasks)
         due = [task for task in tasks if task.pending and task.run_at <= model.now]
-        waiting = [task.run_at for task in due if task.sleeping or not model.haunted(task)]
+        waiting = [task.run_at for task in due if task.sleeping or not model.has_cancelled_lease(task)]
         assert lane.oldest == min(waiting, default=None)
         assert lane.tallies == dict(+model.tallies[lane.queue, lane.name])
 
 
-def gauges(model, found):
+def limit_states(model, found):
     now = model.now
     assert [
         (g.rule, g.used, g.users, Bucket(g.rule, g.at, g.tokens).level(now), max(g.held_until, now))
@@ -95,5 +100,8 @@ def detail(model, task, found):
     assert [entry.kind for entry in found.entries if entry.kind is not Kind.NOT_REVIVED] == task.history
     assert found.steps == sorted(task.steps.values(), key=lambda step: (step.at, step.name))
     assert {edge.id for edge in found.dependents} == {child.id for child in model.children(task)}
-    assert {edge.id for edge in found.parents} == {*task.parents, *task.draft.after} & model.tasks.keys()
+    assert {edge.id for edge in found.parents} == {
+        *task.parents,
+        *task.insert_params.after,
+    } & model.tasks.keys()
     assert (found.record, found.paused) == (model.seen[task.id], model.paused(task))

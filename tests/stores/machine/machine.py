@@ -29,7 +29,7 @@ WEIGHTS = {
     "report": 1,
     "signal": 1,
     "pause": 1,
-    "put_cell": 1,
+    "put_key_value": 1,
     "browse": 1,
 }
 STEADY = "a batch completed and another claimed, without upkeep"
@@ -46,7 +46,7 @@ class StoreMachine(RuleBasedStateMachine):
         self.model = Model(clock.now)
         self.jobs = []  # every job handed out, whether or not its token still holds
         self.resends = []  # (when first sent, how to send it again)
-        self.cancels, self.ghosts, self.detailed = 0, set(), {}
+        self.cancels, self.cancelled_leases, self.detailed = 0, set(), {}
 
     @initialize(seed=SEEDS)
     def begin(self, seed):
@@ -64,8 +64,8 @@ class StoreMachine(RuleBasedStateMachine):
     def agrees_with_the_model(self):
         model, store = self.model, self.store
         checks.records(model)
-        checks.census(model, store.census())
-        checks.gauges(model, store.gauges("", 100))
+        checks.queue_counts(model, store.queue_counts())
+        checks.limit_states(model, store.limit_states("", 100))
         children = Counter(parent for task in model.tasks.values() for parent in task.parents)
         for task in model.tasks.values():
             state = model.seen[task.id], len(task.history), list(task.steps), children[task.id]
@@ -84,11 +84,11 @@ class StoreMachine(RuleBasedStateMachine):
         self.note(f"the clock moves on {(self.clock.now - self.model.now) / SECOND} s")
         self.model.now = self.clock.now
 
-    def enqueue(self, drafts=None):
-        drafts = drafts or self.ask.drafts(4)
+    def enqueue(self, inserts=None):
+        inserts = inserts or self.ask.inserts(4)
 
         def send():
-            if answers := self._both("enqueue", (drafts,), lambda model: model.enqueue(drafts)):
+            if answers := self._both("enqueue", (inserts,), lambda model: model.enqueue(inserts)):
                 stored, expected = answers
                 assert stored.records == [task_id and self.model.seen[task_id] for task_id in expected]
 
@@ -96,21 +96,27 @@ class StoreMachine(RuleBasedStateMachine):
 
     def exchange(self):
         ask = self.ask
-        request = Exchange(upkeep=ask.chance(0.7), recover=ask.chance(0.5), linger=ask.chance(0.5))
+        request = Exchange(maintenance=ask.chance(0.7), recover=ask.chance(0.5), linger=ask.chance(0.5))
         request.outcomes = [ask.outcome(job) for job in self._some_jobs(ask.pick(0, 1, 1, 3))]
         request.renewals = [ask.renewal(job) for job in self._some_jobs(ask.pick(0, 0, 2))]
-        request.demand = ask.demand() if ask.chance(0.75) else None
+        request.claim_request = ask.claim_request() if ask.chance(0.75) else None
         self._send_exchange(request)
 
     def drain(self):
         """As a worker with a backlog: it completes what it holds, claims more, and seldom does upkeep."""
         ask = self.ask
         for _ in range(2):
-            self.enqueue(ask.plain_drafts())
+            self.enqueue(ask.plain_inserts())
             held = [job for job in self.jobs if job.queue == PLAIN_QUEUE and job.token in self.model.claims]
-            demand = replace(ask.demand(fewest=2), queues=[PLAIN_QUEUE], repeat=False, full=False)
-            request = Exchange([ask.completion(job) for job in held], demand=demand, upkeep=ask.chance(0.3))
-            if len(self._send_exchange(request).jobs) > 1 and len(held) > 1 and not request.upkeep:
+            claim_request = replace(
+                ask.claim_request(fewest=2), queues=[PLAIN_QUEUE], repeat=False, full=False
+            )
+            request = Exchange(
+                [ask.completion(job) for job in held],
+                claim_request=claim_request,
+                maintenance=ask.chance(0.3),
+            )
+            if len(self._send_exchange(request).jobs) > 1 and len(held) > 1 and not request.maintenance:
                 self.reached.add(STEADY)
 
     def browse(self):
@@ -153,8 +159,8 @@ class StoreMachine(RuleBasedStateMachine):
 
     def save_step(self):
         for job in self._some_jobs(1):
-            drafts = self.ask.pick([], self.ask.drafts(2))
-            args = job.id, job.token, self.ask.pick(*STEPS), self.ask.data(), drafts
+            inserts = self.ask.pick([], self.ask.inserts(2))
+            args = job.id, job.token, self.ask.pick(*STEPS), self.ask.data(), inserts
             self._send(lambda args=args: self._agree("save_step", args))
 
     def report(self):
@@ -183,19 +189,26 @@ class StoreMachine(RuleBasedStateMachine):
         self._call("pause", *lane, not resume)
         (pauses.remove if resume else pauses.add)(lane)
 
-    def put_cell(self):
+    def put_key_value(self):
         ask = self.ask
-        args = ask.pick("x", "y"), ask.data(), ask.seconds(2, 600), ask.pick(None, 0, 1, 2), ask.drafts(2)
-        self._send(lambda: self._agree("put_cell", ("cursor", *args), lambda model: model.put_cell(*args)))
-        assert self.store.cells("cursor") == (self.clock.now, list(self.model.live_cells().values()))
+        args = ask.pick("x", "y"), ask.data(), ask.seconds(2, 600), ask.pick(None, 0, 1, 2), ask.inserts(2)
+        self._send(
+            lambda: self._agree("put_key_value", ("cursor", *args), lambda model: model.put_key_value(*args))
+        )
+        assert self.store.key_values("cursor") == (
+            self.clock.now,
+            list(self.model.live_key_values().values()),
+        )
 
     def _send_exchange(self, request):
-        again = replace(request, demand=request.demand and replace(request.demand, repeat=True))
+        again = replace(
+            request, claim_request=request.claim_request and replace(request.claim_request, repeat=True)
+        )
         self.resends.append((self.clock.now, lambda: self._exchange(again)))
         return self._exchange(request)
 
     def _exchange(self, request):
-        model, demand = self.model, request.demand
+        model, claim_request = self.model, request.claim_request
         reply = self._call("exchange", request)
         if reply.more:
             assert not self._call("exchange", Exchange()).more
@@ -203,24 +216,24 @@ class StoreMachine(RuleBasedStateMachine):
         assert reply.settled == [model.settle(outcome) for outcome in request.outcomes]
         assert list(map(tuple, reply.renewed)) == [model.renew(r, request.linger) for r in request.renewals]
         self.reached.update(reply.settled)
-        assert reply.cancels >= self.cancels + bool(self._ghosts() - self.ghosts)
-        self.cancels, self.ghosts = reply.cancels, self._ghosts()
+        assert reply.cancels >= self.cancels + bool(self._cancelled_leases() - self.cancelled_leases)
+        self.cancels, self.cancelled_leases = reply.cancels, self._cancelled_leases()
         if request.recover:
             model.recover()
-        if request.upkeep:
-            model.upkeep()
+        if request.maintenance:
+            model.maintenance()
         model.follow_parents()
-        unfilled = demand and order.follow_claim(model, demand, reply.jobs)
-        assert demand or not reply.jobs
-        assert reply.records == [model.seen[job.id] for job in reply.jobs if demand.full] or reply.more
-        if request.upkeep:
-            checks.next_at(model, reply, order.refills(model, demand) if unfilled else ())
+        unfilled = claim_request and order.follow_claim(model, claim_request, reply.jobs)
+        assert claim_request or not reply.jobs
+        assert reply.records == [model.seen[job.id] for job in reply.jobs if claim_request.full] or reply.more
+        if request.maintenance:
+            checks.next_at(model, reply, order.refills(model, claim_request) if unfilled else ())
         model.follow_parents()
         self.jobs += [job for job in reply.jobs if job not in self.jobs]
         return reply
 
-    def _ghosts(self):
-        return {token for token, claim in self.model.claims.items() if claim.ghost}
+    def _cancelled_leases(self):
+        return {token for token, claim in self.model.claims.items() if claim.cancelled_lease}
 
     def _some_jobs(self, most):
         """Mostly jobs that are still held. A token is sent only for as long as a client may resend it."""

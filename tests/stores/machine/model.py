@@ -14,7 +14,7 @@ from dibs.core.records import (
     SIGNAL,
     UPSTREAM,
     Action,
-    Cell,
+    KeyValue,
     Kind,
     Outcome,
     Rule,
@@ -30,14 +30,14 @@ LONGEST_REPRIEVE = 3_600 * SECOND
 
 class Model:
     def __init__(self, now):
-        self.now = self.upkeep_at = now
+        self.now = self.maintenance_at = now
         self.seen = {}  # the store's records after the call that is being followed
         self.tasks = {}
         self.claims = {}  # by token, ghosts included
         self.endings = {}  # token -> (kind, when)
         self.buckets = {}
         self.pauses = set()
-        self.cells = {}  # name -> (cell, when it expires)
+        self.key_values = {}  # name -> (cell, when it expires)
         self.deleted = set()  # (id, origin)
         self.turns = {}  # session -> (turn, the tokens it used)
         self.tallies = defaultdict(Counter)
@@ -45,7 +45,7 @@ class Model:
         self._blamed = []
 
     def holder(self, unique):
-        return unique and next((t for t in self.unfinished() if t.draft.unique == unique), None)
+        return unique and next((t for t in self.unfinished() if t.insert_params.unique == unique), None)
 
     def unfinished(self):
         return [task for task in self.tasks.values() if not task.status.final]
@@ -53,9 +53,12 @@ class Model:
     def children(self, task):
         return [child for child in self.tasks.values() if task.id in child.parents]
 
-    def haunted(self, task):
-        ghosts = [claim.task for claim in self.claims.values() if claim.ghost]
-        return task in ghosts or any(g.draft.unique and g.draft.unique == task.draft.unique for g in ghosts)
+    def has_cancelled_lease(self, task):
+        cancelled_leases = [claim.task for claim in self.claims.values() if claim.cancelled_lease]
+        return task in cancelled_leases or any(
+            g.insert_params.unique and g.insert_params.unique == task.insert_params.unique
+            for g in cancelled_leases
+        )
 
     def paused(self, task):
         return any(queue in ("", task.lane[0]) and name in ("", task.lane[1]) for queue, name in self.pauses)
@@ -77,24 +80,26 @@ class Model:
             return Verdict.MISSING
         claim = self.claims.get(token)
         if claim and claim.task.id == task_id:
-            return Verdict.CANCELLED if claim.ghost else Verdict.OK
+            return Verdict.CANCELLED if claim.cancelled_lease else Verdict.OK
         self.tallies[self.tasks[task_id].lane]["stale"] += 1
         return Verdict.STALE
 
-    def enqueue(self, drafts):
+    def enqueue(self, inserts):
         """The id that answers each draft, or None. A refusal leaves the model half changed."""
-        return [self._store(draft) for draft in drafts]
+        return [self._store(insert_params) for insert_params in inserts]
 
-    def start(self, task, token, demand):
+    def start(self, task, token, claim_request):
         for key in task.keys:
-            self.buckets[key].spend(task.draft.cost, self.now)
-        self.claims[token] = Claim(task, token, demand.lease, self.now + demand.lease, task.keys)
+            self.buckets[key].spend(task.insert_params.cost, self.now)
+        self.claims[token] = Claim(
+            task, token, claim_request.lease, self.now + claim_request.lease, task.keys
+        )
         self.tallies[task.lane].update(started=1, wait_time=self.now - task.run_at)
         task.status, task.token, task.awaits = Status.RUNNING, token, None
-        task.worker, task.started_at = demand.worker, self.now
+        task.worker, task.started_at = claim_request.worker, self.now
         task.attempts += 1
         task.claims += 1
-        task.max_attempts = task.max_attempts or (demand.names or {}).get(task.draft.name)
+        task.max_attempts = task.max_attempts or (claim_request.names or {}).get(task.insert_params.name)
 
     def settle(self, outcome):
         if self.endings.get(outcome.token, [None])[0] is outcome.kind:
@@ -116,12 +121,12 @@ class Model:
         for claim in [claim for claim in self.claims.values() if claim.until <= self.now]:
             task = claim.task
             spent = task.attempts >= (task.max_attempts or DEFAULT_MAX_ATTEMPTS)
-            self.tallies[task.lane]["recovered"] += not claim.ghost
+            self.tallies[task.lane]["recovered"] += not claim.cancelled_lease
             status = Status.DEAD_LETTER if spent else Status.RETRY_SCHEDULED
             self._end(claim, Outcome(task.id, claim.token, Kind.LOST, status, LOST))
 
-    def upkeep(self):
-        self.upkeep_at = self.now
+    def maintenance(self):
+        self.maintenance_at = self.now
         old = self._old()
         for task in self.unfinished():
             task.sleeping = task.run_at > self.now
@@ -178,7 +183,7 @@ class Model:
 
     def cancel(self, task, kind, error):
         if task.status is Status.RUNNING:
-            self.claims[task.token].ghost = True
+            self.claims[task.token].cancelled_lease = True
         task.history.append(kind)
         task.error = error
         self._finish(task, Status.CANCELLED)
@@ -208,12 +213,12 @@ class Model:
             self.tasks[task_id].progress = data
         return verdict
 
-    def save_step(self, task_id, token, name, value, drafts):
+    def save_step(self, task_id, token, name, value, inserts):
         if (verdict := self.guard(task_id, token)) is not Verdict.OK:
             return verdict, None
         steps = self.tasks[task_id].steps
         if name not in steps:
-            answers = zip(drafts, self.enqueue(drafts), strict=True)
+            answers = zip(inserts, self.enqueue(inserts), strict=True)
             steps[name] = Step(name, value, self.now, {d.id: a for d, a in answers if a not in (None, d.id)})
         return verdict, steps[name]
 
@@ -231,43 +236,49 @@ class Model:
         self.tasks[task_id].parents |= self._states(parents)
         return Verdict.OK, None
 
-    def live_cells(self):
-        return {name: cell for name, (cell, until) in sorted(self.cells.items()) if until > self.now}
+    def live_key_values(self):
+        return {
+            name: key_value
+            for name, (key_value, until) in sorted(self.key_values.items())
+            if until > self.now
+        }
 
-    def put_cell(self, name, value, ttl, expect, drafts):
-        cell = self.live_cells().get(name)
-        version = cell.version if cell else 0
+    def put_key_value(self, name, value, ttl, expect, inserts):
+        key_value = self.live_key_values().get(name)
+        version = key_value.version if key_value else 0
         if expect is not None and expect != version:
             return False
-        self.enqueue(drafts)
-        self.cells[name] = Cell(name, value, version + 1, self.now), self.now + ttl
+        self.enqueue(inserts)
+        self.key_values[name] = KeyValue(name, value, version + 1, self.now), self.now + ttl
         return True
 
-    def _store(self, draft):
-        if (draft.id, draft.origin) in self.deleted:
+    def _store(self, insert_params):
+        if (insert_params.id, insert_params.origin) in self.deleted:
             return None
-        if twin := self.tasks.get(draft.id):
-            if twin.draft.digest != draft.digest:
-                raise KeyConflict(draft.id)
+        if twin := self.tasks.get(insert_params.id):
+            if twin.insert_params.digest != insert_params.digest:
+                raise KeyConflict(insert_params.id)
             return twin.id
-        if holder := self.holder(draft.unique):
+        if holder := self.holder(insert_params.unique):
             return holder.id
-        if not set(draft.after) <= self.tasks.keys():
+        if not set(insert_params.after) <= self.tasks.keys():
             raise InvalidTask("after")
         self.stored += 1
-        run_at = self.now + draft.delay if draft.run_at is None else draft.run_at
-        task = Task(draft, self.stored, self.now, run_at, draft.max_attempts, draft.limits)
+        run_at = self.now + insert_params.delay if insert_params.run_at is None else insert_params.run_at
+        task = Task(
+            insert_params, self.stored, self.now, run_at, insert_params.max_attempts, insert_params.limits
+        )
         self.tasks[task.id] = task
         self._define_limits(task)
-        if not draft.after:
+        if not insert_params.after:
             self._queue(task, Status.QUEUED)
             return None
-        task.parents = self._states(draft.after)
+        task.parents = self._states(insert_params.after)
         self._judge(task)
         return task.id
 
     def _end(self, claim, outcome):
-        if not claim.ghost:
+        if not claim.cancelled_lease:
             self.endings[claim.token] = outcome.kind, self.now
             self._apply(claim.task, outcome)
         del self.claims[claim.token]
@@ -321,10 +332,10 @@ class Model:
             task.status, task.timeout_at = Status.WAITING, later
 
     def _judge(self, task):
-        failed = [parent for parent in task.draft.after if task.parents[parent] == FAILED]
-        if failed and not task.draft.tolerant:
+        failed = [parent for parent in task.insert_params.after if task.parents[parent] == FAILED]
+        if failed and not task.insert_params.runs_after_failure:
             blamed = getattr(self.seen.get(task.id), "stopped_by", None)
-            task.stopped_by = blamed if blamed in task.draft.after else failed[0]
+            task.stopped_by = blamed if blamed in task.insert_params.after else failed[0]
             self._blamed.append(task.stopped_by)
             task.error = UPSTREAM + task.stopped_by.encode()
             task.history.append(Kind.UPSTREAM_FAILED)
@@ -335,14 +346,17 @@ class Model:
             self._wake(task)
 
     def _restart(self, task, kind, fresh=False):
-        if self.holder(task.draft.unique):
+        if self.holder(task.insert_params.unique):
             return Verdict.UNIQUE_TAKEN
-        if not set(task.draft.after) <= self.tasks.keys():
+        if not set(task.insert_params.after) <= self.tasks.keys():
             return Verdict.PARENT_GONE
-        if FAILED in self._states(task.draft.after).values() and not task.draft.tolerant:
+        if (
+            FAILED in self._states(task.insert_params.after).values()
+            and not task.insert_params.runs_after_failure
+        ):
             return Verdict.PARENT_FAILED
         task.history += [Kind.COMPLETED, kind] if task.status is Status.COMPLETED else [kind]
-        task.parents = self._states(task.draft.after if fresh else task.parents)
+        task.parents = self._states(task.insert_params.after if fresh else task.parents)
         task.steps = {} if fresh else task.steps
         task.attempts = task.claims = 0
         task.started_at = task.finished_at = task.spared_at = task.worker = task.token = None
@@ -367,7 +381,7 @@ class Model:
 
     def _delete(self, task):
         del self.tasks[task.id]
-        self.deleted.add((task.id, task.draft.origin))
+        self.deleted.add((task.id, task.insert_params.origin))
         return Verdict.OK
 
     def _old(self):

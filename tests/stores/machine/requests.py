@@ -7,8 +7,8 @@ from dibs.core.records import (
     SIGNAL,
     Action,
     Change,
-    Demand,
-    Draft,
+    ClaimRequest,
+    InsertParams,
     Kind,
     Outcome,
     Renewal,
@@ -67,65 +67,78 @@ class Requests:
         likely = [task.id for task in tasks.values() if prefer(task)][-8:]
         return self.some(likely if likely and self.chance(0.85) else [*tasks, "nobody"], most)
 
-    def drafts(self, most):
-        drafts = []
+    def inserts(self, most):
+        inserts = []
         for _ in range(self.random.randint(1, most)):
-            drafts.append(self._draft([draft.id for draft in drafts]))
-        return drafts
+            inserts.append(self._insert_params([insert_params.id for insert_params in inserts]))
+        return inserts
 
-    def plain_drafts(self):
-        drafts, name = [], self.pick(*NAMES)
+    def plain_inserts(self):
+        inserts, name = [], self.pick(*NAMES)
         for _ in range(self.pick(1, 2, 3)):
-            draft = Draft(self.fresh("t"), name, PLAIN_QUEUE, self.data())
+            insert_params = InsertParams(self.fresh("t"), name, PLAIN_QUEUE, self.data())
             if self.chance(0.7):
-                draft.spec, draft.priority = self.pick(b"", self.data()), self.pick(0, 0, 1, -1)
-                draft.max_attempts, draft.keep = self.pick(None, 1, 2), self.seconds(None, 0, 0, 2)
-            drafts.append(draft)
-        return drafts
+                insert_params.spec, insert_params.priority = (
+                    self.pick(b"", self.data()),
+                    self.pick(0, 0, 1, -1),
+                )
+                insert_params.max_attempts, insert_params.keep = (
+                    self.pick(None, 1, 2),
+                    self.seconds(None, 0, 0, 2),
+                )
+            inserts.append(insert_params)
+        return inserts
 
     def chain(self, parent):
-        child = Draft(self.fresh("t"), NAMES[0], QUEUES[0], b"", after=(parent,))
-        return [child, Draft(self.fresh("t"), NAMES[0], QUEUES[0], b"", after=(child.id,))]
+        child = InsertParams(self.fresh("t"), NAMES[0], QUEUES[0], b"", after=(parent,))
+        return [child, InsertParams(self.fresh("t"), NAMES[0], QUEUES[0], b"", after=(child.id,))]
 
-    def _draft(self, siblings):
+    def _insert_params(self, siblings):
         uses = {feature for feature, odds in self._odds.items() if self.chance(odds)}
-        draft = Draft(self.fresh("t"), self.pick(*NAMES), self.pick(*QUEUES), self.data(), self.data())
-        draft.priority, draft.max_attempts = self.pick(0, 0, 0, 1, -1), self.pick(None, None, 1, 2)
+        insert_params = InsertParams(
+            self.fresh("t"), self.pick(*NAMES), self.pick(*QUEUES), self.data(), self.data()
+        )
+        insert_params.priority, insert_params.max_attempts = (
+            self.pick(0, 0, 0, 1, -1),
+            self.pick(None, None, 1, 2),
+        )
         if "delay" in uses:
-            draft.delay = self.seconds(1, 2, 10)
-            draft.run_at = self.pick(None, None, self.model.now + self.seconds(-2, 0, 1))
+            insert_params.delay = self.seconds(1, 2, 10)
+            insert_params.run_at = self.pick(None, None, self.model.now + self.seconds(-2, 0, 1))
         if "key" in uses and self.chance(0.5):
-            draft.id, draft.origin = self.pick("k1", "k2", "k3"), next(self._numbers)
-            draft.digest = "other" if self.chance(0.1) else "same"
+            insert_params.id, insert_params.origin = self.pick("k1", "k2", "k3"), next(self._numbers)
+            insert_params.digest = "other" if self.chance(0.1) else "same"
         if "after" in uses:
             parents = self.task_ids(2, lambda task: not task.status.final)
-            draft.after = tuple(self.some(sorted({*parents, *siblings}), 2))
-            draft.tolerant = self.chance(0.25)
+            insert_params.after = tuple(self.some(sorted({*parents, *siblings}), 2))
+            insert_params.runs_after_failure = self.chance(0.25)
         if "unique" in uses:
-            draft.unique = self.pick("u1", "u2", "u3")
+            insert_params.unique = self.pick("u1", "u2", "u3")
         if "expires" in uses:
-            draft.expires = self.seconds(1, 5, 60)
+            insert_params.expires = self.seconds(1, 5, 60)
         if "limits" in uses:
-            draft.limits, draft.cost = self._limits(), self.pick(1.0, 1.0, 0.5, 2.0)
+            insert_params.limits, insert_params.cost = self._limits(), self.pick(1.0, 1.0, 0.5, 2.0)
         if "keep" in uses:
-            draft.keep = self.seconds(0, 2, 30)
-        return draft
+            insert_params.keep = self.seconds(0, 2, 30)
+        return insert_params
 
     def _limits(self):
         return tuple(
             self.pick(*RULES[key]) for key in self.random.sample(list(RULES), self.pick(0, 1, 1, 1, 2, 2))
         )
 
-    def demand(self, fewest=1):
-        session = self.pick(*self._turns)
+    def claim_request(self, fewest=1):
+        requester = self.pick(*self._turns)
         tokens = [f"{next(self._numbers):032x}" for _ in range(max(fewest, self.pick(1, 1, 2, 3, 8)))]
-        demand = Demand(session, next(self._turns[session]), f"w{session}", self.seconds(2, 5, 30), tokens)
+        claim_request = ClaimRequest(
+            requester, next(self._turns[requester]), f"w{requester}", self.seconds(2, 5, 30), tokens
+        )
         if self.chance(0.3):
-            demand.names = {name: self.pick(None, 1, 4) for name in self.some(NAMES, 2)}
+            claim_request.names = {name: self.pick(None, 1, 4) for name in self.some(NAMES, 2)}
         if self.chance(0.2):
-            demand.queues = [self.pick(*QUEUES)]
-        demand.repeat, demand.full = self.chance(0.1), self.chance(0.2)
-        return demand
+            claim_request.queues = [self.pick(*QUEUES)]
+        claim_request.repeat, claim_request.full = self.chance(0.1), self.chance(0.2)
+        return claim_request
 
     def completion(self, job):
         return Outcome(job.id, job.token, Kind.COMPLETED, Status.COMPLETED, self.result())

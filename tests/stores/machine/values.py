@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from dibs.core.records import KEEP_COMPLETED, KEEP_FAILED, Draft, Rule, Status
+from dibs.core.records import KEEP_COMPLETED, KEEP_FAILED, InsertParams, Rule, Status
 
 OPEN, OK, FAILED = "open", "ok", "failed"
 
 
 @dataclass(eq=False)
 class Task:
-    draft: Draft
+    insert_params: InsertParams
     order: int
     created_at: int
     run_at: int
@@ -37,15 +37,15 @@ class Task:
 
     @property
     def id(self):
-        return self.draft.id
+        return self.insert_params.id
 
     @property
     def lane(self):
-        return self.draft.queue, self.draft.name
+        return self.insert_params.queue, self.insert_params.name
 
     @property
     def rank(self):
-        return -self.draft.priority, self.run_at, self.order
+        return -self.insert_params.priority, self.run_at, self.order
 
     @property
     def keys(self):
@@ -65,14 +65,14 @@ class Task:
 
     @property
     def expires_at(self):
-        if self.due and self.draft.expires is not None and not self.claims:
-            return self.run_at + self.draft.expires
+        if self.due and self.insert_params.expires is not None and not self.claims:
+            return self.run_at + self.insert_params.expires
         return None
 
     @property
     def kept_until(self):
         usual = KEEP_COMPLETED if self.status is Status.COMPLETED else KEEP_FAILED
-        return self.finished_at + (usual if self.draft.keep is None else self.draft.keep)
+        return self.finished_at + (usual if self.insert_params.keep is None else self.insert_params.keep)
 
 
 @dataclass
@@ -83,7 +83,7 @@ class Claim:
     until: int
     slots: list
     fence: int = 0
-    ghost: bool = False
+    cancelled_lease: bool = False
 
 
 @dataclass

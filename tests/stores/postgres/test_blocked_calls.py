@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from tests.stores.driver import draft, ids
+from tests.stores.driver import ids, insert_params
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.stores("postgres")
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.stores("postgres")
 @pytest.mark.parametrize(("count", "option"), [(8, "digest"), (80, "digest"), (80, "unique")])
 def test_only_the_duplicates_wait(q, url, admin, count, option):
     def task(n, copy=False):
-        return draft(f"t{n}" + "-copy" * (copy and option == "unique"), **{option: f"k{n}"})
+        return insert_params(f"t{n}" + "-copy" * (copy and option == "unique"), **{option: f"k{n}"})
 
     def enqueue(n):
         return q.store.enqueue([task(n, copy=True)]).records[0].id
@@ -38,7 +38,11 @@ def test_only_the_duplicates_wait(q, url, admin, count, option):
 
 
 def test_a_try_stores_nothing_if_it_would_have_to_wait(q, connection):
-    q.store.enqueue([draft("held")], connection)
-    assert q.store.try_enqueue([draft("held")]) is q.store.try_enqueue([draft("a"), draft("held")]) is None
-    assert q.store.try_enqueue([draft("b")]).records == [None]
+    q.store.enqueue([insert_params("held")], connection)
+    assert (
+        q.store.try_enqueue([insert_params("held")])
+        is q.store.try_enqueue([insert_params("a"), insert_params("held")])
+        is None
+    )
+    assert q.store.try_enqueue([insert_params("b")]).records == [None]
     assert ids(q.everything()) == ["b"]

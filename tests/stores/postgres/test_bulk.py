@@ -5,7 +5,7 @@ import pytest
 
 from dibs.core.records import DAY, Action, Change, Exchange, Rule, Status
 from dibs.stores.postgres import wire
-from tests.stores.driver import completion, demand, draft, ids, token
+from tests.stores.driver import claim_request, completion, ids, insert_params, token
 
 pytestmark = pytest.mark.stores("postgres")
 
@@ -22,7 +22,7 @@ CALLED = "SELECT coalesce(sum(calls), 0) FROM pg_stat_xact_user_functions WHERE 
 @pytest.fixture
 def cost(q, url, named, clock):
     """Makes a call. Returns how many rows it updated in each table, and how many tasks it took singly."""
-    q.store.census()
+    q.store.queue_counts()
     singly = [named(f"@{name}") for name in ("insert", "admit", "delete", "refresh", "turn")]
 
     def cost(operation, *args):
@@ -43,7 +43,7 @@ def exchanging(**request):
 SHAPES = {
     "fan": lambda n: {"after": ("running",)},
     "fan from a completed task": lambda n: {"after": ("done",)},
-    "fan from a failed task": lambda n: {"after": ("dead",), "tolerant": n % 2 == 0},
+    "fan from a failed task": lambda n: {"after": ("dead",), "runs_after_failure": n % 2 == 0},
     "chain from a failed task": lambda n: {"after": (f"t{n - 1}" if n else "dead",)},
     "chain": lambda n: {"after": (f"t{n - 1}" if n else "running",)},
     "one limit": lambda n: {"limits": SHARED},
@@ -59,8 +59,8 @@ def test_new_tasks_are_admitted_together(q, cost, shape, joined):
     q.complete(q.start("done"))
     q.bury(q.start("dead"))
     q.start("running", limits=(Rule("old", 1),))
-    drafts = wire.drafts([draft(f"t{n}", **SHAPES[shape](n)) for n in range(MANY)])
-    costs = [cost("join", drafts), cost("census")] if joined else [cost("enqueue", drafts)]
+    inserts = wire.inserts([insert_params(f"t{n}", **SHAPES[shape](n)) for n in range(MANY)])
+    costs = [cost("join", inserts), cost("queue_counts")] if joined else [cost("enqueue", inserts)]
     assert max(found[what] for found in costs for what in ("limits", "counts", "singly")) < FEW
     assert sum(q.counts().values()) == MANY + 3
     q.audit()
@@ -68,32 +68,32 @@ def test_new_tasks_are_admitted_together(q, cost, shape, joined):
 
 def test_a_shared_limit_is_written_once_for_many_claims_and_outcomes(q, cost):
     names = q.put_many(MANY, limits=SHARED)
-    assert cost(*exchanging(demand=demand(MANY)))["limits"] == 1
-    assert q.gauges()["shared"].used == MANY
+    assert cost(*exchanging(claim_request=claim_request(MANY)))["limits"] == 1
+    assert q.limit_states()["shared"].used == MANY
     q.put("last", limits=SHARED)
     assert cost(*exchanging(outcomes=[completion(task) for task in q.store.get(names)]))["limits"] == 1
-    assert (q.gauges()["shared"].used, q.gauges()["shared"].users) == (0, 1)
+    assert (q.limit_states()["shared"].used, q.limit_states()["shared"].users) == (0, 1)
 
 
 def test_an_operators_bulk_actions_write_shared_rows_once(q, cost):
     names = q.put_many(MANY, limits=SHARED)
     q.claim(MANY)
-    bundles, gauges = q.store.dump(0, MANY), list(q.gauges().values())
+    bundles, limit_states = q.store.dump(0, MANY), list(q.limit_states().values())
     for action in (Action.CANCEL, Action.REPLAY):
         found = cost("change", Change(token(), action, names))
         assert (found["limits"], found["meta"]) == (1, action is Action.CANCEL)
     q.store.drop()
-    q.store.census()
-    assert cost("load", bundles, gauges, 0)["limits"] == 1
-    assert (q.gauges()["shared"].used, q.counts()) == (MANY, {"running": MANY})
+    q.store.queue_counts()
+    assert cost("load", bundles, limit_states, 0)["limits"] == 1
+    assert (q.limit_states()["shared"].used, q.counts()) == (MANY, {"running": MANY})
 
 
 def test_more_limits_than_can_wait_to_be_written_keep_their_counts(q):
     rules = [(Rule(f'"\t\n\\{n}', 1, 0.1, 7, 1 / 3), *SHARED) for n in range(MANY)]
-    q.store.enqueue([draft(f"t{n}", limits=limits) for n, limits in enumerate(rules)])
+    q.store.enqueue([insert_params(f"t{n}", limits=limits) for n, limits in enumerate(rules)])
     assert len(q.claim(MANY)) == MANY
     expected = {own: 1 for own, _ in rules} | {SHARED[0]: MANY}
-    assert {gauge.rule: gauge.used for gauge in q.gauges().values()} == expected
+    assert {limit_state.rule: limit_state.used for limit_state in q.limit_states().values()} == expected
 
 
 def test_a_fan_in_is_written_once_for_many_parents(q, cost):
@@ -108,5 +108,5 @@ def test_expired_tasks_are_deleted_together(q, cost, clock):
     jobs = q.claim(MANY)
     q.exchange(outcomes=[completion(job) for job in jobs])
     clock.now += DAY
-    assert cost(*exchanging(upkeep=True))["singly"] == 0
+    assert cost(*exchanging(maintenance=True))["singly"] == 0
     assert q.store.get(ids(jobs)) == [None] * MANY

@@ -7,7 +7,7 @@ import pytest
 
 from dibs.core.records import Rule, Verdict
 from dibs.errors import KeyConflict
-from tests.stores.driver import draft, ids
+from tests.stores.driver import ids, insert_params
 
 pytestmark = pytest.mark.stores("postgres")
 
@@ -45,9 +45,9 @@ def test_the_callers_transaction_commits_and_keeps_its_settings(full, reach, aut
     q = reach(full)
     with psycopg.connect(full, autocommit=autocommit) as connection:
         before = set(connection.execute("SHOW ALL"))
-        q.store.enqueue([draft("a", digest="1")], connection)
+        q.store.enqueue([insert_params("a", digest="1")], connection)
         with pytest.raises(KeyConflict):
-            q.store.enqueue([draft("a", digest="2")], connection)
+            q.store.enqueue([insert_params("a", digest="2")], connection)
         assert set(connection.execute("SHOW ALL")) >= before
         assert len(q.everything()) == autocommit
     assert ids(q.claim()) == ["a"]

@@ -7,7 +7,7 @@ from dibs.core.records import Exchange, Status, Verdict
 from dibs.errors import ConfigError, InvalidTask, StoreFull, StoreUnavailable
 from dibs.stores.postgres import wire
 from dibs.stores.postgres.connection import Connection
-from tests.stores.driver import completion, demand, draft, ids
+from tests.stores.driver import claim_request, completion, ids, insert_params
 from tests.support.relay import Relay
 from tests.support.waiting import wait_until
 
@@ -71,7 +71,9 @@ def test_outcomes_that_are_apart_make_do_with_one_connection(
     jobs = q.claim(100)
     admin.execute(f"ALTER ROLE {namespace} {refusal}")
     for _ in range(2):
-        reply = q.exchange(outcomes=[completion(job) for job in jobs], demand=demand(100), apart=True)
+        reply = q.exchange(
+            outcomes=[completion(job) for job in jobs], claim_request=claim_request(100), apart=True
+        )
         assert reply.settled == [Verdict.OK] * 100
         jobs = reply.jobs
     assert q.counts() == {"completed": 200, "running": 100}
@@ -122,7 +124,7 @@ def test_a_silent_socket_costs_one_deadline(q, reach, url, postgres_server):
         relay.silence()
         for _ in ("on an open connection", "while connecting"):
             with pytest.raises(StoreUnavailable, match="in time"):
-                far.store.exchange(Exchange(upkeep=True), timeout=0.2)
+                far.store.exchange(Exchange(maintenance=True), timeout=0.2)
         relay.heal()
         assert far.status("a") is Status.QUEUED
 
@@ -131,7 +133,7 @@ def test_a_client_that_never_reads_its_reply_holds_no_lock(q, clock):
     q.put_many(8, payload=b"x" * 2_000_000)
     database = q.store._db
     frozen = Connection(database.address.params, time.monotonic() + 30)
-    request = wire.encode(wire.exchange(Exchange(demand=demand(8))))
+    request = wire.encode(wire.exchange(Exchange(claim_request=claim_request(8))))
     params = b"exchange", b"%d" % clock.now, b"30000", request
     try:
         frozen.raw.send_query_params(database.sql()["serve"].encode(), list(params))
@@ -149,7 +151,7 @@ def test_a_forked_child_leaves_its_parents_connection_alone(q, admin):
     ((parents,),) = sessions()
     if not (child := os.fork()):
         try:
-            q.store.enqueue([draft("child")])
+            q.store.enqueue([insert_params("child")])
             q.store.close()
         finally:
             os._exit(0)
@@ -161,7 +163,7 @@ def test_a_forked_child_leaves_its_parents_connection_alone(q, admin):
 def test_the_doctor_names_what_endangers_the_promise(q, reach, url):
     findings = {finding.topic: finding for finding in q.store.diagnose()}
     assert {topic: finding.level for topic, finding in findings.items()} == {
-        **dict.fromkeys(("schema", "version", "dead rows", "hints"), "ok"),
+        **dict.fromkeys(("schema", "version", "dead rows", "notifications"), "ok"),
         "persistence": "danger",
     }
     assert "fsync=off" in findings["persistence"].message

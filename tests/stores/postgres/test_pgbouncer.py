@@ -11,7 +11,7 @@ import pytest
 import dibs
 from dibs.core.records import Rule, Verdict
 from dibs.errors import StoreUnavailable
-from tests.stores.driver import draft
+from tests.stores.driver import insert_params
 from tests.support.postgres_server import private_folder, program, unprivileged
 from tests.support.waiting import free_port, wait_until
 
@@ -56,7 +56,7 @@ def test_everything_works_and_nothing_is_left_on_the_servers_connections(
 ):
     far = reach(pooled)
     with psycopg.connect(pooled, prepare_threshold=None) as connection:
-        far.store.enqueue([draft(f"t{n}", limits=(Rule("k", 4),)) for n in range(24)], connection)
+        far.store.enqueue([insert_params(f"t{n}", limits=(Rule("k", 4),)) for n in range(24)], connection)
 
     def work():
         while jobs := far.claim(1):
@@ -82,7 +82,9 @@ def test_a_deaf_listener_says_so_and_a_worker_polls(q, reach, pooled, namespace)
     far = reach(pooled)
     with closing(far.store.listen()) as listener, pytest.raises(StoreUnavailable, match="pooler"):
         listener.wait(0)
-    assert [finding.level for finding in far.store.diagnose() if finding.topic == "hints"] == ["warning"]
+    assert [finding.level for finding in far.store.diagnose() if finding.topic == "notifications"] == [
+        "warning"
+    ]
 
     with dibs.App(pooled, namespace=namespace) as app:
 

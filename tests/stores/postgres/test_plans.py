@@ -5,7 +5,7 @@ import pytest
 
 from dibs.core.records import DAY, Action, Change, Exchange, Query, Renewal, Reply, Rule
 from dibs.stores.postgres import wire
-from tests.stores.driver import completion, demand, draft, token
+from tests.stores.driver import claim_request, completion, insert_params, token
 
 pytestmark = pytest.mark.stores("postgres")
 
@@ -28,7 +28,7 @@ READ = """
 @pytest.mark.parametrize("analysed", ["never", "when empty", "when full"])
 def test_no_call_costs_more_behind_a_crowd(store, reach, url, admin, named, clock, analysed):
     q, one = reach(url), (Rule("k", 1),)
-    store.census()
+    store.queue_counts()
     admin.execute(named("ALTER TABLE @tasks SET (autovacuum_enabled = off)"))
     if analysed == "when empty":
         admin.execute(named("VACUUM ANALYZE @tasks, @edges, @entries, @receipts, @limits"))
@@ -54,15 +54,21 @@ def test_no_call_costs_more_behind_a_crowd(store, reach, url, admin, named, cloc
             return reply.fetchone()[0]
 
         def exchange(**request):
-            request = Exchange(**request, upkeep=True, recover=True)
+            request = Exchange(**request, maintenance=True, recover=True)
             return wire.decode(call("exchange", *wire.exchange(request)), Reply).jobs
 
-        call("enqueue", wire.drafts([draft(f"{stem}plain")]))
+        call("enqueue", wire.inserts([insert_params(f"{stem}plain")]))
         own = (Rule(stem, 1),)
-        graph = [draft(f"{stem}a", unique=stem, limits=own), draft(f"{stem}b", after=(f"{stem}a",))]
-        call("enqueue", wire.drafts([*graph, draft(f"{stem}c", limits=one), draft(f"{stem}d", delay=1)]))
+        graph = [
+            insert_params(f"{stem}a", unique=stem, limits=own),
+            insert_params(f"{stem}b", after=(f"{stem}a",)),
+        ]
+        call(
+            "enqueue",
+            wire.inserts([*graph, insert_params(f"{stem}c", limits=one), insert_params(f"{stem}d", delay=1)]),
+        )
         clock.now += 1
-        jobs = exchange(demand=demand(3, names={"job": None}))
+        jobs = exchange(claim_request=claim_request(3, names={"job": None}))
         call("log", jobs[0].id, jobs[0].token, token(), b"line")
         call("watch", jobs[2].id, jobs[2].token, [jobs[1].id])
         exchange(renewals=[Renewal(job.id, job.token) for job in jobs])
@@ -72,7 +78,7 @@ def test_no_call_costs_more_behind_a_crowd(store, reach, url, admin, named, cloc
         call("detail", f"{stem}a")
         call("find", Query(limit=2))
         call("dump", 0, 2)
-        call("census")
+        call("queue_counts")
         return found
 
     with psycopg.connect(url) as connection:

@@ -9,7 +9,7 @@ import pytest
 from dibs.core.records import Action, Change, Exchange, Rule, Status, Verdict
 from dibs.errors import InvalidTask, StoreUnavailable
 from dibs.stores.postgres import wire
-from tests.stores.driver import LEASE, completion, demand, draft, ids, token
+from tests.stores.driver import LEASE, claim_request, completion, ids, insert_params, token
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.stores("postgres")
@@ -31,7 +31,7 @@ def midway(q, url, named, clock, background):
 
 
 def exchanging(outcomes=(), wanted=None):
-    return "exchange", *wire.exchange(Exchange(list(outcomes), demand=wanted))
+    return "exchange", *wire.exchange(Exchange(list(outcomes), claim_request=wanted))
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_an_edge_sees_a_parent_that_was_completing(q, midway, background, until_
 
 def test_a_completion_sees_an_edge_that_was_being_added(q, midway, background, until_blocked):
     job = q.start("parent")
-    linking = midway("enqueue", wire.drafts([draft("child", after=("parent",))]))
+    linking = midway("enqueue", wire.inserts([insert_params("child", after=("parent",))]))
     until_blocked(completing := background(q.complete, job))
     linking.commit()
     assert (completing.result(), q.status("child")) == (Verdict.OK, Status.QUEUED)
@@ -65,7 +65,7 @@ def test_a_completion_sees_an_edge_that_was_being_added(q, midway, background, u
 
 def test_a_claim_passes_over_tasks_that_are_being_claimed(q, midway):
     q.put_many(9)
-    midway(*exchanging(wanted=demand(5)))
+    midway(*exchanging(wanted=claim_request(5)))
     assert ids(q.claim(2)) == ["t5", "t6"]
 
 
@@ -79,9 +79,9 @@ def test_a_claim_does_not_miss_the_only_task_for_its_being_locked(q, midway, bac
 
 def test_a_resend_that_overtakes_its_first_try_claims_nothing_more(q, midway, background, until_blocked):
     q.put_many(2)
-    asked = demand(1)
+    asked = claim_request(1)
     first = midway(*exchanging(wanted=asked))
-    until_blocked(resend := background(q.exchange, demand=asked))
+    until_blocked(resend := background(q.exchange, claim_request=asked))
     first.commit()
     assert (ids(resend.result().jobs), q.status("t1")) == (["t0"], Status.QUEUED)
 
@@ -89,10 +89,10 @@ def test_a_resend_that_overtakes_its_first_try_claims_nothing_more(q, midway, ba
 def test_two_lanes_cannot_both_take_the_last_slot(q, midway, background, until_blocked):
     q.put("a", name="one", limits=ONE)
     q.put("b", name="two", limits=ONE)
-    first = midway(*exchanging(wanted=demand(1, names={"one": None})))
+    first = midway(*exchanging(wanted=claim_request(1, names={"one": None})))
     until_blocked(second := background(q.claim, names={"two": None}))
     first.commit()
-    assert (second.result(), q.gauges()["k"].used) == ([], 1)
+    assert (second.result(), q.limit_states()["k"].used) == ([], 1)
 
 
 @pytest.mark.parametrize("patient", [True, False])
@@ -100,7 +100,7 @@ def test_a_claim_goes_ahead_of_outcomes_that_are_apart(q, midway, background, pa
     q.put_many(102)
     jobs = q.claim(100)
     logging = midway("log", jobs[0].id, None, token(), b"line")
-    request = Exchange([completion(job) for job in jobs], demand=demand(1), apart=True)
+    request = Exchange([completion(job) for job in jobs], claim_request=claim_request(1), apart=True)
     both = background(q.store.exchange, request, 30 if patient else 1)
     wait_until(lambda: q.counts() == {"running": 101, "queued": 1})
     if not patient:
@@ -112,8 +112,8 @@ def test_a_claim_goes_ahead_of_outcomes_that_are_apart(q, midway, background, pa
 
 
 def test_one_task_waits_as_long_for_an_open_transaction_as_many_do(q, midway, background, admin):
-    q.store.census()
-    theirs = midway("join", wire.drafts([draft("a", origin=1)]))
+    q.store.queue_counts()
+    theirs = midway("join", wire.inserts([insert_params("a", origin=1)]))
     ours = background(q.put, "a")
     waiting = "SELECT FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND query LIKE 'CALL%'"
     wait_until(lambda: ours.done() or admin.execute(waiting).rowcount)
@@ -127,25 +127,25 @@ def test_a_resend_that_races_the_deletion_of_its_task_stores_nothing(
 ):
     q.complete(q.start("a"))
     deleting = midway("change", Change(token(), Action.DELETE, ["a"]))
-    until_blocked(resend := background(q.store.enqueue, [draft(task_id) for task_id in batch]))
+    until_blocked(resend := background(q.store.enqueue, [insert_params(task_id) for task_id in batch]))
     deleting.commit()
     assert (resend.result().records[-1], q.get("a")) == (None, None)
 
 
 def test_a_worker_looks_again_soon_for_a_write_that_sent_no_hint(q, midway):
-    q.store.census()
-    silent = midway("enqueue", wire.drafts([draft("a")]))
-    reply = q.exchange(demand=demand(), upkeep=True)
+    q.store.queue_counts()
+    silent = midway("enqueue", wire.inserts([insert_params("a")]))
+    reply = q.exchange(claim_request=claim_request(), maintenance=True)
     assert (reply.jobs, reply.next_at - reply.now) == ([], 5_000)
     silent.rollback()
-    assert q.exchange(upkeep=True).next_at is None
+    assert q.exchange(maintenance=True).next_at is None
 
 
 def test_the_same_key_or_unique_at_once_stores_one_task(q, together):
     def race(n):
         for round in range(10):
-            keyed = [draft(f"key{round}-{k}", digest="d", origin=n) for k in range(3)]
-            q.store.enqueue([*keyed, draft(f"twin{round}-{n}", unique=f"u{round}")])
+            keyed = [insert_params(f"key{round}-{k}", digest="d", origin=n) for k in range(3)]
+            q.store.enqueue([*keyed, insert_params(f"twin{round}-{n}", unique=f"u{round}")])
             q.put(f"plain{round}", origin=n)
 
     together(4, race)
@@ -176,11 +176,11 @@ def test_workers_keep_to_a_limit_while_edges_are_added(q, together):
 
 
 def test_a_deadlock_ends_in_a_retry(q, midway, background, until_blocked):
-    q.store.census()
-    other = midway("join", wire.drafts([draft("b")]))
+    q.store.queue_counts()
+    other = midway("join", wire.inserts([insert_params("b")]))
     other.execute("SET LOCAL deadlock_timeout = '1min'")
-    until_blocked(both := background(q.store.enqueue, [draft("a"), draft("b")]))
-    midway("join", wire.drafts([draft("a")])).commit()
+    until_blocked(both := background(q.store.enqueue, [insert_params("a"), insert_params("b")]))
+    midway("join", wire.inserts([insert_params("a")])).commit()
     assert ids(both.result().records) == ["a", "b"]
 
 
@@ -189,14 +189,17 @@ def test_an_open_transaction_holds_up_no_other_task(q, connection, level):
     parent, holder = q.start("parent"), q.start("holder", limits=ONE)
     q.put("next", limits=ONE)
     connection.execute(f"SET TRANSACTION ISOLATION LEVEL {level}")
-    q.store.enqueue([draft("plain"), draft("child", after=("parent",), unique="u", limits=ONE)], connection)
+    q.store.enqueue(
+        [insert_params("plain"), insert_params("child", after=("parent",), unique="u", limits=ONE)],
+        connection,
+    )
 
     assert q.renew(parent)[0] is q.complete(parent) is q.complete(holder) is Verdict.OK
     q.put("other", unique="v", limits=ONE)
     q.complete(q.take("next"))
     q.complete(q.take("other"))
     assert q.delete("parent") is Verdict.NEEDED
-    q.store.enqueue([draft("late", after=("parent",))], connection)
+    q.store.enqueue([insert_params("late", after=("parent",))], connection)
     connection.commit()
     assert ids(q.claim()) == ["plain", "child", "late"]
 
@@ -206,13 +209,13 @@ def test_waiting_for_an_open_transactions_key_holds_up_no_other_task(
 ):
     job = q.start("job", limits=ONE)
     q.bury(q.start("dead", unique="u"))
-    q.store.enqueue([draft("theirs", unique="u")], connection)
+    q.store.enqueue([insert_params("theirs", unique="u")], connection)
     with pytest.raises(StoreUnavailable, match="open transaction"):
         reach(url, timeout=1).put("impatient", unique="u")
     assert q.replay("dead") is Verdict.UNIQUE_TAKEN
 
-    drafts = [draft("limited", limits=ONE), draft("ours", unique="u")]
-    until_blocked(saving := background(q.store.save_step, "job", job.token, "s", b"v", drafts))
+    inserts = [insert_params("limited", limits=ONE), insert_params("ours", unique="u")]
+    until_blocked(saving := background(q.store.save_step, "job", job.token, "s", b"v", inserts))
     assert q.renew(job)[0] is q.cancel("job") is Verdict.OK
     connection.commit()
     assert (saving.result(), q.get("limited")) == ((Verdict.CANCELLED, None), None)
@@ -225,9 +228,9 @@ def test_the_holder_of_the_lock_gives_way_to_an_open_transaction(q, url, named, 
     bundles = q.store.dump(q.get("parent").seq, 1)
     q.cancel("theirs")
     q.delete("theirs")
-    q.store.enqueue([draft("theirs", origin=1)], connection)
-    twins = [draft("first", after=("parent",), unique="u"), draft("second", unique="u")]
-    args = [bundles, [], 0] if call == "load" else [wire.drafts([*twins, draft("theirs", origin=2)])]
+    q.store.enqueue([insert_params("theirs", origin=1)], connection)
+    twins = [insert_params("first", after=("parent",), unique="u"), insert_params("second", unique="u")]
+    args = [bundles, [], 0] if call == "load" else [wire.inserts([*twins, insert_params("theirs", origin=2)])]
     # With an hour's patience, only giving way ends the call.
     with psycopg.connect(url, options="-c statement_timeout=20s") as other:
         params = call, wire.encode(args).decode()
@@ -243,7 +246,7 @@ def test_a_handlers_transaction_holds_up_nothing_and_its_token_is_checked_last(q
         assert q.renew(job)[0] is Verdict.OK
         q.tick(LEASE)
         q.take("a")
-        return b"v", [draft("spawned")]
+        return b"v", [insert_params("spawned")]
 
     assert q.store.atomic("a", job.token, "s", work, 60) == (Verdict.STALE, None)
     assert (ledger.entries(), q.get("spawned")) == ([], None)
@@ -260,4 +263,4 @@ def test_a_parent_is_not_deleted_from_under_an_enqueue(q, midway, background, un
 def test_clients_that_start_together_make_the_namespace_once(q, reach, url, together):
     clients = [reach(url) for _ in range(4)]
     together(4, lambda n: clients[n].put(f"t{n}"))
-    assert len(q.store.exchange(Exchange(demand=demand(9))).jobs) == 4
+    assert len(q.store.exchange(Exchange(claim_request=claim_request(9))).jobs) == 4

@@ -8,7 +8,7 @@ import pytest
 
 from dibs.core.records import Rule, Verdict
 from dibs.errors import ConfigError
-from tests.stores.driver import draft, ids
+from tests.stores.driver import ids, insert_params
 
 pytestmark = pytest.mark.stores("postgres")
 
@@ -27,13 +27,17 @@ def test_session_settings_change_nothing(q, reach, url, settings, capfd):
     far, rule = reach(f"{url}&schema=public"), Rule(AWKWARD, 0, 1 / 3, 1_000_000, 7 / 3)
     far.put("a", name=AWKWARD, payload=b"\\\0\xff'")
     with psycopg.connect(url) as connection:
-        far.store.enqueue([draft("b", AWKWARD, after=("a",), unique=AWKWARD, limits=(rule,))], connection)
+        far.store.enqueue(
+            [insert_params("b", AWKWARD, after=("a",), unique=AWKWARD, limits=(rule,))], connection
+        )
     job = far.take("a")
-    verdict, step = far.store.atomic(job.id, job.token, AWKWARD, lambda _: (b"\\", [draft("c", AWKWARD)]), 60)
+    verdict, step = far.store.atomic(
+        job.id, job.token, AWKWARD, lambda _: (b"\\", [insert_params("c", AWKWARD)]), 60
+    )
     assert (job.name, job.payload, verdict, step.name) == (AWKWARD, b"\\\0\xff'", Verdict.OK, AWKWARD)
     far.complete(job)
     assert sorted(ids(far.claim())) == ["b", "c"]
-    assert (far.gauges()[AWKWARD].rule, far.counts()) == (rule, {"completed": 1, "running": 2})
+    assert (far.limit_states()[AWKWARD].rule, far.counts()) == (rule, {"completed": 1, "running": 2})
     assert far.store.diagnose()[0].level == "ok"
     assert capfd.readouterr().err == ""
 
@@ -41,7 +45,7 @@ def test_session_settings_change_nothing(q, reach, url, settings, capfd):
 def test_an_asynchronous_connection_may_have_any_encoding(q, url):
     async def enqueue():
         async with await psycopg.AsyncConnection.connect(url, client_encoding="LATIN1") as connection:
-            await q.store.aenqueue([draft("a", AWKWARD)], connection)
+            await q.store.aenqueue([insert_params("a", AWKWARD)], connection)
 
     asyncio.run(enqueue())
     assert q.get("a").name == AWKWARD

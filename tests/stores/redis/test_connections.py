@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from dibs.core.records import Exchange, Status, Verdict
 from dibs.errors import StoreUnavailable
 from dibs.stores.redis import listener as listening
-from tests.stores.driver import demand, ids
+from tests.stores.driver import claim_request, ids
 from tests.support.redis_groups import frozen
 from tests.support.waiting import wait_until
 
@@ -25,14 +25,14 @@ def test_a_lost_reply_is_reported_and_only_the_caller_resends(connect, relay, ad
     q = connect(relay.url + options)
     q.put_many(2)
     q.claim(0)
-    asked = demand()
+    asked = claim_request()
     admin.config_resetstat()
     relay.swallow_reply()
     with pytest.raises(StoreUnavailable):
-        q.exchange(demand=asked)
+        q.exchange(claim_request=asked)
     assert admin.info("commandstats")["cmdstat_evalsha"]["calls"] == 1
 
-    assert ids(q.exchange(demand=replace(asked, repeat=True)).jobs) == ["t0"]
+    assert ids(q.exchange(claim_request=replace(asked, repeat=True)).jobs) == ["t0"]
     assert q.status("t0", "t1") == [Status.RUNNING, Status.QUEUED]
 
 
@@ -64,7 +64,7 @@ def test_a_reply_that_trickles_in_ends_at_the_deadline(connect, relay):
     relay.throttle(20_000)
     q.claim(0)  # The relay cuts replies into small pieces only from its next read on.
     with pytest.raises(StoreUnavailable, match="in time"):
-        q.store.exchange(Exchange(demand=demand()), timeout=0.5)
+        q.store.exchange(Exchange(claim_request=claim_request()), timeout=0.5)
 
 
 def test_a_socket_whose_deadline_has_passed_is_unavailable(connect, tmp_path):
@@ -103,7 +103,7 @@ import os, select, socket, sys
 del select.poll, select.epoll, socket.AF_UNIX, os.fork, os.register_at_fork
 import dibs
 client = dibs.Client(sys.argv[1])
-listener = client._link.store.listen()
+listener = client._session.store.listen()
 print([listener.wait(30), listener.wait(0.01), client.get(client.enqueue("job").id).name])
 dibs.Client("unix:///no/such.sock").stats()
 """

@@ -11,7 +11,7 @@ import dibs
 from dibs.core.records import DAY, SECOND, Query, Rule, Status, Verdict
 from dibs.errors import ConfigError, StoreUnavailable
 from dibs.stores.redis import listener as listening
-from tests.stores.driver import draft, token
+from tests.stores.driver import insert_params, token
 from tests.stores.redis.manual import permissions
 from tests.support.redis_groups import tell
 from tests.support.redis_server import RedisServer
@@ -63,19 +63,21 @@ def test_the_manuals_permissions_allow_every_kind_of_call(stack, tmp_path, conne
     assert listener.wait(30)
     q.put("limited", limits=(Rule("k", 1),), expires=DAY)
     q.put("child", after=("a",))
-    store.save_step("a", job.token, "s", b"v", [draft("later", delay=DAY)])
+    store.save_step("a", job.token, "s", b"v", [insert_params("later", delay=DAY)])
     store.watch("a", job.token, ["later"])
     store.progress("a", job.token, b"half")
     store.log("a", job.token, token(), b"line")
     store.signal("a", "go", b"1")
-    store.put_cell("kind", "name", b"v", SECOND)
+    store.put_key_value("kind", "name", b"v", SECOND)
     for paused in (True, False):
         store.pause("default", "", paused)
     assert q.renew(job)[0] is q.retry(q.start("retried"), 99) is q.bury(q.start("dead")) is Verdict.OK
     assert q.replay("dead") is q.cancel("dead") is q.delete("dead") is q.complete(job) is Verdict.OK
-    q.exchange(upkeep=True)
-    assert all([store.find(Query()), store.detail("a"), q.steps("a"), q.counts(), store.cells("kind")[1]])
-    assert store.load(store.dump(0, 99), store.gauges("", 99))
+    q.exchange(maintenance=True)
+    assert all(
+        [store.find(Query()), store.detail("a"), q.steps("a"), q.counts(), store.key_values("kind")[1]]
+    )
+    assert store.load(store.dump(0, 99), store.limit_states("", 99))
     assert store.diagnose()
     assert tell(server, "ACL", "LOG") == []
 

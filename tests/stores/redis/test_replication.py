@@ -4,7 +4,7 @@ import pytest
 
 from dibs.core.records import Action, Change, Status, Verdict
 from dibs.errors import StoreUnavailable
-from tests.stores.driver import completion, demand, ids
+from tests.stores.driver import claim_request, completion, ids
 from tests.support.redis_groups import frozen, replicated, tell
 from tests.support.waiting import wait_until
 
@@ -18,10 +18,10 @@ def test_neither_a_write_nor_its_resend_is_acknowledged_before_the_replica_has_i
     q, hasty = (connect(f"{primary.url}?wait=1", timeout) for timeout in (30, 0.15))
     done, running = q.start("done"), q.start("running")
     q.put("doomed", name="other")
-    asked = demand(names={"job": None})
+    asked = claim_request(names={"job": None})
     writes = [
         lambda q: q.put("new"),
-        lambda q: q.exchange(demand=asked),
+        lambda q: q.exchange(claim_request=asked),
         lambda q: q.send(completion(done)),
         lambda q: q.store.save_step("running", running.token, "s", b"v"),
         lambda q: q.store.change(Change("request", Action.CANCEL, ["doomed"])),
@@ -54,7 +54,7 @@ def test_fences_grow_across_a_failover_that_lost_claims(stack, tmp_path, connect
     wait_until(lambda: new.get("t499"))
     tell(replica, "REPLICAOF", "NO", "ONE")
     lost = old.claim(500)
-    wait_until(lambda: new.store.census().now > lost[-1].fence)
+    wait_until(lambda: new.store.queue_counts().now > lost[-1].fence)
 
     again = new.claim(1) + new.claim(1, full=True)
     assert ids(again) == ["t0", "t1"]

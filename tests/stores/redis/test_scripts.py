@@ -6,11 +6,21 @@ from importlib.resources import files
 import pytest
 from msgspec.structs import replace
 
-from dibs.core.records import DAY, RESEND_WINDOW, SECOND, STRIDE, Demand, Query, Rule, Status, Verdict
+from dibs.core.records import (
+    BATCH_SIZE,
+    DAY,
+    RESEND_WINDOW,
+    SECOND,
+    ClaimRequest,
+    Query,
+    Rule,
+    Status,
+    Verdict,
+)
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
 from dibs.stores.redis.scripts import COMMANDS
-from tests.stores.driver import Driver, completion, demand, draft, ids
+from tests.stores.driver import Driver, claim_request, completion, ids, insert_params
 
 
 def commands(admin, action):
@@ -22,7 +32,7 @@ def commands(admin, action):
 def test_a_batch_of_plain_tasks_takes_more_commands_than_two_only_to_page_its_payloads(q, admin):
     def cycle(count):
         q.put_many(count, stem=f"t{count}-")
-        q.exchange(outcomes=[completion(job) for job in q.claim(count)], demand=demand(count))
+        q.exchange(outcomes=[completion(job) for job in q.claim(count)], claim_request=claim_request(count))
 
     cycle(1)
     assert commands(admin, lambda: cycle(900)) <= commands(admin, lambda: cycle(2)) + 900 // 50
@@ -44,7 +54,7 @@ def test_a_total_too_large_for_redis_does_not_stop_a_claim(q):
 
 def test_the_time_is_the_servers_to_the_microsecond(q, admin):
     before = admin.time()
-    now = q.store.enqueue([draft("a")]).now
+    now = q.store.enqueue([insert_params("a")]).now
     assert before <= divmod(now, SECOND) <= admin.time()
     assert q.get("a").created_at == now
 
@@ -82,7 +92,10 @@ def test_a_steady_exchange_of_plain_tasks_looks_for_no_upkeep(q, admin):
     q.put_many(4)
     outcomes = [completion(job) for job in q.claim(2)]
     admin.config_resetstat()
-    assert ids(q.exchange(outcomes=outcomes, demand=demand(2), upkeep=True).jobs) == ["t2", "t3"]
+    assert ids(q.exchange(outcomes=outcomes, claim_request=claim_request(2), maintenance=True).jobs) == [
+        "t2",
+        "t3",
+    ]
     # One for the lane, and one for the earliest lease.
     assert admin.info("commandstats")["cmdstat_zrange"]["calls"] == 2
 
@@ -92,7 +105,7 @@ def test_an_exchange_without_upkeep_reads_no_wake_time(q, admin):
     outcomes = [completion(job) for job in q.claim(2)]
     q.put("later", delay=DAY)
     admin.config_resetstat()
-    assert ids(q.exchange(outcomes=outcomes, demand=demand(2)).jobs) == ["t2", "t3"]
+    assert ids(q.exchange(outcomes=outcomes, claim_request=claim_request(2)).jobs) == ["t2", "t3"]
     stats = admin.info("commandstats")
     assert stats["cmdstat_zrange"]["calls"] == 1
     assert "cmdstat_exists" not in stats
@@ -102,7 +115,7 @@ def test_a_claim_that_is_not_all_plain_reads_its_payloads_once(q, admin):
     q.put("plain")
     q.put("unusual", expires=DAY)
     with admin.monitor() as monitor:
-        assert ids(q.exchange(demand=demand(2)).jobs) == ["plain", "unusual"]
+        assert ids(q.exchange(claim_request=claim_request(2)).jobs) == ["plain", "unusual"]
         admin.echo("done")
         heard = list(iter(lambda: monitor.next_command()["command"], "ECHO done"))
     assert sum(command.startswith("HMGET {dibs}:payload") for command in heard) == 1
@@ -111,15 +124,15 @@ def test_a_claim_that_is_not_all_plain_reads_its_payloads_once(q, admin):
 def test_exchanges_without_upkeep_heed_a_pause(q):
     q.put("a")
     q.store.pause("default", "", True)
-    assert [q.exchange(demand=demand()).jobs for _ in range(2)] == [[], []]
+    assert [q.exchange(claim_request=claim_request()).jobs for _ in range(2)] == [[], []]
 
 
 def test_exchanges_without_upkeep_settle_the_edges_that_another_call_left(q):
     q.put("parent")
-    q.put_many(3 * STRIDE - 1, after=("parent",))
+    q.put_many(3 * BATCH_SIZE - 1, after=("parent",))
     q.cancel("parent")
     assert [q.exchange().more for _ in range(2)] == [True, False]
-    assert q.counts() == {"cancelled": 1, "upstream_failed": 3 * STRIDE - 1}
+    assert q.counts() == {"cancelled": 1, "upstream_failed": 3 * BATCH_SIZE - 1}
 
 
 def test_a_lone_draft_that_is_resent_after_its_task_was_deleted_is_passed_over(q):
@@ -167,22 +180,26 @@ def test_the_plain_paths_do_what_the_general_ones_do(server, stack, clock):
         stack.callback(q.store.close)
         options = [{}, {"priority": 5, "keep": DAY}, {"priority": -1, "max_attempts": 9}, {"digest": "d"}]
         for name in ("a", "b"):
-            drafts = [draft(f"{name}{n}", name, spec=b"s" * (n % 2), **o) for n, o in enumerate(options)]
+            inserts = [
+                insert_params(f"{name}{n}", name, spec=b"s" * (n % 2), **o) for n, o in enumerate(options)
+            ]
             # A time that is given, like a pause of any queue, takes the general path.
-            drafts = [replace(d, run_at=clock.now) if general else d for d in drafts]
-            for some in [drafts] if name == "a" else [[d] for d in drafts]:
+            inserts = [replace(d, run_at=clock.now) if general else d for d in inserts]
+            for some in [inserts] if name == "a" else [[d] for d in inserts]:
                 q.store.enqueue(some)
         q.store.pause("another", "", general)
         jobs = []
         for turn in range(3):
             clock.advance(1)
             tokens = [f"{turn}-{n}" for n in range(3)]
-            jobs += q.exchange(demand=Demand("s", turn, "w", DAY, tokens, {"a": 7, "b": None})).jobs
+            jobs += q.exchange(
+                claim_request=ClaimRequest("s", turn, "w", DAY, tokens, {"a": 7, "b": None})
+            ).jobs
         running = q.store.dump(0, 99)
         clock.advance(1)
         # So does an outcome that is not the first for its task.
         refused = [replace(completion(job), token="stale") for job in jobs if general]
-        next_at = q.exchange(outcomes=refused + [completion(job) for job in jobs], upkeep=True).next_at
+        next_at = q.exchange(outcomes=refused + [completion(job) for job in jobs], maintenance=True).next_at
         return jobs, running, next_at, q.store.dump(0, 99), q.counts(), {**q.tallies(), "stale": 0}
 
     began = clock.now
@@ -200,10 +217,10 @@ def busy(server, stack, clock):
     job = q.start("a", unique="u", spec=b"s", limits=(Rule("k", 1, 1.0, SECOND, 1.0),))
     q.put("b", limits=(Rule("k", 1),), expires=DAY)
     q.put("c", after=("a",))
-    q.store.save_step("a", job.token, "s", b"v", [draft("d", delay=DAY)])
+    q.store.save_step("a", job.token, "s", b"v", [insert_params("d", delay=DAY)])
     q.store.watch("a", job.token, ["d"])
     q.store.progress("a", job.token, b"half")
-    q.store.put_cell("kind", "name", b"v", SECOND)
+    q.store.put_key_value("kind", "name", b"v", SECOND)
     q.complete(q.start("e"))
     q.cancel("a")
     return q

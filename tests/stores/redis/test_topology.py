@@ -89,7 +89,7 @@ def test_a_failover_under_load_loses_no_acknowledged_task(kind, stack, tmp_path,
     with pytest.raises(StoreUnavailable, match="cannot listen"):
         wait_until(lambda: listener.wait(0.01) is None)
     assert once_available(lambda: listener.wait(30))
-    q.exchange(upkeep=True)
+    q.exchange(maintenance=True)
     q.put("last", name="unserved")
     assert listener.wait(30)
 

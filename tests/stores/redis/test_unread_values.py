@@ -4,7 +4,7 @@ import pytest
 
 from dibs.core.records import Query
 from dibs.errors import ConfigError
-from tests.stores.driver import draft
+from tests.stores.driver import insert_params
 
 pytestmark = pytest.mark.stores("redis")
 
@@ -28,5 +28,5 @@ def test_a_write_is_not_sent_back(connect, relay):
     job = q.start("a")
     before = relay.bytes_to_clients
     assert q.store.save_step(job.id, job.token, "s", LARGE)[1].value == LARGE
-    assert q.store.enqueue([draft("b", payload=LARGE, after=("a",))]).records[0].payload == LARGE
+    assert q.store.enqueue([insert_params("b", payload=LARGE, after=("a",))]).records[0].payload == LARGE
     assert relay.bytes_to_clients - before < 5_000

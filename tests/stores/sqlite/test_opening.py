@@ -7,14 +7,14 @@ from dibs.errors import ConfigError
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
 from dibs.stores.urls import prefix
-from tests.stores.driver import draft, ids
+from tests.stores.driver import ids, insert_params
 
 pytestmark = pytest.mark.stores("sqlite")
 
 
 def use(url, namespace="dibs"):
     with closing(open_store(Settings(url, namespace, timeout=30))) as store:
-        store.enqueue([draft("a")])
+        store.enqueue([insert_params("a")])
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_a_relative_path_is_fixed_at_once_but_opened_on_the_first_call(tmp_path,
     with closing(open_store(Settings("sqlite:///q.db", "dibs", timeout=30))) as store:
         assert list(tmp_path.iterdir()) == []
         monkeypatch.chdir(tmp_path.parent)
-        store.census()
+        store.queue_counts()
     assert (tmp_path / "q.db").exists()
 
 
@@ -103,5 +103,5 @@ def test_a_connection_to_another_file_is_refused(q, tmp_path):
     for other in (tmp_path / "other.db", ":memory:"):
         with closing(sqlite3.connect(other)) as connection:
             with pytest.raises(ValueError, match=r"connection: it is to .* but the queue is in"):
-                q.store.enqueue([draft("a")], connection)
+                q.store.enqueue([insert_params("a")], connection)
             assert connection.execute("SELECT * FROM sqlite_master").fetchall() == []

@@ -13,7 +13,7 @@ import dibs.web
 from dibs.errors import StoreUnavailable
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
-from tests.stores.driver import Driver, draft, ids
+from tests.stores.driver import Driver, ids, insert_params
 
 pytestmark = pytest.mark.stores("sqlite")
 
@@ -95,11 +95,11 @@ def test_a_stale_connection_spares_the_log_of_its_successor(
     url, namespace, path, elsewhere, suffixes, leaving
 ):
     store = open_store(Settings(url, namespace, 30))
-    store.enqueue([draft("old")])
+    store.enqueue([insert_params("old")])
     remove(path, *suffixes)
     assert "theirs" in elsewhere("q.put('theirs')")
     if leaving == "write":
-        store.enqueue([draft("ours")])
+        store.enqueue([insert_params("ours")])
     if leaving != "collect":
         store.close()
     del store

@@ -12,7 +12,7 @@ from dibs.errors import StoreUnavailable
 from dibs.stores.sqlite import schema
 from dibs.stores.sqlite.statements import statements
 from dibs.stores.urls import prefix
-from tests.stores.driver import completion, demand, ids
+from tests.stores.driver import claim_request, completion, ids
 
 pytestmark = pytest.mark.stores("sqlite")
 
@@ -78,8 +78,10 @@ def test_a_cycle_does_the_same_work_whatever_lies_around_it(q):
         counted = []
         q.store._db._writer.set_progress_handler(lambda: counted.append(1), 1)
         q.put(task_id, limits=(Rule("mine", 1),))
-        q.exchange(outcomes=[completion(q.take(task_id, names={"job": None}))], recover=True, upkeep=True)
-        q.store.census()
+        q.exchange(
+            outcomes=[completion(q.take(task_id, names={"job": None}))], recover=True, maintenance=True
+        )
+        q.store.queue_counts()
         q.store._db._writer.set_progress_handler(None, 1)
         return len(counted)
 
@@ -106,7 +108,7 @@ def test_a_claim_is_undone_whole_if_a_chosen_task_turns_out_ineligible(q, namesp
     q.put_many(3)
     ledger.run(f"UPDATE {prefix(namespace)}__tasks SET status = 'cancelled' WHERE id = 't1'")
     with pytest.raises(StoreUnavailable, match="chose 3 tasks but changed 2"):
-        q.exchange(demand=demand(3))
+        q.exchange(claim_request=claim_request(3))
     assert [task.token for task in q.everything()] == [None] * 3
     ledger.run(f"UPDATE {prefix(namespace)}__tasks SET status = 'queued'")
     assert ids(q.claim()) == ["t0", "t1", "t2"]
@@ -131,7 +133,7 @@ def test_a_claim_notices_each_thing_that_sets_a_task_apart(q):
     q.end(q.start("tried", name="b"), Kind.FAILED, Status.QUEUED, b"oops")
     q.end(q.start("retrying", name="c"), Kind.RELEASED, Status.RETRY_SCHEDULED)
     q.put("unlimited", limits=())
-    assert {job.id: (job.suspect, job.attempt, job.bare) for job in q.claim()} == {
+    assert {job.id: (job.suspect, job.attempt, job.has_no_limits) for job in q.claim()} == {
         "crashed": (True, 1, True),
         "tried": (False, 2, True),
         "retrying": (False, 1, True),
@@ -144,4 +146,4 @@ def test_a_claim_that_expires_a_parent_says_that_there_is_more_to_do(q, clock):
     q.put("parent", expires=1)
     q.put("child", after=("parent",))
     clock.advance(1)
-    assert q.exchange(demand=demand()).more
+    assert q.exchange(claim_request=claim_request()).more

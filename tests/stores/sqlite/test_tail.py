@@ -36,8 +36,8 @@ def test_the_tail_stays_short_with_no_worker(q, namespace, ledger, monkeypatch):
 
 def test_reads_say_the_same_before_and_after_the_tail_is_filed(q, clock):
     def reads():
-        census = q.store.census()
-        census.lanes.sort(key=lambda lane: (lane.queue, lane.name))
+        queue_counts = q.store.queue_counts()
+        queue_counts.lanes.sort(key=lambda lane: (lane.queue, lane.name))
         queries = [
             Query(status, queue, name, before, limit)
             for status in (None, Status.QUEUED, Status.RUNNING)
@@ -48,7 +48,7 @@ def test_reads_say_the_same_before_and_after_the_tail_is_filed(q, clock):
         ]
         details = [q.store.detail(task.id) for task in q.everything()]
         dumps = [q.store.dump(after, 2) for after in range(q.get("d").seq + 1)]
-        return census, details, [q.store.find(query) for query in queries], dumps
+        return queue_counts, details, [q.store.find(query) for query in queries], dumps
 
     # A finished task still names a parent that was deleted, and whose id is then used again.
     parent = q.start("b")

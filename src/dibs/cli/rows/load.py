@@ -42,8 +42,8 @@ class Load:
     ) -> None:
         self._client, self._name, self._hints = client, name, hints
         self._handler = handler and handler.using(**options)
-        self._plan = (self._handler or NewTask(name, **options))._plan
-        if self._plan.unique or (self._plan.key and not hints.key_fields):
+        self._options = (self._handler or NewTask(name, **options))._options
+        if self._options.unique or (self._options.key and not hints.key_fields):
             raise InvalidTask(f"handler {name!r} declares a key or unique, so all rows would give one task")
         self._notes = Notes()
         self._problems: list[str] = []
@@ -82,7 +82,7 @@ class Load:
 
     def _check_file(self, source: Source, spool: Spool) -> None:
         hints, table = self._hints, None
-        limit = _ROW_SLACK * max(self._client._link.max_payload, codec.MAX_SIZE)
+        limit = _ROW_SLACK * max(self._client._session.max_payload, codec.MAX_SIZE)
         with source.text() as text:
             head = text.read(1 << 16)
         if not head.strip("\ufeff \t\n"):
@@ -124,20 +124,22 @@ class Load:
             )
         if self._handler:
             payload = dict(self._handler.new_task(payload).payload or {})
-        data, _ = building.encode_payload(self._name, payload, self._client._link.max_payload)
+        data, _ = building.encode_payload(self._name, payload, self._client._session.max_payload)
         building.insert_params(
-            self._name, data, self._task(payload, key)._plan
+            self._name, data, self._task(payload, key)._options
         )  # fills the keys of its limits
         return Checked(line, key, data)
 
     def _task(self, payload: Any, key: str | None) -> NewTask:
         task = NewTask(self._name, payload, key=key)
-        task._plan = msgspec.structs.replace(self._plan, key=task._plan.key) if key else self._plan
+        task._options = (
+            msgspec.structs.replace(self._options, key=task._options.key) if key else self._options
+        )
         return task
 
     def _check_store(self, spool: Spool) -> int:
         """Returns how many of the keys name a task already."""
-        client, after, known = self._client, self._plan.after, 0
+        client, after, known = self._client, self._options.after, 0
         if missing_file(client):
             client = Client("memory://")  # as empty, and a dry run makes no file
         for parent, found in zip(after, client.get_many(after), strict=True):

@@ -106,10 +106,10 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
 
     async def aenqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
         """As `enqueue`. The store is called on dibs's threads, so an outage does not hold up the ORM's."""
-        link = self.dibs_app._link
+        session = self.dibs_app._session
         result, order = await sync_to_async(self._prepare)(task, args, kwargs)
         if not await sync_to_async(self._deferred)(result, order):
-            (stored,) = await call_store(link, producing.submit, link, order)
+            (stored,) = await call_store(session, producing.submit, session, order)
             await sync_to_async(self._announce)(result, stored)
         return result
 
@@ -121,8 +121,8 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
         payload = {"args": normalize_json(args), "kwargs": normalize_json(kwargs)}
         key = getattr(task, "key", None)
         new = dibs.NewTask(task.module_path, payload, key=key, run_at=run_at, **self._options_of(task))
-        order = producing.order(self.dibs_app._link, [new])
-        return results.unstored(task, order.drafts[0].id, self.alias, args, kwargs), order
+        order = producing.order(self.dibs_app._session, [new])
+        return results.unstored(task, order.inserts[0].id, self.alias, args, kwargs), order
 
     def _deferred(self, result: Any, order: producing.Order) -> bool:
         """Whether the task has been left for the open transactions to store as they commit."""
@@ -130,14 +130,14 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
         return bool(on_commit) and _after_commits(lambda: self._store(result, order))
 
     def _store(self, result: Any, order: producing.Order) -> None:
-        self._announce(result, producing.submit(self.dibs_app._link, order)[0])
+        self._announce(result, producing.submit(self.dibs_app._session, order)[0])
 
     def _announce(self, result: Any, stored: dibs.Task) -> None:
         results.amend(result, id=stored.id, enqueued_at=results.local(stored.created_at))
         signals.task_enqueued.send(type(self), task_result=result)
 
     async def aget_result(self, result_id: str) -> Any:
-        return await call_store(self.dibs_app._link, self.get_result, result_id)
+        return await call_store(self.dibs_app._session, self.get_result, result_id)
 
     def get_result(self, result_id: str) -> Any:
         try:
@@ -149,8 +149,8 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
             declared.discover(self._modules)
         if name not in declared.known:
             raise exceptions.TaskResultDoesNotExist(
-                f"task {result_id} is named {validation.shown(name)}, which this project does not declare; if it "
-                "should, add its module to the option MODULES"
+                f"task {result_id} is named {validation.shown(name)}, which this project does not declare; "
+                "if it should, add its module to the option MODULES"
             )
         return results.stored(declared.known[name], self.alias, found.task, found.attempts)
 

@@ -98,7 +98,7 @@ class _Call:
     def returned(self, value: Any) -> Any:
         try:
             value = normalize_json(value)
-            codec.PLAIN.encode(value, "result", self._app._link.max_result)
+            codec.PLAIN.encode(value, "result", self._app._session.max_result)
         except (TypeError, ValueError, RecursionError) as error:
             # Its effects have happened, and another attempt would only repeat them.
             fatal = dibs.Fatal(f"the return value of {self._ctx.name!r} cannot be stored: {error}")

@@ -71,7 +71,7 @@ def describe(handler: Handler[Any, Any, Any]) -> dict[str, Any]:
     return {
         "name": handler.name,
         "description": inspect.cleandoc(handler.__doc__ or ""),
-        "queue": handler._plan.queue,
+        "queue": handler._options.queue,
         "payload": of_payload(handler),
         "result": _whole(result, defs),
     }

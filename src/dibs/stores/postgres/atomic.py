@@ -50,8 +50,8 @@ class Lender:
         idle = 3 * budget
         try:
             with self._transaction(idle) as connection:
-                value, drafts = self._lend(connection, work, idle)
-                return self._commit(connection, (task_id, token, name, value, wire.drafts(drafts)))
+                value, inserts = self._lend(connection, work, idle)
+                return self._commit(connection, (task_id, token, name, value, wire.inserts(inserts)))
         except wire.Superseded:
             if answer := check():
                 return answer

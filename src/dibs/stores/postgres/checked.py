@@ -7,24 +7,24 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from dibs.core.records import Draft, Exchange, Reply, Stored
+from dibs.core.records import Exchange, InsertParams, Reply, Stored
 from dibs.errors import TooLarge
 from dibs.stores.postgres import long_keys, wire
 from dibs.stores.postgres.store import PostgresStore
 
 
 class CheckedStore(PostgresStore):
-    def enqueue(self, drafts: Sequence[Draft], connection: Any = None) -> Stored:
+    def enqueue(self, inserts: Sequence[InsertParams], connection: Any = None) -> Stored:
         if connection is None:
-            long_keys.check(self._db, drafts)
-        return super().enqueue(drafts, connection)
+            long_keys.check(self._db, inserts)
+        return super().enqueue(inserts, connection)
 
-    def try_enqueue(self, drafts: Sequence[Draft]) -> Stored | None:
+    def try_enqueue(self, inserts: Sequence[InsertParams]) -> Stored | None:
         """As `enqueue`, but returns None, with nothing stored, instead of waiting long for a lock."""
-        if len(drafts) == 1 and (now := self._db.enqueue_lone(drafts[0])) is not None:
+        if len(inserts) == 1 and (now := self._db.enqueue_lone(inserts[0])) is not None:
             return Stored(now, [None])
-        long_keys.check(self._db, drafts)
-        stored: Stored | None = self._db.try_call("enqueue", [wire.drafts(drafts)], Stored)
+        long_keys.check(self._db, inserts)
+        stored: Stored | None = self._db.try_call("enqueue", [wire.inserts(inserts)], Stored)
         return stored
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
-from dibs.core.records import Draft
+from dibs.core.records import InsertParams
 from dibs.errors import ConfigError, StoreUnavailable
 from dibs.stores.contract import Settings
 from dibs.stores.postgres import failures, wire
@@ -142,9 +142,9 @@ class Database:
 
         return answer(short, first), answer(long, second)
 
-    def enqueue_lone(self, draft: Draft) -> int | None:
+    def enqueue_lone(self, insert_params: InsertParams) -> int | None:
         """The time at which it was stored, or None if it was not and needs the general call."""
-        if (params := wire.lone(self.now(), draft)) is None:
+        if (params := wire.lone(self.now(), insert_params)) is None:
             return None
         deadline = self.deadline()
         with self.connection(deadline) as connection:

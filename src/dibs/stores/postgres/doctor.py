@@ -22,7 +22,7 @@ def diagnose(database: Database) -> list[Finding]:
         Finding("ok", "version", f"PostgreSQL {version}"),
         _persistence(fsync, commit),
         _dead_rows(autovacuum, int(live), int(dead), int(oldest)),
-        _hints(database, float(notify_usage)),
+        _notifications(database, float(notify_usage)),
         *_publications(database),
         *_grants(database),
         *(
@@ -75,11 +75,11 @@ def _grants(database: Database) -> Iterator[Finding]:
         )
 
 
-def _hints(database: Database, notify_usage: float) -> Finding:
+def _notifications(database: Database, notify_usage: float) -> Finding:
     if notify_usage > 0.5:
         return Finding(
             "warning",
-            "hints",
+            "notifications",
             f"the server's NOTIFY queue is {notify_usage:.0%} full, and once it is full workers only poll; "
             "end the session that ran LISTEN and has kept a transaction open",
         )
@@ -87,5 +87,5 @@ def _hints(database: Database, notify_usage: float) -> Finding:
         try:
             listener.wait(0)
         except StoreUnavailable as error:
-            return Finding("warning", "hints", str(error))
-    return Finding("ok", "hints", "LISTEN works")
+            return Finding("warning", "notifications", str(error))
+    return Finding("ok", "notifications", "LISTEN works")

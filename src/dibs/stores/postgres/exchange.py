@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.core.records import Demand, Exchange, Kind, Outcome, Renewal, Reply, Status
+from dibs.core.records import ClaimRequest, Exchange, Kind, Outcome, Renewal, Reply, Status
 from dibs.stores.batching import fitting
 from dibs.stores.postgres import wire
 from dibs.stores.postgres.database import Database
@@ -47,7 +47,7 @@ class _Taken(Struct, array_like=True):
 
 
 def exchange(db: Database, request: Exchange, timeout: float | None) -> Reply:
-    deadline, demand = db.deadline(timeout), request.demand
+    deadline, claim_request = db.deadline(timeout), request.claim_request
     now, checked_now = db.now(), None
     if request.recover and request.recover_until:
         store_now = now or int(_run(db, deadline, "SELECT @clock()") or 0)
@@ -58,9 +58,9 @@ def exchange(db: Database, request: Exchange, timeout: float | None) -> Reply:
         _run(db, deadline, _REWIND, None if now is None else b"%d" % now, wire.encode(request.rewind))
     if request.undelivered and (taken := _taken(db, request.undelivered, deadline)):
         _call(db, Exchange(renewals=[Renewal(task.id, task.token) for task in taken]), deadline)
-    if demand and demand.repeat and demand.unseen:
-        _give_back_excess(db, demand, deadline)
-    if request.apart and demand and len(request.outcomes) >= _FEWEST_APART:
+    if claim_request and claim_request.repeat and claim_request.unseen:
+        _give_back_excess(db, claim_request, deadline)
+    if request.apart and claim_request and len(request.outcomes) >= _FEWEST_APART:
         halves = wire.exchange(Exchange(request.outcomes)), wire.exchange(replace(request, outcomes=[]))
         if replies := db.call_twice("exchange", *halves, Reply, deadline):
             first, rest = replies
@@ -68,23 +68,23 @@ def exchange(db: Database, request: Exchange, timeout: float | None) -> Reply:
     return _call(db, request, deadline, checked_now)
 
 
-def _give_back_excess(db: Database, demand: Demand, deadline: float) -> None:
+def _give_back_excess(db: Database, claim_request: ClaimRequest, deadline: float) -> None:
     """A claim is bounded only by its count here, so its reply may be too large ever to arrive."""
-    taken = _taken(db, demand, deadline)
+    taken = _taken(db, claim_request, deadline)
     outcomes = [
         Outcome(
             task.id, task.token, Kind.UNSTARTED, Status.RETRY_SCHEDULED if task.attempt > 1 else Status.QUEUED
         )
-        for task in taken[fitting((task.size for task in taken), demand.max_bytes) :]
+        for task in taken[fitting((task.size for task in taken), claim_request.max_bytes) :]
     ]
     if outcomes:
         _call(db, Exchange(outcomes), deadline)
 
 
-def _taken(db: Database, demand: Demand, deadline: float) -> list[_Taken]:
+def _taken(db: Database, claim_request: ClaimRequest, deadline: float) -> list[_Taken]:
     found, tokens = (
-        _run(db, deadline, _TAKEN, demand.session.encode(), b"%d" % demand.turn),
-        set(demand.tokens),
+        _run(db, deadline, _TAKEN, claim_request.requester.encode(), b"%d" % claim_request.turn),
+        set(claim_request.tokens),
     )
     return [task for task in msgspec.json.decode(found or b"[]", type=list[_Taken]) if task.token in tokens]
 

@@ -10,7 +10,7 @@ import psycopg
 from psycopg import pq
 from psycopg.rows import tuple_row
 
-from dibs.core.records import Draft, Stored
+from dibs.core.records import InsertParams, Stored
 from dibs.errors import InvalidTask
 from dibs.stores.postgres import failures, long_keys, wire
 from dibs.stores.postgres.database import Database
@@ -23,23 +23,23 @@ class Joiner:
         self._db = database
         self._identity = b""
 
-    def enqueue(self, drafts: Sequence[Draft], connection: Any) -> Stored:
+    def enqueue(self, inserts: Sequence[InsertParams], connection: Any) -> Stored:
         if isinstance(connection, psycopg.AsyncConnection):
             raise InvalidTask("connection: it is asynchronous; pass it to AsyncClient.enqueue or aenqueue")
         self._check(connection, psycopg.Connection)
-        sql = self._prepare(drafts)
+        sql = self._prepare(inserts)
         with self._theirs(), psycopg.Cursor(connection, row_factory=tuple_row) as cursor:
             identity, name, silently = cursor.execute(sql["identify"]).fetchall()[0]
             if identity != self._identity:
                 self._recognise(identity, name)
             with connection.transaction() if _needs_block(connection, silently) else nullcontext():
-                for statement, params in self._statements(sql, drafts, silently):
+                for statement, params in self._statements(sql, inserts, silently):
                     cursor.execute(statement, params)
                 return _stored(cursor.fetchall())
 
-    async def aenqueue(self, drafts: Sequence[Draft], connection: Any) -> Stored:
+    async def aenqueue(self, inserts: Sequence[InsertParams], connection: Any) -> Stored:
         self._check(connection, psycopg.AsyncConnection)
-        sql = await run_in_thread(self._prepare, drafts, owner=self._db)
+        sql = await run_in_thread(self._prepare, inserts, owner=self._db)
         with self._theirs():
             async with psycopg.AsyncCursor(connection, row_factory=tuple_row) as cursor:
                 await cursor.execute(sql["identify"])
@@ -47,13 +47,13 @@ class Joiner:
                 if identity != self._identity:
                     await run_in_thread(self._recognise, identity, name, owner=self._db)
                 async with connection.transaction() if _needs_block(connection, silently) else nullcontext():
-                    for statement, params in self._statements(sql, drafts, silently):
+                    for statement, params in self._statements(sql, inserts, silently):
                         await cursor.execute(statement, params)
                     return _stored(await cursor.fetchall())
 
-    def _prepare(self, drafts: Sequence[Draft]) -> Statements:
+    def _prepare(self, inserts: Sequence[InsertParams]) -> Statements:
         # Here, because the server's own refusal would abort the caller's transaction.
-        long_keys.check(self._db, drafts)
+        long_keys.check(self._db, inserts)
         return self._db.sql()
 
     def _check(self, connection: Any, kind: type) -> None:
@@ -81,9 +81,11 @@ class Joiner:
                 f"{self._db.address.shown}"
             )
 
-    def _statements(self, sql: Statements, drafts: Sequence[Draft], silently: bool) -> list[tuple[str, Any]]:
+    def _statements(
+        self, sql: Statements, inserts: Sequence[InsertParams], silently: bool
+    ) -> list[tuple[str, Any]]:
         """The last one returns the reply. A full NOTIFY queue would fail the caller's commit."""
-        patience, args = self._db.patience(self._db.deadline()), wire.encode([wire.drafts(drafts)])
+        patience, args = self._db.patience(self._db.deadline()), wire.encode([wire.inserts(inserts)])
         if not silently:
             return [(sql["join"], (self._db.now(), patience, args))]
         request = self._db.request("join", patience, args)

@@ -83,7 +83,7 @@ class Listener:
         if not heard:
             self._deaf_until = time.monotonic() + _DEAF_FOR
             raise Deaf
-        connection.run(deadline, f"LISTEN {self._db.prefix}__hints")
+        connection.run(deadline, f"LISTEN {self._db.prefix}__notifications")
         self._ping_at = time.monotonic() + _PING_AFTER
 
     def _hang_up(self) -> None:

@@ -13,7 +13,7 @@ import msgspec
 
 from dibs.core import codec
 from dibs.core.model import TaskError
-from dibs.core.records import Draft, Kind, Outcome, Record, Rule, Status
+from dibs.core.records import InsertParams, Kind, Outcome, Record, Rule, Status
 from dibs.core.validation import shown
 from dibs.errors import TooLarge
 from dibs.stores.postgres import failures, wire
@@ -26,12 +26,17 @@ _ALWAYS_FITS = 2_600
 _Group = tuple[list[str], str, str, list[Rule], str | None]
 
 
-def check(db: Database, drafts: Sequence[Draft]) -> None:
+def check(db: Database, inserts: Sequence[InsertParams]) -> None:
     """Raise `TooLarge` if a draft has a text that will not fit."""
     for queue, name, limits, unique in {
-        (draft.queue, draft.name, tuple(rule.key for rule in draft.limits or ()), draft.unique)
-        for draft in drafts
-        if draft.limits or draft.unique
+        (
+            insert_params.queue,
+            insert_params.name,
+            tuple(rule.key for rule in insert_params.limits or ()),
+            insert_params.unique,
+        )
+        for insert_params in inserts
+        if insert_params.limits or insert_params.unique
     }:
         if problem := _problem(db, queue, name, limits, unique):
             raise TooLarge(problem)

@@ -56,7 +56,7 @@ def run(db: Database, select: str, shape: Any, *args: object) -> Any:
 
     needs_a_call, reply = send()
     if needs_a_call:
-        db.call("gauges", ("", 0), list, deadline)
+        db.call("limit_states", ("", 0), list, deadline)
         _, reply = send()
     return wire.decode(reply, shape)
 
@@ -204,7 +204,7 @@ DETAIL = f"""
             FROM @children(t.id) c LIMIT 100
         ),
         'gauges', ARRAY(
-            SELECT @gauge_json(g) FROM jsonb_array_elements(t.limits) r,
+            SELECT @limit_state_json(g) FROM jsonb_array_elements(t.limits) r,
                 LATERAL (SELECT * FROM @limits WHERE key = r->>0 LIMIT 1) g
         ),
         'paused', EXISTS (SELECT FROM @paused(t.queue, t.name)),

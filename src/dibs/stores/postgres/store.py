@@ -10,16 +10,16 @@ from msgspec.structs import replace
 from dibs.core.records import (
     Action,
     Bundle,
-    Cell,
-    Census,
     Change,
     Detail,
-    Draft,
     Entry,
     Exchange,
     Finding,
-    Gauge,
+    InsertParams,
+    KeyValue,
+    LimitState,
     Query,
+    QueueCounts,
     Record,
     Reply,
     Status,
@@ -44,16 +44,16 @@ class PostgresStore:
         self._joiner = Joiner(self._db)
         self._lender = Lender(self._db)
 
-    def enqueue(self, drafts: Sequence[Draft], connection: Any = None) -> Stored:
+    def enqueue(self, inserts: Sequence[InsertParams], connection: Any = None) -> Stored:
         if connection is not None:
-            return self._joiner.enqueue(drafts, connection)
-        if len(drafts) == 1 and (now := self._db.enqueue_lone(drafts[0])) is not None:
+            return self._joiner.enqueue(inserts, connection)
+        if len(inserts) == 1 and (now := self._db.enqueue_lone(inserts[0])) is not None:
             return Stored(now, [None])
-        return self._call(Stored, "enqueue", wire.drafts(drafts))
+        return self._call(Stored, "enqueue", wire.inserts(inserts))
 
-    async def aenqueue(self, drafts: Sequence[Draft], connection: Any) -> Stored:
+    async def aenqueue(self, inserts: Sequence[InsertParams], connection: Any) -> Stored:
         """As `enqueue`, on an asynchronous connection of the caller's."""
-        return await self._joiner.aenqueue(drafts, connection)
+        return await self._joiner.aenqueue(inserts, connection)
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
         return exchange(self._db, request, timeout)
@@ -89,9 +89,9 @@ class PostgresStore:
         return self._select(tuple[list[Entry], str | None], selects.HISTORY, task_id, int(start or 0))
 
     def save_step(
-        self, task_id: str, token: str, name: str, value: bytes, drafts: Sequence[Draft] = ()
+        self, task_id: str, token: str, name: str, value: bytes, inserts: Sequence[InsertParams] = ()
     ) -> tuple[Verdict, Step | None]:
-        args = task_id, token, name, value, wire.drafts(drafts)
+        args = task_id, token, name, value, wire.inserts(inserts)
         return self._call(tuple[Verdict, Step | None], "save_step", *args)
 
     def atomic(
@@ -115,36 +115,38 @@ class PostgresStore:
     def detail(self, task_id: str, slim: bool = False, history: bool = True) -> Detail | None:
         return self._select(Detail, selects.DETAIL, task_id, not slim, history)
 
-    def census(self) -> Census:
-        census = self._call(Census, "census")
-        lanes = {(lane.queue, lane.name): lane for lane in census.lanes}
+    def queue_counts(self) -> QueueCounts:
+        queue_counts = self._call(QueueCounts, "queue_counts")
+        lanes = {(lane.queue, lane.name): lane for lane in queue_counts.lanes}
         for queue, name, due in self._select(list[tuple[str, str, int]], selects.BEHIND_LIMITS):
             if lane := lanes.get((queue, name)):
                 lane.oldest = due if lane.oldest is None else min(lane.oldest, due)
-        return census
+        return queue_counts
 
-    def gauges(self, after: str, limit: int) -> list[Gauge]:
-        return self._call(list[Gauge], "gauges", after, limit)
+    def limit_states(self, after: str, limit: int) -> list[LimitState]:
+        return self._call(list[LimitState], "limit_states", after, limit)
 
-    def cells(self, kind: str) -> tuple[int, list[Cell]]:
-        return self._call(tuple[int, list[Cell]], "cells", kind)
+    def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
+        return self._call(tuple[int, list[KeyValue]], "key_values", kind)
 
-    def put_cell(
+    def put_key_value(
         self,
         kind: str,
         name: str,
         value: bytes,
         ttl: int,
         expect: int | None = None,
-        drafts: Sequence[Draft] = (),
+        inserts: Sequence[InsertParams] = (),
     ) -> bool:
-        return self._call(bool, "put_cell", kind, name, value, ttl, expect, wire.drafts(drafts))
+        return self._call(bool, "put_key_value", kind, name, value, ttl, expect, wire.inserts(inserts))
 
     def dump(self, after: int, limit: int) -> list[Bundle]:
         return self._select(list[Bundle], selects.DUMP, after, limit)
 
-    def load(self, bundles: Sequence[Bundle], gauges: Sequence[Gauge] = (), fence: int = 0) -> list[Verdict]:
-        return self._call(list[Verdict], "load", list(bundles), list(gauges), fence)
+    def load(
+        self, bundles: Sequence[Bundle], limit_states: Sequence[LimitState] = (), fence: int = 0
+    ) -> list[Verdict]:
+        return self._call(list[Verdict], "load", list(bundles), list(limit_states), fence)
 
     def listen(self) -> Listener:
         return Listener(self._db)

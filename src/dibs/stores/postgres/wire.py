@@ -10,12 +10,12 @@ from typing import Any
 
 import msgspec
 
-from dibs.core.records import Draft, Exchange, Kind
+from dibs.core.records import Exchange, InsertParams, Kind
 from dibs.errors import InvalidTask, KeyConflict, StoreUnavailable, unknown_parent
 
 # It must leave in one write, or a client that froze halfway would hold locks.
 _MOST_LONE_BYTES = 2_048
-_shared = attrgetter(*(field for field in Draft.__struct_fields__ if field not in ("id", "payload")))
+_shared = attrgetter(*(field for field in InsertParams.__struct_fields__ if field not in ("id", "payload")))
 
 
 class Busy(StoreUnavailable):
@@ -33,23 +33,36 @@ def encode(args: Sequence[object]) -> bytes:
         raise InvalidTask(f"PostgreSQL cannot hold this text: {error.reason}") from None
 
 
-def drafts(tasks: Sequence[Draft]) -> list[tuple[Any, ...]]:
+def inserts(tasks: Sequence[InsertParams]) -> list[tuple[Any, ...]]:
     runs = ((shared, list(run)) for shared, run in groupby(tasks, _shared))
     return [([one.id for one in run], [one.payload for one in run], *shared) for shared, run in runs]
 
 
-def lone(now: int | None, draft: Draft) -> list[bytes | None] | None:
+def lone(now: int | None, params: InsertParams) -> list[bytes | None] | None:
     """The arguments of `enqueue_lone`, if it may take this draft."""
-    if draft.delay or draft.after or draft.limits or draft.unique is not None or draft.run_at is not None:
+    if (
+        params.delay
+        or params.after
+        or params.limits
+        or params.unique is not None
+        or params.run_at is not None
+    ):
         return None
-    if len(draft.payload) + len(draft.spec) > _MOST_LONE_BYTES:
+    if len(params.payload) + len(params.spec) > _MOST_LONE_BYTES:
         return None
     values = (
-        *(now, draft.id, draft.name, draft.queue, "\\x" + draft.payload.hex(), "\\x" + draft.spec.hex()),
-        *(draft.priority, draft.max_attempts, draft.keep, draft.digest, draft.origin, draft.tolerant),
-        *(draft.expires, None if draft.limits is None else "[]", draft.cost),
+        *(now, params.id, params.name, params.queue, "\\x" + params.payload.hex(), "\\x" + params.spec.hex()),
+        *(
+            params.priority,
+            params.max_attempts,
+            params.keep,
+            params.digest,
+            params.origin,
+            params.runs_after_failure,
+        ),
+        *(params.expires, None if params.limits is None else "[]", params.cost),
     )
-    texts = f"{draft.id}{draft.name}{draft.queue}{draft.digest}"
+    texts = f"{params.id}{params.name}{params.queue}{params.digest}"
     # libpq would cut a text short at a NUL.
     return [None if v is None else str(v).encode() for v in values] if texts.isprintable() else None
 
@@ -64,7 +77,14 @@ def exchange(request: Exchange) -> tuple[Any, ...]:
             [None if outcome.id in mixed else outcome.data for outcome in outcomes],
             {n: outcome for n, outcome in enumerate(outcomes) if outcome.id in mixed},
         )
-    return settling, request.renewals, request.demand, request.upkeep, request.recover, request.linger
+    return (
+        settling,
+        request.renewals,
+        request.claim_request,
+        request.maintenance,
+        request.recover,
+        request.linger,
+    )
 
 
 def decode(reply: bytes | str, shape: Any) -> Any:

@@ -56,11 +56,11 @@ class Listener:
             self._connection = self._server.connect(now + self._timeout)
             self._subscribe(self._connection, now)
             return True
-        hinted = now - self._checked_at > CHECK_AFTER and self._subscribe(connection, now)
+        notified = now - self._checked_at > CHECK_AFTER and self._subscribe(connection, now)
         # After the first hint, those that have already arrived are merged with it.
-        while connection.can_read(0 if hinted else max(now + timeout - time.monotonic(), 0)):
-            hinted |= connection.receive(time.monotonic() + self._timeout)[0] == b"message"
-        return hinted
+        while connection.can_read(0 if notified else max(now + timeout - time.monotonic(), 0)):
+            notified |= connection.receive(time.monotonic() + self._timeout)[0] == b"message"
+        return notified
 
     def _subscribe(self, connection: Connection, now: float) -> bool:
         """Returns whether a hint came before the answer. Unlike PING, a repeat needs no other permission."""

@@ -11,16 +11,16 @@ from msgspec.msgpack import Decoder, Encoder
 
 from dibs.core.records import (
     Bundle,
-    Cell,
-    Census,
     Change,
     Detail,
-    Draft,
     Entry,
     Exchange,
     Finding,
-    Gauge,
+    InsertParams,
+    KeyValue,
+    LimitState,
     Query,
+    QueueCounts,
     Record,
     Reply,
     Status,
@@ -41,11 +41,11 @@ T = TypeVar("T")
 _encode = Encoder().encode
 _ANY: Decoder[Any] = Decoder()
 _BUNDLES = Decoder(list[Bundle])
-_CELLS = Decoder(tuple[int, list[Cell]])
-_CENSUS = Decoder(Census, strict=False)  # tallies come as text
+_KEY_VALUES = Decoder(tuple[int, list[KeyValue]])
+_QUEUE_COUNTS = Decoder(QueueCounts, strict=False)  # tallies come as text
 _DETAIL: Decoder[Detail | None] = Decoder(Detail | None)
 _FOUND = Decoder(list[Record])
-_GAUGES = Decoder(list[Gauge])
+_LIMIT_STATES = Decoder(list[LimitState])
 _HISTORY = Decoder(tuple[list[Entry], str | None])
 _RECORDS = Decoder(list[Record | None])
 _REPLY = Decoder(Reply)
@@ -68,20 +68,20 @@ class RedisStore:
         self._deployment = address.parse(settings.url)
         self._server = Server(self._deployment, self._tag, settings.clock)
 
-    def enqueue(self, drafts: Sequence[Draft], connection: Any = None) -> Stored:
+    def enqueue(self, inserts: Sequence[InsertParams], connection: Any = None) -> Stored:
         if connection is not None:
             raise Unsupported(
                 "connection: Redis cannot join a SQL transaction; enqueue after your commit, "
                 "or keep the queue in SQLite or PostgreSQL"
             )
-        words = (len(drafts) == 1 and wire.lone(drafts[0])) or (_encode((wire.drafts(drafts),)),)
+        words = (len(inserts) == 1 and wire.lone(inserts[0])) or (_encode((wire.inserts(inserts),)),)
         reply = self._server.run(script("enqueue", Mode.ADDS), self._timeout, words)
         if type(reply) is int:  # the time alone: all were stored as given
-            return Stored(reply, [None] * len(drafts))
+            return Stored(reply, [None] * len(inserts))
         now, answers = self._read(_STORED, reply)
-        for draft, answer in zip(drafts, answers, strict=True):
-            if isinstance(answer, Record) and answer.id == draft.id and not answer.payload:
-                answer.payload = draft.payload
+        for params, answer in zip(inserts, answers, strict=True):
+            if isinstance(answer, Record) and answer.id == params.id and not answer.payload:
+                answer.payload = params.payload
         return Stored(now, read_answers(self, answers))
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
@@ -116,10 +116,10 @@ class RedisStore:
         return self._run("history", Mode.READS, _HISTORY, task_id, start)
 
     def save_step(
-        self, task_id: str, token: str, name: str, value: bytes, drafts: Sequence[Draft] = ()
+        self, task_id: str, token: str, name: str, value: bytes, inserts: Sequence[InsertParams] = ()
     ) -> tuple[Verdict, Step | None]:
-        arguments = (task_id, token, name, wire.opaque(value), wire.drafts(drafts))
-        verdict, step, written = self._run("save_step", _mode_with(drafts), _SAVED, *arguments)
+        arguments = (task_id, token, name, wire.opaque(value), wire.inserts(inserts))
+        verdict, step, written = self._run("save_step", _mode_with(inserts), _SAVED, *arguments)
         if step and written:
             step.value = value
         return verdict, step
@@ -150,30 +150,30 @@ class RedisStore:
             detail.steps.sort(key=_STEP_ORDER)
         return detail
 
-    def census(self) -> Census:
-        census = self._run("census", Mode.READS, _CENSUS)
-        census.lanes.sort(key=attrgetter("name", "queue"))
-        census.pauses.sort()
-        return census
+    def queue_counts(self) -> QueueCounts:
+        queue_counts = self._run("queue_counts", Mode.READS, _QUEUE_COUNTS)
+        queue_counts.lanes.sort(key=attrgetter("name", "queue"))
+        queue_counts.pauses.sort()
+        return queue_counts
 
-    def gauges(self, after: str, limit: int) -> list[Gauge]:
-        return self._run("gauges", Mode.READS, _GAUGES, after, limit)
+    def limit_states(self, after: str, limit: int) -> list[LimitState]:
+        return self._run("limit_states", Mode.READS, _LIMIT_STATES, after, limit)
 
-    def cells(self, kind: str) -> tuple[int, list[Cell]]:
-        now, cells = self._run("cells", Mode.READS, _CELLS, kind)
-        return now, sorted(cells, key=attrgetter("name"))
+    def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
+        now, key_values = self._run("key_values", Mode.READS, _KEY_VALUES, kind)
+        return now, sorted(key_values, key=attrgetter("name"))
 
-    def put_cell(
+    def put_key_value(
         self,
         kind: str,
         name: str,
         value: bytes,
         ttl: int,
         expect: int | None = None,
-        drafts: Sequence[Draft] = (),
+        inserts: Sequence[InsertParams] = (),
     ) -> bool:
-        cell = (kind, name, wire.opaque(value), ttl, expect)
-        return bool(self._run("put_cell", _mode_with(drafts), _ANY, *cell, wire.drafts(drafts)))
+        key_value = (kind, name, wire.opaque(value), ttl, expect)
+        return bool(self._run("put_key_value", _mode_with(inserts), _ANY, *key_value, wire.inserts(inserts)))
 
     def dump(self, after: int, limit: int) -> list[Bundle]:
         bundles = self._run("dump", Mode.READS, _BUNDLES, after, limit)
@@ -181,8 +181,12 @@ class RedisStore:
             bundle.steps.sort(key=_STEP_ORDER)
         return bundles
 
-    def load(self, bundles: Sequence[Bundle], gauges: Sequence[Gauge] = (), fence: int = 0) -> list[Verdict]:
-        return self._run("load", Mode.ADDS, _VERDICTS, list(map(wire.bundle, bundles)), list(gauges), fence)
+    def load(
+        self, bundles: Sequence[Bundle], limit_states: Sequence[LimitState] = (), fence: int = 0
+    ) -> list[Verdict]:
+        return self._run(
+            "load", Mode.ADDS, _VERDICTS, list(map(wire.bundle, bundles)), list(limit_states), fence
+        )
 
     def listen(self) -> Listener:
         return Listener(self._server, f"{{{self._tag}}}:hints", self._timeout)
@@ -212,5 +216,5 @@ class RedisStore:
             ) from None
 
 
-def _mode_with(drafts: Sequence[Draft]) -> Mode:
-    return Mode.ADDS if drafts else Mode.WRITES
+def _mode_with(inserts: Sequence[InsertParams]) -> Mode:
+    return Mode.ADDS if inserts else Mode.WRITES

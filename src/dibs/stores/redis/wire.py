@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Raw
 from msgspec.structs import asdict
 
-from dibs.core.records import Bundle, Demand, Draft, Exchange, Kind, Outcome
+from dibs.core.records import Bundle, ClaimRequest, Exchange, InsertParams, Kind, Outcome
 
 _COMPLETED = Kind.COMPLETED
 _USERS_BYTES = ("payload", "spec", "result", "error", "progress")
@@ -21,48 +21,48 @@ def opaque(data: bytes | None) -> str | Raw | None:
     return data.decode() if data.isascii() else Raw(b"\xdb" + len(data).to_bytes(4) + data)
 
 
-def lone(d: Draft) -> tuple[bytes | str | int, ...] | None:
+def lone(d: InsertParams) -> tuple[bytes | str | int, ...] | None:
     """The draft as words, unless it has an option that these leave out."""
     words = d.id, d.name, d.queue, d.payload
-    if d == Draft(*words):
+    if d == InsertParams(*words):
         return words
-    if d != Draft(*words, d.spec, d.priority, max_attempts=d.max_attempts, keep=d.keep):
+    if d != InsertParams(*words, d.spec, d.priority, max_attempts=d.max_attempts, keep=d.keep):
         return None
     most, keep = ("" if number is None else number for number in (d.max_attempts, d.keep))
     return *words, d.spec, d.priority, most, keep
 
 
-def drafts(given: Sequence[Draft]) -> list[tuple[Any, ...]]:
+def inserts(given: Sequence[InsertParams]) -> list[tuple[Any, ...]]:
     return [
         (d.id, d.name, d.queue, opaque(d.payload), d.priority, d.delay, d.origin, _rare(d)) for d in given
     ]
 
 
-def _rare(draft: Draft) -> dict[str, Any] | None:
+def _rare(params: InsertParams) -> dict[str, Any] | None:
     """The fields that differ from their defaults."""
     rare: dict[str, Any] = {}
-    if draft.spec:
-        rare["spec"] = opaque(draft.spec)
-    if draft.run_at is not None:
-        rare["run_at"] = draft.run_at
-    if draft.max_attempts is not None:
-        rare["max_attempts"] = draft.max_attempts
-    if draft.keep is not None:
-        rare["keep"] = draft.keep
-    if draft.digest is not None:
-        rare["digest"] = draft.digest
-    if draft.after:
-        rare["after"] = draft.after
-    if draft.tolerant:
-        rare["tolerant"] = True
-    if draft.unique:
-        rare["unique"] = draft.unique
-    if draft.expires is not None:
-        rare["expires"] = draft.expires
-    if draft.limits is not None:
-        rare["limits"] = draft.limits
-    if draft.cost != 1:
-        rare["cost"] = draft.cost
+    if params.spec:
+        rare["spec"] = opaque(params.spec)
+    if params.run_at is not None:
+        rare["run_at"] = params.run_at
+    if params.max_attempts is not None:
+        rare["max_attempts"] = params.max_attempts
+    if params.keep is not None:
+        rare["keep"] = params.keep
+    if params.digest is not None:
+        rare["digest"] = params.digest
+    if params.after:
+        rare["after"] = params.after
+    if params.runs_after_failure:
+        rare["runs_after_failure"] = True
+    if params.unique:
+        rare["unique"] = params.unique
+    if params.expires is not None:
+        rare["expires"] = params.expires
+    if params.limits is not None:
+        rare["limits"] = params.limits
+    if params.cost != 1:
+        rare["cost"] = params.cost
     return rare or None
 
 
@@ -76,18 +76,18 @@ def exchange(request: Exchange) -> tuple[Any, ...]:
         data.append(opaque(outcome.data))
         if outcome.kind is not _COMPLETED:
             unusual[len(ids)] = _unfinished(outcome)
-    demand = request.demand and _demand(request.demand)
+    claim_request = request.claim_request and _claim_request(request.claim_request)
     return (
         ids,
         tokens,
         data,
         unusual,
         request.renewals,
-        request.upkeep,
+        request.maintenance,
         request.recover,
         request.linger,
-        demand,
-        request.undelivered and _demand(request.undelivered),
+        claim_request,
+        request.undelivered and _claim_request(request.undelivered),
         request.rewind,
         request.recover_until,
     )
@@ -99,10 +99,10 @@ def _unfinished(o: Outcome) -> tuple[Any, ...]:
     return o.kind, o.status, more
 
 
-def _demand(d: Demand) -> tuple[Any, ...]:
+def _claim_request(d: ClaimRequest) -> tuple[Any, ...]:
     names = d.names and {name: stamp or 0 for name, stamp in d.names.items()}
     queues = d.queues and dict.fromkeys(d.queues, True)
-    return d.session, d.turn, d.worker, d.lease, d.tokens, names, queues, d.repeat, d.full, d.max_bytes
+    return d.requester, d.turn, d.worker, d.lease, d.tokens, names, queues, d.repeat, d.full, d.max_bytes
 
 
 def bundle(given: Bundle) -> tuple[Any, ...]:

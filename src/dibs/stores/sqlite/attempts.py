@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dibs.core.records import Draft, Entry, Kind, Step, Verdict
+from dibs.core.records import Entry, InsertParams, Kind, Step, Verdict
 from dibs.stores.sqlite import edges
 from dibs.stores.sqlite.enqueue import enqueue
 from dibs.stores.sqlite.tx import Tx
@@ -38,15 +38,15 @@ def progress(tx: Tx, task_id: str, token: str, data: bytes) -> Verdict:
 
 
 def save_step(
-    tx: Tx, task_id: str, token: str, name: str, value: bytes, drafts: Sequence[Draft]
+    tx: Tx, task_id: str, token: str, name: str, value: bytes, inserts: Sequence[InsertParams]
 ) -> tuple[Verdict, Step | None]:
     verdict = check(tx, task_id, token)
     if verdict is not Verdict.OK:
         return verdict, None
     step = tx.step(task_id, name)
     if step is None:
-        answers = zip(drafts, enqueue(tx, drafts), strict=True)
-        aliases = {draft.id: answer for draft, answer in answers if answer and answer != draft.id}
+        answers = zip(inserts, enqueue(tx, inserts), strict=True)
+        aliases = {params.id: answer for params, answer in answers if answer and answer != params.id}
         step = Step(name, value, tx.now, aliases)
         tx.add_step(task_id, step)
     return verdict, step

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import msgspec
 
-from dibs.core.records import STRIDE, Action, Change, Entry, Kind, Place, Record, Status, Step, Verdict
+from dibs.core.records import BATCH_SIZE, Action, Change, Entry, Kind, Place, Record, Status, Step, Verdict
 from dibs.stores.contract import CHANGE_ROWS, ROW_BYTES
 from dibs.stores.sqlite import edges, moves, rows
 from dibs.stores.sqlite.tx import Tx
@@ -23,7 +23,7 @@ def change(tx: Tx, request: Change) -> list[Verdict]:
         if budget <= 0:
             break
     tx.put_receipt(key, rows.pack(verdicts))
-    edges.settle(tx, STRIDE)
+    edges.settle(tx, BATCH_SIZE)
     return verdicts
 
 

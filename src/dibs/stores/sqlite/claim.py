@@ -10,10 +10,10 @@ from operator import itemgetter
 import msgspec
 
 from dibs.core.records import (
+    BATCH_SIZE,
     DEFAULT_MAX_ATTEMPTS,
     EXPIRED,
-    STRIDE,
-    Demand,
+    ClaimRequest,
     Job,
     Kind,
     Place,
@@ -32,32 +32,32 @@ _GUARDED = 2
 _PAYLOAD = itemgetter(8)
 
 
-def claim(tx: Tx, demand: Demand) -> tuple[list[Job], int]:
-    """The jobs, and how many tasks were passed over. The search stops once that is STRIDE."""
-    key = f"claim:{demand.session}"
+def claim(tx: Tx, claim_request: ClaimRequest) -> tuple[list[Job], int]:
+    """The jobs, and how many tasks were passed over. The search stops once that is BATCH_SIZE."""
+    key = f"claim:{claim_request.requester}"
     if receipt := tx.receipt(key):
         turn, ids = msgspec.json.decode(receipt)
-        if turn >= demand.turn:
-            return (_still_held(tx, demand, ids) if turn == demand.turn else []), 0
-    search = _Search(tx, demand)
+        if turn >= claim_request.turn:
+            return (_still_held(tx, claim_request, ids) if turn == claim_request.turn else []), 0
+    search = _Search(tx, claim_request)
     search.run()
-    if search.jobs or demand.repeat:
-        tx.put_receipt(key, rows.pack((demand.turn, [job.id for job in search.jobs])))
+    if search.jobs or claim_request.repeat:
+        tx.put_receipt(key, rows.pack((claim_request.turn, [job.id for job in search.jobs])))
     return search.jobs, search.passed
 
 
-def renew_undelivered(tx: Tx, demand: Demand) -> None:
-    if receipt := tx.receipt(f"claim:{demand.session}"):
+def renew_undelivered(tx: Tx, claim_request: ClaimRequest) -> None:
+    if receipt := tx.receipt(f"claim:{claim_request.requester}"):
         turn, ids = msgspec.json.decode(receipt)
-        if turn == demand.turn:
-            for task_id, token in zip(ids, demand.tokens, strict=False):
+        if turn == claim_request.turn:
+            for task_id, token in zip(ids, claim_request.tokens, strict=False):
                 tx.all("renew_if_held", tx.now, None, task_id, token)
             tx.forget()
 
 
-def _still_held(tx: Tx, demand: Demand, ids: list[str]) -> list[Job]:
+def _still_held(tx: Tx, claim_request: ClaimRequest, ids: list[str]) -> list[Job]:
     jobs = []
-    for task_id, token in zip(ids, demand.tokens, strict=False):
+    for task_id, token in zip(ids, claim_request.tokens, strict=False):
         if tx.guard(task_id, token) is Verdict.OK:
             settle.renew(tx, Renewal(task_id, token), linger=False)
             task = tx.task(task_id)
@@ -72,19 +72,19 @@ def _still_held(tx: Tx, demand: Demand, ids: list[str]) -> list[Job]:
 
 
 class _Search:
-    def __init__(self, tx: Tx, demand: Demand) -> None:
+    def __init__(self, tx: Tx, claim_request: ClaimRequest) -> None:
         self._tx = tx
-        self._demand = demand
+        self._claim_request = claim_request
         self.jobs: list[Job] = []
         self._lanes: dict[tuple[str, str], int] = {}  # numbered as they are met
         self.passed = 0  # tasks found expired, or stopped by a limit
         # Payloads up to this size fit however many there are. Larger ones are read one by one, and counted.
-        self._small = demand.max_bytes // max(len(demand.tokens), 1)
-        self._bytes_left = demand.max_bytes
+        self._small = claim_request.max_bytes // max(len(claim_request.tokens), 1)
+        self._bytes_left = claim_request.max_bytes
 
     def run(self) -> None:
-        wanted = len(self._demand.tokens)
-        while (room := wanted - len(self.jobs)) and self.passed < STRIDE and self._bytes_left > 0:
+        wanted = len(self._claim_request.tokens)
+        while (room := wanted - len(self.jobs)) and self.passed < BATCH_SIZE and self._bytes_left > 0:
             found = self._best(room)
             if _GUARDED not in map(_SORT, found):
                 self._take(found)
@@ -113,7 +113,7 @@ class _Search:
         return self._lanes.setdefault(lane, len(self._lanes))
 
     def _wanted(self, queue: str, name: str) -> bool:
-        names, queues = self._demand.names, self._demand.queues
+        names, queues = self._claim_request.names, self._claim_request.queues
         return (names is None or name in names) and (queues is None or queue in queues)
 
     def _sift(self, heap: list[Candidate], room: int) -> None:
@@ -178,11 +178,11 @@ class _Search:
             chosen = self._with_payloads(chosen)
         if not chosen:
             return
-        tx, demand, jobs = self._tx, self._demand, self.jobs
-        stamps, now, first, lanes = demand.names or {}, tx.now, tx.fence + 1, list(self._lanes)
+        tx, claim_request, jobs = self._tx, self._claim_request, self.jobs
+        stamps, now, first, lanes = claim_request.names or {}, tx.now, tx.fence + 1, list(self._lanes)
         unusual = [candidate[2] for candidate in filter(_SORT, chosen)]
         particulars = {row[0]: row for row in tx.all("particulars", rows.listed(unusual))} if unusual else {}
-        tokens = demand.tokens[len(jobs) : len(jobs) + len(chosen)]
+        tokens = claim_request.tokens[len(jobs) : len(jobs) + len(chosen)]
         # Each lane's tasks are taken by one statement.
         taken: defaultdict[int, dict[str, int]] = defaultdict(dict)
         waited = [0] * len(lanes)
@@ -198,9 +198,9 @@ class _Search:
             job = Job(task_id, token, first + at, name, queue, payload, spec, 1, most, (), False, True, 1.0)
             jobs.append(job)
             if sort:
-                _, status, attempts, parents, suspect, bare, job.cost = particulars[seq]
+                _, status, attempts, parents, suspect, has_no_limits, job.cost = particulars[seq]
                 job.attempt, job.after = attempts + 1, rows.ids(parents)
-                job.suspect, job.bare = bool(suspect), bool(bare)
+                job.suspect, job.has_no_limits = bool(suspect), bool(has_no_limits)
                 # It leaves its own status, and not the one that the whole lane is counted out of below.
                 tx.counts[queue, name, status] -= 1
                 tx.counts[queue, name, "queued"] += 1
@@ -208,7 +208,7 @@ class _Search:
         changed = 0
         for lane, seqs in taken.items():
             queue, name = lanes[lane]
-            terms = first, demand.worker, demand.lease, now, stamps.get(name) or 0
+            terms = first, claim_request.worker, claim_request.lease, now, stamps.get(name) or 0
             changed += tx.run("claim_if_ready", rows.listed(seqs), *terms)
             tx.counts[queue, name, "queued"] -= len(seqs)
             tx.counts[queue, name, "running"] += len(seqs)

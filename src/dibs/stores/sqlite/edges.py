@@ -40,7 +40,7 @@ def link(tx: Tx, task: Record, gathered: Sequence[str] = ()) -> str | None:
 
 def judge(tx: Tx, task: Record, culprit: str | None) -> None:
     """Fail, queue or keep a task that waits on its edges."""
-    if culprit and not task.tolerant:
+    if culprit and not task.runs_after_failure:
         task.error, task.stopped_by = UPSTREAM + culprit.encode(), culprit
         tx.note(task, Kind.UPSTREAM_FAILED, task.error)
         moves.finish(tx, task, Status.UPSTREAM_FAILED)
@@ -57,7 +57,7 @@ def restart(tx: Tx, task: Record, kind: Kind, *, fresh: bool = False, ending: En
     states = {state_of(tx, parent) for parent in task.after}
     if None in states:
         return Verdict.PARENT_GONE
-    if FAILED in states and not task.tolerant:
+    if FAILED in states and not task.runs_after_failure:
         return Verdict.PARENT_FAILED
     if fresh:
         tx.run("delete_steps", task.id)
@@ -87,7 +87,7 @@ def settle(tx: Tx, budget: int) -> bool:
     """Bring the edges of marked parents into line, oldest mark first. True if some are left."""
     while parent := tx.value("first_marked"):
         if budget <= 0:
-            tx.hint = True
+            tx.notify = True
             return True
         wanted = state_of(tx, parent) or OPEN
         behind: list[tuple[str, bool, str]] = []

@@ -4,73 +4,73 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dibs.core.records import Draft, Place, Record, Status
+from dibs.core.records import InsertParams, Place, Record, Status
 from dibs.errors import KeyConflict, unknown_parent
 from dibs.stores.sqlite import edges, limits, moves, rows
 from dibs.stores.sqlite.tx import Tx
 
 
-def enqueue(tx: Tx, drafts: Sequence[Draft]) -> list[str | None]:
+def enqueue(tx: Tx, inserts: Sequence[InsertParams]) -> list[str | None]:
     """Store the drafts. For each, returns the id of the task that answers it, unless that is plain."""
-    known = set(tx.column("known_ids", rows.listed([draft.id for draft in drafts])))
-    buried = set(tx.column("known_receipts", rows.listed([receipt_key(draft) for draft in drafts])))
+    known = set(tx.column("known_ids", rows.listed([params.id for params in inserts])))
+    buried = set(tx.column("known_receipts", rows.listed([receipt_key(params) for params in inserts])))
     answers: list[str | None] = []
-    plain: list[Draft] = []
-    for draft in drafts:
+    plain: list[InsertParams] = []
+    for params in inserts:
         answer = None
-        if buried and receipt_key(draft) in buried:
+        if buried and receipt_key(params) in buried:
             pass
-        elif draft.id in known:
+        elif params.id in known:
             _insert_plain(tx, plain)
-            if tx.value("digest_of", draft.id) != draft.digest:
-                raise KeyConflict(draft.id)
-            answer = draft.id
-        elif not is_plain(draft):
+            if tx.value("digest_of", params.id) != params.digest:
+                raise KeyConflict(params.id)
+            answer = params.id
+        elif not is_plain(params):
             _insert_plain(tx, plain)
-            answer = tx.value("holder", draft.unique) if draft.unique else None
+            answer = tx.value("holder", params.unique) if params.unique else None
             if answer is None:
-                _insert(tx, draft)
-                known.add(draft.id)
-                answer = draft.id if draft.after else None
+                _insert(tx, params)
+                known.add(params.id)
+                answer = params.id if params.after else None
         else:
-            plain.append(draft)
-            known.add(draft.id)
+            plain.append(params)
+            known.add(params.id)
         answers.append(answer)
     _insert_plain(tx, plain)
     return answers
 
 
-def is_plain(draft: Draft) -> bool:
-    return not draft.after and not draft.unique and draft.limits is None and draft.expires is None
+def is_plain(params: InsertParams) -> bool:
+    return not params.after and not params.unique and params.limits is None and params.expires is None
 
 
-def receipt_key(draft: Draft) -> str:
-    return f"stored:{draft.id}:{draft.origin}"
+def receipt_key(params: InsertParams) -> str:
+    return f"stored:{params.id}:{params.origin}"
 
 
-def _due(tx: Tx, draft: Draft) -> int:
-    return tx.now + draft.delay if draft.run_at is None else draft.run_at
+def _due(tx: Tx, params: InsertParams) -> int:
+    return tx.now + params.delay if params.run_at is None else params.run_at
 
 
-def _insert(tx: Tx, draft: Draft) -> None:
-    for parent in draft.after:
+def _insert(tx: Tx, params: InsertParams) -> None:
+    for parent in params.after:
         if edges.state_of(tx, parent) is None:
-            raise unknown_parent(draft.name, parent)
+            raise unknown_parent(params.name, parent)
     task = Record(
-        *(draft.id, 0, draft.name, draft.queue, Status.QUEUED, Place.BLOCKED),
-        *(draft.priority, _due(tx, draft), tx.now),
-        max_attempts=draft.max_attempts,
-        keep=draft.keep,
-        digest=draft.digest,
-        origin=draft.origin,
-        after=draft.after,
-        tolerant=draft.tolerant,
-        unique=draft.unique,
-        expires=draft.expires,
-        limits=draft.limits,
-        cost=draft.cost,
-        spec=draft.spec,
-        payload=draft.payload,
+        *(params.id, 0, params.name, params.queue, Status.QUEUED, Place.BLOCKED),
+        *(params.priority, _due(tx, params), tx.now),
+        max_attempts=params.max_attempts,
+        keep=params.keep,
+        digest=params.digest,
+        origin=params.origin,
+        after=params.after,
+        runs_after_failure=params.runs_after_failure,
+        unique=params.unique,
+        expires=params.expires,
+        limits=params.limits,
+        cost=params.cost,
+        spec=params.spec,
+        payload=params.payload,
     )
     tx.insert(task)
     limits.join(tx, task, define=True)
@@ -80,26 +80,26 @@ def _insert(tx: Tx, draft: Draft) -> None:
         moves.schedule(tx, task)
 
 
-def _insert_plain(tx: Tx, drafts: list[Draft]) -> None:
+def _insert_plain(tx: Tx, inserts: list[InsertParams]) -> None:
     """Store, and clear, drafts that go straight to their lane or timer."""
-    if not drafts:
+    if not inserts:
         return
     batch = []
-    for seq, draft in enumerate(drafts, tx.seq + 1):
-        due = _due(tx, draft)
+    for seq, params in enumerate(inserts, tx.seq + 1):
+        due = _due(tx, params)
         later = due > tx.now
         batch.append(
             (
-                *(draft.id, seq, draft.name, draft.queue, "timer" if later else "ready", draft.priority),
-                *(due, tx.now, due if later else 0, draft.max_attempts, draft.keep, draft.digest),
-                *(draft.origin, draft.cost, draft.spec, draft.payload),
+                *(params.id, seq, params.name, params.queue, "timer" if later else "ready", params.priority),
+                *(due, tx.now, due if later else 0, params.max_attempts, params.keep, params.digest),
+                *(params.origin, params.cost, params.spec, params.payload),
             )
         )
-        tx.counts[draft.queue, draft.name, "queued"] += 1
+        tx.counts[params.queue, params.name, "queued"] += 1
         if later:
-            tx.counts[draft.queue, draft.name, "timer"] += 1
+            tx.counts[params.queue, params.name, "timer"] += 1
     tx.many("insert_plain", batch)
-    tx.many("add_lane", {(draft.queue, draft.name) for draft in drafts})
-    tx.seq += len(drafts)
-    tx.hint = True
-    drafts.clear()
+    tx.many("add_lane", {(params.queue, params.name) for params in inserts})
+    tx.seq += len(inserts)
+    tx.notify = True
+    inserts.clear()

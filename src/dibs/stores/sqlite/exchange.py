@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from dibs.core.records import EXCHANGE_BYTES, EXPIRED, STRIDE, Exchange, Job, Kind, Place, Reply, Verdict
+from dibs.core.records import BATCH_SIZE, EXCHANGE_BYTES, EXPIRED, Exchange, Job, Kind, Place, Reply, Verdict
 from dibs.stores.batching import fitting
 from dibs.stores.sqlite import edges, limits, moves, settle
 from dibs.stores.sqlite.claim import claim, renew_undelivered
@@ -12,8 +12,8 @@ from dibs.stores.sqlite.tx import Tx
 
 # The columns of `next_wakes`. The last two are swept in passing, and wake nobody.
 _WAKES = (
-    *("leased", "ghosts", "timer", "blocked", "ready", "backlog", "parked", "limits", "final"),
-    *("receipts", "cells"),
+    *("leased", "cancelled_leases", "timer", "blocked", "ready", "backlog", "parked", "limits", "final"),
+    *("receipts", "key_values"),
 )
 
 
@@ -24,18 +24,20 @@ def exchange(tx: Tx, request: Exchange, *, recover: bool) -> Reply:
         renew_undelivered(tx, request.undelivered)
     for key in request.rewind or ():
         limits.rewind(tx, key)
-    if recover and tx.now <= (request.recover_until or tx.now) and _due(tx) & {"leased", "ghosts"}:
+    if recover and tx.now <= (request.recover_until or tx.now) and _due(tx) & {"leased", "cancelled_leases"}:
         _recover(tx)
-    if request.upkeep and (due := _due(tx)):
-        _upkeep(tx, due)
-    more = edges.settle(tx, STRIDE + len(request.outcomes))
+    if request.maintenance and (due := _due(tx)):
+        _maintenance(tx, due)
+    more = edges.settle(tx, BATCH_SIZE + len(request.outcomes))
     jobs: list[Job] = []
-    if request.demand:
-        jobs, passed = claim(tx, request.demand)
+    if request.claim_request:
+        jobs, passed = claim(tx, request.claim_request)
         # A task that it found expired may have dependents.
-        more = more or passed >= STRIDE or bool(passed and tx.all("first_marked"))
-    records = [tx.task(job.id) for job in jobs] if request.demand and request.demand.full else []
-    wakes = tx.one("next_wakes")[:-2] if request.upkeep else ()
+        more = more or passed >= BATCH_SIZE or bool(passed and tx.all("first_marked"))
+    records = (
+        [tx.task(job.id) for job in jobs] if request.claim_request and request.claim_request.full else []
+    )
+    wakes = tx.one("next_wakes")[:-2] if request.maintenance else ()
     next_at = min((at for at in wakes if at is not None), default=None)
     return Reply(tx.now, settled, renewed, jobs, records, next_at, more, tx.cancels)
 
@@ -47,18 +49,18 @@ def _due(tx: Tx) -> set[str]:
 
 def _due_tasks(tx: Tx, place: Place) -> list[str]:
     """A batch that is bounded in bytes too: SQLite rewrites a whole row, and holds the lock meanwhile."""
-    due = tx.all("due_tasks", place.value, tx.now, STRIDE)
+    due = tx.all("due_tasks", place.value, tx.now, BATCH_SIZE)
     return [task_id for task_id, _ in due[: fitting((size for _, size in due), EXCHANGE_BYTES)]]
 
 
 def _recover(tx: Tx) -> None:
     for task_id in _due_tasks(tx, Place.LEASED):
         settle.take_back(tx, tx.task(task_id))
-    for task_id in tx.column("due_ghosts", tx.now, STRIDE):
-        moves.end_ghost(tx, task_id)
+    for task_id in tx.column("due_cancelled_leases", tx.now, BATCH_SIZE):
+        moves.end_cancelled_lease(tx, task_id)
 
 
-def _upkeep(tx: Tx, due: set[str]) -> None:
+def _maintenance(tx: Tx, due: set[str]) -> None:
     tasks = partial(_due_tasks, tx)
     if "timer" in due:
         for task_id in tasks(Place.TIMER):
@@ -72,18 +74,18 @@ def _upkeep(tx: Tx, due: set[str]) -> None:
         for task_id in tasks(Place.BACKLOG) + tasks(Place.READY) + tasks(Place.PARKED):
             moves.cancel(tx, tx.task(task_id), Kind.EXPIRED, EXPIRED)
     if "limits" in due:
-        for key in tx.column("due_limits", tx.now, STRIDE):
+        for key in tx.column("due_limits", tx.now, BATCH_SIZE):
             limits.wake(tx, key)
     if due:
         _delete_old(tx, tasks(Place.FINAL))
     if "receipts" in due:
-        tx.run("sweep_receipts", tx.now, 4 * STRIDE)
-    if "cells" in due:
-        tx.run("sweep_cells", tx.now, STRIDE)
+        tx.run("sweep_receipts", tx.now, 4 * BATCH_SIZE)
+    if "key_values" in due:
+        tx.run("sweep_key_values", tx.now, BATCH_SIZE)
 
 
 def _delete_old(tx: Tx, ids: list[str]) -> None:
-    budget = 2 * STRIDE
+    budget = 2 * BATCH_SIZE
     for task_id in ids:
         task = tx.task(task_id)
         verdict, edges_deleted = moves.delete(tx, task)

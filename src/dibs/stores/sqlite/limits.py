@@ -7,91 +7,91 @@ from collections.abc import Iterable
 from msgspec.structs import astuple
 
 from dibs.core import token_bucket
-from dibs.core.records import Gauge, Place, Record, Rule
+from dibs.core.records import LimitState, Place, Record, Rule
 from dibs.stores.sqlite import rows
 from dibs.stores.sqlite.tx import Tx
 
 
-def find(tx: Tx, key: str) -> Gauge | None:
-    row = tx.one("gauge", key)
-    return rows.to_gauge(row) if row else None
+def find(tx: Tx, key: str) -> LimitState | None:
+    row = tx.one("limit_state", key)
+    return rows.to_limit_state(row) if row else None
 
 
-def save(tx: Tx, gauge: Gauge) -> None:
-    tx.run("save_gauge", *astuple(gauge.rule), *astuple(gauge)[1:])
+def save(tx: Tx, limit_state: LimitState) -> None:
+    tx.run("save_limit_state", *astuple(limit_state.rule), *astuple(limit_state)[1:])
 
 
-def _get(tx: Tx, key: str) -> Gauge:
-    return find(tx, key) or Gauge(Rule(key), at=tx.now)
+def _get(tx: Tx, key: str) -> LimitState:
+    return find(tx, key) or LimitState(Rule(key), at=tx.now)
 
 
 def join(tx: Tx, task: Record, *, define: bool) -> None:
     """Count the task as a user of its limits. With `define`, its rules replace theirs."""
     for rule in task.limits or ():
-        gauge = _get(tx, rule.key)
-        changed = gauge.rule != rule and (define or gauge.rule == Rule(rule.key))
+        limit_state = _get(tx, rule.key)
+        changed = limit_state.rule != rule and (define or limit_state.rule == Rule(rule.key))
         if changed:
-            token_bucket.redefine(gauge, rule, tx.now)
-        gauge.users += 1
-        save(tx, gauge)
+            token_bucket.redefine(limit_state, rule, tx.now)
+        limit_state.users += 1
+        save(tx, limit_state)
         if changed:
-            _reopen(tx, gauge)
+            _reopen(tx, limit_state)
 
 
 def leave(tx: Tx, task: Record) -> None:
     for rule in task.limits or ():
-        gauge = _get(tx, rule.key)
-        gauge.users -= 1
-        save(tx, gauge)
-        retire(tx, gauge)
+        limit_state = _get(tx, rule.key)
+        limit_state.users -= 1
+        save(tx, limit_state)
+        retire(tx, limit_state)
 
 
 def take(tx: Tx, task: Record) -> str | None:
     """Take from all of the task's limits, or return the key of the first that has no room."""
-    gauges = [_get(tx, rule.key) for rule in task.limits or ()]
-    for gauge in gauges:
-        if token_bucket.opens_at(gauge, task.cost, tx.now) != tx.now:
-            return gauge.rule.key
-    for gauge in gauges:
-        token_bucket.spend(gauge, task.cost, tx.now)
-        save(tx, gauge)
+    limit_states = [_get(tx, rule.key) for rule in task.limits or ()]
+    for limit_state in limit_states:
+        if token_bucket.opens_at(limit_state, task.cost, tx.now) != tx.now:
+            return limit_state.rule.key
+    for limit_state in limit_states:
+        token_bucket.spend(limit_state, task.cost, tx.now)
+        save(tx, limit_state)
     return None
 
 
 def occupy(tx: Tx, task: Record) -> None:
     for rule in task.limits or ():
-        gauge = _get(tx, rule.key)
-        gauge.used += 1
-        save(tx, gauge)
+        limit_state = _get(tx, rule.key)
+        limit_state.used += 1
+        save(tx, limit_state)
 
 
 def free(tx: Tx, keys: Iterable[str]) -> None:
     for key in keys:
-        gauge = _get(tx, key)
-        gauge.used -= 1
-        save(tx, gauge)
-        _reopen(tx, gauge)
-        retire(tx, gauge)
+        limit_state = _get(tx, key)
+        limit_state.used -= 1
+        save(tx, limit_state)
+        _reopen(tx, limit_state)
+        retire(tx, limit_state)
 
 
 def hold(tx: Tx, key: str, until: int) -> None:
-    gauge = _get(tx, key)
-    gauge.held_until = max(gauge.held_until, until)
-    save(tx, gauge)
-    retire(tx, gauge)
+    limit_state = _get(tx, key)
+    limit_state.held_until = max(limit_state.held_until, until)
+    save(tx, limit_state)
+    retire(tx, limit_state)
 
 
 def wake(tx: Tx, key: str) -> None:
     tx.run("clear_limit_wake", key)
-    gauge = _get(tx, key)
-    _reopen(tx, gauge)
-    retire(tx, gauge)
+    limit_state = _get(tx, key)
+    _reopen(tx, limit_state)
+    retire(tx, limit_state)
 
 
 def rewind(tx: Tx, key: str) -> None:
-    if (gauge := find(tx, key)) and gauge.at > tx.now:
-        token_bucket.rewind(gauge, tx.now)
-        save(tx, gauge)
+    if (limit_state := find(tx, key)) and limit_state.at > tx.now:
+        token_bucket.rewind(limit_state, tx.now)
+        save(tx, limit_state)
         wake(tx, key)
 
 
@@ -109,20 +109,20 @@ def refresh(tx: Tx, key: str, queue: str, name: str) -> None:
         _move(tx, head[3], Place.BACKLOG)
     if admitted and admitted is not head:
         tx.raised.append(_move(tx, admitted[3], Place.READY))
-        tx.hint = True
+        tx.notify = True
     if opens_at is not None and not admitted and tx.run("wake_limit_by", opens_at, key):
-        tx.hint = True
+        tx.notify = True
 
 
-def retire(tx: Tx, gauge: Gauge) -> None:
+def retire(tx: Tx, limit_state: LimitState) -> None:
     """Delete a limit that nothing uses, as soon as it has nothing to remember."""
-    if gauge.users or gauge.used:
+    if limit_state.users or limit_state.used:
         return
-    idle_at = token_bucket.idle_at(gauge, tx.now)
+    idle_at = token_bucket.idle_at(limit_state, tx.now)
     if idle_at <= tx.now:
-        tx.run("delete_gauge", gauge.rule.key)
+        tx.run("delete_limit_state", limit_state.rule.key)
     else:
-        tx.run("wake_limit_by", idle_at, gauge.rule.key)
+        tx.run("wake_limit_by", idle_at, limit_state.rule.key)
 
 
 def _move(tx: Tx, task_id: str, place: Place) -> Record:
@@ -132,7 +132,7 @@ def _move(tx: Tx, task_id: str, place: Place) -> Record:
     return task
 
 
-def _reopen(tx: Tx, gauge: Gauge) -> None:
+def _reopen(tx: Tx, limit_state: LimitState) -> None:
     lane = ("", "")
-    while lane := tx.one("next_gated_lane", gauge.rule.key, *lane):
-        refresh(tx, gauge.rule.key, *lane)
+    while lane := tx.one("next_gated_lane", limit_state.rule.key, *lane):
+        refresh(tx, limit_state.rule.key, *lane)

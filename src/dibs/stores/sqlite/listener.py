@@ -12,12 +12,12 @@ _STAYS_BUSY = 1.0
 
 
 class Listener:
-    def __init__(self, hints: Callable[[], int] | None) -> None:
-        self._hints = hints
+    def __init__(self, notifications: Callable[[], int] | None) -> None:
+        self._notifications = notifications
         self._stirred = threading.Event()
         self._poked = self._sated = False
         self.seen: int | None = None
-        self._last_hint = 0.0
+        self._last_notification = 0.0
 
     def note_claim(self, *, filled: bool) -> None:
         """Whoever got all that it asked for will ask again unprompted, so the poll can be slow till then."""
@@ -25,30 +25,30 @@ class Listener:
         if was_sated and not filled:
             self._stirred.set()
 
-    def poke(self, hints: int | None) -> None:
+    def poke(self, notifications: int | None) -> None:
         """Tell of a hint from this process, with the store's new count of them if that is known."""
-        self.seen = hints
+        self.seen = notifications
         self._poked = True
         self._stirred.set()
 
     def wait(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
         while (left := deadline - (now := time.monotonic())) > 0:
-            if self._hints:
-                busy = now - self._last_hint < _STAYS_BUSY and not self._sated
+            if self._notifications:
+                busy = now - self._last_notification < _STAYS_BUSY and not self._sated
                 left = min(left, _BUSY_POLL if busy else _IDLE_POLL)
             if self._stirred.wait(left):
                 self._stirred.clear()
                 if self._poked:
                     self._poked = False
                     return True
-            if (read := self._hints) and (hints := read()) != self.seen:
+            if (read := self._notifications) and (notifications := read()) != self.seen:
                 if self.seen is not None:
-                    self._last_hint = now
-                self.seen = hints
+                    self._last_notification = now
+                self.seen = notifications
                 return True
         return False
 
     def close(self) -> None:
-        self._hints = None
+        self._notifications = None
         self.poke(None)

@@ -21,12 +21,12 @@ from dibs.stores.sqlite.tx import Tx
 def schedule(tx: Tx, task: Record) -> None:
     """Put a queued or retrying task where its due time, its limits and any ghost say."""
     task.gate = None
-    tx.hint = True
+    tx.notify = True
     if task.run_at > tx.now:
         task.place, task.wake_at = Place.TIMER, task.run_at
     else:
         task.wake_at = task.run_at + task.expires if task.expires is not None and not task.claims else None
-        if (task.unique or task.replayed) and tx.all("haunted", task.id, task.unique):
+        if (task.unique or task.replayed) and tx.all("has_cancelled_lease", task.id, task.unique):
             task.place = Place.PARKED
         elif task.limits:
             task.place, task.gate = Place.BACKLOG, task.limits[0].key
@@ -39,7 +39,7 @@ def schedule(tx: Tx, task: Record) -> None:
 
 def block(tx: Tx, task: Record, until: int | None = None) -> None:
     task.status, task.place, task.wake_at = Status.WAITING, Place.BLOCKED, until
-    tx.hint |= until is not None
+    tx.notify |= until is not None
     tx.save(task)
 
 
@@ -83,17 +83,23 @@ def cancel(tx: Tx, task: Record, kind: Kind, error: bytes | None) -> None:
     tx.note(task, kind, error)
     if task.place is Place.LEASED:
         tx.run(
-            "add_ghost", task.id, task.token, task.lease, task.wake_at, task.unique, rows.pack(slots(task))
+            "add_cancelled_lease",
+            task.id,
+            task.token,
+            task.lease,
+            task.wake_at,
+            task.unique,
+            rows.pack(slots(task)),
         )
         tx.cancels += 1
-        tx.hint = True
+        tx.notify = True
     task.error = error
     finish(tx, task, Status.CANCELLED)
 
 
-def end_ghost(tx: Tx, task_id: str) -> None:
-    _, _, unique, held = tx.one("ghost", task_id)
-    tx.run("delete_ghost", task_id)
+def end_cancelled_lease(tx: Tx, task_id: str) -> None:
+    _, _, unique, held = tx.one("cancelled_lease", task_id)
+    tx.run("delete_cancelled_lease", task_id)
     limits.free(tx, rows.ids(held))
     for parked_id in (task_id, unique and tx.value("holder", unique)):
         if parked_id and (task := tx.task(parked_id)).place is Place.PARKED:
@@ -107,7 +113,7 @@ def weight(tx: Tx, task: Record) -> int:
 
 def delete(tx: Tx, task: Record) -> tuple[Verdict, int]:
     """Delete a final task unless a dependent or a ghost needs it. Also returns the work done, in rows."""
-    if tx.all("children", task.id, 1) or tx.all("ghost", task.id):
+    if tx.all("children", task.id, 1) or tx.all("cancelled_lease", task.id):
         return Verdict.NEEDED, rows.size(task) // ROW_BYTES
     work = weight(tx, task)
     # Tombstones: a resend must neither store the task again nor be told that its outcome was refused.

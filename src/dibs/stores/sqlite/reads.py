@@ -7,7 +7,7 @@ from itertools import islice
 from operator import attrgetter
 from typing import TypeVar
 
-from dibs.core.records import Census, Detail, Edge, Entry, Lane, Place, Query, Record, Status, Step
+from dibs.core.records import Detail, Edge, Entry, Lane, Place, Query, QueueCounts, Record, Status, Step
 from dibs.stores.contract import BACKLOG_HEADS, BACKLOG_WINDOW, PAGE_BYTES, PAGE_ROWS
 from dibs.stores.sqlite import limits, rows, tail
 from dibs.stores.sqlite.tx import Tx
@@ -108,7 +108,7 @@ def detail(tx: Tx, task_id: str, *, slim: bool, with_history: bool) -> Detail | 
     first_steps, more_steps = ([], None) if slim else steps(tx, task_id)
     parents = _edges(tx.all("kin", rows.listed([*task.after, *tx.column("gathered", task_id)])))
     parents.sort(key=lambda edge: 2 if edge.status is Status.COMPLETED else 0 if edge.status.final else 1)
-    gauges = [limits.find(tx, rule.key) for rule in task.limits or ()]
+    limit_states = [limits.find(tx, rule.key) for rule in task.limits or ()]
     return Detail(
         now=tx.now,
         record=task,
@@ -116,7 +116,7 @@ def detail(tx: Tx, task_id: str, *, slim: bool, with_history: bool) -> Detail | 
         steps=first_steps,
         parents=parents[:_KIN],
         dependents=_edges(tx.all("dependents", task_id, _KIN)),
-        gauges=[gauge for gauge in gauges if gauge],
+        limit_states=[limit_state for limit_state in limit_states if limit_state],
         paused=bool(tx.all("paused", task.queue, task.name)),
         ahead=_ahead(tx, task) if task.place is Place.READY else 0,
         more_entries=more_entries,
@@ -124,7 +124,7 @@ def detail(tx: Tx, task_id: str, *, slim: bool, with_history: bool) -> Detail | 
     )
 
 
-def census(tx: Tx) -> Census:
+def queue_counts(tx: Tx) -> QueueCounts:
     unfiled: dict[tuple[str, str], list[Record]] = {key: [] for key in tx.all("lanes")}
     for new in tail.tasks(tx):
         unfiled.setdefault((new.queue, new.name), []).append(new)
@@ -150,7 +150,7 @@ def census(tx: Tx) -> Census:
     if len(heads) == BACKLOG_HEADS:
         for lane in lanes.values():
             _note_due(lane, tx.value("oldest_in_window", lane.queue, lane.name, BACKLOG_WINDOW))
-    return Census(tx.now, list(lanes.values()), tx.all("pauses"), tx.fence)
+    return QueueCounts(tx.now, list(lanes.values()), tx.all("pauses"), tx.fence)
 
 
 def _note_due(lane: Lane, due: int | None) -> None:

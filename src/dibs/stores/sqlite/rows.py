@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import astuple
 
-from dibs.core.records import Entry, Gauge, Kind, Place, Record, Rule, Status, Step
+from dibs.core.records import Entry, Kind, LimitState, Place, Record, Rule, Status, Step
 
 _STATUS = {status.value: status for status in Status}
 _PLACE = {place.value: place for place in Place}
@@ -43,7 +43,7 @@ def to_record(row: tuple[Any, ...]) -> Record:
     record.after = ids(row[_AT["after"]])
     if record.limits is not None:
         record.limits = _read_rules(row[_AT["limits"]])
-    record.tolerant = bool(record.tolerant)
+    record.runs_after_failure = bool(record.runs_after_failure)
     record.suspect = bool(record.suspect)
     record.replayed = bool(record.replayed)
     record.payload = blob(record.payload)
@@ -89,5 +89,5 @@ def to_step(row: tuple[Any, ...]) -> Step:
     return Step(row[0], row[1], row[2], msgspec.json.decode(row[3]))
 
 
-def to_gauge(row: tuple[Any, ...]) -> Gauge:
-    return Gauge(Rule(*row[:5]), *row[5:10])
+def to_limit_state(row: tuple[Any, ...]) -> LimitState:
+    return LimitState(Rule(*row[:5]), *row[5:10])

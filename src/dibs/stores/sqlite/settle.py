@@ -42,8 +42,8 @@ def renew(tx: Tx, renewal: Renewal, *, linger: bool) -> tuple[Verdict, int]:
         return Verdict.OK, expiry
     verdict = tx.guard(renewal.id, renewal.token)
     if verdict is Verdict.CANCELLED and linger:
-        expiry = tx.now + (renewal.lease or tx.one("ghost", renewal.id)[1])
-        tx.run("renew_ghost", expiry, renewal.id)
+        expiry = tx.now + (renewal.lease or tx.one("cancelled_lease", renewal.id)[1])
+        tx.run("renew_cancelled_lease", expiry, renewal.id)
     return tx.refuse(renewal.id, verdict), expiry or 0
 
 
@@ -98,7 +98,7 @@ def _settle(tx: Tx, outcome: Outcome) -> Verdict:
     if verdict is Verdict.OK:
         _apply(tx, tx.task(outcome.id), outcome)
     elif verdict is Verdict.CANCELLED:
-        moves.end_ghost(tx, outcome.id)
+        moves.end_cancelled_lease(tx, outcome.id)
     elif _is_repeat(tx, outcome):
         return Verdict.OK
     return tx.refuse(outcome.id, verdict)

@@ -13,16 +13,16 @@ from typing import Any, TypeVar
 
 from dibs.core.records import (
     Bundle,
-    Cell,
-    Census,
     Change,
     Detail,
-    Draft,
     Entry,
     Exchange,
     Finding,
-    Gauge,
+    InsertParams,
+    KeyValue,
+    LimitState,
     Query,
+    QueueCounts,
     Record,
     Reply,
     Status,
@@ -73,15 +73,15 @@ class SQLiteStore:
         self._listeners: tuple[weakref.ref[Listener], ...] = ()
         self._local = _Local()
 
-    def enqueue(self, drafts: Sequence[Draft], connection: Any = None) -> Stored:
-        lone = len(drafts) == 1 and connection is None and tail.admits(drafts[0]) and not self._local.loan
-        if lone and (stored := self._guarded(lambda: self._append(drafts[0]))):
+    def enqueue(self, inserts: Sequence[InsertParams], connection: Any = None) -> Stored:
+        lone = len(inserts) == 1 and connection is None and tail.admits(inserts[0]) and not self._local.loan
+        if lone and (stored := self._guarded(lambda: self._append(inserts[0]))):
             return stored
 
         def store(tx: Tx) -> tuple[int, list[Record | str | None]]:
             # Only the caller's connection can see its own transaction, so nothing can be left for later.
             room, newest = PAGE_BYTES if connection is None else sys.maxsize, tx.seq
-            return tx.now, reads.answers(tx, enqueue(tx, drafts), newest, room)
+            return tx.now, reads.answers(tx, enqueue(tx, inserts), newest, room)
 
         if connection is None or ((loan := self._local.loan) and connection is loan.lent):
             now, answers = self._write(store)
@@ -95,9 +95,9 @@ class SQLiteStore:
             lambda tx: exchange(tx, request, recover=request.recover and time.monotonic() - asked < _STALL),
             timeout,
         )
-        if request.demand:
+        if request.claim_request:
             for listener in self._listening():
-                listener.note_claim(filled=len(reply.jobs) == len(request.demand.tokens))
+                listener.note_claim(filled=len(reply.jobs) == len(request.claim_request.tokens))
         return reply
 
     def await_turn(self, timeout: float) -> None:
@@ -112,7 +112,7 @@ class SQLiteStore:
     def pause(self, queue: str, name: str, paused: bool) -> None:
         def write(tx: Tx) -> None:
             tx.run("pause" if paused else "resume", queue, name)
-            tx.hint = not paused
+            tx.notify = not paused
 
         self._write(write)
 
@@ -129,9 +129,9 @@ class SQLiteStore:
         return self._read(lambda tx: reads.history(tx, task_id, start))
 
     def save_step(
-        self, task_id: str, token: str, name: str, value: bytes, drafts: Sequence[Draft] = ()
+        self, task_id: str, token: str, name: str, value: bytes, inserts: Sequence[InsertParams] = ()
     ) -> tuple[Verdict, Step | None]:
-        return self._write(lambda tx: attempts.save_step(tx, task_id, token, name, value, drafts))
+        return self._write(lambda tx: attempts.save_step(tx, task_id, token, name, value, inserts))
 
     def atomic(
         self, task_id: str, token: str, name: str, work: Work, budget: float
@@ -147,9 +147,9 @@ class SQLiteStore:
             if verdict is not Verdict.OK or step:
                 commit = True
                 return verdict, step if verdict is Verdict.OK else None
-            value, drafts = work(loan.lent)
+            value, inserts = work(loan.lent)
             loan.stop_timer()
-            verdict, step = self.save_step(task_id, token, name, value, drafts)
+            verdict, step = self.save_step(task_id, token, name, value, inserts)
             commit = verdict is Verdict.OK
             return verdict, step
         finally:
@@ -171,30 +171,32 @@ class SQLiteStore:
     def detail(self, task_id: str, slim: bool = False, history: bool = True) -> Detail | None:
         return self._read(lambda tx: reads.detail(tx, task_id, slim=slim, with_history=history))
 
-    def census(self) -> Census:
-        return self._read(reads.census)
+    def queue_counts(self) -> QueueCounts:
+        return self._read(reads.queue_counts)
 
-    def gauges(self, after: str, limit: int) -> list[Gauge]:
-        return self._read(lambda tx: [rows.to_gauge(row) for row in tx.all("gauges", after, limit)])
+    def limit_states(self, after: str, limit: int) -> list[LimitState]:
+        return self._read(
+            lambda tx: [rows.to_limit_state(row) for row in tx.all("limit_states", after, limit)]
+        )
 
-    def cells(self, kind: str) -> tuple[int, list[Cell]]:
-        return self._read(lambda tx: (tx.now, [Cell(*row) for row in tx.all("cells", kind, tx.now)]))
+    def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
+        return self._read(lambda tx: (tx.now, [KeyValue(*row) for row in tx.all("key_values", kind, tx.now)]))
 
-    def put_cell(
+    def put_key_value(
         self,
         kind: str,
         name: str,
         value: bytes,
         ttl: int,
         expect: int | None = None,
-        drafts: Sequence[Draft] = (),
+        inserts: Sequence[InsertParams] = (),
     ) -> bool:
         def write(tx: Tx) -> bool:
-            version = tx.value("cell_version", kind, name, tx.now) or 0
+            version = tx.value("key_value_version", kind, name, tx.now) or 0
             if expect not in (None, version):
                 return False
-            enqueue(tx, drafts)
-            tx.run("put_cell", kind, name, version + 1, tx.now, tx.now + ttl, value)
+            enqueue(tx, inserts)
+            tx.run("put_key_value", kind, name, version + 1, tx.now, tx.now + ttl, value)
             return True
 
         return self._write(write)
@@ -202,11 +204,13 @@ class SQLiteStore:
     def dump(self, after: int, limit: int) -> list[Bundle]:
         return self._read(lambda tx: transfer.dump(tx, after, limit))
 
-    def load(self, bundles: Sequence[Bundle], gauges: Sequence[Gauge] = (), fence: int = 0) -> list[Verdict]:
-        return self._write(lambda tx: transfer.load(tx, bundles, gauges, fence))
+    def load(
+        self, bundles: Sequence[Bundle], limit_states: Sequence[LimitState] = (), fence: int = 0
+    ) -> list[Verdict]:
+        return self._write(lambda tx: transfer.load(tx, bundles, limit_states, fence))
 
     def listen(self) -> Listener:
-        listener = Listener((lambda: self._read(lambda tx: tx.hints)) if self._db.path else None)
+        listener = Listener((lambda: self._read(lambda tx: tx.notifications)) if self._db.path else None)
         self._listeners = (*(ref for ref in self._listeners if ref()), weakref.ref(listener))
         return listener
 
@@ -239,12 +243,12 @@ class SQLiteStore:
                 self._db.forget_schema()
             raise failures.translate(error, self._db.path) from error
 
-    def _append(self, draft: Draft) -> Stored | None:
+    def _append(self, params: InsertParams) -> Stored | None:
         def append(connection: sqlite3.Connection) -> Stored | None:
             # Noted first, since a poll may count this task too, and that would hide the next hint.
             before = [(listener, listener.seen) for listener in self._listening()]
             now = self._clock()
-            if not tail.append(connection, self._sql, draft, now):
+            if not tail.append(connection, self._sql, params, now):
                 return None
             for listener, seen in before:
                 listener.poke(None if seen is None else seen + 1)
@@ -258,9 +262,9 @@ class SQLiteStore:
         result = action(tx)
         tx.flush()
         # Before the commit, but a woken exchange has to wait for this transaction's lock anyway.
-        if tx.hint:
+        if tx.notify:
             for listener in self._listening():
-                listener.poke(tx.hints + 1)
+                listener.poke(tx.notifications + 1)
         return result
 
     def _listening(self) -> list[Listener]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import sqlite3
 from operator import attrgetter
 
-from dibs.core.records import Draft, Record
+from dibs.core.records import InsertParams, Record
 from dibs.stores.sqlite import rows, schema
 from dibs.stores.sqlite.enqueue import is_plain, receipt_key
 from dibs.stores.sqlite.tx import Tx
@@ -19,17 +19,17 @@ LONGEST = 128
 _LARGEST = 8_192
 
 
-def admits(draft: Draft) -> bool:
-    small = len(draft.payload) + len(draft.spec) <= _LARGEST
-    return small and not draft.delay and draft.run_at is None and is_plain(draft)
+def admits(params: InsertParams) -> bool:
+    small = len(params.payload) + len(params.spec) <= _LARGEST
+    return small and not params.delay and params.run_at is None and is_plain(params)
 
 
-def append(connection: sqlite3.Connection, sql: dict[str, str], draft: Draft, now: int) -> bool:
+def append(connection: sqlite3.Connection, sql: dict[str, str], params: InsertParams, now: int) -> bool:
     """Store the draft in one statement. False if the tail is full or the id is known: nothing is written."""
     values = (
-        *(draft.id, draft.name, draft.queue, draft.priority, now, draft.max_attempts, draft.keep),
-        *(draft.digest, draft.origin, draft.cost, draft.spec, draft.payload),
-        *(schema.VERSION, LONGEST, draft.id, receipt_key(draft)),
+        *(params.id, params.name, params.queue, params.priority, now, params.max_attempts, params.keep),
+        *(params.digest, params.origin, params.cost, params.spec, params.payload),
+        *(schema.VERSION, LONGEST, params.id, receipt_key(params)),
     )
     return connection.execute(sql["append_to_tail"], values).rowcount == 1
 

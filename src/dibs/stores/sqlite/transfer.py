@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from dibs.core.records import STRIDE, Bundle, Gauge, Place, Record, Status, Verdict
+from dibs.core.records import BATCH_SIZE, Bundle, LimitState, Place, Record, Status, Verdict
 from dibs.stores.contract import ROW_OVERHEAD
 from dibs.stores.sqlite import edges, limits, moves, reads, rows, tail
 from dibs.stores.sqlite.tx import Tx
@@ -29,13 +29,13 @@ def _size(bundle: Bundle) -> int:
     return rows.size(bundle.record) + sum(ROW_OVERHEAD + len(value) for value in values) + listed
 
 
-def load(tx: Tx, bundles: Sequence[Bundle], gauges: Sequence[Gauge], fence: int) -> list[Verdict]:
+def load(tx: Tx, bundles: Sequence[Bundle], limit_states: Sequence[LimitState], fence: int) -> list[Verdict]:
     tx.fence = max(tx.fence, fence)
-    for gauge in gauges:
-        if limits.find(tx, gauge.rule.key) is None:
-            limits.save(tx, replace(gauge, used=0, users=0))
+    for limit_state in limit_states:
+        if limits.find(tx, limit_state.rule.key) is None:
+            limits.save(tx, replace(limit_state, used=0, users=0))
     verdicts = [_load(tx, bundle) for bundle in bundles]
-    edges.settle(tx, STRIDE)
+    edges.settle(tx, BATCH_SIZE)
     return verdicts
 
 

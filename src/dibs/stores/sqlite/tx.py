@@ -43,9 +43,9 @@ class Tx:
         self.unfiled: int = unfiled  # the length of the tail
         self.fence: int = self._meta[1]
         # Each task in the tail is a hint, which is saved when the tail is filed.
-        self.hints: int = self._meta[2] + self.unfiled
+        self.notifications: int = self._meta[2] + self.unfiled
         self.cancels: int = self._meta[3]
-        self.hint = False
+        self.notify = False
         # Tasks that a limit has let into their lane, for a claim in progress to consider.
         self.raised: list[Record] = []
         # One object per task, so that a rule which calls another never saves a stale copy.
@@ -147,7 +147,7 @@ class Tx:
             return Verdict.MISSING
         if task.place is Place.LEASED and task.token == token:
             return Verdict.OK
-        if self.value("ghost", task_id) == token:
+        if self.value("cancelled_lease", task_id) == token:
             return Verdict.CANCELLED
         return Verdict.STALE
 
@@ -191,6 +191,6 @@ class Tx:
     def flush(self) -> None:
         if self.counts:
             self.many("count", [(*key, n) for key, n in self.counts.items() if n])
-        meta = [self.seq, self.fence, self.hints + self.hint, self.cancels]
+        meta = [self.seq, self.fence, self.notifications + self.notify, self.cancels]
         if meta != self._meta:
             self.run("save_meta", *meta)

@@ -91,7 +91,7 @@ BEGIN
         PERFORM set_config(_name, _value, true);
     END LOOP;
     PERFORM set_config('lock_timeout', _request->0->>2, true), set_config('dibs.counts', '', true),
-        set_config('dibs.gauges', '', true);
+        set_config('dibs.limit_states', '', true);
     WHILE _reply IS NULL LOOP
         BEGIN
             IF _contended THEN
@@ -99,7 +99,7 @@ BEGIN
             END IF;
             PERFORM set_config('dibs.now', coalesce(_request->0->>1, @clock()::text), true);
             _reply := json_build_array(NULL, @dispatch(_request->0->>0, _request->1));
-            PERFORM @flush_gauges(), @flush_counts();
+            PERFORM @flush_limit_states(), @flush_counts();
         EXCEPTION
             WHEN SQLSTATE 'DB001' THEN
                 _contended := true;
@@ -158,13 +158,13 @@ ALTER TABLE @counts REPLICA IDENTITY FULL
 
 -- name: probe_limit_key
 INSERT INTO @tasks (
-    gate, queue, name, id, status, place, seq, priority, run_at, created_at, origin, cost, tolerant, spec,
+    gate, queue, name, id, status, place, seq, priority, run_at, created_at, origin, cost, runs_after_failure, spec,
     payload
 ) VALUES ($1, $2, $3, gen_random_uuid(), 'queued', 'backlog', 0, 0, 0, 0, 0, 0, false, '', '')
 
 -- name: probe_unique
 -- The index of ghosts has entries of the same size as that of tasks, and is not unique, so this never waits.
-INSERT INTO @ghosts (uniq, task, token, lease, wake_at) VALUES ($1, gen_random_uuid(), '', 0, 0)
+INSERT INTO @cancelled_leases (uniq, task, token, lease, wake_at) VALUES ($1, gen_random_uuid(), '', 0, 0)
 
 -- name: find_long_keys
 -- Of the tasks that an exchange may yet put into an index.
@@ -188,7 +188,7 @@ DECLARE
     t @tasks;
 BEGIN
     PERFORM pg_advisory_xact_lock(@lock_key('namespace')), set_config('dibs.counts', '', true),
-        set_config('dibs.gauges', '', true), set_config('extra_float_digits', '1', true),
+        set_config('dibs.limit_states', '', true), set_config('extra_float_digits', '1', true),
         set_config('dibs.now', coalesce(_request->>0, @clock()::text), true);
     FOREACH _id IN ARRAY @texts(_request->2) LOOP
         t := @task(_id);
@@ -203,7 +203,7 @@ BEGIN
         PERFORM @note(t, 'failed', t.error), @finish(t, 'dead_letter');
         UPDATE @tasks SET limits = _limits WHERE id = _id;
     END LOOP;
-    PERFORM @flush_gauges(), @flush_counts();
+    PERFORM @flush_limit_states(), @flush_counts();
 END $$
 
 -- name: begin_atomic

@@ -42,9 +42,9 @@ BEGIN
         WHERE child = ANY (_ids) AND (_arriving OR _ended ? parent);
         PERFORM @fail_all(_doomed, _ended), @place_all(_ids);
     END IF;
-    IF (SELECT min(wake_at) FROM @ghosts) IS NOT NULL THEN
+    IF (SELECT min(wake_at) FROM @cancelled_leases) IS NOT NULL THEN
         PERFORM @schedule(x) FROM @tasks x WHERE id = ANY (_ids) AND place || '' IN ('ready', 'backlog')
-            AND (SELECT true FROM @ghosts g WHERE g.uniq = x.uniq LIMIT 1);
+            AND (SELECT true FROM @cancelled_leases g WHERE g.uniq = x.uniq LIMIT 1);
     END IF;
     IF _limited THEN
         PERFORM @join_all(_ids), @refresh_all(_ids);
@@ -58,7 +58,7 @@ DECLARE
     _children jsonb := coalesce((
         SELECT jsonb_object_agg(p, ids) FROM (
             SELECT p, jsonb_agg(id) AS ids FROM @tasks, unnest(parents) p
-            WHERE id = ANY (_ids) AND NOT tolerant GROUP BY p
+            WHERE id = ANY (_ids) AND NOT runs_after_failure GROUP BY p
         ) named
     ), '{}');
 BEGIN
@@ -115,7 +115,7 @@ BEGIN
         ) SELECT queue, name, old, status, place, count(*) AS n FROM moved GROUP BY 1, 2, 3, 4, 5
     LOOP
         PERFORM @count(c.queue, c.name, c.old, -c.n), @count_in(c.queue, c.name, c.status, c.place, c.n);
-        PERFORM @hint() WHERE c.status = 'queued';
+        PERFORM @notify() WHERE c.status = 'queued';
     END LOOP;
 END $$;
 
@@ -125,7 +125,7 @@ DECLARE
     _now bigint := @now();
     c record;
 BEGIN
-    PERFORM @flush_gauges();
+    PERFORM @flush_limit_states();
     FOR c IN
         WITH named AS MATERIALIZED (
             SELECT r, seq FROM @tasks, jsonb_array_elements(limits) r WHERE id = ANY (_ids)
@@ -149,7 +149,7 @@ BEGIN
     LOOP
         PERFORM @join(jsonb_build_array(c.rule), true, c.n);
     END LOOP;
-    PERFORM @flush_gauges();
+    PERFORM @flush_limit_states();
 END $$;
 
 -- One statement raises the best task of each backlog that has room and no head.
@@ -176,7 +176,7 @@ BEGIN
     END LOOP;
     UPDATE @tasks SET place = 'ready' WHERE id = ANY (_raised);
     IF FOUND THEN
-        PERFORM @hint();
+        PERFORM @notify();
     END IF;
 END $$;
 
@@ -218,11 +218,11 @@ END $$;
 CREATE FUNCTION @admit_arrivals() RETURNS bool LANGUAGE plpgsql AS $$
 DECLARE
     _ids text[] := ARRAY(
-        SELECT id FROM @tasks WHERE place = 'arriving' AND wake_at IS NOT NULL ORDER BY wake_at LIMIT {STRIDE}
+        SELECT id FROM @tasks WHERE place = 'arriving' AND wake_at IS NOT NULL ORDER BY wake_at LIMIT {BATCH_SIZE}
     );
 BEGIN
     IF _ids <> '{}' THEN
         PERFORM @admit_all(_ids);
     END IF;
-    RETURN cardinality(_ids) = {STRIDE};
+    RETURN cardinality(_ids) = {BATCH_SIZE};
 END $$;

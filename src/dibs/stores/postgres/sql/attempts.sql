@@ -41,7 +41,7 @@ END $$;
 
 -- The task is locked last, so that its renewal never waits behind an insert that is itself waiting.
 -- With `_atomic`, the handler's own writes are in this transaction, and any answer but a new step refuses.
-CREATE FUNCTION @save_step(_id text, _token text, _name text, _value bytea, _drafts jsonb, _atomic bool)
+CREATE FUNCTION @save_step(_id text, _token text, _name text, _value bytea, _inserts jsonb, _atomic bool)
 RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     _answer json := @check_step(_id, _token, _name);
@@ -50,12 +50,12 @@ DECLARE
     s @steps;
 BEGIN
     IF _answer IS NULL THEN
-        _answers := @enqueue(_drafts, _atomic);
+        _answers := @enqueue(_inserts, _atomic);
         t := @task(_id);
         IF @guard(t, _token) = 'ok' THEN
             INSERT INTO @steps
             SELECT @now(), _id, _name, coalesce(jsonb_object_agg(asked, answer), '{}'), _value
-            FROM unnest(ARRAY(SELECT id FROM @drafts(_drafts)), _answers) u(asked, answer)
+            FROM unnest(ARRAY(SELECT id FROM @inserts(_inserts)), _answers) u(asked, answer)
             WHERE answer <> asked
             ON CONFLICT DO NOTHING RETURNING * INTO s;
             IF FOUND THEN

@@ -34,7 +34,7 @@ DECLARE
     _set text; -- an assignment costs a fraction of a PERFORM
 BEGIN
     _set := set_config('lock_timeout', _patience::text, true) || set_config('dibs.counts', '', true)
-        || set_config('dibs.gauges', '', true) || set_config('dibs.hint', '', true);
+        || set_config('dibs.limit_states', '', true) || set_config('dibs.notify', '', true);
     LOOP
         BEGIN
             IF _contended THEN
@@ -42,12 +42,12 @@ BEGIN
             END IF;
             _set := set_config('dibs.now', coalesce(_clock, @clock())::text, true);
             _value := @dispatch(_op, _args);
-            IF current_setting('dibs.gauges') <> '' THEN
-                PERFORM @flush_gauges();
+            IF current_setting('dibs.limit_states') <> '' THEN
+                PERFORM @flush_limit_states();
             END IF;
             _set := @flush_counts();
-            IF current_setting('dibs.hint') <> '' THEN
-                _set := @send_hint(_op = 'join');
+            IF current_setting('dibs.notify') <> '' THEN
+                _set := @send_notification(_op = 'join');
             END IF;
             RETURN json_build_array(NULL, _value);
         EXCEPTION
@@ -77,18 +77,18 @@ BEGIN
         WHEN 'end_atomic' THEN RETURN @save_step(a->>0, a->>1, a->>2, @bytes(a->>3), a->4, true);
         WHEN 'watch' THEN RETURN @watch(a->>0, a->>1, @texts(a->2));
         WHEN 'load' THEN RETURN @load(a->0, a->1, (a->2)::bigint);
-        WHEN 'put_cell' THEN
-            RETURN to_json(@put_cell(a->>0, a->>1, @bytes(a->>2), (a->3)::bigint, (a->>4)::bigint, a->5));
+        WHEN 'put_key_value' THEN
+            RETURN to_json(@put_key_value(a->>0, a->>1, @bytes(a->>2), (a->3)::bigint, (a->>4)::bigint, a->5));
         WHEN 'steps' THEN RETURN json_build_array(@now(), @steps_of(a->>0));
-        WHEN 'cells' THEN RETURN json_build_array(@now(), @cells_of(a->>0));
-        ELSE PERFORM @admit_arrivals(), @flush_gauges(), @fold_counts();
+        WHEN 'key_values' THEN RETURN json_build_array(@now(), @key_values_of(a->>0));
+        ELSE PERFORM @admit_arrivals(), @flush_limit_states(), @fold_counts();
     END CASE;
     CASE _op
         WHEN 'get' THEN RETURN @records(@texts(a->0), (a->1)::bool);
         WHEN 'find' THEN RETURN @find(a->0);
         WHEN 'detail' THEN RETURN @detail(a->>0);
-        WHEN 'census' THEN RETURN @census();
-        WHEN 'gauges' THEN RETURN @gauges(a->>0, (a->1)::bigint);
+        WHEN 'queue_counts' THEN RETURN @queue_counts();
+        WHEN 'limit_states' THEN RETURN @limit_states(a->>0, (a->1)::bigint);
         WHEN 'dump' THEN RETURN @dump((a->0)::bigint, (a->1)::bigint);
     END CASE;
 END $$;
@@ -131,23 +131,23 @@ BEGIN
     RAISE SQLSTATE 'DB002' USING DETAIL = to_json(_why)::text;
 END $$;
 
-CREATE FUNCTION @hint() RETURNS text LANGUAGE sql AS $$
-    SELECT set_config('dibs.hint', 'yes', true)
+CREATE FUNCTION @notify() RETURNS text LANGUAGE sql AS $$
+    SELECT set_config('dibs.notify', 'yes', true)
 $$;
 
 -- NOTIFY takes a server-wide lock at commit, so it is sent only if a worker has asked since the last one.
 -- An open transaction cannot know who will have asked by the time it commits.
-CREATE FUNCTION @send_hint(_always bool) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @send_notification(_always bool) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _done text;
 BEGIN
-    IF NOT _always AND pg_try_advisory_xact_lock_shared(@lock_key('hint')) THEN
+    IF NOT _always AND pg_try_advisory_xact_lock_shared(@lock_key('notify')) THEN
         IF pg_sequence_last_value('@armed') = 0 THEN
             RETURN;
         END IF;
         _done := setval('@armed', 0);
     END IF;
-    _done := pg_notify('@@hints', '');
+    _done := pg_notify('@@notifications', '');
 END $$;
 
 -- Asks for the next hint. True if a write that saw no need for one may be about to commit.
@@ -159,7 +159,7 @@ BEGIN
         _done := setval('@armed', 1);
     END IF;
     BEGIN
-        IF pg_try_advisory_xact_lock(@lock_key('hint')) THEN
+        IF pg_try_advisory_xact_lock(@lock_key('notify')) THEN
             RAISE SQLSTATE 'DB003'; -- the only way to let go of it
         END IF;
         RETURN true;

@@ -5,17 +5,17 @@ DECLARE
     _key text := 'change:' || (_change->>'request');
     _ids text[] := @texts(_change->'ids');
     _verdicts json;
-    _ghosts bigint;
+    _cancelled_leases bigint;
 BEGIN
     PERFORM @lock();
     _verdicts := @receipt(_key);
     IF _verdicts IS NULL THEN
         PERFORM @admit_arrivals();
-        _ghosts := (SELECT count(*) FROM @ghosts WHERE task = ANY (_ids));
+        _cancelled_leases := (SELECT count(*) FROM @cancelled_leases WHERE task = ANY (_ids));
         _verdicts := to_json(ARRAY(SELECT @change_one(_change, @admit(id)) FROM unnest(_ids) id));
-        _ghosts := (SELECT count(*) FROM @ghosts WHERE task = ANY (_ids)) - _ghosts;
-        UPDATE @meta SET cancels = cancels + _ghosts WHERE _ghosts > 0;
-        PERFORM @put_receipt(_key, _verdicts::text), @settle_edges({STRIDE});
+        _cancelled_leases := (SELECT count(*) FROM @cancelled_leases WHERE task = ANY (_ids)) - _cancelled_leases;
+        UPDATE @meta SET cancels = cancels + _cancelled_leases WHERE _cancelled_leases > 0;
+        PERFORM @put_receipt(_key, _verdicts::text), @settle_edges({BATCH_SIZE});
     END IF;
     RETURN _verdicts;
 END $$;
@@ -71,31 +71,31 @@ BEGIN
         INSERT INTO @pauses VALUES (_queue, _name) ON CONFLICT DO NOTHING;
     ELSE
         DELETE FROM @pauses WHERE queue = _queue AND name = _name;
-        PERFORM @hint();
+        PERFORM @notify();
     END IF;
     RETURN to_json(_paused);
 END $$;
 
-CREATE FUNCTION @put_cell(_kind text, _name text, _value bytea, _ttl bigint, _expect bigint, _drafts jsonb)
+CREATE FUNCTION @put_key_value(_kind text, _name text, _value bytea, _ttl bigint, _expect bigint, _inserts jsonb)
 RETURNS bool LANGUAGE plpgsql AS $$
 DECLARE
     _version bigint;
 BEGIN
-    PERFORM pg_advisory_xact_lock(@lock_key('cell ' || _kind || ' ' || _name));
+    PERFORM pg_advisory_xact_lock(@lock_key('key_value ' || _kind || ' ' || _name));
     _version := coalesce((
-        SELECT CASE WHEN wake_at > @now() THEN version END FROM @cells WHERE kind = _kind AND name = _name
+        SELECT CASE WHEN wake_at > @now() THEN version END FROM @key_values WHERE kind = _kind AND name = _name
     ), 0);
     IF _expect <> _version THEN
         RETURN false;
     END IF;
-    PERFORM @enqueue(_drafts, false);
-    INSERT INTO @cells VALUES (_version + 1, @now(), @now() + _ttl, _kind, _name, _value)
+    PERFORM @enqueue(_inserts, false);
+    INSERT INTO @key_values VALUES (_version + 1, @now(), @now() + _ttl, _kind, _name, _value)
     ON CONFLICT (kind, name) DO UPDATE SET
         version = excluded.version, at = excluded.at, wake_at = excluded.wake_at, value = excluded.value;
     RETURN true;
 END $$;
 
-CREATE FUNCTION @load(_bundles jsonb, _gauges jsonb, _fence bigint) RETURNS json LANGUAGE plpgsql AS $$
+CREATE FUNCTION @load(_bundles jsonb, _limit_states jsonb, _fence bigint) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     _verdicts text[];
 BEGIN
@@ -104,9 +104,9 @@ BEGIN
     INSERT INTO @limits
     SELECT (r->1)::bigint, (r->2)::float8, (r->3)::bigint, (r->4)::float8, 0, (g->'tokens')::float8,
         (g->'at')::bigint, (g->'held_until')::bigint, 0, NULL, r->>0
-    FROM jsonb_array_elements(_gauges) g, jsonb_extract_path(g, 'rule') r ON CONFLICT DO NOTHING;
+    FROM jsonb_array_elements(_limit_states) g, jsonb_extract_path(g, 'rule') r ON CONFLICT DO NOTHING;
     _verdicts := ARRAY(SELECT @load_one(b) FROM jsonb_array_elements(_bundles) b);
-    PERFORM @settle_edges({STRIDE});
+    PERFORM @settle_edges({BATCH_SIZE});
     RETURN to_json(_verdicts);
 END $$;
 

@@ -7,14 +7,14 @@ $$;
 -- Takes up to `_room` of these tasks in order, with the tokens that follow the first `_used`.
 -- A task behind a limit is taken only if the caller has `_spent` from it.
 CREATE FUNCTION @take(
-    _demand jsonb, _rows tid[], _room int, _used int, _spent bool, OUT _ids text[], OUT _jobs json[]
+    _claim_request jsonb, _rows tid[], _room int, _used int, _spent bool, OUT _ids text[], OUT _jobs json[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
-    _worker text := _demand->>'worker';
-    _lease bigint := _demand->'lease';
-    _tokens jsonb := _demand->'tokens';
-    _stamps jsonb := _demand->'names';
+    _worker text := _claim_request->>'worker';
+    _lease bigint := _claim_request->'lease';
+    _tokens jsonb := _claim_request->'tokens';
+    _stamps jsonb := _claim_request->'names';
     _locked tid[];
     _statuses text[];
 BEGIN
@@ -54,11 +54,11 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION @claim(_demand jsonb, _patient bool, OUT _ids text[], OUT _jobs json[], OUT _stopped bool)
+CREATE FUNCTION @claim(_claim_request jsonb, _patient bool, OUT _ids text[], OUT _jobs json[], OUT _stopped bool)
 LANGUAGE plpgsql AS $$
 DECLARE
-    _key text := 'claim:' || (_demand->>'session');
-    _turn bigint := _demand->'turn';
+    _key text := 'claim:' || (_claim_request->>'requester');
+    _turn bigint := _claim_request->'turn';
     _receipt text := @receipt(_key);
     _last_turn bigint := split_part(_receipt, ' ', 1);
     _done text;
@@ -66,11 +66,11 @@ DECLARE
     t @tasks;
 BEGIN
     IF _last_turn IS NULL OR _last_turn < _turn THEN
-        got := @search(_demand, _patient);
+        got := @search(_claim_request, _patient);
         _ids := got._ids;
         _jobs := got._jobs;
         _stopped := got._stopped;
-        IF _ids <> '{}' OR (_demand->'repeat')::bool THEN
+        IF _ids <> '{}' OR (_claim_request->'repeat')::bool THEN
             _done := @put_receipt(_key, _turn || ' ' || _ids::text);
         END IF;
         RETURN;
@@ -80,7 +80,7 @@ BEGIN
         PERFORM @lock();
         FOR t IN
             SELECT x.* FROM unnest(
-                substr(_receipt, strpos(_receipt, ' ') + 1)::text[], @texts(_demand->'tokens')
+                substr(_receipt, strpos(_receipt, ' ') + 1)::text[], @texts(_claim_request->'tokens')
             ) u(id, token), @task(u.id) x
             WHERE @guard(x, u.token) = 'ok'
         LOOP
@@ -91,13 +91,13 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION @search(_demand jsonb, _patient bool, OUT _ids text[], OUT _jobs json[], OUT _stopped bool)
+CREATE FUNCTION @search(_claim_request jsonb, _patient bool, OUT _ids text[], OUT _jobs json[], OUT _stopped bool)
 LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
-    _wanted int := jsonb_array_length(_demand->'tokens');
-    _only_names jsonb := nullif(_demand->'names', 'null');
-    _only_queues jsonb := nullif(_demand->'queues', 'null');
+    _wanted int := jsonb_array_length(_claim_request->'tokens');
+    _only_names jsonb := nullif(_claim_request->'names', 'null');
+    _only_queues jsonb := nullif(_claim_request->'queues', 'null');
     _queues text[];
     _names text[];
     _reach int := _wanted;
@@ -115,7 +115,7 @@ BEGIN
     SELECT array_agg(queue), array_agg(name) INTO _queues, _names FROM (SELECT DISTINCT * FROM @lanes) l
     WHERE coalesce(_only_names ? name, true) AND coalesce(_only_queues ? queue, true)
         AND NOT EXISTS (SELECT FROM @paused(queue, name));
-    WHILE cardinality(_ids) < _wanted AND _passed < {STRIDE} LOOP
+    WHILE cardinality(_ids) < _wanted AND _passed < {BATCH_SIZE} LOOP
         SELECT array_agg(ctid), array_agg(guarded) INTO _rows, _guarded FROM (
             SELECT x.ctid, x.guarded FROM unnest(_queues, _names) l(queue, name), LATERAL (
                 SELECT ctid, priority, run_at, seq,
@@ -130,7 +130,7 @@ BEGIN
             WHEN _first IS NULL THEN cardinality(_rows) ELSE array_position(_guarded, _first) - 1
         END;
         IF _plain > 0 THEN
-            got := @take(_demand, _rows[:_plain], _wanted - cardinality(_ids), cardinality(_ids), false);
+            got := @take(_claim_request, _rows[:_plain], _wanted - cardinality(_ids), cardinality(_ids), false);
             _ids := _ids || got._ids;
             _jobs := _jobs || got._jobs;
         END IF;
@@ -155,7 +155,7 @@ BEGIN
         END IF;
         _full := @spend(t.limits, t.cost);
         IF _full IS NULL THEN
-            got := @take(_demand, ARRAY(SELECT ctid FROM @tasks WHERE id = t.id), 1, cardinality(_ids), true);
+            got := @take(_claim_request, ARRAY(SELECT ctid FROM @tasks WHERE id = t.id), 1, cardinality(_ids), true);
             _ids := _ids || got._ids;
             _jobs := _jobs || got._jobs;
         ELSE
@@ -165,5 +165,5 @@ BEGIN
         END IF;
         PERFORM @refresh(nullif(t.gate, _full), t.queue, t.name);
     END LOOP;
-    _stopped := _passed >= {STRIDE};
+    _stopped := _passed >= {BATCH_SIZE};
 END $$;

@@ -80,7 +80,7 @@ BEGIN
     FOR c IN
         WITH gone AS (
             DELETE FROM @counts WHERE ctid = ANY (ARRAY(
-                SELECT ctid FROM @counts WHERE loose LIMIT 4 * {STRIDE} FOR UPDATE SKIP LOCKED
+                SELECT ctid FROM @counts WHERE loose LIMIT 4 * {BATCH_SIZE} FOR UPDATE SKIP LOCKED
             )) RETURNING *
         ) SELECT queue, name, what, sum(n)::bigint AS n FROM gone GROUP BY 1, 2, 3
     LOOP

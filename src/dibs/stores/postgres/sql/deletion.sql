@@ -34,7 +34,7 @@ DECLARE
 BEGIN
     -- A child that has not been committed yet holds this lock; one that has shows in the next statement.
     PERFORM FROM @tasks WHERE id = _id FOR UPDATE SKIP LOCKED;
-    IF NOT FOUND OR EXISTS (SELECT FROM @children(_id)) OR EXISTS (SELECT FROM @ghosts WHERE task = _id) THEN
+    IF NOT FOUND OR EXISTS (SELECT FROM @children(_id)) OR EXISTS (SELECT FROM @cancelled_leases WHERE task = _id) THEN
         RETURN NULL;
     END IF;
     PERFORM @erase(ARRAY[_id]);
@@ -59,11 +59,11 @@ BEGIN
         SELECT i FROM unnest(_plain) i
         WHERE coalesce(
             (SELECT false FROM @children(i) LIMIT 1), (SELECT false FROM @edges WHERE child = i LIMIT 1),
-            (SELECT false FROM @ghosts WHERE task = i), true
+            (SELECT false FROM @cancelled_leases WHERE task = i), true
         )
     );
     PERFORM @erase(_plain);
-    _budget := 2 * {STRIDE} - cardinality(_plain);
+    _budget := 2 * {BATCH_SIZE} - cardinality(_plain);
     FOR _id IN SELECT i FROM unnest(_ids) i WHERE i NOT IN (SELECT unnest(_plain)) LOOP
         _edges := @delete(_id);
         IF _edges IS NULL THEN

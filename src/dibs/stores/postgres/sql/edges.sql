@@ -70,7 +70,7 @@ END $$;
 -- Fails, queues or keeps a task that waits on its edges.
 CREATE FUNCTION @judge(t @tasks, _culprit text = NULL) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    IF _culprit IS NOT NULL AND NOT t.tolerant THEN
+    IF _culprit IS NOT NULL AND NOT t.runs_after_failure THEN
         t.error := {UPSTREAM} || convert_to(_culprit, 'UTF8');
         t.stopped_by := _culprit;
         PERFORM @note(t, 'upstream_failed', t.error), @finish(t, 'upstream_failed');
@@ -99,7 +99,7 @@ BEGIN
         RETURN 'unique_taken';
     ELSIF 'gone' = ANY (_states) THEN
         RETURN 'parent_gone';
-    ELSIF 'failed' = ANY (_states) AND NOT t.tolerant THEN
+    ELSIF 'failed' = ANY (_states) AND NOT t.runs_after_failure THEN
         RETURN 'parent_failed';
     ELSIF t.uniq IS NOT NULL THEN
         IF NOT @reserve(t.id) THEN
@@ -186,7 +186,7 @@ BEGIN
         END IF;
         FOREACH e IN ARRAY _behind LOOP
             UPDATE @edges SET state = _wanted WHERE child = e.child AND parent = e.parent;
-            SELECT open_edges, failed_edges, status, tolerant, stopped_by,
+            SELECT open_edges, failed_edges, status, runs_after_failure, stopped_by,
                 place = 'blocked' AND NOT coalesce(starts_with(awaits, {SIGNAL}), false) AS waits
             INTO c FROM @tasks WHERE id = e.child FOR NO KEY UPDATE;
             i := coalesce(array_position(_children, e.child), cardinality(_children) + 1);
@@ -195,7 +195,7 @@ BEGIN
             _failed[i] := coalesce(_failed[i], c.failed_edges)
                 + CASE WHEN e.gathered THEN 0 ELSE @shift('failed', e.state, _wanted) END;
             -- A revival that another failed parent refused is tried again when that one is replayed in turn.
-            IF c.waits AND (_open[i] <= 0 OR _wanted = 'failed' AND NOT e.gathered AND NOT c.tolerant)
+            IF c.waits AND (_open[i] <= 0 OR _wanted = 'failed' AND NOT e.gathered AND NOT c.runs_after_failure)
                 OR _wanted <> 'failed' AND (
                     c.status = 'upstream_failed' AND _failed[i] = 0
                     OR c.status = 'dead_letter' AND c.stopped_by = e.parent
@@ -211,7 +211,7 @@ BEGIN
     UPDATE @tasks SET open_edges = u.open, failed_edges = u.failed
     FROM unnest(_children, _open, _failed) u(child, open, failed) WHERE id = u.child AND u.open IS NOT NULL;
     IF _more THEN
-        PERFORM @hint();
+        PERFORM @notify();
     END IF;
     RETURN _more;
 END $$;
@@ -253,6 +253,6 @@ BEGIN
         END IF;
     END LOOP;
     -- A claim may have passed over the parents while they were locked.
-    PERFORM @save(t), @hint();
+    PERFORM @save(t), @notify();
     RETURN '["ok", null]';
 END $$;

@@ -13,7 +13,7 @@ BEGIN
     IF _answers IS NOT NULL THEN
         RETURN _answers;
     END IF;
-    FOR d IN SELECT * FROM @drafts(_list) LOOP
+    FOR d IN SELECT * FROM @inserts(_list) LOOP
         -- An earlier draft with this string may fail with its parent, and so give it up.
         IF NOT _joined AND d.uniq IS NOT NULL THEN
             PERFORM FROM @tasks WHERE uniq = d.uniq AND place <> 'final' AND status || '' = 'waiting'
@@ -46,7 +46,7 @@ END $$;
 -- else stores nothing and leaves it to `enqueue`, as it does when it has to wait.
 CREATE FUNCTION @enqueue_lone(
     _now bigint, _id text, _name text, _queue text, _payload bytea, _spec bytea, _priority bigint,
-    _max_attempts bigint, _keep bigint, _digest text, _origin bigint, _tolerant bool, _expires bigint,
+    _max_attempts bigint, _keep bigint, _digest text, _origin bigint, _runs_after_failure bool, _expires bigint,
     _limits jsonb, _cost float8
 ) RETURNS bigint LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET jit = off SET enable_seqscan = off SET enable_bitmapscan = off
@@ -60,10 +60,10 @@ BEGIN
     _now := coalesce(_now, @clock());
     INSERT INTO @tasks (
         seq, id, name, queue, status, place, priority, run_at, created_at, wake_at, max_attempts, keep,
-        digest, origin, tolerant, expires, limits, cost, spec, payload
+        digest, origin, runs_after_failure, expires, limits, cost, spec, payload
     ) VALUES (
         nextval('@seq'), _id, _name, _queue, 'queued', 'ready', _priority, _now, _now, _now + _expires,
-        _max_attempts, _keep, _digest, _origin, _tolerant, _expires, _limits, _cost, _spec, _payload
+        _max_attempts, _keep, _digest, _origin, _runs_after_failure, _expires, _limits, _cost, _spec, _payload
     ) ON CONFLICT (id) DO NOTHING;
     IF NOT FOUND THEN
         RETURN NULL;
@@ -80,7 +80,7 @@ BEGIN
         END IF;
         PERFORM set_config('dibs.counts', '', true), @count(_queue, _name, 'queued', 1), @flush_counts();
     END IF;
-    _done := @send_hint(false);
+    _done := @send_notification(false);
     RETURN _now;
 END $$;
 
@@ -102,18 +102,18 @@ BEGIN
         WITH made AS (
             INSERT INTO @tasks (
                 seq, id, name, queue, status, place, wake_at, gate, open_edges, priority, run_at, created_at,
-                max_attempts, keep, digest, origin, parents, tolerant, uniq, expires, limits, cost, spec,
+                max_attempts, keep, digest, origin, parents, runs_after_failure, uniq, expires, limits, cost, spec,
                 payload
             )
             SELECT seq, id, name, queue, p.status, CASE WHEN arrives THEN 'arriving' ELSE p.place END,
                 CASE WHEN arrives THEN seq ELSE p.wake_at END, CASE WHEN NOT arrives THEN p.gate END,
                 CASE WHEN arrives THEN 0 ELSE open END, priority, run_at, _now, max_attempts, keep, digest,
-                origin, CASE WHEN open > 0 THEN @texts(parents) END, tolerant, uniq, expires, limits, cost,
+                origin, CASE WHEN open > 0 THEN @texts(parents) END, runs_after_failure, uniq, expires, limits, cost,
                 spec, payload
             FROM (
                 SELECT *, nextval('@seq') AS seq, coalesce(jsonb_array_length(parents), 0) AS open,
                     _joined AND num_nonnulls(parents, uniq, limits->0) > 0 AS arrives
-                FROM @drafts(_list)
+                FROM @inserts(_list)
             ) d, @placed(open, run_at, expires, limits, _now) p
             RETURNING queue, name, status, place, id, num_nonnulls(parents, uniq, limits->0) AS ties
         )
@@ -121,7 +121,7 @@ BEGIN
             min(id) AS least_id
         FROM made GROUP BY 1, 2, 3, 4
     LOOP
-        PERFORM @count_in(c.queue, c.name, c.status, c.place, c.n), @hint();
+        PERFORM @count_in(c.queue, c.name, c.status, c.place, c.n), @notify();
         _made := _made + c.n;
         _least_id := least(_least_id, c.least_id);
         _ids := _ids || c.tied;
@@ -132,7 +132,7 @@ BEGIN
     IF (SELECT min(key) FROM @receipts WHERE key >= 'stored:' || _least_id) < 'stored;' THEN
         IF EXISTS (
             SELECT FROM @receipts
-            WHERE key = ANY (ARRAY(SELECT 'stored:' || id || ':' || origin FROM @drafts(_list)))
+            WHERE key = ANY (ARRAY(SELECT 'stored:' || id || ':' || origin FROM @inserts(_list)))
         ) THEN
             RAISE unique_violation;
         END IF;
@@ -146,7 +146,7 @@ BEGIN
         END IF;
     END IF;
     IF _linked THEN
-        RETURN ARRAY(SELECT CASE WHEN parents IS NOT NULL THEN id END FROM @drafts(_list));
+        RETURN ARRAY(SELECT CASE WHEN parents IS NOT NULL THEN id END FROM @inserts(_list));
     END IF;
     RETURN array_fill(NULL::text, ARRAY[_made]);
 EXCEPTION WHEN unique_violation OR foreign_key_violation THEN
@@ -202,11 +202,11 @@ BEGIN
         _seq := nextval('@seq');
         INSERT INTO @tasks (
             seq, id, name, queue, status, place, priority, run_at, created_at, wake_at, max_attempts, keep,
-            digest, origin, parents, tolerant, uniq, expires, limits, cost, spec, payload
+            digest, origin, parents, runs_after_failure, uniq, expires, limits, cost, spec, payload
         ) VALUES (
             _seq, d.id, d.name, d.queue, _status, _place, d.priority, d.run_at, @now(),
             CASE _place WHEN 'arriving' THEN _seq WHEN 'timer' THEN d.run_at ELSE d.run_at + d.expires END,
-            d.max_attempts, d.keep, d.digest, d.origin, _parents, d.tolerant, d.uniq, d.expires, d.limits,
+            d.max_attempts, d.keep, d.digest, d.origin, _parents, d.runs_after_failure, d.uniq, d.expires, d.limits,
             d.cost, d.spec, d.payload
         ) ON CONFLICT DO NOTHING;
         EXIT WHEN FOUND;
@@ -219,6 +219,6 @@ BEGIN
         INSERT INTO @edges SELECT d.id, p, false, 'new' FROM unnest(_parents) p ON CONFLICT DO NOTHING;
         _answer := d.id;
     END IF;
-    PERFORM @count_in(d.queue, d.name, _status, _place, 1), @hint();
+    PERFORM @count_in(d.queue, d.name, _status, _place, 1), @notify();
     _arriving := _place = 'arriving';
 END $$;

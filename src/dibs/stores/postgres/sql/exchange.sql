@@ -2,8 +2,8 @@
 
 CREATE FUNCTION @exchange(a jsonb) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
-    _demand jsonb := nullif(a->2, 'null');
-    _upkeep bool := a->3;
+    _claim_request jsonb := nullif(a->2, 'null');
+    _maintenance bool := a->3;
     _unheard bool := false;
     _settled text[] := '{}';
     _renewed json[] := '{}';
@@ -15,12 +15,12 @@ DECLARE
     _done text;
     got record;
 BEGIN
-    IF _demand IS NOT NULL THEN
+    IF _claim_request IS NOT NULL THEN
         -- A resend may overtake the first try, and must not claim beside it.
-        _done := pg_advisory_xact_lock(@lock_key('session ' || (_demand->>'session')));
+        _done := pg_advisory_xact_lock(@lock_key('requester ' || (_claim_request->>'requester')));
         _done := pg_advisory_xact_lock_shared(@lock_key('fence'));
     END IF;
-    IF _upkeep THEN
+    IF _maintenance THEN
         _unheard := @arm();
     END IF;
     _more := @admit_arrivals();
@@ -35,29 +35,29 @@ BEGIN
     IF (a->4)::bool THEN
         PERFORM @recover();
     END IF;
-    IF _upkeep THEN
-        _done := @upkeep();
+    IF _maintenance THEN
+        _done := @maintenance();
     END IF;
-    _more := @settle_edges({STRIDE} + cardinality(_settled)) OR _more;
-    IF _demand IS NOT NULL THEN
-        got := @claim(_demand, _settled = '{}');
+    _more := @settle_edges({BATCH_SIZE} + cardinality(_settled)) OR _more;
+    IF _claim_request IS NOT NULL THEN
+        got := @claim(_claim_request, _settled = '{}');
         _ids := got._ids;
         _jobs := got._jobs;
         _more := _more OR got._stopped;
     END IF;
-    IF current_setting('dibs.gauges') <> '' THEN
-        PERFORM @flush_gauges();
+    IF current_setting('dibs.limit_states') <> '' THEN
+        PERFORM @flush_limit_states();
     END IF;
-    IF _upkeep THEN
+    IF _maintenance THEN
         SELECT least(
-            min(w.at), (SELECT min(wake_at) FROM @ghosts), (SELECT min(wake_at) FROM @limits),
+            min(w.at), (SELECT min(wake_at) FROM @cancelled_leases), (SELECT min(wake_at) FROM @limits),
             CASE WHEN _unheard THEN @now() + 5000 END
         ) INTO _next_at FROM @next_wakes() w;
     END IF;
     SELECT cancels, _more OR EXISTS (SELECT FROM @marked WHERE n > 0) INTO _cancels, _more FROM @meta;
     RETURN json_build_object(
         'now', @now(), 'settled', _settled, 'renewed', _renewed, 'jobs', _jobs,
-        'records', CASE WHEN (_demand->'full')::bool THEN @records(_ids, false) ELSE '[]' END,
+        'records', CASE WHEN (_claim_request->'full')::bool THEN @records(_ids, false) ELSE '[]' END,
         'next_at', _next_at, 'more', _more, 'cancels', _cancels
     );
 END $$;
@@ -73,7 +73,7 @@ CREATE FUNCTION @due(_place text) RETURNS text[] LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(
         SELECT id FROM @tasks WHERE place = _place AND wake_at <= @now()
-        ORDER BY wake_at LIMIT {STRIDE} FOR NO KEY UPDATE SKIP LOCKED
+        ORDER BY wake_at LIMIT {BATCH_SIZE} FOR NO KEY UPDATE SKIP LOCKED
     );
 END $$;
 
@@ -90,15 +90,15 @@ BEGIN
             ELSE 'retry_scheduled'
         END, {LOST}, NULL);
     END LOOP;
-    IF (SELECT min(wake_at) FROM @ghosts) <= @now() THEN
+    IF (SELECT min(wake_at) FROM @cancelled_leases) <= @now() THEN
         PERFORM @lock();
-        PERFORM @end_ghost(g) FROM unnest(ARRAY(
-            SELECT task FROM @ghosts WHERE wake_at <= @now() ORDER BY wake_at LIMIT {STRIDE}
+        PERFORM @end_cancelled_lease(g) FROM unnest(ARRAY(
+            SELECT task FROM @cancelled_leases WHERE wake_at <= @now() ORDER BY wake_at LIMIT {BATCH_SIZE}
         )) g;
     END IF;
 END $$;
 
-CREATE FUNCTION @upkeep() RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @maintenance() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
     _id text;
@@ -107,13 +107,13 @@ DECLARE
     _counts bool;
     g @limits;
 BEGIN
-    IF current_setting('dibs.gauges') <> '' THEN
-        PERFORM @flush_gauges();
+    IF current_setting('dibs.limit_states') <> '' THEN
+        PERFORM @flush_limit_states();
     END IF;
     -- Most exchanges have nothing to keep up, and find that out in this one statement.
     SELECT EXISTS (SELECT FROM @next_wakes() w WHERE w.place <> 'leased' AND w.at <= _now)
             OR (SELECT min(wake_at) FROM @limits) <= _now,
-        least((SELECT min(wake_at) FROM @receipts), (SELECT min(wake_at) FROM @cells)) <= _now,
+        least((SELECT min(wake_at) FROM @receipts), (SELECT min(wake_at) FROM @key_values)) <= _now,
         EXISTS (SELECT FROM @counts WHERE loose)
     INTO _tasks, _notes, _counts;
     IF _tasks THEN
@@ -123,19 +123,19 @@ BEGIN
         FOREACH _id IN ARRAY @due('backlog') || @due('ready') || @due('parked') LOOP
             PERFORM @cancel(@task(_id), 'expired', {EXPIRED});
         END LOOP;
-        PERFORM @flush_gauges();
-        FOR g IN SELECT * FROM @limits WHERE wake_at <= _now ORDER BY wake_at LIMIT {STRIDE} LOOP
+        PERFORM @flush_limit_states();
+        FOR g IN SELECT * FROM @limits WHERE wake_at <= _now ORDER BY wake_at LIMIT {BATCH_SIZE} LOOP
             g.wake_at := NULL;
-            PERFORM @save_gauge(g), @reopen(g.key), @retire(g.key);
+            PERFORM @save_limit_state(g), @reopen(g.key), @retire(g.key);
         END LOOP;
         PERFORM @delete_old(@due('final'));
     END IF;
     IF _notes THEN
         DELETE FROM @receipts WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM @receipts WHERE wake_at <= _now LIMIT 4 * {STRIDE} FOR UPDATE SKIP LOCKED
+            SELECT ctid FROM @receipts WHERE wake_at <= _now LIMIT 4 * {BATCH_SIZE} FOR UPDATE SKIP LOCKED
         ));
-        DELETE FROM @cells WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM @cells WHERE wake_at <= _now LIMIT {STRIDE} FOR UPDATE SKIP LOCKED
+        DELETE FROM @key_values WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM @key_values WHERE wake_at <= _now LIMIT {BATCH_SIZE} FOR UPDATE SKIP LOCKED
         ));
     END IF;
     IF _counts THEN
@@ -154,7 +154,7 @@ BEGIN
             RETURNING queue, name
         ) SELECT queue, name, count(*) AS n FROM moved GROUP BY 1, 2
     LOOP
-        PERFORM @count(c.queue, c.name, 'timer', -c.n), @hint();
+        PERFORM @count(c.queue, c.name, 'timer', -c.n), @notify();
     END LOOP;
     PERFORM @schedule(x) FROM @tasks x WHERE id = ANY (_ids) AND place || '' = 'timer';
 END $$;

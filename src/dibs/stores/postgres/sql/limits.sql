@@ -30,17 +30,17 @@ BEGIN
         RETURN false;
     END IF;
     g.wake_at := _at;
-    PERFORM @save_gauge(g);
+    PERFORM @save_limit_state(g);
     RETURN true;
 END $$;
 
 CREATE FUNCTION @adjust(_key text, _users int, _used int) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    g @limits := @gauge(_key);
+    g @limits := @limit_state(_key);
 BEGIN
     g.users := g.users + _users;
     g.used := g.used + _used;
-    PERFORM @save_gauge(g);
+    PERFORM @save_limit_state(g);
 END $$;
 
 -- Counts tasks as users of their limits. With `_define`, these rules replace theirs.
@@ -56,7 +56,7 @@ BEGIN
             (e->4)::float8 AS burst
         FROM jsonb_array_elements(_rules) e
     LOOP
-        g := @gauge(r.key);
+        g := @limit_state(r.key);
         _changed := (g.concurrency, g.rate, g.per, g.burst) <> (r.concurrency, r.rate, r.per, r.burst)
             AND (_define OR (g.concurrency, g.rate, g.per, g.burst) = (0, 0, {SECOND}, 0));
         IF _changed THEN
@@ -68,7 +68,7 @@ BEGIN
             g.at := greatest(g.at, @now());
         END IF;
         g.users := g.users + _tasks;
-        PERFORM @save_gauge(g);
+        PERFORM @save_limit_state(g);
         IF _changed THEN
             PERFORM @reopen(g.key);
         END IF;
@@ -88,16 +88,16 @@ DECLARE
     g @limits;
 BEGIN
     FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
-        IF @opens_at(@gauge(_rules->i->>0), _cost) IS DISTINCT FROM @now() THEN
+        IF @opens_at(@limit_state(_rules->i->>0), _cost) IS DISTINCT FROM @now() THEN
             RETURN _rules->i->>0;
         END IF;
     END LOOP;
     FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
-        g := @gauge(_rules->i->>0);
+        g := @limit_state(_rules->i->>0);
         g.used := g.used + 1;
         g.tokens := @level(g) - least(_cost, g.burst);
         g.at := greatest(g.at, @now());
-        PERFORM @save_gauge(g);
+        PERFORM @save_limit_state(g);
     END LOOP;
     RETURN NULL;
 END $$;
@@ -111,22 +111,22 @@ END $$;
 
 CREATE FUNCTION @hold(_key text, _until bigint) RETURNS void LANGUAGE plpgsql STRICT AS $$
 DECLARE
-    g @limits := @gauge(_key);
+    g @limits := @limit_state(_key);
 BEGIN
     g.held_until := greatest(g.held_until, _until);
-    PERFORM @save_gauge(g), @retire(_key);
+    PERFORM @save_limit_state(g), @retire(_key);
 END $$;
 
 -- Deletes a limit that nothing uses, as soon as it has nothing to remember.
 CREATE FUNCTION @retire(_key text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    g @limits := @gauge(_key);
+    g @limits := @limit_state(_key);
     _idle_at bigint;
 BEGIN
     IF g.users = 0 AND g.used = 0 THEN
         _idle_at := greatest(g.held_until, @refilled_at(g, g.burst));
         IF _idle_at <= @now() THEN
-            PERFORM @save_gauge(g, _gone => true);
+            PERFORM @save_limit_state(g, _gone => true);
         ELSE
             PERFORM @wake_limit_by(g, _idle_at);
         END IF;
@@ -159,7 +159,7 @@ BEGIN
     IF best.id IS NULL THEN
         RETURN;
     END IF;
-    _opens_at := @opens_at(@gauge(_key), best.cost);
+    _opens_at := @opens_at(@limit_state(_key), best.cost);
     _admitted := CASE WHEN _opens_at = @now() THEN best.id END;
     IF head.id IS DISTINCT FROM _admitted THEN
         IF head.id IS NOT NULL THEN
@@ -167,11 +167,11 @@ BEGIN
         END IF;
         UPDATE @tasks SET place = 'ready' WHERE id = _admitted;
         IF FOUND THEN
-            PERFORM @hint();
+            PERFORM @notify();
         END IF;
     END IF;
     IF _opens_at > @now() THEN
-        PERFORM @hint() WHERE @wake_limit_by(@gauge(_key), _opens_at);
+        PERFORM @notify() WHERE @wake_limit_by(@limit_state(_key), _opens_at);
     END IF;
 END $$;
 

@@ -65,17 +65,17 @@ BEGIN
     RETURN ARRAY(SELECT @step_json(s) FROM @steps s WHERE task = _id ORDER BY at, name);
 END $$;
 
-CREATE FUNCTION @cells_of(_kind text) RETURNS json[] LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION @key_values_of(_kind text) RETURNS json[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
         SELECT json_build_object('name', name, 'value', @base64(value), 'version', version, 'at', at)
-        FROM @cells WHERE kind = _kind AND wake_at > @now() ORDER BY name
+        FROM @key_values WHERE kind = _kind AND wake_at > @now() ORDER BY name
     );
 END $$;
 
-CREATE FUNCTION @gauges(_after text, _limit bigint) RETURNS json LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION @limit_states(_after text, _limit bigint) RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN to_json(ARRAY(SELECT @gauge_json(g) FROM @limits g WHERE key > _after ORDER BY key LIMIT _limit));
+    RETURN to_json(ARRAY(SELECT @limit_state_json(g) FROM @limits g WHERE key > _after ORDER BY key LIMIT _limit));
 END $$;
 
 CREATE FUNCTION @detail(_id text) RETURNS json LANGUAGE plpgsql STABLE AS $$
@@ -98,8 +98,8 @@ BEGIN
             SELECT (SELECT json_build_array(id, name, status) FROM @tasks WHERE id = c.child)
             FROM @children(_id) c LIMIT 100
         ),
-        'gauges', ARRAY(
-            SELECT @gauge_json(g) FROM jsonb_array_elements(t.limits) r,
+        'limit_states', ARRAY(
+            SELECT @limit_state_json(g) FROM jsonb_array_elements(t.limits) r,
                 LATERAL (SELECT * FROM @limits WHERE key = r->>0 LIMIT 1) g
         ),
         'paused', EXISTS (SELECT FROM @paused(t.queue, t.name)),
@@ -131,7 +131,7 @@ BEGIN
     RETURN _oldest;
 END $$;
 
-CREATE FUNCTION @census() RETURNS json LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION @queue_counts() RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN json_build_object(
         'now', @now(), 'fence', @last_fence(),

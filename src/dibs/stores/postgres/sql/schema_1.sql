@@ -38,7 +38,7 @@ CREATE TABLE @tasks (
     max_attempts bigint,
     keep bigint,
     expires bigint,
-    tolerant bool NOT NULL,
+    runs_after_failure bool NOT NULL,
     suspect bool NOT NULL DEFAULT false,
     replayed bool NOT NULL DEFAULT false,
     worker text,
@@ -108,20 +108,20 @@ CREATE TABLE @limits (
 ) WITH (fillfactor = 70);
 CREATE INDEX @@limit_wakes ON @limits (wake_at) WHERE wake_at IS NOT NULL;
 
-CREATE TABLE @ghosts (
+CREATE TABLE @cancelled_leases (
     lease bigint NOT NULL, wake_at bigint NOT NULL, task text COLLATE "C" PRIMARY KEY, token text NOT NULL,
     uniq text COLLATE "C", limits jsonb
 );
-CREATE INDEX @@ghost_wakes ON @ghosts (wake_at);
-CREATE INDEX @@ghost_holders ON @ghosts (uniq) WHERE uniq IS NOT NULL;
+CREATE INDEX @@cancelled_lease_wakes ON @cancelled_leases (wake_at);
+CREATE INDEX @@cancelled_lease_holders ON @cancelled_leases (uniq) WHERE uniq IS NOT NULL;
 
 CREATE TABLE @receipts (wake_at bigint NOT NULL, key text COLLATE "C" PRIMARY KEY, value text NOT NULL);
 ALTER TABLE @receipts ALTER value SET STORAGE EXTERNAL;
 CREATE INDEX @@receipt_wakes ON @receipts (wake_at);
 
-CREATE TABLE @cells (
+CREATE TABLE @key_values (
     version bigint NOT NULL, at bigint NOT NULL, wake_at bigint NOT NULL,
     kind text COLLATE "C", name text COLLATE "C", value bytea NOT NULL,
     PRIMARY KEY (kind, name)
 );
-CREATE INDEX @@cell_wakes ON @cells (wake_at);
+CREATE INDEX @@key_value_wakes ON @key_values (wake_at);

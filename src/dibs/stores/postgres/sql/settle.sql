@@ -81,7 +81,7 @@ BEGIN
     IF _verdict = 'ok' THEN
         PERFORM @apply(t, _kind, o->>3, @bytes(o->>4), o);
     ELSIF _verdict = 'cancelled' THEN
-        PERFORM @end_ghost(_id);
+        PERFORM @end_cancelled_lease(_id);
     ELSIF (CASE WHEN t.token = _token THEN _kind = 'completed' ELSE
         EXISTS (SELECT FROM @entries WHERE task = _id AND token = _token AND kind = _kind)
         OR @receipt('ended:' || _id || ':' || _token) = _kind
@@ -180,7 +180,7 @@ BEGIN
         UPDATE @tasks SET wake_at = @now() + coalesce(_lease, lease) WHERE id = _id
         RETURNING wake_at INTO _expiry;
     ELSIF _verdict = 'cancelled' AND _linger THEN
-        UPDATE @ghosts SET wake_at = @now() + coalesce(_lease, lease) WHERE task = _id
+        UPDATE @cancelled_leases SET wake_at = @now() + coalesce(_lease, lease) WHERE task = _id
         RETURNING wake_at INTO _expiry;
     END IF;
     RETURN json_build_array(_verdict, _expiry);

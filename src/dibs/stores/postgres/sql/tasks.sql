@@ -40,7 +40,7 @@ BEGIN
     ELSIF t.place = 'leased' AND t.token = _token THEN
         RETURN 'ok';
     END IF;
-    RETURN CASE WHEN (SELECT token FROM @ghosts WHERE task = t.id) = _token THEN 'cancelled' ELSE 'stale' END;
+    RETURN CASE WHEN (SELECT token FROM @cancelled_leases WHERE task = t.id) = _token THEN 'cancelled' ELSE 'stale' END;
 END $$;
 
 -- As `guard`, and counts a stale token.
@@ -100,15 +100,15 @@ BEGIN
         t.gate := t.limits->0->>0;
         t.place := CASE WHEN t.gate IS NULL THEN 'ready' ELSE 'backlog' END;
         IF t.uniq IS NOT NULL OR t.replayed THEN
-            IF EXISTS (SELECT FROM @ghosts WHERE task = t.id)
-                OR EXISTS (SELECT FROM @ghosts WHERE uniq = t.uniq)
+            IF EXISTS (SELECT FROM @cancelled_leases WHERE task = t.id)
+                OR EXISTS (SELECT FROM @cancelled_leases WHERE uniq = t.uniq)
             THEN
                 t.place := 'parked';
                 t.gate := NULL;
             END IF;
         END IF;
     END IF;
-    PERFORM @save(t), @hint();
+    PERFORM @save(t), @notify();
     PERFORM @refresh(t.gate, t.queue, t.name);
 END $$;
 
@@ -119,7 +119,7 @@ BEGIN
     t.wake_at := _until;
     PERFORM @save(t);
     IF _until IS NOT NULL THEN
-        PERFORM @hint();
+        PERFORM @notify();
     END IF;
 END $$;
 
@@ -161,20 +161,20 @@ CREATE FUNCTION @cancel(t @tasks, _kind text, _error bytea) RETURNS void LANGUAG
 BEGIN
     PERFORM @note(t, _kind, _error);
     IF t.place = 'leased' THEN
-        INSERT INTO @ghosts VALUES (t.lease, t.wake_at, t.id, t.token, t.uniq, t.limits);
-        PERFORM @hint();
+        INSERT INTO @cancelled_leases VALUES (t.lease, t.wake_at, t.id, t.token, t.uniq, t.limits);
+        PERFORM @notify();
     END IF;
     t.error := _error;
     PERFORM @finish(t, 'cancelled');
 END $$;
 
-CREATE FUNCTION @end_ghost(_id text) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @end_cancelled_lease(_id text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    g @ghosts;
+    g @cancelled_leases;
     t @tasks;
     _parked text;
 BEGIN
-    DELETE FROM @ghosts WHERE task = _id RETURNING * INTO g;
+    DELETE FROM @cancelled_leases WHERE task = _id RETURNING * INTO g;
     PERFORM @free(g.limits);
     FOREACH _parked IN ARRAY ARRAY[_id, @holder(g.uniq)] LOOP
         t := @task(_parked);

@@ -27,7 +27,7 @@ BEGIN
         'started_at', t.started_at, 'finished_at', t.finished_at, 'attempts', t.attempts,
         'max_attempts', t.max_attempts, 'claims', t.claims, 'worker', t.worker, 'token', t.token,
         'fence', t.fence, 'lease', t.lease, 'keep', t.keep, 'digest', t.digest, 'origin', t.origin,
-        'after', coalesce(t.parents, '{}'), 'tolerant', t.tolerant, 'open_edges', t.open_edges,
+        'after', coalesce(t.parents, '{}'), 'runs_after_failure', t.runs_after_failure, 'open_edges', t.open_edges,
         'failed_edges', t.failed_edges, 'awaits', t.awaits, 'stopped_by', t.stopped_by, 'unique', t.uniq,
         'expires', t.expires, 'limits', t.limits, 'cost', t.cost, 'gate', t.gate, 'suspect', t.suspect,
         'replayed', t.replayed, 'progress', @base64(t.progress), 'error', @base64(t.error),
@@ -53,18 +53,18 @@ BEGIN
 END $$;
 
 -- Drafts come in runs: their ids, their payloads, and then the other fields, which they share.
-CREATE FUNCTION @drafts(_list jsonb) RETURNS TABLE (
+CREATE FUNCTION @inserts(_list jsonb) RETURNS TABLE (
     id text, name text, queue text, payload bytea, spec bytea, priority bigint, run_at bigint,
-    max_attempts bigint, keep bigint, digest text, origin bigint, parents jsonb, tolerant bool, uniq text,
+    max_attempts bigint, keep bigint, digest text, origin bigint, parents jsonb, runs_after_failure bool, uniq text,
     expires bigint, limits jsonb, cost float8
 ) LANGUAGE sql STABLE AS $$
     SELECT u.id, name, queue, @bytes(u.payload), spec, priority, run_at, max_attempts, keep, digest, origin,
-        parents, tolerant, uniq, expires, limits, cost
+        parents, runs_after_failure, uniq, expires, limits, cost
     FROM (
         SELECT d, d->>2 AS name, d->>3 AS queue, @bytes(d->>4) AS spec, (d->5)::bigint AS priority,
             coalesce((d->>7)::bigint, @now() + (d->6)::bigint) AS run_at, (d->>8)::bigint AS max_attempts,
             (d->>9)::bigint AS keep, d->>10 AS digest, (d->11)::bigint AS origin,
-            nullif(d->12, '[]') AS parents, (d->13)::bool AS tolerant, d->>14 AS uniq,
+            nullif(d->12, '[]') AS parents, (d->13)::bool AS runs_after_failure, d->>14 AS uniq,
             (d->>15)::bigint AS expires, nullif(d->16, 'null') AS limits, (d->17)::float8 AS cost
         FROM jsonb_array_elements(_list) d OFFSET 0 -- so that these are worked out once for a run
     ) run, ROWS FROM (jsonb_array_elements_text(d->0), jsonb_array_elements_text(d->1)) u(id, payload)
@@ -82,7 +82,7 @@ CREATE FUNCTION @step_json(s @steps) RETURNS json LANGUAGE sql STABLE AS $$
     SELECT json_build_array(s.name, @base64(s.value), s.at, s.aliases)
 $$;
 
-CREATE FUNCTION @gauge_json(g @limits) RETURNS json LANGUAGE sql STABLE AS $$
+CREATE FUNCTION @limit_state_json(g @limits) RETURNS json LANGUAGE sql STABLE AS $$
     SELECT json_build_object(
         'rule', json_build_array(g.key, g.concurrency, g.rate, g.per, g.burst), 'used', g.used,
         'tokens', g.tokens, 'at', g.at, 'held_until', g.held_until, 'users', g.users

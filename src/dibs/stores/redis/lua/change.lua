@@ -50,5 +50,5 @@ for n, id in ipairs(ids) do
   end
 end
 history.put_receipt('change:' .. request, pack(verdicts))
-edges.settle($STRIDE)
+edges.settle($BATCH_SIZE)
 return commit(pack(verdicts))

@@ -66,13 +66,13 @@ local function ahead_in(lane, most)
   return low
 end
 
-local detail = { now = now, parents = parents(), dependents = {}, gauges = {}, ahead = 0 }
+local detail = { now = now, parents = parents(), dependents = {}, limit_states = {}, ahead = 0 }
 detail.paused = is_paused(task.lane)
 for n, child in ipairs(graph.children(task.id, KIN)) do
   detail.dependents[n] = edge(reading.peek(child) or indexed(child))
 end
 for _, rule in ipairs(task.limits or {}) do
-  detail.gauges[#detail.gauges + 1] = limits.find(rule[1]) or nil
+  detail.limit_states[#detail.limit_states + 1] = limits.find(rule[1]) or nil
 end
 for _, key in ipairs(task.place == 'ready' and call('SMEMBERS', NS .. 'active') or {}) do
   if lanes[key].queue == task.lane.queue then

@@ -24,7 +24,7 @@ if not args then
     if call('SADD', NS .. 'active', lane) == 1 then
       call('SADD', NS .. 'lanes', lane)
     end
-    meta.seq, meta.hint = seq, true
+    meta.seq, meta.notify = seq, true
     save_meta()
     return now
   end
@@ -39,7 +39,7 @@ if enqueue_plain(args[1]) then
 end
 
 -- An include costs time only from here on.
---#include drafts
+--#include inserts
 
 local answers, refusal = enqueue(args[1])
 if refusal then
@@ -51,11 +51,11 @@ end
 
 -- The caller has the payloads that it has just sent. Past one page, a task is named by its id alone.
 local pieces, room = {}, $PAGE_BYTES
-for n, draft in ipairs(args[1]) do
+for n, params in ipairs(args[1]) do
   if answers[n] and room > 0 then
     local task = indexed(answers[n])
     -- A task that was just made from this draft has the very same table of parents.
-    local own = task.after and draft[RARE] and task.after == draft[RARE].after
+    local own = task.after and params[RARE] and task.after == params[RARE].after
     pieces[n] = record_piece(task, own)
     room = room - #pieces[n]
   else

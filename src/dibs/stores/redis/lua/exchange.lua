@@ -1,26 +1,26 @@
 --#include plain_claim
 
 -- The outcomes come in columns; see wire.py.
-local ended, tokens, data, unusual, renewals, tend, recover, linger, wanted, undelivered, rewind, recover_until =
+local ended, tokens, data, unusual, renewals, run_maintenance, recover, linger, wanted, undelivered, rewind, recover_until =
   unpack(args, 1, 12)
 recover = recover and now <= (recover_until or now)
 
-local function as_demand(fields)
+local function as_claim_request(fields)
   return fields and {
-    session = fields[1], turn = fields[2], worker = fields[3], lease = fields[4], tokens = fields[5],
+    requester = fields[1], turn = fields[2], worker = fields[3], lease = fields[4], tokens = fields[5],
     names = fields[6], queues = fields[7], again = fields[8], full = fields[9],
     max_bytes = fields[10] or $EXCHANGE_BYTES,
   }
 end
 
-local demand = as_demand(wanted)
-meta.upkeep = tend
+local claim_request = as_claim_request(wanted)
+meta.maintenance = run_maintenance
 
 -- A Reply, in pieces that the client joins: Lua would hash a long string several times as it grew.
 -- Each of `settled`, `renewed` and `records` is packed.
 local function answer(settled, renewed, more, jobs, records)
   local next_at = NONE
-  if tend then
+  if run_maintenance then
     next_at = min(meta.next, tonumber(call('ZRANGE', NS .. 'wake:leased', '0', '0', 'WITHSCORES')[2]) or NONE)
   end
   local numbers =
@@ -33,9 +33,9 @@ end
 
 local settled, left = settle_plain(ended, tokens, data, unusual)
 local unusual_work = recover or renewals[1] or undelivered or rewind
-local calm = left == 0 and meta.clear == 1 and not unusual_work and (not tend or meta.calm > now)
+local calm = left == 0 and meta.clear == 1 and not unusual_work and (not run_maintenance or meta.calm > now)
 if calm then
-  local jobs = not demand and {} or claim_plain(demand)
+  local jobs = not claim_request and {} or claim_plain(claim_request)
   if jobs then
     save_meta()
     return answer(settled[1] and pack(settled) or '\144', '\144', false, jobs, '\144')
@@ -44,45 +44,45 @@ end
 
 -- An include costs time only from here on.
 --#include claim
---#include upkeep
+--#include maintenance
 
 local renewed, more = {}, false
 if not calm then
   settle.outcomes(ended, tokens, data, unusual, settled)
   renewed = settle.renewals(renewals, linger)
   if undelivered then
-    claim.renew_undelivered(as_demand(undelivered))
+    claim.renew_undelivered(as_claim_request(undelivered))
   end
   for _, key in ipairs(rewind or {}) do
     limits.rewind(key)
   end
   if recover then
-    upkeep.recover()
+    maintenance.recover()
   end
-  if tend then
-    upkeep.tend()
+  if run_maintenance then
+    maintenance.run_maintenance()
   end
-  more = edges.settle($STRIDE + #ended)
+  more = edges.settle($BATCH_SIZE + #ended)
 end
 local paused, jobs, ids = call('EXISTS', NS .. 'pauses') == 1, nil, {}
-if demand then
+if claim_request then
   if not calm and not paused then
     write_out()
-    jobs = claim_plain(demand)
+    jobs = claim_plain(claim_request)
   end
   if not jobs then
     local stopped
-    ids, stopped = claim.serve(demand, paused)
+    ids, stopped = claim.serve(claim_request, paused)
     jobs, more = claim.job_pieces(ids), more or stopped
   end
 end
 local marked = graph.first_marked() ~= nil
-local records = records_piece(demand and demand.full and ids or {})
+local records = records_piece(claim_request and claim_request.full and ids or {})
 write_out()
 meta.clear, meta.calm = (paused or marked) and 0 or 1, -NONE
-if tend then
-  meta.next, meta.calm = upkeep.next_times()
+if run_maintenance then
+  meta.next, meta.calm = maintenance.next_times()
   meta.linked = call('EXISTS', NS .. 'fanout')
 end
 save_meta()
-return answer(pack(settled), pack(renewed), more or (demand ~= nil and marked), jobs or {}, records)
+return answer(pack(settled), pack(renewed), more or (claim_request ~= nil and marked), jobs or {}, records)

@@ -1,6 +1,6 @@
 --#include edges
 
-local bundles, gauges, fence = unpack(args)
+local bundles, limit_states, fence = unpack(args)
 
 local function load_one(task, bytes, entries, steps, gathered)
   local unfinished = task.place ~= 'final'
@@ -40,15 +40,15 @@ local function load_one(task, bytes, entries, steps, gathered)
 end
 
 meta.fence = max(meta.fence, fence)
-for _, gauge in ipairs(gauges) do
-  if not limits.find(gauge.rule[1]) then
-    gauge.used, gauge.users = 0, 0
-    limits.put(gauge)
+for _, limit_state in ipairs(limit_states) do
+  if not limits.find(limit_state.rule[1]) then
+    limit_state.used, limit_state.users = 0, 0
+    limits.put(limit_state)
   end
 end
 local verdicts = {}
 for n, bundle in ipairs(bundles) do
   verdicts[n] = load_one(unpack(bundle))
 end
-edges.settle($STRIDE)
+edges.settle($BATCH_SIZE)
 return commit(pack(verdicts))

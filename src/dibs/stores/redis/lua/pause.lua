@@ -2,5 +2,5 @@
 
 local queue, name, paused = unpack(args)
 write(paused and 'SADD' or 'SREM', NS .. 'pauses', pair(queue, name))
-meta.hint, meta.clear = not paused, 0
+meta.notify, meta.clear = not paused, 0
 return commit(pack(nil))

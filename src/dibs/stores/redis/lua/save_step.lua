@@ -1,22 +1,22 @@
---#include drafts
+--#include inserts
 --#include guard
 --#include reply
 
-local id, token, name, value, drafts = unpack(args)
+local id, token, name, value, inserts = unpack(args)
 local verdict = check(id, token)
 if verdict ~= 'ok' then
   return commit(list({ pack(verdict), NIL, pack(false) }))
 end
 local step = history.step(id, name)
 if not step then
-  local answers, refusal = enqueue(drafts)
+  local answers, refusal = enqueue(inserts)
   if refusal then
     return refusal
   end
   step = { name = name, value = value, at = now, aliases = {} }
   for n, answer in pairs(answers) do
-    if answer ~= drafts[n][ID] then
-      step.aliases[drafts[n][ID]] = answer
+    if answer ~= inserts[n][ID] then
+      step.aliases[inserts[n][ID]] = answer
     end
   end
   history.add_step(id, step)

@@ -71,7 +71,7 @@ WHERE seq = j.value >> 16 AND +place = 'ready' AND status IN ('queued', 'retry_s
 -- name: next_wakes
 SELECT
     (SELECT min(wake_at) FROM $tasks WHERE place = 'leased' AND wake_at IS NOT NULL),
-    (SELECT min(wake_at) FROM $ghosts),
+    (SELECT min(wake_at) FROM $cancelled_leases),
     (SELECT min(wake_at) FROM $tasks WHERE place = 'timer' AND wake_at IS NOT NULL),
     (SELECT min(wake_at) FROM $tasks WHERE place = 'blocked' AND wake_at IS NOT NULL),
     (SELECT min(wake_at) FROM $tasks WHERE place = 'ready' AND wake_at IS NOT NULL),
@@ -80,14 +80,14 @@ SELECT
     (SELECT min(wake_at) FROM $limits WHERE wake_at IS NOT NULL),
     (SELECT min(wake_at) FROM $tasks WHERE place = 'final' AND wake_at IS NOT NULL),
     (SELECT min(wake_at) FROM $receipts),
-    (SELECT min(wake_at) FROM $cells)
+    (SELECT min(wake_at) FROM $key_values)
 
 -- name: due_tasks
 SELECT id, length(payload) + coalesce(length(result), 0)
 FROM $tasks INDEXED BY $wakes WHERE place = ? AND wake_at <= ? ORDER BY wake_at, seq LIMIT 0 + ?
 
--- name: due_ghosts
-SELECT task FROM $ghosts WHERE wake_at <= ? ORDER BY wake_at LIMIT 0 + ?
+-- name: due_cancelled_leases
+SELECT task FROM $cancelled_leases WHERE wake_at <= ? ORDER BY wake_at LIMIT 0 + ?
 
 -- name: due_limits
 SELECT key FROM $limits WHERE wake_at <= ? ORDER BY wake_at LIMIT 0 + ?
@@ -95,5 +95,5 @@ SELECT key FROM $limits WHERE wake_at <= ? ORDER BY wake_at LIMIT 0 + ?
 -- name: sweep_receipts
 DELETE FROM $receipts WHERE rowid IN (SELECT rowid FROM $receipts WHERE wake_at <= ? LIMIT 0 + ?)
 
--- name: sweep_cells
-DELETE FROM $cells WHERE rowid IN (SELECT rowid FROM $cells WHERE wake_at <= ? LIMIT 0 + ?)
+-- name: sweep_key_values
+DELETE FROM $key_values WHERE rowid IN (SELECT rowid FROM $key_values WHERE wake_at <= ? LIMIT 0 + ?)

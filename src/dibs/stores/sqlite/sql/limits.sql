@@ -1,10 +1,10 @@
--- name: gauge
+-- name: limit_state
 SELECT * FROM $limits WHERE key = ?
 
--- name: gauges
+-- name: limit_states
 SELECT * FROM $limits WHERE key > ? ORDER BY key LIMIT 0 + ?
 
--- name: save_gauge
+-- name: save_limit_state
 INSERT INTO $limits VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, NULL)
 ON CONFLICT (key) DO UPDATE SET
     concurrency = ?2, rate = ?3, per = ?4, burst = ?5, used = ?6, tokens = ?7, at = ?8,
@@ -16,7 +16,7 @@ UPDATE $limits SET wake_at = ?1 WHERE key = ?2 AND (wake_at IS NULL OR wake_at >
 -- name: clear_limit_wake
 UPDATE $limits SET wake_at = NULL WHERE key = ?
 
--- name: delete_gauge
+-- name: delete_limit_state
 DELETE FROM $limits WHERE key = ?
 
 -- name: next_gated_lane

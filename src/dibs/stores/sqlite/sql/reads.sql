@@ -64,7 +64,7 @@ SELECT t.seq, t.id FROM json_each(?) j CROSS JOIN $tasks t ON t.seq = j.value
 -- name: read_task
 -- SQLite follows a column's overflow pages only if the CASE chooses that column.
 SELECT id, seq, name, queue, status, place, priority, run_at, created_at, wake_at, started_at, finished_at,
-    attempts, max_attempts, claims, worker, token, fence, lease, keep, digest, origin, parents, tolerant,
+    attempts, max_attempts, claims, worker, token, fence, lease, keep, digest, origin, parents, runs_after_failure,
     open_edges, failed_edges, awaits, stopped_by, uniq, expires, limits, cost, gate, suspect, replayed,
     progress, error, spec, CASE WHEN ? THEN result END, CASE WHEN ? THEN payload ELSE x'' END
 FROM $tasks WHERE id = ?

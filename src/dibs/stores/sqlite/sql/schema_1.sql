@@ -4,7 +4,7 @@ CREATE TABLE $meta (
     version INTEGER NOT NULL,
     seq INTEGER NOT NULL DEFAULT 0,
     fence INTEGER NOT NULL DEFAULT 0,
-    hints INTEGER NOT NULL DEFAULT 0,
+    notifications INTEGER NOT NULL DEFAULT 0,
     cancels INTEGER NOT NULL DEFAULT 0
 );
 INSERT INTO $meta (version) VALUES (0);
@@ -34,7 +34,7 @@ CREATE TABLE $tasks (
     digest TEXT,
     origin INTEGER NOT NULL DEFAULT 0,
     parents BLOB,
-    tolerant INTEGER NOT NULL DEFAULT 0,
+    runs_after_failure INTEGER NOT NULL DEFAULT 0,
     open_edges INTEGER NOT NULL DEFAULT 0,
     failed_edges INTEGER NOT NULL DEFAULT 0,
     awaits TEXT,
@@ -103,19 +103,19 @@ CREATE TABLE $limits (
 ) WITHOUT ROWID;
 CREATE INDEX $limit_wakes ON $limits (wake_at) WHERE wake_at IS NOT NULL;
 
-CREATE TABLE $ghosts (
+CREATE TABLE $cancelled_leases (
     task TEXT PRIMARY KEY, token TEXT NOT NULL, lease INTEGER NOT NULL, wake_at INTEGER NOT NULL,
     uniq TEXT, slots BLOB NOT NULL
 ) WITHOUT ROWID;
-CREATE INDEX $ghost_wakes ON $ghosts (wake_at);
-CREATE INDEX $ghost_holders ON $ghosts (uniq) WHERE uniq IS NOT NULL;
+CREATE INDEX $cancelled_lease_wakes ON $cancelled_leases (wake_at);
+CREATE INDEX $cancelled_lease_holders ON $cancelled_leases (uniq) WHERE uniq IS NOT NULL;
 
 CREATE TABLE $receipts (key TEXT PRIMARY KEY, wake_at INTEGER NOT NULL, value BLOB NOT NULL);
 CREATE INDEX $receipt_wakes ON $receipts (wake_at);
 
-CREATE TABLE $cells (
+CREATE TABLE $key_values (
     kind TEXT NOT NULL, name TEXT NOT NULL, version INTEGER NOT NULL, at INTEGER NOT NULL,
     wake_at INTEGER NOT NULL, value BLOB NOT NULL,
     PRIMARY KEY (kind, name)
 );
-CREATE INDEX $cell_wakes ON $cells (wake_at);
+CREATE INDEX $key_value_wakes ON $key_values (wake_at);

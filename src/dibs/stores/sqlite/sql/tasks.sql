@@ -1,11 +1,11 @@
 -- name: meta
-SELECT version, (SELECT count(*) FROM $tail), seq, fence, hints, cancels FROM $meta
+SELECT version, (SELECT count(*) FROM $tail), seq, fence, notifications, cancels FROM $meta
 
 -- name: take_write_lock
 UPDATE $meta SET version = version WHERE 0
 
 -- name: save_meta
-UPDATE $meta SET seq = ?, fence = ?, hints = ?, cancels = ?
+UPDATE $meta SET seq = ?, fence = ?, notifications = ?, cancels = ?
 
 -- name: task
 SELECT * FROM $tasks WHERE id = ?
@@ -91,26 +91,26 @@ SELECT j.value FROM json_each(?) j WHERE EXISTS (SELECT 1 FROM $receipts r WHERE
 INSERT INTO $receipts VALUES (?, ?, ?)
 ON CONFLICT (key) DO UPDATE SET wake_at = excluded.wake_at, value = excluded.value
 
--- name: ghost
-SELECT token, lease, uniq, slots FROM $ghosts WHERE task = ?
+-- name: cancelled_lease
+SELECT token, lease, uniq, slots FROM $cancelled_leases WHERE task = ?
 
--- name: haunted
-SELECT 1 FROM $ghosts WHERE task = ? UNION ALL SELECT 1 FROM $ghosts WHERE uniq = ?
+-- name: has_cancelled_lease
+SELECT 1 FROM $cancelled_leases WHERE task = ? UNION ALL SELECT 1 FROM $cancelled_leases WHERE uniq = ?
 
--- name: add_ghost
-INSERT INTO $ghosts VALUES (?, ?, ?, ?, ?, ?)
+-- name: add_cancelled_lease
+INSERT INTO $cancelled_leases VALUES (?, ?, ?, ?, ?, ?)
 
--- name: renew_ghost
-UPDATE $ghosts SET wake_at = ? WHERE task = ?
+-- name: renew_cancelled_lease
+UPDATE $cancelled_leases SET wake_at = ? WHERE task = ?
 
--- name: delete_ghost
-DELETE FROM $ghosts WHERE task = ?
+-- name: delete_cancelled_lease
+DELETE FROM $cancelled_leases WHERE task = ?
 
--- name: cells
-SELECT name, value, version, at FROM $cells WHERE kind = ? AND wake_at > ? ORDER BY name
+-- name: key_values
+SELECT name, value, version, at FROM $key_values WHERE kind = ? AND wake_at > ? ORDER BY name
 
--- name: cell_version
-SELECT version FROM $cells WHERE kind = ? AND name = ? AND wake_at > ?
+-- name: key_value_version
+SELECT version FROM $key_values WHERE kind = ? AND name = ? AND wake_at > ?
 
--- name: put_cell
-INSERT OR REPLACE INTO $cells VALUES (?, ?, ?, ?, ?, ?)
+-- name: put_key_value
+INSERT OR REPLACE INTO $key_values VALUES (?, ?, ?, ?, ?, ?)

@@ -24,6 +24,6 @@ local function job_piece(id, token, fence, names, payload, tail)
   return spack(JOB, 0x9d, 0xdb, #id, id, 0xdb, #token, token, 0xd3, fence, names, 0xc6, #payload, payload, tail)
 end
 
-local function wants(demand, queue, name)
-  return (not demand.names or demand.names[name]) and (not demand.queues or demand.queues[queue])
+local function wants(claim_request, queue, name)
+  return (not claim_request.names or claim_request.names[name]) and (not claim_request.queues or claim_request.queues[queue])
 end

@@ -48,11 +48,11 @@ do
     end
   end
 
-  local function open_lanes(demand, any_pause)
-    local wanted, heap, room = {}, {}, #demand.tokens
+  local function open_lanes(claim_request, any_pause)
+    local wanted, heap, room = {}, {}, #claim_request.tokens
     for _, key in ipairs(run('SMEMBERS', NS .. 'active')) do
       local lane = lanes[key]
-      if wants(demand, lane.queue, lane.name) and not (any_pause and is_paused(lane)) then
+      if wants(claim_request, lane.queue, lane.name) and not (any_pause and is_paused(lane)) then
         wanted[#wanted + 1] = lane
       end
     end
@@ -67,12 +67,12 @@ do
     return heap
   end
 
-  local function take(task, demand, token)
-    local stamp = demand.names and demand.names[task.lane.name]
+  local function take(task, claim_request, token)
+    local stamp = claim_request.names and claim_request.names[task.lane.name]
     meta.fence = next_fence()
     task.status, task.place, task.token, task.fence = 'running', 'leased', token, meta.fence
-    task.worker, task.lease = demand.worker, demand.lease
-    task.started_at, task.wake_at = now, now + demand.lease
+    task.worker, task.lease = claim_request.worker, claim_request.lease
+    task.started_at, task.wake_at = now, now + claim_request.lease
     task.attempts, task.claims = task.attempts + 1, task.claims + 1
     task.max_attempts = task.max_attempts or (stamp ~= 0 and stamp or nil)
     if task.gate or task.awaits then
@@ -84,7 +84,7 @@ do
   end
 
   -- False if the task has expired, or a limit stops it.
-  local function try(task, demand, token)
+  local function try(task, claim_request, token)
     if task.wake_at and task.wake_at <= now then
       removal.expire(task)
       return false
@@ -95,7 +95,7 @@ do
       save(task)
       limits.refresh(full, task.lane)
     else
-      take(task, demand, token)
+      take(task, claim_request, token)
     end
     if gate and gate ~= full then
       limits.refresh(gate, task.lane)
@@ -104,20 +104,20 @@ do
   end
 
   -- Trying a task changes no lane but its own, so only the top of the heap ever moves.
-  local function search(demand, any_pause)
-    local ids, count, passed, wanted = {}, 0, 0, #demand.tokens
-    local bytes_left = demand.max_bytes
-    local heap = wanted > 0 and open_lanes(demand, any_pause) or {}
+  local function search(claim_request, any_pause)
+    local ids, count, passed, wanted = {}, 0, 0, #claim_request.tokens
+    local bytes_left = claim_request.max_bytes
+    local heap = wanted > 0 and open_lanes(claim_request, any_pause) or {}
     while heap[1] do
       local lane = heap[1]
-      if try(lane.head, demand, demand.tokens[count + 1]) then
+      if try(lane.head, claim_request, claim_request.tokens[count + 1]) then
         count = count + 1
         ids[count] = lane.head.id
         bytes_left = bytes_left - run('HSTRLEN', BYTES.payload, ids[count])
       else
         passed = passed + 1
       end
-      if count == wanted or passed >= $STRIDE or bytes_left <= 0 then
+      if count == wanted or passed >= $BATCH_SIZE or bytes_left <= 0 then
         break
       end
       advance(lane, wanted - count)
@@ -129,15 +129,15 @@ do
         sink(heap, 1)
       end
     end
-    return ids, passed >= $STRIDE
+    return ids, passed >= $BATCH_SIZE
   end
 
-  local function still_held(demand, ids)
+  local function still_held(claim_request, ids)
     local held = {}
     preload(ids)
     for n, id in ipairs(ids) do
-      if demand.tokens[n] and guard(id, demand.tokens[n]) == 'ok' then
-        settle.renew(id, demand.tokens[n])
+      if claim_request.tokens[n] and guard(id, claim_request.tokens[n]) == 'ok' then
+        settle.renew(id, claim_request.tokens[n])
         held[#held + 1] = id
       end
     end
@@ -145,31 +145,31 @@ do
   end
 
   -- The ids of the tasks claimed, and whether the search stopped at its stride.
-  function claim.serve(demand, any_pause)
-    local key = 'claim:' .. demand.session
+  function claim.serve(claim_request, any_pause)
+    local key = 'claim:' .. claim_request.requester
     local receipt = history.receipt(key)
     if receipt then
       -- The ids are unpacked only for a resend.
       local offset, turn = cmsgpack.unpack_one(receipt)
-      if turn == demand.turn then
-        return still_held(demand, select(2, cmsgpack.unpack_one(receipt, offset))), false
-      elseif turn > demand.turn then
+      if turn == claim_request.turn then
+        return still_held(claim_request, select(2, cmsgpack.unpack_one(receipt, offset))), false
+      elseif turn > claim_request.turn then
         return {}, false
       end
     end
-    local ids, stopped = search(demand, any_pause)
-    if ids[1] or demand.again then
-      history.put_receipt(key, pack(demand.turn, ids))
+    local ids, stopped = search(claim_request, any_pause)
+    if ids[1] or claim_request.again then
+      history.put_receipt(key, pack(claim_request.turn, ids))
     end
     return ids, stopped
   end
 
-  function claim.renew_undelivered(demand)
-    local receipt = history.receipt('claim:' .. demand.session)
+  function claim.renew_undelivered(claim_request)
+    local receipt = history.receipt('claim:' .. claim_request.requester)
     if receipt then
       local turn, ids = cmsgpack.unpack(receipt)
-      if turn == demand.turn then
-        still_held(demand, ids)
+      if turn == claim_request.turn then
+        still_held(claim_request, ids)
       end
     end
   end

@@ -19,7 +19,7 @@ function edges.restart(task, kind, fresh, ending)
   end
   if states.gone then
     return 'parent_gone'
-  elseif states.failed and not task.tolerant then
+  elseif states.failed and not task.runs_after_failure then
     return 'parent_failed'
   end
   if fresh then
@@ -69,7 +69,7 @@ end
 function edges.settle(budget)
   for parent in graph.first_marked do
     if budget <= 0 then
-      meta.hint = true
+      meta.notify = true
       return true
     end
     local wanted, behind, states = graph.state_of(parent) or 'open', {}, {}

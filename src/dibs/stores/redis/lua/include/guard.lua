@@ -1,8 +1,8 @@
 --#include tasks
 -- Whether a token proves a task's current claim.
 
-local function ghost_of(id)
-  local packed = run('HGET', NS .. 'ghosts', id)
+local function cancelled_lease_of(id)
+  local packed = run('HGET', NS .. 'cancelled_leases', id)
   return packed and cmsgpack.unpack(packed)
 end
 
@@ -13,8 +13,8 @@ local function guard(id, token)
   elseif task.place == 'leased' and task.token == token then
     return 'ok'
   end
-  local ghost = ghost_of(id)
-  return ghost and ghost.token == token and 'cancelled' or 'stale'
+  local cancelled_lease = cancelled_lease_of(id)
+  return cancelled_lease and cancelled_lease.token == token and 'cancelled' or 'stale'
 end
 
 local function counted(id, verdict)

@@ -44,9 +44,9 @@ end
 local function fixed_keys()
   local keys = {}
   for name in string.gmatch(
-    'meta tasks payload spec result error progress lanes active pauses holders fanout marked gauges '
-      .. 'limits ghosts haunts receipts damaged wake:leased wake:timer wake:blocked wake:ready wake:backlog '
-      .. 'wake:parked wake:final wake:ghosts wake:limits wake:receipts wake:cells',
+    'meta tasks payload spec result error progress lanes active pauses holders fanout marked limit_states '
+      .. 'limits cancelled_leases cancelled_uniques receipts damaged wake:leased wake:timer wake:blocked wake:ready wake:backlog '
+      .. 'wake:parked wake:final wake:cancelled_leases wake:limits wake:receipts wake:key_values',
     '%S+'
   ) do
     keys[#keys + 1] = NS .. name
@@ -71,7 +71,7 @@ end
 local META = '<dddBBBddd'
 local meta = {
   seq = 0, fence = 0, cancels = 0, armed = 0, clear = 1, linked = 0, calm = -NONE, next = NONE, buried = -NONE,
-  hint = false, upkeep = false,
+  notify = false, maintenance = false,
 }
 if stored[1] then
   meta.seq, meta.fence, meta.cancels, meta.armed, meta.clear, meta.linked, meta.calm, meta.next, meta.buried =
@@ -80,7 +80,7 @@ end
 
 local function save_meta()
   -- One hint wakes every worker, so no more are sent until one of them has come to look.
-  local armed = meta.upkeep or (meta.armed == 1 and not meta.hint)
+  local armed = meta.maintenance or (meta.armed == 1 and not meta.notify)
   local state = spack(
     META, meta.seq, meta.fence, meta.cancels, armed and 1 or 0, meta.clear, meta.linked, meta.calm, meta.next,
     meta.buried
@@ -90,7 +90,7 @@ local function save_meta()
   elseif state ~= stored[2] then
     call('HSET', KEYS[1], 'state', state)
   end
-  if meta.hint and (armed or meta.armed == 1) then
+  if meta.notify and (armed or meta.armed == 1) then
     -- An ACL may forbid the channel; workers then find the work by their poll.
     try_call('PUBLISH', NS .. 'hints', '')
   end

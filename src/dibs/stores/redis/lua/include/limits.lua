@@ -4,16 +4,16 @@
 
 local limits = {}
 do
-  local GAUGES = NS .. 'gauges'
-  local gauges, touched = {}, {} -- false in `gauges`: known not to exist
+  local LIMIT_STATES = NS .. 'limit_states'
+  local limit_states, touched = {}, {} -- false in `limit_states`: known not to exist
 
-  local function level(gauge)
-    local rule = gauge.rule
-    return min(rule[5], gauge.tokens + max(0, now - gauge.at) * rule[3] / rule[4])
+  local function level(limit_state)
+    local rule = limit_state.rule
+    return min(rule[5], limit_state.tokens + max(0, now - limit_state.at) * rule[3] / rule[4])
   end
 
-  local function refilled_at(gauge, need)
-    local rule, short = gauge.rule, need - level(gauge)
+  local function refilled_at(limit_state, need)
+    local rule, short = limit_state.rule, need - level(limit_state)
     if rule[3] == 0 or short <= 1e-9 then
       return now
     end
@@ -21,12 +21,12 @@ do
   end
 
   -- When a task of this cost fits: now, later, or nil until a slot is freed.
-  local function opens_at(gauge, cost)
-    local rule = gauge.rule
-    if rule[2] > 0 and gauge.used >= rule[2] then
+  local function opens_at(limit_state, cost)
+    local rule = limit_state.rule
+    if rule[2] > 0 and limit_state.used >= rule[2] then
       return nil
     end
-    return max(gauge.held_until, refilled_at(gauge, min(cost, rule[5])))
+    return max(limit_state.held_until, refilled_at(limit_state, min(cost, rule[5])))
   end
 
   local function unbounded(key)
@@ -38,17 +38,17 @@ do
   end
 
   function limits.find(key)
-    if gauges[key] == nil then
-      local packed = call('HGET', GAUGES, key)
-      gauges[key] = packed and cmsgpack.unpack(packed)
+    if limit_states[key] == nil then
+      local packed = call('HGET', LIMIT_STATES, key)
+      limit_states[key] = packed and cmsgpack.unpack(packed)
     end
-    return gauges[key]
+    return limit_states[key]
   end
 
-  function limits.put(gauge)
-    local key = gauge.rule[1]
-    gauges[key], touched[key] = gauge, true
-    return gauge
+  function limits.put(limit_state)
+    local key = limit_state.rule[1]
+    limit_states[key], touched[key] = limit_state, true
+    return limit_state
   end
 
   local function get(key)
@@ -65,13 +65,13 @@ do
   end
 
   -- Deletes a limit that nothing uses, as soon as it has nothing to remember.
-  local function retire(gauge)
-    if gauge.users ~= 0 or gauge.used ~= 0 then
+  local function retire(limit_state)
+    if limit_state.users ~= 0 or limit_state.used ~= 0 then
       return
     end
-    local key, idle_at = gauge.rule[1], max(gauge.held_until, refilled_at(gauge, gauge.rule[5]))
+    local key, idle_at = limit_state.rule[1], max(limit_state.held_until, refilled_at(limit_state, limit_state.rule[5]))
     if idle_at <= now then
-      gauges[key], touched[key] = false, true
+      limit_states[key], touched[key] = false, true
       write('ZREM', WAKE.limits, key)
     else
       wake_by(key, idle_at)
@@ -104,11 +104,11 @@ do
       save(head)
     end
     if admitted and admitted ~= head then
-      admitted.place, meta.hint = 'ready', true
+      admitted.place, meta.notify = 'ready', true
       save(admitted)
     end
     if opening and not admitted and wake_by(key, opening) then
-      meta.hint = true
+      meta.notify = true
     end
   end
 
@@ -121,11 +121,11 @@ do
   -- Counts the task as a user of its limits. With `define`, its rules replace theirs.
   function limits.join(task, define)
     for _, rule in ipairs(task.limits or {}) do
-      local gauge = edit(rule[1])
-      gauge.users = gauge.users + 1
-      if not same(gauge.rule, rule) and (define or same(gauge.rule, unbounded(rule[1]))) then
-        gauge.tokens = gauge.rule[3] ~= 0 and min(level(gauge), rule[5]) or rule[5]
-        gauge.rule, gauge.at = rule, max(gauge.at, now)
+      local limit_state = edit(rule[1])
+      limit_state.users = limit_state.users + 1
+      if not same(limit_state.rule, rule) and (define or same(limit_state.rule, unbounded(rule[1]))) then
+        limit_state.tokens = limit_state.rule[3] ~= 0 and min(level(limit_state), rule[5]) or rule[5]
+        limit_state.rule, limit_state.at = rule, max(limit_state.at, now)
         reopen(rule[1])
       end
     end
@@ -133,9 +133,9 @@ do
 
   function limits.leave(task)
     for _, rule in ipairs(task.limits) do
-      local gauge = edit(rule[1])
-      gauge.users = gauge.users - 1
-      retire(gauge)
+      local limit_state = edit(rule[1])
+      limit_state.users = limit_state.users - 1
+      retire(limit_state)
     end
   end
 
@@ -147,33 +147,33 @@ do
       end
     end
     for _, rule in ipairs(task.limits) do
-      local gauge = edit(rule[1])
-      gauge.used = gauge.used + 1
-      gauge.tokens = level(gauge) - min(task.cost, gauge.rule[5])
-      gauge.at = max(gauge.at, now)
+      local limit_state = edit(rule[1])
+      limit_state.used = limit_state.used + 1
+      limit_state.tokens = level(limit_state) - min(task.cost, limit_state.rule[5])
+      limit_state.at = max(limit_state.at, now)
     end
   end
 
   function limits.occupy(task)
     for _, rule in ipairs(task.limits or {}) do
-      local gauge = edit(rule[1])
-      gauge.used = gauge.used + 1
+      local limit_state = edit(rule[1])
+      limit_state.used = limit_state.used + 1
     end
   end
 
   function limits.free(rules)
     for _, rule in ipairs(rules) do
-      local gauge = edit(rule[1])
-      gauge.used = gauge.used - 1
+      local limit_state = edit(rule[1])
+      limit_state.used = limit_state.used - 1
       reopen(rule[1])
-      retire(gauge)
+      retire(limit_state)
     end
   end
 
   function limits.hold(key, till)
-    local gauge = edit(key)
-    gauge.held_until = max(gauge.held_until, till)
-    retire(gauge)
+    local limit_state = edit(key)
+    limit_state.held_until = max(limit_state.held_until, till)
+    retire(limit_state)
   end
 
   function limits.wake(key)
@@ -183,21 +183,21 @@ do
   end
 
   function limits.rewind(key)
-    local gauge = limits.find(key)
-    if gauge and gauge.at > now then
-      gauge.held_until, gauge.at = max(gauge.held_until - (gauge.at - now), 0), now
-      limits.put(gauge)
+    local limit_state = limits.find(key)
+    if limit_state and limit_state.at > now then
+      limit_state.held_until, limit_state.at = max(limit_state.held_until - (limit_state.at - now), 0), now
+      limits.put(limit_state)
       limits.wake(key)
     end
   end
 
   closers[#closers + 1] = function()
     for key in pairs(touched) do
-      if gauges[key] then
-        write('HSET', GAUGES, key, pack(gauges[key]))
+      if limit_states[key] then
+        write('HSET', LIMIT_STATES, key, pack(limit_states[key]))
         write('ZADD', NS .. 'limits', '0', key)
       else
-        write('HDEL', GAUGES, key)
+        write('HDEL', LIMIT_STATES, key)
         write('ZREM', NS .. 'limits', key)
       end
     end

@@ -5,19 +5,19 @@
 
 local moves = {}
 
-local function haunted(task)
-  return run('HEXISTS', NS .. 'ghosts', task.id) == 1
-    or (task.unique and run('HEXISTS', NS .. 'haunts', task.unique) == 1)
+local function has_cancelled_lease(task)
+  return run('HEXISTS', NS .. 'cancelled_leases', task.id) == 1
+    or (task.unique and run('HEXISTS', NS .. 'cancelled_uniques', task.unique) == 1)
 end
 
 -- Puts a queued or retrying task where its due time, its limits and any ghost say.
 function moves.schedule(task)
-  task.gate, meta.hint = nil, true
+  task.gate, meta.notify = nil, true
   if task.run_at > now then
     task.place, task.wake_at = 'timer', task.run_at
   else
     task.wake_at = task.expires and task.claims == 0 and task.run_at + task.expires or nil
-    if (task.unique or task.replayed) and haunted(task) then
+    if (task.unique or task.replayed) and has_cancelled_lease(task) then
       task.place = 'parked'
     elseif task.limits and task.limits[1] then
       task.place, task.gate = 'backlog', task.limits[1][1]
@@ -33,7 +33,7 @@ end
 
 function moves.block(task, till)
   task.status, task.place, task.wake_at = 'waiting', 'blocked', till
-  meta.hint = meta.hint or till ~= nil
+  meta.notify = meta.notify or till ~= nil
   save(task)
 end
 
@@ -86,7 +86,7 @@ end
 
 -- Fails, queues or keeps a task that waits on its edges.
 function moves.judge(task, culprit)
-  if culprit and not task.tolerant then
+  if culprit and not task.runs_after_failure then
     task.stopped_by = culprit
     set_bytes(task, 'error', '$UPSTREAM' .. culprit)
     history.note(task, 'upstream_failed', '$UPSTREAM' .. culprit)

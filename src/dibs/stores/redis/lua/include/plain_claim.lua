@@ -11,16 +11,16 @@ do
   -- No parents, not suspect, no limits, and a cost of 1.
   local REST = '\144\194\195\1'
 
-  local function open_lanes(demand)
+  local function open_lanes(claim_request)
     local keys, open = call('SMEMBERS', NS .. 'active'), {}
     for n = 1, #keys do
       local key = keys[n]
       local queue, name = unpair(key)
-      if wants(demand, queue, name) then
+      if wants(claim_request, queue, name) then
         if #open == MOST_LANES then
           return nil
         end
-        local stamp = demand.names and demand.names[name] or 0
+        local stamp = claim_request.names and claim_request.names[name] or 0
         open[#open + 1] = {
           key = key, ready = NS .. 'ready:' .. key, names = pack(name, queue), page = false,
           stamp = stamp ~= 0 and stamp or NONE, terms = false, count = 0, waited = 0,
@@ -85,7 +85,7 @@ do
   end
 
   -- Also returns the ids.
-  local function take(demand, members, owners, only)
+  local function take(claim_request, members, owners, only)
     local count, ids, states, leased, sub = #members, slots(), slots(), slots(), string.sub
     for n = 1, count do
       ids[n] = sub(members[n], 18)
@@ -97,11 +97,11 @@ do
         return nil
       end
     end
-    local jobs, fitting = read_payloads(ids, count, demand.max_bytes)
+    local jobs, fitting = read_payloads(ids, count, claim_request.max_bytes)
     if fitting < count then
       count, ids = fitting, { unpack(ids, 1, fitting) }
     end
-    local tokens, worker, lease, first_fence = demand.tokens, demand.worker, demand.lease, next_fence()
+    local tokens, worker, lease, first_fence = claim_request.tokens, claim_request.worker, claim_request.lease, next_fence()
     local score, specs, tail, last_most = format('%d', now + lease), nil, nil, nil
     for n = 1, count do
       local id, token, fence, lane = ids[n], tokens[n], first_fence + n - 1, owners and owners[n] or only
@@ -132,18 +132,18 @@ do
     return jobs, ids
   end
 
-  function claim_plain(demand)
-    local room, key = #demand.tokens, 'claim:' .. demand.session
-    if room > CHUNK or demand.full or demand.again then
+  function claim_plain(claim_request)
+    local room, key = #claim_request.tokens, 'claim:' .. claim_request.requester
+    if room > CHUNK or claim_request.full or claim_request.again then
       return nil
     elseif room == 0 then
       return {}
     end
     local receipt = call('HGET', RECEIPTS, key)
-    if receipt and select(2, cmsgpack.unpack_one(receipt)) >= demand.turn then
+    if receipt and select(2, cmsgpack.unpack_one(receipt)) >= claim_request.turn then
       return nil
     end
-    local open = open_lanes(demand)
+    local open = open_lanes(claim_request)
     if not open or not open[1] then
       return open
     end
@@ -156,11 +156,11 @@ do
     end
     local jobs, ids = members, nil
     if members[1] then
-      jobs, ids = take(demand, members, owners, open[1])
+      jobs, ids = take(claim_request, members, owners, open[1])
       if not jobs then
         return nil
       end
-      call('HSET', RECEIPTS, key, pack(demand.turn, ids))
+      call('HSET', RECEIPTS, key, pack(claim_request.turn, ids))
       call('ZADD', NS .. 'wake:receipts', format('%d', now + $RESEND_WINDOW), key)
       meta.calm = min(meta.calm, now + $RESEND_WINDOW)
     end

@@ -7,13 +7,13 @@ local removal = {}
 function removal.cancel(task, kind, reason)
   history.note(task, kind, reason)
   if task.place == 'leased' then
-    local ghost = { token = task.token, lease = task.lease, unique = task.unique, slots = task.limits or {} }
-    write('HSET', NS .. 'ghosts', task.id, pack(ghost))
-    write('ZADD', WAKE.ghosts, digits(task.wake_at), task.id)
+    local cancelled_lease = { token = task.token, lease = task.lease, unique = task.unique, slots = task.limits or {} }
+    write('HSET', NS .. 'cancelled_leases', task.id, pack(cancelled_lease))
+    write('ZADD', WAKE.cancelled_leases, digits(task.wake_at), task.id)
     if task.unique then
-      count_in(NS .. 'haunts', task.unique, 1)
+      count_in(NS .. 'cancelled_uniques', task.unique, 1)
     end
-    meta.cancels, meta.hint = meta.cancels + 1, true
+    meta.cancels, meta.notify = meta.cancels + 1, true
   end
   set_bytes(task, 'error', reason)
   moves.finish(task, 'cancelled')
@@ -29,22 +29,22 @@ local function unpark(id)
   end
 end
 
-function removal.end_ghost(id)
-  local ghost = ghost_of(id)
-  write('HDEL', NS .. 'ghosts', id)
-  write('ZREM', WAKE.ghosts, id)
-  if ghost.unique then
-    count_in(NS .. 'haunts', ghost.unique, -1)
+function removal.end_cancelled_lease(id)
+  local cancelled_lease = cancelled_lease_of(id)
+  write('HDEL', NS .. 'cancelled_leases', id)
+  write('ZREM', WAKE.cancelled_leases, id)
+  if cancelled_lease.unique then
+    count_in(NS .. 'cancelled_uniques', cancelled_lease.unique, -1)
   end
-  limits.free(ghost.slots)
+  limits.free(cancelled_lease.slots)
   unpark(id)
-  unpark(ghost.unique and holder_of(ghost.unique))
+  unpark(cancelled_lease.unique and holder_of(cancelled_lease.unique))
 end
 
 -- Deletes a final task unless a dependent or a ghost needs it. Also returns the work done, in rows.
 function removal.delete(task)
   local id = task.id
-  if graph.has_children(id) or ghost_of(id) then
+  if graph.has_children(id) or cancelled_lease_of(id) then
     return 'needed', 0
   end
   -- Tombstones: a resend must neither store the task again nor be told that its outcome was refused.

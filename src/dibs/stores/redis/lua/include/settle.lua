@@ -106,7 +106,7 @@ do
     if verdict == 'ok' then
       apply(tasks[id], kind, status, data, more)
     elseif verdict == 'cancelled' then
-      removal.end_ghost(id)
+      removal.end_cancelled_lease(id)
     elseif is_repeat(id, token, kind) then
       return 'ok'
     end
@@ -132,8 +132,8 @@ do
       tasks[id].wake_at = expiry
       save(tasks[id])
     elseif verdict == 'cancelled' and linger then
-      expiry = now + (lease or ghost_of(id).lease)
-      write('ZADD', WAKE.ghosts, digits(expiry), id)
+      expiry = now + (lease or cancelled_lease_of(id).lease)
+      write('ZADD', WAKE.cancelled_leases, digits(expiry), id)
     end
     return { verdict, expiry }
   end

@@ -68,11 +68,11 @@ local function decode(id, packed, shallow)
 end
 
 local function encode(t)
-  local rare, plain = '', not (t.linked or t.after or t.tolerant or t.awaits or t.stopped_by or t.unique
+  local rare, plain = '', not (t.linked or t.after or t.runs_after_failure or t.awaits or t.stopped_by or t.unique
     or t.expires or t.limits or t.suspect or t.replayed or t.cost ~= 1)
   if t.digest or not plain then
     rare = pack({
-      digest = t.digest, after = t.after, tolerant = t.tolerant, awaits = t.awaits, stopped_by = t.stopped_by,
+      digest = t.digest, after = t.after, runs_after_failure = t.runs_after_failure, awaits = t.awaits, stopped_by = t.stopped_by,
       unique = t.unique, expires = t.expires, limits = t.limits, gate = t.gate, suspect = t.suspect,
       replayed = t.replayed, cost = t.cost ~= 1 and t.cost or nil,
       linked = t.linked, open_edges = t.linked and t.open_edges, failed_edges = t.linked and t.failed_edges,

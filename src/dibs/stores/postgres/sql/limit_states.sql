@@ -2,16 +2,16 @@
 -- of a row, so changes wait in a setting, one line for each key, and are written together.
 -- Whatever reads the table itself must flush first.
 
-CREATE FUNCTION @gauge_label(_key text) RETURNS text LANGUAGE sql STABLE AS $$
+CREATE FUNCTION @limit_state_label(_key text) RETURNS text LANGUAGE sql STABLE AS $$
     SELECT E'\n' || to_json(_key)::text || E'\t'
 $$;
 
 -- The row without its key, 'gone' if it is to be deleted, or '' if the table is up to date.
 CREATE FUNCTION @unwritten(_key text) RETURNS text LANGUAGE sql STABLE AS $$
-    SELECT split_part(split_part(current_setting('dibs.gauges') COLLATE "C", @gauge_label(_key), 2), E'\n', 1)
+    SELECT split_part(split_part(current_setting('dibs.limit_states') COLLATE "C", @limit_state_label(_key), 2), E'\n', 1)
 $$;
 
-CREATE FUNCTION @gauge(_key text) RETURNS @limits LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION @limit_state(_key text) RETURNS @limits LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _row text := @unwritten(_key);
     g @limits;
@@ -28,22 +28,22 @@ BEGIN
     RETURN g;
 END $$;
 
-CREATE FUNCTION @save_gauge(g @limits, _gone bool = false) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @save_limit_state(g @limits, _gone bool = false) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    _label text := @gauge_label(g.key);
-    _others text := replace(current_setting('dibs.gauges') COLLATE "C", _label || @unwritten(g.key), '');
+    _label text := @limit_state_label(g.key);
+    _others text := replace(current_setting('dibs.limit_states') COLLATE "C", _label || @unwritten(g.key), '');
 BEGIN
     g.key := NULL;
-    IF octet_length(set_config('dibs.gauges',
+    IF octet_length(set_config('dibs.limit_states',
         _label || CASE WHEN _gone THEN 'gone' ELSE g::text END || _others, true)) > 8000
     THEN
-        PERFORM @flush_gauges();
+        PERFORM @flush_limit_states();
     END IF;
 END $$;
 
-CREATE FUNCTION @flush_gauges() RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @flush_limit_states() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    _lines text := current_setting('dibs.gauges');
+    _lines text := current_setting('dibs.limit_states');
 BEGIN
     IF _lines = '' THEN
         RETURN;
@@ -63,5 +63,5 @@ BEGIN
         concurrency = excluded.concurrency, rate = excluded.rate, per = excluded.per, burst = excluded.burst,
         used = excluded.used, tokens = excluded.tokens, at = excluded.at, held_until = excluded.held_until,
         users = excluded.users, wake_at = excluded.wake_at;
-    _lines := set_config('dibs.gauges', '', true);
+    _lines := set_config('dibs.limit_states', '', true);
 END $$;

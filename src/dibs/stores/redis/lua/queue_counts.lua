@@ -42,7 +42,7 @@ local behind_limits, too_many = oldest_behind_limits()
 local function oldest_in_window(lane, running)
   local earliest, left = nil, $BACKLOG_WINDOW
   -- Running tasks share this index, and are passed over.
-  for _, id in ipairs(call('ZRANGE', lane.is.queued, 0, left + min(running, $STRIDE) - 1)) do
+  for _, id in ipairs(call('ZRANGE', lane.is.queued, 0, left + min(running, $BATCH_SIZE) - 1)) do
     local task = left > 0 and reading.peek(id)
     if task and task.status == 'queued' then
       earliest, left = earlier(earliest, task.place == 'backlog' and task.run_at or nil), left - 1

@@ -1,10 +1,10 @@
 --#include settle
 -- The bounded work that time alone brings about.
 
-local upkeep = {}
+local maintenance = {}
 do
   local function due(what, limit)
-    return run('ZRANGE', WAKE[what], '-inf', scores[now], 'BYSCORE', 'LIMIT', '0', limit or '$STRIDE')
+    return run('ZRANGE', WAKE[what], '-inf', scores[now], 'BYSCORE', 'LIMIT', '0', limit or '$BATCH_SIZE')
   end
 
   local function due_tasks(place)
@@ -30,7 +30,7 @@ do
   end
 
   local function delete_old()
-    local budget = 2 * $STRIDE
+    local budget = 2 * $BATCH_SIZE
     for _, task in ipairs(due_tasks('final')) do
       local verdict, edges_deleted = removal.delete(task)
       if verdict == 'needed' then
@@ -49,18 +49,18 @@ do
     write('ZREM', WAKE.receipts, key)
   end
 
-  local function sweep_cell(both)
+  local function sweep_key_value(both)
     local kind, name = unpair(both)
-    write('HDEL', NS .. 'cells:' .. kind, name)
-    write('ZREM', WAKE.cells, both)
+    write('HDEL', NS .. 'key_values:' .. kind, name)
+    write('ZREM', WAKE.key_values, both)
   end
 
-  function upkeep.recover()
+  function maintenance.recover()
     each(due_tasks('leased'), settle.take_back)
-    each(due('ghosts'), removal.end_ghost)
+    each(due('cancelled_leases'), removal.end_cancelled_lease)
   end
 
-  function upkeep.tend()
+  function maintenance.run_maintenance()
     each(due_tasks('timer'), moves.schedule)
     each(due_tasks('blocked'), moves.unblock)
     -- A task may come off its timer already expired.
@@ -70,8 +70,8 @@ do
     end
     each(due('limits'), limits.wake)
     delete_old()
-    each(due('receipts', 4 * $STRIDE), sweep_receipt)
-    each(due('cells'), sweep_cell)
+    each(due('receipts', 4 * $BATCH_SIZE), sweep_receipt)
+    each(due('key_values'), sweep_key_value)
   end
 
   local function earliest(indexes)
@@ -83,8 +83,8 @@ do
   end
 
   -- The earliest wake time but for those of leases; and the same, with receipts and cells.
-  function upkeep.next_times()
-    local at = earliest('ghosts timer blocked ready backlog parked limits final')
-    return at, min(at, earliest('receipts cells'))
+  function maintenance.next_times()
+    local at = earliest('cancelled_leases timer blocked ready backlog parked limits final')
+    return at, min(at, earliest('receipts key_values'))
   end
 end

@@ -2,15 +2,15 @@
 --#include moves
 -- Storing new tasks: first a plan that may refuse and writes nothing, then the writes.
 
-local function new_task(draft, lane)
+local function new_task(params, lane)
   local task = {
-    id = draft[ID], seq = 0, lane = lane, status = 'queued', place = 'blocked', priority = draft[PRIORITY],
-    run_at = now + draft[DELAY], created_at = now, origin = draft[ORIGIN], attempts = 0, claims = 0,
+    id = params[ID], seq = 0, lane = lane, status = 'queued', place = 'blocked', priority = params[PRIORITY],
+    run_at = now + params[DELAY], created_at = now, origin = params[ORIGIN], attempts = 0, claims = 0,
     fence = 0, lease = 0, cost = 1, open_edges = 0, failed_edges = 0, wake_at = nil, gate = nil,
     was_status = nil, was_place = nil, was_run_at = nil, was_wake_at = nil, was_gate = nil, dirty = false,
   }
-  if draft[RARE] then
-    for field, value in pairs(draft[RARE]) do
+  if params[RARE] then
+    for field, value in pairs(params[RARE]) do
       task[field] = value
     end
   end
@@ -18,21 +18,21 @@ local function new_task(draft, lane)
 end
 
 -- Returns the tasks to store and the ids that answer drafts, both by position; or a refusal, third.
-local function plan(drafts)
+local function plan(inserts)
   local ids, receipts = {}, {}
-  for n = 1, #drafts do
-    ids[n], receipts[n] = drafts[n][ID], stored_key(drafts[n][ID], drafts[n][ORIGIN])
+  for n = 1, #inserts do
+    ids[n], receipts[n] = inserts[n][ID], stored_key(inserts[n][ID], inserts[n][ORIGIN])
   end
   preload(ids)
   local buried = fetch(RECEIPTS, receipts)
   local fresh, answers, planned, doomed, holders, lane = {}, {}, {}, {}, {}, {}
 
-  local function consider(n, draft)
-    local id = draft[ID]
-    if draft[NAME] ~= lane.name or draft[QUEUE] ~= lane.queue then
-      lane = lanes[pair(draft[QUEUE], draft[NAME])]
+  local function consider(n, params)
+    local id = params[ID]
+    if params[NAME] ~= lane.name or params[QUEUE] ~= lane.queue then
+      lane = lanes[pair(params[QUEUE], params[NAME])]
     end
-    local task, earlier = new_task(draft, lane), planned[id] or tasks[id]
+    local task, earlier = new_task(params, lane), planned[id] or tasks[id]
     if earlier then
       answers[n] = id
       return earlier.digest ~= task.digest and { 'conflict', id } or nil
@@ -48,7 +48,7 @@ local function plan(drafts)
         if not state then
           return { 'orphan', lane.name, parent }
         end
-        doomed[id] = doomed[id] or (state == 'failed' and not task.tolerant)
+        doomed[id] = doomed[id] or (state == 'failed' and not task.runs_after_failure)
       end
       answers[n] = id
     end
@@ -58,8 +58,8 @@ local function plan(drafts)
     fresh[n], planned[id] = task, task
   end
 
-  for n = 1, #drafts do
-    local refusal = not buried[n] and consider(n, drafts[n])
+  for n = 1, #inserts do
+    local refusal = not buried[n] and consider(n, inserts[n])
     if refusal then
       return nil, nil, refusal
     end
@@ -68,16 +68,16 @@ local function plan(drafts)
 end
 
 -- Stores all of the drafts or none. Returns the ids that answer them, by position; or a refusal, second.
-local function enqueue(drafts)
-  local fresh, answers, refusal = plan(drafts)
+local function enqueue(inserts)
+  local fresh, answers, refusal = plan(inserts)
   if refusal then
     return nil, refusal
   end
-  for n = 1, #drafts do
+  for n = 1, #inserts do
     local task = fresh[n]
     if task then
       insert(task)
-      set_bytes(task, 'payload', drafts[n][PAYLOAD])
+      set_bytes(task, 'payload', inserts[n][PAYLOAD])
       if task.spec then
         set_bytes(task, 'spec', task.spec)
         task.spec = nil
