@@ -1,0 +1,35 @@
+"""Which tasks a store may handle on its fast paths.
+
+Both choices are made from allow-lists of the fields of `InsertParams`. A field that is added later is on
+neither list, so a task that sets it takes the general path until someone decides otherwise here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from operator import attrgetter
+
+from msgspec.structs import fields
+
+from dibs.core.records import InsertParams, Record
+
+# A fast insert stores these as they are, and makes the task ready at once.
+FAST_INSERT_FIELDS = frozenset(
+    {"id", "name", "queue", "payload", "spec", "priority", "max_attempts", "keep", "digest", "origin"}
+)
+# With these, a task can still be claimed and completed together with others, without a look at any other row.
+PLAIN_FIELDS = FAST_INSERT_FIELDS | {"delay", "run_at", "expires", "unique", "cost", "runs_after_failure"}
+
+
+def _sets_only(allowed: Collection[str]) -> Callable[[InsertParams | Record], bool]:
+    others = [field for field in fields(InsertParams) if field.name not in allowed]
+    read, defaults = attrgetter(*(field.name for field in others)), tuple(field.default for field in others)
+    return lambda task: bool(read(task) == defaults)
+
+
+# Whether a store may insert the task on its fast path.
+allows_fast_insert: Callable[[InsertParams], bool] = _sets_only(FAST_INSERT_FIELDS)
+
+# Whether a store may claim and complete the task on its fast paths. The store keeps the answer with the task,
+# and withdraws it if the task later gains a limit. It must also check that no other task waits for this one.
+is_plain = _sets_only(PLAIN_FIELDS)
