@@ -2,7 +2,8 @@
 
 A fault explains an ending only if it is of the right kind, and could reach that worker during that attempt.
 A lapsed lease also needs the worker to have been measurably out of touch for half a lease. Load, large values
-and a slow link are not faults, and explain nothing. A clock step explains only what docs/guarantee.md says
+and a slow link are not faults, and explain nothing. A clock step explains only what
+docs/reference/guarantee.md says
 that it can cost.
 """
 

@@ -93,7 +93,7 @@ def test_a_bad_result_leaves_the_claim_standing(cli, client):
 
 @pytest.mark.stores("sqlite")
 def test_the_manuals_shell_worker_drains_its_tasks(cli, client):
-    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/cli.md").read_text()
     (script,) = re.findall(r"```sh\n(.*?)```", manual, re.DOTALL)
     tasks = [client.enqueue("measure", {"a": "\n$(id)"}), client.enqueue("measure")]
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

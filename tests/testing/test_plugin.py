@@ -31,7 +31,7 @@ def run_pytest(tmp_path):
 
 
 def test_the_documented_tests_pass_and_leave_no_database(run_pytest, tmp_path):
-    output = run_pytest("\n".join(blocks(ROOT / "docs" / "testing.md", "python")))
+    output = run_pytest("\n".join(blocks(ROOT / "docs/how-to/testing.md", "python")))
     assert output[-1].startswith("2 passed"), output
     assert list(tmp_path.glob("*.db")) == []
 

@@ -1,9 +1,9 @@
-"""What docs/redis.md tells operators to do."""
+"""What docs/reference/redis.md tells operators to do."""
 
 import re
 from pathlib import Path
 
-MANUAL = Path(__file__).parents[3] / "docs" / "redis.md"
+MANUAL = Path(__file__).parents[3] / "docs/reference/redis.md"
 
 
 def permissions():

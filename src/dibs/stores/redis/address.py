@@ -148,7 +148,7 @@ def _value(name: str, text: str, kind: str, secure: bool, shown: str) -> Any:
     try:
         value = convert(text)
     except ValueError:
-        raise _BadUrl(f"has a bad value for {name}; see the options in docs/redis.md") from None
+        raise _BadUrl(f"has a bad value for {name}; see the options in docs/reference/redis.md") from None
     if name in ("socket_connect_timeout", "socket_read_size") and not 0 < value < 2**30:
         raise _BadUrl(f"has a {name} that is out of range; write a number above 0")
     return value

@@ -19,7 +19,7 @@ _FOREIGN = (
     "holds keys in this namespace that dibs did not make, or has lost some that it did; "
     "they were left untouched: use another namespace or database"
 )
-_GRANT = "allow it what docs/redis.md lists under Permissions"
+_GRANT = "allow it what docs/reference/redis.md lists under Permissions"
 
 
 def translate(error: E, address: Address) -> E | DibsError:
