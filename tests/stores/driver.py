@@ -114,13 +114,13 @@ class Driver:
         assert self.suspend(job, "gather") is Verdict.OK
 
     def tick(self, seconds=0):
-        """Let time pass, then do all the upkeep and recovery. Returns how many exchanges that took."""
+        """Let time pass, then do all the maintenance and recovery. Returns how many exchanges that took."""
         self.clock.advance(seconds)
         for calls in range(1, 1_000):
             reply = self.exchange(maintenance=True, recover=True)
             if not reply.more and (reply.next_at is None or reply.next_at > reply.now):
                 return calls
-        raise AssertionError("upkeep never comes to rest")
+        raise AssertionError("maintenance never comes to rest")
 
     def get(self, task_id):
         return self.store.get([task_id])[0]

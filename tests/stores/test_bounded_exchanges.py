@@ -27,7 +27,7 @@ def test_a_resent_claim_is_bounded_too_and_strands_nothing(q):
     assert [(job.id, job.attempt) for job in q.claim()] == [(task_id, 1) for task_id in stored[3:]]
 
 
-def test_a_claim_is_renewed_by_its_demand_alone(q, clock):
+def test_a_claim_is_renewed_by_its_request_alone(q, clock):
     q.put_many(2)
     asked = claim_request(1)
     q.exchange(undelivered=asked)
@@ -43,7 +43,7 @@ def test_a_claim_is_renewed_by_its_demand_alone(q, clock):
 
 
 @pytest.mark.stores("memory", "sqlite")
-def test_upkeep_on_sqlite_rewrites_few_large_rows_at_a_time(q):
+def test_maintenance_on_sqlite_rewrites_few_large_rows_at_a_time(q):
     q.put_many(12, payload=LARGE * 10, delay=SECOND)
     assert q.tick(1) == 3
 

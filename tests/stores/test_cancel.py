@@ -1,4 +1,4 @@
-"""Cancellation, and the ghost that a running task leaves."""
+"""Cancellation, and the cancelled lease that a running task leaves."""
 
 import pytest
 
@@ -58,52 +58,52 @@ def test_the_holder_of_a_cancelled_task_is_told_and_can_write_nothing(q):
 
 
 @pytest.fixture(params=["outcome", "lease"])
-def lay(q, request):
-    """Ends a ghost, in each of the two ways."""
+def end_lease(q, request):
+    """Ends a cancelled lease, in each of the two ways."""
     return (lambda job: q.release(job)) if request.param == "outcome" else (lambda _: q.tick(LEASE))
 
 
-def test_a_ghost_keeps_its_slot(q, lay):
+def test_a_cancelled_lease_keeps_its_slot(q, end_lease):
     job = q.start("a", limits=ONE)
     q.put("b", limits=ONE)
     q.cancel("a")
     assert (q.claim(), q.limit_states()["k"].used) == ([], 1)
-    lay(job)
+    end_lease(job)
     q.release(job)
     q.take("b")
     assert q.limit_states()["k"].used == 1
 
 
-def test_a_replay_waits_for_its_ghost(q, lay):
+def test_a_replay_waits_for_its_cancelled_lease(q, end_lease):
     job = q.start("a")
     q.cancel("a")
     assert q.replay("a") is Verdict.OK
     assert (q.claim(), q.status("a"), q.get("a").place) == ([], Status.QUEUED, Place.PARKED)
-    lay(job)
+    end_lease(job)
     assert q.take("a").attempt == 1
 
 
 @pytest.mark.parametrize("delay", [0, SECOND])
-def test_a_unique_successor_waits_for_the_ghost(q, lay, delay):
+def test_a_unique_successor_waits_for_the_cancelled_lease(q, end_lease, delay):
     job = q.start("a", unique="u")
     q.cancel("a")
     assert q.put("b", unique="u", delay=delay) is None
     q.tick(1)
     assert q.claim() == []
-    lay(job)
+    end_lease(job)
     assert ids(q.claim()) == ["b"]
 
 
-def test_a_parked_task_that_is_cancelled_stays_so(q, lay):
+def test_a_parked_task_that_is_cancelled_stays_so(q, end_lease):
     job = q.start("a")
     q.cancel("a")
     q.replay("a")
     q.cancel("a")
-    lay(job)
+    end_lease(job)
     assert (q.claim(), q.status("a")) == ([], Status.CANCELLED)
 
 
-def test_only_its_own_token_ends_a_ghost(q):
+def test_only_its_own_token_ends_a_cancelled_lease(q):
     stale = q.start("a", limits=ONE)
     q.tick(LEASE)
     q.take("a")
@@ -113,7 +113,7 @@ def test_only_its_own_token_ends_a_ghost(q):
 
 
 @pytest.mark.parametrize("linger", [True, False])
-def test_a_ghost_is_renewed_only_while_its_code_lingers(q, clock, linger):
+def test_a_cancelled_lease_is_renewed_only_while_its_code_lingers(q, clock, linger):
     job = q.start("a", limits=ONE)
     q.put("b", limits=ONE)
     q.cancel("a")
@@ -123,11 +123,11 @@ def test_a_ghost_is_renewed_only_while_its_code_lingers(q, clock, linger):
     assert ids(q.claim()) == ([] if linger else ["b"])
 
 
-def test_a_task_outlives_its_ghost(q, lay):
+def test_a_task_outlives_its_cancelled_lease(q, end_lease):
     job = q.start("a", keep=0)
     q.cancel("a")
     q.tick(1)
     assert q.delete("a") is Verdict.NEEDED
-    lay(job)
+    end_lease(job)
     q.tick(3600)
     assert q.get("a") is None

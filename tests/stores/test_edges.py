@@ -43,7 +43,7 @@ def test_a_dependent_keeps_its_delay(q):
 
 
 @pytest.mark.parametrize("failure", FAILURES)
-def test_a_failure_cascades_to_all_but_the_tolerant(q, failure):
+def test_a_failure_cascades_to_all_but_those_that_run_after_failure(q, failure):
     root = q.start("root", max_attempts=1)
     q.store.enqueue(
         [
@@ -115,7 +115,7 @@ def test_a_revival_does_not_take_a_unique_string_from_its_holder(q):
     assert (q.status("child"), q.kinds("child")[-1]) == (Status.UPSTREAM_FAILED, Kind.NOT_REVIVED)
 
 
-def test_a_tolerant_task_waits_again_for_a_replayed_parent(q):
+def test_a_task_that_runs_after_failure_waits_again_for_a_replayed_parent(q):
     a, b = q.start("a"), q.start("b")
     q.put("c", after=("a", "b"), runs_after_failure=True)
     q.bury(a)

@@ -36,7 +36,7 @@ def fall_silent(q, listener):
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_a_hint_follows_a_write_that_a_worker_must_hear_of(q, listener, write):
+def test_a_notification_follows_a_write_that_a_worker_must_hear_of(q, listener, write):
     q.bury(q.start("dead"))
     q.suspend(q.start("listening"), "signal:go")
     jobs = {"parent": q.start("parent"), "holder": q.start("holder", limits=ONE)}
@@ -49,7 +49,7 @@ def test_a_hint_follows_a_write_that_a_worker_must_hear_of(q, listener, write):
 
 
 @pytest.mark.shared
-def test_a_hint_reaches_every_other_connection(q, listener, another, namespace):
+def test_a_notification_reaches_every_other_connection(q, listener, another, namespace):
     second = another(namespace)
     theirs = second.store.listen()
     try:

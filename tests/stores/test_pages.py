@@ -1,4 +1,4 @@
-"""Paged calls lose and repeat nothing, and the census sees behind limits."""
+"""Paged calls lose and repeat nothing, and the queue counts see behind limits."""
 
 import pytest
 from msgspec.structs import replace

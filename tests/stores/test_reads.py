@@ -47,7 +47,7 @@ def test_a_cursor_survives_arrivals_and_the_deletion_of_its_task(q):
     assert q.get("new").seq > cursor.seq
 
 
-def test_the_census_tells_delayed_from_due_without_upkeep(q, clock):
+def test_the_queue_counts_tell_delayed_from_due_without_maintenance(q, clock):
     began = clock.now
     q.put("old")
     q.put("soon", delay=SECOND)
@@ -141,7 +141,7 @@ def test_detail_counts_the_tasks_ahead_in_the_same_queue(q, clock):
     assert q.store.detail("a").ahead == 1_000
 
 
-def test_gauges_page_by_the_bytes_of_their_keys(q):
+def test_limit_states_page_by_the_bytes_of_their_keys(q):
     keys = ["B", "a", "a b", "a:", "é", "\uffee", "😀"]
     q.put("a", limits=tuple(Rule(key, 1) for key in reversed(keys)))
     assert [limit_state.rule.key for limit_state in q.store.limit_states("", 3)] == keys[:3]

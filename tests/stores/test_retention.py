@@ -27,7 +27,7 @@ def test_expiry_counts_from_the_due_time(q, clock):
 
 
 @pytest.mark.parametrize("limits", [None, (Rule("k", 1),)])
-def test_an_expired_task_is_never_claimed_even_without_upkeep(q, clock, limits):
+def test_an_expired_task_is_never_claimed_even_without_maintenance(q, clock, limits):
     q.put("late", expires=SECOND, limits=limits)
     q.put("next", limits=limits)
     clock.advance(1)
@@ -46,7 +46,7 @@ def test_a_claim_gets_past_any_number_of_expired_tasks(q, clock):
     assert ids(reply.jobs) == ["good"]
 
 
-def test_tasks_expire_behind_a_limit_a_pause_or_a_ghost(q):
+def test_tasks_expire_behind_a_limit_a_pause_or_a_cancelled_lease(q):
     q.start("holder", limits=(Rule("k", 1),), unique="u")
     q.cancel("holder")
     q.store.pause("", "paused", True)

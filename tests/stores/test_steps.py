@@ -1,4 +1,4 @@
-"""Steps, signals and cells: the small values that a store keeps beside its tasks."""
+"""Steps, signals and key-value entries: the small values that a store keeps beside its tasks."""
 
 import pytest
 
@@ -48,7 +48,7 @@ def test_a_step_remembers_who_answered_for_its_duplicates(q):
     ("bad", "error"),
     [(insert_params("x", after=("nobody",)), InvalidTask), (insert_params("a", digest="d"), KeyConflict)],
 )
-def test_a_refused_draft_takes_its_step_or_cell_with_it(q, bad, error):
+def test_a_refused_task_takes_its_step_or_entry_with_it(q, bad, error):
     job = q.start("a")
     with pytest.raises(error):
         q.store.save_step("a", job.token, "s", b"v", [insert_params("good"), bad])
@@ -125,7 +125,7 @@ def test_a_signal_has_one_value(q):
     assert q.steps("a") == {GO: b"1"}
 
 
-def test_a_cell_moves_with_its_tasks_only_from_the_version_expected(q, clock):
+def test_an_entry_moves_with_its_tasks_only_from_the_version_expected(q, clock):
     def advance(value, expect, task_id):
         return q.store.put_key_value("cron", "nightly", value, 60 * SECOND, expect, [insert_params(task_id)])
 
@@ -143,7 +143,7 @@ def test_a_cell_moves_with_its_tasks_only_from_the_version_expected(q, clock):
     assert ids(q.claim()) == ["first", "second", "forced"]
 
 
-def test_cells_come_by_name_until_they_expire(q, clock):
+def test_entries_come_by_name_until_they_expire(q, clock):
     for kind, name, ttl in (("worker", "b", 5), ("worker", "a", 1), ("worker", "a", 9), ("cron", "c", 9)):
         q.store.put_key_value(kind, name, b"", ttl * SECOND)
     q.tick(4)

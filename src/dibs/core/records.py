@@ -16,15 +16,15 @@ DAY = 86_400 * SECOND
 DEFAULT_MAX_ATTEMPTS = 3
 KEEP_COMPLETED = 7 * DAY
 KEEP_FAILED = 30 * DAY
-# Receipts last this long, so no client may resend for longer.
+# A store remembers a request for this long, so no client may resend one for longer.
 RESEND_WINDOW = 300 * SECOND
-# How much of each kind of bulk work one call does.
+# The most rows that one call handles for each kind of bulk work, such as timers or deletions.
 BATCH_SIZE = 500
 # The most tasks that one exchange claims, settles or renews, and the bytes at which it takes no more.
 EXCHANGE_ROWS = 2_000
 EXCHANGE_BYTES = 4 << 20
-MAX_ENTRIES = 1_000
-# Upper bounds of the run-time histogram; tally `run_le_<index>` counts one bucket, not a running sum.
+MAX_ENTRIES = 1_000  # A task's history keeps only its newest entries.
+# The upper bounds of the run-time histogram. The tally `run_le_<index>` counts only its own bucket.
 RUN_BUCKETS = (10_000, 100_000, SECOND, 10 * SECOND, 60 * SECOND, 600 * SECOND)
 
 # The errors that a store writes by itself. All others are JSON objects made by a client.
@@ -32,23 +32,32 @@ LOST = b"lost"
 EXPIRED = b"expired"
 UPSTREAM = b"upstream:"  # followed by the parent's id
 
-SIGNAL = "signal:"  # a signal is kept as the step of this prefix and its name
+SIGNAL = "signal:"  # A signal is stored as a step whose name has this prefix.
 
 
 class Status(StrEnum):
     """Where a task is in its life. The last four are final."""
 
     WAITING = "waiting"
+    """It waits for other tasks to end, or for a signal."""
     QUEUED = "queued"
+    """It runs once it is due and a worker claims it."""
     RUNNING = "running"
+    """A worker has claimed it."""
     RETRY_SCHEDULED = "retry_scheduled"
+    """An attempt has failed, and another follows."""
     COMPLETED = "completed"
+    """It ended with a result."""
     DEAD_LETTER = "dead_letter"
+    """It failed and is not retried, unless it is replayed."""
     CANCELLED = "cancelled"
+    """It was cancelled, or it expired before it started."""
     UPSTREAM_FAILED = "upstream_failed"
+    """It did not run, because a task that it runs after ended without a result."""
 
     @property
     def final(self) -> bool:
+        """Whether a task with this status has ended."""
         return self in FINAL
 
 
@@ -56,36 +65,40 @@ FINAL = frozenset({Status.COMPLETED, Status.DEAD_LETTER, Status.CANCELLED, Statu
 
 
 class Place(StrEnum):
-    """The one index that holds a task. It gives `Record.wake_at` its meaning."""
+    """Which of a store's indexes holds a task. Users see only its `Status`, which is coarser.
 
-    READY = "ready"  # in its lane; wake_at: when it expires unstarted
-    BACKLOG = "backlog"  # due, behind the limit `gate`; wake_at: as above
-    PARKED = "parked"  # due, behind a ghost; wake_at: as above
-    TIMER = "timer"  # due later; wake_at: run_at
-    LEASED = "leased"  # running; wake_at: when the lease ends
-    BLOCKED = "blocked"  # on edges or a signal; wake_at: when the wait for a signal times out
-    FINAL = "final"  # wake_at: when to delete it
+    The place gives `Record.wake_at` its meaning. In the first three, that is when the task expires.
+    """
+
+    READY = "ready"  # It is due, and a claim can take it from its lane.
+    BACKLOG = "backlog"  # It is due, but waits its turn at the limit `Record.gate`.
+    PARKED = "parked"  # It is due, but a cancelled run of the same work may not have stopped yet.
+    TIMER = "timer"  # It is due at `wake_at`.
+    LEASED = "leased"  # It is running, and its lease ends at `wake_at`.
+    BLOCKED = "blocked"  # It waits for other tasks, or for a signal that times out at `wake_at`.
+    FINAL = "final"  # It has ended, and is deleted at `wake_at`.
 
 
 class Kind(StrEnum):
-    """What a history entry records. The first six are also the ways a holder ends its attempt."""
+    """What a history entry records. The first six are also the ways that a worker ends an attempt."""
 
     COMPLETED = "completed"
     FAILED = "failed"
-    CRASHED = "crashed"
-    RELEASED = "released"
-    SUSPENDED = "suspended"
-    UNSTARTED = "unstarted"
-    LOST = "lost"
+    CRASHED = "crashed"  # The process that ran it died.
+    RELEASED = "released"  # It was given back after it had started, as for a snooze or a shutdown.
+    SUSPENDED = "suspended"  # Its handler reached a wait that is not over.
+    UNSTARTED = "unstarted"  # It was given back before its handler was called.
+    LOST = "lost"  # Its lease ran out.
     CANCELLED = "cancelled"
     EXPIRED = "expired"
     UPSTREAM_FAILED = "upstream_failed"
     REPLAYED = "replayed"
-    REVIVED = "revived"
+    REVIVED = "revived"  # It runs again because the failed task that stopped it was replayed.
     NOT_REVIVED = "not_revived"
-    LINE = "line"
+    LINE = "line"  # a log line
 
 
+# These endings do not count against `max_attempts`.
 REFUNDED = frozenset({Kind.RELEASED, Kind.SUSPENDED, Kind.UNSTARTED})
 
 
@@ -94,20 +107,22 @@ class Verdict(StrEnum):
 
     OK = "ok"
     MISSING = "missing"
-    STALE = "stale"  # not the current token
-    CANCELLED = "cancelled"  # the token of a ghost
-    SKIPPED = "skipped"  # the task no longer matches the request's filter
+    STALE = "stale"  # The token is not that of the task's current claim.
+    CANCELLED = "cancelled"  # The token is that of a cancelled lease.
+    SKIPPED = "skipped"  # The task no longer matches the request's filter.
     WRONG_STATE = "wrong_state"
     UNIQUE_TAKEN = "unique_taken"
-    NEEDED = "needed"
+    NEEDED = "needed"  # An unfinished dependent needs its result.
     PARENT_GONE = "parent_gone"
     PARENT_FAILED = "parent_failed"
     CYCLE = "cycle"
     CONFLICT = "conflict"
-    TIMED_OUT = "timed_out"  # the wait for this signal has timed out
+    TIMED_OUT = "timed_out"  # The wait for this signal has timed out.
 
 
 class Action(StrEnum):
+    """What an operator can do to a task."""
+
     CANCEL = "cancel"
     REPLAY = "replay"
     REPLAY_FRESH = "replay_fresh"
@@ -125,7 +140,7 @@ class Rule(Struct, frozen=True, array_like=True):
 
 
 class InsertParams(Struct, gc=False):
-    """A task to be stored."""
+    """A new task. `core/fast_paths.py` says which of these fields a store's fast paths may meet."""
 
     id: str
     name: str
@@ -134,24 +149,26 @@ class InsertParams(Struct, gc=False):
     spec: bytes = b""  # the options that only clients and workers read
     priority: int = 0
     delay: int = 0
-    run_at: int | None = None  # wins over delay
+    run_at: int | None = None  # If this is set, `delay` is ignored.
     max_attempts: int | None = None
     keep: int | None = None
     digest: str | None = None  # of the payload, when the id derives from a key
-    origin: int = 0  # tells a resend from a new request for the same derived id; below 2**52
-    after: tuple[str, ...] = ()  # distinct ids
-    runs_after_failure: bool = False  # runs even if a parent failed
+    # A random number below 2**52. It tells a resend from a new request for the same derived id.
+    origin: int = 0
+    after: tuple[str, ...] = ()  # the distinct ids of its parents
+    runs_after_failure: bool = False
     unique: str | None = None
     expires: int | None = None
-    limits: tuple[Rule, ...] | None = None  # distinct keys; None: the handler's own may be attached
+    # Their keys are distinct. None means that a worker may attach the limits that the handler declares.
+    limits: tuple[Rule, ...] | None = None
     cost: float = 1.0
 
 
 class Record(Struct, gc=False):
-    """All that a store holds on a task, but for its history, steps and edges."""
+    """All that a store holds on a task, except its history, steps and edges."""
 
     id: str
-    seq: int  # enqueue order
+    seq: int  # its position in enqueue order
     name: str
     queue: str
     status: Status
@@ -159,31 +176,31 @@ class Record(Struct, gc=False):
     priority: int
     run_at: int
     created_at: int
-    wake_at: int | None = None
+    wake_at: int | None = None  # See `Place`.
     started_at: int | None = None  # of the latest claim
     finished_at: int | None = None
     attempts: int = 0
     max_attempts: int | None = None
-    claims: int = 0  # since the last replay, less those given back unstarted
+    claims: int = 0  # since the last replay, not counting those given back unstarted
     worker: str | None = None  # of the latest claim
-    token: str | None = None  # while running, and once completed
+    token: str | None = None  # It is kept after completion, so that a resent completion is recognised.
     fence: int = 0
-    lease: int = 0
+    lease: int = 0  # the length of the latest claim's lease
     keep: int | None = None
     digest: str | None = None
     origin: int = 0
     after: tuple[str, ...] = ()
     runs_after_failure: bool = False
-    open_edges: int = 0  # edges in, of both kinds, whose parent has not ended
-    failed_edges: int = 0  # `after` edges in whose parent ended without a result
-    awaits: str | None = None  # the step it is suspended on; only a SIGNAL one matters to the store
+    open_edges: int = 0  # how many of its parents and gathered tasks have not ended
+    failed_edges: int = 0  # how many of its parents ended without a result
+    awaits: str | None = None  # the wait that suspended it; a store acts on this only if it is a signal
     stopped_by: str | None = None  # the failed task whose replay revives this one
     unique: str | None = None
     expires: int | None = None
     limits: tuple[Rule, ...] | None = None
     cost: float = 1.0
-    gate: str | None = None  # the limit whose backlog it is in, or heads
-    suspect: bool = False  # its process died under it
+    gate: str | None = None  # the key of the limit at which it waits, or is next in line
+    suspect: bool = False  # Its last process died, so its next attempt runs in a process of its own.
     replayed: bool = False
     progress: bytes | None = None
     error: bytes | None = None
@@ -196,13 +213,13 @@ class Stored(Struct):
     """The reply to an enqueue."""
 
     now: int
-    # One per draft. None: stored as given and queued, or since deleted. Otherwise the task that answers
-    # it: an earlier one with its id, the holder of its unique string, or itself if it has parents.
+    # One item for each new task. It is None if the task was stored as given and queued, or has since been
+    # deleted. Otherwise it is the earlier task with its id or its unique string, or itself if it has parents.
     records: list[Record | None]
 
 
 class Job(Struct, array_like=True, gc=False):
-    """A claimed task: just what running it takes."""
+    """A claimed task, with only the fields that a worker needs to run it."""
 
     id: str
     token: str
@@ -215,45 +232,50 @@ class Job(Struct, array_like=True, gc=False):
     max_attempts: int  # DEFAULT_MAX_ATTEMPTS where the task has none
     after: tuple[str, ...]
     suspect: bool
-    has_no_limits: bool  # its `limits` is None
+    has_no_limits: bool  # The worker must attach the handler's limits, if it declares any.
     cost: float
 
 
 class Outcome(Struct, array_like=True, gc=False):
-    """How an attempt ended, and the transition that the policy chose for it."""
+    """How an attempt ended, and the transition that `core/retry.py` chose for it."""
 
     id: str
     token: str
     kind: Kind
     status: Status  # any but running, cancelled and upstream_failed
     data: bytes | None = None  # the result, the error, or why it was given back
-    # Until it is due again; None keeps its due time, and so its turn. If waiting: the signal's timeout.
+    # The time until it is due again. None keeps its due time, and so its place in the queue.
+    # For a task that waits for a signal, it is the time until that wait times out.
     delay: int | None = None
     awaits: str | None = None
-    hold: str | None = None  # a limit to stop for `delay`
-    limits: tuple[Rule, ...] | None = None  # to attach, if it has none
+    hold: str | None = None  # the key of a limit that is to start no task for `delay`
+    limits: tuple[Rule, ...] | None = None  # the limits to attach to a task that has none
     stopped_by: str | None = None
-    forget: tuple[str, ...] = ()  # steps to delete
+    forget: tuple[str, ...] = ()  # the names of the steps to delete
 
 
 class Renewal(Struct, array_like=True, gc=False):
+    """A request to extend one lease."""
+
     id: str
     token: str
-    lease: int | None = None  # None: the claim's own length
+    lease: int | None = None  # None means the length that the task was claimed with.
 
 
 class ClaimRequest(Struct):
     """A request for tasks."""
 
-    requester: str  # with `turn`, names this request; a worker keeps one session and counts turns
+    # These two identify the request when it is resent. A worker keeps one id, and counts its requests.
+    requester: str
     turn: int
     worker: str
     lease: int
     tokens: list[str]  # one for each task wanted, used in order
-    names: dict[str, int | None] | None = None  # each with the max_attempts to stamp; None: any name
+    # The names to claim, or None for any. Each maps to the max_attempts for a task that has none of its own.
+    names: dict[str, int | None] | None = None
     queues: list[str] | None = None
-    repeat: bool = False  # an earlier try went unanswered
-    full: bool = False  # also return the Records
+    repeat: bool = False  # An earlier try of this request was not answered.
+    full: bool = False  # The reply is to hold whole records as well as jobs.
     # The claim may stop once its payloads add up to this, so one of any size can always be claimed.
     # PostgreSQL does not stop, so callers also ask for fewer tasks when payloads are large.
     max_bytes: int = EXCHANGE_BYTES
@@ -265,14 +287,16 @@ class ClaimRequest(Struct):
 
 
 class Exchange(Struct):
+    """All that a worker tells and asks a store in one call. `Store.exchange` gives the order."""
+
     outcomes: list[Outcome] = []
     renewals: list[Renewal] = []
     claim_request: ClaimRequest | None = None
-    maintenance: bool = False
-    recover: bool = False
-    linger: bool = False  # renewals extend ghosts too: the sender's code is still running
+    maintenance: bool = False  # Make timers due, expire tasks, reopen limits and delete what is old.
+    recover: bool = False  # Take back the tasks whose leases have run out.
+    linger: bool = False  # The renewals also extend cancelled leases, since their code is still running.
     apart: bool = False  # the outcomes may be settled beside the rest, and not before it
-    # A demand whose reply has not arrived. The tasks that it took are renewed, but not returned.
+    # A claim whose reply has not arrived. The tasks that it took are renewed, but not returned.
     undelivered: ClaimRequest | None = None
     # After the clock has stepped back: limits to move to the present, if they were last used in the future.
     rewind: list[str] | None = None
@@ -280,21 +304,23 @@ class Exchange(Struct):
 
 
 class Reply(Struct):
+    """The reply to an `Exchange`."""
+
     now: int
     settled: list[Verdict]  # one per outcome
     renewed: list[tuple[Verdict, int]]  # one per renewal, with the new expiry or 0
     jobs: list[Job]  # best first
-    records: list[Record]  # one per job, if the demand was `full`
-    # The earliest instant at which upkeep or recovery has work; at most `now` if some was left undone.
-    # It may be too early, never too late. Deleting receipts and cells does not count.
+    records: list[Record]  # one per job, if the claim request was `full`
+    # The earliest instant at which maintenance or recovery has work; at most `now` if some was left undone.
+    # It may be too early, never too late. Deleting receipts and key-value entries does not count.
     # It means nothing unless the exchange had `maintenance`.
     next_at: int | None
-    more: bool  # edges are left to settle, or the claim stopped at its stride
-    cancels: int  # grows whenever a running task is cancelled
+    more: bool  # Edges are left to settle, or the claim gave up after passing over `BATCH_SIZE` tasks.
+    cancels: int  # This grows whenever a running task is cancelled, so a worker knows to renew and ask.
 
     @property
     def overdue(self) -> bool:
-        """After upkeep: whether some was left undone, or a lease has expired."""
+        """Whether maintenance was left undone, or a lease has expired."""
         return self.next_at is not None and self.next_at <= self.now
 
 
@@ -312,34 +338,39 @@ class Entry(Struct, array_like=True):
 
 
 class Step(Struct, array_like=True):
+    """A value that is stored for a task under a name: a step's result or failure, a wait, or a signal."""
+
     name: str
     value: bytes
     at: int
-    aliases: dict[str, str] = {}  # draft id -> the unique holder that answered in its stead
+    # For each task that the step enqueued whose unique string was taken: its id, and that of the holder.
+    aliases: dict[str, str] = {}
 
 
 class Change(Struct):
     """An operator's action on up to BATCH_SIZE tasks."""
 
-    request: str
+    request: str  # identifies it when it is resent
     action: Action
     ids: list[str]
     error: bytes | None = None  # a cancellation's reason
-    status: Status | None = None  # skip tasks in any other
-    older_than: int | None = None  # skip tasks that ended less than this long ago
+    status: Status | None = None  # Tasks in any other status are skipped.
+    older_than: int | None = None  # Tasks that ended less than this long ago are skipped.
 
 
 class Query(Struct):
+    """Which tasks to list."""
+
     status: Status | None = None
     queue: str | None = None
     name: str | None = None
-    before: int | None = None  # a seq
+    before: int | None = None  # only tasks with a lower seq
     limit: int = 100
-    slim: bool = False  # payload and result are left unread
+    slim: bool = False  # Payloads and results are left unread.
 
 
 class Lane(Struct):
-    """The figures of one (queue, name)."""
+    """The figures of one lane, which is the tasks that share a queue and a name."""
 
     queue: str
     name: str
@@ -354,20 +385,22 @@ class Lane(Struct):
 
 
 class QueueCounts(Struct):
+    """The figures of a whole namespace."""
+
     now: int
     lanes: list[Lane]  # every lane that has ever held a task
     pauses: list[tuple[str, str]]  # (queue, name), where "" matches any
-    fence: int
+    fence: int  # the highest that a claim has been given
 
 
 class LimitState(Struct):
-    """A limit's state."""
+    """How much of a limit is in use. `core/token_bucket.py` has the arithmetic."""
 
     rule: Rule
-    used: int = 0
-    tokens: float = 0.0  # as of `at`
+    used: int = 0  # concurrency slots
+    tokens: float = 0.0  # what was left of the rate at the instant `at`
     at: int = 0
-    held_until: int = 0
+    held_until: int = 0  # Until then it starts no task.
     users: int = 0  # unfinished tasks that name it
 
 
@@ -412,15 +445,18 @@ class Bundle(Struct):
     record: Record
     entries: list[Entry] = []
     steps: list[Step] = []
-    gathered: list[str] = []  # parents by `watch`, sorted
+    gathered: list[str] = []  # the sorted ids of the tasks that it has gathered
     # Where the next page starts, if `entries` or `steps` holds only the first.
     more_entries: str | None = None
     more_steps: str | None = None
 
 
 class Finding(Struct, frozen=True):
-    """One line of `dibs doctor`."""
+    """The result of one check by `Client.doctor`."""
 
-    level: str  # "ok", "warning" or "danger"
+    level: str
+    """One of "ok", "warning" and "danger"."""
     topic: str
+    """What was checked, such as "workers"."""
     message: str
+    """What was found, with the remedy if there is one."""

@@ -4,16 +4,19 @@ A store makes one try, within `Settings.timeout`, and raises `StoreUnavailable` 
 may pass; callers resend. It raises `ConfigError` for what will not pass, and lets no driver's exception
 out. It is thread-safe and fork-safe, and connects and migrates on its first call.
 
-Four ideas recur below.
+These terms recur below.
 
+- A **lane** is the tasks that share a queue and a name. Ready tasks are indexed by lane, so that a claim
+  never looks at a task that its worker cannot run.
 - A **receipt** remembers a request for `RESEND_WINDOW`, so that a resend has no second effect.
-- A **ghost** is the claim on a task that was cancelled while it ran. Until its holder reports or its lease
-  ends it keeps the limit slots, and parks any task with the same id or unique string.
+- A **cancelled lease** is the claim on a task that was cancelled while it ran. Its code may still be running.
+  So until its worker reports or the lease ends, it keeps its limit slots, and any task with the same id or
+  unique string is parked.
 - An **edge** runs from a parent to a dependent that has not completed, and remembers the parent as open,
-  ok or failed. A parent whose status changes is marked, and each write ends by bringing up to `BATCH_SIZE`
-  marked edges into line. So settling is idempotent, and a replay half-way through it is harmless.
-- A due task with limits is in the **backlog** of one of them, its gate. Only the best task of each
-  (gate, lane) is in the lane, and only if the gate had room when last looked at.
+  ok or failed. When a parent's status changes it is marked. Each write ends by updating up to `BATCH_SIZE`
+  edges of marked parents, so a large graph is settled over many calls, and doing so twice is harmless.
+- A due task with limits waits in the **backlog** of one of them, which is called its gate. Of the tasks that
+  share a gate and a lane, only the best is in the lane, and only if the gate had room when last looked at.
 
 A call that could carry any amount of data returns one **page**: it stops after the item that brings it to
 `PAGE_BYTES`, so it always makes progress and never holds up the store for long. A short page is therefore
@@ -55,7 +58,7 @@ ROW_BYTES = 4_096
 # What a step or a history entry weighs, in bytes, apart from its data.
 ROW_OVERHEAD = 256
 CHANGE_ROWS = 4 * BATCH_SIZE
-# The census looks for the oldest task behind a limit in this many backlogs, one for each limit, lane and
+# `queue_counts` looks for the oldest task behind a limit in this many backlogs, one for each limit, lane and
 # priority. If there are more, it also looks at the first `BACKLOG_WINDOW` tasks still queued in each lane.
 BACKLOG_HEADS = 500
 BACKLOG_WINDOW = 50
@@ -72,10 +75,10 @@ class Settings(Struct, frozen=True):
 
 
 class Listener(Protocol):
-    """Hints that an exchange may find something new. Used by one thread, but for `close`."""
+    """Receives notifications that an exchange may find something new. Only `close` is thread-safe."""
 
     def wait(self, timeout: float) -> bool:
-        """Block until a hint comes (True), or `timeout` seconds pass.
+        """Return True once a notification comes, or False after `timeout` seconds.
 
         Notifications follow a write that makes a task ready, sets a timer, resumes a lane, leaves edges to
         settle or cancels a running task. They may be merged or lost. A store may stay silent unless an
@@ -89,38 +92,37 @@ class Listener(Protocol):
 
 class Store(Protocol):
     def enqueue(self, inserts: Sequence[InsertParams], connection: Any = None) -> Stored:
-        """Store all of the drafts or none.
+        """Store all of the new tasks, or none.
 
-        A draft whose id exists is answered by that task, or raises `KeyConflict` if the digests differ.
-        One whose (id, origin) has a receipt was stored and deleted, and is passed over. One whose unique
-        string an unfinished task holds is answered by the holder. A parent must exist or be stored earlier
-        in the call, else `unknown_parent` is raised. A new task's rules replace its limits' definitions.
+        If a task's id exists, the reply gives the existing task, or `KeyConflict` is raised if the digests
+        differ. If its id and origin have a receipt, it was stored and has been deleted, and is not stored
+        again. If an unfinished task holds its unique string, the reply gives that task. Its parents must
+        exist or come earlier in the call, or `unknown_parent` is raised. Its rules replace the stored
+        definitions of its limits.
 
         With `connection`, the writes join the caller's open transaction, or `Unsupported` is raised.
         """
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
-        """Settle, renew, recover, do upkeep, settle edges and claim, in that order.
-
-        With `apart` it may be two operations, in either order: the settling, and the rest.
+        """Record outcomes, renew, recover, do maintenance, settle edges and claim, in that order.
 
         An outcome or renewal takes effect only if its token is the task's current one, expired or not.
         An outcome whose token has already ended an attempt with the same kind is OK and changes nothing.
-        Any outcome ends a ghost.
+        Any outcome ends a cancelled lease.
 
-        A claim takes the best ready tasks (priority, then due time, then seq) of the unpaused lanes asked
-        for, takes from all of each one's limits or none, and gives it the next token and a new fence. A
-        demand that has a receipt claims nothing new: the same turn gets, renewed, the tasks it still
-        holds, and an earlier turn gets none. A receipt is left if tasks were taken or `repeat` is set.
+        A claim takes the best ready tasks of the unpaused lanes asked for: by priority, then due time, then
+        seq. It takes from all of a task's limits or none, and gives the task the next token and a new fence.
+        It leaves a receipt if it took tasks or `repeat` is set. A resend with the same turn claims nothing
+        new, and gets the tasks that it still holds, renewed. A request with an earlier turn gets none.
 
-        A claim may stop once its payloads reach `max_bytes`. `undelivered` renews what that demand took, by
+        A claim may stop once its payloads reach `max_bytes`. `undelivered` renews what that request took, by
         its receipt, and `rewind` moves limits to the present; both come before recovery. Callers keep
         outcomes within `EXCHANGE_ROWS` and `EXCHANGE_BYTES`. Nothing is recovered if the time is past
         `recover_until`.
         """
 
     def await_turn(self, timeout: float) -> None:
-        """Where writers take turns, wait up to `timeout` seconds for the turn to be free. Never raises."""
+        """On SQLite, wait up to `timeout` seconds for the write lock to be free. Never raises."""
 
     def change(self, change: Change) -> list[Verdict]:
         """Cancel, replay or delete each task in turn. A resend gets the first verdicts.
@@ -156,7 +158,7 @@ class Store(Protocol):
     def save_step(
         self, task_id: str, token: str, name: str, value: bytes, inserts: Sequence[InsertParams] = ()
     ) -> tuple[Verdict, Step | None]:
-        """Under the token, store the step and enqueue its drafts. If the step exists, just return it."""
+        """Under the token, store the step and enqueue its tasks. If the step exists, only return it."""
 
     def atomic(
         self, task_id: str, token: str, name: str, work: Work, budget: float
@@ -171,7 +173,7 @@ class Store(Protocol):
     def watch(self, task_id: str, token: str, parents: Sequence[str]) -> tuple[Verdict, str | None]:
         """Under the token, add an edge from each parent, or bring it up to date.
 
-        Adds none, and names the culprit, if a parent is gone or is, or depends on, the task.
+        If a parent is gone, or the edge would make a cycle, this adds none and returns that parent's id.
         """
 
     def statuses(self, ids: Sequence[str]) -> list[Status | None]:
@@ -193,13 +195,13 @@ class Store(Protocol):
         """
 
     def queue_counts(self) -> QueueCounts:
-        """Counts that are kept up by each transition, never found by scanning."""
+        """The figures of every lane. Each transition updates them, so that this scans no tasks."""
 
     def limit_states(self, after: str, limit: int) -> list[LimitState]:
         """Limits whose keys sort after `after`, by their UTF-8 bytes."""
 
     def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
-        """The time, and the cells of this kind that have not expired, by name."""
+        """The time, and the entries of this kind that have not expired, by name."""
 
     def put_key_value(
         self,
@@ -210,7 +212,10 @@ class Store(Protocol):
         expect: int | None = None,
         inserts: Sequence[InsertParams] = (),
     ) -> bool:
-        """Write the cell and enqueue the drafts, if its version is `expect` (0: absent; None: any)."""
+        """Write the entry and enqueue the tasks, if its version is `expect`. Returns whether it was.
+
+        An absent entry has version 0, and an `expect` of None matches any version.
+        """
 
     def dump(self, after: int, limit: int) -> list[Bundle]:
         """A page of the tasks whose seq is above `after`, oldest first, each with its first pages."""
@@ -221,13 +226,15 @@ class Store(Protocol):
         """Store exported tasks as they were, and raise the fence to at least `fence`.
 
         SKIPPED if the id exists, UNIQUE_TAKEN if another task holds its string. A parent that has not been
-        loaded yet counts as open. Gauges that exist are left alone; they come without `used` and `users`.
+        loaded yet counts as open. Limits that exist are left alone, and the store works out the `used` and
+        `users` of the others.
         """
 
-    def listen(self) -> Listener: ...
+    def listen(self) -> Listener:
+        """Make a listener, which connects on its first wait."""
 
     def diagnose(self) -> list[Finding]:
-        """What about this store's set-up keeps or endangers the promise."""
+        """Check the settings that the store's durability depends on, for `dibs doctor`."""
 
     def drop(self) -> None:
         """Delete the whole namespace. Need not be atomic."""

@@ -6,7 +6,9 @@ from operator import attrgetter
 from dibs.core.records import Kind, Place, Status
 from tests.stores.machine.values import FAILED, OPEN, Bucket
 
-FROM_INSERT_PARAMS = "name queue priority keep digest origin after tolerant unique expires cost spec payload"
+FROM_INSERT_PARAMS = (
+    "name queue priority keep digest origin after runs_after_failure unique expires cost spec payload"
+)
 FROM_TASK = (
     "status run_at created_at started_at finished_at attempts max_attempts claims worker token awaits "
     "stopped_by limits suspect progress error result"

@@ -32,7 +32,7 @@ WEIGHTS = {
     "put_key_value": 1,
     "browse": 1,
 }
-STEADY = "a batch completed and another claimed, without upkeep"
+STEADY = "a batch completed and another claimed, without maintenance"
 SEEDS = st.integers(0, 2**32)
 
 
@@ -103,7 +103,7 @@ class StoreMachine(RuleBasedStateMachine):
         self._send_exchange(request)
 
     def drain(self):
-        """As a worker with a backlog: it completes what it holds, claims more, and seldom does upkeep."""
+        """As a worker with a backlog: complete what it holds, claim more, and seldom do maintenance."""
         ask = self.ask
         for _ in range(2):
             self.enqueue(ask.plain_inserts())

@@ -33,11 +33,11 @@ class Model:
         self.now = self.maintenance_at = now
         self.seen = {}  # the store's records after the call that is being followed
         self.tasks = {}
-        self.claims = {}  # by token, ghosts included
+        self.claims = {}  # by token, cancelled leases included
         self.endings = {}  # token -> (kind, when)
         self.buckets = {}
         self.pauses = set()
-        self.key_values = {}  # name -> (cell, when it expires)
+        self.key_values = {}  # name -> (entry, when it expires)
         self.deleted = set()  # (id, origin)
         self.turns = {}  # session -> (turn, the tokens it used)
         self.tallies = defaultdict(Counter)
@@ -85,7 +85,7 @@ class Model:
         return Verdict.STALE
 
     def enqueue(self, inserts):
-        """The id that answers each draft, or None. A refusal leaves the model half changed."""
+        """The id that answers each new task, or None. A refusal leaves the model half changed."""
         return [self._store(insert_params) for insert_params in inserts]
 
     def start(self, task, token, claim_request):

@@ -30,7 +30,7 @@ def follow_claim(model, claim_request, jobs):
 
 
 def refills(model, claim_request):
-    """The instants at which a bucket lets in a task that this demand wanted and nothing else holds back."""
+    """The instants at which a bucket lets in a task that this request wanted and nothing else holds back."""
     for task in _wanted(model, claim_request):
         if len(task.keys) == 1 and not _ahead(model, task, task.keys[0]) and _has_slot(model, task.keys[0]):
             yield model.buckets[task.keys[0]].affords_at(task.insert_params.cost, model.now)
@@ -70,7 +70,7 @@ def _owed(model, claim_request):
 
     def open_to(task, key):
         bucket = model.buckets[key]
-        # Only upkeep notices that time has refilled a bucket or ended a hold.
+        # Only maintenance notices that time has refilled a bucket or ended a hold.
         if (bucket.rule.rate or bucket.held_until) and model.maintenance_at < model.now:
             return False
         return all(_fits(model, other, key) for other in (task, *_ahead(model, task, key)))

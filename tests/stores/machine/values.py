@@ -30,7 +30,7 @@ class Task:
     error: bytes | None = None
     sleeping: bool = False  # its due time had not come when the store last looked
     timeout_at: int | None = None  # of the wait for a signal
-    spared_at: int | None = None  # when upkeep last found it old enough to delete, but needed
+    spared_at: int | None = None  # when maintenance last found it old enough to delete, but needed
     parents: dict = field(default_factory=dict)  # id -> the state that this task last saw it in
     steps: dict = field(default_factory=dict)
     history: list = field(default_factory=list)
