@@ -7,8 +7,8 @@ import pytest
 
 from dibs.core.records import Status
 from dibs.errors import ConfigError, StoreUnavailable
+from dibs.stores.migrations import REVISION
 from dibs.stores.redis.address import OVERRIDDEN, parse
-from dibs.stores.redis.scripts import VERSION
 from tests.stores.redis.manual import MANUAL
 from tests.support.waiting import free_port
 
@@ -199,7 +199,7 @@ def contents(admin):
 
 def test_a_newer_schema_is_left_alone_even_by_an_open_store(q, admin):
     q.put("a")
-    assert admin.hincrby("{dibs}:meta", "version") == VERSION + 1
+    assert admin.hincrby("{dibs}:meta", "version") == REVISION + 1
     before = contents(admin)
     for action in (lambda: q.put("b"), q.claim, q.counts, q.store.drop):
         assert "upgrade dibs" in refusal(action)

@@ -1,8 +1,6 @@
 """The manual's ACL allows all that dibs does and little else, and a worker outlives a change of password."""
 
 import contextlib
-import subprocess
-import sys
 
 import pytest
 import redis
@@ -13,41 +11,16 @@ from dibs.errors import ConfigError, StoreUnavailable
 from dibs.stores.redis import listener as listening
 from tests.stores.driver import insert_params, token
 from tests.stores.redis.manual import permissions
+from tests.stores.redis.workers import worker
 from tests.support.redis_groups import tell
 from tests.support.redis_server import RedisServer
 from tests.support.waiting import wait_until
-
-SHOP = """
-import dibs
-from dibs.stores.redis import listener
-
-listener.CHECK_AFTER = 0
-app = dibs.App()
-
-@app.task
-def double(n: int) -> int:
-    return 2 * n
-"""
 
 
 def url_for_user(server, *rules):
     """Makes a user with the manual's permissions, changed by `rules`."""
     tell(server, "ACL", "SETUSER", "app", "reset", "on", ">hunter2", *permissions(), *rules)
     return server.url.replace("//", "//app:hunter2@") + "/1"
-
-
-@contextlib.contextmanager
-def worker(folder, url):
-    (folder / "shop.py").write_text(SHOP)
-    command = [sys.executable, "-m", "dibs", "worker", "shop:app", "--url", url, "--grace", "1"]
-    with (
-        (folder / "log").open("w") as log,
-        subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process,
-    ):
-        try:
-            yield process
-        finally:
-            process.terminate()
 
 
 @pytest.mark.parametrize("program", ["redis-server", "valkey-server"])
@@ -89,7 +62,7 @@ def test_the_manuals_permissions_allow_every_kind_of_call(stack, tmp_path, conne
 def test_the_manuals_permissions_allow_a_busy_and_an_idle_worker(server, admin, stack, tmp_path):
     url = url_for_user(server)
     client = stack.enter_context(dibs.Client(url))
-    with worker(tmp_path, url):
+    with worker(tmp_path, url, check_after=0):
         assert client.result(client.enqueue("double", {"n": 2}).id, timeout=60) == 4
         # Each subscription after the first is the listener's check of an idle connection.
         wait_until(lambda: admin.info("commandstats").get("cmdstat_subscribe", {"calls": 0})["calls"] > 1)
@@ -124,7 +97,7 @@ def test_too_few_permissions_are_refused_before_any_write(connect, server, admin
     assert admin.info("keyspace") == {}
 
 
-def test_a_user_without_channels_loses_only_the_hints(connect, server):
+def test_a_user_without_channels_loses_only_the_notifications(connect, server):
     q = connect(url_for_user(server, "resetchannels"))
     q.claim()
     assert q.complete(q.start("a")) is Verdict.OK

@@ -29,13 +29,13 @@ def commands(admin, action):
     return sum(stats["calls"] for stats in admin.info("commandstats").values())
 
 
-def test_a_batch_of_plain_tasks_takes_more_commands_than_two_only_to_page_its_payloads(q, admin):
+def test_a_batch_of_plain_tasks_takes_no_more_commands_than_two(q, admin):
     def cycle(count):
         q.put_many(count, stem=f"t{count}-")
         q.exchange(outcomes=[completion(job) for job in q.claim(count)], claim_request=claim_request(count))
 
     cycle(1)
-    assert commands(admin, lambda: cycle(900)) <= commands(admin, lambda: cycle(2)) + 900 // 50
+    assert commands(admin, lambda: cycle(900)) <= commands(admin, lambda: cycle(2))
 
 
 def test_a_batch_may_be_longer_than_lua_can_unpack(q):
@@ -135,7 +135,7 @@ def test_exchanges_without_upkeep_settle_the_edges_that_another_call_left(q):
     assert q.counts() == {"cancelled": 1, "upstream_failed": 3 * BATCH_SIZE - 1}
 
 
-def test_a_lone_draft_that_is_resent_after_its_task_was_deleted_is_passed_over(q):
+def test_a_task_that_is_resent_after_it_was_deleted_is_passed_over(q):
     q.complete(q.start("a"))
     assert q.delete("a") is Verdict.OK
     assert (q.put("a"), q.get("a")) == (None, None)
@@ -245,7 +245,7 @@ def test_nothing_of_a_task_is_left_once_it_is_forgotten(busy, admin):
 def test_the_permission_check_covers_every_command_that_the_scripts_use():
     folder = files("dibs.stores.redis") / "lua"
     # A drop need not be atomic, and a hint may be lost.
-    sources = [*folder.glob("include/*.lua"), *(path for path in folder.glob("*.lua") if path.stem != "drop")]
+    sources = [path for path in folder.rglob("*.lua") if path.stem != "drop"]
     used = {
         name
         for path in sources

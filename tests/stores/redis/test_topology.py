@@ -2,8 +2,6 @@
 
 import contextlib
 import itertools
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,19 +12,10 @@ from dibs.core.records import Status, Verdict
 from dibs.errors import ConfigError, StoreUnavailable
 from tests.stores.driver import ids
 from tests.stores.redis.manual import permissions
+from tests.stores.redis.workers import worker
 from tests.support.redis_groups import Cluster, Sentinel, Watched, frozen, tell
 from tests.support.redis_server import RedisServer
 from tests.support.waiting import free_port, wait_until
-
-SHOP = """
-import dibs
-
-app = dibs.App()
-
-@app.task(max_attempts=10)
-def double(n: int) -> int:
-    return 2 * n
-"""
 
 
 def once_available(action):
@@ -37,17 +26,6 @@ def once_available(action):
             return action()
 
     return wait_until(attempt)
-
-
-@contextlib.contextmanager
-def worker(folder, url):
-    (folder / "shop.py").write_text(SHOP)
-    command = [sys.executable, "-m", "dibs", "worker", "shop:app", "--url", url, "--grace", "1", "-q"]
-    with subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
 
 
 @pytest.mark.parametrize("kind", [Watched, Cluster])

@@ -7,7 +7,7 @@ import threading
 import time
 
 from dibs.errors import DibsError, StoreUnavailable
-from dibs.stores.redis import failures
+from dibs.stores.redis import errors
 from dibs.stores.redis.connection import Connection
 from dibs.stores.redis.server import Server
 
@@ -30,11 +30,11 @@ class Listener:
         try:
             with self._waiting:
                 return not self._closed and self._wait(timeout)
-        except (*failures.FAULTS, DibsError) as error:
+        except (*errors.FAULTS, DibsError) as error:
             self._hang_up()
             if self._closed:
                 return False
-            cause = failures.translate(error, self._server.address)
+            cause = errors.translate(error, self._server.address)
             raise StoreUnavailable(f"cannot listen for hints: {cause}") from None
         finally:
             if self._closed:

@@ -12,18 +12,20 @@ from string import Template
 from msgspec import Struct
 
 from dibs.core import records
-from dibs.stores import contract
+from dibs.stores import contract, migrations
+from dibs.stores.redis.migrations import leading_to
 
-# Of the layout of the keys. Every script checks it, and the first write records it.
-VERSION = 1
+# The channel for notifications. Users' ACLs name it, so it cannot be renamed.
+CHANNEL = "hints"
 
 # Every command that the scripts need, with as many arguments as an ACL check takes.
 COMMANDS = (
     "TIME",
-    *(f"{name} KEY" for name in ("DEL", "EXISTS", "HGETALL", "HVALS", "SMEMBERS", "UNLINK", "ZCARD")),
+    *(f"{name} KEY" for name in ("DEL", "EXISTS", "HGETALL", "HLEN", "HVALS", "SMEMBERS")),
+    *(f"{name} KEY" for name in ("UNLINK", "ZCARD")),
     *(f"{name} KEY 0" for name in ("HDEL", "HEXISTS", "HGET", "HMGET", "RPUSH", "SADD", "SMISMEMBER")),
     *(f"{name} KEY 0" for name in ("HSCAN", "HSTRLEN", "SREM", "ZREM", "ZSCORE")),
-    *(f"{name} KEY 0 0" for name in ("HINCRBY", "HSET", "HSETNX", "LRANGE", "LTRIM", "ZADD")),
+    *(f"{name} KEY 0 0" for name in ("HINCRBY", "HSET", "LRANGE", "LTRIM", "ZADD")),
     *(f"{name} KEY 0 0" for name in ("ZCOUNT", "ZRANGE")),
     *(f"{name} KEY 0 0" for name in ("ZRANGEBYLEX", "ZRANGEBYSCORE", "ZREMRANGEBYRANK", "ZREVRANGEBYSCORE")),
 )
@@ -39,7 +41,14 @@ _CONSTANTS = {
     + f"'run_le_{len(records.RUN_BUCKETS)}'",
     "STATUSES": ", ".join(repr(status.value) for status in records.Status),
     "COMMANDS": ", ".join(map(repr, COMMANDS)),
-    "VERSION": VERSION,
+    "CHANNEL": CHANNEL,
+    # The type bytes of msgpack, for the replies that scripts pack by themselves.
+    "ARRAY32": 0xDD,
+    "BIN32": 0xC6,
+    "INT32": 0xD2,
+    "INT64": 0xD3,
+    "MAP16": 0xDE,
+    "STR32": 0xDB,
 }
 
 
@@ -58,9 +67,17 @@ class Script(Struct, frozen=True):
     writes: bool
 
 
-@cache
 def script(name: str, mode: Mode) -> Script:
-    source = (mode.value + Template(_expand(f"{name}.lua", set())).substitute(_CONSTANTS)).encode()
+    """The script in lua/<name>.lua."""
+    return _build(name, mode, migrations.REVISION)
+
+
+@cache
+def _build(name: str, mode: Mode, revision: int) -> Script:
+    text = Template(_expand(f"{name}.lua", set())).substitute(
+        _CONSTANTS, REVISION=revision, OLDEST_CLIENT=leading_to(revision).oldest_client
+    )
+    source = (mode.value + text).encode()
     return Script(
         source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode(), mode is not Mode.READS
     )

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from redis import ResponseError
 
 from dibs.errors import StoreUnavailable
-from dibs.stores.redis import failures
+from dibs.stores.redis import errors
 from dibs.stores.redis.address import Address
 from dibs.stores.redis.connection import Connection, Word, connect
 from dibs.stores.redis.scripts import Mode, Script, script
@@ -39,9 +39,9 @@ class Server:
         self._idle: list[Connection] = []
         self._pid = os.getpid()
 
-    def run(self, script: Script, timeout: float, arguments: tuple[Word, ...]) -> Any:
+    def run(self, script: Script, timeout: float, arguments: bytes) -> Any:
         deadline = time.monotonic() + timeout
-        words = (*self._keys, self._clock() if self._clock else b"", *arguments)
+        words = (*self._keys, self._clock() if self._clock else b"", arguments)
         connection, pool = self._take(deadline), self._idle
         try:
             try:
@@ -79,7 +79,7 @@ class Server:
             # A replica would answer reads, with what may be old.
             if discovery and b"replica" in connection.call(deadline, "HELLO", 2):
                 raise StoreUnavailable(f"{address.shown} leads to a replica; a failover may be under way")
-            greeting = script("greet", Mode.UNDECLARED).source
+            greeting = script("connection/greet", Mode.UNDECLARED).source
             self._accepted(connection.call(deadline, b"EVAL", greeting, *self._keys, address.wait))
         except BaseException as error:
             # The open connections are kept. After a change of password, they are the only ones that work.
@@ -87,7 +87,7 @@ class Server:
                 connection.close()
             if discovery:
                 discovery.rotate()
-            raise failures.translate(error, address) from None
+            raise errors.translate(error, address) from None
         return connection
 
     def close(self) -> None:
@@ -98,7 +98,7 @@ class Server:
 
     def _await_replicas(self, connection: Connection, deadline: float) -> None:
         wanted, milliseconds = self.address.wait, int((deadline - time.monotonic()) * _WAIT_SHARE * 1_000)
-        connection.send(deadline, b"EVAL", script("touch", Mode.WRITES).source, *self._keys)
+        connection.send(deadline, b"EVAL", script("connection/touch", Mode.WRITES).source, *self._keys)
         connection.send(deadline, b"WAIT", wanted, max(1, milliseconds))
         connection.receive(deadline)
         if (acknowledged := connection.receive(deadline)) < wanted:
@@ -109,7 +109,7 @@ class Server:
 
     def _accepted(self, reply: Any) -> Any:
         if type(reply) is list and type(reply[0]) is bytes:
-            raise failures.refusal(reply, self.address)
+            raise errors.refusal(reply, self.address)
         return reply
 
     def _take(self, deadline: float) -> Connection:
@@ -118,7 +118,7 @@ class Server:
             self._pid = os.getpid()
         while connection := _pop(self._idle):
             # An idle connection has something to read only if the server has closed it.
-            with contextlib.suppress(*failures.FAULTS):
+            with contextlib.suppress(*errors.FAULTS):
                 if not connection.can_read():
                     return connection
             connection.close()
@@ -134,12 +134,12 @@ class Server:
     def _fail(self, connection: Connection, error: BaseException) -> NoReturn:
         # Its reply may still come, and the next call would take that for its own.
         connection.close()
-        if isinstance(error, (*failures.FAULTS, StoreUnavailable)):
+        if isinstance(error, (*errors.FAULTS, StoreUnavailable)):
             # The other connections lead to the same silent or demoted server.
             self.close()
             if self._discovery:
                 self._discovery.rotate()
-        raise failures.translate(error, self.address) from None
+        raise errors.translate(error, self.address) from None
 
 
 def _pop(idle: list[Connection]) -> Connection | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 from msgspec import DecodeError
 from msgspec.msgpack import Decoder, Encoder
 
+from dibs.core.fast_paths import allows_fast_insert
 from dibs.core.records import (
     Bundle,
     Change,
@@ -30,9 +32,11 @@ from dibs.core.records import (
 )
 from dibs.errors import ConfigError, Unsupported
 from dibs.stores.contract import Settings, Work, read_answers
-from dibs.stores.redis import address, doctor, wire
+from dibs.stores.migrations import MigrationProgress, finish
+from dibs.stores.redis import address, doctor, migrations, wire
+from dibs.stores.redis.errors import NeedsMigration
 from dibs.stores.redis.listener import Listener
-from dibs.stores.redis.scripts import Mode, script
+from dibs.stores.redis.scripts import CHANNEL, Mode, script
 from dibs.stores.redis.server import Server
 from dibs.stores.urls import prefix
 
@@ -47,6 +51,7 @@ _DETAIL: Decoder[Detail | None] = Decoder(Detail | None)
 _FOUND = Decoder(list[Record])
 _LIMIT_STATES = Decoder(list[LimitState])
 _HISTORY = Decoder(tuple[list[Entry], str | None])
+_POSITION = Decoder(migrations.Position)
 _RECORDS = Decoder(list[Record | None])
 _REPLY = Decoder(Reply)
 _SAVED = Decoder(tuple[Verdict, Step | None, bool])
@@ -74,8 +79,8 @@ class RedisStore:
                 "connection: Redis cannot join a SQL transaction; enqueue after your commit, "
                 "or keep the queue in SQLite or PostgreSQL"
             )
-        words = (len(inserts) == 1 and wire.lone(inserts[0])) or (_encode((wire.inserts(inserts),)),)
-        reply = self._server.run(script("enqueue", Mode.ADDS), self._timeout, words)
+        fast = all(map(allows_fast_insert, inserts))
+        reply = self._call("enqueue", Mode.ADDS, (wire.inserts(inserts, fast=fast), fast), self._timeout)
         if type(reply) is int:  # the time alone: all were stored as given
             return Stored(reply, [None] * len(inserts))
         now, answers = self._read(_STORED, reply)
@@ -85,8 +90,7 @@ class RedisStore:
         return Stored(now, read_answers(self, answers))
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
-        words = (_encode(wire.exchange(request)),)
-        jobs, start = self._server.run(script("exchange", Mode.WRITES), timeout or self._timeout, words)
+        jobs, start = self._call("exchange", Mode.WRITES, wire.exchange(request), timeout or self._timeout)
         return self._read(_REPLY, start + b"".join(jobs))
 
     def await_turn(self, timeout: float) -> None:
@@ -94,32 +98,32 @@ class RedisStore:
 
     def change(self, change: Change) -> list[Verdict]:
         what = (change.request, change.action, change.ids, wire.opaque(change.error))
-        return self._run("change", Mode.WRITES, _VERDICTS, *what, change.status, change.older_than)
+        return self._run("changes/change", Mode.WRITES, _VERDICTS, *what, change.status, change.older_than)
 
     def signal(self, task_id: str, name: str, value: bytes) -> Verdict:
-        return self._run("signal", Mode.WRITES, _VERDICT, task_id, name, wire.opaque(value))
+        return self._run("changes/signal", Mode.WRITES, _VERDICT, task_id, name, wire.opaque(value))
 
     def pause(self, queue: str, name: str, paused: bool) -> None:
-        self._run("pause", Mode.WRITES, _ANY, queue, name, paused)
+        self._run("changes/pause", Mode.WRITES, _ANY, queue, name, paused)
 
     def log(self, task_id: str, token: str | None, request: str, data: bytes) -> Verdict:
-        return self._run("log", Mode.WRITES, _VERDICT, task_id, token, request, wire.opaque(data))
+        return self._run("attempts/log", Mode.WRITES, _VERDICT, task_id, token, request, wire.opaque(data))
 
     def progress(self, task_id: str, token: str, data: bytes) -> Verdict:
-        return self._run("progress", Mode.WRITES, _VERDICT, task_id, token, wire.opaque(data))
+        return self._run("attempts/progress", Mode.WRITES, _VERDICT, task_id, token, wire.opaque(data))
 
     def steps(self, task_id: str, start: str = "") -> tuple[int, list[Step], str | None]:
-        now, steps, rest = self._run("steps", Mode.READS, _STEPS, task_id, start)
+        now, steps, rest = self._run("reads/steps", Mode.READS, _STEPS, task_id, start)
         return now, sorted(steps, key=_STEP_ORDER), rest
 
     def history(self, task_id: str, start: str = "") -> tuple[list[Entry], str | None]:
-        return self._run("history", Mode.READS, _HISTORY, task_id, start)
+        return self._run("reads/history", Mode.READS, _HISTORY, task_id, start)
 
     def save_step(
         self, task_id: str, token: str, name: str, value: bytes, inserts: Sequence[InsertParams] = ()
     ) -> tuple[Verdict, Step | None]:
         arguments = (task_id, token, name, wire.opaque(value), wire.inserts(inserts))
-        verdict, step, written = self._run("save_step", _mode_with(inserts), _SAVED, *arguments)
+        verdict, step, written = self._run("attempts/save_step", _mode_with(inserts), _SAVED, *arguments)
         if step and written:
             step.value = value
         return verdict, step
@@ -133,34 +137,34 @@ class RedisStore:
         )
 
     def watch(self, task_id: str, token: str, parents: Sequence[str]) -> tuple[Verdict, str | None]:
-        return self._run("watch", Mode.WRITES, _WATCHED, task_id, token, list(parents))
+        return self._run("attempts/watch", Mode.WRITES, _WATCHED, task_id, token, list(parents))
 
     def statuses(self, ids: Sequence[str]) -> list[Status | None]:
-        return self._run("statuses", Mode.READS, _STATUSES, list(ids))
+        return self._run("reads/statuses", Mode.READS, _STATUSES, list(ids))
 
     def get(self, ids: Sequence[str], slim: bool = False, results: bool = False) -> list[Record | None]:
-        return self._run("get", Mode.READS, _RECORDS, list(ids), slim, results)
+        return self._run("reads/get", Mode.READS, _RECORDS, list(ids), slim, results)
 
     def find(self, query: Query) -> list[Record]:
-        return self._run("find", Mode.READS, _FOUND, query)
+        return self._run("reads/find", Mode.READS, _FOUND, query)
 
     def detail(self, task_id: str, slim: bool = False, history: bool = True) -> Detail | None:
-        detail = self._run("detail", Mode.READS, _DETAIL, task_id, slim, history)
+        detail = self._run("reads/detail", Mode.READS, _DETAIL, task_id, slim, history)
         if detail:
             detail.steps.sort(key=_STEP_ORDER)
         return detail
 
     def queue_counts(self) -> QueueCounts:
-        queue_counts = self._run("queue_counts", Mode.READS, _QUEUE_COUNTS)
+        queue_counts = self._run("reads/queue_counts", Mode.READS, _QUEUE_COUNTS)
         queue_counts.lanes.sort(key=attrgetter("name", "queue"))
         queue_counts.pauses.sort()
         return queue_counts
 
     def limit_states(self, after: str, limit: int) -> list[LimitState]:
-        return self._run("limit_states", Mode.READS, _LIMIT_STATES, after, limit)
+        return self._run("reads/limit_states", Mode.READS, _LIMIT_STATES, after, limit)
 
     def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
-        now, key_values = self._run("key_values", Mode.READS, _KEY_VALUES, kind)
+        now, key_values = self._run("reads/key_values", Mode.READS, _KEY_VALUES, kind)
         return now, sorted(key_values, key=attrgetter("name"))
 
     def put_key_value(
@@ -173,10 +177,12 @@ class RedisStore:
         inserts: Sequence[InsertParams] = (),
     ) -> bool:
         key_value = (kind, name, wire.opaque(value), ttl, expect)
-        return bool(self._run("put_key_value", _mode_with(inserts), _ANY, *key_value, wire.inserts(inserts)))
+        return bool(
+            self._run("changes/put_key_value", _mode_with(inserts), _ANY, *key_value, wire.inserts(inserts))
+        )
 
     def dump(self, after: int, limit: int) -> list[Bundle]:
-        bundles = self._run("dump", Mode.READS, _BUNDLES, after, limit)
+        bundles = self._run("transfer/dump", Mode.READS, _BUNDLES, after, limit)
         for bundle in bundles:
             bundle.steps.sort(key=_STEP_ORDER)
         return bundles
@@ -185,26 +191,39 @@ class RedisStore:
         self, bundles: Sequence[Bundle], limit_states: Sequence[LimitState] = (), fence: int = 0
     ) -> list[Verdict]:
         return self._run(
-            "load", Mode.ADDS, _VERDICTS, list(map(wire.bundle, bundles)), list(limit_states), fence
+            "transfer/load", Mode.ADDS, _VERDICTS, list(map(wire.bundle, bundles)), list(limit_states), fence
         )
 
+    def migrate(self) -> MigrationProgress:
+        return migrations.take_step(lambda name, *given: self._run(name, Mode.WRITES, _POSITION, *given))
+
     def listen(self) -> Listener:
-        return Listener(self._server, f"{{{self._tag}}}:hints", self._timeout)
+        return Listener(self._server, f"{{{self._tag}}}:{CHANNEL}", self._timeout)
 
     def diagnose(self) -> list[Finding]:
-        schema = doctor.schema(*self._run("schema", Mode.READS, _ANY))
+        schema = doctor.schema(*self._run("reads/schema", Mode.READS, _ANY))
         return [schema, *doctor.diagnose(self._server, self._timeout, self._deployment.wait)]
 
     def drop(self) -> None:
         cursor = "0"
-        while (cursor := self._run("drop", Mode.WRITES, _ANY, cursor)) != "0":
+        while (cursor := self._run("changes/drop", Mode.WRITES, _ANY, cursor)) != "0":
             pass
 
     def close(self) -> None:
         self._server.close()
 
     def _run(self, name: str, mode: Mode, decoder: Decoder[T], *arguments: object) -> T:
-        return self._read(decoder, self._server.run(script(name, mode), self._timeout, (_encode(arguments),)))
+        return self._read(decoder, self._call(name, mode, arguments, self._timeout))
+
+    def _call(self, name: str, mode: Mode, arguments: tuple[object, ...], timeout: float) -> Any:
+        """Run a script, after migrating the store if it is older than this dibs."""
+        packed = _encode(arguments)
+        try:
+            return self._server.run(script(name, mode), timeout, packed)
+        except NeedsMigration:
+            pass
+        finish(self.migrate, time.monotonic() + timeout)
+        return self._server.run(script(name, mode), timeout, packed)
 
     def _read(self, decoder: Decoder[T], reply: bytes) -> T:
         try:

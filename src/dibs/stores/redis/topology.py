@@ -11,7 +11,7 @@ import time
 from redis.crc import key_slot
 
 from dibs.errors import ConfigError, DibsError, StoreUnavailable
-from dibs.stores.redis import failures
+from dibs.stores.redis import errors
 from dibs.stores.redis.address import Address, Node
 from dibs.stores.redis.connection import Connection, connect
 
@@ -25,22 +25,22 @@ class Discovery:
         self._nodes = address.nodes
 
     def find_primary(self, deadline: float) -> Node:
-        errors: list[Exception] = []
+        problems: list[Exception] = []
         nodes = self._nodes
         for node in nodes:
             # A node that never answers must leave time for the next, and for the call itself.
             reserve = (deadline - time.monotonic()) * 2 / 3 if len(nodes) > 1 else 0
             try:
                 return self._ask(node, deadline - reserve)
-            except failures.FAULTS as error:
-                errors.append(failures.from_discovery(error, self._address))
+            except errors.FAULTS as error:
+                problems.append(errors.from_discovery(error, self._address))
             except DibsError as error:
-                errors.append(error)
+                problems.append(error)
             self._nodes = (*(other for other in self._nodes if other != node), node)
         # The set-up is surely wrong only if every node says so.
-        if all(isinstance(error, ConfigError) for error in errors):
-            raise errors[0]
-        raise StoreUnavailable("; ".join(dict.fromkeys(map(str, errors))))
+        if all(isinstance(error, ConfigError) for error in problems):
+            raise problems[0]
+        raise StoreUnavailable("; ".join(dict.fromkeys(map(str, problems))))
 
     def rotate(self) -> None:
         """Ask another node next. The one whose answer led nowhere may be cut off from the rest."""

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Raw
-from msgspec.structs import asdict
+from msgspec.structs import asdict, fields
 
+from dibs.core.fast_paths import FAST_INSERT_FIELDS, is_plain
 from dibs.core.records import Bundle, ClaimRequest, Exchange, InsertParams, Kind, Outcome
 
 _COMPLETED = Kind.COMPLETED
+_GENERAL_FIELDS = [(f.name, f.default) for f in fields(InsertParams) if f.name not in FAST_INSERT_FIELDS]
 _USERS_BYTES = ("payload", "spec", "result", "error", "progress")
 
 
@@ -21,49 +23,39 @@ def opaque(data: bytes | None) -> str | Raw | None:
     return data.decode() if data.isascii() else Raw(b"\xdb" + len(data).to_bytes(4) + data)
 
 
-def lone(d: InsertParams) -> tuple[bytes | str | int, ...] | None:
-    """The draft as words, unless it has an option that these leave out."""
-    words = d.id, d.name, d.queue, d.payload
-    if d == InsertParams(*words):
-        return words
-    if d != InsertParams(*words, d.spec, d.priority, max_attempts=d.max_attempts, keep=d.keep):
-        return None
-    most, keep = ("" if number is None else number for number in (d.max_attempts, d.keep))
-    return *words, d.spec, d.priority, most, keep
-
-
-def inserts(given: Sequence[InsertParams]) -> list[tuple[Any, ...]]:
+def inserts(given: Sequence[InsertParams], *, fast: bool = False) -> list[tuple[Any, ...]]:
+    """New tasks as rows. `fast` says that they all allow a fast insert, which saves checking each."""
     return [
-        (d.id, d.name, d.queue, opaque(d.payload), d.priority, d.delay, d.origin, _rare(d)) for d in given
+        (
+            t.id,
+            t.name,
+            t.queue,
+            opaque(t.payload),
+            t.priority,
+            t.origin,
+            fast or is_plain(t),
+            _options(t, fast),
+        )
+        for t in given
     ]
 
 
-def _rare(params: InsertParams) -> dict[str, Any] | None:
-    """The fields that differ from their defaults."""
-    rare: dict[str, Any] = {}
-    if params.spec:
-        rare["spec"] = opaque(params.spec)
-    if params.run_at is not None:
-        rare["run_at"] = params.run_at
-    if params.max_attempts is not None:
-        rare["max_attempts"] = params.max_attempts
-    if params.keep is not None:
-        rare["keep"] = params.keep
-    if params.digest is not None:
-        rare["digest"] = params.digest
-    if params.after:
-        rare["after"] = params.after
-    if params.runs_after_failure:
-        rare["runs_after_failure"] = True
-    if params.unique:
-        rare["unique"] = params.unique
-    if params.expires is not None:
-        rare["expires"] = params.expires
-    if params.limits is not None:
-        rare["limits"] = params.limits
-    if params.cost != 1:
-        rare["cost"] = params.cost
-    return rare or None
+def _options(task: InsertParams, fast: bool) -> dict[str, Any] | None:
+    """The fields that have no place in the row, if they differ from their defaults."""
+    options: dict[str, Any] = {}
+    if task.spec:
+        options["spec"] = opaque(task.spec)
+    if task.max_attempts is not None:
+        options["max_attempts"] = task.max_attempts
+    if task.keep is not None:
+        options["keep"] = task.keep
+    if task.digest is not None:
+        options["digest"] = task.digest
+    if not fast:
+        for name, default in _GENERAL_FIELDS:
+            if (value := getattr(task, name)) != default:
+                options[name] = value
+    return options or None
 
 
 def exchange(request: Exchange) -> tuple[Any, ...]:
@@ -107,6 +99,7 @@ def _claim_request(d: ClaimRequest) -> tuple[Any, ...]:
 
 def bundle(given: Bundle) -> tuple[Any, ...]:
     task = {field: value for field, value in asdict(given.record).items() if value is not False}
+    task["plain"] = is_plain(given.record)
     task["after"] = task["after"] or None
     task["spec"] = task["spec"] or None
     data = {field: opaque(task.pop(field)) for field in _USERS_BYTES}

@@ -1,61 +1,35 @@
---#include head
+-- Stores new tasks: all of them, or none.
+--
+-- Keys: the namespace's (see include/prelude.lua).
+-- Arguments: the new tasks (see wire.inserts), and whether they all allow a fast insert.
+-- Reply: the time, as an integer, if every task was stored as given. Otherwise [time, answers], where each
+--   answer is nil, a Record or a task's id. Refuses with 'conflict' or 'orphan'.
+--#include fast_enqueue
 
--- A lone plain draft, due now. An idle worker waits for this, so it is written out with no table.
-if not args then
-  local id, name, queue, payload, spec = unpack(ARGV, 2, 6)
-  local priority, most, keep = 0, nil, nil
-  if spec then
-    priority, most, keep = tonumber(ARGV[7]), tonumber(ARGV[8]), tonumber(ARGV[9])
-    spec = spec ~= '' and spec or nil
-  end
-  local lane, seq = pair(queue, name), meta.seq + 1
-  local state = spack(
-    BASE, FRESH, seq, now, most or NONE, keep or NONE, spec and 1 or 0, #lane, lane, 0, '', now, 0, priority
-  )
-  local buried = meta.buried >= now and call('HEXISTS', RECEIPTS, stored_key(id, 0)) == 1
-  if not buried and call('HSETNX', TASKS, id, state) == 1 then
-    call('HSET', NS .. 'payload', id, payload)
-    if spec then
-      call('HSET', NS .. 'spec', id, spec)
-    end
-    call('ZADD', NS .. 'is:live:' .. lane, format('%d', seq), id)
-    local score = priority == 0 and '0' or format('%d', -priority)
-    call('ZADD', NS .. 'ready:' .. lane, score, spack(RANK, 1, now, seq, id))
-    if call('SADD', NS .. 'active', lane) == 1 then
-      call('SADD', NS .. 'lanes', lane)
-    end
-    meta.seq, meta.notify = seq, true
-    save_meta()
-    return now
-  end
-  args = { { { id, name, queue, payload, priority, 0, 0, { spec = spec, max_attempts = most, keep = keep } } } }
-end
-
---#include plain_enqueue
-
-if enqueue_plain(args[1]) then
+local inserts, allows_fast_insert = args[1], args[2]
+if allows_fast_insert and fast_enqueue(inserts) then
   save_meta()
   return now
 end
 
--- An include costs time only from here on.
---#include inserts
+-- Lua builds an include's functions on every run, so the general code is included only now.
+--#include enqueue
 
-local answers, refusal = enqueue(args[1])
+local answers, refusal = enqueue(inserts)
 if refusal then
   return refusal
 elseif not next(answers) then
   return commit(now)
 end
---#include reply
+--#include wire
 
 -- The caller has the payloads that it has just sent. Past one page, a task is named by its id alone.
 local pieces, room = {}, $PAGE_BYTES
-for n, params in ipairs(args[1]) do
+for n, params in ipairs(inserts) do
   if answers[n] and room > 0 then
-    local task = indexed(answers[n])
+    local task = must_find(answers[n])
     -- A task that was just made from this draft has the very same table of parents.
-    local own = task.after and params[RARE] and task.after == params[RARE].after
+    local own = task.after and params[OPTIONS] and task.after == params[OPTIONS].after
     pieces[n] = record_piece(task, own)
     room = room - #pieces[n]
   else

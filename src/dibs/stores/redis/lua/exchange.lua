@@ -1,7 +1,7 @@
---#include plain_claim
+--#include fast_claim
 
 -- The outcomes come in columns; see wire.py.
-local ended, tokens, data, unusual, renewals, run_maintenance, recover, linger, wanted, undelivered, rewind, recover_until =
+local ended, tokens, data, unfinished, renewals, run_maintenance, recover, linger, wanted, undelivered, rewind, recover_until =
   unpack(args, 1, 12)
 recover = recover and now <= (recover_until or now)
 
@@ -13,15 +13,15 @@ local function as_claim_request(fields)
   }
 end
 
-local claim_request = as_claim_request(wanted)
-meta.maintenance = run_maintenance
+local request = as_claim_request(wanted)
+meta.request_notification = run_maintenance
 
 -- A Reply, in pieces that the client joins: Lua would hash a long string several times as it grew.
 -- Each of `settled`, `renewed` and `records` is packed.
 local function answer(settled, renewed, more, jobs, records)
   local next_at = NONE
   if run_maintenance then
-    next_at = min(meta.next, tonumber(call('ZRANGE', NS .. 'wake:leased', '0', '0', 'WITHSCORES')[2]) or NONE)
+    next_at = min(meta.next_wake_at, tonumber(call('ZRANGE', NS .. 'wake:leased', '0', '0', 'WITHSCORES')[2]) or NONE)
   end
   local numbers =
     spack('>c0i8c0i8c0I4', '\163now\211', now, '\167cancels\211', meta.cancels, '\164jobs\221', #jobs)
@@ -31,11 +31,11 @@ local function answer(settled, renewed, more, jobs, records)
   return { jobs, start }
 end
 
-local settled, left = settle_plain(ended, tokens, data, unusual)
+local settled, left = fast_settle(ended, tokens, data, unfinished)
 local unusual_work = recover or renewals[1] or undelivered or rewind
-local calm = left == 0 and meta.clear == 1 and not unusual_work and (not run_maintenance or meta.calm > now)
+local calm = left == 0 and meta.no_pauses_or_marks == 1 and not unusual_work and (not run_maintenance or meta.maintenance_at > now)
 if calm then
-  local jobs = not claim_request and {} or claim_plain(claim_request)
+  local jobs = not request and {} or fast_claim(request)
   if jobs then
     save_meta()
     return answer(settled[1] and pack(settled) or '\144', '\144', false, jobs, '\144')
@@ -48,7 +48,7 @@ end
 
 local renewed, more = {}, false
 if not calm then
-  settle.outcomes(ended, tokens, data, unusual, settled)
+  settle.outcomes(ended, tokens, data, unfinished, settled)
   renewed = settle.renewals(renewals, linger)
   if undelivered then
     claim.renew_undelivered(as_claim_request(undelivered))
@@ -60,29 +60,29 @@ if not calm then
     maintenance.recover()
   end
   if run_maintenance then
-    maintenance.run_maintenance()
+    maintenance.run()
   end
   more = edges.settle($BATCH_SIZE + #ended)
 end
 local paused, jobs, ids = call('EXISTS', NS .. 'pauses') == 1, nil, {}
-if claim_request then
+if request then
   if not calm and not paused then
     write_out()
-    jobs = claim_plain(claim_request)
+    jobs = fast_claim(request)
   end
   if not jobs then
     local stopped
-    ids, stopped = claim.serve(claim_request, paused)
+    ids, stopped = claim.serve(request, paused)
     jobs, more = claim.job_pieces(ids), more or stopped
   end
 end
 local marked = graph.first_marked() ~= nil
-local records = records_piece(claim_request and claim_request.full and ids or {})
+local records = records_piece(request and request.full and ids or {})
 write_out()
-meta.clear, meta.calm = (paused or marked) and 0 or 1, -NONE
+meta.no_pauses_or_marks, meta.maintenance_at = (paused or marked) and 0 or 1, -NONE
 if run_maintenance then
-  meta.next, meta.calm = maintenance.next_times()
-  meta.linked = call('EXISTS', NS .. 'fanout')
+  meta.next_wake_at, meta.maintenance_at = maintenance.next_times()
+  meta.has_edges = call('EXISTS', NS .. 'fanout')
 end
 save_meta()
-return answer(pack(settled), pack(renewed), more or (claim_request ~= nil and marked), jobs or {}, records)
+return answer(pack(settled), pack(renewed), more or (request ~= nil and marked), jobs or {}, records)

@@ -1,29 +1,29 @@
---#include head
--- What the plain and the general ways to claim and settle have in common.
+--#include tasks
+-- Whether a token proves a task's current claim.
 
--- The tally that counts a run of this length.
-local function bucket_of(took)
-  return $BUCKET_OF_TOOK
+local function cancelled_lease_of(id)
+  local packed = run('HGET', NS .. 'cancelled_leases', id)
+  return packed and cmsgpack.unpack(packed)
 end
 
--- The clock is a floor, so that fences go on growing after a failover or a crash that lost claims.
-local function next_fence()
-  return meta.fence < now and now or meta.fence + 1
+local function guard(id, token)
+  local task = tasks[id] or find(id)
+  if not task then
+    return 'missing'
+  elseif task.place == 'leased' and task.token == token then
+    return 'ok'
+  end
+  local cancelled_lease = cancelled_lease_of(id)
+  return cancelled_lease and cancelled_lease.token == token and 'cancelled' or 'stale'
 end
 
--- A Job, in msgpack spelt out: each B is a type byte. `names` is the name and the queue, packed.
-local JOB = '>BBI4c0BI4c0Bi8c0BI4c0c0'
-
--- The fields of a Job from `spec` on, which most of a batch share. `rest` is those from `after` on, packed.
-local function job_tail(spec, attempt, most, rest)
-  most = most ~= NONE and most or $DEFAULT_MAX_ATTEMPTS
-  return spack('>BI4c0Bi4Bi8c0', 0xc6, #spec, spec, 0xd2, attempt, 0xd3, most, rest)
+local function counted(id, verdict)
+  if verdict == 'stale' then
+    tally(tasks[id].lane, 'stale', 1)
+  end
+  return verdict
 end
 
-local function job_piece(id, token, fence, names, payload, tail)
-  return spack(JOB, 0x9d, 0xdb, #id, id, 0xdb, #token, token, 0xd3, fence, names, 0xc6, #payload, payload, tail)
-end
-
-local function wants(claim_request, queue, name)
-  return (not claim_request.names or claim_request.names[name]) and (not claim_request.queues or claim_request.queues[queue])
+local function check(id, token)
+  return counted(id, guard(id, token))
 end

@@ -1,5 +1,5 @@
 --#include pauses
---#include reply
+--#include wire
 --#include settle
 -- Claiming: merge the lanes that were asked for, and take the best of their ready tasks.
 
@@ -18,16 +18,16 @@ do
         end
         local ids = {}
         for n = 1, #page do
-          ids[n] = ranked_id(page[n])
+          ids[n] = member_id(page[n])
         end
         preload(ids)
         lane.page, lane.at, lane.size, lane.grown = page, 0, lane.size * 2, false
       end
       lane.at = lane.at + 1
       local member = lane.page[lane.at]
-      lane.head = tasks[ranked_id(member)]
+      lane.head = tasks[member_id(member)]
       if not lane.head then
-        set_aside(ranked_id(member), lane.ready, member)
+        set_aside(member_id(member), lane.ready, member)
       elseif lane.head.place == 'ready' then
         return
       end
@@ -48,11 +48,11 @@ do
     end
   end
 
-  local function open_lanes(claim_request, any_pause)
-    local wanted, heap, room = {}, {}, #claim_request.tokens
+  local function open_lanes(request, any_pause)
+    local wanted, heap, room = {}, {}, #request.tokens
     for _, key in ipairs(run('SMEMBERS', NS .. 'active')) do
       local lane = lanes[key]
-      if wants(claim_request, lane.queue, lane.name) and not (any_pause and is_paused(lane)) then
+      if wants(request, lane.queue, lane.name) and not (any_pause and is_paused(lane)) then
         wanted[#wanted + 1] = lane
       end
     end
@@ -67,14 +67,14 @@ do
     return heap
   end
 
-  local function take(task, claim_request, token)
-    local stamp = claim_request.names and claim_request.names[task.lane.name]
+  local function take(task, request, token)
+    local default_attempts = request.names and request.names[task.lane.name]
     meta.fence = next_fence()
     task.status, task.place, task.token, task.fence = 'running', 'leased', token, meta.fence
-    task.worker, task.lease = claim_request.worker, claim_request.lease
-    task.started_at, task.wake_at = now, now + claim_request.lease
+    task.worker, task.lease = request.worker, request.lease
+    task.started_at, task.wake_at = now, now + request.lease
     task.attempts, task.claims = task.attempts + 1, task.claims + 1
-    task.max_attempts = task.max_attempts or (stamp ~= 0 and stamp or nil)
+    task.max_attempts = task.max_attempts or (default_attempts ~= 0 and default_attempts or nil)
     if task.gate or task.awaits then
       task.gate, task.awaits = nil, nil
     end
@@ -84,9 +84,9 @@ do
   end
 
   -- False if the task has expired, or a limit stops it.
-  local function try(task, claim_request, token)
+  local function try(task, request, token)
     if task.wake_at and task.wake_at <= now then
-      removal.expire(task)
+      changes.expire(task)
       return false
     end
     local gate, full = task.gate, task.limits and limits.take(task)
@@ -95,7 +95,7 @@ do
       save(task)
       limits.refresh(full, task.lane)
     else
-      take(task, claim_request, token)
+      take(task, request, token)
     end
     if gate and gate ~= full then
       limits.refresh(gate, task.lane)
@@ -104,16 +104,16 @@ do
   end
 
   -- Trying a task changes no lane but its own, so only the top of the heap ever moves.
-  local function search(claim_request, any_pause)
-    local ids, count, passed, wanted = {}, 0, 0, #claim_request.tokens
-    local bytes_left = claim_request.max_bytes
-    local heap = wanted > 0 and open_lanes(claim_request, any_pause) or {}
+  local function search(request, any_pause)
+    local ids, count, passed, wanted = {}, 0, 0, #request.tokens
+    local bytes_left = request.max_bytes
+    local heap = wanted > 0 and open_lanes(request, any_pause) or {}
     while heap[1] do
       local lane = heap[1]
-      if try(lane.head, claim_request, claim_request.tokens[count + 1]) then
+      if try(lane.head, request, request.tokens[count + 1]) then
         count = count + 1
         ids[count] = lane.head.id
-        bytes_left = bytes_left - run('HSTRLEN', BYTES.payload, ids[count])
+        bytes_left = bytes_left - lane.head.payload_size
       else
         passed = passed + 1
       end
@@ -132,12 +132,12 @@ do
     return ids, passed >= $BATCH_SIZE
   end
 
-  local function still_held(claim_request, ids)
+  local function still_held(request, ids)
     local held = {}
     preload(ids)
     for n, id in ipairs(ids) do
-      if claim_request.tokens[n] and guard(id, claim_request.tokens[n]) == 'ok' then
-        settle.renew(id, claim_request.tokens[n])
+      if request.tokens[n] and guard(id, request.tokens[n]) == 'ok' then
+        settle.renew(id, request.tokens[n])
         held[#held + 1] = id
       end
     end
@@ -145,31 +145,31 @@ do
   end
 
   -- The ids of the tasks claimed, and whether the search stopped at its stride.
-  function claim.serve(claim_request, any_pause)
-    local key = 'claim:' .. claim_request.requester
+  function claim.serve(request, any_pause)
+    local key = 'claim:' .. request.requester
     local receipt = history.receipt(key)
     if receipt then
       -- The ids are unpacked only for a resend.
       local offset, turn = cmsgpack.unpack_one(receipt)
-      if turn == claim_request.turn then
-        return still_held(claim_request, select(2, cmsgpack.unpack_one(receipt, offset))), false
-      elseif turn > claim_request.turn then
+      if turn == request.turn then
+        return still_held(request, select(2, cmsgpack.unpack_one(receipt, offset))), false
+      elseif turn > request.turn then
         return {}, false
       end
     end
-    local ids, stopped = search(claim_request, any_pause)
-    if ids[1] or claim_request.again then
-      history.put_receipt(key, pack(claim_request.turn, ids))
+    local ids, stopped = search(request, any_pause)
+    if ids[1] or request.again then
+      history.put_receipt(key, pack(request.turn, ids))
     end
     return ids, stopped
   end
 
-  function claim.renew_undelivered(claim_request)
-    local receipt = history.receipt('claim:' .. claim_request.requester)
+  function claim.renew_undelivered(request)
+    local receipt = history.receipt('claim:' .. request.requester)
     if receipt then
       local turn, ids = cmsgpack.unpack(receipt)
-      if turn == claim_request.turn then
-        still_held(claim_request, ids)
+      if turn == request.turn then
+        still_held(request, ids)
       end
     end
   end
@@ -181,8 +181,8 @@ do
       local lane = task.lane
       lane.piece = lane.piece or pack(lane.name, lane.queue)
       local rest = pack(task.after or {}, task.suspect or false, not task.limits, task.cost)
-      local tail = job_tail(specs[n] or '', task.attempts, task.max_attempts or NONE, rest)
-      pieces[n] = job_piece(task.id, task.token, task.fence, lane.piece, payloads[n] or '', tail)
+      local suffix = job_suffix(specs[n] or '', task.attempts, task.max_attempts or NONE, rest)
+      pieces[n] = job_piece(task.id, task.token, task.fence, lane.piece, payloads[n] or '', suffix)
     end
     return pieces
   end

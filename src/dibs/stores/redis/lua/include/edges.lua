@@ -1,4 +1,4 @@
---#include moves
+--#include transitions
 -- Carrying a parent's fate to its dependents: failing with it, and coming back with its replay.
 
 local edges = {}
@@ -39,8 +39,8 @@ function edges.restart(task, kind, fresh, ending)
     task.run_at = now
   end
   limits.join(task, false)
-  moves.link(task, fresh and {} or graph.gathered(task.id))
-  moves.judge(task)
+  transitions.rebuild_edges(task, fresh and {} or graph.gathered(task.id))
+  transitions.follow_edges(task)
   graph.mark(task.id)
   return 'ok'
 end
@@ -54,7 +54,7 @@ end
 local function turn(task, parent, gathered, before, state)
   graph.put(task, parent, gathered, before, state)
   if task.place == 'blocked' and not edges.awaits_signal(task) then
-    return moves.judge(task, state == 'failed' and not gathered and parent or nil)
+    return transitions.follow_edges(task, state == 'failed' and not gathered and parent or nil)
   end
   save(task)
   -- A revival that another failed parent refused is tried again when that one is replayed in turn.

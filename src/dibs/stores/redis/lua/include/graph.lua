@@ -1,5 +1,5 @@
 --#include tasks
--- How edges and marks are kept. A task is `linked` while it has edges in.
+-- How edges and marks are kept. A task is `has_edges` while it has edges in.
 
 local EDGE_STATES = { 'failed', 'ok', 'open' }
 local graph = {}
@@ -60,7 +60,7 @@ do
       write('ZREM', graph.out_key(before, parent), task.id)
     else
       count_in(FANOUT, parent, 1)
-      meta.linked = 1
+      meta.has_edges = 1
       if gathered then
         write('ZADD', NS .. 'gathered:' .. task.id, '0', parent)
       end
@@ -69,12 +69,12 @@ do
     write('HSET', NS .. 'in:' .. task.id, parent, state)
     count(task, gathered, before, -1)
     count(task, gathered, state, 1)
-    task.linked = true
+    task.has_edges = true
   end
 
   -- Deletes the task's edges in, and returns how many there were.
-  function graph.unlink(task)
-    if not task.linked then
+  function graph.remove_edges(task)
+    if not task.has_edges then
       return 0
     end
     local found = run('HGETALL', NS .. 'in:' .. task.id)
@@ -84,7 +84,7 @@ do
     end
     run('DEL', NS .. 'in:' .. task.id)
     run('DEL', NS .. 'gathered:' .. task.id)
-    task.linked, task.open_edges, task.failed_edges = nil, 0, 0
+    task.has_edges, task.open_edges, task.failed_edges = nil, 0, 0
     return #found / 2
   end
 
@@ -98,7 +98,7 @@ do
       if edges then
         last = (last or tonumber(run('ZRANGE', MARKED, '-1', '-1', 'WITHSCORES')[2]) or 0) + 1
         call('ZADD', MARKED, 'NX', digits(last), changed[n])
-        meta.clear = 0
+        meta.no_pauses_or_marks = 0
       end
     end
     changed = {}
@@ -113,5 +113,5 @@ do
     write('ZREM', MARKED, id)
   end
 
-  closers[#closers + 1] = write_marks
+  final_writes[#final_writes + 1] = write_marks
 end

@@ -81,11 +81,11 @@ do
   local function best_at(place, key, lane)
     local index = gate_key(place, key, lane)
     local member = run('ZRANGE', index, '0', '0')[1]
-    if member and not find(ranked_id(member)) then
-      set_aside(ranked_id(member), index, member)
+    if member and not find(member_id(member)) then
+      set_aside(member_id(member), index, member)
       return best_at(place, key, lane)
     end
-    return member and tasks[ranked_id(member)]
+    return member and tasks[member_id(member)]
   end
 
   -- Lets the best task behind this limit into its lane if there is room, and no other.
@@ -191,7 +191,7 @@ do
     end
   end
 
-  closers[#closers + 1] = function()
+  final_writes[#final_writes + 1] = function()
     for key in pairs(touched) do
       if limit_states[key] then
         write('HSET', LIMIT_STATES, key, pack(limit_states[key]))

@@ -32,7 +32,7 @@ do
   local function delete_old()
     local budget = 2 * $BATCH_SIZE
     for _, task in ipairs(due_tasks('final')) do
-      local verdict, edges_deleted = removal.delete(task)
+      local verdict, edges_deleted = changes.delete(task)
       if verdict == 'needed' then
         task.wake_at = now + min(max(now - (task.finished_at or 0), $SECOND), 3600 * $SECOND)
         save(task)
@@ -57,16 +57,16 @@ do
 
   function maintenance.recover()
     each(due_tasks('leased'), settle.take_back)
-    each(due('cancelled_leases'), removal.end_cancelled_lease)
+    each(due('cancelled_leases'), changes.end_cancelled_lease)
   end
 
-  function maintenance.run_maintenance()
-    each(due_tasks('timer'), moves.schedule)
-    each(due_tasks('blocked'), moves.unblock)
+  function maintenance.run()
+    each(due_tasks('timer'), transitions.schedule)
+    each(due_tasks('blocked'), transitions.unblock)
     -- A task may come off its timer already expired.
     -- All are found first, since an expiry moves other tasks between a backlog and its lane.
     for _, overdue in ipairs({ due_tasks('backlog'), due_tasks('ready'), due_tasks('parked') }) do
-      each(overdue, removal.expire)
+      each(overdue, changes.expire)
     end
     each(due('limits'), limits.wake)
     delete_old()

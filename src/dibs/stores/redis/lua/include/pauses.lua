@@ -1,4 +1,4 @@
---#include base
+--#include buffer
 
 local function is_paused(lane)
   local matches = { lane.key, pair(lane.queue, ''), pair('', lane.name), pair('', '') }

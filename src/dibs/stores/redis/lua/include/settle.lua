@@ -1,6 +1,6 @@
---#include attempts
+--#include jobs
 --#include edges
---#include removal
+--#include changes
 -- Ending and renewing attempts, each under its token.
 
 local settle = {}
@@ -16,7 +16,7 @@ do
     tally_completion(task.lane, task.started_at or now)
     set_bytes(task, 'result', result)
     set_bytes(task, 'error', nil)
-    moves.finish(task, 'completed')
+    transitions.finish(task, 'completed')
   end
 
   local function end_unfinished(task, kind, status, data, more)
@@ -34,7 +34,7 @@ do
       end
     end
     if more.limits and not task.limits then
-      task.limits = more.limits
+      task.limits, task.plain = more.limits, false
       limits.join(task, true)
     end
     if more.hold then
@@ -48,7 +48,7 @@ do
 
     if status == 'dead_letter' then
       task.stopped_by = more.stopped_by
-      moves.finish(task, status)
+      transitions.finish(task, status)
       -- The task that it died of may have been replayed while this outcome was on its way.
       local cause = task.stopped_by and graph.state_of(task.stopped_by)
       if cause == 'open' or cause == 'ok' then
@@ -60,13 +60,13 @@ do
       if status == 'retry_scheduled' then
         tally(task.lane, 'retried', 1)
       end
-      moves.schedule(task)
+      transitions.schedule(task)
     elseif not edges.awaits_signal(task) then
-      moves.judge(task)
+      transitions.follow_edges(task)
     elseif history.step(task.id, task.awaits) then
-      moves.unblock(task)
+      transitions.unblock(task)
     else
-      moves.block(task, later)
+      transitions.block(task, later)
     end
   end
 
@@ -106,7 +106,7 @@ do
     if verdict == 'ok' then
       apply(tasks[id], kind, status, data, more)
     elseif verdict == 'cancelled' then
-      removal.end_cancelled_lease(id)
+      changes.end_cancelled_lease(id)
     elseif is_repeat(id, token, kind) then
       return 'ok'
     end
@@ -114,14 +114,14 @@ do
   end
 
   -- Fills the gaps in `verdicts`.
-  function settle.outcomes(ids, tokens, data, unusual, verdicts)
+  function settle.outcomes(ids, tokens, data, unfinished, verdicts)
     local left = {}
     for n = 1, #ids do
       left[#left + 1] = not verdicts[n] and ids[n] or nil
     end
     preload(left)
     for n = 1, #ids do
-      verdicts[n] = verdicts[n] or settle_one(ids[n], tokens[n], data[n], unpack(unusual[n] or {}))
+      verdicts[n] = verdicts[n] or settle_one(ids[n], tokens[n], data[n], unpack(unfinished[n] or {}))
     end
   end
 

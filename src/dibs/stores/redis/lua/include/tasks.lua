@@ -1,6 +1,10 @@
---#include base
--- Tasks as tables with the fields of a Record, but for the user's bytes, and with `lane` for queue and name.
--- A script holds one table per task. `save` moves it between indexes, and `commit` writes it once.
+-- Tasks as Lua tables, and the indexes that hold them.
+--
+-- A task has the fields of a Record, except the user's bytes, and has `lane` for its queue and name.
+-- A script holds one table for each task. `save` moves the task between indexes, by comparing its fields
+-- with their `was_` copies, and `commit` writes each saved task once.
+--#include buffer
+--#include layouts
 
 -- A table that makes each value when it is first asked for.
 local function memo(make)
@@ -26,20 +30,27 @@ local lanes = memo(function(key)
   return { key = key, queue = queue, name = name, ready = NS .. 'ready:' .. key, is = by_status, tallies = {} }
 end)
 
--- With `shallow`, the rare fields are left out, since `after` can be long.
+-- The fields that most tasks leave at these defaults. The rest of their values are stored in a map.
+local OPTIONAL = {
+  digest = false, after = false, runs_after_failure = false, awaits = false, stopped_by = false,
+  unique = false, expires = false, limits = false, gate = false, suspect = false, replayed = false,
+  has_edges = false, open_edges = 0, failed_edges = 0, cost = 1,
+}
+
+-- With `shallow`, the optional fields are left out, since `after` can be long.
 local function decode(id, packed, shallow)
   local status, place, worker, token, attempts, claims, fence, lease = 'queued', 'ready', '', '', 0, 0, 0, 0
-  local wake_at, started_at, finished_at, stamp, at, completed_at, result, _ = NONE, NONE, NONE, NONE, 1
+  local wake_at, started_at, finished_at, default_attempts, at, completed_at, result, _ = NONE, NONE, NONE, NONE, 1
   if string.byte(packed) == COMPLETED then
-    _, completed_at, result, at = sunpack(ENDING, packed)
+    _, completed_at, result, at = sunpack(COMPLETION, packed)
   end
-  if string.byte(packed, at) ~= FRESH then
-    _, fence, token, status, place, worker, attempts, claims, wake_at, started_at, finished_at, lease, stamp,
-      at = sunpack(STANDING, packed, at)
+  if string.byte(packed, at) ~= NEW then
+    _, fence, token, status, place, worker, attempts, claims, wake_at, started_at, finished_at, lease, default_attempts,
+      at = sunpack(STATE, packed, at)
   end
-  local _, seq, run_at, max_attempts, keep, has_spec, lane, rare, created_at, origin, priority =
+  local _, size, seq, run_at, max_attempts, keep, has_spec, lane, optional, created_at, origin, priority, plain =
     sunpack(BASE, packed, at)
-  max_attempts = max_attempts ~= NONE and max_attempts or stamp
+  max_attempts = max_attempts ~= NONE and max_attempts or default_attempts
   if completed_at then
     status, place, finished_at = 'completed', 'final', completed_at
     wake_at = completed_at + (keep ~= NONE and keep or $KEEP_COMPLETED)
@@ -49,7 +60,7 @@ local function decode(id, packed, shallow)
     id = id, seq = seq, lane = lanes[lane], status = status, place = place, priority = priority,
     run_at = run_at, created_at = created_at, wake_at = wake_at, attempts = attempts, claims = claims,
     fence = fence, lease = lease, origin = origin, cost = 1, open_edges = 0, failed_edges = 0,
-    has_spec = has_spec, result = result ~= '' and result or nil,
+    payload_size = size, plain = plain == 1, has_spec = has_spec, result = result ~= '' and result or nil,
     started_at = started_at ~= NONE and started_at or nil,
     finished_at = finished_at ~= NONE and finished_at or nil,
     max_attempts = max_attempts ~= NONE and max_attempts or nil,
@@ -58,9 +69,13 @@ local function decode(id, packed, shallow)
     token = token ~= '' and token or nil,
     was_status = status, was_place = place, was_run_at = run_at, was_wake_at = wake_at, dirty = false,
   }
-  if rare ~= '' and not shallow then
-    for field, value in pairs(cmsgpack.unpack(rare)) do
-      task[field] = value
+  if optional ~= '' and not shallow then
+    -- The map is kept, so that any fields that a newer dibs has put in it are written back.
+    task.optional = cmsgpack.unpack(optional)
+    for field, value in pairs(task.optional) do
+      if OPTIONAL[field] ~= nil then
+        task[field] = value
+      end
     end
     task.was_gate = task.gate
   end
@@ -68,29 +83,27 @@ local function decode(id, packed, shallow)
 end
 
 local function encode(t)
-  local rare, plain = '', not (t.linked or t.after or t.runs_after_failure or t.awaits or t.stopped_by or t.unique
-    or t.expires or t.limits or t.suspect or t.replayed or t.cost ~= 1)
-  if t.digest or not plain then
-    rare = pack({
-      digest = t.digest, after = t.after, runs_after_failure = t.runs_after_failure, awaits = t.awaits, stopped_by = t.stopped_by,
-      unique = t.unique, expires = t.expires, limits = t.limits, gate = t.gate, suspect = t.suspect,
-      replayed = t.replayed, cost = t.cost ~= 1 and t.cost or nil,
-      linked = t.linked, open_edges = t.linked and t.open_edges, failed_edges = t.linked and t.failed_edges,
-    })
+  local map = t.optional or {}
+  for field, default in pairs(OPTIONAL) do
+    map[field] = t[field] ~= default and t[field] or nil
   end
+  -- The fast paths never read the map, so they get only plain tasks with no more than a digest in it.
+  local first = next(map)
+  local fast = t.plain and (not first or (first == 'digest' and not next(map, first)))
+  local optional = first and pack(map) or ''
   local lane, worker, token = t.lane.key, t.worker or '', t.token or ''
   local base = spack(
-    BASE, FRESH, t.seq, t.run_at, t.max_attempts or NONE, t.keep or NONE, t.has_spec or 0, #lane, lane,
-    #rare, rare, t.created_at, t.origin, t.priority
+    BASE, NEW, t.payload_size, t.seq, t.run_at, t.max_attempts or NONE, t.keep or NONE, t.has_spec or 0,
+    #lane, lane, #optional, optional, t.created_at, t.origin, t.priority, t.plain and 1 or 0
   )
-  if plain and t.status == 'queued' and t.place == 'ready' and t.attempts == 0 and t.claims == 0
+  if fast and t.status == 'queued' and t.place == 'ready' and t.attempts == 0 and t.claims == 0
     and t.fence == 0 and t.lease == 0
     and not (t.wake_at or t.started_at or t.finished_at or t.worker or t.token) then
     return base
   end
-  local form = plain and t.place == 'leased' and t.claims == 1 and t.started_at and FIRST_RUN or OTHER
+  local form = fast and t.place == 'leased' and t.claims == 1 and t.started_at and FIRST_RUN or GENERAL
   return spack(
-    STANDING, form, t.fence, #token, token, t.status, t.place, #worker, worker, t.attempts, t.claims,
+    STATE, form, t.fence, #token, token, t.status, t.place, #worker, worker, t.attempts, t.claims,
     t.wake_at or NONE, t.started_at or NONE, t.finished_at or NONE, t.lease, NONE
   ) .. base
 end
@@ -122,7 +135,7 @@ local function find(id)
   return tasks[id]
 end
 
-local function indexed(id)
+local function must_find(id)
   return tasks[id] or find(id) or error({ err = 'DAMAGED a task is indexed but not stored' })
 end
 
@@ -132,12 +145,12 @@ local function set_aside(id, index, member)
   write('SADD', NS .. 'damaged', id)
 end
 
-local function rank(task, run_at)
-  return spack(RANK, run_at < 0 and 0 or 1, run_at, task.seq, task.id)
+local function ready_member(task, run_at)
+  return spack(READY_MEMBER, run_at < 0 and 0 or 1, run_at, task.seq, task.id)
 end
 
-local function ranked_id(member)
-  return string.sub(member, 18)
+local function member_id(member)
+  return string.sub(member, READY_ID_AT)
 end
 
 -- Numbers are compared, because Lua compares strings by the server's locale.
@@ -160,22 +173,22 @@ local scores = memo(digits)
 local function leave_place(task)
   local lane, place = task.lane, task.was_place
   if place == 'ready' then
-    write('ZREM', lane.ready, rank(task, task.was_run_at))
+    write('ZREM', lane.ready, ready_member(task, task.was_run_at))
   elseif place == 'timer' then
     write('ZREM', NS .. 'timer:' .. lane.key, task.id)
   end
   if task.was_gate then
-    write('ZREM', gate_key(place, task.was_gate, lane), rank(task, task.was_run_at))
+    write('ZREM', gate_key(place, task.was_gate, lane), ready_member(task, task.was_run_at))
   end
   if task.was_wake_at then
-    write('ZREM', WAKE[place], spack(WAKER, task.seq, task.id))
+    write('ZREM', WAKE[place], spack(WAKE_MEMBER, task.seq, task.id))
   end
 end
 
 local function enter_place(task)
   local lane, place = task.lane, task.place
   if place == 'ready' then
-    write('ZADD', lane.ready, scores[0 - task.priority], rank(task, task.run_at))
+    write('ZADD', lane.ready, scores[0 - task.priority], ready_member(task, task.run_at))
     lane.grown = true
     if not lane.active then
       lane.active = true
@@ -185,11 +198,11 @@ local function enter_place(task)
     write('ZADD', NS .. 'timer:' .. lane.key, scores[task.run_at], task.id)
   end
   if task.gate then
-    write('ZADD', gate_key(place, task.gate, lane), scores[0 - task.priority], rank(task, task.run_at))
+    write('ZADD', gate_key(place, task.gate, lane), scores[0 - task.priority], ready_member(task, task.run_at))
     write('SADD', NS .. 'gated:' .. task.gate, lane.key)
   end
   if task.wake_at then
-    write('ZADD', WAKE[place], scores[task.wake_at], spack(WAKER, task.seq, task.id))
+    write('ZADD', WAKE[place], scores[task.wake_at], spack(WAKE_MEMBER, task.seq, task.id))
   end
 end
 
@@ -265,6 +278,8 @@ local function set_bytes(task, field, bytes)
     write('HSET', BYTES[field], task.id, bytes)
     if field == 'spec' then
       task.has_spec = 1
+    elseif field == 'payload' then
+      task.payload_size = #bytes
     end
   else
     write('HDEL', BYTES[field], task.id)
@@ -287,12 +302,12 @@ local function holder_of(unique)
   return run('HGET', NS .. 'holders', unique)
 end
 
-closers[#closers + 1] = function()
+final_writes[#final_writes + 1] = function()
   for n = 1, #saved do
     local task = saved[n]
     if tasks[task.id] then
       write('HSET', TASKS, task.id, encode(task))
-      -- It came with an ENDING, which `encode` does not write.
+      -- It came with an COMPLETION, which `encode` does not write.
       if task.result then
         set_bytes(task, 'result', task.result)
       end

@@ -1,0 +1,54 @@
+--#include edges
+--#include changes
+
+local request, action, ids, reason, status, older_than = unpack(args, 1, 6)
+
+local function replay(task)
+  if task.status ~= 'completed' then
+    return edges.restart(task, 'replayed', action == 'replay_fresh')
+  end
+  for _, child in ipairs(graph.children(task.id)) do
+    if must_find(child).place ~= 'final' then
+      return 'needed'
+    end
+  end
+  -- A completion lives on the task alone, so it moves to the history before the task is reset.
+  return edges.restart(task, 'replayed', true, history.ending(task, task.finished_at or now, 'completed'))
+end
+
+-- The verdict, and the work done in rows if there was any beyond the task and its `after`.
+local function change(task)
+  if not task then
+    return 'missing'
+  elseif status and task.status ~= status then
+    return 'skipped'
+  elseif older_than and (not task.finished_at or now - task.finished_at < older_than) then
+    return 'skipped'
+  elseif (task.place == 'final') == (action == 'cancel') then
+    return 'wrong_state'
+  elseif action == 'cancel' then
+    changes.cancel(task, 'cancelled', reason)
+    return 'ok'
+  elseif action == 'delete' then
+    return changes.delete(task)
+  end
+  local gathered = run('ZCARD', NS .. 'gathered:' .. task.id)
+  return replay(task), gathered
+end
+
+local receipt = history.receipt('change:' .. request)
+if receipt then
+  return receipt
+end
+local verdicts, budget = {}, $CHANGE_ROWS
+for n, id in ipairs(ids) do
+  local task = find(id)
+  local verdict, work = change(task)
+  verdicts[n], budget = verdict, budget - 1 - (work or 0) - (task and task.after and #task.after or 0)
+  if budget <= 0 then
+    break
+  end
+end
+history.put_receipt('change:' .. request, pack(verdicts))
+edges.settle($BATCH_SIZE)
+return commit(pack(verdicts))

@@ -1,7 +1,0 @@
---#include pages
---#include reading
-
-local query = args[1]
-return reading.page(page(query, query.before, query.limit, true), function(id)
-  return find(id) and record_piece(tasks[id], query.slim)
-end)

@@ -1,6 +1,0 @@
---#include reading
-
-local ids, slim, with_results = unpack(args, 1, 3)
-return reading.page(ids, function(id)
-  return record_piece(find(id), slim, with_results)
-end)

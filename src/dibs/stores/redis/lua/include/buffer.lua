@@ -1,0 +1,83 @@
+-- Commands that go through a buffer, so that a batch of tasks needs few calls to Redis.
+--#include meta
+--#include unpair
+
+-- Lua's own conversion keeps only 14 digits.
+local function digits(number)
+  return format('%.0f', number)
+end
+
+-- A run of like writes to one key goes out as one command, at the latest when that key is next used.
+local pending = {}
+
+local function flush(key)
+  local run = pending[key]
+  if run then
+    pending[key] = nil
+    call(unpack(run, 1, run[0]))
+  end
+end
+
+local function write(command, key, first, second)
+  local run = pending[key]
+  if run and run[1] == command and run[0] < CHUNK then
+    local size = run[0] + 1
+    run[size] = first
+    if second then
+      size = size + 1
+      run[size] = second
+    end
+    run[0] = size
+  else
+    flush(key)
+    pending[key] = { [0] = second and 4 or 3, command, key, first, second }
+  end
+end
+
+local function run(command, key, ...)
+  flush(key)
+  return call(command, key, ...)
+end
+
+-- The values of any number of a hash's fields, with false for those it lacks.
+local function fetch(key, fields)
+  local count = #fields
+  if count <= CHUNK then
+    return count > 0 and run('HMGET', key, unpack(fields)) or {}
+  end
+  local values = {}
+  for start = 1, count, CHUNK do
+    local some = run('HMGET', key, unpack(fields, start, min(count, start + CHUNK - 1)))
+    for n = 1, #some do
+      values[start + n - 1] = some[n]
+    end
+  end
+  return values
+end
+
+-- Keeps a count in a hash that holds no zeros.
+local function count_in(key, field, step)
+  if run('HINCRBY', key, field, step) <= 0 then
+    call('HDEL', key, field)
+  end
+end
+
+-- What includes have to write at the end; the last one added goes first.
+local final_writes = {}
+
+local function write_out()
+  for n = #final_writes, 1, -1 do
+    final_writes[n]()
+  end
+  for key in pairs(pending) do
+    flush(key)
+  end
+end
+
+local function commit(reply)
+  write_out()
+  -- There may be new work for upkeep; the next exchange finds out.
+  meta.maintenance_at = -NONE
+  save_meta()
+  return reply
+end

@@ -1,0 +1,71 @@
+--#include attempts
+--#include transitions
+-- Cancelling and deleting tasks, and the ghosts and tombstones that this leaves.
+
+local changes = {}
+
+function changes.cancel(task, kind, reason)
+  history.note(task, kind, reason)
+  if task.place == 'leased' then
+    local cancelled_lease = { token = task.token, lease = task.lease, unique = task.unique, slots = task.limits or {} }
+    write('HSET', NS .. 'cancelled_leases', task.id, pack(cancelled_lease))
+    write('ZADD', WAKE.cancelled_leases, digits(task.wake_at), task.id)
+    if task.unique then
+      count_in(NS .. 'cancelled_uniques', task.unique, 1)
+    end
+    meta.cancels, meta.notify = meta.cancels + 1, true
+  end
+  set_bytes(task, 'error', reason)
+  transitions.finish(task, 'cancelled')
+end
+
+function changes.expire(task)
+  changes.cancel(task, 'expired', '$EXPIRED')
+end
+
+local function unpark(id)
+  if id and find(id) and tasks[id].place == 'parked' then
+    transitions.schedule(tasks[id])
+  end
+end
+
+function changes.end_cancelled_lease(id)
+  local cancelled_lease = cancelled_lease_of(id)
+  write('HDEL', NS .. 'cancelled_leases', id)
+  write('ZREM', WAKE.cancelled_leases, id)
+  if cancelled_lease.unique then
+    count_in(NS .. 'cancelled_uniques', cancelled_lease.unique, -1)
+  end
+  limits.free(cancelled_lease.slots)
+  unpark(id)
+  unpark(cancelled_lease.unique and holder_of(cancelled_lease.unique))
+end
+
+-- Deletes a final task unless a dependent or a ghost needs it. Also returns the work done, in rows.
+function changes.delete(task)
+  local id = task.id
+  if graph.has_children(id) or cancelled_lease_of(id) then
+    return 'needed', 0
+  end
+  -- Tombstones: a resend must neither store the task again nor be told that its outcome was refused.
+  local since = now - $RESEND_WINDOW
+  if task.created_at > since then
+    history.put_receipt(tombstone_key(id, task.origin))
+    meta.tombstones_until = max(meta.tombstones_until, now + $RESEND_WINDOW)
+  end
+  if task.token and (task.finished_at or 0) > since then
+    history.put_receipt(ended_key(id, task.token), 'completed')
+  end
+  -- No attempt ended after the task did, so an old task's history need not be read.
+  local bytes = 0
+  for _, entry in ipairs((task.finished_at or now) > since and history.entries(id) or {}) do
+    bytes = bytes + $ROW_OVERHEAD + (entry.data and #entry.data or 0)
+    if entry.token and entry.at > since then
+      history.put_receipt(ended_key(id, entry.token), entry.kind)
+    end
+  end
+  -- UNLINK frees a long hash or list in the background.
+  run('UNLINK', NS .. 'steps:' .. id, NS .. 'entries:' .. id)
+  erase(task)
+  return 'ok', math.floor(bytes / $ROW_BYTES) + graph.remove_edges(task)
+end

@@ -1,0 +1,85 @@
+--#include jobs
+-- The usual outcome: the first claim of a plain task completes, and nothing depends on it.
+-- It does what settle.lua would, without a table for each task.
+
+-- Beyond this, the sum of a batch's durations could pass what a Lua number holds exactly.
+local MAX_DURATION = 2 ^ 53 / CHUNK
+-- The longest result that is kept in an COMPLETION.
+local MAX_INLINE_RESULT = 64
+
+-- An empty array with room for a small batch, since growing one from nothing is slow.
+local function small_array()
+  return { nil, nil, nil, nil, nil, nil, nil, nil }
+end
+
+-- The verdicts by position, with gaps for the outcomes that it left; and how many it left.
+local function fast_settle(ids, tokens, data, unfinished)
+  local count, verdicts = #ids, {}
+  if count == 0 or count > CHUNK then
+    return verdicts, count
+  end
+  local found = call('HMGET', TASKS, unpack(ids))
+  local fanout = meta.has_edges == 1 and call('HMGET', NS .. 'fanout', unpack(ids)) or {}
+  local states, leased, final, results = small_array(), small_array(), small_array(), {}
+  local layout, by_lane, seen = STATE .. BASE_START, {}, {}
+  local done, earliest, lane, last_key, last_keep, score, last_short, ending = 0, NONE
+  for n = 1, count do
+    local id, state = ids[n], found[n]
+    local intact, form, _, token, _, _, _, _, _, _, started_at, _, _, _, _, _, seq, _, _, keep, _, key =
+      pcall(sunpack, layout, state)
+    if intact and form == FIRST_RUN and token == tokens[n] and data[n] and now - started_at < MAX_DURATION
+      and not (unfinished[n] or fanout[n] or seen[id]) then
+      if keep ~= last_keep then
+        local wake_at = now + (keep ~= NONE and keep or $KEEP_COMPLETED)
+        last_keep, score, earliest = keep, format('%d', wake_at), min(earliest, wake_at)
+      end
+      if key ~= last_key then
+        lane = by_lane[key] or { count = 0, took = 0, live = small_array(), completed = small_array(), buckets = {} }
+        last_key, by_lane[key] = key, lane
+      end
+      local short = data[n]
+      if #short > MAX_INLINE_RESULT or short == '' then
+        local size = #results
+        results[size + 1], results[size + 2], short = id, short, ''
+      end
+      if short ~= last_short then
+        last_short, ending = short, spack(COMPLETION, COMPLETED, now, #short, short)
+      end
+      done = done + 1
+      local a, b, waker = 2 * done - 1, 2 * done, spack(WAKE_MEMBER, seq, id)
+      states[a], final[a] = id, score
+      states[b], final[b], leased[done], verdicts[n] = ending .. state, waker, waker, 'ok'
+
+      local took = now > started_at and now - started_at or 0
+      local at, bucket, completed = lane.count + 1, bucket_of(took), lane.completed
+      lane.count, lane.took, lane.live[at] = at, lane.took + took, id
+      completed[2 * at - 1] = format('%d', seq)
+      completed[2 * at] = id
+      lane.buckets[bucket] = (lane.buckets[bucket] or 0) + 1
+    end
+    seen[id] = true
+  end
+  if done == 0 then
+    return verdicts, count
+  end
+
+  call('HSET', TASKS, unpack(states, 1, 2 * done))
+  if results[1] then
+    call('HSET', NS .. 'result', unpack(results))
+  end
+  call('ZREM', NS .. 'wake:leased', unpack(leased, 1, done))
+  call('ZADD', NS .. 'wake:final', unpack(final, 1, 2 * done))
+  for key, lane in pairs(by_lane) do
+    local tallies, amount = NS .. 'tallies:' .. key, format('%d', lane.count)
+    call('ZREM', NS .. 'is:live:' .. key, unpack(lane.live, 1, lane.count))
+    call('ZADD', NS .. 'is:completed:' .. key, unpack(lane.completed, 1, 2 * lane.count))
+    try_call('HINCRBY', tallies, 'running', '-' .. amount)
+    try_call('HINCRBY', tallies, 'completed', amount)
+    try_call('HINCRBY', tallies, 'run_time', format('%d', lane.took))
+    for bucket, some in pairs(lane.buckets) do
+      try_call('HINCRBY', tallies, bucket, some == lane.count and amount or format('%d', some))
+    end
+  end
+  meta.maintenance_at, meta.next_wake_at = min(meta.maintenance_at, earliest), min(meta.next_wake_at, earliest)
+  return verdicts, count - done
+end

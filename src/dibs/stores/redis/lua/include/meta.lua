@@ -1,0 +1,50 @@
+-- The namespace's counters and flags. Every script that includes this needs a fully migrated store.
+--#include prelude
+
+if revision < $REVISION then
+  return { 'older' }
+end
+
+-- These fields are stored, in this order. All but the first three let the usual call skip work.
+--   seq, fence           The latest that were given out.
+--   cancels              How many running tasks have been cancelled.
+--   notification_wanted  1 if a worker has looked for work since the last notification.
+--   no_pauses_or_marks   1 only if nothing is paused and no parent's edges are out of date.
+--   has_edges            0 only if no task depends on another.
+--   maintenance_at       Maintenance has nothing to do before this time.
+--   next_wake_at         The earliest wake time, leases aside. It is valid until maintenance_at.
+--   tombstones_until     After this time, no deleted task has a tombstone.
+-- A script sets `notify` if it makes work for workers, and `request_notification` if a worker sent it.
+local META = '<dddBBBddd'
+local meta = {
+  seq = 0, fence = 0, cancels = 0, notification_wanted = 0, no_pauses_or_marks = 1, has_edges = 0,
+  maintenance_at = -NONE, next_wake_at = NONE, tombstones_until = -NONE,
+  notify = false, request_notification = false,
+}
+if stored_state then
+  meta.seq, meta.fence, meta.cancels, meta.notification_wanted, meta.no_pauses_or_marks, meta.has_edges,
+    meta.maintenance_at, meta.next_wake_at, meta.tombstones_until = sunpack(META, stored_state)
+end
+
+local function save_meta()
+  -- One notification wakes every worker, so no more are sent until one of them has looked for work.
+  local wanted = meta.request_notification or (meta.notification_wanted == 1 and not meta.notify)
+  local state = spack(
+    META, meta.seq, meta.fence, meta.cancels, wanted and 1 or 0, meta.no_pauses_or_marks, meta.has_edges,
+    meta.maintenance_at, meta.next_wake_at, meta.tombstones_until
+  )
+  if not stored_state then
+    call('HSET', KEYS[1], 'version', '$OLDEST_CLIENT', 'revision', '$REVISION', 'state', state)
+  elseif state ~= stored_state then
+    call('HSET', KEYS[1], 'state', state)
+  end
+  if meta.notify and (wanted or meta.notification_wanted == 1) then
+    -- An ACL may forbid the channel. Workers then find the work when they poll.
+    try_call('PUBLISH', NS .. '$CHANNEL', '')
+  end
+end
+
+-- The receipt that a recently deleted task leaves, so that a resent enqueue does not store it again.
+local function tombstone_key(id, origin)
+  return spack('>c0dc0', 'stored:', origin, id)
+end

@@ -1,0 +1,89 @@
+-- What every script begins with: its arguments, the time, and a check of the namespace's format.
+--
+-- KEYS[1] is "{prefix}:meta". All other keys share its hash tag, so a cluster keeps them on one node.
+-- ARGV[1] is empty, or the time if a test has set the clock. ARGV[2] holds the arguments as a msgpack array.
+-- Replies are msgpack too. A script that refuses returns an array of words instead, which errors.py turns
+-- into an exception. Redis rolls nothing back, so a script must refuse before its first write.
+--
+-- The keys, after "{prefix}:". A lane is the tasks of one queue and name, and LANE is pair(queue, name).
+--
+--   meta                 hash  version (the oldest client allowed), revision, state (see meta.lua),
+--                              and position (during a migration)
+--   tasks                hash  id: the packed task (see layouts.lua)
+--   payload, spec, result, error, progress
+--                        hash  id: the user's bytes, though a short result may be in the packed task
+--   lanes                set   every lane
+--   active               set   the lanes that may have a ready task
+--   is:STATUS:LANE       zset  ids by seq. Queued and running tasks share is:live:LANE
+--   ready:LANE           zset  READY_MEMBERs, scored by negated priority
+--   timer:LANE           zset  ids by due time
+--   tallies:LANE         hash  running totals, and the number of tasks that are running now
+--   wake:PLACE           zset  the WAKE_MEMBERs of the tasks in that place, by wake_at
+--   wake:KEY             zset  the fields of cancelled_leases, limits, receipts or key_values, by wake time
+--   pauses               set   the paused lanes, where "" matches any queue or name
+--   holders              hash  unique string: the id of the unfinished task that has it
+--   entries:ID           list  the task's history
+--   steps:ID             hash  name: step
+--   in:ID                hash  parent: the state of the edge from it
+--   gathered:ID          zset  the parents that `watch` added
+--   out:STATE:ID         zset  the dependents whose edge from this task is in that state
+--   fanout               hash  parent: its number of dependents
+--   marked               zset  the parents whose edges are out of date, oldest first
+--   limit_states         hash  key: the limit's state
+--   limits               zset  the same keys, for listing them in order
+--   gated:KEY            set   the lanes that have tasks behind this limit
+--   gate:PLACE:KEY,LANE  zset  those tasks, ordered as in ready:LANE
+--   cancelled_leases     hash  id: the lease of a task that was cancelled while it ran
+--   cancelled_uniques    hash  unique string: how many cancelled leases have it
+--   receipts             hash  request: what to answer if it is sent again
+--   key_values:KIND      hash  name: key-value entry
+--   damaged              set   the ids of tasks that were found lost or unreadable
+
+local call, pack, format, unpack = redis.call, cmsgpack.pack, string.format, unpack
+local spack, sunpack, min, max = struct.pack, struct.unpack, math.min, math.max
+-- For commands that must not fail the script, such as adding to a tally that has reached 2^63.
+local try_call = redis.pcall
+local NS = string.sub(KEYS[1], 1, -#'meta' - 1)
+local TASKS, RECEIPTS = NS .. 'tasks', NS .. 'receipts'
+-- Stands for a missing number where nil cannot be stored.
+local NONE = math.huge
+-- The most items in one command, since `unpack` fails near 8,000 values.
+local CHUNK = 2000
+local args = cmsgpack.unpack(ARGV[2])
+
+local now = ARGV[1] ~= '' and tonumber(ARGV[1])
+if not now then
+  local time = call('TIME')
+  now = time[1] * $SECOND + time[2]
+end
+
+-- The keys whose names hold no user text.
+local function fixed_keys()
+  local keys = {}
+  for name in string.gmatch([[
+    meta tasks payload spec result error progress lanes active pauses holders fanout marked limit_states
+    limits cancelled_leases cancelled_uniques receipts damaged wake:leased wake:timer wake:blocked
+    wake:ready wake:backlog wake:parked wake:final wake:cancelled_leases wake:limits wake:receipts
+    wake:key_values]], '%S+') do
+    keys[#keys + 1] = NS .. name
+  end
+  return keys
+end
+
+-- An empty namespace counts as current, and the first write to it records that.
+local revision = $REVISION
+local oldest_client, stored_revision, stored_state = unpack(call('HMGET', KEYS[1], 'version', 'revision', 'state'))
+if oldest_client ~= '$OLDEST_CLIENT' or stored_revision ~= '$REVISION' or not stored_state then
+  if (tonumber(oldest_client) or 0) > $REVISION then
+    return { 'newer', oldest_client }
+  elseif tonumber(oldest_client) and stored_state then
+    revision = tonumber(stored_revision) or 1
+  elseif call('EXISTS', unpack(fixed_keys())) > 0 then
+    return { 'foreign' }
+  end
+end
+
+-- Joins two strings so that no other two give the same result.
+local function pair(first, second)
+  return format('%d:', #first) .. first .. second
+end

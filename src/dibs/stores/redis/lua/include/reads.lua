@@ -1,0 +1,63 @@
+--#include wire
+-- Reads that stop once they have filled a page, so that no script holds up the server for long.
+
+local reads = {}
+
+-- A list of the pieces of the first items. `piece_of` may return false to skip an item. It may also return
+-- how many bytes it read, if that is more than its piece.
+function reads.page(items, piece_of)
+  local pieces, room = {}, $PAGE_BYTES
+  for _, item in ipairs(items) do
+    local piece, size = piece_of(item)
+    if piece then
+      pieces[#pieces + 1], room = piece, room - (size or #piece)
+    end
+    if room <= 0 then
+      break
+    end
+  end
+  return list(pieces)
+end
+
+-- The task without its rare fields, or false; and the bytes read. It must not be saved.
+function reads.peek(id)
+  local packed = run('HGET', TASKS, id)
+  local intact, task = pcall(decode, id, packed, true)
+  return intact and task, packed and #packed or 0
+end
+
+-- A page of steps as a piece, and the start of the next page. HSCAN returns every step that is there
+-- throughout. COUNT is 1 because each step may be large.
+function reads.steps(id, start)
+  local pieces, room, cursor = {}, $PAGE_BYTES, start ~= '' and start or '0'
+  repeat
+    local found
+    cursor, found = unpack(call('HSCAN', NS .. 'steps:' .. id, cursor, 'COUNT', 1))
+    for n = 2, #found, 2 do
+      pieces[#pieces + 1], room = step_piece(cmsgpack.unpack(found[n])), room - #found[n]
+    end
+  until cursor == '0' or room <= 0 or #pieces >= $PAGE_ROWS
+  return list(pieces), cursor ~= '0' and cursor or nil
+end
+
+-- A page of history as a piece, and the start of the next page. A full history loses its oldest entry
+-- with each new one, which moves the rest, so a start holds both the index and the SHA-1 of its entry.
+function reads.history(id, start)
+  local key, pieces, room = NS .. 'entries:' .. id, {}, $PAGE_BYTES
+  local function entry_at(index)
+    return call('LRANGE', key, index, index)[1]
+  end
+  local index, digest = string.match(start, '^(%d+):(%x+)$$')
+  index = tonumber(index) or 0
+  local packed = entry_at(index)
+  while index > 0 and packed and redis.sha1hex(packed) ~= digest do
+    index = index - 1
+    packed = entry_at(index)
+  end
+  while packed and room > 0 do
+    pieces[#pieces + 1], room = entry_piece(cmsgpack.unpack(packed)), room - #packed
+    index = index + 1
+    packed = entry_at(index)
+  end
+  return list(pieces), packed and index .. ':' .. redis.sha1hex(packed)
+end

@@ -1,0 +1,3 @@
+--#include buffer
+
+return pack({ revision, call('SMEMBERS', NS .. 'damaged') })

@@ -1,3 +1,0 @@
---#include base
-
-return pack({ $VERSION, call('SMEMBERS', NS .. 'damaged') })

@@ -1,0 +1,10 @@
+--#include graph
+--#include listing
+--#include reads
+
+return reads.page(page({}, args[1], args[2], false), function(id)
+  local values, pieces = { gathered = graph.gathered(id) }, { record = record_piece(must_find(id)) }
+  pieces.entries, values.more_entries = reads.history(id, '')
+  pieces.steps, values.more_steps = reads.steps(id, '')
+  return object(values, pieces)
+end)

@@ -1,0 +1,54 @@
+--#include edges
+
+local bundles, limit_states, fence = unpack(args)
+
+local function load_one(task, bytes, entries, steps, gathered)
+  local unfinished = task.place ~= 'final'
+  if find(task.id) then
+    return 'skipped'
+  elseif unfinished and task.unique and holder_of(task.unique) then
+    return 'unique_taken'
+  end
+  meta.fence = max(meta.fence, task.fence)
+  task.lane, task.gate, task.open_edges, task.failed_edges = lanes[pair(task.queue, task.name)], nil, 0, 0
+  insert(task)
+  for field, value in pairs(bytes) do
+    set_bytes(task, field, value)
+  end
+  for _, entry in ipairs(entries) do
+    history.append(task.id, entry)
+  end
+  for _, step in ipairs(steps) do
+    history.add_step(task.id, step)
+  end
+  if unfinished then
+    limits.join(task, false)
+  end
+  local failed_parent = task.status ~= 'completed' and transitions.rebuild_edges(task, gathered)
+  if task.status == 'queued' or task.status == 'retry_scheduled' then
+    transitions.schedule(task)
+  elseif task.status == 'waiting' and not edges.awaits_signal(task) then
+    transitions.follow_edges(task, failed_parent)
+  else
+    save(task)
+    if task.status == 'running' then
+      limits.occupy(task)
+    end
+  end
+  graph.mark(task.id)
+  return 'ok'
+end
+
+meta.fence = max(meta.fence, fence)
+for _, limit_state in ipairs(limit_states) do
+  if not limits.find(limit_state.rule[1]) then
+    limit_state.used, limit_state.users = 0, 0
+    limits.put(limit_state)
+  end
+end
+local verdicts = {}
+for n, bundle in ipairs(bundles) do
+  verdicts[n] = load_one(unpack(bundle))
+end
+edges.settle($BATCH_SIZE)
+return commit(pack(verdicts))

@@ -1,0 +1,55 @@
+"""Only the tasks that core/fast_paths.py allows reach a fast path."""
+
+import pytest
+
+from dibs.core import fast_paths
+from dibs.core.records import Verdict
+from dibs.stores.redis import store, wire
+from tests.stores.driver import claim_request, completion, insert_params
+
+
+def paths_taken(admin, q, store_task):
+    """Whether the insert, the claim and the completion were fast, by a command that only the other sends."""
+
+    def is_fast(action, sign):
+        with admin.monitor() as monitor:
+            result = action()
+            admin.echo("done")
+            heard = list(iter(lambda: monitor.next_command()["command"], "ECHO done"))
+        return result, not any(command.startswith(sign) for command in heard)
+
+    _, inserted = is_fast(store_task, "HMGET {dibs}:receipts")
+    reply, claimed = is_fast(lambda: q.exchange(claim_request=claim_request()), "EXISTS {dibs}:pauses")
+    verdict, completed = is_fast(lambda: q.send(completion(reply.jobs[0])), "EXISTS {dibs}:pauses")
+    assert verdict is Verdict.OK
+    return inserted, claimed, completed
+
+
+@pytest.fixture
+def admin(admin):
+    # MONITOR repeats the scripts' packed arguments, which are not text.
+    admin.connection_pool.connection_kwargs["encoding_errors"] = "replace"
+    return admin
+
+
+def test_a_task_with_listed_fields_takes_every_fast_path(q, admin):
+    options = {"spec": b"s", "priority": 1, "max_attempts": 2, "keep": 10**9, "digest": "d", "origin": 7}
+    assert paths_taken(admin, q, lambda: q.put("a", **options)) == (True, True, True)
+
+
+def test_a_task_with_a_field_outside_the_lists_takes_none(q, admin):
+    assert paths_taken(admin, q, lambda: q.put("a", limits=())) == (False, False, False)
+
+
+@pytest.mark.parametrize("imported", [False, True])
+def test_the_lists_alone_decide(q, admin, connect, server, monkeypatch, imported):
+    shorter = fast_paths._sets_only(fast_paths.FAST_INSERT_FIELDS - {"priority"})
+    monkeypatch.setattr(store, "allows_fast_insert", shorter)
+    monkeypatch.setattr(wire, "is_plain", shorter)
+    task = insert_params("a", priority=1)
+    if imported:
+        source = connect(f"{server.url}/1").store
+        source.enqueue([task])
+        assert paths_taken(admin, q, lambda: q.store.load(source.dump(0, 1)))[1:] == (False, False)
+    else:
+        assert paths_taken(admin, q, lambda: q.store.enqueue([task])) == (False, False, False)
