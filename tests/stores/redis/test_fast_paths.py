@@ -2,7 +2,6 @@
 
 import pytest
 
-from dibs.core import fast_paths
 from dibs.core.records import Verdict
 from dibs.stores.redis import store, wire
 from tests.stores.driver import claim_request, completion, insert_params
@@ -43,9 +42,11 @@ def test_a_task_with_a_field_outside_the_lists_takes_none(q, admin):
 
 @pytest.mark.parametrize("imported", [False, True])
 def test_the_lists_alone_decide(q, admin, connect, server, monkeypatch, imported):
-    shorter = fast_paths._sets_only(fast_paths.FAST_INSERT_FIELDS - {"priority"})
-    monkeypatch.setattr(store, "allows_fast_insert", shorter)
-    monkeypatch.setattr(wire, "is_plain", shorter)
+    def without_priority(task):
+        return task.priority == 0
+
+    monkeypatch.setattr(store, "allows_fast_insert", without_priority)
+    monkeypatch.setattr(wire, "is_plain", without_priority)
     task = insert_params("a", priority=1)
     if imported:
         source = connect(f"{server.url}/1").store

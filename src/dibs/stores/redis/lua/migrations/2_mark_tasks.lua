@@ -30,6 +30,9 @@ local function convert(packed, payload_size)
   if optional ~= '' then
     local map = cmsgpack.unpack(optional)
     map.runs_after_failure, map.has_edges, map.tolerant, map.linked = map.tolerant, map.linked, nil, nil
+    for _, count in ipairs({ 'open_edges', 'failed_edges' }) do
+      map[count] = map[count] ~= 0 and map[count] or nil
+    end
     -- Of the options that format 1 has, only these two are outside the list in core/fast_paths.py.
     optional, plain = pack(map), (map.after or map.limits) and 0 or 1
   end
