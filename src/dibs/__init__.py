@@ -2,16 +2,39 @@
 
 from typing import TYPE_CHECKING
 
-from dibs.app.app import App
+from dibs.app.app import App, TaskDecorator
 from dibs.app.context import Context, context
 from dibs.app.control import Fatal, Retry, Snooze
-from dibs.app.handler import Handler
+from dibs.app.handler import Handler, RetryOn
 from dibs.app.refs import TaskRef
 from dibs.client.aio import AsyncClient
+from dibs.client.batch import Batch
 from dibs.client.sync import Client
-from dibs.core.model import Claim, Explanation, Inspection, LogEntry, Page, Stats, Task, TaskError
-from dibs.core.options import Backoff, Limit, NewTask
-from dibs.core.records import Status
+from dibs.core.model import (
+    Attempt,
+    Claim,
+    Durations,
+    Explanation,
+    Figures,
+    Inspection,
+    LaneFigures,
+    LimitInfo,
+    LogEntry,
+    Page,
+    Pause,
+    Progress,
+    Relative,
+    ScheduleInfo,
+    Stats,
+    StepInfo,
+    Task,
+    TaskError,
+    Totals,
+    WorkerInfo,
+)
+from dibs.core.options import Backoff, HasId, Limit, NewTask, Options, TaskLike
+from dibs.core.records import Finding, Status
+from dibs.core.validation import Duration
 from dibs.errors import (
     ConfigError,
     DibsError,
@@ -32,7 +55,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        # On demand, so that a program which only enqueues does not load asyncio.
+        # Worker is imported on first use, so that a program which only enqueues does not load asyncio.
         if name != "Worker":
             raise AttributeError(f"module 'dibs' has no attribute {name!r}")
         from dibs.worker.worker import Worker
@@ -46,37 +69,57 @@ else:
 __all__ = [
     "App",
     "AsyncClient",
+    "Attempt",
     "Backoff",
+    "Batch",
     "Claim",
     "Client",
     "ConfigError",
     "Context",
     "DibsError",
+    "Duration",
+    "Durations",
     "Explanation",
     "Fatal",
+    "Figures",
+    "Finding",
     "Handler",
+    "HasId",
     "Inspection",
     "InvalidState",
     "InvalidTask",
     "KeyConflict",
+    "LaneFigures",
     "LeaseLost",
     "Limit",
+    "LimitInfo",
     "LogEntry",
     "NewTask",
+    "Options",
     "Page",
+    "Pause",
+    "Progress",
+    "Relative",
     "Retry",
+    "RetryOn",
+    "ScheduleInfo",
     "Snooze",
     "Stats",
     "Status",
+    "StepInfo",
     "StoreFull",
     "StoreUnavailable",
     "Task",
+    "TaskDecorator",
     "TaskError",
     "TaskFailed",
+    "TaskLike",
     "TaskNotFound",
     "TaskRef",
     "TooLarge",
+    "Totals",
     "Unsupported",
     "Worker",
+    "WorkerInfo",
     "context",
 ]

@@ -26,7 +26,7 @@ Hook = TypeVar("Hook", bound=Callable[[], Any])
 Around = TypeVar("Around", bound=Callable[[Context], Iterator[Any] | AbstractContextManager[Any]])
 
 
-class Decorator(Protocol):
+class TaskDecorator(Protocol):
     @overload
     def __call__(
         self, function: Callable[P, Coroutine[Any, Any, R]], /
@@ -95,7 +95,7 @@ class App:
         isolate: bool = False,
         retry_on: RetryOn | None = None,
         **declared: Unpack[Options],
-    ) -> Decorator: ...
+    ) -> TaskDecorator: ...
     def task(
         self,
         function: Any = None,
@@ -121,7 +121,7 @@ class App:
     @overload
     def declare(self, function: Callable[P, R], /) -> Handler[P, R, R]: ...
     @overload
-    def declare(self, /, *, name: str | None = None, **declared: Unpack[Options]) -> Decorator: ...
+    def declare(self, /, *, name: str | None = None, **declared: Unpack[Options]) -> TaskDecorator: ...
     def declare(
         self, function: Any = None, /, *, name: str | None = None, **declared: Unpack[Options]
     ) -> Any:

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack
 from dibs.app.context import Context
 from dibs.app.refs import TaskRef
 from dibs.app.signature import Signature
-from dibs.client.batch import Batch, open_batch, send
 from dibs.client.claims import known_id
+from dibs.client.collector import Collector, open_collector
 from dibs.client.results import handler_context
+from dibs.client.sending import send
 from dibs.core import building, codec, options
 from dibs.core.options import NewTask, Options, ResolvedOptions, TaskLike
 from dibs.core.records import InsertParams, Stored
@@ -138,14 +139,14 @@ class Handler(Generic[P, R, C]):
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> TaskRef[R]:
         params, session = self._params(kwargs, args), self._app._session
-        if batch := open_batch(session):
-            return self._collected(batch, params)
+        if collector := open_collector(session):
+            return self._collected(collector, params)
         return self._answer(params, send(session, [params], self._options.connection))
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> TaskRef[R]:
         params = self._params(kwargs, args)
-        if batch := open_batch(self._app._session):
-            return self._collected(batch, params)
+        if collector := open_collector(self._app._session):
+            return self._collected(collector, params)
         return self._answer(params, await self._app.aclient._send([params], self._options.connection))
 
     def ref(self, id: TaskLike) -> TaskRef[R]:
@@ -173,10 +174,10 @@ class Handler(Generic[P, R, C]):
         meta = session.meta(self.name, resolved.queue) if session.enqueue_hooks else None
         return building.insert_params(self.name, payload, resolved, outputs, meta, defaults)
 
-    def _collected(self, batch: Batch, params: InsertParams) -> TaskRef[R]:
-        ref: TaskRef[R] = TaskRef(self._app, "", self.name)
-        batch.add(params, self._options.connection, ref._rename)
-        ref.id = params.id  # only now, since a batch with a key chooses the ids
+    def _collected(self, collector: Collector, params: InsertParams) -> TaskRef[R]:
+        collector.add([params], self._options.connection)  # A batch with a key changes the id here.
+        ref: TaskRef[R] = TaskRef(self._app, params.id, self.name)
+        collector.on_duplicate(params, functools.partial(setattr, ref, "id"))
         return ref
 
     def _answer(self, params: InsertParams, stored: Stored) -> TaskRef[R]:

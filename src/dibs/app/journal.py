@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from dibs.app.control import Suspend
 from dibs.client import reading, results
-from dibs.client.batch import open_batch
 from dibs.client.claims import require
+from dibs.client.collector import open_collector
 from dibs.client.session import StoreSession
 from dibs.core.records import SIGNAL, InsertParams, Record, Status, Step, Verdict
 from dibs.errors import ConfigError, InvalidState, InvalidTask, StoreUnavailable, TaskNotFound, Unsupported
@@ -170,8 +170,8 @@ class Scratch(Journal):
         self.loaded = True
 
     def save(self, name: str, value: bytes, inserts: Sequence[InsertParams] = ()) -> Step:
-        if outer := open_batch(self._session):
-            outer.add_all(inserts)
+        if outer := open_collector(self._session):
+            outer.add(inserts)
         if outer or not inserts:
             return Step(name, value, 0)
         answers = zip(inserts, self._session.call(lambda store: store.enqueue(inserts)).records, strict=True)

@@ -72,9 +72,6 @@ class TaskRef(codec.Portable, Generic[R]):
     def _read(self, ended: Record) -> R:
         return cast(R, read_result(self._app, ended, self._shape))
 
-    def _rename(self, holder: str) -> None:
-        self.id = holder
-
     def _to_json(self) -> object:
         return {_MARK: self.id, "name": self.name}
 

@@ -17,7 +17,7 @@ from dibs.app.failures import Call
 from dibs.app.refs import decode
 from dibs.app.run import Run, current_step
 from dibs.app.signature import returned_by, shape_of
-from dibs.client.batch import Batch
+from dibs.client.collector import Collector
 from dibs.core import codec
 from dibs.core.records import InsertParams, Step
 from dibs.core.validation import shown
@@ -42,9 +42,9 @@ class Steps(Run):
         shape = self._shape(name, fn, type)
 
         def run(call: Call) -> Step:
-            with self._inside(call) as batch:
+            with self._inside(call) as collector:
                 value = _not_awaitable(fn(*args, **kwargs), "step", "use `await ctx.astep(...)`")
-            return self._save(call, shape, value, batch)
+            return self._save(call, shape, value, collector)
 
         return self._step(name, shape, run)
 
@@ -77,7 +77,7 @@ class Steps(Run):
                 returned.append(fn(*args, **kwargs))
 
             try:
-                with self._inside(call) as batch:
+                with self._inside(call) as collector:
                     start() if is_async else await in_thread(start, owner=self)
                     if inspect.isawaitable(returned[0]):
                         call.in_coroutine = True
@@ -86,7 +86,7 @@ class Steps(Run):
                 call.in_coroutine = False
                 # A thread cannot be cancelled, so it may have made a value that the handler will not see.
                 if returned and not inspect.isawaitable(returned[0]):
-                    saved = await self._in_store_thread(self._save, call, shape, returned[0], batch)
+                    saved = await self._in_store_thread(self._save, call, shape, returned[0], collector)
             return saved
 
         return await self._astep(name, shape, run)
@@ -163,9 +163,9 @@ class Steps(Run):
         self, call: Call, shape: codec.Shape, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     ) -> Step:
         def work(connection: Any) -> tuple[bytes, Sequence[InsertParams]]:
-            with self._inside(call, connection) as batch:
+            with self._inside(call, connection) as collector:
                 value = _not_awaitable(fn(connection, *args, **kwargs), "atomic", "give it a plain def")
-            return self._encode(call, shape, value), batch.inserts
+            return self._encode(call, shape, value), collector.inserts
 
         return self._journal.atomic(call.name, work)
 
@@ -181,19 +181,18 @@ class Steps(Run):
         return returned_by(fn, self._handler._signature.scope, what)
 
     @contextlib.contextmanager
-    def _inside(self, call: Call, connection: Any = None) -> Iterator[Batch]:
+    def _inside(self, call: Call, connection: Any = None) -> Iterator[Collector]:
         """Surround a step's function, and collect the tasks that it enqueues."""
         if self._is_told_to_stop() or (self._over and not call.outer):
             raise LeaseLost(f"task {self._job.id} was told to stop, so {call.name!r} is not started")
         if not call.outer:
             self._stay_suspended()
-        batch = Batch(self._handler._app._session, connection=connection)
+        collector = Collector(self._handler._app._session, connection=connection)
         reset = current_step.set((self, call))
-        batch.begin()
         try:
-            yield batch
+            with collector:
+                yield collector
         finally:
-            batch.end()
             current_step.reset(reset)
 
     def _encode(self, call: Call, shape: codec.Shape, value: Any) -> bytes:
@@ -208,9 +207,9 @@ class Steps(Run):
             # The function succeeded, so the handler must not catch this and act as if it had failed.
             raise self._abort(Unstorable(str(error))) from None
 
-    def _save(self, call: Call, shape: codec.Shape, value: Any, batch: Batch) -> Step:
-        step = self._journal.save(call.name, self._encode(call, shape, value), batch.inserts)
-        batch.rename(step.aliases)
+    def _save(self, call: Call, shape: codec.Shape, value: Any, collector: Collector) -> Step:
+        step = self._journal.save(call.name, self._encode(call, shape, value), collector.inserts)
+        collector.replace_ids(step.aliases)
         return step
 
     def _read(self, call: Call, step: Step, shape: codec.Shape) -> Any:

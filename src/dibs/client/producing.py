@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import force_setattr
 
 from dibs.client import views
-from dibs.client.batch import MAX_BYTES, open_batch
+from dibs.client.collector import MAX_BYTES, open_collector
 from dibs.client.sending import send
 from dibs.client.session import StoreSession
 from dibs.core import building, validation
@@ -50,14 +50,14 @@ def order(
 
 def collected(session: StoreSession, wanted: Order) -> list[Task] | None:
     """Hand the drafts to an open batch or step, if there is one, and return the tasks they will become."""
-    batch = open_batch(session)
-    if batch is None:
+    collector = open_collector(session)
+    if collector is None:
         return None
-    batch.add_all(wanted.inserts, wanted.connection)
+    collector.add(wanted.inserts, wanted.connection)
     tasks = views.new_tasks(wanted.inserts, [None] * len(wanted.inserts), time.time_ns() // 1_000)
     for params, task in zip(wanted.inserts, tasks, strict=True):
         # A task is frozen, but the caller already has this one by the time that its holder is known.
-        batch.on_rename(params, functools.partial(force_setattr, task, "id"))
+        collector.on_duplicate(params, functools.partial(force_setattr, task, "id"))
     return tasks
 
 

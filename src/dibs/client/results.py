@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from dibs.client import reading, views, watch
-from dibs.client.batch import open_batch
+from dibs.client.collector import open_collector
 from dibs.client.session import StoreSession
 from dibs.core import codec, validation
 from dibs.core.records import Record, Status
@@ -125,6 +125,6 @@ def _timed_out(task_id: str, limit: float) -> TimeoutError:
 
 
 def _missing(session: StoreSession, task_id: str) -> Exception:
-    if (batch := open_batch(session)) and any(params.id == task_id for params in batch.inserts):
+    if (collector := open_collector(session)) and any(params.id == task_id for params in collector.inserts):
         return InvalidState(f"task {task_id} is stored only when its batch or step ends; read it after that")
     return TaskNotFound(task_id)

@@ -1,0 +1,105 @@
+"""Holding back the tasks that are enqueued inside a batch or a step, so that one write stores them all.
+
+A caller gets its ref or `Task` before that write. If the store then finds that an existing task has the same
+`unique` string, it keeps that task instead, and the id that the caller was given has to be replaced.
+"""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from dibs.client.session import StoreSession
+from dibs.core.ids import derive
+from dibs.core.options import MAX_BATCH
+from dibs.core.records import InsertParams
+from dibs.errors import InvalidTask, TooLarge
+
+# The most payload bytes in one store call. A larger call could block the store until leases expire.
+MAX_BYTES = 64 << 20
+
+_REF = re.compile(rb'"\$task":"(\w+)"')
+
+_current: ContextVar[Collector | None] = ContextVar("dibs_collector", default=None)
+
+
+def open_collector(session: StoreSession) -> Collector | None:
+    """Return the innermost collector that is open for this store, if there is one."""
+    collector = _current.get()
+    while collector and not (collector.is_open and collector.session.shares_store_with(session)):
+        collector = collector.outer
+    return collector
+
+
+class Collector:
+    """Receives the tasks that are enqueued inside its `with` block. Whoever opened it stores them."""
+
+    def __init__(self, session: StoreSession, *, key: str | None = None, connection: Any = None) -> None:
+        self.session = session
+        self.key = key
+        self.connection = connection
+        self.is_open = False
+        self.outer: Collector | None = None
+        self.inserts: list[InsertParams] = []
+        self.members: list[InsertParams] = []  # These are the tasks whose ids derive from `key`.
+        self.id_setters: dict[str, list[Callable[[str], None]]] = {}
+        self._unique_ids: set[str] = set()
+        self._size = 0
+        self._lock = threading.Lock()  # Threads that copy the context share the collector.
+
+    def __enter__(self) -> None:
+        self.outer, self.is_open = _current.get(), True
+        self._reset = _current.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        self.is_open = False
+        _current.reset(self._reset)
+
+    def add(self, tasks: Sequence[InsertParams], connection: Any = None) -> None:
+        """Add all of the tasks or none, since the caller may catch a refusal and go on."""
+        with self._lock:
+            self._check(tasks, connection)
+            for params in tasks:
+                if self.key is not None and params.digest is None:
+                    params.id = derive("batch", self.key, str(len(self.inserts)))
+                    self.members.append(params)
+                if params.unique:
+                    self._unique_ids.add(params.id)
+                self._size += len(params.payload)
+                self.inserts.append(params)
+
+    def on_duplicate(self, params: InsertParams, set_id: Callable[[str], None]) -> None:
+        """Call `set_id` with the existing task's id, if this task turns out to duplicate a unique one."""
+        if params.unique:
+            self.id_setters.setdefault(params.id, []).append(set_id)
+
+    def replace_ids(self, aliases: dict[str, str]) -> None:
+        """Correct the ids that callers were given. `aliases` maps each duplicate to the existing task."""
+        for proposed_id, existing_id in aliases.items():
+            for set_id in self.id_setters.get(proposed_id, ()):
+                set_id(existing_id)
+
+    def _check(self, tasks: Sequence[InsertParams], connection: Any) -> None:
+        if connection is not None and connection is not self.connection:
+            raise InvalidTask(
+                "connection: a batch or step stores its tasks itself; pass it to app.batch(connection=...)"
+            )
+        count = len(self.inserts) + len(tasks)
+        if count > MAX_BATCH:
+            raise TooLarge(f"batch: over the limit of {MAX_BATCH:,} tasks; split it")
+        if count > 1 and self._size + sum(len(params.payload) for params in tasks) > MAX_BYTES:
+            raise TooLarge(f"batch: its payloads are over the limit of {MAX_BYTES >> 20} MB; split it")
+        new_unique_ids: set[str] = set()
+        for params in tasks:
+            if self._unique_ids or new_unique_ids:
+                named = [*params.after, *map(bytes.decode, _REF.findall(params.payload))]
+                if not (self._unique_ids.isdisjoint(named) and new_unique_ids.isdisjoint(named)):
+                    raise InvalidTask(
+                        "after: a unique task cannot be a parent or an argument within its batch, since "
+                        "another task may answer for it; enqueue it first"
+                    )
+            if params.unique:
+                new_unique_ids.add(params.id)
