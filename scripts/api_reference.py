@@ -18,7 +18,7 @@ SOURCE = ROOT / "src"
 PAGE = ROOT / "docs/reference/api.md"
 
 # Users get instances of these classes from dibs, so their constructors are not public.
-MADE_BY_DIBS = {"Batch", "Context", "Handler", "TaskFailed", "TaskRef"}
+MADE_BY_DIBS = {"Batch", "Context", "Handler", "KeyConflict", "TaskFailed", "TaskNotFound", "TaskRef"}
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
@@ -52,7 +52,14 @@ class Member:
 
 def public_modules() -> list[str]:
     contrib = [path.stem for path in (SOURCE / "dibs/contrib").glob("[!_.]*")]
-    modules = ["dibs", "dibs.testing", "dibs.web", "dibs.client.admin"]
+    modules = [
+        "dibs",
+        "dibs.testing",
+        "dibs.web",
+        "dibs.worker",
+        "dibs.client.admin",
+        "dibs.app.introspection",
+    ]
     return [name for name in (*modules, *sorted(f"dibs.contrib.{one}" for one in contrib)) if _path(name)]
 
 

@@ -1,9 +1,11 @@
 """The public API is exported and documented in the source, which is what an editor reads."""
 
 import ast
+import re
 
 import pytest
 
+import dibs
 from scripts import api_reference as api
 
 each_module = pytest.mark.parametrize("module", api.public_modules())
@@ -48,3 +50,55 @@ def test_every_type_in_a_public_signature_is_exported(module):
         if not api.is_exported(kind, ("dibs", module))
     }
     assert hidden == set()
+
+
+def raised_by(function):
+    calls = [node.exc for node in ast.walk(function) if isinstance(node, ast.Raise)]
+    names = {ast.unparse(call.func).rpartition(".")[2] for call in calls if isinstance(call, ast.Call)}
+    return {name for name in names if name[0].isupper()}
+
+
+def faults_of(member, owner_docstring):
+    node, docstring = member.node, member.docstring
+    if member.name == "__init__":  # An editor shows the class's docstring for a constructor that has none.
+        docstring = docstring or owner_docstring
+    if not docstring:
+        yield "has no docstring"
+    elif isinstance(node, api.Function):
+        if any(text != member.docstring for _, text in member.definitions) and not api.is_property(node):
+            yield "has an overload that does not repeat its docstring"
+        returns = ast.unparse(node.returns) not in ("None", "NoReturn") and not api.is_property(node)
+        if returns and not re.search("return|yield", docstring, re.IGNORECASE):
+            yield "does not say what it returns"
+        yield from (
+            f"does not say that it raises {name}" for name in raised_by(node) if name not in docstring
+        )
+
+
+@each_module
+def test_every_public_member_says_what_it_does_returns_and_raises(module):
+    docstrings = {member.name: member.docstring for member in api.exports(module)}
+    faults = [
+        f"{name} {fault}"
+        for name, member in public_members(module)
+        for fault in faults_of(member, docstrings[name.partition(".")[0]])
+    ]
+    assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize("name", [name for name in dibs.__all__ if isinstance(getattr(dibs, name), type)])
+def test_a_class_has_no_public_member_that_its_source_does_not_show(name):
+    in_source = set()
+    at_run_time = set()
+    for kind in getattr(dibs, name).__mro__:
+        if kind.__module__.startswith("dibs."):
+            in_source |= {
+                member.name for member in api.members_of(api.resolve(kind.__module__, kind.__name__))
+            }
+            at_run_time |= {attribute for attribute in vars(kind) if not attribute.startswith("_")}
+    assert at_run_time <= in_source
+
+
+def test_the_reference_page_is_current():
+    is_current = api.PAGE.read_text() == api.render()
+    assert is_current, "run: python scripts/api_reference.py"

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from dibs.app.app import App, TaskDecorator
 from dibs.app.context import Context, context
 from dibs.app.control import Fatal, Retry, Snooze
-from dibs.app.handler import Handler, RetryOn
+from dibs.app.definition import RetryOn
+from dibs.app.handler import Handler
 from dibs.app.refs import TaskRef
 from dibs.client.aio import AsyncClient
 from dibs.client.batch import Batch

@@ -12,13 +12,14 @@ from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, cast, get_ar
 
 from dibs.app import callables, schedules
 from dibs.app.context import Context
-from dibs.app.handler import Handler, RetryOn
+from dibs.app.definition import RetryOn
+from dibs.app.handler import Handler
 from dibs.client.aio import AsyncClient
 from dibs.client.batch import Batch
-from dibs.core import options, validation
+from dibs.core import codec, options, validation
 from dibs.core.options import Options
-from dibs.core.validation import Duration, shown
-from dibs.errors import InvalidTask
+from dibs.core.validation import Duration
+from dibs.errors import InvalidTask, shown
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -27,16 +28,21 @@ Around = TypeVar("Around", bound=Callable[[Context], Iterator[Any] | AbstractCon
 
 
 class TaskDecorator(Protocol):
+    """What `App.task` and `App.declare` return when they are given options and no function."""
+
     @overload
     def __call__(
         self, function: Callable[P, Coroutine[Any, Any, R]], /
-    ) -> Handler[P, R, Coroutine[Any, Any, R]]: ...
+    ) -> Handler[P, R, Coroutine[Any, Any, R]]:
+        """Register the function and return its `Handler`. Raises `InvalidTask` if it cannot be one."""
+
     @overload
-    def __call__(self, function: Callable[P, R], /) -> Handler[P, R, R]: ...
+    def __call__(self, function: Callable[P, R], /) -> Handler[P, R, R]:
+        """Register the function and return its `Handler`. Raises `InvalidTask` if it cannot be one."""
 
 
 class App:
-    """Creating one connects to nothing. The arguments are those of `Client`."""
+    """A set of handlers, schedules and hooks, and the store that their tasks live in."""
 
     def __init__(
         self,
@@ -47,13 +53,22 @@ class App:
         max_payload: int | None = None,
         max_result: int | None = None,
     ) -> None:
+        """Choose the store. Nothing connects until the first call.
+
+        `url` defaults to `$DIBS_URL` and then to "sqlite:///dibs.db", and `namespace` to `$DIBS_NAMESPACE`
+        and then to "dibs". A call that cannot reach the store is resent until `timeout` (15 s) has passed.
+        `max_payload` and `max_result` are in bytes (1 MB each). Raises `InvalidTask` for a bad value.
+        """
         self.aclient = AsyncClient(
             url, namespace=namespace, timeout=timeout, max_payload=max_payload, max_result=max_result
         )
+        """An `AsyncClient` for this app's store."""
         self.client = self.aclient._client
+        """A `Client` for this app's store."""
         self._session = self.client._session
         self._handlers: dict[str, Handler[Any, Any, Any]] = {}
         self.handlers: Mapping[str, Handler[Any, Any, Any]] = MappingProxyType(self._handlers)
+        """The registered handlers by name, as a read-only mapping."""
         self._schedules: dict[str, schedules.Schedule] = {}
         self._startup: list[Callable[[], Any]] = []
         self._shutdown: list[Callable[[], Any]] = []
@@ -68,10 +83,14 @@ class App:
         max_payload: int | None = None,
         max_result: int | None = None,
     ) -> None:
-        """Change what is given, and leave the rest. A new URL or namespace closes the old connections."""
+        """Change the settings that are given, and leave the rest. They are those of the constructor.
+
+        A new URL or namespace closes the old connections. Raises `InvalidTask` for a bad value.
+        """
         self._session.configure(url, namespace, timeout, max_payload, max_result)
 
     def close(self) -> None:
+        """Close the connections. A later call opens new ones."""
         self._session.close()
 
     def __enter__(self) -> Self:
@@ -81,11 +100,23 @@ class App:
         self.close()
 
     @overload
-    def task(
-        self, function: Callable[P, Coroutine[Any, Any, R]], /
-    ) -> Handler[P, R, Coroutine[Any, Any, R]]: ...
+    def task(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> Handler[P, R, Coroutine[Any, Any, R]]:
+        """Register a function as a handler and return its `Handler`. Write `@app.task` or `@app.task(...)`.
+
+        `name` defaults to the function's. `isolate` runs each task alone in a process. With `retry_on`, any
+        other error makes a dead letter at once. The other keywords are the `Options` of its tasks. Raises
+        `InvalidTask` if the name is taken, or if the function's arguments cannot be stored by name.
+        """
+
     @overload
-    def task(self, function: Callable[P, R], /) -> Handler[P, R, R]: ...
+    def task(self, function: Callable[P, R], /) -> Handler[P, R, R]:
+        """Register a function as a handler and return its `Handler`. Write `@app.task` or `@app.task(...)`.
+
+        `name` defaults to the function's. `isolate` runs each task alone in a process. With `retry_on`, any
+        other error makes a dead letter at once. The other keywords are the `Options` of its tasks. Raises
+        `InvalidTask` if the name is taken, or if the function's arguments cannot be stored by name.
+        """
+
     @overload
     def task(
         self,
@@ -95,7 +126,14 @@ class App:
         isolate: bool = False,
         retry_on: RetryOn | None = None,
         **declared: Unpack[Options],
-    ) -> TaskDecorator: ...
+    ) -> TaskDecorator:
+        """Register a function as a handler and return its `Handler`. Write `@app.task` or `@app.task(...)`.
+
+        `name` defaults to the function's. `isolate` runs each task alone in a process. With `retry_on`, any
+        other error makes a dead letter at once. The other keywords are the `Options` of its tasks. Raises
+        `InvalidTask` if the name is taken, or if the function's arguments cannot be stored by name.
+        """
+
     def task(
         self,
         function: Any = None,
@@ -106,10 +144,11 @@ class App:
         retry_on: RetryOn | None = None,
         **declared: Unpack[Options],
     ) -> Any:
-        """Make a function a handler.
+        """Register a function as a handler and return its `Handler`. Write `@app.task` or `@app.task(...)`.
 
-        `isolate` runs each task alone in a process. `retry_on` is an exception class, a tuple of them or a
-        predicate; any other error goes straight to the dead letters.
+        `name` defaults to the function's. `isolate` runs each task alone in a process. With `retry_on`, any
+        other error makes a dead letter at once. The other keywords are the `Options` of its tasks. Raises
+        `InvalidTask` if the name is taken, or if the function's arguments cannot be stored by name.
         """
         retry_on = _checked_retry_on(retry_on)
         return self._register(function, name, declared, local=True, isolate=isolate, retry_on=retry_on)
@@ -117,15 +156,37 @@ class App:
     @overload
     def declare(
         self, function: Callable[P, Coroutine[Any, Any, R]], /
-    ) -> Handler[P, R, Coroutine[Any, Any, R]]: ...
+    ) -> Handler[P, R, Coroutine[Any, Any, R]]:
+        """Return a typed `Handler` for tasks that another code base runs. This app's workers never claim
+        them.
+
+        Use it as a decorator, like `task`. Raises `InvalidTask` if the name is taken.
+        """
+
     @overload
-    def declare(self, function: Callable[P, R], /) -> Handler[P, R, R]: ...
+    def declare(self, function: Callable[P, R], /) -> Handler[P, R, R]:
+        """Return a typed `Handler` for tasks that another code base runs. This app's workers never claim
+        them.
+
+        Use it as a decorator, like `task`. Raises `InvalidTask` if the name is taken.
+        """
+
     @overload
-    def declare(self, /, *, name: str | None = None, **declared: Unpack[Options]) -> TaskDecorator: ...
+    def declare(self, /, *, name: str | None = None, **declared: Unpack[Options]) -> TaskDecorator:
+        """Return a typed `Handler` for tasks that another code base runs. This app's workers never claim
+        them.
+
+        Use it as a decorator, like `task`. Raises `InvalidTask` if the name is taken.
+        """
+
     def declare(
         self, function: Any = None, /, *, name: str | None = None, **declared: Unpack[Options]
     ) -> Any:
-        """Give a type to a handler that another code base runs. This app's workers never claim it."""
+        """Return a typed `Handler` for tasks that another code base runs. This app's workers never claim
+        them.
+
+        Use it as a decorator, like `task`. Raises `InvalidTask` if the name is taken.
+        """
         return self._register(function, name, declared, local=False)
 
     def _register(self, function: Any, name: str | None, declared: Options, **traits: Any) -> Any:
@@ -159,8 +220,17 @@ class App:
 
         return register if function is None else register(function)
 
+    def _result_shape(self, name: str) -> codec.Shape:
+        handler = self._handlers.get(name)
+        return handler._signature.result if handler else codec.PLAIN
+
     def batch(self, key: str | None = None, *, connection: Any = None) -> Batch:
-        """Store the tasks enqueued inside the `with` block together, or not at all; once for each `key`."""
+        """Return a context manager that stores the tasks enqueued in its block together, or not at all.
+
+        With a `key`, the same tasks are stored only once, and other tasks under that key raise `KeyConflict`
+        as the block ends. With `connection`, they are stored in your own SQL transaction. An enqueue that
+        would take the batch over 20,000 tasks or 64 MB raises `TooLarge`.
+        """
         return Batch(self._session, key, connection)
 
     def schedule(
@@ -175,23 +245,39 @@ class App:
         catch_up: int = 1,
         skip_if_running: bool = False,
     ) -> None:
-        """Have this app's workers enqueue a task at each tick. Of missed ticks, the last `catch_up` run."""
+        """Have this app's workers enqueue one task, with `payload` as its arguments, at each tick.
+
+        Give either `cron`, which is read in the zone `tz`, or the interval `every`. After an outage, the
+        latest `catch_up` of the missed ticks run. `skip_if_running` skips a tick while the previous task is
+        unfinished. Raises `InvalidTask` if the times or payload are bad, or if `name`, by default the
+        handler's, is taken.
+        """
         made = schedules.declare(handler, cron, every, tz, name, payload, catch_up, skip_if_running)
         if self._schedules.setdefault(made.name, made) is not made:
             raise InvalidTask(f"name: this app already has a schedule {made.name!r}; give one of them name=")
 
     def on_startup(self, hook: Hook) -> Hook:
-        """Call `hook`, a `def` or `async def`, in each process that runs handlers, before the first."""
+        """Call `hook` in each process that runs handlers, before the first of them.
+
+        It may be a `def` or an `async def`. Returns the hook, so this can be a decorator.
+        """
         self._startup.append(hook)
         return hook
 
     def on_shutdown(self, hook: Hook) -> Hook:
-        """Call `hook` in each process that runs handlers, after the last, unless it is killed."""
+        """Call `hook` in each process that runs handlers, after the last of them, unless the process is
+        killed.
+
+        It may be a `def` or an `async def`. Returns the hook, so this can be a decorator.
+        """
         self._shutdown.append(hook)
         return hook
 
     def middleware(self, around: Around) -> Around:
-        """Run each attempt inside `around(ctx)`: a generator that yields once, or a context manager."""
+        """Run each attempt inside `around(ctx)`, which yields once or returns a context manager.
+
+        Returns `around`, so this can be a decorator. Raises `InvalidTask` if it is an `async def`.
+        """
         if inspect.isasyncgenfunction(inspect.unwrap(around)) or inspect.iscoroutinefunction(around):
             raise InvalidTask("middleware: write a plain def; it then serves coroutines and functions alike")
         function: Any = around
@@ -206,6 +292,7 @@ def _may_annotate(value: Any) -> bool:
 
 
 def _checked_retry_on(rule: Any) -> RetryOn | None:
+    """Return the rule as one exception class, a flat tuple of them, or a predicate."""
     if rule is None or (isinstance(rule, type) and issubclass(rule, BaseException)):
         return rule
     if isinstance(rule, tuple | list | set | frozenset) or get_args(rule):
@@ -219,7 +306,7 @@ def _checked_retry_on(rule: Any) -> RetryOn | None:
             callables.signature_of(rule, follow_wrapped=False).bind(None)
         except TypeError:
             raise InvalidTask("retry_on: the predicate must take one argument, the exception") from None
-        except ValueError:  # a built-in function that has no signature
+        except ValueError:  # Some built-in functions have no signature to check.
             pass
         return cast(RetryOn, rule)
     raise InvalidTask(f"retry_on: expected exception classes or one predicate, got {shown(rule)}")

@@ -6,8 +6,9 @@ import contextlib
 from collections.abc import Callable
 from datetime import datetime
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from dibs.app.definition import Definition
 from dibs.app.failures import Call, Failure
 from dibs.app.refs import read_result
 from dibs.app.steps import Steps
@@ -21,12 +22,13 @@ from dibs.core.task_spec import spec_or_default
 from dibs.errors import ConfigError, InvalidState, StoreUnavailable
 from dibs.stores.contract import Store
 
-if TYPE_CHECKING:
-    from dibs.app.handler import Handler
-
 
 def context() -> Context:
-    """The context of the handler that is running."""
+    """Return the context of the handler that is running.
+
+    Raises `InvalidState` outside a handler, and on a thread that does not have the handler's context
+    variables.
+    """
     found: Context | None = handler_context.get()
     if found is None:
         raise InvalidState(
@@ -39,9 +41,24 @@ class Context(Steps, Waits):
     """The running task, with its steps and waits. `dibs.context()` returns it inside a handler."""
 
     @classmethod
-    def _throwaway(cls, handler: Handler[Any, Any, Any]) -> Context:
-        job = Job(new_id(), "", 0, handler.name, handler._options.queue, b"", b"", 1, 1, (), False, False, 1)
-        made = cls(handler, job, 0)
+    def _for_plain_call(cls, handler: Definition) -> Context:
+        """Return a context that belongs to no stored task, for a handler that is called as a function."""
+        job = Job(
+            id=new_id(),
+            token="",
+            fence=0,
+            name=handler.name,
+            queue=handler._options.queue,
+            payload=b"",
+            spec=b"",
+            attempt=1,
+            max_attempts=1,
+            after=(),
+            suspect=False,
+            has_no_limits=False,
+            cost=1,
+        )
+        made = cls(handler, job, lease=0)
         made._holds_slot = False
         return made
 
@@ -50,53 +67,72 @@ class Context(Steps, Waits):
 
     @property
     def id(self) -> str:
+        """The task's id."""
         return self._job.id
 
     @property
     def name(self) -> str:
+        """The name of the task's handler."""
         return self._job.name
 
     @property
     def queue(self) -> str:
+        """The queue that the task is on."""
         return self._job.queue
 
     @property
     def attempt(self) -> int:
+        """The number of this attempt, counted from 1."""
         return self._job.attempt
 
     @property
     def max_attempts(self) -> int:
+        """How many attempts the task may use before it becomes a dead letter."""
         return self._job.max_attempts
 
     @property
     def fence(self) -> int:
-        """Grows with every claim in the namespace, so an outside system can refuse a lower one."""
+        """A number that grows with every claim in the namespace, so another system can refuse a lower one."""
         return self._job.fence
 
     @property
     def tick(self) -> datetime | None:
-        """The time that a schedule made this task for, however late it runs."""
+        """The time that a schedule made this task for, however late it runs, or None if none made it."""
         tick = spec_or_default(self._job.spec).meta.get("tick")
         return None if tick is None else validation.moment(int(tick))
 
     @property
     def idempotency_key(self) -> str:
-        """The same on every attempt and replay. Inside a step, that step's own."""
+        """A key to send to other systems, which is the same on every attempt and replay of this task.
+
+        Inside a step, it is that step's own key.
+        """
         step = self._enclosing_step()
         namespace = self._handler._app._session.namespace
         return derive("effect", namespace, self.id, *([step.name] if step else []))
 
     @property
     def cancelled(self) -> bool:
-        """True after a cancellation, a timeout, a lost lease, or a shutdown's grace."""
+        """Whether the handler should stop: after a cancellation, a timeout, a lost lease or a shutdown's
+        grace.
+        """
         if self._stop is None and not self._refused:
             return False
         self._noticed = True
         return True
 
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the worker has told the handler to stop: "timeout", "cancelled", "lost" or "shutdown".
+
+        This is None if it has not. It is for reporting: a handler that may stop early reads `cancelled`, so
+        that a step which it leaves unfinished is not stored.
+        """
+        return self._stop
+
     @cached_property
     def results(self) -> dict[str, Any]:
-        """The results of the tasks in `after` that completed, by id."""
+        """The results of the tasks in `after` that completed, by their ids."""
         return {parent.id: read_result(self._handler._app, parent) for parent in self._completed_parents}
 
     @cached_property
@@ -109,7 +145,7 @@ class Context(Steps, Waits):
         if not (own and own.runs_after_failure):
             return completed
         # A parent's failure that the handler has acted on stands, even if the parent has been replayed since.
-        call = Call("after:parents", 0, None, None, 0)
+        call = Call("after:parents")
         if before := log.stored_failure(call):
             return [parent for parent in completed if parent.id not in before.tasks]
         if failed := {p.id: (p.status, "", "") for p in parents if p and p.status is not Status.COMPLETED}:
@@ -118,12 +154,20 @@ class Context(Steps, Waits):
         return completed
 
     def log(self, /, message: object, level: str = "info", **data: Any) -> None:
-        """Add a line to the task's history."""
+        """Add a line to the task's history, with `data` as its fields.
+
+        Each call is one write, which is dropped if the store cannot be reached. Raises `InvalidTask` unless
+        `level` is "debug", "info", "warning", "error" or "critical".
+        """
         line, request = history.encode_line(message, level, data), new_id()
         self._note(lambda store: store.log(self.id, self._job.token, request, line))
 
     def progress(self, done: float, total: float | None = None) -> None:
-        """Each call is one write, so report a long loop every so often."""
+        """Report how far the task has got, which `Task.progress` then shows.
+
+        Each call is one write, which is dropped if the store cannot be reached, so report a long loop only
+        now and then. Raises `InvalidTask` for a number that is negative or not finite.
+        """
         validation.number("done", done)
         if total is not None:
             validation.number("total", total)
@@ -131,15 +175,23 @@ class Context(Steps, Waits):
         self._note(lambda store: store.progress(self.id, self._job.token, data))
 
     async def alog(self, /, message: object, level: str = "info", **data: Any) -> None:
-        """As `log`, for coroutines."""
+        """Add a line to the task's history, with `data` as its fields.
+
+        Each call is one write, which is dropped if the store cannot be reached. Raises `InvalidTask` unless
+        `level` is "debug", "info", "warning", "error" or "critical".
+        """
         await self._in_store_thread(lambda: self.log(message, level, **data))
 
     async def aprogress(self, done: float, total: float | None = None) -> None:
-        """As `progress`, for coroutines."""
+        """Report how far the task has got, which `Task.progress` then shows.
+
+        Each call is one write, which is dropped if the store cannot be reached, so report a long loop only
+        now and then. Raises `InvalidTask` for a number that is negative or not finite.
+        """
         await self._in_store_thread(self.progress, done, total)
 
     def _note(self, write: Callable[[Store], Verdict]) -> None:
-        """A note is not worth failing or holding up the attempt for."""
+        """Write a log line or progress. It is tried only twice, so that it cannot hold up the task."""
         for _ in range(2 if self._holds_slot and not self._refused else 0):
             with contextlib.suppress(StoreUnavailable, ConfigError):
                 self._refused = write(self._handler._app._session.store) is not Verdict.OK

@@ -9,36 +9,39 @@ from dibs.errors import DibsError, InvalidState, InvalidTask
 
 
 class Retry(DibsError):
-    """Fail this attempt, and make the next after `delay` (None: the task's backoff)."""
+    """Raise this in a handler to fail the attempt and choose when the next begins. It uses an attempt."""
 
     def __init__(self, delay: Duration | None = None, message: str = "the handler asked to be retried"):
+        """Retry after `delay`, by default the task's backoff. `message` is recorded as the error."""
         super().__init__(message)
         self._delay = None if delay is None else validation.duration("delay", delay)
 
 
 class Snooze(DibsError):
-    """Run again after `delay`, with no attempt used. `hold` names a limit to stop for as long."""
+    """Raise this in a handler to run it again later, with no attempt used."""
 
     def __init__(self, delay: Duration, hold: str | None = None) -> None:
+        """Run again after `delay`. `hold` is the key of a limit that is to start no task for as long."""
         super().__init__("the handler asked to run later")
         self._delay = validation.duration("delay", delay)
         self.hold = None if hold is None else validation.text("hold", hold, validation.MAX_KEY)
+        """The key of the limit to hold, as it was declared or with its arguments filled in."""
 
 
 class Fatal(DibsError):
-    """Go to the dead letters now, whatever attempts are left."""
+    """Raise this in a handler to make the task a dead letter at once, whatever attempts it has left."""
 
 
 class Unstorable(InvalidTask):
-    """A step's value cannot be kept or read. A retry would only repeat its effect, so there is none."""
+    """A step's value cannot be stored or read. There is no retry, since that would repeat the effect."""
 
 
 class Diverged(InvalidState):
-    """A resumed run cannot take the branch that an earlier run took. A retry could not either."""
+    """A resumed run cannot take the branch that an earlier run took, and neither could a retry."""
 
 
 class Suspend(BaseException):
-    """Ends the claim while the task waits. Not an `Exception`, so that handlers do not swallow it."""
+    """Ends the claim while the task waits. It is not an `Exception`, so that handlers do not swallow it."""
 
     def __init__(self, status: Status, awaits: str, delay: int | None) -> None:
         super().__init__(awaits)
@@ -46,7 +49,7 @@ class Suspend(BaseException):
 
 
 class GiveBack(Suspend):
-    """Ends the claim before a step that the end of a shutdown's grace might cut short."""
+    """Returns the task to the queue before a step that a worker's shutdown might interrupt."""
 
     def __init__(self) -> None:
         super().__init__(Status.QUEUED, "another worker", None)

@@ -53,10 +53,10 @@ class Call:
     """One call of a step or wait. A name whose call failed may be called again."""
 
     name: str  # with its kind, as in "step:card"
-    tries: int  # how often the name had failed before
-    outer: Call | None  # the step that it is nested in
-    task: asyncio.Task[object] | None
-    cancel_requests: int  # how often the task had been cancelled when the call began
+    tries: int = 0  # how often the name had failed before
+    outer: Call | None = None  # the step that it is nested in
+    task: asyncio.Task[object] | None = None
+    cancel_requests: int = 0  # how often the task had been cancelled when the call began
     thread: int = field(default_factory=threading.get_ident)
     in_coroutine: bool = False  # its function is a coroutine, and is under way
     nested: list[Call] = field(default_factory=list)

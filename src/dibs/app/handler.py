@@ -7,13 +7,12 @@ import functools
 import importlib
 import inspect
 import sys
-import warnings
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Self, TypeVar, Unpack, cast
+from typing import Any, Generic, ParamSpec, Self, TypeVar, Unpack, cast
 
 from dibs.app.context import Context
+from dibs.app.definition import Definition
 from dibs.app.refs import TaskRef
-from dibs.app.signature import Signature
 from dibs.client.claims import known_id
 from dibs.client.collector import Collector, open_collector
 from dibs.client.results import handler_context
@@ -21,60 +20,21 @@ from dibs.client.sending import send
 from dibs.core import building, codec, options
 from dibs.core.options import NewTask, Options, ResolvedOptions, TaskLike
 from dibs.core.records import InsertParams, Stored
-from dibs.errors import InvalidTask
-
-if TYPE_CHECKING:
-    from dibs.app.app import App
 
 P = ParamSpec("P")
-R = TypeVar("R")  # the result
-C = TypeVar("C")  # what a plain call returns: the result, or a coroutine that gives it
-
-RetryOn = type[BaseException] | tuple[type[BaseException], ...] | Callable[[BaseException], bool]
+R = TypeVar("R")  # This is the type of the result.
+C = TypeVar("C")  # A plain call returns this: the result, or a coroutine that gives it.
 
 
-class Handler(Generic[P, R, C]):
-    """What `@app.task` and `@app.declare` return."""
-
-    # `functools.wraps` copies `__dict__`, and a wrapper round an async handler need not be async itself.
-    __slots__ = ("__dict__", "__weakref__", "_declared", "_is_async")
-
-    def __init__(
-        self,
-        app: App,
-        function: Callable[..., Any],
-        name: str,
-        resolved: ResolvedOptions,
-        scope: Mapping[str, Any],
-        *,
-        module: str,
-        local: bool,
-        isolate: bool = False,
-        retry_on: RetryOn | None = None,
-    ) -> None:
-        if isinstance(function, Handler):  # calling it would replace the task's context with a throwaway one
-            function = function._declared
-        self._signature = Signature(name, function, scope)
-        if self._signature.interface.is_generator:
-            raise InvalidTask(f"handler {name!r}: a generator would never run; return a value instead")
-        functools.update_wrapper(self, function, updated=())
-        self.name = name
-        self._app = app
-        self._declared: Callable[..., Any] = function
-        self._module = module
-        self._options = resolved
-        self._local = local
-        self._isolate = isolate
-        self._retry_on = retry_on
-        self._result_label = f"result of {name!r}"
-        self._is_async = self._signature.interface.is_async
-
-    def __repr__(self) -> str:
-        return f"<handler {self.name!r}>"
+class Handler(Definition, Generic[P, R, C]):
+    """A function that can be enqueued, or called as it is. `App.task` and `App.declare` return one."""
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> C:
-        """Run the function here and now, with no queue and a throwaway context."""
-        context = Context._throwaway(self)
+        """Call the function here and now, with no task stored, and return or raise what it does.
+
+        `dibs.context()` works inside the call, but its steps are not stored and its sleeps end at once.
+        """
+        context = Context._for_plain_call(self)
         if self._is_async and inspect.iscoroutinefunction(self._declared):
             return cast(C, _await_in(context, lambda: self._declared(*args, **kwargs)))
         reset = handler_context.set(context)
@@ -84,33 +44,6 @@ class Handler(Generic[P, R, C]):
             handler_context.reset(reset)
         return cast(C, _await_in(context, lambda: value) if inspect.iscoroutine(value) else value)
 
-    @functools.cached_property
-    def _function(self) -> Callable[..., Any]:
-        """What a worker calls with a task's arguments, by keyword. If `_is_async`, it awaits the result."""
-        self._warn_of_outer_decorator()
-        function, signature = self._declared, self._signature
-        if signature.takes_keywords and (not self._is_async or inspect.iscoroutinefunction(function)):
-            return function
-
-        def call(**arguments: Any) -> Any:
-            leading, keywords = signature.split(arguments)
-            return function(*leading, **keywords)
-
-        async def acall(**arguments: Any) -> Any:
-            value = call(**arguments)  # a decorator may answer without calling the coroutine function
-            return await value if inspect.isawaitable(value) else value
-
-        return acall if self._is_async else call
-
-    def _warn_of_outer_decorator(self) -> None:
-        outer = getattr(sys.modules.get(self._module), getattr(self, "__name__", ""), None)
-        if callable(outer) and outer is not self and inspect.unwrap(outer, stop=lambda f: f is self) is self:
-            warnings.warn(
-                f"handler {self.name!r} has a decorator above @app.task, which its tasks do not run; "
-                "put @app.task on top",
-                stacklevel=2,
-            )
-
     def __copy__(self) -> Self:
         other = object.__new__(type(self))
         vars(other).update(vars(self))
@@ -118,10 +51,10 @@ class Handler(Generic[P, R, C]):
         return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self  # as a function is
+        return self  # Functions are not copied either.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Like a function, a handler goes to another process as the place to import it from."""
+        """Send a handler to another process as the place to import it from, as Python does for a function."""
         for module in (self._module, self.__module__):
             for attribute, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
                 if value is self._app or (type(value) is type(self) and value._app is self._app):
@@ -132,36 +65,61 @@ class Handler(Generic[P, R, C]):
         )
 
     def using(self, **changes: Unpack[Options]) -> Self:
-        """The same handler, enqueued with other options."""
+        """Return a copy of this handler that enqueues with these options in place of its own.
+
+        Raises `InvalidTask` for an unknown option or a bad value.
+        """
         other = copy.copy(self)
         other._options = options.resolve(changes, self._options)
         return other
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> TaskRef[R]:
+        """Store a task that calls the handler with these arguments, and return its `TaskRef`.
+
+        A repeated `key`, or a `unique` string that an unfinished task has, returns a ref to the existing
+        task. Raises `InvalidTask` if an argument is missing, unknown or would not come back equal from JSON,
+        `TooLarge` if the payload is over `max_payload`, and `KeyConflict` if the key already names a task
+        with another payload.
+        """
         params, session = self._params(kwargs, args), self._app._session
         if collector := open_collector(session):
             return self._collected(collector, params)
         return self._answer(params, send(session, [params], self._options.connection))
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> TaskRef[R]:
+        """Store a task that calls the handler with these arguments, and return its `TaskRef`.
+
+        A repeated `key`, or a `unique` string that an unfinished task has, returns a ref to the existing
+        task. Raises `InvalidTask` if an argument is missing, unknown or would not come back equal from JSON,
+        `TooLarge` if the payload is over `max_payload`, and `KeyConflict` if the key already names a task
+        with another payload.
+        """
         params = self._params(kwargs, args)
         if collector := open_collector(self._app._session):
             return self._collected(collector, params)
         return self._answer(params, await self._app.aclient._send([params], self._options.connection))
 
     def ref(self, id: TaskLike) -> TaskRef[R]:
-        """A typed ref to a task of this handler that was enqueued elsewhere."""
+        """Return a typed ref to a task of this handler that was enqueued elsewhere.
+
+        This does not read the store. Raises `TaskNotFound` only if no task could have such an id.
+        """
         return TaskRef(self._app, known_id(id), self.name)
 
     def new_task(self, payload: Mapping[str, Any] | None = None, **changes: Unpack[Options]) -> NewTask:
-        """A task for `Client.enqueue_many` from JSON values, checked and with this handler's options."""
+        """Return a `NewTask` for `Client.enqueue_many`, with this handler's options and any `changes` to
+        them.
+
+        `payload` holds the arguments as JSON values. Raises `InvalidTask` if they do not fit the annotations.
+        """
         app, signature = self._app, self._signature
         data, _ = building.encode_payload(self.name, payload, app._session.max_payload)
         data, _ = signature.encode(signature.decode(app, data), app._session.max_payload)
         task = NewTask(self.name, codec.decode(data))
         task._options = options.resolve(changes, self._options)
         if task._options.limit:
-            # Limit keys are filled from the payload alone from here on.
+            # A NewTask has no handler to ask for defaults, so those that its limit keys name go in its
+            # payload.
             named = {f.split(".")[0] for x in task._options.limit for f in options.template_fields("", x.key)}
             defaults = {name: value for name, value in signature.defaults.items() if name in named}
             task.payload = {**defaults, **codec.decode(data)}
@@ -194,9 +152,9 @@ async def _await_in(context: Context, start: Callable[[], Awaitable[Any]]) -> An
 
 
 def _imported(module: str, attribute: str, name: str, resolved: ResolvedOptions) -> Handler[Any, Any, Any]:
-    """The handler of this name, in the app that the module's attribute is or belongs to."""
+    """Return the handler of this name, from the app that the module's attribute is or belongs to."""
     found = getattr(importlib.import_module(module), attribute)
-    handler: Handler[Any, Any, Any] = (found._app if isinstance(found, Handler) else found).handlers[name]
+    handler: Handler[Any, Any, Any] = getattr(found, "_app", found).handlers[name]
     if handler._options != resolved:
         handler = copy.copy(handler)
         handler._options = resolved

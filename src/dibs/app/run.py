@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from dibs.app import concurrency, failures
 from dibs.app.control import Diverged, Suspend
+from dibs.app.definition import Definition
 from dibs.app.failures import Call, Failure, FailureLog
 from dibs.app.journal import Journal, Scratch
 from dibs.core import validation
@@ -19,8 +20,6 @@ from dibs.errors import InvalidState, LeaseLost, StoreUnavailable
 
 if TYPE_CHECKING:
     import asyncio
-
-    from dibs.app.handler import Handler
 
 T = TypeVar("T")
 
@@ -49,7 +48,7 @@ class Run:
     _journal: Journal
     _failures: FailureLog | None = None
 
-    def __init__(self, handler: Handler[Any, Any, Any], job: Job, lease: float) -> None:
+    def __init__(self, handler: Definition, job: Job, lease: float) -> None:
         self._handler = handler
         self._job = job
         self._lease = lease

@@ -14,7 +14,7 @@ from dibs.core.cron import Times
 from dibs.core.ids import derive, digest
 from dibs.core.records import InsertParams
 from dibs.core.validation import Duration
-from dibs.errors import InvalidTask
+from dibs.errors import InvalidTask, shown
 
 
 class Schedule(Struct, frozen=True):
@@ -50,13 +50,13 @@ def declare(
     skip_if_running: bool,
 ) -> Schedule:
     if not isinstance(handler, Handler):
-        raise InvalidTask(f"handler: expected a function marked @app.task, got {validation.shown(handler)}")
+        raise InvalidTask(f"handler: expected a function marked @app.task, got {shown(handler)}")
     if (cron is None) == (every is None):
         raise InvalidTask("cron: give either cron or every")
     if handler._options.key or handler._options.connection is not None:
         raise InvalidTask("key: every tick is a task of its own, so a schedule takes no key or connection")
     if payload is not None and not isinstance(payload, Mapping):
-        raise InvalidTask(f"payload: expected a dict of keyword arguments, got {validation.shown(payload)}")
+        raise InvalidTask(f"payload: expected a dict of keyword arguments, got {shown(payload)}")
     times = Times(
         None if cron is None else validation.text("cron", cron),
         None if every is None else validation.duration("every", every, positive=True),

@@ -10,18 +10,14 @@ import typing
 import warnings
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import msgspec
 
 from dibs.app import callables, refs
 from dibs.app.callables import EMPTY, Interface, Parameter
 from dibs.core import codec
-from dibs.core.validation import shown
-from dibs.errors import InvalidTask
-
-if TYPE_CHECKING:
-    from dibs.app.app import App
+from dibs.errors import InvalidTask, shown
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _encode = msgspec.json.Encoder().encode
@@ -235,7 +231,7 @@ class Signature:
             raise codec.too_large(f"payload of {self._name!r}", limit, len(payload))
         return payload, outputs
 
-    def decode(self, app: App, payload: bytes) -> dict[str, Any]:
+    def decode(self, app: refs.TaskSource, payload: bytes) -> dict[str, Any]:
         """The keyword arguments. Raises `InvalidTask` if they do not fit, or one of `codec.UNREADABLE`."""
         _ = self.result  # An annotation that cannot be used must show before the handler has had any effect.
         if payload == b"{}" and not self.required:

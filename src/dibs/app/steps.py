@@ -20,8 +20,7 @@ from dibs.app.signature import returned_by, shape_of
 from dibs.client.collector import Collector
 from dibs.core import codec
 from dibs.core.records import InsertParams, Step
-from dibs.core.validation import shown
-from dibs.errors import InvalidTask, LeaseLost
+from dibs.errors import InvalidTask, LeaseLost, shown
 
 T = TypeVar("T")
 
@@ -30,14 +29,29 @@ class Steps(Run):
     """The methods of `Context` that run steps."""
 
     @overload
-    def step(self, name: str, fn: Callable[..., Any], /, *args: Any, type: type[T], **kwargs: Any) -> T: ...
-    @overload
-    def step(self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any) -> T: ...
-    def step(self, name: str, fn: Callable[..., Any], /, *args: Any, type: Any = None, **kwargs: Any) -> Any:
-        """Call `fn(*args, **kwargs)`, store its value and return it. Later runs get the stored value.
+    def step(self, name: str, fn: Callable[..., Any], /, *args: Any, type: type[T], **kwargs: Any) -> T:
+        """Call `fn(*args, **kwargs)`, store its value and return it. Later runs return the stored value.
 
-        The value is decoded as `type`, or else by `fn`'s return annotation. If `fn` raises and the handler
-        goes on to another step or wait, later runs get that exception here, and `fn` is not called.
+        The value is decoded as `type`, or else by `fn`'s return annotation. What `fn` raises is raised here;
+        if the handler then goes on to another step or wait, later runs raise it again without calling `fn`.
+        Raises `InvalidTask` if `name` is used twice in a run, and `LeaseLost` if the task was told to stop.
+        """
+
+    @overload
+    def step(self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any) -> T:
+        """Call `fn(*args, **kwargs)`, store its value and return it. Later runs return the stored value.
+
+        The value is decoded as `type`, or else by `fn`'s return annotation. What `fn` raises is raised here;
+        if the handler then goes on to another step or wait, later runs raise it again without calling `fn`.
+        Raises `InvalidTask` if `name` is used twice in a run, and `LeaseLost` if the task was told to stop.
+        """
+
+    def step(self, name: str, fn: Callable[..., Any], /, *args: Any, type: Any = None, **kwargs: Any) -> Any:
+        """Call `fn(*args, **kwargs)`, store its value and return it. Later runs return the stored value.
+
+        The value is decoded as `type`, or else by `fn`'s return annotation. What `fn` raises is raised here;
+        if the handler then goes on to another step or wait, later runs raise it again without calling `fn`.
+        Raises `InvalidTask` if `name` is used twice in a run, and `LeaseLost` if the task was told to stop.
         """
         shape = self._shape(name, fn, type)
 
@@ -51,21 +65,40 @@ class Steps(Run):
     @overload
     async def astep(
         self, name: str, fn: Callable[..., Any], /, *args: Any, type: type[T], **kwargs: Any
-    ) -> T: ...
+    ) -> T:
+        """Run a `step` from a coroutine and return its value. Raises as `step` does.
+
+        `fn` is a coroutine function, or a plain one that is called in a thread. If the handler cancels the
+        step and goes on, later runs wait here until it cancels the step again.
+        """
+
     @overload
     async def astep(
         self, name: str, fn: Callable[..., Awaitable[T]], /, *args: Any, type: Any = None, **kwargs: Any
-    ) -> T: ...
+    ) -> T:
+        """Run a `step` from a coroutine and return its value. Raises as `step` does.
+
+        `fn` is a coroutine function, or a plain one that is called in a thread. If the handler cancels the
+        step and goes on, later runs wait here until it cancels the step again.
+        """
+
     @overload
     async def astep(
         self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any
-    ) -> T: ...
+    ) -> T:
+        """Run a `step` from a coroutine and return its value. Raises as `step` does.
+
+        `fn` is a coroutine function, or a plain one that is called in a thread. If the handler cancels the
+        step and goes on, later runs wait here until it cancels the step again.
+        """
+
     async def astep(
         self, name: str, fn: Callable[..., Any], /, *args: Any, type: Any = None, **kwargs: Any
     ) -> Any:
-        """As `step`, for coroutines. `fn` is a coroutine function, or a plain one to call in a thread.
+        """Run a `step` from a coroutine and return its value. Raises as `step` does.
 
-        If the handler cancels the step and goes on, later runs wait here until it does so again.
+        `fn` is a coroutine function, or a plain one that is called in a thread. If the handler cancels the
+        step and goes on, later runs wait here until it cancels the step again.
         """
         shape = self._shape(name, fn, type)
         is_async = inspect.iscoroutinefunction(fn) or getattr(fn, "_is_async", False)
@@ -92,9 +125,11 @@ class Steps(Run):
         return await self._astep(name, shape, run)
 
     def atomic(self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any) -> T:
-        """As `step`, but calls `fn(connection, ...)` in a transaction on the queue's own database.
+        """Run a `step` that calls `fn(connection, *args, **kwargs)` in a transaction, and return its value.
 
-        Its writes commit with the step, and only while the claim holds. Redis raises `Unsupported`.
+        The connection is to the queue's own database. What `fn` writes commits together with the step, and
+        only while the claim holds. `fn` must not commit or roll back. Raises as `step` does, `Unsupported` on
+        Redis or in a plain call, and on SQLite `TimeoutError` after a third of the lease.
         """
         shape = self._shape(name, fn, type)
         value: T = self._step(name, shape, lambda call: self._commit(call, shape, fn, args, kwargs))
@@ -103,7 +138,10 @@ class Steps(Run):
     async def aatomic(
         self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any
     ) -> T:
-        """As `atomic`, for coroutines. `fn` is still a plain `def`, and is called in a thread."""
+        """Run an `atomic` step from a coroutine and return its value. Raises as `atomic` does.
+
+        `fn` is still a plain `def`, and is called in a thread.
+        """
         shape = self._shape(name, fn, type)
         value: T = await self._astep(
             name, shape, lambda call: in_thread(self._commit, call, shape, fn, args, kwargs, owner=self)
@@ -146,12 +184,12 @@ class Steps(Run):
 
     @cached_property
     def _replay_orders(self) -> dict[object, ReplayOrder]:
-        """One for each event loop, since a plain handler's threads may each run their own."""
+        """The replay order of each event loop. A plain handler's threads may each run their own loop."""
         return defaultdict(ReplayOrder)
 
     @cached_property
     def _running_steps(self) -> set[Call]:
-        """The coroutines' steps whose functions have been called. The attempt does not end before they do."""
+        """The async steps whose functions have been called. The attempt does not end before they do."""
         return set()
 
     def _must_give_back(self, call: Call) -> bool:

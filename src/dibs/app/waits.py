@@ -18,8 +18,8 @@ from dibs.core import codec, options, validation
 from dibs.core.model import TaskError
 from dibs.core.options import TaskLike
 from dibs.core.records import SIGNAL, Record, Status
-from dibs.core.validation import Duration, shown
-from dibs.errors import InvalidState, InvalidTask, TaskFailed
+from dibs.core.validation import Duration
+from dibs.errors import InvalidState, InvalidTask, TaskFailed, shown
 
 T = TypeVar("T")
 
@@ -33,42 +33,95 @@ class Waits(Run):
     _gathered: frozenset[str] = frozenset()  # tasks whose replay should revive this one, if it dies of them
 
     def sleep(self, name: str, duration: Duration) -> None:
-        """Give up the slot, and run again from the top once `duration` has passed."""
+        """Wait for `duration` without holding a worker's slot or using an attempt.
+
+        The handler then runs again from the top, and passes this call. Raises `InvalidTask` if `name` is used
+        twice in a run, and `InvalidState` inside a step.
+        """
         self._wait("sleep", name, lambda *_: self._sleep(name, duration))
 
     async def asleep(self, name: str, duration: Duration) -> None:
-        """As `sleep`, for coroutines."""
+        """Wait for `duration` without holding a worker's slot or using an attempt.
+
+        The handler then runs again from the top, and passes this call. Raises `InvalidTask` if `name` is used
+        twice in a run, and `InvalidState` inside a step.
+        """
         await self._await("sleep", name, lambda *_: self._sleep(name, duration))
 
     @overload
-    def receive(self, name: str, type: type[T], timeout: Duration | None = None) -> T: ...
-    @overload
-    def receive(self, name: str, type: Any = Any, timeout: Duration | None = None) -> Any: ...
-    def receive(self, name: str, type: Any = Any, timeout: Duration | None = None) -> Any:
-        """Return the value of `client.signal(id, name)` as `type`, waiting for it without a slot.
+    def receive(self, name: str, type: type[T], timeout: Duration | None = None) -> T:
+        """Return the value that `Client.signal` sends under `name`, decoded as `type`.
 
-        Raises the built-in `TimeoutError` if it has not come within `timeout`.
+        Until it comes, the task waits as in `sleep`. Raises the built-in `TimeoutError` if it has not come
+        within `timeout`, and `InvalidTask` if it does not fit `type`.
+        """
+
+    @overload
+    def receive(self, name: str, type: Any = Any, timeout: Duration | None = None) -> Any:
+        """Return the value that `Client.signal` sends under `name`, decoded as `type`.
+
+        Until it comes, the task waits as in `sleep`. Raises the built-in `TimeoutError` if it has not come
+        within `timeout`, and `InvalidTask` if it does not fit `type`.
+        """
+
+    def receive(self, name: str, type: Any = Any, timeout: Duration | None = None) -> Any:
+        """Return the value that `Client.signal` sends under `name`, decoded as `type`.
+
+        Until it comes, the task waits as in `sleep`. Raises the built-in `TimeoutError` if it has not come
+        within `timeout`, and `InvalidTask` if it does not fit `type`.
         """
         return self._wait("receive", name, lambda *_: self._receive(name, type, timeout))
 
     @overload
-    async def areceive(self, name: str, type: type[T], timeout: Duration | None = None) -> T: ...
+    async def areceive(self, name: str, type: type[T], timeout: Duration | None = None) -> T:
+        """Return the value that `Client.signal` sends under `name`, decoded as `type`.
+
+        Until it comes, the task waits as in `sleep`. Raises the built-in `TimeoutError` if it has not come
+        within `timeout`, and `InvalidTask` if it does not fit `type`.
+        """
+
     @overload
-    async def areceive(self, name: str, type: Any = Any, timeout: Duration | None = None) -> Any: ...
     async def areceive(self, name: str, type: Any = Any, timeout: Duration | None = None) -> Any:
-        """As `receive`, for coroutines."""
+        """Return the value that `Client.signal` sends under `name`, decoded as `type`.
+
+        Until it comes, the task waits as in `sleep`. Raises the built-in `TimeoutError` if it has not come
+        within `timeout`, and `InvalidTask` if it does not fit `type`.
+        """
+
+    async def areceive(self, name: str, type: Any = Any, timeout: Duration | None = None) -> Any:
+        """Return the value that `Client.signal` sends under `name`, decoded as `type`.
+
+        Until it comes, the task waits as in `sleep`. Raises the built-in `TimeoutError` if it has not come
+        within `timeout`, and `InvalidTask` if it does not fit `type`.
+        """
         return await self._await("receive", name, lambda *_: self._receive(name, type, timeout))
 
     @overload
     def gather(
         self, name: str, refs: Iterable[TaskRef[T]], return_exceptions: Literal[False] = False
-    ) -> list[T]: ...
-    @overload
-    def gather(self, name: str, refs: Iterable[TaskLike], return_exceptions: bool = False) -> list[Any]: ...
-    def gather(self, name: str, refs: Iterable[TaskLike], return_exceptions: bool = False) -> list[Any]:
-        """Return the tasks' results in order, waiting without a slot until all have ended.
+    ) -> list[T]:
+        """Return the results of the tasks in order. Until all have ended, this task waits as in `sleep`.
 
-        Raises `TaskFailed` for the first that has no result, or with `return_exceptions` lists it instead.
+        Raises `TaskFailed` for the first that has no result, unless `return_exceptions` puts that error in
+        the list. Raises `TaskNotFound` for one that is not kept, and `InvalidTask` for one that waits for
+        this task.
+        """
+
+    @overload
+    def gather(self, name: str, refs: Iterable[TaskLike], return_exceptions: bool = False) -> list[Any]:
+        """Return the results of the tasks in order. Until all have ended, this task waits as in `sleep`.
+
+        Raises `TaskFailed` for the first that has no result, unless `return_exceptions` puts that error in
+        the list. Raises `TaskNotFound` for one that is not kept, and `InvalidTask` for one that waits for
+        this task.
+        """
+
+    def gather(self, name: str, refs: Iterable[TaskLike], return_exceptions: bool = False) -> list[Any]:
+        """Return the results of the tasks in order. Until all have ended, this task waits as in `sleep`.
+
+        Raises `TaskFailed` for the first that has no result, unless `return_exceptions` puts that error in
+        the list. Raises `TaskNotFound` for one that is not kept, and `InvalidTask` for one that waits for
+        this task.
         """
         return self._wait(
             "gather", name, lambda *ending: self._gather(name, refs, return_exceptions, *ending)
@@ -77,15 +130,34 @@ class Waits(Run):
     @overload
     async def agather(
         self, name: str, refs: Iterable[TaskRef[T]], return_exceptions: Literal[False] = False
-    ) -> list[T]: ...
+    ) -> list[T]:
+        """Return the results of the tasks in order. Until all have ended, this task waits as in `sleep`.
+
+        Raises `TaskFailed` for the first that has no result, unless `return_exceptions` puts that error in
+        the list. Raises `TaskNotFound` for one that is not kept, and `InvalidTask` for one that waits for
+        this task.
+        """
+
     @overload
     async def agather(
         self, name: str, refs: Iterable[TaskLike], return_exceptions: bool = False
-    ) -> list[Any]: ...
+    ) -> list[Any]:
+        """Return the results of the tasks in order. Until all have ended, this task waits as in `sleep`.
+
+        Raises `TaskFailed` for the first that has no result, unless `return_exceptions` puts that error in
+        the list. Raises `TaskNotFound` for one that is not kept, and `InvalidTask` for one that waits for
+        this task.
+        """
+
     async def agather(
         self, name: str, refs: Iterable[TaskLike], return_exceptions: bool = False
     ) -> list[Any]:
-        """As `gather`, for coroutines."""
+        """Return the results of the tasks in order. Until all have ended, this task waits as in `sleep`.
+
+        Raises `TaskFailed` for the first that has no result, unless `return_exceptions` puts that error in
+        the list. Raises `TaskNotFound` for one that is not kept, and `InvalidTask` for one that waits for
+        this task.
+        """
         return await self._await(
             "gather", name, lambda *ending: self._gather(name, refs, return_exceptions, *ending)
         )

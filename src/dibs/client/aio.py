@@ -1,12 +1,16 @@
-"""`AsyncClient`: the same queue, as coroutines."""
+"""`AsyncClient`: the methods of `Client`, as coroutines.
+
+Each method repeats the signature and docstring of its counterpart, because editors read those from the
+source. tests/client/test_async_parity.py keeps the two in step.
+"""
 
 from __future__ import annotations
 
 import builtins
-import functools
 import weakref
-from collections.abc import Callable, Coroutine, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack
 
 from dibs.client import producing, results, views
 from dibs.client.claims import known_id
@@ -14,9 +18,21 @@ from dibs.client.sending import asend
 from dibs.client.sync import Client
 from dibs.client.threads import call_store, run_in_thread
 from dibs.core import codec
-from dibs.core.model import Task
+from dibs.core.model import (
+    Claim,
+    Explanation,
+    Inspection,
+    LimitInfo,
+    LogEntry,
+    Page,
+    ScheduleInfo,
+    Stats,
+    Task,
+    TaskError,
+    WorkerInfo,
+)
 from dibs.core.options import NewTask, Options, TaskLike
-from dibs.core.records import InsertParams, Stored
+from dibs.core.records import Finding, InsertParams, Status, Stored
 from dibs.core.validation import Duration
 
 if TYPE_CHECKING:
@@ -28,18 +44,11 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _threaded(
-    method: Callable[Concatenate[Client, P], T],
-) -> Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, T]]:
-    @functools.wraps(method)
-    async def call(self: AsyncClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await call_store(self._client._session, lambda: method(self._client, *args, **kwargs))
-
-    return call
-
-
 class AsyncClient:
-    """`Client`'s methods as coroutines. Enqueues that overlap in time share one write."""
+    """The methods of `Client` as coroutines, which raise the same errors.
+
+    Store calls run on dibs's own threads, and enqueues that overlap in time share one write.
+    """
 
     def __init__(
         self,
@@ -50,6 +59,12 @@ class AsyncClient:
         max_payload: int | None = None,
         max_result: int | None = None,
     ) -> None:
+        """Choose the store. Nothing connects until the first call.
+
+        `url` defaults to `$DIBS_URL` and then to "sqlite:///dibs.db", and `namespace` to `$DIBS_NAMESPACE`
+        and then to "dibs". A call that cannot reach the store is resent until `timeout` (15 s) has passed.
+        `max_payload` and `max_result` are in bytes (1 MB each). Raises `InvalidTask` for a bad value.
+        """
         self._client = Client(
             url, namespace=namespace, timeout=timeout, max_payload=max_payload, max_result=max_result
         )
@@ -59,10 +74,12 @@ class AsyncClient:
 
     @property
     def url(self) -> str:
+        """The store's URL, without its password."""
         return self._client.url
 
     @property
     def namespace(self) -> str:
+        """The namespace that this client works in. Namespaces in one store never see each other's tasks."""
         return self._client.namespace
 
     async def __aenter__(self) -> Self:
@@ -79,16 +96,286 @@ class AsyncClient:
         request_id: str | None = None,
         **options: Unpack[Options],
     ) -> Task:
+        """Store a task for the handler `name`, with `payload` as its keyword arguments, and return it.
+
+        A repeated `key` or `request_id` returns the existing task. So does a `unique` string that an
+        unfinished task has, and the new payload is then discarded. Raises `TooLarge` if the payload is over
+        `max_payload`, and `KeyConflict` if the key already names a task with another payload.
+        """
         task = NewTask(name, payload, **options)
         return (await self._submit(producing.order(self._client._session, [task], request_id=request_id)))[0]
 
     async def enqueue_many(self, tasks: Iterable[NewTask], *, connection: Any = None) -> builtins.list[Task]:
+        """Check all of the tasks, store them, and return them in order. Raises as `enqueue` does.
+
+        Up to 20,000 tasks and 64 MB are stored together or not at all, and more than that is stored in parts.
+        With `connection`, they are stored in your own SQL transaction.
+        """
         return await self._submit(producing.order(self._client._session, tasks, connection))
 
     async def result(self, task_id: TaskLike, timeout: Duration | None = None) -> Any:
+        """Wait for the task to end, and return its result as JSON values.
+
+        Raises `TaskFailed` if it ends without one, the built-in `TimeoutError` if it has not ended within
+        `timeout`, and `TaskNotFound` if it is not kept.
+        """
         return results.read(
             await results.await_end(self._client._session, known_id(task_id), timeout), codec.PLAIN
         )
+
+    async def close(self) -> None:
+        """Close the connections. A later call opens new ones."""
+        # This does not use the client's own threads, because during an outage they may all be busy.
+        await run_in_thread(self._client.close)
+
+    async def aclose(self) -> None:
+        """Do the same as `close`, under the name that `contextlib.aclosing` calls."""
+        await self.close()
+
+    async def claim(
+        self,
+        worker: str | None = None,
+        lease: Duration = 30,
+        names: Iterable[str] | None = None,
+        queues: Iterable[str] | None = None,
+    ) -> Claim | None:
+        """Take the next task that is due, and return its claim, or None if there is none. It does not wait
+        for one.
+
+        No one else gets the task until `lease` has passed. `names` and `queues` narrow the choice, and
+        `worker` is the name that the task's history shows.
+        """
+        return await self._in_thread(self._client.claim, worker, lease, names, queues)
+
+    async def claim_many(
+        self,
+        count: int,
+        worker: str | None = None,
+        lease: Duration = 30,
+        names: Iterable[str] | None = None,
+        queues: Iterable[str] | None = None,
+        *,
+        request_id: str | None = None,
+    ) -> builtins.list[Claim]:
+        """Take up to `count` tasks as `claim` does, and return their claims.
+
+        A repeated call with the same `worker` and `request_id` returns the same claims with their tokens, so
+        make the id unguessable.
+        """
+        return await self._in_thread(
+            self._client.claim_many, count, worker, lease, names, queues, request_id=request_id
+        )
+
+    async def renew(self, task_id: TaskLike, token: str, lease: Duration | None = None) -> datetime:
+        """Make the lease end `lease` from now, by default the claim's own length, and return that time.
+
+        Raises `LeaseLost` if `token` is not that of the task's current claim, and `TaskNotFound` if the task
+        is not kept.
+        """
+        return await self._in_thread(self._client.renew, task_id, token, lease)
+
+    async def complete(self, task_id: TaskLike, token: str, result: Any = None) -> None:
+        """End a claimed task with `result`, a JSON value. Repeating the call changes nothing.
+
+        Raises `LeaseLost` if `token` is not that of the task's current claim, and `TaskNotFound` if the task
+        is not kept. Raises `TooLarge` if the result is over `max_result`.
+        """
+        await self._in_thread(self._client.complete, task_id, token, result)
+
+    async def fail(
+        self, task_id: TaskLike, token: str, error: str | BaseException | TaskError, retry: bool = True
+    ) -> None:
+        """End the attempt with an error. The task is retried if `retry` is true and it has attempts left, and
+        otherwise becomes a dead letter.
+
+        Raises `LeaseLost` if `token` is not that of the task's current claim, and `TaskNotFound` if the task
+        is not kept. Raises `InvalidTask` if `error` is of another type.
+        """
+        await self._in_thread(self._client.fail, task_id, token, error, retry)
+
+    async def release(self, task_id: TaskLike, token: str, delay: Duration = 0) -> None:
+        """Give a claimed task back, with no attempt used. Without a `delay`, it keeps its place in the queue.
+
+        Raises `LeaseLost` if `token` is not that of the task's current claim, and `TaskNotFound` if the task
+        is not kept.
+        """
+        await self._in_thread(self._client.release, task_id, token, delay)
+
+    async def get(self, task_id: TaskLike) -> Task:
+        """Return the task as it is now. Raises `TaskNotFound` if the task is not kept."""
+        return await self._in_thread(self._client.get, task_id)
+
+    async def get_many(self, task_ids: Iterable[TaskLike]) -> builtins.list[Task | None]:
+        """Return the tasks in the order asked for, with None for each that is not kept.
+
+        Raises `InvalidTask` if it is given one id in place of a list.
+        """
+        return await self._in_thread(self._client.get_many, task_ids)
+
+    async def list(
+        self,
+        status: Status | str | None = None,
+        queue: str | None = None,
+        name: str | None = None,
+        key: str | None = None,
+        limit: int = 100,
+        cursor: str | None = None,
+    ) -> Page:
+        """Return a page of up to `limit` tasks that match every filter given, newest first.
+
+        To get the next page, pass the page's `cursor` with the same filters.
+        """
+        return await self._in_thread(self._client.list, status, queue, name, key, limit, cursor)
+
+    async def count(
+        self,
+        status: Status | str | None = None,
+        queue: str | None = None,
+        name: str | None = None,
+        key: str | None = None,
+    ) -> int:
+        """Return how many tasks match every filter given."""
+        return await self._in_thread(self._client.count, status, queue, name, key)
+
+    async def logs(self, task_id: TaskLike) -> builtins.list[LogEntry]:
+        """Return the task's history, oldest first: each claim and ending, among the lines written by `log`.
+
+        Raises `TaskNotFound` if the task is not kept.
+        """
+        return await self._in_thread(self._client.logs, task_id)
+
+    async def log(self, /, task_id: TaskLike, message: str, level: str = "info", **data: Any) -> None:
+        """Add a line to the task's history, with `data` as its fields. This needs no claim.
+
+        Raises `TaskNotFound` if the task is not kept.
+        """
+        await self._in_thread(self._client.log, task_id, message, level, **data)
+
+    async def cancel(
+        self, task_id: TaskLike, reason: str | None = None, *, request_id: str | None = None
+    ) -> Task:
+        """Cancel an unfinished task at once, and return it. If it is running, its handler is told to stop.
+
+        Calls with the same `request_id` take effect once. Raises `InvalidState` if it has ended in another
+        way, and `TaskNotFound` if it is not kept.
+        """
+        return await self._in_thread(self._client.cancel, task_id, reason, request_id=request_id)
+
+    async def replay(self, task_id: TaskLike, fresh: bool = False, *, request_id: str | None = None) -> Task:
+        """Queue a final task again with its attempts reset, revive the tasks that its failure stopped, and
+        return it.
+
+        Its steps and signals are kept, unless `fresh` is true or it had completed. Calls with the same
+        `request_id` take effect once. Raises `InvalidState`, with the reason, if it is not final or cannot
+        run again yet, and `TaskNotFound` if it is not kept.
+        """
+        return await self._in_thread(self._client.replay, task_id, fresh, request_id=request_id)
+
+    async def cancel_many(
+        self,
+        status: Status | str | None = None,
+        queue: str | None = None,
+        name: str | None = None,
+        key: str | None = None,
+        *,
+        reason: str | None = None,
+    ) -> int:
+        """Cancel the unfinished tasks that match every filter given, and return how many.
+
+        With no filter, that is all of them. Raises `InvalidTask` if `status` is a final one.
+        """
+        return await self._in_thread(self._client.cancel_many, status, queue, name, key, reason=reason)
+
+    async def replay_many(
+        self,
+        status: Status | str | None = None,
+        queue: str | None = None,
+        name: str | None = None,
+        key: str | None = None,
+        *,
+        fresh: bool = False,
+    ) -> int:
+        """Replay the matching tasks that `replay` would accept, and return how many.
+
+        `status` defaults to "dead_letter". Raises `InvalidTask` if it is not a final one.
+        """
+        return await self._in_thread(self._client.replay_many, status, queue, name, key, fresh=fresh)
+
+    async def purge(
+        self,
+        status: Status | str | None = None,
+        older_than: Duration | None = None,
+        *,
+        queue: str | None = None,
+        name: str | None = None,
+    ) -> int:
+        """Delete the matching final tasks that ended at least `older_than` ago, and return how many.
+
+        A task that a dependent may still need is kept. Raises `InvalidTask` if `status` is not a final one.
+        """
+        return await self._in_thread(self._client.purge, status, older_than, queue=queue, name=name)
+
+    async def delete(self, task_id: TaskLike) -> None:
+        """Delete one final task, with its history and steps.
+
+        Raises `InvalidState` if it has not ended or a dependent may still need it, and `TaskNotFound` if it
+        is not kept.
+        """
+        await self._in_thread(self._client.delete, task_id)
+
+    async def pause(self, queue: str | None = None, name: str | None = None) -> None:
+        """Start no more tasks of this queue, name, or both; with neither, of any. Running tasks go on."""
+        await self._in_thread(self._client.pause, queue, name)
+
+    async def resume(self, queue: str | None = None, name: str | None = None) -> None:
+        """Lift every pause that lies within this queue, this name, or both; with neither, every pause."""
+        await self._in_thread(self._client.resume, queue, name)
+
+    async def signal(self, task_id: TaskLike, name: str, value: Any = None) -> None:
+        """Send the JSON value that the task's `ctx.receive(name)` returns. One that comes early is kept.
+
+        Raises `InvalidState` if the signal already has another value, if the wait has timed out, or if the
+        task has ended. Raises `TaskNotFound` if the task is not kept.
+        """
+        await self._in_thread(self._client.signal, task_id, name, value)
+
+    async def explain(self, task_id: TaskLike) -> Explanation:
+        """Return what the task is doing, or why it is not running.
+
+        Raises `TaskNotFound` if the task is not kept.
+        """
+        return await self._in_thread(self._client.explain, task_id)
+
+    async def inspect(self, task_id: TaskLike) -> Inspection:
+        """Return the task with its attempts, history, steps, relatives and limits.
+
+        All of it is read at one instant, except for history or steps beyond the first 2 MB or 1,000 steps.
+        Raises `TaskNotFound` if the task is not kept.
+        """
+        return await self._in_thread(self._client.inspect, task_id)
+
+    async def stats(self) -> Stats:
+        """Return the counts, totals and durations of the namespace, and of each queue and lane in it."""
+        return await self._in_thread(self._client.stats)
+
+    async def workers(self) -> builtins.list[WorkerInfo]:
+        """Return the live workers: those whose latest announcement has not expired."""
+        return await self._in_thread(self._client.workers)
+
+    async def schedules(self, upcoming: int = 3) -> builtins.list[ScheduleInfo]:
+        """Return the schedules that live workers declare, each with its next `upcoming` ticks."""
+        return await self._in_thread(self._client.schedules, upcoming)
+
+    async def limits(self, limit: int = 100, after: str | None = None) -> builtins.list[LimitInfo]:
+        """Return up to `limit` of the limits in use, sorted by key and starting after the key `after`."""
+        return await self._in_thread(self._client.limits, limit, after)
+
+    async def doctor(self) -> builtins.list[Finding]:
+        """Check the store's settings and that every unfinished task has a worker, and return the findings."""
+        return await self._in_thread(self._client.doctor)
+
+    async def _in_thread(self, method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await call_store(self._client._session, lambda: method(*args, **kwargs))
 
     async def _submit(self, order: producing.Order) -> builtins.list[Task]:
         tasks = producing.collected(self._client._session, order)
@@ -111,37 +398,3 @@ class AsyncClient:
         if loop not in self._coalescers:
             self._coalescers[loop] = EnqueueCoalescer(session)
         return await self._coalescers[loop].send(inserts)
-
-    async def close(self) -> None:
-        """Close the connections. A later call opens new ones."""
-        # Not on the client's own threads, which may all be waiting out an outage.
-        await run_in_thread(self._client.close)
-
-    aclose = close
-    claim = _threaded(Client.claim)
-    claim_many = _threaded(Client.claim_many)
-    renew = _threaded(Client.renew)
-    complete = _threaded(Client.complete)
-    fail = _threaded(Client.fail)
-    release = _threaded(Client.release)
-    get = _threaded(Client.get)
-    get_many = _threaded(Client.get_many)
-    list = _threaded(Client.list)
-    count = _threaded(Client.count)
-    logs = _threaded(Client.logs)
-    log = _threaded(Client.log)
-    cancel = _threaded(Client.cancel)
-    replay = _threaded(Client.replay)
-    cancel_many = _threaded(Client.cancel_many)
-    replay_many = _threaded(Client.replay_many)
-    purge = _threaded(Client.purge)
-    pause = _threaded(Client.pause)
-    resume = _threaded(Client.resume)
-    signal = _threaded(Client.signal)
-    explain = _threaded(Client.explain)
-    inspect = _threaded(Client.inspect)
-    stats = _threaded(Client.stats)
-    workers = _threaded(Client.workers)
-    schedules = _threaded(Client.schedules)
-    limits = _threaded(Client.limits)
-    doctor = _threaded(Client.doctor)

@@ -9,14 +9,14 @@ from operator import methodcaller
 
 from msgspec.structs import replace
 
-from dibs.client.claims import finish_cascades
+from dibs.client.claims import finish_cascades, require
 from dibs.client.reading import fetch
 from dibs.client.session import StoreSession
 from dibs.core import codec, validation
 from dibs.core.ids import derive, keyed_id, new_id
 from dibs.core.model import TaskError
-from dibs.core.records import BATCH_SIZE, Action, Change, Query, Record, Status, Verdict
-from dibs.errors import InvalidState, InvalidTask, TaskNotFound
+from dibs.core.records import BATCH_SIZE, SIGNAL, Action, Change, Query, Record, Status, Verdict
+from dibs.errors import InvalidState, InvalidTask, TaskNotFound, shown
 
 _REFUSALS = {
     Verdict.UNIQUE_TAKEN: "another unfinished task holds its unique string; wait for that one, or cancel it",
@@ -38,7 +38,7 @@ def read_cursor(cursor: str | None) -> int | None:
     if cursor is None:
         return None
     if not (isinstance(cursor, str) and cursor.isascii() and cursor.isdigit() and len(cursor) < 16):
-        raise InvalidTask(f"cursor: {validation.shown(cursor)} is not from a page; pass page.cursor as it is")
+        raise InvalidTask(f"cursor: {shown(cursor)} is not from a page; pass page.cursor as it is")
     return int(cursor)
 
 
@@ -81,7 +81,7 @@ def find_up_to(session: StoreSession, wanted: Query, key: str | None, most: int)
 
 def cancellation(reason: str | None) -> bytes:
     if reason is not None and not isinstance(reason, str):
-        raise InvalidTask(f"reason: expected a string, got {validation.shown(reason)}")
+        raise InvalidTask(f"reason: expected a string, got {shown(reason)}")
     return codec.encode_error(TaskError("Cancelled", reason or "no reason was given"))
 
 
@@ -111,6 +111,16 @@ def change_one(
         ", not final" if verb == "replay" else " already"
     )
     raise InvalidState(f"cannot {verb} task {task_id}: {cause}")
+
+
+def delete(session: StoreSession, task_id: str) -> None:
+    (verdict,) = send(session, Change(new_id(), Action.DELETE, [task_id]))
+    if verdict is Verdict.MISSING:
+        raise TaskNotFound(task_id)
+    if verdict is Verdict.NEEDED:
+        raise InvalidState(f"cannot purge task {task_id}: a task that runs after it may still need it")
+    if verdict is not Verdict.OK:
+        raise InvalidState(f"cannot purge task {task_id}: it has not ended; cancel it first")
 
 
 def change_many(
@@ -147,3 +157,20 @@ def change_many(
         changed += verdicts[Verdict.OK]
     finish_cascades(session)
     return changed
+
+
+def signal(session: StoreSession, task_id: str, name: str, value: bytes) -> None:
+    verdict = session.call(lambda store: store.signal(task_id, SIGNAL + name, value))
+    if verdict is Verdict.CONFLICT:
+        raise InvalidState(
+            f"task {task_id} already has another value for {name!r}, and a signal can be sent only once; "
+            "send each value under a name of its own"
+        )
+    if verdict is Verdict.TIMED_OUT:
+        raise InvalidState(
+            f"task {task_id} can no longer receive {name!r}: its wait timed out; "
+            "once it has ended, replay it with fresh=True to have it wait again"
+        )
+    if verdict is Verdict.WRONG_STATE:
+        raise InvalidState(f"task {task_id} has ended, so it cannot receive {name!r}; replay it first")
+    require(verdict, task_id)

@@ -37,7 +37,7 @@ from dibs.core.records import (
     Verdict,
 )
 from dibs.core.task_spec import read_spec, spec_or_default
-from dibs.errors import LeaseLost, StoreUnavailable, TaskNotFound
+from dibs.errors import LeaseLost, StoreUnavailable, TaskNotFound, shown
 from dibs.stores.batching import affordable
 
 _TOKEN = re.compile("[0-9a-f]{32}")
@@ -67,7 +67,7 @@ def as_id(task: object) -> str:
 def known_id(task: object) -> str:
     task_id = getattr(task, "id", task)
     if not isinstance(task_id, str) or not is_id(task_id):
-        raise TaskNotFound(task_id[:64] if isinstance(task_id, str) else validation.shown(task_id))
+        raise TaskNotFound(task_id[:64] if isinstance(task_id, str) else shown(task_id))
     return task_id
 
 

@@ -13,10 +13,9 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
-from dibs.core import validation
 from dibs.core.ids import new_tokens
 from dibs.core.records import Bundle, Entry, Kind, LimitState, Place, Record, Rule, Status, Step
-from dibs.errors import InvalidTask
+from dibs.errors import InvalidTask, shown
 
 VERSION = 1
 
@@ -239,7 +238,7 @@ def _parse(text: str, first: bool) -> Line:
     if first and not (key == "dibs_export" and isinstance(body, dict)):
         raise ValueError("`dibs export` did not write this file; for new tasks use `dibs enqueue --from`")
     if first and (version := body.get("version")) != VERSION:
-        raise ValueError(f"its format is version {validation.shown(version)}, not {VERSION}; upgrade dibs")
+        raise ValueError(f"its format is version {shown(version)}, not {VERSION}; upgrade dibs")
     if key not in _KINDS:
         raise ValueError(f"expected an object with one of the keys {', '.join(_KINDS)}")
     line: Line = msgspec.convert(body, _KINDS[key])

@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from dibs.core import codec, validation
+from dibs.core import codec
 from dibs.core.model import Attempt, LogEntry, StepInfo
 from dibs.core.records import Detail, Entry, Kind, Status
-from dibs.core.validation import moment, shown
-from dibs.errors import InvalidTask
+from dibs.core.validation import moment
+from dibs.errors import InvalidTask, shown
 
 _LEVELS = ("debug", "info", "warning", "error", "critical")
 _MAX_DATA = 16_384
@@ -49,7 +49,7 @@ def encode_line(message: object, level: str, data: dict[str, Any]) -> bytes:
         try:
             encoded = codec.PLAIN.encode(value, name, room)
         except InvalidTask:
-            encoded = msgspec.json.encode(codec.printable(validation.shown(value)))
+            encoded = msgspec.json.encode(codec.printable(shown(value)))
         kept[codec.printable(name, 200)] = msgspec.Raw(encoded)
         room = max(room - len(encoded), 64)
     if len(data) > _MAX_FIELDS:

@@ -18,7 +18,7 @@ from dibs.core.ids import derive, digest, new_ids
 from dibs.core.model import Task
 from dibs.core.options import MAX_BATCH, NewTask
 from dibs.core.records import InsertParams
-from dibs.errors import InvalidTask
+from dibs.errors import InvalidTask, shown
 
 
 class Order(NamedTuple):
@@ -30,11 +30,11 @@ def order(
     session: StoreSession, tasks: Iterable[NewTask], connection: Any = None, request_id: str | None = None
 ) -> Order:
     if not isinstance(tasks, Iterable):
-        raise InvalidTask(f"tasks: expected a list of dibs.NewTask objects, got {validation.shown(tasks)}")
+        raise InvalidTask(f"tasks: expected a list of dibs.NewTask objects, got {shown(tasks)}")
     given, made, limit = list(tasks), [], session.max_payload
     for task, task_id in zip(given, new_ids(len(given)), strict=True):
         if not isinstance(task, NewTask):
-            raise InvalidTask(f"tasks: expected dibs.NewTask objects, got {validation.shown(task)}")
+            raise InvalidTask(f"tasks: expected dibs.NewTask objects, got {shown(task)}")
         if (theirs := task._options.connection) is not None:
             if connection is not None and connection is not theirs:
                 raise InvalidTask("connection: the tasks of one call must share one connection")

@@ -1,4 +1,6 @@
-"""`Client`: the queue itself."""
+"""`Client`: the public methods of the queue. They check their arguments, and the modules beside this do the
+work.
+"""
 
 from __future__ import annotations
 
@@ -30,22 +32,23 @@ from dibs.core.model import (
     WorkerInfo,
 )
 from dibs.core.options import NewTask, Options, TaskLike
-from dibs.core.records import SIGNAL, Action, Finding, Renewal, Status, Verdict
-from dibs.core.validation import Duration, shown
-from dibs.errors import InvalidState, InvalidTask
+from dibs.core.records import Action, Finding, Renewal, Status
+from dibs.core.validation import Duration
+from dibs.errors import InvalidTask, shown
 from dibs.stores.urls import redact
 
 _MAX_PAGE = 100_000
-# Dependents come first, so that deleting or cancelling them frees their parents.
+# Bulk changes go through the statuses in these orders. Dependents come first, which frees their parents.
 _UNFINISHED = [Status.WAITING, Status.QUEUED, Status.RETRY_SCHEDULED, Status.RUNNING]
 _FINAL = [Status.UPSTREAM_FAILED, Status.CANCELLED, Status.DEAD_LETTER, Status.COMPLETED]
 
 
 class Client:
-    """Enqueue, claim and inspect tasks by name. Thread-safe and fork-safe; connects on its first call.
+    """Enqueue, claim and inspect tasks by name, with no need for their handlers. It is thread-safe and
+    fork-safe.
 
-    A call rides out a dropped connection, and raises `StoreUnavailable` after `timeout` (15 s).
-    `max_payload` and `max_result` are in bytes (1 MB each).
+    Any call raises `InvalidTask` for an argument that it refuses, `StoreUnavailable` if the store does not
+    answer within the client's `timeout`, and `ConfigError` if the store cannot be used as it is configured.
     """
 
     def __init__(
@@ -57,6 +60,12 @@ class Client:
         max_payload: int | None = None,
         max_result: int | None = None,
     ) -> None:
+        """Choose the store. Nothing connects until the first call.
+
+        `url` defaults to `$DIBS_URL` and then to "sqlite:///dibs.db", and `namespace` to `$DIBS_NAMESPACE`
+        and then to "dibs". A call that cannot reach the store is resent until `timeout` (15 s) has passed.
+        `max_payload` and `max_result` are in bytes (1 MB each). Raises `InvalidTask` for a bad value.
+        """
         self._session = StoreSession()
         self._session.configure(url, namespace, timeout, max_payload, max_result)
 
@@ -67,6 +76,7 @@ class Client:
 
     @property
     def namespace(self) -> str:
+        """The namespace that this client works in. Namespaces in one store never see each other's tasks."""
         return self._session.settings.namespace
 
     def close(self) -> None:
@@ -87,12 +97,21 @@ class Client:
         request_id: str | None = None,
         **options: Unpack[Options],
     ) -> Task:
-        """Store a task. Calls with the same `request_id` store it once."""
+        """Store a task for the handler `name`, with `payload` as its keyword arguments, and return it.
+
+        A repeated `key` or `request_id` returns the existing task. So does a `unique` string that an
+        unfinished task has, and the new payload is then discarded. Raises `TooLarge` if the payload is over
+        `max_payload`, and `KeyConflict` if the key already names a task with another payload.
+        """
         order = producing.order(self._session, [NewTask(name, payload, **options)], request_id=request_id)
         return producing.submit(self._session, order)[0]
 
     def enqueue_many(self, tasks: Iterable[NewTask], *, connection: Any = None) -> builtins.list[Task]:
-        """Check every task, then store them: all or none up to 20,000 tasks and 64 MB, in parts beyond."""
+        """Check all of the tasks, store them, and return them in order. Raises as `enqueue` does.
+
+        Up to 20,000 tasks and 64 MB are stored together or not at all, and more than that is stored in parts.
+        With `connection`, they are stored in your own SQL transaction.
+        """
         return producing.submit(self._session, producing.order(self._session, tasks, connection))
 
     def claim(
@@ -102,7 +121,12 @@ class Client:
         names: Iterable[str] | None = None,
         queues: Iterable[str] | None = None,
     ) -> Claim | None:
-        """Take the best task that is due, in one atomic step, or return None."""
+        """Take the next task that is due, and return its claim, or None if there is none. It does not wait
+        for one.
+
+        No one else gets the task until `lease` has passed. `names` and `queues` narrow the choice, and
+        `worker` is the name that the task's history shows.
+        """
         found = self.claim_many(1, worker, lease, names, queues)
         return found[0] if found else None
 
@@ -116,7 +140,11 @@ class Client:
         *,
         request_id: str | None = None,
     ) -> builtins.list[Claim]:
-        """Take up to `count`. The same worker and `request_id` get the same claims: keep it unguessable."""
+        """Take up to `count` tasks as `claim` does, and return their claims.
+
+        A repeated call with the same `worker` and `request_id` returns the same claims with their tokens, so
+        make the id unguessable.
+        """
         return claims.claim(
             self._session,
             validation.integer("count", count, 1, 20_000),
@@ -128,20 +156,34 @@ class Client:
         )
 
     def renew(self, task_id: TaskLike, token: str, lease: Duration | None = None) -> datetime:
-        """Make the lease end `lease` from now (None: the claim's own length). Returns that instant."""
+        """Make the lease end `lease` from now, by default the claim's own length, and return that time.
+
+        Raises `LeaseLost` if `token` is not that of the task's current claim, and `TaskNotFound` if the task
+        is not kept.
+        """
         length = None if lease is None else validation.duration("lease", lease, positive=True)
         return validation.moment(
             claims.renew(self._session, Renewal(known_id(task_id), as_token(token), length))
         )
 
     def complete(self, task_id: TaskLike, token: str, result: Any = None) -> None:
+        """End a claimed task with `result`, a JSON value. Repeating the call changes nothing.
+
+        Raises `LeaseLost` if `token` is not that of the task's current claim, and `TaskNotFound` if the task
+        is not kept. Raises `TooLarge` if the result is over `max_result`.
+        """
         data = codec.PLAIN.encode(result, "result", self._session.max_result)
         claims.settle(self._session, retry.completed(known_id(task_id), as_token(token), data))
 
     def fail(
         self, task_id: TaskLike, token: str, error: str | BaseException | TaskError, retry: bool = True
     ) -> None:
-        """End the attempt. The task is retried if `retry` is set and it has attempts left."""
+        """End the attempt with an error. The task is retried if `retry` is true and it has attempts left, and
+        otherwise becomes a dead letter.
+
+        Raises `LeaseLost` if `token` is not that of the task's current claim, and `TaskNotFound` if the task
+        is not kept. Raises `InvalidTask` if `error` is of another type.
+        """
         if isinstance(error, BaseException):
             error = codec.describe(error)
         elif isinstance(error, str):
@@ -151,22 +193,34 @@ class Client:
         claims.fail(self._session, known_id(task_id), as_token(token), error, retry)
 
     def release(self, task_id: TaskLike, token: str, delay: Duration = 0) -> None:
-        """Give the task back, with no attempt used. Without a delay it keeps its turn."""
+        """Give a claimed task back, with no attempt used. Without a `delay`, it keeps its place in the queue.
+
+        Raises `LeaseLost` if `token` is not that of the task's current claim, and `TaskNotFound` if the task
+        is not kept.
+        """
         wait = validation.duration("delay", delay) or None
         claims.settle(self._session, retry.released(known_id(task_id), as_token(token), wait))
 
     def get(self, task_id: TaskLike) -> Task:
+        """Return the task as it is now. Raises `TaskNotFound` if the task is not kept."""
         return views.task(results.record(self._session, known_id(task_id)))
 
     def get_many(self, task_ids: Iterable[TaskLike]) -> builtins.list[Task | None]:
-        """The tasks in the order asked for, with None for any that is not kept."""
+        """Return the tasks in the order asked for, with None for each that is not kept.
+
+        Raises `InvalidTask` if it is given one id in place of a list.
+        """
         if isinstance(task_ids, str) or not isinstance(task_ids, Iterable):
             raise InvalidTask(f"task_ids: expected a list of refs, tasks or ids, got {shown(task_ids)}")
         found = reading.fetch(self._session, [claims.as_id(task_id) for task_id in task_ids])
         return [views.task(record) if record else None for record in found]
 
     def result(self, task_id: TaskLike, timeout: Duration | None = None) -> Any:
-        """Wait for the task's result. Raises `TaskFailed`, or the built-in `TimeoutError`."""
+        """Wait for the task to end, and return its result as JSON values.
+
+        Raises `TaskFailed` if it ends without one, the built-in `TimeoutError` if it has not ended within
+        `timeout`, and `TaskNotFound` if it is not kept.
+        """
         return results.read(results.wait(self._session, known_id(task_id), timeout), codec.PLAIN)
 
     def list(
@@ -178,6 +232,10 @@ class Client:
         limit: int = 100,
         cursor: str | None = None,
     ) -> Page:
+        """Return a page of up to `limit` tasks that match every filter given, newest first.
+
+        To get the next page, pass the page's `cursor` with the same filters.
+        """
         size = validation.integer("limit", limit, 1, _MAX_PAGE)
         wanted = replace(changes.query(status, queue, name), before=changes.read_cursor(cursor))
         found = changes.find_up_to(self._session, wanted, key, size + 1)
@@ -190,7 +248,7 @@ class Client:
         name: str | None = None,
         key: str | None = None,
     ) -> int:
-        """How many tasks `list` would page through."""
+        """Return how many tasks match every filter given."""
         wanted = changes.query(status, queue, name)
         if key is not None:
             return len(changes.find(self._session, replace(wanted, slim=True), key))
@@ -200,15 +258,26 @@ class Client:
         return sum(n for lane in lanes for found, n in lane.counts.items() if wanted.status in (None, found))
 
     def logs(self, task_id: TaskLike) -> builtins.list[LogEntry]:
-        """Each claim, failure, recovery and ending, among the handler's own lines."""
+        """Return the task's history, oldest first: each claim and ending, among the lines written by `log`.
+
+        Raises `TaskNotFound` if the task is not kept.
+        """
         return history.logs(reading.detail(self._session, known_id(task_id), slim=True))
 
     def log(self, /, task_id: TaskLike, message: str, level: str = "info", **data: Any) -> None:
+        """Add a line to the task's history, with `data` as its fields. This needs no claim.
+
+        Raises `TaskNotFound` if the task is not kept.
+        """
         wanted, request, line = known_id(task_id), new_id(), history.encode_line(message, level, data)
         claims.require(self._session.call(lambda store: store.log(wanted, None, request, line)), wanted)
 
     def cancel(self, task_id: TaskLike, reason: str | None = None, *, request_id: str | None = None) -> Task:
-        """Cancel an unfinished task at once. If it is running, its handler is told."""
+        """Cancel an unfinished task at once, and return it. If it is running, its handler is told to stop.
+
+        Calls with the same `request_id` take effect once. Raises `InvalidState` if it has ended in another
+        way, and `TaskNotFound` if it is not kept.
+        """
         error = changes.cancellation(reason)
         record = changes.change_one(
             self._session, Action.CANCEL, known_id(task_id), error, _request(request_id)
@@ -216,7 +285,13 @@ class Client:
         return views.task(record)
 
     def replay(self, task_id: TaskLike, fresh: bool = False, *, request_id: str | None = None) -> Task:
-        """Run a final task again, and all that it had stopped. `fresh` forgets its steps and signals."""
+        """Queue a final task again with its attempts reset, revive the tasks that its failure stopped, and
+        return it.
+
+        Its steps and signals are kept, unless `fresh` is true or it had completed. Calls with the same
+        `request_id` take effect once. Raises `InvalidState`, with the reason, if it is not final or cannot
+        run again yet, and `TaskNotFound` if it is not kept.
+        """
         action = Action.REPLAY_FRESH if fresh else Action.REPLAY
         return views.task(
             changes.change_one(self._session, action, known_id(task_id), None, _request(request_id))
@@ -231,7 +306,10 @@ class Client:
         *,
         reason: str | None = None,
     ) -> int:
-        """Cancel the unfinished tasks that match. Returns how many."""
+        """Cancel the unfinished tasks that match every filter given, and return how many.
+
+        With no filter, that is all of them. Raises `InvalidTask` if `status` is a final one.
+        """
         wanted = changes.query(status, queue, name)
         statuses = _among(wanted.status, _UNFINISHED, "cancelled")
         return changes.change_many(
@@ -247,7 +325,10 @@ class Client:
         *,
         fresh: bool = False,
     ) -> int:
-        """Replay the matching tasks that allow it; dead letters, unless `status` says otherwise."""
+        """Replay the matching tasks that `replay` would accept, and return how many.
+
+        `status` defaults to "dead_letter". Raises `InvalidTask` if it is not a final one.
+        """
         wanted = changes.query(Status.DEAD_LETTER if status is None else status, queue, name)
         action = Action.REPLAY_FRESH if fresh else Action.REPLAY
         return changes.change_many(
@@ -262,52 +343,58 @@ class Client:
         queue: str | None = None,
         name: str | None = None,
     ) -> int:
-        """Delete final tasks, but none that a dependent may still need. Returns how many."""
+        """Delete the matching final tasks that ended at least `older_than` ago, and return how many.
+
+        A task that a dependent may still need is kept. Raises `InvalidTask` if `status` is not a final one.
+        """
         wanted = changes.query(status, queue, name)
         age = None if older_than is None else validation.duration("older_than", older_than)
         statuses = _among(wanted.status, _FINAL, "purged")
         return changes.change_many(self._session, Action.DELETE, statuses, wanted, older_than=age)
 
+    def delete(self, task_id: TaskLike) -> None:
+        """Delete one final task, with its history and steps.
+
+        Raises `InvalidState` if it has not ended or a dependent may still need it, and `TaskNotFound` if it
+        is not kept.
+        """
+        changes.delete(self._session, known_id(task_id))
+
     def pause(self, queue: str | None = None, name: str | None = None) -> None:
-        """Start no tasks of this queue, name, or both; with neither, none at all."""
-        self._pause(queue, name, True)
+        """Start no more tasks of this queue, name, or both; with neither, of any. Running tasks go on."""
+        self._pause(queue, name, paused=True)
 
     def resume(self, queue: str | None = None, name: str | None = None) -> None:
-        """Lift every pause that lies within this queue, name, or both; with neither, all."""
+        """Lift every pause that lies within this queue, this name, or both; with neither, every pause."""
         wanted = changes.query(None, queue, name)
         for pause in self.stats().pauses:
             if wanted.queue in (None, pause.queue) and wanted.name in (None, pause.name):
-                self._pause(pause.queue, pause.name, False)
+                self._pause(pause.queue, pause.name, paused=False)
 
     def signal(self, task_id: TaskLike, name: str, value: Any = None) -> None:
-        """Send what `ctx.receive(name)` returns. It is kept if it comes early, and can be sent once."""
-        wanted, step = known_id(task_id), SIGNAL + validation.text("name", name)
+        """Send the JSON value that the task's `ctx.receive(name)` returns. One that comes early is kept.
+
+        Raises `InvalidState` if the signal already has another value, if the wait has timed out, or if the
+        task has ended. Raises `TaskNotFound` if the task is not kept.
+        """
+        task, name = known_id(task_id), validation.text("name", name)
         data = codec.PLAIN.encode(value, f"value of signal {name!r}", self._session.max_result)
-        verdict = self._session.call(lambda store: store.signal(wanted, step, data))
-        if verdict is Verdict.CONFLICT:
-            raise InvalidState(
-                f"task {wanted} already has another value for {name!r}, and a signal can be sent only once; "
-                "send each value under a name of its own"
-            )
-        if verdict is Verdict.TIMED_OUT:
-            raise InvalidState(
-                f"task {wanted} can no longer receive {name!r}: its wait timed out; "
-                "once it has ended, replay it with fresh=True to have it wait again"
-            )
-        if verdict is Verdict.WRONG_STATE:
-            raise InvalidState(f"task {wanted} has ended, so it cannot receive {name!r}; replay it first")
-        claims.require(verdict, wanted)
+        changes.signal(self._session, task, name, data)
 
     def explain(self, task_id: TaskLike) -> Explanation:
-        """Why the task is not running."""
+        """Return what the task is doing, or why it is not running.
+
+        Raises `TaskNotFound` if the task is not kept.
+        """
         return explain(
             reading.detail(self._session, known_id(task_id), slim=True, history=False), self.workers
         )
 
     def inspect(self, task_id: TaskLike) -> Inspection:
-        """The task with its attempts, logs, steps, relatives and limits.
+        """Return the task with its attempts, history, steps, relatives and limits.
 
-        All of it is as of one instant, except for history or steps beyond the first 2 MB or 1,000 steps.
+        All of it is read at one instant, except for history or steps beyond the first 2 MB or 1,000 steps.
+        Raises `TaskNotFound` if the task is not kept.
         """
         detail = reading.detail(self._session, known_id(task_id))
         return Inspection(
@@ -322,31 +409,33 @@ class Client:
         )
 
     def stats(self) -> Stats:
+        """Return the counts, totals and durations of the namespace, and of each queue and lane in it."""
         return views.stats(self._session.call(lambda store: store.queue_counts()))
 
     def workers(self) -> builtins.list[WorkerInfo]:
-        """The workers that have announced themselves lately."""
+        """Return the live workers: those whose latest announcement has not expired."""
         return registry.workers(self._session)
 
     def schedules(self, upcoming: int = 3) -> builtins.list[ScheduleInfo]:
-        """The schedules that live workers declare, each with its next times."""
+        """Return the schedules that live workers declare, each with its next `upcoming` ticks."""
         return registry.schedules(self._session, validation.integer("upcoming", upcoming, 1, 1_000))
 
     def limits(self, limit: int = 100, after: str | None = None) -> builtins.list[LimitInfo]:
-        """The limits in use, by key."""
+        """Return up to `limit` of the limits in use, sorted by key and starting after the key `after`."""
         size = validation.integer("limit", limit, 1, 1_000)
         start = "" if after is None else validation.text("after", after, validation.MAX_KEY)
-        now, _ = self._session.call(lambda store: store.key_values(""))  # there are none; this reads the time
+        # No entry has the empty kind, so this call only reads the store's time.
+        now, _ = self._session.call(lambda store: store.key_values(""))
         return [
             views.limit(limit_state, now)
             for limit_state in self._session.call(lambda store: store.limit_states(start, size))
         ]
 
     def doctor(self) -> builtins.list[Finding]:
-        """What about the store and its workers keeps or endangers the promise."""
+        """Check the store's settings and that every unfinished task has a worker, and return the findings."""
         return [*self._session.call(lambda store: store.diagnose()), *registry.unserved(self._session)]
 
-    def _pause(self, queue: str | None, name: str | None, paused: bool) -> None:
+    def _pause(self, queue: str | None, name: str | None, *, paused: bool) -> None:
         wanted = changes.query(None, queue, name)
         self._session.call(lambda store: store.pause(wanted.queue or "", wanted.name or "", paused))
 

@@ -13,8 +13,7 @@ from dibs.core.ids import digest, keyed_id, new_id, new_origin
 from dibs.core.options import MAX_BATCH, ResolvedOptions
 from dibs.core.records import InsertParams
 from dibs.core.task_spec import Spec
-from dibs.core.validation import shown
-from dibs.errors import InvalidTask
+from dibs.errors import InvalidTask, shown
 
 _encode = msgspec.json.Encoder().encode
 

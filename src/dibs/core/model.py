@@ -1,4 +1,4 @@
-"""The values that dibs hands to its users. All are frozen snapshots."""
+"""The values that dibs returns to its users. Each is a frozen snapshot, and every datetime is in UTC."""
 
 from __future__ import annotations
 
@@ -15,60 +15,93 @@ class TaskError(Struct, frozen=True):
     """Why an attempt, or a task, ended without a result."""
 
     type: str
+    """The name of the exception's class, or a cause such as "Cancelled" or "LeaseExpired"."""
     message: str
+    """The exception's message. One over 4,000 characters is cut in the middle."""
     traceback: str | None = None
+    """The formatted traceback, if an exception was raised."""
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
 
 
 class Progress(NamedTuple):
+    """What a handler last reported through `Context.progress`."""
+
     done: float
+    """How much is done, in the handler's own unit."""
     total: float | None
+    """How much there is in all, if the handler said."""
 
 
 class Task(Struct, frozen=True):
-    """A stored task. It never holds a token."""
+    """A stored task, as it was when it was read. It never holds the token of a claim."""
 
     id: str
+    """The task's id, which is unique in its namespace."""
     name: str
+    """The name of the handler that runs it."""
     queue: str
-    payload: Any  # the handler's keyword arguments; None if what is stored cannot be read
+    """The queue that it is on."""
+    payload: Any
+    """The handler's keyword arguments as JSON values, or None if what is stored cannot be read."""
     status: Status
+    """Where it is in its life."""
     priority: int
+    """Among the tasks that are due, a higher priority runs first."""
     attempts: int
+    """How many attempts it has used, including one that is running."""
     max_attempts: int
+    """How many attempts it may use before it becomes a dead letter."""
     run_at: datetime
+    """When it is due, or last became due."""
     created_at: datetime
+    """When it was enqueued."""
     started_at: datetime | None = None
+    """When it was last claimed."""
     finished_at: datetime | None = None
+    """When it reached a final status."""
     worker: str | None = None
+    """The name of the worker that last claimed it."""
     lease_expires_at: datetime | None = None
+    """When its lease ends unless it is renewed. This is None unless it is running."""
     after: tuple[str, ...] = ()
+    """The ids of the tasks that it runs after."""
     result: Any = None
+    """The handler's result as JSON values, once it has completed."""
     error: TaskError | None = None
+    """Why it, or its latest failed attempt, ended without a result."""
     progress: Progress | None = None
+    """What its handler last reported through `Context.progress`."""
     key: str | None = None
+    """The `key` option that it was enqueued with."""
     unique: str | None = None
+    """The `unique` option that it was enqueued with."""
 
 
 class Claim(Struct, frozen=True):
-    """The right to run a task, proven by `token`."""
+    """The right to run a task until its lease ends."""
 
     task: Task
+    """The claimed task. Any `.output` in its payload has been replaced by that parent's result."""
     token: str
+    """The secret that `renew`, `complete`, `fail` and `release` require."""
     fence: int
+    """A number that grows with every claim in the namespace, so another system can refuse a lower one."""
     expires_at: datetime
+    """When the lease ends unless it is renewed."""
 
     def __repr__(self) -> str:
         return f"Claim(task={self.task.id!r}, fence={self.fence}, expires_at={self.expires_at})"
 
 
 class Page(Struct, frozen=True):
-    """Tasks, newest first. Pass `cursor` back for the next page; it is None on the last."""
+    """One page of `Client.list`. Iterating over it gives its tasks."""
 
     items: list[Task]
+    """The tasks, newest first."""
     cursor: str | None
+    """What to pass as `cursor` to get the next page, or None if this is the last."""
 
     def __iter__(self) -> Iterator[Task]:
         return iter(self.items)
@@ -78,146 +111,253 @@ class Page(Struct, frozen=True):
 
 
 class LogEntry(Struct, frozen=True):
+    """One line of a task's history: an event, or a line that its handler wrote."""
+
     at: datetime
+    """When it happened."""
     level: str
+    """One of "debug", "info", "warning", "error" and "critical"."""
     message: str
+    """The text of the line."""
     data: dict[str, Any] = {}
-    event: str | None = None  # what happened to the task; None for a line that its handler wrote
+    """The keyword arguments of the `log` call, or the details of the event."""
+    event: str | None = None
+    """What happened, such as "claimed" or "failed". This is None for a line written by `log`."""
 
 
 class Explanation(Struct, frozen=True):
-    """Why a task is not running: a word for programs, and a sentence for people."""
+    """What a task is doing, or why it is not running."""
 
     reason: str
+    """A word for programs: a final status, or one of "running", "lease_expired", "signal", "parents",
+    "backoff", "sleeping", "delayed", "paused", "stopping", "limit", "no_worker", "worker_starting", "ahead"
+    and "ready".
+    """
     message: str
+    """The same for people, with the remedy if there is one."""
 
     def __str__(self) -> str:
         return self.message
 
 
 class Durations(Struct, frozen=True):
-    """In seconds, over the namespace's life. A mean is None until there is something to average."""
+    """How long tasks have waited and run, in seconds, over the life of the namespace."""
 
-    mean_wait: float | None  # from due to claimed
-    mean_run: float | None  # from claimed to completed
+    mean_wait: float | None
+    """The mean time from due to claimed, or None before the first claim."""
+    mean_run: float | None
+    """The mean time from claimed to completed, or None before the first completion."""
     total_wait: float
+    """The sum of the times from due to claimed."""
     total_run: float
-    run_buckets: list[tuple[float, int]]  # (bound, completions that took no longer)
+    """The sum of the times from claimed to completed."""
+    run_buckets: list[tuple[float, int]]
+    """A cumulative histogram: each bound, with the number of completed runs that took no longer."""
 
 
 class Totals(Struct, frozen=True):
-    """Events over the namespace's life. Unlike counts, these never fall."""
+    """Counts of events over the life of the namespace. Deleting tasks does not lower them."""
 
     started: int = 0
+    """How many times a task was claimed."""
     completed: int = 0
+    """How many times a task completed."""
     retried: int = 0
+    """How many attempts ended with a retry scheduled."""
     dead_letter: int = 0
-    recovered: int = 0  # leases that ran out
-    stale: int = 0  # writes refused for their token
+    """How many times a task became a dead letter."""
+    recovered: int = 0
+    """How many times a task was taken back because its lease expired."""
+    stale: int = 0
+    """How many writes were refused because their token was not the current one."""
 
 
 class Figures(Struct, frozen=True):
+    """The statistics of a set of tasks: a whole namespace, a queue or a lane."""
+
     counts: dict[Status, int]
-    ready: int  # due, though perhaps paused or behind a limit
+    """How many stored tasks have each status."""
+    ready: int
+    """How many tasks are due and not running, including those that a pause or a limit holds back."""
     delayed: int
-    oldest_age: float | None  # seconds that the longest-waiting task at the front of a lane has been due
+    """How many tasks are due later."""
+    oldest_age: float | None
+    """For how many seconds the oldest task at the front of a lane has been due, or None if none is."""
     totals: Totals
+    """The running totals of claims, completions and failures."""
     durations: Durations
+    """How long tasks have waited and run."""
 
 
 class LaneFigures(Figures, frozen=True):
+    """The statistics of one lane: the tasks that have one name on one queue."""
+
     queue: str
+    """The lane's queue."""
     name: str
+    """The name of the lane's tasks."""
     paused: bool
+    """Whether any pause covers the lane."""
 
 
 class Pause(Struct, frozen=True):
+    """A pause that `Client.pause` has set."""
+
     queue: str | None
+    """The queue that it covers, or None for every queue."""
     name: str | None
+    """The task name that it covers, or None for every name."""
 
 
 class Stats(Figures, frozen=True):
+    """The statistics of a whole namespace, and of each queue and lane in it."""
+
     at: datetime
+    """The store's time when they were read."""
     queues: dict[str, Figures]
+    """The statistics of each queue, by its name."""
     lanes: list[LaneFigures]
+    """The statistics of each lane, sorted by queue and then by name."""
     pauses: list[Pause]
+    """The pauses that are in force."""
 
 
 class Attempt(Struct, frozen=True):
+    """One claim of a task, and how it ended."""
+
     number: int
+    """The attempt's number, from 1. It repeats after a claim that used no attempt, and after a replay."""
     worker: str
+    """The name of the worker that made the claim."""
     started_at: datetime
+    """When the task was claimed."""
     ended_at: datetime | None
-    outcome: str  # running, completed, failed, crashed, lost, released, suspended or cancelled
+    """When the claim ended, or None while it is running."""
+    outcome: str
+    """One of "running", "completed", "failed", "crashed", "lost", "released", "suspended" and "cancelled"."""
     error: TaskError | None = None
+    """Why it ended without a result, if a reason was recorded."""
 
 
 class StepInfo(Struct, frozen=True):
+    """A stored step, signal or wait of a task."""
+
     name: str
-    # step, signal, sleep, wait (a signal's timeout began), timeout, or failed (a step, wait or gather that
-    # raised or was cancelled; the value has the exception's type and message)
+    """The name that the handler, or the sender of the signal, gave it."""
     kind: str
+    """One of "step", "signal", "sleep", "wait" (a `receive` with a timeout began), "timeout" (that timeout
+    passed) and "failed" (a step or wait raised, or was cancelled).
+    """
     at: datetime
+    """When it was stored."""
     value: Any
+    """The stored JSON value. For "failed", this is a dict of the exception's `type` and `message`."""
 
 
 class Relative(Struct, frozen=True):
+    """A parent or a dependent of a task."""
+
     id: str
+    """That task's id."""
     name: str
+    """The name of its handler."""
     status: Status
+    """Its status."""
 
 
 class LimitInfo(Struct, frozen=True):
+    """The state of a `Limit` that is in use."""
+
     key: str
+    """The limit's key, with any arguments filled in."""
     concurrency: int | None
+    """How many tasks may run at once, or None for any number."""
     running: int
+    """How many tasks hold one of its slots."""
     rate: float | None
+    """The cost that may start in each period, or None if there is no rate."""
     per: float
-    available: float | None  # of the rate, now
+    """The length of that period, in seconds."""
+    available: float | None
+    """The cost that the rate would allow to start now, or None if there is no rate."""
     held_until: datetime | None
-    tasks: int  # unfinished ones that name it
+    """When a hold from `Snooze(hold=...)` ends, or None if there is no hold."""
+    tasks: int
+    """How many unfinished tasks have this limit."""
 
 
 class Inspection(Struct, frozen=True):
-    """All there is to know about one task."""
+    """Everything that is stored about one task."""
 
     task: Task
+    """The task itself."""
     explanation: Explanation
+    """What it is doing, or why it is not running."""
     attempts: list[Attempt]
+    """Its claims, oldest first."""
     logs: list[LogEntry]
+    """Its history, oldest first."""
     steps: list[StepInfo]
-    parents: list[Relative]  # up to 100, those in the way first
-    dependents: list[Relative]  # up to 100 that have not completed
+    """Its stored steps, signals and waits, oldest first."""
+    parents: list[Relative]
+    """Up to 100 of the tasks that it waits for: failed ones first, then unfinished, then completed."""
+    dependents: list[Relative]
+    """Up to 100 of the tasks that wait for it and have not completed."""
     limits: list[LimitInfo]
+    """The state of each of its limits."""
 
 
 class ScheduleInfo(Struct, frozen=True):
+    """A schedule that a live worker declares."""
+
     name: str
+    """The schedule's name."""
     task: str
+    """The name of the handler that it enqueues."""
     cron: str | None
+    """Its cron expression, or None if it has an interval."""
     every: float | None
+    """Its interval in seconds, or None if it has a cron expression."""
     tz: str
+    """The time zone that `cron` is read in."""
     upcoming: list[datetime]
+    """The times of its next ticks."""
     last_tick: datetime | None = None
+    """The latest tick that enqueued a task."""
     last_task: str | None = None
-    skipped: int = 0  # ticks passed over, by catch_up or skip_if_running
+    """The id of that task."""
+    skipped: int = 0
+    """How many ticks enqueued nothing, because of `catch_up` or `skip_if_running`."""
 
 
 class WorkerInfo(Struct, frozen=True):
-    """What a worker last said about itself."""
+    """What a live worker last announced about itself."""
 
     name: str
+    """The worker's name, which `Task.worker` shows."""
     host: str
+    """The name of its machine."""
     pid: int
+    """The id of its main process."""
     names: list[str]
+    """The names of the handlers that it runs."""
     queues: list[str] | None
+    """The queues that it serves, or None for all."""
     concurrency: int
+    """How many tasks it may run at once, over all of its processes."""
     processes: int
+    """How many child processes it runs handlers in, or 0 if it runs them itself."""
     running: int
+    """How many tasks it held."""
     started_at: datetime
+    """When it started."""
     seen_at: datetime
-    schedules: dict[str, str] = {}  # name -> fingerprint of its definition
-    starting: bool = False  # It claims nothing until its children and start-up hooks are ready.
+    """When it made this announcement."""
+    schedules: dict[str, str] = {}
+    """The schedules that it declares: each name, with a digest of the definition."""
+    starting: bool = False
+    """Whether it is still waiting for its processes and startup hooks, and so claims nothing yet."""
 
     def serves(self, queue: str, name: str) -> bool:
+        """Return whether this worker claims tasks of this name from this queue."""
         return name in self.names and (self.queues is None or queue in self.queues)

@@ -15,24 +15,27 @@ from msgspec.structs import force_setattr, replace
 
 from dibs.core import validation
 from dibs.core.records import Rule
-from dibs.core.validation import MAX_KEY, Duration, shown
-from dibs.errors import InvalidTask, unknown_parent
+from dibs.core.validation import MAX_KEY, Duration
+from dibs.errors import InvalidTask, shown, unknown_parent
 
 MAX_BATCH = 20_000
 _MAX_LIMITS = 16
 
 
 class Backoff(Struct, frozen=True):
-    """Waits `base`, then `factor` times longer after each attempt, up to `cap`.
+    """How long a task waits between attempts: `base` at first, then `factor` times longer each time.
 
-    Each wait is shortened by a random part of up to `jitter`, so that tasks which failed together
-    do not return together.
+    Raises `InvalidTask` if a value is out of range.
     """
 
     base: Duration = 1.0
+    """The wait after the first attempt."""
     factor: float = 2.0
+    """How many times longer each wait is than the one before. It must be at least 1."""
     cap: Duration = 3600.0
+    """The longest wait."""
     jitter: float = 0.25
+    """Each wait is shortened by a random fraction of up to this, so that retries spread out."""
 
     def __post_init__(self) -> None:
         force_setattr(self, "base", validation.seconds("backoff base", self.base))
@@ -45,7 +48,7 @@ class Backoff(Struct, frozen=True):
             raise InvalidTask(f"backoff jitter: must be from 0 to 1, got {self.jitter}")
 
     def delay(self, attempt: int) -> float:
-        """Seconds to wait after the attempt with this number, counted from 1."""
+        """Return the seconds to wait after the attempt with this number, counted from 1."""
         base, cap = validation.seconds("base", self.base), validation.seconds("cap", self.cap)
         # Growth by e**50 takes any base past any cap, and stays finite.
         steps = min(max(attempt - 1, 0), 50 / math.log(self.factor)) if self.factor > 1 else 0
@@ -53,17 +56,21 @@ class Backoff(Struct, frozen=True):
 
 
 class Limit(Struct, frozen=True):
-    """A bound that holds across all workers. `{argument}` in the key is filled from each task's payload.
+    """A bound on concurrency, rate or both, which holds across all workers for the tasks that share its key.
 
-    `rate` is the cost that may start in each `per` seconds. `burst` is how much may start at once: by
-    default the rate, and at least 1.
+    Raises `InvalidTask` if it has neither bound, or if a value is out of range.
     """
 
     key: str
+    """The limit's name. `{argument}` or `{argument.field}` in it is filled from each task's payload."""
     concurrency: int | None = None
+    """How many tasks may run at once."""
     rate: float | None = None
+    """The total `cost` of the tasks that may start in each period. A task costs 1 by default."""
     per: Duration = 1.0
+    """The length of that period."""
     burst: float | None = None
+    """The cost that may start at once. By default this is the rate, and at least 1."""
 
     def __post_init__(self) -> None:
         template_fields("limit key", validation.text("limit key", self.key, MAX_KEY))
@@ -81,6 +88,7 @@ class Limit(Struct, frozen=True):
 
 
 def template_fields(field: str, template: str) -> list[str]:
+    """Return the arguments that a limit's key names in braces."""
     try:
         parts = [part for part in string.Formatter().parse(template) if part[1] is not None]
     except ValueError as error:
@@ -92,7 +100,7 @@ def template_fields(field: str, template: str) -> list[str]:
 
 
 def fill(field: str, template: str, arguments: Mapping[str, Any]) -> str:
-    """The template with values from a decoded payload, so that every producer spells it the same."""
+    """Fill a limit's key from a decoded payload, so that every producer spells it the same."""
     if "{" not in template and "}" not in template:
         return template
     filled = ""
@@ -116,6 +124,7 @@ def fill(field: str, template: str, arguments: Mapping[str, Any]) -> str:
 
 
 def rules(limits: tuple[Limit, ...], cost: float, arguments: Mapping[str, Any]) -> tuple[Rule, ...]:
+    """Return the limits as a store takes them, with their keys filled in."""
     found: dict[str, Rule] = {}
     for limit in limits:
         rate = float(limit.rate or 0)
@@ -134,32 +143,55 @@ def rules(limits: tuple[Limit, ...], cost: float, arguments: Mapping[str, Any]) 
 
 
 class HasId(Protocol):
+    """Anything that has the id of a task, such as a `Task` or a `TaskRef`."""
+
     @property
-    def id(self) -> str: ...
+    def id(self) -> str:
+        """The task's id."""
 
 
 TaskLike = str | HasId
+"""A task's id, or an object that has it, such as a `Task` or a `TaskRef`."""
 
 
 class Options(TypedDict, total=False):
-    """The keywords that `app.task`, `handler.using`, `client.enqueue` and `NewTask` share."""
+    """The keywords that `App.task`, `Handler.using`, `Client.enqueue` and `NewTask` share.
+
+    Each may be left out, and None gives an option its default.
+    """
 
     queue: str | None
+    """The queue to put the task on, by default "default". Workers can serve chosen queues."""
     priority: int | None
+    """Among the tasks that are due, a higher priority runs first. The default is 0."""
     delay: Duration | None
+    """How long from now the task is due, by the store's clock."""
     run_at: datetime | None
+    """When the task is due, as an aware datetime. Give this or `delay`, not both."""
     max_attempts: int | None
+    """How many attempts it may use, by default 3. An error, a timeout and a crash each use one."""
     backoff: Duration | Backoff | None
+    """The wait between attempts: a fixed duration, or a `Backoff`."""
     timeout: Duration | None
+    """How long one attempt may run. By default there is no limit."""
     key: str | None
+    """Store one task for each name and key. The same key with another payload raises `KeyConflict`."""
     after: TaskLike | Iterable[TaskLike] | None
+    """The tasks that must complete before this one runs."""
     keep: Duration | None
+    """How long the task is kept once it is final: by default 7 days if it completed, and otherwise 30."""
     on_upstream_failure: Literal["skip", "run"] | None
+    """If a parent fails, "skip" (the default) ends this task too, and "run" runs it once all have ended."""
     unique: str | None
+    """While an unfinished task has this string, return that task and discard the new arguments."""
     expires: Duration | None
+    """Cancel the task if it has not started this long after it is due."""
     limit: Limit | Iterable[Limit] | None
+    """The limits that must all have room before the task starts."""
     cost: float | None
+    """How much of each limit's rate a start of this task uses. The default is 1."""
     connection: Any
+    """Your own connection to the store's SQL database. The task is stored only if you commit."""
 
 
 class ResolvedOptions(Struct, frozen=True):
@@ -187,7 +219,7 @@ DEFAULT = ResolvedOptions()
 
 
 def resolve(options: Mapping[str, Any], base: ResolvedOptions = DEFAULT) -> ResolvedOptions:
-    """`base` with the options laid over it. None gives an option its default."""
+    """Check the options, and return `base` with them applied. None gives an option its default."""
     if not options:
         return base
     changes: dict[str, Any] = {}
@@ -211,6 +243,7 @@ def _suggestion(name: str) -> str:
 
 
 def task_ids(field: str, value: Any) -> list[str]:
+    """Return the ids of one task or of several, each given as a ref, a task or an id."""
     if isinstance(value, str) or hasattr(value, "id") or not isinstance(value, Iterable):
         value = [value]
     ids = [getattr(item, "id", item) for item in value]
@@ -276,15 +309,18 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 
 
 class NewTask:
-    """One task for `Client.enqueue_many`."""
+    """A task that is not stored yet, for `Client.enqueue_many`."""
 
     __slots__ = ("_options", "name", "payload")
 
     def __init__(
         self, name: str, payload: Mapping[str, Any] | None = None, **options: Unpack[Options]
     ) -> None:
+        """Take the arguments of `Client.enqueue`. Raises `InvalidTask` for a bad name or option."""
         self.name = validation.text("name", name)
+        """The name of the handler that is to run it."""
         self.payload = payload
+        """The handler's keyword arguments as JSON values. They are checked when it is enqueued."""
         self._options = resolve(options) if options else DEFAULT
 
     def __repr__(self) -> str:

@@ -1,38 +1,29 @@
-"""Arguments, checked. Every refusal names the field and the cause."""
+"""Checks of arguments. Each returns the value in the form that dibs uses, or raises `InvalidTask` with the
+field's name and the cause.
+"""
 
 from __future__ import annotations
 
 import math
 import re
-import reprlib
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 
 from dibs.core.records import DAY, SECOND, Status
 from dibs.errors import InvalidTask
+from dibs.errors import shown as shown
 
 MAX_NAME = 200
 MAX_KEY = 1_000
-_LONGEST_QUOTE = 160
 _MAX_DURATION = 36_500 * DAY
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _LAST_INSTANT = datetime(2150, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
-_short = reprlib.Repr()
-_short.maxstring = _short.maxother = 60
 
 Duration = float | timedelta
-
-
-def shown(value: object) -> str:
-    """A value as an error may quote it: escaped, and short."""
-    try:
-        quoted = _short.repr(value)
-    except ValueError:  # an integer with too many digits to print
-        return f"a huge {type(value).__name__}"
-    return quoted if len(quoted) <= _LONGEST_QUOTE else f"{quoted[:_LONGEST_QUOTE]}..."
+"""A length of time: a number of seconds, or a `timedelta`."""
 
 
 def text(field: str, value: object, longest: int = MAX_NAME) -> str:
@@ -78,7 +69,7 @@ def number(field: str, value: object, *, positive: bool = False) -> float:
 
 
 def duration(field: str, value: object, *, positive: bool = False) -> int:
-    """Seconds or a timedelta, in microseconds."""
+    """Convert seconds or a timedelta to microseconds."""
     if isinstance(value, timedelta):
         value = value.total_seconds()
     elif isinstance(value, bool) or not isinstance(value, int | float):
@@ -94,7 +85,7 @@ def seconds(field: str, value: object, *, positive: bool = False) -> float:
 
 
 def instant(field: str, value: object) -> int:
-    """An aware datetime, in microseconds since the epoch."""
+    """Convert an aware datetime to microseconds since the epoch."""
     if not isinstance(value, datetime):
         raise InvalidTask(f"{field}: expected an aware datetime, got {shown(value)}")
     if value.utcoffset() is None:
@@ -105,6 +96,7 @@ def instant(field: str, value: object) -> int:
 
 
 def moment(micros: int) -> datetime:
+    """Convert microseconds since the epoch to a datetime in UTC."""
     return _EPOCH + _MICROSECOND * micros
 
 

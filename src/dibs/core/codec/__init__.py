@@ -1,10 +1,11 @@
 """Values to JSON and back. A value comes back equal, or is refused on its way in."""
 
-from dibs.core.codec.failures import decode_error, describe, encode_error, message_of, printable
+from dibs.core.codec.failures import decode_error, describe, encode_error, message_of
 from dibs.core.codec.markers import OUTPUT, Output, Portable, substitute
 from dibs.core.codec.models import is_field
 from dibs.core.codec.shapes import JSON_FORM, MAX_SIZE, PLAIN, LenientShape, Shape, too_large
 from dibs.core.codec.values import MAX_DEPTH, UNREADABLE, decode, decode_or_none, fill_outputs
+from dibs.errors import printable
 
 __all__ = [
     "JSON_FORM",

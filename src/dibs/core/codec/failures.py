@@ -1,4 +1,4 @@
-"""An exception as it is stored with a task, and text that is safe to store."""
+"""An exception as it is stored with a task."""
 
 from __future__ import annotations
 
@@ -9,17 +9,9 @@ import msgspec
 from dibs.core.codec.values import UNREADABLE, encode
 from dibs.core.model import TaskError
 from dibs.core.records import EXPIRED, LOST, UPSTREAM
+from dibs.errors import printable
 
-_MAX_MESSAGE = 4_000
 _MAX_TRACEBACK = 16_000
-
-
-def printable(text: str, longest: int = _MAX_MESSAGE) -> str:
-    """Text that can always be encoded, cut in the middle if it is long."""
-    if len(text) > longest:
-        half = longest // 2
-        text = f"{text[:half]} ... {len(text) - 2 * half:,} characters left out ... {text[-half:]}"
-    return text.encode(errors="backslashreplace").decode()
 
 
 def message_of(value: object) -> str:

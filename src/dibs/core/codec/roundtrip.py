@@ -15,7 +15,7 @@ import msgspec
 
 from dibs.core.codec import models
 from dibs.core.codec.values import Refusal, encode, encode_by_name, fields_of
-from dibs.core.validation import shown
+from dibs.errors import shown
 
 _SECRET = (
     "is a secret, which dibs does not store, since anyone who can read the queue would see it; pass a name "

@@ -9,11 +9,10 @@ from typing import Annotated, Any, get_origin
 import msgspec
 
 from dibs.core.codec import forms, hints, models, values
-from dibs.core.codec.failures import printable
 from dibs.core.codec.markers import MEMBER_IN_JSON, untagged
 from dibs.core.codec.roundtrip import checked_json
 from dibs.core.codec.values import MAX_DEPTH, HasOutput, Oversize, Refusal, encode, survey
-from dibs.errors import InvalidTask, TooLarge
+from dibs.errors import InvalidTask, TooLarge, printable
 
 MAX_SIZE = 1_048_576
 

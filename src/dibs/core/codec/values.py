@@ -18,7 +18,7 @@ import msgspec
 
 from dibs.core.codec import models
 from dibs.core.codec.markers import MEMBER_IN_JSON, OUTPUT, Output, Portable, substitute, untagged
-from dibs.core.validation import shown
+from dibs.errors import shown
 
 MAX_DEPTH = 100
 # What decoding bytes of unknown origin can raise.

@@ -1,0 +1,102 @@
+"""`Definition`: a handler's function and settings, which is all that running a task needs.
+
+`Handler` extends it with the methods that users call. The two are separate because a plain call of a handler
+creates a `Context`, and a `Context` needs these settings.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from dibs.app.refs import TaskSource
+from dibs.app.signature import Signature
+from dibs.core.options import ResolvedOptions
+from dibs.errors import InvalidTask
+
+RetryOn = type[BaseException] | tuple[type[BaseException], ...] | Callable[[BaseException], bool]
+"""The errors to retry: an exception class, a tuple of them, or a function that is given the error."""
+
+
+class Owner(TaskSource, Protocol):
+    """What a handler needs from the `App` that it is registered on."""
+
+    _middleware: list[Callable[[Any], Any]]
+
+
+class Definition:
+    """A function, with the name and the options that it was registered under."""
+
+    # These two are slots because `functools.wraps` copies `__dict__` to a wrapper, and a wrapper around an
+    # async handler need not be async itself.
+    __slots__ = ("__dict__", "__weakref__", "_declared", "_is_async")
+
+    def __init__(
+        self,
+        app: Owner,
+        function: Callable[..., Any],
+        name: str,
+        resolved: ResolvedOptions,
+        scope: Mapping[str, Any],
+        *,
+        module: str,
+        local: bool,
+        isolate: bool = False,
+        retry_on: RetryOn | None = None,
+    ) -> None:
+        # Calling a handler would replace the task's context with that of a plain call.
+        if isinstance(function, Definition):
+            function = function._declared
+        self._signature = Signature(name, function, scope)
+        if self._signature.interface.is_generator:
+            raise InvalidTask(f"handler {name!r}: a generator would never run; return a value instead")
+        functools.update_wrapper(self, function, updated=())
+        self.name = name
+        """The name that this handler's tasks are stored under."""
+        self._app = app
+        self._declared: Callable[..., Any] = function
+        self._module = module
+        self._options = resolved
+        self._local = local  # This is false for `App.declare`, whose tasks other workers run.
+        self._isolate = isolate
+        self._retry_on = retry_on
+        self._result_label = f"result of {name!r}"
+        self._is_async = self._signature.interface.is_async
+
+    def __repr__(self) -> str:
+        return f"<handler {self.name!r}>"
+
+    @functools.cached_property
+    def _function(self) -> Callable[..., Any]:
+        """The function as a worker calls it, with a task's arguments by keyword.
+
+        If `_is_async` is true, the worker awaits what it returns.
+        """
+        self._warn_of_outer_decorator()
+        function, signature = self._declared, self._signature
+        if signature.takes_keywords and (not self._is_async or inspect.iscoroutinefunction(function)):
+            return function
+
+        def call(**arguments: Any) -> Any:
+            leading, keywords = signature.split(arguments)
+            return function(*leading, **keywords)
+
+        async def acall(**arguments: Any) -> Any:
+            # A decorator may return a value without calling the coroutine function.
+            value = call(**arguments)
+            return await value if inspect.isawaitable(value) else value
+
+        return acall if self._is_async else call
+
+    def _warn_of_outer_decorator(self) -> None:
+        outer = getattr(sys.modules.get(self._module), getattr(self, "__name__", ""), None)
+        if callable(outer) and outer is not self and inspect.unwrap(outer, stop=lambda f: f is self) is self:
+            warnings.warn(
+                f"handler {self.name!r} has a decorator above @app.task, which its tasks do not run; "
+                "put @app.task on top",
+                stacklevel=2,
+            )
