@@ -25,10 +25,10 @@ def writes(monkeypatch):
     class Writes(list):
         gate = threading.Event()
 
-    def watched(link, inserts):
+    def watched(session, inserts):
         seen.append(len(inserts))
         assert seen.gate.wait(60)
-        return try_send(link, inserts)
+        return try_send(session, inserts)
 
     seen = Writes()
     seen.gate.set()

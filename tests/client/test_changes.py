@@ -75,10 +75,10 @@ def test_replay_resets_the_attempts_and_revives_what_was_stopped(client):
 def test_replay_keeps_steps_unless_fresh_or_completed(client, end, fresh, kept):
     task = client.enqueue("job", max_attempts=1)
     token = client.claim().token
-    client._session.store.save_step(task.id, token, "step:plan", b"1")
+    client._session.store.save_step(task.id, token, "step:outline", b"1")
     getattr(client, end)(task, token, "said")
     client.replay(task, fresh=fresh)
-    assert [(step.name, step.value) for step in client.inspect(task).steps] == [("plan", 1)] * kept
+    assert [(step.name, step.value) for step in client.inspect(task).steps] == [("outline", 1)] * kept
 
 
 def test_replay_is_refused_with_its_cause(client):

@@ -185,7 +185,7 @@ def test_releasing_uses_no_attempt_and_keeps_the_turn_unless_delayed(frozen, clo
     assert frozen.claim().task.attempts == 1
 
 
-def test_one_claim_sees_past_more_upkeep_than_one_call_does(frozen, clock):
+def test_one_claim_sees_past_more_maintenance_than_one_call_does(frozen, clock):
     frozen.enqueue_many([NewTask("other", delay=1)] * 1_200)
     task = frozen.enqueue("mine", delay=2)
     clock.advance(2)

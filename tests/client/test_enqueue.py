@@ -148,7 +148,7 @@ def test_a_dependent_runs_once_all_its_parents_have_completed(client):
     assert client.enqueue("late", after=a).status == "queued"
 
 
-def test_a_parents_failure_skips_its_descendants_but_not_the_tolerant(client):
+def test_a_parents_failure_skips_its_descendants_but_not_those_that_run_after_failure(client):
     parent = client.enqueue("parent")
     child = client.enqueue("child", after=parent)
     grandchild = client.enqueue("grandchild", after=child)

@@ -1,4 +1,4 @@
-"""Finding the store, and staying in touch with it."""
+"""How a client chooses its store, and resends calls that get no answer."""
 
 import logging
 import multiprocessing
@@ -20,7 +20,7 @@ SECRET = "hunter2"
 
 
 class Faulty:
-    """The real store, on a line where `fails(method)` decides which replies are lost."""
+    """Wraps the real store, and loses the reply of each call for which `fails(method)` is true."""
 
     def __init__(self, client, fails):
         self.store, self.fails = client._session.store, fails
@@ -125,9 +125,9 @@ def test_a_password_in_a_refused_url_reaches_no_message(url, caplog):
 @pytest.mark.stores("redis", "postgres")
 @pytest.mark.parametrize("rest", ["ann:{0}@{1}", "{1}/0?password={0}", "ann:{0}@{1}/0?odd=1"])
 def test_a_password_for_a_server_that_is_down_reaches_no_message(url, rest, caplog):
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        place = f"127.0.0.1:{deaf.getsockname()[1]}"
+    with socket.socket() as unanswering:
+        unanswering.bind(("127.0.0.1", 0))
+        place = f"127.0.0.1:{unanswering.getsockname()[1]}"
         assert_secret_is_kept(f"{url.partition(':')[0]}://{rest.format(SECRET, place)}", caplog)
 
 

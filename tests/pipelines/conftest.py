@@ -3,6 +3,7 @@ from datetime import UTC, datetime
 import pytest
 
 from dibs.testing import Harness
+from tests.pipelines.gateway import Gateway
 
 
 @pytest.fixture
@@ -19,6 +20,11 @@ def app(queue):
 @pytest.fixture
 def client(queue):
     return queue.client
+
+
+@pytest.fixture
+def gateway():
+    return Gateway()
 
 
 @pytest.fixture

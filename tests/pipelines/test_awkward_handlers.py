@@ -7,14 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import dibs
-from tests.pipelines.test_step_failures import Gateway, dies, expire_once_called
+from tests.pipelines.gateway import dies, expire_once_called
 
 pytestmark = pytest.mark.stores("memory", "redis")
-
-
-@pytest.fixture
-def gateway():
-    return Gateway()
 
 
 @pytest.mark.parametrize("resumed", [False, True])

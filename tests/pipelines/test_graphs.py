@@ -113,7 +113,7 @@ def test_one_replay_revives_all_that_was_stopped_and_reruns_nothing(queue, app, 
     assert (queue.finish(last), add.runs) == (Decimal("2.5"), ["left", "bottom", "last"])
 
 
-def test_a_tolerant_task_runs_once_all_its_parents_have_ended(queue, add, elapsed):
+def test_a_task_that_runs_after_failure_starts_once_all_its_parents_have_ended(queue, add, elapsed):
     add.broken.add("bad")
     bad, slow = add.enqueue("bad", []), add.using(delay=60).enqueue("slow", [Decimal(2)])
     ref = add.using(on_upstream_failure="run").enqueue("sum", [bad.output, slow.output])

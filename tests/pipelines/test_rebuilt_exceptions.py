@@ -30,7 +30,7 @@ class Declined(Exception):
 @dataclasses.dataclass(slots=True)
 class Slotted(Exception):
     reason: str
-    hint: str | None = None
+    advice: str | None = None
 
 
 class Reply:
@@ -63,7 +63,7 @@ def chained():
 DETAILS = {"at": datetime(2030, 1, 1, tzinfo=UTC), 1: (b"\xff", {2}), "status": http.HTTPStatus.GONE}
 ERRORS = {
     "custom": (Declined("x\0<", amount=Decimal("1.10"), details=DETAILS), ("code", "amount", "details")),
-    "slots": (Slotted("a"), ("reason", "hint")),
+    "slots": (Slotted("a"), ("reason", "advice")),
     "key": (KeyError("k"), ()),
     "os": (caught(lambda: open("/no/such/file")), ("errno", "strerror", "filename")),  # noqa: SIM115
     "timeout": (TimeoutError(), ("errno",)),

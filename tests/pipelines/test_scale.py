@@ -1,4 +1,4 @@
-"""Graphs and limits far past one stride. `--long -s` prints the longest store calls at full size."""
+"""Graphs and limits far larger than one batch. `--long -s` prints the longest store calls at full size."""
 
 import collections
 import time

@@ -92,7 +92,7 @@ def test_a_failing_tick_does_not_stop_the_next(queue, app, client):
 def test_a_skipped_time_runs_next_and_a_repeated_one_once(url, tz, day, cron, local):
     with Harness(url=url, start=datetime.fromisoformat(day).replace(tzinfo=ZoneInfo(tz))) as queue:
         queue.app.schedule(queue.app.task(name="tick")(lambda: None), cron, tz=tz)
-        for _ in range(3 * 24):  # stopping on the way, as a worker does, inside the repeated hour too
+        for _ in range(3 * 24):  # Stop every so often, as a worker does, including inside the repeated hour.
             queue.advance(3_500)
         assert [f"{tick.astimezone(ZoneInfo(tz)):%H:%M%z}" for tick in ticks(queue.client)] == local
 
@@ -110,13 +110,13 @@ def deploy(queue, url):
                 app.schedule(tick, payload={"label": label}, **schedule)
             with dibs.Worker(app, queues=["nothing"], lease=3) as worker:
                 yield worker
-        queue.jump(0.001)  # past the end of its announcement
+        queue.jump(0.001)  # This passes the expiry of its announcement.
 
     return deploy
 
 
 @pytest.mark.shared
-def test_a_changed_or_removed_schedule_leaves_no_ghost(queue, client, deploy):
+def test_a_changed_or_removed_schedule_stops_ticking_at_its_old_times(queue, client, deploy):
     with deploy(cron="1 * * * *"):
         pass
     queue.jump(300)

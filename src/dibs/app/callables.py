@@ -28,6 +28,8 @@ else:
 
 @dataclasses.dataclass(frozen=True)
 class Parameter:
+    """Like `inspect.Parameter`, but it knows which of the stacked functions its annotation comes from."""
+
     POSITIONAL_ONLY = inspect.Parameter.POSITIONAL_ONLY
     POSITIONAL_OR_KEYWORD = inspect.Parameter.POSITIONAL_OR_KEYWORD
     VAR_POSITIONAL = inspect.Parameter.VAR_POSITIONAL
@@ -37,8 +39,8 @@ class Parameter:
     name: str
     kind: Any
     default: Any
-    annotation: Callable[[], Any]  # read late, when the names in it are defined
-    source: Any  # the function in whose scope the annotation was written
+    annotation: Callable[[], Any]  # It is read late, when the names in it are defined.
+    source: Any  # The annotation is evaluated in this function's scope.
 
     @property
     def is_positional(self) -> bool:
@@ -51,14 +53,16 @@ class Parameter:
 
 @dataclasses.dataclass(frozen=True)
 class Interface:
+    """How a callable is called and what it returns, with every decorator taken into account."""
+
     parameters: list[Parameter]
-    returns: Any  # the annotation
-    source: Any  # the function in whose scope that was written
-    is_async: bool  # it is to be called on an event loop, and its result awaited
+    returns: Any  # This is the return annotation.
+    source: Any  # The return annotation is evaluated in this function's scope.
+    is_async: bool  # It must be called on an event loop, and its result awaited.
     is_generator: bool
     decorated: bool = False
-    by_position: bool = False  # a decorator needs its arguments by position
-    changes_result: bool = False  # a decorator may return what the annotation does not describe
+    by_position: bool = False  # A decorator needs the arguments by position.
+    changes_result: bool = False  # A decorator may return what the annotation does not describe.
 
     @property
     def takes_instance(self) -> bool:
@@ -72,11 +76,14 @@ class Interface:
 
 
 def interface_of(function: Any) -> Interface:
-    """Raises `TypeError` or `ValueError` for a callable that has no signature."""
-    if hasattr(type(function), "_declared"):  # a handler, which passes everything on
+    """Work out the interface one layer at a time, from the innermost function outward.
+
+    Raises `TypeError` or `ValueError` for a callable that has no signature.
+    """
+    if hasattr(type(function), "_declared"):  # A Handler passes everything on to its function.
         return interface_of(function._declared)
     if type(function) is MethodType:
-        return _applied(interface_of(function.__func__), 1, {})
+        return _applied(interface_of(function.__func__), count=1, keywords={})
     if isinstance(function, functools.partial):
         return _applied(interface_of(function.func), len(function.args), function.keywords)
     if isinstance(function, type):
@@ -84,7 +91,7 @@ def interface_of(function: Any) -> Interface:
     if hasattr(function, "__wrapped__"):
         return _decorated(function)
     if type(type(function).__call__) is FunctionType and not hasattr(function, "__signature__"):
-        return _applied(interface_of(type(function).__call__), 1, {})
+        return _applied(interface_of(type(function).__call__), count=1, keywords={})
     return _declared(function, function)
 
 
@@ -109,7 +116,7 @@ def _yields(function: Any) -> bool:
 
 
 def _applied(inner: Interface, count: int, keywords: dict[str, Any]) -> Interface:
-    """The interface that is left once `count` positional arguments and these keywords are given."""
+    """Return the interface that is left once `count` positional arguments and these keywords are given."""
     left, by_keyword = [], False
     for index, parameter in enumerate(inner.parameters):
         if index < count and parameter.is_positional:
@@ -124,6 +131,7 @@ def _applied(inner: Interface, count: int, keywords: dict[str, Any]) -> Interfac
 
 
 def _decorated(function: Any) -> Interface:
+    """Return the interface of a wrapper that was made with `functools.wraps`."""
     inner, wrapper = interface_of(function.__wrapped__), Wrapper(function)
     outer = replace(
         inner,
@@ -138,11 +146,13 @@ def _decorated(function: Any) -> Interface:
         return replace(outer, parameters=_declared(function, inner.source).parameters)
     if type(wrapper.function) is not FunctionType:
         return outer
-    own = _own_parameters(wrapper)[wrapper.function is not function :]
+    own = _own_parameters(wrapper)
+    if wrapper.function is not function:
+        own = own[1:]  # The wrapper is an object, and this drops the `self` of its `__call__`.
     kinds = {parameter.kind for parameter in own}
     by_position = (
         (Parameter.VAR_POSITIONAL in kinds and Parameter.VAR_KEYWORD not in kinds)
-        or any(forward.trailing for forward in wrapper.forwards)
+        or any(call.trailing for call in wrapper.inner_calls)
         or wrapper.reads_by_position()
     )
     parameters = _merged(own, inner.parameters, wrapper)
@@ -151,60 +161,52 @@ def _decorated(function: Any) -> Interface:
 
 def _own_parameters(wrapper: Wrapper) -> list[Parameter]:
     function = wrapper.function
-    # A copy has none of the attributes by which the wrapper poses as another function.
-    bare = FunctionType(function.__code__, {}, None, function.__defaults__, function.__closure__)
-    bare.__kwdefaults__ = function.__kwdefaults__
+    # A copy lacks the attributes through which `functools.wraps` shows another function's signature.
+    undisguised = FunctionType(function.__code__, {}, None, function.__defaults__, function.__closure__)
+    undisguised.__kwdefaults__ = function.__kwdefaults__
     return [
         Parameter(p.name, p.kind, p.default, functools.partial(wrapper.annotation, p.name), function)
-        for p in inspect.signature(bare).parameters.values()
+        for p in inspect.signature(undisguised).parameters.values()
     ]
 
 
 def _merged(own: list[Parameter], inner: list[Parameter], wrapper: Wrapper) -> list[Parameter]:
-    """The wrapper's named parameters, and those of the wrapped function that it leaves to the caller."""
+    """Return the wrapper's named parameters, and those of the wrapped function that the caller passes."""
     named = {p.name: _annotated_as_inner(p, inner, wrapper) for p in own if not p.is_variadic}
-    if len(named) == len(own):
+    if len(named) == len(own):  # Without *args or **kwargs, it can take no other argument.
         return list(named.values())
-    taken = wrapper.taken_keywords()
-    for name, has_default in taken.items():
-        popped = Parameter(
-            name, Parameter.KEYWORD_ONLY, _SUPPLIED if has_default else EMPTY, lambda: EMPTY, None
-        )
-        named.setdefault(name, _annotated_as_inner(popped, inner, wrapper))
+    popped = wrapper.popped_keywords()
+    for name, has_default in popped.items():
+        default = _SUPPLIED if has_default else EMPTY
+        keyword = Parameter(name, Parameter.KEYWORD_ONLY, default, annotation=lambda: EMPTY, source=None)
+        named.setdefault(name, _annotated_as_inner(keyword, inner, wrapper))
 
     positional = [p.name for p in inner if p.is_positional]
-    supplied = []  # at each call of the wrapped function
-    for forward in wrapper.forwards:
-        last = positional[len(positional) - len(forward.trailing) :]
-        supplied.append({*positional[: len(forward.leading)], *last, *forward.keywords})
+    passed_first = positional[: min((len(call.leading) for call in wrapper.inner_calls), default=0)]
+    supplied = [call.supplies(positional) for call in wrapper.inner_calls]
 
+    # Order matters to positional arguments: the wrapper's own come first, and then the wrapped function's.
     merged = {name: p for name, p in named.items() if p.is_positional}
     for parameter in inner:
-        name = parameter.name
+        name, has_default = parameter.name, parameter.default is not EMPTY
+        is_supplied = [name in names for names in supplied]
         if parameter.is_variadic:
             if any(p.kind is parameter.kind for p in own):
                 merged.setdefault(name, parameter)
-        elif name in named:
-            if name not in positional[: min((len(f.leading) for f in wrapper.forwards), default=0)]:
-                default = (
-                    parameter.default
-                    if name in taken and parameter.default is not EMPTY
-                    else named[name].default
-                )
+        elif name in named:  # Both functions have it, and the wrapper sees it first.
+            if name not in passed_first:
+                default = parameter.default if name in popped and has_default else named[name].default
                 merged.setdefault(name, replace(parameter, default=default))
-        elif not supplied or not all(name in names for names in supplied):
-            optional = wrapper.may_supply(name) or any(name in names for names in supplied)
-            merged[name] = (
-                replace(parameter, default=_SUPPLIED)
-                if optional and parameter.default is EMPTY
-                else parameter
-            )
-    return list((merged | {name: p for name, p in named.items() if name not in merged}).values())
+        elif not (is_supplied and all(is_supplied)):
+            # One that the wrapper always supplies is left out. One that it may supply becomes optional.
+            becomes_optional = not has_default and (any(is_supplied) or wrapper.may_supply(name))
+            merged[name] = replace(parameter, default=_SUPPLIED) if becomes_optional else parameter
+    return [*merged.values(), *(p for name, p in named.items() if name not in merged)]
 
 
 def _annotated_as_inner(own: Parameter, inner: list[Parameter], wrapper: Wrapper) -> Parameter:
-    """A parameter that is passed on, under its own name or by position, has the annotation that it meets."""
-    twins = [p for p in inner if p.name == own.name and not p.is_variadic]
-    for forward in wrapper.forwards:
-        twins += [p for p, given in zip(inner, forward.leading, strict=False) if is_name(given, own.name)]
-    return replace(own, annotation=twins[0].annotation, source=twins[0].source) if twins else own
+    """Give a wrapper's parameter the annotation of the wrapped function's that it is passed on to."""
+    matches = [p for p in inner if p.name == own.name and not p.is_variadic]
+    for call in wrapper.inner_calls:
+        matches += [p for p, given in zip(inner, call.leading, strict=False) if is_name(given, own.name)]
+    return replace(own, annotation=matches[0].annotation, source=matches[0].source) if matches else own

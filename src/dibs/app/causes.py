@@ -9,24 +9,24 @@ from dibs.app.control import Fatal, Retry, Snooze
 
 
 def leaves(error: BaseException) -> list[BaseException]:
-    """The members of a group at any depth, or else the exception itself."""
+    """Return the members of a group at any depth, or else the exception itself."""
     if isinstance(error, BaseExceptionGroup):
         return [leaf for member in error.exceptions for leaf in leaves(member)]
     return [error]
 
 
 def explicit(error: BaseException) -> list[BaseException]:
-    """The exception, the members of its groups, and all that they were raised `from`."""
+    """Return the exception, the members of its groups, and all that they were raised `from`."""
     return _walk(error, lambda _: False)
 
 
 def blamed(error: BaseException) -> list[BaseException]:
-    """As `explicit`, with the exceptions being handled where those are surely the reason."""
+    """Return the same as `explicit`, plus each exception being handled that was surely the reason."""
     return _walk(error, _passes_on_its_context)
 
 
 def chain(error: BaseException) -> list[BaseException]:
-    """As `explicit`, with every exception that was being handled: all that a traceback could show."""
+    """Return the same as `explicit`, plus every exception being handled: all that a traceback could show."""
     return _walk(error, lambda _: True)
 
 

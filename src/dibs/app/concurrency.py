@@ -16,13 +16,14 @@ if TYPE_CHECKING:
     import asyncio
 
 T = TypeVar("T")
-ThreadCall: TypeAlias = "asyncio.Future[tuple[T, Any]]"  # gives the value, and any exception
+ThreadCall: TypeAlias = "asyncio.Future[tuple[T, Any]]"  # It gives the value and any exception.
 
-# The turns of the event loop that a handler is given to react to the end of a step. The news passes through
-# a task and a future for each layer of asyncio.wait, gather or wait_for.
+# How many turns of the event loop a handler gets to react to the end of a step. The result passes through a
+# task and a future for each layer of asyncio.wait, gather or wait_for, and each takes a turn.
 _TURNS_TO_REACT = 8
 
-# The place of a stored value and 0, or for a failure the place of the value before it and a count from 1.
+# Where a step's ending comes in the order of a run. The nth stored value is at (n, 0), and the failures that
+# followed it are at (n, 1), (n, 2) and so on.
 Position = tuple[int, int]
 
 
@@ -69,7 +70,7 @@ async def let_handler_react() -> None:
 
 
 class ReplayOrder:
-    """Hands stored endings to concurrent steps one at a time, in the order that they first happened.
+    """Gives concurrent steps their stored results one at a time, in the order that they first ended.
 
     Otherwise all would end at once on a resumed run, and a race between them could have another winner.
     """
@@ -102,17 +103,17 @@ class ReplayOrder:
 
 
 class Races:
-    """Notices waits that asyncio races against each other. A suspended task can be woken by only one."""
+    """Detects waits that asyncio races against each other, which a suspended task cannot support."""
 
     def __init__(self) -> None:
-        self._first_entrants: dict[object, asyncio.Task[Any]] = {}
+        self._first_tasks: dict[object, asyncio.Task[Any]] = {}
 
-    def has_rival(self, task: asyncio.Task[Any]) -> bool:
+    def is_racing(self, task: asyncio.Task[Any]) -> bool:
         """Whether `asyncio.wait(FIRST_COMPLETED)` holds this task and another that has been in a wait."""
         # asyncio has no public way to ask who awaits a task. Each of its combinators adds one callback to all
         # of its tasks, so that callback identifies the race.
         for callback, _ in getattr(task, "_callbacks", None) or ():
-            if self._first_entrants.setdefault(callback, task) is task:
+            if self._first_tasks.setdefault(callback, task) is task:
                 continue
             name = getattr(callback, "__qualname__", "")
             if name.startswith(("as_completed.", "_AsCompletedIterator.")):

@@ -8,8 +8,8 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from dibs.app.calls import Call, Failure
 from dibs.app.definition import Definition
-from dibs.app.failures import Call, Failure
 from dibs.app.refs import read_result
 from dibs.app.steps import Steps
 from dibs.app.waits import Waits
@@ -144,7 +144,8 @@ class Context(Steps, Waits):
         completed = [parent for parent in parents if parent and parent.status is Status.COMPLETED]
         if not (own and own.runs_after_failure):
             return completed
-        # A parent's failure that the handler has acted on stands, even if the parent has been replayed since.
+        # Once the handler has acted on a parent's failure, later runs must see that failure too, even if the
+        # parent has been replayed since.
         call = Call("after:parents")
         if before := log.stored_failure(call):
             return [parent for parent in completed if parent.id not in before.tasks]

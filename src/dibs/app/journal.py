@@ -18,7 +18,7 @@ from dibs.stores.contract import Work
 
 T = TypeVar("T")
 
-_PAUSE = 0.1  # seconds between tries of a store that refuses at once
+_RETRY_PAUSE = 0.1  # Seconds between tries, for a store that fails at once.
 _WATCHED_PER_CALL = 1_000
 
 
@@ -35,11 +35,11 @@ class Journal:
         self._is_stopped = is_stopped
         self._loading = threading.Lock()
         self._steps: dict[str, Step] = {}
-        self._places: dict[str, int] = {}
+        self._positions: dict[str, int] = {}
         self._now = 0
         self.loaded = False
-        self.refused = False  # the store has refused this claim's token
-        # The store's trouble that ends this run. A handler must not take it for the failure of a step.
+        self.refused = False  # The store has refused this claim's token.
+        # The store error that ends this run. It must not be recorded as the failure of a step.
         self.outage: Exception | None = None
         self.outage_uses_attempt = False
 
@@ -48,7 +48,7 @@ class Journal:
             if not self.loaded:
                 self._read_steps()
                 values = (name for name in self._steps if name.startswith("step:"))
-                self._places = {name: place for place, name in enumerate(values)}
+                self._positions = {name: position for position, name in enumerate(values)}
                 self.loaded = True
 
     def _read_steps(self) -> None:
@@ -60,9 +60,9 @@ class Journal:
             self.load()
         return self._steps.get(name)
 
-    def place(self, name: str) -> int:
-        """Where a step comes in the order that earlier runs stored theirs; -1 if it is not among them."""
-        return self._places.get(name, -1)
+    def position(self, name: str) -> int:
+        """Return where a step comes in the order that earlier runs stored theirs, or -1 if they did not."""
+        return self._positions.get(name, -1)
 
     def release(self, name: str) -> None:
         """Free the memory of a step that this run cannot ask for again."""
@@ -74,7 +74,8 @@ class Journal:
                 lambda store: store.save_step(self._id, self._token, name, value, inserts)
             )
 
-        # If a value is lost, its function runs again. Counting that keeps it from repeating without end.
+        # If a step's value is lost, its function runs again. That uses an attempt, so it cannot repeat
+        # forever.
         return self._accepted(*self.ask(send, uses_attempt=name.startswith("step:")))
 
     def atomic(self, name: str, work: Work) -> Step:
@@ -87,7 +88,7 @@ class Journal:
         return self._accepted(*reply)
 
     def ask(self, request: Callable[[], T], *, uses_attempt: bool = False) -> T:
-        """Try the store for as long as a lease, since giving up ends the run."""
+        """Retry a store request for as long as a lease, since giving up ends the run."""
         deadline = time.monotonic() + self._lease
         while True:
             try:
@@ -95,10 +96,10 @@ class Journal:
             except (StoreUnavailable, ConfigError) as error:
                 if self._is_stopped() or time.monotonic() >= deadline:
                     raise self.fail(error, uses_attempt=uses_attempt) from None
-            time.sleep(_PAUSE)
+            time.sleep(_RETRY_PAUSE)
 
     def fail(self, error: Exception, *, uses_attempt: bool) -> Exception:
-        """End the run for the store's trouble, and return the error to raise."""
+        """Mark the run as ended by a store error, and return that error for the caller to raise."""
         self.outage = self.outage or error
         self.outage_uses_attempt |= uses_attempt
         return error
@@ -111,8 +112,8 @@ class Journal:
         self._steps[step.name] = step
         return step
 
-    def _left(self, name: str, length: int) -> int:
-        """How much is left of a wait, whose start and length are those of the run that first reached it."""
+    def _time_left(self, name: str, length: int) -> int:
+        """Return the microseconds left of a wait. The first run to reach it fixed its start and length."""
         began = self.find(name)
         if began is None:
             began = self.save(name, b"%d" % length)
@@ -122,21 +123,22 @@ class Journal:
         return began.at + int(began.value) - self._now
 
     def sleep(self, name: str, length: int) -> None:
-        if (left := self._left(f"sleep:{name}", length)) > 0:
+        if (left := self._time_left(f"sleep:{name}", length)) > 0:
             raise Suspend(Status.QUEUED, f"sleep:{name}", left)
 
     def receive(self, name: str, timeout: int | None) -> bytes:
-        """The signal's value; empty if the wait timed out."""
+        """Return the signal's value, or empty bytes if the wait timed out. Raises `Suspend` until then."""
         if signal := self.find(SIGNAL + name):
             return signal.value
-        left = None if timeout is None else self._left(f"wait:{name}", timeout)
+        left = None if timeout is None else self._time_left(f"wait:{name}", timeout)
         if left is None or left > 0:
             raise Suspend(Status.WAITING, SIGNAL + name, left)
-        # The timeout takes the signal's place, so one of the two wins, for this run and every later one.
+        # The timeout is stored as an empty signal. Whichever of the two is stored first then holds for every
+        # later run.
         return self.save(SIGNAL + name, b"").value
 
     def gather(self, name: str, ids: list[str], settled: Collection[str]) -> list[Record]:
-        """The tasks' records, once all have ended. Those in `settled` are not waited for."""
+        """Return the tasks' records, or raise `Suspend` if any that is not in `settled` is unfinished."""
         pending = [task_id for task_id in dict.fromkeys(ids) if task_id not in settled]
         for start in range(0, len(pending), _WATCHED_PER_CALL):
             self._watch(pending[start : start + _WATCHED_PER_CALL])
@@ -155,16 +157,18 @@ class Journal:
         return records
 
     def _watch(self, ids: list[str]) -> None:
-        verdict, culprit = self.ask(lambda: self._session.call(lambda s: s.watch(self._id, self._token, ids)))
+        verdict, other_id = self.ask(
+            lambda: self._session.call(lambda s: s.watch(self._id, self._token, ids))
+        )
         if verdict is Verdict.PARENT_GONE:
-            raise TaskNotFound(culprit or "")
+            raise TaskNotFound(other_id or "")
         if verdict is Verdict.CYCLE:
-            raise InvalidTask(f"gather: task {culprit} is this task or waits for it, so neither could end")
+            raise InvalidTask(f"gather: task {other_id} is this task or waits for it, so neither could end")
         require(verdict, self._id)
 
 
-class Scratch(Journal):
-    """The journal of a plain call: nothing is kept, and nothing can be suspended."""
+class PlainCallJournal(Journal):
+    """The journal of a handler that is called as a function. It stores no step and never suspends."""
 
     def load(self) -> None:
         self.loaded = True

@@ -10,10 +10,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from dibs.app import concurrency, failures
+from dibs.app.calls import Call, Failure
 from dibs.app.control import Diverged, Suspend
 from dibs.app.definition import Definition
-from dibs.app.failures import Call, Failure, FailureLog
-from dibs.app.journal import Journal, Scratch
+from dibs.app.failures import FailureLog
+from dibs.app.journal import Journal, PlainCallJournal
 from dibs.core import validation
 from dibs.core.records import Job
 from dibs.errors import InvalidState, LeaseLost, StoreUnavailable
@@ -23,26 +24,27 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# A context variable, since the coroutines of one handler may each be in a step of their own.
+# This is a context variable because each coroutine of a handler may be in a different step.
 current_step: ContextVar[tuple[Run, Call] | None] = ContextVar("dibs_step", default=None)
 
 _creating = threading.RLock()
-_CANCELLATION_PAUSES = (0.0,) * 8 + (0.01,) * 100  # a few turns of the loop, and then up to a second
+_CANCELLATION_PAUSES = (0.0,) * 8 + (0.01,) * 100  # A few turns of the loop, then up to a second.
 
 
 class Run:
-    """Most tasks use no step or wait, so all that those need is made on first use."""
+    """The base of `Context`. Most tasks use no step or wait, so their state is created on first use."""
 
-    _holds_slot = True  # false in a plain call
-    _stop: str | None = None  # why the worker has told the handler to stop
-    _draining = False  # the worker is shutting down, and under half of its grace is left
-    _noticed = False  # the handler has read `cancelled` as true
-    _refused = False  # the store has refused this claim's token
-    _over = False  # the handler has ended, though coroutines that it started may not have
+    _holds_slot = True  # This is false when the handler is called as a function, with no task.
+    _stop: str | None = None  # Why the worker has told the handler to stop.
+    _draining = False  # The worker is shutting down, and under half of its grace is left.
+    _noticed = False  # The handler has read `cancelled` as true.
+    _refused = False  # The store has refused this claim's token.
+    _over = False  # The handler has ended, though coroutines that it started may not have.
     # These two decide the outcome even if the handler catches them.
-    _suspended: tuple[Suspend, int] | None = None  # with the thread that it was raised on
-    _aborted: Exception | None = None  # why the run cannot go on, and would not in a retry
-    # Of the signals since the last step: the records of those that timed out, and of those that did not fit.
+    _suspended: tuple[Suspend, int] | None = None  # The int is the thread that it was raised on.
+    _aborted: Exception | None = None  # Why the run cannot go on, and could not in a retry either.
+    # The record names of the signals since the last step that timed out, and of those that did not fit their
+    # type. If the attempt fails, they can be deleted so that the task waits again.
     _timed_out: tuple[str, ...] = ()
     _misfits: tuple[str, ...] = ()
     _journal: Journal
@@ -58,7 +60,7 @@ class Run:
         if self._failures is None:
             with _creating:
                 if self._failures is None:
-                    kind, job = Journal if self._holds_slot else Scratch, self._job
+                    kind, job = Journal if self._holds_slot else PlainCallJournal, self._job
                     session = self._handler._app._session
                     self._journal = kind(
                         session, job.id, job.token, self._lease, lambda: self._stop is not None
@@ -68,6 +70,7 @@ class Run:
 
     @cached_property
     def _loading(self) -> dict[asyncio.AbstractEventLoop, concurrency.ThreadCall[None]]:
+        """The read of the stored steps that each event loop has started."""
         return {}
 
     @cached_property
@@ -97,7 +100,7 @@ class Run:
             raise error
         if self._over and not outer:
             raise LeaseLost(f"the handler of task {self._job.id} has ended, so {full!r} is not started")
-        if kind == "step":  # the handler has acted on how those waits ended, so that must stand
+        if kind == "step":  # The handler has acted on how those waits ended, so their records must stay.
             self._timed_out = self._misfits = ()
         if not self._suspended:  # A task group answers a suspension by cancelling the other waits.
             log.note_cancellations(outer)
@@ -113,8 +116,11 @@ class Run:
             raise
         log.returned(call)
 
-    async def _let_cancellations_land(self) -> None:
-        """A timeout inside a step looks like the step's own cancellation until it lands, so wait a little."""
+    async def _wait_for_cancellations(self) -> None:
+        """Give pending cancellations a moment to arrive.
+
+        Until it arrives, a timeout inside a step cannot be told from a cancellation of the whole step.
+        """
         import asyncio
 
         for pause in _CANCELLATION_PAUSES:
@@ -158,7 +164,10 @@ class Run:
         return self._look_up(call)
 
     def _check_early_cancellation(self, call: Call) -> None:
-        """A slow read of the steps can trip a timeout that an earlier run did not. That is no new branch."""
+        """End the run if a slow read of the steps has tripped a timeout that an earlier run did not.
+
+        The handler would otherwise take a new branch only because the store was slow.
+        """
         if self._journal.loaded:
             failure = self._log.stored_failure(call)
             if failure.cancelled_after is None if failure else self._journal.find(call.name):
@@ -174,10 +183,11 @@ class Run:
 
         assert failure.cancelled_after is not None
         self._log.repeat(call, failure)
-        # This run passes its stored steps at once, so a timeout that covers them ends no later than before.
-        patience = 1.5 * failure.cancelled_after + 3
-        await asyncio.sleep(patience)
-        raise asyncio.CancelledError if self._over else failures.never_cancelled(call, patience)
+        # A resumed run gets through its stored steps at once, so a timeout around them fires no later than it
+        # did in the first run.
+        allowed = 1.5 * failure.cancelled_after + 3
+        await asyncio.sleep(allowed)
+        raise asyncio.CancelledError if self._over else failures.never_cancelled(call, allowed)
 
     def _suspend(self, suspension: Suspend) -> NoReturn:
         self._suspended = self._suspended or (suspension, threading.get_ident())
@@ -202,7 +212,7 @@ class Run:
         self._suspend(suspension)
 
     def _stay_suspended(self) -> None:
-        """A `finally`, or code that caught the suspension, must not get past a wait that is not over."""
+        """Raise the suspension again, so that a `finally` or `except` cannot get past an unfinished wait."""
         if self._suspended:
             suspension, thread = self._suspended
             # A plain handler's other threads may go on, unless they only serve its coroutines.

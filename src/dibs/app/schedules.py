@@ -27,9 +27,11 @@ class Schedule(Struct, frozen=True):
 
     @property
     def fingerprint(self) -> str:
+        """A digest of the definition, by which workers notice that it has changed."""
         return derive(self.handler.name, repr(self.times), digest(self.payload))
 
     def params(self, tick: int) -> InsertParams:
+        """Return the task to enqueue for one tick."""
         resolved = self.handler._options
         defaults = self.handler._signature.defaults
         params = building.insert_params(
@@ -49,6 +51,7 @@ def declare(
     catch_up: int,
     skip_if_running: bool,
 ) -> Schedule:
+    """Check the arguments of `App.schedule`, and return the schedule that they describe."""
     if not isinstance(handler, Handler):
         raise InvalidTask(f"handler: expected a function marked @app.task, got {shown(handler)}")
     if (cron is None) == (every is None):
@@ -74,5 +77,5 @@ def declare(
         validation.integer("catch_up", catch_up, 0, 1_000),
         skip_if_running,
     )
-    schedule.params(0)  # a limit that cannot be filled is refused now, and not at the first tick
+    schedule.params(0)  # This refuses a limit whose key cannot be filled now, and not at the first tick.
     return schedule

@@ -29,11 +29,12 @@ class _Unresolved(InvalidTask):
 
 @functools.lru_cache(maxsize=1024)
 def _cached_shape(kind: Callable[[Any], codec.Shape], annotation: Any) -> codec.Shape:
-    """A step asks for its shape every time that it runs."""
+    """Build a shape once, because a step asks for its shape every time that it runs."""
     return kind(annotation)
 
 
 def shape_of(annotation: Any, what: str, kind: Callable[[Any], codec.Shape] = codec.Shape) -> codec.Shape:
+    """Return the annotation's shape, or raise `InvalidTask` with `what` as the subject of its message."""
     try:
         shape = _cached_shape(kind, annotation) if _is_hashable(annotation) else kind(annotation)
     except NameError as error:
@@ -64,7 +65,7 @@ def _unresolved(what: str, error: Exception) -> _Unresolved:
 
 
 def _resolve(function: Any, annotation: Any, scope: Mapping[str, Any], what: str) -> Any:
-    """The annotation with any strings in it evaluated where the function was defined."""
+    """Return the annotation, with any strings in it evaluated where the function was defined."""
     if annotation is EMPTY:
         return Any
     if type(annotation) is type:
@@ -81,12 +82,12 @@ def _resolve(function: Any, annotation: Any, scope: Mapping[str, Any], what: str
 
 
 def returned_by(function: Callable[..., Any], scope: Mapping[str, Any], what: str) -> codec.Shape:
-    """The shape of the function's results. With no annotation to go by, they are kept in their JSON form."""
+    """Return the shape of the function's results. Without an annotation, they are kept in their JSON form."""
     if isinstance(function, type):
         return shape_of(function, what) if function not in (dict, list) else codec.JSON_FORM
     try:
         interface = callables.interface_of(function)
-    except (TypeError, ValueError):  # a built-in function that has no signature
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
         return codec.JSON_FORM
     try:
         annotation = _resolve(interface.source, interface.returns, scope, what)
@@ -101,25 +102,30 @@ def returned_by(function: Callable[..., Any], scope: Mapping[str, Any], what: st
 
 
 class Signature:
-    """Each annotation is evaluated when a value first needs it, so it may name what is defined later."""
+    """Encodes and decodes one handler's arguments and result.
+
+    Each annotation is evaluated when a value first needs it, so it may name a class that is defined later.
+    """
 
     def __init__(self, name: str, function: Callable[..., Any], scope: Mapping[str, Any]) -> None:
         self._name = name
         self._function = function
         self.scope = scope
         self.interface = _storable_interface(name, function)
-        everyone = [p for p in self.interface.parameters if p.kind is not Parameter.VAR_KEYWORD]
-        self._parameters = {p.name: p for p in everyone}
-        self._rest = next((p for p in self.interface.parameters if p.kind is Parameter.VAR_KEYWORD), None)
-        self._positional = [p.name for p in everyone if p.kind is Parameter.POSITIONAL_OR_KEYWORD]
-        self._fields = {p.name: p.default for p in everyone if codec.is_field(p.default)}
+        named = [p for p in self.interface.parameters if p.kind is not Parameter.VAR_KEYWORD]
+        self._parameters = {p.name: p for p in named}
+        self._var_keyword = next(
+            (p for p in self.interface.parameters if p.kind is Parameter.VAR_KEYWORD), None
+        )
+        self._positional = [p.name for p in named if p.kind is Parameter.POSITIONAL_OR_KEYWORD]
+        self._pydantic_fields = {p.name: p.default for p in named if codec.is_field(p.default)}
         self.required = frozenset(
             p.name
-            for p in everyone
-            if p.default is EMPTY or (p.name in self._fields and p.default.is_required())
+            for p in named
+            if p.default is EMPTY or (p.name in self._pydantic_fields and p.default.is_required())
         )
         # The fewest positional arguments that leave none missing.
-        self._enough = len(self.required) if self.required <= set(self._positional) else math.inf
+        self._fewest_positional = len(self.required) if self.required <= set(self._positional) else math.inf
         self._shapes: dict[str, codec.Shape] = {}
 
     @functools.cached_property
@@ -134,14 +140,16 @@ class Signature:
     @property
     def others(self) -> codec.Shape | None:
         """The shape of `**kwargs`, if there is one."""
-        return self._described(self._rest) if self._rest else None
+        return self._described(self._var_keyword) if self._var_keyword else None
 
     @functools.cached_property
     def defaults(self) -> dict[str, Any]:
         """The defaults that have a JSON form, as a payload would hold them."""
         found = {}
         for name, parameter in self._parameters.items():
-            default = self._fields[name].default if name in self._fields else parameter.default
+            default = (
+                self._pydantic_fields[name].default if name in self._pydantic_fields else parameter.default
+            )
             if name not in self.required:
                 with contextlib.suppress(InvalidTask):
                     found[name] = codec.decode(codec.JSON_FORM.encode(default, name, codec.MAX_SIZE))
@@ -154,7 +162,7 @@ class Signature:
             return codec.PLAIN
 
     def _shape(self, name: str, is_none: bool = False) -> codec.Shape:
-        parameter = self._parameters.get(name) or self._rest
+        parameter = self._parameters.get(name) or self._var_keyword
         assert parameter is not None
         if shape := self._shapes.get(parameter.name):
             return shape
@@ -162,13 +170,13 @@ class Signature:
         try:
             annotation = _resolve(parameter.source, parameter.annotation(), self.scope, what)
             default = parameter.default
-            if name in self._fields:
+            if name in self._pydantic_fields:
                 annotation, default = Annotated[annotation, default], default.default
             if default is None and annotation is not Any:
                 annotation = typing.Optional[annotation]  # noqa: UP045 (not every annotation has `|`)
             shape = self._shapes[parameter.name] = shape_of(annotation, what)
         except InvalidTask:
-            if is_none and parameter.default is None:  # that fits, whatever the annotation means
+            if is_none and parameter.default is None:  # None fits, whatever the annotation means.
                 return codec.PLAIN
             raise
         return shape
@@ -191,7 +199,7 @@ class Signature:
         return arguments
 
     def _check_names(self, given: Mapping[str, Any]) -> None:
-        if self._rest is None and not given.keys() <= self._parameters.keys():
+        if self._var_keyword is None and not given.keys() <= self._parameters.keys():
             extra = next(name for name in given if name not in self._parameters)
             takes = ", ".join(self._parameters) or "none"
             raise InvalidTask(f"{self._what(extra)} is unknown; it takes {takes}")
@@ -209,11 +217,12 @@ class Signature:
     def encode(
         self, kwargs: Mapping[str, Any], limit: int, args: tuple[Any, ...] = ()
     ) -> tuple[bytes, list[str]]:
-        """The payload, and the tasks whose outputs it holds."""
+        """Return the payload, and the ids of the tasks whose `.output` it holds."""
         names = self._positional
-        if kwargs or not self._enough <= len(args) <= len(names):
+        if kwargs or not self._fewest_positional <= len(args) <= len(names):
             fields = self._bind(args, kwargs)
         else:
+            # This is the usual call, with only positional arguments. It needs none of `_bind`'s checks.
             fields = {}
             for value in args:
                 fields[names[len(fields)]] = value
@@ -232,7 +241,7 @@ class Signature:
         return payload, outputs
 
     def decode(self, app: refs.TaskSource, payload: bytes) -> dict[str, Any]:
-        """The keyword arguments. Raises `InvalidTask` if they do not fit, or one of `codec.UNREADABLE`."""
+        """Return the keyword arguments. Raises `InvalidTask` for a misfit, or one of `codec.UNREADABLE`."""
         _ = self.result  # An annotation that cannot be used must show before the handler has had any effect.
         if payload == b"{}" and not self.required:
             return {}
@@ -251,10 +260,10 @@ class Signature:
         return arguments
 
     def split(self, arguments: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Decoded arguments as the positional and keyword arguments of a call."""
+        """Divide decoded arguments into the positional and keyword arguments of a call."""
         keywords = dict(arguments)
-        for name, field in self._fields.items():
-            if name not in keywords:  # the function's own default is the Field, and not its value
+        for name, field in self._pydantic_fields.items():
+            if name not in keywords:  # The function's own default would be the Field object.
                 keywords[name] = field.get_default(call_default_factory=True)
         leading = []
         for name in self._positional if self.interface.by_position else ():
@@ -266,7 +275,7 @@ class Signature:
     @property
     def takes_keywords(self) -> bool:
         """Whether the function can be called with the decoded arguments as they are, without `split`."""
-        return not (self._fields or self.interface.by_position)
+        return not (self._pydantic_fields or self.interface.by_position)
 
 
 def _storable_interface(name: str, function: Callable[..., Any]) -> Interface:

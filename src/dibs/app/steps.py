@@ -11,9 +11,10 @@ from typing import Any, TypeVar, overload
 
 import msgspec
 
+from dibs.app.calls import Call
 from dibs.app.concurrency import ReplayOrder, in_thread
-from dibs.app.control import Diverged, GiveBack, Unstorable
-from dibs.app.failures import Call
+from dibs.app.control import GiveBack, Unstorable
+from dibs.app.failures import cannot_be_cancelled
 from dibs.app.refs import decode
 from dibs.app.run import Run, current_step
 from dibs.app.signature import returned_by, shape_of
@@ -151,7 +152,7 @@ class Steps(Run):
     def _step(self, name: str, shape: codec.Shape, run: Callable[[Call], Step]) -> Any:
         with self._call("step", name) as call:
             if failure := self._look_up(call):
-                raise self._log.repeat(call, failure) or _cannot_be_cancelled(call)
+                raise self._log.repeat(call, failure) or cannot_be_cancelled(call)
             step = self._journal.find(call.name)
             if step is None:
                 if self._must_give_back(call):
@@ -163,15 +164,15 @@ class Steps(Run):
         import asyncio
 
         order = self._replay_orders[asyncio.get_running_loop()]
-        await self._let_cancellations_land()
+        await self._wait_for_cancellations()
         with self._call("step", name, asyncio.current_task()) as call:
             if failure := await self._alook_up(call):
                 if failure.cancelled_after is not None:
                     await self._await_cancellation(call, failure)
-                await order.wait_for_turn((self._journal.place(failure.after), 1 + failure.index))
-                raise self._log.repeat(call, failure) or _cannot_be_cancelled(call)
+                await order.wait_for_turn((self._journal.position(failure.after), 1 + failure.index))
+                raise self._log.repeat(call, failure) or cannot_be_cancelled(call)
             if step := self._journal.find(call.name):
-                await order.wait_for_turn((self._journal.place(call.name), 0))
+                await order.wait_for_turn((self._journal.position(call.name), 0))
             elif self._must_give_back(call):
                 await self._asuspend(call, GiveBack())
             else:
@@ -193,8 +194,8 @@ class Steps(Run):
         return set()
 
     def _must_give_back(self, call: Call) -> bool:
-        # Leaving an enclosing step half-way would repeat it, and so would a second start of a handler that
-        # is allowed only one.
+        # Giving the task back from inside a step would repeat that step. A task with max_attempts=1 must not
+        # start twice, so it is never given back.
         return self._draining and call.outer is None and self._job.max_attempts > 1
 
     def _commit(
@@ -234,7 +235,8 @@ class Steps(Run):
             current_step.reset(reset)
 
     def _encode(self, call: Call, shape: codec.Shape, value: Any) -> bytes:
-        # Code that saw `cancelled` may have returned half-way. Code that never looked has done its work.
+        # A function that saw `cancelled` may have returned early, so its value is not stored. One that never
+        # looked has finished its work.
         if self._noticed:
             raise LeaseLost(
                 f"task {self._job.id} was told to stop, so {call.name!r} is not recorded as finished"
@@ -261,13 +263,6 @@ class Steps(Run):
         except msgspec.DecodeError as error:
             problem = f"the stored value of {step.name!r} no longer fits its annotation: {error}"
             raise self._abort(Unstorable(f"{problem}; replay afresh")) from None
-
-
-def _cannot_be_cancelled(call: Call) -> Diverged:
-    return Diverged(
-        f"{call.label} was cancelled in an earlier run, but is now a blocking call that nothing can cancel; "
-        "replay it with fresh=True to run every step again"
-    )
 
 
 def _not_awaitable(value: T, kind: str, advice: str) -> T:

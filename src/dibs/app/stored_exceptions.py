@@ -32,18 +32,18 @@ _MAX_DEPTH = 12
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _CONVERTED = {kind.__name__: kind for kind in (bytes, Decimal, UUID, datetime, date, time, timedelta, Task)}
 
-ClassName = tuple[str, str]  # a module, and the qualified name within it
+ClassName = tuple[str, str]  # A module's name, and the qualified name within it.
 
 
 class StoredException(Struct, omit_defaults=True):
-    classes: list[ClassName]  # its own class, then that one's ancestors
+    classes: list[ClassName]  # Its own class comes first, and then that one's ancestors.
     message: str
     args: list[Any] = []
     attributes: dict[str, Any] = {}
-    left_out: list[str] = []  # the attributes that are not plain values
+    left_out: list[str] = []  # The names of the attributes that are not plain values.
     cause: StoredException | None = None
-    members: list[StoredException] = []  # of an exception group
-    validation: Any = None  # the title and errors of a pydantic ValidationError
+    members: list[StoredException] = []  # Only an exception group has these.
+    validation: Any = None  # The title and errors of a pydantic ValidationError.
 
 
 def store(error: BaseException) -> StoredException:
@@ -81,12 +81,12 @@ class _LeftOut:
 
 class _Writer:
     def __init__(self) -> None:
-        self._room = _MAX_CHARACTERS
+        self._characters_left = _MAX_CHARACTERS
 
     def exception(self, error: BaseException, depth: int) -> StoredException:
         kinds = [kind for kind in type(error).__mro__ if issubclass(kind, BaseException)]
         stored = StoredException([_name_of(kind) for kind in kinds], _message_of(error))
-        self._room -= len(stored.message) + 50 * len(kinds)
+        self._characters_left -= len(stored.message) + 50 * len(kinds)
         if isinstance(error, BaseExceptionGroup):
             stored.args = [codec.printable(error.message)]
             stored.members = self._members(error, stored, depth)
@@ -100,7 +100,7 @@ class _Writer:
         if _is_validation_error(type(error)):
             with contextlib.suppress(Exception):
                 stored.validation = self._validation(error, depth)
-        if error.__cause__ is not None and depth < _MAX_DEPTH and self._room > 0:
+        if error.__cause__ is not None and depth < _MAX_DEPTH and self._characters_left > 0:
             stored.cause = self.exception(error.__cause__, depth + 1)
         return stored
 
@@ -109,8 +109,9 @@ class _Writer:
     ) -> list[StoredException]:
         members, seen = [], set()
         for member in group.exceptions:
-            # Once the room is spent, one member of each class still meets the same `except*` clauses.
-            if self._room > 0 or type(member) not in seen:
+            # Past the size limit, one member of each class is still kept, so the same `except*` clauses
+            # match.
+            if self._characters_left > 0 or type(member) not in seen:
                 members.append(self.exception(member, depth + 1))
                 seen.add(type(member))
         if len(members) < len(group.exceptions):
@@ -131,12 +132,12 @@ class _Writer:
             return {"text": _message_of(value)}
 
     def _value(self, value: Any, depth: int) -> Any:
-        """A JSON scalar, or an object whose one key names the type. Raises for anything else."""
+        """Return a JSON scalar, or an object whose one key names the type. Raises for any other value."""
         kind = type(value)
         size = 10 + (len(value) if kind in (str, bytes) else 0)
-        if size > self._room or depth > _MAX_DEPTH:
+        if size > self._characters_left or depth > _MAX_DEPTH:
             raise _NotPlain
-        self._room -= size
+        self._characters_left -= size
         if value is None or kind in (str, int, bool) or (kind is float and math.isfinite(value)):
             return msgspec.Raw(msgspec.json.encode(value))
         if kind in _COLLECTIONS.values():
@@ -145,7 +146,7 @@ class _Writer:
             return {"dict": [self._value(pair, depth + 1) for pair in value.items()]}
         if kind in _CONVERTED.values():
             data = msgspec.json.encode(value)
-            self._room -= len(data)
+            self._characters_left -= len(data)
             return {kind.__name__: msgspec.Raw(data)}
         if isinstance(value, Enum):
             return {"enum": [_name_of(kind), value.name]}
@@ -252,7 +253,7 @@ def _is_validation_error(kind: type) -> bool:
 
 
 def _slots_of(kind: type) -> dict[str, Any]:
-    """The fields that live outside `__dict__`, such as `OSError.errno`."""
+    """Return the fields that are stored outside `__dict__`, such as `OSError.errno`."""
     return {
         name: member
         for base in kind.__mro__
@@ -272,7 +273,7 @@ def _attributes_of(error: BaseException) -> Iterator[tuple[str, Any]]:
 
 
 def _loaded(root: type[T], name: tuple[str, ...]) -> list[type[T]]:
-    """The loaded subclasses of `root` with this name, oldest first. Local classes can share a name."""
+    """Return the loaded subclasses of `root` with this name, oldest first. Local classes can share a name."""
     found, seen, todo = [], {root}, [root]
     for kind in todo:
         if _name_of(kind) == name and "_dibs_stand_in" not in vars(kind):
@@ -288,7 +289,7 @@ def _loaded(root: type[T], name: tuple[str, ...]) -> list[type[T]]:
 
 
 def _subclass(bases: tuple[type[BaseException], ...], stored: StoredException) -> type[BaseException]:
-    """A class that stands in for the stored one: it has that name and message, and these ancestors."""
+    """Make a substitute for the stored class, with its name and message and these base classes."""
     module, qualified = stored.classes[0]
     body = {"__module__": module, "__qualname__": qualified, "_dibs_stand_in": True}
     return type(qualified.rpartition(".")[2], bases, {**body, "__str__": lambda _: stored.message})

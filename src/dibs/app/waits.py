@@ -8,9 +8,9 @@ from typing import Any, Literal, TypeVar, overload
 
 from msgspec.structs import replace
 
+from dibs.app.calls import Call, Failure
 from dibs.app.concurrency import Races
 from dibs.app.control import Suspend
-from dibs.app.failures import Call, Failure
 from dibs.app.refs import TaskRef, decode, read_result
 from dibs.app.run import Run
 from dibs.app.signature import shape_of
@@ -30,7 +30,8 @@ _MESSAGE_ROOM = 200_000
 class Waits(Run):
     """The methods of `Context` that wait."""
 
-    _gathered: frozenset[str] = frozenset()  # tasks whose replay should revive this one, if it dies of them
+    # The gathered tasks that failed. If this task fails because of one, replaying that one revives it.
+    _gathered: frozenset[str] = frozenset()
 
     def sleep(self, name: str, duration: Duration) -> None:
         """Wait for `duration` without holding a worker's slot or using an attempt.
@@ -163,7 +164,7 @@ class Waits(Run):
         )
 
     def _wait(self, kind: str, name: str, check: Callable[[Call, Failure | None], T]) -> T:
-        """`check` returns the wait's value, or raises `Suspend` if the wait is not over."""
+        """Run one wait. `check` returns its value, or raises `Suspend` if the wait is not over."""
         with self._call(kind, name) as call:
             try:
                 return check(call, self._look_up(call))
@@ -173,7 +174,7 @@ class Waits(Run):
     async def _await(self, kind: str, name: str, check: Callable[[Call, Failure | None], T]) -> T:
         import asyncio
 
-        await self._let_cancellations_land()
+        await self._wait_for_cancellations()
         with self._call(kind, name, asyncio.current_task()) as call:
             self._refuse_race(call)
             failure = await self._alook_up(call)
@@ -192,7 +193,7 @@ class Waits(Run):
         return Races()
 
     def _refuse_race(self, call: Call) -> None:
-        if self._holds_slot and call.task and self._races.has_rival(call.task):
+        if self._holds_slot and call.task and self._races.is_racing(call.task):
             raise self._abort(
                 InvalidState(
                     f"{call.label} is raced against another wait with FIRST_COMPLETED, but a suspended task "
@@ -226,7 +227,8 @@ class Waits(Run):
         if isinstance(refs, str) or not isinstance(refs, Iterable):
             raise InvalidTask(f"gather: expected a list of refs, tasks or ids, got {shown(refs)}")
         wanted = list(refs)
-        # A failure that the handler has acted on stands, even if that task has been replayed since.
+        # Once the handler has acted on a task's failure, later runs must see that failure too, even if the
+        # task has been replayed since.
         settled = before.tasks if before else {}
         records = self._journal.gather(name, options.task_ids("gather", wanted), settled)
         records = [_as_it_failed(r, *settled[r.id]) if r.id in settled else r for r in records]
@@ -257,6 +259,7 @@ def _failure_of(failed: dict[str, Record]) -> Failure:
 
 
 def _as_it_failed(record: Record, status: Status, error_type: str, message: str) -> Record:
+    """Return the record as an earlier run saw it, in case the task has been replayed since."""
     error = codec.decode_error(record.error)
     if record.status is status and error and error.type == error_type and error.message.startswith(message):
         return record

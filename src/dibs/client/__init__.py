@@ -1,1 +1,1 @@
-"""The queue's public face."""
+"""The queue by task name: `Client`, `AsyncClient`, and the work behind their methods."""

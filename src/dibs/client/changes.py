@@ -43,7 +43,7 @@ def read_cursor(cursor: str | None) -> int | None:
 
 
 def find(session: StoreSession, wanted: Query, key: str | None) -> list[Record]:
-    """A page of the matching tasks, newest first. Only an empty page shows that there are no more."""
+    """Return a page of the matching tasks, newest first. Only an empty page shows that there are no more."""
     if key is None:
         return session.call(lambda store: store.find(wanted))
     # An id derives from name and key, so no index is needed: try the key under each name.
@@ -67,10 +67,10 @@ def find(session: StoreSession, wanted: Query, key: str | None) -> list[Record]:
 def pages(
     session: StoreSession, wanted: Query, key: str | None, most: int = sys.maxsize
 ) -> Iterator[list[Record]]:
-    """The matching tasks, newest first and up to `most` in all."""
+    """Yield pages of the matching tasks, newest first and up to `most` in all."""
     while most > 0 and (page := find(session, replace(wanted, limit=min(most, BATCH_SIZE)), key)[:most]):
         yield page
-        if key is not None:  # every name has been tried
+        if key is not None:  # A search by key finds all of its matches at once.
             return
         wanted, most = replace(wanted, before=page[-1].seq), most - len(page)
 
@@ -86,7 +86,7 @@ def cancellation(reason: str | None) -> bytes:
 
 
 def send(session: StoreSession, change: Change) -> list[Verdict]:
-    """The verdict on each task. A store stops early among large tasks, so the rest go in further calls."""
+    """Return the verdict on each task. A store may answer only some, so the rest go in further calls."""
     verdicts: list[Verdict] = []
     request = change.request
     while ids := change.ids[len(verdicts) : len(verdicts) + BATCH_SIZE]:
@@ -107,10 +107,8 @@ def change_one(
     verb = "cancel" if action is Action.CANCEL else "replay"
     if verdict is Verdict.OK or (verb == "cancel" and record.status is Status.CANCELLED):
         return record
-    cause = _REFUSALS.get(verdict) or f"it is {record.status}" + (
-        ", not final" if verb == "replay" else " already"
-    )
-    raise InvalidState(f"cannot {verb} task {task_id}: {cause}")
+    state = f"it is {record.status} already" if verb == "cancel" else f"it is {record.status}, not final"
+    raise InvalidState(f"cannot {verb} task {task_id}: {_REFUSALS.get(verdict, state)}")
 
 
 def delete(session: StoreSession, task_id: str) -> None:
@@ -132,28 +130,30 @@ def change_many(
     error: bytes | None = None,
     older_than: int | None = None,
 ) -> int:
-    """Act on each matching task once, a page to a call. Returns how many it took effect on."""
+    """Apply the action to each matching task, a page at a time, and return how many it changed."""
     newest = find(session, Query(limit=1, slim=True), None)
     # Tasks enqueued from here on are not among those that the caller meant.
     wanted = replace(wanted, before=newest[0].seq + 1 if newest else 0, slim=True)
 
-    def sweep() -> Counter[Verdict]:
+    def one_pass() -> Counter[Verdict]:
         verdicts: Counter[Verdict] = Counter()
         for status in statuses:
             guard = None if action is Action.CANCEL and wanted.status is None else status
             for page in pages(session, replace(wanted, status=status), key):
                 ids = [record.id for record in page]
-                # Dependents before their parents when taking away; parents first when bringing back.
+                # A page is newest first, which cancels or deletes dependents before their parents. A replay
+                # needs the parents first.
                 if action in (Action.REPLAY, Action.REPLAY_FRESH):
                     ids.reverse()
-                verdicts.update(send(session, Change(new_id(), action, ids, error, guard, older_than)))
+                change = Change(new_id(), action, ids, error, status=guard, older_than=older_than)
+                verdicts.update(send(session, change))
         return verdicts
 
-    verdicts = sweep()
+    verdicts = one_pass()
     changed = verdicts[Verdict.OK]
-    # Deleting a dependent frees its parents, which the sweep may have met first.
+    # Deleting a dependent frees its parents, which the pass may have reached first.
     while action is Action.DELETE and verdicts[Verdict.OK] and verdicts[Verdict.NEEDED]:
-        verdicts = sweep()
+        verdicts = one_pass()
         changed += verdicts[Verdict.OK]
     finish_cascades(session)
     return changed

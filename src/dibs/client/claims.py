@@ -41,15 +41,15 @@ from dibs.errors import LeaseLost, StoreUnavailable, TaskNotFound, shown
 from dibs.stores.batching import affordable
 
 _TOKEN = re.compile("[0-9a-f]{32}")
-# Rounds of upkeep that one claim will do to find a task, so that a backlog of it cannot hold the caller.
-_ROUNDS = 50
-_FIRST_ROUND = 100  # Nothing is known yet about the size of the payloads.
-_SLOW = 0.1  # A claim that took fewer seconds is not worth renewing, however short its lease.
+# A round may do only maintenance and claim nothing. This bounds how long a backlog of that holds the caller.
+_MAX_EMPTY_ROUNDS = 50
+_FIRST_ROUND_SIZE = 100  # It is small, because the size of the payloads is not known yet.
+_MIN_RENEWAL_INTERVAL = 0.1  # Seconds. A quicker claim is not worth renewing, however short its lease.
 
 _recoveries: WeakKeyDictionary[StoreSession, Recovery] = WeakKeyDictionary()
 
 
-class _Held(NamedTuple):
+class _Attempt(NamedTuple):
     id: str
     token: str
     attempt: int
@@ -57,7 +57,7 @@ class _Held(NamedTuple):
 
 
 def as_id(task: object) -> str:
-    """The task's id, or a string that every store can look up and none will find."""
+    """Return the task's id, or for a malformed one a string that any store accepts and none will find."""
     try:
         return known_id(task)
     except TaskNotFound:
@@ -65,6 +65,7 @@ def as_id(task: object) -> str:
 
 
 def known_id(task: object) -> str:
+    """Return the id of a task, a ref or an id. Raises `TaskNotFound` if no task could have it."""
     task_id = getattr(task, "id", task)
     if not isinstance(task_id, str) or not is_id(task_id):
         raise TaskNotFound(task_id[:64] if isinstance(task_id, str) else shown(task_id))
@@ -72,7 +73,7 @@ def known_id(task: object) -> str:
 
 
 def as_token(token: object) -> str:
-    # What is not shaped like a token still goes to the store to be refused, as a string that it can take.
+    # A malformed token is replaced by a string that every store accepts, so the store gives the verdict.
     return token if isinstance(token, str) and _TOKEN.fullmatch(token) else "-"
 
 
@@ -104,15 +105,15 @@ def claim(
     request_id: str | None,
 ) -> list[Claim]:
     """Claim in rounds that are each bounded in rows and bytes, renewing the earlier ones if that is slow."""
-    stamps = None if names is None else dict.fromkeys(validation.texts("names", names))
+    wanted_names = None if names is None else dict.fromkeys(validation.texts("names", names))
     served = None if queues is None else validation.texts("queues", queues)
     recovery = _recoveries.get(session) or _recoveries.setdefault(session, Recovery())
     claims: list[Claim] = []
-    # A repeated request must fall into the same rounds, so their sizes cannot follow the replies.
-    size, turn, fruitless = count if request_id else _FIRST_ROUND, 0, 0
+    # A repeated request must be split into the same rounds, so their sizes cannot depend on the replies.
+    size, turn, empty_rounds = count if request_id else _FIRST_ROUND_SIZE, 0, 0
     renewed_at = time.monotonic()
     try:
-        while len(claims) < count and fruitless < _ROUNDS:
+        while len(claims) < count and empty_rounds < _MAX_EMPTY_ROUNDS:
             wanted = min(count - len(claims), size)
             if request_id is None:
                 requester, tokens = new_id(), new_tokens(wanted)
@@ -120,32 +121,39 @@ def claim(
                 requester = derive("claim", request_id, worker, str(turn))
                 tokens = _repeatable_tokens(session, requester, wanted)
             claim_request = ClaimRequest(
-                requester, 0, worker, lease, tokens, stamps, served, full=True, unseen=not request_id
+                requester,
+                turn=0,
+                worker=worker,
+                lease=lease,
+                tokens=tokens,
+                names=wanted_names,
+                queues=served,
+                full=True,
+                unseen=not request_id,
             )
             reply, before = recovery.exchange(session, claim_request), len(claims)
             for job, record in zip(reply.jobs, reply.records, strict=True):
                 if readable := _as_claim(session, job, record):
                     claims.append(readable)
-            turn, fruitless = turn + 1, fruitless + (len(claims) == before)
-            undone = recovery.follow_up(session, reply, lease, claims) or len(claims) - before < len(
-                reply.jobs
-            )
-            if claims and time.monotonic() - renewed_at > max(lease / SECOND / 4, _SLOW):
+            turn, empty_rounds = turn + 1, empty_rounds + (len(claims) == before)
+            some_unreadable = len(claims) - before < len(reply.jobs)
+            try_again = recovery.follow_up(session, reply, lease, claims) or some_unreadable
+            if claims and time.monotonic() - renewed_at > max(lease / SECOND / 4, _MIN_RENEWAL_INTERVAL):
                 renewed_at = time.monotonic()
                 claims = _renewed(session, claims)
-            if not (undone or reply.more or claim_request.filled_by(reply.jobs)):
+            if not (try_again or reply.more or claim_request.filled_by(reply.jobs)):
                 break
             if not request_id:
                 size = min(4 * size, EXCHANGE_ROWS, affordable(reply.jobs, EXCHANGE_BYTES))
     except StoreUnavailable:
-        # Raising would strand what is already held, and cost each task an attempt.
+        # Raising would abandon the tasks that are already claimed, and cost each of them an attempt.
         if not claims:
             raise
     return claims
 
 
 def _renewed(session: StoreSession, claims: list[Claim]) -> list[Claim]:
-    """The claims that still hold, each with a whole lease ahead of it."""
+    """Renew the claims, and return those that are still held."""
     kept = []
     for start in range(0, len(claims), EXCHANGE_ROWS):
         batch = claims[start : start + EXCHANGE_ROWS]
@@ -161,7 +169,7 @@ def _renewed(session: StoreSession, claims: list[Claim]) -> list[Claim]:
 
 
 def _repeatable_tokens(session: StoreSession, requester: str, count: int) -> list[str]:
-    """Tokens that any client can make again for the same request, from a secret kept in the store."""
+    """Make tokens that any client can make again for the same request, from a secret kept in the store."""
     kind, secret = f"request:{requester}", os.urandom(32).hex().encode()
     session.call(lambda store: store.put_key_value(kind, "secret", secret, RESEND_WINDOW, expect=0))
     _, key_values = session.call(lambda store: store.key_values(kind))
@@ -174,6 +182,7 @@ def unreadable(error: BaseException) -> TaskError:
 
 
 def _as_claim(session: StoreSession, job: Job, record: Record) -> Claim | None:
+    """Return the job as a claim. If it cannot be read, make it a dead letter and return None."""
     try:
         if read_spec(job.spec).outputs:
             record.payload = codec.fill_outputs(job.payload, results_of(session, job.after))
@@ -194,10 +203,11 @@ def settle(session: StoreSession, outcome: Outcome) -> None:
 
 
 def fail(session: StoreSession, task_id: str, token: str, error: TaskError, may_retry: bool) -> None:
-    # Reading first is safe: these figures cannot change while the token is good, and it guards the write.
+    # Reading first is safe. The attempt counts cannot change while the token is valid, and the write checks
+    # it.
     (record,) = fetch(session, [task_id], slim=True)
     attempts, most = (record.attempts, record.max_attempts) if record else (0, None)
-    held = _Held(task_id, token, attempts, most or DEFAULT_MAX_ATTEMPTS)
+    held = _Attempt(task_id, token, attempts, most or DEFAULT_MAX_ATTEMPTS)
     backoff = spec_or_default(record.spec if record else b"").backoff_or(None)
     settle(session, retry.failed(held, error, backoff) if may_retry else retry.dead_letter(held, error))
 
@@ -209,6 +219,6 @@ def renew(session: StoreSession, renewal: Renewal) -> int:
 
 
 def finish_cascades(session: StoreSession) -> None:
-    """Settle the edges that a write left for upkeep, so that its caller sees all that follows from it."""
+    """Pass a task's ending on to all of its dependents now, so that the caller sees the whole effect."""
     while session.call(lambda store: store.exchange(Exchange())).more:
         pass

@@ -1,4 +1,4 @@
-"""Noticing that the store's clock has stepped, and repairing what a step back leaves behind."""
+"""Detecting that the store's clock has stepped (jumped), and repairing what a step back leaves behind."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dibs.core import codec
 from dibs.core.model import WorkerInfo
 from dibs.core.records import BATCH_SIZE, SECOND, Exchange, Query, Renewal, Status
 
-_SMALLEST_STEP = 0.25  # seconds
+_SMALLEST_STEP = 0.25  # A smaller change, in seconds, is taken for noise.
 # A live worker hears from the store every second, and renews as soon as it sees a step.
 _TIME_TO_NOTICE = 2.0
 _ANNOUNCEMENT_TTL = 30 * SECOND
@@ -43,7 +43,8 @@ class StoreClock:
         with self._lock:
             ahead, behind = low - self._high, self._low - high
             if self._last is None:
-                # With nothing to compare it with, an expired lease may be the work of a step just before.
+                # This first reply has nothing to be compared with, so a lease in it may look expired only
+                # because the clock has just stepped.
                 self._doubted_at = answered_at if overdue else -math.inf
             elif ahead > _SMALLEST_STEP:
                 self._stepped_at, self._step = answered_at, high - self._low
@@ -55,22 +56,22 @@ class StoreClock:
         return ahead > _SMALLEST_STEP
 
     def doubted_until(self) -> float:
-        """Until when a first look's expired leases may yet be renewed by live workers."""
+        """Return until when live workers may renew the leases that the first reply showed as expired."""
         return self._doubted_at + _TIME_TO_NOTICE
 
     def steady_from(self, lease: float) -> float:
-        """When the holders of leases of this length will have had time to renew since the last step."""
+        """Return when holders of leases of this length will have had time to renew since the last step."""
         # A step ends no lease earlier than by its own size.
         return self._stepped_at + min(self._step, max(lease, _TIME_TO_NOTICE))
 
     def trusted_from(self, lease: float) -> float:
-        """When an expired lease may be taken to be truly over."""
+        """Return the monotonic time from which a lease that looks expired may be recovered."""
         if self.watching and self._last is None:
             return math.inf
         return max(self.doubted_until(), self.steady_from(lease))
 
     def latest(self, at: float) -> int | None:
-        """The latest store time that a call sent `at` can meet, unless it is slow or the clock steps."""
+        """Return the latest store time that a call sent `at` sees, unless it is slow or the clock steps."""
         return None if self._last is None else round((at + self._high + _SMALLEST_STEP) * SECOND)
 
 
@@ -81,25 +82,21 @@ def repair(session: StoreSession, stepped_back: bool) -> bool:
     Every part is safe to repeat, so all callers may do this at once.
     """
     store = session.store
-    now, key_values = store.key_values(registry.WORKER)
-    ahead = [key_value for key_value in key_values if key_value.at > now + _SMALLEST_STEP * SECOND]
+    now, entries = store.key_values(registry.WORKER)
+    ahead = [entry for entry in entries if entry.at > now + _SMALLEST_STEP * SECOND]
     if not (stepped_back or ahead):
         return False
     after = ""
     while True:
         limit_states = store.limit_states(after, BATCH_SIZE)
-        store.exchange(
-            Exchange(rewind=[limit_state.rule.key for limit_state in limit_states if limit_state.at > now])
-        )
+        store.exchange(Exchange(rewind=[state.rule.key for state in limit_states if state.at > now]))
         if not limit_states:
             break
         after = limit_states[-1].rule.key
-    _shorten_leases(session, {_worker_name(key_value.value) for key_value in ahead})
-    # Last, because they are the evidence for whoever has to finish an interrupted repair.
-    for key_value in ahead:
-        store.put_key_value(
-            registry.WORKER, key_value.name, key_value.value, _ANNOUNCEMENT_TTL, key_value.version
-        )
+    _shorten_leases(session, {_worker_name(entry.value) for entry in ahead})
+    # The announcements come last, because they show the next caller that an interrupted repair is unfinished.
+    for entry in ahead:
+        store.put_key_value(registry.WORKER, entry.name, entry.value, _ANNOUNCEMENT_TTL, entry.version)
     return True
 
 

@@ -25,21 +25,22 @@ class _Request(NamedTuple):
 
 
 class EnqueueCoalescer:
-    """Serves one client on one event loop."""
+    """Combines the enqueues of one client on one event loop."""
 
     def __init__(self, session: StoreSession) -> None:
         self._session = session
         self._pending: deque[_Request] = deque()
         self._in_flight: list[_Request] = []
         self._writer: asyncio.Task[None] | None = None
-        self._separate_writes: set[asyncio.Task[None]] = set()  # the loop keeps only weak references
+        # The event loop keeps only weak references to tasks, so these are kept here.
+        self._separate_writes: set[asyncio.Task[None]] = set()
 
     async def send(self, inserts: list[InsertParams]) -> Stored:
         loop = asyncio.get_running_loop()
         request = _Request(inserts, loop.create_future())
         self._pending.append(request)
         if self._writer is None:
-            # An empty context, because the writer serves every caller and not only this one.
+            # The writer gets an empty context, because it serves every caller and not only this one.
             self._writer = loop.create_task(self._write_pending(), context=contextvars.Context())
             self._writer.add_done_callback(self._writer_ended)
         return await request.answer

@@ -1,4 +1,4 @@
-"""Why is this task not running?"""
+"""Working out what a task is doing, or why it is not running, for `Client.explain`."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ def explain(detail: Detail, workers: Callable[[], list[WorkerInfo]]) -> Explanat
 
 
 def span(micros: int) -> str:
+    """Return a duration in microseconds as rounded text, such as "3 min"."""
     seconds = abs(micros) / SECOND
     for size, unit in ((86_400, "days"), (3_600, "h"), (60, "min")):
         if seconds >= 2 * size:
@@ -112,7 +113,7 @@ def _due(detail: Detail, workers: Callable[[], list[WorkerInfo]]) -> Explanation
     if task.place is Place.PARKED:
         return Explanation("stopping", "It waits for a cancelled run of the same work to stop.")
     for limit_state in detail.limit_states:
-        if cause := _closed(limit_state, task.cost, detail.now):
+        if cause := _why_limit_blocks(limit_state, task.cost, detail.now):
             return Explanation("limit", f"It waits for the limit {limit_state.rule.key!r}, which {cause}.")
     live = workers()
     able = [worker for worker in live if worker.serves(task.queue, task.name)]
@@ -136,7 +137,7 @@ def _due(detail: Detail, workers: Callable[[], list[WorkerInfo]]) -> Explanation
     return Explanation("ready", "It is next, and starts as soon as a worker has a free slot.")
 
 
-def _closed(limit_state: LimitState, cost: float, now: int) -> str | None:
+def _why_limit_blocks(limit_state: LimitState, cost: float, now: int) -> str | None:
     opens_at = token_bucket.opens_at(limit_state, cost, now)
     if opens_at is None:
         return f"has {limit_state.used} of {limit_state.rule.concurrency} slots in use"

@@ -1,4 +1,4 @@
-"""A whole namespace out of one store and into another, a page at a time."""
+"""Exporting a whole namespace from one store and importing it into another, a page at a time."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def export(session: StoreSession) -> Iterator[export_format.Line]:
 
 
 class Import:
-    """Stores what is not there yet, so it can be run again after an interruption."""
+    """Loads an export. It skips what is already stored, so it can be run again after an interruption."""
 
     def __init__(self, session: StoreSession, advance: Callable[[int], None]) -> None:
         self._session = session
@@ -44,7 +44,7 @@ class Import:
         self._limit_states: list[LimitState] = []
         self._fence = self._size = 0
         self.verdicts: Counter[Verdict] = Counter()
-        self.clashes: list[str] = []  # tasks whose unique string another holds
+        self.clashes: list[str] = []  # The ids of the tasks whose unique string another task holds.
 
     def run(self, lines: Iterable[export_format.Line]) -> None:
         for line in lines:
@@ -82,6 +82,6 @@ class Import:
 
 
 def _size(bundle: Bundle) -> int:
-    """The bytes that loading the task sends, with an allowance for each row that it writes."""
+    """Return the bytes that loading the task sends, with an allowance for each row that it writes."""
     rows = len(bundle.entries) + len(bundle.steps) + len(bundle.record.after) + len(bundle.gathered)
     return len(msgspec.msgpack.encode(bundle)) + ROW_OVERHEAD * rows

@@ -103,6 +103,7 @@ class Task(_Strict):
     digest: _Id | None = None
     origin: _Micros = 0
     after: tuple[_Id, ...] = ()
+    # Version 1 of the format has another name for this field.
     runs_after_failure: bool = msgspec.field(default=False, name="tolerant")
     awaits: _Name | None = None
     stopped_by: _Id | None = None
@@ -209,7 +210,7 @@ def write(line: Line) -> str:
 
 
 def read(texts: Iterable[str]) -> Iterator[Line]:
-    """The lines of a whole export. Raises at the first that is damaged, or if the end is missing."""
+    """Yield the lines of an export. Raises `InvalidTask` at a damaged line, or if the end is missing."""
     begun, ended, tasks, number = False, False, 0, 0
     for number, text in enumerate(texts, 1):
         if not text.strip():

@@ -40,7 +40,7 @@ class _Line(msgspec.Struct, array_like=True):
 
 
 def encode_line(message: object, level: str, data: dict[str, Any]) -> bytes:
-    """A log line is never refused for its content: what JSON cannot hold is kept as its repr."""
+    """Encode a log line. It is never refused for its content: what JSON cannot hold is kept as its repr."""
     if not isinstance(level, str) or level.lower() not in _LEVELS:
         raise InvalidTask(f"level: must be one of {', '.join(_LEVELS)}, got {shown(level)}")
     kept: dict[str, Any] = {}
@@ -58,7 +58,7 @@ def encode_line(message: object, level: str, data: dict[str, Any]) -> bytes:
 
 
 def _entries(detail: Detail) -> list[Entry]:
-    """The stored entries, and the completion, which is kept on the task alone."""
+    """Return the stored entries, and one for the completion, which a store keeps only on the task itself."""
     task = detail.record
     entries = [entry for entry in detail.entries if entry.kind is not Kind.UNSTARTED]
     if task.status is Status.COMPLETED:
@@ -84,11 +84,13 @@ def attempts(detail: Detail) -> list[Attempt]:
 def logs(detail: Detail) -> list[LogEntry]:
     task = detail.record
     lines = [LogEntry(moment(task.created_at), "info", f"enqueued on {task.queue}", {}, "enqueued")]
-    floor = 1  # a claim is listed after everything but the lines written since it began
+    # A claim has no entry of its own, so it is inserted before the lines that its attempt wrote. This is the
+    # index at which the lines of the current attempt may begin.
+    attempt_start = 1
 
-    def claimed(at: int, attempt: int, worker: str | None) -> None:
+    def add_claim(at: int, attempt: int, worker: str | None) -> None:
         where = len(lines)
-        while where > floor and lines[where - 1].at >= moment(at):
+        while where > attempt_start and lines[where - 1].at >= moment(at):
             where -= 1
         data = {"worker": worker, "attempt": attempt}
         lines.insert(
@@ -100,11 +102,11 @@ def logs(detail: Detail) -> list[LogEntry]:
             lines.append(_line(entry))
             continue
         if entry.started_at is not None:
-            claimed(entry.started_at, entry.attempt, entry.worker)
+            add_claim(entry.started_at, entry.attempt, entry.worker)
         lines.append(_event(entry))
-        floor = len(lines)
+        attempt_start = len(lines)
     if task.status is Status.RUNNING:
-        claimed(task.started_at or 0, task.attempts, task.worker)
+        add_claim(task.started_at or 0, task.attempts, task.worker)
     if task.status is Status.DEAD_LETTER:
         at = moment(task.finished_at or detail.now)
         lines.append(LogEntry(at, "error", "moved to the dead letters", {}, "dead_letter"))
@@ -138,7 +140,7 @@ def steps(detail: Detail) -> list[StepInfo]:
         value = codec.decode_or_none(step.value)
         if kind == "signal" and not step.value:
             kind = "timeout"
-        elif kind == "failed":  # stored as failed:<tries>:<kind>:<name>
+        elif kind == "failed":  # Its stored name is failed:<tries>:<kind>:<name>.
             name = name.split(":", 2)[-1]
             value = (
                 {key: value.get(key, "") for key in ("type", "message")} if isinstance(value, dict) else None

@@ -32,12 +32,12 @@ async def aenqueue(store: Store, inserts: Sequence[InsertParams], connection: An
     if inspect.iscoroutinefunction(getattr(connection, "commit", None)) and hasattr(store, "aenqueue"):
         stored: Stored = await store.aenqueue(inserts, connection)
         return stored
-    # On this thread, since a connection may belong to it.
+    # This blocks the event loop, because a synchronous connection may only be usable on its own thread.
     return store.enqueue(inserts, connection)
 
 
 def _unwrapped(connection: Any) -> Any:
-    """The driver's own connection, in the transaction that its wrapper will commit or roll back."""
+    """Return the driver's own connection, in the transaction that its wrapper will commit or roll back."""
     if _is(connection, "sqlalchemy.orm", "Session", "scoped_session"):
         connection = connection.connection()
     if _is(connection, "sqlalchemy.engine", "Connection"):
@@ -56,6 +56,6 @@ def _unwrapped(connection: Any) -> Any:
 
 
 def _is(value: object, module: str, *classes: str) -> bool:
-    """Without importing the module: whoever has such a value has done so."""
+    """Check the value's class without importing its module. If that is not imported, no value can have it."""
     loaded = sys.modules.get(module)
     return loaded is not None and isinstance(value, tuple(getattr(loaded, name) for name in classes))

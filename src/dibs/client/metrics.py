@@ -10,7 +10,7 @@ from dibs.core.model import LaneFigures
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 Labels = Mapping[str, str]
-Sample = tuple[str, Labels, float]  # what follows the family's name, the labels, and the value
+Sample = tuple[str, Labels, float]  # The suffix of the metric's name, the labels, and the value.
 
 _TOTALS = (
     ("started", "dibs_started_total", "Claims."),

@@ -1,4 +1,4 @@
-"""From new tasks to stored ones."""
+"""Enqueueing by name: checking and encoding `NewTask` objects, and then storing them."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ from dibs.errors import InvalidTask, shown
 
 
 class Order(NamedTuple):
+    """The checked and encoded tasks of one enqueue call, with the caller's connection if it gave one."""
+
     inserts: list[InsertParams]
     connection: Any
 
@@ -29,6 +31,7 @@ class Order(NamedTuple):
 def order(
     session: StoreSession, tasks: Iterable[NewTask], connection: Any = None, request_id: str | None = None
 ) -> Order:
+    """Check and encode the tasks. This does not call the store."""
     if not isinstance(tasks, Iterable):
         raise InvalidTask(f"tasks: expected a list of dibs.NewTask objects, got {shown(tasks)}")
     given, made, limit = list(tasks), [], session.max_payload
@@ -49,19 +52,20 @@ def order(
 
 
 def collected(session: StoreSession, wanted: Order) -> list[Task] | None:
-    """Hand the drafts to an open batch or step, if there is one, and return the tasks they will become."""
+    """Hand the tasks to an open batch or step, and return them. Return None if no batch or step is open."""
     collector = open_collector(session)
     if collector is None:
         return None
     collector.add(wanted.inserts, wanted.connection)
     tasks = views.new_tasks(wanted.inserts, [None] * len(wanted.inserts), time.time_ns() // 1_000)
     for params, task in zip(wanted.inserts, tasks, strict=True):
-        # A task is frozen, but the caller already has this one by the time that its holder is known.
+        # A Task is frozen, but the caller already has this one by the time that its final id is known.
         collector.on_duplicate(params, functools.partial(force_setattr, task, "id"))
     return tasks
 
 
 def submit(session: StoreSession, wanted: Order) -> list[Task]:
+    """Store the tasks, or hand them to an open batch or step, and return them."""
     tasks = collected(session, wanted)
     if tasks is None:
         tasks = []
@@ -72,6 +76,7 @@ def submit(session: StoreSession, wanted: Order) -> list[Task]:
 
 
 def parts(tasks: list[InsertParams]) -> Iterator[list[InsertParams]]:
+    """Split the tasks into lists that each fit in one store call."""
     if len(tasks) <= MAX_BATCH and sum([len(params.payload) for params in tasks]) <= MAX_BYTES:
         yield from filter(None, [tasks])
         return

@@ -22,7 +22,7 @@ T = TypeVar("T")
 def in_pages(
     session: StoreSession, ids: Sequence[str], read: Callable[[Store, Sequence[str]], list[T]]
 ) -> list[T]:
-    """One item for each id, from a store call that may answer only the first ids that it is given."""
+    """Return one item for each id, from a store call that may answer only the first ids that it is given."""
     found: list[T] = []
     while some := ids[len(found) : len(found) + BATCH_SIZE]:
         found += session.call(partial(lambda some, store: read(store, some), some))
@@ -30,22 +30,22 @@ def in_pages(
 
 
 def fetch(session: StoreSession, ids: Sequence[str], slim: bool = False) -> list[Record | None]:
-    """Whole records. With `slim`, their payloads and results are left unread."""
+    """Return whole records. With `slim`, their payloads and results are left unread."""
     return in_pages(session, ids, lambda store, some: store.get(some, slim))
 
 
 def statuses(session: StoreSession, ids: Sequence[str]) -> list[Status | None]:
-    """Only the status of each task, which is the cheapest thing to poll."""
+    """Return only the status of each task, which is the cheapest thing to poll."""
     return in_pages(session, ids, lambda store, some: store.statuses(some))
 
 
 def with_results(session: StoreSession, ids: Sequence[str]) -> list[Record | None]:
-    """Records with their results, but without their payloads."""
+    """Return records with their results, but without their payloads."""
     return in_pages(session, ids, lambda store, some: store.get(some, slim=True, results=True))
 
 
 def outcomes(session: StoreSession, ids: Sequence[str]) -> list[Record | None]:
-    """As `with_results`, but a task that failed comes whole, because `TaskFailed.task` shows its payload."""
+    """Do as `with_results` does, but read failed tasks whole, since `TaskFailed.task` has a payload."""
     found = with_results(session, ids)
     failed = [r.id for r in found if r and r.status.final and r.status is not Status.COMPLETED]
     whole = dict(zip(failed, fetch(session, failed), strict=True))
@@ -53,7 +53,7 @@ def outcomes(session: StoreSession, ids: Sequence[str]) -> list[Record | None]:
 
 
 def results_of(session: StoreSession, ids: Iterable[str]) -> dict[str, bytes | None]:
-    """The stored result of each task, by id. It is None unless the task has completed."""
+    """Return the stored result of each task, by id. It is None unless the task has completed."""
     wanted = list(ids)
     found = zip(wanted, with_results(session, wanted), strict=True)
     return {task_id: record.result if record else None for task_id, record in found}

@@ -20,15 +20,15 @@ class Recovery:
         self._clock = clock.StoreClock()
 
     def follow_up(self, session: StoreSession, reply: Reply, lease: int, held: list[Claim]) -> bool:
-        """Do what a claim's reply shows to be left undone. Returns whether another claim may find more."""
+        """Do the repair or recovery that a claim's reply calls for, and return whether to claim again."""
         if self._clock.stepped_back:
             session.call(lambda _: clock.repair(session, stepped_back=True))
             self._clock.stepped_back = False
             return True
         if not reply.overdue or time.monotonic() < self._clock.steady_from(lease / SECOND):
             return False
-        # A first look cannot tell an expired lease from a step. Live workers renew while this waits.
-        # The caller's own claims are renewed too, or the wait might outlast them.
+        # A client's first reply cannot tell an expired lease from a step of the clock, so it waits for live
+        # workers to renew. It renews the caller's own claims too, or the wait might outlast them.
         renewals = [Renewal(claim.task.id, claim.token) for claim in held[-EXCHANGE_ROWS:]]
         request = Exchange(renewals=renewals, maintenance=True)
         while time.monotonic() < self._clock.doubted_until() and self._send(session, request, lease).overdue:
@@ -37,7 +37,7 @@ class Recovery:
         return True
 
     def exchange(self, session: StoreSession, claim_request: ClaimRequest) -> Reply:
-        """Recover if the clock can be trusted, do upkeep, and claim."""
+        """Run maintenance and claim, recovering expired leases first if the clock can be trusted."""
         return self._send(
             session, Exchange(claim_request=claim_request, maintenance=True), claim_request.lease
         )

@@ -1,4 +1,4 @@
-"""What workers and schedules have written down about themselves. Recovery depends on none of it."""
+"""Reading the announcements of workers and the positions of schedules. Recovery does not depend on them."""
 
 from __future__ import annotations
 
@@ -19,11 +19,9 @@ KEEP_CURSOR = 400 * DAY
 
 def workers(session: StoreSession) -> list[WorkerInfo]:
     found = []
-    for key_value in session.call(lambda store: store.key_values(WORKER))[1]:
+    for entry in session.call(lambda store: store.key_values(WORKER))[1]:
         try:
-            found.append(
-                replace(msgspec.json.decode(key_value.value, type=WorkerInfo), seen_at=moment(key_value.at))
-            )
+            found.append(replace(msgspec.json.decode(entry.value, type=WorkerInfo), seen_at=moment(entry.at)))
         except codec.UNREADABLE:
             continue
     return found
@@ -53,14 +51,13 @@ def describe(name: str, cursor: Cursor, now: int, count: int) -> ScheduleInfo:
 
 def schedules(session: StoreSession, count: int) -> list[ScheduleInfo]:
     declared = {name for worker in workers(session) for name in worker.schedules}
-    now, key_values = session.call(lambda store: store.key_values(SCHEDULE))
-    cursors = {
-        key_value.name: read_cursor(key_value.value) for key_value in key_values if key_value.name in declared
-    }
+    now, entries = session.call(lambda store: store.key_values(SCHEDULE))
+    cursors = {entry.name: read_cursor(entry.value) for entry in entries if entry.name in declared}
     return [describe(name, cursor, now, count) for name, cursor in cursors.items() if cursor]
 
 
 def unserved(session: StoreSession) -> list[Finding]:
+    """Return a warning for each lane that has unfinished tasks and no live worker, or else one "ok"."""
     live = workers(session)
     findings = []
     for lane in session.call(lambda store: store.queue_counts()).lanes:

@@ -33,9 +33,9 @@ def record(session: StoreSession, task_id: str, slim: bool = False) -> Record:
 
 
 def wait(session: StoreSession, task_id: str, timeout: Duration | None) -> Record:
-    """The task, once it has ended. It is read at least once, however short the timeout."""
-    limit, began = _checked(timeout), time.monotonic()
-    # On this thread, so that reading a task which has already ended costs no more than any other call.
+    """Return the task once it has ended. It is read at least once, however short the timeout."""
+    limit, began = _timeout_seconds(timeout), time.monotonic()
+    # The first read is made on this thread, so a task that has already ended costs only one store call.
     (found,) = reading.outcomes(session, [task_id])
     if found is None or found.status.final:
         return _ended(session, task_id, limit, found)
@@ -45,7 +45,7 @@ def wait(session: StoreSession, task_id: str, timeout: Duration | None) -> Recor
     waiter = watch.Waiter(task_id, began, limit, answered.set, seen=True)
     try:
         watch.add(session, waiter)
-        while not answered.wait(_patience(waiter)):
+        while not answered.wait(_until_next_check(waiter)):
             _check_deadline(waiter, limit)
     finally:
         waiter.done = True
@@ -53,20 +53,20 @@ def wait(session: StoreSession, task_id: str, timeout: Duration | None) -> Recor
 
 
 async def await_end(session: StoreSession, task_id: str, timeout: Duration | None) -> Record:
-    """As `wait`, without a thread for each caller."""
+    """Do the same as `wait` from a coroutine, without a thread for each caller."""
     import asyncio
 
-    limit, loop, answered = _checked(timeout), asyncio.get_running_loop(), asyncio.Event()
+    limit, loop, answered = _timeout_seconds(timeout), asyncio.get_running_loop(), asyncio.Event()
 
     def wake() -> None:
-        with suppress(RuntimeError):  # the loop has been closed
+        with suppress(RuntimeError):  # The loop may have been closed.
             loop.call_soon_threadsafe(answered.set)
 
     waiter = watch.Waiter(task_id, time.monotonic(), limit, wake, gone=loop.is_closed)
     try:
         watch.add(session, waiter)
         while not waiter.done:
-            alarm = loop.call_later(_patience(waiter), answered.set)
+            alarm = loop.call_later(_until_next_check(waiter), answered.set)
             try:
                 await answered.wait()
             finally:
@@ -87,8 +87,8 @@ def read(ended: Record, shape: codec.Shape) -> Any:
         raise InvalidState(f"the result of task {ended.id} cannot be read as annotated: {error}") from None
 
 
-def _checked(timeout: Duration | None) -> float:
-    """The timeout in seconds. Also warns a handler that is about to wait."""
+def _timeout_seconds(timeout: Duration | None) -> float:
+    """Return the timeout in seconds, and warn if the caller is a handler that holds a worker's slot."""
     limit = math.inf if timeout is None else validation.seconds("timeout", timeout)
     if (running := handler_context.get()) and running._holds_slot:
         warnings.warn(
@@ -99,8 +99,8 @@ def _checked(timeout: Duration | None) -> float:
     return limit
 
 
-def _patience(waiter: watch.Waiter) -> float:
-    """Seconds until the caller should check its own deadline. Locks refuse very long timeouts."""
+def _until_next_check(waiter: watch.Waiter) -> float:
+    """Return the seconds until the caller checks its own deadline. Locks refuse very long timeouts."""
     return min(max(waiter.deadline - time.monotonic(), 0) + _GRACE, 3_600)
 
 

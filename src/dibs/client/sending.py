@@ -1,4 +1,4 @@
-"""Sending drafts to the store in one call, which stores all of them or none."""
+"""Sending new tasks to the store in one call, which stores all of them or none."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from dibs.core.records import InsertParams, Stored
 def send(session: StoreSession, inserts: Sequence[InsertParams], connection: Any = None) -> Stored:
     if connection is None:
         return session.call(lambda store: store.enqueue(inserts))
-    # Never resent: a failure has ended the caller's transaction, and only the caller can begin it again.
+    # This is never resent. A failure has ended the caller's transaction, which only the caller can restart.
     return joining.enqueue(session.store, inserts, connection)
 
 

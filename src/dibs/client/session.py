@@ -1,4 +1,4 @@
-"""The way to a store: opened on first use, with calls resent until their deadline."""
+"""`StoreSession`: a client's access to its store."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 DEFAULT_URL = "sqlite:///dibs.db"
 DEFAULT_TIMEOUT = 15.0
-# Well inside the life of a receipt, so that a resend always finds the first try's.
+# A store remembers a call for RESEND_WINDOW. Stopping at half of that, a resend is always recognized.
 _LONGEST_TIMEOUT = RESEND_WINDOW / SECOND / 2
 _LARGEST_VALUE = 64 * codec.MAX_SIZE
 
@@ -32,9 +32,11 @@ _worker_folders: list[str | None] = []
 
 
 class StoreSession:
+    """Holds a client's settings, opens its store on first use, and resends calls until their deadline."""
+
     def __init__(self) -> None:
-        self._url: tuple[str, str | None] | None = None  # with the folder in which it was given
-        # For $DIBS_URL, which is read at the first call, by when the process may have changed directory.
+        self._url: tuple[str, str | None] | None = None  # The URL, and the folder in which it was given.
+        # $DIBS_URL is read only at the first call, and by then the process may have changed directory.
         self._folder = _current_folder()
         self._namespace: str | None = None
         self._opened: tuple[Settings, Store] | None = None
@@ -73,7 +75,7 @@ class StoreSession:
 
     @contextmanager
     def sharing_folder(self) -> Iterator[None]:
-        """Make new links take relative paths from this one's folder, since a handler may change directory."""
+        """Make new sessions resolve relative paths from this one's folder, since a handler may chdir."""
         _worker_folders.append(self._folder)
         try:
             yield
@@ -85,7 +87,7 @@ class StoreSession:
             if self._opened is None:
                 url = absolute(*(self._url or (os.environ.get("DIBS_URL") or DEFAULT_URL, self._folder)))
                 namespace = self.namespace
-                # A third of the deadline, so that a silent connection leaves time to try another.
+                # One try gets a third of the timeout, so that a silent connection leaves time to try another.
                 settings = Settings(
                     url, validation.text("namespace", namespace), self.timeout / 3, self.clock
                 )
@@ -98,7 +100,7 @@ class StoreSession:
 
     @property
     def namespace(self) -> str:
-        """Known without a store, which a plain call must not need."""
+        """The namespace. Reading it opens no store, because a plain call of a handler must not need one."""
         if self._opened:
             return self._opened[0].namespace
         return self._namespace or os.environ.get("DIBS_NAMESPACE") or "dibs"
@@ -109,7 +111,7 @@ class StoreSession:
 
     @property
     def private(self) -> bool:
-        """No other process, and no other link, can reach this store."""
+        """Whether the store is in memory, where no other process or session can reach it."""
         return self.settings.url.startswith("memory:")
 
     def shares_store_with(self, other: StoreSession) -> bool:
@@ -119,6 +121,7 @@ class StoreSession:
         return not self.private and (mine.url, mine.namespace) == (theirs.url, theirs.namespace)
 
     def call(self, request: Callable[[Store], T]) -> T:
+        """Return `request(store)`, retrying while the store is unavailable and `timeout` has not passed."""
         store, began, pause = (self._opened or self._open())[1], time.monotonic(), 0.01
         while True:
             try:
@@ -134,6 +137,7 @@ class StoreSession:
             pause = min(pause * 2, 0.5)
 
     def meta(self, name: str, queue: str | None = None) -> dict[str, str] | None:
+        """Return what the enqueue hooks want stored with a new task, such as a trace context."""
         if not self.enqueue_hooks:
             return None
         return {key: value for hook in self.enqueue_hooks for key, value in hook(name, queue).items()}

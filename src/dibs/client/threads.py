@@ -38,8 +38,8 @@ async def call_store(
     deadline = time.monotonic() + session.timeout
 
     def call() -> T:
-        # This call spent its whole timeout in line for a thread, behind calls that found the store down.
-        # If each now took a timeout of its own, the last in a long line would fail hours late.
+        # This call spent its whole timeout waiting for a thread, behind calls that found the store down. It
+        # fails at once, because if each used a full timeout, the last of many would fail hours late.
         if outage.at > deadline:
             raise StoreUnavailable(outage.message)
         try:

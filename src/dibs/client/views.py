@@ -1,4 +1,4 @@
-"""Stored records as users see them."""
+"""Converting the store's records to the values that users see."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def task(record: Record) -> Task:
 
 
 def new_tasks(inserts: Iterable[InsertParams], records: Iterable[Record | None], now: int) -> list[Task]:
-    """The tasks that answer an enqueue, without reading back those that were stored as given."""
+    """Return the tasks of an enqueue. Those that were stored as given are built here, and not read back."""
     created_at, waiting, queued, decode = moment(now), Status.WAITING, Status.QUEUED, codec.decode
     tasks = []
     for params, record in zip(inserts, records, strict=True):
@@ -65,6 +65,7 @@ def new_tasks(inserts: Iterable[InsertParams], records: Iterable[Record | None],
             tasks.append(task(record))
             continue
         due = now + params.delay if params.run_at is None else params.run_at
+        # The arguments are positional because this runs for every task of a bulk enqueue.
         new = Task(
             params.id,
             params.name,

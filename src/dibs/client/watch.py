@@ -44,7 +44,7 @@ class Waiter:
         self.deadline = began + timeout
         self.wake = wake
         self.gone = gone
-        self.unfinished = seen  # as of the latest read
+        self.unfinished = seen  # This is as of the latest read.
         self.done = False
         # The ended task, None for one that is not kept, or what to raise.
         self.answer: Record | BaseException | None = None
@@ -54,12 +54,13 @@ class Waiter:
         self.wake()
 
     def next_read(self, now: float) -> float:
-        """Within a tenth of the time waited so far, and once more at the deadline."""
+        """Return when to read the task next: within a tenth of the time waited so far, or at the deadline."""
         if not self.unfinished:
             return now
         tenth = (now - self.began) / 10
         interval = next((one for one in reversed(_INTERVALS) if one <= tenth), _INTERVALS[0])
-        # Rounded to a multiple of the interval, so that waiters fall due together and share a read.
+        # The time is rounded to a multiple of the interval, so that waiters are due together and share a
+        # read.
         return min((math.floor(now / interval) + 1) * interval, self.deadline)
 
 
@@ -68,7 +69,7 @@ class _Watch:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._schedule: list[tuple[float, int, Waiter]] = []  # a heap, by the time of the next read
+        self._schedule: list[tuple[float, int, Waiter]] = []  # A heap, ordered by the time of the next read.
         self._order = itertools.count()
         self._running = False
 
@@ -77,10 +78,10 @@ class _Watch:
             if not self._running:
                 threads.start(self._run, session)
                 self._running = True
-            self._options(waiter)
+            self._schedule_read(waiter)
             self._changed.notify()
 
-    def _options(self, waiter: Waiter) -> None:
+    def _schedule_read(self, waiter: Waiter) -> None:
         heapq.heappush(self._schedule, (waiter.next_read(time.monotonic()), next(self._order), waiter))
 
     def _run(self, session: StoreSession) -> None:
@@ -103,7 +104,7 @@ class _Watch:
                     if waiter.deadline <= began:
                         waiter.finish(TimeoutError())
                     else:
-                        self._options(waiter)
+                        self._schedule_read(waiter)
 
     def _next_batch(self) -> list[Waiter]:
         """Sleep until some waiters are due. An empty list ends the thread."""
@@ -119,7 +120,7 @@ class _Watch:
 
 
 def _read_each_if_one_fails(session: StoreSession, waiters: list[Waiter]) -> None:
-    """A damaged task must fail only the calls that wait for it."""
+    """Read the tasks together, and one by one after an error, so a damaged task fails only its waiters."""
     try:
         _read(session, waiters)
     except (StoreUnavailable, ConfigError):

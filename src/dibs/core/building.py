@@ -1,4 +1,4 @@
-"""From a name, a payload and options to the `InsertParams` that a store takes."""
+"""Building the `InsertParams` that a store takes, from a name, a payload and options."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 def encode_payload(name: str, payload: Any, limit: int) -> tuple[bytes, list[str]]:
-    """A payload that no annotation describes, and the tasks whose outputs it holds."""
+    """Encode a payload without annotations. Also return the ids of the tasks whose outputs it holds."""
     outputs: list[str] = []
     if payload is None:
         return b"{}", outputs
@@ -34,7 +34,7 @@ def encode_payload(name: str, payload: Any, limit: int) -> tuple[bytes, list[str
 
 
 def _encode_flat(payload: dict[Any, Any], limit: int) -> bytes | None:
-    """The usual payload, of scalars alone. None leaves it to the codec, which can name a fault."""
+    """Quickly encode the usual payload, which has only scalars. For any other, or a bad one, return None."""
     room = limit
     for key, value in payload.items():
         kind = type(value)
@@ -46,7 +46,7 @@ def _encode_flat(payload: dict[Any, Any], limit: int) -> bytes | None:
             return None
     try:
         data = _encode(payload)
-    except ValueError:  # a lone surrogate, or an integer with too many digits
+    except ValueError:  # It has an unpaired surrogate, or an integer with too many digits.
         return None
     return data if len(data) <= limit else None
 
@@ -60,7 +60,7 @@ def insert_params(
     defaults: Mapping[str, Any] | None = None,
     task_id: str = "",
 ) -> InsertParams:
-    """`defaults` are the handler's own, for limit keys that name an argument which was left out."""
+    """Build one task. `defaults` are the handler's, for limit keys that name an omitted argument."""
     task = InsertParams(
         task_id or new_id(),
         name,

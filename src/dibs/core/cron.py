@@ -29,8 +29,10 @@ _MOST_RUNS = 8
 
 
 class Times(Struct, frozen=True):
+    """A cron expression in a time zone, or a fixed interval."""
+
     cron: str | None
-    every: int | None  # ticks at each multiple since the epoch
+    every: int | None  # The schedule ticks at each multiple of this since the epoch.
     tz: str
 
     def check(self, now: int) -> None:
@@ -41,11 +43,11 @@ class Times(Struct, frozen=True):
         return list(islice(self._ticks(after, reverse=False), most))
 
     def latest(self, after: int, until: int, most: int) -> list[int]:
-        """The last ticks later than `after` and no later than `until`, newest first."""
+        """Return the last ticks later than `after` and no later than `until`, newest first."""
         return list(islice(takewhile(lambda tick: tick > after, self._ticks(until, reverse=True)), most))
 
     def _ticks(self, start: int, *, reverse: bool) -> Iterator[int]:
-        """Ticks after `start`, or back from it and including it."""
+        """Yield the ticks after `start`, or with `reverse` those at or before it."""
         if self.every:
             last = start - start % self.every
             yield from count(last, -self.every) if reverse else count(last + self.every, self.every)
@@ -54,7 +56,8 @@ class Times(Struct, frozen=True):
         here = validation.moment(start).astimezone(zone)
         local = here.replace(tzinfo=None, microsecond=0, fold=0)
         if reverse:
-            # Second time through a repeated hour, later local times have been and gone already.
+            # In the second pass through a repeated hour, the later local times of that hour have already
+            # ticked.
             local += here.astimezone(UTC) - here.replace(fold=0).astimezone(UTC) + _SECOND
         bound = start + 1 if reverse else start
         for naive in self._local_times(local, reverse):
@@ -78,7 +81,8 @@ class Times(Struct, frozen=True):
 
         expression = (self.cron or "").strip()
         try:
-            # Naive times only: the rule for clock changes is this module's, the same for every expression.
+            # cronsim gets naive times, so that this module's rule for clock changes applies to every
+            # expression.
             times: Iterator[datetime] = CronSim(
                 _NICKNAMES.get(expression.lower(), expression), start, reverse
             )
@@ -99,7 +103,8 @@ def _fault(expression: str, error: Exception) -> str:
 
 def _instant(naive: datetime, zone: tzinfo) -> int:
     first = naive.replace(tzinfo=zone).astimezone(UTC)
-    # In a gap, the two folds read the time with the offsets from either side, and the change lies between.
+    # For a time that the clocks skip, the two folds use the offsets from either side of the change. A binary
+    # search between them finds the instant of the change.
     before = naive.replace(tzinfo=zone, fold=1).astimezone(UTC)
     while first - before > _SECOND:
         middle = before + (first - before) // _SECOND // 2 * _SECOND
@@ -116,7 +121,7 @@ class Cursor(Struct, frozen=True):
     fingerprint: str
     task: str
     times: Times
-    position: int  # every tick up to here has been fired or skipped
+    position: int  # Every tick up to this instant has been fired or skipped.
     last_tick: int | None = None
     last_task: str | None = None
     skipped: int = 0
@@ -128,7 +133,7 @@ class Cursor(Struct, frozen=True):
         return any(first <= tick <= last for first, last in self.fired)
 
     def fired_with(self, first: int, last: int) -> tuple[tuple[int, int], ...]:
-        """`fired`, with a further run of ticks."""
+        """Return `fired` with one more run of ticks added."""
         runs = list(self.fired)
         if runs and self.times.upcoming(runs[-1][1], 1) == [first]:
             first = runs.pop()[0]

@@ -12,18 +12,18 @@ from dibs.core import codec
 
 
 def new_id() -> str:
-    # Time first, so that new ids land together in an index.
+    # The time comes first, so that new ids are next to each other in an index.
     return ((time.time_ns() // 1_000_000).to_bytes(6) + os.urandom(10)).hex()
 
 
 def new_ids(count: int) -> list[str]:
-    """As `new_id`, with one look at the clock and one call for randomness."""
+    """Return ids like `new_id`'s, reading the clock and the random source only once."""
     now = f"{time.time_ns() // 1_000_000:012x}"
     return [now + rest for rest in os.urandom(10 * count).hex(" ", 10).split()]
 
 
 def derive(*parts: str) -> str:
-    """32 hex digits that stand for these strings, none of which holds a NUL."""
+    """Return 32 hex digits that identify these strings, none of which may hold a NUL."""
     return sha256("\0".join(parts).encode()).hexdigest()[:32]
 
 
@@ -32,6 +32,7 @@ def keyed_id(name: str, key: str) -> str:
 
 
 def new_origin() -> int:
+    """Return a number by which a store tells a resent enqueue from a new one that has the same derived id."""
     return int.from_bytes(os.urandom(6)) + 1
 
 
@@ -41,5 +42,5 @@ def new_tokens(count: int) -> list[str]:
 
 
 def digest(payload: bytes) -> str:
-    """The same for payloads that differ only in the order of their keys."""
+    """Return a hash that is the same for payloads that differ only in the order of their keys."""
     return sha256(msgspec.json.encode(codec.decode(payload), order="sorted")).hexdigest()[:32]

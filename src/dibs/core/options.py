@@ -50,7 +50,7 @@ class Backoff(Struct, frozen=True):
     def delay(self, attempt: int) -> float:
         """Return the seconds to wait after the attempt with this number, counted from 1."""
         base, cap = validation.seconds("base", self.base), validation.seconds("cap", self.cap)
-        # Growth by e**50 takes any base past any cap, and stays finite.
+        # A factor of e**50 takes any base past any cap, so stopping there avoids an overflow.
         steps = min(max(attempt - 1, 0), 50 / math.log(self.factor)) if self.factor > 1 else 0
         return min(base * math.pow(self.factor, steps), cap) * (1 - self.jitter * random.random())
 
@@ -113,7 +113,8 @@ def fill(field: str, template: str, arguments: Mapping[str, Any]) -> str:
             if not isinstance(value, Mapping) or name not in value:
                 raise InvalidTask(f"{field}: {template!r} needs the argument {path!r}, which was not given")
             value = value[name]
-            if isinstance(value, dict) and "$union" in value:  # the codec's tag on one member of a union
+            # The codec may have tagged one member of a union.
+            if isinstance(value, dict) and "$union" in value:
                 value = value.get("$value", value)
         if isinstance(value, dict | list):
             raise InvalidTask(

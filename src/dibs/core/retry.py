@@ -34,6 +34,7 @@ def dead_letter(held: Held, error: TaskError, kind: Kind = Kind.FAILED) -> Outco
 
 
 def failed(held: Held, error: TaskError, backoff: Backoff, delay: int | None = None) -> Outcome:
+    """Schedule a retry after `delay` or the backoff, or make a dead letter if no attempt is left."""
     if held.attempt >= held.max_attempts:
         return dead_letter(held, error)
     if delay is None:
@@ -42,7 +43,7 @@ def failed(held: Held, error: TaskError, backoff: Backoff, delay: int | None = N
 
 
 def cut_short(held: Held, error: TaskError, kind: Kind = Kind.FAILED) -> Outcome:
-    """Its process died, or its lease ran out: that uses the attempt, but it keeps its turn."""
+    """End an attempt whose process died or whose lease expired. The task keeps its place in the queue."""
     if held.attempt >= held.max_attempts:
         return dead_letter(held, error, kind)
     return Outcome(held.id, held.token, kind, Status.RETRY_SCHEDULED, encode_error(error))
@@ -63,6 +64,7 @@ def released(task_id: str, token: str, delay: int | None, hold: str | None = Non
 
 
 def unstarted(held: Held, delay: int | None = None, limits: tuple[Rule, ...] | None = None) -> Outcome:
+    """Give back a task whose handler never started, with no attempt used."""
     status = Status.RETRY_SCHEDULED if held.attempt > 1 else Status.QUEUED
     return Outcome(held.id, held.token, Kind.UNSTARTED, status, None, delay, limits=limits)
 

@@ -18,7 +18,7 @@ class Spec(Struct, frozen=True, omit_defaults=True):
     key: str | None = None
     backoff: tuple[float, float, float, float] | None = None
     timeout: float | None = None
-    outputs: bool = False  # the payload has placeholders for its parents' results
+    outputs: bool = False  # The payload has placeholders for its parents' results.
     meta: dict[str, str] = {}
 
     def backoff_or(self, declared: Backoff | None) -> Backoff:

@@ -1,4 +1,4 @@
-"""The arithmetic of a limit. Stores that cannot call this repeat it operation for operation."""
+"""The token bucket arithmetic of a limit. The stores' Lua and SQL repeat it, operation for operation."""
 
 from __future__ import annotations
 
@@ -6,37 +6,40 @@ import math
 
 from dibs.core.records import DAY, LimitState, Rule
 
-# Forgives the rounding of a refill, so that a task is never left a hair short when its timer fires.
-_SLACK = 1e-9
+# A refill is rounded, so without this allowance a task could be just short of tokens when its timer fires.
+_ROUNDING_ERROR = 1e-9
 _LONGEST_WAIT = 36_500 * DAY
 
 
 def level(limit_state: LimitState, now: int) -> float:
+    """Return how many tokens the bucket holds at `now`."""
     rule = limit_state.rule
     return min(rule.burst, limit_state.tokens + max(0, now - limit_state.at) * rule.rate / rule.per)
 
 
 def opens_at(limit_state: LimitState, cost: float, now: int) -> int | None:
-    """When a task of this cost fits: `now`, later, or None until a slot is freed."""
+    """Return when a task of this cost may start, or None if it has to wait for a running task to end."""
     rule = limit_state.rule
     if rule.concurrency and limit_state.used >= rule.concurrency:
         return None
-    # The limit may have shrunk below the cost since the enqueue; a full bucket then has to do.
+    # The burst may have been lowered below the cost since the enqueue. A full bucket is then enough.
     return max(limit_state.held_until, _refilled_at(limit_state, min(cost, rule.burst), now))
 
 
 def idle_at(limit_state: LimitState, now: int) -> int:
-    """When forgetting the limit would change nothing."""
+    """Return when the limit is back in its initial state, so that a store can delete it."""
     return max(limit_state.held_until, _refilled_at(limit_state, limit_state.rule.burst, now))
 
 
 def spend(limit_state: LimitState, cost: float, now: int) -> None:
+    """Take a slot and the tokens for a task that starts."""
     limit_state.used += 1
     limit_state.tokens = level(limit_state, now) - min(cost, limit_state.rule.burst)
     limit_state.at = max(limit_state.at, now)
 
 
 def redefine(limit_state: LimitState, rule: Rule, now: int) -> None:
+    """Apply a new definition of the limit, keeping the tokens that it has up to the new burst."""
     limit_state.tokens = min(level(limit_state, now), rule.burst) if limit_state.rule.rate else rule.burst
     limit_state.rule = rule
     limit_state.at = max(limit_state.at, now)
@@ -49,7 +52,7 @@ def rewind(limit_state: LimitState, now: int) -> None:
 
 
 def _refilled_at(limit_state: LimitState, need: float, now: int) -> int:
-    short = need - level(limit_state, now)
-    if not limit_state.rule.rate or short <= _SLACK:
+    shortfall = need - level(limit_state, now)
+    if not limit_state.rule.rate or shortfall <= _ROUNDING_ERROR:
         return now
-    return now + math.ceil(min(short * limit_state.rule.per / limit_state.rule.rate, _LONGEST_WAIT))
+    return now + math.ceil(min(shortfall * limit_state.rule.per / limit_state.rule.rate, _LONGEST_WAIT))

@@ -1,4 +1,13 @@
-"""Values to JSON and back. A value comes back equal, or is refused on its way in."""
+"""Values to JSON and back. A value comes back equal, or is refused before it is stored.
+
+The rest of dibs uses a `Shape`, which is the encoder and decoder for one annotation. To encode a value, it
+
+1. checks the size and depth, and refuses what JSON cannot hold (values.py);
+2. tags each member of a union that would be read as another member (forms.py, markers.py);
+3. writes the JSON, reads it back and compares the two, to refuse a value that would change (roundtrip.py).
+
+A small scalar skips all three. typeinfo.py takes annotations apart, and models.py deals with pydantic.
+"""
 
 from dibs.core.codec.failures import decode_error, describe, encode_error, message_of
 from dibs.core.codec.markers import OUTPUT, Output, Portable, substitute

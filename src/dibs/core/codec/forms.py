@@ -18,7 +18,7 @@ from typing import Annotated, Any, get_args, get_origin
 
 import msgspec
 
-from dibs.core.codec import hints, models
+from dibs.core.codec import models, typeinfo
 from dibs.core.codec.markers import MEMBER, VALUE, Output, Portable, is_tagged
 from dibs.core.codec.roundtrip import checked_json, compare
 from dibs.core.codec.values import ADDRESSES, HasOutput, Refusal, decode, encode, fields_of, numpy_base
@@ -32,10 +32,12 @@ def _unchanged(value: Any) -> Any:
 
 
 class _Reader(type):
-    read: _Convert  # takes decoded JSON
+    """Stands for part of an annotation. msgspec does not know it, so it calls `_decode_other`."""
+
+    read: _Convert  # It takes decoded JSON.
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return True  # msgspec checks that its hook returned an instance
+        return True  # msgspec checks that its hook returned an instance of this class.
 
 
 def _reader(read: _Convert) -> type:
@@ -46,13 +48,13 @@ def _reader(read: _Convert) -> type:
 class Form:
     """How the values of one annotation are read and written."""
 
-    readable: Any  # the annotation that msgspec decodes by
-    outline: Any  # the nearest annotation that msgspec can describe, for schemas
-    tag: _Convert = _unchanged  # gives what to encode for a value, with the tags that its unions need
+    for_decoder: Any  # The annotation that msgspec decodes by, which may hold `_Reader` classes.
+    for_schema: Any  # The nearest annotation that msgspec can describe in a JSON schema.
+    tag: _Convert = _unchanged  # Returns what to encode for a value, with the tags that its unions need.
 
     @functools.cached_property
     def decode(self) -> Callable[[bytes | msgspec.Raw], Any]:
-        return msgspec.json.Decoder(self.readable, dec_hook=_decode_other).decode
+        return msgspec.json.Decoder(self.for_decoder, dec_hook=_decode_other).decode
 
     def read(self, value: Any) -> Any:
         try:
@@ -62,7 +64,8 @@ class Form:
 
 
 def _decode_other(annotation: Any, value: Any) -> Any:
-    kind = hints.origin_of(annotation)
+    """Decode a type that msgspec does not know. msgspec calls this with the plain JSON value."""
+    kind = typeinfo.origin_of(annotation)
     if isinstance(kind, _Reader):
         return kind.read(value)
     if kind is object:
@@ -96,57 +99,61 @@ def _msgspec_refuses(annotation: Any) -> bool:
 
 def is_ambiguous(annotation: Any) -> bool:
     """Whether this is a union whose members JSON alone may not tell apart."""
-    return hints.is_union(annotation) and _msgspec_refuses(annotation)
+    return typeinfo.is_union(annotation) and _msgspec_refuses(annotation)
 
 
 def _needs_reader(annotation: Any) -> bool:
     if get_origin(annotation) is Annotated:
         return bool(models.constraints(annotation.__metadata__))
-    kind = hints.origin_of(annotation)
+    kind = typeinfo.origin_of(annotation)
     return is_ambiguous(annotation) or _is_pydantic_type(kind) or models.is_dataclass(kind)
 
 
 def _is_pydantic_type(kind: Any) -> bool:
     if not models.is_type(kind) or issubclass(kind, pathlib.PurePath):
         return False
-    return hints.record_fields(kind) is None
+    return typeinfo.record_fields(kind) is None
 
 
 def form_of(annotation: Any, enclosing: tuple[tuple[Any, Form], ...] = ()) -> Form:
-    """`enclosing` holds the forms that are still being built, which a recursive type refers back to."""
-    if not any(map(_needs_reader, hints.walk(annotation))):
+    """Return the annotation's form. `enclosing` holds those still being built, for recursive types."""
+    if not any(map(_needs_reader, typeinfo.walk(annotation))):
         return Form(annotation, annotation)
     for outer, unfinished in enclosing:
         if outer == annotation:
             return _deferred(unfinished)
     form = Form(Any, Any)
     built = _build(annotation, functools.partial(form_of, enclosing=(*enclosing, (annotation, form))))
-    form.readable, form.outline, form.tag = built.readable, built.outline, built.tag
+    form.for_decoder, form.for_schema, form.tag = built.for_decoder, built.for_schema, built.tag
     return form
 
 
 def _deferred(form: Form) -> Form:
+    """Refer to a form that is still being built. Its fields are looked up only when a value is read or
+    written.
+    """
     return Form(_reader(form.read), Any, lambda value: form.tag(value))
 
 
 def _build(annotation: Any, inner: Callable[[Any], Form]) -> Form:
-    if (meaning := hints.meaning_of(annotation)) is not annotation:
+    if (meaning := typeinfo.meaning_of(annotation)) is not annotation:
         return inner(meaning)
     if get_origin(annotation) is Annotated:
         return _constrained(inner(annotation.__origin__), annotation.__metadata__)
-    if hints.is_union(annotation):
+    if typeinfo.is_union(annotation):
         union = _Union(annotation, inner)
-        return Form(_reader(union.read), union.outline, union.tag)
-    if hints.is_container(annotation):
+        return Form(_reader(union.read), union.for_schema, union.tag)
+    if typeinfo.is_container(annotation):
         return _container(get_origin(annotation), [inner(part) for part in get_args(annotation)])
-    if (fields := hints.record_fields(annotation)) is not None:
+    if (fields := typeinfo.record_fields(annotation)) is not None:
         return _record(annotation, fields, [inner(field.annotation) for field in fields])
     return Form(_reader(lambda value: models.read(annotation, encode(value))), annotation)
 
 
 def _constrained(base: Form, metadata: tuple[Any, ...]) -> Form:
+    """Add the constraints of an `Annotated` to a form. msgspec checks its own, and pydantic the others."""
     if own := [item for item in metadata if isinstance(item, msgspec.Meta)]:
-        base = Form(Annotated[(base.readable, *own)], Annotated[(base.outline, *own)], base.tag)
+        base = Form(Annotated[(base.for_decoder, *own)], Annotated[(base.for_schema, *own)], base.tag)
     if not (rules := models.constraints(metadata)):
         return base
     check = models.checker(rules)
@@ -156,30 +163,30 @@ def _constrained(base: Form, metadata: tuple[Any, ...]) -> Form:
         check(found := base.read(value))
         return found
 
-    return Form(_reader(read), base.outline, base.tag)
+    return Form(_reader(read), base.for_schema, base.tag)
 
 
 def _container(origin: Any, parts: list[Form]) -> Form:
-    readable = [part.readable for part in parts]
+    for_decoder = [part.for_decoder for part in parts]
     is_mapping = issubclass(origin, Mapping)
-    if is_mapping and isinstance(readable[0], _Reader):
-        readable[0] = _reader(functools.partial(_read_key, parts[0]))
+    if is_mapping and isinstance(for_decoder[0], _Reader):
+        for_decoder[0] = _reader(functools.partial(_read_key, parts[0]))
 
     def tag(value: Any) -> Any:
         if is_mapping and isinstance(value, dict):
             return {key: parts[-1].tag(item) for key, item in value.items()}
         if is_mapping or not isinstance(value, list | tuple | set | frozenset | collections.deque):
             return value
-        if origin is tuple and readable[-1] is not ... and len(value) == len(parts):
+        if origin is tuple and for_decoder[-1] is not ... and len(value) == len(parts):
             return [part.tag(item) for part, item in zip(parts, value, strict=True)]
         return [parts[0].tag(item) for item in value]
 
-    outline = tuple(part.outline for part in parts)
-    return Form(GenericAlias(origin, tuple(readable)), GenericAlias(origin, outline), tag)
+    for_schema = tuple(part.for_schema for part in parts)
+    return Form(GenericAlias(origin, tuple(for_decoder)), GenericAlias(origin, for_schema), tag)
 
 
 def _read_key(form: Form, key: str) -> Any:
-    """JSON spells every key as a string, even a number."""
+    """Read a key of a mapping. JSON spells every key as a string, so a number is tried next."""
     try:
         return form.read(key)
     except ValueError as error:
@@ -190,9 +197,13 @@ def _read_key(form: Form, key: str) -> Any:
     return form.read(number)
 
 
-def _record(annotation: Any, fields: list[hints.Field], forms: list[Form]) -> Form:
-    """A class's own annotations cannot be replaced, so a struct with the same JSON is read in its place."""
-    kind = hints.origin_of(annotation)
+def _record(annotation: Any, fields: list[typeinfo.Field], forms: list[Form]) -> Form:
+    """Return the form of a dataclass or the like.
+
+    A class's own annotations cannot be replaced by readers, so a struct with the same JSON is decoded in its
+    place, and the instance is built from that.
+    """
+    kind = typeinfo.origin_of(annotation)
     layout: dict[str, Any] = {"array_like": issubclass(kind, tuple)}
     if issubclass(kind, msgspec.Struct):
         copied = ("array_like", "tag", "tag_field", "forbid_unknown_fields")
@@ -200,7 +211,7 @@ def _record(annotation: Any, fields: list[hints.Field], forms: list[Form]) -> Fo
         layout["rename"] = dict(zip(kind.__struct_fields__, kind.__struct_encode_fields__, strict=True))
     pairs = list(zip(fields, forms, strict=True))
     columns = [
-        (f.name, form.readable, msgspec.NODEFAULT if f.required else msgspec.UNSET) for f, form in pairs
+        (f.name, form.for_decoder, msgspec.NODEFAULT if f.required else msgspec.UNSET) for f, form in pairs
     ]
     struct = msgspec.defstruct(kind.__name__, columns, kw_only=True, **layout)
     stand_in = Form(struct, struct)
@@ -208,7 +219,7 @@ def _record(annotation: Any, fields: list[hints.Field], forms: list[Form]) -> Fo
     def read(value: Any) -> Any:
         found = msgspec.structs.asdict(stand_in.read(value))
         given = [(field, found[field.name]) for field in fields if found[field.name] is not msgspec.UNSET]
-        if issubclass(kind, dict):  # its keys keep the order that they were sent in
+        if issubclass(kind, dict):  # A TypedDict's keys keep the order that they were sent in.
             return {key: found[key] for key in value if key in found}
         return _instance(kind, given)
 
@@ -220,21 +231,23 @@ def _record(annotation: Any, fields: list[hints.Field], forms: list[Form]) -> Fo
             return value
         return struct(**{field.name: form.tag(getattr(value, field.name)) for field, form in pairs})
 
-    outline = annotation
+    for_schema = annotation
     if _msgspec_refuses(annotation):
         described = [
-            (name, form.outline, default) for (name, _, default), form in zip(columns, forms, strict=True)
+            (name, form.for_schema, default) for (name, _, default), form in zip(columns, forms, strict=True)
         ]
-        outline = msgspec.defstruct(kind.__name__, described, kw_only=True, module=kind.__module__, **layout)
-    return Form(_reader(read), outline, tag)
+        for_schema = msgspec.defstruct(
+            kind.__name__, described, kw_only=True, module=kind.__module__, **layout
+        )
+    return Form(_reader(read), for_schema, tag)
 
 
-def _instance(kind: Any, given: list[tuple[hints.Field, Any]]) -> Any:
+def _instance(kind: Any, given: list[tuple[typeinfo.Field, Any]]) -> Any:
     keywords = {field.keyword: item for field, item in given if field.keyword}
     if issubclass(kind, tuple | msgspec.Struct):
         return kind(**keywords)
     is_plain_dataclass = dataclasses.is_dataclass(kind) and not models.is_dataclass(kind)
-    if is_plain_dataclass:  # made as msgspec makes one, since its __init__ may take other arguments
+    if is_plain_dataclass:  # It is built as msgspec builds one, since its __init__ may take other arguments.
         made = object.__new__(kind)
         for declared in dataclasses.fields(kind):
             if declared.default_factory is not dataclasses.MISSING:
@@ -257,12 +270,12 @@ class _Union:
     def __init__(self, annotation: Any, inner: Callable[[Any], Form]) -> None:
         # Python caches unions without regard to their order, so the order that was written may be lost.
         ordered = sorted(get_args(annotation), key=_rank)
-        self._members = [(hints.name_of(member), inner(member)) for member in ordered]
+        self._members = [(typeinfo.name_of(member), inner(member)) for member in ordered]
         self._classes = [_class_of(member) for member in ordered]
         self._ambiguous = is_ambiguous(annotation)
-        self.outline = hints.union_of(form.outline for _, form in self._members)
-        if _msgspec_refuses(self.outline):
-            self.outline = hints.union_of(_json_type(form.outline) for _, form in self._members)
+        self.for_schema = typeinfo.union_of(form.for_schema for _, form in self._members)
+        if _msgspec_refuses(self.for_schema):
+            self.for_schema = typeinfo.union_of(_json_type(form.for_schema) for _, form in self._members)
 
     def read(self, value: Any) -> Any:
         members = self._members
@@ -288,6 +301,7 @@ class _Union:
         raise ValueError("; ".join(f"as {name}: {error}" for name, error in faults))
 
     def tag(self, value: Any) -> Any:
+        """Return the value's plain JSON if `read` gives it back, and otherwise that JSON with a tag."""
         if type(value) is Output or value is None:
             return value
         exact = [m for m, kind in zip(self._members, self._classes, strict=True) if kind is type(value)]
@@ -314,22 +328,23 @@ class _Union:
 
 
 def _class_of(annotation: Any) -> Any:
-    while (meaning := hints.meaning_of(annotation)) is not annotation:
+    while (meaning := typeinfo.meaning_of(annotation)) is not annotation:
         annotation = meaning
     if get_origin(annotation) is Annotated:
         return _class_of(annotation.__origin__)
-    return hints.origin_of(annotation)
+    return typeinfo.origin_of(annotation)
 
 
 def _rank(member: Any) -> tuple[int, str]:
-    """JSON's own types come first, so that plain JSON is read as itself and needs no tag."""
+    """Order a union's members with JSON's own types first, so that plain JSON is read as itself, untagged."""
     kind = _class_of(member)
-    if not isinstance(kind, type):  # such as a Literal
-        return 0, hints.name_of(member)
-    return _JSON_TYPES.index(kind) if kind in _JSON_TYPES else len(_JSON_TYPES), hints.name_of(member)
+    if not isinstance(kind, type):  # It is a Literal or the like.
+        return 0, typeinfo.name_of(member)
+    return _JSON_TYPES.index(kind) if kind in _JSON_TYPES else len(_JSON_TYPES), typeinfo.name_of(member)
 
 
 def _ignored_keys(value: Any, found: Any) -> int:
+    """Count the keys of a JSON object that were dropped in reading it as `found`."""
     if type(value) is not dict or (not isinstance(found, dict) and fields_of(found) is None):
         return 0
     written = found if isinstance(found, dict) else decode(encode(found))
@@ -337,17 +352,18 @@ def _ignored_keys(value: Any, found: Any) -> int:
 
 
 def _json_type(annotation: Any) -> Any:
+    """Return the JSON type that an annotation's values are written as, for a schema."""
     kind = _class_of(annotation)
     if kind in _JSON_TYPES or kind is Any:
         return kind
     if not isinstance(kind, type):
-        return hints.union_of(
+        return typeinfo.union_of(
             type(one) if type(one) in _JSON_TYPES else Any for one in get_args(annotation) or [...]
         )
     if issubclass(kind, Mapping | Portable) or models.is_model(kind):
         return dict
-    if issubclass(kind, tuple | set | frozenset) or hints.is_container(annotation):
+    if issubclass(kind, tuple | set | frozenset) or typeinfo.is_container(annotation):
         return list
-    if hints.record_fields(annotation) is not None:
+    if typeinfo.record_fields(annotation) is not None:
         return dict
     return numpy_base(kind) or (int if issubclass(kind, int) else str)

@@ -49,24 +49,12 @@ class Output:
         self._refuse()
 
 
-for _operator in (
-    *(
-        "bool",
-        "str",
-        "format",
-        "bytes",
-        "int",
-        "float",
-        "index",
-        "len",
-        "iter",
-        "getitem",
-        "contains",
-        "call",
-    ),
-    *("eq", "ne", "lt", "le", "gt", "ge", "hash", "neg", "add", "radd", "sub", "rsub", "mul", "rmul"),
-    *("truediv", "rtruediv", "floordiv", "mod", "pow", "or", "and", "round", "abs"),
-):
+# Python looks operators up on the class, so `__getattr__` does not catch them.
+_OPERATORS = """
+    bool str format bytes int float index len iter getitem contains call eq ne lt le gt ge hash
+    neg add radd sub rsub mul rmul truediv rtruediv floordiv mod pow or and round abs
+"""
+for _operator in _OPERATORS.split():
     setattr(Output, f"__{_operator}__", Output._refuse)
 
 
@@ -86,7 +74,7 @@ def is_tagged(value: Any) -> bool:
 
 
 def untagged(value: Any) -> Any:
-    """Decoded JSON without the tags of unions, for a reader that has no union to choose from."""
+    """Return decoded JSON without the tags of unions, for a reader that has no union to choose from."""
 
     def inner(found: dict[str, Any]) -> Any:
         if is_tagged(found):

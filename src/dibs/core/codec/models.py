@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 _SERIALIZERS = {"PlainSerializer", "WrapSerializer", "EncodedBytes", "EncodedStr", "Json"}
 # These say how to parse input, and a constraint is checked on a value that is already decoded.
-_PARSING_HINTS = {"Strict", "Discriminator", "Tag", "InstanceOf", "SkipValidation"}
+_PARSING_OPTIONS = {"Strict", "Discriminator", "Tag", "InstanceOf", "SkipValidation"}
 _MODULES_PYDANTIC_KNOWS = {"builtins", "datetime", "decimal", "uuid", "pathlib"}
 
 
@@ -55,8 +55,11 @@ def adapter(kind: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _taking_names(validate: Callable[..., Any]) -> Callable[..., Any]:
-    """A field whose alias is only for validation is written under its name. pydantic 2.11 can read that."""
+def _accepting_field_names(validate: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a validator accept fields by name as well as by alias, as pydantic can from 2.11.
+
+    A field whose alias is only for validation is written under its name.
+    """
     if "by_name" in inspect.signature(validate).parameters:
         return functools.partial(validate, by_name=True)
     return validate
@@ -64,16 +67,17 @@ def _taking_names(validate: Callable[..., Any]) -> Callable[..., Any]:
 
 def read(kind: Any, data: bytes) -> Any:
     validate = kind.model_validate_json if is_model(kind) else adapter(kind).validate_json
-    return _validated(_taking_names(validate), data)
+    return _validated(_accepting_field_names(validate), data)
 
 
 def build_dataclass(kind: Any, fields: dict[str, Any]) -> Any:
-    validate = _taking_names(adapter(kind).validate_python)
-    return _validated(functools.partial(validate, strict=False), fields)  # strict takes only an instance
+    validate = _accepting_field_names(adapter(kind).validate_python)
+    # In strict mode, pydantic would accept only an instance and not a dict of its fields.
+    return _validated(functools.partial(validate, strict=False), fields)
 
 
 def _validated(validate: Callable[[Any], Any], value: Any, skip: int = 0) -> Any:
-    """Raises `ValueError`. pydantic's own message quotes the input, which may be a secret."""
+    """Validate, raising a plain `ValueError`. pydantic's message quotes the input, which may be a secret."""
     from pydantic import ValidationError
 
     try:
@@ -99,16 +103,16 @@ def serializers(metadata: Iterable[Any]) -> list[str]:
 
 
 def constraints(metadata: Iterable[Any]) -> list[Any]:
-    """The items of an `Annotated` that can refuse a value."""
+    """Return the items of an `Annotated` that can refuse a value."""
     return [
         rule
         for rule in _rules(metadata)
-        if type(rule).__name__ not in _SERIALIZERS | _PARSING_HINTS and not hasattr(rule, "union_mode")
+        if type(rule).__name__ not in _SERIALIZERS | _PARSING_OPTIONS and not hasattr(rule, "union_mode")
     ]
 
 
 def checker(rules: list[Any]) -> Callable[[Any], None]:
-    """A function that raises `ValueError` for a value that breaks one of the rules."""
+    """Return a function that raises `ValueError` for a value that breaks one of the rules."""
     if importlib.util.find_spec("pydantic") is None:
         warnings.warn(f"dibs does not check {rules}: install pydantic, or use msgspec.Meta", stacklevel=2)
         return lambda value: None
@@ -126,7 +130,7 @@ def checker(rules: list[Any]) -> Callable[[Any], None]:
         # The value's parts are checked already, so pydantic is told only its outermost type.
         known = kind.__module__.partition(".")[0] in _MODULES_PYDANTIC_KNOWS or is_type(kind)
         annotation: Any = Annotated[(kind if known else Any, *rules)]
-        # Inside a tuple, because pydantic takes no config for some types.
+        # The annotation is put inside a tuple, because pydantic takes no config for some types.
         config = pydantic.ConfigDict(arbitrary_types_allowed=True)
         return pydantic.TypeAdapter(tuple[annotation], config=config).validate_python
 
@@ -146,7 +150,7 @@ def checker(rules: list[Any]) -> Callable[[Any], None]:
 
 
 def _check_zone(zone: Any, value: Any) -> Any:
-    """pydantic skips `annotated_types.Timezone`. Only an offset is stored, so any zone means aware."""
+    """Check `annotated_types.Timezone`, which pydantic skips. Only offsets are stored, so any zone passes."""
     if (zone is None) != (value.utcoffset() is None):
         raise ValueError("it must have no time zone" if zone is None else "it must have a time zone")
     return value

@@ -29,7 +29,10 @@ _BINARY = (
 
 
 def checked_json(value: Any, written: Any, read: Callable[[bytes], Any], limit: float) -> bytes:
-    """The JSON of `written`, from which `read` gives `value` back. JSON over the limit is not checked."""
+    """Encode `written`, and raise `Refusal` unless `read` turns that JSON back into `value`.
+
+    `written` is the value with any union tags added. JSON that is over the limit is returned unchecked.
+    """
     try:
         data = encode(written)
     except ValueError as error:
@@ -132,7 +135,7 @@ def _compare_fields(
 
 
 def _change(sent: Any, back: Any, in_model: bool) -> str:
-    """Only numbers and times are quoted, because text may be a secret."""
+    """Describe how a value would change. Only numbers and times are quoted, since text may be a secret."""
     quoted = isinstance(sent, Number | datetime) and not models.is_secret(back)
     if type(sent) is not type(back):
         before, after = f"a {type(sent).__name__}", f"a {type(back).__name__}"
@@ -149,7 +152,7 @@ def _change(sent: Any, back: Any, in_model: bool) -> str:
 
 
 def _lost_field(value: Any, complaint: str) -> Refusal | None:
-    """The part that pydantic left out, masked or could not write, if that is what it complained of."""
+    """Find the field that pydantic left out, masked or could not write, if the error is about one."""
     for path, owner, item in _parts(value, (), None):
         field = type(owner).model_fields.get(path[-1]) if models.is_model(type(owner)) else None
         named = not path or str(path[-1]) in complaint

@@ -8,10 +8,10 @@ from typing import Annotated, Any, get_origin
 
 import msgspec
 
-from dibs.core.codec import forms, hints, models, values
+from dibs.core.codec import forms, models, typeinfo, values
 from dibs.core.codec.markers import MEMBER_IN_JSON, untagged
 from dibs.core.codec.roundtrip import checked_json
-from dibs.core.codec.values import MAX_DEPTH, HasOutput, Oversize, Refusal, encode, survey
+from dibs.core.codec.values import MAX_DEPTH, HasOutput, Oversize, Refusal, check_storable, encode
 from dibs.errors import InvalidTask, TooLarge, printable
 
 MAX_SIZE = 1_048_576
@@ -33,21 +33,24 @@ def _megabytes(size: int) -> str:
 
 
 class Shape:
-    """The JSON form of one annotation. Raises `TypeError` or `NameError` if it has none."""
+    """Encodes and decodes the values of one annotation.
+
+    The constructor raises `TypeError` or `NameError` if the annotation has no JSON form.
+    """
 
     def __init__(self, annotation: Any = Any) -> None:
-        form, parts = forms.form_of(annotation), list(hints.walk(annotation))
-        self.annotation = form.outline  # always one that msgspec can describe
-        self._readable = form.readable
+        form, parts = forms.form_of(annotation), list(typeinfo.walk(annotation))
+        self.annotation = form.for_schema  # msgspec can always describe this one in a JSON schema.
+        self._decoded_type = form.for_decoder
         self._typed = annotation not in (Any, object)
         self._tag = form.tag if any(map(forms.is_ambiguous, parts)) else None
-        # Faster than `decode`, for JSON that is known to have no tags but this shape's own.
+        # This is faster than `decode`, for JSON that is known to have no tags but this shape's own.
         self.decode_own: Callable[[bytes | msgspec.Raw], Any] = form.decode if self._typed else values.decode
         metadata = [item for part in parts if get_origin(part) is Annotated for item in part.__metadata__]
         self.ignored_serializers = models.serializers(metadata)
 
     def decode(self, data: bytes) -> Any:
-        """The JSON may have been written by another annotation, as a parent's result is."""
+        """Decode JSON that may have been written under another annotation, as a parent's result is."""
         if self._tag is None and MEMBER_IN_JSON in data:
             data = encode(untagged(values.decode(data)))
         return self.decode_own(data)
@@ -55,7 +58,7 @@ class Shape:
     def is_plain(self, value: Any, limit: int) -> bool:
         """Whether the value is a small scalar that surely comes back equal, and so needs no checks."""
         kind = type(value)
-        if self._typed and kind is not self._readable:
+        if self._typed and kind is not self._decoded_type:
             return False
         if kind is str:
             return 6 * len(value) + 2 <= limit and bool(value.isascii())
@@ -64,7 +67,10 @@ class Shape:
         return limit > 30 and (value is None or kind is bool or (kind is int and value.bit_length() < 64))
 
     def encode(self, value: Any, what: str, limit: int, outputs: list[str] | None = None) -> bytes:
-        """The value's JSON. The ids of any placeholders in it are added to `outputs`."""
+        """Return the value's JSON, and add the ids of any placeholders in it to `outputs`.
+
+        Raises `InvalidTask` or `TooLarge`, with `what` as the subject of the message.
+        """
         if type(value) is not dict and self.is_plain(value, limit):
             return encode(value)
         try:
@@ -84,7 +90,7 @@ class Shape:
         return data
 
     def _write(self, value: Any, limit: int, outputs: list[str] | None) -> bytes:
-        survey(value, limit, 0, self._typed)
+        check_storable(value, limit, 0, self._typed)
         written = self._tag(value) if self._tag else value
         try:
             return checked_json(value, written, self.decode_own, limit) if self._typed else encode(written)
@@ -93,7 +99,7 @@ class Shape:
 
 
 class LenientShape(Shape):
-    """For results: a value that would not come back equal is stored in its JSON form, and read as that."""
+    """A shape for results, which stores a value that would not come back equal in its JSON form."""
 
     def decode(self, data: bytes) -> Any:
         try:
@@ -105,9 +111,9 @@ class LenientShape(Shape):
         try:
             return super()._write(value, limit, outputs)
         except (Refusal, TypeError):
-            survey(value, limit, 0, typed=True)  # refuses a huge value before it is copied
+            check_storable(value, limit, 0, typed=True)  # This refuses a huge value before it is copied.
         value = values.json_form(value)
-        survey(value, limit, 0, typed=True)
+        check_storable(value, limit, 0, typed=True)
         try:
             return encode(value)
         except HasOutput:

@@ -39,15 +39,15 @@ class Refusal(Exception):
 
 
 class Oversize(Exception):
-    pass
+    """The value is over its size limit."""
 
 
 class HasOutput(Exception):
-    pass
+    """The value holds a task's `.output`, so it has to be written by `encode_with_outputs`."""
 
 
 def numpy_base(kind: Any) -> type | None:
-    """The built-in type that one of numpy's number types stands for."""
+    """Return the built-in type that one of numpy's number types stands for, and otherwise None."""
     numpy = sys.modules.get("numpy")
     if numpy is None or not isinstance(kind, type) or not issubclass(kind, numpy.generic):
         return None
@@ -68,15 +68,16 @@ def _encode_other(value: Any, by_alias: bool = True) -> Any:
     if isinstance(value, pathlib.PurePath):
         return os.fspath(value)
     if isinstance(value, str):
-        return str.__str__(value)  # its own __str__ may say something else
+        return str.__str__(value)  # A subclass's own __str__ may return other text.
     for plain in (int, float):
         if isinstance(value, plain):
             return plain(value)
     if base := numpy_base(kind):
         return base(value)
-    if isinstance(value, date):  # a subclass, such as pandas' Timestamp
+    if isinstance(value, date):  # msgspec leaves subclasses, such as pandas' Timestamp, to this hook.
         return value.isoformat()
-    if isinstance(value, ADDRESSES) or models.is_secret(value):  # a secret's text is a row of stars
+    # A secret prints as asterisks, so the round trip check refuses it.
+    if isinstance(value, ADDRESSES) or models.is_secret(value):
         return str(value)
     if isinstance(value, deque):
         return list(value)
@@ -92,7 +93,7 @@ decode: Callable[[bytes | msgspec.Raw], Any] = msgspec.json.Decoder().decode
 
 
 def decode_or_none(data: bytes | None) -> Any:
-    """Stored JSON for a reader that has no annotation, or None if it is damaged."""
+    """Decode stored JSON without an annotation, or return None if it is damaged."""
     if data is None:
         return None
     try:
@@ -101,8 +102,12 @@ def decode_or_none(data: bytes | None) -> Any:
         return None
 
 
-def survey(value: Any, room: int, depth: int, typed: bool) -> int:
-    """Refuse what JSON would change, and return the room left. Stops early, so a huge value costs little."""
+def check_storable(value: Any, room: int, depth: int, typed: bool) -> int:
+    """Refuse what JSON would change, and return how many of the `room` bytes are left at most.
+
+    It stops as soon as there is no room, so a huge value costs little. `typed` says that an annotation will
+    guide the decoding, which allows more types.
+    """
     kind = type(value)
     room -= 1
     if kind is str or kind is bytes:
@@ -125,7 +130,7 @@ def survey(value: Any, room: int, depth: int, typed: bool) -> int:
     elif isinstance(value, list) or (typed and isinstance(value, tuple | set | frozenset | deque)):
         items = enumerate(value)
     elif base := numpy_base(kind):
-        room = survey(base(value), room + 1, depth, typed)
+        room = check_storable(base(value), room + 1, depth, typed)
         if base(value) != value:
             raise Refusal(f"is a {kind.__name__} with more digits than a float; round it with float()")
         return room
@@ -139,19 +144,19 @@ def survey(value: Any, room: int, depth: int, typed: bool) -> int:
     if depth >= MAX_DEPTH:
         raise RecursionError
     for key, item in items:
-        if type(item) is int:  # the commonest leaf, without a call
+        if type(item) is int:  # This saves a call for the most common item.
             room -= 1
             if room >= 0:
                 continue
         try:
-            room = survey(item, room, depth + 1, typed)
+            room = check_storable(item, room, depth + 1, typed)
         except Refusal as refusal:
             raise refusal.under(key) from None
     return room
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
-    """The fields of a struct, dataclass, attrs instance or pydantic model; None for any other value."""
+    """Return the fields of a struct, dataclass, attrs instance or pydantic model, and otherwise None."""
     kind = type(value)
     if isinstance(value, msgspec.Struct):
         return msgspec.structs.asdict(value)
@@ -166,7 +171,7 @@ def fields_of(value: Any) -> dict[str, Any] | None:
 
 
 def json_form(value: Any, depth: int = 0) -> Any:
-    """The value with its collections as lists and dicts, and every key a string."""
+    """Return the value with its collections as lists and dicts, and every key a string."""
     if depth > MAX_DEPTH:
         raise RecursionError
     if isinstance(value, str | int | float | bytes | bytearray | memoryview | Output):
@@ -191,6 +196,7 @@ def _key_text(key: Any) -> str:
 
 
 def encode_with_outputs(value: Any, outputs: list[str] | None) -> bytes:
+    """Encode a value that holds placeholders, and add the ids of their tasks to `outputs`."""
     if outputs is None:
         raise Refusal("holds a task's .output, which can only be an argument of another task")
 

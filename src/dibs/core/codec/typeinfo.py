@@ -34,11 +34,11 @@ def is_container(annotation: Any) -> bool:
 
 
 def meaning_of(annotation: Any) -> Any:
-    """What an alias, a NewType, a bounded TypeVar or a qualifier stands for; else the annotation itself."""
+    """Return what an alias, a NewType or a bounded TypeVar stands for, or else the annotation itself."""
     origin = origin_of(annotation)
     if origin is Annotated:
         return annotation
-    if type(origin).__name__ == "TypeAliasType":  # typing's, or that of typing_extensions
+    if type(origin).__name__ == "TypeAliasType":  # The class may be typing's or that of typing_extensions.
         return _with_arguments(origin.__value__, origin.__type_params__, get_args(annotation))
     if isinstance(annotation, TypeVar):
         return annotation.__bound__ or annotation
@@ -59,18 +59,19 @@ class Field:
     name: str
     annotation: Any
     required: bool
-    keyword: str | None  # its name in the class's constructor, if that takes it
+    keyword: str | None  # Its name in the class's constructor, if that takes it.
 
 
 def record_fields(annotation: Any) -> list[Field] | None:
-    """The fields of a dataclass, attrs class, struct, NamedTuple or TypedDict; None for other types."""
+    """Return the fields of a dataclass, attrs class, struct, NamedTuple or TypedDict, and otherwise None."""
     kind = origin_of(annotation)
     if not isinstance(kind, type):
         return None
     found: list[tuple[str, bool, str | None]]
     if dataclasses.is_dataclass(kind):
         found = [
-            (f.name, f.init and f.default is f.default_factory, f.name if f.init else None)  # both MISSING
+            # The default and the factory are the same object only if both are MISSING.
+            (f.name, f.init and f.default is f.default_factory, f.name if f.init else None)
             for f in dataclasses.fields(kind)
         ]
     elif hasattr(kind, "__attrs_attrs__"):
@@ -85,12 +86,12 @@ def record_fields(annotation: Any) -> list[Field] | None:
     else:
         return None
     local_names = {one.__name__: one for one in getattr(kind, "__type_params__", ())} or None
-    hints = typing.get_type_hints(kind, localns=local_names, include_extras=True)
+    annotations_by_name = typing.get_type_hints(kind, localns=local_names, include_extras=True)
     parameters, arguments = getattr(kind, "__parameters__", ()), get_args(annotation)
     return [
         Field(
             name,
-            _with_arguments(_unqualified(hints.get(name, Any)), parameters, arguments),
+            _with_arguments(_unqualified(annotations_by_name.get(name, Any)), parameters, arguments),
             required,
             keyword,
         )
@@ -113,7 +114,7 @@ def _is_required_key(kind: Any, name: str) -> bool:
 
 
 def walk(annotation: Any) -> Iterator[Any]:
-    """The annotation and each one inside it, once."""
+    """Yield the annotation and each one inside it, once."""
     found = [annotation]
     for one in found:
         yield one
@@ -131,12 +132,12 @@ def _parts(annotation: Any) -> Iterable[Any]:
         return get_args(annotation)
     try:
         return [field.annotation for field in record_fields(annotation) or ()]
-    except NameError:  # msgspec reports it, if it needs the name too
+    except NameError:  # msgspec reports the undefined name, if it needs it too.
         return ()
 
 
 def name_of(annotation: Any) -> str:
-    """A name that is the same in every process, and wherever the class is moved."""
+    """Return the name for a union's tag. It is the same in every process, and if the class is moved."""
     if get_origin(annotation) is Annotated:
         return name_of(annotation.__origin__)
     if is_union(annotation):
