@@ -52,27 +52,31 @@ def test_every_type_in_a_public_signature_is_exported(module):
     assert hidden == set()
 
 
-def raised_by(function):
-    calls = [node.exc for node in ast.walk(function) if isinstance(node, ast.Raise)]
-    names = {ast.unparse(call.func).rpartition(".")[2] for call in calls if isinstance(call, ast.Call)}
-    return {name for name in names if name[0].isupper()}
+def raised_by(node):
+    """Yield the name of each exception class that a function's own statements raise."""
+    if isinstance(node, ast.Raise) and isinstance(node.exc, ast.Call):
+        name = ast.unparse(node.exc.func).rpartition(".")[2]
+        yield from [name] if name[0].isupper() else []
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, api.Function):
+            yield from raised_by(child)
 
 
 def faults_of(member, owner_docstring):
     node, docstring = member.node, member.docstring
-    if member.name == "__init__":  # An editor shows the class's docstring for a constructor that has none.
-        docstring = docstring or owner_docstring
+    if member.name == "__init__":  # The class's docstring may describe its constructor.
+        docstring += owner_docstring
     if not docstring:
         yield "has no docstring"
-    elif isinstance(node, api.Function):
-        if any(text != member.docstring for _, text in member.definitions) and not api.is_property(node):
+    elif isinstance(node, api.Function) and not api.is_property(node):
+        if len({text for _, text in member.definitions}) > 1:
             yield "has an overload that does not repeat its docstring"
-        returns = ast.unparse(node.returns) not in ("None", "NoReturn") and not api.is_property(node)
-        if returns and not re.search("return|yield", docstring, re.IGNORECASE):
+        has_result = node.returns and ast.unparse(node.returns) not in ("None", "NoReturn")
+        if has_result and not re.search("return|yield", docstring, re.IGNORECASE):
             yield "does not say what it returns"
-        yield from (
-            f"does not say that it raises {name}" for name in raised_by(node) if name not in docstring
-        )
+        for name in set(raised_by(node)):
+            if name not in docstring:
+                yield f"does not say that it raises {name}"
 
 
 @each_module

@@ -11,7 +11,7 @@ import inspect
 import sys
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from dibs.app.refs import TaskSource
 from dibs.app.signature import Signature
@@ -54,7 +54,7 @@ class Definition:
         self._signature = Signature(name, function, scope)
         if self._signature.interface.is_generator:
             raise InvalidTask(f"handler {name!r}: a generator would never run; return a value instead")
-        functools.update_wrapper(self, function, updated=())
+        functools.update_wrapper(cast(Any, self), function, updated=())
         self.name = name
         """The name that this handler's tasks are stored under."""
         self._app = app
@@ -94,7 +94,8 @@ class Definition:
 
     def _warn_of_outer_decorator(self) -> None:
         outer = getattr(sys.modules.get(self._module), getattr(self, "__name__", ""), None)
-        if callable(outer) and outer is not self and inspect.unwrap(outer, stop=lambda f: f is self) is self:
+        wraps_this = callable(outer) and inspect.unwrap(outer, stop=lambda f: f is self) is self
+        if wraps_this and outer is not self:
             warnings.warn(
                 f"handler {self.name!r} has a decorator above @app.task, which its tasks do not run; "
                 "put @app.task on top",
