@@ -93,9 +93,9 @@ class Definition:
         return acall if self._is_async else call
 
     def _warn_of_outer_decorator(self) -> None:
+        this: Any = self
         outer = getattr(sys.modules.get(self._module), getattr(self, "__name__", ""), None)
-        wraps_this = callable(outer) and inspect.unwrap(outer, stop=lambda f: f is self) is self
-        if wraps_this and outer is not self:
+        if callable(outer) and outer is not this and inspect.unwrap(outer, stop=lambda f: f is this) is this:
             warnings.warn(
                 f"handler {self.name!r} has a decorator above @app.task, which its tasks do not run; "
                 "put @app.task on top",
