@@ -9,7 +9,7 @@ PRELUDE = """
 import os, sys, time
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
-from tests.stores.driver import Driver, draft
+from tests.stores.driver import Driver, insert_params
 store = open_store(Settings(sys.argv[1], sys.argv[2], timeout=60, clock=lambda: int(sys.argv[3])))
 q = Driver(store, None)
 """

@@ -1,4 +1,4 @@
-"""A handler borrows SQLite's one write lock, and can neither keep it nor commit by itself."""
+"""A handler holds SQLite's one write lock, and can neither keep it nor commit by itself."""
 
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +28,9 @@ class Handler:
         return self._store.atomic("a", self.job.token, name, work, budget)[0]
 
     def pay(self, then, budget=60):
-        return self.atomic(lambda lent: (lent.execute("INSERT INTO paid VALUES (1)"), then(lent)), budget)
+        return self.atomic(
+            lambda connection: (connection.execute("INSERT INTO paid VALUES (1)"), then(connection)), budget
+        )
 
     def paid(self):
         rows = []
@@ -132,7 +134,7 @@ def test_a_with_block_does_not_commit_early(handler):
     assert handler.paid() == []
 
 
-def test_a_connection_kept_past_its_loan_is_refused(handler):
+def test_a_connection_kept_past_its_transaction_is_refused(handler):
     kept = []
     handler.pay(lambda connection: kept.extend([connection, connection.cursor()]))
     assert isinstance(kept[0], sqlite3.Connection)

@@ -6,8 +6,8 @@ import pytest
 
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
-from dibs.stores.sqlite import database, doctor
-from dibs.stores.sqlite.database import WAL_LIMIT
+from dibs.stores.sqlite import checkpoints, doctor
+from dibs.stores.sqlite.checkpoints import WAL_LIMIT
 from tests.stores.driver import ids, token
 from tests.support.waiting import wait_until
 
@@ -33,7 +33,7 @@ def test_the_wal_stays_bounded_with_no_worker(q, path):
 
 
 def test_small_commits_overwrite_the_wal_instead_of_growing_it(q, path, monkeypatch):
-    monkeypatch.setattr(database, "_COMMITS_PER_CHECKPOINT", 10)
+    monkeypatch.setattr(checkpoints, "_COMMITS_PER_CHECKPOINT", 10)
     sizes = [q.put(f"t{n}") or wal_size(path) for n in range(40)]
     assert sizes[0] < sizes[9] == sizes[-1]
 
@@ -83,7 +83,7 @@ def test_the_doctor_warns_of_what_a_power_cut_would_lose(url):
 def test_commits_are_synced_as_the_url_says(spawn, options, setting):
     reporter = spawn(
         """
-        work = lambda lent: (b"%d" % lent.execute("PRAGMA synchronous").fetchone(), [])
+        work = lambda connection: (b"%d" % connection.execute("PRAGMA synchronous").fetchone(), [])
         print(int(store.atomic("a", q.start("a").token, "s", work, 60)[1].value))
         """,
         options,

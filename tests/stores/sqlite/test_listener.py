@@ -1,4 +1,4 @@
-"""How often the listener looks for other processes' hints."""
+"""How often the listener looks for other processes' notifications."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
+from dibs.stores.sqlite import insert_buffer
 from dibs.stores.sqlite import listener as module
-from dibs.stores.sqlite import tail
 
 pytestmark = pytest.mark.stores("sqlite")
 
@@ -32,9 +32,9 @@ def test_the_poll_is_slow_only_while_claims_are_filled(q, another, namespace, mo
             listener.close()
 
 
-def test_a_lone_enqueue_that_is_polled_at_once_does_not_hide_the_next(q, another, namespace):
+def test_a_single_enqueue_that_is_polled_at_once_does_not_hide_the_next(q, another, namespace):
     def poll(frame, event, _):
-        if event == "return" and frame.f_code is tail.append.__code__:
+        if event == "return" and frame.f_code is insert_buffer.append.__code__:
             heard.append(listener.wait(30))
 
     heard = []

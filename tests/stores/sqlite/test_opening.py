@@ -42,7 +42,7 @@ def test_a_bad_url_is_refused_with_its_cause(bad, cause, tmp_path, monkeypatch):
 
 
 def test_a_library_that_is_too_old_is_refused_before_a_file_is_made(tmp_path, monkeypatch):
-    monkeypatch.setattr("dibs.stores.sqlite.database._OLDEST", (99, 0))
+    monkeypatch.setattr("dibs.stores.sqlite.connection._OLDEST", (99, 0))
     with pytest.raises(ConfigError, match=f"needs SQLite 99.0 or later, .* {sqlite3.sqlite_version}"):
         use(f"sqlite:///{tmp_path}/new.db")
     assert not (tmp_path / "new.db").exists()

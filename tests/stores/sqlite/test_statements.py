@@ -9,8 +9,8 @@ import pytest
 
 from dibs.core.records import Kind, Outcome, Rule, Status, Verdict
 from dibs.errors import StoreUnavailable
-from dibs.stores.sqlite import schema
-from dibs.stores.sqlite.statements import statements
+from dibs.stores.sqlite.migrations import Schema
+from dibs.stores.sqlite.scripts import statements
 from dibs.stores.urls import prefix
 from tests.stores.driver import claim_request, completion, ids
 
@@ -19,9 +19,9 @@ pytestmark = pytest.mark.stores("sqlite")
 SQL = statements("dibs")
 # One row, or a few for each lane; `l` and `p` are the lanes and the pauses, and `j` is the call's own list.
 SMALL = {"dibs__meta", "dibs__lanes", "dibs__counts", "dibs__pauses", "l", "p", "j", "json_each", "CONSTANT"}
-SMALL.add("dibs__tail")  # it has a longest length
-# These sort only the call's own list, the tail, the running tasks, one task's steps, or overdue timers.
-MAY_SORT = {"file_tail", "newest_running", "tasks_by_seq", "steps", "overdue_timers"}
+SMALL.add("dibs__insert_buffer")  # Its length is bounded.
+# These sort only the call's own list, the buffer, the running tasks, one task's steps, or overdue timers.
+MAY_SORT = {"copy_buffered_tasks", "newest_running", "tasks_by_seq", "steps", "overdue_timers"}
 
 
 def filled(text, value):
@@ -31,7 +31,7 @@ def filled(text, value):
 @pytest.fixture(scope="module")
 def explain():
     with closing(sqlite3.connect(":memory:")) as connection:
-        schema.migrate(connection, "dibs")
+        Schema(connection, "dibs").run_script("current")
 
         def explain(text):
             return [row[3] for row in connection.execute(f"EXPLAIN QUERY PLAN {text}", filled(text, None))]
@@ -39,10 +39,10 @@ def explain():
         yield explain
 
 
-def costly(plan, may_sort=False):
+def costly(steps, may_sort=False):
     return [
         step
-        for step in plan
+        for step in steps
         if ((scan := re.match(r"SCAN (?!\(|SUBQUERY)(\S+)", step)) and scan[1] not in SMALL)
         or "AUTOMATIC" in step
         or ("TEMP B-TREE" in step and not may_sort)
@@ -63,7 +63,7 @@ def test_that_check_can_fail(explain, clause):
 def test_no_statement_is_compiled_again_for_new_parameters():
     compiled = set()
     with closing(sqlite3.connect(":memory:")) as connection:
-        schema.migrate(connection, "dibs")
+        Schema(connection, "dibs").run_script("current")
         # The authorizer is consulted only while a statement is compiled.
         connection.set_authorizer(lambda *_: compiled.add((name, value)) or sqlite3.SQLITE_OK)
         for name, value in product(SQL, (2, 3)):

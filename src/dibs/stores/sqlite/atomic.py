@@ -1,4 +1,4 @@
-"""A handler's turn at the write lock, ended by force if it would endanger other leases."""
+"""The transaction of `ctx.atomic`, which is ended by force before it can cost other tasks their leases."""
 
 from __future__ import annotations
 
@@ -9,34 +9,37 @@ from contextlib import contextmanager, suppress
 from weakref import WeakSet
 
 from dibs.errors import InvalidState
-from dibs.stores.sqlite.database import Database
-from dibs.stores.sqlite.lent import LentConnection
+from dibs.stores.sqlite.connection import Database
+from dibs.stores.sqlite.guarded import GuardedConnection
 
 
-class Loan:
+class HandlerTransaction:
+    """Holds the write lock for a handler. After `budget` seconds, a timer thread rolls it back."""
+
     def __init__(self, database: Database, deadline: float, budget: float) -> None:
         self._database = database
         self._budget = budget
-        self._calling_in = threading.Lock()
+        self.commit = False  # whether `end` commits
+        self._timer_lock = threading.Lock()
         self._in_use = threading.RLock()
-        self._stopped = self._overdue = self._returned = False
+        self._timer_stopped = self._overdue = self._ended = False
         self._cursors: WeakSet[sqlite3.Cursor] = WeakSet()
-        self._timer = threading.Timer(budget, self._call_in)
+        self._timer = threading.Timer(budget, self._time_out)
         self._timer.daemon = True
         self.connection = database.begin(deadline)
-        self.lent = LentConnection(self.connection, self.use, self._cursors)
+        self.guarded = GuardedConnection(self.connection, self.use, self._cursors)
         try:
             self._timer.start()
         except BaseException:
-            self.end(commit=False)
+            self.end()
             raise
 
     @contextmanager
     def use(self) -> Iterator[None]:
-        """Hold the connection for one call, if its transaction is still the one that was lent."""
+        """Hold the connection for one call, or raise if the transaction is over."""
         with self._in_use:
             self._check_budget()
-            if self._returned:
+            if self._ended:
                 raise InvalidState(
                     "this connection was lent by ctx.atomic, which has ended; use it only inside"
                 )
@@ -51,13 +54,13 @@ class Loan:
                 raise
 
     def stop_timer(self) -> None:
-        with self._calling_in:
-            self._stopped = True
+        with self._timer_lock:
+            self._timer_stopped = True
         self._timer.cancel()
 
-    def end(self, *, commit: bool) -> None:
+    def end(self) -> None:
         self.stop_timer()
-        self._give_back(commit=commit)
+        self._finish(commit=self.commit)
 
     def _check_budget(self) -> None:
         if self._overdue:
@@ -66,25 +69,25 @@ class Loan:
                 "lease, and was rolled back; do slow work before it"
             )
 
-    def _give_back(self, *, commit: bool) -> None:
+    def _finish(self, *, commit: bool) -> None:
         with self._in_use:
-            if self._returned:
+            if self._ended:
                 return
-            self._returned = True
+            self._ended = True
             # A half-read cursor would keep an interrupt in force, and its snapshot open.
             for cursor in list(self._cursors):
                 with suppress(sqlite3.Error):
                     cursor.close()
             self._database.end(self.connection, commit=commit)
 
-    def _call_in(self) -> None:
-        with self._calling_in:
-            if self._stopped:
+    def _time_out(self) -> None:
+        with self._timer_lock:
+            if self._timer_stopped:
                 return
             self._overdue = True
             while not self._in_use.acquire(timeout=0.005):
                 self.connection.interrupt()
             try:
-                self._give_back(commit=False)
+                self._finish(commit=False)
             finally:
                 self._in_use.release()

@@ -6,7 +6,7 @@ import msgspec
 
 from dibs.core.records import BATCH_SIZE, Action, Change, Entry, Kind, Place, Record, Status, Step, Verdict
 from dibs.stores.contract import CHANGE_ROWS, ROW_BYTES
-from dibs.stores.sqlite import edges, moves, rows
+from dibs.stores.sqlite import edges, transitions, wire
 from dibs.stores.sqlite.tx import Tx
 
 
@@ -22,7 +22,7 @@ def change(tx: Tx, request: Change) -> list[Verdict]:
         budget -= 1 + work
         if budget <= 0:
             break
-    tx.put_receipt(key, rows.pack(verdicts))
+    tx.put_receipt(key, wire.pack(verdicts))
     edges.settle(tx, BATCH_SIZE)
     return verdicts
 
@@ -39,13 +39,13 @@ def signal(tx: Tx, task_id: str, name: str, value: bytes) -> Verdict:
         return Verdict.WRONG_STATE
     tx.add_step(task_id, Step(name, value, tx.now))
     if task.place is Place.BLOCKED and task.awaits == name:
-        moves.unblock(tx, task)
+        transitions.unblock(tx, task)
     return Verdict.OK
 
 
 def _change(tx: Tx, request: Change, task: Record) -> tuple[Verdict, int]:
     """Also returns the work done, in rows. SQLite reads and writes a row whole, with its payload."""
-    own = rows.size(task) // ROW_BYTES
+    own = wire.size(task) // ROW_BYTES
     if request.status is not None and task.status is not request.status:
         return Verdict.SKIPPED, own
     age = None if task.finished_at is None else tx.now - task.finished_at
@@ -54,11 +54,11 @@ def _change(tx: Tx, request: Change, task: Record) -> tuple[Verdict, int]:
     if (task.place is Place.FINAL) == (request.action is Action.CANCEL):
         return Verdict.WRONG_STATE, own
     if request.action is Action.CANCEL:
-        moves.cancel(tx, task, Kind.CANCELLED, request.error)
+        transitions.cancel(tx, task, Kind.CANCELLED, request.error)
         return Verdict.OK, own
     if request.action is Action.DELETE:
-        return moves.delete(tx, task)
-    work = moves.weight(tx, task) + max(len(task.after), tx.value("edges_in", task.id))
+        return transitions.delete(tx, task)
+    work = transitions.weight(tx, task) + max(len(task.after), tx.value("edges_in", task.id))
     return _replay(tx, task, fresh=request.action is Action.REPLAY_FRESH), work
 
 

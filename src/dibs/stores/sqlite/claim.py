@@ -21,7 +21,7 @@ from dibs.core.records import (
     Renewal,
     Verdict,
 )
-from dibs.stores.sqlite import limits, moves, rows, settle
+from dibs.stores.sqlite import limits, settle, transitions, wire
 from dibs.stores.sqlite.tx import Tx
 
 # (-priority, run_at, seq, id, its sort, its lane's number, max_attempts, spec, payload unless large)
@@ -42,7 +42,7 @@ def claim(tx: Tx, claim_request: ClaimRequest) -> tuple[list[Job], int]:
     search = _Search(tx, claim_request)
     search.run()
     if search.jobs or claim_request.repeat:
-        tx.put_receipt(key, rows.pack((claim_request.turn, [job.id for job in search.jobs])))
+        tx.put_receipt(key, wire.pack((claim_request.turn, [job.id for job in search.jobs])))
     return search.jobs, search.passed
 
 
@@ -121,7 +121,7 @@ class _Search:
         tx = self._tx
         paused = cache(lambda queue, name: bool(tx.all("paused", queue, name)))
         plain: list[Candidate] = []
-        tx.raised.clear()
+        tx.admitted.clear()
         for _ in range(room):
             if not heap:
                 break
@@ -134,10 +134,10 @@ class _Search:
             if self._bytes_left <= 0:
                 break
             self._try(candidate)
-            for task in tx.raised:
+            for task in tx.admitted:
                 if self._wanted(task.queue, task.name) and not paused(task.queue, task.name):
                     heapq.heappush(heap, self._candidate(task))
-            tx.raised.clear()
+            tx.admitted.clear()
         self._take(plain)
 
     def _try(self, candidate: Candidate) -> None:
@@ -147,7 +147,7 @@ class _Search:
             return
         if task.wake_at is not None and task.wake_at <= tx.now:
             self.passed += 1
-            moves.cancel(tx, task, Kind.EXPIRED, EXPIRED)
+            transitions.cancel(tx, task, Kind.EXPIRED, EXPIRED)
             return
         gate = task.gate
         if full := limits.take(tx, task):
@@ -167,7 +167,7 @@ class _Search:
             if self._bytes_left <= 0:
                 break
             if _PAYLOAD(candidate) is None:
-                payload = rows.blob(self._tx.value("claimed_payload", candidate[2]))
+                payload = wire.blob(self._tx.value("claimed_payload", candidate[2]))
                 self._bytes_left -= len(payload)
                 candidate = (*candidate[:8], payload)
             loaded.append(candidate)
@@ -181,7 +181,7 @@ class _Search:
         tx, claim_request, jobs = self._tx, self._claim_request, self.jobs
         stamps, now, first, lanes = claim_request.names or {}, tx.now, tx.fence + 1, list(self._lanes)
         unusual = [candidate[2] for candidate in filter(_SORT, chosen)]
-        particulars = {row[0]: row for row in tx.all("particulars", rows.listed(unusual))} if unusual else {}
+        particulars = {row[0]: row for row in tx.all("particulars", wire.listed(unusual))} if unusual else {}
         tokens = claim_request.tokens[len(jobs) : len(jobs) + len(chosen)]
         # Each lane's tasks are taken by one statement.
         taken: defaultdict[int, dict[str, int]] = defaultdict(dict)
@@ -193,13 +193,13 @@ class _Search:
             if now > due:
                 waited[lane] += now - due
             if type(payload) is not bytes or type(spec) is not bytes:
-                payload, spec = rows.blob(payload), rows.blob(spec)
+                payload, spec = wire.blob(payload), wire.blob(spec)
             most = most or stamps.get(name) or DEFAULT_MAX_ATTEMPTS
             job = Job(task_id, token, first + at, name, queue, payload, spec, 1, most, (), False, True, 1.0)
             jobs.append(job)
             if sort:
                 _, status, attempts, parents, suspect, has_no_limits, job.cost = particulars[seq]
-                job.attempt, job.after = attempts + 1, rows.ids(parents)
+                job.attempt, job.after = attempts + 1, wire.ids(parents)
                 job.suspect, job.has_no_limits = bool(suspect), bool(has_no_limits)
                 # It leaves its own status, and not the one that the whole lane is counted out of below.
                 tx.counts[queue, name, status] -= 1
@@ -209,7 +209,7 @@ class _Search:
         for lane, seqs in taken.items():
             queue, name = lanes[lane]
             terms = first, claim_request.worker, claim_request.lease, now, stamps.get(name) or 0
-            changed += tx.run("claim_if_ready", rows.listed(seqs), *terms)
+            changed += tx.run("claim_if_ready", wire.listed(seqs), *terms)
             tx.counts[queue, name, "queued"] -= len(seqs)
             tx.counts[queue, name, "running"] += len(seqs)
             tx.counts[queue, name, "+started"] += len(seqs)

@@ -7,16 +7,16 @@ import sqlite3
 from pathlib import Path
 
 from dibs.core.records import Finding
-from dibs.stores.sqlite import files, schema
+from dibs.stores.sqlite import files
 from dibs.stores.sqlite.address import Address
-from dibs.stores.sqlite.database import WAL_LIMIT
+from dibs.stores.sqlite.checkpoints import WAL_LIMIT
 
 _NETWORK = ("nfs", "cifs", "smb", "9p", "afs", "ceph", "glusterfs", "lustre", "fuse", "virtiofs", "vboxsf")
 _VOLATILE = ("tmpfs", "ramfs")
 
 
-def diagnose(address: Address) -> list[Finding]:
-    findings = [Finding("ok", "schema", f"version {schema.VERSION}"), _version(sqlite3.sqlite_version_info)]
+def diagnose(address: Address, revision: int) -> list[Finding]:
+    findings = [Finding("ok", "schema", f"version {revision}"), _version(sqlite3.sqlite_version_info)]
     if address.path is None:
         return [
             *findings,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from dibs.core.records import FINAL, SIGNAL, UPSTREAM, Entry, Kind, Place, Record, Status, Verdict
-from dibs.stores.sqlite import limits, moves, rows
+from dibs.stores.sqlite import limits, transitions, wire
 from dibs.stores.sqlite.tx import Tx
 
 OPEN, OK, FAILED = "open", "ok", "failed"
@@ -43,11 +43,11 @@ def judge(tx: Tx, task: Record, culprit: str | None) -> None:
     if culprit and not task.runs_after_failure:
         task.error, task.stopped_by = UPSTREAM + culprit.encode(), culprit
         tx.note(task, Kind.UPSTREAM_FAILED, task.error)
-        moves.finish(tx, task, Status.UPSTREAM_FAILED)
+        transitions.finish(tx, task, Status.UPSTREAM_FAILED)
     elif task.open_edges:
-        moves.block(tx, task)
+        transitions.block(tx, task)
     else:
-        moves.unblock(tx, task)
+        transitions.unblock(tx, task)
 
 
 def restart(tx: Tx, task: Record, kind: Kind, *, fresh: bool = False, ending: Entry | None = None) -> Verdict:
@@ -109,7 +109,7 @@ def watch(tx: Tx, task: Record, parents: Sequence[str]) -> tuple[Verdict, str | 
         if state is None:
             return Verdict.PARENT_GONE, parent
     # Only a task that has edges in can depend on this one, so the usual gather needs no search.
-    linked = tx.all("any_has_edges_in", rows.listed(list(parents)))
+    linked = tx.all("any_has_edges_in", wire.listed(list(parents)))
     downstream = _downstream(tx, task.id) if linked else {task.id}
     for parent in parents:
         if parent in downstream:

@@ -6,7 +6,7 @@ from functools import partial
 
 from dibs.core.records import BATCH_SIZE, EXCHANGE_BYTES, EXPIRED, Exchange, Job, Kind, Place, Reply, Verdict
 from dibs.stores.batching import fitting
-from dibs.stores.sqlite import edges, limits, moves, settle
+from dibs.stores.sqlite import edges, limits, settle, transitions
 from dibs.stores.sqlite.claim import claim, renew_undelivered
 from dibs.stores.sqlite.tx import Tx
 
@@ -57,22 +57,22 @@ def _recover(tx: Tx) -> None:
     for task_id in _due_tasks(tx, Place.LEASED):
         settle.take_back(tx, tx.task(task_id))
     for task_id in tx.column("due_cancelled_leases", tx.now, BATCH_SIZE):
-        moves.end_cancelled_lease(tx, task_id)
+        transitions.end_cancelled_lease(tx, task_id)
 
 
 def _maintenance(tx: Tx, due: set[str]) -> None:
     tasks = partial(_due_tasks, tx)
     if "timer" in due:
         for task_id in tasks(Place.TIMER):
-            moves.schedule(tx, tx.task(task_id))
+            transitions.schedule(tx, tx.task(task_id))
     if "blocked" in due:
         for task_id in tasks(Place.BLOCKED):
-            moves.unblock(tx, tx.task(task_id))
+            transitions.unblock(tx, tx.task(task_id))
     # A task may come off its timer already expired.
     if due & {"timer", "backlog", "ready", "parked"}:
         # All are found first, since an expiry moves other tasks between a backlog and its lane.
         for task_id in tasks(Place.BACKLOG) + tasks(Place.READY) + tasks(Place.PARKED):
-            moves.cancel(tx, tx.task(task_id), Kind.EXPIRED, EXPIRED)
+            transitions.cancel(tx, tx.task(task_id), Kind.EXPIRED, EXPIRED)
     if "limits" in due:
         for key in tx.column("due_limits", tx.now, BATCH_SIZE):
             limits.wake(tx, key)
@@ -88,9 +88,9 @@ def _delete_old(tx: Tx, ids: list[str]) -> None:
     budget = 2 * BATCH_SIZE
     for task_id in ids:
         task = tx.task(task_id)
-        verdict, edges_deleted = moves.delete(tx, task)
+        verdict, edges_deleted = transitions.delete(tx, task)
         if verdict is Verdict.NEEDED:
-            moves.postpone_deletion(tx, task)
+            transitions.postpone_deletion(tx, task)
         budget -= 1 + edges_deleted
         if budget <= 0:
             return

@@ -8,13 +8,13 @@ from msgspec.structs import astuple
 
 from dibs.core import token_bucket
 from dibs.core.records import LimitState, Place, Record, Rule
-from dibs.stores.sqlite import rows
+from dibs.stores.sqlite import wire
 from dibs.stores.sqlite.tx import Tx
 
 
 def find(tx: Tx, key: str) -> LimitState | None:
     row = tx.one("limit_state", key)
-    return rows.to_limit_state(row) if row else None
+    return wire.to_limit_state(row) if row else None
 
 
 def save(tx: Tx, limit_state: LimitState) -> None:
@@ -108,7 +108,7 @@ def refresh(tx: Tx, key: str, queue: str, name: str) -> None:
     if head and head is not admitted:
         _move(tx, head[3], Place.BACKLOG)
     if admitted and admitted is not head:
-        tx.raised.append(_move(tx, admitted[3], Place.READY))
+        tx.admitted.append(_move(tx, admitted[3], Place.READY))
         tx.notify = True
     if opens_at is not None and not admitted and tx.run("wake_limit_by", opens_at, key):
         tx.notify = True

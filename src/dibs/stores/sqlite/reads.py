@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from dibs.core.records import Detail, Edge, Entry, Lane, Place, Query, QueueCounts, Record, Status, Step
 from dibs.stores.contract import BACKLOG_HEADS, BACKLOG_WINDOW, PAGE_BYTES, PAGE_ROWS
-from dibs.stores.sqlite import limits, rows, tail
+from dibs.stores.sqlite import insert_buffer, limits, wire
 from dibs.stores.sqlite.tx import Tx
 
 T = TypeVar("T")
@@ -33,18 +33,18 @@ def page(items: Iterable[T], size: Callable[[T], int]) -> list[T]:
 
 def record(tx: Tx, task_id: str, *, slim: bool = False, results: bool = False) -> Record | None:
     if row := tx.one("read_task", results or not slim, not slim, task_id):
-        return rows.to_record(row)
-    if tx.unfiled and (row := tx.one("task_in_tail", task_id)):
-        return rows.from_tail((*row[:-1], b"") if slim else row)
+        return wire.to_record(row)
+    if tx.buffered and (row := tx.one("buffered_task", task_id)):
+        return wire.from_buffer((*row[:-1], b"") if slim else row)
     return None
 
 
 def get(tx: Tx, ids: Iterable[str], *, slim: bool, results: bool = False) -> list[Record | None]:
-    return page((record(tx, task_id, slim=slim, results=results) for task_id in ids), rows.size)
+    return page((record(tx, task_id, slim=slim, results=results) for task_id in ids), wire.size)
 
 
 def statuses(tx: Tx, ids: Sequence[str]) -> list[Status | None]:
-    found = {edge.id: edge.status for edge in _edges(tx.all("kin", rows.listed(list(ids))))}
+    found = {edge.id: edge.status for edge in _edges(tx.all("kin", wire.listed(list(ids))))}
     return [found.get(task_id) for task_id in ids]
 
 
@@ -55,21 +55,21 @@ def answers(tx: Tx, ids: list[str | None], newest: int, room: int) -> list[Recor
         task = tx.task(task_id) if task_id and room > 0 else None
         # A task that this transaction stored is in memory already.
         if task and task.seq <= newest:
-            room -= rows.size(task)
+            room -= wire.size(task)
         found.append(task or task_id)
     return found
 
 
 def steps(tx: Tx, task_id: str, start: str = "") -> tuple[list[Step], str | None]:
     count, rest = _cut(tx.all("step_sizes", task_id, start, PAGE_ROWS + 1))
-    found = map(rows.to_step, tx.all("steps", task_id, start, count) if count else ())
+    found = map(wire.to_step, tx.all("steps", task_id, start, count) if count else ())
     return sorted(found, key=attrgetter("at", "name")), rest
 
 
 def history(tx: Tx, task_id: str, start: str = "") -> tuple[list[Entry], str | None]:
     first = int(start or 0)
     count, rest = _cut(tx.all("entry_sizes", task_id, first, PAGE_ROWS + 1))
-    return [rows.to_entry(row) for row in (tx.all("entries", task_id, first, count) if count else ())], rest
+    return [wire.to_entry(row) for row in (tx.all("entries", task_id, first, count) if count else ())], rest
 
 
 def _cut(sizes: list[tuple[object, int]]) -> tuple[int, str | None]:
@@ -83,7 +83,7 @@ def find(tx: Tx, query: Query) -> list[Record]:
     wanted = set(Status) if query.status is None else {query.status}
     found = [
         (task.seq, task.id)
-        for task in tail.tasks(tx)
+        for task in insert_buffer.tasks(tx)
         if task.status in wanted and task.seq < before and _matches(query, task.queue, task.name)
     ]
     if query.status is None and query.queue is None and query.name is None:
@@ -95,7 +95,7 @@ def find(tx: Tx, query: Query) -> list[Record]:
                 seqs += tx.column("newest_in", queue, name, what, before, query.limit)
         if Status.RUNNING in wanted:
             seqs += tx.column("newest_running", query.queue, query.name, before, query.limit)
-    found += tx.all("ids_by_seq", rows.listed(sorted(seqs, reverse=True)[: query.limit]))
+    found += tx.all("ids_by_seq", wire.listed(sorted(seqs, reverse=True)[: query.limit]))
     ids = [task_id for _, task_id in sorted(found, reverse=True)[: query.limit]]
     return [task for task in get(tx, ids, slim=query.slim) if task]
 
@@ -106,7 +106,7 @@ def detail(tx: Tx, task_id: str, *, slim: bool, with_history: bool) -> Detail | 
         return None
     entries, more_entries = history(tx, task_id) if with_history else ([], None)
     first_steps, more_steps = ([], None) if slim else steps(tx, task_id)
-    parents = _edges(tx.all("kin", rows.listed([*task.after, *tx.column("gathered", task_id)])))
+    parents = _edges(tx.all("kin", wire.listed([*task.after, *tx.column("gathered", task_id)])))
     parents.sort(key=lambda edge: 2 if edge.status is Status.COMPLETED else 0 if edge.status.final else 1)
     limit_states = [limits.find(tx, rule.key) for rule in task.limits or ()]
     return Detail(
@@ -126,7 +126,7 @@ def detail(tx: Tx, task_id: str, *, slim: bool, with_history: bool) -> Detail | 
 
 def queue_counts(tx: Tx) -> QueueCounts:
     unfiled: dict[tuple[str, str], list[Record]] = {key: [] for key in tx.all("lanes")}
-    for new in tail.tasks(tx):
+    for new in insert_buffer.tasks(tx):
         unfiled.setdefault((new.queue, new.name), []).append(new)
     lanes = {key: Lane(*key, {}, 0, _oldest(tx, *key, members), {}) for key, members in unfiled.items()}
     for queue, name, what, n in tx.all("counts"):
@@ -194,7 +194,8 @@ def _oldest(tx: Tx, queue: str, name: str, unfiled: list[Record]) -> int | None:
 def _ahead(tx: Tx, task: Record) -> int:
     turn = (-task.priority, task.run_at, task.seq)
     ahead = sum(
-        new.queue == task.queue and (-new.priority, new.run_at, new.seq) < turn for new in tail.tasks(tx)
+        new.queue == task.queue and (-new.priority, new.run_at, new.seq) < turn
+        for new in insert_buffer.tasks(tx)
     )
     for queue, name in tx.all("lanes"):
         if queue == task.queue:

@@ -21,7 +21,7 @@ from dibs.core.records import (
     Status,
     Verdict,
 )
-from dibs.stores.sqlite import edges, limits, moves, rows
+from dibs.stores.sqlite import edges, limits, transitions, wire
 from dibs.stores.sqlite.tx import Tx
 
 _BUCKET_NAMES = [f"+run_le_{index}" for index in range(len(RUN_BUCKETS) + 1)]
@@ -64,7 +64,7 @@ def _complete_plain(tx: Tx, outcomes: Sequence[Outcome]) -> set[int]:
     completed, done, results = Kind.COMPLETED, set(), bytearray()
     spans: dict[int, int] = {}
     starts: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
-    holders = msgspec.json.decode(tx.value("plain_holders", rows.listed(ids)))
+    holders = msgspec.json.decode(tx.value("plain_holders", wire.listed(ids)))
     for at, token, seq, queue, name, started_at in holders:
         outcome = outcomes[at]
         data = outcome.data
@@ -75,7 +75,7 @@ def _complete_plain(tx: Tx, outcomes: Sequence[Outcome]) -> set[int]:
             starts[queue, name].append(started_at)
     if not done:
         return done
-    changed = tx.run("complete_holders", tx.now, KEEP_COMPLETED, results, rows.listed(spans))
+    changed = tx.run("complete_holders", tx.now, KEEP_COMPLETED, results, wire.listed(spans))
     tx.exactly("complete_holders", len(done), changed)
     for (queue, name), instants in starts.items():
         tx.counts[queue, name, "running"] -= len(instants)
@@ -98,7 +98,7 @@ def _settle(tx: Tx, outcome: Outcome) -> Verdict:
     if verdict is Verdict.OK:
         _apply(tx, tx.task(outcome.id), outcome)
     elif verdict is Verdict.CANCELLED:
-        moves.end_cancelled_lease(tx, outcome.id)
+        transitions.end_cancelled_lease(tx, outcome.id)
     elif _is_repeat(tx, outcome):
         return Verdict.OK
     return tx.refuse(outcome.id, verdict)
@@ -114,13 +114,13 @@ def _is_repeat(tx: Tx, outcome: Outcome) -> bool:
 
 
 def _apply(tx: Tx, task: Record, outcome: Outcome) -> None:
-    kind, held = outcome.kind, moves.slots(task)
+    kind, held = outcome.kind, transitions.slots(task)
     if kind in (Kind.COMPLETED, Kind.FAILED, Kind.SUSPENDED, Kind.CRASHED):
         task.suspect = kind is Kind.CRASHED
     if kind is Kind.COMPLETED:
         task.result, task.error = outcome.data, None
         _tally_completion(tx, task.queue, task.name, task.started_at or tx.now)
-        moves.finish(tx, task, Status.COMPLETED)
+        transitions.finish(tx, task, Status.COMPLETED)
     else:
         tx.note(task, kind, outcome.data)
         _end_unfinished(tx, task, outcome)
@@ -148,7 +148,7 @@ def _end_unfinished(tx: Tx, task: Record, outcome: Outcome) -> None:
 
     if outcome.status is Status.DEAD_LETTER:
         task.stopped_by = outcome.stopped_by
-        moves.finish(tx, task, Status.DEAD_LETTER)
+        transitions.finish(tx, task, Status.DEAD_LETTER)
         # The task that it died of may have been replayed while this outcome was on its way.
         if task.stopped_by and edges.state_of(tx, task.stopped_by) in (edges.OPEN, edges.OK):
             edges.revive(tx, task)
@@ -158,10 +158,10 @@ def _end_unfinished(tx: Tx, task: Record, outcome: Outcome) -> None:
         task.run_at = min(task.run_at, tx.now) if later is None else later
         if task.status is Status.RETRY_SCHEDULED:
             tx.tally(task, "retried")
-        moves.schedule(tx, task)
+        transitions.schedule(tx, task)
     elif not edges.awaits_signal(task):
         edges.judge(tx, task, None)
     elif tx.step(task.id, task.awaits or ""):
-        moves.unblock(tx, task)
+        transitions.unblock(tx, task)
     else:
-        moves.block(tx, task, later)
+        transitions.block(tx, task, later)

@@ -6,14 +6,18 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from dibs.core.fast_paths import is_plain
 from dibs.core.records import BATCH_SIZE, Bundle, LimitState, Place, Record, Status, Verdict
 from dibs.stores.contract import ROW_OVERHEAD
-from dibs.stores.sqlite import edges, limits, moves, reads, rows, tail
+from dibs.stores.sqlite import edges, insert_buffer, limits, reads, transitions, wire
 from dibs.stores.sqlite.tx import Tx
 
 
 def dump(tx: Tx, after: int, limit: int) -> list[Bundle]:
-    ids = [*tx.column("oldest", after, limit), *(task.id for task in tail.tasks(tx) if task.seq > after)]
+    ids = [
+        *tx.column("oldest", after, limit),
+        *(task.id for task in insert_buffer.tasks(tx) if task.seq > after),
+    ]
     return reads.page((_bundle(tx, tx.task(task_id)) for task_id in ids[:limit]), _size)
 
 
@@ -26,7 +30,7 @@ def _bundle(tx: Tx, task: Record) -> Bundle:
 def _size(bundle: Bundle) -> int:
     values = [*(entry.data or b"" for entry in bundle.entries), *(step.value for step in bundle.steps)]
     listed = sum(map(len, bundle.gathered)) + ROW_OVERHEAD * sum(len(step.aliases) for step in bundle.steps)
-    return rows.size(bundle.record) + sum(ROW_OVERHEAD + len(value) for value in values) + listed
+    return wire.size(bundle.record) + sum(ROW_OVERHEAD + len(value) for value in values) + listed
 
 
 def load(tx: Tx, bundles: Sequence[Bundle], limit_states: Sequence[LimitState], fence: int) -> list[Verdict]:
@@ -47,7 +51,7 @@ def _load(tx: Tx, bundle: Bundle) -> Verdict:
     if unfinished and task.unique and tx.all("holder", task.unique):
         return Verdict.UNIQUE_TAKEN
     tx.fence = max(tx.fence, task.fence)
-    tx.insert(task)
+    tx.insert(task, plain=is_plain(task))
     for entry in bundle.entries:
         tx.append(task.id, entry)
     for step in bundle.steps:
@@ -56,7 +60,7 @@ def _load(tx: Tx, bundle: Bundle) -> Verdict:
         limits.join(tx, task, define=False)
     culprit = None if task.status is Status.COMPLETED else edges.link(tx, task, bundle.gathered)
     if task.status in (Status.QUEUED, Status.RETRY_SCHEDULED):
-        moves.schedule(tx, task)
+        transitions.schedule(tx, task)
     elif task.status is Status.WAITING and not edges.awaits_signal(task):
         edges.judge(tx, task, culprit)
     else:

@@ -8,9 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from dibs.core.fast_paths import is_plain
 from dibs.core.records import MAX_ENTRIES, RESEND_WINDOW, Entry, Kind, Place, Record, Status, Step, Verdict
-from dibs.stores.sqlite import rows
-from dibs.stores.sqlite.schema import check_version
+from dibs.stores import migrations
+from dibs.stores.sqlite import errors, wire
 
 
 class _Renaming(sqlite3.Cursor):
@@ -37,17 +38,25 @@ class Tx:
         self._cursor.row_factory = None  # the connection may be the caller's, with a factory of its own
         self._sql = sql
         self.now = now
-        version, unfiled, *self._meta = self.all("meta")[0]
-        check_version(version)
+        try:
+            oldest_client, revision, buffered, *self._meta = self.one("meta")
+        except sqlite3.OperationalError as error:
+            if errors.is_schema_mismatch(error):
+                raise errors.SchemaNotReady from error
+            raise
+        migrations.check_oldest_client(oldest_client)
+        if revision < migrations.REVISION:
+            raise errors.SchemaNotReady
+        self.revision: int = revision
+        self.buffered: int = buffered  # how many tasks are in the insert buffer
         self.seq: int = self._meta[0]
-        self.unfiled: int = unfiled  # the length of the tail
         self.fence: int = self._meta[1]
-        # Each task in the tail is a hint, which is saved when the tail is filed.
-        self.notifications: int = self._meta[2] + self.unfiled
+        # Each buffered task counts as a notification. The sum is saved when the buffer is flushed.
+        self.notifications: int = self._meta[2] + buffered
         self.cancels: int = self._meta[3]
         self.notify = False
         # Tasks that a limit has let into their lane, for a claim in progress to consider.
-        self.raised: list[Record] = []
+        self.admitted: list[Record] = []
         # One object per task, so that a rule which calls another never saves a stale copy.
         self._tasks: dict[str, Record] = {}
         self._counted: dict[str, tuple[Status, Place]] = {}
@@ -88,10 +97,10 @@ class Tx:
     def find(self, task_id: str) -> Record | None:
         task = self._tasks.get(task_id)
         if task is None and (row := self.one("task", task_id)):
-            task = self._tasks[task_id] = rows.to_record(row)
+            task = self._tasks[task_id] = wire.to_record(row)
             self._counted[task_id] = (task.status, task.place)
-        elif task is None and self.unfiled and (row := self.one("task_in_tail", task_id)):
-            return rows.from_tail(row)
+        elif task is None and self.buffered and (row := self.one("buffered_task", task_id)):
+            return wire.from_buffer(row)
         return task
 
     def task(self, task_id: str) -> Record:
@@ -105,10 +114,10 @@ class Tx:
         self._tasks.clear()
         self._counted.clear()
 
-    def insert(self, task: Record) -> None:
+    def insert(self, task: Record, *, plain: bool) -> None:
         self.seq += 1
         task.seq = self.seq
-        self.run("insert_task", *rows.to_row(task))
+        self.run("insert_task", *wire.to_row(task), plain)
         self.run("add_lane", task.queue, task.name)
         self._tasks[task.id] = task
         self._recount(task, (task.status, task.place))
@@ -118,8 +127,8 @@ class Tx:
             "save_task",
             *(task.status, task.place, task.run_at, task.wake_at, task.started_at, task.finished_at),
             *(task.attempts, task.claims, task.worker, task.token, task.open_edges, task.failed_edges),
-            *(task.awaits, task.stopped_by, rows.rules_column(task.limits), task.gate, task.suspect),
-            *(task.replayed, task.progress, task.error, task.result, task.seq),
+            *(task.awaits, task.stopped_by, wire.rules_column(task.limits), task.gate, task.suspect),
+            *(task.replayed, task.progress, task.error, task.result, is_plain(task), task.seq),
         )
         self._recount(task, (task.status, task.place))
 
@@ -176,10 +185,10 @@ class Tx:
 
     def step(self, task_id: str, name: str) -> Step | None:
         row = self.one("step", task_id, name)
-        return rows.to_step(row) if row else None
+        return wire.to_step(row) if row else None
 
     def add_step(self, task_id: str, step: Step) -> None:
-        self.run("add_step", task_id, step.name, step.value, step.at, rows.pack(step.aliases))
+        self.run("add_step", task_id, step.name, step.value, step.at, wire.pack(step.aliases))
 
     def receipt(self, key: str) -> bytes | None:
         value: bytes | None = self.value("receipt", key)

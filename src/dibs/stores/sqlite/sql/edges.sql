@@ -5,7 +5,8 @@ SELECT status FROM $tasks WHERE id = ?
 SELECT gathered, state FROM $edges WHERE child = ? AND parent = ?
 
 -- name: put_edge
-INSERT OR REPLACE INTO $edges VALUES (?, ?, ?, ?)
+INSERT INTO $edges (child, parent, gathered, state) VALUES (?, ?, ?, ?)
+ON CONFLICT (child, parent) DO UPDATE SET gathered = excluded.gathered, state = excluded.state
 
 -- name: set_edge
 UPDATE $edges SET state = ? WHERE child = ? AND parent = ?
@@ -26,10 +27,10 @@ SELECT 1 FROM $edges e CROSS JOIN $tasks t ON t.id = e.child WHERE e.parent = ? 
 DELETE FROM $edges WHERE child = ?
 
 -- name: mark
-INSERT OR IGNORE INTO $marked (parent) SELECT ?1 WHERE EXISTS (SELECT 1 FROM $edges WHERE parent = ?1)
+INSERT OR IGNORE INTO $marked_parents (parent) SELECT ?1 WHERE EXISTS (SELECT 1 FROM $edges WHERE parent = ?1)
 
 -- name: first_marked
-SELECT parent FROM $marked WHERE n = (SELECT min(n) FROM $marked)
+SELECT parent FROM $marked_parents WHERE position = (SELECT min(position) FROM $marked_parents)
 
 -- name: unmark
-DELETE FROM $marked WHERE parent = ?
+DELETE FROM $marked_parents WHERE parent = ?

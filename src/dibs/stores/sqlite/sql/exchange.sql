@@ -3,7 +3,7 @@
 -- As JSON, which crosses to Python quicker than rows do.
 SELECT json_group_array(json_array(j.key, t.token, t.seq, t.queue, t.name, t.started_at))
 FROM json_each(?) j CROSS JOIN $tasks t ON t.id = j.value
-WHERE t.place = 'leased' AND t.limits IS NULL AND t.uniq IS NULL AND (
+WHERE t.place = 'leased' AND t.plain AND (
     -- Asked once: there may be no edges at all.
     NOT EXISTS (SELECT 1 FROM $edges WHERE child >= '') OR (
         NOT EXISTS (SELECT 1 FROM $edges WHERE parent = t.id)

@@ -1,11 +1,14 @@
 -- name: limit_state
-SELECT * FROM $limits WHERE key = ?
+SELECT key, concurrency, rate, per, burst, used, tokens, at, held_until, users FROM $limits
+WHERE key = ?
 
 -- name: limit_states
-SELECT * FROM $limits WHERE key > ? ORDER BY key LIMIT 0 + ?
+SELECT key, concurrency, rate, per, burst, used, tokens, at, held_until, users FROM $limits
+WHERE key > ? ORDER BY key LIMIT 0 + ?
 
 -- name: save_limit_state
-INSERT INTO $limits VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, NULL)
+INSERT INTO $limits (key, concurrency, rate, per, burst, used, tokens, at, held_until, users)
+VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)
 ON CONFLICT (key) DO UPDATE SET
     concurrency = ?2, rate = ?3, per = ?4, burst = ?5, used = ?6, tokens = ?7, at = ?8,
     held_until = ?9, users = ?10
@@ -21,10 +24,10 @@ DELETE FROM $limits WHERE key = ?
 
 -- name: next_gated_lane
 -- Two probes, because a row-value comparison would step through the whole backlog of the last lane.
-SELECT * FROM (
+SELECT queue, name FROM (
     SELECT queue, name FROM $tasks INDEXED BY $gated WHERE gate = ?1 AND queue = ?2 AND name > ?3
     ORDER BY name LIMIT 1
-) UNION ALL SELECT * FROM (
+) UNION ALL SELECT queue, name FROM (
     SELECT queue, name FROM $tasks INDEXED BY $gated WHERE gate = ?1 AND queue > ?2
     ORDER BY queue, name LIMIT 1
 )

@@ -2,7 +2,7 @@
 SELECT queue, name FROM $lanes
 
 -- name: counts
-SELECT queue, name, what, n FROM $counts WHERE n != 0
+SELECT queue, name, counter, amount FROM $counts WHERE amount != 0
 
 -- name: pauses
 SELECT queue, name FROM $pauses
@@ -65,7 +65,7 @@ SELECT t.seq, t.id FROM json_each(?) j CROSS JOIN $tasks t ON t.seq = j.value
 -- SQLite follows a column's overflow pages only if the CASE chooses that column.
 SELECT id, seq, name, queue, status, place, priority, run_at, created_at, wake_at, started_at, finished_at,
     attempts, max_attempts, claims, worker, token, fence, lease, keep, digest, origin, parents, runs_after_failure,
-    open_edges, failed_edges, awaits, stopped_by, uniq, expires, limits, cost, gate, suspect, replayed,
+    open_edges, failed_edges, awaits, stopped_by, unique_key, expires, limits, cost, gate, suspect, replayed,
     progress, error, spec, CASE WHEN ? THEN result END, CASE WHEN ? THEN payload ELSE x'' END
 FROM $tasks WHERE id = ?
 
@@ -80,11 +80,12 @@ SELECT name, length(aliases) + length(value) FROM $steps WHERE task = ? AND name
 SELECT name, value, at, aliases FROM $steps WHERE task = ? AND name >= ? ORDER BY name LIMIT 0 + ?
 
 -- name: entry_sizes
-SELECT n, coalesce(length(data), 0) FROM $entries WHERE task = ? AND n >= ? ORDER BY n LIMIT 0 + ?
+SELECT position, coalesce(length(data), 0) FROM $entries
+WHERE task = ? AND position >= ? ORDER BY position LIMIT 0 + ?
 
 -- name: entries
-SELECT at, kind, data, attempt, worker, started_at, token FROM $entries WHERE task = ? AND n >= ?
-ORDER BY n LIMIT 0 + ?
+SELECT at, kind, data, attempt, worker, started_at, token FROM $entries WHERE task = ? AND position >= ?
+ORDER BY position LIMIT 0 + ?
 
 -- name: steps_and_entries_size
 SELECT (SELECT coalesce(sum(?2 + length(aliases) + length(value)), 0) FROM $steps WHERE task = ?1)
@@ -102,4 +103,4 @@ SELECT t.id, t.name, t.status FROM $edges e CROSS JOIN $tasks t ON t.id = e.chil
 -- name: kin
 SELECT t.id, t.name, t.status FROM json_each(?1) j CROSS JOIN $tasks t ON t.id = j.value
 UNION ALL
-SELECT t.id, t.name, 'queued' FROM json_each(?1) j CROSS JOIN $tail t ON t.id = j.value
+SELECT t.id, t.name, 'queued' FROM json_each(?1) j CROSS JOIN $insert_buffer t ON t.id = j.value

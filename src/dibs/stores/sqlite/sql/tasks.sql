@@ -1,32 +1,46 @@
 -- name: meta
-SELECT version, (SELECT count(*) FROM $tail), seq, fence, notifications, cancels FROM $meta
+SELECT version, revision, (SELECT count(*) FROM $insert_buffer), seq, fence, notifications, cancels FROM $meta
 
 -- name: take_write_lock
+-- Changes nothing, but waits for the write lock as any write does.
 UPDATE $meta SET version = version WHERE 0
 
 -- name: save_meta
 UPDATE $meta SET seq = ?, fence = ?, notifications = ?, cancels = ?
 
 -- name: task
-SELECT * FROM $tasks WHERE id = ?
+-- The columns are in the order of Record's fields, here and in `insert_task` and `read_task`.
+SELECT id, seq, name, queue, status, place, priority, run_at, created_at, wake_at, started_at, finished_at,
+    attempts, max_attempts, claims, worker, token, fence, lease, keep, digest, origin, parents, runs_after_failure,
+    open_edges, failed_edges, awaits, stopped_by, unique_key, expires, limits, cost, gate, suspect, replayed,
+    progress, error, spec, result, payload
+FROM $tasks WHERE id = ?
 
 -- name: insert_task
-INSERT INTO $tasks VALUES (
+INSERT INTO $tasks (
+    id, seq, name, queue, status, place, priority, run_at, created_at, wake_at, started_at, finished_at,
+    attempts, max_attempts, claims, worker, token, fence, lease, keep, digest, origin, parents, runs_after_failure,
+    open_edges, failed_edges, awaits, stopped_by, unique_key, expires, limits, cost, gate, suspect, replayed,
+    progress, error, spec, result, payload, plain
+) VALUES (
     ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
-    ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?
+    ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?
 )
 
--- name: insert_plain
+-- name: insert_ready_task
 INSERT INTO $tasks (
-    id, seq, name, queue, status, place, priority, run_at, created_at, wake_at, max_attempts, keep,
-    digest, origin, cost, spec, payload
-) VALUES (?, ?, ?, ?, 'queued', ?, ?, ?, ?, nullif(?, 0), ?, ?, ?, ?, ?, ?, ?)
+    id, seq, name, queue, priority, run_at, created_at, max_attempts, keep, digest, origin, spec, payload,
+    status, place, plain
+) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'queued', 'ready', 1)
 
 -- name: save_task
+-- A task can gain limits and stop being plain, but never the reverse. Keeping what is stored also keeps
+-- whatever a newer dibs wrote there.
 UPDATE $tasks SET
     status = ?, place = ?, run_at = ?, wake_at = ?, started_at = ?, finished_at = ?, attempts = ?,
     claims = ?, worker = ?, token = ?, open_edges = ?, failed_edges = ?, awaits = ?, stopped_by = ?,
-    limits = ?, gate = ?, suspect = ?, replayed = ?, progress = ?, error = ?, result = ?
+    limits = coalesce(limits, ?), gate = ?, suspect = ?, replayed = ?, progress = ?, error = ?, result = ?,
+    plain = plain AND ?
 WHERE seq = ?
 
 -- name: delete_task
@@ -36,29 +50,30 @@ DELETE FROM $tasks WHERE id = ?
 SELECT value FROM json_each(?) WHERE EXISTS (SELECT 1 FROM $tasks WHERE id = value)
 
 -- name: holder
-SELECT id FROM $tasks WHERE uniq = ? AND place != 'final'
+SELECT id FROM $tasks WHERE unique_key = ? AND place != 'final'
 
 -- name: add_lane
 INSERT OR IGNORE INTO $lanes (queue, name) VALUES (?, ?)
 
 -- name: count
-INSERT INTO $counts VALUES (?, ?, ?, ?) ON CONFLICT (queue, name, what) DO UPDATE SET n = n + excluded.n
+INSERT INTO $counts (queue, name, counter, amount) VALUES (?, ?, ?, ?)
+ON CONFLICT (queue, name, counter) DO UPDATE SET amount = amount + excluded.amount
 
 -- name: pause
-INSERT OR IGNORE INTO $pauses VALUES (?, ?)
+INSERT OR IGNORE INTO $pauses (queue, name) VALUES (?, ?)
 
 -- name: resume
 DELETE FROM $pauses WHERE queue = ? AND name = ?
 
 -- name: last_entry
-SELECT coalesce(max(n), 0) FROM $entries WHERE task = ?
+SELECT coalesce(max(position), 0) FROM $entries WHERE task = ?
 
 -- name: add_entry
-INSERT INTO $entries (task, n, at, kind, data, attempt, worker, started_at, token)
+INSERT INTO $entries (task, position, at, kind, data, attempt, worker, started_at, token)
 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)
 
 -- name: trim_entries
-DELETE FROM $entries WHERE task = ? AND n <= ?
+DELETE FROM $entries WHERE task = ? AND position <= ?
 
 -- name: ended_with
 SELECT kind FROM $entries WHERE task = ? AND token = ?
@@ -88,17 +103,17 @@ SELECT value FROM $receipts WHERE key = ?
 SELECT j.value FROM json_each(?) j WHERE EXISTS (SELECT 1 FROM $receipts r WHERE r.key = j.value)
 
 -- name: put_receipt
-INSERT INTO $receipts VALUES (?, ?, ?)
+INSERT INTO $receipts (key, wake_at, value) VALUES (?, ?, ?)
 ON CONFLICT (key) DO UPDATE SET wake_at = excluded.wake_at, value = excluded.value
 
 -- name: cancelled_lease
-SELECT token, lease, uniq, slots FROM $cancelled_leases WHERE task = ?
+SELECT token, lease, unique_key, slots FROM $cancelled_leases WHERE task = ?
 
 -- name: has_cancelled_lease
-SELECT 1 FROM $cancelled_leases WHERE task = ? UNION ALL SELECT 1 FROM $cancelled_leases WHERE uniq = ?
+SELECT 1 FROM $cancelled_leases WHERE task = ? UNION ALL SELECT 1 FROM $cancelled_leases WHERE unique_key = ?
 
 -- name: add_cancelled_lease
-INSERT INTO $cancelled_leases VALUES (?, ?, ?, ?, ?, ?)
+INSERT INTO $cancelled_leases (task, token, lease, wake_at, unique_key, slots) VALUES (?, ?, ?, ?, ?, ?)
 
 -- name: renew_cancelled_lease
 UPDATE $cancelled_leases SET wake_at = ? WHERE task = ?
@@ -113,4 +128,6 @@ SELECT name, value, version, at FROM $key_values WHERE kind = ? AND wake_at > ? 
 SELECT version FROM $key_values WHERE kind = ? AND name = ? AND wake_at > ?
 
 -- name: put_key_value
-INSERT OR REPLACE INTO $key_values VALUES (?, ?, ?, ?, ?, ?)
+INSERT INTO $key_values (kind, name, version, at, wake_at, value) VALUES (?, ?, ?, ?, ?, ?)
+ON CONFLICT (kind, name) DO UPDATE SET
+    version = excluded.version, at = excluded.at, wake_at = excluded.wake_at, value = excluded.value

@@ -16,12 +16,28 @@ _BRIEFLY_READ_ONLY = (
 )
 
 
+class SchemaNotReady(StoreUnavailable):
+    """The namespace's tables are missing or out of date. Nothing has been written."""
+
+    def __init__(self) -> None:
+        super().__init__("the store's tables were dropped or replaced while in use; try again")
+
+
 def is_busy(error: sqlite3.Error) -> bool:
-    return _code(error) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+    return code(error) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 
 
-def lacks_table(error: sqlite3.Error) -> bool:
-    return _code(error) == sqlite3.SQLITE_ERROR and str(error).startswith("no such table")
+def is_schema_mismatch(error: sqlite3.Error) -> bool:
+    return code(error) == sqlite3.SQLITE_ERROR and str(error).startswith(("no such table", "no such column"))
+
+
+def cannot_migrate(error: sqlite3.Error) -> ConfigError:
+    if code(error) == sqlite3.SQLITE_LOCKED:
+        return ConfigError(
+            "connection: the store must be upgraded, which cannot be done while this connection has a "
+            "half-read cursor; close the cursor, or run `dibs migrate` first"
+        )
+    return ConfigError(f"url: the store cannot be upgraded ({error}); mend that, and run `dibs migrate`")
 
 
 def locked(path: str | None) -> StoreUnavailable:
@@ -42,31 +58,32 @@ def missing(path: str) -> StoreUnavailable:
 
 
 def translate(error: sqlite3.Error, path: str | None) -> DibsError:
-    code, where = _code(error), path or "memory://"
+    primary, where = code(error), path or "memory://"
     extended = getattr(error, "sqlite_errorcode", 0)
     if is_busy(error):
         return locked(path)
-    if code == sqlite3.SQLITE_FULL:
+    if primary == sqlite3.SQLITE_FULL:
         return StoreFull(f"the disk that holds {where} is full; free some space")
     # SQLite reports a quota or a file size limit as it does a failing disk.
     if extended in (sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE):
         return StoreFull(f"{where} cannot grow: its quota is full, or its disk is failing; free some space")
-    if code == sqlite3.SQLITE_TOOBIG:
+    if primary == sqlite3.SQLITE_TOOBIG:
         return TooLarge(f"SQLite cannot hold this: {error}")
-    if code == sqlite3.SQLITE_NOTADB:
+    if primary == sqlite3.SQLITE_NOTADB:
         return ConfigError(f"url: {where} is not a dibs database, nor any SQLite file; it was left untouched")
-    if code == sqlite3.SQLITE_CORRUPT:
+    if primary == sqlite3.SQLITE_CORRUPT:
         return ConfigError(f"url: {where} is damaged ({error}); restore it from a backup")
-    if code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM) and extended not in _BRIEFLY_READ_ONLY:
+    if primary in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM) and extended not in _BRIEFLY_READ_ONLY:
         return ConfigError(
             f"url: {where} is read-only; dibs must be able to write to the file and its folder"
         )
-    if code == sqlite3.SQLITE_CANTOPEN and (reason := _why_not_opened(where)):
+    if primary == sqlite3.SQLITE_CANTOPEN and (reason := _why_not_opened(where)):
         return ConfigError(f"url: cannot open {where}: {reason}")
     return StoreUnavailable(f"SQLite failed on {where}: {error}")
 
 
-def _code(error: sqlite3.Error) -> int:
+def code(error: sqlite3.Error) -> int:
+    """The primary result code, which is the low byte of the extended one."""
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 

@@ -14,12 +14,20 @@ from dibs.core.records import (
     Verdict,
 )
 from dibs.stores.contract import ROW_BYTES, ROW_OVERHEAD
-from dibs.stores.sqlite import limits, rows
+from dibs.stores.sqlite import limits, wire
 from dibs.stores.sqlite.tx import Tx
 
 
 def schedule(tx: Tx, task: Record) -> None:
-    """Put a queued or retrying task where its due time, its limits and any ghost say."""
+    """Move a queued or retrying task to where it waits to be claimed."""
+    choose_place(tx, task)
+    tx.save(task)
+    if task.gate:
+        limits.refresh(tx, task.gate, task.queue, task.name)
+
+
+def choose_place(tx: Tx, task: Record) -> None:
+    """Set the task's place from its due time, its limits and any cancelled lease. This does not save it."""
     task.gate = None
     tx.notify = True
     if task.run_at > tx.now:
@@ -32,9 +40,6 @@ def schedule(tx: Tx, task: Record) -> None:
             task.place, task.gate = Place.BACKLOG, task.limits[0].key
         else:
             task.place = Place.READY
-    tx.save(task)
-    if task.gate:
-        limits.refresh(tx, task.gate, task.queue, task.name)
 
 
 def block(tx: Tx, task: Record, until: int | None = None) -> None:
@@ -89,7 +94,7 @@ def cancel(tx: Tx, task: Record, kind: Kind, error: bytes | None) -> None:
             task.lease,
             task.wake_at,
             task.unique,
-            rows.pack(slots(task)),
+            wire.pack(slots(task)),
         )
         tx.cancels += 1
         tx.notify = True
@@ -100,7 +105,7 @@ def cancel(tx: Tx, task: Record, kind: Kind, error: bytes | None) -> None:
 def end_cancelled_lease(tx: Tx, task_id: str) -> None:
     _, _, unique, held = tx.one("cancelled_lease", task_id)
     tx.run("delete_cancelled_lease", task_id)
-    limits.free(tx, rows.ids(held))
+    limits.free(tx, wire.ids(held))
     for parked_id in (task_id, unique and tx.value("holder", unique)):
         if parked_id and (task := tx.task(parked_id)).place is Place.PARKED:
             schedule(tx, task)
@@ -108,13 +113,13 @@ def end_cancelled_lease(tx: Tx, task_id: str) -> None:
 
 def weight(tx: Tx, task: Record) -> int:
     """The size of the task with its steps and history, in rows."""
-    return int(rows.size(task) + tx.value("steps_and_entries_size", task.id, ROW_OVERHEAD)) // ROW_BYTES
+    return int(wire.size(task) + tx.value("steps_and_entries_size", task.id, ROW_OVERHEAD)) // ROW_BYTES
 
 
 def delete(tx: Tx, task: Record) -> tuple[Verdict, int]:
     """Delete a final task unless a dependent or a ghost needs it. Also returns the work done, in rows."""
     if tx.all("children", task.id, 1) or tx.all("cancelled_lease", task.id):
-        return Verdict.NEEDED, rows.size(task) // ROW_BYTES
+        return Verdict.NEEDED, wire.size(task) // ROW_BYTES
     work = weight(tx, task)
     # Tombstones: a resend must neither store the task again nor be told that its outcome was refused.
     since = tx.now - RESEND_WINDOW

@@ -1,4 +1,4 @@
-"""A lone enqueue writes little, and nobody can tell."""
+"""A single enqueue writes to the insert buffer, and reads cannot tell the difference."""
 
 import sys
 from contextlib import closing
@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from dibs.core.records import Query, Status
-from dibs.stores.sqlite import tail
+from dibs.stores.sqlite import insert_buffer
 from dibs.stores.urls import prefix
 from tests.stores.driver import ids
 
@@ -16,25 +16,26 @@ pytestmark = pytest.mark.stores("sqlite")
 FRAME = 4_096 + 24
 
 
-def test_a_lone_enqueue_writes_one_page(q, path):
+def test_a_single_enqueue_writes_one_page(q, path):
     q.put_many(2)
     wal = Path(f"{path}-wal")
     before = wal.stat().st_size
-    q.put("lone")
+    q.put("single")
     assert wal.stat().st_size - before == FRAME
 
 
-def test_the_tail_stays_short_with_no_worker(q, namespace, ledger, monkeypatch):
-    monkeypatch.setattr(tail, "LONGEST", 3)
+def test_the_buffer_stays_short_with_no_worker(q, namespace, ledger, monkeypatch):
+    monkeypatch.setattr(insert_buffer, "MAX_TASKS", 3)
+    q.counts()
     lengths = []
     for n in range(6):
         q.put(f"t{n}")
-        lengths += ledger.run(f"SELECT count(*) FROM {prefix(namespace)}__tail")[0]
+        lengths += ledger.run(f"SELECT count(*) FROM {prefix(namespace)}__insert_buffer")[0]
     assert lengths == [1, 2, 3, 0, 1, 2]
     assert ids(q.claim()) == [f"t{n}" for n in range(6)]
 
 
-def test_reads_say_the_same_before_and_after_the_tail_is_filed(q, clock):
+def test_reads_say_the_same_before_and_after_the_buffer_is_flushed(q, clock):
     def reads():
         queue_counts = q.store.queue_counts()
         queue_counts.lanes.sort(key=lambda lane: (lane.queue, lane.name))
@@ -57,13 +58,13 @@ def test_reads_say_the_same_before_and_after_the_tail_is_filed(q, clock):
     q.complete(q.take("child"))
     q.delete("b")
     q.start("running")
-    # The oldest is in the lowest of the sixteen priorities that the census looks at, until the tail adds one.
+    # The oldest is in the lowest of the sixteen priorities that are looked at, until the buffer adds one.
     for priority in range(16):
         q.put(f"p{priority}", priority=priority)
         clock.advance(1)
     q.exchange()
     q.put("a", priority=99)
-    q.put("b", priority=3, origin=1, max_attempts=2, keep=5, digest="d", cost=2.0, spec=b"s")
+    q.put("b", priority=3, origin=1, max_attempts=2, keep=5, digest="d", spec=b"s")
     q.put("c", name="new", priority=3)
     q.put("d", queue="other", priority=50)
     before = reads()
@@ -76,7 +77,7 @@ def test_a_large_task_is_not_written_twice(q, namespace, ledger):
     assert ledger.run(f"SELECT id FROM {prefix(namespace)}__tasks") == [("large",)]
 
 
-def test_another_process_hears_of_the_tail_once(q, another, namespace):
+def test_another_process_hears_of_the_buffer_once(q, another, namespace):
     q.put("first")
     with closing(another(namespace).store.listen()) as listener:
         assert listener.wait(30)

@@ -51,15 +51,14 @@ def to_record(row: tuple[Any, ...]) -> Record:
     return record
 
 
-def from_tail(row: tuple[Any, ...]) -> Record:
-    task_id, seq, name, queue, priority, at, max_attempts, keep, digest, origin, cost, spec, payload = row
+def from_buffer(row: tuple[Any, ...]) -> Record:
+    task_id, seq, name, queue, priority, at, max_attempts, keep, digest, origin, spec, payload = row
     return Record(
         *(task_id, seq, name, queue, Status.QUEUED, Place.READY, priority, at, at),
         max_attempts=max_attempts,
         keep=keep,
         digest=digest,
         origin=origin,
-        cost=cost,
         spec=blob(spec),
         payload=blob(payload),
     )

@@ -29,7 +29,7 @@ def _checked(sql: str) -> str:
     return sql
 
 
-class LentConnection:
+class GuardedConnection:
     # The other settings would outlast the loan, and changing `isolation_level` commits.
     __slots__ = ("_connection", "_cursors", "_guard", "row_factory")
 
@@ -52,17 +52,17 @@ class LentConnection:
         with self._guard():
             return getattr(self._connection, name)
 
-    def cursor(self, factory: type[sqlite3.Cursor] = sqlite3.Cursor) -> LentCursor:
+    def cursor(self, factory: type[sqlite3.Cursor] = sqlite3.Cursor) -> GuardedCursor:
         with self._guard():
             cursor = self._connection.cursor(factory)
             cursor.row_factory = self.row_factory
             self._cursors.add(cursor)
-        return LentCursor(self, cursor, self._guard)
+        return GuardedCursor(self, cursor, self._guard)
 
-    def execute(self, sql: str, parameters: Any = (), /) -> LentCursor:
+    def execute(self, sql: str, parameters: Any = (), /) -> GuardedCursor:
         return self.cursor().execute(sql, parameters)
 
-    def executemany(self, sql: str, batch: Iterable[Any], /) -> LentCursor:
+    def executemany(self, sql: str, batch: Iterable[Any], /) -> GuardedCursor:
         return self.cursor().executemany(sql, batch)
 
     def executescript(self, script: str, /) -> NoReturn:
@@ -84,12 +84,12 @@ class LentConnection:
         pass
 
 
-class LentCursor:
+class GuardedCursor:
     _cursor: sqlite3.Cursor
     _guard: Guard
-    connection: LentConnection
+    connection: GuardedConnection
 
-    def __init__(self, connection: LentConnection, cursor: sqlite3.Cursor, guard: Guard) -> None:
+    def __init__(self, connection: GuardedConnection, cursor: sqlite3.Cursor, guard: Guard) -> None:
         vars(self).update(connection=connection, _cursor=cursor, _guard=guard)
 
     def __getattr__(self, name: str) -> Any:

@@ -1,0 +1,37 @@
+"""Loads the SQL in `sql/`, and replaces each "$" with a namespace's prefix.
+
+SQLite compiles a statement again whenever a parameter that affected its query plan changes. To avoid that,
+statements say `LIMIT 0 + ?`, and name their index where a parameter could match a partial one.
+"""
+
+from __future__ import annotations
+
+import re
+from functools import cache, lru_cache
+from pathlib import Path
+
+_FOLDER = Path(__file__).with_name("sql")
+
+
+@cache
+def _templates() -> dict[str, str]:
+    found: dict[str, str] = {}
+    for path in _FOLDER.glob("*.sql"):
+        parts = re.split(r"^-- name: (\w+)$", path.read_text(), flags=re.MULTILINE)
+        found.update(zip(parts[1::2], parts[2::2], strict=True))
+    return found
+
+
+def _render(template: str, prefix: str) -> str:
+    return re.sub(r"--.*", "", template).strip().replace("$", f"{prefix}__")
+
+
+@lru_cache(maxsize=64)
+def statements(prefix: str) -> dict[str, str]:
+    """The statements that transactions run, by name."""
+    return {name: _render(template, prefix) for name, template in _templates().items()}
+
+
+def schema_script(name: str, prefix: str) -> list[str]:
+    """The statements of a file in `sql/schema/`. They are split because `executescript` would commit."""
+    return _render((_FOLDER / "schema" / f"{name}.sql").read_text(), prefix).removesuffix(";").split(";")
