@@ -157,7 +157,7 @@ class Engine:
         self._leases.remove(batch.jobs)
         if Part.SET_ASIDE in parts:
             self._unrecorded.set_aside.popleft()
-        else:
+        elif Part.OUTCOMES in parts:
             self._unrecorded.remove(batch)
         if claim_request:
             self._start(reply.jobs, asked_at)
@@ -224,7 +224,7 @@ class Engine:
         if overdue:
             pacing = self._pacing
             pacing.recover_after = max(pacing.recover_after, self._clock.trusted_from(self._config.lease))
-            if now >= pacing.recover_after and not self._leases.undelivered:
+            if now >= pacing.recover_after:
                 self._renew(recover=True)
                 pacing.recovered(now, busy=bool(self.held))
         if now >= self._check_clock_at or (self._clock.stepped_back and self._check_clock_at == math.inf):

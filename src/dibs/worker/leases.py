@@ -34,6 +34,7 @@ class Leases:
         self.interval = length / 4
         self._first_timeout = self._timeout = max(min(self.interval, session.settings.timeout), 0.25)
         self._retry_pause = min(self.interval / 4, 0.5)
+        self._round_trip = 0.0  # of the last renewal or recovery, up to `interval`
         self._lock = threading.Lock()
         self._jobs: dict[str, Job] = {}  # by token
         self.undelivered: ClaimRequest | None = None  # a claim whose reply has not arrived
@@ -104,9 +105,11 @@ class Leases:
         renewals = [Renewal(job.id, job.token) for job in jobs]
         request = Exchange(renewals=renewals, undelivered=undelivered, recover=recover, linger=True)
         asked_at = time.monotonic()
-        request.recover_until = self._clock.latest(asked_at)
+        # Without the round trip, a connection that has slowed would look like a step of the store's clock.
+        request.recover_until = self._clock.latest(asked_at + self._round_trip)
         reply = self._session.store.exchange(request, self._timeout)
         self.answered_at = time.monotonic()
+        self._round_trip = min(self.answered_at - asked_at, self.interval)
         self._clock.observe(reply.now, asked_at, self.answered_at)
         # The task of a cancelled attempt keeps a lease for as long as its code runs.
         refused = {

@@ -110,7 +110,9 @@ class Pacing:
             times[Part.CLAIM] = 0.0
         # A worker that cannot record the work it has done takes no more.
         elif pending.room and not (pending.outcomes and self._tries[Part.OUTCOMES].failures):
-            times[Part.CLAIM] = 0.0 if self.claim_again or self.notified else poll_at
+            # Only maintenance clears a notification, so while that fails the claims go by the poll.
+            notified = self.notified and not self._tries[Part.MAINTENANCE].failures
+            times[Part.CLAIM] = 0.0 if self.claim_again or notified else poll_at
         for part in times:
             if self._tries[part].failures:
                 times[part] = self._tries[part].retry_at
@@ -156,8 +158,10 @@ class Pacing:
             self._tries[part] = _Tries(max(self._first_timeout, 2 * took), failures, now)
         self.answered_at = now
         self._size_next_claim(claim_request, reply)
+        # Maintenance may make tasks ready, but if it is failing then another claim would not include it.
+        maintenance_owed = not (maintained or self._tries[Part.MAINTENANCE].failures)
         self.claim_again = (
-            self.claim_filled or reply.more or not maintained or not claim_request or claim_request.repeat
+            self.claim_filled or reply.more or maintenance_owed or not claim_request or claim_request.repeat
         )
         self._schedule_maintenance(maintained, reply, now)
 
