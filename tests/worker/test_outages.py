@@ -116,7 +116,6 @@ def test_cut_connections_and_lost_replies_neither_lose_nor_repeat_a_task(client,
 
 @pytest.mark.stores("redis", "postgres")
 def test_batches_of_hundreds_outlast_cut_connections_and_lost_replies(client, line, remote):
-    """On PostgreSQL these go on two connections, and either may be the one that fails."""
     runs, total = [], 4_000
 
     @remote.task(name="work", max_attempts=1)

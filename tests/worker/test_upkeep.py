@@ -46,22 +46,6 @@ def test_a_backlog_is_drained_without_upkeep_until_it_runs_out(app, sent):
     assert [request.maintenance for request in sent] == [True, *[False] * 10, True]
 
 
-@pytest.mark.parametrize("case", ["plain", "limited", "failing"])
-def test_only_plain_completions_are_settled_apart_from_the_claim(app, sent, case):
-    limit = dibs.Limit("few", concurrency=9) if case == "limited" else None
-
-    @app.task(limit=limit, max_attempts=1)
-    def work():
-        assert case != "failing"
-
-    for _ in range(3):
-        work.enqueue()
-    dibs.Worker(app, concurrency=1).run(until_idle=True)
-    settling = [request for request in sent if request.outcomes]
-    assert len(settling) == 3
-    assert any(request.apart for request in settling) == (case == "plain")
-
-
 def test_upkeep_that_was_left_undone_goes_on_in_the_next_exchange(app, sent):
     @app.task
     def work():

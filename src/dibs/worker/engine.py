@@ -133,10 +133,7 @@ class Engine:
         pacing, run_maintenance = self._pacing, Part.MAINTENANCE in parts
         if run_maintenance:
             pacing.notified = False
-        apart = pacing.claim_filled and _frees_nothing(batch)
-        request = Exchange(
-            batch.outcomes, claim_request=claim_request, maintenance=run_maintenance, apart=apart
-        )
+        request = Exchange(outcomes=batch.outcomes, claim_request=claim_request, maintenance=run_maintenance)
         asked_at = time.monotonic()
         if claim_request:
             self._leases.undelivered = claim_request
@@ -152,7 +149,6 @@ class Engine:
             log.info("the store answers again")
         self._failing = False
         pacing.answered(parts, claim_request, reply, asked_at, now)
-        pacing.claim_again |= apart  # The claim may not have seen what these outcomes made ready.
         logs.outcomes(batch.jobs, batch.outcomes, reply.settled)
         self._leases.remove(batch.jobs)
         if Part.SET_ASIDE in parts:
@@ -310,9 +306,3 @@ class Engine:
         except Exception as error:
             log.warning("the store could not say whether work remains: %s", error)
             return False
-
-
-def _frees_nothing(batch: Batch) -> bool:
-    """Whether the outcomes free no limit and put no task back, so that a claim need not wait for them."""
-    completed = all(outcome.kind is Kind.COMPLETED for outcome in batch.outcomes)
-    return completed and all(job.has_no_limits for job in batch.jobs)

@@ -61,7 +61,7 @@ class Pacing:
         self.claim_size = _FIRST_CLAIM_SIZE
         self.max_bytes = EXCHANGE_BYTES // 4  # It grows once the link has proved quick.
         self.claim_again = True  # Another claim may find tasks without any notification.
-        self.claim_filled = False
+        self._claim_filled = False
         self.notified = True
         self.skipped_maintenance = False
         self.answered_at: float | None = None
@@ -133,7 +133,7 @@ class Pacing:
             self._tries[part] = _Tries(timeout, self._tries[part].failures + 1, now, retry_at)
         if Part.CLAIM in parts:
             self.claim_size = 1
-        self.claim_filled = False
+        self._claim_filled = False
 
     def answered(
         self,
@@ -161,7 +161,7 @@ class Pacing:
         # Maintenance may make tasks ready, but if it is failing then another claim would not include it.
         maintenance_owed = not (maintained or self._tries[Part.MAINTENANCE].failures)
         self.claim_again = (
-            self.claim_filled or reply.more or maintenance_owed or not claim_request or claim_request.repeat
+            self._claim_filled or reply.more or maintenance_owed or not claim_request or claim_request.repeat
         )
         self._schedule_maintenance(maintained, reply, now)
 
@@ -175,7 +175,7 @@ class Pacing:
             self.recover_after = max(self.recover_after, now + _RECOVERY_GAP)
 
     def _size_next_claim(self, claim_request: ClaimRequest | None, reply: Reply) -> None:
-        self.claim_filled = claim_request is not None and claim_request.filled_by(reply.jobs)
+        self._claim_filled = claim_request is not None and claim_request.filled_by(reply.jobs)
         if claim_request and (reply.jobs or not claim_request.repeat):
             wanted = max(_FIRST_CLAIM_SIZE, 4 * len(reply.jobs), self.claim_size // 2)
             self.claim_size = min(wanted, self._largest_claim, affordable(reply.jobs, self.max_bytes))
@@ -183,7 +183,7 @@ class Pacing:
     def _schedule_maintenance(self, maintained: bool, reply: Reply, now: float) -> None:
         self.skipped_maintenance = not maintained
         overdue = maintained and reply.overdue
-        if overdue or not self.claim_filled:
+        if overdue or not self._claim_filled:
             self.maintain_at = 0.0
         elif maintained:
             self.maintain_at = now + _MAINTENANCE_GAP
