@@ -49,7 +49,7 @@ def serving(address: str, worker: Worker, client: Client) -> Iterator[None]:
         def _answer(self) -> tuple[int, str]:
             path = self.path.partition("?")[0]
             if path == "/healthz":
-                return (503, f"{problem}\n") if (problem := worker._problem()) else (200, "ok\n")
+                return (503, f"{problem}\n") if (problem := worker.problem) else (200, "ok\n")
             offered = bearer(self.headers.get("Authorization", ""))
             if access.needs_token and not access.is_token(offered or ""):
                 return 401, "send DIBS_TOKEN as a bearer token\n"

@@ -44,8 +44,10 @@ class Supervisor(Worker):
         self._pool_config = pool_config
         self._pool: Pool | None = None
 
-    def _problem(self) -> str | None:
-        return super()._problem() or (self._pool.problem() if self._pool else None)
+    @property
+    def problem(self) -> str | None:
+        """Why it or its children cannot run tasks, or None if they can."""
+        return super().problem or (self._pool.problem() if self._pool else None)
 
     def _executor(self, loop: asyncio.AbstractEventLoop | None) -> Executor:
         pool_config, session = self._pool_config, self._app._session

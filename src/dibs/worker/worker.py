@@ -29,7 +29,7 @@ class Worker:
     """Runs handlers in this process, so it can tell them to stop but cannot kill them.
 
     `lease` is how long a task stays claimed after this worker is last heard from. `grace` is how long
-    running handlers get to finish once the worker is told to stop.
+    running handlers get to finish once the worker is told to stop. Raises `InvalidTask` for a bad argument.
     """
 
     def __init__(
@@ -52,6 +52,7 @@ class Worker:
         self.name = (
             f"{default_worker()}:{os.urandom(2).hex()}" if name is None else validation.text("name", name)
         )
+        """The name that its claims and its announcement carry."""
         if self._queues == []:
             raise InvalidTask("queues: name at least one, or pass None for all")
         self._engine: Engine | None = None
@@ -62,16 +63,18 @@ class Worker:
 
     @property
     def healthy(self) -> bool:
-        """Whether it is running, and the store answered its last exchange."""
-        return self._problem() is None
+        """Whether it is running, and the store answered its last call."""
+        return self.problem is None
 
-    def _problem(self) -> str | None:
+    @property
+    def problem(self) -> str | None:
+        """Why it is not healthy, or None if it is."""
         engine = self._engine
         return None if engine and engine.reachable else "the store is not answering"
 
     @property
     def running(self) -> int:
-        """How many tasks it holds."""
+        """How many tasks it is running."""
         engine = self._engine
         return len(engine.held) if engine else 0
 
@@ -107,7 +110,7 @@ class Worker:
         try:
             await asyncio.shield(starting)
         except asyncio.CancelledError:
-            self._signals = 1  # for a start that has no engine yet
+            self._signals = 1  # If there is no engine to stop yet, `_start` sees this and stops it.
             self.stop(0)
             raise
         return self
@@ -157,10 +160,10 @@ class Worker:
             )
             if self._signals:
                 engine.stop(0)
-            handed = undo.pop_all()
-            undo.push(handed)  # until the thread has it
+            cleanup = undo.pop_all()
+            undo.push(cleanup)  # The cleanup is the thread's job, unless the thread fails to start.
             thread = threading.Thread(
-                target=self._work, args=(engine, until_idle, handed), name="dibs-engine", daemon=True
+                target=self._work, args=(engine, until_idle, cleanup), name="dibs-engine", daemon=True
             )
             thread.start()
             self._thread = thread
@@ -176,7 +179,7 @@ class Worker:
 
     def _join(self) -> None:
         if self._thread:
-            # In slices, since a signal that lands on another thread does not end the wait.
+            # The wait is short and repeated, since a signal that lands on another thread does not end it.
             while self._thread.is_alive():
                 self._thread.join(0.2)
         error, self._error, self._signals = self._error, None, 0
