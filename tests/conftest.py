@@ -105,7 +105,7 @@ def clock():
 
 @pytest.fixture
 def store(url, namespace, clock):
-    """A bare store whose time stands still until `clock.advance`."""
+    """A store with no client, whose time stands still until `clock.advance`."""
     store = open_store(Settings(url, namespace, timeout=30, clock=clock))
     yield store
     store.drop()

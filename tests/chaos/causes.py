@@ -16,13 +16,13 @@ PLANNED = "planned"
 _LEASE = LEASE * SECOND
 # What a fault sets off is not over in the same instant.
 _WAKE = _LEASE / 5
-_PLANS = {
+_INTENDED = {
     (Kind.FAILED, "Planned"): "Planned",
     (Kind.FAILED, "Fatal"): "Fatal",
     (Kind.SUSPENDED, None): "Suspend",
 }
 _KILLS = ("kill supervisor", "kill worker")
-_FREEZES = ("freeze supervisor", "freeze tree", "freeze inline", "freeze bare")
+_FREEZES = ("freeze supervisor", "freeze tree", "freeze inline", "freeze claimer")
 _NETWORK = ("drop reply", "delay", "silence", "cut")
 
 
@@ -35,12 +35,12 @@ class Causes:
     def of(self, attempt):
         """PLANNED, a kind of fault, or None if nothing explains it."""
         raised = self._evidence.raised.get(attempt.token)
-        if planned := _PLANS.get((attempt.kind, attempt.error)):
+        if planned := _INTENDED.get((attempt.kind, attempt.error)):
             return PLANNED if raised and raised.error == planned else None
         if attempt.kind is Kind.LOST:
             return self._killed(attempt) or self._lapsed(attempt) or self.stepped_past(attempt)
         if attempt.kind is Kind.CRASHED:
-            # A warden that wakes past its deadline kills the children.
+            # A watchdog that wakes past its deadline kills the children.
             return self._child_killed(attempt) or self._lapsed(attempt)
         if attempt.error == "Interrupted":
             # A child that is killed for one lapsed lease takes its other tasks with it.

@@ -1,4 +1,4 @@
-"""The faults, and the plan of them that a seed gives."""
+"""The faults, and the series of them that a seed gives."""
 
 import contextlib
 import random
@@ -16,12 +16,12 @@ _ANYONE = list(ROLES)
 _OF_PROCESSES = {
     "kill supervisor": ["supervisor"],
     "kill child": ["supervisor"],
-    "kill worker": ["inline", "bare"],
+    "kill worker": ["inline", "claimer"],
     "kill producer": ["producer"],
     "freeze supervisor": ["supervisor"],
     "freeze tree": ["supervisor"],
     "freeze inline": ["inline"],
-    "freeze bare": ["bare"],
+    "freeze claimer": ["claimer"],
     "terminate": ["supervisor", "inline"],
     "step clock": [],
 }
@@ -41,7 +41,7 @@ class Blow(NamedTuple):
     force: float  # from 0 to 1
 
 
-def plan(seed, count, has_server):
+def choose(seed, count, has_server):
     """Kinds are dealt from a deck, so that a short run has them all."""
     rng, kinds = random.Random(seed), _OF_PROCESSES | (_OF_SERVERS if has_server else {})
     deck, blows = [], []

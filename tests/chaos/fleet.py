@@ -18,7 +18,7 @@ PATIENCE = 60
 ROLES = {
     "supervisor": ["supervisor-a", "supervisor-b"],
     "inline": ["inline-a"],
-    "bare": ["bare-a", "bare-b"],
+    "claimer": ["claimer-a", "claimer-b"],
     "producer": ["producer-a", "producer-b"],
 }
 
@@ -34,13 +34,13 @@ def commands(seed, tasks, credits, seconds):
     def producer(share):
         return ["-m", "tests.chaos.producer", json.dumps([share, 2, seed, tasks, credits, seconds])]
 
-    bare = ["-m", "tests.chaos.bare_worker"]
+    claimer = ["-m", "tests.chaos.claimer"]
     return {
         "supervisor-a": worker(1, 16),
         "supervisor-b": worker(2, 8),
         "inline-a": worker(0, 16),
-        "bare-a": bare,
-        "bare-b": bare,
+        "claimer-a": claimer,
+        "claimer-b": claimer,
         "producer-a": producer(0),
         "producer-b": producer(1),
     }
@@ -115,7 +115,7 @@ class Seat:
         )
 
     def await_end(self, offspring):
-        """Its children and its warden must go with it. Returns its exit code."""
+        """Its children and its watchdog must go with it. Returns its exit code."""
         try:
             code = self.process.wait(PATIENCE)
             wait_until(lambda: not any(row[0] in offspring for row in living()), PATIENCE, 0.05)

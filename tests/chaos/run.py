@@ -72,23 +72,23 @@ class Report(NamedTuple):
         )
 
 
-def run(plan, folder):
+def run(options, folder):
     began, folder = time.monotonic(), Path(folder)
-    with WallClock(cached=plan.store == "redis") as clock, _server(plan.store, folder, clock) as server:
+    with WallClock(cached=options.store == "redis") as clock, _server(options.store, folder, clock) as server:
         url = server.url if server else f"sqlite:///{folder}/queue.db"
         with dibs.Client(url, namespace="dibs", timeout=fleet.PATIENCE) as client:
             client.stats()
-            if plan.credits:
+            if options.credits:
                 _ask(url, "CREATE TABLE account AS SELECT 0 AS balance")
             violations, struck = [], []
             try:
                 with contextlib.ExitStack() as stack:
-                    _Conductor(plan, folder, url, server, clock, client, stack).conduct(struck)
+                    _Conductor(options, folder, url, server, clock, client, stack).conduct(struck)
             except AssertionError as error:
                 violations.append(Violation("the_fleet_keeps_working", str(error)))
-            balance = _ask(url, "SELECT balance FROM account") if plan.credits else None
+            balance = _ask(url, "SELECT balance FROM account") if options.credits else None
             tasks = kept_in(client._session.store)
-    evidence = Evidence(tasks, history.read(folder), balance, locks=plan.store != "redis")
+    evidence = Evidence(tasks, history.read(folder), balance, locks=options.store != "redis")
     return Report(
         tasks=len(tasks),
         faults=Counter(struck),
@@ -123,12 +123,12 @@ def _repeats(evidence):
 
 
 class _Conductor:
-    def __init__(self, plan, folder, url, server, clock, client, stack):
-        self._options = plan
+    def __init__(self, options, folder, url, server, clock, client, stack):
+        self._options = options
         self._folder = folder
         self._client = client
         self._history = stack.enter_context(contextlib.closing(History(folder)))
-        self._blows = faults.plan(plan.seed, plan.faults, server is not None)
+        self._blows = faults.choose(options.seed, options.faults, server is not None)
         self._striker = faults.Striker(self._history, server, clock)
         self._server_busy = threading.Lock()
         # SQLite's clock is that of each process that opens the file.
@@ -136,9 +136,11 @@ class _Conductor:
             "PYTHONDONTWRITEBYTECODE": "",  # Members start often, and compiling would be most of a start.
             "DIBS_NAMESPACE": "dibs",
             "CHAOS_EPOCH": str(EPOCH),
-            "CHAOS_UNGUARDED": "1" if plan.unguarded else "",
+            "CHAOS_UNGUARDED": "1" if options.unguarded else "",
         }
-        commands = fleet.commands(plan.seed, plan.tasks, plan.credits, plan.faults * _SECONDS_PER_FAULT)
+        commands = fleet.commands(
+            options.seed, options.tasks, options.credits, options.faults * _SECONDS_PER_FAULT
+        )
         self._seats = {
             title: stack.enter_context(
                 contextlib.closing(fleet.Seat(title, command, folder, url, server, environment))
@@ -170,7 +172,7 @@ class _Conductor:
             strike.result()
         self._await(lambda: all(seat.has("done") for seat in self._in("producer")))
         (self._folder / "closing").touch()
-        self._await(lambda: all(seat.has("done") for seat in self._in("bare")))
+        self._await(lambda: all(seat.has("done") for seat in self._in("claimer")))
         self._await(lambda: not self._unfinished)
         for seat in self._in("supervisor", "inline"):
             seat.require_alive()

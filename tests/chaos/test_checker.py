@@ -66,7 +66,7 @@ class Story:
     def replaced(self, name="plain"):
         """Claim 1 is frozen past its lease, and claim 2 completes the task."""
         task = self.task(name)
-        self.events.append(fault("freeze bare", 0.5, 3))
+        self.events.append(fault("freeze claimer", 0.5, 3))
         self.attempt(task, 0, 2, Kind.LOST)
         self.attempt(task, 2, 4, worker="b")
         return task

@@ -45,7 +45,7 @@ def test_the_checker_catches_a_store_with_no_token_check(frozen, clock, tmp_path
     stale = frozen.claim("a", LEASE)
     clock.advance(2 * LEASE)
     notes.write(
-        Acked(task.id, "only"), Fault("freeze bare", "a", clock() - round(2 * LEASE * 1_000_000), clock())
+        Acked(task.id, "only"), Fault("freeze claimer", "a", clock() - round(2 * LEASE * 1_000_000), clock())
     )
     fresh = frozen.claim("b", LEASE)
     for claim in (stale, fresh):
@@ -60,6 +60,6 @@ def test_the_checker_catches_a_store_with_no_token_check(frozen, clock, tmp_path
 
 
 def test_a_seed_fixes_the_faults_and_a_short_run_has_every_kind():
-    blows = faults.plan(1, 16, has_server=True)
-    assert blows == faults.plan(1, 16, has_server=True) != faults.plan(2, 16, has_server=True)
-    assert {blow.kind for blow in blows} == {blow.kind for blow in faults.plan(1, 200, has_server=True)}
+    blows = faults.choose(1, 16, has_server=True)
+    assert blows == faults.choose(1, 16, has_server=True) != faults.choose(2, 16, has_server=True)
+    assert {blow.kind for blow in blows} == {blow.kind for blow in faults.choose(1, 200, has_server=True)}

@@ -49,7 +49,7 @@ def quick(label="quick"):
 
 
 @app.task(backoff=0)
-def deaf(label="deaf"):
+def stubborn(label="stubborn"):
     """Runs until the test lets it go, whatever it is told."""
     note(label)
     wait_for("go")

@@ -63,14 +63,14 @@ def test_values_that_take_longer_than_a_lease_to_cross_cost_no_lease(client, slo
         wait_until(lambda: done.is_set() or dibs.context().cancelled, timeout=100)
         assert not dibs.context().cancelled
 
-    calm = client.enqueue("bystander")
+    small = client.enqueue("bystander")
     with dibs.Worker(slow, concurrency=20, lease=LEASE, grace=0):
         wait_until(lambda: ran)
         payload = {"data": text(size) if direction == "payloads" else ""}
         tasks = client.enqueue_many([dibs.NewTask("work", payload)] * count)
         assert finish_beside_a_rival(client, tasks) == {("completed", 1)}
         done.set()
-        client.result(calm, 30)
+        client.result(small, 30)
     assert sum(ran) == count
 
 

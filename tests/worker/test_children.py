@@ -31,9 +31,9 @@ def test_a_return_that_held_the_gil_past_the_timeout_does_not_count(client, flee
 
 
 def test_a_stuck_tasks_neighbours_finish_before_it_is_killed(client, fleet):
-    neighbour, stuck = client.enqueue("deaf"), client.enqueue("shell_out", timeout=0.1)
+    neighbour, stuck = client.enqueue("stubborn"), client.enqueue("shell_out", timeout=0.1)
     fleet.start("--concurrency", 2)
-    old = fleet.wait("deaf")
+    old = fleet.wait("stubborn")
     assert client.result(client.enqueue("quick"), 60) != old
     assert client.get(stuck).status == "running"
     fleet.flag("go")
@@ -44,20 +44,20 @@ def test_a_stuck_tasks_neighbours_finish_before_it_is_killed(client, fleet):
 
 @pytest.mark.stores("sqlite")
 def test_an_isolated_task_has_a_process_to_itself_and_is_killed_on_time(client, fleet):
-    neighbour = client.enqueue("deaf")
+    neighbour = client.enqueue("stubborn")
     tasks = [client.enqueue("alone") for _ in range(2)]
     endless = client.enqueue("alone", {"forever": True}, timeout=0.1, max_attempts=1)
     fleet.start()
-    assert len({fleet.wait("deaf"), *(client.result(task, 60) for task in tasks)}) == 3
+    assert len({fleet.wait("stubborn"), *(client.result(task, 60) for task in tasks)}) == 3
     wait_until(lambda: client.get(endless).status.final and not any(map(fleet.alive, fleet.pids("alone"))))
     assert (client.get(endless).error.type, client.get(neighbour).status) == ("TimeoutError", "running")
 
 
 @pytest.mark.stores("sqlite")
 def test_a_cancelled_task_that_will_not_stop_is_killed_after_the_grace(client, fleet):
-    task = client.enqueue("deaf")
+    task = client.enqueue("stubborn")
     fleet.start("--grace", 0, "--concurrency", 1)
-    child = fleet.wait("deaf")
+    child = fleet.wait("stubborn")
     client.cancel(task)
     assert client.result(client.enqueue("quick"), 60) != child
     wait_until(lambda: not fleet.alive(child))
@@ -66,11 +66,11 @@ def test_a_cancelled_task_that_will_not_stop_is_killed_after_the_grace(client, f
 @pytest.mark.stores("sqlite")
 def test_tasks_are_spread_over_the_children(client, fleet):
     for _ in range(4):
-        client.enqueue("deaf")
+        client.enqueue("stubborn")
     worker = fleet.start("--processes", 2)
-    fleet.wait("deaf", 4)
-    assert sorted(fleet.pids("deaf")) == sorted(2 * fleet.pids("startup"))
-    assert worker.pid not in fleet.pids("deaf")
+    fleet.wait("stubborn", 4)
+    assert sorted(fleet.pids("stubborn")) == sorted(2 * fleet.pids("startup"))
+    assert worker.pid not in fleet.pids("stubborn")
 
 
 @pytest.mark.parametrize("bound", [("--max-tasks", 3), ("--max-memory", 150)])

@@ -11,9 +11,9 @@ pytestmark = pytest.mark.shared
 
 
 def test_a_killed_worker_takes_its_children_along_and_its_task_comes_back(client, fleet):
-    task = client.enqueue("deaf")
+    task = client.enqueue("stubborn")
     first = fleet.start("--lease", 2, "--name", "same")
-    child = fleet.wait("deaf")
+    child = fleet.wait("stubborn")
     first.kill()
     wait_until(lambda: not fleet.alive(child))
     fleet.flag("go")
@@ -35,9 +35,9 @@ def test_a_child_that_holds_the_gil_does_not_outlive_its_supervisors_leases(clie
 
 
 def test_a_frozen_worker_stops_its_code_and_resumes_when_it_wakes(client, fleet):
-    task = client.enqueue("deaf")
+    task = client.enqueue("stubborn")
     worker = fleet.start("--lease", 2)
-    child = fleet.wait("deaf")
+    child = fleet.wait("stubborn")
     worker.send_signal(signal.SIGSTOP)
     wait_until(lambda: not fleet.alive(child))
     worker.send_signal(signal.SIGCONT)
@@ -49,9 +49,9 @@ def test_a_frozen_worker_stops_its_code_and_resumes_when_it_wakes(client, fleet)
 
 @pytest.mark.stores("redis", "postgres")  # frozen at random, it could hold SQLite's write lock
 def test_a_worker_that_wakes_after_its_replacement_changes_nothing(client, fleet):
-    task = client.enqueue("deaf")
+    task = client.enqueue("stubborn")
     worker = fleet.start("--lease", 1, "--processes", 0)
-    fleet.wait("deaf")
+    fleet.wait("stubborn")
     worker.send_signal(signal.SIGSTOP)
     claim = wait_until(lambda: client.claim("replacement"))
     client.complete(task, claim.token, "replacement")
@@ -73,9 +73,9 @@ def test_a_handler_that_blocks_for_five_leases_runs_once(client, fleet, name):
 
 def test_only_the_task_that_kills_its_process_keeps_dying(client, fleet):
     guilty = client.enqueue("suicide")
-    neighbours = [client.enqueue("deaf") for _ in range(2)]
+    neighbours = [client.enqueue("stubborn") for _ in range(2)]
     fleet.start("--lease", 3600)
-    fleet.wait("deaf", 2)
+    fleet.wait("stubborn", 2)
     fleet.flag("die")
     wait_until(lambda: client.get(guilty).status.final, timeout=60)
     fleet.flag("go")
@@ -85,11 +85,11 @@ def test_only_the_task_that_kills_its_process_keeps_dying(client, fleet):
 
 
 def test_no_crash_starts_a_task_with_one_attempt_again(client, fleet):
-    task = client.enqueue("deaf", max_attempts=1)
+    task = client.enqueue("stubborn", max_attempts=1)
     fleet.start()
-    os.kill(fleet.wait("deaf"), signal.SIGKILL)
+    os.kill(fleet.wait("stubborn"), signal.SIGKILL)
     client.result(client.enqueue("quick", after=task, on_upstream_failure="run"), 60)
-    assert (client.get(task).status, len(fleet.pids("deaf"))) == ("dead_letter", 1)
+    assert (client.get(task).status, len(fleet.pids("stubborn"))) == ("dead_letter", 1)
 
 
 @pytest.mark.stores("sqlite")

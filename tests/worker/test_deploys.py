@@ -14,9 +14,9 @@ pytestmark = pytest.mark.shared
 @pytest.mark.stores("sqlite")
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_to_every_process_lets_running_tasks_finish(client, fleet, number):
-    running, next_in_line = client.enqueue("deaf"), client.enqueue("quick")
+    running, next_in_line = client.enqueue("stubborn"), client.enqueue("quick")
     worker = fleet.start("--concurrency", 1, "--lease", 2)
-    child = fleet.wait("deaf")
+    child = fleet.wait("stubborn")
     os.killpg(worker.pid, number)
     os.killpg(child, number)
     wait_until(lambda: "stopping once" in fleet.log)
@@ -29,10 +29,10 @@ def test_a_signal_to_every_process_lets_running_tasks_finish(client, fleet, numb
 
 
 def test_deploys_use_no_attempts(client, fleet):
-    task = client.enqueue("deaf", max_attempts=2)
+    task = client.enqueue("stubborn", max_attempts=2)
     for deploy in (1, 2, 3):
         worker = fleet.start("--grace", 0, "--lease", 3600)
-        child = fleet.wait("deaf", deploy)
+        child = fleet.wait("stubborn", deploy)
         worker.terminate()
         assert worker.wait(60) == 0
         assert (client.get(task).status, client.get(task).attempts, fleet.alive(child)) == (
@@ -44,9 +44,9 @@ def test_deploys_use_no_attempts(client, fleet):
 
 @pytest.mark.stores("sqlite")
 def test_a_second_signal_ends_the_grace(client, fleet):
-    tasks = [client.enqueue("deaf"), client.enqueue("polite"), client.enqueue("deaf", max_attempts=1)]
+    tasks = [client.enqueue("stubborn"), client.enqueue("polite"), client.enqueue("stubborn", max_attempts=1)]
     worker = fleet.start("--grace", 3600)
-    fleet.wait("deaf", 2), fleet.wait("polite")
+    fleet.wait("stubborn", 2), fleet.wait("polite")
     worker.terminate()
     wait_until(lambda: "stopping once" in fleet.log)
     worker.terminate()

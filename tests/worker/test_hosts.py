@@ -40,7 +40,7 @@ def test_a_task_that_can_have_no_thread_is_given_back_uncharged(app, monkeypatch
     async def coroutine():
         pass
 
-    refusals = [refuse_once(monkeypatch, name) for name in ("dibs-0", "dibs-loop", "dibs-alarm")]
+    refusals = [refuse_once(monkeypatch, name) for name in ("dibs-0", "dibs-loop", "dibs-timeouts")]
     plain = app.task(name="plain", max_attempts=1)(lambda: None)
     refs = [plain.enqueue(), plain.using(timeout=60).enqueue(), app.task(max_attempts=1)(coroutine).enqueue()]
     dibs.Worker(app).run(until_idle=True)

@@ -90,7 +90,7 @@ def test_an_outcome_from_before_the_lease_ran_out_is_sent_however_late(client, l
     assert client.get(task).attempts == 1
 
 
-@pytest.mark.parametrize("name", ["polite", "deaf"])
+@pytest.mark.parametrize("name", ["polite", "stubborn"])
 def test_code_stops_before_its_lease_ends_and_runs_again_afterwards(client, line, fleet, name):
     task = client.enqueue(name)
     fleet.start("--lease", 2, url=line.url)
@@ -219,9 +219,9 @@ def test_after_an_outage_other_workers_get_time_to_send_their_outcomes(app, clie
 @pytest.mark.stores("sqlite")
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can limit another process's files")
 def test_an_outcome_is_kept_while_the_disk_is_full(client, fleet):
-    task = client.enqueue("deaf", max_attempts=1)
+    task = client.enqueue("stubborn", max_attempts=1)
     worker = fleet.start()
-    child = fleet.wait("deaf")
+    child = fleet.wait("stubborn")
     roomy = resource.prlimit(worker.pid, resource.RLIMIT_FSIZE)
     resource.prlimit(worker.pid, resource.RLIMIT_FSIZE, (4096, roomy[1]))
     fleet.flag("go")

@@ -86,13 +86,13 @@ def test_a_result_that_cannot_be_stored_is_not_produced_again(app):
 
 
 def test_retry_uses_an_attempt_snooze_none_and_fatal_all(app):
-    plan = [dibs.Snooze(0.01), dibs.Snooze(0), dibs.Retry(delay=0.01), dibs.Fatal("declined")]
+    endings = [dibs.Snooze(0.01), dibs.Snooze(0), dibs.Retry(delay=0.01), dibs.Fatal("declined")]
     attempts = []
 
     @app.task(max_attempts=9, backoff=3600)
     def pay():
         attempts.append(dibs.context().attempt)
-        raise plan.pop(0)
+        raise endings.pop(0)
 
     ref = pay.enqueue()
     drain(app)

@@ -20,9 +20,9 @@ def made(slots=4_000):
 def test_an_idle_worker_polls_until_it_is_notified():
     pacing = made()
     answer(pacing, 10)
-    assert pacing.plan(Pending(room=1), True, 10) == ([], 10 + POLL)
+    assert pacing.next_parts(Pending(room=1), True, 10) == ([], 10 + POLL)
     pacing.notified = True
-    assert set(pacing.plan(Pending(room=1), True, 10)[0]) == {Part.CLAIM, Part.MAINTENANCE}
+    assert set(pacing.next_parts(Pending(room=1), True, 10)[0]) == {Part.CLAIM, Part.MAINTENANCE}
 
 
 def test_claims_grow_while_they_fill_and_shrink_for_large_payloads():
@@ -56,7 +56,7 @@ def test_parts_that_failed_twice_take_turns_alone():
     for _ in range(2):
         pacing.failed(TOGETHER, 0, 0, False)
     for now in (10, 20, 30):
-        parts, _ = pacing.plan(Pending(outcomes=True, resend=True), True, now)
+        parts, _ = pacing.next_parts(Pending(outcomes=True, resend=True), True, now)
         pacing.failed(parts, now, now, False)
         turns += parts
     assert sorted(turns) == sorted(TOGETHER)
@@ -65,4 +65,4 @@ def test_parts_that_failed_twice_take_turns_alone():
 def test_nothing_is_claimed_while_outcomes_cannot_be_recorded():
     pacing = made()
     pacing.failed([Part.OUTCOMES], 0, 0, False)
-    assert Part.CLAIM not in pacing.plan(Pending(outcomes=True, room=5), True, 10)[0]
+    assert Part.CLAIM not in pacing.next_parts(Pending(outcomes=True, room=5), True, 10)[0]

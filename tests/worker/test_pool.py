@@ -21,12 +21,12 @@ pytestmark = pytest.mark.stores("sqlite")
 @pytest.fixture
 def pool(fleet, monkeypatch):
     monkeypatch.setenv("EVENTS", str(fleet.events))
-    monkeypatch.setattr(pools, "_PATIENCE", 0)
+    monkeypatch.setattr(pools, "_STOP_WAIT", 0)
     app = dibs.App("memory://")  # as the supervisor read it, before any timeout was declared
-    for name in ("deaf", "quick", "timed_shell_out", "become_another_program"):
+    for name in ("stubborn", "quick", "timed_shell_out", "become_another_program"):
         app.task(name=name)(lambda: None)
     boot = wire.Boot("tests.worker.handlers:app", fleet.url, fleet.namespace, 1000, 3600, 30, False, False)
-    pool = pools.Pool(app, boot, 1, 0, math.inf, math.inf)
+    pool = pools.Pool(app, boot, processes=1, max_tasks=math.inf, max_memory=math.inf)
     pool.open()
     yield pool
     fleet.flag("go")
@@ -65,8 +65,8 @@ def test_a_child_that_hangs_up_while_the_engine_is_busy_is_killed(pool, fleet):
 
 
 def test_cancelling_a_task_that_a_busy_child_has_not_read_spares_its_neighbour(pool, fleet):
-    pool.submit([job("deaf")], far())
-    child = fleet.wait("deaf")
+    pool.submit([job("stubborn")], far())
+    child = fleet.wait("stubborn")
     os.kill(child, signal.SIGSTOP)
     os.waitid(os.P_PID, child, os.WSTOPPED)
     pool.submit([job("quick")], far())
@@ -74,16 +74,16 @@ def test_cancelling_a_task_that_a_busy_child_has_not_read_spares_its_neighbour(p
     pool.tick(far())
     os.kill(child, signal.SIGCONT)
     fleet.flag("go")
-    assert outcomes(pool, 2)["deaf"].kind == "completed"
+    assert outcomes(pool, 2)["stubborn"].kind == "completed"
 
 
-def test_the_wardens_kill_is_no_crash_even_if_a_new_deadline_comes_first(pool, fleet):
-    pool.submit([job("deaf")], far())
-    child = fleet.wait("deaf")
+def test_the_watchdogs_kill_is_no_crash_even_if_a_new_deadline_comes_first(pool, fleet):
+    pool.submit([job("stubborn")], far())
+    child = fleet.wait("stubborn")
     pool.submit([], time.monotonic())
     wait_until(lambda: not fleet.alive(child))
     pool.submit([], far())
-    assert error(outcomes(pool)["deaf"]).type == "LeaseLost"
+    assert error(outcomes(pool)["stubborn"]).type == "LeaseLost"
 
 
 def test_a_timeout_that_only_the_child_knows_still_ends_the_task_and_its_subprocess(pool, fleet):
@@ -106,8 +106,8 @@ def test_a_child_that_hangs_in_its_startup_hook_gives_its_task_back(pool, fleet)
 
 
 def test_a_thousand_suspects_do_not_take_a_thousand_processes(pool, monkeypatch):
-    monkeypatch.setattr(pools, "_MOST_SUSPECTS", 1)
-    pool.submit([job("deaf", str(n), suspect=True) for n in range(1000)], far())
+    monkeypatch.setattr(pools, "_MAX_SUSPECTS", 1)
+    pool.submit([job("stubborn", str(n), suspect=True) for n in range(1000)], far())
     given_back = outcomes(pool, 999).values()
     assert [(outcome.kind, outcome.delay > 0) for outcome in given_back] == [("unstarted", True)] * 999
     assert max(outcome.delay for outcome in given_back) > 10 * SECOND  # or they would all be back at once

@@ -79,7 +79,7 @@ def locked(tmp_path):
 
 
 def run_with_handlers_on(url, app, **options):
-    """The engine keeps the link that it was given, as a supervisor keeps its connection."""
+    """The engine keeps the session that it was given, as a supervisor keeps its connection."""
     worker = dibs.Worker(app, **options).__enter__()
     app._session = dibs.Client(url, timeout=0.3)._session
     return worker

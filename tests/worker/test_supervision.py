@@ -26,9 +26,9 @@ def health(port):
 
 
 def test_a_stopped_child_is_unhealthy_until_it_is_resumed(client, fleet):
-    task, port = client.enqueue("deaf", max_attempts=1), free_port()
+    task, port = client.enqueue("stubborn", max_attempts=1), free_port()
     fleet.start("--metrics", port)
-    child = fleet.wait("deaf")
+    child = fleet.wait("stubborn")
     wait_until(lambda: os.kill(child, signal.SIGSTOP) or health(port) == "a child process is stopped\n")
     fleet.flag("go")
     assert client.result(task, 30) == child
@@ -66,7 +66,7 @@ def test_running_out_of_descriptors_only_delays_tasks(client, fleet):
     for pid in apps.children_of(worker.pid):
         os.kill(pid, signal.SIGKILL)
     task = client.enqueue("alone", max_attempts=1)
-    wait_until(lambda: "until the warden process can be started" in fleet.log)
+    wait_until(lambda: "until the watchdog process can be started" in fleet.log)
     resource.prlimit(worker.pid, resource.RLIMIT_NOFILE, limits)
     assert client.result(task, 60) == fleet.wait("alone")
 

@@ -94,13 +94,13 @@ def test_cancelling_tells_the_handler_without_waiting_for_a_renewal(app, gate):
 
 def test_a_replay_waits_for_the_cancelled_run_to_stop(app):
     @app.task
-    def deaf():
+    def stubborn():
         runs.append(len(ended))
         release.wait(30)
         ended.append(1)
 
     runs, ended, release = [], [], threading.Event()
-    ref = deaf.enqueue()
+    ref = stubborn.enqueue()
     with dibs.Worker(app, lease=1):
         wait_until(lambda: runs)
         ref.cancel()

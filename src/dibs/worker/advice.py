@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from dibs.core import codec
-from dibs.core.records import Kind, Outcome
+from dibs.core.records import Outcome
 
 _NO_INPUT = "this process has no input; run `dibs worker --processes 0` in a terminal"
 _NOT_MAIN = (
@@ -23,8 +23,8 @@ _REMEDIES = (
 
 
 def add(outcome: Outcome) -> None:
-    """Add the remedy to the outcome's error, if there is one."""
-    if outcome.kind is Kind.FAILED and (error := codec.decode_error(outcome.data)):
+    """Add the remedy to a failed outcome's error, if there is one."""
+    if error := codec.decode_error(outcome.data):
         for kind, words, remedy in _REMEDIES:
             if error.type.rpartition(".")[2] == kind and words in f"{error.message}{error.traceback}":
                 message = f"{error.message} ({remedy})" if error.message else remedy

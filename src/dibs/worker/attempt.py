@@ -1,4 +1,4 @@
-"""One attempt, from the claimed job to its outcome. Nothing that a handler does gets past it."""
+"""One attempt, from the claimed job to its outcome. Whatever a handler raises becomes an outcome."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ log = logging.getLogger("dibs.worker")
 
 
 class Attempt(Context):
-    """The context that a handler sees, with the worker's side of it."""
+    """The context that a handler sees, plus the worker's methods to run it and judge how it ended."""
 
     _deadline: float | None = None
-    _task: asyncio.Task[Any] | None = None  # while the coroutine may be cancelled
+    _task: asyncio.Task[Any] | None = None  # It is set while the coroutine may be cancelled.
     _threads: tuple[Any, ...] = ()  # futures of the threads that a coroutine has started
 
     def _run(self) -> Outcome:
@@ -45,8 +45,8 @@ class Attempt(Context):
             if handler._app._middleware:
                 with self._middleware():
                     value = self._finish_awaitable(handler._function(**arguments))
-            else:
-                value = self._finish_awaitable(handler._function(**arguments))
+            elif (value := handler._function(**arguments)) is not None:
+                value = self._finish_awaitable(value)
         except BaseException as error:
             return self._raised(error)
         return self._returned(value)
@@ -65,7 +65,7 @@ class Attempt(Context):
                 task.cancel()
                 return await task
             finally:
-                await self._outlast_steps()
+                await self._wait_for_steps()
 
         return asyncio.run(run())
 
@@ -77,7 +77,7 @@ class Attempt(Context):
         handler, value = self._handler, None
         self._task = asyncio.current_task()
         try:
-            if self._stop is not None:  # told while the arguments were fetched, when nothing could cancel it
+            if self._stop is not None:  # The stop came while the arguments were being fetched.
                 return retry.unstarted(self._job)
             if handler._app._middleware:
                 with self._middleware():
@@ -92,7 +92,7 @@ class Attempt(Context):
             self._task = None
         self._over = True
         if self._failures:
-            await self._outlast_steps()
+            await self._wait_for_steps()
         if self._stop is not None:
             # Cancelling a coroutine does not stop the threads that it was waiting for.
             while any(not thread.done() for thread in self._threads):
@@ -100,13 +100,13 @@ class Attempt(Context):
                     await asyncio.sleep(0.01)
         return outcome
 
-    async def _outlast_steps(self) -> None:
+    async def _wait_for_steps(self) -> None:
         """When one coroutine raises, `asyncio.gather` lets the others run on. No retry may overlap them."""
-        self._over, told = True, False
+        self._over, cancelled = True, False
         self._log.discard_unstored()
         while self._running_steps:
-            if self._stop is not None and not told:
-                told = True
+            if self._stop is not None and not cancelled:
+                cancelled = True
                 for task in {call.task for call in self._running_steps if call.task}:
                     task.cancel()
             with contextlib.suppress(asyncio.CancelledError):
@@ -120,7 +120,7 @@ class Attempt(Context):
             yield
 
     def _prepare(self, prefetch: bool = False) -> dict[str, Any] | Outcome:
-        """The handler's arguments, or else why it is not to start."""
+        """Return the handler's arguments, or the outcome if the handler must not start."""
         handler, job = self._handler, self._job
         try:
             payload = job.payload
@@ -131,7 +131,7 @@ class Attempt(Context):
             if job.has_no_limits and handler._options.limit:
                 given = {**handler._signature.defaults, **codec.decode(payload)}
                 return retry.unstarted(job, limits=options.rules(handler._options.limit, job.cost, given))
-            if prefetch:  # so that reading `ctx.results` does not block the event loop
+            if prefetch:  # Otherwise reading `ctx.results` would block the event loop.
                 _ = self._completed_parents
         except (StoreUnavailable, ConfigError) as error:
             log.warning("%s %s is given back, since its parents cannot be read: %s", job.name, job.id, error)
@@ -143,7 +143,7 @@ class Attempt(Context):
         return arguments if self._stop is None else retry.unstarted(job)
 
     def _why_stopped(self) -> str | None:
-        # A handler that held the GIL or the loop has kept its own alarm from ringing.
+        # The runner cannot enforce a timeout while a handler holds the GIL, so it is checked here too.
         if self._stop is None and self._deadline is not None and time.monotonic() >= self._deadline:
             self._stop = Stop.TIMEOUT
         return self._stop or (Stop.LOST if self._refused else None)
@@ -152,8 +152,8 @@ class Attempt(Context):
         handler, job = self._handler, self._job
         if why := self._why_stopped():
             return stopped(job, handler._options, why)
-        if self._failures and (overruled := self._overrule(None)):
-            return overruled
+        if self._failures and (forced := self._forced_outcome(None)):
+            return forced
         if self._suspended:  # It was swallowed, as by `asyncio.gather(return_exceptions=True)`.
             return self._raised(self._suspended[0])
         shape = handler._signature.result
@@ -168,9 +168,9 @@ class Attempt(Context):
         job, resolved = self._job, self._handler._options
         if why := self._why_stopped():
             return stopped(job, resolved, why)
-        if self._failures and (overruled := self._overrule(raised)):
-            return overruled
-        error = _decisive(raised)
+        if self._failures and (forced := self._forced_outcome(raised)):
+            return forced
+        error = _deciding_error(raised)
         if isinstance(error, GiveBack):
             return retry.interrupted(job)
         if isinstance(error, Suspend):
@@ -197,8 +197,8 @@ class Attempt(Context):
         backoff = spec_or_default(job.spec).backoff_or(self._handler._options.backoff)
         return retry.failed(job, described, backoff, delay)
 
-    def _overrule(self, raised: BaseException | None) -> Outcome | None:
-        """The outcome of a run that could not go on, whatever the handler made of that."""
+    def _forced_outcome(self, raised: BaseException | None) -> Outcome | None:
+        """The outcome if the run diverged or lost its store, even where the handler caught that error."""
         try:
             self._log.check_ending(raised)
         except Diverged as error:
@@ -208,7 +208,7 @@ class Attempt(Context):
         outage = self._journal.outage
         if outage is None:
             return None
-        failed = raised is not None and not isinstance(_decisive(raised), Suspend | Snooze)
+        failed = raised is not None and not isinstance(_deciding_error(raised), Suspend | Snooze)
         if raised is not None and failed and not causes.overlap([outage], causes.chain(raised)):
             return None
         if self._journal.outage_uses_attempt:
@@ -281,7 +281,7 @@ def _describe(error: BaseException) -> TaskError:
     return replace(described, message=": ".join(filter(None, [described.message, added])))
 
 
-def _decisive(error: BaseException) -> BaseException:
+def _deciding_error(error: BaseException) -> BaseException:
     """Of a group, the member that says how the attempt ends; the group itself if it holds a real failure."""
     leaves = causes.leaves(error)
     if fatal := [leaf for leaf in leaves if isinstance(leaf, Fatal | Unstorable)]:

@@ -1,4 +1,4 @@
-"""The threads beside the engine: the watch, the listener, and the one that announces and fires schedules."""
+"""The threads beside the engine, which watch deadlines, listen, announce the worker and fire schedules."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ class BackgroundThreads:
         self._processes = processes
         self._scheduler = Scheduler(app)
         self._listener = self._store.listen()
-        self._key_value = f"{config.name[:150]} {new_id()}"
+        self._announcement_key = f"{config.name[:150]} {new_id()}"
         self._started_at = datetime.now(UTC)
-        self._every = min(max(config.lease / 3, 1), 10)
+        self._interval = min(max(config.lease / 3, 1), 10)
         self._announce_at = 0.0
         self._done = threading.Event()
         self._threads: list[threading.Thread] = []
-        self._start_over = threading.Event()
+        self._start_ended = threading.Event()
         self._start_announcer: threading.Thread | None = None
         self._announced = self._has_worked = False
 
@@ -49,17 +49,17 @@ class BackgroundThreads:
         """Tell the store that this worker is starting, until `start` or `stop`."""
 
         def repeat() -> None:
-            while not self._start_over.is_set():
+            while not self._start_ended.is_set():
                 with contextlib.suppress(DibsError):  # `start` reports it.
-                    self._announce(round(3 * self._every * SECOND), starting=True)
-                self._start_over.wait(self._every)
+                    self._announce(round(3 * self._interval * SECOND), starting=True)
+                self._start_ended.wait(self._interval)
 
         thread = threading.Thread(target=repeat, name="dibs-starting", daemon=True)
         thread.start()
         self._start_announcer = thread
 
     def _stop_announcing_start(self) -> None:
-        self._start_over.set()
+        self._start_ended.set()
         if self._start_announcer:
             self._start_announcer.join()
 
@@ -67,13 +67,13 @@ class BackgroundThreads:
         """Raises `ConfigError` if the store cannot be used at all. One that is only away is waited for."""
         self._stop_announcing_start()
         with contextlib.suppress(StoreUnavailable):
-            self._keep_house()
+            self._announce_and_schedule()
             for finding in self._store.diagnose():
                 if finding.level == "danger":
                     log.warning("%s: %s", finding.topic, finding.message)
         self._repeat("dibs-watch", self._watch)
         self._repeat("dibs-listener", self._listen)
-        self._repeat("dibs-house", self._keep_house)
+        self._repeat("dibs-scheduler", self._announce_and_schedule)
 
     def stop(self) -> None:
         self._done.set()
@@ -95,7 +95,7 @@ class BackgroundThreads:
                 try:
                     pause = job()
                 except (StoreUnavailable, ConfigError):
-                    pause = 0.5  # the engine reports it
+                    pause = 0.5  # The engine reports it.
                 except Exception:
                     log.exception("%s failed, and goes on", name)
                     pause = 0.5
@@ -123,12 +123,12 @@ class BackgroundThreads:
             self._engine.notify()
         return 0
 
-    def _keep_house(self) -> float:
-        # First, since a schedule's definition stands only while a live worker is known to declare it.
+    def _announce_and_schedule(self) -> float:
+        # The announcement comes first, since a schedule holds only while a live worker declares it.
         if time.monotonic() >= self._announce_at:
-            self._announce(round(3 * self._every * SECOND))
-            self._announce_at = time.monotonic() + self._every
-        until_tick = self._every if self._engine.stopping else self._scheduler.fire()
+            self._announce(round(3 * self._interval * SECOND))
+            self._announce_at = time.monotonic() + self._interval
+        until_tick = self._interval if self._engine.stopping else self._scheduler.fire()
         return max(min(until_tick, self._announce_at - time.monotonic()), 0.001)
 
     def _announce(self, ttl: int, starting: bool = False) -> None:
@@ -147,5 +147,5 @@ class BackgroundThreads:
             schedules={name: schedule.fingerprint for name, schedule in self._app._schedules.items()},
             starting=starting,
         )
-        self._store.put_key_value(registry.WORKER, self._key_value, msgspec.json.encode(info), ttl)
+        self._store.put_key_value(registry.WORKER, self._announcement_key, msgspec.json.encode(info), ttl)
         self._announced = True

@@ -25,7 +25,7 @@ from dibs.worker.runner import Runner
 log = logging.getLogger("dibs.worker")
 
 SUPERVISORS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_REPORT_BYTES = 1 << 20  # The supervisor decodes a report whole, and renews nothing meanwhile.
+_REPORT_BYTES = 1 << 20  # The supervisor decodes a report whole, and does nothing else meanwhile.
 
 
 def main(descriptor: int) -> NoReturn:
@@ -56,17 +56,17 @@ def _serve(channel: _Channel, boot: wire.Boot) -> None:
     )
     with app, app._session.sharing_folder():
         runner.open()
-        gc.freeze()  # or each full collection would walk all that the app has imported
-        _start_vital_thread("dibs-report", channel.send_reports, boot.weigh)
+        gc.freeze()  # Otherwise each full collection would walk all that the app has imported.
+        _start_essential_thread("dibs-report", channel.send_reports, boot.report_memory)
         if isinstance(runner, MainThreadRunner):
-            _start_vital_thread("dibs-commands", _obey, channel, runner)
+            _start_essential_thread("dibs-commands", _handle_commands, channel, runner)
             runner.serve()
         else:
-            _obey(channel, runner)
+            _handle_commands(channel, runner)
         runner.close()
 
 
-def _obey(channel: _Channel, runner: Runner) -> None:
+def _handle_commands(channel: _Channel, runner: Runner) -> None:
     """Do what the supervisor says, until it says to quit."""
     channel.send(wire.frame(wire.Ready()))
     started = wire.frame(wire.Started())
@@ -84,7 +84,7 @@ def _obey(channel: _Channel, runner: Runner) -> None:
         runner.stop_serving()
 
 
-def _start_vital_thread(name: str, target: Callable[..., None], *arguments: object) -> None:
+def _start_essential_thread(name: str, target: Callable[..., None], *arguments: object) -> None:
     """Start a thread whose failure ends the child, which would otherwise keep its tasks for ever."""
 
     def run() -> None:
@@ -98,7 +98,7 @@ def _start_vital_thread(name: str, target: Callable[..., None], *arguments: obje
 
 
 def _leave_signals_to_the_supervisor() -> None:
-    # A handler that does nothing, because programs that a task starts would inherit SIG_IGN.
+    # The signals get a handler that does nothing, because programs that a task starts inherit SIG_IGN.
     def ignore(*_: object) -> None:
         pass
 
@@ -150,10 +150,10 @@ class _Channel:
         except OSError:
             _die()
 
-    def send_reports(self, weigh: bool) -> None:
+    def send_reports(self, report_memory: bool) -> None:
         while True:
             for outcomes in _batches(self._outbox.take(None)):
-                self.send(wire.frame(wire.Report(outcomes, _memory() if weigh else 0)))
+                self.send(wire.frame(wire.Report(outcomes, _memory() if report_memory else 0)))
 
     def report_stopped(self, outcome: Outcome) -> None:
         if _may_have_subprocess():

@@ -16,7 +16,7 @@ class WorkerConfig(Struct, frozen=True):
     lease: float
 
     def idle(self, queue_counts: QueueCounts) -> bool:
-        """Whether nothing that it serves is due, backing off, or running where it might yet fail."""
+        """Whether no task that this worker could run is due, waiting for a retry, or running anywhere."""
         return not any(
             lane.ready or lane.counts[Status.RETRY_SCHEDULED] or lane.counts[Status.RUNNING]
             for lane in views.stats(queue_counts).lanes

@@ -27,11 +27,11 @@ from dibs.worker.unrecorded import Batch, Unrecorded
 log = logging.getLogger("dibs.worker")
 
 _TURN = 0.01  # The longest wait for SQLite's write lock before an exchange is put together.
-_MOST_SET_ASIDE = 100  # With this many outcomes that the store will not take, the worker stops claiming.
+_MAX_SET_ASIDE = 100  # With this many outcomes that the store will not take, the worker stops claiming.
 
 
 class Engine:
-    """`run` and all that it calls belong to one thread. The rest may be called from any."""
+    """One thread calls `run`. Any thread may call the other public methods."""
 
     def __init__(self, session: StoreSession, config: WorkerConfig, executor: Executor) -> None:
         self._session = session
@@ -76,7 +76,7 @@ class Engine:
         self._executor.wake()
 
     def watch(self) -> None:
-        """Stop what must stop. This never waits on the store."""
+        """Stop the handlers whose lease or grace is ending. This never waits on the store."""
         # The tokens are read first, so that no job is newer than the deadline that it is judged by.
         tokens, now = list(self.held), time.monotonic()
         if now >= self._leases.stop_deadline:
@@ -118,10 +118,15 @@ class Engine:
         unrecorded, now = self._unrecorded, time.monotonic()
         batch = unrecorded.next_batch(self._pacing.max_bytes)
         # Claiming faster than outcomes are recorded would pile them up in memory.
-        behind = len(batch.jobs) < len(unrecorded.jobs) or len(unrecorded.set_aside) >= _MOST_SET_ASIDE
+        behind = len(batch.jobs) < len(unrecorded.jobs) or len(unrecorded.set_aside) >= _MAX_SET_ASIDE
         room = 0 if self.stopping or behind else self._executor.room()
-        pending = Pending(bool(batch.jobs), bool(unrecorded.set_aside), room, bool(self._leases.undelivered))
-        parts, next_at = self._pacing.plan(pending, self.listening, now)
+        pending = Pending(
+            outcomes=bool(batch.jobs),
+            set_aside=bool(unrecorded.set_aside),
+            room=room,
+            resend=bool(self._leases.undelivered),
+        )
+        parts, next_at = self._pacing.next_parts(pending, self.listening, now)
         if not parts:
             return max(min(next_at, self._leases.renew_at, now + POLL) - now, 1e-6)
         if Part.OUTCOMES not in parts:
@@ -192,15 +197,15 @@ class Engine:
         if self.stopping:
             self._give_back(jobs)
         elif jobs:
-            for job in jobs:
-                self.held[job.token] = job
+            self.held |= {job.token: job for job in jobs}
             self._executor.submit(jobs, leases.kill_deadline)
 
     def _give_back(self, jobs: list[Job]) -> None:
         self._unrecorded.add(jobs, [retry.unstarted(job) for job in jobs])
 
     def _collect(self, wait: float) -> None:
-        outcomes = self._executor.collect(wait)
+        if not (outcomes := self._executor.collect(wait)):
+            return
         self._unrecorded.add([self.held.pop(outcome.token) for outcome in outcomes], outcomes)
         for outcome in outcomes:
             if outcome.delay:
@@ -258,19 +263,19 @@ class Engine:
     ) -> None:
         failures = self._pacing.failures(parts)
         # Any other error is the store's answer to this very request, and waiting will not change it.
-        passing = isinstance(error, StoreUnavailable | ConfigError)
+        transient = isinstance(error, StoreUnavailable | ConfigError)
         if not failures & (failures + 1):  # at the 1st, 2nd, 4th, 8th failure and so on
-            problem = "is unavailable" if passing else "refused an exchange"
+            problem = "is unavailable" if transient else "refused an exchange"
             log.warning("the store %s, so outcomes are kept and tried again: %s", problem, error)
         self._failing = True
         self._pacing.failed(parts, asked_at, time.monotonic(), self._leases.answered_at > asked_at)
         if Part.OUTCOMES in parts:
             self._unrecorded.failed(batch, alone=len(parts) == 1)
-        elif Part.SET_ASIDE in parts and passing:
+        elif Part.SET_ASIDE in parts and transient:
             self._unrecorded.set_aside.rotate(-1)
         elif Part.SET_ASIDE in parts:
             self._replace_refused(self._unrecorded.set_aside.popleft(), error)
-        elif claim_request and claim_request.repeat and len(parts) == 1 and not passing:
+        elif claim_request and claim_request.repeat and len(parts) == 1 and not transient:
             log.error("a claim cannot be fetched; its tasks return when their leases end: %s", error)
             self._leases.undelivered = None
 

@@ -19,7 +19,8 @@ log = logging.getLogger("dibs.worker")
 class Executor(Protocol):
     """Gives exactly one outcome for each job, and only once its code has stopped.
 
-    The engine's thread calls all but `tick`. The watch also calls `drain` and `stop`, and anyone `wake`.
+    The engine's thread calls most methods. The watch thread calls `tick`, `drain` and `stop`, and any thread
+    may call `wake`.
     """
 
     processes: int
@@ -94,7 +95,7 @@ class Local:
         return outcomes
 
     def wake(self) -> None:
-        self._outbox.ring()
+        self._outbox.wake()
 
     def drain(self) -> None:
         self._runner.drain()
@@ -103,7 +104,7 @@ class Local:
         self._runner.stop(tokens, why)
 
     def tick(self, kill_deadline: float) -> None:
-        """Nothing is ever due: the runner keeps its own alarm."""
+        """Nothing is ever due: the runner enforces timeouts by itself."""
 
     def close(self) -> None:
         if self._opened:

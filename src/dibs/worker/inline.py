@@ -1,4 +1,4 @@
-"""A worker with no threads of its own for upkeep: it works when called, until nothing is due."""
+"""A worker for tests. It has no background threads, and works when called until nothing is due."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from dibs.worker.scheduler import Scheduler
 from dibs.worker.stops import Stop
 
 _LEASE = 30.0
-_FOR_GOOD = 36_500 * DAY
+_FOREVER = 36_500 * DAY
 
 
 class InlineWorker(Engine):
@@ -29,8 +29,8 @@ class InlineWorker(Engine):
         super().__init__(app._session, config, Local(app, concurrency, _LEASE, None))
         self._app = app
         self._scheduler = Scheduler(app)
-        self._patience = math.inf if timeout is None else timeout
-        self._give_up_at = self._pause = math.inf
+        self._timeout = math.inf if timeout is None else timeout
+        self._give_up_at = self._until_due = math.inf
         self._announced: object = None
         self._clock.watching = False  # The harness moves the clock on purpose.
         try:
@@ -40,15 +40,15 @@ class InlineWorker(Engine):
             raise
 
     def work(self) -> float:
-        """Returns the microseconds until something falls due."""
+        """Run all that is due. Returns the microseconds until something else is."""
         self._announce()
         until_tick = self._scheduler.fire() * SECOND
         # The engine paces itself by real time, which says nothing of how far the store's has moved.
         self._pacing.due_at = self._pacing.recover_after = 0.0
         self._renew(recover=True)
-        self._give_up_at = time.monotonic() + self._patience
+        self._give_up_at = time.monotonic() + self._timeout
         self.run(until_idle=True)
-        return min(until_tick, self._pause)
+        return min(until_tick, self._until_due)
 
     def close(self) -> None:
         self._executor.stop(list(self.held), Stop.SHUTDOWN)
@@ -64,23 +64,23 @@ class InlineWorker(Engine):
         now = validation.moment(store.key_values(registry.WORKER)[0])
         schedules = {name: schedule.fingerprint for name, schedule in self._app._schedules.items()}
         info = WorkerInfo("harness", "", os.getpid(), sorted(names), None, slots, 0, 0, now, now, schedules)
-        store.put_key_value(registry.WORKER, "harness", msgspec.json.encode(info), _FOR_GOOD)
+        store.put_key_value(registry.WORKER, "harness", msgspec.json.encode(info), _FOREVER)
         self._announced = declared
 
     def _step(self) -> float:
         if time.monotonic() > self._give_up_at:
             running = ", ".join(sorted({job.name for job in (*self.held.values(), *self._unrecorded.jobs)}))
             raise TimeoutError(
-                f"tasks were still running after {self._patience:g} real seconds ({running or 'in a loop'}); "
+                f"tasks were still running after {self._timeout:g} real seconds ({running or 'in a loop'}); "
                 "the clock cannot move until they end. If they are only slow, raise timeout"
             )
-        # Always with maintenance, or what a test sees would depend on how quickly its tasks ran.
+        # Each exchange does maintenance, or what a test sees would depend on how quickly tasks ran.
         self._pacing.maintain_at = 0.0
         return super()._step()
 
     def _follow_up(self, reply: Reply, overdue: bool, asked_at: float, now: float) -> None:
-        self._pause = math.inf if reply.next_at is None else reply.next_at - reply.now
+        self._until_due = math.inf if reply.next_at is None else reply.next_at - reply.now
         super()._follow_up(reply, overdue, asked_at, now)
 
     def _idle(self) -> bool:
-        return self._pause > 0
+        return self._until_due > 0

@@ -23,7 +23,7 @@ _BYTES_PER_CALL = 16 * EXCHANGE_BYTES
 class Leases:
     """A task's lease is renewed from its claim until its outcome is recorded.
 
-    Renewals go in exchanges of their own, so they never wait for a payload or a result to cross the link.
+    Renewals go in exchanges of their own, so they never wait for a payload or a result to be sent.
     The engine sends them between its other exchanges, and a standby thread does when the engine is late.
     """
 

@@ -44,15 +44,15 @@ log.__class__ = WorkerLogger
 
 
 def outcomes(jobs: Sequence[Job], ended: Sequence[Outcome], verdicts: Sequence[Verdict]) -> None:
-    chatty, ok, completed = log.isEnabledFor(logging.INFO), Verdict.OK, Kind.COMPLETED
+    log_all, ok, completed = log.isEnabledFor(logging.INFO), Verdict.OK, Kind.COMPLETED
     for job, outcome, verdict in zip(jobs, ended, verdicts, strict=True):
-        if chatty or verdict is not ok or outcome.kind is not completed:
-            level, event, words = _story(job, outcome, verdict)
+        if log_all or verdict is not ok or outcome.kind is not completed:
+            level, event, words = _describe(job, outcome, verdict)
             extra = dict(zip(FIELDS, (job.id, job.name, job.queue, job.attempt, event), strict=True))
             log.log(level, "%s %s %s", job.name, job.id, words, extra=extra)
 
 
-def _story(job: Job, outcome: Outcome, verdict: Verdict) -> tuple[int, str, str]:
+def _describe(job: Job, outcome: Outcome, verdict: Verdict) -> tuple[int, str, str]:
     kind = outcome.kind
     if verdict is Verdict.CANCELLED:
         return logging.INFO, "cancelled", "was cancelled, and has stopped"

@@ -1,4 +1,4 @@
-"""Running one task at a time on the main thread, where alone Python lets code set signal handlers."""
+"""Running one task at a time on the main thread, since only there can code set signal handlers."""
 
 from __future__ import annotations
 
@@ -63,19 +63,19 @@ class MainThreadRunner(Runner):
             signal.alarm(0)  # An alarm that this task left set would interrupt the next.
         super()._finish(attempt, outcome)
 
-    def _the_loop(self) -> asyncio.AbstractEventLoop:
+    def _ensure_loop(self) -> asyncio.AbstractEventLoop:
         if self._loop is None:
             self._loop = self._new_loop()
             self._wakeups.put(None)
         return self._loop
 
-    def _call(self, hook: Callable[[], Any]) -> None:
+    def _call_hook(self, hook: Callable[[], Any]) -> None:
         with (
             contextlib.nullcontext() if inspect.iscoroutinefunction(hook) else self._loop_on_another_thread()
         ):
             result = hook()
         if inspect.iscoroutine(result):
-            task = self._the_loop().create_task(result)
+            task = self._ensure_loop().create_task(result)
             task.add_done_callback(lambda _: self._stop_loop())
             run_loop_until(task.get_loop(), task.done)
             task.result()

@@ -1,4 +1,4 @@
-"""Items that gather while their reader is busy."""
+"""A queue whose reader takes everything at once, so that batches grow while the reader is busy."""
 
 from __future__ import annotations
 
@@ -10,31 +10,31 @@ T = TypeVar("T")
 
 
 class Outbox(Generic[T]):
-    """For many writers and one reader. Takes no lock, so a signal handler may ring it."""
+    """For many writers and one reader. It takes no lock, so a signal handler may call `wake`."""
 
     def __init__(self) -> None:
         self._items: deque[T] = deque()
         self._wakeups: SimpleQueue[None] = SimpleQueue()
-        self._rung = False
+        self._woken = False
 
     def put(self, item: T) -> None:
         self._items.append(item)
-        if not self._rung:
-            self.ring()
+        if not self._woken:
+            self.wake()
 
-    def ring(self) -> None:
-        self._rung = True
+    def wake(self) -> None:
+        self._woken = True
         self._wakeups.put(None)
 
     def take(self, timeout: float | None) -> list[T]:
-        """All that has gathered, once it is rung or `timeout` has passed."""
+        """Wait for an item, a `wake` or the timeout, and return all the items."""
         try:
             self._wakeups.get(timeout=timeout)
             while not self._wakeups.empty():
                 self._wakeups.get()
         except Empty:
             pass
-        # Before the items are taken, so that one which comes too late for this round rings for the next.
-        self._rung = False
+        # This is cleared first, so that an item which misses this batch wakes the reader again.
+        self._woken = False
         items = self._items
         return [items.popleft() for _ in range(len(items))]

@@ -59,7 +59,7 @@ class Pacing:
         # With many slots, half are filled at a time, so that the store and the handlers work side by side.
         self._largest_claim = min(max(slots // 2, _SMALLEST_HALF), EXCHANGE_ROWS)
         self.claim_size = _FIRST_CLAIM_SIZE
-        self.max_bytes = EXCHANGE_BYTES // 4  # It grows once the link has proved quick.
+        self.max_bytes = EXCHANGE_BYTES // 4  # It grows once the connection has proved quick.
         self.claim_again = True  # Another claim may find tasks without any notification.
         self._claim_filled = False
         self.notified = True
@@ -80,7 +80,7 @@ class Pacing:
         """Whether the part goes by itself, so that it cannot take the others down with it."""
         return part is Part.SET_ASIDE or self._tries[part].failures >= 2
 
-    def plan(self, pending: Pending, listening: bool, now: float) -> tuple[list[Part], float]:
+    def next_parts(self, pending: Pending, listening: bool, now: float) -> tuple[list[Part], float]:
         """The parts of the exchange to make now; or none, and when to ask again."""
         times = self._times(pending, listening)
         due = [part for part, at in times.items() if at <= now]
@@ -122,7 +122,7 @@ class Pacing:
         """`store_is_up` says that the store answered a renewal while this exchange waited."""
         timeout = self.timeout(parts)
         if now - asked_at >= 0.9 * timeout:
-            # The exchange may be too large for the link. One value cannot be split, so it needs more time.
+            # The exchange may be too large for the connection. One value cannot be split, so wait longer.
             self.max_bytes = max(self.max_bytes // 4, _FEWEST_BYTES)
             timeout = min(
                 2 * timeout, _LONGEST_TIMEOUT if store_is_up else max(4 * self._first_timeout, timeout)

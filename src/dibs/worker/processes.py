@@ -24,8 +24,10 @@ from dibs.worker.stops import Stop
 
 log = logging.getLogger("dibs.worker")
 
-_MOST_READ = 8 << 20  # Bytes at a time, since renewals and the warden's deadline wait meanwhile.
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from dibs.worker.child import main; main(int(sys.argv[1]))"
+_MAX_READ = 8 << 20  # Bytes read at a time, since the watchdog's deadline cannot move meanwhile.
+_CHILD_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[2:]; from dibs.worker.child import main; main(int(sys.argv[1]))"
+)
 
 
 def _spawn(arguments: list[str], **more: Any) -> subprocess.Popen[bytes]:
@@ -39,13 +41,13 @@ def _spawn(arguments: list[str], **more: Any) -> subprocess.Popen[bytes]:
 
 
 class Child:
-    """Never blocks: a child that holds the GIL reads nothing, and must not hold up the supervisor."""
+    """A process that runs handlers. No method blocks, since a child that holds the GIL reads nothing."""
 
     def __init__(self, boot: wire.Boot, isolated: bool, directory: str | None) -> None:
         self.channel, theirs = socket.socketpair()
         with theirs:
             try:
-                arguments = ["-c", _BOOT, str(theirs.fileno()), *sys.path]
+                arguments = ["-c", _CHILD_PROGRAM, str(theirs.fileno()), *sys.path]
                 self.process = _spawn(
                     arguments, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, cwd=directory
                 )
@@ -54,20 +56,23 @@ class Child:
                 raise
         self.channel.setblocking(False)
         self.isolated = isolated
-        self.retiring = isolated  # takes no more jobs
-        self.ready = self.killed = self.fenced = self.hung_up = self.draining = False
-        self.born = time.monotonic()
+        self.retiring = isolated  # It takes no more jobs, and quits after its last.
+        self.killed = False  # The pool killed it on purpose.
+        self.lease_lost = False  # The watchdog's deadline passed while it ran.
+        self.ready = self.hung_up = self.draining = False
+        self.spawned_at = time.monotonic()
         self.ready_at = math.inf
         self.suspended_at = math.inf  # when it was first seen stopped by a signal, if it still is
         self.served = 0
         self.quit_by = math.inf
+        self.unconfirmed: deque[list[Job]] = deque()  # the batches that it has not answered with `Started`
+        self.stuck = 0  # how many of its jobs have not stopped in time
+        # These are keyed by token.
         self.jobs: dict[str, Job] = {}
-        self.unconfirmed: deque[list[Job]] = deque()
-        self.deadlines: dict[str, float] = {}
-        self.stops: dict[str, tuple[Stop, float]] = {}  # with when patience runs out
-        self.urgent: set[str] = set()  # stops that cannot wait for its other tasks
-        self.withheld: dict[str, Outcome] = {}
-        self.stuck = 0
+        self.deadlines: dict[str, float] = {}  # when each job times out
+        self.stops: dict[str, tuple[Stop, float]] = {}  # why each job must stop, and by when
+        self.urgent: set[str] = set()  # the stops that cannot wait for its other jobs to finish
+        self.withheld: dict[str, Outcome] = {}  # outcomes to report once its process group is dead
         self.unsent = bytearray()
         self._unread = bytearray()
         self.send(boot)
@@ -86,7 +91,7 @@ class Child:
             self.unsent.clear()
 
     def read(self) -> list[wire.Message]:
-        enough = len(self._unread) + _MOST_READ
+        enough = len(self._unread) + _MAX_READ
         try:
             while not self.hung_up and len(self._unread) < enough:
                 chunk = self.channel.recv(1 << 16)
@@ -130,22 +135,24 @@ class Child:
         """Kill it, and all that it has started."""
         watchdog.kill([self.process.pid])
 
-    def ending(self) -> str:
+    def describe_exit(self) -> str:
         code = self.process.returncode
         if code >= 0:
             return f"exited with code {code}"
-        hint = ", perhaps for want of memory" if code == -signal.SIGKILL else ""
-        return f"was killed by {signal.Signals(-code).name if -code < 32 else -code}{hint}"
+        cause = ", perhaps for want of memory" if code == -signal.SIGKILL else ""
+        return f"was killed by {signal.Signals(-code).name if -code < 32 else -code}{cause}"
 
 
 class Watchdog:
+    """The process of `watchdog.py`, which is started again if it dies."""
+
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self.groups: list[int] = []
         self.deadline = math.inf
-        self.missing = False  # It could not be started. The next `tell` tries again.
+        self.missing = False  # It could not be started. The next `update` tries again.
 
-    def tell(self, deadline: float, groups: Iterable[int]) -> None:
+    def update(self, deadline: float, groups: Iterable[int]) -> None:
         wanted = list(groups)
         if self._process is None or self._process.poll() is not None:
             self.close()
@@ -155,7 +162,7 @@ class Watchdog:
                 )
             except OSError as error:
                 if not self.missing:
-                    log.error("no task starts until the warden process can be started: %s", error)
+                    log.error("no task starts until the watchdog process can be started: %s", error)
                 self.missing, self.deadline, self.groups = True, math.inf, []
                 return
             self.missing = False
@@ -176,7 +183,7 @@ class Watchdog:
 
 
 class RestartBackoff:
-    """Spaces out the starts of children that keep failing, and forgets once half a minute passes well."""
+    """Spaces out the starts of children that keep failing, until half a minute passes with no failure."""
 
     def __init__(self) -> None:
         self._until = 0.0

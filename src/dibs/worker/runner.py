@@ -59,25 +59,25 @@ class Runner:
         self._threads = 0
         self._loop = loop
         self._own_loop: threading.Thread | None = None
-        self._tasks: dict[str, asyncio.Task[None]] = {}  # the loop itself keeps only weak references
-        self._alarm = math.inf
-        self._alarm_moved: threading.Condition | None = None
+        self._tasks: dict[str, asyncio.Task[None]] = {}  # The loop itself keeps only weak references.
+        self._next_timeout = math.inf
+        self._timeout_moved: threading.Condition | None = None
         self._closed = False
 
     def open(self) -> None:
         monkeypatching.refuse()
         for hook in self._app._startup:
-            self._call(hook)
+            self._call_hook(hook)
             monkeypatching.refuse()
         if self._owns_process:
             self._directory = os.getcwd()
 
     def close(self) -> None:
-        self.stop(list(self._running), Stop.LOST)  # any that an engine which failed has left
+        self.stop(list(self._running), Stop.LOST)  # Some are left only if the engine has failed.
         self._restore_directory()
         for hook in reversed(self._app._shutdown):
             try:
-                self._call(hook)
+                self._call_hook(hook)
             except Exception:
                 log.exception("a shutdown hook failed")
         self.discard()
@@ -87,7 +87,7 @@ class Runner:
         self._closed = True
         for _ in range(self._threads):
             self._queue.put(None)
-        self._set_alarm(0)
+        self._schedule_timeout(0)
         if self._loop and self._own_loop:
             self._stop_loop()
             self._own_loop.join(5)
@@ -97,20 +97,20 @@ class Runner:
         handlers, coroutines = self._app.handlers, []
         for job in jobs:
             handler = handlers.get(job.name)
-            if handler is None:  # the code on disk has changed since the supervisor read it
+            if handler is None:  # The code on disk has changed since the supervisor read it.
                 self._report(retry.unstarted(job, 5 * SECOND))
                 continue
             attempt = self._running[job.token] = Attempt(handler, job, self._lease)
             try:
                 if timeout := timeout_of(job, handler._options):
                     attempt._deadline = time.monotonic() + timeout
-                    self._set_alarm(attempt._deadline)
+                    self._schedule_timeout(attempt._deadline)
                 if handler._is_async:
-                    self._the_loop()
+                    self._ensure_loop()
                     coroutines.append(attempt)
                     continue
                 if len(self._on_threads) >= self._threads:
-                    _start_thread(f"dibs-{self._threads}", self._serve)
+                    _start_thread(f"dibs-{self._threads}", self._run_queued)
                     self._threads += 1
             except (RuntimeError, OSError, ConfigError) as error:
                 remedy = "" if isinstance(error, ConfigError) else "; lower the concurrency"
@@ -121,7 +121,7 @@ class Runner:
             self._on_threads.add(job.token)
             self._queue.put(attempt)
         if coroutines:
-            self._soon(self._spawn, coroutines)
+            self._call_on_loop(self._create_tasks, coroutines)
 
     def drain(self) -> None:
         for attempt in self._running.copy().values():
@@ -133,10 +133,10 @@ class Runner:
             if attempt and attempt._stop is None:
                 attempt._stop = why
                 if attempt._handler._is_async:
-                    self._soon(_cancel, attempt)
+                    self._call_on_loop(_cancel, attempt)
 
     def abandon_coroutines(self) -> list[Outcome]:
-        """The outcomes of those that a closed loop will never run again."""
+        """Return outcomes for the coroutines that were left on an event loop which has closed."""
         left = [attempt for attempt in self._running.copy().values() if attempt._handler._is_async]
         for attempt in left:
             del self._running[attempt._job.token]
@@ -152,31 +152,31 @@ class Runner:
                 os.chdir(self._directory)
 
     def _stop_loop(self) -> None:
-        self._soon(lambda loop: loop.stop(), self._loop)
+        self._call_on_loop(lambda loop: loop.stop(), self._loop)
 
-    def _soon(self, callback: Callable[[Any], None], argument: Any) -> None:
+    def _call_on_loop(self, callback: Callable[[Any], None], argument: Any) -> None:
         if self._loop:
-            with contextlib.suppress(RuntimeError):  # its owner has closed it
+            with contextlib.suppress(RuntimeError):  # The loop's owner has closed it.
                 self._loop.call_soon_threadsafe(callback, argument, context=contextvars.Context())
 
-    def _serve(self) -> None:
+    def _run_queued(self) -> None:
         while attempt := self._queue.get():
             self._run(attempt)
             del attempt
 
     def _run(self, attempt: Attempt) -> None:
         try:
-            # A new context each time, or one task's variables would reach the next.
+            # Each task gets a new context, or its variables would reach the next.
             outcome = contextvars.Context().run(attempt._run)
         except BaseException as error:
             outcome = retry.cut_short(attempt._job, codec.describe(error))
         self._on_threads.discard(outcome.token)
         self._finish(attempt, outcome)
 
-    def _spawn(self, attempts: list[Attempt]) -> None:
+    def _create_tasks(self, attempts: list[Attempt]) -> None:
         loop = asyncio.get_running_loop()
         for attempt in attempts:
-            self._tasks[attempt._job.token] = loop.create_task(self._await(attempt))
+            self._tasks[attempt._job.token] = loop.create_task(self._run_coroutine(attempt))
         loop.call_soon(self._give_back_cancelled, attempts)
 
     def _give_back_cancelled(self, attempts: list[Attempt]) -> None:
@@ -187,7 +187,7 @@ class Runner:
                 if task.cancelled():
                     self._finish(attempt, retry.unstarted(attempt._job))
 
-    async def _await(self, attempt: Attempt) -> None:
+    async def _run_coroutine(self, attempt: Attempt) -> None:
         try:
             outcome = await attempt._arun()
         except BaseException as error:
@@ -198,46 +198,47 @@ class Runner:
     def _finish(self, attempt: Attempt, outcome: Outcome) -> None:
         if os.getpid() != self._pid:
             _end_fork(outcome)
-        advice.add(outcome)
+        if outcome.kind is Kind.FAILED:
+            advice.add(outcome)
         if self._running.pop(outcome.token, None):
             (self._report if attempt._stop is None else self._report_stopped)(outcome)
 
-    def _set_alarm(self, at: float) -> None:
-        if self._alarm_moved is None:
+    def _schedule_timeout(self, at: float) -> None:
+        if self._timeout_moved is None:
             if self._closed:
                 return
             moved = threading.Condition()
-            _start_thread("dibs-alarm", self._ring, moved)
-            self._alarm_moved = moved
-        with self._alarm_moved:
-            if at < self._alarm:
-                self._alarm = at
-                self._alarm_moved.notify()
+            _start_thread("dibs-timeouts", self._enforce_timeouts, moved)
+            self._timeout_moved = moved
+        with self._timeout_moved:
+            if at < self._next_timeout:
+                self._next_timeout = at
+                self._timeout_moved.notify()
 
-    def _ring(self, moved: threading.Condition) -> None:
+    def _enforce_timeouts(self, moved: threading.Condition) -> None:
         with moved:
             while not self._closed:
-                if (left := self._alarm - time.monotonic()) > 0:
+                if (left := self._next_timeout - time.monotonic()) > 0:
                     moved.wait(min(left, 3600))
                     continue
                 now = time.monotonic()
                 timed = {t: a._deadline for t, a in self._running.copy().items() if a._deadline is not None}
                 self.stop([token for token, at in timed.items() if at <= now], Stop.TIMEOUT)
-                self._alarm = min((at for at in timed.values() if at > now), default=math.inf)
+                self._next_timeout = min((at for at in timed.values() if at > now), default=math.inf)
 
-    def _call(self, hook: Callable[[], Any]) -> None:
+    def _call_hook(self, hook: Callable[[], Any]) -> None:
         if inspect.iscoroutine(result := hook()):
-            loop = self._the_loop()
+            loop = self._ensure_loop()
             future = asyncio.run_coroutine_threadsafe(result, loop)
             while not (wait([future], 0.1).done or future.cancelled() or loop.is_closed()):
                 pass
             future.result(0)
 
-    def _the_loop(self) -> asyncio.AbstractEventLoop:
+    def _ensure_loop(self) -> asyncio.AbstractEventLoop:
         if self._loop is None:
             loop = self._new_loop()
             try:
-                thread = _start_thread("dibs-loop", self._spin, loop)
+                thread = _start_thread("dibs-loop", self._run_own_loop, loop)
             except (RuntimeError, ConfigError):
                 loop.close()
                 raise
@@ -246,10 +247,10 @@ class Runner:
 
     def _new_loop(self) -> asyncio.AbstractEventLoop:
         loop = asyncio.new_event_loop()
-        loop.set_default_executor(_Threads(self._slots + 16, "dibs-to-thread"))
+        loop.set_default_executor(_TrackingExecutor(self._slots + 16, "dibs-to-thread"))
         return loop
 
-    def _spin(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _run_own_loop(self, loop: asyncio.AbstractEventLoop) -> None:
         asyncio.set_event_loop(loop)
         run_loop_until(loop, lambda: self._closed)
         close_loop(loop)
@@ -267,10 +268,10 @@ def close_loop(loop: asyncio.AbstractEventLoop) -> None:
     """Give the tasks that are left a second to be cancelled, and close the loop."""
 
     async def finish() -> None:
-        if strays := asyncio.all_tasks() - {asyncio.current_task()}:
-            for stray in strays:
-                stray.cancel()
-            await asyncio.wait(strays, timeout=1)
+        if leftovers := asyncio.all_tasks() - {asyncio.current_task()}:
+            for leftover in leftovers:
+                leftover.cancel()
+            await asyncio.wait(leftovers, timeout=1)
         await loop.shutdown_asyncgens()
 
     task = loop.create_task(finish())
@@ -299,8 +300,8 @@ def _cancel(attempt: Attempt) -> None:
         attempt._task.cancel()
 
 
-class _Threads(ThreadPoolExecutor):
-    """Notes which attempt each call belongs to."""
+class _TrackingExecutor(ThreadPoolExecutor):
+    """Notes each call on its attempt, so that a stopped coroutine can wait for its threads."""
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future = super().submit(fn, *args, **kwargs)

@@ -17,9 +17,9 @@ from dibs.errors import DibsError, StoreUnavailable
 
 log = logging.getLogger("dibs.worker")
 
-_ON_TIME = 60 * SECOND  # with catch_up=0, the most that a tick may be late by
+_ON_TIME = 60 * SECOND  # With catch_up=0, a tick that is later than this is skipped.
 _CLOCK_SLACK = SECOND
-_COUNTED = 1_000  # of the ticks skipped at once
+_MAX_SKIPPED = 1_000  # The most skipped ticks that are counted at once.
 
 
 class Scheduler:
@@ -32,8 +32,8 @@ class Scheduler:
         """Enqueue the ticks that are due. Returns the seconds until the next."""
         if not self._schedules:
             return math.inf
-        now, key_values = self._session.store.key_values(registry.SCHEDULE)
-        found = {key_value.name: key_value for key_value in key_values}
+        now, entries = self._session.store.key_values(registry.SCHEDULE)
+        found = {entry.name: entry for entry in entries}
         soonest = math.inf
         for schedule in list(self._schedules.values()):
             try:
@@ -46,15 +46,15 @@ class Scheduler:
                 soonest = min(soonest, (tick - now) / SECOND)
         return soonest
 
-    def _advance(self, schedule: Schedule, key_value: KeyValue | None, now: int) -> None:
-        cursor = registry.read_cursor(key_value.value) if key_value else None
-        version = key_value.version if key_value else 0
+    def _advance(self, schedule: Schedule, entry: KeyValue | None, now: int) -> None:
+        cursor = registry.read_cursor(entry.value) if entry else None
+        version = entry.version if entry else 0
         if cursor is None or cursor.fingerprint != schedule.fingerprint:
             if cursor and schedule.name in self._registered and self._is_declared(schedule.name, cursor):
-                return  # a worker that started later has another definition
+                return  # A worker that started later has another definition.
             mine = Cursor(schedule.fingerprint, schedule.handler.name, schedule.times, now)
             if cursor:
-                # New times owe nothing for the past, but the last task may still be running.
+                # A changed timetable does not catch up. The last task is kept, as it may still be running.
                 position = cursor.position if cursor.times == mine.times else now
                 mine = replace(mine, position=position, skipped=cursor.skipped)
                 mine = replace(mine, fired=cursor.fired if cursor.times == mine.times else ())
@@ -66,14 +66,14 @@ class Scheduler:
         if cursor.last_tick is not None and not cursor.fired:
             # Nothing says when it began, so every tick up to the last may have fired.
             cursor = replace(cursor, fired=((0, cursor.last_tick),))
-        # Another worker may have written the cell just after `now` was read.
+        # Another worker may have written the cursor just after `now` was read.
         if cursor.position > now + _CLOCK_SLACK:
             if self._write(schedule, replace(cursor, position=now), version, []):
                 log.warning(
                     "the store's clock has stepped back; %r repeats no tick that it has fired", schedule.name
                 )
             return
-        due = schedule.times.latest(cursor.position, now, schedule.catch_up + _COUNTED)
+        due = schedule.times.latest(cursor.position, now, schedule.catch_up + _MAX_SKIPPED)
         due = [tick for tick in due if not cursor.has_fired(tick)]
         if not due:
             return

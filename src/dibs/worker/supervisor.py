@@ -58,17 +58,23 @@ class Supervisor(Worker):
         if not pool_config.processes or session.private:
             return Local(self._app, self._concurrency, self._lease, loop, owns_process=True)
         boot = wire.Boot(
-            *(pool_config.target, session.settings.url, session.namespace, self._concurrency, self._lease),
-            *(pool_config.log_level, pool_config.log_json, pool_config.max_memory is not None, self._grace),
+            target=pool_config.target,
+            url=session.settings.url,
+            namespace=session.namespace,
+            slots=self._concurrency,
+            lease=self._lease,
+            log_level=pool_config.log_level,
+            log_json=pool_config.log_json,
+            report_memory=pool_config.max_memory is not None,
+            grace=self._grace,
         )
-        limits = pool_config.max_tasks or math.inf, pool_config.max_memory or math.inf
         self._pool = Pool(
             self._app,
             boot,
-            pool_config.processes,
-            self._grace,
-            *limits,
-            lambda: self._signals,
-            pool_config.directory,
+            processes=pool_config.processes,
+            max_tasks=pool_config.max_tasks or math.inf,
+            max_memory=pool_config.max_memory or math.inf,
+            signals=lambda: self._signals,
+            directory=pool_config.directory,
         )
         return self._pool

@@ -15,7 +15,7 @@ class _Message(Struct, tag=True, array_like=True, gc=False):
 
 
 class Boot(_Message):
-    """Sent here, and not as arguments, since the URL may hold a password."""
+    """A child's settings. They are not on its command line, since the URL may hold a password."""
 
     target: str
     url: str
@@ -24,7 +24,7 @@ class Boot(_Message):
     lease: float
     log_level: int
     log_json: bool
-    weigh: bool  # report memory use
+    report_memory: bool
     grace: float = 0
 
 
@@ -59,7 +59,7 @@ class Report(_Message):
 
 
 class Withheld(_Message):
-    """A stopped handler has ended but may have left a subprocess, so this holds once the group is killed."""
+    """The outcome of a stopped handler that may have left a subprocess. It waits until that is killed."""
 
     outcome: Outcome
 

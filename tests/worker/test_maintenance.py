@@ -12,7 +12,7 @@ from tests.support.waiting import wait_until
 
 @pytest.fixture
 def sent(app, monkeypatch):
-    """The worker's exchanges. No hint is heard, and no time is long enough to call for upkeep."""
+    """The worker's exchanges. No notification comes, and no time is long enough to call for maintenance."""
     store, sent = app._session.store, []
     exchange = store.exchange
 
@@ -38,7 +38,7 @@ def endless(app):
     return endless
 
 
-def test_a_backlog_is_drained_without_upkeep_until_it_runs_out(app, sent):
+def test_a_backlog_is_drained_without_maintenance_until_it_runs_out(app, sent):
     work = app.task(name="work")(lambda: None)
     for _ in range(10):
         work.enqueue()
@@ -46,7 +46,7 @@ def test_a_backlog_is_drained_without_upkeep_until_it_runs_out(app, sent):
     assert [request.maintenance for request in sent] == [True, *[False] * 10, True]
 
 
-def test_upkeep_that_was_left_undone_goes_on_in_the_next_exchange(app, sent):
+def test_maintenance_that_was_left_undone_goes_on_in_the_next_exchange(app, sent):
     @app.task
     def work():
         worker._engine._pacing.recover_after = math.inf  # as it is just after a recovery
@@ -72,7 +72,7 @@ def test_a_retry_that_falls_due_overtakes_a_backlog(app, sent, endless):
         assert ref.result(30) == "done"
 
 
-@pytest.mark.parametrize("told_by", ["a hint", "the time"])
+@pytest.mark.parametrize("told_by", ["a notification", "the time"])
 def test_a_timer_set_by_another_process_overtakes_a_backlog(app, sent, endless, monkeypatch, told_by):
     urgent = app.task(name="urgent", priority=1)(lambda: "done")
     if told_by == "the time":
@@ -80,6 +80,6 @@ def test_a_timer_set_by_another_process_overtakes_a_backlog(app, sent, endless, 
     with dibs.Worker(app, concurrency=1, lease=600) as worker:
         wait_until(lambda: not all(request.maintenance for request in sent))
         ref = app.client.enqueue(urgent.name, delay=0.01, priority=1)
-        if told_by == "a hint":
+        if told_by == "a notification":
             worker._engine._pacing.notified = True
         wait_until(lambda: app.client.get(ref).status == "completed")
