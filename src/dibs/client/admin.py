@@ -1,0 +1,291 @@
+"""What tools and integrations need beyond `Client`. The command line and the dashboard are built on it.
+
+A function that calls the store resends the call as `Client` does, and raises `StoreUnavailable` once the
+client's timeout has passed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from operator import methodcaller
+from typing import Any, Literal, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dibs.client import changes, claims, export, export_format, metrics, reading, threads, views
+from dibs.client.aio import AsyncClient
+from dibs.client.manual_clock import ManualClock
+from dibs.client.preparing import PreparedTask, TaskTemplate
+from dibs.client.sync import Client
+from dibs.core import codec, options, validation
+from dibs.core.ids import derive, new_id
+from dibs.core.model import Page, Relative, TaskError
+from dibs.core.records import RESEND_WINDOW, SIGNAL, Action, Change, Status, Verdict
+from dibs.stores import urls
+from dibs.stores.migrations import MigrationProgress
+
+__all__ = [
+    "MAX_BATCH",
+    "MAX_DEPTH",
+    "MAX_KEY",
+    "MAX_NAME",
+    "METRICS_CONTENT_TYPE",
+    "ImportResult",
+    "ManualClock",
+    "MigrationProgress",
+    "PreparedTask",
+    "SizeLimits",
+    "TaskTemplate",
+    "add_enqueue_hook",
+    "awaiting_signal",
+    "call_in_thread",
+    "check_export",
+    "check_result",
+    "describe_error",
+    "drop_namespace",
+    "export_tasks",
+    "import_tasks",
+    "list_slim",
+    "migrate",
+    "once",
+    "prometheus_metrics",
+    "redact_url",
+    "relatives",
+    "replay_dead_letters",
+    "size_limits",
+    "sqlite_path",
+    "sync_client",
+    "temporary_store",
+]
+
+T = TypeVar("T")
+
+MAX_BATCH: int = options.MAX_BATCH
+"""The most tasks that `Client.enqueue_many` stores atomically."""
+MAX_DEPTH: int = codec.MAX_DEPTH
+"""How deeply a payload or a result may be nested."""
+MAX_KEY: int = validation.MAX_KEY
+"""The most characters in an idempotency key, a unique string or a limit's key."""
+MAX_NAME: int = validation.MAX_NAME
+"""The most characters in the name of a task, queue, worker or signal."""
+METRICS_CONTENT_TYPE: str = metrics.CONTENT_TYPE
+"""The Content-Type with which to serve `prometheus_metrics`."""
+
+# Seconds between two checks on whether the workers that hold up a migration have stopped.
+_WORKER_POLL = 0.2
+
+
+# The client and its settings
+
+
+class SizeLimits(Struct, frozen=True):
+    """The largest values that a client stores, in bytes of JSON."""
+
+    payload: int
+    """The client's `max_payload`."""
+    result: int
+    """The client's `max_result`."""
+
+
+def size_limits(client: Client) -> SizeLimits:
+    """Return the client's limits on payloads and results."""
+    return SizeLimits(payload=client._session.max_payload, result=client._session.max_result)
+
+
+def sync_client(client: Client | AsyncClient) -> Client:
+    """Return the `Client` that shares an `AsyncClient`'s store and settings. A `Client` is returned as is."""
+    return client._client if isinstance(client, AsyncClient) else client
+
+
+def sqlite_path(client: Client) -> str | None:
+    """Return the absolute path of the client's SQLite file, or None for another store. It creates no file."""
+    found = urls.sqlite_file(client._session.settings.url)
+    return found[0] if found else None
+
+
+def redact_url(url: str) -> str:
+    """Return a store's URL without its passwords, even if it is malformed."""
+    return urls.redact(url)
+
+
+async def call_in_thread(client: Client, function: Callable[..., T], *args: Any, separate: bool = False) -> T:
+    """Call `function(*args)`, which uses the client, on one of the client's threads, and return its value.
+
+    An outage of the store then takes no thread from the event loop's executor. With `separate`, the call
+    does not queue behind the client's other calls, as suits a health check.
+    """
+    if separate:
+        return await threads.run_in_thread(function, *args, owner=client)
+    return await threads.call_store(client._session, function, *args)
+
+
+# Writes
+
+
+def add_enqueue_hook(client: Client, hook: Callable[[str, str | None], dict[str, str]]) -> None:
+    """Call `hook(name, queue)` for each task that the client, or its app, enqueues.
+
+    What the hook returns is stored with the task, for `dibs.app.introspection.enqueue_metadata` to read.
+    """
+    client._session.enqueue_hooks.append(hook)
+
+
+def check_result(client: Client, result: Any) -> None:
+    """Raise `InvalidTask` if `client.complete` would refuse this result. The store is not called."""
+    codec.PLAIN.encode(result, "result", client._session.max_result)
+
+
+def describe_error(error: BaseException) -> TaskError:
+    """Return an exception's type, message and traceback as a worker records them. It never raises."""
+    return codec.describe(error)
+
+
+def once(client: Client, request: str, write: Callable[[], bytes]) -> bytes:
+    """Return `write()`, or the answer that any client got for the same `request` in the last five minutes.
+
+    Two calls that overlap may both write, so use this only where that does no harm.
+    """
+    session, kind = client._session, f"request:{derive('http', request)}"
+    _, receipts = session.call(lambda store: store.key_values(kind))
+    if receipts:
+        return receipts[0].value
+    answer = write()
+    session.call(lambda store: store.put_key_value(kind, "answer", answer, RESEND_WINDOW, expect=0))
+    return answer
+
+
+def replay_dead_letters(client: Client, task_ids: Iterable[str]) -> int:
+    """Replay those of the tasks that are still dead letters, and return how many were replayed.
+
+    The status is checked in the write itself, so an old list cannot rerun a task that has since completed.
+    """
+    ids = [claims.known_id(task_id) for task_id in task_ids]
+    verdicts = changes.send(client._session, Change(new_id(), Action.REPLAY, ids, status=Status.DEAD_LETTER))
+    claims.finish_cascades(client._session)
+    return verdicts.count(Verdict.OK)
+
+
+# Reads that leave out payloads and results
+
+
+def list_slim(
+    client: Client, status: Status | str | None = None, *, limit: int = 100, cursor: str | None = None
+) -> Page:
+    """Return a page as `Client.list` does, but without payloads and results, which could fill the memory."""
+    size = validation.integer("limit", limit, 1)
+    query = replace(changes.query(status, None, None), before=changes.read_cursor(cursor), slim=True)
+    found = changes.find_up_to(client._session, query, None, size + 1)
+    next_cursor = str(found[size - 1].seq) if found[size:] else None
+    return Page([views.task(record) for record in found[:size]], next_cursor)
+
+
+def awaiting_signal(
+    client: Client, signal: str, *, queue: str | None = None, name: str | None = None, key: str | None = None
+) -> Iterator[str]:
+    """Return the ids of the matching tasks that wait for this signal now, newest first."""
+    awaited = SIGNAL + validation.text("signal", signal)
+    query = replace(changes.query(Status.WAITING, queue, name), slim=True)
+    pages = changes.pages(client._session, query, key)
+    return (record.id for page in pages for record in page if record.awaits == awaited)
+
+
+def relatives(client: Client, task_id: str, side: Literal["parents", "dependents"]) -> list[Relative]:
+    """Return that field of `Client.inspect` alone. The list is empty if the task is no longer kept."""
+    return reading.relatives(client._session, task_id, side)
+
+
+def prometheus_metrics(client: Client) -> str:
+    """Return the namespace's figures in Prometheus's text format."""
+    return metrics.exposition(client)
+
+
+# Whole namespaces
+
+
+def migrate(client: Client) -> Iterator[MigrationProgress]:
+    """Upgrade the store in bounded steps. Returns an iterator that takes each step and gives the progress.
+
+    The last item is `finished`. While workers of an older dibs are running, it waits and names them in
+    `waiting_for`. It is safe to abandon at any point, and to run in several processes at once.
+    """
+    while True:
+        progress: MigrationProgress = client._session.call(methodcaller("migrate"))
+        yield progress
+        if progress.finished:
+            return
+        if progress.waiting_for:
+            time.sleep(_WORKER_POLL)
+
+
+def export_tasks(
+    client: Client, write: Callable[[str], object], on_progress: Callable[[int], object] = lambda count: None
+) -> int:
+    """Pass each line of the namespace's export to `write`, and return the number of tasks.
+
+    `on_progress` is called with the number of tasks written since its last call.
+    """
+    tasks = 0
+    for line in export.export(client._session):
+        write(export_format.write(line))
+        if isinstance(line, export_format.Task):
+            tasks += 1
+            on_progress(1)
+    return tasks
+
+
+def check_export(lines: Iterable[str]) -> int:
+    """Return the number of tasks in an export. Raises `InvalidTask` if it is damaged or cut short."""
+    return sum(isinstance(line, export_format.Task) for line in export_format.read(lines))
+
+
+class ImportResult(Struct, frozen=True):
+    """What `import_tasks` did."""
+
+    imported: int
+    """How many tasks it stored."""
+    existing: int
+    """How many tasks were there already, and were left alone."""
+    refused: list[str]
+    """The ids of the tasks that it left out, because other unfinished tasks hold their unique strings."""
+
+
+def import_tasks(
+    client: Client, lines: Iterable[str], on_progress: Callable[[int], None] = lambda count: None
+) -> ImportResult:
+    """Store the tasks of an export that are not there yet, and return the counts. It is safe to repeat.
+
+    It raises `InvalidTask` at a damaged line, by when earlier tasks may be stored: call `check_export` first.
+    `on_progress` is called with the number of tasks handled since its last call.
+    """
+    run = export.Import(client._session, on_progress)
+    run.run(export_format.read(lines))
+    return ImportResult(
+        imported=run.verdicts[Verdict.OK], existing=run.verdicts[Verdict.SKIPPED], refused=run.clashes
+    )
+
+
+def drop_namespace(client: Client) -> None:
+    """Delete the client's namespace and all that is in it, running tasks included. It cannot be undone."""
+    client._session.call(lambda store: store.drop())
+
+
+@contextlib.contextmanager
+def temporary_store(client: Client, url: str, clock: ManualClock) -> Iterator[None]:
+    """Return a context in which the client, and its app, use a new namespace at `url` that runs on `clock`.
+
+    On exit the namespace is deleted, and the client goes back to its own store.
+    """
+    session = client._session
+    with contextlib.ExitStack() as undo:
+        for name in ("_url", "_namespace", "_opened", "clock"):
+            undo.callback(setattr, session, name, getattr(session, name))
+        # The client's own store is set aside and not closed, since closing memory:// would empty it.
+        session._opened, session.clock = None, clock._microseconds
+        session.configure(url, f"test{os.urandom(6).hex()}", timeout=None, max_payload=None, max_result=None)
+        undo.callback(session.store.close)
+        undo.callback(session.store.drop)
+        yield

@@ -1,0 +1,83 @@
+"""Checking tasks well before they are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+from msgspec.structs import replace
+
+from dibs.client import producing
+from dibs.client.sync import Client
+from dibs.core import building
+from dibs.core.ids import keyed_id
+from dibs.core.model import Task
+from dibs.core.options import NewTask, Options
+
+
+class PreparedTask:
+    """A task that is checked and given its id now, and stored later, such as when a transaction commits.
+
+    Tasks with the same `request_id` are stored once. Raises `InvalidTask` as `Client.enqueue` does.
+    """
+
+    def __init__(self, client: Client, task: NewTask, *, request_id: str | None = None) -> None:
+        self._session = client._session
+        self._order = producing.order(self._session, [task], request_id=request_id)
+        self.id: str = self._order.inserts[0].id
+        """The id that the task will have, unless another task holds its unique string."""
+
+    def store(self) -> Task:
+        """Enqueue the task, and return it as `Client.enqueue` does."""
+        return producing.submit(self._session, self._order)[0]
+
+
+class TaskTemplate:
+    """A name and options that are checked once, for many tasks that differ only in payload and key.
+
+    Raises `InvalidTask` if the name or an option is refused.
+    """
+
+    def __init__(self, name: str, **options: Unpack[Options]) -> None:
+        self._options = NewTask(name, **options)._options
+        self._name = name
+
+    @property
+    def queue(self) -> str:
+        """The queue of its tasks."""
+        return self._options.queue
+
+    @property
+    def key(self) -> str | None:
+        """The idempotency key of the tasks that are given none of their own."""
+        return self._options.key
+
+    @property
+    def unique(self) -> str | None:
+        """The unique string of its tasks."""
+        return self._options.unique
+
+    @property
+    def after(self) -> tuple[str, ...]:
+        """The ids of the tasks that its tasks run after."""
+        return self._options.after
+
+    def id_for(self, key: str) -> str:
+        """Return the id of the task that has this idempotency key, whether or not it is stored."""
+        return keyed_id(self._name, key)
+
+    def new_task(self, payload: Mapping[str, Any], key: str | None = None) -> NewTask:
+        """Return a task for `Client.enqueue_many`. Raises `InvalidTask` if the key is refused."""
+        task = NewTask(self._name, payload, key=key)
+        task._options = replace(self._options, key=task._options.key) if key else self._options
+        return task
+
+    def check(self, client: Client, payload: Mapping[str, Any], key: str | None = None) -> bytes:
+        """Return the payload's JSON, or raise `InvalidTask` if the client would refuse the task.
+
+        Neither the store nor an enqueue hook is called.
+        """
+        data, _ = building.encode_payload(self._name, payload, client._session.max_payload)
+        # This fills the keys of the task's limits, which fails if the payload lacks an argument.
+        building.insert_params(self._name, data, self.new_task(payload, key)._options)
+        return data
