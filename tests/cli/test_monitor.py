@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import dibs
-from dibs.cli.monitor import serving
+from dibs.launch.monitor import serving
 from tests.support.waiting import free_port, wait_until
 from tests.test_metrics import samples
 
@@ -70,7 +70,7 @@ def test_an_open_or_malformed_address_or_a_bad_token_is_refused(address, token, 
 
 
 def test_it_needs_no_extra_though_the_dashboard_does():
-    code = "import sys; sys.modules['starlette'] = None; import dibs.cli.monitor; print('loaded')\n"
+    code = "import sys; sys.modules['starlette'] = None; import dibs.launch.monitor; print('loaded')\n"
     code += "from dibs.web import create_app"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout == "loaded\n" and "dibs[web]" in done.stderr

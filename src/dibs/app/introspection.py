@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import msgspec
@@ -27,8 +26,6 @@ class HandlerDescription:
     def __init__(self, handler: Handler[Any, Any, Any]) -> None:
         self._handler = handler
         self._signature = signature = handler._signature
-        self.doc: str = inspect.cleandoc(handler.__doc__ or "")
-        """The function's docstring, without its indentation."""
         self.arguments: dict[str, Any] = {name: shape.annotation for name, shape in signature.shapes.items()}
         """The annotation of each named argument, in order."""
         self.required: frozenset[str] = signature.required

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from dibs import Client, InvalidState, Status, TaskNotFound
-from dibs.cli import internals, terminal
+from dibs.cli import terminal
 from dibs.cli.connecting import connect
 from dibs.cli.listing import pages
 from dibs.cli.shared import DURATION, filter_options, store_options
@@ -132,7 +132,7 @@ def purge(
 
 
 def _delete(client: Client, task_id: str) -> dict[str, object]:
-    internals.delete(client, task_id)
+    client.delete(task_id)
     return {"id": task_id, "purged": 1}
 
 

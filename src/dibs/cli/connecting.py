@@ -7,7 +7,8 @@ import os
 import click
 
 from dibs import Client
-from dibs.cli import internals, terminal
+from dibs.cli import terminal
+from dibs.client import admin
 
 
 def connect(url: str | None, namespace: str | None) -> Client:
@@ -27,7 +28,7 @@ def for_writing(client: Client) -> Client:
 
 def missing_file(client: Client) -> str | None:
     """What to say if connecting would make a new SQLite file."""
-    path = internals.sqlite_path(client)
+    path = admin.sqlite_path(client)
     # Without its folder no file can be made, and the store says so itself.
     if path and not os.path.exists(path) and os.path.isdir(os.path.dirname(path)):
         return f"there is no store at {path} yet; if you expected one, check --url and $DIBS_URL"

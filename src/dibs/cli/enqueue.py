@@ -104,7 +104,7 @@ def _destination(
 ) -> tuple[Client, Handler[Any, Any, Any] | None]:
     if app is None:
         return Client(url, namespace=namespace), None
-    from dibs.app.loading import load_app
+    from dibs.app.introspection import load_app
 
     loaded = load_app(app)
     loaded.configure(url, namespace=namespace)

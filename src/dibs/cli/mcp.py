@@ -9,7 +9,7 @@ import sys
 import click
 
 from dibs import App, ConfigError
-from dibs.app.loading import load_app
+from dibs.app.introspection import load_app
 from dibs.cli.connecting import for_writing
 from dibs.cli.shared import store_options
 

@@ -21,13 +21,10 @@ from dibs.cli import progress, terminal
 from dibs.cli.connecting import connect, for_writing, missing_file
 from dibs.cli.shared import store_options
 from dibs.cli.text import UNDECODED, encoding_of, opened
-from dibs.client import export as transfer
-from dibs.client import export_format
-from dibs.core import codec
-from dibs.core.records import Verdict
+from dibs.client import admin
 
 _PIECE = 1 << 20  # characters read at a time
-_LARGEST_VALUE = 64 * codec.MAX_SIZE  # the most that max_payload and max_result can allow
+_LARGEST_VALUE = 64 << 20  # the most that max_payload and max_result can allow
 _UNESCAPED_QUOTE = re.compile(r'"(?<!\\")')
 
 
@@ -44,13 +41,8 @@ def export(path: str, url: str | None, namespace: str | None, as_json: bool) -> 
     client = connect(url, namespace)
     if client.workers():
         terminal.warn("workers are running, so this export is not of one instant")
-    tasks = 0
     with _replacing(path) as out, progress.bar("Exporting", client.count()) as advance:
-        for line in transfer.export(client._session):
-            out.write(export_format.write(line).encode())
-            if isinstance(line, export_format.Task):
-                tasks += 1
-                advance(1)
+        tasks = admin.export_tasks(client, lambda line: out.write(line.encode()), on_progress=advance)
     if path != "-":
         terminal.answer(as_json, {"exported": tasks}, f"Exported {terminal.counted(tasks)} to {path}.")
 
@@ -95,16 +87,14 @@ def import_(file: IO[bytes], url: str | None, namespace: str | None, as_json: bo
         if not file.seekable():
             shutil.copyfileobj(file, spool)
             file = spool
-        total = sum(isinstance(line, export_format.Task) for line in export_format.read(_lines(file)))
-        with progress.bar("Importing", total) as advance:
-            done = transfer.Import(client._session, advance)
-            done.run(export_format.read(_lines(file)))
-    added, kept = done.verdicts[Verdict.OK], done.verdicts[Verdict.SKIPPED]
+        with progress.bar("Importing", admin.check_export(_lines(file))) as advance:
+            done = admin.import_tasks(client, _lines(file), on_progress=advance)
+    added, kept = done.imported, done.existing
     sentence = f"Imported {terminal.counted(added)}" + (f"; {kept:,} were there already." if kept else ".")
-    terminal.answer(as_json, {"imported": added, "existing": kept, "refused": done.clashes}, sentence)
-    if done.clashes:
+    terminal.answer(as_json, done, sentence)
+    if done.refused:
         raise InvalidState(
-            f"{terminal.counted(len(done.clashes))} not imported, such as {done.clashes[0]}: other "
+            f"{terminal.counted(len(done.refused))} not imported, such as {done.refused[0]}: other "
             "unfinished tasks hold their unique strings. Import again once those have ended"
         )
 

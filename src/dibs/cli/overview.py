@@ -6,15 +6,13 @@ import time
 
 import click
 
-from dibs import Client, Stats, Status
+from dibs import Client, Figures, Finding, Stats, Status
 from dibs.cli import terminal
 from dibs.cli.connecting import connect, missing_file
 from dibs.cli.shared import DURATION, store_options
 from dibs.cli.steering import scope
 from dibs.cli.tables import table
 from dibs.cli.terminal import span, when
-from dibs.core.model import Figures
-from dibs.core.records import Finding
 
 _COUNTED = {
     "WAITING": Status.WAITING,

@@ -47,7 +47,7 @@ def serve(
         import uvicorn  # noqa: F401
     except ImportError as error:
         raise missing_extra("dibs serve", "web", error) from None
-    from dibs.app.loading import load_app
+    from dibs.app.introspection import load_app
     from dibs.web import create_app
     from dibs.web.access import is_loopback
 

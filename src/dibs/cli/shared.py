@@ -4,27 +4,19 @@ from __future__ import annotations
 
 import json
 import math
-import re
 import sys
 from collections.abc import Callable
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
 
 from dibs import Status
-from dibs.core.validation import shown
-
-# Older versions of click cannot subscript it.
-if TYPE_CHECKING:
-    _Type = click.ParamType[Any]
-else:
-    _Type = click.ParamType
+from dibs.errors import shown
+from dibs.launch.duration import DURATION as DURATION
+from dibs.launch.duration import ParamType
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
-_PART = r"(\d+(?:\.\d+)?|\.\d+) ?(ms|[smhdw])"
 
 
 def with_options(command: F, *options: Callable[[F], F]) -> F:
@@ -61,24 +53,7 @@ def filter_options(command: F) -> F:
     )
 
 
-class _Duration(_Type):
-    name = "duration"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        text = str(value).strip()
-        if re.fullmatch(f"(?:{_PART} ?)+", text):
-            seconds = sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_PART, text))
-        else:
-            try:
-                seconds = float(text)
-            except ValueError:
-                seconds = math.nan
-        if not 0 <= seconds < math.inf:
-            self.fail(f"{shown(value)} is not a duration; write seconds, or 500ms, 5m, 2h, 1d", param, ctx)
-        return seconds
-
-
-class _Instant(_Type):
+class _Instant(ParamType):
     name = "time"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> datetime:
@@ -92,7 +67,7 @@ class _Instant(_Type):
         return instant
 
 
-class _Json(_Type):
+class _Json(ParamType):
     """JSON in the argument itself, or on standard input if that is `-`."""
 
     name = "json"
@@ -133,6 +108,5 @@ def without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-DURATION = _Duration()
 INSTANT = _Instant()
 JSON = _Json()

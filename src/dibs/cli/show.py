@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Literal
 
 import click
 
-from dibs import Client, Status, Task
-from dibs.cli import internals, terminal
+from dibs import Attempt, Client, LimitInfo, LogEntry, Relative, Status, Task
+from dibs.cli import terminal
 from dibs.cli.connecting import connect
 from dibs.cli.shared import store_options
 from dibs.cli.tables import table
 from dibs.cli.terminal import clipped, literal, span, when
-from dibs.core.model import Attempt, LimitInfo, LogEntry, Relative
+from dibs.client import admin
 
 _LONGEST_VALUE = 2_000
 _LAST_LINES = 50
@@ -20,6 +21,9 @@ _BRANCHES = 10
 _DEPTH = 5
 # Each is one call to the store.
 _LOOKUPS = 30
+
+_Side = Literal["parents", "dependents"]
+_SIDES: dict[_Side, str] = {"parents": "Runs after", "dependents": "Unfinished tasks that run after it"}
 
 
 @click.command(short_help="Show one task, and why it is not running.")
@@ -43,7 +47,7 @@ def show(task_id: str, full: bool, url: str | None, namespace: str | None, as_js
         terminal.heading("Steps")
         steps = [(step.name, step.kind, when(step.at), _value(step.value, full)) for step in seen.steps]
         table(("NAME", "KIND", "AT", "VALUE"), steps, spare=("AT",))
-    for title, side in (("Runs after", "parents"), ("Unfinished tasks that run after it", "dependents")):
+    for side, title in _SIDES.items():
         if getattr(seen, side):
             terminal.heading(title)
             terminal.say(_label(seen.task), *_Tree(client, side).below(getattr(seen, side)))
@@ -117,7 +121,7 @@ def _label(task: Task | Relative) -> str:
 class _Tree:
     """One side of a task's graph, cut off so that a huge one prints at once."""
 
-    def __init__(self, client: Client, side: str) -> None:
+    def __init__(self, client: Client, side: _Side) -> None:
         self._client = client
         self._side = side
         self._visited: set[str] = set()
@@ -140,5 +144,5 @@ class _Tree:
         if depth >= _DEPTH or len(self._visited) >= _LOOKUPS:
             return [f"{_label(relative)} (not followed)"]
         self._visited.add(relative.id)
-        further = internals.relatives(self._client, relative.id, self._side)
+        further = admin.relatives(self._client, relative.id, self._side)
         return [_label(relative), *self.below(further, depth + 1)]

@@ -12,7 +12,7 @@ from typing import Any, TextIO
 import click
 import msgspec
 
-from dibs.cli.internals import redact
+from dibs.client.admin import redact_url
 
 _ARGUMENTS = "dibs.arguments"
 # Unprintable to Python, but part of ordinary spelling in Persian, Indic scripts and emoji.
@@ -110,8 +110,8 @@ def report(error: Exception) -> None:
     message = error.format_message() if isinstance(error, click.ClickException) else str(error)
     for argument in _arguments():
         # A URL given in the wrong place is quoted back: whole, or cut to the length of an id.
-        if "://" in argument and redact(argument) != argument:
-            message = message.replace(argument, redact(argument)).replace(argument[:64], redact(argument))
+        if "://" in argument and (redacted := redact_url(argument)) != argument:
+            message = message.replace(argument, redacted).replace(argument[:64], redacted)
     if "--json" in _arguments():
         kind = "UsageError" if isinstance(error, click.UsageError) else type(error).__name__
         about = {"task_id": error.task_id} if hasattr(error, "task_id") and error.task_id.isalnum() else {}

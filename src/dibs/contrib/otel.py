@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from urllib.parse import urlsplit
 
-from dibs import App, AsyncClient, Client, Context, Snooze
-from dibs.app.control import Suspend
-from dibs.client.session import StoreSession
-from dibs.core.task_spec import spec_or_default
+from dibs import App, AsyncClient, Client, Context
+from dibs.app.introspection import enqueue_metadata, is_suspension
+from dibs.client import admin
 from dibs.errors import missing_extra
-from dibs.stores.urls import redact
 
 try:
     from opentelemetry import context, propagate, trace
 except ImportError as error:
     raise missing_extra("dibs.contrib.otel", "otel", error) from None
+
+__all__ = ["instrument"]
 
 
 def instrument(
@@ -24,11 +24,11 @@ def instrument(
 ) -> None:
     """Trace what `target` enqueues and, if it is an app, what its workers run."""
     tracer = trace.get_tracer("dibs", tracer_provider=tracer_provider)
-    session = target._client._session if isinstance(target, AsyncClient) else target._session
+    client = target.client if isinstance(target, App) else admin.sync_client(target)
 
     def stamp(name: str, queue: str | None) -> dict[str, str]:
         carrier: dict[str, str] = {}
-        attributes = _attributes(session, "enqueue", "create", name, queue)
+        attributes = _attributes(client, "enqueue", "create", name, queue)
         with tracer.start_as_current_span(
             f"enqueue {name}", kind=trace.SpanKind.PRODUCER, attributes=attributes
         ):
@@ -36,9 +36,9 @@ def instrument(
         return carrier
 
     def around(ctx: Context) -> Iterator[None]:
-        origin = propagate.extract(spec_or_default(ctx._job.spec).meta)
+        origin = propagate.extract(enqueue_metadata(ctx))
         enqueue = trace.get_current_span(origin).get_span_context()
-        attributes = _attributes(session, "process", "process", ctx.name, ctx.queue)
+        attributes = _attributes(client, "process", "process", ctx.name, ctx.queue)
         attributes |= {"messaging.message.id": ctx.id, "dibs.attempt": ctx.attempt}
         # Attached, and not only made the span's parent, so that the handler sees its baggage too.
         attached = context.attach(origin)
@@ -55,13 +55,13 @@ def instrument(
         finally:
             context.detach(attached)
 
-    session.enqueue_hooks.append(stamp)
+    admin.add_enqueue_hook(client, stamp)
     if isinstance(target, App):
         target.middleware(around)
 
 
 def _attributes(
-    session: StoreSession, operation: str, kind: str, name: str, queue: str | None
+    client: Client, operation: str, kind: str, name: str, queue: str | None
 ) -> dict[str, str | int]:
     """What the messaging conventions ask of every span."""
     found: dict[str, str | int | None] = {
@@ -73,7 +73,7 @@ def _attributes(
     }
     # A file has no server, and a URL that lists several hosts has no single one.
     with suppress(ValueError):
-        address = urlsplit(redact(session.settings.url))
+        address = urlsplit(client.url)
         if not address.scheme.startswith(("sqlite", "memory")) and "," not in address.netloc:
             found |= {"server.address": address.hostname, "server.port": address.port}
     return {key: value for key, value in found.items() if value is not None}
@@ -83,7 +83,7 @@ def _recording_failure(span: trace.Span, ctx: Context) -> Iterator[None]:
     try:
         yield
     except BaseException as failure:
-        if _is_failure(failure) and (isinstance(failure, Exception) or not ctx._stop):
+        if not is_suspension(failure) and (isinstance(failure, Exception) or not ctx.stop_reason):
             kind = type(failure)
             span.record_exception(failure)
             span.set_attribute(
@@ -92,13 +92,6 @@ def _recording_failure(span: trace.Span, ctx: Context) -> Iterator[None]:
             span.set_status(trace.StatusCode.ERROR, kind.__name__)
         raise
     finally:
-        if ctx._stop:
-            span.set_attribute("error.type", str(ctx._stop))
-            span.set_status(trace.StatusCode.ERROR, f"stopped: {ctx._stop}")
-
-
-def _is_failure(raised: BaseException) -> bool:
-    """A snooze or a wait only pauses the task, even when a task group has wrapped it."""
-    if isinstance(raised, BaseExceptionGroup):
-        return any(map(_is_failure, raised.exceptions))
-    return not isinstance(raised, Snooze | Suspend)
+        if ctx.stop_reason:
+            span.set_attribute("error.type", str(ctx.stop_reason))
+            span.set_status(trace.StatusCode.ERROR, f"stopped: {ctx.stop_reason}")

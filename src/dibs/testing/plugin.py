@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @pytest.fixture
 def dibs_app() -> App:
     """The app that `dibs_harness` runs. Override this to return your own."""
-    from dibs.app.app import App
+    from dibs import App
 
     return App()
 

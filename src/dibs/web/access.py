@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable
 
 from dibs import ConfigError
-from dibs.core.validation import shown
+from dibs.errors import shown
 
 SESSION = 12 * 3_600
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]{1,5})?")
@@ -44,8 +44,8 @@ class Access:
                 "make one with: openssl rand -hex 32"
             )
         self._hosts = set()
-        for host in hosts:
-            if not host_name(host):
+        for host in [hosts] if isinstance(hosts, str) or not isinstance(hosts, Iterable) else hosts:
+            if not (isinstance(host, str) and host_name(host)):
                 raise ConfigError(f"hosts: {shown(host)} is not a host name, such as queue.example.com")
             self._hosts.add(host_name(host))
         # A token read from a file often ends in a newline, which no client would send.

@@ -9,17 +9,17 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 from dibs import Client, InvalidState, InvalidTask, TaskNotFound
-from dibs.core import codec, validation
-from dibs.core.records import BATCH_SIZE
-from dibs.web import bodies, formats, internals
+from dibs.client import admin
+from dibs.web import bodies, formats
 from dibs.web.access import SESSION
 from dibs.web.guard import SIGN_IN, SIGN_OUT, cookie_name
-from dibs.web.pages import filters
+from dibs.web.pages import DEAD_LETTER_PAGE, filters
 from dibs.web.refusals import unauthorized
 from dibs.web.rendering import way_back
 from dibs.web.service import prefix, service
@@ -48,8 +48,8 @@ def _cancel(client: Client, given: Given) -> int:
 
 def _value(given: Given) -> Any:
     try:
-        return codec.decode(given.get("value", "null").encode())
-    except codec.UNREADABLE as error:
+        return msgspec.json.decode(given.get("value", "null").encode())
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InvalidTask(
             f'value: write JSON, such as true, 12 or "text" in double quotes ({error})'
         ) from None
@@ -62,8 +62,10 @@ def _signal(client: Client, given: Given) -> int:
 
 def _signal_matching(client: Client, given: Given) -> int:
     # Only to those that have asked: a signal is kept, so the others would be approved in advance.
-    name, value, sent = validation.text("signal", given.get("signal", "")), _value(given), 0
-    for task_id in internals.awaiting(client, name, given["queue"], given["name"], given["key"]):
+    name = given.get("signal", "")
+    waiting = admin.awaiting_signal(client, name, queue=given["queue"], name=given["name"], key=given["key"])
+    value, sent = _value(given), 0
+    for task_id in waiting:
         with contextlib.suppress(InvalidState, TaskNotFound):
             client.signal(task_id, name, value)
             sent += 1
@@ -72,9 +74,9 @@ def _signal_matching(client: Client, given: Given) -> int:
 
 def _replay_group(client: Client, given: Given) -> int:
     ids = given.get("ids", "").split()
-    if not 0 < len(ids) <= BATCH_SIZE:
-        raise InvalidTask(f"ids: give from 1 to {BATCH_SIZE}")
-    return internals.replay_dead(client, ids[::-1])
+    if not 0 < len(ids) <= DEAD_LETTER_PAGE:
+        raise InvalidTask(f"ids: give from 1 to {DEAD_LETTER_PAGE}")
+    return admin.replay_dead_letters(client, ids[::-1])
 
 
 def _replay_matching(client: Client, given: Given) -> int:
@@ -105,7 +107,7 @@ def _back(request: Request, notice: str = "") -> Response:
 def _form(path: str, done: str, act: Callable[[Client, Given], int]) -> Route:
     async def endpoint(request: Request) -> Response:
         shared = service(request)
-        data = await bodies.read(request, bodies.body_limit(internals.largest_value(shared.client)))
+        data = await bodies.read(request, bodies.body_limit(shared.client))
         given = {**request.query_params, **filters(request), **bodies.form(data), **request.path_params}
         count = await shared.call(act, shared.client, given)
         shared.long_poll.nudge()

@@ -14,10 +14,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 import dibs
-from dibs import Claim, DibsError, Inspection, InvalidTask, NewTask, Page, Stats, Task, TaskError
-from dibs.core.model import Pause
-from dibs.core.validation import shown
-from dibs.web import bodies, internals, messages
+from dibs import Claim, DibsError, Inspection, InvalidTask, NewTask, Page, Pause, Stats, Task, TaskError
+from dibs.client import admin
+from dibs.errors import shown
+from dibs.web import bodies, messages
 from dibs.web.service import API, Service, service
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -63,7 +63,7 @@ def enqueue(shared: Service, given: messages.Enqueue) -> Task:
     else:
         known = ", ".join(sorted(shared.app.handlers)) or "none"
         raise InvalidTask(f"name: the app has no handler named {shown(given.name)}; it has {known}")
-    return internals.enqueue(shared.client, task, given.request_id)
+    return admin.PreparedTask(shared.client, task, request_id=given.request_id).store()
 
 
 @_operation("GET", "/tasks")
@@ -181,7 +181,7 @@ def _answer(operation: Operation, shared: Service, arguments: dict[str, Any]) ->
 
     if operation.remembered and arguments["given"].request_id is not None:
         request = msgspec.json.encode([operation.path, arguments], order="sorted")
-        return internals.once(shared.client, request.decode(), run)
+        return admin.once(shared.client, request.decode(), run)
     return run()
 
 
@@ -194,7 +194,7 @@ def _route(path: str) -> Route:
         operation = by_method["POST" if writes else "GET"]
         arguments = {"id": request.path_params["id"]} if "{id}" in path else {}
         if writes:
-            data = await bodies.read(request, bodies.body_limit(internals.largest_value(shared.client)))
+            data = await bodies.read(request, bodies.body_limit(shared.client))
             arguments["given"] = bodies.parse(data, operation.takes)
         elif operation.takes:
             arguments["given"] = bodies.query(request, operation.takes)

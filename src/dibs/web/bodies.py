@@ -10,9 +10,9 @@ from urllib.parse import parse_qsl
 import msgspec
 from starlette.requests import Request
 
-from dibs import InvalidTask, TooLarge
-from dibs.core import codec
-from dibs.core.validation import shown
+from dibs import Client, InvalidTask, TooLarge
+from dibs.client import admin
+from dibs.errors import printable, shown
 from dibs.web.refusals import Refusal
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -21,9 +21,10 @@ S = TypeVar("S", bound=msgspec.Struct)
 _DRAIN = 32 << 20
 
 
-def body_limit(largest_value: int) -> int:
+def body_limit(client: Client) -> int:
     """Room for a value whose sender escaped every letter beyond ASCII, and for the options beside it."""
-    return 3 * largest_value + (1 << 20)
+    limits = admin.size_limits(client)
+    return 3 * max(limits.payload, limits.result) + (1 << 20)
 
 
 async def read(request: Request, limit: int) -> bytes:
@@ -53,8 +54,8 @@ def parse(data: bytes, kind: type[S]) -> S:
     except msgspec.ValidationError as error:
         raise _invalid(error, kind) from None
     except RecursionError:
-        raise InvalidTask(f"the body is nested deeper than the limit of {codec.MAX_DEPTH}") from None
-    except codec.UNREADABLE as error:
+        raise InvalidTask(f"the body is nested deeper than the limit of {admin.MAX_DEPTH}") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise Refusal(400, "BadRequest", f"the body must be a JSON object in UTF-8: {error}") from None
 
 
@@ -77,7 +78,7 @@ def form(data: bytes) -> dict[str, str]:
 
 
 def _invalid(error: msgspec.ValidationError, kind: type[msgspec.Struct]) -> InvalidTask:
-    cause, at, field = codec.printable(str(error), 400).rpartition(" - at `$.")
+    cause, at, field = printable(str(error), 400).rpartition(" - at `$.")
     if at:
         return InvalidTask(f"{field.rstrip('`')}: {cause}")
     return InvalidTask(f"{field}; the fields are {', '.join(kind.__struct_fields__)}")

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from datetime import datetime
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from dibs import Client, Inspection
-from dibs.core.model import Attempt, Relative
-from dibs.web import internals
+from dibs import Attempt, Client, Inspection, Relative
+from dibs.client import admin
 from dibs.web.throughput import Rate
 
 _ATTEMPTS = 20
@@ -97,7 +96,7 @@ def graph(client: Client, seen: Inspection) -> Graph | None:
 
 
 def _generations(
-    client: Client, seen: Inspection, side: str, drawn: set[str]
+    client: Client, seen: Inspection, side: Literal["parents", "dependents"], drawn: set[str]
 ) -> tuple[list[list[Relative | None]], list[tuple[str, str]]]:
     """The columns on one side, nearest first, and the edges as (nearer id, farther id)."""
     columns: list[list[Relative | None]] = []
@@ -111,7 +110,7 @@ def _generations(
         drawn.update(chosen)
         columns.append([*chosen.values(), *[None] * (len(new) > _COLUMN)])
         edges += [(near, kin.id) for near, some in known.items() for kin in some if kin.id in chosen]
-        known = {task_id: internals.relatives(client, task_id, side) for task_id in chosen if depth < _DEPTH}
+        known = {task_id: admin.relatives(client, task_id, side) for task_id in chosen if depth < _DEPTH}
     return columns, edges
 
 

@@ -8,7 +8,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dibs.core.validation import shown
+from dibs.errors import shown
 from dibs.web.access import Access, bearer, is_loopback
 from dibs.web.refusals import Refusal, forbidden, unauthorized
 from dibs.web.rendering import STYLE_HASH, refusal

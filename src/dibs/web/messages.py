@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from dibs import Claim, Status
-from dibs.core.validation import MAX_KEY, MAX_NAME
+from dibs.client.admin import MAX_KEY, MAX_NAME
 
 MAX_WAIT = 60
 

@@ -13,13 +13,14 @@ from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
 from dibs import Explanation, InvalidTask, Stats, Status, Task
-from dibs.core.records import BATCH_SIZE
-from dibs.web import drawing, formats, internals
+from dibs.client import admin
+from dibs.web import drawing, formats
 from dibs.web.rendering import ASSETS, page
 from dibs.web.service import prefix, service
 from dibs.web.throughput import BARS, STEP
 
 _PAGE = 50
+DEAD_LETTER_PAGE = 500
 _GLANCE = 5  # rows of each list on the overview
 # What differs between two cases of one error: numbers, and ids in hex.
 _VARYING = re.compile(r"\b[0-9a-f-]{8,}\b|\d+")
@@ -112,7 +113,7 @@ def _awaited(explanation: Explanation) -> str | None:
 
 def _dead_letters(request: Request) -> Response:
     shared, cursor = service(request), request.query_params.get("cursor")
-    found = internals.dead_letters(shared.client, BATCH_SIZE, cursor)
+    found = admin.list_slim(shared.client, Status.DEAD_LETTER, limit=DEAD_LETTER_PAGE, cursor=cursor)
     return _show(request, "dead.html", shared.stats(), found=found, groups=_by_error(found), cursor=cursor)
 
 

@@ -9,8 +9,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from dibs import Client, DibsError
-from dibs.client import metrics
-from dibs.stores.threads import run_in_thread
+from dibs.client import admin
 from dibs.web.service import service
 
 _PATIENCE = 3
@@ -28,7 +27,8 @@ async def _health(request: Request) -> Response:
     """Anyone may ask, so it tells nothing of the store, and callers share one look at it."""
     shared = service(request)
     if shared.probe is None or shared.probe.done():
-        shared.probe = asyncio.ensure_future(run_in_thread(_reachable, shared.client))
+        check = admin.call_in_thread(shared.client, _reachable, shared.client, separate=True)
+        shared.probe = asyncio.ensure_future(check)
     done, _ = await asyncio.wait([shared.probe], timeout=_PATIENCE)
     if done and done.pop().result():
         return JSONResponse({"status": "ok"})
@@ -37,9 +37,8 @@ async def _health(request: Request) -> Response:
 
 async def _metrics(request: Request) -> Response:
     client = service(request).client
-    return Response(
-        await run_in_thread(metrics.exposition, client, owner=client), media_type=metrics.CONTENT_TYPE
-    )
+    text = await admin.call_in_thread(client, admin.prometheus_metrics, client, separate=True)
+    return Response(text, media_type=admin.METRICS_CONTENT_TYPE)
 
 
 ROUTES = [Route("/healthz", _health), Route("/metrics", _metrics)]

@@ -17,7 +17,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from dibs import Status
-from dibs.core import codec
+from dibs.errors import printable
 from dibs.web import formats
 from dibs.web.messages import Cause, Problem
 from dibs.web.refusals import Refusal
@@ -75,7 +75,7 @@ def page(request: Request, template: str, code: int = 200, /, **values: Any) -> 
 
 
 def refusal(request: Request, refused: Refusal) -> Response:
-    path, message = route_path(request), codec.printable(str(refused))
+    path, message = route_path(request), printable(str(refused))
     for_program = path.startswith("/api/") or path == "/metrics"
     if for_program:
         body = msgspec.json.encode(Problem(Cause(refused.kind, message, refused.task_id)))

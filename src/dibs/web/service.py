@@ -11,7 +11,7 @@ from urllib.parse import quote
 from starlette.requests import Request
 
 from dibs import App, Client, Stats
-from dibs.client.threads import call_store
+from dibs.client import admin
 from dibs.web.access import Access
 from dibs.web.long_poll import LongPoll
 from dibs.web.throughput import Throughput
@@ -32,7 +32,7 @@ class Service:
 
     async def call(self, function: Callable[..., T], *args: Any) -> T:
         """Call a function that uses the store. Starlette's thread pool is left to the app that mounts us."""
-        return await call_store(self.client._session, function, *args)
+        return await admin.call_in_thread(self.client, function, *args)
 
     def stats(self) -> Stats:
         stats = self.client.stats()

@@ -15,8 +15,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from dibs import App, AsyncClient, Client, ConfigError, DibsError
-from dibs.core import validation
-from dibs.web import actions, api, internals, openapi, pages, probes, refusals
+from dibs.client import admin
+from dibs.errors import shown
+from dibs.web import actions, api, openapi, pages, probes, refusals
 from dibs.web.access import Access
 from dibs.web.guard import Guard
 from dibs.web.rendering import refusal
@@ -42,12 +43,9 @@ def create_app(
     """
     if not isinstance(source, App | Client | AsyncClient):
         raise ConfigError(f"source: expected a dibs.App, Client or AsyncClient, got {type(source).__name__}")
-    access = Access(
-        (os.environ.get("DIBS_TOKEN") or None) if token is None else token,
-        validation.texts("hosts", hosts),
-        trust_all,
-        read_only,
-    )
+    if token is None:
+        token = os.environ.get("DIBS_TOKEN") or None
+    access = Access(token, hosts=hosts, trust_all=trust_all, read_only=read_only)
     site = Starlette(
         routes=[*api.ROUTES, openapi.ROUTE, *probes.ROUTES, *pages.ROUTES, *actions.ROUTES],
         middleware=[Middleware(Guard, access)],
@@ -55,16 +53,17 @@ def create_app(
         lifespan=_sampling,
     )
     site.router.redirect_slashes = False
-    site.state.dibs = Service(
-        internals.client_of(source), source if isinstance(source, App) else None, access
-    )
+    if isinstance(source, App):
+        site.state.dibs = Service(client=source.client, app=source, access=access)
+    else:
+        site.state.dibs = Service(client=admin.sync_client(source), app=None, access=access)
     return site
 
 
 def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         kind = HTTPStatus(error.status_code).phrase.replace(" ", "")
-        message = f"there is no route for {request.method} {validation.shown(request.scope['path'])}"
+        message = f"there is no route for {request.method} {shown(request.scope['path'])}"
         return refusal(request, refusals.Refusal(error.status_code, kind, message, error.headers))
     return refusal(request, refusals.of(error))
 

@@ -1,6 +1,6 @@
 """Claiming tasks and running their handlers.
 
-Most programs need only `dibs.Worker`. The names here are for commands that start a worker, and for test tools.
+Most programs need only `dibs.Worker`. These names are for test tools, and commands that start a worker.
 """
 
 from importlib import import_module

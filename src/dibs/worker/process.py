@@ -14,6 +14,7 @@ from dibs.app.app import App
 from dibs.app.loading import load_app, working_directory
 from dibs.client import metrics
 from dibs.client.session import DEFAULT_URL
+from dibs.client.sync import Client
 from dibs.errors import DibsError
 from dibs.stores.urls import absolute, sqlite_file
 from dibs.worker import exiting, log_setup, reloader, streams
@@ -118,8 +119,8 @@ def _export_absolute_url(app: App) -> None:
         os.environ["DIBS_URL"] = url
 
 
-def worker_metrics(worker: Worker) -> str:
-    """Return a worker's own figures in Prometheus's text format, and its namespace's if it is healthy."""
+def worker_metrics(worker: Worker, client: Client) -> str:
+    """Return a worker's figures in Prometheus's text format. While it is healthy, the namespace's follow."""
     labels, healthy = {"worker": worker.name}, worker.healthy
     text = metrics.family(
         "dibs_worker_healthy",
@@ -130,5 +131,5 @@ def worker_metrics(worker: Worker) -> str:
     text += metrics.family("dibs_worker_running", "gauge", "Tasks it holds.", [("", labels, worker.running)])
     # The worker's own figures matter most during an outage, so they are served without the store's.
     with contextlib.suppress(DibsError):
-        text += metrics.exposition(worker._app.client) if healthy else ""
+        text += metrics.exposition(client) if healthy else ""
     return text

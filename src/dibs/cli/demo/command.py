@@ -17,13 +17,14 @@ import click
 import msgspec
 
 from dibs import Client, ConfigError, DibsError
-from dibs.cli import internals, terminal
+from dibs.cli import terminal
 from dibs.cli.connecting import missing_file
 from dibs.cli.demo.audit import Report
 from dibs.cli.demo.crew import Crew, DemoFailed
 from dibs.cli.demo.ledger import Ledger
 from dibs.cli.demo.play import WORKERS, Play
-from dibs.cli.systems import require_unix
+from dibs.client import admin
+from dibs.launch.unix import require_unix
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -54,7 +55,7 @@ def demo(tasks: int, url: str | None, namespace: str, as_json: bool) -> None:
         )
     with _cleared_up() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dibs-demo-")))
-        place = "one SQLite file" if url is None else internals.redact(url)
+        place = "one SQLite file" if url is None else admin.redact_url(url)
         url = f"sqlite:///{folder}/demo.db" if url is None else url
         client = stack.enter_context(_throwaway(url, f"{namespace}{secrets.token_hex(6)}"))
         crew = stack.enter_context(closing(Crew(folder, url, client.namespace)))
@@ -109,13 +110,13 @@ def _throwaway(url: str, namespace: str) -> Iterator[Client]:
     with ExitStack() as stack:
         client = Client(url, namespace=namespace, timeout=_CALL_TIMEOUT)
         if missing_file(client):
-            stack.callback(_remove_if_empty, Path(internals.sqlite_path(client) or ""))
+            stack.callback(_remove_if_empty, Path(admin.sqlite_path(client) or ""))
         stack.enter_context(client).stats()
         try:
             yield client
         finally:
             try:
-                internals.drop_namespace(client)
+                admin.drop_namespace(client)
             except DibsError as error:
                 terminal.warn(f"the namespace {namespace} was left behind: {error}")
 

@@ -8,12 +8,12 @@ from contextlib import suppress
 from typing import Protocol
 
 from dibs import Client, NewTask, Status
-from dibs.cli import internals
 from dibs.cli.demo.audit import Report, audit
 from dibs.cli.demo.crew import Crew, DemoFailed, write_lock
 from dibs.cli.demo.ledger import FREED, HELD, READY, RUN, Entry, Ledger
 from dibs.cli.demo.member import HANDLER, LEASE
 from dibs.cli.terminal import counted
+from dibs.client import admin
 
 WORKERS = 4
 _KILLED, _STALLED = 1, 2
@@ -61,7 +61,7 @@ class Play:
 
     def _stall(self) -> None:
         self._until("a task to stall", lambda: self._ledger.read(HELD, _STALLED))
-        path = internals.sqlite_path(self._client)
+        path = admin.sqlite_path(self._client)
         with write_lock(path, self._deadline - time.monotonic()):
             if path:
                 # Shut out by the lock, it cannot send these results, so it freezes with them in hand.

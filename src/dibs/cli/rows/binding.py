@@ -9,16 +9,17 @@ from collections.abc import Collection
 from difflib import get_close_matches
 from typing import Any
 
-from dibs import Handler, InvalidTask
+from dibs import InvalidTask
+from dibs.app.introspection import HandlerDescription
 from dibs.cli.rows.cells import TYPES, Column, Habits
 from dibs.cli.rows.reading import Hints, Row
 from dibs.cli.rows.table import folded, is_unnamed
-from dibs.core.validation import shown
+from dibs.errors import shown
 
 
-def expected_names(handler: Handler[Any, Any, Any] | None, hints: Hints) -> set[str]:
+def expected_names(handler: HandlerDescription | None, hints: Hints) -> set[str]:
     """Those that mark a line as the header."""
-    arguments = handler._signature.shapes if handler else ()
+    arguments = handler.arguments if handler else ()
     named = (name for name, _ in (*hints.columns, *hints.types))
     return set(map(folded, (*arguments, *named, *hints.key_fields, *hints.skips)))
 
@@ -27,14 +28,13 @@ class Binding:
     """`header` is None for JSON, whose rows each have their own names."""
 
     def __init__(
-        self, handler: Handler[Any, Any, Any] | None, header: Collection[str] | None, habits: Habits
+        self, handler: HandlerDescription | None, header: Collection[str] | None, habits: Habits
     ) -> None:
         self._handler, self._header, self._habits, self._hints = handler, header, habits, habits.hints
-        signature = handler._signature if handler else None
-        self._arguments = {name: s.annotation for name, s in signature.shapes.items()} if signature else {}
-        self._required = signature.required if signature else frozenset()
-        self._takes_any = signature is None or signature.others is not None
-        self._others = signature.others.annotation if signature and signature.others else Any
+        self._arguments = handler.arguments if handler else {}
+        self._required = handler.required if handler else frozenset()
+        self._takes_any = handler is None or handler.takes_others
+        self._others = handler.others if handler else Any
         self._renames = {folded(name): argument for name, argument in self._hints.columns}
         self._types = {folded(name): TYPES[kind] for name, kind in self._hints.types}
         self._skips = set(map(folded, self._hints.skips))

@@ -16,7 +16,7 @@ from dibs.cli.rows import spelling
 from dibs.cli.rows.objects import DECODER, Written
 from dibs.cli.rows.reading import Hints, Notes
 from dibs.cli.rows.spelling import COMMA, DAY_FIRST, MONTH_FIRST, POINT
-from dibs.core.validation import shown
+from dibs.errors import shown
 
 # What `--type` takes.
 TYPES: dict[str, type] = {

@@ -9,7 +9,7 @@ import click
 
 from dibs.cli.rows.reading import Hints
 from dibs.cli.shared import F, with_options
-from dibs.core.validation import shown
+from dibs.errors import shown
 
 _TYPES = ("str", "int", "float", "decimal", "bool", "date", "datetime", "time", "json")
 

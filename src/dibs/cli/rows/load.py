@@ -9,7 +9,8 @@ from typing import Any
 
 import msgspec
 
-from dibs import Client, DibsError, Handler, InvalidTask, NewTask
+from dibs import Client, DibsError, Handler, InvalidTask
+from dibs.app.introspection import HandlerDescription
 from dibs.cli import progress, terminal
 from dibs.cli.connecting import missing_file
 from dibs.cli.rows import objects
@@ -19,10 +20,8 @@ from dibs.cli.rows.reading import Hints, Notes, Row, Unreadable
 from dibs.cli.rows.source import Source, private_copy
 from dibs.cli.rows.spool import Checked, Spool
 from dibs.cli.rows.table import Table
-from dibs.core import building, codec
-from dibs.core.ids import digest, keyed_id
-from dibs.core.validation import shown
-from dibs.errors import unknown_parent
+from dibs.client import admin
+from dibs.errors import shown, unknown_parent
 
 _MOST_PROBLEMS = 10
 # A row may be this many times longer than a payload, since it has escapes, and columns that are left out.
@@ -42,8 +41,11 @@ class Load:
     ) -> None:
         self._client, self._name, self._hints = client, name, hints
         self._handler = handler and handler.using(**options)
-        self._options = (self._handler or NewTask(name, **options))._options
-        if self._options.unique or (self._options.key and not hints.key_fields):
+        self._described = self._handler and HandlerDescription(self._handler)
+        self._template = (
+            self._described.template() if self._described else admin.TaskTemplate(name, **options)
+        )
+        if self._template.unique or (self._template.key and not hints.key_fields):
             raise InvalidTask(f"handler {name!r} declares a key or unique, so all rows would give one task")
         self._notes = Notes()
         self._problems: list[str] = []
@@ -72,7 +74,7 @@ class Load:
                 self._store(spool)
             elif not as_json:
                 for part in spool.parts():
-                    terminal.say(*(terminal.literal(codec.decode(row.payload)) for row in part))
+                    terminal.say(*(terminal.literal(msgspec.json.decode(row.payload)) for row in part))
             self._sum_up(spool.count - known, dry_run, as_json)
 
     def _refuse(self, problem: str) -> None:
@@ -82,16 +84,16 @@ class Load:
 
     def _check_file(self, source: Source, spool: Spool) -> None:
         hints, table = self._hints, None
-        limit = _ROW_SLACK * max(self._client._session.max_payload, codec.MAX_SIZE)
+        limit = _ROW_SLACK * max(admin.size_limits(self._client).payload, 1 << 20)
         with source.text() as text:
             head = text.read(1 << 16)
         if not head.strip("\ufeff \t\n"):
             raise InvalidTask("it is empty")
         if hints.format == "csv" or not (hints.format or objects.looks_like_json(head)):
             with source.text() as text:
-                table = Table(text, expected_names(self._handler, hints), hints, self._notes, limit)
+                table = Table(text, expected_names(self._described, hints), hints, self._notes, limit)
         habits = Habits(hints, table.separator if table else None, self._notes)
-        binding = Binding(self._handler, table.names if table else None, habits)
+        binding = Binding(self._described, table.names if table else None, habits)
         # Twice, since a cell near the end may be the one that shows how to read 01/02/2030.
         for row in _read(source, table, limit, "Reading"):
             self._rows += 1
@@ -124,22 +126,11 @@ class Load:
             )
         if self._handler:
             payload = dict(self._handler.new_task(payload).payload or {})
-        data, _ = building.encode_payload(self._name, payload, self._client._session.max_payload)
-        building.insert_params(
-            self._name, data, self._task(payload, key)._options
-        )  # fills the keys of its limits
-        return Checked(line, key, data)
-
-    def _task(self, payload: Any, key: str | None) -> NewTask:
-        task = NewTask(self._name, payload, key=key)
-        task._options = (
-            msgspec.structs.replace(self._options, key=task._options.key) if key else self._options
-        )
-        return task
+        return Checked(line, key, self._template.check(self._client, payload, key))
 
     def _check_store(self, spool: Spool) -> int:
         """Returns how many of the keys name a task already."""
-        client, after, known = self._client, self._options.after, 0
+        client, after, known = self._client, self._template.after, 0
         if missing_file(client):
             client = Client("memory://")  # as empty, and a dry run makes no file
         for parent, found in zip(after, client.get_many(after), strict=True):
@@ -149,10 +140,10 @@ class Load:
             return 0
         with progress.bar("Comparing", spool.count) as advance:
             for part in spool.parts():
-                tasks = client.get_many(keyed_id(self._name, row.key or "") for row in part)
+                tasks = client.get_many(self._template.id_for(row.key or "") for row in part)
                 for row, task in zip(part, tasks, strict=True):
                     known += task is not None
-                    if task and digest(msgspec.json.encode(task.payload)) != digest(row.payload):
+                    if task and not row.has_payload(task.payload):
                         self._refuse(
                             f"line {row.line}: the key {shown(row.key)} already names task {task.id}, whose "
                             f"payload is {shown(task.payload)}; restore the row, or give it a new key"
@@ -165,7 +156,9 @@ class Load:
         with progress.bar("Storing", spool.count) as advance:
             for part in spool.parts():
                 try:
-                    self._client.enqueue_many(self._task(codec.decode(row.payload), row.key) for row in part)
+                    self._client.enqueue_many(
+                        self._template.new_task(msgspec.json.decode(row.payload), row.key) for row in part
+                    )
                 except (DibsError, KeyboardInterrupt):
                     again = "adds only what is missing" if self._hints.key_fields else "would repeat them"
                     terminal.warn(

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from dibs.cli.rows.reading import Row, TooLong, Unreadable
 from dibs.cli.shared import finite, without_twins
-from dibs.core.validation import shown
+from dibs.errors import shown
 
 # Between rows: space, byte-order marks, comment lines, and the fence of a Markdown code block.
 _FILLER = re.compile(r"(?:[\s\ufeff\x1a]+|(?://|```)[^\n]*)*+")

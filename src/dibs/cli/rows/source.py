@@ -14,7 +14,7 @@ from typing import IO
 from dibs import InvalidTask
 from dibs.cli.rows.reading import Notes, Unreadable
 from dibs.cli.text import UNDECODED, encoding_of, opened
-from dibs.core.validation import shown
+from dibs.errors import shown
 
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a zip archive; save the sheet as CSV",

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sqlite3
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import msgspec
 
 from dibs import InvalidTask
-from dibs.core.ids import digest
-from dibs.core.options import MAX_BATCH
-from dibs.core.validation import shown
+from dibs.client.admin import MAX_BATCH
+from dibs.errors import shown
 
 _PART_BYTES = 16 << 20
 
@@ -18,6 +19,11 @@ class Checked(NamedTuple):
     line: int
     key: str | None
     payload: bytes
+
+    def has_payload(self, other: Any) -> bool:
+        """Compare as an idempotency key does: the order of fields is ignored, but 1 is not 1.0 or true."""
+        own = msgspec.json.decode(self.payload)
+        return msgspec.json.encode(own, order="sorted") == msgspec.json.encode(other, order="sorted")
 
 
 class Spool:
@@ -35,7 +41,7 @@ class Spool:
             self.count += 1
             return
         line, payload = self._db.execute("SELECT line, payload FROM rows WHERE key = ?", [row.key]).fetchone()
-        if digest(payload) != digest(row.payload):
+        if not row.has_payload(msgspec.json.decode(payload)):
             raise InvalidTask(
                 f"the key {shown(row.key)} is on line {line} too, with other values; remove one, or add a "
                 "second --key-field"

@@ -12,7 +12,7 @@ from typing import IO, NamedTuple
 
 from dibs import InvalidTask
 from dibs.cli.rows.reading import Hints, Notes, Row, TooLong, Unreadable
-from dibs.core.validation import shown
+from dibs.errors import shown
 
 UNNAMED = "#"
 _SEPARATORS = ",;\t|"

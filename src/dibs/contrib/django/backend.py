@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -14,11 +14,10 @@ from django.dispatch import receiver
 from django.utils import timezone
 
 import dibs
-from dibs.client import producing
-from dibs.client.threads import call_store
+from dibs.client import admin
 from dibs.contrib.django import declared, results, running
 from dibs.contrib.django.interface import BaseTaskBackend, InvalidTask, exceptions, normalize_json, signals
-from dibs.core import options, validation
+from dibs.errors import shown
 
 _STORE_OPTIONS = ("URL", "NAMESPACE", "MAX_PAYLOAD", "MAX_RESULT")
 _OPTIONS = (
@@ -51,8 +50,8 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
         self._defaults = {name: self.options.get(name.upper()) for name in declared.TASK_OPTIONS}
         url, namespace, max_payload, max_result = map(self.options.get, _STORE_OPTIONS)
         try:
-            options.resolve(self._defaults)
-            self._modules = validation.texts("MODULES", self.options.get("MODULES", ()))
+            admin.TaskTemplate("defaults", **self._defaults)  # This checks the options.
+            self._modules = _module_names(self.options.get("MODULES", ()))
             app = dibs.App(url, namespace=namespace, max_payload=max_payload, max_result=max_result)
         except dibs.InvalidTask as error:
             raise ImproperlyConfigured(f"{where}: {error}") from None
@@ -85,8 +84,7 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
     def validate_task(self, task: Any) -> None:
         super().validate_task(task)
         try:
-            validation.text("name", task.module_path)
-            options.resolve({**self._options_of(task), "key": getattr(task, "key", None)})
+            admin.TaskTemplate(task.module_path, key=getattr(task, "key", None), **self._options_of(task))
         except dibs.InvalidTask as error:
             raise InvalidTask(f"{task.module_path}: {error}") from None
         retry_on = getattr(task, "retry_on", None) or ()
@@ -99,21 +97,20 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
 
     def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
         """Checked and given its id now; stored once the open transactions have committed."""
-        result, order = self._prepare(task, args, kwargs)
-        if not self._deferred(result, order):
-            self._store(result, order)
+        result, prepared = self._prepare(task, args, kwargs)
+        if not self._deferred(result, prepared):
+            self._store(result, prepared)
         return result
 
     async def aenqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
         """As `enqueue`. The store is called on dibs's threads, so an outage does not hold up the ORM's."""
-        session = self.dibs_app._session
-        result, order = await sync_to_async(self._prepare)(task, args, kwargs)
-        if not await sync_to_async(self._deferred)(result, order):
-            (stored,) = await call_store(session, producing.submit, session, order)
+        result, prepared = await sync_to_async(self._prepare)(task, args, kwargs)
+        if not await sync_to_async(self._deferred)(result, prepared):
+            stored = await admin.call_in_thread(self.client, prepared.store)
             await sync_to_async(self._announce)(result, stored)
         return result
 
-    def _prepare(self, task: Any, args: Any, kwargs: Any) -> tuple[Any, producing.Order]:
+    def _prepare(self, task: Any, args: Any, kwargs: Any) -> tuple[Any, admin.PreparedTask]:
         self.validate_task(task)
         run_at = task.run_after
         if run_at is not None and timezone.is_naive(run_at):
@@ -121,23 +118,23 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
         payload = {"args": normalize_json(args), "kwargs": normalize_json(kwargs)}
         key = getattr(task, "key", None)
         new = dibs.NewTask(task.module_path, payload, key=key, run_at=run_at, **self._options_of(task))
-        order = producing.order(self.dibs_app._session, [new])
-        return results.unstored(task, order.inserts[0].id, self.alias, args, kwargs), order
+        prepared = admin.PreparedTask(self.client, new)
+        return results.unstored(task, prepared.id, self.alias, args, kwargs), prepared
 
-    def _deferred(self, result: Any, order: producing.Order) -> bool:
+    def _deferred(self, result: Any, prepared: admin.PreparedTask) -> bool:
         """Whether the task has been left for the open transactions to store as they commit."""
         on_commit = self.options.get("ENQUEUE_ON_COMMIT", True)
-        return bool(on_commit) and _after_commits(lambda: self._store(result, order))
+        return bool(on_commit) and _after_commits(lambda: self._store(result, prepared))
 
-    def _store(self, result: Any, order: producing.Order) -> None:
-        self._announce(result, producing.submit(self.dibs_app._session, order)[0])
+    def _store(self, result: Any, prepared: admin.PreparedTask) -> None:
+        self._announce(result, prepared.store())
 
     def _announce(self, result: Any, stored: dibs.Task) -> None:
         results.amend(result, id=stored.id, enqueued_at=results.local(stored.created_at))
         signals.task_enqueued.send(type(self), task_result=result)
 
     async def aget_result(self, result_id: str) -> Any:
-        return await call_store(self.dibs_app._session, self.get_result, result_id)
+        return await admin.call_in_thread(self.client, self.get_result, result_id)
 
     def get_result(self, result_id: str) -> Any:
         try:
@@ -149,10 +146,17 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
             declared.discover(self._modules)
         if name not in declared.known:
             raise exceptions.TaskResultDoesNotExist(
-                f"task {result_id} is named {validation.shown(name)}, which this project does not declare; "
+                f"task {result_id} is named {shown(name)}, which this project does not declare; "
                 "if it should, add its module to the option MODULES"
             )
         return results.stored(declared.known[name], self.alias, found.task, found.attempts)
+
+
+def _module_names(given: Any) -> list[str]:
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(name, str) and name.strip() for name in names):
+        raise dibs.InvalidTask(f"MODULES: expected a list of module names, got {shown(given)}")
+    return names
 
 
 def _after_commits(action: Callable[[], None]) -> bool:

@@ -12,9 +12,8 @@ from django.apps import apps
 from django.conf import settings
 from django.utils.module_loading import autodiscover_modules
 
-from dibs import Backoff, Limit
+from dibs import Backoff, Duration, Limit
 from dibs.contrib.django.interface import base
-from dibs.core.validation import Duration
 
 # What `@task(...)` takes beside Django's own keywords, and what OPTIONS can give a default for.
 TASK_OPTIONS = ("max_attempts", "backoff", "timeout", "keep", "expires", "limit")

@@ -12,9 +12,8 @@ from typing import Any
 from django.conf import settings
 from django.utils import timezone
 
-from dibs import Status, Task, TaskError
+from dibs import Attempt, Status, Task, TaskError
 from dibs.contrib.django.interface import InvalidTask, base
-from dibs.core.model import Attempt
 
 _STATUSES = {
     **dict.fromkeys((Status.WAITING, Status.QUEUED, Status.RETRY_SCHEDULED), "READY"),

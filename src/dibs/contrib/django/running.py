@@ -12,10 +12,9 @@ from django.db import connections, reset_queries
 from django.utils import timezone
 
 import dibs
+from dibs.client import admin
 from dibs.contrib.django import results
 from dibs.contrib.django.interface import base, normalize_json, signals
-from dibs.core import codec
-from dibs.core.model import Attempt
 
 if TYPE_CHECKING:
     from dibs.contrib.django.backend import DibsBackend
@@ -88,17 +87,21 @@ class _Call:
         self.lead = [base.TaskContext(task_result=self._result)] if task.takes_context else []
         signals.task_started.send_robust(self._sender, task_result=self._result)
 
-    def _history(self) -> tuple[dibs.Task, list[Attempt]]:
+    def _history(self) -> tuple[dibs.Task, list[dibs.Attempt]]:
         if self._ctx.attempt > 1:
             found = self._app.client.inspect(self._ctx.id)
             return found.task, found.attempts
         task = self._app.client.get(self._ctx.id)
-        return task, [Attempt(1, task.worker or "", task.started_at or task.created_at, None, "running")]
+        started_at = task.started_at or task.created_at
+        first = dibs.Attempt(
+            number=1, worker=task.worker or "", started_at=started_at, ended_at=None, outcome="running"
+        )
+        return task, [first]
 
     def returned(self, value: Any) -> Any:
         try:
             value = normalize_json(value)
-            codec.PLAIN.encode(value, "result", self._app._session.max_result)
+            admin.check_result(self._app.client, value)
         except (TypeError, ValueError, RecursionError) as error:
             # Its effects have happened, and another attempt would only repeat them.
             fatal = dibs.Fatal(f"the return value of {self._ctx.name!r} cannot be stored: {error}")
@@ -113,7 +116,7 @@ class _Call:
             return
         unwanted = self._retry_on is not None and not isinstance(error, (dibs.Retry, self._retry_on))
         if unwanted or isinstance(error, dibs.Fatal) or self._ctx.attempt >= self._ctx.max_attempts:
-            errors = [*self._result.errors, results.error_of(codec.describe(error))]
+            errors = [*self._result.errors, results.error_of(admin.describe_error(error))]
             trace = error.__traceback__
             try:
                 raise error  # receivers read sys.exc_info(), and this may be another thread

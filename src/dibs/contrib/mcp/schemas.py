@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from dibs import Handler, InvalidTask
+from dibs import Handler
+from dibs.app.introspection import HandlerDescription
 
 Schema = dict[str, Any]
 
@@ -41,18 +42,17 @@ def of_tool(tool: type) -> Schema:
 
 
 def of_payload(handler: Handler[Any, Any, Any]) -> Schema:
-    signature = handler._signature
-    shapes = [*signature.shapes.values(), *filter(None, [signature.others])]
-    found, defs = _schemas([shape.annotation for shape in shapes])
-    defaults = {name: {"default": value} for name, value in signature.defaults.items()}
+    described = HandlerDescription(handler)
+    found, defs = _schemas([*described.arguments.values(), described.others])
+    defaults = {name: {"default": value} for name, value in described.defaults.items()}
     schema = {
         "type": "object",
         "properties": {
             name: {**one, **defaults.get(name, {})}
-            for name, one in zip(signature.shapes, found, strict=False)
+            for name, one in zip(described.arguments, found, strict=False)
         },
-        "required": [name for name in signature.shapes if name in signature.required],
-        "additionalProperties": found[-1] if signature.others else False,
+        "required": [name for name in described.arguments if name in described.required],
+        "additionalProperties": found[-1] if described.takes_others else False,
     }
     return _whole(schema, defs)
 
@@ -67,19 +67,12 @@ def of_enqueue(enqueue: Schema, handler: Handler[Any, Any, Any]) -> Schema:
 
 
 def describe(handler: Handler[Any, Any, Any]) -> dict[str, Any]:
-    (result,), defs = _schemas([handler._signature.result.annotation])
+    described = HandlerDescription(handler)
+    (result,), defs = _schemas([described.result])
     return {
         "name": handler.name,
         "description": inspect.cleandoc(handler.__doc__ or ""),
-        "queue": handler._options.queue,
+        "queue": described.template().queue,
         "payload": of_payload(handler),
         "result": _whole(result, defs),
     }
-
-
-def check_result(handler: Handler[Any, Any, Any], result: Any) -> None:
-    """Whoever waits for the task will decode its result by the handler's annotation."""
-    try:
-        handler._signature.result.decode(msgspec.json.encode(result))
-    except (TypeError, ValueError, msgspec.MsgspecError) as error:
-        raise InvalidTask(f"result of {handler.name!r} does not fit its annotation: {error}") from None

@@ -6,6 +6,7 @@ import asyncio
 import inspect
 import json
 import re
+from hashlib import sha256
 from importlib.metadata import version
 from typing import Any
 
@@ -17,8 +18,7 @@ from mcp.server.stdio import stdio_server
 from dibs import App, DibsError, InvalidTask
 from dibs.contrib.mcp import schemas
 from dibs.contrib.mcp.tools import TOOLS, Enqueue, Place, Tool
-from dibs.core.ids import derive
-from dibs.core.validation import shown
+from dibs.errors import shown
 
 _INSTRUCTIONS = (
     "dibs is a task queue. To have work done, enqueue a task and wait for it. To do work, claim a task, "
@@ -88,7 +88,9 @@ def serve(app: App, *, read_only: bool = False) -> None:
 def _tool_name(handler: str) -> str:
     """Models' own interfaces take only these characters, and 64 of them."""
     safe = re.sub(r"[^A-Za-z0-9_-]", "_", handler)[-47:]
-    return f"enqueue_{safe}" if safe == handler else f"enqueue_{safe}_{derive(handler)[:8]}"
+    return (
+        f"enqueue_{safe}" if safe == handler else f"enqueue_{safe}_{sha256(handler.encode()).hexdigest()[:8]}"
+    )
 
 
 def _listing(name: str, tool: type[Tool], about: str | None, schema: schemas.Schema) -> types.Tool:

@@ -10,8 +10,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from dibs import App, InvalidTask, NewTask, Status, TaskError, TaskFailed, TaskNotFound
+from dibs.app.introspection import HandlerDescription
 from dibs.contrib.mcp import schemas
-from dibs.core.validation import shown
+from dibs.errors import shown
 
 _POLL = 0.1
 
@@ -133,7 +134,7 @@ class Complete(Tool, kw_only=True):
         client = place.app.aclient
         (task,) = await client.get_many([self.id]) if place.typed else [None]
         if task and (handler := place.app.handlers.get(task.name)):
-            schemas.check_result(handler, self.result)
+            HandlerDescription(handler).check_result(self.result)
         await client.complete(self.id, self.token, self.result)
         return await _settled(place, self.id)
 

@@ -14,10 +14,9 @@ from django.db import connections
 from msgspec.structs import replace
 
 from dibs import ConfigError, DibsError
-from dibs.cli import worker
 from dibs.contrib.django import project
 from dibs.contrib.django.interface import tasks
-from dibs.worker import exiting
+from dibs.launch.worker import OPTIONS, Launcher
 
 _LEVELS = logging.WARNING, logging.INFO, logging.DEBUG, logging.DEBUG
 
@@ -28,7 +27,7 @@ class Command(BaseCommand):
     def add_arguments(self, parser: CommandParser) -> None:
         add = parser.add_argument
         add("--backend", default="default", metavar="ALIAS", help="Its name in the TASKS setting.")
-        for option in worker.OPTIONS:
+        for option in OPTIONS:
             about = f"{option.help}  [default: {option.default}]" if option.show_default else option.help
             if option.is_flag:
                 add(*option.opts, dest=option.name, action="store_true", help=about)
@@ -39,13 +38,14 @@ class Command(BaseCommand):
 
     def handle(self, *_: Any, **given: Any) -> None:
         try:
-            flags = worker.Flags(**_checked(given), level=_LEVELS[given["verbosity"]], as_json=given["json"])
-            worker.reload_if_asked(flags, sys.orig_argv[1:])
+            level = _LEVELS[given["verbosity"]]
+            launcher = Launcher(**_checked(given), log_level=level, log_json=given["json"])
+            launcher.reload_if_asked(sys.orig_argv[1:])
             try:
-                _work(given["backend"], flags)
+                _work(given["backend"], launcher)
             finally:
                 if self._called_from_command_line:  # type: ignore[attr-defined]
-                    exiting.limit_exit(flags.grace)
+                    launcher.process.limit_exit()
         except click.UsageError as error:
             raise CommandError(error.format_message()) from None
         except DibsError as error:
@@ -55,12 +55,13 @@ class Command(BaseCommand):
 def _checked(given: dict[str, Any]) -> dict[str, Any]:
     """Converted here and not by the parser, which the keywords of `call_command` do not go through."""
     values = {name: value for name, value in given.items() if value is not None}
-    command = click.Command("dibs_worker", params=[*worker.OPTIONS])
+    command = click.Command("dibs_worker", params=[*OPTIONS])
     return command.make_context(command.name, [], default_map=values).params
 
 
-def _work(alias: str, flags: worker.Flags) -> None:
-    if flags.processes and not getattr(settings, "SETTINGS_MODULE", None):
+def _work(alias: str, launcher: Launcher) -> None:
+    process = launcher.process
+    if process.processes and not getattr(settings, "SETTINGS_MODULE", None):
         raise ConfigError(
             "children need $DJANGO_SETTINGS_MODULE; with settings.configure(), give --processes 0"
         )
@@ -68,8 +69,9 @@ def _work(alias: str, flags: worker.Flags) -> None:
     if not app.handlers:
         raise ConfigError("found no tasks; put them in an app's tasks.py, or name their MODULES in OPTIONS")
     allowed = tuple(sorted(tasks.task_backends[alias].queues))
-    if unknown := [queue for queue in flags.queues if allowed and queue not in allowed]:
+    if unknown := [queue for queue in process.queues if allowed and queue not in allowed]:
         raise ConfigError(f"--queue: {unknown[0]!r} is not in the backend's QUEUES: {', '.join(allowed)}")
     os.environ[project.BACKEND] = alias
     connections.close_all()  # the supervisor runs no task, and would hold them for good
-    worker.run(app, f"{project.__name__}:app", replace(flags, queues=flags.queues or allowed))
+    launcher.process = replace(process, queues=process.queues or allowed)
+    launcher.run(app, f"{project.__name__}:app")

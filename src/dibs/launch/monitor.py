@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import urlsplit
 
-from dibs import Client, ConfigError, DibsError, Worker
-from dibs.client import metrics
+from dibs import Client, ConfigError, Worker
+from dibs.client import admin
 from dibs.web.access import Access, bearer, is_loopback
+from dibs.worker import worker_metrics
 
 
 def _split(address: str) -> tuple[str | None, int | None]:
@@ -40,7 +41,7 @@ def serving(address: str, worker: Worker, client: Client) -> Iterator[None]:
             status, text = self._answer()
             body = text.encode()
             self.send_response(status)
-            self.send_header("Content-Type", metrics.CONTENT_TYPE)
+            self.send_header("Content-Type", admin.METRICS_CONTENT_TYPE)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             with contextlib.suppress(OSError):
@@ -55,7 +56,7 @@ def serving(address: str, worker: Worker, client: Client) -> Iterator[None]:
                 return 401, "send DIBS_TOKEN as a bearer token\n"
             if not access.allows_host(self.headers.get("Host", "")):
                 return 403, "without DIBS_TOKEN, ask for localhost\n"
-            return (200, _exposition(worker, client)) if path == "/metrics" else (404, "not found\n")
+            return (200, worker_metrics(worker, client)) if path == "/metrics" else (404, "not found\n")
 
         def log_message(self, format: str, *args: object) -> None:
             """Probes would drown the worker's log."""
@@ -74,18 +75,3 @@ def serving(address: str, worker: Worker, client: Client) -> Iterator[None]:
             yield
         finally:
             server.shutdown()
-
-
-def _exposition(worker: Worker, client: Client) -> str:
-    labels, healthy = {"worker": worker.name}, worker.healthy
-    text = metrics.family(
-        "dibs_worker_healthy",
-        "gauge",
-        "1 while the store answers and tasks can run.",
-        [("", labels, healthy)],
-    )
-    text += metrics.family("dibs_worker_running", "gauge", "Tasks it holds.", [("", labels, worker.running)])
-    # Its own figures matter most when the store is away.
-    with contextlib.suppress(DibsError):
-        text += metrics.exposition(client) if healthy else ""
-    return text
