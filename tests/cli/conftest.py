@@ -41,7 +41,7 @@ def cli(client, url, namespace):
 
 
 @pytest.fixture
-def bare(tmp_path, monkeypatch):
+def local_cli(tmp_path, monkeypatch):
     """The command line, in an empty folder."""
     monkeypatch.chdir(tmp_path)
     return Terminal({})

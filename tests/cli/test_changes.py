@@ -82,5 +82,5 @@ def test_purge_by_id_takes_only_ended_tasks_that_nothing_needs(cli, client, ende
         (["cancel", "--status", "completed"], "completed tasks cannot be cancelled"),
     ],
 )
-def test_an_unclear_choice_is_bad_usage(bare, args, cause):
-    assert cause in bare(*args, status=2).stderr
+def test_an_unclear_choice_is_bad_usage(local_cli, args, cause):
+    assert cause in local_cli(*args, status=2).stderr

@@ -53,10 +53,10 @@ def test_claim_takes_several_and_waits_for_one(cli, client):
     assert held(cli, "--name", "later", "--wait", "30")[0] == later.id
 
 
-def test_a_waiting_claim_outlasts_a_file_that_is_not_there_yet(bare):
+def test_a_waiting_claim_outlasts_a_file_that_is_not_there_yet(local_cli):
     with ThreadPoolExecutor() as pool:
-        producer = pool.submit(lambda: bare.start("enqueue", "add").communicate()[0].strip())
-        assert held(bare, "--wait", "30")[0] == producer.result()
+        producer = pool.submit(lambda: local_cli.start("enqueue", "add").communicate()[0].strip())
+        assert held(local_cli, "--wait", "30")[0] == producer.result()
 
 
 @pytest.mark.parametrize("command", [["renew"], ["complete"], ["fail", "boom"], ["release"]])

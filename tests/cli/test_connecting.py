@@ -13,22 +13,23 @@ import pytest
         (["complete", "abc", "token"], 1),
     ],
 )
-def test_a_mistyped_path_is_named_and_not_created(bare, tmp_path, args, status):
+def test_a_mistyped_path_is_named_and_not_created(local_cli, tmp_path, args, status):
     assert (
-        f"no store at {tmp_path}/tpyo.db" in bare(*args, "--url", "sqlite:///tpyo.db", status=status).output
+        f"no store at {tmp_path}/tpyo.db"
+        in local_cli(*args, "--url", "sqlite:///tpyo.db", status=status).output
     )
     assert list(tmp_path.iterdir()) == []
 
 
-def test_enqueue_makes_the_default_file_and_namespaces_stay_apart(bare, tmp_path):
-    task = bare.json("enqueue", "a", "--namespace", "one")
+def test_enqueue_makes_the_default_file_and_namespaces_stay_apart(local_cli, tmp_path):
+    task = local_cli.json("enqueue", "a", "--namespace", "one")
     assert (tmp_path / "dibs.db").exists()
-    assert bare.json("show", task["id"], "--namespace", "one") == task
-    assert bare.error("show", task["id"])["type"] == "TaskNotFound"
+    assert local_cli.json("show", task["id"], "--namespace", "one") == task
+    assert local_cli.error("show", task["id"])["type"] == "TaskNotFound"
 
 
-def test_enqueue_warns_that_memory_keeps_nothing(bare):
-    assert "nothing is kept" in bare("enqueue", "a", "--url", "memory://").stderr
+def test_enqueue_warns_that_memory_keeps_nothing(local_cli):
+    assert "nothing is kept" in local_cli("enqueue", "a", "--url", "memory://").stderr
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def test_enqueue_warns_that_memory_keeps_nothing(bare):
         ("sqlite:///notes.txt", "not a dibs database"),
     ],
 )
-def test_a_wrong_url_is_a_refusal(bare, tmp_path, url, cause):
+def test_a_wrong_url_is_a_refusal(local_cli, tmp_path, url, cause):
     (tmp_path / "notes.txt").write_text("milk, eggs\n" * 50)
-    error = bare.error("list", "--url", url)
+    error = local_cli.error("list", "--url", url)
     assert error["type"] == "ConfigError" and cause in error["message"]

@@ -12,8 +12,8 @@ import pytest
 from dibs import Client, NewTask
 from dibs.cli.demo.audit import Report, audit
 from dibs.cli.demo.command import conclude
-from dibs.cli.demo.crew import DemoFailed, write_lock
-from dibs.cli.demo.ledger import RUN, Entry
+from dibs.cli.demo.event_log import RUN, Entry
+from dibs.cli.demo.processes import DemoFailed, write_lock
 from tests.support.waiting import wait_until
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "demo"
@@ -21,7 +21,7 @@ SCRIPT = Path(__file__).parents[2] / "scripts" / "demo"
 
 def workers_in(folder):
     listed = subprocess.run(["ps", "axww", "-o", "command="], capture_output=True, text=True, check=True)
-    return [line for line in listed.stdout.splitlines() if f"dibs.cli.demo.member {folder}" in line]
+    return [line for line in listed.stdout.splitlines() if f"dibs.cli.demo.worker {folder}" in line]
 
 
 @pytest.mark.shared
@@ -46,9 +46,9 @@ def test_the_demo_counts_its_faults_and_leaves_the_store_as_it_was(cli, client, 
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda ending: ending.name)
-def test_no_worker_outlives_the_demo_even_a_frozen_one(bare, tmp_path, ending):
+def test_no_worker_outlives_the_demo_even_a_frozen_one(local_cli, tmp_path, ending):
     args = ("demo", "--tasks", "500", "--url", "sqlite:///new.db")
-    with bare.start(*args, env={"TMPDIR": str(tmp_path)}, start_new_session=True) as process:
+    with local_cli.start(*args, env={"TMPDIR": str(tmp_path)}, start_new_session=True) as process:
         assert any(line.startswith("Froze") for line in process.stdout)
         assert len(workers_in(tmp_path)) == 3
         os.killpg(process.pid, ending)
@@ -58,8 +58,8 @@ def test_no_worker_outlives_the_demo_even_a_frozen_one(bare, tmp_path, ending):
         assert (process.returncode, err, list(tmp_path.iterdir())) == (130, "", [])
 
 
-def test_memory_is_refused_with_the_reason(bare):
-    assert "cannot share memory://" in bare("demo", "--url", "memory://", status=1).stderr
+def test_memory_is_refused_with_the_reason(local_cli):
+    assert "cannot share memory://" in local_cli("demo", "--url", "memory://", status=1).stderr
 
 
 def test_a_freeze_waits_for_the_writer_and_shuts_it_out(tmp_path):

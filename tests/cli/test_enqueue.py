@@ -100,7 +100,7 @@ def test_bad_input_names_the_cause_and_stores_nothing(cli, client, args, status,
     assert client.count() == 0
 
 
-def test_an_app_checks_the_payload_and_lends_its_options(cli, client, tmp_path, monkeypatch, namespace):
+def test_an_app_checks_the_payload_and_applies_its_options(cli, client, tmp_path, monkeypatch, namespace):
     (tmp_path / f"{namespace}.py").write_text(APP)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from dibs import Client, StoreUnavailable
-from dibs.cli.rows import objects, spool
+from dibs.cli.rows import json_rows, spool
 
 APP = """
 import enum, uuid
@@ -45,7 +45,7 @@ def mail(to: str, cc: str | None, subject: str = "Hello"): ...
 def sync(n: int, tenant: str = "main"): ...
 
 @app.task(unique="one")
-def lone(n: int): ...
+def single(n: int): ...
 """
 HEADER = "order_id,customer,price,due,zip\n"
 BODY = '1001,Zoë,12.5,2030-03-15,01234\n1002,"Lee, Ann",1234.75,2030-01-02,90210\n'
@@ -117,9 +117,9 @@ def save(content):
 
 
 @pytest.fixture
-def read(bare):
+def read(local_cli):
     def read(name, content, *flags):
-        result = bare("enqueue", name, *save(content), "--dry-run", *flags)
+        result = local_cli("enqueue", name, *save(content), "--dry-run", *flags)
         read.said = result.stderr
         return [json.loads(line) for line in result.stdout.splitlines()]
 
@@ -127,9 +127,9 @@ def read(bare):
 
 
 @pytest.fixture
-def refusal(bare):
+def refusal(local_cli):
     def refusal(name, content, *flags):
-        message = bare.error("enqueue", name, *save(content), *flags)["message"]
+        message = local_cli.error("enqueue", name, *save(content), *flags)["message"]
         assert not Path("dibs.db").exists()
         return message
 
@@ -151,7 +151,7 @@ def test_json_is_the_same_wherever_a_chunk_ends(read, monkeypatch):
     rows = [{"a": "x" * n + "é😀", "b": False, "c": [-1.5e-7, None]} for n in range(40)]
     text = "// a comment that is longer than the margin\n" + json.dumps(rows, indent=1)
     for size in (1, 7, 50):
-        monkeypatch.setattr(objects, "_CHUNK", size)
+        monkeypatch.setattr(json_rows, "_CHUNK", size)
         assert read("job", text) == rows
 
 
@@ -327,13 +327,13 @@ def test_columns_in_another_order_give_the_same_payload(read):
     assert [list(row) for row in read("mail", "cc,to\na,b\n", *TYPED)] == [["to", "cc"]]
 
 
-def test_problems_are_listed_up_to_ten_and_stay_text(bare):
-    said = bare("enqueue", "kinds", *save("n\n" + "\x1b[2J\n" * 25), *TYPED, status=1).stderr
+def test_problems_are_listed_up_to_ten_and_stay_text(local_cli):
+    said = local_cli("enqueue", "kinds", *save("n\n" + "\x1b[2J\n" * 25), *TYPED, status=1).stderr
     assert said.count("is not a number") == 10 and "and 15 more" in said and "\x1b" not in said
 
 
-def test_a_dry_run_makes_no_store(bare):
-    counts = bare.json("enqueue", "bill", *save(CLEAN), "--dry-run", "--key-field", "order_id")
+def test_a_dry_run_makes_no_store(local_cli):
+    counts = local_cli.json("enqueue", "bill", *save(CLEAN), "--dry-run", "--key-field", "order_id")
     assert counts == {"rows": 2, "enqueued": 2, "existing": 0, "dry_run": True}
     assert not Path("dibs.db").exists()
 
@@ -348,18 +348,20 @@ def test_a_dry_run_makes_no_store(bare):
         *("--from rows --encoding hex", "--from rows --separator ab", "--dry-run", "--key-field id"),
     ],
 )
-def test_options_that_do_not_go_together_are_bad_usage(bare, flags):
+def test_options_that_do_not_go_together_are_bad_usage(local_cli, flags):
     save(CLEAN)
-    assert bare.error("enqueue", "bill", *flags.split(), status=2)["type"] == "UsageError"
+    assert local_cli.error("enqueue", "bill", *flags.split(), status=2)["type"] == "UsageError"
 
 
-def test_what_is_wrong_beside_the_rows_is_refused(bare, refusal):
-    assert "absent.csv: it cannot be read" in bare.error("enqueue", "a", "--from", "absent.csv")["message"]
+def test_what_is_wrong_beside_the_rows_is_refused(local_cli, refusal):
+    assert (
+        "absent.csv: it cannot be read" in local_cli.error("enqueue", "a", "--from", "absent.csv")["message"]
+    )
     assert "no column 'id'" in refusal("bill", CLEAN, "--key-field", "id")
     assert "line 3: the key field 'id' needs" in refusal("a", "id,n\n1,1\n,2\n", "--key-field", "id")
     assert "is on line 2 too" in refusal("a", "id,n\n1,1\n1,2\n", "--key-field", "id")
     assert "enqueue the parent first" in refusal("bill", CLEAN, "--after", "abc", "--dry-run")
-    assert "all rows would give one task" in refusal("lone", "n\n1\n2\n", *TYPED)
+    assert "all rows would give one task" in refusal("single", "n\n1\n2\n", *TYPED)
 
 
 @pytest.mark.shared
@@ -376,7 +378,7 @@ def test_rows_become_tasks_in_order_with_their_options(cli, client):
 
 
 @pytest.mark.shared
-def test_a_rerun_with_a_key_field_adds_no_twins(cli, client):
+def test_a_rerun_with_a_key_field_adds_no_duplicates(cli, client):
     def load(content):
         counts = cli.json("enqueue", "bill", *save(content), *TYPED, "--key-field", "ORDER ID")
         return counts["enqueued"], counts["existing"]
@@ -414,9 +416,9 @@ def test_a_load_that_is_cut_off_says_where_and_can_be_finished(cli, client, monk
     assert (cli.json(*command)["enqueued"], client.count()) == (15, 25)
 
 
-def test_a_terminal_shows_a_progress_bar(bare):
+def test_a_terminal_shows_a_progress_bar(local_cli):
     ours, theirs = pty.openpty()
-    with bare.start("enqueue", "bill", *save(CLEAN), stderr=theirs, env={"TERM": "xterm"}) as process:
+    with local_cli.start("enqueue", "bill", *save(CLEAN), stderr=theirs, env={"TERM": "xterm"}) as process:
         os.close(theirs)
         shown = b""
         while b"Storing" not in shown:

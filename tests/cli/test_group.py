@@ -10,17 +10,17 @@ SECRET_URL = "rediz://ann:hunter2@127.0.0.1/0"
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_every_command_takes_the_shared_options(bare, command):
-    text = bare(command, "--help").stdout
+def test_every_command_takes_the_shared_options(local_cli, command):
+    text = local_cli(command, "--help").stdout
     assert all(option in text for option in ("--url", "--namespace", "--json"))
 
 
-def test_a_mistyped_command_gets_a_suggestion(bare):
-    assert "Did you mean 'stats'?" in bare("stast", status=2).stderr
+def test_a_mistyped_command_gets_a_suggestion(local_cli):
+    assert "Did you mean 'stats'?" in local_cli("stast", status=2).stderr
 
 
-def test_claim_imports_no_other_command_and_no_rich(bare):
-    _, log = bare.start("claim", env={"PYTHONVERBOSE": "1"}).communicate()
+def test_claim_imports_no_other_command_and_no_rich(local_cli):
+    _, log = local_cli.start("claim", env={"PYTHONVERBOSE": "1"}).communicate()
     assert "import 'dibs.cli.claims'" in log
     assert not any(f"import '{name}'" in log for name in ("rich", "redis", "dibs.cli.show", "dibs.cli.demo"))
 
@@ -37,20 +37,20 @@ def test_claim_imports_no_other_command_and_no_rich(bare):
         ([SECRET_URL], 2),
     ],
 )
-def test_no_error_shows_a_password(bare, args, status):
+def test_no_error_shows_a_password(local_cli, args, status):
     for form in (args, [*args, "--json"]):
-        text = bare(*form, status=status).output
+        text = local_cli(*form, status=status).output
         assert "127.0.0.1" in text and "hunter2" not in text
 
 
-def test_a_store_that_is_down_is_a_refusal_without_the_password(bare, monkeypatch):
+def test_a_store_that_is_down_is_a_refusal_without_the_password(local_cli, monkeypatch):
     monkeypatch.setattr(session, "DEFAULT_TIMEOUT", 0.2)
-    error = bare.error("stats", "--url", f"redis://ann:hunter2@127.0.0.1:{free_port()}/0")
+    error = local_cli.error("stats", "--url", f"redis://ann:hunter2@127.0.0.1:{free_port()}/0")
     assert error["type"] == "StoreUnavailable" and "hunter2" not in error["message"]
 
 
-def test_ctrl_c_ends_a_wait_quietly(bare):
-    with bare.start("enqueue", "a", "--wait", preexec_fn=_hear_ctrl_c) as process:
+def test_ctrl_c_ends_a_wait_quietly(local_cli):
+    with local_cli.start("enqueue", "a", "--wait", preexec_fn=_hear_ctrl_c) as process:
         assert process.stderr.readline().startswith("Waiting for task")
         process.send_signal(signal.SIGINT)
         assert (process.stderr.read(), process.wait()) == ("", 130)

@@ -14,7 +14,7 @@ from tests.test_metrics import samples
 
 
 @pytest.fixture
-def monitored(bare, tmp_path):
+def monitored(local_cli, tmp_path):
     (tmp_path / "shop.py").write_text("import dibs\napp = dibs.App()\napp.task(name='mail')(lambda: 1)")
     port, started = free_port(), []
 
@@ -28,7 +28,7 @@ def monitored(bare, tmp_path):
             return response.status, response.read().decode()
 
     def start(**env):
-        started.append(bare.start("worker", "shop:app", "--lease", "2", "--metrics", str(port), env=env))
+        started.append(local_cli.start("worker", "shop:app", "--lease", "2", "--metrics", str(port), env=env))
         wait_until(lambda: get("/healthz")[0] == 200)
         return get
 
@@ -38,9 +38,9 @@ def monitored(bare, tmp_path):
         worker.communicate()
 
 
-def test_health_follows_the_last_exchange_and_metrics_the_work(bare, monitored):
+def test_health_follows_the_last_exchange_and_metrics_the_work(local_cli, monitored):
     get = monitored()
-    bare("enqueue", "mail", "--wait")
+    local_cli("enqueue", "mail", "--wait")
     found = samples(get("/metrics")[1])
     assert (found["dibs_completed_total", "mail"], found["dibs_worker_healthy",]) == (1, 1)
     assert get("/metrics", Host="rebound.example")[0] == 403

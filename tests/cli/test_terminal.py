@@ -38,7 +38,7 @@ def hostile(client):
     return task.id
 
 
-def test_users_text_cannot_steer_the_terminal(cli, hostile):
+def test_users_text_cannot_control_the_terminal(cli, hostile):
     for args in (["show", hostile], ["list"], ["stats"], ["claim"]):
         text = cli(*args).output
         assert ESCAPED in text and text.replace("\n", "").isprintable()

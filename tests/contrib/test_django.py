@@ -1,4 +1,4 @@
-"""The scenes are in django_project/shop/scenes.py, since a process can set Django up only once."""
+"""The scenarios are in django_project/shop/scenarios.py, since a process can set Django up only once."""
 
 import os
 import subprocess
@@ -12,8 +12,8 @@ MANAGE = Path(__file__).parent / "django_project" / "manage.py"
 
 
 @pytest.fixture
-def play(client, url, namespace, tmp_path):
-    def play(scene, **env):
+def run_scenario(client, url, namespace, tmp_path):
+    def run_scenario(scenario, **env):
         done = subprocess.run(
             [
                 sys.executable,
@@ -21,7 +21,7 @@ def play(client, url, namespace, tmp_path):
                 "shell",
                 "--no-imports",
                 "-c",
-                f"from shop import scenes; scenes.{scene}()",
+                f"from shop import scenarios; scenarios.{scenario}()",
             ],
             cwd=tmp_path,
             env={**os.environ, "QUEUE_URL": url, "QUEUE_NAMESPACE": namespace, **env},
@@ -30,23 +30,23 @@ def play(client, url, namespace, tmp_path):
         )
         assert done.returncode == 0, done.stderr
 
-    return play
+    return run_scenario
 
 
 @pytest.mark.shared
-def test_a_views_tasks_run_in_a_workers_child_and_no_other_name_does(play):
-    play("from_request_to_result")
+def test_a_views_tasks_run_in_a_workers_child_and_no_other_name_does(run_scenario):
+    run_scenario("from_request_to_result")
 
 
 @pytest.mark.stores("sqlite")
-def test_no_task_inherits_a_connection_and_faults_end_only_their_task(play):
+def test_no_task_inherits_a_connection_and_faults_end_only_their_task(run_scenario):
     # From Django 6 on, this one uses the django-tasks package, so that both interfaces are tested.
-    play("connections_and_faults", **({"USE_BACKPORT": "1"} if django.VERSION >= (6,) else {}))
+    run_scenario("connections_and_faults", **({"USE_BACKPORT": "1"} if django.VERSION >= (6,) else {}))
 
 
 @pytest.mark.stores("sqlite")
-def test_a_task_is_checked_at_once_and_stored_only_on_commit(play):
-    play("commits_and_refusals", NAIVE_TIMES="1")
+def test_a_task_is_checked_at_once_and_stored_only_on_commit(run_scenario):
+    run_scenario("commits_and_refusals", NAIVE_TIMES="1")
 
 
 def test_a_missing_extra_says_what_to_install():

@@ -122,7 +122,7 @@ def test_an_unknown_tool_or_cursor_is_a_protocol_error(app):
     converse(make_server(app), script)
 
 
-def test_an_agent_steers_tasks(app):
+def test_an_agent_cancels_replays_and_signals_tasks(app):
     async def script(agent):
         parent = (await agent("enqueue", name="a", run_at="2001-01-01T00:00:00Z"))["id"]
         child = (await agent("enqueue", name="b", after=[parent]))["id"]

@@ -82,7 +82,7 @@ def spawn():
         yield start
 
 
-def bury(client, name, error, payload=None, **options):
+def make_dead_letters(client, name, error, payload=None, **options):
     client.enqueue(name, payload, **options)
     claim = client.claim(worker="w1", names=[name])
     client.fail(claim.task, claim.token, error, retry=False)

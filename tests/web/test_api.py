@@ -59,7 +59,7 @@ def test_every_write_repeated_on_another_server_takes_effect_once(frozen, clock)
     twice("/pause")
     frozen.resume()
 
-    # Late repeats, once the world has moved on.
+    # Repeat each request after the tasks have changed again.
     twice("/pause")
     twice(f"{path}/signal", name="go", value=1)
     assert twice(f"{path}/cancel")["status"] == "queued"
@@ -146,7 +146,7 @@ def test_a_payload_at_the_limit_fits_however_it_is_escaped(http, client):
     assert client.list().items[0].payload == {"x": "é" * 524_000}
 
 
-def test_an_app_checks_the_payload_and_lends_its_options(app):
+def test_an_app_checks_the_payload_and_applies_its_options(app):
     @app.task(queue="mail", max_attempts=7)
     def send(to: str) -> None: ...
 

@@ -12,7 +12,7 @@ from starlette.routing import Mount
 import dibs
 from dibs.web import create_app
 from tests.support.waiting import wait_until
-from tests.web.conftest import bury
+from tests.web.conftest import make_dead_letters
 
 pytestmark = pytest.mark.stores("sqlite")
 
@@ -55,7 +55,7 @@ def press(page, name):
 
 
 def test_one_signs_in_finds_why_a_task_is_stuck_and_repairs_it(open_page, client):
-    dead = bury(client, "fetch", dibs.TaskError("Timeout", "no answer", "Traceback: line 7"))
+    dead = make_dead_letters(client, "fetch", dibs.TaskError("Timeout", "no answer", "Traceback: line 7"))
     stuck = client.enqueue("report", after=dead)
     page = open_page(f"/tasks/{stuck.id}", token="secret")
     for token in ("wrong", "secret"):
@@ -86,7 +86,9 @@ def test_hostile_text_stays_text_and_fits_a_phone(open_page, client, app):
         return dibs.context().receive(HOSTILE)
 
     app.schedule(waits, cron="0 0 1 1 *", name=HOSTILE)
-    dead = bury(client, HOSTILE, dibs.TaskError(HOSTILE, HOSTILE, HOSTILE), {HOSTILE: HOSTILE}, key=HOSTILE)
+    dead = make_dead_letters(
+        client, HOSTILE, dibs.TaskError(HOSTILE, HOSTILE, HOSTILE), {HOSTILE: HOSTILE}, key=HOSTILE
+    )
     client.log(dead, HOSTILE, **{HOSTILE: HOSTILE})
     client.enqueue(HOSTILE, after=dead)
     client.enqueue("later", delay=999, limit=dibs.Limit(HOSTILE.replace("{", "").replace("}", ""), rate=1))

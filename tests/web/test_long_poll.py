@@ -13,7 +13,7 @@ from tests.support.waiting import wait_until
 
 @pytest.fixture
 def looks(client, monkeypatch):
-    """The worker of each look at the store, once it has returned."""
+    """The worker of each poll of the store, once it has returned."""
     seen, claim_many = [], client.claim_many
 
     def counted(count, worker, *args, **kwargs):
@@ -26,7 +26,7 @@ def looks(client, monkeypatch):
 
 
 def test_waiting_claims_each_get_one_of_the_tasks_that_come_later(api, client, looks):
-    # More than the server has threads.
+    # There are more waiting claims than the server has threads.
     with ThreadPoolExecutor(45) as pool:
         waiting = [pool.submit(api.claim, worker=f"w{n}", wait=60) for n in range(45)]
         wait_until(lambda: len(set(looks)) == 45)
@@ -53,7 +53,7 @@ def test_a_caller_that_hangs_up_stops_waiting(client, serve, looks):
     site = create_app(client)
     with ask(serve(site)):
         wait_until(lambda: len(looks) > 1)
-    wait_until(lambda: not site.state.dibs.long_poll._lines)
+    wait_until(lambda: not site.state.dibs.long_poll._groups)
     assert len(looks) < 100
 
 

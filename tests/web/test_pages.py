@@ -8,7 +8,7 @@ import dibs
 from dibs.web import create_app
 from dibs.web.throughput import Rate, Throughput
 from tests.support.waiting import wait_until
-from tests.web.conftest import HERE, bury, visit
+from tests.web.conftest import HERE, make_dead_letters, visit
 
 
 def test_search_finds_an_id_a_name_or_a_key(http, client):
@@ -23,8 +23,8 @@ def test_search_finds_an_id_a_name_or_a_key(http, client):
 
 
 def test_a_group_of_dead_letters_is_replayed_alone_and_once(http, client):
-    alike = [bury(client, "charge", f"502 for order {n}") for n in (7, 81)]
-    other = bury(client, "charge", "card declined")
+    alike = [make_dead_letters(client, "charge", f"502 for order {n}") for n in (7, 81)]
+    other = make_dead_letters(client, "charge", "card declined")
     groups = re.findall('name="ids" value="([^"]*)"', http.get("/dead-letters").text)
     assert [group.split() for group in groups] == [alike[::-1], [other]]
     assert "count=2" in http.post("/dead-letters/replay", data={"ids": groups[0]}).headers["location"]
@@ -38,7 +38,7 @@ def test_a_group_of_dead_letters_is_replayed_alone_and_once(http, client):
 
 
 def test_acting_by_filter_shows_a_count_first_and_touches_only_those(http, client):
-    bury(client, "a", "no")
+    make_dead_letters(client, "a", "no")
     client.enqueue_many(dibs.NewTask(name) for name in "aab")
     for action, filters, left in [("cancel", "name=a", 1), ("replay", "name=a&status=cancelled", 3)]:
         page = http.get(f"/confirm/{action}?{filters}").text
@@ -121,7 +121,7 @@ def test_a_bad_address_or_field_gets_a_page_that_says_why(http, client):
 
 
 @pytest.mark.stores("memory")
-def test_throughput_is_what_ended_between_looks(frozen, clock):
+def test_throughput_is_what_ended_between_samples(frozen, clock):
     http, throughput = visit(create_app(frozen)), Throughput()
     assert "measuring" in http.get("/").text
     throughput.record(frozen.stats())

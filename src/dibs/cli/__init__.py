@@ -6,7 +6,7 @@ import click
 
 from dibs.cli.group import LazyGroup
 
-# Command -> where it is defined in this package. Only the module of the one that runs is imported.
+# This says where each command is defined, so that only the module of the one that runs is imported.
 COMMANDS = {
     "demo": "demo.command:demo",
     "worker": "worker:worker",
@@ -22,11 +22,11 @@ COMMANDS = {
     "cancel": "changes:cancel",
     "replay": "changes:replay",
     "purge": "changes:purge",
-    "pause": "steering:pause",
-    "resume": "steering:resume",
-    "signal": "steering:signal",
-    "export": "moving:export",
-    "import": "moving:import_",
+    "pause": "pause_signal:pause",
+    "resume": "pause_signal:resume",
+    "signal": "pause_signal:signal",
+    "export": "export_import:export",
+    "import": "export_import:import_",
     "mcp": "mcp:mcp",
     "claim": "claims:claim",
     "renew": "claims:renew",

@@ -115,7 +115,7 @@ def purge(
         found = [client.get(task_id) for task_id in dict.fromkeys(ids)]
         if not yes:
             _confirm(client, "Delete", len(found), dict.fromkeys(task.status for task in found))
-        # Newest first, since a dependent keeps its parents.
+        # The newest go first, since a task cannot be deleted before its dependents.
         newest = [task.id for task in sorted(found, key=lambda task: task.created_at, reverse=True)]
         _each(newest, lambda task_id: _delete(client, task_id), "Purged", as_json)
         return
@@ -125,7 +125,7 @@ def purge(
         count = _count(client, statuses, wanted, older_than)
         asked = time.monotonic()
         agreed = _confirm(client, "Delete", count, statuses)
-        # What ended while the question stood was not counted, so move the cut-off back by that long.
+        # Tasks that ended during the prompt were not counted, so move the cut-off back by that long.
         older_than = (older_than or 0) + time.monotonic() - asked
     done = client.purge(older_than=older_than, **wanted) if agreed else 0
     terminal.answer(as_json, {"purged": done}, f"Purged {counted(done)}.")
@@ -161,7 +161,7 @@ def _count(client: Client, statuses: list[Status], wanted: dict[str, Any], age: 
 
 
 def _confirm(client: Client, verb: str, count: int, statuses: Iterable[Status]) -> bool:
-    """False if there is nothing to ask about. Raises unless the answer is yes."""
+    """Ask the user, and raise unless the answer is yes. Return False if no task matches."""
     if not count:
         return False
     what = f"{counted(count)} ({', '.join(statuses)})"
@@ -169,14 +169,14 @@ def _confirm(client: Client, verb: str, count: int, statuses: Iterable[Status]) 
     print(terminal.plain(question, sys.stderr), end="", file=sys.stderr, flush=True)
     reply = sys.stdin.buffer.readline() if sys.stdin else b""
     if not (reply and sys.stdin.isatty()):
-        terminal.aside("")
+        terminal.say_on_stderr("")
     if reply.strip().lower() not in (b"y", b"yes"):
         raise NotConfirmed(f"nothing was changed; to {verb.lower()} {what}, answer y or pass --yes")
     return True
 
 
 def _each(ids: Iterable[str], change: Callable[[str], object], done: str, as_json: bool) -> None:
-    """One refusal does not stop the rest."""
+    """Change each task, and go on after one is refused."""
     refused = False
     for task_id in dict.fromkeys(ids):
         try:

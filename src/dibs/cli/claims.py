@@ -23,7 +23,7 @@ _token = click.argument("token")
 @click.option("--name", "names", metavar="NAME", multiple=True, help="Only tasks of this name. Repeatable.")
 @click.option("--queue", "queues", metavar="QUEUE", multiple=True, help="Only this queue. Repeatable.")
 @click.option("--max", "most", type=int, help="Take up to this many; the JSON is then an array.")
-@click.option("--wait", "patience", type=DURATION, default=0, help="Wait this long for a task to be due.")
+@click.option("--wait", "wait_seconds", type=DURATION, default=0, help="Wait this long for a task to be due.")
 @store_options
 def claim(
     worker: str | None,
@@ -31,7 +31,7 @@ def claim(
     names: tuple[str, ...],
     queues: tuple[str, ...],
     most: int | None,
-    patience: float,
+    wait_seconds: float,
     url: str | None,
     namespace: str | None,
     as_json: bool,
@@ -40,7 +40,7 @@ def claim(
 
     Finding none is a success, and prints null with --json.
     """
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + wait_seconds
     # A worker may start before the producer that makes the file.
     while time.monotonic() < deadline and missing_file(Client(url, namespace=namespace)):
         time.sleep(_POLL)

@@ -1,4 +1,4 @@
-"""Putting a task in, and waiting for what comes out."""
+"""`dibs enqueue` and `dibs wait`."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from click.core import ParameterSource
 from dibs import Client, Handler, InvalidTask, Limit, NewTask, TaskFailed
 from dibs.cli import terminal
 from dibs.cli.connecting import connect, for_writing
-from dibs.cli.rows.flags import file_options, take_hints
+from dibs.cli.rows.flags import add_file_options, pop_file_options
 from dibs.cli.shared import DURATION, INSTANT, JSON, store_options
 
-_BOUNDS = ("concurrency", "rate", "per", "burst")
+_LIMIT_OPTIONS = ("concurrency", "rate", "per", "burst")
 
 
 @click.command(short_help="Store a task, or one for each row of a file.")
@@ -42,7 +42,7 @@ _BOUNDS = ("concurrency", "rate", "per", "burst")
 @click.option("--cost", type=float, help="What this task spends of a rate.  [default: 1]")
 @click.option("--wait", "waits", is_flag=True, help="Wait for the task to end, and print its result.")
 @click.option("--wait-timeout", type=DURATION, help="As --wait, for at most this long.")
-@file_options
+@add_file_options
 @store_options
 def enqueue(
     name: str,
@@ -63,16 +63,18 @@ def enqueue(
 
     With --from, store a task for each row of CSV, JSON Lines or a JSON array, once every row is checked.
     """
-    hints = take_hints(given)
+    file_options = pop_file_options(given)
     options = _task_options(given)
     if path is not None:
-        from dibs.cli.rows.load import Load
+        from dibs.cli.rows.load import FileLoader
 
         _refuse(("payload", "key", "unique", "waits", "wait_timeout"), "is for one task, not for --from")
         client, handler = _destination(name, app, url, namespace)
-        Load(for_writing(client), name, handler, options, hints).run(path, dry_run, as_json)
+        FileLoader(for_writing(client), name, handler, options, file_options).run(
+            path, dry_run=dry_run, as_json=as_json
+        )
         return
-    _refuse(("dry_run", *hints.__struct_fields__), "is about a file; name it with --from FILE")
+    _refuse(("dry_run", *file_options.__struct_fields__), "is about a file; name it with --from FILE")
     if not isinstance(payload, dict):
         raise click.BadParameter(
             """it must be an object of the handler's keyword arguments, such as '{"order": 7}'""",
@@ -83,12 +85,12 @@ def enqueue(
     (task,) = for_writing(client).enqueue_many([new])
     if waits or wait_timeout is not None:
         if not as_json:
-            terminal.aside(f"Waiting for task {task.id}")
+            terminal.say_on_stderr(f"Waiting for task {task.id}")
         _print_outcome(client, task.id, wait_timeout, as_json)
         return
     terminal.answer(as_json, task, task.id)
     if not as_json and sys.stdout.isatty():
-        terminal.aside(client.explain(task).message)
+        terminal.say_on_stderr(client.explain(task).message)
 
 
 def _refuse(parameters: tuple[str, ...], why: str) -> None:
@@ -115,9 +117,9 @@ def _destination(
 
 
 def _task_options(given: dict[str, Any]) -> dict[str, Any]:
-    """Only what was given, so that the handler's own options stand for the rest."""
+    """Return only the options that were given, so that the handler's own apply for the rest."""
     options = {name: value for name, value in given.items() if value not in (None, ())}
-    bounds = {name: options.pop(name) for name in _BOUNDS if name in options}
+    bounds = {name: options.pop(name) for name in _LIMIT_OPTIONS if name in options}
     if "limit" in options:
         options["limit"] = Limit(options["limit"], **bounds)
     elif bounds:

@@ -39,10 +39,10 @@ def list_tasks(
         table(
             ("ID", "NAME", "QUEUE", "STATUS", "TRIES", "CREATED", "DETAIL"),
             map(_row, page),
-            spare=("CREATED", "QUEUE", "DETAIL", "TRIES"),
+            optional=("CREATED", "QUEUE", "DETAIL", "TRIES"),
         )
         if page.cursor:
-            terminal.aside(f"There are more: add --cursor {page.cursor}")
+            terminal.say_on_stderr(f"There are more: add --cursor {page.cursor}")
     else:
         terminal.say("No tasks match." if any(wanted.values()) else "No tasks.")
 

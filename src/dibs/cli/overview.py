@@ -9,8 +9,8 @@ import click
 from dibs import Client, Figures, Finding, Stats, Status
 from dibs.cli import terminal
 from dibs.cli.connecting import connect, missing_file
+from dibs.cli.pause_signal import describe_pause
 from dibs.cli.shared import DURATION, store_options
-from dibs.cli.steering import scope
 from dibs.cli.tables import table
 from dibs.cli.terminal import span, when
 
@@ -40,7 +40,7 @@ def stats(watch: bool, every: float, url: str | None, namespace: str | None, as_
         else:
             if watch:
                 click.clear()
-                terminal.say(f"{when(found.at)}{_pace(before, found)}", "")
+                terminal.say(f"{when(found.at)}{_completion_rate(before, found)}", "")
             print_stats(found)
         if not watch:
             return
@@ -48,7 +48,7 @@ def stats(watch: bool, every: float, url: str | None, namespace: str | None, as_
         time.sleep(max(every, 0.05))
 
 
-def _pace(before: Stats | None, now: Stats) -> str:
+def _completion_rate(before: Stats | None, now: Stats) -> str:
     if before is None or now.at <= before.at:
         return ""
     rate = (now.totals.completed - before.totals.completed) / (now.at - before.at).total_seconds()
@@ -62,7 +62,7 @@ def print_stats(found: Stats) -> None:
         table(
             ("QUEUE", "NAME", "READY", "DELAYED", *_COUNTED, "OLDEST", "WAIT", "RUN"),
             [(lane.queue, lane.name, *_figures(lane)) for lane in found.lanes],
-            spare=("WAIT", "SKIPPED", "CANCELLED", "RUN", "OLDEST", "WAITING", "DELAYED"),
+            optional=("WAIT", "SKIPPED", "CANCELLED", "RUN", "OLDEST", "WAITING", "DELAYED"),
         )
         totals = found.totals
         terminal.say(
@@ -71,7 +71,7 @@ def print_stats(found: Stats) -> None:
             f"{totals.retried:,} retried, {totals.recovered:,} recovered, "
             f"{terminal.counted(totals.stale, 'stale write')} refused.",
         )
-    terminal.say(*(f"Paused: {scope(pause.queue, pause.name)}." for pause in found.pauses))
+    terminal.say(*(f"Paused: {describe_pause(pause.queue, pause.name)}." for pause in found.pauses))
 
 
 def _figures(lane: Figures) -> tuple[object, ...]:
@@ -103,7 +103,7 @@ def workers(url: str | None, namespace: str | None, as_json: bool) -> None:
         for worker in live
     ]
     headers = ("WORKER", "BUSY", "PROCESSES", "QUEUES", "STARTED", "SEEN", "HANDLERS")
-    table(headers, rows, spare=("STARTED", "PROCESSES", "SEEN"))
+    table(headers, rows, optional=("STARTED", "PROCESSES", "SEEN"))
 
 
 @click.command(short_help="List the schedules and their next times.")
@@ -121,7 +121,7 @@ def schedules(upcoming: int, url: str | None, namespace: str | None, as_json: bo
         first, *later = list(map(when, schedule.upcoming)) or ["never"]
         rows.append((schedule.name, schedule.task, rule, when(schedule.last_tick), schedule.skipped, first))
         rows += [("", "", "", "", "", tick) for tick in later]
-    table(("SCHEDULE", "TASK", "WHEN", "LAST", "SKIPPED", "NEXT"), rows, spare=("SKIPPED", "LAST", "TASK"))
+    table(("SCHEDULE", "TASK", "WHEN", "LAST", "SKIPPED", "NEXT"), rows, optional=("SKIPPED", "LAST", "TASK"))
 
 
 @click.command(short_help="Check what could lose or repeat a task.")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def bar(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Gives the function that moves it on."""
+    """Show the bar, and give a function that advances it by a number of steps."""
     if not sys.stderr.isatty():
         yield lambda _: None
         return

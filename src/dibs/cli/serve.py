@@ -65,7 +65,7 @@ def serve(
         client = source.client
     site = create_app(source, read_only=read_only, hosts=hosts)
     with client, _listen(host, port) as listener:
-        client.stats()  # a store that cannot be used is reported here, and not on the first page
+        client.stats()  # An unusable store is then reported here, and not on the first page.
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         terminal.answer(
             as_json,
@@ -83,7 +83,7 @@ def _listen(host: str, port: int) -> socket.socket:
         raise ConfigError(
             f"cannot listen on {host} port {port}; choose another --port or --host: {error}"
         ) from None
-    # Connections inherit it. Without it, each answer on a kept connection waits 40 ms for an ACK.
+    # Connections inherit this option. Without it, each keep-alive response waits 40 ms for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
@@ -97,7 +97,7 @@ def _run(site: Starlette, listener: socket.socket, verbose: bool) -> None:
             super().handle_exit(sig, frame)
 
     logging.basicConfig(level=logging.INFO if verbose else logging.WARNING, format="%(asctime)s %(message)s")
-    # Kept connections outlive the usual idle time of proxies and clients, so that it is they who close.
+    # Keep-alive outlasts the usual idle timeout of proxies and clients, so that they close first.
     config = uvicorn.Config(
         site,
         log_config=None,

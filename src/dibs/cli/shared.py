@@ -26,7 +26,7 @@ def with_options(command: F, *options: Callable[[F], F]) -> F:
 
 
 def store_options(command: F) -> F:
-    """Adds the parameters `url`, `namespace` (None unless given) and `as_json`."""
+    """Add the parameters `url`, `namespace` (None unless given) and `as_json`."""
     return with_options(
         command,
         click.option("--url", metavar="URL", help="The store.  [default: $DIBS_URL, else sqlite:///dibs.db]"),
@@ -36,7 +36,7 @@ def store_options(command: F) -> F:
 
 
 def lane_options(command: F) -> F:
-    """Adds the parameters `queue` and `name`."""
+    """Add the parameters `queue` and `name`."""
     return with_options(
         command,
         click.option("--queue", metavar="QUEUE", help="Only tasks on this queue."),
@@ -45,7 +45,7 @@ def lane_options(command: F) -> F:
 
 
 def filter_options(command: F) -> F:
-    """Adds the parameters `status`, `queue` and `name`."""
+    """Add the parameters `status`, `queue` and `name`."""
     statuses = click.Choice([status.value for status in Status], case_sensitive=False)
     described = f"Only tasks in this status: {', '.join(Status)}."
     return with_options(
@@ -78,7 +78,7 @@ class _Json(ParamType):
                 sys.stdin.buffer.read() if value == "-" else value,
                 parse_constant=finite,
                 parse_float=finite,
-                object_pairs_hook=without_twins,
+                object_pairs_hook=without_duplicates,
             )
         except json.JSONDecodeError as error:
             self.fail(
@@ -99,7 +99,7 @@ def finite(text: str) -> float:
     return number
 
 
-def without_twins(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:

@@ -19,7 +19,7 @@ _LONGEST_VALUE = 2_000
 _LAST_LINES = 50
 _BRANCHES = 10
 _DEPTH = 5
-# Each is one call to the store.
+# The tree follows at most this many tasks, since each costs a call to the store.
 _LOOKUPS = 30
 
 _Side = Literal["parents", "dependents"]
@@ -42,11 +42,11 @@ def show(task_id: str, full: bool, url: str | None, namespace: str | None, as_js
     if seen.attempts:
         terminal.heading("Attempts")
         headers = ("#", "WORKER", "STARTED", "TOOK", "OUTCOME", "ERROR")
-        table(headers, map(_attempt, seen.attempts), spare=("STARTED", "ERROR"))
+        table(headers, map(_attempt, seen.attempts), optional=("STARTED", "ERROR"))
     if seen.steps:
         terminal.heading("Steps")
         steps = [(step.name, step.kind, when(step.at), _value(step.value, full)) for step in seen.steps]
-        table(("NAME", "KIND", "AT", "VALUE"), steps, spare=("AT",))
+        table(("NAME", "KIND", "AT", "VALUE"), steps, optional=("AT",))
     for side, title in _SIDES.items():
         if getattr(seen, side):
             terminal.heading(title)

@@ -10,7 +10,7 @@ from dibs.cli.terminal import fields, plain, say
 
 _GAP = 2
 # The last column wraps, down to this width.
-_LEAST_LAST = 24
+_MIN_LAST_WIDTH = 24
 _COLOURS = {
     **dict.fromkeys(("completed", "ok"), "green"),
     **dict.fromkeys(("retry_scheduled", "warning", "lost"), "yellow"),
@@ -20,8 +20,8 @@ _COLOURS = {
 _COLOURED = ("STATUS", "LEVEL", "OUTCOME")
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]], spare: Sequence[str] = ()) -> None:
-    """A narrow terminal loses the `spare` columns, in that order, and then gets each row as a block."""
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], optional: Sequence[str] = ()) -> None:
+    """Print a table. A narrow terminal drops `optional` columns in order, and then shows rows as blocks."""
     cells = [[_cell(value) for value in row] for row in rows]
     columns = {header: [row[at] for row in cells] for at, header in enumerate(headers)}
     if not sys.stdout.isatty():
@@ -31,10 +31,10 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], spare: Seque
 
     widths = {header: max(map(cell_len, [header, *column])) for header, column in columns.items()}
     room = shutil.get_terminal_size().columns
-    for dropped in range(len(spare) + 1):
-        *fixed, last = [header for header in headers if header not in spare[:dropped]]
+    for dropped in range(len(optional) + 1):
+        *fixed, last = [header for header in headers if header not in optional[:dropped]]
         left = room - sum(widths[header] + _GAP for header in fixed)
-        if left >= min(widths[last], _LEAST_LAST):
+        if left >= min(widths[last], _MIN_LAST_WIDTH):
             widths[last] = min(widths[last], left)
             _print_fitted({header: columns[header] for header in (*fixed, last)}, widths, room)
             return

@@ -15,12 +15,12 @@ import msgspec
 from dibs.client.admin import redact_url
 
 _ARGUMENTS = "dibs.arguments"
-# Unprintable to Python, but part of ordinary spelling in Persian, Indic scripts and emoji.
+# Python calls these unprintable, but they are part of ordinary spelling in Persian, Indic scripts and emoji.
 _JOINERS = "\u200c\u200d"
 
 
 def plain(text: str, stream: TextIO | None = None) -> str:
-    """One line that cannot steer a terminal, and that the stream can encode. The rest is escaped."""
+    """Return the text as one line, escaping control characters and all that the stream cannot encode."""
     if not text.isprintable():
         text = "".join(char if _harmless(char) else ascii(char)[1:-1] for char in text)
     encoding = getattr(stream or sys.stdout, "encoding", None) or "ascii"
@@ -35,8 +35,7 @@ def say(*lines: str) -> None:
     print("".join(f"{plain(line)}\n" for line in lines), end="", flush=True)
 
 
-def aside(*lines: str) -> None:
-    """Say something on standard error."""
+def say_on_stderr(*lines: str) -> None:
     print("".join(f"{plain(line, sys.stderr)}\n" for line in lines), end="", file=sys.stderr, flush=True)
 
 
@@ -45,14 +44,14 @@ def heading(title: str) -> None:
 
 
 def fields(pairs: Iterable[tuple[str, object]]) -> None:
-    """Labels beside their values, leaving out those that have none."""
+    """Print labels beside their values, leaving out those that have none."""
     given = [(label, value) for label, value in pairs if value not in (None, "")]
     width = max(len(label) for label, _ in given)
     say(*(f"{label:{width}}  {value}" for label, value in given))
 
 
 def emit(value: Any) -> None:
-    """One line of JSON, in ASCII, so that it is the same in every locale."""
+    """Print one line of JSON, in ASCII, so that it is the same in every locale."""
     say(json.dumps(msgspec.to_builtins(value)))
 
 
@@ -64,7 +63,7 @@ def answer(as_json: bool, value: Any, sentence: str) -> None:
 
 
 def literal(value: Any) -> str:
-    """A payload or result as JSON for people, with their own letters if the terminal has them."""
+    """Return a value as readable JSON, which is escaped to ASCII only if the terminal needs that."""
     text = json.dumps(value, ensure_ascii=False)
     return text if plain(text) == text else json.dumps(value)
 
@@ -82,7 +81,7 @@ def when(instant: datetime | None) -> str:
 
 
 def span(seconds: float | None) -> str:
-    """A length of time, rounded, as a duration option would take it."""
+    """Return a length of time, rounded, as a duration option would take it."""
     if seconds is None:
         return ""
     for size, unit in ((86_400, "d"), (3_600, "h"), (60, "m")):
@@ -92,7 +91,7 @@ def span(seconds: float | None) -> str:
 
 
 def remember_arguments(ctx: click.Context, arguments: list[str]) -> None:
-    # Kept whole, since an error may come before the command's own options are parsed.
+    # The raw arguments are kept, since an error may come before the command's own options are parsed.
     ctx.meta[_ARGUMENTS] = list(arguments)
 
 
@@ -102,22 +101,24 @@ def _arguments() -> list[str]:
 
 
 def warn(message: str) -> None:
-    aside(json.dumps({"warning": message}) if "--json" in _arguments() else f"Warning: {message}")
+    say_on_stderr(json.dumps({"warning": message}) if "--json" in _arguments() else f"Warning: {message}")
 
 
 def report(error: Exception) -> None:
-    """Tell of a refusal on standard error; with --json, as an object."""
+    """Print an error on standard error. With --json it is an object."""
     message = error.format_message() if isinstance(error, click.ClickException) else str(error)
     for argument in _arguments():
-        # A URL given in the wrong place is quoted back: whole, or cut to the length of an id.
+        # An error may quote a misplaced URL, whole or cut to the length of an id, so hide its password.
         if "://" in argument and (redacted := redact_url(argument)) != argument:
             message = message.replace(argument, redacted).replace(argument[:64], redacted)
     if "--json" in _arguments():
         kind = "UsageError" if isinstance(error, click.UsageError) else type(error).__name__
         about = {"task_id": error.task_id} if hasattr(error, "task_id") and error.task_id.isalnum() else {}
-        aside(json.dumps({"error": {"type": kind, "message": message, **about}}))
+        say_on_stderr(json.dumps({"error": {"type": kind, "message": message, **about}}))
         return
     if isinstance(error, click.UsageError) and error.ctx:
-        aside(*error.ctx.get_usage().splitlines(), f"Try '{error.ctx.command_path} --help' for help.", "")
+        say_on_stderr(
+            *error.ctx.get_usage().splitlines(), f"Try '{error.ctx.command_path} --help' for help.", ""
+        )
     first, *rest = message.splitlines() or [""]
-    aside(f"Error: {first}", *(f"  {line}" for line in rest))
+    say_on_stderr(f"Error: {first}", *(f"  {line}" for line in rest))

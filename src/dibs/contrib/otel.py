@@ -22,11 +22,14 @@ __all__ = ["instrument"]
 def instrument(
     target: App | Client | AsyncClient, tracer_provider: trace.TracerProvider | None = None
 ) -> None:
-    """Trace what `target` enqueues and, if it is an app, what its workers run."""
+    """Trace what `target` enqueues and, if it is an app, what its workers run.
+
+    Call it once, in producers and in workers. Spans go to `tracer_provider`, or else to the global one.
+    """
     tracer = trace.get_tracer("dibs", tracer_provider=tracer_provider)
     client = target.client if isinstance(target, App) else admin.sync_client(target)
 
-    def stamp(name: str, queue: str | None) -> dict[str, str]:
+    def on_enqueue(name: str, queue: str | None) -> dict[str, str]:
         carrier: dict[str, str] = {}
         attributes = _attributes(client, "enqueue", "create", name, queue)
         with tracer.start_as_current_span(
@@ -35,12 +38,12 @@ def instrument(
             propagate.inject(carrier)
         return carrier
 
-    def around(ctx: Context) -> Iterator[None]:
+    def trace_attempt(ctx: Context) -> Iterator[None]:
         origin = propagate.extract(enqueue_metadata(ctx))
         enqueue = trace.get_current_span(origin).get_span_context()
         attributes = _attributes(client, "process", "process", ctx.name, ctx.queue)
         attributes |= {"messaging.message.id": ctx.id, "dibs.attempt": ctx.attempt}
-        # Attached, and not only made the span's parent, so that the handler sees its baggage too.
+        # The context is attached, and not only made the span's parent, so that the handler sees its baggage.
         attached = context.attach(origin)
         try:
             with tracer.start_as_current_span(
@@ -55,15 +58,15 @@ def instrument(
         finally:
             context.detach(attached)
 
-    admin.add_enqueue_hook(client, stamp)
+    admin.add_enqueue_hook(client, on_enqueue)
     if isinstance(target, App):
-        target.middleware(around)
+        target.middleware(trace_attempt)
 
 
 def _attributes(
     client: Client, operation: str, kind: str, name: str, queue: str | None
 ) -> dict[str, str | int]:
-    """What the messaging conventions ask of every span."""
+    """Return the attributes that OpenTelemetry's messaging conventions ask of every span."""
     found: dict[str, str | int | None] = {
         "messaging.system": "dibs",
         "messaging.operation.name": operation,

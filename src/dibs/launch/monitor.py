@@ -27,6 +27,7 @@ def _split(address: str) -> tuple[str | None, int | None]:
 
 @contextlib.contextmanager
 def serving(address: str, worker: Worker, client: Client) -> Iterator[None]:
+    """Serve on a thread until the block ends. Raises `ConfigError` for a bad or unprotected address."""
     host, port = _split(f"127.0.0.1:{address}" if address.isdigit() else address)
     access = Access(os.environ.get("DIBS_TOKEN") or None, hosts=(), trust_all=False, read_only=True)
     if not host or not port:
@@ -59,7 +60,7 @@ def serving(address: str, worker: Worker, client: Client) -> Iterator[None]:
             return (200, worker_metrics(worker, client)) if path == "/metrics" else (404, "not found\n")
 
         def log_message(self, format: str, *args: object) -> None:
-            """Probes would drown the worker's log."""
+            """Log nothing, since health checks would fill the worker's log."""
 
     class Server(socketserver.ThreadingTCPServer):
         address_family = socket.AF_INET6 if ":" in (host or "") else socket.AF_INET

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @pytest.fixture
 def dibs_app() -> App:
-    """The app that `dibs_harness` runs. Override this to return your own."""
+    """Return the app that `dibs_harness` runs. Override this to return your own."""
     from dibs import App
 
     return App()
@@ -28,13 +28,13 @@ def dibs_app() -> App:
 
 @pytest.fixture
 def dibs_start() -> datetime | None:
-    """Where the clock of `dibs_harness` starts. Override this to return an aware datetime."""
+    """Return where the clock of `dibs_harness` starts. Override this to return an aware datetime."""
     return None
 
 
 @pytest.fixture
 def dibs_harness(dibs_app: App, dibs_start: datetime | None) -> Iterator[Harness]:
-    """`dibs_app` on an empty store in memory, with `run_until_idle`, `advance` and `finish`."""
+    """Return an open `Harness`, which runs `dibs_app` on an empty store in memory."""
     from dibs.testing.harness import Harness
 
     with Harness(dibs_app, start=dibs_start) as harness:

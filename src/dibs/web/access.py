@@ -1,4 +1,4 @@
-"""The rules on who gets in. A worker's `--metrics` follows them too, so they need no extra."""
+"""Tokens, sessions and allowed hosts. A worker's `--metrics` uses them too, so they need no extra."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dibs import ConfigError
 from dibs.errors import shown
 
-SESSION = 12 * 3_600
+SESSION_SECONDS = 12 * 3_600
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]{1,5})?")
 
 
@@ -25,13 +25,13 @@ def is_loopback(host: str) -> bool:
 
 
 def host_name(header: str) -> str:
-    """Without its port; empty if it is malformed."""
+    """Return the name in a Host header without its port, or an empty string if it is malformed."""
     found = _HOST.fullmatch(header.lower())
     return (found[1] or found[2]) if found else ""
 
 
 def bearer(header: str) -> str | None:
-    """The token that an Authorization header offers; None if it has another scheme."""
+    """Return the token in an Authorization header, or None if it has another scheme."""
     scheme, _, offered = header.partition(" ")
     return offered if scheme.lower() == "bearer" else None
 
@@ -55,17 +55,17 @@ class Access:
         self.read_only = read_only
 
     def allows_host(self, header: str) -> bool:
-        """A site that points its own name at this machine is stopped here, or else by the token."""
+        """Check the Host header against DNS rebinding. With a token and no list, the token does that job."""
         name = host_name(header)
         return is_loopback(name) or name in self._hosts or not (self._hosts or self.local_only)
 
     def is_token(self, offered: str) -> bool:
-        # Digests have one length, so the time taken does not tell the token's either.
+        # Digests are compared, so that the time taken does not reveal the token's length.
         return self._key is not None and hmac.compare_digest(_digest(offered), self._key)
 
     def new_session(self) -> str:
-        """A cookie's value. Any server with the same token accepts it, and it does not hold the token."""
-        return self._signed(str(int(time.time()) + SESSION))
+        """Return a session cookie, which any server with the same token accepts. It omits the token."""
+        return self._signed(str(int(time.time()) + SESSION_SECONDS))
 
     def is_session(self, cookie: str) -> bool:
         if self._key is None or not (found := re.fullmatch(r"([0-9]{1,12})\.[0-9a-f]{64}", cookie)):

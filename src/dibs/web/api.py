@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, get_type_hints
+from typing import Any, NamedTuple, TypeVar, get_type_annotations
 
 import msgspec
 from msgspec.structs import asdict
@@ -18,7 +18,7 @@ from dibs import Claim, DibsError, Inspection, InvalidTask, NewTask, Page, Pause
 from dibs.client import admin
 from dibs.errors import shown
 from dibs.web import bodies, messages
-from dibs.web.service import API, Service, service
+from dibs.web.service import API, Service, service_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -27,26 +27,28 @@ class Operation(NamedTuple):
     method: str
     path: str
     function: Callable[..., Any]
-    takes: Any  # the body of a POST, or the query of a GET
-    gives: Any
-    # The client has no receipt for this write, so its answer is kept against a repeat.
-    remembered: bool
+    request_type: Any  # the body of a POST, or the query of a GET
+    response_type: Any
+    # `Client` takes no request id for this write, so the server stores the response for a repeat to get.
+    needs_receipt: bool
 
 
 OPERATIONS: list[Operation] = []
 
 
-def _operation(method: str, path: str, remembered: bool = False) -> Callable[[F], F]:
+def _operation(method: str, path: str, needs_receipt: bool = False) -> Callable[[F], F]:
     def add(function: F) -> F:
-        hints = get_type_hints(function)
-        OPERATIONS.append(Operation(method, path, function, hints.get("given"), hints["return"], remembered))
+        types = get_type_annotations(function)
+        OPERATIONS.append(
+            Operation(method, path, function, types.get("given"), types["return"], needs_receipt)
+        )
         return function
 
     return add
 
 
 @_operation("POST", "/tasks")
-def enqueue(shared: Service, given: messages.Enqueue) -> Task:
+def enqueue(service: Service, given: messages.Enqueue) -> Task:
     """Store a task."""
     options = {name: value for name, value in asdict(given).items() if value is not None}
     for name in ("name", "payload", "request_id"):
@@ -56,154 +58,154 @@ def enqueue(shared: Service, given: messages.Enqueue) -> Task:
     if given.limit is not None:
         limits = given.limit if isinstance(given.limit, list) else [given.limit]
         options["limit"] = [dibs.Limit(**asdict(limit)) for limit in limits]
-    if shared.app is None:
+    if service.app is None:
         task = NewTask(given.name, given.payload, **options)
-    elif handler := shared.app.handlers.get(given.name):
+    elif handler := service.app.handlers.get(given.name):
         task = handler.new_task(given.payload, **options)
     else:
-        known = ", ".join(sorted(shared.app.handlers)) or "none"
+        known = ", ".join(sorted(service.app.handlers)) or "none"
         raise InvalidTask(f"name: the app has no handler named {shown(given.name)}; it has {known}")
-    return admin.PreparedTask(shared.client, task, request_id=given.request_id).store()
+    return admin.PreparedTask(service.client, task, request_id=given.request_id).store()
 
 
 @_operation("GET", "/tasks")
-def list_tasks(shared: Service, given: messages.Search) -> Page:
+def list_tasks(service: Service, given: messages.Search) -> Page:
     """List tasks, newest first."""
-    return shared.client.list(**asdict(given))
+    return service.client.list(**asdict(given))
 
 
 @_operation("GET", "/tasks/{id}")
-def get_task(shared: Service, id: str) -> Task:
+def get_task(service: Service, id: str) -> Task:
     """Read a task."""
-    return shared.client.get(id)
+    return service.client.get(id)
 
 
 @_operation("GET", "/tasks/{id}/inspection")
-def inspect_task(shared: Service, id: str) -> Inspection:
+def inspect_task(service: Service, id: str) -> Inspection:
     """Read a task with its attempts, logs, steps and relatives, and why it is not running."""
-    return shared.client.inspect(id)
+    return service.client.inspect(id)
 
 
 @_operation("POST", "/claims")
 async def claim(request: Request, given: messages.Demand) -> messages.Claims:
     """Take the best tasks that are due, waiting for one if asked to."""
-    shared = service(request)
+    service = service_of(request)
 
-    async def look() -> list[Claim]:
-        return await shared.call(
-            lambda: shared.client.claim_many(
+    async def try_claim() -> list[Claim]:
+        return await service.call(
+            lambda: service.client.claim_many(
                 given.max, given.worker, given.lease, given.names, given.queues, request_id=given.request_id
             )
         )
 
-    wants = repr((given.names, given.queues))
-    claims = await shared.long_poll.wait(
-        wants, min(given.wait, messages.MAX_WAIT), look, request.is_disconnected
+    filters = repr((given.names, given.queues))
+    claims = await service.long_poll.wait(
+        filters, min(given.wait, messages.MAX_WAIT), try_claim, request.is_disconnected
     )
     # With a request id the caller can come back for them. Without one, nobody will ever have the tokens.
     if claims and given.request_id is None and await request.is_disconnected():
         for unsent in claims:
             with contextlib.suppress(DibsError):
-                await shared.call(shared.client.release, unsent.task, unsent.token)
+                await service.call(service.client.release, unsent.task, unsent.token)
     return messages.Claims(claims)
 
 
-@_operation("POST", "/tasks/{id}/renew", remembered=True)
-def renew(shared: Service, id: str, given: messages.Renew) -> messages.Lease:
+@_operation("POST", "/tasks/{id}/renew", needs_receipt=True)
+def renew(service: Service, id: str, given: messages.Renew) -> messages.Lease:
     """Extend a claim's lease. On 409, stop working on the task."""
-    return messages.Lease(id, shared.client.renew(id, given.token, given.lease))
+    return messages.Lease(id, service.client.renew(id, given.token, given.lease))
 
 
 @_operation("POST", "/tasks/{id}/complete")
-def complete(shared: Service, id: str, given: messages.Complete) -> Task | None:
+def complete(service: Service, id: str, given: messages.Complete) -> Task | None:
     """Record a claimed task's result. Gives null if the task is no longer kept."""
-    shared.client.complete(id, given.token, given.result)
-    return shared.client.get_many([id])[0]
+    service.client.complete(id, given.token, given.result)
+    return service.client.get_many([id])[0]
 
 
 @_operation("POST", "/tasks/{id}/fail")
-def fail(shared: Service, id: str, given: messages.Fail) -> Task | None:
+def fail(service: Service, id: str, given: messages.Fail) -> Task | None:
     """End an attempt with an error. Gives null if the task is no longer kept."""
     error = given.error if isinstance(given.error, str) else TaskError(**asdict(given.error))
-    shared.client.fail(id, given.token, error, given.retry)
-    return shared.client.get_many([id])[0]
+    service.client.fail(id, given.token, error, given.retry)
+    return service.client.get_many([id])[0]
 
 
 @_operation("POST", "/tasks/{id}/release")
-def release(shared: Service, id: str, given: messages.Release) -> Task | None:
+def release(service: Service, id: str, given: messages.Release) -> Task | None:
     """Give a claimed task back, with no attempt used."""
-    shared.client.release(id, given.token, given.delay)
-    return shared.client.get_many([id])[0]
+    service.client.release(id, given.token, given.delay)
+    return service.client.get_many([id])[0]
 
 
 @_operation("POST", "/tasks/{id}/cancel")
-def cancel(shared: Service, id: str, given: messages.Cancel) -> Task:
+def cancel(service: Service, id: str, given: messages.Cancel) -> Task:
     """Cancel an unfinished task."""
-    return shared.client.cancel(id, given.reason, request_id=given.request_id)
+    return service.client.cancel(id, given.reason, request_id=given.request_id)
 
 
 @_operation("POST", "/tasks/{id}/replay")
-def replay(shared: Service, id: str, given: messages.Replay) -> Task:
+def replay(service: Service, id: str, given: messages.Replay) -> Task:
     """Run a final task again, and all that it had stopped."""
-    return shared.client.replay(id, given.fresh, request_id=given.request_id)
+    return service.client.replay(id, given.fresh, request_id=given.request_id)
 
 
-@_operation("POST", "/tasks/{id}/signal", remembered=True)
-def signal(shared: Service, id: str, given: messages.Signal) -> Task | None:
+@_operation("POST", "/tasks/{id}/signal", needs_receipt=True)
+def signal(service: Service, id: str, given: messages.Signal) -> Task | None:
     """Send the value that the task's handler waits for."""
-    shared.client.signal(id, given.name, given.value)
-    return shared.client.get_many([id])[0]
+    service.client.signal(id, given.name, given.value)
+    return service.client.get_many([id])[0]
 
 
-@_operation("POST", "/pause", remembered=True)
-def pause(shared: Service, given: messages.Lane) -> list[Pause]:
+@_operation("POST", "/pause", needs_receipt=True)
+def pause(service: Service, given: messages.Lane) -> list[Pause]:
     """Start no more of these tasks. Gives the pauses in force."""
-    shared.client.pause(given.queue, given.name)
-    return shared.stats().pauses
+    service.client.pause(given.queue, given.name)
+    return service.stats().pauses
 
 
-@_operation("POST", "/resume", remembered=True)
-def resume(shared: Service, given: messages.Lane) -> list[Pause]:
+@_operation("POST", "/resume", needs_receipt=True)
+def resume(service: Service, given: messages.Lane) -> list[Pause]:
     """Lift the pauses on these tasks. Gives those still in force."""
-    shared.client.resume(given.queue, given.name)
-    return shared.stats().pauses
+    service.client.resume(given.queue, given.name)
+    return service.stats().pauses
 
 
 @_operation("GET", "/stats")
-def stats(shared: Service) -> Stats:
+def stats(service: Service) -> Stats:
     """Read the counts and durations, in all and for each queue and name."""
-    return shared.stats()
+    return service.stats()
 
 
-def _answer(operation: Operation, shared: Service, arguments: dict[str, Any]) -> bytes:
+def _answer(operation: Operation, service: Service, arguments: dict[str, Any]) -> bytes:
     def run() -> bytes:
-        return msgspec.json.encode(operation.function(shared, **arguments))
+        return msgspec.json.encode(operation.function(service, **arguments))
 
-    if operation.remembered and arguments["given"].request_id is not None:
+    if operation.needs_receipt and arguments["given"].request_id is not None:
         request = msgspec.json.encode([operation.path, arguments], order="sorted")
-        return admin.once(shared.client, request.decode(), run)
+        return admin.once(service.client, request.decode(), run)
     return run()
 
 
 def _route(path: str) -> Route:
-    """One route for all of a path's methods, so that a 405 lists them all."""
+    """Return one route for all of a path's methods, so that a 405 lists them all."""
     by_method = {operation.method: operation for operation in OPERATIONS if operation.path == path}
 
     async def endpoint(request: Request) -> Response:
-        shared, writes = service(request), request.method == "POST"
+        service, writes = service_of(request), request.method == "POST"
         operation = by_method["POST" if writes else "GET"]
         arguments = {"id": request.path_params["id"]} if "{id}" in path else {}
         if writes:
-            data = await bodies.read(request, bodies.body_limit(shared.client))
-            arguments["given"] = bodies.parse(data, operation.takes)
-        elif operation.takes:
-            arguments["given"] = bodies.query(request, operation.takes)
+            data = await bodies.read(request, bodies.body_limit(service.client))
+            arguments["given"] = bodies.parse(data, operation.request_type)
+        elif operation.request_type:
+            arguments["given"] = bodies.query(request, operation.request_type)
         if inspect.iscoroutinefunction(operation.function):
             answer = msgspec.json.encode(await operation.function(request, **arguments))
         else:
-            answer = await shared.call(_answer, operation, shared, arguments)
+            answer = await service.call(_answer, operation, service, arguments)
             if writes:
-                shared.long_poll.nudge()
+                service.long_poll.notify()
         return Response(answer, media_type="application/json")
 
     return Route(API + path, endpoint, methods=list(by_method))

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from dibs import Client, InvalidTask, TooLarge
 from dibs.client import admin
 from dibs.errors import printable, shown
-from dibs.web.refusals import Refusal
+from dibs.web.errors import HttpError
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -22,7 +22,7 @@ _DRAIN = 32 << 20
 
 
 def body_limit(client: Client) -> int:
-    """Room for a value whose sender escaped every letter beyond ASCII, and for the options beside it."""
+    """Return a size that fits the largest value with every non-ASCII letter escaped, and the options."""
     limits = admin.size_limits(client)
     return 3 * max(limits.payload, limits.result) + (1 << 20)
 
@@ -48,7 +48,7 @@ async def read(request: Request, limit: int) -> bytes:
 
 
 def parse(data: bytes, kind: type[S]) -> S:
-    """Whatever its Content-Type says, since `curl -d` calls everything a form."""
+    """Decode JSON whatever the Content-Type is, since `curl -d` calls everything a form."""
     try:
         return msgspec.json.decode(data.removeprefix(BOM_UTF8).strip() or b"{}", type=kind)
     except msgspec.ValidationError as error:
@@ -56,7 +56,7 @@ def parse(data: bytes, kind: type[S]) -> S:
     except RecursionError:
         raise InvalidTask(f"the body is nested deeper than the limit of {admin.MAX_DEPTH}") from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise Refusal(400, "BadRequest", f"the body must be a JSON object in UTF-8: {error}") from None
+        raise HttpError(400, "BadRequest", f"the body must be a JSON object in UTF-8: {error}") from None
 
 
 def query(request: Request, kind: type[S]) -> S:
@@ -65,7 +65,7 @@ def query(request: Request, kind: type[S]) -> S:
     for name, text in request.query_params.multi_items():
         if name in given:
             raise InvalidTask(f"{shown(name)} is given twice; a filter takes one value")
-        # By hand, since lax conversion would read a name such as "null" as no filter at all.
+        # Integers are converted here, since lax conversion would read a name such as "null" as no filter.
         given[name] = int(text) if name in whole and re.fullmatch("-?[0-9]{1,18}", text) else text
     try:
         return msgspec.convert(given, kind)

@@ -11,13 +11,13 @@ from markupsafe import Markup
 
 from dibs import Status
 
-# Controls, and the marks that would reverse the text around them.
+# These are control characters, and the marks that would reverse the text around them.
 _UNSEEN = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LABELS: dict[str, str] = {Status.RETRY_SCHEDULED: "retrying", Status.DEAD_LETTER: "dead letter"}
 
 
 def visible(value: Any) -> Any:
-    """Every value passes through here on its way into a page, before it is escaped."""
+    """Spell out invisible characters. Every value in a page passes through here before it is escaped."""
     if isinstance(value, str) and not isinstance(value, Markup):
         return _UNSEEN.sub(lambda found: ascii(found[0])[1:-1], value.replace("\r\n", "\n"))
     return "" if value is None else value
@@ -59,7 +59,7 @@ def clip(text: str, longest: int) -> str:
 
 
 def as_json(value: Any, longest: int, indent: int | None = None) -> str:
-    """Stops encoding once it has enough, so a large value costs little."""
+    """Return the start of a value's JSON. Encoding stops there, so a large value costs little."""
     text = ""
     for part in json.JSONEncoder(ensure_ascii=False, indent=indent).iterencode(value):
         text += part

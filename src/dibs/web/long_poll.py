@@ -1,4 +1,4 @@
-"""Where claims wait for a task. They hold no thread, and those that want the same tasks share one poll."""
+"""Long polling for claims. A request holds no thread, and those with the same filters share one poll."""
 
 from __future__ import annotations
 
@@ -12,56 +12,59 @@ from dibs import Claim
 _POLL = 0.1
 
 
-class _Line:
+class _Waiters:
+    """The requests that have the same filters. They take turns to poll the store."""
+
     def __init__(self) -> None:
-        self.front = asyncio.Lock()
-        self.news = asyncio.Event()
+        self.turn = asyncio.Lock()
+        self.wake = asyncio.Event()
 
 
 class LongPoll:
     def __init__(self) -> None:
-        self._lines: WeakValueDictionary[Hashable, _Line] = WeakValueDictionary()
+        self._groups: WeakValueDictionary[Hashable, _Waiters] = WeakValueDictionary()
         self._closed = False
 
-    def nudge(self) -> None:
-        """Something may have become ready, so look now."""
-        for line in self._lines.values():
-            line.news.set()
+    def notify(self) -> None:
+        """Poll at once, since a task may have become ready."""
+        for group in self._groups.values():
+            group.wake.set()
 
     def close(self) -> None:
-        """Send everyone away, so that a shutdown need not wait for them. Safe in a signal handler."""
+        """End every wait, so that a shutdown is not held up. This is safe in a signal handler."""
         self._closed = True
 
     async def wait(
         self,
-        wants: Hashable,
-        patience: float,
+        filters: Hashable,
+        timeout: float,
         claim: Callable[[], Awaitable[list[Claim]]],
-        gone: Callable[[], Awaitable[bool]],
+        disconnected: Callable[[], Awaitable[bool]],
     ) -> list[Claim]:
+        """Call `claim` until it finds tasks, the timeout passes, or the caller disconnects."""
         loop = asyncio.get_running_loop()
-        deadline = loop.time() + patience
+        deadline = loop.time() + timeout
         claims = await claim()
-        line = self._lines.setdefault((loop, wants), _Line())
+        group = self._groups.setdefault((loop, filters), _Waiters())
         while not claims and loop.time() < deadline:
-            # The deadline never interrupts a claim, whose tasks would be stranded.
+            # The deadline never interrupts a claim, whose tasks would stay leased to nobody.
             try:
                 async with asyncio.timeout_at(deadline):
-                    await line.front.acquire()
+                    await group.turn.acquire()
             except TimeoutError:
                 break
-            # One look each, then to the back: a repeat of a spent request would never leave the front.
+            # A turn is one poll. A repeated request id may never get a task, and must not block the others.
             try:
-                if self._closed or await gone():
+                if self._closed or await disconnected():
                     break
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_POLL):
-                        await line.news.wait()
-                if await gone():
+                        await group.wake.wait()
+                if await disconnected():
                     break
-                line.news.clear()
+                group.wake.clear()
                 if claims := await claim():
-                    line.news.set()
+                    group.wake.set()
             finally:
-                line.front.release()
+                group.turn.release()
         return claims

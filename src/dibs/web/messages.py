@@ -74,6 +74,7 @@ class Search(Strict):
     cursor: Annotated[str, Meta(pattern="^[0-9]{1,15}$")] | None = None
 
 
+# The names and docstrings of these classes are published in the OpenAPI document, so they must not change.
 class Demand(Write):
     """The same worker and request_id get the same claims, tokens too: make the id random."""
 

@@ -13,7 +13,7 @@ from starlette.routing import Route
 
 from dibs.web.api import OPERATIONS, Operation
 from dibs.web.messages import Problem
-from dibs.web.service import API, prefix, service
+from dibs.web.service import API, prefix, service_of
 
 _REFUSALS = {
     400: "The body is not JSON.",
@@ -38,11 +38,11 @@ def _describe(operation: Operation, schemas: dict[Any, Any], components: dict[st
         parameters.append({"name": "id", "in": "path", "required": True, "schema": {"type": "string"}})
     if operation.method == "POST":
         statuses |= {400, 409, 413, 422}
-        required = bool(components[operation.takes.__name__].get("required"))
-        body = {"requestBody": {"required": required, **_json(schemas[operation.takes])}}
-    elif operation.takes:
+        required = bool(components[operation.request_type.__name__].get("required"))
+        body = {"requestBody": {"required": required, **_json(schemas[operation.request_type])}}
+    elif operation.request_type:
         statuses.add(422)
-        for name, schema in components.pop(operation.takes.__name__)["properties"].items():
+        for name, schema in components.pop(operation.request_type.__name__)["properties"].items():
             # A query has no null: a parameter is left out instead.
             (given,) = [choice for choice in schema.get("anyOf", [schema]) if choice != {"type": "null"}]
             parameters.append({"name": name, "in": "query", "schema": given})
@@ -52,13 +52,16 @@ def _describe(operation: Operation, schemas: dict[Any, Any], components: dict[st
         "summary": operation.function.__doc__ or "",
         "parameters": parameters,
         **body,
-        "responses": {"200": {"description": "Done.", **_json(schemas[operation.gives])}, **refusals},
+        "responses": {"200": {"description": "Done.", **_json(schemas[operation.response_type])}, **refusals},
     }
 
 
 @cache
 def _document() -> dict[str, Any]:
-    kinds = [Problem, *(kind for each in OPERATIONS for kind in (each.takes, each.gives) if kind)]
+    kinds = [
+        Problem,
+        *(kind for each in OPERATIONS for kind in (each.request_type, each.response_type) if kind),
+    ]
     found, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     schemas = dict(zip(kinds, found, strict=True))
     paths: dict[str, dict[str, Any]] = {}
@@ -76,7 +79,7 @@ def _document() -> dict[str, Any]:
 
 
 async def _serve(request: Request) -> JSONResponse:
-    security: list[dict[str, Any]] = [{"token": []}] if service(request).access.needs_token else []
+    security: list[dict[str, Any]] = [{"token": []}] if service_of(request).access.needs_token else []
     return JSONResponse({**_document(), "servers": [{"url": prefix(request) or "/"}], "security": security})
 
 

@@ -14,15 +14,15 @@ from starlette.routing import Route
 
 from dibs import Explanation, InvalidTask, Stats, Status, Task
 from dibs.client import admin
-from dibs.web import drawing, formats
+from dibs.web import formats, layout
 from dibs.web.rendering import ASSETS, page
-from dibs.web.service import prefix, service
+from dibs.web.service import prefix, service_of
 from dibs.web.throughput import BARS, STEP
 
 _PAGE = 50
 DEAD_LETTER_PAGE = 500
-_GLANCE = 5  # rows of each list on the overview
-# What differs between two cases of one error: numbers, and ids in hex.
+_PREVIEW_ROWS = 5  # rows of each list on the overview
+# Numbers and hexadecimal ids are ignored when errors are grouped.
 _VARYING = re.compile(r"\b[0-9a-f-]{8,}\b|\d+")
 # A notice comes in the address, so it is chosen from these and never carries a visitor's words.
 _NOTICES = {
@@ -47,14 +47,14 @@ def _show(request: Request, template: str, stats: Stats, /, **values: Any) -> Re
     count = request.query_params.get("count", "")
     tasks = formats.counted(int(count) if re.fullmatch("[0-9]{1,12}", count) else 1, "task")
     notice = _NOTICES.get(request.query_params.get("done", ""), "").format(tasks=tasks)
-    client = service(request).client
+    client = service_of(request).client
     place = {"namespace": client.namespace, "store": re.split("[:+]", client.url)[0]}
     return page(request, template, stats=stats, now=stats.at, notice=notice, **place, **values)
 
 
 def _overview(request: Request) -> Response:
-    shared = service(request)
-    stats, workers = shared.stats(), shared.client.workers()
+    service = service_of(request)
+    stats, workers = service.stats(), service.client.workers()
     busiest = sorted(stats.lanes, key=lambda lane: (-lane.ready, -sum(lane.counts.values())))[: 2 * _PAGE]
     lanes = sorted(busiest, key=lambda lane: (lane.queue, lane.name))
     return _show(
@@ -62,26 +62,26 @@ def _overview(request: Request) -> Response:
         "overview.html",
         stats,
         lanes=lanes,
-        throughput=shared.throughput,
-        ceiling=drawing.ceiling,
+        throughput=service.throughput,
+        axis_maximum=layout.axis_maximum,
         window=STEP * BARS,
         workers=workers,
-        limits=shared.client.limits(_GLANCE),
-        schedules=shared.client.schedules(1),
-        glance=_GLANCE,
+        limits=service.client.limits(_PREVIEW_ROWS),
+        schedules=service.client.schedules(1),
+        preview_rows=_PREVIEW_ROWS,
     )
 
 
 def _tasks(request: Request) -> Response:
-    shared, wanted = service(request), filters(request)
-    stats = shared.stats()
+    service, wanted = service_of(request), filters(request)
+    stats = service.stats()
     # One box finds a task by its id, its name or its key.
     if sought := request.query_params.get("q", "").strip():
-        if (task := shared.client.get_many([sought])[0]) is not None:
+        if (task := service.client.get_many([sought])[0]) is not None:
             return RedirectResponse(f"{prefix(request)}/tasks/{task.id}", 303)
         wanted["name" if any(lane.name == sought for lane in stats.lanes) else "key"] = sought
     cursor = request.query_params.get("cursor")
-    found = shared.client.list(**wanted, limit=_PAGE, cursor=cursor)
+    found = service.client.list(**wanted, limit=_PAGE, cursor=cursor)
     lanes = [
         x for x in stats.lanes if wanted["queue"] in (None, x.queue) and wanted["name"] in (None, x.name)
     ]
@@ -90,31 +90,31 @@ def _tasks(request: Request) -> Response:
 
 
 def _task(request: Request) -> Response:
-    shared = service(request)
-    seen = shared.client.inspect(request.path_params["id"])
-    stats = shared.stats()
+    service = service_of(request)
+    seen = service.client.inspect(request.path_params["id"])
+    stats = service.stats()
     return _show(
         request,
         "task.html",
         stats,
         seen=seen,
         task=seen.task,
-        timeline=drawing.timeline(seen, stats.at),
-        graph=drawing.graph(shared.client, seen),
+        timeline=layout.timeline(seen, stats.at),
+        graph=layout.graph(service.client, seen),
         awaited=_awaited(seen.explanation),
     )
 
 
 def _awaited(explanation: Explanation) -> str | None:
-    """The name of the signal that the task waits for, which the sentence quotes."""
+    """Return the name of the signal that the task waits for, which the explanation quotes."""
     quoted = re.search(r"""(['"])(?:\\.|(?!\1)[^\\])*\1""", explanation.message)
     return str(ast.literal_eval(quoted[0])) if quoted and explanation.reason == "signal" else None
 
 
 def _dead_letters(request: Request) -> Response:
-    shared, cursor = service(request), request.query_params.get("cursor")
-    found = admin.list_slim(shared.client, Status.DEAD_LETTER, limit=DEAD_LETTER_PAGE, cursor=cursor)
-    return _show(request, "dead.html", shared.stats(), found=found, groups=_by_error(found), cursor=cursor)
+    service, cursor = service_of(request), request.query_params.get("cursor")
+    found = admin.list_slim(service.client, Status.DEAD_LETTER, limit=DEAD_LETTER_PAGE, cursor=cursor)
+    return _show(request, "dead.html", service.stats(), found=found, groups=_by_error(found), cursor=cursor)
 
 
 def _by_error(tasks: Iterable[Task]) -> list[list[Task]]:
@@ -126,24 +126,24 @@ def _by_error(tasks: Iterable[Task]) -> list[list[Task]]:
 
 
 def _workers(request: Request) -> Response:
-    shared = service(request)
-    return _show(request, "workers.html", shared.stats(), workers=shared.client.workers())
+    service = service_of(request)
+    return _show(request, "workers.html", service.stats(), workers=service.client.workers())
 
 
 def _limits(request: Request) -> Response:
-    shared, after = service(request), request.query_params.get("after") or None
-    found = shared.client.limits(_PAGE + 1, after)
+    service, after = service_of(request), request.query_params.get("after") or None
+    found = service.client.limits(_PAGE + 1, after)
     older = found[_PAGE - 1].key if found[_PAGE:] else None
-    return _show(request, "limits.html", shared.stats(), limits=found[:_PAGE], after=after, older=older)
+    return _show(request, "limits.html", service.stats(), limits=found[:_PAGE], after=after, older=older)
 
 
 def _schedules(request: Request) -> Response:
-    shared = service(request)
-    return _show(request, "schedules.html", shared.stats(), schedules=shared.client.schedules())
+    service = service_of(request)
+    return _show(request, "schedules.html", service.stats(), schedules=service.client.schedules())
 
 
 def _confirm(request: Request) -> Response:
-    shared, wanted, action = service(request), filters(request), request.path_params["action"]
+    service, wanted, action = service_of(request), filters(request), request.path_params["action"]
     if action not in _ACTS_ON:
         raise HTTPException(404)
     allowed = _ACTS_ON[action]
@@ -152,8 +152,8 @@ def _confirm(request: Request) -> Response:
     if wanted["status"] not in (None, *allowed):
         raise InvalidTask(f"status: to {action} tasks, choose from {', '.join(allowed)}")
     statuses = [wanted["status"]] if wanted["status"] else allowed
-    count = sum(shared.client.count(**{**wanted, "status": status}) for status in statuses)
-    return _show(request, "confirm.html", shared.stats(), action=action, wanted=wanted, count=count)
+    count = sum(service.client.count(**{**wanted, "status": status}) for status in statuses)
+    return _show(request, "confirm.html", service.stats(), action=action, wanted=wanted, count=count)
 
 
 async def _asset(request: Request) -> Response:
@@ -166,7 +166,7 @@ async def _asset(request: Request) -> Response:
 
 def _page(path: str, draw: Callable[[Request], Response]) -> Route:
     async def endpoint(request: Request) -> Response:
-        return await service(request).call(draw, request)
+        return await service_of(request).call(draw, request)
 
     return Route(path, endpoint, name=draw.__name__)
 

@@ -1,4 +1,4 @@
-"""Turning values into pages, and refusals into answers."""
+"""Rendering pages and error responses."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from starlette.responses import HTMLResponse, Response
 from dibs import Status
 from dibs.errors import printable
 from dibs.web import formats
+from dibs.web.errors import HttpError
 from dibs.web.messages import Cause, Problem
-from dibs.web.refusals import Refusal
-from dibs.web.service import prefix, route_path, service
+from dibs.web.service import prefix, route_path, service_of
 
 ASSETS = {
     name: (files("dibs.web").joinpath("static", name).read_text("utf-8"), kind)
@@ -31,7 +31,7 @@ ASSETS = {
         ("icon.svg", "image/svg+xml"),
     )
 }
-_EDITION = hashlib.sha256(repr(ASSETS).encode()).hexdigest()[:10]
+_ASSETS_VERSION = hashlib.sha256(repr(ASSETS).encode()).hexdigest()[:10]
 # A refused visitor can fetch no stylesheet, so that page carries its own.
 _STYLE = ASSETS["style.css"][0]
 STYLE_HASH = f"sha256-{base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()}"
@@ -44,7 +44,7 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals.update(Status=Status, edition=_EDITION)
+_templates.globals.update(Status=Status, assets_version=_ASSETS_VERSION)
 _templates.filters.update(
     {
         name: getattr(formats, name)
@@ -58,8 +58,8 @@ def address(path: str, query: Mapping[str, Any]) -> str:
     return f"{path}?{given}" if given else path
 
 
-def way_back(request: Request) -> str:
-    """The page that a form was on, and never another site."""
+def return_path(request: Request) -> str:
+    """Return the page that a form was on. It is never on another site."""
     back = request.query_params.get("back", "")
     return back if re.fullmatch(r"/(?!/)[\w%&=?+.~/-]*", back, re.ASCII) else "/"
 
@@ -70,11 +70,11 @@ def page(request: Request, template: str, code: int = 200, /, **values: Any) -> 
 
     path = quote(route_path(request))
     kept = {name: value for name, value in request.query_params.items() if name not in ("done", "count")}
-    common = {"link": link, "path": path, "here": address(path, kept), "access": service(request).access}
+    common = {"link": link, "path": path, "here": address(path, kept), "access": service_of(request).access}
     return HTMLResponse(_templates.get_template(template).render({**common, **values}), code)
 
 
-def refusal(request: Request, refused: Refusal) -> Response:
+def error_response(request: Request, refused: HttpError) -> Response:
     path, message = route_path(request), printable(str(refused))
     for_program = path.startswith("/api/") or path == "/metrics"
     if for_program:
@@ -88,7 +88,7 @@ def refusal(request: Request, refused: Refusal) -> Response:
         code=refused.status,
         style=Markup(_STYLE),
         posted=request.method == "POST",
-        back=way_back(request),
+        back=return_path(request),
     )
     response.headers.update(refused.headers or {})
     return response

@@ -28,7 +28,7 @@ class Service:
     access: Access
     long_poll: LongPoll = field(default_factory=LongPoll)
     throughput: Throughput = field(default_factory=Throughput)
-    probe: asyncio.Future[bool] | None = None  # the latest health check
+    health_check: asyncio.Future[bool] | None = None  # the latest health check
 
     async def call(self, function: Callable[..., T], *args: Any) -> T:
         """Call a function that uses the store. Starlette's thread pool is left to the app that mounts us."""
@@ -40,18 +40,18 @@ class Service:
         return stats
 
 
-def service(request: Request) -> Service:
+def service_of(request: Request) -> Service:
     found: Service = request.app.state.dibs
     return found
 
 
 def prefix(request: Request) -> str:
-    """Where the app is mounted, ready to go in a URL."""
+    """Return the path at which the app is mounted, quoted for a URL."""
     return quote(request.scope.get("root_path", "").rstrip("/"))
 
 
 def route_path(request: Request) -> str:
-    """The path below the mount, as the router will see it."""
+    """Return the path below the mount, as the router will see it."""
     path: str = request.scope["path"]
     root = request.scope.get("root_path", "")
     return path[len(root) :] if f"{path}/".startswith(f"{root}/") else path

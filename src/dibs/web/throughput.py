@@ -1,4 +1,4 @@
-"""Recent rates, from how the store's running totals grew between one look and the next."""
+"""Recent rates, from how the store's running totals grew between samples."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Throughput:
         return _between(samples, queue, samples[-1].at - _RECENT, samples[-1].at) if samples else None
 
     def bars(self, queue: str | None = None) -> list[Rate | None]:
-        """Oldest first; None for a time before the first look."""
+        """Return the chart's bars, oldest first, with None for a time before the first sample."""
         samples = self._copy()
         end = samples[-1].at // STEP * STEP if samples else 0
         return [_between(samples, queue, end - n * STEP, end - (n - 1) * STEP) for n in range(BARS, 0, -1)]

@@ -1,4 +1,4 @@
-"""The demo's figures: what the handlers wrote down, held against what the queue recorded."""
+"""The demo's audit, which compares the handlers' own log with what the queue recorded."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from dibs import Client, Status
-from dibs.cli.demo.ledger import Entry
+from dibs.cli.demo.event_log import Entry
 from dibs.cli.terminal import counted
 
 
@@ -23,7 +23,7 @@ class Report(Struct, frozen=True):
 
 
 def audit(client: Client, ids: list[str], runs: Iterable[Entry]) -> Report:
-    """`ids` are in the order of their tasks' numbers."""
+    """Count the runs and any violations. `ids` are in the order of their tasks' numbers."""
     fences: dict[str, list[int]] = defaultdict(list)
     for run in runs:
         fences[ids[run.number]].append(run.fence)
@@ -56,6 +56,6 @@ def audit(client: Client, ids: list[str], runs: Iterable[Entry]) -> Report:
 
 
 def _explained(client: Client, task_id: str, fences: list[int]) -> bool:
-    """Each run had a claim of its own, and each but the last was cut short."""
+    """Return whether each run had a claim of its own, and each but the last was cut short."""
     cut_short = sum(attempt.outcome != "completed" for attempt in client.inspect(task_id).attempts)
     return len(set(fences)) == len(fences) <= cut_short + 1

@@ -1,4 +1,4 @@
-"""Setting the demo's stage, showing its figures, and clearing up."""
+"""`dibs demo`: setting it up, printing its report, and cleaning up."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ from dibs import Client, ConfigError, DibsError
 from dibs.cli import terminal
 from dibs.cli.connecting import missing_file
 from dibs.cli.demo.audit import Report
-from dibs.cli.demo.crew import Crew, DemoFailed
-from dibs.cli.demo.ledger import Ledger
-from dibs.cli.demo.play import WORKERS, Play
+from dibs.cli.demo.event_log import EventLog
+from dibs.cli.demo.processes import DemoFailed, WorkerProcesses
+from dibs.cli.demo.scenario import WORKERS, Scenario
 from dibs.client import admin
 from dibs.launch.unix import require_unix
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-# With one store call that times out and one more to clear up, it is over within 30 s.
+# These end the demo within 30 s, even if one store call times out and the cleanup does too.
 _TIME_LIMIT = 21
 _CALL_TIMEOUT = 3
 _ENDING_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
@@ -53,15 +53,15 @@ def demo(tasks: int, url: str | None, namespace: str, as_json: bool) -> None:
         raise ConfigError(
             "url: the demo's workers are processes, which cannot share memory://; leave --url out"
         )
-    with _cleared_up() as stack:
+    with _cleanup_stack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dibs-demo-")))
         place = "one SQLite file" if url is None else admin.redact_url(url)
         url = f"sqlite:///{folder}/demo.db" if url is None else url
-        client = stack.enter_context(_throwaway(url, f"{namespace}{secrets.token_hex(6)}"))
-        crew = stack.enter_context(closing(Crew(folder, url, client.namespace)))
+        client = stack.enter_context(_temporary_namespace(url, f"{namespace}{secrets.token_hex(6)}"))
+        processes = stack.enter_context(closing(WorkerProcesses(folder, url, client.namespace)))
         screen = stack.enter_context(closing(_Screen(tasks, quiet=as_json)))
-        screen.tell(f"{WORKERS} worker processes share {place} and {tasks:,} tasks.")
-        report = Play(client, crew, Ledger(folder), screen, began + _TIME_LIMIT).run(tasks)
+        screen.say(f"{WORKERS} worker processes share {place} and {tasks:,} tasks.")
+        report = Scenario(client, processes, EventLog(folder), screen, began + _TIME_LIMIT).run(tasks)
     conclude(report, time.monotonic() - began, as_json)
 
 
@@ -85,8 +85,8 @@ def conclude(report: Report, seconds: float, as_json: bool) -> None:
 
 
 @contextmanager
-def _cleared_up() -> Iterator[ExitStack]:
-    """A stack that is unwound on any ending signal, and that a second one cannot interrupt."""
+def _cleanup_stack() -> Iterator[ExitStack]:
+    """Give a stack that SIGINT, SIGTERM or SIGHUP unwinds, and that a second signal cannot interrupt."""
 
     def ignore_signals() -> None:
         for number in _ENDING_SIGNALS:
@@ -106,7 +106,7 @@ def _cleared_up() -> Iterator[ExitStack]:
 
 
 @contextmanager
-def _throwaway(url: str, namespace: str) -> Iterator[Client]:
+def _temporary_namespace(url: str, namespace: str) -> Iterator[Client]:
     with ExitStack() as stack:
         client = Client(url, namespace=namespace, timeout=_CALL_TIMEOUT)
         if missing_file(client):
@@ -130,7 +130,7 @@ def _remove_if_empty(path: Path) -> None:
 
 
 class _Screen:
-    """A progress bar on a terminal; elsewhere, a line for each quarter."""
+    """Shows a progress bar on a terminal, and elsewhere prints a line for each quarter of the tasks."""
 
     def __init__(self, total: int, quiet: bool) -> None:
         self._total = total
@@ -138,18 +138,18 @@ class _Screen:
         self._quarters = 0
         self._bar = _progress_bar(total) if sys.stdout.isatty() and not quiet else None
 
-    def tell(self, news: str) -> None:
+    def say(self, message: str) -> None:
         if self._bar:
-            self._bar.console.print(terminal.plain(news), markup=False, emoji=False, highlight=False)
+            self._bar.console.print(terminal.plain(message), markup=False, emoji=False, highlight=False)
         elif not self._quiet:
-            terminal.say(news)
+            terminal.say(message)
 
     def progress(self, completed: int) -> None:
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=completed)
         elif (quarters := completed * 4 // self._total) > self._quarters:
             self._quarters = quarters
-            self.tell(f"[{'#' * 5 * quarters:<20}] {completed:,}/{self._total:,}")
+            self.say(f"[{'#' * 5 * quarters:<20}] {completed:,}/{self._total:,}")
 
     def close(self) -> None:
         if self._bar:

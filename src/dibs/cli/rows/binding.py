@@ -1,4 +1,4 @@
-"""Which argument each column is, and so a row's payload and key."""
+"""Matching a file's columns to a handler's arguments, to make each row's payload and key."""
 
 from __future__ import annotations
 
@@ -11,34 +11,39 @@ from typing import Any
 
 from dibs import InvalidTask
 from dibs.app.introspection import HandlerDescription
-from dibs.cli.rows.cells import TYPES, Column, Habits
-from dibs.cli.rows.reading import Hints, Row
-from dibs.cli.rows.table import folded, is_unnamed
+from dibs.cli.rows.cells import TYPES, Column, FileFormat
+from dibs.cli.rows.common import FileOptions, Row
+from dibs.cli.rows.csv_rows import folded, is_unnamed
 from dibs.errors import shown
 
 
-def expected_names(handler: HandlerDescription | None, hints: Hints) -> set[str]:
-    """Those that mark a line as the header."""
+def expected_names(handler: HandlerDescription | None, flags: FileOptions) -> set[str]:
+    """Return the folded names whose presence marks a line as the header."""
     arguments = handler.arguments if handler else ()
-    named = (name for name, _ in (*hints.columns, *hints.types))
-    return set(map(folded, (*arguments, *named, *hints.key_fields, *hints.skips)))
+    named = (name for name, _ in (*flags.columns, *flags.types))
+    return set(map(folded, (*arguments, *named, *flags.key_fields, *flags.skips)))
 
 
 class Binding:
-    """`header` is None for JSON, whose rows each have their own names."""
+    """Maps columns to arguments. `header` is None for JSON, whose rows each have their own names."""
 
     def __init__(
-        self, handler: HandlerDescription | None, header: Collection[str] | None, habits: Habits
+        self, handler: HandlerDescription | None, header: Collection[str] | None, file_format: FileFormat
     ) -> None:
-        self._handler, self._header, self._habits, self._hints = handler, header, habits, habits.hints
+        self._handler, self._header, self._file_format, self._flags = (
+            handler,
+            header,
+            file_format,
+            file_format.flags,
+        )
         self._arguments = handler.arguments if handler else {}
         self._required = handler.required if handler else frozenset()
         self._takes_any = handler is None or handler.takes_others
         self._others = handler.others if handler else Any
-        self._renames = {folded(name): argument for name, argument in self._hints.columns}
-        self._types = {folded(name): TYPES[kind] for name, kind in self._hints.types}
-        self._skips = set(map(folded, self._hints.skips))
-        self._keys = [folded(name) for name in self._hints.key_fields]
+        self._renames = {folded(name): argument for name, argument in self._flags.columns}
+        self._types = {folded(name): TYPES[kind] for name, kind in self._flags.types}
+        self._skips = set(map(folded, self._flags.skips))
+        self._keys = [folded(name) for name in self._flags.key_fields]
         self._columns: dict[str, tuple[str | None, Column]] = {}
         self._key_columns: list[list[str]] = []
         for argument in self._renames.values():
@@ -49,7 +54,7 @@ class Binding:
         return f"the handler takes {', '.join(self._arguments) or 'none'}"
 
     def _argument(self, name: str) -> str | None:
-        """None for a column that is not passed on."""
+        """Return the argument that a column fills, or None if the column is left out."""
         fold = folded(name)
         if fold in self._skips:
             return None
@@ -61,7 +66,7 @@ class Binding:
             return alike[0]
         if not self._takes_any or (self._header is not None and is_unnamed(name)):
             return None
-        if self._header is None or self._hints.verbatim:
+        if self._header is None or self._flags.verbatim:
             return name
         words = re.split(r"[\s_-]+", unicodedata.normalize("NFC", name))
         # `Order ID` is a label for people, while `orderId` is already some program's name.
@@ -75,33 +80,33 @@ class Binding:
             annotation = (
                 self._types.get(folded(name)) or self._types.get(folded(argument or "")) or annotation
             )
-            self._columns[name] = argument, Column(name, annotation, self._habits)
+            self._columns[name] = argument, Column(name, annotation, self._file_format)
         return self._columns[name]
 
-    def _answers_to(self, name: str) -> set[str]:
+    def _aliases(self, name: str) -> set[str]:
         return {folded(name), folded(self._column(name)[0] or name)}
 
-    def survey(self, row: Row) -> None:
+    def observe(self, row: Row) -> None:
         for name, cell in row.values.items():
-            self._column(name)[1].survey(row.line, cell)
+            self._column(name)[1].observe(row.line, cell)
 
     def check_columns(self) -> None:
-        """Once every row has been surveyed."""
+        """Refuse columns and options that do not match. Call this once every row has been observed."""
         for name in self._header or ():
             if not is_unnamed(name):
                 self._column(name)
-        names, hints = list(self._columns), self._hints
+        names, flags = list(self._columns), self._flags
         listed = ", ".join(map(shown, names[:30]))
-        known = {fold for name in names for fold in self._answers_to(name)}
+        known = {fold for name in names for fold in self._aliases(name)}
         for option, wanted in (
-            ("--key-field", hints.key_fields),
-            ("--skip", hints.skips),
-            ("--column", [name for name, _ in hints.columns]),
-            ("--type", [name for name, _ in hints.types]),
+            ("--key-field", flags.key_fields),
+            ("--skip", flags.skips),
+            ("--column", [name for name, _ in flags.columns]),
+            ("--type", [name for name, _ in flags.types]),
         ):
             if absent := [name for name in wanted if folded(name) not in known]:
                 raise InvalidTask(f"{option}: there is no column {shown(absent[0])}; there are {listed}")
-        self._key_columns = [[n for n in names if key in self._answers_to(n)] for key in self._keys]
+        self._key_columns = [[n for n in names if key in self._aliases(n)] for key in self._keys]
         given = {argument for argument, _ in self._columns.values()}
         unfilled = [argument for argument in self._arguments if argument not in given]
         if missing := [argument for argument in unfilled if argument in self._required]:
@@ -112,10 +117,10 @@ class Binding:
         for name, (argument, _) in self._columns.items():
             if argument is None and folded(name) not in (*self._skips, *self._keys):
                 self._leave_out(name, unfilled)
-        self._tell()
+        self._add_notes()
 
     def _leave_out(self, name: str, unfilled: list[str]) -> None:
-        """Only where it cannot have been meant for an argument, whose default would then stand in for it."""
+        """Skip an unknown column, or refuse it if it may be meant for an argument that has none."""
         if unfilled or self._takes_any:
             meant = next(iter(get_close_matches(name.lower(), unfilled, 1, 0)), "ARGUMENT")
             what = "has no name" if is_unnamed(name) else f"is not an argument: {self._takes()}"
@@ -123,10 +128,12 @@ class Binding:
                 f"column {shown(name)} {what}. Give --skip {shown(name)} or "
                 f"--column {shown(f'{name}={meant}')}"
             )
-        self._habits.notes.add(f"extra {name}", f"column {shown(name)} is left out, since {self._takes()}")
+        self._file_format.notes.add(
+            f"extra {name}", f"column {shown(name)} is left out, since {self._takes()}"
+        )
 
-    def _tell(self) -> None:
-        notes, passed = self._habits.notes, {n: pair for n, pair in self._columns.items() if pair[0]}
+    def _add_notes(self) -> None:
+        notes, passed = self._file_format.notes, {n: pair for n, pair in self._columns.items() if pair[0]}
         chosen = {*self._arguments, *self._renames.values()}
         if changed := [
             f"{shown(n)} as {to}" for n, (to, _) in passed.items() if to != n and to not in chosen
@@ -135,15 +142,15 @@ class Binding:
                 "names", f"columns are passed in lower case: {', '.join(changed)}; --verbatim keeps them"
             )
         if untyped := [argument for argument, column in passed.values() if column.looks_typed]:
-            cure = "annotate the handler" if self._handler else "give --app MODULE:APP"
+            remedy = "annotate the handler" if self._handler else "give --app MODULE:APP"
             notes.add(
                 "text",
-                f"the cells of {', '.join(map(shown, untyped))} stay text; to convert them, {cure}, or give "
+                f"the cells of {', '.join(map(shown, untyped))} stay text; to convert them, {remedy}, or give "
                 f"--type, as in --type {untyped[0]}=int",
             )
 
     def read(self, row: Row) -> tuple[dict[str, Any], str | None]:
-        """The payload and the key."""
+        """Return the row's payload and key."""
         payload: dict[str, Any] = {}
         values: dict[str, Any] = {}
         sources: dict[str, str] = {}
@@ -176,7 +183,7 @@ class Binding:
 
     def _key(self, values: dict[str, Any]) -> str | None:
         parts = []
-        for field, names in zip(self._hints.key_fields, self._key_columns, strict=True):
+        for field, names in zip(self._flags.key_fields, self._key_columns, strict=True):
             value = next((values[name] for name in names if name in values), None)
             if value in (None, "") or isinstance(value, list | dict):
                 raise InvalidTask(

@@ -1,4 +1,4 @@
-"""From a column's cells to the values of one argument."""
+"""Converting a column's cells to the type of its argument."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from typing import Any
 from msgspec import inspect as types
 
 from dibs import InvalidTask
-from dibs.cli.rows import spelling
-from dibs.cli.rows.objects import DECODER, Written
-from dibs.cli.rows.reading import Hints, Notes
-from dibs.cli.rows.spelling import COMMA, DAY_FIRST, MONTH_FIRST, POINT
+from dibs.cli.rows import parsing
+from dibs.cli.rows.common import FileOptions, Notes
+from dibs.cli.rows.json_rows import DECODER, ExactFloat
+from dibs.cli.rows.parsing import COMMA, DAY_FIRST, MONTH_FIRST, POINT
 from dibs.errors import shown
 
-# What `--type` takes.
+# These are the names that `--type` takes.
 TYPES: dict[str, type] = {
     kind.__name__.lower(): kind for kind in (str, int, float, Decimal, bool, date, datetime, time)
 }
@@ -49,24 +49,26 @@ _WORDS = {
 }
 
 
-class Habits:
-    """What holds for the whole file. `separator` is None for JSON."""
+class FileFormat:
+    """What is known about how the whole file is written. `separator` is None for JSON."""
 
-    def __init__(self, hints: Hints, separator: str | None, notes: Notes) -> None:
-        self.hints, self.separator, self.notes = hints, separator, notes
-        self.seen: dict[str, int] = {}  # a decimal mark or an order of dates -> a line that proves it
+    def __init__(self, flags: FileOptions, separator: str | None, notes: Notes) -> None:
+        self.flags, self.separator, self.notes = flags, separator, notes
+        # For each decimal mark and order of dates, this has the first line that can be read in no other way.
+        self.seen: dict[str, int] = {}
 
 
 class Column:
-    """`kind` is `object` where nothing says what the cells are, and `list` where they hold JSON."""
+    """Converts one column's cells. `kind` is `object` if their type is unknown, and `list` for JSON."""
 
-    def __init__(self, name: str, annotation: Any, habits: Habits) -> None:
-        self.name, self._habits = name, habits
+    def __init__(self, name: str, annotation: Any, file_format: FileFormat) -> None:
+        self.name, self._file_format = name, file_format
         self._seen: dict[str, int] = {}
         self._choices: list[Any] = []
         self.nullable = False
         self.kind = self._kind_of(types.type_info(annotation))
-        self._figures = self._truths = True  # so far, of an untyped column's cells
+        # These describe the cells seen so far, in a column that has no type.
+        self._all_numbers = self._all_booleans = True
         self._commas = self._filled = False
 
     def _kind_of(self, info: types.Type) -> type:
@@ -85,53 +87,53 @@ class Column:
             return object if info.cls is object else bytes
         return _KINDS.get(type(info), list)
 
-    def survey(self, line: int, cell: Any) -> None:
-        """Learn from a cell that can be read in one way only."""
+    def observe(self, line: int, cell: Any) -> None:
+        """Note the decimal mark or the order of dates, if this cell allows only one."""
         if not isinstance(cell, str) or not cell:
             return
         readings: dict[str, str] = {}
         if self.kind in _NUMERIC and not cell.isdigit():
-            readings = spelling.numbers(cell)
+            readings = parsing.numbers(cell)
         elif self.kind in (date, datetime):
-            readings = spelling.dates(cell)
-        elif self.kind is object and self._habits.separator:
+            readings = parsing.dates(cell)
+        elif self.kind is object and self._file_format.separator:
             self._filled = True
-            self._truths = self._truths and cell.lower() in ("true", "false")
-            if self._figures:
-                readings = spelling.numbers(cell)
-                self._figures = bool(readings) and not _LEADING_ZERO.match(cell) and cell[0] != "+"
+            self._all_booleans = self._all_booleans and cell.lower() in ("true", "false")
+            if self._all_numbers:
+                readings = parsing.numbers(cell)
+                self._all_numbers = bool(readings) and not _LEADING_ZERO.match(cell) and cell[0] != "+"
                 self._commas |= "," in cell and COMMA in readings
         if len(readings) == 1:
             (way,) = readings
             self._seen.setdefault(way, line)
             if self.kind is not object:
-                self._habits.seen.setdefault(way, line)
+                self._file_format.seen.setdefault(way, line)
 
     @property
     def looks_typed(self) -> bool:
-        """Whether it stays text for want of a type, though it does not look like text."""
-        return self.kind is object and self._filled and (self._figures or self._truths)
+        """Whether the column has no type and so stays text, though all its cells are numbers or booleans."""
+        return self.kind is object and self._filled and (self._all_numbers or self._all_booleans)
 
     def convert(self, line: int, cell: Any) -> Any:
-        """The JSON value. Raises `InvalidTask` with the cause."""
+        """Return the cell's JSON value. Raises `InvalidTask` with the cause."""
         kind = self.kind
-        if isinstance(cell, Written) and kind in (int, Decimal):
+        if isinstance(cell, ExactFloat) and kind in (int, Decimal):
             return self._number(line, cell.digits, {POINT: cell.digits})
         if not isinstance(cell, str):
             return cell
         if kind in (str, object):
-            return self._text(line, cell) if self._habits.separator else cell
+            return self._text(line, cell) if self._file_format.separator else cell
         if kind in _NUMERIC:
-            return self._number(line, cell, spelling.numbers(cell.strip()))
+            return self._number(line, cell, parsing.numbers(cell.strip()))
         if kind in (date, datetime):
             return self._date(line, cell)
         if kind is time:
-            return spelling.clock_time(cell) or cell
+            return parsing.clock_time(cell) or cell
         if kind is bool:
-            if (truth := spelling.TRUTHS.get(cell.strip().lower())) is None:
+            if (truth := parsing.BOOLEANS.get(cell.strip().lower())) is None:
                 raise InvalidTask(f"{shown(cell)} is not true or false, yes or no, 1 or 0")
             return truth
-        if kind is list and self._habits.separator:
+        if kind is list and self._file_format.separator:
             try:
                 return DECODER.decode(cell)
             except (ValueError, RecursionError) as error:
@@ -139,17 +141,17 @@ class Column:
         return self._choice(cell) if self._choices else cell
 
     def _note(self, subject: str, line: int, sentence: str) -> None:
-        self._habits.notes.add(
+        self._file_format.notes.add(
             f"{subject} {self.name}", f"line {line}, column {shown(self.name)}: {sentence}"
         )
 
     def _text(self, line: int, cell: str) -> str:
-        hints = self._habits.hints
-        if hints.verbatim or not cell:
+        flags = self._file_format.flags
+        if flags.verbatim or not cell:
             return cell
-        commas = hints.decimal == COMMA or (hints.decimal is None and self._habits.separator == ";")
-        if self.kind is object and commas and self._figures and self._commas:
-            number = self._pick(line, cell, spelling.numbers(cell), hints.decimal, "--decimal", COMMA)
+        commas = flags.decimal == COMMA or (flags.decimal is None and self._file_format.separator == ";")
+        if self.kind is object and commas and self._all_numbers and self._commas:
+            number = self._pick(line, cell, parsing.numbers(cell), flags.decimal, "--decimal", COMMA)
             if number != cell:
                 keep = f"--type {self.name}=str keeps such cells as they are"
                 self._note("comma", line, f"{shown(cell)} is written as {shown(number)}; {keep}")
@@ -179,14 +181,17 @@ class Column:
         option: str,
         usual: str | None,
     ) -> str:
-        """The one reading; else by the option, the rest of the column, the rest of the file, or custom."""
+        """Choose among a cell's possible readings, or refuse it as ambiguous.
+
+        The user's option decides first, then the column's other cells, then the file's, and last `usual`.
+        """
         if given:
             if given not in readings:
                 raise InvalidTask(f"{shown(cell)} does not have {_WORDS[given]}, as {option} {given} says")
             return readings[given]
         if len(set(readings.values())) == 1:
             return next(iter(readings.values()))
-        shown_by = self._seen if self._seen.keys() & readings.keys() else self._habits.seen
+        shown_by = self._seen if self._seen.keys() & readings.keys() else self._file_format.seen
         ways = [way for way in readings if way in shown_by]
         if len(ways) == 1:
             way, reason = ways[0], f"line {shown_by[ways[0]]} has {_WORDS[ways[0]]}"
@@ -203,7 +208,7 @@ class Column:
     def _number(self, line: int, cell: str, readings: dict[str, str]) -> Any:
         if not readings:
             raise InvalidTask(f"{shown(cell)} is not a number; write only the number, with no unit or word")
-        separator, given = self._habits.separator, self._habits.hints.decimal
+        separator, given = self._file_format.separator, self._file_format.flags.decimal
         usual = None
         if self.kind is not int and (separator == ";") == ("," in cell):
             usual = COMMA if separator == ";" else POINT
@@ -226,11 +231,11 @@ class Column:
         return int(exact)
 
     def _date(self, line: int, cell: str) -> str:
-        readings = spelling.dates(cell)
+        readings = parsing.dates(cell)
         if not readings:
-            serial = "; a spreadsheet's day number needs a date format" if spelling.numbers(cell) else ""
+            serial = "; a spreadsheet's day number needs a date format" if parsing.numbers(cell) else ""
             raise InvalidTask(f"{shown(cell)} is not a date with a full year, such as 2030-01-31{serial}")
-        value = self._pick(line, cell, readings, self._habits.hints.dates, "--dates", None)
+        value = self._pick(line, cell, readings, self._file_format.flags.dates, "--dates", None)
         moment = datetime.fromisoformat(value)
         if self.kind is date:
             if moment.time() != time():

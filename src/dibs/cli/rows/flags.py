@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from dibs.cli.rows.reading import Hints
+from dibs.cli.rows.common import FileOptions
 from dibs.cli.shared import F, with_options
 from dibs.errors import shown
 
@@ -38,8 +38,8 @@ def _encoding(_: click.Context, __: click.Parameter, value: str | None) -> str |
     return value
 
 
-def file_options(command: F) -> F:
-    """Adds the parameters `path` and `dry_run`, and one for each field of `Hints`."""
+def add_file_options(command: F) -> F:
+    """Add the parameters `path` and `dry_run`, and one for each field of `FileOptions`."""
     option = click.option
     return with_options(
         command,
@@ -76,5 +76,6 @@ def file_options(command: F) -> F:
     )
 
 
-def take_hints(given: dict[str, Any]) -> Hints:
-    return Hints(**{field: given.pop(field) for field in Hints.__struct_fields__})
+def pop_file_options(given: dict[str, Any]) -> FileOptions:
+    """Take the options about the file out of a command's arguments."""
+    return FileOptions(**{field: given.pop(field) for field in FileOptions.__struct_fields__})

@@ -13,22 +13,22 @@ from dibs import Client, DibsError, Handler, InvalidTask
 from dibs.app.introspection import HandlerDescription
 from dibs.cli import progress, terminal
 from dibs.cli.connecting import missing_file
-from dibs.cli.rows import objects
+from dibs.cli.rows import json_rows
 from dibs.cli.rows.binding import Binding, expected_names
-from dibs.cli.rows.cells import Habits
-from dibs.cli.rows.reading import Hints, Notes, Row, Unreadable
+from dibs.cli.rows.cells import FileFormat
+from dibs.cli.rows.common import FileOptions, Notes, Row, Unreadable
+from dibs.cli.rows.csv_rows import CsvTable
 from dibs.cli.rows.source import Source, private_copy
-from dibs.cli.rows.spool import Checked, Spool
-from dibs.cli.rows.table import Table
+from dibs.cli.rows.spool import CheckedRow, Spool
 from dibs.client import admin
 from dibs.errors import shown, unknown_parent
 
-_MOST_PROBLEMS = 10
+_MAX_PROBLEMS = 10
 # A row may be this many times longer than a payload, since it has escapes, and columns that are left out.
 _ROW_SLACK = 8
 
 
-class Load:
+class FileLoader:
     """One run of `dibs enqueue --from`."""
 
     def __init__(
@@ -37,15 +37,15 @@ class Load:
         name: str,
         handler: Handler[Any, Any, Any] | None,
         options: dict[str, Any],
-        hints: Hints,
+        flags: FileOptions,
     ) -> None:
-        self._client, self._name, self._hints = client, name, hints
+        self._client, self._name, self._flags = client, name, flags
         self._handler = handler and handler.using(**options)
         self._described = self._handler and HandlerDescription(self._handler)
         self._template = (
             self._described.template() if self._described else admin.TaskTemplate(name, **options)
         )
-        if self._template.unique or (self._template.key and not hints.key_fields):
+        if self._template.unique or (self._template.key and not flags.key_fields):
             raise InvalidTask(f"handler {name!r} declares a key or unique, so all rows would give one task")
         self._notes = Notes()
         self._problems: list[str] = []
@@ -56,49 +56,48 @@ class Load:
         with contextlib.closing(Spool()) as spool:
             try:
                 with private_copy(path) as file:
-                    self._check_file(Source(file, self._hints.encoding, self._notes), spool)
+                    self._check_file(Source(file, self._flags.encoding, self._notes), spool)
                 known = 0 if self._problems else self._check_store(spool)
             except InvalidTask as error:
                 self._refuse(str(error))
             except sqlite3.Error as error:
                 self._refuse(f"the checked rows cannot be kept in the temporary folder ($TMPDIR): {error}")
-            for note in self._notes.said.values():
+            for note in self._notes.by_subject.values():
                 terminal.warn(f"{label}: {note}")
             if self._problems:
-                more = self._refused - len(self._problems)
-                lines = [f"{label}: {problem}" for problem in self._problems] + [f"and {more:,} more"] * bool(
-                    more
-                )
+                lines = [f"{label}: {problem}" for problem in self._problems]
+                if more := self._refused - len(self._problems):
+                    lines.append(f"and {more:,} more")
                 raise InvalidTask("\n".join(["nothing was stored.", *lines]))
             if not dry_run:
                 self._store(spool)
             elif not as_json:
                 for part in spool.parts():
                     terminal.say(*(terminal.literal(msgspec.json.decode(row.payload)) for row in part))
-            self._sum_up(spool.count - known, dry_run, as_json)
+            self._print_summary(spool.count - known, dry_run, as_json)
 
     def _refuse(self, problem: str) -> None:
         self._refused += 1
-        if len(self._problems) < _MOST_PROBLEMS:
+        if len(self._problems) < _MAX_PROBLEMS:
             self._problems.append(problem)
 
     def _check_file(self, source: Source, spool: Spool) -> None:
-        hints, table = self._hints, None
+        flags, table = self._flags, None
         limit = _ROW_SLACK * max(admin.size_limits(self._client).payload, 1 << 20)
         with source.text() as text:
             head = text.read(1 << 16)
         if not head.strip("\ufeff \t\n"):
             raise InvalidTask("it is empty")
-        if hints.format == "csv" or not (hints.format or objects.looks_like_json(head)):
+        if flags.format == "csv" or not (flags.format or json_rows.looks_like_json(head)):
             with source.text() as text:
-                table = Table(text, expected_names(self._described, hints), hints, self._notes, limit)
-        habits = Habits(hints, table.separator if table else None, self._notes)
-        binding = Binding(self._described, table.names if table else None, habits)
-        # Twice, since a cell near the end may be the one that shows how to read 01/02/2030.
+                table = CsvTable(text, expected_names(self._described, flags), flags, self._notes, limit)
+        file_format = FileFormat(flags, table.separator if table else None, self._notes)
+        binding = Binding(self._described, table.names if table else None, file_format)
+        # The file is read twice, since only a cell near its end may show how to read 01/02/2030.
         for row in _read(source, table, limit, "Reading"):
             self._rows += 1
             if isinstance(row, Row):
-                binding.survey(row)
+                binding.observe(row)
         if not self._rows:
             self._notes.add("rows", "it has no rows")
             if table is None:
@@ -116,7 +115,7 @@ class Load:
             except InvalidTask as error:
                 self._refuse(f"line {row.line}: {error}")
 
-    def _check_row(self, line: int, payload: dict[str, Any], key: str | None) -> Checked:
+    def _check_row(self, line: int, payload: dict[str, Any], key: str | None) -> CheckedRow:
         lists = [name for name, value in payload.items() if self._rows == 1 and isinstance(value, list)]
         if wrapped := [name for name in lists if payload[name] and isinstance(payload[name][0], dict)]:
             self._notes.add(
@@ -126,17 +125,17 @@ class Load:
             )
         if self._handler:
             payload = dict(self._handler.new_task(payload).payload or {})
-        return Checked(line, key, self._template.check(self._client, payload, key))
+        return CheckedRow(line, key, self._template.check(self._client, payload, key))
 
     def _check_store(self, spool: Spool) -> int:
-        """Returns how many of the keys name a task already."""
+        """Check the parents and keys against the store, and return how many keys name a task already."""
         client, after, known = self._client, self._template.after, 0
         if missing_file(client):
-            client = Client("memory://")  # as empty, and a dry run makes no file
+            client = Client("memory://")  # It is equally empty, and a dry run must not create the file.
         for parent, found in zip(after, client.get_many(after), strict=True):
             if found is None:
                 raise unknown_parent(self._name, parent)
-        if not self._hints.key_fields:
+        if not self._flags.key_fields:
             return 0
         with progress.bar("Comparing", spool.count) as advance:
             for part in spool.parts():
@@ -160,7 +159,7 @@ class Load:
                         self._template.new_task(msgspec.json.decode(row.payload), row.key) for row in part
                     )
                 except (DibsError, KeyboardInterrupt):
-                    again = "adds only what is missing" if self._hints.key_fields else "would repeat them"
+                    again = "adds only what is missing" if self._flags.key_fields else "would repeat them"
                     terminal.warn(
                         f"stopped with {terminal.counted(stored)} stored, from above line {part[0].line}. "
                         f"From there to line {part[-1].line}, all are stored or none is. A rerun {again}"
@@ -169,21 +168,21 @@ class Load:
                 stored += len(part)
                 advance(len(part))
 
-    def _sum_up(self, new: int, dry_run: bool, as_json: bool) -> None:
+    def _print_summary(self, new: int, dry_run: bool, as_json: bool) -> None:
         old = self._rows - new
         sentence = f"{'Would enqueue' if dry_run else 'Enqueued'} {terminal.counted(new)}"
         sentence += f"; {terminal.counted(old, 'row')} had a task already." if old else "."
         if dry_run and not as_json:
-            terminal.aside(sentence)
+            terminal.say_on_stderr(sentence)
         else:
             counts = {"rows": self._rows, "enqueued": new, "existing": old, "dry_run": dry_run}
             terminal.answer(as_json, counts, sentence)
 
 
-def _read(source: Source, table: Table | None, limit: int, title: str) -> Iterator[Row | Unreadable]:
+def _read(source: Source, table: CsvTable | None, limit: int, title: str) -> Iterator[Row | Unreadable]:
     with source.text() as text, progress.bar(title, source.size) as advance:
         done = 0
-        for count, row in enumerate(table.rows(text) if table else objects.rows(text, limit)):
+        for count, row in enumerate(table.rows(text) if table else json_rows.rows(text, limit)):
             yield row
             if not count % 1_000:
                 advance(source.position - done)

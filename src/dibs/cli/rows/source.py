@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from typing import IO
 
 from dibs import InvalidTask
-from dibs.cli.rows.reading import Notes, Unreadable
-from dibs.cli.text import UNDECODED, encoding_of, opened
+from dibs.cli.decoding import UNDECODED, encoding_of, opened
+from dibs.cli.rows.common import Notes, Unreadable
 from dibs.errors import shown
 
 _NOT_TEXT = {
@@ -31,12 +31,12 @@ _UTF8_CHARACTER = re.compile("[^\0-\x7f\udc80-\udcff]")
 _GARBLED = re.compile(
     "[^\0-\x7f\xa0‘’“”„–—…€]{3}|[\udc80-\udcff]|[ƒ‚†‡ˆ‰‹›˜][^\0-@]|[a-z][ŒŠŽŸ]"  # noqa: RUF001
 )
-_CHOOSE = "save it as UTF-8, or give --encoding, such as cp1252, cp1251 or shift_jis"
+_ENCODING_ADVICE = "save it as UTF-8, or give --encoding, such as cp1252, cp1251 or shift_jis"
 
 
 @contextlib.contextmanager
 def private_copy(path: str) -> Iterator[IO[bytes]]:
-    """The file is read more than once, so it must not change meanwhile, and a pipe must be kept."""
+    """Copy the input, since it is read more than once: a file might change, and a pipe cannot rewind."""
     with tempfile.TemporaryFile() as copy:
         try:
             with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
@@ -59,7 +59,7 @@ class Source:
         if chosen is None:
             line, _ = self._find(_NOT_ASCII, "ascii") or (1, "")
             raise Unreadable(
-                line, f"it is neither UTF-8 nor Western text, and not whole, valid utf-16; {_CHOOSE}"
+                line, f"it is neither UTF-8 nor Western text, and not whole, valid utf-16; {_ENCODING_ADVICE}"
             )
         self._encoding = chosen
         name = encoding or chosen.replace("_", "-")
@@ -67,9 +67,9 @@ class Source:
             self._refuse_garbled()
         try:
             if damage := self._find(UNDECODED, chosen):
-                raise Unreadable(damage[0], f"it is not valid {name}; {_CHOOSE}")
+                raise Unreadable(damage[0], f"it is not valid {name}; {_ENCODING_ADVICE}")
         except UnicodeError as error:
-            raise InvalidTask(f"it is not whole, valid {name} ({error}); {_CHOOSE}") from None
+            raise InvalidTask(f"it is not whole, valid {name} ({error}); {_ENCODING_ADVICE}") from None
         if not encoding and chosen == "cp1252" and (example := self._find(_NOT_ASCII, chosen)):
             notes.add(
                 "encoding",
@@ -88,13 +88,13 @@ class Source:
         damage = self._find(UNDECODED, "utf_8")
         if damage and (valid := self._find(_UTF8_CHARACTER, "utf_8")):
             raise Unreadable(
-                damage[0], f"it is not UTF-8, though part of line {valid[0]} could be; {_CHOOSE}"
+                damage[0], f"it is not UTF-8, though part of line {valid[0]} could be; {_ENCODING_ADVICE}"
             )
         if damage and (garbled := self._find(_GARBLED, "cp1252")):
-            raise Unreadable(garbled[0], f"it is neither UTF-8 nor Western text; {_CHOOSE}")
+            raise Unreadable(garbled[0], f"it is neither UTF-8 nor Western text; {_ENCODING_ADVICE}")
 
     def _find(self, pattern: re.Pattern[str], encoding: str) -> tuple[int, str] | None:
-        """The line of the first match, and the word around it."""
+        """Return the line of the first match, and the word around it."""
         line = 1
         with opened(self._file, encoding) as text:
             while chunk := text.read(1 << 20):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sqlite3
 from collections.abc import Iterator
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,7 +16,7 @@ from dibs.errors import shown
 _PART_BYTES = 16 << 20
 
 
-class Checked(NamedTuple):
+class CheckedRow(NamedTuple):
     line: int
     key: str | None
     payload: bytes
@@ -28,14 +29,14 @@ class Checked(NamedTuple):
 
 class Spool:
     def __init__(self) -> None:
-        self._db = sqlite3.connect("")  # a temporary file, deleted when it is closed
+        self._db = sqlite3.connect("")  # This makes a temporary file, which is deleted on closing.
         self._db.execute("CREATE TABLE rows (line, key UNIQUE, payload)")
         self.count = 0
 
     def close(self) -> None:
         self._db.close()
 
-    def add(self, row: Checked) -> None:
+    def add(self, row: CheckedRow) -> None:
         """A row that repeats an earlier one's key and payload is dropped."""
         if self._db.execute("INSERT OR IGNORE INTO rows VALUES (?, ?, ?)", row).rowcount:
             self.count += 1
@@ -47,11 +48,11 @@ class Spool:
                 "second --key-field"
             )
 
-    def parts(self) -> Iterator[list[Checked]]:
-        """In the file's order, each small enough to be stored at once."""
-        part: list[Checked] = []
+    def parts(self) -> Iterator[list[CheckedRow]]:
+        """Yield the rows in the file's order, in parts that are small enough to store atomically."""
+        part: list[CheckedRow] = []
         size = 0
-        for row in map(Checked._make, self._db.execute("SELECT * FROM rows ORDER BY rowid")):
+        for row in starmap(CheckedRow, self._db.execute("SELECT * FROM rows ORDER BY rowid")):
             part.append(row)
             size += len(row.payload)
             if len(part) == MAX_BATCH or size > _PART_BYTES:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        # On demand, since it reads the settings, and those name this package.
+        # The backend is loaded on demand, since it reads the settings, and those name this package.
         if name != "DibsBackend":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from dibs.contrib.django.backend import DibsBackend

@@ -39,8 +39,21 @@ def _forget_apps(*, setting: str, **_: object) -> None:
 
 
 class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
+    """A backend for Django's Tasks interface. Name it in the `TASKS` setting, and Django creates it.
+
+    Raises `ImproperlyConfigured` if one of its `OPTIONS` is unknown or refused.
+    """
+
     task_class = declared.DibsTask
-    supports_defer = supports_async_task = supports_get_result = supports_priority = True
+    """Django's `Task`, with the options of dibs as further fields."""
+    supports_defer = True
+    """A task may have `run_after`."""
+    supports_async_task = True
+    """A task may be an `async def`."""
+    supports_get_result = True
+    """Any process can read a result, for as long as its task is kept."""
+    supports_priority = True
+    """A task may have a `priority`."""
 
     def __init__(self, alias: str, params: dict[str, Any]) -> None:
         super().__init__(alias, params)
@@ -56,24 +69,25 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
         except dibs.InvalidTask as error:
             raise ImproperlyConfigured(f"{where}: {error}") from None
         self.dibs_app = _apps.setdefault(alias, app)
+        """The `dibs.App` that all of this alias's backends share. `load_app` gives it its handlers."""
 
     @property
     def client(self) -> dibs.Client:
-        """For what Django's interface lacks: cancelling, replaying, pausing and so on."""
+        """The store's client, for what Django's interface lacks: cancelling, replaying and pausing."""
         return self.dibs_app.client
 
     def load_app(self) -> dibs.App:
-        """The app, with a handler for each of the project's tasks."""
+        """Import the project's tasks, and return the app with a handler for each."""
         declared.discover(self._modules)
         app = self.dibs_app
         with _registering:
             for name, task in list(declared.known.items()):
                 if name not in app.handlers:
-                    traits: dict[str, Any] = {
+                    settings: dict[str, Any] = {
                         "isolate": getattr(task, "isolate", False),
                         "retry_on": getattr(task, "retry_on", None),
                     }
-                    app.task(name=name, **traits, **self._options_of(task))(running.handler_for(self, task))
+                    app.task(name=name, **settings, **self._options_of(task))(running.handler_for(self, task))
         return app
 
     def _options_of(self, task: Any) -> dict[str, Any]:
@@ -82,6 +96,7 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
         return {**given, **own, "queue": task.queue_name, "priority": int(task.priority)}
 
     def validate_task(self, task: Any) -> None:
+        """Check a task as it is declared or enqueued. Raises Django's `InvalidTask` if it is refused."""
         super().validate_task(task)
         try:
             admin.TaskTemplate(task.module_path, key=getattr(task, "key", None), **self._options_of(task))
@@ -96,14 +111,21 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
         declared.remember(task)
 
     def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
-        """Checked and given its id now; stored once the open transactions have committed."""
+        """Check the task now, store it once the open transactions commit, and return its `TaskResult`.
+
+        Raises Django's `InvalidTask` for a bad option, and `dibs.InvalidTask` for a bad payload. A store's
+        error, such as `dibs.StoreUnavailable`, is raised by the commit if a transaction is open.
+        """
         result, prepared = self._prepare(task, args, kwargs)
         if not self._deferred(result, prepared):
             self._store(result, prepared)
         return result
 
     async def aenqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
-        """As `enqueue`. The store is called on dibs's threads, so an outage does not hold up the ORM's."""
+        """Do what `enqueue` does, and return or raise the same.
+
+        The store is called on dibs's own threads, so that an outage does not hold up the ORM's.
+        """
         result, prepared = await sync_to_async(self._prepare)(task, args, kwargs)
         if not await sync_to_async(self._deferred)(result, prepared):
             stored = await admin.call_in_thread(self.client, prepared.store)
@@ -122,7 +144,7 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
         return results.unstored(task, prepared.id, self.alias, args, kwargs), prepared
 
     def _deferred(self, result: Any, prepared: admin.PreparedTask) -> bool:
-        """Whether the task has been left for the open transactions to store as they commit."""
+        """Arrange to store the task when the open transactions commit. Return False if none is open."""
         on_commit = self.options.get("ENQUEUE_ON_COMMIT", True)
         return bool(on_commit) and _after_commits(lambda: self._store(result, prepared))
 
@@ -134,9 +156,14 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
         signals.task_enqueued.send(type(self), task_result=result)
 
     async def aget_result(self, result_id: str) -> Any:
+        """Do what `get_result` does on one of dibs's threads, and return or raise the same."""
         return await admin.call_in_thread(self.client, self.get_result, result_id)
 
     def get_result(self, result_id: str) -> Any:
+        """Return the `TaskResult` of the task with this id.
+
+        Raises `TaskResultDoesNotExist` if the task is not kept, or if this project does not declare it.
+        """
         try:
             found = self.client.inspect(result_id)
         except dibs.TaskNotFound as error:

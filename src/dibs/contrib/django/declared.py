@@ -15,7 +15,7 @@ from django.utils.module_loading import autodiscover_modules
 from dibs import Backoff, Duration, Limit
 from dibs.contrib.django.interface import base
 
-# What `@task(...)` takes beside Django's own keywords, and what OPTIONS can give a default for.
+# `@task(...)` takes these beside Django's own keywords, and OPTIONS can give each a default.
 TASK_OPTIONS = ("max_attempts", "backoff", "timeout", "keep", "expires", "limit")
 
 known: dict[str, Any] = {}
@@ -39,7 +39,7 @@ class DibsTask(base.Task):  # type: ignore[misc]
 
 
 def remember(task: Any) -> None:
-    """The first is the declaration; later ones with its name come from `using`."""
+    """Register a task under its name. Only the first counts, since later ones are copies made by `using`."""
     known.setdefault(task.module_path, task)
 
 

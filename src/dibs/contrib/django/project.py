@@ -17,6 +17,7 @@ BACKEND = "DIBS_DJANGO_BACKEND"
 
 
 def load(alias: str) -> App:
+    """Set Django up, and return the app of `TASKS[alias]`. Raises `ConfigError` if that is not ours."""
     if not settings.configured and not os.environ.get("DJANGO_SETTINGS_MODULE"):
         raise ConfigError(
             "app: set $DJANGO_SETTINGS_MODULE to the project's settings, such as mysite.settings"

@@ -25,7 +25,7 @@ _USED_NO_ATTEMPT = ("released", "suspended")
 
 
 def amend(result: Any, **fields: Any) -> Any:
-    """A `TaskResult` is frozen, and backends are expected to write to it like this."""
+    """Set fields of a frozen `TaskResult`, in the way that Django's own backends do."""
     for name, value in fields.items():
         object.__setattr__(result, name, value)
     return result
@@ -76,7 +76,7 @@ def local(instant: datetime | None) -> datetime | None:
 
 
 def error_of(error: TaskError) -> Any:
-    """The class's module is kept only in the traceback. An ending that no exception caused has neither."""
+    """Convert to Django's `TaskError`. The class's module is read from the traceback, if there is one."""
     name = re.escape(error.type)
     paths = re.findall(rf"^[ |]*((?:[\w<>]+\.)*){name}(?::|$)", error.traceback or "", re.MULTILINE)
     if paths and paths[-1]:

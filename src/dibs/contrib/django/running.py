@@ -22,10 +22,10 @@ if TYPE_CHECKING:
 
 def handler_for(backend: DibsBackend, task: Any) -> Callable[..., Any]:
     def run(args: list[Any] = [], kwargs: dict[str, Any] = {}) -> Any:  # noqa: B006 (never changed)
-        with _own_connections():
+        with _fresh_connections():
             call = _Call(backend, task)
             try:
-                value = task.func(*call.lead, *args, **kwargs)
+                value = task.func(*call.leading_args, *args, **kwargs)
             except BaseException as error:
                 call.raised(error)
                 raise
@@ -37,7 +37,7 @@ def handler_for(backend: DibsBackend, task: Any) -> Callable[..., Any]:
             try:
                 call = await sync_to_async(_Call)(backend, task)
                 try:
-                    value = await task.func(*call.lead, *args, **kwargs)
+                    value = await task.func(*call.leading_args, *args, **kwargs)
                 except BaseException as error:
                     await sync_to_async(call.raised)(error)
                     raise
@@ -51,27 +51,27 @@ def handler_for(backend: DibsBackend, task: Any) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def _own_connections() -> Iterator[None]:
-    """What Django does around a request. A transaction that was open already is a test's, and stays."""
-    theirs = {one.alias for one in connections.all(initialized_only=True) if one.in_atomic_block}
+def _fresh_connections() -> Iterator[None]:
+    """Close stale connections, as Django does around a request. One in a test's transaction stays."""
+    in_transaction = {one.alias for one in connections.all(initialized_only=True) if one.in_atomic_block}
 
-    def tidy() -> None:
+    def close_stale() -> None:
         for one in connections.all(initialized_only=True):
-            if one.alias in theirs:
+            if one.alias in in_transaction:
                 continue
             if one.in_atomic_block:
-                # Left open by the task: the next one on this thread must not run inside it.
+                # The task left a transaction open, and the next task on this thread must not run in it.
                 one.close()
                 del connections[one.alias]
             else:
                 one.close_if_unusable_or_obsolete()
 
     reset_queries()
-    tidy()
+    close_stale()
     try:
         yield
     finally:
-        tidy()
+        close_stale()
 
 
 class _Call:
@@ -82,9 +82,9 @@ class _Call:
         try:
             self._result = results.stored(task, backend.alias, *self._history())
         except dibs.StoreUnavailable:
-            raise dibs.Snooze(1) from None  # it has not started, so no attempt is used
+            raise dibs.Snooze(1) from None  # The task has not started, so it uses no attempt.
         self._retry_on = getattr(task, "retry_on", None)
-        self.lead = [base.TaskContext(task_result=self._result)] if task.takes_context else []
+        self.leading_args = [base.TaskContext(task_result=self._result)] if task.takes_context else []
         signals.task_started.send_robust(self._sender, task_result=self._result)
 
     def _history(self) -> tuple[dibs.Task, list[dibs.Attempt]]:
@@ -111,7 +111,7 @@ class _Call:
         return value
 
     def raised(self, error: BaseException) -> None:
-        # The others suspend the task or stop it from outside, and the worker decides what follows.
+        # These exceptions suspend the task or stop it from outside, and the worker decides what follows.
         if not isinstance(error, Exception) or isinstance(error, dibs.Snooze):
             return
         unwanted = self._retry_on is not None and not isinstance(error, (dibs.Retry, self._retry_on))
@@ -119,14 +119,14 @@ class _Call:
             errors = [*self._result.errors, results.error_of(admin.describe_error(error))]
             trace = error.__traceback__
             try:
-                raise error  # receivers read sys.exc_info(), and this may be another thread
+                raise error  # Receivers read sys.exc_info(), and this may be another thread.
             except Exception:
                 error.__traceback__ = trace
                 self._finish("FAILED", errors=errors)
 
     def _finish(self, status: str, **fields: Any) -> None:
         if self._ctx.cancelled:
-            return  # this outcome will not be recorded
+            return  # This outcome will not be recorded.
         results.amend(
             self._result, status=base.TaskResultStatus(status), finished_at=timezone.now(), **fields
         )

@@ -15,12 +15,12 @@ Schema = dict[str, Any]
 
 
 def _schemas(annotations: list[Any]) -> tuple[list[Schema], Schema]:
-    """One for each annotation, and the `$defs` that they refer to."""
+    """Return a schema for each annotation, and the `$defs` that they refer to."""
     nested: Schema = {}
 
     def custom(kind: type) -> Schema:
         if hasattr(kind, "model_json_schema"):
-            # Under names of their own, since a struct or another model may use a class of the same name.
+            # Its definitions get a prefix, since a struct or another model may use the same class name.
             prefix = f"{kind.__module__}.{kind.__name__}"
             schema: Schema = kind.model_json_schema(ref_template=f"#/$defs/{prefix}.{{model}}")
             nested.update({f"{prefix}.{name}": one for name, one in schema.pop("$defs", {}).items()})
@@ -31,14 +31,16 @@ def _schemas(annotations: list[Any]) -> tuple[list[Schema], Schema]:
     return list(found), {**components, **nested}
 
 
-def _whole(schema: Schema, defs: Schema) -> Schema:
+def _with_defs(schema: Schema, defs: Schema) -> Schema:
     return {**schema, "$defs": defs} if defs else schema
 
 
 def of_tool(tool: type) -> Schema:
     _, defs = _schemas([tool])
     schema = defs.pop(tool.__name__)
-    return _whole({key: value for key, value in schema.items() if key not in ("title", "description")}, defs)
+    return _with_defs(
+        {key: value for key, value in schema.items() if key not in ("title", "description")}, defs
+    )
 
 
 def of_payload(handler: Handler[Any, Any, Any]) -> Schema:
@@ -54,16 +56,16 @@ def of_payload(handler: Handler[Any, Any, Any]) -> Schema:
         "required": [name for name in described.arguments if name in described.required],
         "additionalProperties": found[-1] if described.takes_others else False,
     }
-    return _whole(schema, defs)
+    return _with_defs(schema, defs)
 
 
 def of_enqueue(enqueue: Schema, handler: Handler[Any, Any, Any]) -> Schema:
-    """The schema of the `enqueue` tool, narrowed to one handler and the options that are most needed."""
+    """Return the schema of the `enqueue` tool, narrowed to one handler and the commonest options."""
     payload = of_payload(handler)
     defs = payload.pop("$defs", {})
     options = {name: enqueue["properties"][name] for name in ("key", "priority", "delay", "after")}
     required = ["payload"] if payload["required"] else []
-    return _whole({**enqueue, "properties": {"payload": payload, **options}, "required": required}, defs)
+    return _with_defs({**enqueue, "properties": {"payload": payload, **options}, "required": required}, defs)
 
 
 def describe(handler: Handler[Any, Any, Any]) -> dict[str, Any]:
@@ -74,5 +76,5 @@ def describe(handler: Handler[Any, Any, Any]) -> dict[str, Any]:
         "description": inspect.cleandoc(handler.__doc__ or ""),
         "queue": described.template().queue,
         "payload": of_payload(handler),
-        "result": _whole(result, defs),
+        "result": _with_defs(result, defs),
     }

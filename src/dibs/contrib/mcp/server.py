@@ -17,7 +17,7 @@ from mcp.server.stdio import stdio_server
 
 from dibs import App, DibsError, InvalidTask
 from dibs.contrib.mcp import schemas
-from dibs.contrib.mcp.tools import TOOLS, Enqueue, Place, Tool
+from dibs.contrib.mcp.tools import TOOLS, Enqueue, Tool, ToolContext
 from dibs.errors import shown
 
 _INSTRUCTIONS = (
@@ -28,10 +28,13 @@ _INSTRUCTIONS = (
 
 
 def make_server(app: App, *, read_only: bool = False) -> Server[Any]:
-    """A server on the app's store. If the app has handlers, only those can be enqueued."""
-    place = Place(app, bool(app.handlers))
-    tools = {name: tool for name, tool in TOOLS.items() if tool.reads_only or not read_only}
-    if not place.typed:
+    """Return an MCP server on the app's store, to run over any transport.
+
+    If the app has handlers, only those can be enqueued. `read_only` leaves out every tool that writes.
+    """
+    context = ToolContext(app, typed=bool(app.handlers))
+    tools = {name: tool for name, tool in TOOLS.items() if tool.read_only or not read_only}
+    if not context.typed:
         del tools["handlers"]
     listed = [_listing(name, tool, tool.__doc__, schemas.of_tool(tool)) for name, tool in tools.items()]
     bound: dict[str, str] = {}
@@ -61,7 +64,7 @@ def make_server(app: App, *, read_only: bool = False) -> Server[Any]:
             except msgspec.ValidationError as error:
                 takes = ", ".join(tools[call.name].__struct_fields__) or "nothing"
                 raise InvalidTask(f"{error}; {call.name} takes {takes}") from None
-            return _answer(await tool.run(place))
+            return _answer(await tool.run(context))
         except DibsError as error:
             return _answer({"error": {"type": type(error).__name__, "message": str(error)}}, failed=True)
 
@@ -75,7 +78,7 @@ def make_server(app: App, *, read_only: bool = False) -> Server[Any]:
 
 
 def serve(app: App, *, read_only: bool = False) -> None:
-    """Serve on standard input and output, until the input ends."""
+    """Run `make_server(app, read_only=read_only)` on standard input and output, until the input ends."""
     server = make_server(app, read_only=read_only)
 
     async def run() -> None:
@@ -86,17 +89,16 @@ def serve(app: App, *, read_only: bool = False) -> None:
 
 
 def _tool_name(handler: str) -> str:
-    """Models' own interfaces take only these characters, and 64 of them."""
+    """Return a name for the handler's tool. Model APIs take only these characters, and at most 64."""
     safe = re.sub(r"[^A-Za-z0-9_-]", "_", handler)[-47:]
-    return (
-        f"enqueue_{safe}" if safe == handler else f"enqueue_{safe}_{sha256(handler.encode()).hexdigest()[:8]}"
-    )
+    suffix = "" if safe == handler else f"_{sha256(handler.encode()).hexdigest()[:8]}"
+    return f"enqueue_{safe}{suffix}"
 
 
 def _listing(name: str, tool: type[Tool], about: str | None, schema: schemas.Schema) -> types.Tool:
-    hints = types.ToolAnnotations(read_only_hint=tool.reads_only, destructive_hint=tool.destroys)
+    annotations = types.ToolAnnotations(read_only_hint=tool.read_only, destructive_hint=tool.destructive)
     description = inspect.cleandoc(about or "").strip()
-    return types.Tool(name=name, description=description, input_schema=schema, annotations=hints)
+    return types.Tool(name=name, description=description, input_schema=schema, annotations=annotations)
 
 
 def _answer(value: Any, failed: bool = False) -> types.CallToolResult:

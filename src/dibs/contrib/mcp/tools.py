@@ -21,11 +21,11 @@ Token = Annotated[str, Meta(description="The token that claim gave for this task
 Seconds = Annotated[float, Meta(ge=0, description="In seconds.")]
 Lease = Annotated[float, Meta(gt=0, description="Seconds until another worker may take the task.")]
 # Clients commonly give up on a call after a minute.
-Patience = Annotated[float, Meta(ge=0, le=50, description="Seconds to wait, at most.")]
+WaitSeconds = Annotated[float, Meta(ge=0, le=50, description="Seconds to wait, at most.")]
 Key = Annotated[str, Meta(description="The same name and key give the same task, so a repeat adds no twin.")]
 
 
-class Place(Struct, frozen=True):
+class ToolContext(Struct, frozen=True):
     """What the tools work on. `typed` is set if only the app's handlers may be enqueued."""
 
     app: App
@@ -33,10 +33,10 @@ class Place(Struct, frozen=True):
 
 
 class Tool(Struct, kw_only=True, forbid_unknown_fields=True):
-    reads_only: ClassVar[bool] = False
-    destroys: ClassVar[bool] = False
+    read_only: ClassVar[bool] = False
+    destructive: ClassVar[bool] = False
 
-    async def run(self, place: Place) -> Any:
+    async def run(self, context: ToolContext) -> Any:
         raise NotImplementedError
 
 
@@ -60,19 +60,19 @@ class Enqueue(Tool, kw_only=True):
     keep: Seconds | None = None
     cost: Annotated[float, Meta(description="What it spends of its handler's rate limit.")] | None = None
 
-    async def run(self, place: Place) -> Any:
+    async def run(self, context: ToolContext) -> Any:
         given = {name: getattr(self, name) for name in self.__struct_fields__[2:]}
         options: Any = {name: value for name, value in given.items() if value is not None}
-        handlers = place.app.handlers
+        handlers = context.app.handlers
         if self.name in handlers:
             task = handlers[self.name].new_task(self.payload, **options)
-        elif place.typed:
+        elif context.typed:
             raise InvalidTask(
                 f"name: no handler is named {shown(self.name)}; there are {', '.join(handlers)}"
             )
         else:
             task = NewTask(self.name, self.payload, **options)
-        return (await place.app.aclient.enqueue_many([task]))[0]
+        return (await context.app.aclient.enqueue_many([task]))[0]
 
 
 class Claim(Tool, kw_only=True):
@@ -85,29 +85,29 @@ class Claim(Tool, kw_only=True):
     queues: Annotated[list[str], Meta(min_length=1, description="Only these queues.")] | None = None
     worker: Annotated[str, Meta(description="Who you are, for the task's history.")] | None = None
     lease: Lease = 300
-    wait: Patience = 0
+    wait: WaitSeconds = 0
 
-    async def run(self, place: Place) -> Any:
+    async def run(self, context: ToolContext) -> Any:
         deadline = time.monotonic() + self.wait
-        client = place.app.aclient
+        client = context.app.aclient
         while True:
             asking = asyncio.ensure_future(client.claim(self.worker, self.lease, self.names, self.queues))
             try:
                 claim = await asyncio.shield(asking)
             except asyncio.CancelledError:
                 # The agent will never see this token, and the task should not wait out the lease.
-                _giving_back.add(late := asyncio.ensure_future(_give_back(place.app, asking)))
-                late.add_done_callback(_giving_back.discard)
+                _pending_releases.add(late := asyncio.ensure_future(_release_claim(context.app, asking)))
+                late.add_done_callback(_pending_releases.discard)
                 raise
             if claim or time.monotonic() >= deadline:
                 return {"claim": claim}
             await asyncio.sleep(_POLL)
 
 
-_giving_back: set[asyncio.Future[None]] = set()  # the loop itself keeps only weak references
+_pending_releases: set[asyncio.Future[None]] = set()  # The loop keeps only weak references.
 
 
-async def _give_back(app: App, asking: asyncio.Future[Any]) -> None:
+async def _release_claim(app: App, asking: asyncio.Future[Any]) -> None:
     if claim := await asking:
         await app.aclient.release(claim.task, claim.token)
 
@@ -119,8 +119,8 @@ class Renew(Tool, kw_only=True):
     token: Token
     lease: Lease | None = None
 
-    async def run(self, place: Place) -> Any:
-        return {"id": self.id, "expires_at": await place.app.aclient.renew(self.id, self.token, self.lease)}
+    async def run(self, context: ToolContext) -> Any:
+        return {"id": self.id, "expires_at": await context.app.aclient.renew(self.id, self.token, self.lease)}
 
 
 class Complete(Tool, kw_only=True):
@@ -130,27 +130,27 @@ class Complete(Tool, kw_only=True):
     token: Token
     result: Annotated[Any, Meta(description="Any JSON value.")] = None
 
-    async def run(self, place: Place) -> Any:
-        client = place.app.aclient
-        (task,) = await client.get_many([self.id]) if place.typed else [None]
-        if task and (handler := place.app.handlers.get(task.name)):
+    async def run(self, context: ToolContext) -> Any:
+        client = context.app.aclient
+        (task,) = await client.get_many([self.id]) if context.typed else [None]
+        if task and (handler := context.app.handlers.get(task.name)):
             HandlerDescription(handler).check_result(self.result)
         await client.complete(self.id, self.token, self.result)
-        return await _settled(place, self.id)
+        return await _settled(context, self.id)
 
 
 class Fail(Tool, kw_only=True):
     """End your attempt with an error. The task runs again if `retry` is true and it has attempts left."""
 
-    destroys = True  # it can make a dead letter, and so stop the task's dependents
+    destructive = True  # It can make a dead letter, and so stop the task's dependents.
     id: Id
     token: Token
     error: Annotated[str, Meta(description="What went wrong.")]
     retry: bool = True
 
-    async def run(self, place: Place) -> Any:
-        await place.app.aclient.fail(self.id, self.token, TaskError("Error", self.error), self.retry)
-        return await _settled(place, self.id)
+    async def run(self, context: ToolContext) -> Any:
+        await context.app.aclient.fail(self.id, self.token, TaskError("Error", self.error), self.retry)
+        return await _settled(context, self.id)
 
 
 class Release(Tool, kw_only=True):
@@ -160,49 +160,49 @@ class Release(Tool, kw_only=True):
     token: Token
     delay: Seconds = 0
 
-    async def run(self, place: Place) -> Any:
-        await place.app.aclient.release(self.id, self.token, self.delay)
-        return await _settled(place, self.id)
+    async def run(self, context: ToolContext) -> Any:
+        await context.app.aclient.release(self.id, self.token, self.delay)
+        return await _settled(context, self.id)
 
 
-async def _settled(place: Place, task_id: str) -> Any:
+async def _settled(context: ToolContext, task_id: str) -> Any:
     try:
-        return await place.app.aclient.get(task_id)
+        return await context.app.aclient.get(task_id)
     except TaskNotFound:
-        return {"id": task_id}  # the write took effect, and its `keep` has run out since
+        return {"id": task_id}  # The write took effect, and the task's `keep` has run out since.
 
 
 class Inspect(Tool, kw_only=True):
     """A task with why it is not running, and its attempts, logs, steps, parents, dependents and limits."""
 
-    reads_only = True
+    read_only = True
     id: Id
 
-    async def run(self, place: Place) -> Any:
-        return await place.app.aclient.inspect(self.id)
+    async def run(self, context: ToolContext) -> Any:
+        return await context.app.aclient.inspect(self.id)
 
 
 class Wait(Tool, kw_only=True):
     """Wait for a task to end, and return it with its result or error. If time runs out, as it stands."""
 
-    reads_only = True
+    read_only = True
     id: Id
-    timeout: Patience = 30
+    timeout: WaitSeconds = 30
 
-    async def run(self, place: Place) -> Any:
+    async def run(self, context: ToolContext) -> Any:
         try:
-            await place.app.aclient.result(self.id, self.timeout)
+            await context.app.aclient.result(self.id, self.timeout)
         except TaskFailed as failure:
             return failure.task
         except TimeoutError:
             pass
-        return await place.app.aclient.get(self.id)
+        return await context.app.aclient.get(self.id)
 
 
 class List(Tool, kw_only=True):
     """Tasks, newest first. Pass `cursor` back for the next page."""
 
-    reads_only = True
+    read_only = True
     status: Status | None = None
     queue: str | None = None
     name: str | None = None
@@ -210,8 +210,8 @@ class List(Tool, kw_only=True):
     limit: Annotated[int, Meta(ge=1, le=200)] = 20
     cursor: str | None = None
 
-    async def run(self, place: Place) -> Any:
-        return await place.app.aclient.list(
+    async def run(self, context: ToolContext) -> Any:
+        return await context.app.aclient.list(
             self.status, self.queue, self.name, self.key, self.limit, self.cursor
         )
 
@@ -219,48 +219,48 @@ class List(Tool, kw_only=True):
 class Stats(Tool, kw_only=True):
     """Counts by status, in all and for each queue and name, with the pauses and the live workers."""
 
-    reads_only = True
+    read_only = True
 
-    async def run(self, place: Place) -> Any:
-        stats = await place.app.aclient.stats()
+    async def run(self, context: ToolContext) -> Any:
+        stats = await context.app.aclient.stats()
         fields = "queue", "name", "counts", "ready", "delayed", "oldest_age", "paused"
         return {
             "counts": stats.counts,
             "lanes": [{field: getattr(lane, field) for field in fields} for lane in stats.lanes],
             "pauses": stats.pauses,
-            "workers": await place.app.aclient.workers(),
+            "workers": await context.app.aclient.workers(),
         }
 
 
 class Handlers(Tool, kw_only=True):
     """The handlers that can be enqueued, with their descriptions and the schemas of payload and result."""
 
-    reads_only = True
+    read_only = True
 
-    async def run(self, place: Place) -> Any:
-        return {"handlers": [schemas.describe(handler) for handler in place.app.handlers.values()]}
+    async def run(self, context: ToolContext) -> Any:
+        return {"handlers": [schemas.describe(handler) for handler in context.app.handlers.values()]}
 
 
 class Cancel(Tool, kw_only=True):
     """Cancel a task that has not ended. Tasks that depend on it are skipped."""
 
-    destroys = True
+    destructive = True
     id: Id
     reason: str | None = None
 
-    async def run(self, place: Place) -> Any:
-        return await place.app.aclient.cancel(self.id, self.reason)
+    async def run(self, context: ToolContext) -> Any:
+        return await context.app.aclient.cancel(self.id, self.reason)
 
 
 class Replay(Tool, kw_only=True):
     """Run a task that has ended again, so its effects may repeat. `fresh` forgets its finished steps."""
 
-    destroys = True
+    destructive = True
     id: Id
     fresh: bool = False
 
-    async def run(self, place: Place) -> Any:
-        return await place.app.aclient.replay(self.id, self.fresh)
+    async def run(self, context: ToolContext) -> Any:
+        return await context.app.aclient.replay(self.id, self.fresh)
 
 
 class Signal(Tool, kw_only=True):
@@ -270,9 +270,9 @@ class Signal(Tool, kw_only=True):
     name: Annotated[str, Meta(description="The signal's name, which inspect shows.")]
     value: Annotated[Any, Meta(description="Any JSON value.")] = None
 
-    async def run(self, place: Place) -> Any:
-        await place.app.aclient.signal(self.id, self.name, self.value)
-        return await _settled(place, self.id)
+    async def run(self, context: ToolContext) -> Any:
+        await context.app.aclient.signal(self.id, self.name, self.value)
+        return await _settled(context, self.id)
 
 
 _ALL = (

@@ -16,24 +16,24 @@ _DEPTH, _COLUMN = 2, 6  # generations drawn on each side, and tasks drawn in eac
 _WIDTH, _HEIGHT, _GAP_X, _GAP_Y = 164, 46, 52, 10
 
 
-def ceiling(bars: Sequence[Rate | None]) -> float:
-    """A round number that no bar is above."""
+def axis_maximum(bars: Sequence[Rate | None]) -> float:
+    """Return a round number that no bar exceeds."""
     peak = max([1.0, *(sum(bar) for bar in bars if bar)])
     unit = 10.0 ** math.floor(math.log10(peak))
     return next(step * unit for step in (1, 1.5, 2, 3, 4, 6, 8, 10) if step * unit >= peak)
 
 
-class Stretch(NamedTuple):
+class AttemptBar(NamedTuple):
     attempt: Attempt
     seconds: float
-    # As percentages of the task's life: where the wait before it began, and where it began and ended.
+    # These are percentages of the timeline: where the wait before the attempt began, and its two ends.
     waited: float
     start: float
     end: float
 
 
 class Timeline(NamedTuple):
-    stretches: list[Stretch]
+    bars: list[AttemptBar]
     seconds: float
     left_out: int
 
@@ -47,16 +47,16 @@ def timeline(seen: Inspection, now: datetime) -> Timeline:
     def place(at: datetime) -> float:
         return round(min(max((at - first).total_seconds() / length, 0), 1) * 100, 2)
 
-    stretches, waited = [], 0.0
+    bars, waited = [], 0.0
     for each in attempts:
         ended = each.ended_at or now
         start = min(place(each.started_at), 99)
         end = max(place(ended), start + 1)  # wide enough to see
-        stretches.append(
-            Stretch(each, (ended - each.started_at).total_seconds(), min(waited, start), start, end)
+        bars.append(
+            AttemptBar(each, (ended - each.started_at).total_seconds(), min(waited, start), start, end)
         )
         waited = end
-    return Timeline(stretches, length, left_out)
+    return Timeline(bars, length, left_out)
 
 
 class Box(NamedTuple):
@@ -75,7 +75,7 @@ class Graph(NamedTuple):
 
 
 def graph(client: Client, seen: Inspection) -> Graph | None:
-    """The task between its nearest relatives, from a bounded number of reads."""
+    """Lay out the task between its nearest relatives, with a bounded number of reads."""
     if not seen.parents and not seen.dependents:
         return None
     me = Relative(seen.task.id, seen.task.name, seen.task.status)
@@ -98,18 +98,27 @@ def graph(client: Client, seen: Inspection) -> Graph | None:
 def _generations(
     client: Client, seen: Inspection, side: Literal["parents", "dependents"], drawn: set[str]
 ) -> tuple[list[list[Relative | None]], list[tuple[str, str]]]:
-    """The columns on one side, nearest first, and the edges as (nearer id, farther id)."""
+    """Return the columns on one side, nearest first, and the edges as (nearer id, farther id)."""
     columns: list[list[Relative | None]] = []
     edges = []
     known: dict[str, list[Relative]] = {seen.task.id: getattr(seen, side)}
     for depth in range(1, _DEPTH + 1):
-        new = list({kin.id: kin for some in known.values() for kin in some if kin.id not in drawn}.values())
+        new = list(
+            {
+                relative.id: relative
+                for some in known.values()
+                for relative in some
+                if relative.id not in drawn
+            }.values()
+        )
         if not new:
             break
-        chosen = {kin.id: kin for kin in new[:_COLUMN]}
+        chosen = {relative.id: relative for relative in new[:_COLUMN]}
         drawn.update(chosen)
         columns.append([*chosen.values(), *[None] * (len(new) > _COLUMN)])
-        edges += [(near, kin.id) for near, some in known.items() for kin in some if kin.id in chosen]
+        edges += [
+            (near, relative.id) for near, some in known.items() for relative in some if relative.id in chosen
+        ]
         known = {task_id: admin.relatives(client, task_id, side) for task_id in chosen if depth < _DEPTH}
     return columns, edges
 

@@ -19,11 +19,11 @@ import click
 from dibs import Client, InvalidState, InvalidTask
 from dibs.cli import progress, terminal
 from dibs.cli.connecting import connect, for_writing, missing_file
+from dibs.cli.decoding import UNDECODED, encoding_of, opened
 from dibs.cli.shared import store_options
-from dibs.cli.text import UNDECODED, encoding_of, opened
 from dibs.client import admin
 
-_PIECE = 1 << 20  # characters read at a time
+_CHUNK = 1 << 20  # characters read at a time
 _LARGEST_VALUE = 64 << 20  # the most that max_payload and max_result can allow
 _UNESCAPED_QUOTE = re.compile(r'"(?<!\\")')
 
@@ -37,7 +37,7 @@ def export(path: str, url: str | None, namespace: str | None, as_json: bool) -> 
     A name that ends in .gz is compressed. For an exact copy, stop the workers first.
     """
     if absence := missing_file(Client(url, namespace=namespace)):
-        raise InvalidTask(absence)  # an empty export could replace a good one
+        raise InvalidTask(absence)  # An empty export could replace a good one.
     client = connect(url, namespace)
     if client.workers():
         terminal.warn("workers are running, so this export is not of one instant")
@@ -49,7 +49,7 @@ def export(path: str, url: str | None, namespace: str | None, as_json: bool) -> 
 
 @contextlib.contextmanager
 def _replacing(path: str) -> Iterator[IO[bytes] | gzip.GzipFile]:
-    """The file appears whole or not at all, so a failed export leaves the last one as it was."""
+    """Write the file atomically, so that a failed export leaves the last one as it was."""
     if path == "-":
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
@@ -100,7 +100,7 @@ def import_(file: IO[bytes], url: str | None, namespace: str | None, as_json: bo
 
 
 def _lines(file: IO[bytes]) -> Iterator[str]:
-    """The text, even if a shell's redirection has made it UTF-16 or given it a byte-order mark."""
+    """Yield the lines, even if a shell has made the file UTF-16 or given it a byte-order mark."""
     file.seek(0)
     compressed = file.read(2) == b"\x1f\x8b"
     file.seek(0)
@@ -112,8 +112,8 @@ def _lines(file: IO[bytes]) -> Iterator[str]:
         if encoding is None:
             raise ValueError("`dibs export` did not write this file")
         with opened(source, encoding) as text:
-            while line := text.readline(_PIECE):
-                if len(line) == _PIECE and not line.endswith("\n"):
+            while line := text.readline(_CHUNK):
+                if len(line) == _CHUNK and not line.endswith("\n"):
                     line = _long_line(line, text)
                 if not line.isascii() and ("\ufffd" in line or UNDECODED.search(line)):
                     raise ValueError("it holds bytes that are not text")
@@ -126,7 +126,7 @@ def _lines(file: IO[bytes]) -> Iterator[str]:
 
 
 def _long_line(piece: str, text: IO[str]) -> str:
-    """The line that begins with `piece`.
+    """Read the rest of the line that begins with `piece`.
 
     A task with many steps makes a line of any length, so there is no limit. But the line waits on disk until
     it has the outline of a task, so that a damaged one is refused in little memory.
@@ -137,14 +137,14 @@ def _long_line(piece: str, text: IO[str]) -> str:
         value_size, ending = 0, ""
         while piece:
             spool.write(piece)
-            # A lower bound on the value that is open: an escape of up to six characters is at least a byte.
+            # This underestimates the current string's size: an escape of six characters counts as one byte.
             value_size += len(piece) - 5 * piece.count("\\")
             if _UNESCAPED_QUOTE.search(piece):
                 value_size = 0
             if value_size > _LARGEST_VALUE:
                 raise ValueError(f"it has a value of over {_LARGEST_VALUE >> 20} MB, which no task can hold")
             ending = (ending + "".join(piece[-64:].split()))[-2:]
-            piece = "" if piece.endswith("\n") else text.readline(_PIECE)
+            piece = "" if piece.endswith("\n") else text.readline(_CHUNK)
         if ending != "}}":
             raise ValueError("the task is cut short; export again")
         spool.seek(0)

@@ -1,4 +1,4 @@
-"""Holding tasks back, and letting them go on."""
+"""`dibs pause`, `dibs resume` and `dibs signal`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dibs.cli.connecting import connect, for_writing, missing_file
 from dibs.cli.shared import JSON, lane_options, store_options
 
 
-def scope(queue: str | None, name: str | None) -> str:
+def describe_pause(queue: str | None, name: str | None) -> str:
     tasks = "all tasks" if name is None else f"tasks named {name!r}"
     return tasks if queue is None else f"{tasks} on the queue {queue!r}"
 
@@ -26,7 +26,7 @@ def pause(queue: str | None, name: str | None, url: str | None, namespace: str |
     if absence := missing_file(client):
         terminal.warn(absence)
     client.pause(queue, name)
-    terminal.answer(as_json, {"pauses": client.stats().pauses}, f"Paused {scope(queue, name)}.")
+    terminal.answer(as_json, {"pauses": client.stats().pauses}, f"Paused {describe_pause(queue, name)}.")
 
 
 @click.command(short_help="Lift pauses.")
@@ -43,9 +43,9 @@ def resume(
     if as_json:
         terminal.emit({"pauses": left})
         return
-    lifted = [f"Resumed {scope(gone.queue, gone.name)}." for gone in before if gone not in left]
+    lifted = [f"Resumed {describe_pause(gone.queue, gone.name)}." for gone in before if gone not in left]
     terminal.say(*lifted or ["No pause matches."])
-    terminal.say(*(f"Still paused: {scope(kept.queue, kept.name)}." for kept in left))
+    terminal.say(*(f"Still paused: {describe_pause(kept.queue, kept.name)}." for kept in left))
 
 
 @click.command(short_help="Send a task the value that it waits for.")

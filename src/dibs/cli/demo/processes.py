@@ -1,4 +1,4 @@
-"""The demo's worker processes, and the faults that strike them."""
+"""The demo's worker processes, and the means to kill and freeze them."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from pathlib import Path
 
 import click
 
-from dibs.cli.demo.ledger import gate
+from dibs.cli.demo.event_log import hold_file
 
 
 class DemoFailed(click.ClickException):
     pass
 
 
-class Crew:
+class WorkerProcesses:
     def __init__(self, folder: Path, url: str, namespace: str) -> None:
         self._folder = folder
         self._environment = {**os.environ, "DIBS_URL": url, "DIBS_NAMESPACE": namespace}
@@ -29,12 +29,12 @@ class Crew:
 
     def start(self, worker: int, held_from: int | None = None) -> None:
         if held_from is not None:
-            gate(self._folder, worker).touch()
+            hold_file(self._folder, worker).touch()
         arguments = [str(self._folder), str(worker), str(held_from or 0)]
         with self._log(worker).open("wb") as log:
-            # In a group of its own, Ctrl-C does not reach it, and it is hung up on if left stopped.
+            # In its own process group it misses Ctrl-C, and gets SIGHUP if the demo dies while it is frozen.
             self._processes[worker] = subprocess.Popen(
-                [sys.executable, "-P", "-m", "dibs.cli.demo.member", *arguments],
+                [sys.executable, "-P", "-m", "dibs.cli.demo.worker", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -45,20 +45,20 @@ class Crew:
     def check(self) -> None:
         for worker, process in self._processes.items():
             if process.poll() is not None:
-                last_words = self._log(worker).read_text(errors="replace")[-2_000:]
-                raise DemoFailed(f"worker {worker} ended by itself ({process.returncode})\n{last_words}")
+                output = self._log(worker).read_text(errors="replace")[-2_000:]
+                raise DemoFailed(f"worker {worker} ended by itself ({process.returncode})\n{output}")
 
-    def let_go(self, worker: int) -> None:
-        gate(self._folder, worker).unlink(missing_ok=True)
+    def resume_handlers(self, worker: int) -> None:
+        hold_file(self._folder, worker).unlink(missing_ok=True)
 
     def freeze(self, worker: int) -> None:
-        """Returns once all of its threads have stopped."""
+        """Send SIGSTOP, and wait until all of the worker's threads have stopped."""
         self.check()
         pid = self._processes[worker].pid
         os.kill(pid, signal.SIGSTOP)
         os.waitpid(pid, os.WUNTRACED)
 
-    def thaw(self, worker: int) -> None:
+    def unfreeze(self, worker: int) -> None:
         self._processes[worker].send_signal(signal.SIGCONT)
 
     def kill(self, worker: int) -> None:

@@ -7,30 +7,32 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from dibs.cli.rows.reading import Row, TooLong, Unreadable
-from dibs.cli.shared import finite, without_twins
+from dibs.cli.rows.common import Row, TooLong, Unreadable
+from dibs.cli.shared import finite, without_duplicates
 from dibs.errors import shown
 
-# Between rows: space, byte-order marks, comment lines, and the fence of a Markdown code block.
+# Between rows there may be spaces, byte-order marks, comment lines and Markdown code fences.
 _FILLER = re.compile(r"(?:[\s\ufeff\x1a]+|(?://|```)[^\n]*)*+")
 _CHUNK = 1 << 16
-# The decoder blames a value that is cut short on its start, which for `false` or an escape is this near.
+# An error this close to the buffer's end may only mean that a chunk ended inside `false` or an escape.
 _NEAR_THE_END = 16
 
 
-class Written(float):
+class ExactFloat(float):
     """A number that remembers its digits, which a Decimal argument must not lose."""
 
     digits: str
 
 
-def _written(digits: str) -> Written:
-    number = Written(finite(digits))
+def _exact_float(digits: str) -> ExactFloat:
+    number = ExactFloat(finite(digits))
     number.digits = digits
     return number
 
 
-DECODER = json.JSONDecoder(parse_constant=finite, parse_float=_written, object_pairs_hook=without_twins)
+DECODER = json.JSONDecoder(
+    parse_constant=finite, parse_float=_exact_float, object_pairs_hook=without_duplicates
+)
 
 
 def looks_like_json(head: str) -> bool:
@@ -40,6 +42,8 @@ def looks_like_json(head: str) -> bool:
 
 
 class _Scanner:
+    """Feeds `json` one value at a time, since neither it nor msgspec can stream an array."""
+
     def __init__(self, text: IO[str], limit: int) -> None:
         self._text = text
         self._limit = limit
@@ -60,7 +64,7 @@ class _Scanner:
         self._at = to
 
     def peek(self) -> str:
-        """The next character that matters; empty at the end."""
+        """Skip filler, and return the next character, or an empty string at the end."""
         ended = False
         while True:
             filler = _FILLER.match(self._buffer, self._at)
@@ -100,7 +104,7 @@ class _Scanner:
 
 
 def rows(text: IO[str], limit: int) -> Iterator[Row]:
-    """Each may have about `limit` characters."""
+    """Yield the rows, and refuse one of more than about `limit` characters."""
     scanner = _Scanner(text, limit)
     in_array = scanner.take("[")
     while scanner.peek():

@@ -11,20 +11,20 @@ from itertools import islice
 from typing import IO, NamedTuple
 
 from dibs import InvalidTask
-from dibs.cli.rows.reading import Hints, Notes, Row, TooLong, Unreadable
+from dibs.cli.rows.common import FileOptions, Notes, Row, TooLong, Unreadable
 from dibs.errors import shown
 
 UNNAMED = "#"
 _SEPARATORS = ",;\t|"
 _SAMPLE = 200
 _PADDING = " \t\n\xa0\u2007\u202f\u3000\ufeff\0\x1a"
-_FIGURE = re.compile(r"[-+]?\d[\d\s.,:/-]*(?:[eE][-+]?\d+)?")
-_VALUE = re.compile(rf"{_FIGURE.pattern}|\S+@\S+\.\w+|\w+://\S+|\d{{4}}-\d\d-\d\dT.*")
-_POINT_OUT = "give --header-line with the line of the column names"
+_NUMERIC_CELL = re.compile(r"[-+]?\d[\d\s.,:/-]*(?:[eE][-+]?\d+)?")
+_VALUE = re.compile(rf"{_NUMERIC_CELL.pattern}|\S+@\S+\.\w+|\w+://\S+|\d{{4}}-\d\d-\d\dT.*")
+_HEADER_FIX = "give --header-line with the line of the column names"
 
 
 def folded(name: str) -> str:
-    """The same for `Order ID`, `order_id` and `orderId`."""
+    """Return a form of the name that is the same for `Order ID`, `order_id` and `orderId`."""
     return re.sub(r"[\s_.\ufeff-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
@@ -53,7 +53,7 @@ def _lines(text: IO[str], limit: int) -> Iterator[str]:
 def _records(
     lines: Iterable[str], separator: str, first: int, limit: int, trim: bool = True
 ) -> Iterator[_Record]:
-    """Those that are not blank, from line `first` on. Each may have `limit` characters."""
+    """Yield the records that are not blank, from line `first` on. Each may have `limit` characters."""
     line, size = first, 0
 
     def counted() -> Iterator[str]:
@@ -81,7 +81,7 @@ def _records(
 
 
 def _head(text: IO[str], first: int, limit: int) -> list[str]:
-    """The lines in which to look for the header: fewer, if they are long."""
+    """Return the lines in which to look for the header. There are fewer if they are long."""
     lines, size = [], 0
     for number, line in enumerate(islice(_lines(text, limit), first + _SAMPLE), 1):
         lines.append("\n" if 1 < number < first else line)
@@ -104,21 +104,24 @@ def _sample(lines: list[str], separator: str, first: int, limit: int) -> list[_R
 
 
 def _shape(sample: list[_Record]) -> tuple[int, int]:
-    """How many records have the commonest width, and that width."""
+    """Return how many records have the commonest width, and that width."""
     widths = Counter(len(record.cells) for record in sample)
     return max(((count, width) for width, count in widths.items()), default=(0, 0))
 
 
-class Table:
-    """`expected` are the folded names that the header is likely to hold. `limit` bounds a row."""
+class CsvTable:
+    """A CSV file's separator and header. `csv.Sniffer` would guess, where this refuses what is ambiguous.
+
+    `expected` are the folded names that the header is likely to hold. `limit` is a row's most characters.
+    """
 
     def __init__(
-        self, text: IO[str], expected: Collection[str], hints: Hints, notes: Notes, limit: int
+        self, text: IO[str], expected: Collection[str], flags: FileOptions, notes: Notes, limit: int
     ) -> None:
-        self._expected, self._hints, self._notes, self._limit = expected, hints, notes, limit
-        first = hints.header_line or 1
+        self._expected, self._flags, self._notes, self._limit = expected, flags, notes, limit
+        first = flags.header_line or 1
         lines = _head(text, first, limit)
-        separator = hints.separator
+        separator = flags.separator
         if told := re.fullmatch(r'\ufeff?"?sep=([^"\n])"?[,;\s]*', lines[0] if lines else "", re.IGNORECASE):
             separator, first = separator or told[1], max(first, 2)
         samples = {each: _sample(lines, each, first, limit) for each in separator or _SEPARATORS}
@@ -127,7 +130,7 @@ class Table:
         if not sample:
             list(_records(lines, self.separator, first, limit))
             raise InvalidTask(f"it has no header on line {first} or below, and no rows")
-        header = sample[0] if hints.header_line else self._find_header(sample)
+        header = sample[0] if flags.header_line else self._find_header(sample)
         if header is not sample[0]:
             notes.add(
                 "title",
@@ -137,14 +140,14 @@ class Table:
         self.line = header.line
         cells = header.cells[: max(at for at, cell in enumerate(header.cells) if cell) + 1]
         self.names = [cell or f"{UNNAMED}{at}" for at, cell in enumerate(cells, 1)]
-        if twins := [name for name, count in Counter(self.names).items() if count > 1]:
-            raise Unreadable(self.line, f"two columns are named {shown(twins[0])}; rename one")
+        if duplicates := [name for name, count in Counter(self.names).items() if count > 1]:
+            raise Unreadable(self.line, f"two columns are named {shown(duplicates[0])}; rename one")
 
     def _known(self, record: _Record) -> int:
         return len({folded(cell) for cell in record.filled}.intersection(self._expected))
 
     def _choose_separator(self, samples: dict[str, list[_Record]]) -> str:
-        def merit(separator: str) -> tuple[int, int, int]:
+        def score(separator: str) -> tuple[int, int, int]:
             sample = samples[separator]
             count, width = _shape(sample)
             header = max(sample, key=self._known, default=_Record(0, []))
@@ -152,9 +155,9 @@ class Table:
             splits = width > 1 and not (known and len(header.cells) == 1)
             return known, count * splits, width * splits
 
-        merits = {separator: merit(separator) for separator in samples}
-        best, second = sorted(merits, key=merits.__getitem__, reverse=True)[:2]
-        if merits[best] == merits[second] and merits[best][1]:
+        scores = {separator: score(separator) for separator in samples}
+        best, second = sorted(scores, key=scores.__getitem__, reverse=True)[:2]
+        if scores[best] == scores[second] and scores[best][1]:
             raise Unreadable(
                 samples[best][0].line,
                 f"both {best!r} and {second!r} could separate the cells; give --separator",
@@ -185,14 +188,14 @@ class Table:
             value = next(filter(_VALUE.fullmatch, header.cells))
             raise Unreadable(
                 header.line,
-                f"{shown(value)} is a value, where column names are expected; add a header, or {_POINT_OUT}",
+                f"{shown(value)} is a value, where column names are expected; add a header, or {_HEADER_FIX}",
             )
         above = sample[at - 1]
         if at and above.line + 1 == header.line and all(re.fullmatch("[a-z_]+", c) for c in above.filled):
             raise Unreadable(
                 above.line,
                 f"this could be a title, or a header with fewer cells than line {header.line}; quote the "
-                f"cells that hold {self.separator!r}, or {_POINT_OUT}",
+                f"cells that hold {self.separator!r}, or {_HEADER_FIX}",
             )
         self._check_below(header, sample[at + 1 :], typed=False)
         return header
@@ -207,7 +210,7 @@ class Table:
             figures = [
                 cell
                 for cell, *others in zip(record.cells, *rest, strict=False)
-                if others and all(map(_FIGURE.fullmatch, others))
+                if others and all(map(_NUMERIC_CELL.fullmatch, others))
             ]
             units = any(figures) and all(re.fullmatch(r"[(\[].*[)\]]", cell) for cell in record.filled)
             titled = apart and not at and any(" " in cell for cell in header.cells) and bool(rest)
@@ -217,23 +220,23 @@ class Table:
                 raise Unreadable(
                     record.line,
                     f"this looks like column names or units, but so does line {header.line}; remove the one "
-                    f"that is not the header, or {_POINT_OUT}",
+                    f"that is not the header, or {_HEADER_FIX}",
                 )
 
     def rows(self, text: IO[str]) -> Iterator[Row | Unreadable]:
-        """A row of the wrong width is given as its refusal, since the reading can go on."""
+        """Yield the rows. One of the wrong width is yielded as an error, so that later ones are checked."""
         names, width = self.names, len(self.names)
         lines = _lines(text, self._limit)
-        records = _records(lines, self.separator, self.line, self._limit, trim=not self._hints.verbatim)
+        records = _records(lines, self.separator, self.line, self._limit, trim=not self._flags.verbatim)
         header = next(records).cells
         for line, cells in records:
             if cells == header and width > 1:
                 self._notes.add("header", f"line {line} repeats the header, and is left out")
             elif len(cells) < width or any(cells[width:]):
-                cure = "add the missing ones, or remove the line"
+                remedy = "add the missing ones, or remove the line"
                 if len(cells) > width:
-                    cure = f"put a cell that holds {self.separator!r} in quotes"
-                yield Unreadable(line, f"the header has {width} cells, and this has {len(cells)}; {cure}")
+                    remedy = f"put a cell that holds {self.separator!r} in quotes"
+                yield Unreadable(line, f"the header has {width} cells, and this has {len(cells)}; {remedy}")
             else:
                 pairs = zip(names, cells, strict=False)
                 yield Row(line, {name: cell for name, cell in pairs if cell or not is_unnamed(name)})

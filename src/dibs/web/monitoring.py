@@ -1,4 +1,4 @@
-"""What monitoring asks for."""
+"""`/healthz` and `/metrics`."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from starlette.routing import Route
 
 from dibs import Client, DibsError
 from dibs.client import admin
-from dibs.web.service import service
+from dibs.web.service import service_of
 
-_PATIENCE = 3
+_HEALTH_TIMEOUT = 3
 
 
 def _reachable(client: Client) -> bool:
@@ -24,19 +24,19 @@ def _reachable(client: Client) -> bool:
 
 
 async def _health(request: Request) -> Response:
-    """Anyone may ask, so it tells nothing of the store, and callers share one look at it."""
-    shared = service(request)
-    if shared.probe is None or shared.probe.done():
-        check = admin.call_in_thread(shared.client, _reachable, shared.client, separate=True)
-        shared.probe = asyncio.ensure_future(check)
-    done, _ = await asyncio.wait([shared.probe], timeout=_PATIENCE)
+    """This needs no token, so it reveals no details, and concurrent requests share one store call."""
+    service = service_of(request)
+    if service.health_check is None or service.health_check.done():
+        check = admin.call_in_thread(service.client, _reachable, service.client, separate=True)
+        service.health_check = asyncio.ensure_future(check)
+    done, _ = await asyncio.wait([service.health_check], timeout=_HEALTH_TIMEOUT)
     if done and done.pop().result():
         return JSONResponse({"status": "ok"})
     return JSONResponse({"status": "unavailable"}, 503)
 
 
 async def _metrics(request: Request) -> Response:
-    client = service(request).client
+    client = service_of(request).client
     text = await admin.call_in_thread(client, admin.prometheus_metrics, client, separate=True)
     return Response(text, media_type=admin.METRICS_CONTENT_TYPE)
 

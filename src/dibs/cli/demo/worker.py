@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import dibs
-from dibs.cli.demo.ledger import FREED, HELD, READY, RUN, Entry, Ledger, gate
+from dibs.cli.demo.event_log import FREED, HELD, READY, RUN, Entry, EventLog, hold_file
 
 HANDLER = "charge"
 LEASE = 1.5
@@ -18,23 +18,23 @@ _WORK = 0.04
 
 
 def serve(folder: Path, worker: int, held_from: int) -> None:
-    app, ledger, closed = dibs.App(), Ledger(folder), gate(folder, worker)
+    app, event_log, hold = dibs.App(), EventLog(folder), hold_file(folder, worker)
 
     @app.task(name=HANDLER)
     def charge(number: int) -> int:
         """Returns the claim's fence, so that the stored result tells which run it came from."""
         fence = dibs.context().fence
-        ledger.write(Entry(RUN, worker, number, fence))
+        event_log.write(Entry(RUN, worker, number, fence))
         time.sleep(_WORK)
-        if number >= held_from and closed.exists():
-            ledger.write(Entry(HELD, worker, number, fence))
-            while closed.exists():
+        if number >= held_from and hold.exists():
+            event_log.write(Entry(HELD, worker, number, fence))
+            while hold.exists():
                 time.sleep(0.005)
-            ledger.write(Entry(FREED, worker, number, fence))
+            event_log.write(Entry(FREED, worker, number, fence))
         return fence
 
     threading.Thread(target=_end_with_the_demo, daemon=True).start()
-    ledger.write(Entry(READY, worker))
+    event_log.write(Entry(READY, worker))
     dibs.Worker(app, concurrency=SLOTS, lease=LEASE).run()
 
 

@@ -1,4 +1,4 @@
-"""Putting the routes, the guard and the error pages together."""
+"""`create_app`: the routes, the security middleware and the error pages, put together."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from starlette.responses import Response
 from dibs import App, AsyncClient, Client, ConfigError, DibsError
 from dibs.client import admin
 from dibs.errors import shown
-from dibs.web import actions, api, openapi, pages, probes, refusals
+from dibs.web import api, errors, forms, monitoring, openapi, pages
 from dibs.web.access import Access
-from dibs.web.guard import Guard
-from dibs.web.rendering import refusal
+from dibs.web.middleware import SecurityMiddleware
+from dibs.web.rendering import error_response
 from dibs.web.service import Service
 from dibs.web.throughput import STEP
 
@@ -33,13 +33,15 @@ def create_app(
     hosts: Iterable[str] = (),
     trust_all: bool = False,
 ) -> Starlette:
-    """The dashboard, the API, `/metrics` and `/healthz`, to serve or to mount under any path.
+    """Return an ASGI app with the dashboard, the API, `/metrics` and `/healthz`, to serve or mount anywhere.
 
     Given an `App`, it enqueues only that app's handlers, with their options, and checks each payload.
 
     `token` defaults to `$DIBS_TOKEN`. Without one, only this machine is served, unless `trust_all` says
     that your own authentication stands in front. `hosts` are the names that `Host` may hold, beside
-    loopback's; with none, and a token or `trust_all`, it may hold any.
+    loopback's; with none, and a token or `trust_all`, it may hold any. `read_only` refuses every change.
+
+    Raises `ConfigError` if `source`, the token or a host name cannot be used.
     """
     if not isinstance(source, App | Client | AsyncClient):
         raise ConfigError(f"source: expected a dibs.App, Client or AsyncClient, got {type(source).__name__}")
@@ -47,8 +49,8 @@ def create_app(
         token = os.environ.get("DIBS_TOKEN") or None
     access = Access(token, hosts=hosts, trust_all=trust_all, read_only=read_only)
     site = Starlette(
-        routes=[*api.ROUTES, openapi.ROUTE, *probes.ROUTES, *pages.ROUTES, *actions.ROUTES],
-        middleware=[Middleware(Guard, access)],
+        routes=[*api.ROUTES, openapi.ROUTE, *monitoring.ROUTES, *pages.ROUTES, *forms.ROUTES],
+        middleware=[Middleware(SecurityMiddleware, access)],
         exception_handlers=dict.fromkeys((DibsError, HTTPException, ClientDisconnect), _refuse),
         lifespan=_sampling,
     )
@@ -64,13 +66,13 @@ def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         kind = HTTPStatus(error.status_code).phrase.replace(" ", "")
         message = f"there is no route for {request.method} {shown(request.scope['path'])}"
-        return refusal(request, refusals.Refusal(error.status_code, kind, message, error.headers))
-    return refusal(request, refusals.of(error))
+        return error_response(request, errors.HttpError(error.status_code, kind, message, error.headers))
+    return error_response(request, errors.from_exception(error))
 
 
 @contextlib.asynccontextmanager
 async def _sampling(site: Starlette) -> AsyncIterator[None]:
-    """Gives the chart a past before anyone looks. A mounted app has no lifespan, and samples when viewed."""
+    """Sample throughput in the background. A mounted app gets no lifespan, and samples only when viewed."""
 
     async def sample() -> None:
         while True:

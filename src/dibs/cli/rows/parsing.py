@@ -11,14 +11,14 @@ from datetime import date, datetime, time
 POINT, COMMA = "point", "comma"
 DAY_FIRST, MONTH_FIRST = "dmy", "mdy"
 
-TRUTHS = {
+BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True),
     **dict.fromkeys(("false", "f", "no", "n", "off", "0"), False),
 }
 
 
 def _number(mark: str, group: str) -> re.Pattern[str]:
-    # In threes, or in the Indian way: 12,34,567.
+    # Digits are grouped in threes, or in the Indian way: 12,34,567.
     grouped = rf"[1-9]\d{{0,2}}(?P<g>[{group} '’])(?:(?:\d{{3}}(?P=g))*|(?:\d\d(?P=g))+)\d{{3}}"  # noqa: RUF001
     return re.compile(
         rf"(?P<sign>[-+]?)(?=[{mark}]?\d)(?P<whole>\d*|{grouped})(?:[{mark}](?P<part>\d+))?"
@@ -29,19 +29,19 @@ def _number(mark: str, group: str) -> re.Pattern[str]:
 
 _LONGEST_NUMBER = 400
 _NUMBERS = {POINT: _number(".", ","), COMMA: _number(",", ".")}
-# Not from `calendar`, whose names follow the locale.
+# These are spelt out because the names in `calendar` follow the locale.
 _MONTHS = "january february march april may june july august september october november december"
 _CLOCK = r"(\d{1,2})(:\d\d(?::\d\d(?:[.,]\d{1,9})?)?) ?([ap]m)? ?(z|utc|[-+]\d\d(?::?\d\d)?)?"
 
 
 def numbers(text: str) -> dict[str, str]:
-    """For each decimal mark under which this is a number, that number as Python writes it."""
+    """For each decimal mark under which the text is a number, return that number as Python writes it."""
     if len(text) > _LONGEST_NUMBER:
         return {}
     if text.isascii() and text.isdigit():
         return {POINT: text, COMMA: text}
     if not text.isascii():
-        # Only the forms of digits, signs and spaces: NFKC on the whole would make 10² into 102.
+        # Only digits, signs and spaces are normalised, since NFKC on the whole would turn 10² into 102.
         text = "".join(_plain_digit(char) for char in text)
     found = {}
     for mark, pattern in _NUMBERS.items():
@@ -61,9 +61,9 @@ def _plain_digit(char: str) -> str:
     return unicodedata.normalize("NFKC", char) if char.isspace() or "\uff0b" <= char <= "\uff0e" else char
 
 
-@functools.lru_cache(4096)  # a file has few different days
+@functools.lru_cache(4096)  # Most files repeat a few dates.
 def dates(text: str) -> dict[str, str]:
-    """For each order under which this is a date, with or without a time, its ISO 8601 form."""
+    """For each order under which the text is a date, with or without a time, return its ISO 8601 form."""
     text, clock = " ".join(text.lower().split()), ""
     if timed := re.fullmatch(rf"(.+?)(?:t|,? )({_CLOCK})", text):
         text, clock = timed[1], f"T{clock_time(timed[2])}"

@@ -16,15 +16,15 @@ class Entry(NamedTuple):
     fence: int = 0
 
 
-class Ledger:
+class EventLog:
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "ledger"
+        self._path = folder / "event_log"
         self._path.touch()
         self._entries: list[Entry] = []
         self._read_up_to = 0
 
     def write(self, entry: Entry) -> None:
-        # One appending write, so that lines from several processes never mix.
+        # A single appending write keeps lines from several processes from mixing.
         descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND)
         try:
             os.write(descriptor, f"{' '.join(map(str, entry))}\n".encode())
@@ -42,6 +42,6 @@ class Ledger:
         return [entry for entry in self._entries if entry.event == event and worker in (None, entry.worker)]
 
 
-def gate(folder: Path, worker: int) -> Path:
+def hold_file(folder: Path, worker: int) -> Path:
     """While this file exists, the worker's handlers stop half-way, so that a fault finds it mid-task."""
-    return folder / f"gate-{worker}"
+    return folder / f"hold-{worker}"

@@ -1,4 +1,4 @@
-"""The door that every request comes through, and the headers that every response leaves with."""
+"""The access checks on every request, and the security headers on every response."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dibs.errors import shown
 from dibs.web.access import Access, bearer, is_loopback
-from dibs.web.refusals import Refusal, forbidden, unauthorized
-from dibs.web.rendering import STYLE_HASH, refusal
+from dibs.web.errors import HttpError, forbidden, unauthorized
+from dibs.web.rendering import STYLE_HASH, error_response
 from dibs.web.service import API, prefix, route_path
 
 SIGN_IN, SIGN_OUT = "/sign-in", "/sign-out"
@@ -35,7 +35,7 @@ def cookie_name(request: Request) -> str:
     return f"dibs_{hashlib.sha256(place.encode()).hexdigest()[:8]}"
 
 
-class Guard:
+class SecurityMiddleware:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app = app
         self._access = access
@@ -55,8 +55,8 @@ class Guard:
         request, answer = Request(scope), self._app
         try:
             self._admit(request)
-        except Refusal as refused:
-            answer = refusal(request, refused)
+        except HttpError as refused:
+            answer = error_response(request, refused)
         await answer(scope, receive, send_with_headers)
 
     def _admit(self, request: Request) -> None:
@@ -77,7 +77,7 @@ class Guard:
         if access.needs_token:
             self._authenticate(request, cookie_counts=not (writes and to_api))
         if writes and access.read_only:
-            raise Refusal(403, "ReadOnly", "this server is read-only; send changes to one that is not")
+            raise HttpError(403, "ReadOnly", "this server is read-only; send changes to one that is not")
 
     def _authenticate(self, request: Request, cookie_counts: bool) -> None:
         offered = bearer(request.headers.get("authorization", ""))
@@ -89,7 +89,7 @@ class Guard:
 
 
 def _check_origin(request: Request, writes: bool, is_form: bool) -> None:
-    """Browsers say where a write comes from, in headers that no page can set. Other programs say nothing."""
+    """Refuse cross-site requests, by headers that browsers always send and that no page can set."""
     site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
     if site == "same-origin":
         return

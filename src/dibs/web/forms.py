@@ -17,20 +17,20 @@ from starlette.routing import Route
 from dibs import Client, InvalidState, InvalidTask, TaskNotFound
 from dibs.client import admin
 from dibs.web import bodies, formats
-from dibs.web.access import SESSION
-from dibs.web.guard import SIGN_IN, SIGN_OUT, cookie_name
+from dibs.web.access import SESSION_SECONDS
+from dibs.web.errors import unauthorized
+from dibs.web.middleware import SIGN_IN, SIGN_OUT, cookie_name
 from dibs.web.pages import DEAD_LETTER_PAGE, filters
-from dibs.web.refusals import unauthorized
-from dibs.web.rendering import way_back
-from dibs.web.service import prefix, service
+from dibs.web.rendering import return_path
+from dibs.web.service import prefix, service_of
 
-Given = dict[str, Any]  # the filters, the address's other parameters, and the form's fields
+FormValues = dict[str, Any]  # the filters, the address's other parameters, and the form's fields
 
 _REASON = "cancelled from the dashboard"
 _SIGN_IN_LIMIT = 16_384
 
 
-def _replay(client: Client, given: Given) -> int:
+def _replay(client: Client, given: FormValues) -> int:
     # An old page must not rerun a task that has completed since it was drawn.
     status = client.get(given["id"]).status
     if status != given["status"]:
@@ -41,12 +41,12 @@ def _replay(client: Client, given: Given) -> int:
     return 1
 
 
-def _cancel(client: Client, given: Given) -> int:
+def _cancel(client: Client, given: FormValues) -> int:
     client.cancel(given["id"], given.get("reason", _REASON))
     return 1
 
 
-def _value(given: Given) -> Any:
+def _value(given: FormValues) -> Any:
     try:
         return msgspec.json.decode(given.get("value", "null").encode())
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
@@ -55,13 +55,13 @@ def _value(given: Given) -> Any:
         ) from None
 
 
-def _signal(client: Client, given: Given) -> int:
+def _signal(client: Client, given: FormValues) -> int:
     client.signal(given["id"], given.get("signal", ""), _value(given))
     return 1
 
 
-def _signal_matching(client: Client, given: Given) -> int:
-    # Only to those that have asked: a signal is kept, so the others would be approved in advance.
+def _signal_matching(client: Client, given: FormValues) -> int:
+    # Only tasks that wait for the signal get it. Others would keep it, and so be approved in advance.
     name = given.get("signal", "")
     waiting = admin.awaiting_signal(client, name, queue=given["queue"], name=given["name"], key=given["key"])
     value, sent = _value(given), 0
@@ -72,56 +72,56 @@ def _signal_matching(client: Client, given: Given) -> int:
     return sent
 
 
-def _replay_group(client: Client, given: Given) -> int:
+def _replay_group(client: Client, given: FormValues) -> int:
     ids = given.get("ids", "").split()
     if not 0 < len(ids) <= DEAD_LETTER_PAGE:
         raise InvalidTask(f"ids: give from 1 to {DEAD_LETTER_PAGE}")
     return admin.replay_dead_letters(client, ids[::-1])
 
 
-def _replay_matching(client: Client, given: Given) -> int:
+def _replay_matching(client: Client, given: FormValues) -> int:
     return client.replay_many(given["status"], given["queue"], given["name"], given["key"])
 
 
-def _cancel_matching(client: Client, given: Given) -> int:
+def _cancel_matching(client: Client, given: FormValues) -> int:
     reason = given.get("reason", _REASON)
     return client.cancel_many(given["status"], given["queue"], given["name"], given["key"], reason=reason)
 
 
-def _pause(client: Client, given: Given) -> int:
+def _pause(client: Client, given: FormValues) -> int:
     client.pause(given["queue"], given["name"])
     return 1
 
 
-def _resume(client: Client, given: Given) -> int:
+def _resume(client: Client, given: FormValues) -> int:
     client.resume(given["queue"], given["name"])
     return 1
 
 
 def _back(request: Request, notice: str = "") -> Response:
-    back = way_back(request)
+    back = return_path(request)
     joint = ("&" if "?" in back else "?") if notice else ""
     return RedirectResponse(f"{prefix(request)}{back}{joint}{notice}", 303)
 
 
-def _form(path: str, done: str, act: Callable[[Client, Given], int]) -> Route:
+def _form(path: str, done: str, act: Callable[[Client, FormValues], int]) -> Route:
     async def endpoint(request: Request) -> Response:
-        shared = service(request)
-        data = await bodies.read(request, bodies.body_limit(shared.client))
+        service = service_of(request)
+        data = await bodies.read(request, bodies.body_limit(service.client))
         given = {**request.query_params, **filters(request), **bodies.form(data), **request.path_params}
-        count = await shared.call(act, shared.client, given)
-        shared.long_poll.nudge()
+        count = await service.call(act, service.client, given)
+        service.long_poll.notify()
         return _back(request, f"done={done}&count={count}")
 
     return Route(path, endpoint, methods=["POST"])
 
 
 async def _sign_in(request: Request) -> Response:
-    access = service(request).access
+    access = service_of(request).access
     offered = bodies.form(await bodies.read(request, _SIGN_IN_LIMIT)).get("token", "")
     if access.needs_token and not access.is_token(offered):
         raise unauthorized("That is not the token.")
-    return _with_cookie(request, access.new_session(), SESSION)
+    return _with_cookie(request, access.new_session(), SESSION_SECONDS)
 
 
 async def _sign_out(request: Request) -> Response:

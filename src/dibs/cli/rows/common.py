@@ -1,4 +1,4 @@
-"""What the parts of a file's reading share: the user's hints, a row, and a refusal."""
+"""The types that all stages of reading a file share."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from msgspec import Struct
 from dibs import InvalidTask
 
 
-class Hints(Struct, frozen=True):
-    """The options that settle what a file leaves open."""
+class FileOptions(Struct, frozen=True):
+    """The command's options that say how to read a file, where its content does not."""
 
     key_fields: tuple[str, ...] = ()
     columns: tuple[tuple[str, str], ...] = ()
@@ -38,7 +38,7 @@ class Unreadable(InvalidTask):
 
 
 class TooLong(Unreadable):
-    """A row is refused before it is read whole, so that memory stays small."""
+    """A row is too long. It is refused before it has been read whole, so that memory stays small."""
 
     def __init__(self, line: int, limit: int) -> None:
         super().__init__(
@@ -49,10 +49,10 @@ class TooLong(Unreadable):
 
 
 class Notes:
-    """What was decided for the user, to be told once for each subject."""
+    """Warnings about what was inferred from the file. Only the first on each subject is kept."""
 
     def __init__(self) -> None:
-        self.said: dict[str, str] = {}
+        self.by_subject: dict[str, str] = {}
 
     def add(self, subject: str, sentence: str) -> None:
-        self.said.setdefault(subject, sentence)
+        self.by_subject.setdefault(subject, sentence)

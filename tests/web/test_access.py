@@ -7,7 +7,7 @@ from starlette.routing import Mount
 
 import dibs
 from dibs.web import access, create_app
-from tests.web.conftest import HERE, bury, visit
+from tests.web.conftest import HERE, make_dead_letters, visit
 
 pytestmark = pytest.mark.stores("memory")
 
@@ -95,7 +95,7 @@ def test_a_form_must_say_where_it_is_from_but_a_link_need_not(client):
 
 
 def test_read_only_refuses_every_write_and_offers_none(client):
-    site, dead = create_app(client, read_only=True), bury(client, "job", "no")
+    site, dead = create_app(client, read_only=True), make_dead_letters(client, "job", "no")
     client.pause("default")
     http = visit(site, origin=HERE)
     for task_id in (dead, client.enqueue("job").id):
@@ -118,7 +118,7 @@ def test_a_session_opens_the_dashboard_until_it_ends(client, monkeypatch):
     assert visit(create_app(client, token=TOKEN), cookie=pair).get("/").status_code == 200
     assert visit(create_app(client, token="rotated"), cookie=pair).get("/").status_code == 401
     assert visit(http.app, cookie=pair.replace("=", "=9")).get("/").status_code == 401
-    later = time.time() + access.SESSION + 1
+    later = time.time() + access.SESSION_SECONDS + 1
     monkeypatch.setattr(access.time, "time", lambda: later)
     assert visit(http.app, cookie=pair).get("/").status_code == 401
 
@@ -142,7 +142,7 @@ def test_a_claims_token_is_in_no_other_answer(http, client):
 
 
 def test_under_a_prefix_the_guard_and_every_link_follow(client):
-    site, dead = create_app(client, token=TOKEN), bury(client, "job", "no")
+    site, dead = create_app(client, token=TOKEN), make_dead_letters(client, "job", "no")
     http = visit(Starlette(routes=[Mount("/ops/queue", site)]), origin=HERE)
     assert statuses(http, [(method, f"/ops/queue{path}") for method, path in routes(site)]) == {401}
     assert http.get("/ops/queue/healthz").status_code == 200

@@ -1,4 +1,4 @@
-"""Which status each error gets."""
+"""The HTTP status of each error."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _STATUSES: list[tuple[type[Exception], int]] = [
 ]
 
 
-class Refusal(DibsError):
+class HttpError(DibsError):
     def __init__(
         self,
         status: int,
@@ -42,18 +42,18 @@ class Refusal(DibsError):
         self.status, self.kind, self.headers, self.task_id = status, kind, headers, task_id
 
 
-def forbidden(message: str) -> Refusal:
-    return Refusal(403, "Forbidden", message)
+def forbidden(message: str) -> HttpError:
+    return HttpError(403, "Forbidden", message)
 
 
-def unauthorized(message: str) -> Refusal:
-    return Refusal(401, "Unauthorized", message, {"WWW-Authenticate": 'Bearer realm="dibs"'})
+def unauthorized(message: str) -> HttpError:
+    return HttpError(401, "Unauthorized", message, {"WWW-Authenticate": 'Bearer realm="dibs"'})
 
 
-def of(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
+def from_exception(error: Exception) -> HttpError:
+    if isinstance(error, HttpError):
         return error
     status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 400)
     headers = {"Retry-After": "1"} if status == 503 else None
     task_id = error.task_id if isinstance(error, KeyConflict) else None
-    return Refusal(status, type(error).__name__, str(error), headers, task_id)
+    return HttpError(status, type(error).__name__, str(error), headers, task_id)

@@ -51,17 +51,17 @@ def fill(app):
     return claim
 
 
-def test_an_export_taken_round_every_store_comes_back_equal(bare, request, namespace, tmp_path):
+def test_an_export_taken_round_every_store_comes_back_equal(local_cli, request, namespace, tmp_path):
     servers = [request.getfixturevalue(f"{kind}_server").url for kind in STORES[2:]]
     with dibs.App("sqlite:///first.db", namespace=namespace) as app:
         claim = fill(app)
         before = [app.client.inspect(task) for task in app.client.list()]
-    export = bare("export", "--url", "sqlite:///first.db", "--namespace", namespace).stdout
+    export = local_cli("export", "--url", "sqlite:///first.db", "--namespace", namespace).stdout
     assert claim.token not in export
     for url in [*servers, "sqlite:///last.db"]:
         where = "--url", url, "--namespace", namespace
-        assert bare.json("import", *where, input=export)["imported"] == len(before)
-        assert bare("export", *where).stdout == export
+        assert local_cli.json("import", *where, input=export)["imported"] == len(before)
+        assert local_cli("export", *where).stdout == export
         with dibs.Client(url, namespace=namespace) as client:
             after = [client.inspect(task) for task in client.list()]
             client._session.store.drop()
@@ -152,9 +152,9 @@ def test_many_pages_and_a_compressed_file(cli, client, tmp_path):
     assert cli("export", "--url", f"sqlite:///{tmp_path}/copy.db").stdout == cli("export").stdout
 
 
-def test_a_failed_export_leaves_the_last_one(bare, tmp_path):
+def test_a_failed_export_leaves_the_last_one(local_cli, tmp_path):
     (tmp_path / "backup").write_text("precious")
     (tmp_path / "notes.txt").write_text("not a database " * 100)
-    assert "no store at" in bare.error("export", "backup", "--url", "sqlite:///typo.db")["message"]
-    bare.error("export", "backup", "--url", "sqlite:///notes.txt")
+    assert "no store at" in local_cli.error("export", "backup", "--url", "sqlite:///typo.db")["message"]
+    local_cli.error("export", "backup", "--url", "sqlite:///notes.txt")
     assert (tmp_path / "backup").read_text() == "precious"

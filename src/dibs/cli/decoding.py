@@ -1,4 +1,4 @@
-"""From a file's bytes to its text, in bounded memory."""
+"""Finding a file's encoding and decoding it, in bounded memory."""
 
 from __future__ import annotations
 
@@ -8,23 +8,23 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
-# The encodings that the manual promises, by preference. Left free, the library garbles most Western text.
+# These are the supported encodings, by preference. Allowed any, the library garbles most Western text.
 # A few bytes often make sense in several, and then its own ranking would read a UTF-8 "£" as Windows-1252.
 _PREFERENCE = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2}
-# On the library's scale. It lets through any real text, but not UTF-16 that is read a byte at a time.
+# This threshold of the library's passes any real text, but not UTF-16 that is read a byte at a time.
 _MAX_DISORDER = 2.0
 
 _CONTEXT = 256  # bytes on each side of the first one that is not ASCII
 _NOT_ASCII = re.compile(rb"[\x80-\xff]")
-# Neither after half of a UTF-16 surrogate pair, nor inside a UTF-8 character.
+# This matches a position that is neither after half of a surrogate pair, nor inside a UTF-8 character.
 _BETWEEN_CHARACTERS = re.compile(rb"(?<![\xd8-\xdb])(?<![\xd8-\xdb].)(?![\x80-\xbf])", re.DOTALL)
 
-# What `opened` gives for a byte that the encoding does not allow.
+# `opened` gives one of these for a byte that the encoding does not allow.
 UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def encoding_of(file: IO[bytes]) -> str | None:
-    """The file's encoding, or None if it is not one that dibs reads unasked."""
+    """Return the file's encoding, or None if it is not one that dibs detects."""
     from charset_normalizer import from_bytes
 
     matches = from_bytes(
@@ -38,7 +38,7 @@ def encoding_of(file: IO[bytes]) -> str | None:
 
 
 def _sample(file: IO[bytes]) -> bytes:
-    """The bytes around the first one that is not ASCII, or else the file's start.
+    """Return the bytes around the first one that is not ASCII, or else the file's start.
 
     The library holds all that it is given in memory, and rules out an encoding if the sample ends in the
     middle of one of its characters. So both ends are at multiples of four bytes, and between characters.
@@ -61,7 +61,7 @@ def _sample(file: IO[bytes]) -> bytes:
 
 @contextlib.contextmanager
 def opened(file: IO[bytes], encoding: str) -> Iterator[IO[str]]:
-    """The text from its start, with every kind of line end as a newline. The file stays open."""
+    """Give the text from its start, with every kind of line end as a newline. The file stays open."""
     file.seek(0)
     text = io.TextIOWrapper(file, encoding, "surrogateescape")
     try:
