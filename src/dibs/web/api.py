@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, get_type_annotations
+from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 import msgspec
 from msgspec.structs import asdict
@@ -38,7 +38,7 @@ OPERATIONS: list[Operation] = []
 
 def _operation(method: str, path: str, needs_receipt: bool = False) -> Callable[[F], F]:
     def add(function: F) -> F:
-        types = get_type_annotations(function)
+        types = get_type_hints(function)
         OPERATIONS.append(
             Operation(method, path, function, types.get("given"), types["return"], needs_receipt)
         )

@@ -145,8 +145,8 @@ class Binding:
             remedy = "annotate the handler" if self._handler else "give --app MODULE:APP"
             notes.add(
                 "text",
-                f"the cells of {', '.join(map(shown, untyped))} stay text; to convert them, {remedy}, or give "
-                f"--type, as in --type {untyped[0]}=int",
+                f"the cells of {', '.join(map(shown, untyped))} stay text; to convert them, {remedy}, or "
+                f"give --type, as in --type {untyped[0]}=int",
             )
 
     def read(self, row: Row) -> tuple[dict[str, Any], str | None]:

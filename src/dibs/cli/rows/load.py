@@ -41,7 +41,7 @@ class FileLoader:
     ) -> None:
         self._client, self._name, self._flags = client, name, flags
         self._handler = handler and handler.using(**options)
-        self._described = self._handler and HandlerDescription(self._handler)
+        self._described = HandlerDescription(self._handler) if self._handler else None
         self._template = (
             self._described.template() if self._described else admin.TaskTemplate(name, **options)
         )

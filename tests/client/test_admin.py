@@ -1,0 +1,61 @@
+"""What an integration can do with the public modules alone."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+import dibs
+from dibs.app.introspection import HandlerDescription, enqueue_metadata
+from dibs.client import admin
+from dibs.worker import ManualWorker
+
+
+@pytest.fixture
+def app():
+    with dibs.App("memory://") as app:
+        yield app
+
+
+def test_a_prepared_task_has_its_id_before_it_is_stored(app):
+    prepared = admin.PreparedTask(app.client, dibs.NewTask("mail", {"to": "ann"}))
+    assert app.client.get_many([prepared.id]) == [None]
+    assert prepared.store().id == prepared.id
+    assert app.client.get(prepared.id).payload == {"to": "ann"}
+
+
+def test_a_handlers_template_checks_without_hooks_and_keeps_the_options(app):
+    @app.task(queue="post", limit=dibs.Limit("to:{to}", concurrency=1))
+    def mail(to: str, copies: int = 1) -> None: ...
+
+    described, calls = HandlerDescription(mail), []
+    assert described.arguments == {"to": str, "copies": int}
+    assert (described.required, described.defaults) == ({"to"}, {"copies": 1})
+    admin.add_enqueue_hook(app.client, lambda *args: calls.append(args) or {})
+    template = described.template()
+    with pytest.raises(dibs.InvalidTask, match="needs the argument 'to'"):
+        template.check(app.client, {})
+    assert (template.check(app.client, {"to": "ann"}), calls) == (b'{"to":"ann"}', [])
+    (task,) = app.client.enqueue_many([template.new_task({"to": "ann"}, key="k")])
+    assert (task.id, task.queue, calls) == (template.id_for("k"), "post", [("mail", "post")])
+
+
+def test_a_slim_listing_pages_without_payloads(app):
+    ids = [app.client.enqueue("mail", {"n": n}).id for n in range(3)]
+    first = admin.list_slim(app.client, limit=2)
+    last = admin.list_slim(app.client, limit=2, cursor=first.cursor)
+    assert [task.id for task in (*first, *last)] == ids[::-1]
+    assert last.cursor is None and not any(task.payload for task in first)
+
+
+def test_a_manual_worker_runs_a_task_when_the_clock_reaches_it_with_its_metadata(app):
+    handler = app.task(name="read", delay=60)(lambda: enqueue_metadata(dibs.context()))
+    admin.add_enqueue_hook(app.client, lambda name, queue: {"origin": name})
+    clock, worker = admin.ManualClock(datetime(2030, 1, 1, tzinfo=UTC)), ManualWorker(app)
+    with admin.temporary_store(app.client, "memory://", clock):
+        ref = handler.enqueue()
+        assert worker.run_due() == timedelta(seconds=60)
+        clock.now = clock.target(60)
+        worker.run_due()
+        worker.close()
+        assert ref.result(0) == {"origin": "read"}
+    assert app.client.count() == 0
