@@ -9,8 +9,8 @@ import pytest
 
 import dibs
 from dibs.launch.monitor import serving
+from tests.client.test_metrics import samples
 from tests.support.waiting import free_port, wait_until
-from tests.test_metrics import samples
 
 
 @pytest.fixture
