@@ -162,7 +162,7 @@ def test_an_unreadable_task_is_a_dead_letter_and_harms_no_other(app):
     def echo(n: int):
         return n
 
-    broken = [echo._insert_params({"n": 1}) for _ in range(3)]
+    broken = [echo._params({"n": 1}) for _ in range(3)]
     broken[0].payload, broken[1].payload, broken[2].spec = b"\xff{", b"[]", b"{"
     app._session.store.enqueue(broken)
     good = echo.enqueue(2)
