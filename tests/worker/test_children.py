@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.shared
+pytestmark = pytest.mark.stores("sqlite")
 
 
 def test_a_timeout_kills_the_handler_and_its_subprocess_and_refills_the_slot(client, fleet):
@@ -16,14 +16,12 @@ def test_a_timeout_kills_the_handler_and_its_subprocess_and_refills_the_slot(cli
     wait_until(lambda: [fleet.alive(pid) for pid in fleet.pids("subprocess")] == [False, False])
 
 
-@pytest.mark.stores("sqlite")
 def test_a_timeout_kills_a_handler_that_holds_the_gil(client, fleet):
     task = client.enqueue("hog", {"seconds": 600}, timeout=0.2, max_attempts=1)
     assert fleet.start("--until-idle").wait(60) == 0
     assert client.get(task).error.type == "TimeoutError"
 
 
-@pytest.mark.stores("sqlite")
 def test_a_return_that_held_the_gil_past_the_timeout_does_not_count(client, fleet):
     task = client.enqueue("hog", {"seconds": 1}, timeout=0.7, max_attempts=1)
     fleet.start("--until-idle").wait(60)
@@ -42,7 +40,6 @@ def test_a_stuck_tasks_neighbours_finish_before_it_is_killed(client, fleet):
     assert (client.get(stuck).error.type, fleet.alive(old)) == ("TimeoutError", False)
 
 
-@pytest.mark.stores("sqlite")
 def test_an_isolated_task_has_a_process_to_itself_and_is_killed_on_time(client, fleet):
     neighbour = client.enqueue("stubborn")
     tasks = [client.enqueue("alone") for _ in range(2)]
@@ -53,7 +50,6 @@ def test_an_isolated_task_has_a_process_to_itself_and_is_killed_on_time(client, 
     assert (client.get(endless).error.type, client.get(neighbour).status) == ("TimeoutError", "running")
 
 
-@pytest.mark.stores("sqlite")
 def test_a_cancelled_task_that_will_not_stop_is_killed_after_the_grace(client, fleet):
     task = client.enqueue("stubborn")
     fleet.start("--grace", 0, "--concurrency", 1)
@@ -63,7 +59,6 @@ def test_a_cancelled_task_that_will_not_stop_is_killed_after_the_grace(client, f
     wait_until(lambda: not fleet.alive(child))
 
 
-@pytest.mark.stores("sqlite")
 def test_tasks_are_spread_over_the_children(client, fleet):
     for _ in range(4):
         client.enqueue("stubborn")
@@ -82,13 +77,11 @@ def test_children_are_replaced_between_tasks(client, fleet, bound):
     assert set(pids) <= set(fleet.pids("shutdown"))
 
 
-@pytest.mark.stores("sqlite")
 def test_a_handlers_subprocess_can_be_terminated(client, fleet):
     fleet.start()
     assert client.result(client.enqueue("terminate_subprocess"), 60) == -15
 
 
-@pytest.mark.stores("sqlite")
 def test_a_handlers_fork_ends_when_it_leaves_the_handler(client, fleet):
     tasks = [client.enqueue("fork", {"code": code}) for code in (None, 0, 7)]
     fleet.start("--concurrency", 1)

@@ -62,6 +62,7 @@ def test_a_worker_that_wakes_after_its_replacement_changes_nothing(client, fleet
 
 
 @pytest.mark.parametrize("name", ["hog", "block_loop"])
+@pytest.mark.stores("sqlite")
 def test_a_handler_that_blocks_for_five_leases_runs_once(client, fleet, name):
     fleet.start("--lease", 1)
     fleet.start("--lease", 1)

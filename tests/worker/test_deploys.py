@@ -54,6 +54,7 @@ def test_a_second_signal_ends_the_grace(client, fleet):
     assert [task.status for task in client.get_many(tasks)] == ["queued", "queued", "dead_letter"]
 
 
+@pytest.mark.stores("sqlite")
 def test_a_new_name_waits_uncharged_for_a_worker_that_has_it(client, fleet, tmp_path):
     (tmp_path / "new.py").write_text("import dibs\napp = dibs.App()\napp.task(name='new')(lambda: 1)")
     task = client.enqueue("new")

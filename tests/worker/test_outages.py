@@ -20,7 +20,7 @@ from tests.support.waiting import wait_until
 pytestmark = pytest.mark.shared
 
 
-class Line:
+class Route:
     """The worker's way to the store."""
 
     def __init__(self, url):
@@ -43,21 +43,21 @@ class Line:
 
 
 @pytest.fixture
-def line(url):
-    line = Line(url)
-    yield line
-    if line.relay:
-        line.relay.close()
+def route(url):
+    route = Route(url)
+    yield route
+    if route.relay:
+        route.relay.close()
 
 
 @pytest.fixture
-def remote(line, namespace, client):
-    """An app that uses the line, and gives up on a call quickly."""
-    with dibs.App(line.url, namespace=namespace, timeout=1.5) as app:
+def remote(route, namespace, client):
+    """An app that uses the route, and gives up on a call quickly."""
+    with dibs.App(route.url, namespace=namespace, timeout=1.5) as app:
         yield app
 
 
-def test_an_outcome_is_kept_until_the_store_is_back(client, line, remote):
+def test_an_outcome_is_kept_until_the_store_is_back(client, route, remote):
     runs, release = [], threading.Event()
 
     @remote.task
@@ -69,7 +69,7 @@ def test_an_outcome_is_kept_until_the_store_is_back(client, line, remote):
     task = client.enqueue("work")
     with dibs.Worker(remote) as worker:
         wait_until(lambda: runs and worker.healthy)
-        with line.down():
+        with route.down():
             release.set()
             wait_until(lambda: not worker.healthy)
         assert client.result(task, 60) == "done"
@@ -77,13 +77,13 @@ def test_an_outcome_is_kept_until_the_store_is_back(client, line, remote):
     assert runs == [1]
 
 
-def test_an_outcome_from_before_the_lease_ran_out_is_sent_however_late(client, line, remote):
+def test_an_outcome_from_before_the_lease_ran_out_is_sent_however_late(client, route, remote):
     release = threading.Event()
     remote.task(name="work")(lambda: release.wait(60))
     task = client.enqueue("work")
     with dibs.Worker(remote, lease=2):
         wait_until(lambda: client.get(task).status == "running")
-        with line.down():
+        with route.down():
             release.set()
             wait_until(lambda: client.explain(task).reason == "lease_expired")
         client.result(task, 60)
@@ -91,11 +91,11 @@ def test_an_outcome_from_before_the_lease_ran_out_is_sent_however_late(client, l
 
 
 @pytest.mark.parametrize("name", ["polite", "stubborn"])
-def test_code_stops_before_its_lease_ends_and_runs_again_afterwards(client, line, fleet, name):
+def test_code_stops_before_its_lease_ends_and_runs_again_afterwards(client, route, fleet, name):
     task = client.enqueue(name)
-    fleet.start("--lease", 2, url=line.url)
+    fleet.start("--lease", 2, url=route.url)
     child = fleet.wait(name)
-    with line.down():
+    with route.down():
         wait_until(lambda: fleet.pids("ended") or not fleet.alive(child))
     fleet.wait(name, 2)
     fleet.flag("go")
@@ -104,30 +104,30 @@ def test_code_stops_before_its_lease_ends_and_runs_again_afterwards(client, line
 
 
 @pytest.mark.stores("redis", "postgres")
-def test_cut_connections_and_lost_replies_neither_lose_nor_repeat_a_task(client, line, remote):
+def test_cut_connections_and_lost_replies_neither_lose_nor_repeat_a_task(client, route, remote):
     runs = []
     remote.task(name="work", max_attempts=1)(lambda n: runs.append(n))
     with dibs.Worker(remote):
         for n in range(12):
-            line.relay.cut() if n % 3 == 0 else line.relay.swallow_reply()
+            route.relay.cut() if n % 3 == 0 else route.relay.swallow_reply()
             client.result(client.enqueue("work", {"n": n}), 60)
-    assert (runs, line.relay.swallowed > 0) == (list(range(12)), True)
+    assert (runs, route.relay.swallowed > 0) == (list(range(12)), True)
 
 
 @pytest.mark.stores("redis", "postgres")
-def test_batches_of_hundreds_outlast_cut_connections_and_lost_replies(client, line, remote):
+def test_batches_of_hundreds_outlast_cut_connections_and_lost_replies(client, route, remote):
     runs, total = [], 4_000
 
     @remote.task(name="work", max_attempts=1)
     async def work(n: int):
         runs.append(n)
         if n % 400 == 399:
-            line.relay.cut() if n % 1_200 == 399 else line.relay.swallow_reply()
+            route.relay.cut() if n % 1_200 == 399 else route.relay.swallow_reply()
 
     client.enqueue_many([dibs.NewTask("work", {"n": n}) for n in range(total)])
     with dibs.Worker(remote, concurrency=256):
         wait_until(lambda: client.count("completed") == total, timeout=60)
-    assert (sorted(runs), line.relay.swallowed > 0) == (list(range(total)), True)
+    assert (sorted(runs), route.relay.swallowed > 0) == (list(range(total)), True)
 
 
 def test_a_worker_cut_off_at_any_call_of_a_claim_leaves_the_task_whole(app, monkeypatch):
@@ -151,16 +151,16 @@ def test_a_worker_cut_off_at_any_call_of_a_claim_leaves_the_task_whole(app, monk
     assert {task.status for task in app.client.get_many(refs)} == {"completed"}
 
 
-def test_a_worker_that_starts_or_stops_without_its_store_does_not_hang(client, line, remote):
+def test_a_worker_that_starts_or_stops_without_its_store_does_not_hang(client, route, remote):
     release = threading.Event()
     remote.task(name="work")(lambda: release.wait(60))
     task, worker = client.enqueue("work"), dibs.Worker(remote, grace=0)
     with contextlib.ExitStack() as running:
-        with line.down():
+        with route.down():
             running.enter_context(worker)
             assert not worker.healthy
         wait_until(lambda: client.get(task).status == "running" and worker.healthy)
-        with line.down():
+        with route.down():
             release.set()
             running.close()
             assert client.get(task).status == "running"
@@ -180,7 +180,7 @@ def test_the_stores_clock_decides_whatever_the_machines_says(app, monkeypatch, s
     assert task.started_at >= task.run_at
 
 
-def test_a_worker_that_cannot_kill_tells_its_handler_before_the_lease_ends(client, line, remote):
+def test_a_worker_that_cannot_kill_tells_its_handler_before_the_lease_ends(client, route, remote):
     seen = []
 
     @remote.task(max_attempts=1)
@@ -191,7 +191,7 @@ def test_a_worker_that_cannot_kill_tells_its_handler_before_the_lease_ends(clien
     task = client.enqueue("work")
     with dibs.Worker(remote, lease=1, grace=0):
         wait_until(lambda: seen)
-        with line.down():
+        with route.down():
             wait_until(lambda: seen[0].cancelled)
         wait_until(lambda: client.get(task).status.final)
     assert client.get(task).status == "dead_letter"

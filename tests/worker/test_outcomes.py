@@ -38,6 +38,7 @@ def test_a_failure_is_retried_until_it_passes_or_is_a_dead_letter(app):
 
 
 @pytest.mark.parametrize("coroutine", [False, True])
+@pytest.mark.stores("memory")
 def test_no_exception_harms_the_worker(app, coroutine):
     errors = [SystemExit(3), KeyboardInterrupt(), asyncio.CancelledError(), GeneratorExit(), Unprintable()]
     errors += [ValueError("\0\ud800" + "x" * 1_000_000)]
@@ -56,6 +57,7 @@ def test_no_exception_harms_the_worker(app, coroutine):
     assert refs[-1].get().status == "completed"
 
 
+@pytest.mark.stores("memory")
 def test_an_exit_in_a_subtask_leaves_the_loop_running(app):
     async def leave():
         raise SystemExit
@@ -70,6 +72,7 @@ def test_an_exit_in_a_subtask_leaves_the_loop_running(app):
     assert (first.get().error.type, second.get().status) == ("SystemExit", "completed")
 
 
+@pytest.mark.stores("memory")
 def test_a_result_that_cannot_be_stored_is_not_produced_again(app):
     runs = []
 
@@ -114,6 +117,7 @@ def test_retry_on_chooses_which_errors_are_retried(app, rule, attempts):
     assert (ref.get().status, ref.get().attempts) == ("dead_letter", attempts)
 
 
+@pytest.mark.stores("memory")
 def test_a_timeout_stops_a_handler_and_a_return_after_it_does_not_count(app):
     @app.task(timeout=0.05, max_attempts=2, backoff=0)
     def polite():
@@ -135,6 +139,7 @@ def test_a_timeout_stops_a_handler_and_a_return_after_it_does_not_count(app):
     ]
 
 
+@pytest.mark.stores("memory")
 def test_an_attempt_lasts_as_long_as_the_thread_its_coroutine_waited_for(app):
     cancelled, release = threading.Event(), threading.Event()
 

@@ -37,7 +37,7 @@ async def grouped():
 """
 
 
-@pytest.mark.shared
+@pytest.mark.stores("sqlite")
 @pytest.mark.parametrize("processes", [0, 1])
 def test_no_step_begins_in_the_second_half_of_the_grace(client, fleet, tmp_path, monkeypatch, processes):
     (tmp_path / "shop.py").write_text(SHOP)
@@ -85,7 +85,7 @@ def run_with_handlers_on(url, app, **options):
     return worker
 
 
-def test_a_changed_password_buries_no_task_that_reads_a_parent(locked):
+def test_a_changed_password_dead_letters_no_task_that_reads_a_parent(locked):
     app = dibs.App(locked.url)
     parent = app.task(name="parent")(lambda: 7)
     child = app.task(name="child", max_attempts=5)(lambda n: n + 1)

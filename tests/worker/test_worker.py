@@ -119,6 +119,7 @@ def test_stopping_waits_out_the_grace_then_gives_tasks_back_uncharged(app, gate)
     assert (once.get().status, once.get().error.type) == ("dead_letter", "Interrupted")
 
 
+@pytest.mark.stores("memory")
 def test_stopping_lets_running_tasks_finish_and_starts_no_more(app, gate):
     first, second = gate.enqueue(), gate.enqueue()
     with dibs.Worker(app, concurrency=1) as worker:

@@ -17,6 +17,7 @@ from typing import NoReturn
 from dibs.app.loading import load_app
 from dibs.core.records import Outcome
 from dibs.errors import ConfigError
+from dibs.stores.batching import fitting
 from dibs.worker import exiting, log_setup, streams, wire
 from dibs.worker.main_thread import MainThreadRunner
 from dibs.worker.outbox import Outbox
@@ -152,23 +153,16 @@ class _Channel:
 
     def send_reports(self, report_memory: bool) -> None:
         while True:
-            for outcomes in _batches(self._outbox.take(None)):
-                self.send(wire.frame(wire.Report(outcomes, _memory() if report_memory else 0)))
+            outcomes = self._outbox.take(None)
+            while count := fitting((len(outcome.data or b"") for outcome in outcomes), _REPORT_BYTES):
+                self.send(wire.frame(wire.Report(outcomes[:count], _memory() if report_memory else 0)))
+                del outcomes[:count]
 
     def report_stopped(self, outcome: Outcome) -> None:
         if _may_have_subprocess():
             self.send(wire.frame(wire.Withheld(outcome)))
         else:
             self.report(outcome)
-
-
-def _batches(outcomes: list[Outcome]) -> Iterator[list[Outcome]]:
-    first = size = 0
-    for count, outcome in enumerate(outcomes, 1):
-        size += len(outcome.data or b"")
-        if size >= _REPORT_BYTES or count == len(outcomes):
-            yield outcomes[first:count]
-            first, size = count, 0
 
 
 def _may_have_subprocess() -> bool:

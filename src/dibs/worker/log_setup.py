@@ -17,7 +17,7 @@ from dibs.client.results import handler_context
 from dibs.worker import logs
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
-# Handlers that write no log. The last is Django's.
+# These handlers write no log. The last is Django's.
 _NOT_LOGS = {"NullHandler", "SMTPHandler", "AdminEmailHandler"}
 
 

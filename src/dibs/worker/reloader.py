@@ -13,7 +13,7 @@ from dibs.worker.worker import stop_signals
 
 log = logging.getLogger("dibs.worker")
 
-RELOADED = "DIBS_RELOADED"  # set for the worker, which is given the same arguments
+RELOADED = "DIBS_RELOADED"  # It tells the worker, which gets the same arguments, not to reload too.
 
 
 def run(command: list[str], directory: str) -> int:
@@ -26,7 +26,7 @@ def run(command: list[str], directory: str) -> int:
 
     for number in stop_signals():
         signal.signal(number, note)
-    # Without bytecode files, which miss an edit made in the same second as the last.
+    # Bytecode files are turned off, since they miss an edit made in the same second as the last.
     environment = {**os.environ, RELOADED: "1", "PYTHONDONTWRITEBYTECODE": "1"}
     while True:
         seen = _sources(directory)
