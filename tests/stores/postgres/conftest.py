@@ -1,3 +1,6 @@
+import shutil
+import socket
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -6,9 +9,25 @@ import pytest
 
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
+from dibs.stores.postgres import wire
+from dibs.stores.postgres.scripts import Statements
 from dibs.stores.urls import prefix
 from tests.stores.driver import Driver
-from tests.support.waiting import wait_until
+from tests.support.postgres_server import private_folder, program, unprivileged
+from tests.support.waiting import free_port, wait_until
+
+PGBOUNCER = """
+[databases]
+postgres = host=127.0.0.1 port={server} user=postgres
+[pgbouncer]
+listen_addr = 127.0.0.1
+listen_port = {port}
+unix_socket_dir =
+auth_type = any
+pool_mode = transaction
+default_pool_size = 3
+server_round_robin = 1
+"""
 
 
 @pytest.fixture
@@ -32,7 +51,18 @@ def reach(namespace, clock):
 @pytest.fixture
 def named(namespace):
     """Fills in "@" as the store does."""
-    return lambda sql: sql.replace("@", f"{prefix(namespace)}__")
+    return Statements("public", prefix(namespace)).fill
+
+
+@pytest.fixture
+def call(named, clock):
+    """Makes one of the store's calls on a connection of the test's, and returns the reply as JSON text."""
+
+    def call(connection, operation, lock_timeout=30_000, **args):
+        params = operation, clock.now, lock_timeout, wire.encode(args).decode()
+        return connection.execute(named("SELECT @call(%s, %s, %s, %s::jsonb)::text"), params).fetchone()[0]
+
+    return call
 
 
 @pytest.fixture
@@ -47,3 +77,33 @@ def until_blocked(admin):
     return lambda call: wait_until(
         lambda: call.done() or admin.execute("SELECT FROM pg_locks WHERE NOT granted").rowcount
     )
+
+
+@pytest.fixture
+def role(admin, namespace, url):
+    """The URL of a role that may log in, and no more."""
+    admin.execute(f"CREATE ROLE {namespace} LOGIN PASSWORD 'hunter2'")
+    admin.execute("REVOKE CREATE ON SCHEMA public FROM PUBLIC")
+    yield url.replace("postgres@", f"{namespace}:hunter2@")
+    admin.execute(f"DROP OWNED BY {namespace} CASCADE; DROP ROLE {namespace}")
+
+
+@pytest.fixture
+def pooled(postgres_server):
+    """The URL of a PgBouncer in transaction mode, with three connections to the server."""
+    folder, port = private_folder(), free_port()
+    (folder / "pgbouncer.ini").write_text(PGBOUNCER.format(server=postgres_server.port, port=port))
+    process = subprocess.Popen([program("pgbouncer"), "-q", folder / "pgbouncer.ini"], **unprivileged())
+
+    def ready():
+        assert process.poll() is None
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    try:
+        wait_until(ready)
+        yield f"postgresql://postgres@127.0.0.1:{port}/postgres"
+    finally:
+        process.kill()
+        process.wait()
+        shutil.rmtree(folder)

@@ -14,22 +14,21 @@ FEW = 10
 SHARED = (Rule("shared", MANY),)
 WRITTEN = """
     SELECT split_part(relname, '__', 2), pg_stat_get_xact_tuples_updated(oid) FROM pg_class
-    WHERE starts_with(relname, '@') AND relkind = 'r'
+    WHERE starts_with(relname, '@@') AND relkind = 'r'
 """
 CALLED = "SELECT coalesce(sum(calls), 0) FROM pg_stat_xact_user_functions WHERE funcname = ANY (%s)"
 
 
 @pytest.fixture
-def cost(q, url, named, clock):
+def cost(q, url, named, call):
     """Makes a call. Returns how many rows it updated in each table, and how many tasks it took singly."""
     q.store.queue_counts()
-    singly = [named(f"@{name}") for name in ("insert", "admit", "delete", "refresh", "turn")]
+    functions = "insert", "admit", "delete", "refresh_head", "edge_changed"
+    singly = [named(f"@@{name}_{{FUNCTION_SET}}") for name in functions]
 
-    def cost(operation, *args):
+    def cost(operation, args=None):
         with psycopg.connect(url, options="-c track_functions=pl") as connection:
-            params = operation, clock.now, wire.encode(args).decode()
-            reply = connection.execute(named("SELECT @call(%s, %s, 30000, %s::jsonb)"), params)
-            assert reply.fetchone()[0][0] is None
+            assert call(connection, operation, **args or {}).startswith("[null")
             found = dict(connection.execute(named(WRITTEN)))
             return found | {"singly": connection.execute(CALLED, [singly]).fetchone()[0]}
 
@@ -37,7 +36,7 @@ def cost(q, url, named, clock):
 
 
 def exchanging(**request):
-    return "exchange", *wire.exchange(Exchange(**request))
+    return "exchange", wire.exchange(Exchange(**request))
 
 
 SHAPES = {
@@ -59,7 +58,7 @@ def test_new_tasks_are_admitted_together(q, cost, shape, joined):
     q.complete(q.start("done"))
     q.bury(q.start("dead"))
     q.start("running", limits=(Rule("old", 1),))
-    inserts = wire.inserts([insert_params(f"t{n}", **SHAPES[shape](n)) for n in range(MANY)])
+    inserts = {"inserts": wire.inserts([insert_params(f"t{n}", **SHAPES[shape](n)) for n in range(MANY)])}
     costs = [cost("join", inserts), cost("queue_counts")] if joined else [cost("enqueue", inserts)]
     assert max(found[what] for found in costs for what in ("limits", "counts", "singly")) < FEW
     assert sum(q.counts().values()) == MANY + 3
@@ -80,11 +79,14 @@ def test_an_operators_bulk_actions_write_shared_rows_once(q, cost):
     q.claim(MANY)
     bundles, limit_states = q.store.dump(0, MANY), list(q.limit_states().values())
     for action in (Action.CANCEL, Action.REPLAY):
-        found = cost("change", Change(token(), action, names))
+        found = cost("change", {"change": Change(token(), action, names)})
         assert (found["limits"], found["meta"]) == (1, action is Action.CANCEL)
     q.store.drop()
     q.store.queue_counts()
-    assert cost("load", bundles, limit_states, 0)["limits"] == 1
+    assert (
+        cost("load", {"bundles": wire.bundles(bundles), "limit_states": limit_states, "fence": 0})["limits"]
+        == 1
+    )
     assert (q.limit_states()["shared"].used, q.counts()) == (MANY, {"running": MANY})
 
 

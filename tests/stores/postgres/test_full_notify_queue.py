@@ -1,4 +1,4 @@
-"""Notifications are only hints, so a server that can queue no more of them fails no call."""
+"""Workers also poll, so a server that can queue no more of them fails no call."""
 
 from urllib.parse import quote
 

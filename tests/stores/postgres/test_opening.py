@@ -3,24 +3,15 @@ import time
 
 import pytest
 
-from dibs.core.records import Exchange, Status, Verdict
+from dibs.core.records import Exchange, Status
 from dibs.errors import ConfigError, InvalidTask, StoreFull, StoreUnavailable
 from dibs.stores.postgres import wire
 from dibs.stores.postgres.connection import Connection
-from tests.stores.driver import claim_request, completion, ids, insert_params
+from tests.stores.driver import claim_request, ids, insert_params
 from tests.support.relay import Relay
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.stores("postgres")
-
-
-@pytest.fixture
-def role(admin, namespace, url):
-    """The URL of a role that may log in, and no more."""
-    admin.execute(f"CREATE ROLE {namespace} LOGIN PASSWORD 'hunter2'")
-    admin.execute("REVOKE CREATE ON SCHEMA public FROM PUBLIC")
-    yield url.replace("postgres@", f"{namespace}:hunter2@")
-    admin.execute(f"DROP OWNED BY {namespace} CASCADE; DROP ROLE {namespace}")
 
 
 @pytest.mark.parametrize("chosen", [False, True])
@@ -59,26 +50,6 @@ def test_too_many_connections_and_a_read_only_server_may_pass(role, admin, names
         options = f"?target_session_attrs={attributes}&options=-cdefault_transaction_read_only%3Don"
         with pytest.raises(StoreUnavailable, match="read-only"):
             reach(url + options).exchange()
-
-
-@pytest.mark.parametrize("refusal", ["CONNECTION LIMIT 1", "PASSWORD 'changed'"])
-def test_outcomes_that_are_apart_make_do_with_one_connection(
-    role, admin, namespace, reach, postgres_server, refusal
-):
-    admin.execute(f"CREATE SCHEMA {namespace} AUTHORIZATION {namespace}")
-    q = reach(role)
-    q.put_many(300)
-    jobs = q.claim(100)
-    admin.execute(f"ALTER ROLE {namespace} {refusal}")
-    for _ in range(2):
-        reply = q.exchange(
-            outcomes=[completion(job) for job in jobs], claim_request=claim_request(100), apart=True
-        )
-        assert reply.settled == [Verdict.OK] * 100
-        jobs = reply.jobs
-    assert q.counts() == {"completed": 200, "running": 100}
-    log = (postgres_server.folder / "postgres.log").read_text().splitlines()
-    assert sum("FATAL" in line and namespace in line for line in log) == 1
 
 
 def test_the_servers_default_isolation_level_does_not_matter(q, reach, url, admin, named):
@@ -133,7 +104,7 @@ def test_a_client_that_never_reads_its_reply_holds_no_lock(q, clock):
     q.put_many(8, payload=b"x" * 2_000_000)
     database = q.store._db
     frozen = Connection(database.address.params, time.monotonic() + 30)
-    request = wire.encode(wire.exchange(Exchange(claim_request=claim_request(8))))
+    request = wire.encode(wire.exchange(Exchange(claim_request=claim_request(8, max_bytes=2**30))))
     params = b"exchange", b"%d" % clock.now, b"30000", request
     try:
         frozen.raw.send_query_params(database.sql()["serve"].encode(), list(params))

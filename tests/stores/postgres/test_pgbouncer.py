@@ -1,8 +1,5 @@
 """Behind a real PgBouncer in transaction mode, with fewer server connections than clients."""
 
-import shutil
-import socket
-import subprocess
 from contextlib import closing
 
 import psycopg
@@ -12,43 +9,8 @@ import dibs
 from dibs.core.records import Rule, Verdict
 from dibs.errors import StoreUnavailable
 from tests.stores.driver import insert_params
-from tests.support.postgres_server import private_folder, program, unprivileged
-from tests.support.waiting import free_port, wait_until
 
 pytestmark = pytest.mark.stores("postgres")
-
-CONFIG = """
-[databases]
-postgres = host=127.0.0.1 port={server} user=postgres
-[pgbouncer]
-listen_addr = 127.0.0.1
-listen_port = {port}
-unix_socket_dir =
-auth_type = any
-pool_mode = transaction
-default_pool_size = 3
-server_round_robin = 1
-"""
-
-
-@pytest.fixture
-def pooled(postgres_server):
-    folder, port = private_folder(), free_port()
-    (folder / "pgbouncer.ini").write_text(CONFIG.format(server=postgres_server.port, port=port))
-    process = subprocess.Popen([program("pgbouncer"), "-q", folder / "pgbouncer.ini"], **unprivileged())
-
-    def ready():
-        assert process.poll() is None
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
-    try:
-        wait_until(ready)
-        yield f"postgresql://postgres@127.0.0.1:{port}/postgres"
-    finally:
-        process.kill()
-        process.wait()
-        shutil.rmtree(folder)
 
 
 def test_everything_works_and_nothing_is_left_on_the_servers_connections(

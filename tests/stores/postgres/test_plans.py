@@ -21,12 +21,12 @@ GROW = f"""
 """
 READ = """
     SELECT sum(pg_stat_get_xact_tuples_returned(oid)), sum(pg_stat_get_xact_blocks_fetched(oid))
-    FROM pg_class WHERE starts_with(relname, '@')
+    FROM pg_class WHERE starts_with(relname, '@@')
 """
 
 
 @pytest.mark.parametrize("analysed", ["never", "when empty", "when full"])
-def test_no_call_costs_more_behind_a_crowd(store, reach, url, admin, named, clock, analysed):
+def test_no_call_costs_more_behind_a_crowd(store, reach, url, admin, named, call, clock, analysed):
     q, one = reach(url), (Rule("k", 1),)
     store.queue_counts()
     admin.execute(named("ALTER TABLE @tasks SET (autovacuum_enabled = off)"))
@@ -44,41 +44,45 @@ def test_no_call_costs_more_behind_a_crowd(store, reach, url, admin, named, cloc
     def costs(connection, stem):
         found = []
 
-        def call(operation, *args):
+        def measure(operation, **args):
             before = connection.execute(named(READ)).fetchone()
-            params = operation, clock.now, wire.encode(args).decode()
-            reply = connection.execute(named("SELECT @call(%s, %s, 30000, %s::jsonb)::text"), params)
+            reply = call(connection, operation, **args)
             after = connection.execute(named(READ)).fetchone()
             found.append((operation, after[0] - before[0], after[1] - before[1]))
             connection.commit()
-            return reply.fetchone()[0]
+            return reply
 
         def exchange(**request):
             request = Exchange(**request, maintenance=True, recover=True)
-            return wire.decode(call("exchange", *wire.exchange(request)), Reply).jobs
+            return wire.decode(measure("exchange", **wire.exchange(request)), Reply).jobs
 
-        call("enqueue", wire.inserts([insert_params(f"{stem}plain")]))
+        measure("enqueue", inserts=wire.inserts([insert_params(f"{stem}plain")]))
         own = (Rule(stem, 1),)
         graph = [
             insert_params(f"{stem}a", unique=stem, limits=own),
             insert_params(f"{stem}b", after=(f"{stem}a",)),
         ]
-        call(
+        measure(
             "enqueue",
-            wire.inserts([*graph, insert_params(f"{stem}c", limits=one), insert_params(f"{stem}d", delay=1)]),
+            inserts=wire.inserts(
+                [*graph, insert_params(f"{stem}c", limits=one), insert_params(f"{stem}d", delay=1)]
+            ),
         )
         clock.now += 1
         jobs = exchange(claim_request=claim_request(3, names={"job": None}))
-        call("log", jobs[0].id, jobs[0].token, token(), b"line")
-        call("watch", jobs[2].id, jobs[2].token, [jobs[1].id])
+        measure("log", task_id=jobs[0].id, token=jobs[0].token, request=token(), data=b"line")
+        measure("watch", task_id=jobs[2].id, token=jobs[2].token, parents=[jobs[1].id])
         exchange(renewals=[Renewal(job.id, job.token) for job in jobs])
         exchange(outcomes=[completion(job) for job in jobs])
         for action in (Action.CANCEL, Action.REPLAY, Action.CANCEL, Action.DELETE):
-            call("change", Change(token(), action, [f"{stem}b", f"{stem}c"]))
-        call("detail", f"{stem}a")
-        call("find", Query(limit=2))
-        call("dump", 0, 2)
-        call("queue_counts")
+            measure("change", change=Change(token(), action, [f"{stem}b", f"{stem}c"]))
+        measure("detail", task_id=f"{stem}a", slim=False, history=True)
+        measure("statuses", ids=["anchor"])
+        measure("get", ids=["anchor"], payloads=True, results=True)
+        measure("limit_states", after="1", limit=2)
+        measure("find", query=Query(limit=2))
+        measure("dump", after=q.get("anchor").seq, limit=2)
+        measure("queue_counts")
         return found
 
     with psycopg.connect(url) as connection:

@@ -18,20 +18,19 @@ ONE = (Rule("k", 1),)
 
 
 @pytest.fixture
-def midway(q, url, named, clock, background):
+def midway(q, url, call, background):
     """Makes one of the store's calls, and returns its connection just short of the commit."""
     with closing(psycopg.connect(url)) as connection:
 
-        def midway(operation, *args):
-            params = operation, clock.now, wire.encode(args).decode()
-            connection.execute(named("SELECT @call(%s, %s, 30000, %s::jsonb)"), params)
+        def midway(operation, args):
+            call(connection, operation, **args)
             return connection
 
         yield midway
 
 
 def exchanging(outcomes=(), wanted=None):
-    return "exchange", *wire.exchange(Exchange(list(outcomes), claim_request=wanted))
+    return "exchange", wire.exchange(Exchange(list(outcomes), claim_request=wanted))
 
 
 @pytest.fixture
@@ -57,7 +56,7 @@ def test_an_edge_sees_a_parent_that_was_completing(q, midway, background, until_
 
 def test_a_completion_sees_an_edge_that_was_being_added(q, midway, background, until_blocked):
     job = q.start("parent")
-    linking = midway("enqueue", wire.inserts([insert_params("child", after=("parent",))]))
+    linking = midway("enqueue", {"inserts": wire.inserts([insert_params("child", after=("parent",))])})
     until_blocked(completing := background(q.complete, job))
     linking.commit()
     assert (completing.result(), q.status("child")) == (Verdict.OK, Status.QUEUED)
@@ -71,7 +70,7 @@ def test_a_claim_passes_over_tasks_that_are_being_claimed(q, midway):
 
 def test_a_claim_does_not_miss_the_only_task_for_its_being_locked(q, midway, background, until_blocked):
     q.put("a")
-    logging = midway("log", "a", None, token(), b"line")
+    logging = midway("log", {"task_id": "a", "request": token(), "data": b"line"})
     until_blocked(claiming := background(q.claim))
     logging.commit()
     assert ids(claiming.result()) == ["a"]
@@ -95,25 +94,9 @@ def test_two_lanes_cannot_both_take_the_last_slot(q, midway, background, until_b
     assert (second.result(), q.limit_states()["k"].used) == ([], 1)
 
 
-@pytest.mark.parametrize("patient", [True, False])
-def test_a_claim_goes_ahead_of_outcomes_that_are_apart(q, midway, background, patient):
-    q.put_many(102)
-    jobs = q.claim(100)
-    logging = midway("log", jobs[0].id, None, token(), b"line")
-    request = Exchange([completion(job) for job in jobs], claim_request=claim_request(1), apart=True)
-    both = background(q.store.exchange, request, 30 if patient else 1)
-    wait_until(lambda: q.counts() == {"running": 101, "queued": 1})
-    if not patient:
-        assert isinstance(both.exception(), StoreUnavailable)
-        both = background(q.store.exchange, request)
-    logging.commit()
-    assert (both.result().settled, ids(both.result().jobs)) == ([Verdict.OK] * 100, ["t100"])
-    assert q.counts() == {"completed": 100, "running": 1, "queued": 1}
-
-
 def test_one_task_waits_as_long_for_an_open_transaction_as_many_do(q, midway, background, admin):
     q.store.queue_counts()
-    theirs = midway("join", wire.inserts([insert_params("a", origin=1)]))
+    theirs = midway("join", {"inserts": wire.inserts([insert_params("a", origin=1)])})
     ours = background(q.put, "a")
     waiting = "SELECT FROM pg_stat_activity WHERE wait_event_type = 'Lock' AND query LIKE 'CALL%'"
     wait_until(lambda: ours.done() or admin.execute(waiting).rowcount)
@@ -126,7 +109,7 @@ def test_a_resend_that_races_the_deletion_of_its_task_stores_nothing(
     q, midway, background, until_blocked, batch
 ):
     q.complete(q.start("a"))
-    deleting = midway("change", Change(token(), Action.DELETE, ["a"]))
+    deleting = midway("change", {"change": Change(token(), Action.DELETE, ["a"])})
     until_blocked(resend := background(q.store.enqueue, [insert_params(task_id) for task_id in batch]))
     deleting.commit()
     assert (resend.result().records[-1], q.get("a")) == (None, None)
@@ -134,7 +117,7 @@ def test_a_resend_that_races_the_deletion_of_its_task_stores_nothing(
 
 def test_a_worker_looks_again_soon_for_a_write_that_sent_no_hint(q, midway):
     q.store.queue_counts()
-    silent = midway("enqueue", wire.inserts([insert_params("a")]))
+    silent = midway("enqueue", {"inserts": wire.inserts([insert_params("a")])})
     reply = q.exchange(claim_request=claim_request(), maintenance=True)
     assert (reply.jobs, reply.next_at - reply.now) == ([], 5_000)
     silent.rollback()
@@ -177,10 +160,10 @@ def test_workers_keep_to_a_limit_while_edges_are_added(q, together):
 
 def test_a_deadlock_ends_in_a_retry(q, midway, background, until_blocked):
     q.store.queue_counts()
-    other = midway("join", wire.inserts([insert_params("b")]))
+    other = midway("join", {"inserts": wire.inserts([insert_params("b")])})
     other.execute("SET LOCAL deadlock_timeout = '1min'")
     until_blocked(both := background(q.store.enqueue, [insert_params("a"), insert_params("b")]))
-    midway("join", wire.inserts([insert_params("a")])).commit()
+    midway("join", {"inserts": wire.inserts([insert_params("a")])}).commit()
     assert ids(both.result().records) == ["a", "b"]
 
 
@@ -221,8 +204,8 @@ def test_waiting_for_an_open_transactions_key_holds_up_no_other_task(
     assert (saving.result(), q.get("limited")) == ((Verdict.CANCELLED, None), None)
 
 
-@pytest.mark.parametrize("call", ["load", "enqueue"])
-def test_the_holder_of_the_lock_gives_way_to_an_open_transaction(q, url, named, connection, call):
+@pytest.mark.parametrize("operation", ["load", "enqueue"])
+def test_the_holder_of_the_lock_gives_way_to_an_open_transaction(q, url, call, connection, operation):
     q.put("parent")
     q.put("theirs")
     bundles = q.store.dump(q.get("parent").seq, 1)
@@ -230,12 +213,11 @@ def test_the_holder_of_the_lock_gives_way_to_an_open_transaction(q, url, named, 
     q.delete("theirs")
     q.store.enqueue([insert_params("theirs", origin=1)], connection)
     twins = [insert_params("first", after=("parent",), unique="u"), insert_params("second", unique="u")]
-    args = [bundles, [], 0] if call == "load" else [wire.inserts([*twins, insert_params("theirs", origin=2)])]
-    # With an hour's patience, only giving way ends the call.
+    inserts = wire.inserts([*twins, insert_params("theirs", origin=2)])
+    args = {"bundles": wire.bundles(bundles), "limit_states": [], "fence": 0, "inserts": inserts}
+    # The lock timeout is an hour, so the call ends only if it shortens its own wait.
     with psycopg.connect(url, options="-c statement_timeout=20s") as other:
-        params = call, wire.encode(args).decode()
-        reply = other.execute(named("SELECT @call(%s, NULL, 3600000, %s::jsonb)"), params)
-        assert reply.fetchone()[0] == [["busy"], None]
+        assert call(other, operation, lock_timeout=3_600_000, **args) == '[["busy"], null]'
 
 
 def test_a_handlers_transaction_holds_up_nothing_and_its_token_is_checked_last(q, ledger):
@@ -254,7 +236,7 @@ def test_a_handlers_transaction_holds_up_nothing_and_its_token_is_checked_last(q
 
 def test_a_parent_is_not_deleted_from_under_an_enqueue(q, midway, background, until_blocked):
     q.complete(q.start("parent"))
-    deleting = midway("change", Change(token(), Action.DELETE, ["parent"]))
+    deleting = midway("change", {"change": Change(token(), Action.DELETE, ["parent"])})
     until_blocked(linking := background(q.put, "child", after=("parent",)))
     deleting.commit()
     assert isinstance(linking.exception(), InvalidTask)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dibs.errors import StoreUnavailable
+from dibs.core.records import Rule
 from tests.stores.driver import ids
 from tests.support.waiting import wait_until
 
@@ -52,19 +52,18 @@ def test_sequences_that_were_copied_in_time_carry_on(q, move):
     assert (q.start("b").fence, q.get("b").seq) == (first.fence + 1, q.get("a").seq + 1)
 
 
-def test_a_publication_that_stops_writes_is_reported_with_its_remedy(q, admin, namespace):
-    def dangers():
-        return [one.message for one in q.store.diagnose() if one.topic == "publications"]
+def test_the_fence_does_not_restart_on_a_connection_that_outlives_the_move(q, admin, named):
+    first = q.start("a")
+    admin.execute(named("ALTER SEQUENCE @fence RESTART"))
+    assert q.start("b").fence > first.fence
 
-    q.put("a")
+
+def test_a_publication_of_all_tables_stops_no_write(q, admin, namespace):
+    q.put("a", limits=(Rule("k", 1),))
     admin.execute(f"CREATE PUBLICATION {namespace} FOR ALL TABLES")
     try:
-        with pytest.raises(StoreUnavailable, match="no replica identity") as refusal:
-            q.put("b")
-        assert dangers() == [str(refusal.value)]
-        admin.execute(str(refusal.value).partition("run: ")[2])
         q.put("b")
         q.cancel(q.take("a").id)
-        assert (q.counts(), dangers()) == ({"cancelled": 1, "queued": 1}, [])
+        assert q.counts() == {"cancelled": 1, "queued": 1}
     finally:
         admin.execute(f"DROP PUBLICATION {namespace}")

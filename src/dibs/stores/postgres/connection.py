@@ -24,6 +24,11 @@ _READ, _WRITE = getattr(select, "POLLIN", 1), getattr(select, "POLLOUT", 4)
 Row = list[bytes | None]
 
 
+def lock_timeout(deadline: float) -> int:
+    """Milliseconds that the server may wait for a lock, which leaves it time to reply before the deadline."""
+    return max(int((deadline - time.monotonic()) * 800), 1)
+
+
 class Connection:
     def __init__(self, params: dict[str, Any], deadline: float) -> None:
         """Connect to the first host that will do, giving each its share of the time."""
@@ -87,11 +92,6 @@ class Connection:
     def literal(self, text: bytes) -> str:
         """The text quoted for SQL, for a message of several statements."""
         return pq.Escaping(self.raw).escape_literal(text).decode()
-
-    def use_standard_strings(self, deadline: float) -> None:
-        """The server reads a function's body with this setting. Poolers keep it apart for each client."""
-        if self.raw.parameter_status(b"standard_conforming_strings") != b"on":
-            self.run(deadline, "SET standard_conforming_strings = on")
 
     def notifications(self, deadline: float) -> list[bytes]:
         """The channels that have been notified, as soon as there are any; none at the deadline."""

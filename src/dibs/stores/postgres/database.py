@@ -5,30 +5,32 @@ from __future__ import annotations
 import logging
 import random
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from dibs.core.records import InsertParams
-from dibs.errors import ConfigError, StoreUnavailable
+from dibs.errors import ConfigError
+from dibs.stores import migrations
 from dibs.stores.contract import Settings
-from dibs.stores.postgres import failures, wire
+from dibs.stores.migrations import MigrationProgress
+from dibs.stores.postgres import errors, wire
 from dibs.stores.postgres.address import Address, checked_schema
-from dibs.stores.postgres.connection import Connection
+from dibs.stores.postgres.connection import Connection, lock_timeout
+from dibs.stores.postgres.migrations import Migrator
 from dibs.stores.postgres.pool import Pool
-from dibs.stores.postgres.statements import VERSION, Statements, locating
+from dibs.stores.postgres.scripts import Statements, sections
 from dibs.stores.urls import prefix
-
-T = TypeVar("T")
 
 log = logging.getLogger("dibs.store")
 
 _OLDEST_SERVER = 14
-_ALONE_FOR = 60.0  # seconds without asking for a second connection, after one was refused
+# Seconds after which a client opens the namespace again, which marks its function set as still in use.
+_REOPEN_AFTER = 3_600.0
 # Milliseconds that a call waits for a lock while it holds a connection that other calls need: at first, and
 # then, while calls are being blocked, so briefly that many of them together delay nobody for long.
-_FIRST_WAIT, _CROWDED_WAIT = 100, 10
-_CROWDED_FOR = 1.0  # seconds after a call was last blocked
+_FIRST_WAIT, _CONTENDED_WAIT = 100, 10
+_CONTENDED_FOR = 1.0  # seconds after a call was last blocked
 _RETRY_PAUSE = 0.1  # seconds, at most, between tries of a blocked call that has no connection to wait on
 
 
@@ -38,9 +40,9 @@ class Database:
         self.timeout = settings.timeout
         self.prefix = prefix(settings.namespace)
         self._clock = settings.clock
-        self._pool = Pool(self.address.params, calls=8, exchanges=8, beside=8, waits=4, retries=4)
+        self._pool = Pool(self.address.params, calls=8, exchanges=8, waits=4, retries=4, migrations=2)
         self._sql: Statements | None = None
-        self._alone_until = self._crowded_until = 0.0
+        self._contended_until = self._reopen_at = 0.0
 
     def deadline(self, timeout: float | None = None) -> float:
         return time.monotonic() + (timeout or self.timeout)
@@ -49,21 +51,14 @@ class Database:
         """None leaves it to the server."""
         return self._clock() if self._clock else None
 
-    @staticmethod
-    def patience(deadline: float) -> int:
-        """Milliseconds that the server may wait for a lock, leaving it time to say so."""
-        return max(int((deadline - time.monotonic()) * 800), 1)
-
     @contextmanager
     def translated(self) -> Iterator[None]:
         try:
             yield
-        except failures.FAULTS as error:
-            if failures.lacks_namespace(error):
+        except errors.DRIVER_ERRORS as error:
+            if errors.lacks_namespace(error):
                 self._sql = None
-            if failures.lacks_replica_identity(error) and (sql := self._sql):
-                raise StoreUnavailable(failures.unpublishable(sql["identify_rows"])) from None
-            raise failures.translate(error, self.address.shown) from None
+            raise errors.translate(error, self.address.shown) from None
 
     @contextmanager
     def connection(
@@ -72,26 +67,16 @@ class Database:
         with self.translated(), self._pool.connection(purpose, deadline, otherwise) as connection:
             yield connection
 
-    def call(
-        self,
-        operation: str,
-        args: Sequence[object],
-        shape: Any,
-        deadline: float | None = None,
-        now: int | None = None,
-    ) -> Any:
-        """Call an operation. If a lock blocks it, it goes on waiting apart from the client's other calls.
-
-        With `now`, the operation takes that as the time, and does not read the server's clock.
-        """
+    def call(self, operation: str, args: wire.Args, shape: Any, deadline: float | None = None) -> Any:
+        """Call an operation. If a lock blocks it, it goes on waiting apart from the client's other calls."""
         deadline, encoded = deadline or self.deadline(), wire.encode(args)
         purpose, otherwise = "exchanges" if operation == "exchange" else "calls", ""
         while True:
             try:
-                return wire.decode(self._try(operation, encoded, deadline, purpose, otherwise, now), shape)
+                return wire.decode(self._try(operation, encoded, deadline, purpose, otherwise), shape)
             except wire.Busy:
-                # Losing only the brief wait proves little, and must not keep the waits brief for good.
-                if otherwise or not self._crowded:
+                # Timing out on the briefest wait proves little, and must not keep the waits brief for good.
+                if otherwise or not self._contended:
                     self._note_blocked()
                 if deadline - time.monotonic() < self.timeout / 4:
                     raise
@@ -102,7 +87,7 @@ class Database:
                 # ahead once its own lock is free, whatever the others wait for.
                 purpose, otherwise = "waits", "retries"
 
-    def try_call(self, operation: str, args: Sequence[object], shape: Any) -> Any:
+    def try_call(self, operation: str, args: wire.Args, shape: Any) -> Any:
         """As `call`, but returns None, with nothing done, if a lock blocks it."""
         try:
             return wire.decode(self._try(operation, wire.encode(args), self.deadline(), "calls"), shape)
@@ -110,65 +95,44 @@ class Database:
             self._note_blocked()
             return None
 
-    def call_twice(
-        self,
-        operation: str,
-        first: Sequence[object],
-        second: Sequence[object],
-        shape: type[T],
-        deadline: float,
-    ) -> tuple[T, T] | None:
-        """Two calls at once, each on a connection of its own. Makes neither if it can have only one."""
-        if (now := time.monotonic()) < self._alone_until:
-            return None
-        with self.connection(deadline, "exchanges") as main, ExitStack() as stack:
-            try:
-                beside = stack.enter_context(self.connection(now + (deadline - now) / 4, "beside"))
-            except (StoreUnavailable, ConfigError):
-                self._alone_until = now + _ALONE_FOR
-                return None
-            sql = self._ready(main, deadline)
-            for connection, args in ((beside, first), (main, second)):
-                params = self._params(operation, self.patience(deadline), wire.encode(args))
-                connection.send(deadline, sql["serve"], params)
-            # The long reply first: until it is read, a pooler may have no server for the other call.
-            long, short = main.receive(deadline)[0][0], beside.receive(deadline)[0][0]
-
-        def answer(reply: bytes | None, args: Sequence[object]) -> Any:
-            try:
-                return wire.decode(reply or b"", shape)
-            except wire.Busy:
-                return self.call(operation, args, shape, deadline)
-
-        return answer(short, first), answer(long, second)
-
-    def enqueue_lone(self, insert_params: InsertParams) -> int | None:
-        """The time at which it was stored, or None if it was not and needs the general call."""
-        if (params := wire.lone(self.now(), insert_params)) is None:
+    def enqueue_one(self, task: InsertParams) -> int | None:
+        """The fast insert. Returns the time, or None if it stored nothing and the general call is needed."""
+        if (params := wire.fast_insert(self.now(), task)) is None:
             return None
         deadline = self.deadline()
+        sql = self.sql(deadline)
         with self.connection(deadline) as connection:
-            if self._crowded:
-                return None  # it would wait longer for a lock than the general call now does
-            sql = self._ready(connection, deadline)
+            if self._contended:
+                return None  # It would wait longer for a lock than the general call now does.
+            self._check_sequences(connection, sql, deadline)
             try:
-                now = connection.run(deadline, sql["enqueue_lone"], params)[0][0]
-            except failures.FAULTS as error:
-                if failures.lost_a_wait(error):
-                    self._note_blocked()
-                elif not failures.cannot_notify(error):
+                now = connection.run(deadline, sql["enqueue_one"], params)[0][0]
+            except errors.DRIVER_ERRORS as error:
+                if not errors.is_lock_timeout(error):
                     raise
+                self._note_blocked()
                 return None
         return None if now is None else int(now)
 
-    def sql(self, *, afresh: bool = False) -> Statements:
-        """The namespace's statements, once it exists."""
-        if not afresh and (sql := self._sql):
-            return sql
-        deadline = self.deadline()
-        with self.connection(deadline) as connection:
-            self._open(connection, deadline)
-            return self._ready(connection, deadline)
+    def sql(self, deadline: float | None = None) -> Statements:
+        """The namespace's statements. The namespace is first created or migrated, if it needs to be."""
+        while not (sql := self._sql) or time.monotonic() > self._reopen_at:
+            self.reopen(deadline)
+        return sql
+
+    def reopen(self, deadline: float | None = None) -> None:
+        """Find the namespace again, and finish any migration that it needs."""
+        deadline = deadline or self.deadline()
+        # No step starts in the last quarter of the time, so that the error can say what is being waited for.
+        migrations.finish(lambda: self.migrate(deadline), deadline - (deadline - time.monotonic()) / 4)
+
+    def migrate(self, deadline: float) -> MigrationProgress:
+        with self.connection(deadline, "migrations") as connection:
+            sql = self._locate(connection, deadline)
+            progress = Migrator(connection, sql, deadline, self.now()).migrate()
+        if progress.finished:
+            self._sql, self._reopen_at = sql, time.monotonic() + _REOPEN_AFTER
+        return progress
 
     def texts(self, statement: str) -> list[str]:
         sql, deadline = self.sql(), self.deadline()
@@ -185,60 +149,37 @@ class Database:
         self._sql = None
         self._pool.close()
 
-    def _try(
-        self,
-        operation: str,
-        args: bytes,
-        deadline: float,
-        purpose: str,
-        otherwise: str = "",
-        now: int | None = None,
-    ) -> bytes:
+    def _try(self, operation: str, args: bytes, deadline: float, purpose: str, otherwise: str = "") -> bytes:
+        sql = self.sql(deadline)
         with self.connection(deadline, purpose, otherwise) as connection:
-            sql, patience = self._ready(connection, deadline), self.patience(deadline)
+            self._check_sequences(connection, sql, deadline)
+            wait = lock_timeout(deadline)
             if connection.purpose in ("calls", "retries"):
-                patience = min(patience, _CROWDED_WAIT if self._crowded else _FIRST_WAIT)
-            try:
-                rows = connection.run(deadline, sql["serve"], self._params(operation, patience, args, now))
-            except failures.FAULTS as error:
-                if not failures.cannot_notify(error):
-                    raise
-                request = connection.literal(self.request(operation, patience, args, now))
-                rows = connection.run(deadline, sql.silent_call(request))
-            return rows[-1][0] or b""
+                wait = min(wait, _CONTENDED_WAIT if self._contended else _FIRST_WAIT)
+            return connection.run(deadline, sql["serve"], self._params(operation, wait, args))[0][0] or b""
 
-    def request(self, operation: str, patience: int, args: bytes, now: int | None = None) -> bytes:
-        """What the statement `call_silently` reads."""
-        return b"[%s,%s]" % (wire.encode((operation, now or self.now(), patience)), args)
-
-    def _params(
-        self, operation: str, patience: int, args: bytes, now: int | None = None
-    ) -> list[bytes | None]:
-        now = now or self.now()
-        return [operation.encode(), None if now is None else b"%d" % now, b"%d" % patience, args]
+    def _params(self, operation: str, wait: int, args: bytes) -> list[bytes | None]:
+        now = self.now()
+        return [operation.encode(), None if now is None else b"%d" % now, b"%d" % wait, args]
 
     @property
-    def _crowded(self) -> bool:
-        return time.monotonic() < self._crowded_until
+    def _contended(self) -> bool:
+        return time.monotonic() < self._contended_until
 
     def _note_blocked(self) -> None:
-        self._crowded_until = time.monotonic() + _CROWDED_FOR
+        self._contended_until = time.monotonic() + _CONTENDED_FOR
 
-    def _ready(self, connection: Connection, deadline: float) -> Statements:
-        sql = self._sql or self._open(connection, deadline)
-        # For each new connection, since the URL may lead to another server than it did.
+    def _check_sequences(self, connection: Connection, sql: Statements, deadline: float) -> None:
+        """Done once for each new connection, because the URL may now lead to a copy of the database."""
         if not connection.checked:
-            connection.use_standard_strings(deadline)
-            if connection.texts(deadline, sql["sequences_behind"]) == ["t"]:
-                connection.run(deadline, sql["advance_sequences"])
+            if connection.texts(deadline, sql["repair_sequences"]) == ["t"]:
                 log.warning("%s was copied without its sequences, so fences jump ahead", self.address.shown)
             connection.checked = True
-        return sql
 
     def _locate(self, connection: Connection, deadline: float) -> Statements:
         chosen = self.address.schema.encode() if self.address.schema else None
         schema, version, encoding = connection.texts(
-            deadline, locating(), (chosen, f"{self.prefix}__meta".encode())
+            deadline, sections("statements.sql")["locate"], (chosen, f"{self.prefix}__meta".encode())
         )
         if (major := int(version) // 10_000) < _OLDEST_SERVER:
             raise ConfigError(f"url: dibs needs PostgreSQL {_OLDEST_SERVER} or later, but this is {major}")
@@ -247,19 +188,3 @@ class Database:
         if not schema:
             raise ConfigError("url: the role may use no schema on its search path; name one with ?schema=")
         return Statements(checked_schema(schema), self.prefix)
-
-    def _open(self, connection: Connection, deadline: float) -> Statements:
-        connection.use_standard_strings(deadline)
-        sql = self._locate(connection, deadline)
-        if connection.texts(deadline, sql["exists"]) == ["f"]:
-            connection.run(deadline, sql.creation())
-        found = connection.run(deadline, sql["version"])
-        if not found or not (version := found[0][0] or b"").isdigit():
-            raise ConfigError(f"url: not a dibs database: {self.prefix}__meta was not made by dibs")
-        if int(version) > VERSION:
-            raise ConfigError(
-                f"url: this namespace has schema version {int(version)}, newer than the {VERSION} that this "
-                "dibs knows; upgrade dibs"
-            )
-        self._sql = sql
-        return sql

@@ -7,23 +7,22 @@ from contextlib import closing
 
 from dibs.core.records import Finding
 from dibs.errors import StoreUnavailable
-from dibs.stores.postgres import failures
+from dibs.stores import migrations
 from dibs.stores.postgres.database import Database
 from dibs.stores.postgres.listener import Listener
-from dibs.stores.postgres.statements import VERSION
 
 _MANY_DEAD_ROWS = 100_000
 
 
 def diagnose(database: Database) -> list[Finding]:
     version, fsync, commit, autovacuum, live, dead, oldest, notify_usage = database.texts("health")
+    place = f'in "{database.sql().schema}" as {database.prefix}__*'
     return [
-        Finding("ok", "schema", f'version {VERSION}, in "{database.sql().schema}" as {database.prefix}__*'),
+        Finding("ok", "schema", f"version {migrations.REVISION}, {place}"),
         Finding("ok", "version", f"PostgreSQL {version}"),
         _persistence(fsync, commit),
         _dead_rows(autovacuum, int(live), int(dead), int(oldest)),
         _notifications(database, float(notify_usage)),
-        *_publications(database),
         *_grants(database),
         *(
             Finding("ok", "url", f"{name} is for another driver, and unused")
@@ -54,11 +53,6 @@ def _dead_rows(autovacuum: str, live: int, dead: int, oldest: int) -> Finding:
         cause = f"vacuum is behind, and the oldest open transaction is {oldest:,} s old"
         return Finding("warning", "dead rows", f"{figures}, which slows claims; {cause}")
     return Finding("ok", "dead rows", figures)
-
-
-def _publications(database: Database) -> Iterator[Finding]:
-    if database.texts("unpublishable") == ["t"]:
-        yield Finding("danger", "publications", failures.unpublishable(database.sql()["identify_rows"]))
 
 
 def _grants(database: Database) -> Iterator[Finding]:

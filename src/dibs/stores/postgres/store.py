@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
-from msgspec.structs import replace
-
 from dibs.core.records import (
-    Action,
     Bundle,
     Change,
     Detail,
@@ -28,12 +25,12 @@ from dibs.core.records import (
     Verdict,
 )
 from dibs.stores.contract import Settings, Work
-from dibs.stores.postgres import doctor, selects, wire
-from dibs.stores.postgres.atomic import Lender
+from dibs.stores.migrations import MigrationProgress
+from dibs.stores.postgres import doctor, wire
+from dibs.stores.postgres.atomic import HandlerTransactions
 from dibs.stores.postgres.database import Database
-from dibs.stores.postgres.exchange import exchange
-from dibs.stores.postgres.joined import Joiner
 from dibs.stores.postgres.listener import Listener
+from dibs.stores.postgres.transactions import CallerTransactions
 
 T = TypeVar("T")
 
@@ -41,93 +38,98 @@ T = TypeVar("T")
 class PostgresStore:
     def __init__(self, settings: Settings) -> None:
         self._db = Database(settings)
-        self._joiner = Joiner(self._db)
-        self._lender = Lender(self._db)
+        self._callers = CallerTransactions(self, self._db)
+        self._handlers = HandlerTransactions(self._db)
+
+    def migrate(self) -> MigrationProgress:
+        return self._db.migrate(self._db.deadline())
 
     def enqueue(self, inserts: Sequence[InsertParams], connection: Any = None) -> Stored:
         if connection is not None:
-            return self._joiner.enqueue(inserts, connection)
-        if len(inserts) == 1 and (now := self._db.enqueue_lone(inserts[0])) is not None:
+            return self._callers.enqueue(inserts, connection)
+        if len(inserts) == 1 and (now := self._db.enqueue_one(inserts[0])) is not None:
             return Stored(now, [None])
-        return self._call(Stored, "enqueue", wire.inserts(inserts))
+        reply = self._db.call("enqueue", {"inserts": wire.inserts(inserts)}, wire.EnqueueReply)
+        return wire.stored(self, inserts, reply)
+
+    def try_enqueue(self, inserts: Sequence[InsertParams]) -> Stored | None:
+        """As `enqueue`, but returns None, with nothing stored, instead of waiting long for a lock."""
+        if len(inserts) == 1 and (now := self._db.enqueue_one(inserts[0])) is not None:
+            return Stored(now, [None])
+        reply = self._db.try_call("enqueue", {"inserts": wire.inserts(inserts)}, wire.EnqueueReply)
+        return wire.stored(self, inserts, reply) if reply else None
 
     async def aenqueue(self, inserts: Sequence[InsertParams], connection: Any) -> Stored:
         """As `enqueue`, on an asynchronous connection of the caller's."""
-        return await self._joiner.aenqueue(inserts, connection)
+        return await self._callers.aenqueue(inserts, connection)
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
-        return exchange(self._db, request, timeout)
+        return cast(
+            Reply, self._db.call("exchange", wire.exchange(request), Reply, self._db.deadline(timeout))
+        )
 
     def await_turn(self, timeout: float) -> None:
         """The server queues its callers, so there is no turn to wait for."""
 
     def change(self, change: Change) -> list[Verdict]:
-        if len(change.ids) > 1:
-            count = self._select(int, selects.CHANGEABLE, change.ids, change.action is not Action.CANCEL)
-            change = replace(change, ids=change.ids[:count])
-        return self._call(list[Verdict], "change", change)
+        return self._call(list[Verdict], "change", change=change)
 
     def signal(self, task_id: str, name: str, value: bytes) -> Verdict:
-        verdict = self._call(Verdict, "signal", task_id, name, value)
-        if verdict is Verdict.CONFLICT and self._select(bool, selects.STEP_IS_EMPTY, task_id, name):
-            return Verdict.TIMED_OUT
-        return verdict
+        return self._call(Verdict, "signal", task_id=task_id, name=name, value=value)
 
     def pause(self, queue: str, name: str, paused: bool) -> None:
-        self._call(bool, "pause", queue, name, paused)
+        self._call(bool, "pause", queue=queue, name=name, paused=paused)
 
     def log(self, task_id: str, token: str | None, request: str, data: bytes) -> Verdict:
-        return self._call(Verdict, "log", task_id, token, request, data)
+        return self._call(Verdict, "log", task_id=task_id, token=token, request=request, data=data)
 
     def progress(self, task_id: str, token: str, data: bytes) -> Verdict:
-        return self._call(Verdict, "progress", task_id, token, data)
+        return self._call(Verdict, "progress", task_id=task_id, token=token, data=data)
 
     def steps(self, task_id: str, start: str = "") -> tuple[int, list[Step], str | None]:
-        return self._select(tuple[int, list[Step], str | None], selects.STEPS, task_id, start)
+        return self._call(tuple[int, list[Step], str | None], "steps", task_id=task_id, start=start)
 
     def history(self, task_id: str, start: str = "") -> tuple[list[Entry], str | None]:
-        return self._select(tuple[list[Entry], str | None], selects.HISTORY, task_id, int(start or 0))
+        return self._call(tuple[list[Entry], str | None], "history", task_id=task_id, start=int(start or 0))
 
     def save_step(
         self, task_id: str, token: str, name: str, value: bytes, inserts: Sequence[InsertParams] = ()
     ) -> tuple[Verdict, Step | None]:
-        args = task_id, token, name, value, wire.inserts(inserts)
-        return self._call(tuple[Verdict, Step | None], "save_step", *args)
+        step = {"task_id": task_id, "token": token, "name": name, "value": value}
+        reply = self._db.call("save_step", {**step, "inserts": wire.inserts(inserts)}, wire.StepReply)
+        return wire.saved_step(reply, value)
 
     def atomic(
         self, task_id: str, token: str, name: str, work: Work, budget: float
     ) -> tuple[Verdict, Step | None]:
-        return self._lender.atomic(task_id, token, name, work, budget)
+        return self._handlers.atomic(task_id, token, name, work, budget)
 
     def watch(self, task_id: str, token: str, parents: Sequence[str]) -> tuple[Verdict, str | None]:
-        return self._call(tuple[Verdict, str | None], "watch", task_id, token, list(parents))
+        return self._call(
+            tuple[Verdict, str | None], "watch", task_id=task_id, token=token, parents=list(parents)
+        )
 
     def statuses(self, ids: Sequence[str]) -> list[Status | None]:
-        return self._select(list[Status | None], selects.STATUSES, list(ids))
+        return self._call(list[Status | None], "statuses", ids=list(ids))
 
     def get(self, ids: Sequence[str], slim: bool = False, results: bool = False) -> list[Record | None]:
-        return self._select(list[Record | None], selects.GET, list(ids), not slim, results or not slim)
+        results = results or not slim
+        return self._call(list[Record | None], "get", ids=list(ids), payloads=not slim, results=results)
 
     def find(self, query: Query) -> list[Record]:
-        filters = query.status, query.queue, query.name, query.before
-        return self._select(list[Record], selects.FIND, *filters, query.limit, not query.slim)
+        return self._call(list[Record], "find", query=query)
 
     def detail(self, task_id: str, slim: bool = False, history: bool = True) -> Detail | None:
-        return self._select(Detail, selects.DETAIL, task_id, not slim, history)
+        return self._call(Detail, "detail", task_id=task_id, slim=slim, history=history)
 
     def queue_counts(self) -> QueueCounts:
-        queue_counts = self._call(QueueCounts, "queue_counts")
-        lanes = {(lane.queue, lane.name): lane for lane in queue_counts.lanes}
-        for queue, name, due in self._select(list[tuple[str, str, int]], selects.BEHIND_LIMITS):
-            if lane := lanes.get((queue, name)):
-                lane.oldest = due if lane.oldest is None else min(lane.oldest, due)
-        return queue_counts
+        return self._call(QueueCounts, "queue_counts")
 
     def limit_states(self, after: str, limit: int) -> list[LimitState]:
-        return self._call(list[LimitState], "limit_states", after, limit)
+        return self._call(list[LimitState], "limit_states", after=after, limit=limit)
 
     def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
-        return self._call(tuple[int, list[KeyValue]], "key_values", kind)
+        return self._call(tuple[int, list[KeyValue]], "key_values", kind=kind)
 
     def put_key_value(
         self,
@@ -138,15 +140,18 @@ class PostgresStore:
         expect: int | None = None,
         inserts: Sequence[InsertParams] = (),
     ) -> bool:
-        return self._call(bool, "put_key_value", kind, name, value, ttl, expect, wire.inserts(inserts))
+        entry = {"kind": kind, "name": name, "value": value, "ttl": ttl}
+        return self._call(bool, "put_key_value", **entry, expect=expect, inserts=wire.inserts(inserts))
 
     def dump(self, after: int, limit: int) -> list[Bundle]:
-        return self._select(list[Bundle], selects.DUMP, after, limit)
+        return self._call(list[Bundle], "dump", after=after, limit=limit)
 
     def load(
         self, bundles: Sequence[Bundle], limit_states: Sequence[LimitState] = (), fence: int = 0
     ) -> list[Verdict]:
-        return self._call(list[Verdict], "load", list(bundles), list(limit_states), fence)
+        return self._call(
+            list[Verdict], "load", bundles=wire.bundles(bundles), limit_states=list(limit_states), fence=fence
+        )
 
     def listen(self) -> Listener:
         return Listener(self._db)
@@ -158,11 +163,9 @@ class PostgresStore:
         self._db.drop()
 
     def close(self) -> None:
-        self._lender.close()
+        self._handlers.close()
         self._db.close()
 
-    def _call(self, shape: type[T], operation: str, *args: object) -> T:
+    def _call(self, shape: type[T], operation: str, **args: object) -> T:
+        """Call `operation` in the SQL's `dispatch`, and decode its value as `shape`."""
         return cast(T, self._db.call(operation, args, shape))
-
-    def _select(self, shape: type[T], select: str, *args: object) -> T:
-        return cast(T, selects.run(self._db, select, shape, *args))

@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict
 
-from dibs.core.records import Exchange, InsertParams, Kind
+from dibs.core.fast_paths import allows_fast_insert, is_plain
+from dibs.core.records import Bundle, Exchange, InsertParams, Kind, Record, Step, Stored, Verdict
 from dibs.errors import InvalidTask, KeyConflict, StoreUnavailable, unknown_parent
+from dibs.stores.contract import Store, read_answers
 
-# It must leave in one write, or a client that froze halfway would hold locks.
-_MOST_LONE_BYTES = 2_048
+Args = Mapping[str, object]
+# The headers of `enqueue_reply` and `save_step` in the SQL describe these two.
+EnqueueReply = tuple[int, list[tuple[Record, bool] | str | None]]
+StepReply = tuple[Verdict, Step | None, bool]
+
+# A fast insert must leave in one write, or a client that froze halfway would hold locks.
+_FAST_INSERT_BYTES = 2_048
 _shared = attrgetter(*(field for field in InsertParams.__struct_fields__ if field not in ("id", "payload")))
 
 
@@ -26,7 +34,7 @@ class Superseded(Exception):
     """The claim ended, or the step was saved, while a handler did its work."""
 
 
-def encode(args: Sequence[object]) -> bytes:
+def encode(args: Args) -> bytes:
     try:
         return msgspec.json.encode(args)
     except UnicodeEncodeError as error:
@@ -34,57 +42,67 @@ def encode(args: Sequence[object]) -> bytes:
 
 
 def inserts(tasks: Sequence[InsertParams]) -> list[tuple[Any, ...]]:
+    """New tasks, in runs that differ only in id and payload, so that the other fields are sent once."""
     runs = ((shared, list(run)) for shared, run in groupby(tasks, _shared))
-    return [([one.id for one in run], [one.payload for one in run], *shared) for shared, run in runs]
+    return [
+        ([task.id for task in run], [task.payload for task in run], is_plain(run[0]), *shared)
+        for shared, run in runs
+    ]
 
 
-def lone(now: int | None, params: InsertParams) -> list[bytes | None] | None:
-    """The arguments of `enqueue_lone`, if it may take this draft."""
-    if (
-        params.delay
-        or params.after
-        or params.limits
-        or params.unique is not None
-        or params.run_at is not None
-    ):
+def fast_insert(now: int | None, task: InsertParams) -> list[bytes | None] | None:
+    """The arguments of `enqueue_one`, or None if the task needs the general call."""
+    if not allows_fast_insert(task) or len(task.payload) + len(task.spec) > _FAST_INSERT_BYTES:
         return None
-    if len(params.payload) + len(params.spec) > _MOST_LONE_BYTES:
+    # libpq would cut a text short at a NUL.
+    if not f"{task.id}{task.name}{task.queue}{task.digest}".isprintable():
         return None
     values = (
-        *(now, params.id, params.name, params.queue, "\\x" + params.payload.hex(), "\\x" + params.spec.hex()),
-        *(
-            params.priority,
-            params.max_attempts,
-            params.keep,
-            params.digest,
-            params.origin,
-            params.runs_after_failure,
-        ),
-        *(params.expires, None if params.limits is None else "[]", params.cost),
+        *(now, task.id, task.name, task.queue, "\\x" + task.payload.hex(), "\\x" + task.spec.hex()),
+        *(task.priority, task.max_attempts, task.keep, task.digest, task.origin),
     )
-    texts = f"{params.id}{params.name}{params.queue}{params.digest}"
-    # libpq would cut a text short at a NUL.
-    return [None if v is None else str(v).encode() for v in values] if texts.isprintable() else None
+    return [None if value is None else str(value).encode() for value in values]
 
 
-def exchange(request: Exchange) -> tuple[Any, ...]:
-    settling, outcomes = None, request.outcomes
+def stored(store: Store, tasks: Sequence[InsertParams], reply: EnqueueReply) -> Stored:
+    """The reply to an enqueue, with the payloads and the tasks that the server left out."""
+    now, answers = reply
+    records: list[Record | str | None] = []
+    for task, answer in zip(tasks, answers, strict=True):
+        if isinstance(answer, tuple):
+            record, same_payload = answer
+            if same_payload:
+                record.payload = task.payload
+            records.append(record)
+        else:
+            records.append(answer)
+    return Stored(now, read_answers(store, records))
+
+
+def saved_step(reply: StepReply, value: bytes = b"") -> tuple[Verdict, Step | None]:
+    """The server does not send back a `value` that it has just written, so this puts it in."""
+    verdict, step, written = reply
+    if step and written:
+        step.value = value
+    return verdict, step
+
+
+def bundles(exported: Sequence[Bundle]) -> list[Args]:
+    return [asdict(bundle) | {"plain": is_plain(bundle.record)} for bundle in exported]
+
+
+def exchange(request: Exchange) -> Args:
+    """The request, with its outcomes in the form that the header of `settle` in the SQL describes."""
+    columns, outcomes = None, request.outcomes
     if outcomes:
-        mixed = {outcome.id for outcome in outcomes if outcome.kind is not Kind.COMPLETED}
-        settling = (
-            [None if outcome.id in mixed else outcome.id for outcome in outcomes],
-            [outcome.token for outcome in outcomes],
-            [None if outcome.id in mixed else outcome.data for outcome in outcomes],
-            {n: outcome for n, outcome in enumerate(outcomes) if outcome.id in mixed},
-        )
-    return (
-        settling,
-        request.renewals,
-        request.claim_request,
-        request.maintenance,
-        request.recover,
-        request.linger,
-    )
+        others = {outcome.id for outcome in outcomes if outcome.kind is not Kind.COMPLETED}
+        columns = {
+            "ids": [None if outcome.id in others else outcome.id for outcome in outcomes],
+            "tokens": [outcome.token for outcome in outcomes],
+            "results": [None if outcome.id in others else outcome.data for outcome in outcomes],
+            "others": {n: asdict(outcome) for n, outcome in enumerate(outcomes) if outcome.id in others},
+        }
+    return asdict(request) | {"outcomes": columns}
 
 
 def decode(reply: bytes | str, shape: Any) -> Any:

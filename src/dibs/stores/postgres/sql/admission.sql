@@ -1,7 +1,7 @@
 -- Admitting stored tasks to their limits, parents and lanes, under the namespace's lock.
 
 -- Where a task that has never run belongs, if no ghost is in its way.
-CREATE FUNCTION @placed(_open bigint, _run_at bigint, _expires bigint, _limits jsonb, _now bigint)
+CREATE FUNCTION @first_place(_open bigint, _run_at bigint, _expires bigint, _limits jsonb, _now bigint)
 RETURNS TABLE (status text, place text, wake_at bigint, gate text) LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN _open > 0 THEN 'waiting' ELSE 'queued' END,
         CASE
@@ -19,41 +19,41 @@ CREATE FUNCTION @admit_together(_ids text[], _arriving bool) RETURNS bool LANGUA
 DECLARE
     _ended jsonb; -- the edge state of each parent that is not open
     _failed text[];
-    _doomed text[];
+    _failing text[];
     _limited bool;
 BEGIN
-    PERFORM @lock();
+    PERFORM @lock_namespace();
     WITH named AS MATERIALIZED (
-        SELECT p, @state_of(p) AS state FROM @tasks, unnest(parents) p WHERE id = ANY (_ids) GROUP BY p
+        SELECT p, @parent_state(p) AS state FROM @tasks, unnest(parents) p WHERE id = ANY (_ids) GROUP BY p
     )
     SELECT jsonb_object_agg(p, state) FILTER (WHERE state <> 'open'),
         array_agg(p) FILTER (WHERE state = 'failed'),
         (SELECT true FROM @tasks WHERE id = ANY (_ids) AND limits->0 IS NOT NULL LIMIT 1)
     INTO _ended, _failed, _limited FROM named;
     IF _failed IS NOT NULL THEN
-        _doomed := @doomed(_ids, _failed);
-        IF EXISTS (SELECT FROM @tasks WHERE id = ANY (_doomed) AND limits->0 IS NOT NULL) THEN
+        _failing := @failing_with(_ids, _failed);
+        IF EXISTS (SELECT FROM @tasks WHERE id = ANY (_failing) AND limits->0 IS NOT NULL) THEN
             RETURN false;
         END IF;
-        _ended := _ended || coalesce((SELECT jsonb_object_agg(d, 'failed') FROM unnest(_doomed) d), '{}');
+        _ended := _ended || coalesce((SELECT jsonb_object_agg(d, 'failed') FROM unnest(_failing) d), '{}');
     END IF;
     IF _arriving OR _ended IS NOT NULL THEN
         UPDATE @edges SET state = coalesce(_ended->>parent, 'open')
         WHERE child = ANY (_ids) AND (_arriving OR _ended ? parent);
-        PERFORM @fail_all(_doomed, _ended), @place_all(_ids);
+        PERFORM @fail_all(_failing, _ended), @place_all(_ids);
     END IF;
     IF (SELECT min(wake_at) FROM @cancelled_leases) IS NOT NULL THEN
         PERFORM @schedule(x) FROM @tasks x WHERE id = ANY (_ids) AND place || '' IN ('ready', 'backlog')
-            AND (SELECT true FROM @cancelled_leases g WHERE g.uniq = x.uniq LIMIT 1);
+            AND @unique_is_leased(x.uniq);
     END IF;
     IF _limited THEN
-        PERFORM @join_all(_ids), @refresh_all(_ids);
+        PERFORM @add_all_users(_ids), @refresh_heads(_ids);
     END IF;
     RETURN true;
 END $$;
 
 -- Those of the tasks that fail with these parents, or with each other.
-CREATE FUNCTION @doomed(_ids text[], _failed text[]) RETURNS text[] LANGUAGE plpgsql AS $$
+CREATE FUNCTION @failing_with(_ids text[], _failed text[]) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     _children jsonb := coalesce((
         SELECT jsonb_object_agg(p, ids) FROM (
@@ -63,10 +63,10 @@ DECLARE
     ), '{}');
 BEGIN
     RETURN ARRAY(
-        WITH RECURSIVE doomed(id) AS (
+        WITH RECURSIVE failing(id) AS (
             SELECT c FROM unnest(_failed) f, jsonb_array_elements_text(_children->f) c
-            UNION SELECT c FROM doomed d, jsonb_array_elements_text(_children->d.id) c
-        ) SELECT id FROM doomed
+            UNION SELECT c FROM failing d, jsonb_array_elements_text(_children->d.id) c
+        ) SELECT id FROM failing
     );
 END $$;
 
@@ -88,7 +88,7 @@ BEGIN
             WHERE _ended->>p = 'failed' LIMIT 1
         )
     WHERE id = ANY (_ids);
-    PERFORM @append(id, _now, 'upstream_failed', error), @mark(id) FROM (
+    PERFORM @append_entry(id, _now, 'upstream_failed', error), @mark(id) FROM (
         SELECT id, error FROM @tasks WHERE id = ANY (_ids) ORDER BY seq + 0
     ) failed;
     PERFORM @count(queue, name, 'waiting', -count(*)), @count(queue, name, 'upstream_failed', count(*))
@@ -102,14 +102,14 @@ DECLARE
 BEGIN
     FOR c IN
         WITH was AS MATERIALIZED (
-            SELECT id, status, place, open_edges, expires, limits, run_at, parents IS NOT NULL AS linked, e.*
+            SELECT id, status, place, open_edges, expires, limits, run_at, parents IS NOT NULL AS has_parents, e.*
             FROM @tasks, @edge_counts(id) e WHERE id = ANY (_ids) AND place || '' <> 'final'
         ), moved AS (
             UPDATE @tasks x SET
                 open_edges = was.open, failed_edges = was.failed, run_at = due, status = p.status,
                 place = p.place, wake_at = p.wake_at, gate = p.gate
-            FROM was, greatest(was.run_at, CASE WHEN linked AND open = 0 THEN _now END) due,
-                @placed(was.open, due, was.expires, was.limits, _now) p
+            FROM was, greatest(was.run_at, CASE WHEN has_parents AND open = 0 THEN _now END) due,
+                @first_place(was.open, due, was.expires, was.limits, _now) p
             WHERE x.id = was.id AND (was.place = 'arriving' OR was.open <> was.open_edges)
             RETURNING x.queue, x.name, was.status AS old, x.status, x.place
         ) SELECT queue, name, old, status, place, count(*) AS n FROM moved GROUP BY 1, 2, 3, 4, 5
@@ -120,7 +120,7 @@ BEGIN
 END $$;
 
 -- One statement makes the limits that are new and counts the users of those that keep their rule.
-CREATE FUNCTION @join_all(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @add_all_users(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
     c record;
@@ -134,11 +134,11 @@ BEGIN
                 min(r::text COLLATE "C") = max(r::text COLLATE "C") AS agreed
             FROM named GROUP BY 1
         ), kept AS (
-            INSERT INTO @limits AS g
-            SELECT (rule->1)::bigint, (rule->2)::float8, (rule->3)::bigint, (rule->4)::float8, 0,
-                (rule->4)::float8, _now, 0, n, NULL, key
+            INSERT INTO @limits AS g (key, concurrency, rate, per, burst, used, tokens, at, held_until, users)
+            SELECT key, (rule->1)::bigint, (rule->2)::float8, (rule->3)::bigint, (rule->4)::float8, 0,
+                (rule->4)::float8, _now, 0, n
             FROM rules WHERE agreed
-            ON CONFLICT (key) DO UPDATE SET users = g.users + excluded.users
+            ON CONFLICT (@index_key(key) COLLATE "C") DO UPDATE SET users = g.users + excluded.users
             WHERE (g.concurrency, g.rate, g.per, g.burst)
                 = (excluded.concurrency, excluded.rate, excluded.per, excluded.burst)
             RETURNING key
@@ -147,13 +147,13 @@ BEGIN
         UNION ALL SELECT r, 1, seq FROM named WHERE r->>0 IN (SELECT key FROM rules WHERE NOT agreed) IS TRUE
         ORDER BY seq
     LOOP
-        PERFORM @join(jsonb_build_array(c.rule), true, c.n);
+        PERFORM @add_users(jsonb_build_array(c.rule), true, c.n);
     END LOOP;
     PERFORM @flush_limit_states();
 END $$;
 
 -- One statement raises the best task of each backlog that has room and no head.
-CREATE FUNCTION @refresh_all(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @refresh_heads(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _raised text[] := '{}';
     c record;
@@ -162,14 +162,16 @@ BEGIN
         SELECT gate, queue, name, (
             SELECT best.id FROM @best_gated(b.gate, b.queue, b.name, 'backlog') best
             WHERE (SELECT id FROM @best_gated(b.gate, b.queue, b.name, 'ready')) IS NULL
-                AND (SELECT @opens_at(g, best.cost) FROM @limits g WHERE key = b.gate) = @now()
+                AND @now() = (
+                    SELECT @opens_at(g, best.cost) FROM @limits g WHERE @index_key(key) = @index_key(b.gate)
+                )
         ) AS best
         FROM (
             SELECT DISTINCT gate || '' AS gate, queue, name FROM @tasks WHERE id = ANY (_ids)
         ) b WHERE b.gate IS NOT NULL
     LOOP
         IF c.best IS NULL THEN
-            PERFORM @refresh(c.gate, c.queue, c.name);
+            PERFORM @refresh_head(c.gate, c.queue, c.name);
         ELSE
             _raised := _raised || c.best;
         END IF;
@@ -186,7 +188,7 @@ BEGIN
     IF _ids = '{}' THEN
         RETURN;
     END IF;
-    PERFORM @lock();
+    PERFORM @lock_namespace();
     IF NOT @admit_together(
         ARRAY(SELECT id FROM @tasks WHERE id = ANY (_ids) AND place || '' = 'arriving'), true
     ) THEN
@@ -199,19 +201,19 @@ CREATE FUNCTION @admit(_id text) RETURNS @tasks LANGUAGE plpgsql AS $$
 DECLARE
     t @tasks;
 BEGIN
-    PERFORM @lock();
-    t := @task(_id);
+    PERFORM @lock_namespace();
+    t := @lock_task(_id);
     IF t.place IS DISTINCT FROM 'arriving' THEN
         RETURN t;
     END IF;
-    PERFORM @join(t.limits, true);
+    PERFORM @add_users(t.limits, true);
     IF t.parents IS NULL THEN
         PERFORM @schedule(t);
     ELSE
-        t := @link(t);
-        PERFORM @judge(t, @culprit(t));
+        t := @rebuild_edges(t);
+        PERFORM @follow_edges(t, @failed_parent(t));
     END IF;
-    RETURN @task(_id);
+    RETURN @lock_task(_id);
 END $$;
 
 -- Admits what callers' transactions have committed. True if some may be left.

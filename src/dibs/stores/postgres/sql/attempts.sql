@@ -2,22 +2,22 @@
 
 CREATE FUNCTION @log(_id text, _token text, _request text, _data bytea) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
-    t @tasks := @task(_id);
+    t @tasks := @lock_task(_id);
     _verdict text;
 BEGIN
     IF @receipt('log:' || _request) IS NOT NULL THEN
         RETURN 'ok';
     END IF;
-    _verdict := CASE WHEN _token IS NULL AND t.id IS NOT NULL THEN 'ok' ELSE @check(t, _token) END;
+    _verdict := CASE WHEN _token IS NULL AND t.id IS NOT NULL THEN 'ok' ELSE @check_token(t, _token) END;
     IF _verdict = 'ok' THEN
-        PERFORM @append(_id, @now(), 'line', _data), @put_receipt('log:' || _request);
+        PERFORM @append_entry(_id, @now(), 'line', _data), @put_receipt('log:' || _request);
     END IF;
     RETURN _verdict;
 END $$;
 
 CREATE FUNCTION @progress(_id text, _token text, _data bytea) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
-    _verdict text := @check(@task(_id), _token);
+    _verdict text := @check_token(@lock_task(_id), _token);
 BEGIN
     IF _verdict = 'ok' THEN
         UPDATE @tasks SET progress = _data WHERE id = _id;
@@ -32,11 +32,14 @@ DECLARE
     _verdict text;
 BEGIN
     SELECT * INTO t FROM @tasks WHERE id = _id;
-    _verdict := @check(t, _token);
+    _verdict := @check_token(t, _token);
     IF _verdict <> 'ok' THEN
-        RETURN json_build_array(_verdict, NULL);
+        RETURN json_build_array(_verdict, NULL, false);
     END IF;
-    RETURN (SELECT json_build_array('ok', @step_json(s)) FROM @steps s WHERE task = _id AND name = _name);
+    RETURN (
+        SELECT json_build_array('ok', json_build_array(name, @base64(value), at, aliases), false)
+        FROM @steps WHERE task = _id AND name = _name
+    );
 END $$;
 
 -- The task is locked last, so that its renewal never waits behind an insert that is itself waiting.
@@ -47,22 +50,22 @@ DECLARE
     _answer json := @check_step(_id, _token, _name);
     _answers text[];
     t @tasks;
-    s @steps;
+    _aliases jsonb;
 BEGIN
     IF _answer IS NULL THEN
         _answers := @enqueue(_inserts, _atomic);
-        t := @task(_id);
-        IF @guard(t, _token) = 'ok' THEN
-            INSERT INTO @steps
+        t := @lock_task(_id);
+        IF @token_verdict(t, _token) = 'ok' THEN
+            INSERT INTO @steps (at, task, name, aliases, value)
             SELECT @now(), _id, _name, coalesce(jsonb_object_agg(asked, answer), '{}'), _value
             FROM unnest(ARRAY(SELECT id FROM @inserts(_inserts)), _answers) u(asked, answer)
             WHERE answer <> asked
-            ON CONFLICT DO NOTHING RETURNING * INTO s;
+            ON CONFLICT DO NOTHING RETURNING aliases INTO _aliases;
             IF FOUND THEN
-                RETURN json_build_array('ok', @step_json(s));
+                RETURN json_build_array('ok', json_build_array(_name, '', @now(), _aliases), true);
             END IF;
         END IF;
-        PERFORM @start_again();
+        PERFORM @retry_with_lock();
     ELSIF _atomic THEN
         PERFORM @refuse('superseded');
     END IF;
@@ -70,9 +73,9 @@ BEGIN
 END $$;
 
 -- Raises on a refusal, so that the COMMIT sent along with it is skipped.
-CREATE FUNCTION @end_atomic(_clock bigint, _patience int, _args jsonb) RETURNS json LANGUAGE plpgsql AS $$
+CREATE FUNCTION @end_atomic(_clock bigint, _lock_timeout int, _args jsonb) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
-    _reply json := @call('end_atomic', _clock, _patience, _args);
+    _reply json := @call('end_atomic', _clock, _lock_timeout, _args);
 BEGIN
     IF _reply->>0 IS NOT NULL THEN
         RAISE SQLSTATE 'DB002' USING MESSAGE = 'the step was refused', DETAIL = _reply::text;

@@ -6,7 +6,7 @@
 -- A caller's open transaction never takes it. It only inserts, and its tasks are admitted after the commit.
 
 -- Commits before it replies, so that a client which stops reading holds no lock.
-CREATE PROCEDURE @serve(_op text, _clock bigint, _patience int, _args jsonb, INOUT _reply json)
+CREATE PROCEDURE @serve(_op text, _clock bigint, _lock_timeout int, _args jsonb, INOUT _reply json)
 LANGUAGE plpgsql AS $$
 BEGIN
     IF current_setting('transaction_read_only')::bool THEN
@@ -16,13 +16,13 @@ BEGIN
         COMMIT;
         SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
     END IF;
-    _reply := @call(_op, _clock, _patience, _args);
+    _reply := @call(_op, _clock, _lock_timeout, _args);
     COMMIT;
 END $$;
 
 -- Replies [refusal, value]. A refusal leaves the surrounding transaction as it was.
 -- A queue's statistics are always out of date, so the planner is left no choice but the indexes.
-CREATE FUNCTION @call(_op text, _clock bigint, _patience int, _args jsonb) RETURNS json LANGUAGE plpgsql
+CREATE FUNCTION @call(_op text, _clock bigint, _lock_timeout int, _args jsonb) RETURNS json LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET jit = off SET max_parallel_workers_per_gather = 0
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
 SET enable_hashjoin = off SET enable_mergejoin = off SET enable_material = off SET enable_memoize = off
@@ -33,12 +33,12 @@ DECLARE
     _detail text;
     _set text; -- an assignment costs a fraction of a PERFORM
 BEGIN
-    _set := set_config('lock_timeout', _patience::text, true) || set_config('dibs.counts', '', true)
+    _set := set_config('lock_timeout', _lock_timeout::text, true) || set_config('dibs.counts', '', true)
         || set_config('dibs.limit_states', '', true) || set_config('dibs.notify', '', true);
     LOOP
         BEGIN
             IF _contended THEN
-                PERFORM pg_advisory_xact_lock(@lock_key('namespace')), @give_way();
+                PERFORM pg_advisory_xact_lock(@lock_key('namespace')), @shorten_lock_wait();
             END IF;
             _set := set_config('dibs.now', coalesce(_clock, @clock())::text, true);
             _value := @dispatch(_op, _args);
@@ -62,34 +62,51 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE FUNCTION @dispatch(_op text, a jsonb) RETURNS json LANGUAGE plpgsql AS $$
+-- Runs the operation `_op`, whose `_args` are a JSON object made by store.py. Returns its value.
+CREATE FUNCTION @dispatch(_op text, _args jsonb) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    _id text := _args->>'task_id';
+    _token text := _args->>'token';
+    _name text := _args->>'name';
 BEGIN
     CASE _op
-        WHEN 'exchange' THEN RETURN @exchange(a);
-        WHEN 'enqueue', 'join' THEN RETURN @stored(@enqueue(a->0, _op = 'join'));
-        WHEN 'change' THEN RETURN @change(a->0);
-        WHEN 'signal' THEN RETURN to_json(@signal(a->>0, a->>1, @bytes(a->>2)));
-        WHEN 'pause' THEN RETURN @pause(a->>0, a->>1, (a->2)::bool);
-        WHEN 'log' THEN RETURN to_json(@log(a->>0, a->>1, a->>2, @bytes(a->>3)));
-        WHEN 'progress' THEN RETURN to_json(@progress(a->>0, a->>1, @bytes(a->>2)));
-        WHEN 'check_step' THEN RETURN @check_step(a->>0, a->>1, a->>2);
-        WHEN 'save_step' THEN RETURN @save_step(a->>0, a->>1, a->>2, @bytes(a->>3), a->4, false);
-        WHEN 'end_atomic' THEN RETURN @save_step(a->>0, a->>1, a->>2, @bytes(a->>3), a->4, true);
-        WHEN 'watch' THEN RETURN @watch(a->>0, a->>1, @texts(a->2));
-        WHEN 'load' THEN RETURN @load(a->0, a->1, (a->2)::bigint);
-        WHEN 'put_key_value' THEN
-            RETURN to_json(@put_key_value(a->>0, a->>1, @bytes(a->>2), (a->3)::bigint, (a->>4)::bigint, a->5));
-        WHEN 'steps' THEN RETURN json_build_array(@now(), @steps_of(a->>0));
-        WHEN 'key_values' THEN RETURN json_build_array(@now(), @key_values_of(a->>0));
-        ELSE PERFORM @admit_arrivals(), @flush_limit_states(), @fold_counts();
+        WHEN 'exchange' THEN RETURN @exchange(_args);
+        WHEN 'enqueue', 'join' THEN
+            RETURN @enqueue_reply(_args->'inserts', @enqueue(_args->'inserts', _op = 'join'), _op = 'join');
+        WHEN 'change' THEN RETURN @change(_args->'change');
+        WHEN 'signal' THEN RETURN to_json(@signal(_id, _name, @bytes(_args->>'value')));
+        WHEN 'pause' THEN RETURN @pause(_args->>'queue', _name, (_args->'paused')::bool);
+        WHEN 'log' THEN RETURN to_json(@log(_id, _token, _args->>'request', @bytes(_args->>'data')));
+        WHEN 'progress' THEN RETURN to_json(@progress(_id, _token, @bytes(_args->>'data')));
+        WHEN 'check_step' THEN RETURN @check_step(_id, _token, _name);
+        WHEN 'save_step', 'end_atomic' THEN RETURN @save_step(
+            _id, _token, _name, @bytes(_args->>'value'), _args->'inserts', _atomic => _op = 'end_atomic'
+        );
+        WHEN 'watch' THEN RETURN @watch(_id, _token, @texts(_args->'parents'));
+        WHEN 'load' THEN RETURN @load(_args->'bundles', _args->'limit_states', (_args->'fence')::bigint);
+        WHEN 'put_key_value' THEN RETURN to_json(@put_key_value(
+            _args->>'kind', _name, @bytes(_args->>'value'), (_args->'ttl')::bigint,
+            (_args->>'expect')::bigint, _args->'inserts'
+        ));
+        WHEN 'steps' THEN RETURN (
+            SELECT json_build_array(@now(), items, next_start) FROM @steps_page(_id, _args->>'start')
+        );
+        WHEN 'key_values' THEN RETURN json_build_array(@now(), @key_values_of(_args->>'kind'));
+        -- The other reads must show the tasks that callers' transactions have committed.
+        ELSE PERFORM @admit_arrivals(), @flush_limit_states(), @merge_counts();
     END CASE;
     CASE _op
-        WHEN 'get' THEN RETURN @records(@texts(a->0), (a->1)::bool);
-        WHEN 'find' THEN RETURN @find(a->0);
-        WHEN 'detail' THEN RETURN @detail(a->>0);
+        WHEN 'statuses' THEN RETURN @statuses(@texts(_args->'ids'));
+        WHEN 'get' THEN
+            RETURN @get(@texts(_args->'ids'), (_args->'payloads')::bool, (_args->'results')::bool);
+        WHEN 'find' THEN RETURN @find(_args->'query');
+        WHEN 'history' THEN RETURN (
+            SELECT json_build_array(items, next_start) FROM @history_page(_id, (_args->'start')::bigint)
+        );
+        WHEN 'detail' THEN RETURN @detail(_id, (_args->'slim')::bool, (_args->'history')::bool);
         WHEN 'queue_counts' THEN RETURN @queue_counts();
-        WHEN 'limit_states' THEN RETURN @limit_states(a->>0, (a->1)::bigint);
-        WHEN 'dump' THEN RETURN @dump((a->0)::bigint, (a->1)::bigint);
+        WHEN 'limit_states' THEN RETURN @limit_states(_args->>'after', (_args->'limit')::bigint);
+        WHEN 'dump' THEN RETURN @dump((_args->'after')::bigint, (_args->'limit')::bigint);
     END CASE;
 END $$;
 
@@ -102,24 +119,24 @@ CREATE FUNCTION @now() RETURNS bigint LANGUAGE sql STABLE AS $$
 $$;
 
 CREATE FUNCTION @lock_key(_what text) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
-    SELECT hashtextextended('@lock ' || _what, 0)
+    SELECT hashtextextended('@meta ' || _what, 0)
 $$;
 
-CREATE FUNCTION @start_again() RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @retry_with_lock() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     RAISE SQLSTATE 'DB001';
 END $$;
 
-CREATE FUNCTION @lock() RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @lock_namespace() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT pg_try_advisory_xact_lock(@lock_key('namespace')) THEN
-        PERFORM @start_again();
+        PERFORM @retry_with_lock();
     END IF;
 END $$;
 
 -- For whoever inserts with the namespace's lock: others may be waiting for that, so do not wait long for an
 -- open transaction with the same key.
-CREATE FUNCTION @give_way() RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @shorten_lock_wait() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF current_setting('lock_timeout')::interval > '250 ms' THEN
         PERFORM set_config('lock_timeout', '250', true);
@@ -142,21 +159,24 @@ DECLARE
     _done text;
 BEGIN
     IF NOT _always AND pg_try_advisory_xact_lock_shared(@lock_key('notify')) THEN
-        IF pg_sequence_last_value('@armed') = 0 THEN
+        IF pg_sequence_last_value('@wants_notification') = 0 THEN
             RETURN;
         END IF;
-        _done := setval('@armed', 0);
+        _done := setval('@wants_notification', 0);
     END IF;
-    _done := pg_notify('@@notifications', '');
+    -- A full queue would fail the commit, and workers poll anyway.
+    IF pg_notification_queue_usage() < 0.9 THEN
+        _done := pg_notify('@@notifications', '');
+    END IF;
 END $$;
 
 -- Asks for the next hint. True if a write that saw no need for one may be about to commit.
-CREATE FUNCTION @arm() RETURNS bool LANGUAGE plpgsql AS $$
+CREATE FUNCTION @ask_to_be_notified() RETURNS bool LANGUAGE plpgsql AS $$
 DECLARE
     _done bigint;
 BEGIN
-    IF pg_sequence_last_value('@armed') = 0 THEN
-        _done := setval('@armed', 1);
+    IF pg_sequence_last_value('@wants_notification') = 0 THEN
+        _done := setval('@wants_notification', 1);
     END IF;
     BEGIN
         IF pg_try_advisory_xact_lock(@lock_key('notify')) THEN

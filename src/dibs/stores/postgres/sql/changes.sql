@@ -7,10 +7,11 @@ DECLARE
     _verdicts json;
     _cancelled_leases bigint;
 BEGIN
-    PERFORM @lock();
+    PERFORM @lock_namespace();
     _verdicts := @receipt(_key);
     IF _verdicts IS NULL THEN
         PERFORM @admit_arrivals();
+        _ids := @within_change(_ids, _related => _change->>'action' <> 'cancel');
         _cancelled_leases := (SELECT count(*) FROM @cancelled_leases WHERE task = ANY (_ids));
         _verdicts := to_json(ARRAY(SELECT @change_one(_change, @admit(id)) FROM unnest(_ids) id));
         _cancelled_leases := (SELECT count(*) FROM @cancelled_leases WHERE task = ANY (_ids)) - _cancelled_leases;
@@ -54,11 +55,11 @@ BEGIN
     IF t.id IS NULL THEN
         RETURN 'missing';
     ELSIF _kept IS NOT NULL THEN
-        RETURN CASE WHEN _kept = _value THEN 'ok' ELSE 'conflict' END;
+        RETURN CASE WHEN _kept = _value THEN 'ok' WHEN _kept = '' THEN 'timed_out' ELSE 'conflict' END;
     ELSIF t.place = 'final' THEN
         RETURN 'wrong_state';
     END IF;
-    INSERT INTO @steps VALUES (@now(), _id, _name, '{}', _value);
+    INSERT INTO @steps (at, task, name, aliases, value) VALUES (@now(), _id, _name, '{}', _value);
     IF t.place = 'blocked' AND t.awaits = _name THEN
         PERFORM @unblock(t);
     END IF;
@@ -68,7 +69,7 @@ END $$;
 CREATE FUNCTION @pause(_queue text, _name text, _paused bool) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     IF _paused THEN
-        INSERT INTO @pauses VALUES (_queue, _name) ON CONFLICT DO NOTHING;
+        INSERT INTO @pauses (queue, name) VALUES (_queue, _name) ON CONFLICT DO NOTHING;
     ELSE
         DELETE FROM @pauses WHERE queue = _queue AND name = _name;
         PERFORM @notify();
@@ -89,66 +90,9 @@ BEGIN
         RETURN false;
     END IF;
     PERFORM @enqueue(_inserts, false);
-    INSERT INTO @key_values VALUES (_version + 1, @now(), @now() + _ttl, _kind, _name, _value)
+    INSERT INTO @key_values (version, at, wake_at, kind, name, value)
+    VALUES (_version + 1, @now(), @now() + _ttl, _kind, _name, _value)
     ON CONFLICT (kind, name) DO UPDATE SET
         version = excluded.version, at = excluded.at, wake_at = excluded.wake_at, value = excluded.value;
     RETURN true;
-END $$;
-
-CREATE FUNCTION @load(_bundles jsonb, _limit_states jsonb, _fence bigint) RETURNS json LANGUAGE plpgsql AS $$
-DECLARE
-    _verdicts text[];
-BEGIN
-    -- Shuts out claims, which could pass the new fence between reading it and setting it.
-    PERFORM pg_advisory_xact_lock(@lock_key('fence')), @lock(), @give_way(), @raise_fence(_fence);
-    INSERT INTO @limits
-    SELECT (r->1)::bigint, (r->2)::float8, (r->3)::bigint, (r->4)::float8, 0, (g->'tokens')::float8,
-        (g->'at')::bigint, (g->'held_until')::bigint, 0, NULL, r->>0
-    FROM jsonb_array_elements(_limit_states) g, jsonb_extract_path(g, 'rule') r ON CONFLICT DO NOTHING;
-    _verdicts := ARRAY(SELECT @load_one(b) FROM jsonb_array_elements(_bundles) b);
-    PERFORM @settle_edges({BATCH_SIZE});
-    RETURN to_json(_verdicts);
-END $$;
-
-CREATE FUNCTION @last_fence() RETURNS bigint LANGUAGE sql AS $$
-    SELECT CASE WHEN is_called THEN last_value ELSE 0 END FROM @fence
-$$;
-
-CREATE FUNCTION @raise_fence(_fence bigint) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM setval('@fence', _fence) WHERE _fence > @last_fence();
-END $$;
-
-CREATE FUNCTION @load_one(_bundle jsonb) RETURNS text LANGUAGE plpgsql AS $$
-DECLARE
-    t @tasks := @from_record(_bundle->'record');
-BEGIN
-    t.seq := nextval('@seq');
-    INSERT INTO @tasks SELECT t.* ON CONFLICT DO NOTHING;
-    IF NOT FOUND THEN
-        RETURN CASE WHEN EXISTS (SELECT FROM @tasks WHERE id = t.id) THEN 'skipped' ELSE 'unique_taken' END;
-    END IF;
-    PERFORM @raise_fence(t.fence), @count_in(t.queue, t.name, t.status, t.place, 1);
-    PERFORM @append(t.id, (e->0)::bigint, e->>1, @bytes(e->>2), (e->3)::int, e->>4, (e->>5)::bigint, e->>6)
-    FROM jsonb_array_elements(_bundle->'entries') e;
-    INSERT INTO @steps SELECT (s->2)::bigint, t.id, s->>0, s->3, @bytes(s->>1)
-    FROM jsonb_array_elements(_bundle->'steps') s;
-    IF t.place <> 'final' THEN
-        PERFORM @join(t.limits, false);
-    END IF;
-    IF t.status <> 'completed' THEN
-        t := @link(t, @texts(_bundle->'gathered'));
-    END IF;
-    IF t.status IN ('queued', 'retry_scheduled') THEN
-        PERFORM @schedule(t);
-    ELSIF t.status = 'waiting' AND NOT @awaits_signal(t) THEN
-        PERFORM @judge(t, @culprit(t));
-    ELSE
-        PERFORM @save(t);
-        IF t.status = 'running' THEN
-            PERFORM @adjust(r->>0, 0, 1) FROM jsonb_array_elements(t.limits) r;
-        END IF;
-    END IF;
-    PERFORM @mark(t.id);
-    RETURN 'ok';
 END $$;

@@ -4,10 +4,13 @@ CREATE FUNCTION @paused(_queue text, _name text) RETURNS TABLE (paused bool) LAN
     SELECT true FROM @pauses p WHERE p.queue IN ('', _queue) AND p.name IN ('', _name)
 $$;
 
--- Takes up to `_room` of these tasks in order, with the tokens that follow the first `_used`.
--- A task behind a limit is taken only if the caller has `_spent` from it.
+-- Claims for `_claim_request` the tasks at `_rows`, in order, until it has `_room` of them or their payloads
+-- reach `_bytes_left`. They get the tokens that follow the first `_used`. Without `_checked`, which says that
+-- the caller holds the namespace's lock and has looked at their options, it takes only plain tasks.
+-- Returns their ids, their Jobs and the bytes that are left.
 CREATE FUNCTION @take(
-    _claim_request jsonb, _rows tid[], _room int, _used int, _spent bool, OUT _ids text[], OUT _jobs json[]
+    _claim_request jsonb, _rows tid[], _room int, _used int, _checked bool, INOUT _bytes_left bigint,
+    OUT _ids text[], OUT _jobs json[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
@@ -17,18 +20,27 @@ DECLARE
     _stamps jsonb := _claim_request->'names';
     _locked tid[];
     _statuses text[];
+    _sizes int[];
+    _size bigint;
 BEGIN
-    SELECT array_agg(ctid), array_agg(status) INTO _locked, _statuses FROM (
+    SELECT array_agg(ctid), array_agg(status), array_agg(size), sum(size)
+    INTO _locked, _statuses, _sizes, _size FROM (
         SELECT x.* FROM unnest(_rows) r, LATERAL (
             -- The concatenation keeps the planner off the ready index.
-            SELECT ctid, status FROM @tasks
-            WHERE ctid = r AND place || '' = 'ready' AND (gate IS NULL OR _spent)
+            SELECT ctid, status, octet_length(payload) AS size FROM @tasks
+            WHERE ctid = r AND place || '' = 'ready' AND (plain OR _checked)
             FOR NO KEY UPDATE SKIP LOCKED
         ) x LIMIT _room
     ) chosen;
     IF _locked IS NULL THEN
         RETURN;
     END IF;
+    IF _size >= _bytes_left THEN
+        SELECT _locked[:n], _statuses[:n] INTO _locked, _statuses
+        FROM (SELECT n, sum(size) OVER (ORDER BY n) FROM unnest(_sizes) WITH ORDINALITY u(size, n)) sums
+        WHERE sum >= _bytes_left ORDER BY n LIMIT 1;
+    END IF;
+    _bytes_left := _bytes_left - _size;
     WITH chosen AS MATERIALIZED (
         SELECT u.address, u.status, u.n::int, nextval('@fence') AS fence
         FROM unnest(_locked, _statuses) WITH ORDINALITY u(address, status, n)
@@ -54,7 +66,7 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION @claim(_claim_request jsonb, _patient bool, OUT _ids text[], OUT _jobs json[], OUT _stopped bool)
+CREATE FUNCTION @claim(_claim_request jsonb, _may_wait bool, OUT _ids text[], OUT _jobs json[], OUT _stopped bool)
 LANGUAGE plpgsql AS $$
 DECLARE
     _key text := 'claim:' || (_claim_request->>'requester');
@@ -63,10 +75,9 @@ DECLARE
     _last_turn bigint := split_part(_receipt, ' ', 1);
     _done text;
     got record;
-    t @tasks;
 BEGIN
     IF _last_turn IS NULL OR _last_turn < _turn THEN
-        got := @search(_claim_request, _patient);
+        got := @search(_claim_request, _may_wait);
         _ids := got._ids;
         _jobs := got._jobs;
         _stopped := got._stopped;
@@ -75,23 +86,37 @@ BEGIN
         END IF;
         RETURN;
     END IF;
-    SELECT '{}', '{}', false INTO _ids, _jobs, _stopped;
-    IF _last_turn = _turn THEN
-        PERFORM @lock();
-        FOR t IN
-            SELECT x.* FROM unnest(
-                substr(_receipt, strpos(_receipt, ' ') + 1)::text[], @texts(_claim_request->'tokens')
-            ) u(id, token), @task(u.id) x
-            WHERE @guard(x, u.token) = 'ok'
-        LOOP
-            UPDATE @tasks SET wake_at = @now() + lease WHERE id = t.id;
-            _ids := _ids || t.id;
-            _jobs := _jobs || @job(t);
-        END LOOP;
-    END IF;
+    _ids := @renew_claimed(_claim_request);
+    _jobs := ARRAY(SELECT (SELECT @job(x) FROM @tasks x WHERE id = i) FROM unnest(_ids) i);
+    _stopped := false;
 END $$;
 
-CREATE FUNCTION @search(_claim_request jsonb, _patient bool, OUT _ids text[], OUT _jobs json[], OUT _stopped bool)
+-- Renews the tasks that an earlier try of `_claim_request` took and still holds. Returns their ids.
+CREATE FUNCTION @renew_claimed(_claim_request jsonb) RETURNS text[] LANGUAGE plpgsql AS $$
+DECLARE
+    _receipt text := @receipt('claim:' || (_claim_request->>'requester'));
+    _held text[] := '{}';
+    _id text;
+    _token text;
+BEGIN
+    IF split_part(_receipt, ' ', 1) = _claim_request->>'turn' THEN
+        PERFORM @lock_namespace();
+        FOR _id, _token IN
+            SELECT id, token FROM unnest(
+                substr(_receipt, strpos(_receipt, ' ') + 1)::text[], @texts(_claim_request->'tokens')
+            ) u(id, token)
+        LOOP
+            UPDATE @tasks SET wake_at = @now() + lease
+            WHERE id = _id AND token = _token AND place || '' = 'leased';
+            IF FOUND THEN
+                _held := _held || _id;
+            END IF;
+        END LOOP;
+    END IF;
+    RETURN _held;
+END $$;
+
+CREATE FUNCTION @search(_claim_request jsonb, _may_wait bool, OUT _ids text[], OUT _jobs json[], OUT _stopped bool)
 LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
@@ -105,20 +130,23 @@ DECLARE
     _rows tid[];
     _guarded text[]; -- for each, its id if a limit or an expiry has to be looked at
     _first text;
-    _plain int;
+    _unguarded int;
+    _all_plain bool;
+    _bytes_left bigint := _claim_request->'max_bytes';
     _full text;
     got record;
     t @tasks;
 BEGIN
     _ids := '{}';
     _jobs := '{}';
-    SELECT array_agg(queue), array_agg(name) INTO _queues, _names FROM (SELECT DISTINCT * FROM @lanes) l
+    SELECT array_agg(queue), array_agg(name) INTO _queues, _names
+    FROM (SELECT DISTINCT queue, name FROM @lanes) l
     WHERE coalesce(_only_names ? name, true) AND coalesce(_only_queues ? queue, true)
         AND NOT EXISTS (SELECT FROM @paused(queue, name));
-    WHILE cardinality(_ids) < _wanted AND _passed < {BATCH_SIZE} LOOP
-        SELECT array_agg(ctid), array_agg(guarded) INTO _rows, _guarded FROM (
-            SELECT x.ctid, x.guarded FROM unnest(_queues, _names) l(queue, name), LATERAL (
-                SELECT ctid, priority, run_at, seq,
+    WHILE cardinality(_ids) < _wanted AND _bytes_left > 0 AND _passed < {BATCH_SIZE} LOOP
+        SELECT array_agg(ctid), array_agg(guarded), bool_and(plain) INTO _rows, _guarded, _all_plain FROM (
+            SELECT x.ctid, x.guarded, x.plain FROM unnest(_queues, _names) l(queue, name), LATERAL (
+                SELECT ctid, priority, run_at, seq, plain,
                     CASE WHEN gate IS NOT NULL OR wake_at <= _now THEN id END AS guarded
                 FROM @tasks WHERE queue = l.queue AND name = l.name AND place = 'ready'
                 ORDER BY -priority, run_at, seq LIMIT _reach
@@ -126,27 +154,34 @@ BEGIN
         ) best;
         EXIT WHEN _rows IS NULL;
         _first := (array_remove(_guarded, NULL))[1];
-        _plain := CASE
+        _unguarded := CASE
             WHEN _first IS NULL THEN cardinality(_rows) ELSE array_position(_guarded, _first) - 1
         END;
-        IF _plain > 0 THEN
-            got := @take(_claim_request, _rows[:_plain], _wanted - cardinality(_ids), cardinality(_ids), false);
+        IF NOT _all_plain THEN
+            PERFORM @lock_namespace();
+        END IF;
+        IF _unguarded > 0 THEN
+            got := @take(
+                _claim_request, _rows[:_unguarded], _room => _wanted - cardinality(_ids),
+                _used => cardinality(_ids), _checked => NOT _all_plain, _bytes_left => _bytes_left
+            );
+            _bytes_left := got._bytes_left;
             _ids := _ids || got._ids;
             _jobs := _jobs || got._jobs;
         END IF;
-        EXIT WHEN cardinality(_ids) = _wanted;
-        IF _first IS NULL AND _plain < _reach THEN
-            EXIT WHEN _ids <> '{}' OR NOT _patient;
+        EXIT WHEN cardinality(_ids) = _wanted OR _bytes_left <= 0;
+        IF _first IS NULL AND _unguarded < _reach THEN
+            EXIT WHEN _ids <> '{}' OR NOT _may_wait;
             -- Every task is locked, perhaps not by a claim. Find out before saying that there is none.
-            PERFORM @lock(), @task((SELECT id FROM @tasks WHERE ctid = _rows[1]));
+            PERFORM @lock_namespace(), @lock_task((SELECT id FROM @tasks WHERE ctid = _rows[1]));
             CONTINUE;
         END IF;
         -- Look further past what others are taking, and less far where each task can bring up another.
-        _reach := CASE WHEN _first IS NULL THEN 2 * _reach ELSE _plain + 1 END;
+        _reach := CASE WHEN _first IS NULL THEN 2 * _reach ELSE _unguarded + 1 END;
         CONTINUE WHEN _first IS NULL;
 
-        PERFORM @lock();
-        t := @task(_first);
+        PERFORM @lock_namespace();
+        t := @lock_task(_first);
         CONTINUE WHEN t.place IS DISTINCT FROM 'ready';
         IF t.wake_at <= _now THEN
             _passed := _passed + 1;
@@ -155,15 +190,19 @@ BEGIN
         END IF;
         _full := @spend(t.limits, t.cost);
         IF _full IS NULL THEN
-            got := @take(_claim_request, ARRAY(SELECT ctid FROM @tasks WHERE id = t.id), 1, cardinality(_ids), true);
+            got := @take(
+                _claim_request, ARRAY(SELECT ctid FROM @tasks WHERE id = t.id), _room => 1,
+                _used => cardinality(_ids), _checked => true, _bytes_left => _bytes_left
+            );
+            _bytes_left := got._bytes_left;
             _ids := _ids || got._ids;
             _jobs := _jobs || got._jobs;
         ELSE
             _passed := _passed + 1;
             UPDATE @tasks SET place = 'backlog', gate = _full WHERE id = t.id;
-            PERFORM @refresh(_full, t.queue, t.name);
+            PERFORM @refresh_head(_full, t.queue, t.name);
         END IF;
-        PERFORM @refresh(nullif(t.gate, _full), t.queue, t.name);
+        PERFORM @refresh_head(nullif(t.gate, _full), t.queue, t.name);
     END LOOP;
     _stopped := _passed >= {BATCH_SIZE};
 END $$;

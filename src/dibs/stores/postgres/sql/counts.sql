@@ -38,7 +38,7 @@ CREATE FUNCTION @flush_counts() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _gathered text := current_setting('dibs.counts');
     -- At a stricter level, updating a shared row would fail the caller's transaction.
-    _loose bool := current_setting('transaction_isolation') <> 'read committed';
+    _unmerged bool := current_setting('transaction_isolation') <> 'read committed';
     _rows tid[];
     _sums bigint[];
     c record;
@@ -50,7 +50,7 @@ BEGIN
     FOR c IN
         SELECT s.*, (
             SELECT ctid FROM @counts x
-            WHERE NOT _loose AND NOT x.loose AND x.queue = s.queue AND x.name = s.name AND x.what = s.what
+            WHERE NOT _unmerged AND NOT x.unmerged AND x.queue = s.queue AND x.name = s.name AND x.what = s.what
             LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
         ) AS address FROM (
             SELECT e->>0 AS queue, e->>1 AS name, e->>2 AS what, sum((e->3)::bigint)::bigint AS n
@@ -58,8 +58,9 @@ BEGIN
         ) s WHERE s.n <> 0
     LOOP
         IF c.address IS NULL THEN
-            INSERT INTO @counts VALUES (c.n, _loose, c.queue, c.name, c.what);
-            INSERT INTO @lanes SELECT c.queue, c.name
+            INSERT INTO @counts (n, unmerged, queue, name, what)
+            VALUES (c.n, _unmerged, c.queue, c.name, c.what);
+            INSERT INTO @lanes (queue, name) SELECT c.queue, c.name
             WHERE NOT EXISTS (SELECT FROM @lanes l WHERE l.queue = c.queue AND l.name = c.name);
         ELSE
             _rows := _rows || c.address;
@@ -70,18 +71,18 @@ BEGIN
     UPDATE @counts SET n = n + _sums[array_position(_rows, ctid)] WHERE ctid = ANY (_rows);
 END $$;
 
-CREATE FUNCTION @fold_counts() RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @merge_counts() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     c record;
 BEGIN
-    IF NOT EXISTS (SELECT FROM @counts WHERE loose) THEN
+    IF NOT EXISTS (SELECT FROM @counts WHERE unmerged) THEN
         RETURN;
     END IF;
     FOR c IN
         WITH gone AS (
             DELETE FROM @counts WHERE ctid = ANY (ARRAY(
-                SELECT ctid FROM @counts WHERE loose LIMIT 4 * {BATCH_SIZE} FOR UPDATE SKIP LOCKED
-            )) RETURNING *
+                SELECT ctid FROM @counts WHERE unmerged LIMIT 4 * {BATCH_SIZE} FOR UPDATE SKIP LOCKED
+            )) RETURNING queue, name, what, n
         ) SELECT queue, name, what, sum(n)::bigint AS n FROM gone GROUP BY 1, 2, 3
     LOOP
         PERFORM @count(c.queue, c.name, c.what, c.n);

@@ -17,7 +17,8 @@ BEGIN
         DELETE FROM @steps WHERE task = ANY (_ids)
     )
     -- Tombstones: a resend must neither store the task again nor be told that its outcome was refused.
-    INSERT INTO @receipts SELECT DISTINCT ON (key) _now + {RESEND_WINDOW}, key, value FROM (
+    INSERT INTO @receipts (wake_at, key, value)
+    SELECT DISTINCT ON (key) _now + {RESEND_WINDOW}, key, value FROM (
         SELECT 'stored:' || id || ':' || origin, '', 0 FROM gone WHERE created_at > _since
         UNION ALL SELECT 'ended:' || id || ':' || token, 'completed', 0 FROM gone
         WHERE token IS NOT NULL AND finished_at > _since

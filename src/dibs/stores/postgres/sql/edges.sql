@@ -10,7 +10,7 @@ $$;
 
 -- What an edge from this task should say, or null if there is no such task. The lock keeps it true: a plain
 -- completion skips a locked task, and otherwise looks for edges only once it holds the row.
-CREATE FUNCTION @state_of(_id text) RETURNS text LANGUAGE plpgsql AS $$
+CREATE FUNCTION @parent_state(_id text) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (SELECT @edge_state(status) FROM @tasks WHERE id = _id FOR SHARE);
 END $$;
@@ -32,25 +32,25 @@ $$;
 CREATE FUNCTION @mark(_id text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF EXISTS (SELECT FROM @children(_id)) THEN
-        INSERT INTO @marked VALUES (nextval('@seq'), _id) ON CONFLICT DO NOTHING;
+        INSERT INTO @marked (n, parent) VALUES (nextval('@seq'), _id) ON CONFLICT DO NOTHING;
     END IF;
 END $$;
 
 -- By how much an edge that turns changes the count of those in one state.
-CREATE FUNCTION @shift(_counted text, _was text, _state text) RETURNS int LANGUAGE sql IMMUTABLE AS $$
+CREATE FUNCTION @count_change(_counted text, _was text, _state text) RETURNS int LANGUAGE sql IMMUTABLE AS $$
     SELECT (_state = _counted)::int - (_was = _counted)::int
 $$;
 
 -- Makes the task's edges afresh from its parents' statuses.
-CREATE FUNCTION @link(INOUT t @tasks, _gathered text[] = NULL) LANGUAGE plpgsql AS $$
+CREATE FUNCTION @rebuild_edges(INOUT t @tasks, _gathered text[] = NULL) LANGUAGE plpgsql AS $$
 DECLARE
     -- Counted here, since each use of a long array unpacks it again.
     _after int := coalesce(cardinality(t.parents), 0);
 BEGIN
     DELETE FROM @edges WHERE child = t.id;
     WITH made AS (
-        INSERT INTO @edges
-        SELECT t.id, p, n > _after, coalesce(@state_of(p), 'open')
+        INSERT INTO @edges (child, parent, gathered, state)
+        SELECT t.id, p, n > _after, coalesce(@parent_state(p), 'open')
         FROM unnest(t.parents || _gathered) WITH ORDINALITY u(p, n)
         ON CONFLICT DO NOTHING RETURNING gathered, state
     )
@@ -58,22 +58,22 @@ BEGIN
     INTO t.open_edges, t.failed_edges FROM made;
 END $$;
 
--- The first of a linked task's `after` that failed.
-CREATE FUNCTION @culprit(t @tasks) RETURNS text LANGUAGE plpgsql AS $$
+-- The first of a has_parents task's `after` that failed.
+CREATE FUNCTION @failed_parent(t @tasks) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
     IF t.failed_edges = 0 THEN
         RETURN NULL;
     END IF;
-    RETURN (SELECT p FROM unnest(t.parents) p WHERE @state_of(p) = 'failed' LIMIT 1);
+    RETURN (SELECT p FROM unnest(t.parents) p WHERE @parent_state(p) = 'failed' LIMIT 1);
 END $$;
 
 -- Fails, queues or keeps a task that waits on its edges.
-CREATE FUNCTION @judge(t @tasks, _culprit text = NULL) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @follow_edges(t @tasks, _failed_parent text = NULL) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    IF _culprit IS NOT NULL AND NOT t.runs_after_failure THEN
-        t.error := {UPSTREAM} || convert_to(_culprit, 'UTF8');
-        t.stopped_by := _culprit;
-        PERFORM @note(t, 'upstream_failed', t.error), @finish(t, 'upstream_failed');
+    IF _failed_parent IS NOT NULL AND NOT t.runs_after_failure THEN
+        t.error := {UPSTREAM} || convert_to(_failed_parent, 'UTF8');
+        t.stopped_by := _failed_parent;
+        PERFORM @add_entry(t, 'upstream_failed', t.error), @finish(t, 'upstream_failed');
     ELSIF t.open_edges > 0 THEN
         PERFORM @block(t);
     ELSE
@@ -82,7 +82,7 @@ BEGIN
 END $$;
 
 -- Takes a final task's unique string back, unless a task that has not been committed yet has it.
-CREATE FUNCTION @reserve(_id text) RETURNS bool LANGUAGE plpgsql SET lock_timeout = 50 AS $$
+CREATE FUNCTION @retake_unique(_id text) RETURNS bool LANGUAGE plpgsql SET lock_timeout = 50 AS $$
 BEGIN
     UPDATE @tasks SET place = 'blocked' WHERE id = _id;
     RETURN true;
@@ -93,7 +93,7 @@ END $$;
 -- Begins a new run of a final task, or says why not.
 CREATE FUNCTION @restart(t @tasks, _kind text, _fresh bool) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
-    _states text[] := ARRAY(SELECT coalesce(@state_of(p), 'gone') FROM unnest(t.parents) p);
+    _states text[] := ARRAY(SELECT coalesce(@parent_state(p), 'gone') FROM unnest(t.parents) p);
 BEGIN
     IF @holder(t.uniq) IS NOT NULL THEN
         RETURN 'unique_taken';
@@ -102,7 +102,7 @@ BEGIN
     ELSIF 'failed' = ANY (_states) AND NOT t.runs_after_failure THEN
         RETURN 'parent_failed';
     ELSIF t.uniq IS NOT NULL THEN
-        IF NOT @reserve(t.id) THEN
+        IF NOT @retake_unique(t.id) THEN
             RETURN 'unique_taken';
         END IF;
     END IF;
@@ -111,12 +111,12 @@ BEGIN
     END IF;
     -- A completion lives on the task alone, so it moves to the history before the task is reset.
     IF t.status = 'completed' THEN
-        PERFORM @append(
+        PERFORM @append_entry(
             t.id, coalesce(t.finished_at, @now()), 'completed', NULL,
             t.attempts, t.worker, t.started_at, t.token
         );
     END IF;
-    PERFORM @note(t, _kind);
+    PERFORM @add_entry(t, _kind);
     SELECT 0, 0, true, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL
     INTO t.attempts, t.claims, t.replayed, t.started_at, t.finished_at, t.worker, t.token, t.stopped_by,
         t.result, t.error, t.progress;
@@ -124,27 +124,27 @@ BEGIN
     IF _kind = 'replayed' THEN
         t.run_at := @now();
     END IF;
-    PERFORM @join(t.limits, false);
-    PERFORM @judge(@link(t, CASE WHEN NOT _fresh THEN @gathered(t.id) END)), @mark(t.id);
+    PERFORM @add_users(t.limits, false);
+    PERFORM @follow_edges(@rebuild_edges(t, CASE WHEN NOT _fresh THEN @gathered(t.id) END)), @mark(t.id);
     RETURN 'ok';
 END $$;
 
 CREATE FUNCTION @revive(t @tasks) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF @restart(t, 'revived', false) = 'unique_taken' THEN
-        PERFORM @note(t, 'not_revived');
+        PERFORM @add_entry(t, 'not_revived');
     END IF;
 END $$;
 
 -- Acts on an edge that has turned, given the child's new counts.
-CREATE FUNCTION @turn(e @edges, _state text, _open int, _failed int) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @edge_changed(e @edges, _state text, _open int, _failed int) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    t @tasks := @task(e.child);
+    t @tasks := @lock_task(e.child);
 BEGIN
     t.open_edges := _open;
     t.failed_edges := _failed;
     IF t.place = 'blocked' THEN
-        PERFORM @judge(t, CASE WHEN _state = 'failed' AND NOT e.gathered THEN e.parent END);
+        PERFORM @follow_edges(t, CASE WHEN _state = 'failed' AND NOT e.gathered THEN e.parent END);
     ELSE
         PERFORM @save(t), @revive(t);
     END IF;
@@ -168,12 +168,12 @@ BEGIN
     IF NOT EXISTS (SELECT FROM @marked WHERE n > 0) THEN
         RETURN false;
     END IF;
-    PERFORM @lock();
+    PERFORM @lock_namespace();
     LOOP
         SELECT * INTO m FROM @marked WHERE n >= coalesce(m.n, 0) ORDER BY n LIMIT 1;
         _more := FOUND;
         EXIT WHEN NOT _more OR _budget <= 0;
-        _wanted := coalesce(@state_of(m.parent), 'open');
+        _wanted := coalesce(@parent_state(m.parent), 'open');
         _behind := ARRAY(
             SELECT found_.edge FROM unnest(array_remove('{open,ok,failed}', _wanted)) s, LATERAL (
                 SELECT x AS edge FROM @edges x
@@ -191,9 +191,9 @@ BEGIN
             INTO c FROM @tasks WHERE id = e.child FOR NO KEY UPDATE;
             i := coalesce(array_position(_children, e.child), cardinality(_children) + 1);
             _children[i] := e.child;
-            _open[i] := coalesce(_open[i], c.open_edges) + @shift('open', e.state, _wanted);
+            _open[i] := coalesce(_open[i], c.open_edges) + @count_change('open', e.state, _wanted);
             _failed[i] := coalesce(_failed[i], c.failed_edges)
-                + CASE WHEN e.gathered THEN 0 ELSE @shift('failed', e.state, _wanted) END;
+                + CASE WHEN e.gathered THEN 0 ELSE @count_change('failed', e.state, _wanted) END;
             -- A revival that another failed parent refused is tried again when that one is replayed in turn.
             IF c.waits AND (_open[i] <= 0 OR _wanted = 'failed' AND NOT e.gathered AND NOT c.runs_after_failure)
                 OR _wanted <> 'failed' AND (
@@ -201,7 +201,7 @@ BEGIN
                     OR c.status = 'dead_letter' AND c.stopped_by = e.parent
                 )
             THEN
-                PERFORM @turn(e, _wanted, _open[i], _failed[i]);
+                PERFORM @edge_changed(e, _wanted, _open[i], _failed[i]);
                 _open[i] := NULL;
                 _failed[i] := NULL;
             END IF;
@@ -223,33 +223,37 @@ DECLARE
     _verdict text;
     _parent text;
     _state text;
+    _may_depend bool;
 BEGIN
-    PERFORM @lock();
-    t := @task(_id);
-    _verdict := @check(t, _token);
+    PERFORM @lock_namespace();
+    t := @lock_task(_id);
+    _verdict := @check_token(t, _token);
     IF _verdict <> 'ok' THEN
         RETURN json_build_array(_verdict, NULL);
     END IF;
-    SELECT p INTO _parent FROM unnest(_parents) p WHERE @state_of(p) IS NULL LIMIT 1;
+    SELECT p INTO _parent FROM unnest(_parents) p WHERE @parent_state(p) IS NULL LIMIT 1;
     IF FOUND THEN
         RETURN json_build_array('parent_gone', _parent);
     END IF;
+    -- Only a task that has edges in can depend on this one, so the usual gather needs no search.
+    _may_depend := EXISTS (SELECT FROM @edges WHERE child = ANY (_parents));
     WITH RECURSIVE downstream(id) AS (
-        SELECT _id COLLATE "C" UNION SELECT c.child COLLATE "C" FROM downstream d, @children(d.id) c
+        SELECT _id COLLATE "C"
+        UNION SELECT c.child COLLATE "C" FROM downstream d, @children(d.id) c WHERE _may_depend
     )
     SELECT _parents[min(array_position(_parents, id COLLATE "default"))] INTO _parent FROM downstream;
     IF _parent IS NOT NULL THEN
         RETURN json_build_array('cycle', _parent);
     END IF;
     FOREACH _parent IN ARRAY _parents LOOP
-        _state := @state_of(_parent);
+        _state := @parent_state(_parent);
         SELECT * INTO e FROM @edges WHERE child = _id AND parent = _parent;
         CONTINUE WHEN e.state = _state;
-        INSERT INTO @edges VALUES (_id, _parent, true, _state)
+        INSERT INTO @edges (child, parent, gathered, state) VALUES (_id, _parent, true, _state)
         ON CONFLICT (child, parent) DO UPDATE SET state = _state;
-        t.open_edges := t.open_edges + @shift('open', coalesce(e.state, ''), _state);
+        t.open_edges := t.open_edges + @count_change('open', coalesce(e.state, ''), _state);
         IF NOT e.gathered THEN
-            t.failed_edges := t.failed_edges + @shift('failed', e.state, _state);
+            t.failed_edges := t.failed_edges + @count_change('failed', e.state, _state);
         END IF;
     END LOOP;
     -- A claim may have passed over the parents while they were locked.

@@ -16,10 +16,11 @@ BEGIN
     FOR d IN SELECT * FROM @inserts(_list) LOOP
         -- An earlier draft with this string may fail with its parent, and so give it up.
         IF NOT _joined AND d.uniq IS NOT NULL THEN
-            PERFORM FROM @tasks WHERE uniq = d.uniq AND place <> 'final' AND status || '' = 'waiting'
-                AND id || '' = ANY (_arriving);
+            PERFORM FROM @tasks
+            WHERE uniq IS NOT NULL AND @index_key(uniq) = @index_key(d.uniq) AND place <> 'final'
+                AND status || '' = 'waiting' AND id || '' = ANY (_arriving);
             IF FOUND THEN
-                PERFORM @admit_all(_arriving), @give_way();
+                PERFORM @admit_all(_arriving), @shorten_lock_wait();
                 _arriving := '{}';
             END IF;
         END IF;
@@ -35,19 +36,37 @@ BEGIN
     RETURN _answers;
 END $$;
 
-CREATE FUNCTION @stored(_answers text[]) RETURNS json LANGUAGE plpgsql AS $$
+-- Returns [now, answers] for the `_inserts`, given the `_answers` of `enqueue`. An answer is null, or [Record,
+-- whether its payload is left out because the caller has just sent the same], or past one page just the id.
+-- Nobody else could read the tasks of a `_joined` enqueue, so that reply has every Record.
+CREATE FUNCTION @enqueue_reply(_inserts jsonb, _answers text[], _joined bool) RETURNS json
+LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN json_build_object('now', @now(), 'records', CASE
-        WHEN array_remove(_answers, NULL) = '{}' THEN to_json(_answers) ELSE @records(_answers, false)
-    END);
+    IF array_remove(_answers, NULL) = '{}' THEN
+        RETURN json_build_array(@now(), _answers);
+    END IF;
+    RETURN json_build_array(@now(), ARRAY(
+        SELECT CASE WHEN _joined OR bytes_before < {PAGE_BYTES}
+            THEN (SELECT json_build_array(@record(x, NOT same, true), same) FROM @tasks x WHERE id = answer)
+            ELSE to_json(answer)
+        END FROM (
+            SELECT answer, same, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_before
+            FROM (
+                SELECT payload, unnest AS answer FROM ROWS FROM (@inserts(_inserts), unnest(_answers))
+            ) asked LEFT JOIN LATERAL (
+                SELECT same, @record_size(x, NOT same, true) AS size
+                FROM @tasks x, LATERAL (SELECT x.payload = asked.payload AS same OFFSET 0) compared
+                WHERE x.id = answer OFFSET 0
+            ) answered ON true
+        ) sized
+    ));
 END $$;
 
 -- The commonest call, in the fewest statements: one new task that is plain and due. Returns the time, or
 -- else stores nothing and leaves it to `enqueue`, as it does when it has to wait.
-CREATE FUNCTION @enqueue_lone(
+CREATE FUNCTION @enqueue_one(
     _now bigint, _id text, _name text, _queue text, _payload bytea, _spec bytea, _priority bigint,
-    _max_attempts bigint, _keep bigint, _digest text, _origin bigint, _runs_after_failure bool, _expires bigint,
-    _limits jsonb, _cost float8
+    _max_attempts bigint, _keep bigint, _digest text, _origin bigint
 ) RETURNS bigint LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET jit = off SET enable_seqscan = off SET enable_bitmapscan = off
 SET lock_timeout = 100 AS $$
@@ -59,18 +78,18 @@ BEGIN
     END IF;
     _now := coalesce(_now, @clock());
     INSERT INTO @tasks (
-        seq, id, name, queue, status, place, priority, run_at, created_at, wake_at, max_attempts, keep,
-        digest, origin, runs_after_failure, expires, limits, cost, spec, payload
+        seq, id, name, queue, status, place, priority, run_at, created_at, max_attempts, keep, digest, origin,
+        runs_after_failure, cost, spec, payload, plain
     ) VALUES (
-        nextval('@seq'), _id, _name, _queue, 'queued', 'ready', _priority, _now, _now, _now + _expires,
-        _max_attempts, _keep, _digest, _origin, _runs_after_failure, _expires, _limits, _cost, _spec, _payload
+        nextval('@seq'), _id, _name, _queue, 'queued', 'ready', _priority, _now, _now, _max_attempts, _keep,
+        _digest, _origin, false, 1, _spec, _payload, true
     ) ON CONFLICT (id) DO NOTHING;
     IF NOT FOUND THEN
         RETURN NULL;
     END IF;
     -- Misses on a tombstone, if every row is locked, or if the one that it locks has only just been written.
     UPDATE @counts SET n = n + 1 WHERE ctid = (
-        SELECT ctid FROM @counts WHERE NOT loose AND queue = _queue AND name = _name AND what = 'queued'
+        SELECT ctid FROM @counts WHERE NOT unmerged AND queue = _queue AND name = _name AND what = 'queued'
         LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
     ) AND NOT EXISTS (SELECT FROM @receipts WHERE key = 'stored:' || _id || ':' || _origin);
     IF NOT FOUND THEN
@@ -90,7 +109,7 @@ CREATE FUNCTION @insert_new(_list jsonb, _joined bool) RETURNS text[] LANGUAGE p
 DECLARE
     _now bigint := @now();
     _ids text[] := '{}'; -- of those that need admitting
-    _linked bool := false;
+    _have_parents bool := false;
     _made int := 0;
     _least_id text COLLATE "C";
     c record;
@@ -102,30 +121,30 @@ BEGIN
         WITH made AS (
             INSERT INTO @tasks (
                 seq, id, name, queue, status, place, wake_at, gate, open_edges, priority, run_at, created_at,
-                max_attempts, keep, digest, origin, parents, runs_after_failure, uniq, expires, limits, cost, spec,
-                payload
+                max_attempts, keep, digest, origin, parents, runs_after_failure, uniq, expires, limits, cost,
+                spec, payload, plain
             )
             SELECT seq, id, name, queue, p.status, CASE WHEN arrives THEN 'arriving' ELSE p.place END,
                 CASE WHEN arrives THEN seq ELSE p.wake_at END, CASE WHEN NOT arrives THEN p.gate END,
                 CASE WHEN arrives THEN 0 ELSE open END, priority, run_at, _now, max_attempts, keep, digest,
-                origin, CASE WHEN open > 0 THEN @texts(parents) END, runs_after_failure, uniq, expires, limits, cost,
-                spec, payload
+                origin, CASE WHEN open > 0 THEN @texts(parents) END, runs_after_failure, uniq, expires,
+                limits, cost, spec, payload, plain
             FROM (
                 SELECT *, nextval('@seq') AS seq, coalesce(jsonb_array_length(parents), 0) AS open,
                     _joined AND num_nonnulls(parents, uniq, limits->0) > 0 AS arrives
                 FROM @inserts(_list)
-            ) d, @placed(open, run_at, expires, limits, _now) p
-            RETURNING queue, name, status, place, id, num_nonnulls(parents, uniq, limits->0) AS ties
+            ) d, @first_place(open, run_at, expires, limits, _now) p
+            RETURNING queue, name, status, place, id, num_nonnulls(parents, uniq, limits->0) AS dependencies
         )
-        SELECT queue, name, status, place, count(*) AS n, array_agg(id) FILTER (WHERE ties > 0) AS tied,
+        SELECT queue, name, status, place, count(*) AS n, array_agg(id) FILTER (WHERE dependencies > 0) AS to_admit,
             min(id) AS least_id
         FROM made GROUP BY 1, 2, 3, 4
     LOOP
         PERFORM @count_in(c.queue, c.name, c.status, c.place, c.n), @notify();
         _made := _made + c.n;
         _least_id := least(_least_id, c.least_id);
-        _ids := _ids || c.tied;
-        _linked := _linked OR c.status = 'waiting';
+        _ids := _ids || c.to_admit;
+        _have_parents := _have_parents OR c.status = 'waiting';
     END LOOP;
     -- After the insert, which may have waited for the very deletion that left the tombstone.
     -- New ids mostly sort after those of all tombstones, and then need not be looked up one by one.
@@ -137,7 +156,7 @@ BEGIN
             RAISE unique_violation;
         END IF;
     END IF;
-    IF _linked THEN
+    IF _have_parents THEN
         PERFORM @insert_edges(_ids, CASE WHEN _joined THEN 'new' ELSE 'open' END);
     END IF;
     IF _ids <> '{}' AND NOT _joined THEN
@@ -145,7 +164,7 @@ BEGIN
             RAISE foreign_key_violation;
         END IF;
     END IF;
-    IF _linked THEN
+    IF _have_parents THEN
         RETURN ARRAY(SELECT CASE WHEN parents IS NOT NULL THEN id END FROM @inserts(_list));
     END IF;
     RETURN array_fill(NULL::text, ARRAY[_made]);
@@ -164,7 +183,8 @@ BEGIN
     ) THEN
         RAISE foreign_key_violation;
     END IF;
-    INSERT INTO @edges SELECT id, p, false, _state FROM @tasks, unnest(parents) p WHERE id = ANY (_ids);
+    INSERT INTO @edges (child, parent, gathered, state)
+    SELECT id, p, false, _state FROM @tasks, unnest(parents) p WHERE id = ANY (_ids);
 END $$;
 
 CREATE FUNCTION @insert(d record, OUT _answer text, OUT _arriving bool) LANGUAGE plpgsql AS $$
@@ -202,12 +222,12 @@ BEGIN
         _seq := nextval('@seq');
         INSERT INTO @tasks (
             seq, id, name, queue, status, place, priority, run_at, created_at, wake_at, max_attempts, keep,
-            digest, origin, parents, runs_after_failure, uniq, expires, limits, cost, spec, payload
+            digest, origin, parents, runs_after_failure, uniq, expires, limits, cost, spec, payload, plain
         ) VALUES (
             _seq, d.id, d.name, d.queue, _status, _place, d.priority, d.run_at, @now(),
             CASE _place WHEN 'arriving' THEN _seq WHEN 'timer' THEN d.run_at ELSE d.run_at + d.expires END,
-            d.max_attempts, d.keep, d.digest, d.origin, _parents, d.runs_after_failure, d.uniq, d.expires, d.limits,
-            d.cost, d.spec, d.payload
+            d.max_attempts, d.keep, d.digest, d.origin, _parents, d.runs_after_failure, d.uniq, d.expires,
+            d.limits, d.cost, d.spec, d.payload, d.plain
         ) ON CONFLICT DO NOTHING;
         EXIT WHEN FOUND;
     END LOOP;
@@ -216,7 +236,8 @@ BEGIN
         RETURN;
     END IF;
     IF _parents IS NOT NULL THEN
-        INSERT INTO @edges SELECT d.id, p, false, 'new' FROM unnest(_parents) p ON CONFLICT DO NOTHING;
+        INSERT INTO @edges (child, parent, gathered, state)
+        SELECT d.id, p, false, 'new' FROM unnest(_parents) p ON CONFLICT DO NOTHING;
         _answer := d.id;
     END IF;
     PERFORM @count_in(d.queue, d.name, _status, _place, 1), @notify();

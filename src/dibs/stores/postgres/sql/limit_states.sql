@@ -17,12 +17,13 @@ DECLARE
     g @limits;
 BEGIN
     IF _row = '' THEN
-        SELECT * INTO g FROM @limits WHERE key = _key;
+        SELECT * INTO g FROM @limits WHERE @index_key(key) = @index_key(_key);
     ELSIF _row <> 'gone' THEN
         g := _row::@limits;
     END IF;
     IF g.per IS NULL THEN
-        g := ROW(0, 0, {SECOND}, 0, 0, 0, @now(), 0, 0, NULL, NULL);
+        SELECT 0, 0, {SECOND}, 0, 0, 0, @now(), 0, 0
+        INTO g.concurrency, g.rate, g.per, g.burst, g.used, g.tokens, g.at, g.held_until, g.users;
     END IF;
     g.key := _key;
     RETURN g;
@@ -53,13 +54,14 @@ BEGIN
             nullif(split_part(line, E'\t', 2), 'gone')::@limits AS g
         FROM unnest(string_to_array(substr(_lines, 2), E'\n')) line
     ), gone AS (
-        DELETE FROM @limits WHERE key = ANY (ARRAY(SELECT key FROM changed WHERE (g).per IS NULL))
+        DELETE FROM @limits
+        WHERE @index_key(key) = ANY (ARRAY(SELECT @index_key(key) FROM changed WHERE (g).per IS NULL))
     )
-    INSERT INTO @limits
+    INSERT INTO @limits (concurrency, rate, per, burst, used, tokens, at, held_until, users, wake_at, key)
     SELECT (g).concurrency, (g).rate, (g).per, (g).burst, (g).used, (g).tokens, (g).at, (g).held_until,
         (g).users, (g).wake_at, key
     FROM changed WHERE (g).per IS NOT NULL
-    ON CONFLICT (key) DO UPDATE SET
+    ON CONFLICT (@index_key(key) COLLATE "C") DO UPDATE SET
         concurrency = excluded.concurrency, rate = excluded.rate, per = excluded.per, burst = excluded.burst,
         used = excluded.used, tokens = excluded.tokens, at = excluded.at, held_until = excluded.held_until,
         users = excluded.users, wake_at = excluded.wake_at;

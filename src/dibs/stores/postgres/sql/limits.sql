@@ -1,13 +1,13 @@
 -- Slots, token buckets and the backlogs behind them, all under the namespace's lock.
 -- The arithmetic repeats buckets.py operation for operation.
 
-CREATE FUNCTION @level(g @limits) RETURNS float8 LANGUAGE sql STABLE AS $$
+CREATE FUNCTION @tokens_now(g @limits) RETURNS float8 LANGUAGE sql STABLE AS $$
     SELECT least(g.burst, g.tokens + greatest(0, @now() - g.at) * g.rate / g.per)
 $$;
 
 CREATE FUNCTION @refilled_at(g @limits, _need float8) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    _short float8 := _need - @level(g);
+    _short float8 := _need - @tokens_now(g);
 BEGIN
     IF g.rate = 0 OR _short <= 1e-9 THEN
         RETURN @now();
@@ -34,7 +34,7 @@ BEGIN
     RETURN true;
 END $$;
 
-CREATE FUNCTION @adjust(_key text, _users int, _used int) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @adjust_limit(_key text, _users int, _used int) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     g @limits := @limit_state(_key);
 BEGIN
@@ -44,7 +44,7 @@ BEGIN
 END $$;
 
 -- Counts tasks as users of their limits. With `_define`, these rules replace theirs.
-CREATE FUNCTION @join(_rules jsonb, _define bool, _tasks bigint = 1) RETURNS void
+CREATE FUNCTION @add_users(_rules jsonb, _define bool, _tasks bigint = 1) RETURNS void
 LANGUAGE plpgsql STRICT AS $$
 DECLARE
     g @limits;
@@ -60,7 +60,7 @@ BEGIN
         _changed := (g.concurrency, g.rate, g.per, g.burst) <> (r.concurrency, r.rate, r.per, r.burst)
             AND (_define OR (g.concurrency, g.rate, g.per, g.burst) = (0, 0, {SECOND}, 0));
         IF _changed THEN
-            g.tokens := CASE WHEN g.rate = 0 THEN r.burst ELSE least(@level(g), r.burst) END;
+            g.tokens := CASE WHEN g.rate = 0 THEN r.burst ELSE least(@tokens_now(g), r.burst) END;
             g.concurrency := r.concurrency;
             g.rate := r.rate;
             g.per := r.per;
@@ -75,10 +75,10 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE FUNCTION @leave(_rules jsonb) RETURNS void LANGUAGE plpgsql STRICT AS $$
+CREATE FUNCTION @remove_user(_rules jsonb) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
     FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
-        PERFORM @adjust(_rules->i->>0, -1, 0), @retire(_rules->i->>0);
+        PERFORM @adjust_limit(_rules->i->>0, -1, 0), @delete_if_idle(_rules->i->>0);
     END LOOP;
 END $$;
 
@@ -95,17 +95,17 @@ BEGIN
     FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
         g := @limit_state(_rules->i->>0);
         g.used := g.used + 1;
-        g.tokens := @level(g) - least(_cost, g.burst);
+        g.tokens := @tokens_now(g) - least(_cost, g.burst);
         g.at := greatest(g.at, @now());
         PERFORM @save_limit_state(g);
     END LOOP;
     RETURN NULL;
 END $$;
 
-CREATE FUNCTION @free(_rules jsonb) RETURNS void LANGUAGE plpgsql STRICT AS $$
+CREATE FUNCTION @free_slots(_rules jsonb) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
     FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
-        PERFORM @adjust(_rules->i->>0, 0, -1), @reopen(_rules->i->>0), @retire(_rules->i->>0);
+        PERFORM @adjust_limit(_rules->i->>0, 0, -1), @reopen(_rules->i->>0), @delete_if_idle(_rules->i->>0);
     END LOOP;
 END $$;
 
@@ -114,11 +114,11 @@ DECLARE
     g @limits := @limit_state(_key);
 BEGIN
     g.held_until := greatest(g.held_until, _until);
-    PERFORM @save_limit_state(g), @retire(_key);
+    PERFORM @save_limit_state(g), @delete_if_idle(_key);
 END $$;
 
 -- Deletes a limit that nothing uses, as soon as it has nothing to remember.
-CREATE FUNCTION @retire(_key text) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @delete_if_idle(_key text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     g @limits := @limit_state(_key);
     _idle_at bigint;
@@ -137,12 +137,13 @@ END $$;
 CREATE FUNCTION @best_gated(_key text, _queue text, _name text, _place text)
 RETURNS TABLE (id text, priority bigint, run_at bigint, seq bigint, cost float8) LANGUAGE sql STABLE AS $$
     SELECT x.id, x.priority, x.run_at, x.seq, x.cost FROM @tasks x
-    WHERE x.gate = _key AND x.queue = _queue AND x.name = _name AND x.place = (SELECT _place)
+    WHERE x.gate IS NOT NULL AND @index_key(x.gate) = @index_key(_key)
+        AND x.queue = _queue AND x.name = _name AND x.place = (SELECT _place)
     ORDER BY -x.priority, x.run_at, x.seq LIMIT 1
 $$;
 
 -- Lets the best task behind this limit into its lane if there is room, and no other.
-CREATE FUNCTION @refresh(_key text, _queue text, _name text) RETURNS void LANGUAGE plpgsql STRICT AS $$
+CREATE FUNCTION @refresh_head(_key text, _queue text, _name text) RETURNS void LANGUAGE plpgsql STRICT AS $$
 DECLARE
     head record;
     best record;
@@ -182,8 +183,9 @@ DECLARE
 BEGIN
     LOOP
         SELECT queue, name INTO _queue, _name FROM @tasks
-        WHERE gate = _key AND (queue, name) > (_queue, _name) ORDER BY queue, name LIMIT 1;
+        WHERE gate IS NOT NULL AND @index_key(gate) = @index_key(_key) AND (queue, name) > (_queue, _name)
+        ORDER BY queue, name LIMIT 1;
         EXIT WHEN NOT FOUND;
-        PERFORM @refresh(_key, _queue, _name);
+        PERFORM @refresh_head(_key, _queue, _name);
     END LOOP;
 END $$;

@@ -1,17 +1,33 @@
 -- Queries. Each sees one snapshot, and costs the same however many tasks are stored.
 
-CREATE FUNCTION @records(_ids text[], _slim bool) RETURNS json LANGUAGE plpgsql STABLE AS $$
+-- Returns a Record or null for each of the `_ids`. `_payloads` and `_results` say whether to read those.
+CREATE FUNCTION @records(_ids text[], _payloads bool, _results bool) RETURNS json
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN to_json(ARRAY(SELECT (SELECT @record(x, _slim) FROM @tasks x WHERE id = i) FROM unnest(_ids) i));
+    RETURN to_json(ARRAY(
+        SELECT (SELECT @record(x, _payloads, _results) FROM @tasks x WHERE id = i) FROM unnest(_ids) i
+    ));
 END $$;
 
-CREATE FUNCTION @figures() RETURNS TABLE (queue text, name text, what text, n numeric)
+-- Returns the first page of what `records` would for these `_ids`, `_payloads` and `_results`.
+CREATE FUNCTION @get(_ids text[], _payloads bool, _results bool) RETURNS json LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN @records(@within(_ids, {PAGE_BYTES}, _payloads, _results), _payloads, _results);
+END $$;
+
+-- Returns a status or null for each of the `_ids`.
+CREATE FUNCTION @statuses(_ids text[]) RETURNS json LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN to_json(ARRAY(SELECT (SELECT status FROM @tasks WHERE id = i) FROM unnest(_ids) i));
+END $$;
+
+CREATE FUNCTION @totals() RETURNS TABLE (queue text, name text, what text, n numeric)
 LANGUAGE sql STABLE AS $$
     SELECT c.queue, c.name, c.what, sum(c.n) FROM @counts c GROUP BY 1, 2, 3 HAVING sum(c.n) <> 0
 $$;
 
 -- Two may collide, so a query compares the texts too.
-CREATE FUNCTION @shelf(_queue text, _name text, _status text) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
+CREATE FUNCTION @status_hash(_queue text, _name text, _status text) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
     SELECT hashtextextended(_status, hashtextextended(_name, hashtext(_queue)))
 $$;
 
@@ -19,50 +35,19 @@ CREATE FUNCTION @find(_query jsonb) RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _before bigint := coalesce((_query->>'before')::bigint, 9223372036854775807);
     _limit bigint := _query->'limit';
+    _whole bool := NOT (_query->'slim')::bool;
 BEGIN
-    RETURN @records(ARRAY(
-        SELECT x.id FROM @figures() f, LATERAL (
+    RETURN @get(ARRAY(
+        SELECT x.id FROM @totals() f, LATERAL (
             SELECT id, seq FROM @tasks
-            WHERE @shelf(queue, name, status) = @shelf(f.queue, f.name, f.what)
+            WHERE @status_hash(queue, name, status) = @status_hash(f.queue, f.name, f.what)
                 AND queue = f.queue AND name = f.name AND status = f.what AND seq > 0 AND seq < _before
             ORDER BY seq DESC LIMIT _limit
         ) x
         WHERE f.what NOT LIKE '+%' AND coalesce(f.what = _query->>'status', true)
             AND coalesce(f.queue = _query->>'queue', true) AND coalesce(f.name = _query->>'name', true)
         ORDER BY x.seq DESC LIMIT _limit
-    ), (_query->'slim')::bool);
-END $$;
-
-CREATE FUNCTION @dump(_after bigint, _limit bigint) RETURNS json LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    _ids text[] := ARRAY(
-        SELECT x.id FROM @figures() f, LATERAL (
-            SELECT id, seq FROM @tasks
-            WHERE @shelf(queue, name, status) = @shelf(f.queue, f.name, f.what)
-                AND queue = f.queue AND name = f.name AND status = f.what AND seq > 0 AND seq > _after
-            ORDER BY seq LIMIT _limit
-        ) x WHERE f.what NOT LIKE '+%' ORDER BY x.seq LIMIT _limit
-    );
-BEGIN
-    RETURN to_json(ARRAY(
-        SELECT json_build_object(
-            'record', (SELECT @record(x, false) FROM @tasks x WHERE id = i), 'entries', @entries_of(i),
-            'steps', @steps_of(i), 'gathered', @gathered(i)
-        ) FROM unnest(_ids) i
-    ));
-END $$;
-
-CREATE FUNCTION @entries_of(_id text) RETURNS json[] LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN ARRAY(
-        SELECT json_build_array(at, kind, @base64(data), attempt, worker, started_at, token)
-        FROM @entries WHERE task = _id ORDER BY n
-    );
-END $$;
-
-CREATE FUNCTION @steps_of(_id text) RETURNS json[] LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN ARRAY(SELECT @step_json(s) FROM @steps s WHERE task = _id ORDER BY at, name);
+    ), _payloads => _whole, _results => _whole);
 END $$;
 
 CREATE FUNCTION @key_values_of(_kind text) RETURNS json[] LANGUAGE plpgsql STABLE AS $$
@@ -73,21 +58,32 @@ BEGIN
     );
 END $$;
 
+-- Returns the LimitStates of the first `_limit` limits whose keys sort after `_after`.
+-- The index has long keys that share their first 200 characters in the order of their hashes, so all of those
+-- at either end of the page are read and sorted.
 CREATE FUNCTION @limit_states(_after text, _limit bigint) RETURNS json LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _from text := left(_after, 200);
+    _to text := (
+        SELECT max(CASE WHEN length(key) < 200 THEN key ELSE left(key, 200) || 'z' END) FROM (
+            SELECT key FROM @limits WHERE @index_key(key) >= _from AND key > _after
+            ORDER BY @index_key(key) LIMIT _limit
+        ) page
+    );
 BEGIN
-    RETURN to_json(ARRAY(SELECT @limit_state_json(g) FROM @limits g WHERE key > _after ORDER BY key LIMIT _limit));
+    RETURN to_json(ARRAY(
+        SELECT @limit_state_json(g) FROM @limits g
+        WHERE @index_key(key) BETWEEN _from AND _to AND key > _after ORDER BY key LIMIT _limit
+    ));
 END $$;
 
-CREATE FUNCTION @detail(_id text) RETURNS json LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    t @tasks;
+-- Returns the Detail of the task `_id`, or null. With `_slim` it leaves out the payload, the result and the
+-- steps, and without `_history` the history.
+CREATE FUNCTION @detail(_id text, _slim bool, _history bool) RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    SELECT * INTO t FROM @tasks WHERE id = _id;
-    IF NOT FOUND THEN
-        RETURN NULL;
-    END IF;
-    RETURN json_build_object(
-        'now', @now(), 'record', @record(t, false), 'entries', @entries_of(_id), 'steps', @steps_of(_id),
+    RETURN (SELECT json_build_object(
+        'now', @now(), 'record', @record(t, NOT _slim, NOT _slim),
+        'entries', e.items, 'more_entries', e.next_start, 'steps', s.items, 'more_steps', s.next_start,
         'parents', ARRAY(
             SELECT json_build_array(x.id, x.name, x.status)
             FROM unnest(t.parents || @gathered(_id)) WITH ORDINALITY u(parent, n),
@@ -99,8 +95,10 @@ BEGIN
             FROM @children(_id) c LIMIT 100
         ),
         'limit_states', ARRAY(
-            SELECT @limit_state_json(g) FROM jsonb_array_elements(t.limits) r,
-                LATERAL (SELECT * FROM @limits WHERE key = r->>0 LIMIT 1) g
+            SELECT state FROM jsonb_array_elements(t.limits) r, LATERAL (
+                SELECT @limit_state_json(g) AS state FROM @limits g
+                WHERE @index_key(key) = @index_key(r->>0) LIMIT 1
+            ) defined
         ),
         'paused', EXISTS (SELECT FROM @paused(t.queue, t.name)),
         'ahead', (SELECT count(*) FROM (
@@ -111,7 +109,9 @@ BEGIN
                 LIMIT 1000
             ) x LIMIT 1000
         ) ahead)
-    );
+    ) FROM @tasks t, @history_page(CASE WHEN _history THEN _id END, 0) e,
+        @steps_page(CASE WHEN NOT _slim THEN _id END, '') s
+    WHERE t.id = _id);
 END $$;
 
 -- The earliest due time among the heads of the lane's 16 highest priorities.
@@ -131,6 +131,32 @@ BEGIN
     RETURN _oldest;
 END $$;
 
+-- Returns, for each lane, the earliest due time among the first tasks behind limits. Finding the head of each
+-- backlog is one probe of the index. contract.py explains BACKLOG_HEADS and BACKLOG_WINDOW.
+CREATE FUNCTION @oldest_in_backlogs() RETURNS TABLE (queue text, name text, due bigint)
+LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE heads AS (
+        (
+            SELECT @index_key(gate) AS key, queue, name, place, -priority AS rank, run_at FROM @tasks
+            WHERE gate IS NOT NULL ORDER BY 1, 2, 3, 4, 5, 6 LIMIT 1
+        ) UNION ALL SELECT x.* FROM heads h, LATERAL (
+            SELECT @index_key(gate), queue, name, place, -priority, run_at FROM @tasks
+            WHERE gate IS NOT NULL AND (@index_key(gate), queue, name, place, -priority)
+                > (h.key, h.queue, h.name, h.place, h.rank)
+            ORDER BY 1, 2, 3, 4, 5, 6 LIMIT 1
+        ) x
+    ), probed AS (SELECT queue, name, place, run_at FROM heads LIMIT {BACKLOG_HEADS})
+    SELECT queue, name, min(run_at) FROM (
+        SELECT * FROM probed
+        UNION ALL SELECT x.* FROM (SELECT DISTINCT queue, name FROM @lanes) l, LATERAL (
+            SELECT queue, name, place, run_at FROM @tasks
+            WHERE @status_hash(queue, name, status) = @status_hash(l.queue, l.name, 'queued')
+                AND queue = l.queue AND name = l.name AND status = 'queued' AND seq > 0
+            ORDER BY seq LIMIT {BACKLOG_WINDOW}
+        ) x WHERE (SELECT count(*) FROM probed) = {BACKLOG_HEADS}
+    ) seen WHERE place = 'backlog' GROUP BY queue, name
+$$;
+
 CREATE FUNCTION @queue_counts() RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN json_build_object(
@@ -139,12 +165,13 @@ BEGIN
         'lanes', ARRAY(
             SELECT json_build_object(
                 'queue', queue, 'name', name, 'oldest', least(@oldest(queue, name), min(due)),
-                'counts', coalesce(json_object_agg(what, n) FILTER (WHERE what !~ '^(\+|timer|$)'), '{}'),
+                'counts', coalesce(json_object_agg(what, n) FILTER (WHERE what !~ '^([+]|timer|$)'), '{}'),
                 'delayed', coalesce(sum(n) FILTER (WHERE what = 'timer'), 0),
                 'tallies', coalesce(json_object_agg(substr(what, 2), n) FILTER (WHERE what LIKE '+%'), '{}')
             ) FROM (
-                SELECT *, NULL::bigint AS due FROM @figures()
+                SELECT *, NULL::bigint AS due FROM @totals()
                 UNION ALL SELECT queue, name, '', 0, NULL FROM @lanes
+                UNION ALL SELECT queue, name, '', 0, due FROM @oldest_in_backlogs()
                 -- Timers that have run out while no worker was there to promote them.
                 UNION ALL SELECT queue, name, 'timer', -1, wake_at FROM @tasks
                 WHERE place = 'timer' AND wake_at <= @now()

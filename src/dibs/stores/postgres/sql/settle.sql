@@ -4,20 +4,22 @@
 -- under its position. So does a completion if its task has another kind of outcome in this call.
 CREATE FUNCTION @settle(_outcomes jsonb) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
-    _ids jsonb := _outcomes->0;
-    _tokens jsonb := _outcomes->1;
-    _results jsonb := _outcomes->2;
-    _others jsonb := _outcomes->3;
+    _ids jsonb := _outcomes->'ids';
+    _tokens jsonb := _outcomes->'tokens';
+    _results jsonb := _outcomes->'results';
+    _others jsonb := _outcomes->'others';
     _verdicts text[] := array_fill('ok'::text, ARRAY[jsonb_array_length(_ids)]);
     _done int[] := @complete_plain(_ids, _tokens, _results);
     _n int;
 BEGIN
     IF cardinality(_done) < cardinality(_verdicts) THEN
-        PERFORM @lock();
+        PERFORM @lock_namespace();
         FOR _n IN SELECT n FROM generate_series(0, cardinality(_verdicts) - 1) n WHERE n <> ALL (_done) LOOP
             _verdicts[_n + 1] := @settle_one(coalesce(
                 _others->(_n::text),
-                jsonb_build_array(_ids->_n, _tokens->_n, 'completed', 'completed', _results->_n)
+                jsonb_build_object(
+                    'id', _ids->_n, 'token', _tokens->_n, 'kind', 'completed', 'data', _results->_n
+                )
             ));
         END LOOP;
     END IF;
@@ -38,7 +40,7 @@ BEGIN
     SELECT array_agg(x.ctid), array_agg(u.n - 1) INTO _rows, _positions
     FROM jsonb_array_elements_text(_ids) WITH ORDINALITY u(id, n), LATERAL (
         SELECT ctid FROM @tasks
-        WHERE id = u.id AND token = _tokens->>(u.n::int - 1) AND place || '' = 'leased' AND limits->0 IS NULL
+        WHERE id = u.id AND token = _tokens->>(u.n::int - 1) AND place || '' = 'leased' AND plain
         FOR NO KEY UPDATE SKIP LOCKED
     ) x;
     IF _rows IS NULL THEN
@@ -70,16 +72,16 @@ BEGIN
     RETURN _done;
 END $$;
 
-CREATE FUNCTION @settle_one(o jsonb) RETURNS text LANGUAGE plpgsql AS $$
+CREATE FUNCTION @settle_one(_outcome jsonb) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
-    _id text := o->>0;
-    _token text := o->>1;
-    _kind text := o->>2;
-    t @tasks := @task(_id);
-    _verdict text := @guard(t, _token);
+    _id text := _outcome->>'id';
+    _token text := _outcome->>'token';
+    _kind text := _outcome->>'kind';
+    t @tasks := @lock_task(_id);
+    _verdict text := @token_verdict(t, _token);
 BEGIN
     IF _verdict = 'ok' THEN
-        PERFORM @apply(t, _kind, o->>3, @bytes(o->>4), o);
+        PERFORM @end_attempt(t, _kind, _outcome->>'status', @bytes(_outcome->>'data'), _outcome);
     ELSIF _verdict = 'cancelled' THEN
         PERFORM @end_cancelled_lease(_id);
     ELSIF (CASE WHEN t.token = _token THEN _kind = 'completed' ELSE
@@ -93,7 +95,7 @@ BEGIN
     RETURN _verdict;
 END $$;
 
-CREATE FUNCTION @apply(t @tasks, _kind text, _status text, _data bytea, o jsonb) RETURNS void
+CREATE FUNCTION @end_attempt(t @tasks, _kind text, _status text, _data bytea, _outcome jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
     _held jsonb := t.limits;
@@ -107,19 +109,19 @@ BEGIN
         t.error := NULL;
         PERFORM @tally_runs(t.queue, t.name, @run_bucket(_took), 1, _took), @finish(t, 'completed');
     ELSE
-        PERFORM @note(t, _kind, _data), @end_unfinished(t, _kind, _status, _data, o);
+        PERFORM @add_entry(t, _kind, _data), @end_unfinished(t, _kind, _status, _data, _outcome);
     END IF;
-    PERFORM @free(_held);
+    PERFORM @free_slots(_held);
 END $$;
 
-CREATE FUNCTION @end_unfinished(t @tasks, _kind text, _status text, _data bytea, o jsonb) RETURNS void
+CREATE FUNCTION @end_unfinished(t @tasks, _kind text, _status text, _data bytea, _outcome jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
-    _later bigint := @now() + (o->>5)::bigint;
-    _limits jsonb := nullif(o->8, 'null');
+    _later bigint := @now() + (_outcome->>'delay')::bigint;
+    _limits jsonb := nullif(_outcome->'limits', 'null');
 BEGIN
     t.token := NULL;
-    t.awaits := o->>6;
+    t.awaits := _outcome->>'awaits';
     IF _kind IN ('released', 'suspended', 'unstarted') THEN
         t.attempts := t.attempts - 1;
     ELSE
@@ -134,29 +136,29 @@ BEGIN
     END IF;
     IF t.limits IS NULL THEN
         t.limits := _limits;
-        PERFORM @join(_limits, true);
+        PERFORM @add_users(_limits, true);
     END IF;
-    PERFORM @hold(o->>7, coalesce(_later, @now()));
-    IF o->10 <> '[]' THEN
-        DELETE FROM @steps WHERE task = t.id AND o->10 ? name;
+    PERFORM @hold(_outcome->>'hold', coalesce(_later, @now()));
+    IF _outcome->'forget' <> '[]' THEN
+        DELETE FROM @steps WHERE task = t.id AND _outcome->'forget' ? name;
     END IF;
 
     IF _status = 'dead_letter' THEN
-        t.stopped_by := o->>9;
+        t.stopped_by := _outcome->>'stopped_by';
         PERFORM @finish(t, 'dead_letter');
         -- The task that it died of may have been replayed while this outcome was on its way.
-        IF @state_of(t.stopped_by) IN ('open', 'ok') THEN
-            PERFORM @revive(@task(t.id));
+        IF @parent_state(t.stopped_by) IN ('open', 'ok') THEN
+            PERFORM @revive(@lock_task(t.id));
         END IF;
     ELSIF _status <> 'waiting' THEN
         t.status := _status;
-        t.run_at := coalesce(_later, t.run_at);
+        t.run_at := coalesce(_later, least(t.run_at, @now()));
         IF _status = 'retry_scheduled' THEN
             PERFORM @tally(t, 'retried');
         END IF;
         PERFORM @schedule(t);
     ELSIF NOT @awaits_signal(t) THEN
-        PERFORM @judge(t);
+        PERFORM @follow_edges(t);
     ELSIF EXISTS (SELECT FROM @steps WHERE task = t.id AND name = t.awaits) THEN
         PERFORM @unblock(t);
     ELSE
@@ -171,11 +173,11 @@ DECLARE
     _expiry bigint := 0;
 BEGIN
     SELECT * INTO t FROM @tasks WHERE id = _id FOR NO KEY UPDATE SKIP LOCKED;
-    IF @guard(t, _token) <> 'ok' THEN
-        PERFORM @lock();
-        t := @task(_id);
+    IF @token_verdict(t, _token) <> 'ok' THEN
+        PERFORM @lock_namespace();
+        t := @lock_task(_id);
     END IF;
-    _verdict := @check(t, _token);
+    _verdict := @check_token(t, _token);
     IF _verdict = 'ok' THEN
         UPDATE @tasks SET wake_at = @now() + coalesce(_lease, lease) WHERE id = _id
         RETURNING wake_at INTO _expiry;

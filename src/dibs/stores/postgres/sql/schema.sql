@@ -1,17 +1,31 @@
--- "@name" stands for that object of the namespace, and "@@name" for the same without its schema.
--- records.py says what the columns mean.
+-- The tables of a new namespace. migrations.sql must bring an older one to exactly the same state.
+-- core/records.py says what the columns mean, and scripts.py what "@" does.
 
-CREATE TABLE @meta (version int NOT NULL, cancels bigint NOT NULL DEFAULT 0);
-INSERT INTO @meta VALUES (1);
+-- `version` is the oldest client. The last three columns say how far the next migration has come.
+CREATE TABLE @meta (
+    version int NOT NULL, cancels bigint NOT NULL DEFAULT 0, revision int NOT NULL,
+    step int NOT NULL DEFAULT 0, position text, done bigint NOT NULL DEFAULT 0
+);
+ALTER TABLE @meta REPLICA IDENTITY FULL; -- Logical replication needs this of a table with no primary key.
+INSERT INTO @meta (version, revision) VALUES (2, 2);
 
--- Sequences, because nobody ever waits for one.
+-- These are sequences because nobody ever waits for one. The last is used as a flag: see `send_notification`.
 CREATE SEQUENCE @seq;
 CREATE SEQUENCE @fence;
-CREATE SEQUENCE @armed MINVALUE 0;
-SELECT setval('@armed', 0);
+CREATE SEQUENCE @wants_notification MINVALUE 0;
+SELECT setval('@wants_notification', 0);
 
--- One more place than the contract's: 'arriving', for a task that is stored but not yet admitted.
--- Indexed columns come first, since every update walks the row to each of them.
+-- Returns what an index holds in place of a text: the text, or if it is long, its start and a hash of it all.
+-- An index entry has room for about 2,700 bytes. Indexes depend on this function, so it belongs to the schema
+-- and to no function set.
+CREATE FUNCTION @index_key(_text text) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN length(_text) <= 200 THEN _text
+        ELSE left(_text, 200) || encode(sha256(replace(_text, chr(92), chr(92) || chr(92))::bytea), 'hex')
+    END COLLATE "C"
+$$;
+
+-- There is one more place than the contract has: 'arriving', for a task that is stored but not yet admitted.
+-- Indexed columns come first, because every update has to walk the row as far as each of them.
 CREATE TABLE @tasks (
     seq bigint NOT NULL,
     priority bigint NOT NULL,
@@ -52,31 +66,38 @@ CREATE TABLE @tasks (
     error bytea,
     spec bytea NOT NULL,
     result bytea,
-    payload bytea NOT NULL
+    payload bytea NOT NULL,
+    plain bool NOT NULL DEFAULT false -- See core/fast_paths.py.
 ) WITH (
     autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 5000,
     autovacuum_vacuum_cost_delay = 1, autovacuum_vacuum_cost_limit = 1000,
     vacuum_index_cleanup = on, vacuum_truncate = off
 );
--- Each is partial, so that a query can use only the one whose condition it states.
--- The first is on `shelf` of reads.sql, since a number is compared much more quickly than three texts.
+-- Each index is partial, so that a query can use only the one whose condition it states.
+-- The first is on `status_hash` of reads.sql, because a number is compared more quickly than three texts.
 CREATE INDEX @@by_status ON @tasks (hashtextextended(status, hashtextextended(name, hashtext(queue))), seq)
 WITH (deduplicate_items = off) WHERE seq > 0;
 CREATE INDEX @@ready ON @tasks (queue, name, (-priority), run_at, seq) WITH (deduplicate_items = off)
 WHERE place = 'ready';
 CREATE INDEX @@wakes ON @tasks (place, wake_at) WHERE wake_at IS NOT NULL;
-CREATE INDEX @@gated ON @tasks (gate, queue, name, place, (-priority), run_at, seq) WHERE gate IS NOT NULL;
-CREATE UNIQUE INDEX @@holders ON @tasks (uniq) WHERE uniq IS NOT NULL AND place <> 'final';
+CREATE INDEX @@gated ON @tasks (@index_key(gate) COLLATE "C", queue, name, place, (-priority), run_at, seq)
+WHERE gate IS NOT NULL;
+CREATE UNIQUE INDEX @@holders ON @tasks (@index_key(uniq) COLLATE "C")
+WHERE uniq IS NOT NULL AND place <> 'final';
 
--- Not unique, or a new lane in an open transaction would hold up everyone else who names it.
+-- A lane may have several rows. If they were unique, a new lane in an open transaction would hold up everyone
+-- else who names it.
 CREATE TABLE @lanes (queue text COLLATE "C" NOT NULL, name text COLLATE "C" NOT NULL);
+ALTER TABLE @lanes REPLICA IDENTITY FULL;
 
--- A figure is the sum of its rows. `what` is a status, 'timer', or a tally behind a '+'.
+-- A count is the sum of its rows. `what` is a status, 'timer', or '+' and the name of a tally.
+-- A transaction that may not update shared rows adds `unmerged` ones, which `merge_counts` adds up later.
 CREATE TABLE @counts (
-    n bigint NOT NULL, loose bool NOT NULL,
+    n bigint NOT NULL, unmerged bool NOT NULL,
     queue text COLLATE "C" NOT NULL, name text COLLATE "C" NOT NULL, what text COLLATE "C" NOT NULL
 ) WITH (fillfactor = 30, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
-CREATE INDEX @@counters ON @counts (loose, queue, name, what);
+CREATE INDEX @@counters ON @counts (unmerged, queue, name, what);
+ALTER TABLE @counts REPLICA IDENTITY FULL;
 
 CREATE TABLE @pauses (queue text COLLATE "C", name text COLLATE "C", PRIMARY KEY (queue, name));
 
@@ -92,20 +113,23 @@ CREATE TABLE @steps (
     PRIMARY KEY (task, name)
 );
 
--- `state` is 'open', 'ok' or 'failed'; or 'new' while the child is arriving, just to keep the parent.
+-- `state` is 'open', 'ok' or 'failed'; or 'new' while the child is arriving, so that the parent is kept.
 CREATE TABLE @edges (
     child text COLLATE "C", parent text COLLATE "C", gathered bool NOT NULL, state text COLLATE "C" NOT NULL,
     PRIMARY KEY (child, parent)
 );
 CREATE INDEX @@edges_out ON @edges (parent, state) WHERE state <> '';
 
+-- Parents whose status has changed, and whose edges `settle_edges` has yet to update.
 CREATE TABLE @marked (n bigint PRIMARY KEY, parent text COLLATE "C" NOT NULL UNIQUE);
 
 CREATE TABLE @limits (
     concurrency bigint NOT NULL, rate float8 NOT NULL, per bigint NOT NULL, burst float8 NOT NULL,
     used bigint NOT NULL, tokens float8 NOT NULL, at bigint NOT NULL, held_until bigint NOT NULL,
-    users bigint NOT NULL, wake_at bigint, key text COLLATE "C" PRIMARY KEY
+    users bigint NOT NULL, wake_at bigint, key text COLLATE "C" NOT NULL
 ) WITH (fillfactor = 70);
+ALTER TABLE @limits REPLICA IDENTITY FULL;
+CREATE UNIQUE INDEX @@limit_keys ON @limits (@index_key(key) COLLATE "C");
 CREATE INDEX @@limit_wakes ON @limits (wake_at) WHERE wake_at IS NOT NULL;
 
 CREATE TABLE @cancelled_leases (
@@ -113,7 +137,8 @@ CREATE TABLE @cancelled_leases (
     uniq text COLLATE "C", limits jsonb
 );
 CREATE INDEX @@cancelled_lease_wakes ON @cancelled_leases (wake_at);
-CREATE INDEX @@cancelled_lease_holders ON @cancelled_leases (uniq) WHERE uniq IS NOT NULL;
+CREATE INDEX @@cancelled_lease_holders ON @cancelled_leases (@index_key(uniq) COLLATE "C")
+WHERE uniq IS NOT NULL;
 
 CREATE TABLE @receipts (wake_at bigint NOT NULL, key text COLLATE "C" PRIMARY KEY, value text NOT NULL);
 ALTER TABLE @receipts ALTER value SET STORAGE EXTERNAL;

@@ -8,7 +8,7 @@ import psycopg
 
 from dibs.errors import ConfigError, DibsError, InvalidTask, StoreFull, StoreUnavailable, TooLarge
 
-FAULTS = (psycopg.Error, OSError)
+DRIVER_ERRORS = (psycopg.Error, OSError)
 
 # libpq gives no code for a refused connection.
 _REFUSED = re.compile(
@@ -17,8 +17,9 @@ _REFUSED = re.compile(
     r"does not support SSL|certificate",
     re.IGNORECASE,
 )
-# These share a code with values that are too large, but say that transaction ids have run out until a vacuum.
-_AWAITS_VACUUM = ("varsup.c", "multixact.c")
+# Errors from these files of the server share a code with values that are too large, but they pass:
+# transaction ids have run out until a vacuum, or the NOTIFY queue is full.
+_PASSING_LIMITS = ("varsup.c", "multixact.c", "async.c")
 
 
 def code(error: BaseException) -> str:
@@ -29,24 +30,8 @@ def lacks_namespace(error: BaseException) -> bool:
     return code(error) in ("42P01", "42883", "3F000")
 
 
-def lost_a_wait(error: BaseException) -> bool:
+def is_lock_timeout(error: BaseException) -> bool:
     return code(error) in ("55P03", "40P01")
-
-
-def cannot_notify(error: BaseException) -> bool:
-    """The server's NOTIFY queue is full, and the transaction was rolled back."""
-    return code(error) == "54000" and "NOTIFY" in _said(error)
-
-
-def lacks_replica_identity(error: BaseException) -> bool:
-    return code(error) == "55000" and _source(error) == "execReplication.c"
-
-
-def unpublishable(remedy: str) -> str:
-    return (
-        "a publication includes tables of dibs that have no replica identity, so PostgreSQL refuses to "
-        f"update them; as their owner, run: {' '.join(remedy.split())}"
-    )
 
 
 def translate(error: BaseException, where: str) -> DibsError:
@@ -61,7 +46,7 @@ def translate(error: BaseException, where: str) -> DibsError:
         return ConfigError(f"url: {where} refused the connection: {said}")
     if state in ("42P07", "42710", "42723", "42703"):
         return ConfigError(f"url: not a dibs database: {where} has other objects with its names ({said})")
-    if state.startswith("54") and not cannot_notify(error) and _source(error) not in _AWAITS_VACUUM:
+    if state.startswith("54") and _source(error) not in _PASSING_LIMITS:
         return TooLarge(f"PostgreSQL cannot hold this: {said}")
     if state.startswith("22"):
         return InvalidTask(f"PostgreSQL cannot hold this: {said}")

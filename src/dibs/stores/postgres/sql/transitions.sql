@@ -1,7 +1,7 @@
 -- One task: its row, its history, its receipts, and the moves that every operation is made of.
 
 -- Locks the task, but not against a child that is being enqueued. All fields are null if there is none.
-CREATE FUNCTION @task(_id text) RETURNS @tasks LANGUAGE plpgsql AS $$
+CREATE FUNCTION @lock_task(_id text) RETURNS @tasks LANGUAGE plpgsql AS $$
 DECLARE
     t @tasks;
 BEGIN
@@ -19,7 +19,8 @@ BEGIN
         started_at = t.started_at, finished_at = t.finished_at, attempts = t.attempts, claims = t.claims,
         worker = t.worker, token = t.token, open_edges = t.open_edges, failed_edges = t.failed_edges,
         awaits = t.awaits, stopped_by = t.stopped_by, limits = t.limits, gate = t.gate, suspect = t.suspect,
-        replayed = t.replayed, progress = t.progress, error = t.error, result = t.result
+        replayed = t.replayed, progress = t.progress, error = t.error, result = t.result,
+        plain = plain AND t.limits->0 IS NULL
     WHERE ctid = was.address;
     IF was.status <> t.status OR (was.place = 'timer') <> (t.place = 'timer') THEN
         PERFORM @count_in(t.queue, t.name, was.status, was.place, -1),
@@ -29,11 +30,22 @@ END $$;
 
 CREATE FUNCTION @holder(_uniq text) RETURNS text LANGUAGE plpgsql STABLE STRICT AS $$
 BEGIN
-    RETURN (SELECT id FROM @tasks WHERE uniq = _uniq AND place <> 'final');
+    RETURN (
+        SELECT id FROM @tasks
+        WHERE uniq IS NOT NULL AND @index_key(uniq) = @index_key(_uniq) AND place <> 'final'
+    );
+END $$;
+
+-- Returns whether a task with the unique string `_uniq` was cancelled and may still be running.
+CREATE FUNCTION @unique_is_leased(_uniq text) RETURNS bool LANGUAGE plpgsql STABLE STRICT AS $$
+BEGIN
+    RETURN EXISTS (
+        SELECT FROM @cancelled_leases WHERE uniq IS NOT NULL AND @index_key(uniq) = @index_key(_uniq)
+    );
 END $$;
 
 -- Whether the token proves the task's current claim.
-CREATE FUNCTION @guard(t @tasks, _token text) RETURNS text LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION @token_verdict(t @tasks, _token text) RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF t.id IS NULL THEN
         RETURN 'missing';
@@ -44,9 +56,9 @@ BEGIN
 END $$;
 
 -- As `guard`, and counts a stale token.
-CREATE FUNCTION @check(t @tasks, _token text) RETURNS text LANGUAGE plpgsql AS $$
+CREATE FUNCTION @check_token(t @tasks, _token text) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
-    _verdict text := @guard(t, _token);
+    _verdict text := @token_verdict(t, _token);
 BEGIN
     IF _verdict = 'stale' THEN
         PERFORM @tally(t, 'stale');
@@ -54,26 +66,27 @@ BEGIN
     RETURN _verdict;
 END $$;
 
-CREATE FUNCTION @append(
+CREATE FUNCTION @append_entry(
     _id text, _at bigint, _kind text, _data bytea,
     _attempt int = 0, _worker text = NULL, _started_at bigint = NULL, _token text = NULL
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _n bigint := coalesce((SELECT n FROM @entries WHERE task = _id ORDER BY n DESC LIMIT 1), 0) + 1;
 BEGIN
-    INSERT INTO @entries VALUES (_n, _at, _started_at, _attempt, _id, _kind, _worker, _token, _data);
+    INSERT INTO @entries (n, at, started_at, attempt, task, kind, worker, token, data)
+    VALUES (_n, _at, _started_at, _attempt, _id, _kind, _worker, _token, _data);
     IF _n > {MAX_ENTRIES} THEN
         DELETE FROM @entries WHERE task = _id AND n = _n - {MAX_ENTRIES};
     END IF;
 END $$;
 
 -- Adds to the task's history, with its attempt if this ends one.
-CREATE FUNCTION @note(t @tasks, _kind text, _data bytea = NULL) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @add_entry(t @tasks, _kind text, _data bytea = NULL) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF t.place = 'leased' THEN
-        PERFORM @append(t.id, @now(), _kind, _data, t.attempts, t.worker, t.started_at, t.token);
+        PERFORM @append_entry(t.id, @now(), _kind, _data, t.attempts, t.worker, t.started_at, t.token);
     ELSE
-        PERFORM @append(t.id, @now(), _kind, _data);
+        PERFORM @append_entry(t.id, @now(), _kind, _data);
     END IF;
 END $$;
 
@@ -84,7 +97,7 @@ END $$;
 
 CREATE FUNCTION @put_receipt(_key text, _value text = '') RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO @receipts VALUES (@now() + {RESEND_WINDOW}, _key, _value)
+    INSERT INTO @receipts (wake_at, key, value) VALUES (@now() + {RESEND_WINDOW}, _key, _value)
     ON CONFLICT (key) DO UPDATE SET wake_at = excluded.wake_at, value = excluded.value;
 END $$;
 
@@ -100,16 +113,14 @@ BEGIN
         t.gate := t.limits->0->>0;
         t.place := CASE WHEN t.gate IS NULL THEN 'ready' ELSE 'backlog' END;
         IF t.uniq IS NOT NULL OR t.replayed THEN
-            IF EXISTS (SELECT FROM @cancelled_leases WHERE task = t.id)
-                OR EXISTS (SELECT FROM @cancelled_leases WHERE uniq = t.uniq)
-            THEN
+            IF EXISTS (SELECT FROM @cancelled_leases WHERE task = t.id) OR @unique_is_leased(t.uniq) THEN
                 t.place := 'parked';
                 t.gate := NULL;
             END IF;
         END IF;
     END IF;
     PERFORM @save(t), @notify();
-    PERFORM @refresh(t.gate, t.queue, t.name);
+    PERFORM @refresh_head(t.gate, t.queue, t.name);
 END $$;
 
 CREATE FUNCTION @block(t @tasks, _until bigint = NULL) RETURNS void LANGUAGE plpgsql AS $$
@@ -154,14 +165,15 @@ BEGIN
         PERFORM @tally(t, 'dead_letter');
     END IF;
     PERFORM @save(t), @mark(t.id);
-    PERFORM @refresh(_gate, t.queue, t.name), @leave(t.limits);
+    PERFORM @refresh_head(_gate, t.queue, t.name), @remove_user(t.limits);
 END $$;
 
 CREATE FUNCTION @cancel(t @tasks, _kind text, _error bytea) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM @note(t, _kind, _error);
+    PERFORM @add_entry(t, _kind, _error);
     IF t.place = 'leased' THEN
-        INSERT INTO @cancelled_leases VALUES (t.lease, t.wake_at, t.id, t.token, t.uniq, t.limits);
+        INSERT INTO @cancelled_leases (lease, wake_at, task, token, uniq, limits)
+        VALUES (t.lease, t.wake_at, t.id, t.token, t.uniq, t.limits);
         PERFORM @notify();
     END IF;
     t.error := _error;
@@ -175,9 +187,9 @@ DECLARE
     _parked text;
 BEGIN
     DELETE FROM @cancelled_leases WHERE task = _id RETURNING * INTO g;
-    PERFORM @free(g.limits);
+    PERFORM @free_slots(g.limits);
     FOREACH _parked IN ARRAY ARRAY[_id, @holder(g.uniq)] LOOP
-        t := @task(_parked);
+        t := @lock_task(_parked);
         IF t.place = 'parked' THEN
             PERFORM @schedule(t);
         END IF;

@@ -1,0 +1,135 @@
+-- Moving a queue: export, import, and the sequences of a database that was copied.
+
+-- Returns a page of at most `_limit` Bundles, of the tasks whose seq is above `_after`.
+CREATE FUNCTION @dump(_after bigint, _limit bigint) RETURNS json LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _ids text[] := ARRAY(
+        SELECT x.id FROM @totals() f, LATERAL (
+            SELECT id, seq FROM @tasks
+            WHERE @status_hash(queue, name, status) = @status_hash(f.queue, f.name, f.what)
+                AND queue = f.queue AND name = f.name AND status = f.what AND seq > 0 AND seq > _after
+            ORDER BY seq LIMIT _limit
+        ) x WHERE f.what NOT LIKE '+%' ORDER BY x.seq LIMIT _limit
+    );
+BEGIN
+    _ids := @within(_ids, {PAGE_BYTES}, _payloads => true, _results => true, _related => true);
+    RETURN to_json(ARRAY(
+        SELECT json_build_object(
+            'record', (SELECT @record(x, true, true) FROM @tasks x WHERE id = i), 'gathered', @gathered(i),
+            'entries', e.items, 'more_entries', e.next_start, 'steps', s.items, 'more_steps', s.next_start
+        ) FROM unnest(_ids) i, @history_page(i, 0) e, @steps_page(i, '') s
+    ));
+END $$;
+
+CREATE FUNCTION @from_record(r jsonb) RETURNS @tasks LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    t @tasks := jsonb_populate_record(
+        NULL::@tasks, r - '{progress,error,spec,result,payload,gate}'::text[]
+    );
+BEGIN
+    t.uniq := r->>'unique';
+    t.parents := nullif(@texts(r->'after'), '{}');
+    t.progress := @bytes(r->>'progress');
+    t.error := @bytes(r->>'error');
+    t.spec := @bytes(r->>'spec');
+    t.result := @bytes(r->>'result');
+    t.payload := @bytes(r->>'payload');
+    RETURN t;
+END $$;
+
+CREATE FUNCTION @load(_bundles jsonb, _limit_states jsonb, _fence bigint) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+    _verdicts text[];
+BEGIN
+    -- Shuts out claims, which could pass the new fence between reading it and setting it.
+    PERFORM pg_advisory_xact_lock(@lock_key('fence')), @lock_namespace(), @shorten_lock_wait(), @raise_fence(_fence);
+    INSERT INTO @limits (key, concurrency, rate, per, burst, used, tokens, at, held_until, users)
+    SELECT r->>0, (r->1)::bigint, (r->2)::float8, (r->3)::bigint, (r->4)::float8, 0,
+        (g->'tokens')::float8, (g->'at')::bigint, (g->'held_until')::bigint, 0
+    FROM jsonb_array_elements(_limit_states) g, jsonb_extract_path(g, 'rule') r ON CONFLICT DO NOTHING;
+    _verdicts := ARRAY(SELECT @load_one(b) FROM jsonb_array_elements(_bundles) b);
+    PERFORM @settle_edges({BATCH_SIZE});
+    RETURN to_json(_verdicts);
+END $$;
+
+CREATE FUNCTION @load_one(_bundle jsonb) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    t @tasks := @from_record(_bundle->'record');
+BEGIN
+    t.seq := nextval('@seq');
+    t.plain := _bundle->'plain';
+    INSERT INTO @tasks (
+        seq, priority, run_at, wake_at, id, name, queue, status, place, uniq, created_at, fence, lease,
+        origin, cost, attempts, claims, open_edges, failed_edges, started_at, finished_at, max_attempts, keep,
+        expires, runs_after_failure, suspect, replayed, worker, token, digest, awaits, stopped_by, parents,
+        limits, progress, error, spec, result, payload, plain
+    ) VALUES (
+        t.seq, t.priority, t.run_at, t.wake_at, t.id, t.name, t.queue, t.status, t.place, t.uniq,
+        t.created_at, t.fence, t.lease, t.origin, t.cost, t.attempts, t.claims, t.open_edges, t.failed_edges,
+        t.started_at, t.finished_at, t.max_attempts, t.keep, t.expires, t.runs_after_failure, t.suspect,
+        t.replayed, t.worker, t.token, t.digest, t.awaits, t.stopped_by, t.parents, t.limits, t.progress,
+        t.error, t.spec, t.result, t.payload, t.plain
+    ) ON CONFLICT DO NOTHING;
+    IF NOT FOUND THEN
+        RETURN CASE WHEN EXISTS (SELECT FROM @tasks WHERE id = t.id) THEN 'skipped' ELSE 'unique_taken' END;
+    END IF;
+    PERFORM @raise_fence(t.fence), @count_in(t.queue, t.name, t.status, t.place, 1);
+    PERFORM @append_entry(t.id, (e->0)::bigint, e->>1, @bytes(e->>2), (e->3)::int, e->>4, (e->>5)::bigint, e->>6)
+    FROM jsonb_array_elements(_bundle->'entries') e;
+    INSERT INTO @steps (at, task, name, aliases, value)
+    SELECT (s->2)::bigint, t.id, s->>0, s->3, @bytes(s->>1)
+    FROM jsonb_array_elements(_bundle->'steps') s;
+    IF t.place <> 'final' THEN
+        PERFORM @add_users(t.limits, false);
+    END IF;
+    IF t.status <> 'completed' THEN
+        t := @rebuild_edges(t, @texts(_bundle->'gathered'));
+    END IF;
+    IF t.status IN ('queued', 'retry_scheduled') THEN
+        PERFORM @schedule(t);
+    ELSIF t.status = 'waiting' AND NOT @awaits_signal(t) THEN
+        PERFORM @follow_edges(t, @failed_parent(t));
+    ELSE
+        PERFORM @save(t);
+        IF t.status = 'running' THEN
+            PERFORM @adjust_limit(r->>0, 0, 1) FROM jsonb_array_elements(t.limits) r;
+        END IF;
+    END IF;
+    PERFORM @mark(t.id);
+    RETURN 'ok';
+END $$;
+
+CREATE FUNCTION @last_fence() RETURNS bigint LANGUAGE sql AS $$
+    SELECT CASE WHEN is_called THEN last_value ELSE 0 END FROM @fence
+$$;
+
+CREATE FUNCTION @raise_fence(_fence bigint) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM setval('@fence', _fence) WHERE _fence > @last_fence();
+END $$;
+
+-- Logical replication copies rows but not sequences. This moves them ahead if they are behind the rows, and
+-- returns whether they were. Each claim has used a fence, and each task a seq.
+CREATE FUNCTION @repair_sequences() RETURNS bool LANGUAGE plpgsql SET lock_timeout = '5s' AS $$
+BEGIN
+    PERFORM FROM (
+        SELECT sum(n) FILTER (WHERE what = '+started') AS claims,
+            sum(n) FILTER (WHERE what NOT LIKE '+%' AND what <> 'timer') AS tasks
+        FROM @counts
+    ) total, (
+        SELECT max(fence) AS fence, max(seq) AS seq FROM unnest('{leased,timer,final}'::text[]) p, LATERAL (
+            SELECT fence, seq FROM @tasks WHERE place = p AND wake_at IS NOT NULL
+            ORDER BY wake_at DESC LIMIT 20
+        ) sample
+    ) latest
+    WHERE coalesce(pg_sequence_last_value('@fence'), 0) < greatest(total.claims, latest.fence)
+        OR coalesce(pg_sequence_last_value('@seq'), 0) < greatest(total.tasks, latest.seq);
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    -- The task with the highest number may have been deleted, but neither sequence grows as fast as the clock.
+    -- The lock shuts out claims. A seq is also a page's cursor, which has at most 15 digits.
+    PERFORM pg_advisory_xact_lock(@lock_key('fence'));
+    PERFORM @raise_fence(@clock()), setval('@seq', greatest(@clock() / 10, nextval('@seq')));
+    RETURN true;
+END $$;
