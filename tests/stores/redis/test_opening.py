@@ -129,9 +129,7 @@ def test_the_manual_lists_every_overridden_option():
 
 def self_signed(folder, name):
     key, certificate = folder / f"{name}.key", folder / f"{name}.pem"
-    request = (
-        f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
-    )
+    request = f"openssl req -x509 -newkey ed25519 -nodes -subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
     return key, certificate
 

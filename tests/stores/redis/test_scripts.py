@@ -88,7 +88,7 @@ def test_a_damaged_running_task_does_not_fail_the_outcomes_beside_it(q, admin):
     assert settled == [Verdict.OK, Verdict.MISSING, Verdict.OK]
 
 
-def test_a_steady_exchange_of_plain_tasks_looks_for_no_upkeep(q, admin):
+def test_a_steady_exchange_of_plain_tasks_looks_for_no_maintenance(q, admin):
     q.put_many(4)
     outcomes = [completion(job) for job in q.claim(2)]
     admin.config_resetstat()
@@ -100,7 +100,7 @@ def test_a_steady_exchange_of_plain_tasks_looks_for_no_upkeep(q, admin):
     assert admin.info("commandstats")["cmdstat_zrange"]["calls"] == 2
 
 
-def test_an_exchange_without_upkeep_reads_no_wake_time(q, admin):
+def test_an_exchange_without_maintenance_reads_no_wake_time(q, admin):
     q.put_many(4)
     outcomes = [completion(job) for job in q.claim(2)]
     q.put("later", delay=DAY)
@@ -121,13 +121,13 @@ def test_a_claim_that_is_not_all_plain_reads_its_payloads_once(q, admin):
     assert sum(command.startswith("HMGET {dibs}:payload") for command in heard) == 1
 
 
-def test_exchanges_without_upkeep_heed_a_pause(q):
+def test_exchanges_without_maintenance_heed_a_pause(q):
     q.put("a")
     q.store.pause("default", "", True)
     assert [q.exchange(claim_request=claim_request()).jobs for _ in range(2)] == [[], []]
 
 
-def test_exchanges_without_upkeep_settle_the_edges_that_another_call_left(q):
+def test_exchanges_without_maintenance_settle_the_edges_that_another_call_left(q):
     q.put("parent")
     q.put_many(3 * BATCH_SIZE - 1, after=("parent",))
     q.cancel("parent")
@@ -242,9 +242,18 @@ def test_nothing_of_a_task_is_left_once_it_is_forgotten(busy, admin):
     assert sorted(admin.keys()) == [b"{dibs}:lanes", b"{dibs}:meta", b"{dibs}:tallies:7:defaultjob"]
 
 
+def test_every_script_has_a_header_with_its_keys_arguments_and_reply():
+    scripts = [
+        path for path in (files("dibs.stores.redis") / "lua").rglob("*.lua") if path.parent.name != "include"
+    ]
+    header = r"(-- .+\n)+--\n-- Keys: .+\n(--  .+\n)*-- Arguments: .+\n(--  .+\n)*-- Reply: .+"
+    assert len(scripts) > 20
+    assert [path.name for path in scripts if not re.match(header, path.read_text())] == []
+
+
 def test_the_permission_check_covers_every_command_that_the_scripts_use():
     folder = files("dibs.stores.redis") / "lua"
-    # A drop need not be atomic, and a hint may be lost.
+    # A drop need not be atomic, and a notification may be lost.
     sources = [path for path in folder.rglob("*.lua") if path.stem != "drop"]
     used = {
         name

@@ -107,8 +107,8 @@ def test_a_silent_or_mistaken_sentinel_does_not_hide_the_primary(stack, tmp_path
 def test_sentinels_have_credentials_of_their_own(stack, tmp_path, serve, connect):
     server = serve("--requirepass", "data-secret")
     lines = ("sentinel auth-pass main data-secret", "requirepass guide-secret")
-    user = "user finder on >user-secret +sentinel|get-master-addr-by-name"
-    sentinel = stack.enter_context(Sentinel(tmp_path / "sentinel", server, *lines, user))
+    users = ("user finder on >user-secret +sentinel|masters", "user narrow on >user-secret +ping")
+    sentinel = stack.enter_context(Sentinel(tmp_path / "sentinel", server, *lines, *users))
     place = f"redis+sentinel://:data-secret@127.0.0.1:{sentinel.port}"
 
     connect(f"{place}/main/2?sentinel_password=guide-secret").put("a")
@@ -123,6 +123,7 @@ def test_sentinels_have_credentials_of_their_own(stack, tmp_path, serve, connect
     for rest, advice in [
         ("main", "sentinel_password="),
         ("main?sentinel_password=wrong-secret", "sentinel_password="),
+        ("main?sentinel_username=narrow&sentinel_password=user-secret", r"\+sentinel\|masters"),
         ("other?sentinel_password=guide-secret", "no primary of that name"),
     ]:
         with pytest.raises(ConfigError, match=advice) as caught:

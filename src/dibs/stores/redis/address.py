@@ -168,7 +168,7 @@ def _flag(given: dict[str, str], name: str, default: bool) -> bool:
 
 
 def _tls_context(given: dict[str, str]) -> ssl.SSLContext:
-    """Made here because redis-py's own would trust the system's authorities as well as `ssl_ca_certs`."""
+    """The TLS settings. Authorities that the URL names replace the system's, whereas redis-py adds them."""
     checks = given.get("ssl_cert_reqs", "required").lower().removeprefix("ssl.").removeprefix("cert_")
     if checks not in ("required", "optional", "none"):
         raise _BadUrl("has a bad value for ssl_cert_reqs; write required or none")

@@ -1,4 +1,4 @@
-"""redis-py's bare connection, with one deadline for a whole call. It never sends anything twice."""
+"""A redis-py connection that keeps to one deadline for a whole call, and never sends anything twice."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import contextlib
 import socket
 import ssl
 import time
-from typing import Any
+from typing import Any, ClassVar
 
 import hiredis
 import redis
-from redis._parsers import _HiredisParser
-from redis.connection import AbstractConnection
+from redis.connection import AbstractConnection, DefaultParser
 
 from dibs.errors import ConfigError
 from dibs.stores.redis.address import Address, Node
@@ -35,7 +34,7 @@ class Connection(AbstractConnection):
     def send(self, deadline: float, *words: Word) -> None:
         self._socket.deadline = deadline
         # redis-py's own packer would first convert each word in Python.
-        self.send_packed_command((hiredis.pack_command(words),))  # type: ignore[no-untyped-call,arg-type]
+        self.send_packed_command((hiredis.pack_command(words),), check_health=False)  # type: ignore[no-untyped-call,arg-type]
 
     def receive(self, deadline: float) -> Any:
         self._socket.deadline = deadline
@@ -61,7 +60,9 @@ class Connection(AbstractConnection):
         """redis-py assigns its default, which the deadline replaces."""
 
     def _connect(self) -> _DeadlineSocket:
+        """redis-py's connection classes each supply this method, which opens the socket."""
         opened = super()._connect()  # type: ignore[no-untyped-call,safe-super]
+        # redis-py's SSLConnection would trust the system's authorities as well as the URL's own.
         if tls := self._address.tls:
             # Wrapping takes over the descriptor, so this closes the socket only after an early failure.
             with opened as plain:
@@ -98,9 +99,9 @@ def connect(address: Address, node: Node, options: dict[str, Any], deadline: flo
     return connection
 
 
-class _Parser(_HiredisParser):
+class _Parser(DefaultParser):  # type: ignore[misc,valid-type]
     # Every error reply becomes a ResponseError with its whole text. redis-py would cut off the code.
-    EXCEPTION_CLASSES = {}  # noqa: RUF012
+    EXCEPTION_CLASSES: ClassVar[dict[str, Any]] = {}
 
 
 class _DeadlineSocket:
@@ -110,6 +111,9 @@ class _DeadlineSocket:
         self.wrapped = wrapped
         self.deadline = deadline
         self._timeout: float | None = None
+        # redis-py uses these two before every call, and `__getattr__` is slow. Only TLS has pending bytes.
+        self.fileno = wrapped.fileno
+        self.pending = getattr(wrapped, "pending", lambda: 0)
 
     def settimeout(self, timeout: float | None) -> None:
         """redis-py sets a timeout while it checks for data, and then None, which restores the deadline."""

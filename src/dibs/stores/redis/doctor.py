@@ -1,4 +1,4 @@
-"""What about a Redis server keeps or endangers the promise."""
+"""The checks of `dibs doctor`: which of a Redis server's settings could lose tasks."""
 
 from __future__ import annotations
 
@@ -90,14 +90,14 @@ def _persistence(info: dict[str, str], fsync: str | None, wait: int) -> Finding:
 def _memory(info: dict[str, str]) -> Finding:
     if "used_memory" not in info:
         return _unread("memory", "watch it by other means")
-    used, most = int(info["used_memory"]), int(info.get("maxmemory", 0))
-    if not most:
+    used, limit = int(info["used_memory"]), int(info.get("maxmemory", 0))
+    if not limit:
         return Finding("ok", "memory", f"{used / 1e6:.0f} MB, with no maxmemory")
-    figures = f"{used / 1e6:.0f} of {most / 1e6:.0f} MB"
-    if used < _NEARLY_FULL * most:
+    figures = f"{used / 1e6:.0f} of {limit / 1e6:.0f} MB"
+    if used < _NEARLY_FULL * limit:
         return Finding("ok", "memory", figures)
     advice = "at the limit new tasks are refused; purge finished tasks or raise maxmemory"
-    return Finding("danger" if used >= most else "warning", "memory", f"{figures}: {advice}")
+    return Finding("danger" if used >= limit else "warning", "memory", f"{figures}: {advice}")
 
 
 def _replication(info: dict[str, str], wait: int) -> Finding:

@@ -1,4 +1,4 @@
-"""What the server and the scripts refuse, as dibs reports it."""
+"""Turning the errors of connections, the server and the scripts into dibs's own."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dibs.stores.redis.address import Address
 
 E = TypeVar("E", bound=BaseException)
 
-# All that a connection raises.
+# Everything that a connection can raise.
 FAULTS = (OSError, redis.RedisError)
 
 _FOREIGN = (
@@ -42,7 +42,12 @@ def from_discovery(error: Exception, address: Address) -> Exception:
     """The error for a sentinel, or a node of a cluster, that was asked for the primary."""
     text, where = str(error), address.shown
     if isinstance(error, redis.ResponseError):
-        if address.kind == "sentinel" and ("AUTH" in text or text.startswith(("WRONGPASS", "NOPERM"))):
+        if address.kind == "sentinel" and text.startswith("NOPERM"):
+            return ConfigError(
+                f"url: the sentinels of {where} do not let this user list their primaries; "
+                "allow it +sentinel|masters on each of them"
+            )
+        if address.kind == "sentinel" and ("AUTH" in text or text.startswith("WRONGPASS")):
             return ConfigError(
                 f"url: the sentinels of {where} refused the user name or password; "
                 "theirs go in ?sentinel_username= and ?sentinel_password=, if they have any"
@@ -53,7 +58,7 @@ def from_discovery(error: Exception, address: Address) -> Exception:
 
 
 def refusal(reply: list[bytes], address: Address) -> DibsError:
-    """The error for a script that returned an array: a reason, then its particulars."""
+    """The error for a script that returned an array: a reason, and then its details."""
     reason, *about = (word.decode(errors="replace") for word in reply)
     if reason == "conflict":
         return KeyConflict(*about)

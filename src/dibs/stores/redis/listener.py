@@ -1,4 +1,4 @@
-"""Hints on Redis: a subscription to the namespace's channel."""
+"""Notifications on Redis: a subscription to the namespace's channel."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dibs.stores.redis import errors
 from dibs.stores.redis.connection import Connection
 from dibs.stores.redis.server import Server
 
-# A connection that has died in silence looks like one with no news, until it is asked something.
+# Seconds between checks of the connection. A dead one looks like a quiet one until something is sent.
 CHECK_AFTER = 15.0
 
 
@@ -31,14 +31,14 @@ class Listener:
             with self._waiting:
                 return not self._closed and self._wait(timeout)
         except (*errors.FAULTS, DibsError) as error:
-            self._hang_up()
+            self._disconnect()
             if self._closed:
                 return False
             cause = errors.translate(error, self._server.address)
-            raise StoreUnavailable(f"cannot listen for hints: {cause}") from None
+            raise StoreUnavailable(f"cannot listen for notifications: {cause}") from None
         finally:
             if self._closed:
-                self._hang_up()
+                self._disconnect()
 
     def close(self) -> None:
         self._closed = True
@@ -46,7 +46,7 @@ class Listener:
             connection.interrupt()
         # Otherwise the waiting thread closes it, so that it never reads a descriptor that has been reused.
         if not self._waiting.locked():
-            self._hang_up()
+            self._disconnect()
 
     def _wait(self, timeout: float) -> bool:
         now = time.monotonic()
@@ -57,17 +57,17 @@ class Listener:
             self._subscribe(self._connection, now)
             return True
         notified = now - self._checked_at > CHECK_AFTER and self._subscribe(connection, now)
-        # After the first hint, those that have already arrived are merged with it.
+        # After the first notification, those that have already arrived are merged with it.
         while connection.can_read(0 if notified else max(now + timeout - time.monotonic(), 0)):
             notified |= connection.receive(time.monotonic() + self._timeout)[0] == b"message"
         return notified
 
     def _subscribe(self, connection: Connection, now: float) -> bool:
-        """Returns whether a hint came before the answer. Unlike PING, a repeat needs no other permission."""
+        """Returns whether a notification came first. Repeating this checks the connection without PING."""
         self._checked_at = now
         return bool(connection.call(now + self._timeout, "SUBSCRIBE", self._channel)[0] == b"message")
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
         if connection:
             connection.close()

@@ -1,4 +1,8 @@
-"""The Lua scripts, put together from their includes and the constants that they share with Python."""
+"""Loading the Lua scripts.
+
+A line `--#include NAME` is replaced by lua/include/NAME.lua, the first time that it appears in a script.
+`$NAME` is replaced by a constant that the scripts share with Python, and `$$` by a dollar sign.
+"""
 
 from __future__ import annotations
 
@@ -18,32 +22,33 @@ from dibs.stores.redis.migrations import leading_to
 # The channel for notifications. Users' ACLs name it, so it cannot be renamed.
 CHANNEL = "hints"
 
-# Every command that the scripts need, with as many arguments as an ACL check takes.
+# Every command that the scripts need, with placeholder arguments. Each new connection checks its ACL by them.
 COMMANDS = (
     "TIME",
-    *(f"{name} KEY" for name in ("DEL", "EXISTS", "HGETALL", "HLEN", "HVALS", "SMEMBERS")),
-    *(f"{name} KEY" for name in ("UNLINK", "ZCARD")),
+    *(f"{name} KEY" for name in ("DEL", "EXISTS", "HGETALL", "HLEN", "HVALS", "SMEMBERS", "UNLINK", "ZCARD")),
     *(f"{name} KEY 0" for name in ("HDEL", "HEXISTS", "HGET", "HMGET", "RPUSH", "SADD", "SMISMEMBER")),
     *(f"{name} KEY 0" for name in ("HSCAN", "HSTRLEN", "SREM", "ZREM", "ZSCORE")),
-    *(f"{name} KEY 0 0" for name in ("HINCRBY", "HSET", "LRANGE", "LTRIM", "ZADD")),
-    *(f"{name} KEY 0 0" for name in ("ZCOUNT", "ZRANGE")),
+    *(f"{name} KEY 0 0" for name in ("HINCRBY", "HSET", "LRANGE", "LTRIM", "ZADD", "ZCOUNT", "ZRANGE")),
     *(f"{name} KEY 0 0" for name in ("ZRANGEBYLEX", "ZRANGEBYSCORE", "ZREMRANGEBYRANK", "ZREVRANGEBYSCORE")),
 )
 
 _INCLUDE = re.compile(r"^--#include (\w+)\n", re.MULTILINE)
+# The type bytes of msgpack, for the replies that the scripts pack by themselves.
+_MSGPACK = {"ARRAY32": 0xDD, "BIN32": 0xC6, "INT32": 0xD2, "INT64": 0xD3, "MAP16": 0xDE, "STR32": 0xDB}
 _CONSTANTS = {
+    **_MSGPACK,
     **{name: value for name, value in vars(records).items() if isinstance(value, int | str)},
     **{name: value.decode() for name, value in vars(records).items() if isinstance(value, bytes)},
     **{name: value for name, value in vars(contract).items() if isinstance(value, int)},
-    "BUCKET_OF_TOOK": "".join(
-        f"took <= {bound} and 'run_le_{index}' or " for index, bound in enumerate(records.RUN_BUCKETS)
+    "RUN_BUCKET": "".join(
+        f"duration <= {bound} and 'run_le_{index}' or " for index, bound in enumerate(records.RUN_BUCKETS)
     )
     + f"'run_le_{len(records.RUN_BUCKETS)}'",
     "STATUSES": ", ".join(repr(status.value) for status in records.Status),
     "COMMANDS": ", ".join(map(repr, COMMANDS)),
+    **{f"RULE_{name.upper()}": index for index, name in enumerate(records.Rule.__struct_fields__, 1)},
     "CHANNEL": CHANNEL,
-    # The type bytes of msgpack, for the replies that scripts pack by themselves.
-    "ARRAY32": 0xDD,
+    "JOB_ARRAY": 0x90 + len(records.Job.__struct_fields__),  # msgpack's header for an array of up to 15
     "BIN32": 0xC6,
     "INT32": 0xD2,
     "INT64": 0xD3,
@@ -58,7 +63,7 @@ class Mode(StrEnum):
     READS = "#!lua flags=no-writes\n"
     WRITES = "#!lua flags=allow-oom\n"  # goes on when memory is full, so that the backlog can drain
     ADDS = "#!lua\n"  # is refused, before it starts, when memory is full
-    UNDECLARED = ""
+    UNDECLARED = ""  # for a server that may be too old to read such a line
 
 
 class Script(Struct, frozen=True):

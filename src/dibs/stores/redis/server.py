@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 from collections.abc import Callable
@@ -40,6 +39,7 @@ class Server:
         self._pid = os.getpid()
 
     def run(self, script: Script, timeout: float, arguments: bytes) -> Any:
+        """Run the script once, and return its reply. Raises a `DibsError` if it fails or refuses."""
         deadline = time.monotonic() + timeout
         words = (*self._keys, self._clock() if self._clock else b"", arguments)
         connection, pool = self._take(deadline), self._idle
@@ -76,7 +76,7 @@ class Server:
         node = discovery.find_primary(deadline) if discovery else address.nodes[0]
         try:
             connection = connect(address, node, address.options, deadline)
-            # A replica would answer reads, with what may be old.
+            # A replica would answer reads, and its data may be out of date.
             if discovery and b"replica" in connection.call(deadline, "HELLO", 2):
                 raise StoreUnavailable(f"{address.shown} leads to a replica; a failover may be under way")
             greeting = script("connection/greet", Mode.UNDECLARED).source
@@ -108,6 +108,7 @@ class Server:
             )
 
     def _accepted(self, reply: Any) -> Any:
+        """The reply, unless it is a refusal, which is a list that starts with a word."""
         if type(reply) is list and type(reply[0]) is bytes:
             raise errors.refusal(reply, self.address)
         return reply
@@ -118,9 +119,11 @@ class Server:
             self._pid = os.getpid()
         while connection := _pop(self._idle):
             # An idle connection has something to read only if the server has closed it.
-            with contextlib.suppress(*errors.FAULTS):
+            try:
                 if not connection.can_read():
                     return connection
+            except errors.FAULTS:
+                pass
             connection.close()
         return self.connect(deadline)
 

@@ -19,6 +19,7 @@ from dibs.core.records import (
     Exchange,
     Finding,
     InsertParams,
+    Job,
     KeyValue,
     LimitState,
     Query,
@@ -53,7 +54,9 @@ _LIMIT_STATES = Decoder(list[LimitState])
 _HISTORY = Decoder(tuple[list[Entry], str | None])
 _POSITION = Decoder(migrations.Position)
 _RECORDS = Decoder(list[Record | None])
-_REPLY = Decoder(Reply)
+_EXCHANGED = Decoder(
+    tuple[int, list[Verdict], list[tuple[Verdict, int]], int | None, bool, int, list[Record], list[Job]]
+)
 _SAVED = Decoder(tuple[Verdict, Step | None, bool])
 _STATUSES = Decoder(list[Status | None])
 _STEPS = Decoder(tuple[int, list[Step], str | None])
@@ -70,8 +73,8 @@ class RedisStore:
     def __init__(self, settings: Settings) -> None:
         self._timeout = settings.timeout
         self._tag = prefix(settings.namespace)
-        self._deployment = address.parse(settings.url)
-        self._server = Server(self._deployment, self._tag, settings.clock)
+        self._address = address.parse(settings.url)
+        self._server = Server(self._address, self._tag, settings.clock)
 
     def enqueue(self, inserts: Sequence[InsertParams], connection: Any = None) -> Stored:
         if connection is not None:
@@ -81,24 +84,32 @@ class RedisStore:
             )
         fast = all(map(allows_fast_insert, inserts))
         reply = self._call("enqueue", Mode.ADDS, (wire.inserts(inserts, fast=fast), fast), self._timeout)
-        if type(reply) is int:  # the time alone: all were stored as given
+        if type(reply) is int:  # Every task was stored as given, so the reply is only the time.
             return Stored(reply, [None] * len(inserts))
         now, answers = self._read(_STORED, reply)
+        # The script does not send back the payloads that it has just been given.
         for params, answer in zip(inserts, answers, strict=True):
             if isinstance(answer, Record) and answer.id == params.id and not answer.payload:
                 answer.payload = params.payload
         return Stored(now, read_answers(self, answers))
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
-        jobs, start = self._call("exchange", Mode.WRITES, wire.exchange(request), timeout or self._timeout)
-        return self._read(_REPLY, start + b"".join(jobs))
+        packed_jobs, start = self._call(
+            "exchange", Mode.WRITES, wire.exchange(request), timeout or self._timeout
+        )
+        now, settled, renewed, next_at, more, cancels, records, jobs = self._read(
+            _EXCHANGED, start + b"".join(packed_jobs)
+        )
+        return Reply(now, settled, renewed, jobs, records, next_at, more, cancels)
 
     def await_turn(self, timeout: float) -> None:
         """The server queues its callers, so there is no turn to wait for."""
 
     def change(self, change: Change) -> list[Verdict]:
-        what = (change.request, change.action, change.ids, wire.opaque(change.error))
-        return self._run("changes/change", Mode.WRITES, _VERDICTS, *what, change.status, change.older_than)
+        arguments = (change.request, change.action, change.ids, wire.opaque(change.error))
+        return self._run(
+            "changes/change", Mode.WRITES, _VERDICTS, *arguments, change.status, change.older_than
+        )
 
     def signal(self, task_id: str, name: str, value: bytes) -> Verdict:
         return self._run("changes/signal", Mode.WRITES, _VERDICT, task_id, name, wire.opaque(value))
@@ -202,7 +213,7 @@ class RedisStore:
 
     def diagnose(self) -> list[Finding]:
         schema = doctor.schema(*self._run("reads/schema", Mode.READS, _ANY))
-        return [schema, *doctor.diagnose(self._server, self._timeout, self._deployment.wait)]
+        return [schema, *doctor.diagnose(self._server, self._timeout, self._address.wait)]
 
     def drop(self) -> None:
         cursor = "0"
@@ -236,4 +247,5 @@ class RedisStore:
 
 
 def _mode_with(inserts: Sequence[InsertParams]) -> Mode:
+    """A full server refuses a script that adds tasks, and runs the rest."""
     return Mode.ADDS if inserts else Mode.WRITES

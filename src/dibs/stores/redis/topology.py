@@ -1,23 +1,25 @@
-"""Finding the primary that holds a namespace, by asking sentinels or the nodes of a cluster.
-
-redis-py's `Sentinel` and `RedisCluster` keep to no deadline, and send commands that the manual's
-permissions do not allow. So the one command that is needed goes over a bare connection.
-"""
+"""Finding the primary that holds a namespace, with redis-py's discovery for sentinels and for clusters."""
 
 from __future__ import annotations
 
+import contextlib
 import time
+from typing import Any
 
+import redis
+from redis.cluster import ClusterNode, NodesManager
 from redis.crc import key_slot
+from redis.exceptions import RedisClusterException
+from redis.sentinel import MasterNotFoundError, Sentinel
 
 from dibs.errors import ConfigError, DibsError, StoreUnavailable
 from dibs.stores.redis import errors
 from dibs.stores.redis.address import Address, Node
-from dibs.stores.redis.connection import Connection, connect
+from dibs.stores.redis.connection import connect
 
 
 class Discovery:
-    """Asks one node after another. A race between threads changes only which is asked first."""
+    """Remembers which nodes to ask. A race between threads changes only their order."""
 
     def __init__(self, address: Address, tag: str) -> None:
         self._address = address
@@ -25,58 +27,80 @@ class Discovery:
         self._nodes = address.nodes
 
     def find_primary(self, deadline: float) -> Node:
-        problems: list[Exception] = []
-        nodes = self._nodes
-        for node in nodes:
-            # A node that never answers must leave time for the next, and for the call itself.
-            reserve = (deadline - time.monotonic()) * 2 / 3 if len(nodes) > 1 else 0
-            try:
-                return self._ask(node, deadline - reserve)
-            except errors.FAULTS as error:
-                problems.append(errors.from_discovery(error, self._address))
-            except DibsError as error:
-                problems.append(error)
-            self._nodes = (*(other for other in self._nodes if other != node), node)
+        # A node that never answers must leave time for the next, and for the call itself.
+        share = 1 / 3 if len(self._nodes) > 1 else 1
+        clients = [_Client(self._address, node, deadline, share) for node in self._nodes]
+        ask = self._ask_sentinels if self._address.kind == "sentinel" else self._ask_cluster
+        try:
+            return ask(clients)
+        except (MasterNotFoundError, RedisClusterException):
+            pass
+        finally:
+            # The nodes that failed are asked last next time.
+            failed = {client.node for client in clients if client.error}
+            self._nodes = tuple(sorted(self._nodes, key=lambda node: node in failed))
+        problems = [client.error or self._no_primary() for client in clients]
         # The set-up is surely wrong only if every node says so.
-        if all(isinstance(error, ConfigError) for error in problems):
+        if all(isinstance(problem, ConfigError) for problem in problems):
             raise problems[0]
         raise StoreUnavailable("; ".join(dict.fromkeys(map(str, problems))))
 
     def rotate(self) -> None:
-        """Ask another node next. The one whose answer led nowhere may be cut off from the rest."""
+        """Ask another node first next time. The one whose answer led nowhere may be cut off from the rest."""
         first, *others = self._nodes
         self._nodes = (*others, first)
 
-    def _ask(self, node: Node, deadline: float) -> Node:
-        address, sentinel = self._address, self._address.kind == "sentinel"
-        options = address.sentinel_options if sentinel else address.options
-        connection = connect(address, node, options, deadline)
-        try:
-            if sentinel:
-                return self._ask_sentinel(connection, deadline)
-            return self._ask_cluster(connection, node[0], deadline)
-        finally:
-            connection.close()
-
-    def _ask_sentinel(self, connection: Connection, deadline: float) -> Node:
-        found = connection.call(deadline, "SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._address.master_name)
-        if not found:
-            raise ConfigError(
-                f"url: the sentinels of {self._address.shown} watch no primary of that name; "
-                "use the name in their 'sentinel monitor' line"
-            )
-        return found[0].decode(), int(found[1])
-
-    def _ask_cluster(self, connection: Connection, asked_host: str, deadline: float) -> Node:
-        primary, members = None, list(self._address.nodes)
-        for first, last, *servers in connection.call(deadline, "CLUSTER", "SLOTS"):
-            # A node without a host is reached at the same one as the node that was asked.
-            shard = [((host or b"").decode() or asked_host, port) for host, port, *_ in servers]
-            members += shard
-            if first <= self._slot <= last:
-                primary = shard[0]
-        if primary is None:
-            raise StoreUnavailable(f"no node of {self._address.shown} serves slot {self._slot}")
-        # The nodes in the URL may all die, so the others are asked too from now on.
-        self._nodes = tuple(dict.fromkeys([*(old for old in self._nodes if old in members), *members]))
+    def _ask_sentinels(self, clients: list[_Client]) -> Node:
+        sentinel = _Sentinel([])
+        sentinel.sentinels = list(clients)
+        primary: Node = sentinel.discover_master(self._address.master_name)
         return primary
+
+    def _ask_cluster(self, clients: list[_Client]) -> Node:
+        # RedisCluster would also send COMMAND, which the manual's permissions do not allow.
+        seeds = [ClusterNode(*one.node, redis_connection=one) for one in clients]  # type: ignore[no-untyped-call]
+        cluster = NodesManager(seeds)
+        primary = cluster.get_node_from_slot(self._slot)
+        # The nodes in the URL may all die, so the others are asked too from now on.
+        members = [*self._address.nodes, *((node.host, node.port) for node in cluster.nodes_cache.values())]
+        self._nodes = tuple(dict.fromkeys([*(old for old in self._nodes if old in members), *members]))
+        return primary.host, primary.port
+
+    def _no_primary(self) -> DibsError:
+        if self._address.kind == "cluster":
+            return StoreUnavailable(f"no node of {self._address.shown} serves slot {self._slot}")
+        return ConfigError(
+            f"url: the sentinels of {self._address.shown} watch no primary of that name; "
+            "use the name in their 'sentinel monitor' line"
+        )
+
+
+class _Sentinel(Sentinel):
+    def check_master_state(self, state: object, service_name: str) -> bool:
+        """Try a primary even if a sentinel cannot reach it. `Server.connect` checks its role."""
+        return True
+
+
+class _Client(redis.Redis):
+    """Sends discovery's command once, over a connection with dibs's deadline and TLS settings.
+
+    It keeps the error, because redis-py does not report whether a node was down or refused the password.
+    """
+
+    def __init__(self, address: Address, node: Node, deadline: float, share: float) -> None:
+        super().__init__(protocol=2)
+        self.node = node
+        self.error: Exception | None = None
+        self._address, self._deadline, self._share = address, deadline, share
+
+    def execute_command(self, *words: Any, **options: Any) -> Any:
+        address, now = self._address, time.monotonic()
+        deadline = now + (self._deadline - now) * self._share
+        credentials = address.sentinel_options if address.kind == "sentinel" else address.options
+        try:
+            with contextlib.closing(connect(address, self.node, credentials, deadline)) as connection:
+                connection.send_command(*words)  # type: ignore[no-untyped-call]
+                return self.parse_response(connection, words[0], **options)  # type: ignore[no-untyped-call]
+        except (*errors.FAULTS, DibsError) as error:
+            self.error = errors.from_discovery(error, address)
+            raise redis.ConnectionError from None

@@ -1,4 +1,7 @@
-"""Arguments as the scripts take them. Lua drops a None from a map, and finds 0, "" and () true."""
+"""Records as the scripts take them.
+
+Lua counts 0, "" and an empty array as true, so a value that a script only tests for is sent as None.
+"""
 
 from __future__ import annotations
 
@@ -59,21 +62,21 @@ def _options(task: InsertParams, fast: bool) -> dict[str, Any] | None:
 
 
 def exchange(request: Exchange) -> tuple[Any, ...]:
-    """The outcomes go in columns, with the rest of any that is no completion under its position."""
+    """The arguments of exchange.lua. Outcomes go in columns, so Lua needs no table for a completion."""
     ids: list[str] = []
-    tokens, data, unusual = [], [], {}
+    tokens, data, unfinished = [], [], {}
     for outcome in request.outcomes:
         ids.append(outcome.id)
         tokens.append(outcome.token)
         data.append(opaque(outcome.data))
         if outcome.kind is not _COMPLETED:
-            unusual[len(ids)] = _unfinished(outcome)
+            unfinished[len(ids)] = _unfinished(outcome)
     claim_request = request.claim_request and _claim_request(request.claim_request)
     return (
         ids,
         tokens,
         data,
-        unusual,
+        unfinished,
         request.renewals,
         request.maintenance,
         request.recover,
@@ -85,19 +88,27 @@ def exchange(request: Exchange) -> tuple[Any, ...]:
     )
 
 
-def _unfinished(o: Outcome) -> tuple[Any, ...]:
-    more: dict[str, Any] = {"delay": o.delay, "awaits": o.awaits, "hold": o.hold or None, "limits": o.limits}
-    more |= {"stopped_by": o.stopped_by, "forget": o.forget}
-    return o.kind, o.status, more
+def _unfinished(outcome: Outcome) -> tuple[Any, ...]:
+    details = {
+        "delay": outcome.delay,
+        "awaits": outcome.awaits,
+        "hold": outcome.hold or None,
+        "limits": outcome.limits,
+        "stopped_by": outcome.stopped_by,
+        "forget": outcome.forget,
+    }
+    return outcome.kind, outcome.status, details
 
 
-def _claim_request(d: ClaimRequest) -> tuple[Any, ...]:
-    names = d.names and {name: stamp or 0 for name, stamp in d.names.items()}
-    queues = d.queues and dict.fromkeys(d.queues, True)
-    return d.requester, d.turn, d.worker, d.lease, d.tokens, names, queues, d.repeat, d.full, d.max_bytes
+def _claim_request(r: ClaimRequest) -> tuple[Any, ...]:
+    # Lua drops a None from a map, so a name with no max_attempts of its own gets 0.
+    names = r.names and {name: max_attempts or 0 for name, max_attempts in r.names.items()}
+    queues = r.queues and dict.fromkeys(r.queues, True)
+    return r.requester, r.turn, r.worker, r.lease, r.tokens, names, queues, r.repeat, r.full, r.max_bytes
 
 
 def bundle(given: Bundle) -> tuple[Any, ...]:
+    """An exported task as transfer/load.lua takes it."""
     task = {field: value for field, value in asdict(given.record).items() if value is not False}
     task["plain"] = is_plain(given.record)
     task["after"] = task["after"] or None

@@ -1,6 +1,6 @@
 -- Stores new tasks: all of them, or none.
 --
--- Keys: the namespace's (see include/prelude.lua).
+-- Keys: any in the namespace (see include/prelude.lua).
 -- Arguments: the new tasks (see wire.inserts), and whether they all allow a fast insert.
 -- Reply: the time, as an integer, if every task was stored as given. Otherwise [time, answers], where each
 --   answer is nil, a Record or a task's id. Refuses with 'conflict' or 'orphan'.
@@ -23,14 +23,15 @@ elseif not next(answers) then
 end
 --#include wire
 
--- The caller has the payloads that it has just sent. Past one page, a task is named by its id alone.
+-- The caller has the payloads that it has just sent, so they are left out. Once the reply fills a page, the
+-- remaining answers are only ids.
 local pieces, room = {}, $PAGE_BYTES
 for n, params in ipairs(inserts) do
   if answers[n] and room > 0 then
     local task = must_find(answers[n])
-    -- A task that was just made from this draft has the very same table of parents.
-    local own = task.after and params[OPTIONS] and task.after == params[OPTIONS].after
-    pieces[n] = record_piece(task, own)
+    -- A task that was just made from these parameters shares their table of parents.
+    local just_stored = task.after and params[OPTIONS] and task.after == params[OPTIONS].after
+    pieces[n] = record_piece(task, just_stored)
     room = room - #pieces[n]
   else
     pieces[n] = pack(answers[n])

@@ -1,9 +1,14 @@
+-- Saves a step of a running task together with the tasks that the step enqueues, unless the step exists.
+--
+-- Keys: steps:ID, and those of an enqueue.
+-- Arguments: task id, token, step name, value, new tasks.
+-- Reply: [Verdict, Step or nil, whether it was written now]. Refuses with 'conflict' or 'orphan'.
 --#include enqueue
 --#include attempts
 --#include wire
 
 local id, token, name, value, inserts = unpack(args)
-local verdict = check(id, token)
+local verdict = check_token(id, token)
 if verdict ~= 'ok' then
   return commit(list({ pack(verdict), NIL, pack(false) }))
 end

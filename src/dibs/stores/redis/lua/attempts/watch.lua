@@ -1,3 +1,8 @@
+-- Makes a running task depend on more parents, unless one is gone or that would make a cycle.
+--
+-- Keys: tasks, in:ID, gathered:ID, out:STATE:ID, fanout.
+-- Arguments: task id, token, the parents' ids.
+-- Reply: [Verdict, the id of the parent at fault or nil].
 --#include graph
 --#include attempts
 --#include wire
@@ -17,7 +22,7 @@ local function downstream()
 end
 
 local function watch()
-  local verdict = check(id, token)
+  local verdict = check_token(id, token)
   if verdict ~= 'ok' then
     return verdict
   end
@@ -29,7 +34,7 @@ local function watch()
     end
     has_edges = has_edges or tasks[parent].has_edges
   end
-  -- Only a task that has edges in can depend on this one, so the usual gather needs no search.
+  -- Only a task that has parents can depend on this one, so the usual gather needs no search.
   local below = has_edges and downstream() or { [id] = true }
   for _, parent in ipairs(parents) do
     if below[parent] then

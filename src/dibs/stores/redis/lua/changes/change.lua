@@ -1,3 +1,9 @@
+-- Cancels, replays or deletes tasks, until it has done CHANGE_ROWS of work. A resend gets the first reply.
+--
+-- Keys: any in the namespace (see include/prelude.lua).
+-- Arguments: request id, Action, task ids, the reason for a cancellation, and the filters status and
+--   older_than.
+-- Reply: a Verdict for each task that it reached.
 --#include edges
 --#include changes
 
@@ -12,7 +18,7 @@ local function replay(task)
       return 'needed'
     end
   end
-  -- A completion lives on the task alone, so it moves to the history before the task is reset.
+  -- Only the task itself records its completion, so that is copied to the history before the task is reset.
   return edges.restart(task, 'replayed', true, history.ending(task, task.finished_at or now, 'completed'))
 end
 

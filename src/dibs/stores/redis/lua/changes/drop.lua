@@ -1,5 +1,10 @@
+-- Deletes one page of the namespace's keys. The fixed keys go last and together, so a drop that is cut
+-- short can be repeated.
+--
+-- Keys: all in the namespace.
+-- Arguments: a SCAN cursor, which starts at "0".
+-- Reply: the next cursor, or "0" at the end.
 --#include buffer
--- One step of a scan. The fixed keys go last and together, so a drop that is cut short can be repeated.
 
 local fixed, is_fixed = fixed_keys(), {}
 for _, key in ipairs(fixed) do

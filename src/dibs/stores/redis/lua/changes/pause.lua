@@ -1,3 +1,8 @@
+-- Adds or removes a pause.
+--
+-- Keys: pauses.
+-- Arguments: queue, name ("" matches any), whether to pause.
+-- Reply: nil.
 --#include buffer
 
 local queue, name, paused = unpack(args)

@@ -1,3 +1,8 @@
+-- Writes a key-value entry and stores new tasks with it, if the entry has the expected version.
+--
+-- Keys: key_values:KIND, wake:key_values, and those of an enqueue.
+-- Arguments: kind, name, value, time to live, the expected version (0 for absent, nil for any), new tasks.
+-- Reply: whether it wrote the entry. Refuses with 'conflict' or 'orphan'.
 --#include enqueue
 
 local kind, name, value, ttl, expect, inserts = unpack(args, 1, 6)

@@ -1,3 +1,8 @@
+-- Stores a signal as a step of the task, and wakes the task if it is waiting for that signal.
+--
+-- Keys: tasks, steps:ID, and the task's indexes.
+-- Arguments: task id, step name, value.
+-- Reply: a Verdict.
 --#include transitions
 
 local id, name, value = unpack(args)

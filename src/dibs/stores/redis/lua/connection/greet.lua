@@ -1,5 +1,9 @@
--- Run on each new connection, without the "#!lua" line that an old server could not read.
--- A command that the ACL refused half-way through a script would leave that script half done.
+-- Checks a new connection's server and permissions, because a command that the ACL refused in the middle of
+-- a script would leave that script half done.
+--
+-- Keys: none are touched.
+-- Arguments: ARGV[1] is the number of replicas that writes wait for.
+-- Reply: an empty string. Refuses with 'old' before Redis 7, or with 'forbidden' and a command.
 
 if not redis.acl_check_cmd then
   return { 'old' }

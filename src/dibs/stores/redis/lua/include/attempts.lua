@@ -1,12 +1,13 @@
+-- Checking that a token belongs to a task's current attempt.
 --#include tasks
--- Whether a token proves a task's current claim.
 
 local function cancelled_lease_of(id)
   local packed = run('HGET', NS .. 'cancelled_leases', id)
   return packed and cmsgpack.unpack(packed)
 end
 
-local function guard(id, token)
+-- 'ok' for the current token, 'cancelled' for that of a cancelled lease, and otherwise 'stale' or 'missing'.
+local function token_verdict(id, token)
   local task = tasks[id] or find(id)
   if not task then
     return 'missing'
@@ -17,13 +18,13 @@ local function guard(id, token)
   return cancelled_lease and cancelled_lease.token == token and 'cancelled' or 'stale'
 end
 
-local function counted(id, verdict)
+local function tally_if_stale(id, verdict)
   if verdict == 'stale' then
     tally(tasks[id].lane, 'stale', 1)
   end
   return verdict
 end
 
-local function check(id, token)
-  return counted(id, guard(id, token))
+local function check_token(id, token)
+  return tally_if_stale(id, token_verdict(id, token))
 end

@@ -2,12 +2,13 @@
 --#include meta
 --#include unpair
 
--- Lua's own conversion keeps only 14 digits.
+-- A whole number as text. Lua's own conversion keeps only 14 digits.
 local function digits(number)
   return format('%.0f', number)
 end
 
--- A run of like writes to one key goes out as one command, at the latest when that key is next used.
+-- Consecutive writes of one kind to one key are sent as one command, at the latest when that key is next used.
+-- Each value holds the words of that command, and their number at index 0.
 local pending = {}
 
 local function flush(key)
@@ -34,6 +35,7 @@ local function write(command, key, first, second)
   end
 end
 
+-- Sends a command at once, after any writes that are waiting for its key.
 local function run(command, key, ...)
   flush(key)
   return call(command, key, ...)
@@ -55,28 +57,29 @@ local function fetch(key, fields)
   return values
 end
 
--- Keeps a count in a hash that holds no zeros.
+-- Adds to a count in a hash, and deletes the field at zero.
 local function count_in(key, field, step)
   if run('HINCRBY', key, field, step) <= 0 then
     call('HDEL', key, field)
   end
 end
 
--- What includes have to write at the end; the last one added goes first.
-local final_writes = {}
+-- Functions that write what an include has kept in memory. The last one added runs first.
+local deferred_writes = {}
 
 local function write_out()
-  for n = #final_writes, 1, -1 do
-    final_writes[n]()
+  for n = #deferred_writes, 1, -1 do
+    deferred_writes[n]()
   end
   for key in pairs(pending) do
     flush(key)
   end
 end
 
+-- Writes everything that is waiting, and returns the reply.
 local function commit(reply)
   write_out()
-  -- There may be new work for upkeep; the next exchange finds out.
+  -- The script may have made work for maintenance, so the next exchange must look.
   meta.maintenance_at = -NONE
   save_meta()
   return reply

@@ -1,14 +1,15 @@
+-- Cancelling and deleting tasks. A task that is cancelled while it runs leaves a cancelled lease, which keeps
+-- its limit slots and its unique string until the worker reports or the lease expires.
 --#include attempts
 --#include transitions
--- Cancelling and deleting tasks, and the ghosts and tombstones that this leaves.
 
 local changes = {}
 
 function changes.cancel(task, kind, reason)
   history.note(task, kind, reason)
   if task.place == 'leased' then
-    local cancelled_lease = { token = task.token, lease = task.lease, unique = task.unique, slots = task.limits or {} }
-    write('HSET', NS .. 'cancelled_leases', task.id, pack(cancelled_lease))
+    local lease = { token = task.token, lease = task.lease, unique = task.unique, slots = task.limits or {} }
+    write('HSET', NS .. 'cancelled_leases', task.id, pack(lease))
     write('ZADD', WAKE.cancelled_leases, digits(task.wake_at), task.id)
     if task.unique then
       count_in(NS .. 'cancelled_uniques', task.unique, 1)
@@ -23,6 +24,7 @@ function changes.expire(task)
   changes.cancel(task, 'expired', '$EXPIRED')
 end
 
+-- Schedules a task that was waiting for a cancelled lease to end.
 local function unpark(id)
   if id and find(id) and tasks[id].place == 'parked' then
     transitions.schedule(tasks[id])
@@ -41,13 +43,13 @@ function changes.end_cancelled_lease(id)
   unpark(cancelled_lease.unique and holder_of(cancelled_lease.unique))
 end
 
--- Deletes a final task unless a dependent or a ghost needs it. Also returns the work done, in rows.
+-- Deletes a final task unless a dependent or a cancelled lease needs it. Also returns the work done, in rows.
 function changes.delete(task)
   local id = task.id
   if graph.has_children(id) or cancelled_lease_of(id) then
     return 'needed', 0
   end
-  -- Tombstones: a resend must neither store the task again nor be told that its outcome was refused.
+  -- Receipts stand in for the task, so that a resend neither stores it again nor has its outcome refused.
   local since = now - $RESEND_WINDOW
   if task.created_at > since then
     history.put_receipt(tombstone_key(id, task.origin))

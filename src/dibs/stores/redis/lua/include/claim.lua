@@ -1,16 +1,16 @@
+-- The general claim: merges the lanes that were asked for, and leases the best of their ready tasks.
 --#include pauses
 --#include wire
 --#include settle
--- Claiming: merge the lanes that were asked for, and take the best of their ready tasks.
 
 local claim = {}
 do
   -- Puts the lane's best ready task in `lane.head`. Tasks are read in pages that grow as they are used up.
   local function advance(lane, room)
     while true do
-      if lane.grown or lane.at >= #lane.page then
-        -- A limit that lets one task in after another would make a long page stale at once.
-        lane.size = min(room, lane.grown and 2 or lane.size)
+      if lane.changed or lane.at >= #lane.page then
+        -- A limit may add one task after another to the lane, and each makes the page out of date.
+        lane.size = min(room, lane.changed and 2 or lane.size)
         local page = run('ZRANGE', lane.ready, 0, lane.size - 1)
         if not page[1] then
           lane.head, lane.active = nil, false
@@ -21,7 +21,7 @@ do
           ids[n] = member_id(page[n])
         end
         preload(ids)
-        lane.page, lane.at, lane.size, lane.grown = page, 0, lane.size * 2, false
+        lane.page, lane.at, lane.size, lane.changed = page, 0, lane.size * 2, false
       end
       lane.at = lane.at + 1
       local member = lane.page[lane.at]
@@ -34,7 +34,8 @@ do
     end
   end
 
-  local function sink(heap, at)
+  -- Restores the order of a heap of lanes, which has the lane with the best head on top.
+  local function sift_down(heap, at)
     local size = #heap
     while 2 * at <= size do
       local child = 2 * at
@@ -57,12 +58,12 @@ do
       end
     end
     for _, lane in ipairs(wanted) do
-      lane.page, lane.at, lane.size, lane.grown = {}, 0, math.ceil(room / #wanted), false
+      lane.page, lane.at, lane.size, lane.changed = {}, 0, math.ceil(room / #wanted), false
       advance(lane, room)
       heap[#heap + 1] = lane.head and lane
     end
     for at = math.floor(#heap / 2), 1, -1 do
-      sink(heap, at)
+      sift_down(heap, at)
     end
     return heap
   end
@@ -83,8 +84,8 @@ do
     save(task)
   end
 
-  -- False if the task has expired, or a limit stops it.
-  local function try(task, request, token)
+  -- Leases the task. Returns false if it has expired or a limit stops it.
+  local function try_take(task, request, token)
     if task.wake_at and task.wake_at <= now then
       changes.expire(task)
       return false
@@ -110,7 +111,7 @@ do
     local heap = wanted > 0 and open_lanes(request, any_pause) or {}
     while heap[1] do
       local lane = heap[1]
-      if try(lane.head, request, request.tokens[count + 1]) then
+      if try_take(lane.head, request, request.tokens[count + 1]) then
         count = count + 1
         ids[count] = lane.head.id
         bytes_left = bytes_left - lane.head.payload_size
@@ -126,17 +127,18 @@ do
         heap[#heap] = nil
       end
       if heap[2] then
-        sink(heap, 1)
+        sift_down(heap, 1)
       end
     end
     return ids, passed >= $BATCH_SIZE
   end
 
+  -- Renews the tasks that this request took earlier and still holds, and returns their ids.
   local function still_held(request, ids)
     local held = {}
     preload(ids)
     for n, id in ipairs(ids) do
-      if request.tokens[n] and guard(id, request.tokens[n]) == 'ok' then
+      if request.tokens[n] and token_verdict(id, request.tokens[n]) == 'ok' then
         settle.renew(id, request.tokens[n])
         held[#held + 1] = id
       end
@@ -144,7 +146,8 @@ do
     return held
   end
 
-  -- The ids of the tasks claimed, and whether the search stopped at its stride.
+  -- The ids of the tasks claimed, and whether the search gave up after passing over BATCH_SIZE others.
+  -- A resent request gets the tasks that its first try took.
   function claim.serve(request, any_pause)
     local key = 'claim:' .. request.requester
     local receipt = history.receipt(key)
@@ -158,12 +161,13 @@ do
       end
     end
     local ids, stopped = search(request, any_pause)
-    if ids[1] or request.again then
+    if ids[1] or request.is_repeat then
       history.put_receipt(key, pack(request.turn, ids))
     end
     return ids, stopped
   end
 
+  -- Keeps alive the tasks of a claim whose reply has not reached its worker.
   function claim.renew_undelivered(request)
     local receipt = history.receipt('claim:' .. request.requester)
     if receipt then

@@ -1,5 +1,5 @@
+-- Passing a parent's outcome on to its dependents, which run after it, fail with it, or revive with its replay.
 --#include transitions
--- Carrying a parent's fate to its dependents: failing with it, and coming back with its replay.
 
 local edges = {}
 
@@ -7,7 +7,8 @@ function edges.awaits_signal(task)
   return task.awaits ~= nil and string.find(task.awaits, '$SIGNAL', 1, true) == 1
 end
 
--- Begins a new run of a final task, or says why not.
+-- Begins a new run of a final task, and returns a Verdict. `fresh` discards its steps and gathered parents,
+-- and `ending` is a history entry for its last run.
 function edges.restart(task, kind, fresh, ending)
   if task.unique and holder_of(task.unique) then
     return 'unique_taken'
@@ -34,7 +35,7 @@ function edges.restart(task, kind, fresh, ending)
   for _, field in ipairs({ 'result', 'error', 'progress' }) do
     set_bytes(task, field, nil)
   end
-  -- A dependent that never ran keeps the delay it was given; an operator's replay means now.
+  -- A dependent that never ran keeps the delay it was given; a task that an operator replays is due now.
   if kind == 'replayed' then
     task.run_at = now
   end
@@ -51,7 +52,8 @@ function edges.revive(task)
   end
 end
 
-local function turn(task, parent, gathered, before, state)
+-- Changes one edge's state, and lets the dependent run, fail or revive as a result.
+local function update_edge(task, parent, gathered, before, state)
   graph.put(task, parent, gathered, before, state)
   if task.place == 'blocked' and not edges.awaits_signal(task) then
     return transitions.follow_edges(task, state == 'failed' and not gathered and parent or nil)
@@ -59,39 +61,39 @@ local function turn(task, parent, gathered, before, state)
   save(task)
   -- A revival that another failed parent refused is tried again when that one is replayed in turn.
   local stopped_upstream = task.status == 'upstream_failed' and task.failed_edges == 0
-  local died_of_it = task.status == 'dead_letter' and task.stopped_by == parent
-  if state ~= 'failed' and (stopped_upstream or died_of_it) then
+  local stopped_by_parent = task.status == 'dead_letter' and task.stopped_by == parent
+  if state ~= 'failed' and (stopped_upstream or stopped_by_parent) then
     edges.revive(task)
   end
 end
 
--- Brings the edges of marked parents into line, oldest mark first. True if some are left.
+-- Updates up to `budget` edges of marked parents, oldest mark first. Returns whether any are left.
 function edges.settle(budget)
   for parent in graph.first_marked do
     if budget <= 0 then
       meta.notify = true
       return true
     end
-    local wanted, behind, states = graph.state_of(parent) or 'open', {}, {}
+    local wanted, outdated, states = graph.state_of(parent) or 'open', {}, {}
     for _, state in ipairs({ 'open', 'ok', 'failed' }) do
-      if state ~= wanted and #behind < budget then
-        for _, child in ipairs(run('ZRANGE', graph.out_key(state, parent), 0, budget - #behind - 1)) do
-          behind[#behind + 1], states[child] = child, state
+      if state ~= wanted and #outdated < budget then
+        for _, child in ipairs(run('ZRANGE', graph.out_key(state, parent), 0, budget - #outdated - 1)) do
+          outdated[#outdated + 1], states[child] = child, state
         end
       end
     end
-    if #behind < budget then
+    if #outdated < budget then
       graph.unmark(parent)
     end
-    preload(behind)
-    for _, child in ipairs(behind) do
+    preload(outdated)
+    for _, child in ipairs(outdated) do
       if tasks[child] then
-        turn(tasks[child], parent, graph.is_gathered(child, parent), states[child], wanted)
+        update_edge(tasks[child], parent, graph.is_gathered(child, parent), states[child], wanted)
       else
         set_aside(child, graph.out_key(states[child], parent), child)
       end
     end
-    budget = budget - max(#behind, 1)
+    budget = budget - max(#outdated, 1)
   end
   return false
 end

@@ -1,6 +1,6 @@
+-- The general enqueue. It checks every new task before it writes any, since Redis rolls nothing back.
 --#include fast_enqueue
 --#include transitions
--- Storing new tasks: first a plan that may refuse and writes nothing, then the writes.
 
 local function new_task(params, lane)
   local task = {
@@ -18,22 +18,24 @@ local function new_task(params, lane)
   return task
 end
 
--- Returns the tasks to store and the ids that answer drafts, both by position; or a refusal, third.
-local function plan(inserts)
+-- Returns the tasks to store and the answers, both by position, or else a refusal as the third value.
+-- An answer is the id of the task to report for a new one: a duplicate, a unique holder, or itself if it has
+-- parents.
+local function prepare(inserts)
   local ids, receipts = {}, {}
   for n = 1, #inserts do
     ids[n], receipts[n] = inserts[n][ID], tombstone_key(inserts[n][ID], inserts[n][ORIGIN])
   end
   preload(ids)
-  local buried = fetch(RECEIPTS, receipts)
-  local fresh, answers, planned, doomed, holders, lane = {}, {}, {}, {}, {}, {}
+  local tombstones = fetch(RECEIPTS, receipts)
+  local to_store, answers, accepted, fails_at_once, holders, lane = {}, {}, {}, {}, {}, {}
 
   local function consider(n, params)
     local id = params[ID]
     if params[NAME] ~= lane.name or params[QUEUE] ~= lane.queue then
       lane = lanes[pair(params[QUEUE], params[NAME])]
     end
-    local task, earlier = new_task(params, lane), planned[id] or tasks[id]
+    local task, earlier = new_task(params, lane), accepted[id] or tasks[id]
     if earlier then
       answers[n] = id
       return earlier.digest ~= task.digest and { 'conflict', id } or nil
@@ -45,37 +47,38 @@ local function plan(inserts)
     if task.after then
       preload(task.after)
       for _, parent in ipairs(task.after) do
-        local state = planned[parent] and (doomed[parent] and 'failed' or 'open') or graph.state_of(parent)
+        local state = accepted[parent] and (fails_at_once[parent] and 'failed' or 'open')
+          or graph.state_of(parent)
         if not state then
           return { 'orphan', lane.name, parent }
         end
-        doomed[id] = doomed[id] or (state == 'failed' and not task.runs_after_failure)
+        fails_at_once[id] = fails_at_once[id] or (state == 'failed' and not task.runs_after_failure)
       end
       answers[n] = id
     end
-    if task.unique and not doomed[id] then
+    if task.unique and not fails_at_once[id] then
       holders[task.unique] = id
     end
-    fresh[n], planned[id] = task, task
+    to_store[n], accepted[id] = task, task
   end
 
   for n = 1, #inserts do
-    local refusal = not buried[n] and consider(n, inserts[n])
+    local refusal = not tombstones[n] and consider(n, inserts[n])
     if refusal then
       return nil, nil, refusal
     end
   end
-  return fresh, answers
+  return to_store, answers
 end
 
--- Stores all of the drafts or none. Returns the ids that answer them, by position; or a refusal, second.
+-- Stores all of the new tasks or none. Returns their answers, or else a refusal as the second value.
 local function enqueue(inserts)
-  local fresh, answers, refusal = plan(inserts)
+  local to_store, answers, refusal = prepare(inserts)
   if refusal then
     return nil, refusal
   end
   for n = 1, #inserts do
-    local task = fresh[n]
+    local task = to_store[n]
     if task then
       insert(task)
       set_bytes(task, 'payload', inserts[n][PAYLOAD])

@@ -1,16 +1,17 @@
+-- The fast claim, for a first try with nothing paused, when the best tasks of a few lanes all have the form NEW.
+-- It does what claim.lua would, without making a table for each task.
 --#include fast_settle
 --#include unpair
--- The usual claim: a new demand, nothing paused, and the best tasks of a few lanes are fresh.
--- It does what claim.lua would, without a table for each task.
 
--- Returns the Jobs as pieces; or nil, having claimed nothing, if this is not such a claim.
+-- Returns packed Jobs, or nil, with nothing claimed, if the general claim is needed.
 local fast_claim
 do
-  -- Each lane is read as far as the whole demand, which costs too much when they are many.
+  -- Each lane is read for as many tasks as were asked for, which costs too much with many lanes.
   local MAX_LANES = 4
-  -- No parents, not suspect, no limits, and a cost of 1.
-  local REST = '\144\194\195\1'
+  -- The last fields of these Jobs: no parents, not suspect, no limits, and a cost of 1.
+  local REST = pack({}, false, true, 1)
 
+  -- The active lanes that the request asks for, or nil if they are too many.
   local function open_lanes(request)
     local keys, open = call('SMEMBERS', NS .. 'active'), {}
     for n = 1, #keys do
@@ -23,7 +24,8 @@ do
         local default_attempts = request.names and request.names[name] or 0
         open[#open + 1] = {
           key = key, ready = NS .. 'ready:' .. key, names = pack(name, queue), page = false,
-          default_attempts = default_attempts ~= 0 and default_attempts or NONE, terms = false, count = 0, waited = 0,
+          default_attempts = default_attempts ~= 0 and default_attempts or NONE,
+          attempt = false, count = 0, waited = 0,
         }
       end
     end
@@ -33,7 +35,7 @@ do
   -- The best members of several lanes, and the lane of each.
   local function merge(open, room)
     -- Makes the task at this place of the page the lane's head: its score, due time and seq.
-    local function look(lane, at)
+    local function set_head(lane, at)
       local member = lane.page[at]
       lane.head = member and { tonumber(lane.page[at + 1]), at = at, sunpack('>xi8i8', member) }
     end
@@ -48,7 +50,7 @@ do
     local members, owners, last = {}, {}, format('%d', room - 1)
     for _, lane in ipairs(open) do
       lane.page = call('ZRANGE', lane.ready, '0', last, 'WITHSCORES')
-      look(lane, 1)
+      set_head(lane, 1)
     end
     for n = 1, room do
       local winner
@@ -61,16 +63,17 @@ do
         break
       end
       members[n], owners[n] = winner.page[winner.head.at], winner
-      look(winner, winner.head.at + 2)
+      set_head(winner, winner.head.at + 2)
     end
     return members, owners
   end
 
   -- How many of these packed tasks fit in `bytes_left`, or nil if one of them needs the general claim.
+  -- It raises an error if one is missing or unreadable.
   local function count_fitting(found, bytes_left)
     for n = 1, #found do
-      local intact, form, payload_size = pcall(sunpack, '<BI4', found[n])
-      if not intact or form ~= NEW then
+      local form, payload_size = sunpack('<BI4', found[n])
+      if form ~= NEW then
         return nil
       end
       bytes_left = bytes_left - payload_size
@@ -89,8 +92,8 @@ do
       ids[n] = sub(members[n], READY_ID_AT)
     end
     local found = call('HMGET', TASKS, unpack(ids, 1, #members))
-    local count = count_fitting(found, request.max_bytes)
-    if not count then
+    local readable, count = pcall(count_fitting, found, request.max_bytes)
+    if not (readable and count) then
       return nil
     elseif count < #members then
       ids = { unpack(ids, 1, count) }
@@ -101,24 +104,27 @@ do
     local score, specs, suffix, last_max_attempts = format('%d', now + lease), nil, nil, nil
     for n = 1, count do
       local id, token, fence, lane = ids[n], tokens[n], first_fence + n - 1, owners and owners[n] or only
-      local intact, _, _, _, run_at, most, _, has_spec = pcall(sunpack, BASE_START, found[n])
+      local intact, _, _, _, run_at, max_attempts, _, has_spec = pcall(sunpack, BASE_START, found[n])
       if not intact or now - run_at >= MAX_DURATION then
         return nil
       end
-      lane.terms = lane.terms
-        or spack(ATTEMPT, 'running', 'leased', #worker, worker, 1, 1, now + lease, now, NONE, lease, lane.default_attempts)
+      -- All the tasks that this claim takes from one lane share their ATTEMPT.
+      lane.attempt = lane.attempt or spack(
+        ATTEMPT, 'running', 'leased', #worker, worker, 1, 1, now + lease, now, NONE, lease, lane.default_attempts
+      )
+      -- Each array holds a command's arguments in pairs: field and value, or score and member.
       local a, b = 2 * n - 1, 2 * n
       states[a], leased[a] = id, score
-      states[b] = spack(CLAIM, FIRST_RUN, fence, #token, token) .. lane.terms .. found[n]
+      states[b] = spack(CLAIM, FIRST_RUN, fence, #token, token) .. lane.attempt .. found[n]
       leased[b] = sub(members[n], READY_SEQ_AT)
       lane.count, lane.waited = lane.count + 1, lane.waited + (now > run_at and now - run_at or 0)
 
-      most = most ~= NONE and most or lane.default_attempts
+      max_attempts = max_attempts ~= NONE and max_attempts or lane.default_attempts
       if has_spec == 1 then
         specs = specs or call('HMGET', NS .. 'spec', unpack(ids, 1, count))
-        suffix, last_max_attempts = job_suffix(specs[n] or '', 1, most, REST), nil
-      elseif most ~= last_max_attempts then
-        suffix, last_max_attempts = job_suffix('', 1, most, REST), most
+        suffix, last_max_attempts = job_suffix(specs[n] or '', 1, max_attempts, REST), nil
+      elseif max_attempts ~= last_max_attempts then
+        suffix, last_max_attempts = job_suffix('', 1, max_attempts, REST), max_attempts
       end
       jobs[n] = job_piece(id, token, fence, lane.names, jobs[n] or '', suffix)
     end
@@ -130,7 +136,7 @@ do
 
   function fast_claim(request)
     local room, key = #request.tokens, 'claim:' .. request.requester
-    if room > CHUNK or request.full or request.again then
+    if room > CHUNK or request.full or request.is_repeat then
       return nil
     elseif room == 0 then
       return {}

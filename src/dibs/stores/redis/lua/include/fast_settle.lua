@@ -1,10 +1,10 @@
+-- The fast completion, for a task that has the form FIRST_RUN and no dependents.
+-- It does what settle.lua would, without making a table for each task.
 --#include jobs
--- The usual outcome: the first claim of a plain task completes, and nothing depends on it.
--- It does what settle.lua would, without a table for each task.
 
 -- Beyond this, the sum of a batch's durations could pass what a Lua number holds exactly.
 local MAX_DURATION = 2 ^ 53 / CHUNK
--- The longest result that is kept in an COMPLETION.
+-- The longest result that is kept in a COMPLETION.
 local MAX_INLINE_RESULT = 64
 
 -- An empty array with room for a small batch, since growing one from nothing is slow.
@@ -12,7 +12,7 @@ local function small_array()
   return { nil, nil, nil, nil, nil, nil, nil, nil }
 end
 
--- The verdicts by position, with gaps for the outcomes that it left; and how many it left.
+-- Returns the verdicts by position, with gaps for the outcomes that need settle.lua, and how many those are.
 local function fast_settle(ids, tokens, data, unfinished)
   local count, verdicts = #ids, {}
   if count == 0 or count > CHUNK then
@@ -22,7 +22,8 @@ local function fast_settle(ids, tokens, data, unfinished)
   local fanout = meta.has_edges == 1 and call('HMGET', NS .. 'fanout', unpack(ids)) or {}
   local states, leased, final, results = small_array(), small_array(), small_array(), {}
   local layout, by_lane, seen = STATE .. BASE_START, {}, {}
-  local done, earliest, lane, last_key, last_keep, score, last_short, ending = 0, NONE
+  -- Neighbouring tasks usually share their lane, `keep` and result, so the last of each is remembered.
+  local done, earliest, lane, last_key, last_keep, score, last_inline, completion = 0, NONE
   for n = 1, count do
     local id, state = ids[n], found[n]
     local intact, form, _, token, _, _, _, _, _, _, started_at, _, _, _, _, _, seq, _, _, keep, _, key =
@@ -34,25 +35,26 @@ local function fast_settle(ids, tokens, data, unfinished)
         last_keep, score, earliest = keep, format('%d', wake_at), min(earliest, wake_at)
       end
       if key ~= last_key then
-        lane = by_lane[key] or { count = 0, took = 0, live = small_array(), completed = small_array(), buckets = {} }
+        lane = by_lane[key]
+          or { count = 0, duration = 0, live = small_array(), completed = small_array(), buckets = {} }
         last_key, by_lane[key] = key, lane
       end
-      local short = data[n]
-      if #short > MAX_INLINE_RESULT or short == '' then
+      local inline = data[n]
+      if #inline > MAX_INLINE_RESULT or inline == '' then
         local size = #results
-        results[size + 1], results[size + 2], short = id, short, ''
+        results[size + 1], results[size + 2], inline = id, inline, ''
       end
-      if short ~= last_short then
-        last_short, ending = short, spack(COMPLETION, COMPLETED, now, #short, short)
+      if inline ~= last_inline then
+        last_inline, completion = inline, spack(COMPLETION, COMPLETED, now, #inline, inline)
       end
       done = done + 1
-      local a, b, waker = 2 * done - 1, 2 * done, spack(WAKE_MEMBER, seq, id)
+      local a, b, member = 2 * done - 1, 2 * done, spack(WAKE_MEMBER, seq, id)
       states[a], final[a] = id, score
-      states[b], final[b], leased[done], verdicts[n] = ending .. state, waker, waker, 'ok'
+      states[b], final[b], leased[done], verdicts[n] = completion .. state, member, member, 'ok'
 
-      local took = now > started_at and now - started_at or 0
-      local at, bucket, completed = lane.count + 1, bucket_of(took), lane.completed
-      lane.count, lane.took, lane.live[at] = at, lane.took + took, id
+      local duration = now > started_at and now - started_at or 0
+      local at, bucket, completed = lane.count + 1, bucket_of(duration), lane.completed
+      lane.count, lane.duration, lane.live[at] = at, lane.duration + duration, id
       completed[2 * at - 1] = format('%d', seq)
       completed[2 * at] = id
       lane.buckets[bucket] = (lane.buckets[bucket] or 0) + 1
@@ -75,7 +77,7 @@ local function fast_settle(ids, tokens, data, unfinished)
     call('ZADD', NS .. 'is:completed:' .. key, unpack(lane.completed, 1, 2 * lane.count))
     try_call('HINCRBY', tallies, 'running', '-' .. amount)
     try_call('HINCRBY', tallies, 'completed', amount)
-    try_call('HINCRBY', tallies, 'run_time', format('%d', lane.took))
+    try_call('HINCRBY', tallies, 'run_time', format('%d', lane.duration))
     for bucket, some in pairs(lane.buckets) do
       try_call('HINCRBY', tallies, bucket, some == lane.count and amount or format('%d', some))
     end

@@ -1,5 +1,6 @@
+-- How edges are stored. An edge runs from a parent to a dependent, and its state is 'open', 'ok' or 'failed'.
+-- A parent whose status changes is marked, and edges.lua later brings its edges up to date.
 --#include tasks
--- How edges and marks are kept. A task is `has_edges` while it has edges in.
 
 local EDGE_STATES = { 'failed', 'ok', 'open' }
 local graph = {}
@@ -12,7 +13,7 @@ do
     return NS .. 'out:' .. state .. ':' .. parent
   end
 
-  -- What an edge from this task should say, or nil if there is no such task.
+  -- The state that an edge from this task should have, or nil if there is no such task.
   function graph.state_of(id)
     local task = find(id)
     if task then
@@ -32,7 +33,7 @@ do
     return run('HEXISTS', FANOUT, id) == 1
   end
 
-  -- All of them, or up to `limit`.
+  -- The ids of the task's dependents: all of them, or up to `limit`.
   function graph.children(id, limit)
     local found = {}
     for _, state in ipairs(EDGE_STATES) do
@@ -72,7 +73,7 @@ do
     task.has_edges = true
   end
 
-  -- Deletes the task's edges in, and returns how many there were.
+  -- Deletes the edges from the task's parents, and returns how many there were.
   function graph.remove_edges(task)
     if not task.has_edges then
       return 0
@@ -113,5 +114,5 @@ do
     write('ZREM', MARKED, id)
   end
 
-  final_writes[#final_writes + 1] = write_marks
+  deferred_writes[#deferred_writes + 1] = write_marks
 end

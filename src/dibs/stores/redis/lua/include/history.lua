@@ -1,5 +1,5 @@
+-- A task's history entries and steps, and the receipts of requests.
 --#include tasks
--- A task's entries and steps, and the receipts of requests.
 
 local history = {}
 
@@ -24,7 +24,7 @@ function history.ending(task, at, kind, data)
   }
 end
 
--- Adds to the task's history, with its attempt if this ends one.
+-- Adds an entry to the task's history. If the task is running, the entry also records the attempt that it ends.
 function history.note(task, kind, data)
   local ending = task.place == 'leased' and history.ending(task, now, kind, data)
   history.append(task.id, ending or { at = now, kind = kind, data = data })
@@ -47,7 +47,7 @@ function history.receipt(key)
   return run('HGET', RECEIPTS, key)
 end
 
--- Swept by upkeep rather than left to expire, since expiring keys are the first to be evicted.
+-- Maintenance deletes receipts. They are not left to expire, since Redis evicts expiring keys first.
 function history.put_receipt(key, value)
   write('HSET', RECEIPTS, key, value or '')
   write('ZADD', WAKE.receipts, scores[now + $RESEND_WINDOW], key)

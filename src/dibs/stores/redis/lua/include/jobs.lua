@@ -1,30 +1,35 @@
+-- What the fast and the general ways to claim and settle have in common.
 --#include meta
 --#include layouts
--- What the plain and the general ways to claim and settle have in common.
 
--- The tally that counts a run of this length.
-local function bucket_of(took)
-  return $BUCKET_OF_TOOK
+local EMPTY_ARRAY = '\144' -- in msgpack
+
+-- The tally that counts a run of this duration.
+local function bucket_of(duration)
+  return $RUN_BUCKET
 end
 
--- The clock is a floor, so that fences go on growing after a failover or a crash that lost claims.
+-- A fence is never below the time, so fences go on growing after a failover or a crash that lost claims.
 local function next_fence()
   return meta.fence < now and now or meta.fence + 1
 end
 
--- A Job, in msgpack spelt out: each B is a type byte. `names` is the name and the queue, packed.
-local JOB = '>BBI4c0BI4c0Bi8c0BI4c0c0'
-
--- The fields of a Job from `spec` on, which most of a batch share. `rest` is those from `after` on, packed.
-local function job_suffix(spec, attempt, most, rest)
-  most = most ~= NONE and most or $DEFAULT_MAX_ATTEMPTS
-  return spack('>BI4c0Bi4Bi8c0', 0xc6, #spec, spec, 0xd2, attempt, 0xd3, most, rest)
+-- The fields of a Job from `spec` on, which most tasks of a batch share. `rest` is those from `after` on,
+-- already packed. Jobs are packed by hand, because cmsgpack cannot write bytes as bytes.
+local function job_suffix(spec, attempt, max_attempts, rest)
+  max_attempts = max_attempts ~= NONE and max_attempts or $DEFAULT_MAX_ATTEMPTS
+  return spack('>BI4c0Bi4Bi8c0', $BIN32, #spec, spec, $INT32, attempt, $INT64, max_attempts, rest)
 end
 
+-- A packed Job. `names` is the task's name and queue, already packed.
 local function job_piece(id, token, fence, names, payload, suffix)
-  return spack(JOB, 0x9d, 0xdb, #id, id, 0xdb, #token, token, 0xd3, fence, names, 0xc6, #payload, payload, suffix)
+  return spack(
+    '>BBI4c0BI4c0Bi8c0BI4c0c0', $JOB_ARRAY,
+    $STR32, #id, id, $STR32, #token, token, $INT64, fence, names, $BIN32, #payload, payload, suffix
+  )
 end
 
+-- Whether the claim request asks for this lane.
 local function wants(request, queue, name)
   return (not request.names or request.names[name]) and (not request.queues or request.queues[queue])
 end

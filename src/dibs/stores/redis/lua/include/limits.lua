@@ -1,32 +1,34 @@
+-- Concurrency slots, token buckets, and the backlogs of tasks that wait behind them. The arithmetic repeats that
+-- of the token bucket in dibs.core, operation for operation, so that all stores round alike.
 --#include tasks
--- Concurrency slots, token buckets, and the backlogs behind them. The arithmetic repeats buckets.py
--- operation for operation. A rule is the array {key, concurrency, rate, per, burst}.
 
 local limits = {}
 do
   local LIMIT_STATES = NS .. 'limit_states'
-  local limit_states, touched = {}, {} -- false in `limit_states`: known not to exist
+  -- The limits read so far by key, with false for one that does not exist; and those to be written.
+  local limit_states, touched = {}, {}
 
-  local function level(limit_state)
-    local rule = limit_state.rule
-    return min(rule[5], limit_state.tokens + max(0, now - limit_state.at) * rule[3] / rule[4])
+  -- The tokens in the bucket now.
+  local function level(state)
+    local rule = state.rule
+    return min(rule[$RULE_BURST], state.tokens + max(0, now - state.at) * rule[$RULE_RATE] / rule[$RULE_PER])
   end
 
-  local function refilled_at(limit_state, need)
-    local rule, short = limit_state.rule, need - level(limit_state)
-    if rule[3] == 0 or short <= 1e-9 then
+  local function refilled_at(state, need)
+    local rule, short = state.rule, need - level(state)
+    if rule[$RULE_RATE] == 0 or short <= 1e-9 then
       return now
     end
-    return now + math.ceil(min(short * rule[4] / rule[3], 36500 * $DAY))
+    return now + math.ceil(min(short * rule[$RULE_PER] / rule[$RULE_RATE], 36500 * $DAY))
   end
 
-  -- When a task of this cost fits: now, later, or nil until a slot is freed.
-  local function opens_at(limit_state, cost)
-    local rule = limit_state.rule
-    if rule[2] > 0 and limit_state.used >= rule[2] then
+  -- The time from which a task of this cost fits, or nil if it must wait for a slot.
+  local function opens_at(state, cost)
+    local rule = state.rule
+    if rule[$RULE_CONCURRENCY] > 0 and state.used >= rule[$RULE_CONCURRENCY] then
       return nil
     end
-    return max(limit_state.held_until, refilled_at(limit_state, min(cost, rule[5])))
+    return max(state.held_until, refilled_at(state, min(cost, rule[$RULE_BURST])))
   end
 
   local function unbounded(key)
@@ -34,7 +36,8 @@ do
   end
 
   local function same(a, b)
-    return a[2] == b[2] and a[3] == b[3] and a[4] == b[4] and a[5] == b[5]
+    return a[$RULE_CONCURRENCY] == b[$RULE_CONCURRENCY] and a[$RULE_RATE] == b[$RULE_RATE]
+      and a[$RULE_PER] == b[$RULE_PER] and a[$RULE_BURST] == b[$RULE_BURST]
   end
 
   function limits.find(key)
@@ -45,10 +48,10 @@ do
     return limit_states[key]
   end
 
-  function limits.put(limit_state)
-    local key = limit_state.rule[1]
-    limit_states[key], touched[key] = limit_state, true
-    return limit_state
+  function limits.put(state)
+    local key = state.rule[$RULE_KEY]
+    limit_states[key], touched[key] = state, true
+    return state
   end
 
   local function get(key)
@@ -60,16 +63,18 @@ do
     return limits.put(get(key))
   end
 
+  -- Has maintenance look at the limit no later than `at`. Returns whether that is sooner than before.
   local function wake_by(key, at)
     return run('ZADD', WAKE.limits, 'LT', 'CH', digits(at), key) > 0
   end
 
   -- Deletes a limit that nothing uses, as soon as it has nothing to remember.
-  local function retire(limit_state)
-    if limit_state.users ~= 0 or limit_state.used ~= 0 then
+  local function retire(state)
+    if state.users ~= 0 or state.used ~= 0 then
       return
     end
-    local key, idle_at = limit_state.rule[1], max(limit_state.held_until, refilled_at(limit_state, limit_state.rule[5]))
+    local key = state.rule[$RULE_KEY]
+    local idle_at = max(state.held_until, refilled_at(state, state.rule[$RULE_BURST]))
     if idle_at <= now then
       limit_states[key], touched[key] = false, true
       write('ZREM', WAKE.limits, key)
@@ -121,59 +126,60 @@ do
   -- Counts the task as a user of its limits. With `define`, its rules replace theirs.
   function limits.join(task, define)
     for _, rule in ipairs(task.limits or {}) do
-      local limit_state = edit(rule[1])
-      limit_state.users = limit_state.users + 1
-      if not same(limit_state.rule, rule) and (define or same(limit_state.rule, unbounded(rule[1]))) then
-        limit_state.tokens = limit_state.rule[3] ~= 0 and min(level(limit_state), rule[5]) or rule[5]
-        limit_state.rule, limit_state.at = rule, max(limit_state.at, now)
-        reopen(rule[1])
+      local state = edit(rule[$RULE_KEY])
+      state.users = state.users + 1
+      if not same(state.rule, rule) and (define or same(state.rule, unbounded(rule[$RULE_KEY]))) then
+        state.tokens = state.rule[$RULE_RATE] ~= 0 and min(level(state), rule[$RULE_BURST]) or rule[$RULE_BURST]
+        state.rule, state.at = rule, max(state.at, now)
+        reopen(rule[$RULE_KEY])
       end
     end
   end
 
   function limits.leave(task)
     for _, rule in ipairs(task.limits) do
-      local limit_state = edit(rule[1])
-      limit_state.users = limit_state.users - 1
-      retire(limit_state)
+      local state = edit(rule[$RULE_KEY])
+      state.users = state.users - 1
+      retire(state)
     end
   end
 
   -- Takes from all of the task's limits, or returns the key of the first that has no room.
   function limits.take(task)
     for _, rule in ipairs(task.limits) do
-      if opens_at(get(rule[1]), task.cost) ~= now then
-        return rule[1]
+      if opens_at(get(rule[$RULE_KEY]), task.cost) ~= now then
+        return rule[$RULE_KEY]
       end
     end
     for _, rule in ipairs(task.limits) do
-      local limit_state = edit(rule[1])
-      limit_state.used = limit_state.used + 1
-      limit_state.tokens = level(limit_state) - min(task.cost, limit_state.rule[5])
-      limit_state.at = max(limit_state.at, now)
+      local state = edit(rule[$RULE_KEY])
+      state.used = state.used + 1
+      state.tokens = level(state) - min(task.cost, state.rule[$RULE_BURST])
+      state.at = max(state.at, now)
     end
   end
 
+  -- Takes slots for an imported task that is running, whether or not there is room.
   function limits.occupy(task)
     for _, rule in ipairs(task.limits or {}) do
-      local limit_state = edit(rule[1])
-      limit_state.used = limit_state.used + 1
+      local state = edit(rule[$RULE_KEY])
+      state.used = state.used + 1
     end
   end
 
   function limits.free(rules)
     for _, rule in ipairs(rules) do
-      local limit_state = edit(rule[1])
-      limit_state.used = limit_state.used - 1
-      reopen(rule[1])
-      retire(limit_state)
+      local state = edit(rule[$RULE_KEY])
+      state.used = state.used - 1
+      reopen(rule[$RULE_KEY])
+      retire(state)
     end
   end
 
-  function limits.hold(key, till)
-    local limit_state = edit(key)
-    limit_state.held_until = max(limit_state.held_until, till)
-    retire(limit_state)
+  function limits.hold(key, held_until)
+    local state = edit(key)
+    state.held_until = max(state.held_until, held_until)
+    retire(state)
   end
 
   function limits.wake(key)
@@ -182,16 +188,17 @@ do
     retire(get(key))
   end
 
+  -- After the clock has stepped back, moves a limit that was last used in the future to the present.
   function limits.rewind(key)
-    local limit_state = limits.find(key)
-    if limit_state and limit_state.at > now then
-      limit_state.held_until, limit_state.at = max(limit_state.held_until - (limit_state.at - now), 0), now
-      limits.put(limit_state)
+    local state = limits.find(key)
+    if state and state.at > now then
+      state.held_until, state.at = max(state.held_until - (state.at - now), 0), now
+      limits.put(state)
       limits.wake(key)
     end
   end
 
-  final_writes[#final_writes + 1] = function()
+  deferred_writes[#deferred_writes + 1] = function()
     for key in pairs(touched) do
       if limit_states[key] then
         write('HSET', LIMIT_STATES, key, pack(limit_states[key]))

@@ -1,5 +1,5 @@
+-- Listing tasks in seq order, by merging the indexes of each lane and status.
 --#include tasks
--- Paging by seq, merged from the indexes of each lane and status.
 
 local STATUSES = { $STATUSES }
 
@@ -35,15 +35,16 @@ local function newest_running(wanted, start, limit)
     if #ids >= min(limit, total) then
       break
     end
-    -- Most may be of other lanes, and a table for each would be slow. The lane is the 21st value.
+    -- Most may be in other lanes, and decoding each would be slow. The lane is the last value before the
+    -- position that `unpack` ends with.
     local id = string.sub(members[seqs[n]], 9)
-    local key = select(22, pcall(sunpack, layout, call('HGET', TASKS, id)))
+    local key = select(-2, pcall(sunpack, layout, call('HGET', TASKS, id)))
     ids[#ids + 1] = wanted[key] and id or nil
   end
   return ids
 end
 
--- The ids of up to `limit` tasks beyond the seq `start`, newest or oldest first. A status needs `newest`.
+-- The ids of up to `limit` tasks beyond the seq `start`, newest or oldest first. A status filter needs `newest`.
 local function page(filter, start, limit, newest)
   if filter.status == 'running' then
     return newest_running(lanes_for(filter), start, limit)

@@ -1,5 +1,5 @@
+-- The work that falls due as time passes. Each call does a bounded amount of each kind.
 --#include settle
--- The bounded work that time alone brings about.
 
 local maintenance = {}
 do
@@ -32,12 +32,13 @@ do
   local function delete_old()
     local budget = 2 * $BATCH_SIZE
     for _, task in ipairs(due_tasks('final')) do
-      local verdict, edges_deleted = changes.delete(task)
+      local verdict, work = changes.delete(task)
       if verdict == 'needed' then
+        -- Look again later, at growing intervals of up to an hour.
         task.wake_at = now + min(max(now - (task.finished_at or 0), $SECOND), 3600 * $SECOND)
         save(task)
       end
-      budget = budget - 1 - edges_deleted
+      budget = budget - 1 - work
       if budget <= 0 then
         return
       end
@@ -56,7 +57,7 @@ do
   end
 
   function maintenance.recover()
-    each(due_tasks('leased'), settle.take_back)
+    each(due_tasks('leased'), settle.recover)
     each(due('cancelled_leases'), changes.end_cancelled_lease)
   end
 
@@ -82,7 +83,8 @@ do
     return at
   end
 
-  -- The earliest wake time but for those of leases; and the same, with receipts and cells.
+  -- The next time at which a worker should wake, leases aside, and the next at which maintenance has any work.
+  -- Receipts and key-value entries count only for the second, since deleting them can wait.
   function maintenance.next_times()
     local at = earliest('cancelled_leases timer blocked ready backlog parked limits final')
     return at, min(at, earliest('receipts key_values'))

@@ -1,3 +1,4 @@
+-- Whether a pause applies to a lane.
 --#include buffer
 
 local function is_paused(lane)

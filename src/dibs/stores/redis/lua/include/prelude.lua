@@ -72,7 +72,8 @@ end
 
 -- An empty namespace counts as current, and the first write to it records that.
 local revision = $REVISION
-local oldest_client, stored_revision, stored_state = unpack(call('HMGET', KEYS[1], 'version', 'revision', 'state'))
+local oldest_client, stored_revision, stored_state =
+  unpack(call('HMGET', KEYS[1], 'version', 'revision', 'state'))
 if oldest_client ~= '$OLDEST_CLIENT' or stored_revision ~= '$REVISION' or not stored_state then
   if (tonumber(oldest_client) or 0) > $REVISION then
     return { 'newer', oldest_client }

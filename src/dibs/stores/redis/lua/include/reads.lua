@@ -1,5 +1,5 @@
---#include wire
 -- Reads that stop once they have filled a page, so that no script holds up the server for long.
+--#include wire
 
 local reads = {}
 
@@ -19,7 +19,7 @@ function reads.page(items, piece_of)
   return list(pieces)
 end
 
--- The task without its rare fields, or false; and the bytes read. It must not be saved.
+-- Returns the task without its optional fields, or false, and the bytes read. That task must not be saved.
 function reads.peek(id)
   local packed = run('HGET', TASKS, id)
   local intact, task = pcall(decode, id, packed, true)

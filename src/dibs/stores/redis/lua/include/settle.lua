@@ -1,15 +1,15 @@
+-- Ending attempts and renewing their leases. Both need the attempt's token.
 --#include jobs
 --#include edges
 --#include changes
--- Ending and renewing attempts, each under its token.
 
 local settle = {}
 do
   local function tally_completion(lane, started_at)
-    local took = max(0, now - started_at)
+    local duration = max(0, now - started_at)
     tally(lane, 'completed', 1)
-    tally(lane, 'run_time', took)
-    tally(lane, bucket_of(took), 1)
+    tally(lane, 'run_time', duration)
+    tally(lane, bucket_of(duration), 1)
   end
 
   local function complete(task, result)
@@ -19,7 +19,8 @@ do
     transitions.finish(task, 'completed')
   end
 
-  local function end_unfinished(task, kind, status, data, more)
+  -- Ends an attempt that did not complete, and gives the task the status that the worker chose.
+  local function end_unfinished(task, kind, status, data, details)
     history.note(task, kind, data)
     task.token = nil
     if kind == 'released' or kind == 'suspended' or kind == 'unstarted' then
@@ -33,23 +34,23 @@ do
         task.started_at, task.worker = nil, nil
       end
     end
-    if more.limits and not task.limits then
-      task.limits, task.plain = more.limits, false
+    if details.limits and not task.limits then
+      task.limits, task.plain = details.limits, false
       limits.join(task, true)
     end
-    if more.hold then
-      limits.hold(more.hold, now + (more.delay or 0))
+    if details.hold then
+      limits.hold(details.hold, now + (details.delay or 0))
     end
-    for _, name in ipairs(more.forget or {}) do
+    for _, name in ipairs(details.forget or {}) do
       write('HDEL', NS .. 'steps:' .. task.id, name)
     end
-    task.awaits = more.awaits
-    local later = more.delay and now + more.delay
+    task.awaits = details.awaits
+    local later = details.delay and now + details.delay
 
     if status == 'dead_letter' then
-      task.stopped_by = more.stopped_by
+      task.stopped_by = details.stopped_by
       transitions.finish(task, status)
-      -- The task that it died of may have been replayed while this outcome was on its way.
+      -- The task whose failure stopped this one may have been replayed while this outcome was on its way.
       local cause = task.stopped_by and graph.state_of(task.stopped_by)
       if cause == 'open' or cause == 'ok' then
         edges.revive(task)
@@ -70,7 +71,7 @@ do
     end
   end
 
-  local function apply(task, kind, status, data, more)
+  local function apply(task, kind, status, data, details)
     local held = task.limits
     if kind == 'crashed' then
       task.suspect = true
@@ -80,13 +81,14 @@ do
     if kind == 'completed' then
       complete(task, data)
     else
-      end_unfinished(task, kind, status, data, more or {})
+      end_unfinished(task, kind, status, data, details or {})
     end
     if held then
       limits.free(held)
     end
   end
 
+  -- Whether this outcome has been applied before, so that this is a resend.
   local function is_repeat(id, token, kind)
     if tasks[id] and tasks[id].token == token then
       return kind == 'completed'
@@ -100,20 +102,20 @@ do
   end
 
   -- A completion comes without its kind and status.
-  local function settle_one(id, token, data, kind, status, more)
+  local function settle_one(id, token, data, kind, status, details)
     kind = kind or 'completed'
-    local verdict = guard(id, token)
+    local verdict = token_verdict(id, token)
     if verdict == 'ok' then
-      apply(tasks[id], kind, status, data, more)
+      apply(tasks[id], kind, status, data, details)
     elseif verdict == 'cancelled' then
       changes.end_cancelled_lease(id)
     elseif is_repeat(id, token, kind) then
       return 'ok'
     end
-    return counted(id, verdict)
+    return tally_if_stale(id, verdict)
   end
 
-  -- Fills the gaps in `verdicts`.
+  -- Settles the outcomes that the fast path left, which are the gaps in `verdicts`.
   function settle.outcomes(ids, tokens, data, unfinished, verdicts)
     local left = {}
     for n = 1, #ids do
@@ -125,8 +127,9 @@ do
     end
   end
 
+  -- Returns a Verdict and the new expiry, or 0. With `linger`, a cancelled lease is extended too.
   function settle.renew(id, token, lease, linger)
-    local verdict, expiry = check(id, token), 0
+    local verdict, expiry = check_token(id, token), 0
     if verdict == 'ok' then
       expiry = now + (lease or tasks[id].lease)
       tasks[id].wake_at = expiry
@@ -151,7 +154,7 @@ do
   end
 
   -- Ends an attempt whose lease has run out.
-  function settle.take_back(task)
+  function settle.recover(task)
     local spent = task.attempts >= (task.max_attempts or $DEFAULT_MAX_ATTEMPTS)
     tally(task.lane, 'recovered', 1)
     apply(task, 'lost', spent and 'dead_letter' or 'retry_scheduled', '$LOST')

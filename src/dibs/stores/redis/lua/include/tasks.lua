@@ -40,13 +40,14 @@ local OPTIONAL = {
 -- With `shallow`, the optional fields are left out, since `after` can be long.
 local function decode(id, packed, shallow)
   local status, place, worker, token, attempts, claims, fence, lease = 'queued', 'ready', '', '', 0, 0, 0, 0
-  local wake_at, started_at, finished_at, default_attempts, at, completed_at, result, _ = NONE, NONE, NONE, NONE, 1
+  local wake_at, started_at, finished_at, default_attempts = NONE, NONE, NONE, NONE
+  local at, completed_at, result, _ = 1
   if string.byte(packed) == COMPLETED then
     _, completed_at, result, at = sunpack(COMPLETION, packed)
   end
   if string.byte(packed, at) ~= NEW then
-    _, fence, token, status, place, worker, attempts, claims, wake_at, started_at, finished_at, lease, default_attempts,
-      at = sunpack(STATE, packed, at)
+    _, fence, token, status, place, worker, attempts, claims, wake_at, started_at, finished_at, lease,
+      default_attempts, at = sunpack(STATE, packed, at)
   end
   local _, size, seq, run_at, max_attempts, keep, has_spec, lane, optional, created_at, origin, priority, plain =
     sunpack(BASE, packed, at)
@@ -108,7 +109,8 @@ local function encode(t)
   ) .. base
 end
 
-local tasks, saved = {}, {} -- false in `tasks`: known not to exist, or unreadable
+-- The tasks read so far by id, with false for one that is missing or unreadable; and those to be written.
+local tasks, saved = {}, {}
 
 local function preload(ids)
   local wanted, count = {}, 0
@@ -135,6 +137,7 @@ local function find(id)
   return tasks[id]
 end
 
+-- For an id that came from an index, so that its task must exist.
 local function must_find(id)
   return tasks[id] or find(id) or error({ err = 'DAMAGED a task is indexed but not stored' })
 end
@@ -153,7 +156,8 @@ local function member_id(member)
   return string.sub(member, READY_ID_AT)
 end
 
--- Numbers are compared, because Lua compares strings by the server's locale.
+-- Whether task `a` is to be claimed before `b`. This compares their numbers and not their members,
+-- because Lua compares strings by the server's locale.
 local function precedes(a, b)
   if a.priority ~= b.priority then
     return a.priority > b.priority
@@ -167,7 +171,7 @@ local function gate_key(place, gate, lane)
   return NS .. 'gate:' .. place .. ':' .. pair(gate, lane.key)
 end
 
--- A batch shares a few instants and priorities, and formatting them is slow.
+-- Scores as text. The tasks of a batch share a few times and priorities, and formatting is slow.
 local scores = memo(digits)
 
 local function leave_place(task)
@@ -189,7 +193,7 @@ local function enter_place(task)
   local lane, place = task.lane, task.place
   if place == 'ready' then
     write('ZADD', lane.ready, scores[0 - task.priority], ready_member(task, task.run_at))
-    lane.grown = true
+    lane.changed = true
     if not lane.active then
       lane.active = true
       write('SADD', NS .. 'active', lane.key)
@@ -210,6 +214,7 @@ local function write_tally(lane, what, amount)
   try_call('HINCRBY', NS .. 'tallies:' .. lane.key, what, digits(amount))
 end
 
+-- Adds to a running total in memory. It is written early if a Lua number could no longer hold it exactly.
 local function tally(lane, what, amount)
   local before = lane.tallies[what] or 0
   if before + amount >= 2 ^ 53 then
@@ -219,6 +224,7 @@ local function tally(lane, what, amount)
   lane.tallies[what] = before + amount
 end
 
+-- Brings the indexes into line with the task, and has it written when the script commits.
 local function save(task)
   local place, was = task.place, task.was_place
   if task.status ~= task.was_status then
@@ -287,7 +293,7 @@ local function set_bytes(task, field, bytes)
   end
 end
 
--- Only for a final task.
+-- Deletes a task, which must be final, with its bytes and its places in the indexes.
 local function erase(task)
   leave_place(task)
   write('ZREM', task.lane.is[task.was_status], task.id)
@@ -302,12 +308,12 @@ local function holder_of(unique)
   return run('HGET', NS .. 'holders', unique)
 end
 
-final_writes[#final_writes + 1] = function()
+deferred_writes[#deferred_writes + 1] = function()
   for n = 1, #saved do
     local task = saved[n]
     if tasks[task.id] then
       write('HSET', TASKS, task.id, encode(task))
-      -- It came with an COMPLETION, which `encode` does not write.
+      -- This result was read from a COMPLETION, which `encode` does not write.
       if task.result then
         set_bytes(task, 'result', task.result)
       end

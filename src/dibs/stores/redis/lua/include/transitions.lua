@@ -1,7 +1,7 @@
+-- The changes of status and place that every operation is made of.
 --#include history
 --#include limits
 --#include graph
--- The moves between places that every operation is made of.
 
 local transitions = {}
 
@@ -10,7 +10,7 @@ local function has_cancelled_lease(task)
     or (task.unique and run('HEXISTS', NS .. 'cancelled_uniques', task.unique) == 1)
 end
 
--- Puts a queued or retrying task where its due time, its limits and any ghost say.
+-- Puts a queued or retrying task in its place: on a timer, behind a cancelled lease or a limit, or ready.
 function transitions.schedule(task)
   task.gate, meta.notify = nil, true
   if task.run_at > now then
@@ -20,7 +20,7 @@ function transitions.schedule(task)
     if (task.unique or task.replayed) and has_cancelled_lease(task) then
       task.place = 'parked'
     elseif task.limits and task.limits[1] then
-      task.place, task.gate = 'backlog', task.limits[1][1]
+      task.place, task.gate = 'backlog', task.limits[1][$RULE_KEY]
     else
       task.place = 'ready'
     end
@@ -31,9 +31,9 @@ function transitions.schedule(task)
   end
 end
 
-function transitions.block(task, till)
-  task.status, task.place, task.wake_at = 'waiting', 'blocked', till
-  meta.notify = meta.notify or till ~= nil
+function transitions.block(task, wake_at)
+  task.status, task.place, task.wake_at = 'waiting', 'blocked', wake_at
+  meta.notify = meta.notify or wake_at ~= nil
   save(task)
 end
 
@@ -42,7 +42,7 @@ function transitions.unblock(task)
   transitions.schedule(task)
 end
 
--- Makes the task final. A running one's slots are the caller's to free.
+-- Makes the task final. If it was running, the caller must free its limit slots.
 function transitions.finish(task, status)
   local gate = task.gate
   task.status, task.place, task.finished_at = status, 'final', now
@@ -68,7 +68,7 @@ function transitions.finish(task, status)
   end
 end
 
--- Makes the task's edges afresh from its parents' statuses. Returns the first `after` that failed.
+-- Replaces the task's edges with new ones from its parents' statuses. Returns the first `after` that failed.
 function transitions.rebuild_edges(task, gathered)
   graph.remove_edges(task)
   local failed_parent
@@ -84,7 +84,7 @@ function transitions.rebuild_edges(task, gathered)
   return failed_parent
 end
 
--- Fails, queues or keeps a task that waits on its edges.
+-- Fails the task if a parent has failed, keeps it waiting if any is unfinished, and otherwise queues it.
 function transitions.follow_edges(task, failed_parent)
   if failed_parent and not task.runs_after_failure then
     task.stopped_by = failed_parent

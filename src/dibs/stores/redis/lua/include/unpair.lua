@@ -1,3 +1,4 @@
+-- Splits what `pair` joined.
 local function unpair(both)
   local colon = string.find(both, ':', 1, true)
   local last = colon + string.sub(both, 1, colon - 1)

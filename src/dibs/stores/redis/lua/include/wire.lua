@@ -1,14 +1,14 @@
+-- Building replies from pieces, which are packed msgpack values, because cmsgpack cannot write bytes as bytes.
 --#include tasks
--- Replies are put together from pieces of msgpack, because cmsgpack cannot write bytes as bytes.
 
-local NIL = '\192'
+local NIL = pack(nil)
 
 local function bin(bytes)
-  return bytes and spack('>BI4', 0xc6, #bytes) .. bytes or NIL
+  return bytes and spack('>BI4', $BIN32, #bytes) .. bytes or NIL
 end
 
 local function list(pieces)
-  return spack('>BI4', 0xdd, #pieces) .. table.concat(pieces)
+  return spack('>BI4', $ARRAY32, #pieces) .. table.concat(pieces)
 end
 
 local function list_of(items, piece_of)
@@ -19,11 +19,12 @@ local function list_of(items, piece_of)
   return list(pieces)
 end
 
--- A map of ordinary values, and of pieces.
+-- One map with the fields of both tables: `values` to be packed, and `pieces` that already are.
 local function object(values, pieces)
   local packed = pack(values)
+  -- A map of up to 15 fields has its size in the low bits of its first byte.
   local size, start = string.byte(packed) % 16, 2
-  if string.byte(packed) == 0xde then
+  if string.byte(packed) == $MAP16 then
     size, start = sunpack('>I2', packed, 2)
   end
   local parts = { '', string.sub(packed, start) }
@@ -32,11 +33,11 @@ local function object(values, pieces)
     parts[#parts + 1] = pack(name)
     parts[#parts + 1] = piece
   end
-  parts[1] = spack('>BI2', 0xde, size)
+  parts[1] = spack('>BI2', $MAP16, size)
   return table.concat(parts)
 end
 
--- With `slim`, the payload is left unread, and so is the result unless `with_result` is set.
+-- A packed Record. With `slim`, the payload is left unread, and so is the result unless `with_result` is set.
 local function record_piece(task, slim, with_result)
   if not task then
     return NIL
@@ -55,20 +56,20 @@ local function record_piece(task, slim, with_result)
   return object(values, pieces)
 end
 
-local function records_piece(ids, slim)
+local function records_piece(ids)
   preload(ids)
   return list_of(ids, function(id)
-    return record_piece(find(id), slim)
+    return record_piece(find(id))
   end)
 end
 
 local function entry_piece(entry)
-  return '\151' .. pack(entry.at, entry.kind) .. bin(entry.data)
-    .. pack(entry.attempt or 0, entry.worker, entry.started_at, entry.token)
+  local attempt = pack(entry.attempt or 0, entry.worker, entry.started_at, entry.token)
+  return spack('>BI4c0c0c0', $ARRAY32, 7, pack(entry.at, entry.kind), bin(entry.data), attempt)
 end
 
 local function step_piece(step)
-  local fields = pack(step.name) .. bin(step.value) .. pack(step.at)
-  -- An empty table would come out as an array.
-  return next(step.aliases) and '\148' .. fields .. pack(step.aliases) or '\147' .. fields
+  -- An empty table would be packed as an array, so empty aliases are left out.
+  local aliases = next(step.aliases) and pack(step.aliases) or nil
+  return list({ pack(step.name), bin(step.value), pack(step.at), aliases })
 end

@@ -7,7 +7,9 @@
 --#include migrating
 --#include unpair
 
-local HASHES = { { 'ghosts', 'cancelled_leases' }, { 'haunts', 'cancelled_uniques' }, { 'gauges', 'limit_states' } }
+local HASHES = {
+  { 'ghosts', 'cancelled_leases' }, { 'haunts', 'cancelled_uniques' }, { 'gauges', 'limit_states' },
+}
 
 local function move_field(old, new, field, value)
   call('HSET', NS .. new, field, value)

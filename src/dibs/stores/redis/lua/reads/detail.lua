@@ -1,3 +1,8 @@
+-- Reads a task with its parents, dependents, limits, and first pages of history and steps.
+--
+-- Keys: any in the namespace (see include/prelude.lua).
+-- Arguments: task id, whether to leave out payload, result and steps, whether to read the history.
+-- Reply: a Detail, or nil if there is no such task.
 --#include graph
 --#include limits
 --#include pauses
@@ -14,7 +19,7 @@ local function edge(other)
 end
 
 -- The first MAX_RELATIVES items: those that have failed, then the open ones, then the rest.
-local function most_telling(items, state_of)
+local function most_relevant(items, state_of)
   local by_state, found = { failed = {}, open = {}, ok = {} }, {}
   for _, item in ipairs(items) do
     table.insert(by_state[state_of(item)], item)
@@ -27,7 +32,7 @@ local function most_telling(items, state_of)
   return found
 end
 
--- There may be thousands, so they are chosen by what their edges say, and only those are read.
+-- There may be thousands, so they are chosen by their edges' states, and only those are read.
 local function parents()
   local ids, states, found = {}, {}, {}
   for _, some in ipairs({ task.after or {}, graph.gathered(task.id) }) do
@@ -40,10 +45,10 @@ local function parents()
       states[ids[n]] = state
     end
   end
-  for _, id in ipairs(most_telling(ids, function(id) return states[id] or 'ok' end)) do
+  for _, id in ipairs(most_relevant(ids, function(id) return states[id] or 'ok' end)) do
     found[#found + 1] = reads.peek(id) or nil
   end
-  found = most_telling(found, function(parent)
+  found = most_relevant(found, function(parent)
     return parent.status == 'completed' and 'ok' or parent.place == 'final' and 'failed' or 'open'
   end)
   for n, parent in ipairs(found) do
@@ -52,7 +57,7 @@ local function parents()
   return found
 end
 
--- By bisection, since the task has no ready_member in another lane.
+-- How many of the lane's ready tasks come first, up to `most`. The task may be in another lane, so this bisects.
 local function ahead_in(lane, most)
   local low, high = 0, min(most, call('ZCARD', lane.ready))
   while low < high do
@@ -72,7 +77,7 @@ for n, child in ipairs(graph.children(task.id, MAX_RELATIVES)) do
   detail.dependents[n] = edge(reads.peek(child) or must_find(child))
 end
 for _, rule in ipairs(task.limits or {}) do
-  detail.limit_states[#detail.limit_states + 1] = limits.find(rule[1]) or nil
+  detail.limit_states[#detail.limit_states + 1] = limits.find(rule[$RULE_KEY]) or nil
 end
 for _, key in ipairs(task.place == 'ready' and call('SMEMBERS', NS .. 'active') or {}) do
   if lanes[key].queue == task.lane.queue then

@@ -1,3 +1,8 @@
+-- Lists one page of the tasks that match a query, newest first.
+--
+-- Keys: lanes, is:STATUS:LANE, wake:leased, tasks, and the hashes of the user's bytes.
+-- Arguments: a Query.
+-- Reply: Records.
 --#include listing
 --#include reads
 

@@ -1,3 +1,8 @@
+-- Reads the unexpired key-value entries of one kind.
+--
+-- Keys: key_values:KIND.
+-- Arguments: kind.
+-- Reply: [time, KeyValues].
 --#include wire
 
 local pieces = {}

@@ -1,3 +1,8 @@
+-- Reads each lane's counts, totals and oldest due time.
+--
+-- Keys: lanes, pauses, limits, and the indexes and tallies of each lane.
+-- Arguments: none.
+-- Reply: a QueueCounts.
 --#include listing
 --#include reads
 

@@ -1,3 +1,8 @@
+-- Reads one page of tasks' statuses.
+--
+-- Keys: tasks.
+-- Arguments: ids.
+-- Reply: a Status or nil for each id that fits on the page.
 --#include reads
 
 return reads.page(args[1], function(id)

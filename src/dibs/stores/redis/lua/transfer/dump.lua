@@ -1,3 +1,8 @@
+-- Exports one page of tasks, oldest first, each with its first pages of history and steps.
+--
+-- Keys: any in the namespace (see include/prelude.lua).
+-- Arguments: the seq to start after, the most tasks to return.
+-- Reply: Bundles.
 --#include graph
 --#include listing
 --#include reads

@@ -1,3 +1,8 @@
+-- Imports tasks as they were exported, and any limits that do not exist yet.
+--
+-- Keys: any in the namespace (see include/prelude.lua).
+-- Arguments: the tasks (see wire.bundle), LimitStates, the lowest fence to go on from.
+-- Reply: a Verdict for each task.
 --#include edges
 
 local bundles, limit_states, fence = unpack(args)
@@ -41,7 +46,7 @@ end
 
 meta.fence = max(meta.fence, fence)
 for _, limit_state in ipairs(limit_states) do
-  if not limits.find(limit_state.rule[1]) then
+  if not limits.find(limit_state.rule[$RULE_KEY]) then
     limit_state.used, limit_state.users = 0, 0
     limits.put(limit_state)
   end
