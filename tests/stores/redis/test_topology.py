@@ -183,3 +183,13 @@ def test_an_open_connection_follows_a_slot_that_has_moved(stack, tmp_path, conne
         q.put("a")
     q.put("a")
     assert connect(cluster.others[0].url).status("a") is Status.QUEUED
+
+
+def test_a_cluster_that_gives_no_hosts_is_usable_once_it_has_slots(serve, connect):
+    options = ("--cluster-port", free_port(), "--cluster-preferred-endpoint-type", "unknown-endpoint")
+    node = serve("--cluster-enabled", "yes", *options)
+    q = connect(f"redis+cluster://127.0.0.1:{node.port}")
+    with pytest.raises(StoreUnavailable, match="serves slot"):
+        q.put("a")
+    tell(node, "CLUSTER", "ADDSLOTSRANGE", 0, 16_383)
+    assert once_available(lambda: q.put_many(1)) == ["t0"]

@@ -49,11 +49,6 @@ _CONSTANTS = {
     **{f"RULE_{name.upper()}": index for index, name in enumerate(records.Rule.__struct_fields__, 1)},
     "CHANNEL": CHANNEL,
     "JOB_ARRAY": 0x90 + len(records.Job.__struct_fields__),  # msgpack's header for an array of up to 15
-    "BIN32": 0xC6,
-    "INT32": 0xD2,
-    "INT64": 0xD3,
-    "MAP16": 0xDE,
-    "STR32": 0xDB,
 }
 
 

@@ -33,8 +33,8 @@ class Discovery:
         ask = self._ask_sentinels if self._address.kind == "sentinel" else self._ask_cluster
         try:
             return ask(clients)
-        except (MasterNotFoundError, RedisClusterException):
-            pass
+        except (MasterNotFoundError, RedisClusterException, IndexError):
+            pass  # The IndexError comes from a cluster that has no slots yet.
         finally:
             # The nodes that failed are asked last next time.
             failed = {client.node for client in clients if client.error}
@@ -89,6 +89,7 @@ class _Client(redis.Redis):
 
     def __init__(self, address: Address, node: Node, deadline: float, share: float) -> None:
         super().__init__(protocol=2)
+        self.set_response_callback("CLUSTER SLOTS", self._fill_in_hosts)
         self.node = node
         self.error: Exception | None = None
         self._address, self._deadline, self._share = address, deadline, share
@@ -104,3 +105,10 @@ class _Client(redis.Redis):
         except (*errors.FAULTS, DibsError) as error:
             self.error = errors.from_discovery(error, address)
             raise redis.ConnectionError from None
+
+    def _fill_in_hosts(self, shards: list[Any], **_: object) -> list[Any]:
+        """A node that gives no host shares that of the node that was asked. redis-py 5 does not know this."""
+        for _first_slot, _last_slot, *servers in shards:
+            for server in servers:
+                server[0] = server[0] or self.node[0]
+        return shards
