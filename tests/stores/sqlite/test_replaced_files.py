@@ -13,7 +13,9 @@ import dibs.web
 from dibs.errors import StoreUnavailable
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
+from dibs.stores.sqlite.files import OpenFiles
 from tests.stores.driver import Driver, ids, insert_params
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.stores("sqlite")
 
@@ -160,3 +162,18 @@ def test_health_is_not_green_over_a_deleted_file(url, path):
         assert browser.get("http://localhost/healthz").status_code == 503
         client.close()
         assert client.count() == 0
+
+
+@pytest.mark.parametrize("suffix", ["", "-wal", "-shm"])
+def test_a_quiet_folder_is_checked_in_place_of_its_files_until_one_goes(live, path, monkeypatch, suffix):
+    def looks_only_at_the_folder():
+        looked_at.clear()
+        assert opened.in_place()
+        return looked_at == [str(path.parent)]
+
+    live("a")
+    opened, looked_at, stat = OpenFiles(str(path)), [], os.stat
+    monkeypatch.setattr(os, "stat", lambda name, **options: looked_at.append(name) or stat(name, **options))
+    wait_until(looks_only_at_the_folder)
+    remove(path, suffix)
+    assert not opened.in_place()

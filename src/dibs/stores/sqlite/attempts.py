@@ -11,7 +11,7 @@ from dibs.stores.sqlite.tx import Tx
 
 
 def check(tx: Tx, task_id: str, token: str) -> Verdict:
-    return tx.refuse(task_id, tx.guard(task_id, token))
+    return tx.count_if_stale(task_id, tx.check_token(task_id, token))
 
 
 def log(tx: Tx, task_id: str, token: str | None, request: str, data: bytes) -> Verdict:
@@ -23,7 +23,7 @@ def log(tx: Tx, task_id: str, token: str | None, request: str, data: bytes) -> V
     else:
         verdict = Verdict.OK if tx.find(task_id) else Verdict.MISSING
     if verdict is Verdict.OK:
-        tx.append(task_id, Entry(tx.now, Kind.LINE, data))
+        tx.add_entry(task_id, Entry(tx.now, Kind.LINE, data))
         tx.put_receipt(key)
     return verdict
 

@@ -58,7 +58,7 @@ def _change(tx: Tx, request: Change, task: Record) -> tuple[Verdict, int]:
         return Verdict.OK, own
     if request.action is Action.DELETE:
         return transitions.delete(tx, task)
-    work = transitions.weight(tx, task) + max(len(task.after), tx.value("edges_in", task.id))
+    work = transitions.size_in_rows(tx, task) + max(len(task.after), tx.value("edges_in", task.id))
     return _replay(tx, task, fresh=request.action is Action.REPLAY_FRESH), work
 
 
@@ -67,14 +67,13 @@ def _replay(tx: Tx, task: Record, *, fresh: bool) -> Verdict:
         return edges.restart(tx, task, Kind.REPLAYED, fresh=fresh)
     if tx.all("unfinished_child", task.id):
         return Verdict.NEEDED
-    # A completion lives on the task alone, so it moves to the history before the task is reset.
+    # A completion is recorded only on the task, so copy it to the history before the task is reset.
     ending = Entry(
-        task.finished_at or tx.now,
-        Kind.COMPLETED,
-        None,
-        task.attempts,
-        task.worker,
-        task.started_at,
-        task.token,
+        at=task.finished_at or tx.now,
+        kind=Kind.COMPLETED,
+        attempt=task.attempts,
+        worker=task.worker,
+        started_at=task.started_at,
+        token=task.token,
     )
     return edges.restart(tx, task, Kind.REPLAYED, fresh=True, ending=ending)

@@ -1,4 +1,4 @@
-"""What about a SQLite file keeps or endangers the promise."""
+"""The checks of `dibs doctor`: whether this file's set-up could lose tasks."""
 
 from __future__ import annotations
 

@@ -23,26 +23,26 @@ def awaits_signal(task: Record) -> bool:
     return (task.awaits or "").startswith(SIGNAL)
 
 
-def link(tx: Tx, task: Record, gathered: Sequence[str] = ()) -> str | None:
-    """Make the task's edges afresh from its parents' statuses. Returns the first `after` that failed."""
+def rebuild(tx: Tx, task: Record, gathered: Sequence[str] = ()) -> str | None:
+    """Make the task's edges from its parents' statuses. Returns the first parent in `after` that failed."""
     tx.run("delete_edges", task.id)
     task.open_edges = task.failed_edges = 0
-    culprit = None
+    failed_parent = None
     for parents, is_gathered in ((task.after, False), (gathered, True)):
         for parent in parents:
             state = state_of(tx, parent) or OPEN
             tx.run("put_edge", task.id, parent, is_gathered, state)
             _count(task, is_gathered, state, 1)
             if state == FAILED and not is_gathered:
-                culprit = culprit or parent
-    return culprit
+                failed_parent = failed_parent or parent
+    return failed_parent
 
 
-def judge(tx: Tx, task: Record, culprit: str | None) -> None:
-    """Fail, queue or keep a task that waits on its edges."""
-    if culprit and not task.runs_after_failure:
-        task.error, task.stopped_by = UPSTREAM + culprit.encode(), culprit
-        tx.note(task, Kind.UPSTREAM_FAILED, task.error)
+def resolve(tx: Tx, task: Record, failed_parent: str | None) -> None:
+    """Decide from its edges whether a waiting task fails, goes on waiting or is queued."""
+    if failed_parent and not task.runs_after_failure:
+        task.error, task.stopped_by = UPSTREAM + failed_parent.encode(), failed_parent
+        tx.add_event(task, Kind.UPSTREAM_FAILED, task.error)
         transitions.finish(tx, task, Status.UPSTREAM_FAILED)
     elif task.open_edges:
         transitions.block(tx, task)
@@ -62,8 +62,8 @@ def restart(tx: Tx, task: Record, kind: Kind, *, fresh: bool = False, ending: En
     if fresh:
         tx.run("delete_steps", task.id)
     if ending:
-        tx.append(task.id, ending)
-    tx.note(task, kind)
+        tx.add_entry(task.id, ending)
+    tx.add_event(task, kind)
     task.attempts = task.claims = 0
     task.started_at = task.finished_at = task.worker = task.token = task.stopped_by = None
     task.result = task.error = task.progress = None
@@ -71,35 +71,35 @@ def restart(tx: Tx, task: Record, kind: Kind, *, fresh: bool = False, ending: En
     # A dependent that never ran keeps the delay it was given; an operator's replay means now.
     if kind is Kind.REPLAYED:
         task.run_at = tx.now
-    limits.join(tx, task, define=False)
-    link(tx, task, () if fresh else tx.column("gathered", task.id))
-    judge(tx, task, None)
+    limits.add_user(tx, task, define=False)
+    rebuild(tx, task, () if fresh else tx.column("gathered", task.id))
+    resolve(tx, task, None)
     tx.run("mark", task.id)
     return Verdict.OK
 
 
 def revive(tx: Tx, task: Record) -> None:
     if restart(tx, task, Kind.REVIVED) is Verdict.UNIQUE_TAKEN:
-        tx.note(task, Kind.NOT_REVIVED)
+        tx.add_event(task, Kind.NOT_REVIVED)
 
 
 def settle(tx: Tx, budget: int) -> bool:
-    """Bring the edges of marked parents into line, oldest mark first. True if some are left."""
+    """Update edges to match their marked parents, oldest mark first. Returns True if some are left."""
     while parent := tx.value("first_marked"):
         if budget <= 0:
             tx.notify = True
             return True
         wanted = state_of(tx, parent) or OPEN
-        behind: list[tuple[str, bool, str]] = []
+        outdated: list[tuple[str, bool, str]] = []
         for state in (OPEN, OK, FAILED):
             if state != wanted:
-                found = tx.all("edges_in_state", parent, state, budget - len(behind))
-                behind += [(child, gathered, state) for child, gathered in found]
-        if len(behind) < budget:
+                found = tx.all("edges_in_state", parent, state, budget - len(outdated))
+                outdated += [(child, gathered, state) for child, gathered in found]
+        if len(outdated) < budget:
             tx.run("unmark", parent)
-        for child, gathered, state in behind:
-            _turn(tx, tx.task(child), parent, gathered, state, wanted)
-        budget -= max(len(behind), 1)
+        for child, gathered, state in outdated:
+            _update_edge(tx, tx.task(child), parent, gathered, state, wanted)
+        budget -= max(len(outdated), 1)
     return False
 
 
@@ -109,8 +109,8 @@ def watch(tx: Tx, task: Record, parents: Sequence[str]) -> tuple[Verdict, str | 
         if state is None:
             return Verdict.PARENT_GONE, parent
     # Only a task that has edges in can depend on this one, so the usual gather needs no search.
-    linked = tx.all("any_has_edges_in", wire.listed(list(parents)))
-    downstream = _downstream(tx, task.id) if linked else {task.id}
+    has_edges_in = tx.all("any_has_edges_in", wire.as_json(list(parents)))
+    downstream = _downstream(tx, task.id) if has_edges_in else {task.id}
     for parent in parents:
         if parent in downstream:
             return Verdict.CYCLE, parent
@@ -140,12 +140,12 @@ def _count(task: Record, gathered: bool, state: str | None, step: int) -> None:
         task.failed_edges += step
 
 
-def _turn(tx: Tx, task: Record, parent: str, gathered: bool, before: str, state: str) -> None:
+def _update_edge(tx: Tx, task: Record, parent: str, gathered: bool, before: str, state: str) -> None:
     tx.run("set_edge", state, task.id, parent)
     _count(task, gathered, before, -1)
     _count(task, gathered, state, 1)
     if task.place is Place.BLOCKED and not awaits_signal(task):
-        judge(tx, task, parent if state == FAILED and not gathered else None)
+        resolve(tx, task, parent if state == FAILED and not gathered else None)
         return
     tx.save(task)
     if state == FAILED:

@@ -15,8 +15,8 @@ from dibs.stores.sqlite.tx import Tx
 
 def enqueue(tx: Tx, inserts: Sequence[InsertParams]) -> list[str | None]:
     """Store the tasks. For each, returns the id of the task that answers it, or None, as in `Stored`."""
-    known = set(tx.column("known_ids", wire.listed([params.id for params in inserts])))
-    deleted = set(tx.column("known_receipts", wire.listed([receipt_key(params) for params in inserts])))
+    known = set(tx.column("known_ids", wire.as_json([params.id for params in inserts])))
+    deleted = set(tx.column("known_receipts", wire.as_json([receipt_key(params) for params in inserts])))
     answers: list[str | None] = []
     # These are stored together, but before any later task that takes the general path, to keep the order.
     fast: list[InsertParams] = []
@@ -68,12 +68,12 @@ def _insert(tx: Tx, params: InsertParams) -> None:
         spec=params.spec,
         payload=params.payload,
     )
-    limits.join(tx, task, define=True)
+    limits.add_user(tx, task, define=True)
     if not task.after:
         transitions.choose_place(tx, task)
     tx.insert(task, plain=is_plain(params))
     if task.after:
-        edges.judge(tx, task, edges.link(tx, task))
+        edges.resolve(tx, task, edges.rebuild(tx, task))
     elif task.gate:
         limits.refresh(tx, task.gate, task.queue, task.name)
 

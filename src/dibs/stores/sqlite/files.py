@@ -7,12 +7,17 @@ from __future__ import annotations
 
 import os
 import sqlite3
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 # A device and an inode, which no other file can have while this one is open.
 Identity = tuple[int, int] | None
+# Two changes of a folder can get the same timestamp if they are closer together than this many seconds. The
+# second figure is for file systems that keep only whole seconds.
+_TIMESTAMP_STEP = 0.05
+_COARSE_TIMESTAMP_STEP = 2.5
 
 
 class OpenFiles:
@@ -24,10 +29,35 @@ class OpenFiles:
         self.target = os.path.realpath(path)
         self._wal, self._shm = f"{self.target}-wal", f"{self.target}-shm"
         self._opened = self._identities()
+        # A link's target can change without a trace in the folder that holds the link.
+        self._folder = None if os.path.islink(path) else os.path.dirname(path)
+        self._folder_seen: tuple[object, float] = (None, 0.0)  # its state, and when that was first seen
+        self._folder_verified: object = None  # a state in which the files are known to be in place
 
     def in_place(self) -> bool:
+        """Whether the path still names the open files. This runs around every write, so it has to be cheap.
+
+        Deleting or replacing a file changes its folder's timestamps. While those stay the same, one look at
+        the folder does for the three files.
+        """
         try:
-            return self._identities() == self._opened and None not in self._opened
+            if self._folder is None:
+                return self._same_files()
+            folder = os.stat(self._folder)
+            state = (folder.st_dev, folder.st_ino, folder.st_mtime_ns, folder.st_ctime_ns)
+            if state == self._folder_verified:
+                return True
+            seen, since = self._folder_seen
+            step = _TIMESTAMP_STEP if folder.st_mtime_ns % 10**9 else _COARSE_TIMESTAMP_STEP
+            settled = state == seen and time.monotonic() - since > step
+            if state != seen:
+                self._folder_seen = (state, time.monotonic())
+            same = self._same_files()
+            if same and settled:
+                self._folder_verified = state
+            return same
+        except (FileNotFoundError, NotADirectoryError):
+            return False
         except OSError:
             # A process that has dropped its privileges cannot look, but can still use what it has open.
             return True
@@ -60,6 +90,9 @@ class OpenFiles:
                 last.execute("PRAGMA schema_version").fetchall()
             for connection in connections:
                 connection.close()
+
+    def _same_files(self) -> bool:
+        return self._identities() == self._opened and None not in self._opened
 
     def _identities(self) -> tuple[Identity, Identity, Identity]:
         return _identity(self.path), _identity(self._wal), _identity(self._shm)

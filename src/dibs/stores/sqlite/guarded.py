@@ -1,4 +1,4 @@
-"""What a handler sees of a lent connection: its own SQL, and no way to end the transaction."""
+"""The connection that `ctx.atomic` gives a handler. It runs any SQL, but cannot end the transaction."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from weakref import WeakSet
 
 from dibs.errors import InvalidState
 
-# Entered around each use. It raises once the loan is over.
+# This is entered around each use of the connection, and raises once the transaction is over.
 Guard = Callable[[], AbstractContextManager[None]]
 
 _COMMENT = re.compile(r"--[^\n]*|/\*.*?(?:\*/|$)", re.DOTALL)
@@ -30,7 +30,7 @@ def _checked(sql: str) -> str:
 
 
 class GuardedConnection:
-    # The other settings would outlast the loan, and changing `isolation_level` commits.
+    # The other settings would outlast the transaction, and changing `isolation_level` commits.
     __slots__ = ("_connection", "_cursors", "_guard", "row_factory")
 
     def __init__(
@@ -112,7 +112,7 @@ class GuardedCursor:
         return self
 
     def executemany(self, sql: str, batch: Iterable[Any], /) -> Self:
-        # Drawn first, because the loan cannot be called in from under a slow generator.
+        # Read the batch first. The timer could not end the transaction while a slow generator ran.
         batch = list(batch)
         with self._guard():
             self._cursor.executemany(_checked(sql), batch)

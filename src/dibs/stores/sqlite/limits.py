@@ -11,6 +11,9 @@ from dibs.core.records import LimitState, Place, Record, Rule
 from dibs.stores.sqlite import wire
 from dibs.stores.sqlite.tx import Tx
 
+# Columns of the statement `best_gated`.
+_ID, _COST = 3, 4
+
 
 def find(tx: Tx, key: str) -> LimitState | None:
     row = tx.one("limit_state", key)
@@ -25,7 +28,7 @@ def _get(tx: Tx, key: str) -> LimitState:
     return find(tx, key) or LimitState(Rule(key), at=tx.now)
 
 
-def join(tx: Tx, task: Record, *, define: bool) -> None:
+def add_user(tx: Tx, task: Record, *, define: bool) -> None:
     """Count the task as a user of its limits. With `define`, its rules replace theirs."""
     for rule in task.limits or ():
         limit_state = _get(tx, rule.key)
@@ -35,15 +38,15 @@ def join(tx: Tx, task: Record, *, define: bool) -> None:
         limit_state.users += 1
         save(tx, limit_state)
         if changed:
-            _reopen(tx, limit_state)
+            _refresh_lanes(tx, limit_state)
 
 
-def leave(tx: Tx, task: Record) -> None:
+def remove_user(tx: Tx, task: Record) -> None:
     for rule in task.limits or ():
         limit_state = _get(tx, rule.key)
         limit_state.users -= 1
         save(tx, limit_state)
-        retire(tx, limit_state)
+        delete_if_idle(tx, limit_state)
 
 
 def take(tx: Tx, task: Record) -> str | None:
@@ -59,6 +62,7 @@ def take(tx: Tx, task: Record) -> str | None:
 
 
 def occupy(tx: Tx, task: Record) -> None:
+    """Take a slot of each limit whether or not there is room, for a task that is loaded as running."""
     for rule in task.limits or ():
         limit_state = _get(tx, rule.key)
         limit_state.used += 1
@@ -70,22 +74,22 @@ def free(tx: Tx, keys: Iterable[str]) -> None:
         limit_state = _get(tx, key)
         limit_state.used -= 1
         save(tx, limit_state)
-        _reopen(tx, limit_state)
-        retire(tx, limit_state)
+        _refresh_lanes(tx, limit_state)
+        delete_if_idle(tx, limit_state)
 
 
 def hold(tx: Tx, key: str, until: int) -> None:
     limit_state = _get(tx, key)
     limit_state.held_until = max(limit_state.held_until, until)
     save(tx, limit_state)
-    retire(tx, limit_state)
+    delete_if_idle(tx, limit_state)
 
 
 def wake(tx: Tx, key: str) -> None:
     tx.run("clear_limit_wake", key)
     limit_state = _get(tx, key)
-    _reopen(tx, limit_state)
-    retire(tx, limit_state)
+    _refresh_lanes(tx, limit_state)
+    delete_if_idle(tx, limit_state)
 
 
 def rewind(tx: Tx, key: str) -> None:
@@ -103,18 +107,18 @@ def refresh(tx: Tx, key: str, queue: str, name: str) -> None:
         best = head
     if not best:
         return
-    opens_at = token_bucket.opens_at(_get(tx, key), best[4], tx.now)
+    opens_at = token_bucket.opens_at(_get(tx, key), best[_COST], tx.now)
     admitted = best if opens_at == tx.now else None
     if head and head is not admitted:
-        _move(tx, head[3], Place.BACKLOG)
+        _move(tx, head[_ID], Place.BACKLOG)
     if admitted and admitted is not head:
-        tx.admitted.append(_move(tx, admitted[3], Place.READY))
+        tx.admitted.append(_move(tx, admitted[_ID], Place.READY))
         tx.notify = True
     if opens_at is not None and not admitted and tx.run("wake_limit_by", opens_at, key):
         tx.notify = True
 
 
-def retire(tx: Tx, limit_state: LimitState) -> None:
+def delete_if_idle(tx: Tx, limit_state: LimitState) -> None:
     """Delete a limit that nothing uses, as soon as it has nothing to remember."""
     if limit_state.users or limit_state.used:
         return
@@ -132,7 +136,8 @@ def _move(tx: Tx, task_id: str, place: Place) -> Record:
     return task
 
 
-def _reopen(tx: Tx, limit_state: LimitState) -> None:
+def _refresh_lanes(tx: Tx, limit_state: LimitState) -> None:
+    """Refresh each lane that has tasks behind this limit."""
     lane = ("", "")
     while lane := tx.one("next_gated_lane", limit_state.rule.key, *lane):
         refresh(tx, limit_state.rule.key, *lane)

@@ -15,8 +15,8 @@ from dibs.stores.sqlite.tx import Tx
 T = TypeVar("T")
 
 _NO_BOUND = 2**62
-_KIN = 100
-_AHEAD = 1_000
+_MAX_RELATIVES = 100
+_MAX_AHEAD = 1_000
 _PRIORITIES = 16
 
 
@@ -44,7 +44,7 @@ def get(tx: Tx, ids: Iterable[str], *, slim: bool, results: bool = False) -> lis
 
 
 def statuses(tx: Tx, ids: Sequence[str]) -> list[Status | None]:
-    found = {edge.id: edge.status for edge in _edges(tx.all("kin", wire.listed(list(ids))))}
+    found = {edge.id: edge.status for edge in _edges(tx.all("names_and_statuses", wire.as_json(list(ids))))}
     return [found.get(task_id) for task_id in ids]
 
 
@@ -90,12 +90,12 @@ def find(tx: Tx, query: Query) -> list[Record]:
         seqs = tx.column("newest", before, query.limit)
     else:
         seqs = []
-        for queue, name, what, _ in tx.all("counts"):
-            if what in wanted and what != Status.RUNNING and _matches(query, queue, name):
-                seqs += tx.column("newest_in", queue, name, what, before, query.limit)
+        for queue, name, counter, _ in tx.all("counts"):
+            if counter in wanted and counter != Status.RUNNING and _matches(query, queue, name):
+                seqs += tx.column("newest_in", queue, name, counter, before, query.limit)
         if Status.RUNNING in wanted:
             seqs += tx.column("newest_running", query.queue, query.name, before, query.limit)
-    found += tx.all("ids_by_seq", wire.listed(sorted(seqs, reverse=True)[: query.limit]))
+    found += tx.all("ids_by_seq", wire.as_json(sorted(seqs, reverse=True)[: query.limit]))
     ids = [task_id for _, task_id in sorted(found, reverse=True)[: query.limit]]
     return [task for task in get(tx, ids, slim=query.slim) if task]
 
@@ -106,7 +106,9 @@ def detail(tx: Tx, task_id: str, *, slim: bool, with_history: bool) -> Detail | 
         return None
     entries, more_entries = history(tx, task_id) if with_history else ([], None)
     first_steps, more_steps = ([], None) if slim else steps(tx, task_id)
-    parents = _edges(tx.all("kin", wire.listed([*task.after, *tx.column("gathered", task_id)])))
+    parents = _edges(
+        tx.all("names_and_statuses", wire.as_json([*task.after, *tx.column("gathered", task_id)]))
+    )
     parents.sort(key=lambda edge: 2 if edge.status is Status.COMPLETED else 0 if edge.status.final else 1)
     limit_states = [limits.find(tx, rule.key) for rule in task.limits or ()]
     return Detail(
@@ -114,8 +116,8 @@ def detail(tx: Tx, task_id: str, *, slim: bool, with_history: bool) -> Detail | 
         record=task,
         entries=entries,
         steps=first_steps,
-        parents=parents[:_KIN],
-        dependents=_edges(tx.all("dependents", task_id, _KIN)),
+        parents=parents[:_MAX_RELATIVES],
+        dependents=_edges(tx.all("dependents", task_id, _MAX_RELATIVES)),
         limit_states=[limit_state for limit_state in limit_states if limit_state],
         paused=bool(tx.all("paused", task.queue, task.name)),
         ahead=_ahead(tx, task) if task.place is Place.READY else 0,
@@ -125,22 +127,22 @@ def detail(tx: Tx, task_id: str, *, slim: bool, with_history: bool) -> Detail | 
 
 
 def queue_counts(tx: Tx) -> QueueCounts:
-    unfiled: dict[tuple[str, str], list[Record]] = {key: [] for key in tx.all("lanes")}
+    buffered: dict[tuple[str, str], list[Record]] = {key: [] for key in tx.all("lanes")}
     for new in insert_buffer.tasks(tx):
-        unfiled.setdefault((new.queue, new.name), []).append(new)
-    lanes = {key: Lane(*key, {}, 0, _oldest(tx, *key, members), {}) for key, members in unfiled.items()}
-    for queue, name, what, n in tx.all("counts"):
+        buffered.setdefault((new.queue, new.name), []).append(new)
+    lanes = {key: Lane(*key, {}, 0, _oldest(tx, *key, members), {}) for key, members in buffered.items()}
+    for queue, name, counter, n in tx.all("counts"):
         lane = lanes[queue, name]
-        if what == "timer":
+        if counter == "timer":
             lane.delayed = n
-        elif what.startswith("+"):
-            lane.tallies[what[1:]] = n
+        elif counter.startswith("+"):
+            lane.tallies[counter[1:]] = n
         else:
-            lane.counts[what] = n
-    for key, members in unfiled.items():
+            lane.counts[counter] = n
+    for key, members in buffered.items():
         if members:
             lanes[key].counts["queued"] = lanes[key].counts.get("queued", 0) + len(members)
-    # Timers that have run out while no worker was there to promote them.
+    # A timer that ran out while no worker was running is no longer delayed.
     for queue, name, n, due in tx.all("overdue_timers", tx.now):
         lanes[queue, name].delayed -= n
         _note_due(lanes[queue, name], due)
@@ -165,7 +167,7 @@ def _backlog_heads(tx: Tx) -> Iterator[tuple[str, str, int | None]]:
         lane = ("", "")
         while lane := tx.one("next_gated_lane", gate, *lane):
             below, due = tx.one("backlog_head_below", gate, *lane, _NO_BOUND) or (None, None)
-            # Even with no backlog, so that the caller can bound the probes.
+            # Yield even if there is no backlog, so that the caller can bound the probes.
             yield lane[0], lane[1], due
             while below is not None and (head := tx.one("backlog_head_below", gate, *lane, below)):
                 below, due = head
@@ -180,24 +182,24 @@ def _matches(query: Query, queue: str, name: str) -> bool:
     return query.queue in (None, queue) and query.name in (None, name)
 
 
-def _oldest(tx: Tx, queue: str, name: str, unfiled: list[Record]) -> int | None:
+def _oldest(tx: Tx, queue: str, name: str, buffered: list[Record]) -> int | None:
     heads: dict[int, int] = {}
     below = _NO_BOUND
     while len(heads) < _PRIORITIES and (head := tx.one("head_below", queue, name, below)):
         below, due = head
         heads[below] = due
-    for new in unfiled:
+    for new in buffered:
         heads[new.priority] = min(new.run_at, heads.get(new.priority, new.run_at))
     return min((heads[priority] for priority in sorted(heads)[-_PRIORITIES:]), default=None)
 
 
 def _ahead(tx: Tx, task: Record) -> int:
-    turn = (-task.priority, task.run_at, task.seq)
+    sort_key = (-task.priority, task.run_at, task.seq)
     ahead = sum(
-        new.queue == task.queue and (-new.priority, new.run_at, new.seq) < turn
+        new.queue == task.queue and (-new.priority, new.run_at, new.seq) < sort_key
         for new in insert_buffer.tasks(tx)
     )
     for queue, name in tx.all("lanes"):
         if queue == task.queue:
-            ahead += tx.value("ahead", queue, name, task.priority, task.run_at, task.seq, _AHEAD - ahead)
+            ahead += tx.value("ahead", queue, name, task.priority, task.run_at, task.seq, _MAX_AHEAD - ahead)
     return ahead

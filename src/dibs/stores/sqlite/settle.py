@@ -40,14 +40,14 @@ def renew(tx: Tx, renewal: Renewal, *, linger: bool) -> tuple[Verdict, int]:
     if expiry := tx.value("renew_if_held", tx.now, renewal.lease, renewal.id, renewal.token):
         tx.forget()
         return Verdict.OK, expiry
-    verdict = tx.guard(renewal.id, renewal.token)
+    verdict = tx.check_token(renewal.id, renewal.token)
     if verdict is Verdict.CANCELLED and linger:
         expiry = tx.now + (renewal.lease or tx.one("cancelled_lease", renewal.id)[1])
         tx.run("renew_cancelled_lease", expiry, renewal.id)
-    return tx.refuse(renewal.id, verdict), expiry or 0
+    return tx.count_if_stale(renewal.id, verdict), expiry or 0
 
 
-def take_back(tx: Tx, task: Record) -> None:
+def recover(tx: Tx, task: Record) -> None:
     """End an attempt whose lease has run out."""
     spent = task.attempts >= (task.max_attempts or DEFAULT_MAX_ATTEMPTS)
     status = Status.DEAD_LETTER if spent else Status.RETRY_SCHEDULED
@@ -56,16 +56,16 @@ def take_back(tx: Tx, task: Record) -> None:
 
 
 def _complete_plain(tx: Tx, outcomes: Sequence[Outcome]) -> set[int]:
-    """Complete in one statement the tasks that nothing else hangs on. Returns their positions."""
+    """The fast path: complete plain tasks that have no edges in one statement. Returns their positions."""
     ids = [outcome.id for outcome in outcomes]
-    # Two outcomes for one task have to be judged in their order.
+    # Two outcomes for one task have to be applied in their order.
     if not ids or len(set(ids)) < len(ids):
         return set()
     completed, done, results = Kind.COMPLETED, set(), bytearray()
     spans: dict[int, int] = {}
     starts: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
-    holders = msgspec.json.decode(tx.value("plain_holders", wire.listed(ids)))
-    for at, token, seq, queue, name, started_at in holders:
+    running = msgspec.json.decode(tx.value("running_plain_tasks", wire.as_json(ids)))
+    for at, token, seq, queue, name, started_at in running:
         outcome = outcomes[at]
         data = outcome.data
         if outcome.token == token and outcome.kind is completed and data and len(data) <= _SMALL_RESULT:
@@ -75,8 +75,8 @@ def _complete_plain(tx: Tx, outcomes: Sequence[Outcome]) -> set[int]:
             starts[queue, name].append(started_at)
     if not done:
         return done
-    changed = tx.run("complete_holders", tx.now, KEEP_COMPLETED, results, wire.listed(spans))
-    tx.exactly("complete_holders", len(done), changed)
+    changed = tx.run("complete_plain_tasks", tx.now, KEEP_COMPLETED, results, wire.as_json(spans))
+    tx.check_changed("complete_plain_tasks", chosen=len(done), changed=changed)
     for (queue, name), instants in starts.items():
         tx.counts[queue, name, "running"] -= len(instants)
         tx.counts[queue, name, "completed"] += len(instants)
@@ -94,14 +94,14 @@ def _tally_completion(tx: Tx, queue: str, name: str, started_at: int, count: int
 
 
 def _settle(tx: Tx, outcome: Outcome) -> Verdict:
-    verdict = tx.guard(outcome.id, outcome.token)
+    verdict = tx.check_token(outcome.id, outcome.token)
     if verdict is Verdict.OK:
         _apply(tx, tx.task(outcome.id), outcome)
     elif verdict is Verdict.CANCELLED:
         transitions.end_cancelled_lease(tx, outcome.id)
     elif _is_repeat(tx, outcome):
         return Verdict.OK
-    return tx.refuse(outcome.id, verdict)
+    return tx.count_if_stale(outcome.id, verdict)
 
 
 def _is_repeat(tx: Tx, outcome: Outcome) -> bool:
@@ -122,7 +122,7 @@ def _apply(tx: Tx, task: Record, outcome: Outcome) -> None:
         _tally_completion(tx, task.queue, task.name, task.started_at or tx.now)
         transitions.finish(tx, task, Status.COMPLETED)
     else:
-        tx.note(task, kind, outcome.data)
+        tx.add_event(task, kind, outcome.data)
         _end_unfinished(tx, task, outcome)
     limits.free(tx, held)
 
@@ -139,7 +139,7 @@ def _end_unfinished(tx: Tx, task: Record, outcome: Outcome) -> None:
             task.started_at = task.worker = None
     if outcome.limits is not None and task.limits is None:
         task.limits = outcome.limits
-        limits.join(tx, task, define=True)
+        limits.add_user(tx, task, define=True)
     if outcome.hold:
         limits.hold(tx, outcome.hold, tx.now + (outcome.delay or 0))
     tx.many("delete_step", [(task.id, name) for name in outcome.forget])
@@ -149,7 +149,7 @@ def _end_unfinished(tx: Tx, task: Record, outcome: Outcome) -> None:
     if outcome.status is Status.DEAD_LETTER:
         task.stopped_by = outcome.stopped_by
         transitions.finish(tx, task, Status.DEAD_LETTER)
-        # The task that it died of may have been replayed while this outcome was on its way.
+        # The task whose failure stopped this one may have been replayed while this outcome was on its way.
         if task.stopped_by and edges.state_of(tx, task.stopped_by) in (edges.OPEN, edges.OK):
             edges.revive(tx, task)
     elif outcome.status is not Status.WAITING:
@@ -160,7 +160,7 @@ def _end_unfinished(tx: Tx, task: Record, outcome: Outcome) -> None:
             tx.tally(task, "retried")
         transitions.schedule(tx, task)
     elif not edges.awaits_signal(task):
-        edges.judge(tx, task, None)
+        edges.resolve(tx, task, None)
     elif tx.step(task.id, task.awaits or ""):
         transitions.unblock(tx, task)
     else:

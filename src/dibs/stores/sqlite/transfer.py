@@ -1,4 +1,4 @@
-"""Tasks out of the store and back in, whole."""
+"""Exporting and importing tasks, with their history, steps and edges."""
 
 from __future__ import annotations
 
@@ -29,8 +29,8 @@ def _bundle(tx: Tx, task: Record) -> Bundle:
 
 def _size(bundle: Bundle) -> int:
     values = [*(entry.data or b"" for entry in bundle.entries), *(step.value for step in bundle.steps)]
-    listed = sum(map(len, bundle.gathered)) + ROW_OVERHEAD * sum(len(step.aliases) for step in bundle.steps)
-    return wire.size(bundle.record) + sum(ROW_OVERHEAD + len(value) for value in values) + listed
+    ids = sum(map(len, bundle.gathered)) + ROW_OVERHEAD * sum(len(step.aliases) for step in bundle.steps)
+    return wire.size(bundle.record) + sum(ROW_OVERHEAD + len(value) for value in values) + ids
 
 
 def load(tx: Tx, bundles: Sequence[Bundle], limit_states: Sequence[LimitState], fence: int) -> list[Verdict]:
@@ -53,16 +53,16 @@ def _load(tx: Tx, bundle: Bundle) -> Verdict:
     tx.fence = max(tx.fence, task.fence)
     tx.insert(task, plain=is_plain(task))
     for entry in bundle.entries:
-        tx.append(task.id, entry)
+        tx.add_entry(task.id, entry)
     for step in bundle.steps:
         tx.add_step(task.id, step)
     if unfinished:
-        limits.join(tx, task, define=False)
-    culprit = None if task.status is Status.COMPLETED else edges.link(tx, task, bundle.gathered)
+        limits.add_user(tx, task, define=False)
+    failed_parent = None if task.status is Status.COMPLETED else edges.rebuild(tx, task, bundle.gathered)
     if task.status in (Status.QUEUED, Status.RETRY_SCHEDULED):
         transitions.schedule(tx, task)
     elif task.status is Status.WAITING and not edges.awaits_signal(task):
-        edges.judge(tx, task, culprit)
+        edges.resolve(tx, task, failed_parent)
     else:
         tx.save(task)
         if task.status is Status.RUNNING:

@@ -1,4 +1,4 @@
-"""The moves between places that every operation is made of."""
+"""The transitions of a task from one place to another, which every operation is made of."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def unblock(tx: Tx, task: Record) -> None:
 
 
 def finish(tx: Tx, task: Record, status: Status) -> None:
-    """Make the task final. A running one's slots are the caller's to free."""
+    """Make the task final. If it was running, the caller must free its limits' slots."""
     gate = task.gate
     task.status, task.place, task.finished_at = status, Place.FINAL, tx.now
     task.gate = task.awaits = None
@@ -71,7 +71,7 @@ def finish(tx: Tx, task: Record, status: Status) -> None:
     tx.run("mark", task.id)
     if gate:
         limits.refresh(tx, gate, task.queue, task.name)
-    limits.leave(tx, task)
+    limits.remove_user(tx, task)
 
 
 def retention(task: Record) -> int:
@@ -85,7 +85,7 @@ def slots(task: Record) -> list[str]:
 
 
 def cancel(tx: Tx, task: Record, kind: Kind, error: bytes | None) -> None:
-    tx.note(task, kind, error)
+    tx.add_event(task, kind, error)
     if task.place is Place.LEASED:
         tx.run(
             "add_cancelled_lease",
@@ -103,6 +103,7 @@ def cancel(tx: Tx, task: Record, kind: Kind, error: bytes | None) -> None:
 
 
 def end_cancelled_lease(tx: Tx, task_id: str) -> None:
+    """Free the lease's slots, and schedule any parked task with its id or its unique string."""
     _, _, unique, held = tx.one("cancelled_lease", task_id)
     tx.run("delete_cancelled_lease", task_id)
     limits.free(tx, wire.ids(held))
@@ -111,17 +112,17 @@ def end_cancelled_lease(tx: Tx, task_id: str) -> None:
             schedule(tx, task)
 
 
-def weight(tx: Tx, task: Record) -> int:
+def size_in_rows(tx: Tx, task: Record) -> int:
     """The size of the task with its steps and history, in rows."""
     return int(wire.size(task) + tx.value("steps_and_entries_size", task.id, ROW_OVERHEAD)) // ROW_BYTES
 
 
 def delete(tx: Tx, task: Record) -> tuple[Verdict, int]:
-    """Delete a final task unless a dependent or a ghost needs it. Also returns the work done, in rows."""
+    """Delete a final task unless a dependent or a cancelled lease needs it. Also returns the work, in rows."""
     if tx.all("children", task.id, 1) or tx.all("cancelled_lease", task.id):
         return Verdict.NEEDED, wire.size(task) // ROW_BYTES
-    work = weight(tx, task)
-    # Tombstones: a resend must neither store the task again nor be told that its outcome was refused.
+    work = size_in_rows(tx, task)
+    # Leave receipts, so that a resend neither stores the task again nor has its outcome refused.
     since = tx.now - RESEND_WINDOW
     if task.created_at > since:
         tx.put_receipt(f"stored:{task.id}:{task.origin}")

@@ -14,7 +14,7 @@ from dibs.stores import migrations
 from dibs.stores.sqlite import errors, wire
 
 
-class _Renaming(sqlite3.Cursor):
+class _NamedParameterCursor(sqlite3.Cursor):
     """Python 3.12.0 to 3.12.3 take `?1` for a name, and warn at every use unless they are given a dict."""
 
     def execute(self, sql: str, args: Any = (), /) -> Any:
@@ -29,7 +29,7 @@ def _named(sql: str, args: Sequence[object]) -> Any:
 
 
 _NUMBERS = [str(number) for number in range(1, 50)]
-_CURSOR = _Renaming if (3, 12) <= sys.version_info < (3, 12, 4) else sqlite3.Cursor
+_CURSOR = _NamedParameterCursor if (3, 12) <= sys.version_info < (3, 12, 4) else sqlite3.Cursor
 
 
 class Tx:
@@ -54,11 +54,12 @@ class Tx:
         # Each buffered task counts as a notification. The sum is saved when the buffer is flushed.
         self.notifications: int = self._meta[2] + buffered
         self.cancels: int = self._meta[3]
-        self.notify = False
+        self.notify = False  # whether listeners should hear of this transaction
         # Tasks that a limit has let into their lane, for a claim in progress to consider.
         self.admitted: list[Record] = []
         # One object per task, so that a rule which calls another never saves a stale copy.
         self._tasks: dict[str, Record] = {}
+        # The state under which each of those tasks is counted, and the changes to the counts table.
         self._counted: dict[str, tuple[Status, Place]] = {}
         self.counts: defaultdict[tuple[str, str, str], int] = defaultdict(int)
 
@@ -66,8 +67,8 @@ class Tx:
         try:
             return self._cursor.execute(self._sql[name], args).fetchall()
         except BaseException:
-            # An interrupt can leave the statement running, even past a rollback. A lone enqueue would then
-            # be acknowledged without a commit.
+            # An interrupt can leave the statement running, even past a rollback. A single enqueue would
+            # then be acknowledged without a commit.
             self._cursor.close()
             raise
 
@@ -89,7 +90,7 @@ class Tx:
         return self._cursor.executemany(self._sql[name], batch).rowcount
 
     @staticmethod
-    def exactly(name: str, chosen: int, changed: int) -> None:
+    def check_changed(name: str, *, chosen: int, changed: int) -> None:
         """Abort the transaction unless a conditional update changed every row that it chose."""
         if changed != chosen:
             raise sqlite3.IntegrityError(f"{name} chose {chosen} tasks but changed {changed}")
@@ -110,7 +111,7 @@ class Tx:
         return task
 
     def forget(self) -> None:
-        """Drop the tasks read so far; due after any statement that changes tasks directly."""
+        """Drop the tasks read so far. Call this after any statement that changes tasks directly."""
         self._tasks.clear()
         self._counted.clear()
 
@@ -146,10 +147,10 @@ class Tx:
         if state:
             self._counted[task.id] = state
 
-    def tally(self, task: Record, what: str) -> None:
-        self.counts[task.queue, task.name, f"+{what}"] += 1
+    def tally(self, task: Record, total: str) -> None:
+        self.counts[task.queue, task.name, f"+{total}"] += 1
 
-    def guard(self, task_id: str, token: str) -> Verdict:
+    def check_token(self, task_id: str, token: str) -> Verdict:
         """Whether the token proves the task's current claim."""
         task = self.find(task_id)
         if task is None:
@@ -160,28 +161,28 @@ class Tx:
             return Verdict.CANCELLED
         return Verdict.STALE
 
-    def refuse(self, task_id: str, verdict: Verdict) -> Verdict:
+    def count_if_stale(self, task_id: str, verdict: Verdict) -> Verdict:
         if verdict is Verdict.STALE:
             self.tally(self.task(task_id), "stale")
         return verdict
 
-    def append(self, task_id: str, entry: Entry) -> None:
-        n = self.value("last_entry", task_id) + 1
+    def add_entry(self, task_id: str, entry: Entry) -> None:
+        position = self.value("last_entry", task_id) + 1
         self.run(
             "add_entry",
-            *(task_id, n, entry.at, entry.kind, entry.data),
+            *(task_id, position, entry.at, entry.kind, entry.data),
             *(entry.attempt, entry.worker, entry.started_at, entry.token),
         )
-        if n > MAX_ENTRIES:
-            self.run("trim_entries", task_id, n - MAX_ENTRIES)
+        if position > MAX_ENTRIES:
+            self.run("trim_entries", task_id, position - MAX_ENTRIES)
 
-    def note(self, task: Record, kind: Kind, data: bytes | None = None) -> None:
+    def add_event(self, task: Record, kind: Kind, data: bytes | None = None) -> None:
         """Add to the task's history, with its attempt if this ends one."""
         if task.place is Place.LEASED:
             entry = Entry(self.now, kind, data, task.attempts, task.worker, task.started_at, task.token)
         else:
             entry = Entry(self.now, kind, data)
-        self.append(task.id, entry)
+        self.add_entry(task.id, entry)
 
     def step(self, task_id: str, name: str) -> Step | None:
         row = self.one("step", task_id, name)
@@ -198,6 +199,7 @@ class Tx:
         self.run("put_receipt", key, self.now + RESEND_WINDOW, value)
 
     def flush(self) -> None:
+        """Write the counts and the meta row. This ends every write."""
         if self.counts:
             self.many("count", [(*key, n) for key, n in self.counts.items() if n])
         meta = [self.seq, self.fence, self.notifications + self.notify, self.cancels]

@@ -1,4 +1,4 @@
-"""Between table rows and records."""
+"""Converting table rows to records, and back."""
 
 from __future__ import annotations
 
@@ -7,7 +7,18 @@ from typing import Any
 import msgspec
 from msgspec.structs import astuple
 
-from dibs.core.records import Entry, Kind, LimitState, Place, Record, Rule, Status, Step
+from dibs.core.records import (
+    DEFAULT_MAX_ATTEMPTS,
+    Entry,
+    Job,
+    Kind,
+    LimitState,
+    Place,
+    Record,
+    Rule,
+    Status,
+    Step,
+)
 
 _STATUS = {status.value: status for status in Status}
 _PLACE = {place.value: place for place in Place}
@@ -18,13 +29,13 @@ _read_rules = msgspec.json.Decoder(tuple[Rule, ...]).decode
 pack = msgspec.json.encode
 
 
-def listed(values: object) -> str:
-    """A list as the text that `json_each` takes."""
+def as_json(values: object) -> str:
+    """A list or a dict as the text that `json_each` takes."""
     return pack(values).decode()
 
 
 def blob(value: object) -> bytes:
-    # A column edited by hand may hold text or a number; the codec then judges it, not the store.
+    # A column edited by hand may hold text or a number; it is for the codec to refuse that, not the store.
     return value if type(value) is bytes else str(value).encode()
 
 
@@ -61,6 +72,24 @@ def from_buffer(row: tuple[Any, ...]) -> Record:
         origin=origin,
         spec=blob(spec),
         payload=blob(payload),
+    )
+
+
+def to_job(task: Record, token: str, fence: int, attempt: int) -> Job:
+    return Job(
+        id=task.id,
+        token=token,
+        fence=fence,
+        name=task.name,
+        queue=task.queue,
+        payload=task.payload,
+        spec=task.spec,
+        attempt=attempt,
+        max_attempts=task.max_attempts or DEFAULT_MAX_ATTEMPTS,
+        after=task.after,
+        suspect=task.suspect,
+        has_no_limits=task.limits is None,
+        cost=task.cost,
     )
 
 

@@ -14,6 +14,7 @@ ON CONFLICT (key) DO UPDATE SET
     held_until = ?9, users = ?10
 
 -- name: wake_limit_by
+-- Has maintenance look at the limit no later than ?1.
 UPDATE $limits SET wake_at = ?1 WHERE key = ?2 AND (wake_at IS NULL OR wake_at > ?1)
 
 -- name: clear_limit_wake
@@ -23,7 +24,8 @@ UPDATE $limits SET wake_at = NULL WHERE key = ?
 DELETE FROM $limits WHERE key = ?
 
 -- name: next_gated_lane
--- Two probes, because a row-value comparison would step through the whole backlog of the last lane.
+-- The next lane after (?2, ?3) with a task behind the limit ?1.
+-- It takes two probes, because a row-value comparison would step through the whole backlog of the last lane.
 SELECT queue, name FROM (
     SELECT queue, name FROM $tasks INDEXED BY $gated WHERE gate = ?1 AND queue = ?2 AND name > ?3
     ORDER BY name LIMIT 1
@@ -33,5 +35,6 @@ SELECT queue, name FROM (
 )
 
 -- name: best_gated
+-- The first task of a lane, in claim order, that is behind this limit and in this place.
 SELECT -priority, run_at, seq, id, cost FROM $tasks INDEXED BY $gated
 WHERE gate = ? AND queue = ? AND name = ? AND place = ? ORDER BY priority DESC, run_at, seq LIMIT 1

@@ -1,4 +1,5 @@
 -- name: meta
+-- Every transaction begins with this. It fails if the tables are missing or at revision 1.
 SELECT version, revision, (SELECT count(*) FROM $insert_buffer), seq, fence, notifications, cancels FROM $meta
 
 -- name: take_write_lock
@@ -50,12 +51,14 @@ DELETE FROM $tasks WHERE id = ?
 SELECT value FROM json_each(?) WHERE EXISTS (SELECT 1 FROM $tasks WHERE id = value)
 
 -- name: holder
+-- The unfinished task that has this unique string.
 SELECT id FROM $tasks WHERE unique_key = ? AND place != 'final'
 
 -- name: add_lane
 INSERT OR IGNORE INTO $lanes (queue, name) VALUES (?, ?)
 
 -- name: count
+-- Adds to one counter of a lane.
 INSERT INTO $counts (queue, name, counter, amount) VALUES (?, ?, ?, ?)
 ON CONFLICT (queue, name, counter) DO UPDATE SET amount = amount + excluded.amount
 
@@ -76,9 +79,11 @@ VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)
 DELETE FROM $entries WHERE task = ? AND position <= ?
 
 -- name: ended_with
+-- How the attempt with this token ended, according to the history.
 SELECT kind FROM $entries WHERE task = ? AND token = ?
 
 -- name: recent_endings
+-- The attempts that ended after the given time, whose outcomes may still be resent.
 SELECT token, kind FROM $entries WHERE task = ? AND token IS NOT NULL AND at > ?
 
 -- name: delete_entries
@@ -110,6 +115,7 @@ ON CONFLICT (key) DO UPDATE SET wake_at = excluded.wake_at, value = excluded.val
 SELECT token, lease, unique_key, slots FROM $cancelled_leases WHERE task = ?
 
 -- name: has_cancelled_lease
+-- Whether a cancelled task with this id, or with this unique string, may still be running.
 SELECT 1 FROM $cancelled_leases WHERE task = ? UNION ALL SELECT 1 FROM $cancelled_leases WHERE unique_key = ?
 
 -- name: add_cancelled_lease

@@ -1,0 +1,165 @@
+"""An older namespace is brought up to date in place, beside other namespaces and the application's tables."""
+
+import re
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from dibs.errors import ConfigError, StoreUnavailable
+from dibs.stores import migrations as rules
+from dibs.stores.sqlite import migrations
+from dibs.stores.sqlite.migrations import Migration, Schema, Step
+from dibs.stores.urls import prefix
+from tests.stores.driver import ids, insert_params
+
+pytestmark = pytest.mark.stores("sqlite")
+
+OLD_TASKS = """
+UPDATE $meta SET version = 1, seq = 3;
+INSERT INTO $tasks (id, seq, name, queue, status, place, priority, run_at, created_at, spec, payload, limits)
+VALUES ('a', 1, 'job', 'default', 'queued', 'ready', 0, 1, 1, x'', x'31', NULL),
+    ('b', 2, 'job', 'default', 'queued', 'ready', 0, 1, 1, x'', x'32', CAST('[]' AS BLOB)),
+    ('c', 3, 'job', 'default', 'queued', 'ready', 0, 1, 1, x'', x'33', NULL);
+UPDATE $tasks SET parents = CAST('["gone"]' AS BLOB), tolerant = 1 WHERE id = 'c';
+INSERT INTO $lanes VALUES ('job', 'default');
+INSERT INTO $counts VALUES ('default', 'job', 'queued', 3);
+INSERT INTO $tail VALUES ('buffered', 4, 'other', 'default', 0, 2, NULL, NULL, NULL, 0, 2.5, x'', x'34');
+"""
+OLD_IDS = ["a", "b", "c", "buffered"]
+
+
+def create_old(connection, namespace):
+    script = Path(__file__).with_name("revision_1.sql").read_text() + OLD_TASKS
+    connection.executescript(f"BEGIN; {script} COMMIT;".replace("$", f"{prefix(namespace)}__"))
+    return Schema(connection, prefix(namespace))
+
+
+@pytest.fixture
+def own(path):
+    """The application's own connection."""
+    with closing(sqlite3.connect(path)) as connection:
+        connection.execute("PRAGMA journal_mode = WAL").fetchall()
+        connection.execute("CREATE TABLE orders (n)")
+        yield connection
+
+
+@pytest.fixture
+def old(own, namespace):
+    return create_old(own, namespace)
+
+
+def definitions(schema):
+    rows = schema.run("SELECT name, sql FROM sqlite_master WHERE tbl_name GLOB '$*'")
+    [(start,)] = schema.run("SELECT '$'")
+    return {name.replace(start, ""): re.sub(rf'[\s"]|{start}', "", sql or "") for name, sql in rows}
+
+
+def test_a_migrated_namespace_equals_a_new_one(q, old, own, another):
+    q.counts()
+    another("new").counts()
+    new = Schema(own, prefix("new"))
+    assert definitions(old) == definitions(new)
+    assert old.state() == new.state() == (2, rules.REVISION, 0, 0)
+
+
+def test_tasks_come_through_and_are_marked(q, old):
+    q.put("new")
+    assert q.counts() == {"queued": 5}
+    assert old.run("SELECT id FROM $tasks WHERE NOT plain ORDER BY id") == [("b",), ("c",)]
+    assert (q.get("c").runs_after_failure, q.get("buffered").cost) == (True, 2.5)
+    assert ids(q.claim()) == [*OLD_IDS, "new"]
+
+
+@pytest.mark.parametrize("bound", ["EXCHANGE_ROWS", "EXCHANGE_BYTES"])
+def test_steps_are_bounded_and_any_client_can_take_the_next(old, another, namespace, monkeypatch, bound):
+    monkeypatch.setattr(migrations, bound, 1)
+    seen = [another(namespace).store.migrate() for _ in range(7)]
+    assert {2, 3, 4} <= {progress.done for progress in seen}
+    assert seen[-1].finished
+
+
+def test_a_step_that_fails_leaves_nothing_and_says_why(q, old):
+    old.run("CREATE TABLE $key_values (mine)")
+    before = definitions(old)
+    with pytest.raises(ConfigError, match=r"cannot be upgraded .*key_values"):
+        q.counts()
+    assert definitions(old) == before
+    old.run("DROP TABLE $key_values")
+    assert ids(q.claim()) == OLD_IDS
+
+
+def test_other_namespaces_and_the_applications_tables_are_left_alone(q, old, own, namespace):
+    neighbour = create_old(own, f"{namespace}2")
+    own.execute("CREATE VIEW broken AS SELECT n FROM missing")
+    before = definitions(neighbour)
+    assert ids(q.claim()) == OLD_IDS
+    assert (definitions(neighbour), neighbour.state().revision) == (before, 1)
+    assert own.execute("SELECT count(*) FROM orders").fetchall() == [(0,)]
+
+
+def test_a_long_reader_and_the_migration_do_not_wait_for_each_other(q, old, own):
+    own.execute("BEGIN")
+    assert old.state().revision == 1
+    assert ids(q.claim()) == OLD_IDS
+    assert old.run("SELECT id FROM $tail") == [("buffered",)]
+
+
+def test_a_live_worker_is_waited_for_until_its_announcement_expires(q, old, own, clock):
+    old.run("INSERT INTO $cells VALUES ('worker', 'w', 1, 0, ?, ?)", clock.now + 1, b'{"name":"ann"}')
+    own.commit()
+    for connection in (None, own):
+        with pytest.raises(StoreUnavailable, match="'ann'"):
+            q.store.enqueue([insert_params("new")], connection)
+    assert (old.state().oldest_client, own.in_transaction) == (1, False)
+    clock.advance(1)
+    assert ids(q.claim()) == OLD_IDS
+
+
+@pytest.mark.parametrize("ending", ["commit", "rollback"])
+@pytest.mark.parametrize("opening", ["SELECT 1", "BEGIN", "INSERT INTO orders VALUES (1)"])
+def test_a_first_call_on_the_callers_connection_migrates(q, old, own, opening, ending):
+    own.execute(opening).fetchall()
+    q.store.enqueue([insert_params("new")], own)
+    assert own.execute("PRAGMA writable_schema").fetchall() == [(0,)]
+    getattr(own, ending)()
+    assert ids(q.claim()) == OLD_IDS + ["new"] * (ending == "commit")
+
+
+def test_a_half_read_cursor_on_the_callers_connection_gets_a_clear_error(q, old, own):
+    own.executemany("INSERT INTO orders VALUES (?)", [(1,), (2,), (3,)])
+    with closing(own.execute("SELECT n FROM orders")), pytest.raises(ConfigError, match="half-read cursor"):
+        q.store.enqueue([insert_params("new")], own)
+    q.store.enqueue([insert_params("new")], own)
+    own.commit()
+    assert own.execute("SELECT count(*) FROM orders").fetchall() == [(3,)]
+    assert ids(q.claim()) == [*OLD_IDS, "new"]
+
+
+def test_an_additive_revision_is_applied_under_a_running_worker(q, own, another, namespace, monkeypatch):
+    def add_columns(schema, _):
+        for table in schema.tables():
+            schema.run(f"ALTER TABLE {table} ADD COLUMN extra")
+            schema.run(f"UPDATE {table} SET extra = 'kept'")
+
+    def announce():
+        q.store.put_key_value("worker", "w", b'{"name":"ann"}', 10**9)
+
+    announce()
+    job = q.start("a")
+    with monkeypatch.context() as newer:
+        third = Migration(revision=3, oldest_client=2, steps=[Step("adding columns", add_columns)])
+        newer.setattr(migrations, "MIGRATIONS", [*migrations.MIGRATIONS, third])
+        newer.setattr(rules, "REVISION", 3)
+        assert another(namespace).store.migrate().revision == 3
+    announce()
+    q.put("child", after=("a",))
+    q.put("buffered")
+    q.retry(job)
+    for _ in range(2):
+        for job in q.claim():
+            q.complete(job)
+    assert q.counts() == {"completed": 3}
+    kept = "SELECT extra FROM $tasks WHERE id = 'a' UNION ALL SELECT extra FROM $key_values"
+    assert Schema(own, prefix(namespace)).run(kept) == [("kept",)] * 2
