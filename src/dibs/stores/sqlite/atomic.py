@@ -41,7 +41,7 @@ class HandlerTransaction:
             self._check_budget()
             if self._ended:
                 raise InvalidState(
-                    "this connection was lent by ctx.atomic, which has ended; use it only inside"
+                    "this connection came from ctx.atomic, which has ended; use it only inside"
                 )
             if not self.connection.in_transaction:
                 raise InvalidState(

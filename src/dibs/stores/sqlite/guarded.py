@@ -48,7 +48,7 @@ class GuardedConnection:
 
     def __getattr__(self, name: str) -> Any:
         if not _HARMLESS.fullmatch(name):
-            raise AttributeError(f"the connection that ctx.atomic lends has no {name}")
+            raise AttributeError(f"the connection of ctx.atomic has no {name}")
         with self._guard():
             return getattr(self._connection, name)
 

@@ -118,7 +118,7 @@ def size_in_rows(tx: Tx, task: Record) -> int:
 
 
 def delete(tx: Tx, task: Record) -> tuple[Verdict, int]:
-    """Delete a final task unless a dependent or a cancelled lease needs it. Also returns the work, in rows."""
+    """Delete a final task that no dependent or cancelled lease needs. Also returns the work, in rows."""
     if tx.all("children", task.id, 1) or tx.all("cancelled_lease", task.id):
         return Verdict.NEEDED, wire.size(task) // ROW_BYTES
     work = size_in_rows(tx, task)
