@@ -17,6 +17,7 @@ def test_one_refusal_does_not_stop_the_other_ids(cli, client, ended):
 
 @pytest.mark.parametrize("answer", ["", "\n", "n\n", "yesterday\n"])
 @pytest.mark.parametrize("command", ["cancel", "replay", "purge"])
+@pytest.mark.stores("sqlite")  # The prompt does not depend on the store.
 def test_nothing_changes_without_a_yes(cli, client, ended, command, answer):
     ended("a", error="boom")
     client.enqueue("a")

@@ -58,6 +58,7 @@ def test_run_at_keeps_its_time_zone(cli, client):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.stores("sqlite")  # Reading the input does not depend on the store.
 def test_the_payload_can_come_from_standard_input(cli, encoding):
     task = cli.json("enqueue", "mail", "-", input='{"to": "Zoë"}'.encode(encoding))
     assert task["payload"] == {"to": "Zoë"}
@@ -94,6 +95,7 @@ def test_a_key_conflict_names_the_task(cli):
     ],
     ids=lambda value: ascii(value)[:30],
 )
+@pytest.mark.stores("sqlite")  # The input is refused before any store sees it.
 def test_bad_input_names_the_cause_and_stores_nothing(cli, client, args, status, cause):
     assert cause in cli("enqueue", *args, status=status).stderr
     assert cause in cli.error("enqueue", *args, status=status)["message"]

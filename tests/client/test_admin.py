@@ -59,3 +59,9 @@ def test_a_manual_worker_runs_a_task_when_the_clock_reaches_it_with_its_metadata
         worker.close()
         assert ref.result(0) == {"origin": "read"}
     assert app.client.count() == 0
+
+
+def test_migrating_a_new_namespace_ends_with_a_usable_store(client):
+    *earlier, last = admin.migrate(client)
+    assert last.finished and not any(progress.finished for progress in earlier)
+    assert client.enqueue("mail").status is dibs.Status.QUEUED

@@ -151,3 +151,9 @@ def test_under_a_prefix_the_guard_and_every_link_follow(client):
         links = re.findall('(?:href|src|action)="([^"]*)"', http.get(f"/ops/queue{path}").text)
         assert links and all(link.startswith("/ops/queue/") for link in links)
     assert http.get("/ops/queue/api/v1/openapi.json").json()["servers"] == [{"url": "/ops/queue"}]
+
+
+@pytest.mark.parametrize("hosts", [7, [7], [""], "two words"])
+def test_hosts_that_are_not_names_are_refused_at_the_start(hosts):
+    with pytest.raises(dibs.ConfigError, match=r"hosts: .* is not a host name"):
+        create_app(dibs.Client("memory://"), hosts=hosts)

@@ -11,8 +11,8 @@ from typing import Any
 
 from dibs import InvalidTask
 from dibs.app.introspection import HandlerDescription
-from dibs.cli.rows.cells import TYPES, Column, FileFormat
-from dibs.cli.rows.common import FileOptions, Row
+from dibs.cli.rows.cells import Column, FileFormat
+from dibs.cli.rows.common import TYPES, FileOptions, Row
 from dibs.cli.rows.csv_rows import folded, is_unnamed
 from dibs.errors import shown
 

@@ -18,12 +18,6 @@ from dibs.cli.rows.json_rows import DECODER, ExactFloat
 from dibs.cli.rows.parsing import COMMA, DAY_FIRST, MONTH_FIRST, POINT
 from dibs.errors import shown
 
-# These are the names that `--type` takes.
-TYPES: dict[str, type] = {
-    kind.__name__.lower(): kind for kind in (str, int, float, Decimal, bool, date, datetime, time)
-}
-TYPES["json"] = list
-
 _KINDS: dict[type, type] = {
     types.StrType: str,
     types.IntType: int,

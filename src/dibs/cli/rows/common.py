@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from datetime import date, datetime, time
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from dibs import InvalidTask
+
+# These are the names that `--type` takes.
+TYPES: dict[str, type] = {
+    **{kind.__name__.lower(): kind for kind in (str, int, float, Decimal, bool, date, datetime, time)},
+    "json": list,
+}
 
 
 class FileOptions(Struct, frozen=True):

@@ -7,19 +7,17 @@ from typing import Any
 
 import click
 
-from dibs.cli.rows.common import FileOptions
+from dibs.cli.rows.common import TYPES, FileOptions
 from dibs.cli.shared import F, with_options
 from dibs.errors import shown
-
-_TYPES = ("str", "int", "float", "decimal", "bool", "date", "datetime", "time", "json")
 
 
 def _pairs(_: click.Context, option: click.Parameter, values: tuple[str, ...]) -> tuple[tuple[str, str], ...]:
     pairs = tuple((column, value) for column, _, value in (text.rpartition("=") for text in values))
     if not all(column and value for column, value in pairs):
         raise click.BadParameter(f"write {option.metavar}")
-    if option.name == "types" and (unknown := [kind for _, kind in pairs if kind not in _TYPES]):
-        raise click.BadParameter(f"{shown(unknown[0])} is not one of {', '.join(_TYPES)}")
+    if option.name == "types" and (unknown := [kind for _, kind in pairs if kind not in TYPES]):
+        raise click.BadParameter(f"{shown(unknown[0])} is not one of {', '.join(TYPES)}")
     return pairs
 
 
@@ -60,7 +58,7 @@ def add_file_options(command: F) -> F:
         ),
         option("--skip", "skips", metavar="COLUMN", multiple=True, help="Leave this column out."),
         option(
-            "--type", "types", metavar="COLUMN=TYPE", multiple=True, callback=_pairs, help=", ".join(_TYPES)
+            "--type", "types", metavar="COLUMN=TYPE", multiple=True, callback=_pairs, help=", ".join(TYPES)
         ),
         option("--format", type=click.Choice(["csv", "json"]), help="[default: by the content]"),
         option("--encoding", metavar="NAME", callback=_encoding, help="[default: by the content]"),
