@@ -9,7 +9,6 @@ from tests.stores.driver import LEASE, claim_request, ids
 LARGE = b'"' + b"x" * 99_998 + b'"'
 
 
-@pytest.mark.stores("memory", "sqlite", "redis")
 @pytest.mark.parametrize("options", [{}, {"limits": (Rule("k", 50),)}, {"expires": 60 * SECOND}])
 @pytest.mark.parametrize("full", [False, True])
 def test_a_claim_stops_once_it_reaches_its_bytes(q, options, full):

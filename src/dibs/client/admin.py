@@ -10,7 +10,6 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from operator import methodcaller
 from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
@@ -213,7 +212,7 @@ def migrate(client: Client) -> Iterator[MigrationProgress]:
     `waiting_for`. It is safe to abandon at any point, and to run in several processes at once.
     """
     while True:
-        progress: MigrationProgress = client._session.call(methodcaller("migrate"))
+        progress = client._session.call(lambda store: store.migrate())
         yield progress
         if progress.finished:
             return

@@ -277,7 +277,6 @@ class ClaimRequest(Struct):
     repeat: bool = False  # An earlier try of this request was not answered.
     full: bool = False  # The reply is to hold whole records as well as jobs.
     # The claim may stop once its payloads add up to this, so one of any size can always be claimed.
-    # PostgreSQL does not stop, so callers also ask for fewer tasks when payloads are large.
     max_bytes: int = EXCHANGE_BYTES
     unseen: bool = False  # no reply has reached anyone, so a resend may give back what exceeds max_bytes
 
@@ -295,7 +294,6 @@ class Exchange(Struct):
     maintenance: bool = False  # Make timers due, expire tasks, reopen limits and delete what is old.
     recover: bool = False  # Take back the tasks whose leases have run out.
     linger: bool = False  # The renewals also extend cancelled leases, since their code is still running.
-    apart: bool = False  # the outcomes may be settled beside the rest, and not before it
     # A claim whose reply has not arrived. The tasks that it took are renewed, but not returned.
     undelivered: ClaimRequest | None = None
     # After the clock has stepped back: limits to move to the present, if they were last used in the future.

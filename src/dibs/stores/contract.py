@@ -50,6 +50,7 @@ from dibs.core.records import (
     Stored,
     Verdict,
 )
+from dibs.stores.migrations import MigrationProgress
 
 PAGE_BYTES = 2 << 20
 PAGE_ROWS = 1_000  # of steps or history entries
@@ -228,6 +229,12 @@ class Store(Protocol):
         SKIPPED if the id exists, UNIQUE_TAKEN if another task holds its string. A parent that has not been
         loaded yet counts as open. Limits that exist are left alone, and the store works out the `used` and
         `users` of the others.
+        """
+
+    def migrate(self) -> MigrationProgress:
+        """Take one bounded step towards this version's format, unless older workers are in the way.
+
+        `stores/migrations.py` has the rules. Every other method takes such steps when it finds an old store.
         """
 
     def listen(self) -> Listener:

@@ -29,11 +29,16 @@ REVISION = 2
 class MigrationProgress(Struct, frozen=True):
     """Where a store's migration stands after one step."""
 
-    revision: int  # the last migration that the store has finished
-    activity: str = ""  # what the next step does, such as "marking tasks"
+    revision: int
+    """The last migration that the store has finished."""
+    activity: str = ""
+    """What the next step does, such as "marking tasks"."""
     done: int = 0
-    total: int | None = None  # of that activity, if it is known
-    waiting_for: list[str] = []  # the live workers that are too old for the next migration
+    """How much of that activity is done."""
+    total: int | None = None
+    """How much of that activity there is, if that is known."""
+    waiting_for: list[str] = []
+    """The names of the live workers that are too old for the next migration."""
 
     @property
     def finished(self) -> bool:
