@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from typing import Self
 
@@ -15,12 +16,13 @@ from dibs.app.app import App
 from dibs.client.claims import default_worker
 from dibs.core import validation
 from dibs.core.validation import Duration
-from dibs.errors import InvalidState, InvalidTask
+from dibs.errors import InvalidState, InvalidTask, StoreUnavailable
 from dibs.worker import monkeypatching, streams
 from dibs.worker.background import BackgroundThreads
 from dibs.worker.config import WorkerConfig
 from dibs.worker.engine import Engine
 from dibs.worker.executor import Executor, Local
+from dibs.worker.pacing import FAST_POLL
 
 log = logging.getLogger("dibs.worker")
 
@@ -58,6 +60,7 @@ class Worker:
         self._engine: Engine | None = None
         self._thread: threading.Thread | None = None
         self._error: BaseException | None = None
+        self._obstacle: str | None = None  # why it cannot use the store yet
         self._pid = os.getpid()
         self._signals = 0
 
@@ -70,7 +73,7 @@ class Worker:
     def problem(self) -> str | None:
         """Why it is not healthy, or None if it is."""
         engine = self._engine
-        return None if engine and engine.reachable else "the store is not answering"
+        return None if engine and engine.reachable else self._obstacle or "the store is not answering"
 
     @property
     def running(self) -> int:
@@ -172,10 +175,33 @@ class Worker:
     def _work(self, engine: Engine, until_idle: bool, undo: contextlib.ExitStack) -> None:
         try:
             with undo:
+                self._await_migration(engine)
                 engine.run(until_idle)
         except BaseException as error:
             log.error("%s has stopped: %s", self.name, error)
             self._error = error
+
+    def _await_migration(self, engine: Engine) -> None:
+        """Migrate the store until it is ready or this worker is stopped. Each obstacle is logged once."""
+        logged: set[str] = set()
+        while not engine.stopping:
+            try:
+                progress = self._app._session.store.migrate()
+            except StoreUnavailable as error:
+                self._obstacle, causes, pause = f"the store is unavailable: {error}", {"outage"}, True
+            else:
+                if progress.finished:
+                    break
+                causes = {f"worker {name}" for name in progress.waiting_for} or {"migration"}
+                self._obstacle, pause = str(progress), bool(progress.waiting_for)
+            if not causes <= logged:
+                logged |= causes
+                log.warning("%s waits, because %s", self.name, self._obstacle)
+            if pause:
+                time.sleep(FAST_POLL)
+        self._obstacle = None
+        if logged and not engine.stopping:
+            log.info("the store is ready")
 
     def _join(self) -> None:
         if self._thread:
