@@ -19,6 +19,7 @@ COMMANDS = {
     "workers": "overview:workers",
     "schedules": "overview:schedules",
     "doctor": "overview:doctor",
+    "migrate": "migrate:migrate",
     "cancel": "changes:cancel",
     "replay": "changes:replay",
     "purge": "changes:purge",
