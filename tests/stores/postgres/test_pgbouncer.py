@@ -40,7 +40,7 @@ def test_everything_works_and_nothing_is_left_on_the_servers_connections(
             assert set(changed) <= {("application_name",), ("transaction_isolation",)}
 
 
-def test_a_deaf_listener_says_so_and_a_worker_polls(q, reach, pooled, namespace):
+def test_a_listener_that_receives_nothing_says_so_and_a_worker_polls(q, reach, pooled, namespace):
     far = reach(pooled)
     with closing(far.store.listen()) as listener, pytest.raises(StoreUnavailable, match="pooler"):
         listener.wait(0)

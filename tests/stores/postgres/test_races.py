@@ -49,16 +49,16 @@ def together(background):
 
 def test_an_edge_sees_a_parent_that_was_completing(q, midway, background, until_blocked):
     completing = midway(*exchanging([completion(q.start("parent"))]))
-    until_blocked(linking := background(q.put, "child", after=("parent",)))
+    until_blocked(enqueueing := background(q.put, "child", after=("parent",)))
     completing.commit()
-    assert linking.result().status is Status.QUEUED
+    assert enqueueing.result().status is Status.QUEUED
 
 
 def test_a_completion_sees_an_edge_that_was_being_added(q, midway, background, until_blocked):
     job = q.start("parent")
-    linking = midway("enqueue", {"inserts": wire.inserts([insert_params("child", after=("parent",))])})
+    enqueueing = midway("enqueue", {"inserts": wire.inserts([insert_params("child", after=("parent",))])})
     until_blocked(completing := background(q.complete, job))
-    linking.commit()
+    enqueueing.commit()
     assert (completing.result(), q.status("child")) == (Verdict.OK, Status.QUEUED)
 
 
@@ -115,7 +115,7 @@ def test_a_resend_that_races_the_deletion_of_its_task_stores_nothing(
     assert (resend.result().records[-1], q.get("a")) == (None, None)
 
 
-def test_a_worker_looks_again_soon_for_a_write_that_sent_no_hint(q, midway):
+def test_a_worker_looks_again_soon_for_a_write_that_sent_no_notification(q, midway):
     q.store.queue_counts()
     silent = midway("enqueue", {"inserts": wire.inserts([insert_params("a")])})
     reply = q.exchange(claim_request=claim_request(), maintenance=True)
@@ -237,9 +237,9 @@ def test_a_handlers_transaction_holds_up_nothing_and_its_token_is_checked_last(q
 def test_a_parent_is_not_deleted_from_under_an_enqueue(q, midway, background, until_blocked):
     q.complete(q.start("parent"))
     deleting = midway("change", {"change": Change(token(), Action.DELETE, ["parent"])})
-    until_blocked(linking := background(q.put, "child", after=("parent",)))
+    until_blocked(enqueueing := background(q.put, "child", after=("parent",)))
     deleting.commit()
-    assert isinstance(linking.exception(), InvalidTask)
+    assert isinstance(enqueueing.exception(), InvalidTask)
 
 
 def test_clients_that_start_together_make_the_namespace_once(q, reach, url, together):

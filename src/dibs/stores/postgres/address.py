@@ -15,7 +15,7 @@ from dibs.stores.urls import redact
 _DEFAULTS = {
     "target_session_attrs": "read-write",
     "fallback_application_name": "dibs",
-    # For a handler's own statements, which dibs cannot give a deadline.
+    # Keepalives protect a handler's own statements, to which dibs cannot give a deadline.
     "keepalives_idle": 15,
     "keepalives_interval": 5,
     "keepalives_count": 3,
@@ -72,7 +72,7 @@ def _respelled(option: str) -> str:
 
 
 def checked_schema(name: str) -> str:
-    # It is written into the bodies of functions, where no quoting would hold.
+    # The name is written into the bodies of functions, where it cannot be quoted safely.
     if not re.fullmatch(r"[\w .-]+", name) or len(name.encode()) > 63:
         raise ConfigError(
             f"url: cannot use the schema {name!r}; set ?schema= to up to 63 letters, digits, _ - and ."

@@ -24,6 +24,8 @@ _ENDED = "ctx.atomic commits for you, together with the step; do not end its tra
 
 
 class GuardedConnection(psycopg.Connection[Any]):
+    """The connection that a handler gets. It cannot end the transaction."""
+
     def commit(self) -> NoReturn:
         raise InvalidState(_ENDED)
 
@@ -36,7 +38,7 @@ class GuardedConnection(psycopg.Connection[Any]):
 class HandlerTransactions:
     def __init__(self, database: Database) -> None:
         self._db = database
-        # Apart from the store's own, which a handler's settings must not reach.
+        # A separate pool, so that settings which a handler changes never reach the store's own calls.
         self._pool = Pool(database.address.params, handlers=32)
 
     def atomic(self, task_id: str, token: str, name: str, work: Work, budget: float) -> Answer:
@@ -48,7 +50,8 @@ class HandlerTransactions:
 
         if answer := check():
             return answer
-        # A lease: by then a frozen handler has lost its claim, and its locks would hold up the next attempt.
+        # This is one lease. By then a frozen handler has lost its claim, and its locks would hold up the
+        # next attempt.
         idle = 3 * budget
         try:
             with self._transaction(idle) as connection:
@@ -73,7 +76,7 @@ class HandlerTransactions:
             try:
                 yield connection
             except Exception:
-                # Closing would do it too, but the locks must be gone before the caller goes on.
+                # Closing would roll back too, but the locks must be gone before the caller goes on.
                 with suppress(*errors.DRIVER_ERRORS):
                     connection.run(self._db.deadline(), "ROLLBACK")
                 raise
@@ -94,18 +97,18 @@ class HandlerTransactions:
                 raise errors.translate(error, self._db.address.shown) from None
             return done
         except (psycopg.Error, DibsError) as error:
-            if errors.code(error) == "25P03":
+            if errors.code(error) == "25P03":  # idle_in_transaction_session_timeout
                 raise TimeoutError(
                     f"ctx.atomic left its transaction idle for {idle:.3g} s, a whole lease, and was rolled "
                     "back; do slow work before it"
                 ) from None
-            if errors.code(error) in ("DB004", "34000"):
+            if errors.code(error) in ("DB004", "34000"):  # The handler sent COMMIT or ROLLBACK itself.
                 raise InvalidState(_ENDED) from None
             if isinstance(error, psycopg.Error) and connection.raw.status == pq.ConnStatus.BAD:
                 raise errors.translate(error, self._db.address.shown) from None
             raise
         finally:
-            # From here on it is a closed connection to whoever kept it.
+            # Swap in a closed connection, in case the handler has kept a reference.
             guarded.pgconn = pq.PGconn.connect_start(b"=")
             guarded.pgconn.finish()
 
@@ -117,7 +120,7 @@ class HandlerTransactions:
             try:
                 reply: bytes | str = connection.run(deadline, sql["end_atomic"] % values)[-1][0] or b""
             except psycopg.Error as error:
-                if errors.code(error) != "DB002":
+                if errors.code(error) != "DB002":  # Anything but a refusal.
                     raise
                 reply = error.diag.message_detail or ""
         answer: wire.StepReply = wire.decode(reply, wire.StepReply)

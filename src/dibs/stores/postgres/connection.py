@@ -15,7 +15,7 @@ from psycopg.conninfo import conninfo_attempts, make_conninfo
 
 from dibs.errors import ConfigError
 
-# Enough for any one wait, and within what `poll` takes.
+# Seconds. This is enough for any one wait, and is within what `poll` accepts.
 _LONGEST_WAIT = 86_400.0
 
 # Windows has no `poll`, and elsewhere `select` fails on a process with many open files.
@@ -31,8 +31,8 @@ def lock_timeout(deadline: float) -> int:
 
 class Connection:
     def __init__(self, params: dict[str, Any], deadline: float) -> None:
-        """Connect to the first host that will do, giving each its share of the time."""
-        self.purpose = ""  # the share of the pool that it is lent from
+        """Connect to the first suitable host, giving each its share of the time."""
+        self.purpose = ""  # the share of the pool that it counts against
         self.checked = False  # whether the server's sequences have been looked at
         try:
             attempts = conninfo_attempts(params)
@@ -43,7 +43,7 @@ class Connection:
             self.raw = pq.PGconn.connect_start(make_conninfo("", **attempt).encode())
             now = time.monotonic()
             try:
-                self._greet(now + (deadline - now) / left)
+                self._finish_connecting(now + (deadline - now) / left)
                 return
             except BaseException as error:
                 self.close()
@@ -98,8 +98,8 @@ class Connection:
         with suppress(TimeoutError):
             while True:
                 self.raw.consume_input()
-                if heard := [notice.relname for notice in iter(self.raw.notifies, None)]:
-                    return heard
+                if channels := [notice.relname for notice in iter(self.raw.notifies, None)]:
+                    return channels
                 self._wait(_READ, deadline)
         return []
 
@@ -108,21 +108,21 @@ class Connection:
         return self.raw.transaction_status == pq.TransactionStatus.IDLE
 
     def usable(self) -> bool:
-        """False if the server has spoken out of turn, as it does to hang up."""
-        # Behind a pooler, hints that were meant for another client can turn up here.
+        """False if the server has sent something unasked, as it does before it closes the connection."""
+        # Behind a pooler, notifications that were meant for another client can turn up here.
         while self.raw.notifies():
             pass
         return not self._poll(_READ, 0)
 
     def interrupt(self) -> None:
         """End a wait in another thread."""
-        with suppress(OSError, psycopg.Error), socket.socket(fileno=socket.dup(self.raw.socket)) as twin:
-            twin.shutdown(socket.SHUT_RDWR)
+        with suppress(OSError, psycopg.Error), socket.socket(fileno=socket.dup(self.raw.socket)) as duplicate:
+            duplicate.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.raw.finish()
 
-    def _greet(self, deadline: float) -> None:
+    def _finish_connecting(self, deadline: float) -> None:
         state: int = pq.PollingStatus.WRITING
         while state != pq.PollingStatus.OK:
             if state == pq.PollingStatus.FAILED or self.raw.status == pq.ConnStatus.BAD:

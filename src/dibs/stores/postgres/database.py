@@ -27,8 +27,8 @@ log = logging.getLogger("dibs.store")
 _OLDEST_SERVER = 14
 # Seconds after which a client opens the namespace again, which marks its function set as still in use.
 _REOPEN_AFTER = 3_600.0
-# Milliseconds that a call waits for a lock while it holds a connection that other calls need: at first, and
-# then, while calls are being blocked, so briefly that many of them together delay nobody for long.
+# Milliseconds that a call waits for a lock while it holds a connection that other calls need. The second
+# applies while calls are being blocked, so that many of them together delay nobody for long.
 _FIRST_WAIT, _CONTENDED_WAIT = 100, 10
 _CONTENDED_FOR = 1.0  # seconds after a call was last blocked
 _RETRY_PAUSE = 0.1  # seconds, at most, between tries of a blocked call that has no connection to wait on

@@ -35,28 +35,28 @@ def is_lock_timeout(error: BaseException) -> bool:
 
 
 def translate(error: BaseException, where: str) -> DibsError:
-    state, said = code(error), _said(error)
+    state, message = code(error), _message(error)
     if state == "53100":
-        return StoreFull(f"the disk of {where} is full; free some space ({said})")
+        return StoreFull(f"the disk of {where} is full; free some space ({message})")
     if state == "42501":
         return ConfigError(
-            f"url: {where}: {said}; give the role a schema that it owns, and name that with ?schema="
+            f"url: {where}: {message}; give the role a schema that it owns, and name that with ?schema="
         )
-    if state.startswith(("28", "3D")) or (state in ("", "08P01") and _REFUSED.search(said)):
-        return ConfigError(f"url: {where} refused the connection: {said}")
+    if state.startswith(("28", "3D")) or (state in ("", "08P01") and _REFUSED.search(message)):
+        return ConfigError(f"url: {where} refused the connection: {message}")
     if state in ("42P07", "42710", "42723", "42703"):
-        return ConfigError(f"url: not a dibs database: {where} has other objects with its names ({said})")
+        return ConfigError(f"url: not a dibs database: {where} has other objects with its names ({message})")
     if state.startswith("54") and _source(error) not in _PASSING_LIMITS:
-        return TooLarge(f"PostgreSQL cannot hold this: {said}")
+        return TooLarge(f"PostgreSQL cannot hold this: {message}")
     if state.startswith("22"):
-        return InvalidTask(f"PostgreSQL cannot hold this: {said}")
-    return StoreUnavailable(f"PostgreSQL failed: {said}")
+        return InvalidTask(f"PostgreSQL cannot hold this: {message}")
+    return StoreUnavailable(f"PostgreSQL failed: {message}")
 
 
-def _said(error: BaseException) -> str:
+def _message(error: BaseException) -> str:
     # Only the first part: the details can quote a task's data.
-    said = (error.diag.message_primary if isinstance(error, psycopg.Error) else None) or str(error)
-    return " ".join(said.split())
+    message = (error.diag.message_primary if isinstance(error, psycopg.Error) else None) or str(error)
+    return " ".join(message.split())
 
 
 def _source(error: BaseException) -> str | None:

@@ -1,4 +1,4 @@
-"""Hints on PostgreSQL: LISTEN, on a connection that has been shown to hear."""
+"""Notifications by LISTEN, on a connection that has first been shown to receive them."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from dibs.errors import DibsError, StoreUnavailable
 from dibs.stores.postgres.connection import Connection
 from dibs.stores.postgres.database import Database
 
-# A connection that has died in silence looks like one with no news, until it is asked something.
+# A broken connection can look like one with no notifications, so it is sent a query after this many seconds.
 _PING_AFTER = 15.0
 _ECHO_WITHIN = 1.0
-_DEAF_FOR = 60.0
+_RETRY_AFTER = 60.0  # seconds before LISTEN is tried again, after it delivered nothing
 
 
-class Deaf(StoreUnavailable):
+class NotDelivered(StoreUnavailable):
     def __init__(self) -> None:
         super().__init__("LISTEN hears nothing, as behind a pooler in transaction mode, so workers poll")
 
@@ -27,10 +27,10 @@ class Listener:
         self._db = database
         self._connection: Connection | None = None
         self._pid = os.getpid()
-        self._ping_at = self._deaf_until = 0.0
+        self._ping_at = self._retry_at = 0.0
         self._closed = False
         self._waiting = threading.Lock()
-        self._hanging_up = threading.Lock()
+        self._disconnecting = threading.Lock()
 
     def wait(self, timeout: float) -> bool:
         with self._waiting:
@@ -38,24 +38,24 @@ class Listener:
                 with self._db.translated():
                     return not self._closed and self._wait(timeout)
             except DibsError as error:
-                self._hang_up()
+                self._disconnect()
                 if self._closed:
                     return False
-                if isinstance(error, Deaf):
+                if isinstance(error, NotDelivered):
                     raise
-                raise StoreUnavailable(f"cannot listen for hints: {error}") from None
+                raise StoreUnavailable(f"cannot listen for notifications: {error}") from None
             finally:
                 if self._closed:
-                    self._hang_up()
+                    self._disconnect()
 
     def close(self) -> None:
         self._closed = True
-        with self._hanging_up:
+        with self._disconnecting:
             if self._connection and self._pid == os.getpid():
                 self._connection.interrupt()
-        # Otherwise the waiting thread does, so that libpq is never freed under it.
+        # If a thread is waiting, that thread disconnects, so that the connection is never freed under it.
         if self._waiting.acquire(blocking=False):
-            self._hang_up()
+            self._disconnect()
             self._waiting.release()
 
     def _wait(self, timeout: float) -> bool:
@@ -69,8 +69,8 @@ class Listener:
         return bool(connection.notifications(now + timeout))
 
     def _listen(self) -> None:
-        if time.monotonic() < self._deaf_until:
-            raise Deaf
+        if time.monotonic() < self._retry_at:
+            raise NotDelivered
         deadline, probe = self._db.deadline(), f"dibs_probe_{secrets.token_hex(8)}"
         self._pid, self._connection = os.getpid(), None
         self._connection = connection = Connection(self._db.address.params, deadline)
@@ -78,16 +78,16 @@ class Listener:
         connection.run(deadline, f"LISTEN {probe}")
         with self._db.connection(deadline) as other:
             other.run(deadline, f"NOTIFY {probe}")
-        heard = connection.notifications(min(deadline, time.monotonic() + _ECHO_WITHIN))
+        received = connection.notifications(min(deadline, time.monotonic() + _ECHO_WITHIN))
         connection.run(self._db.deadline(), f"UNLISTEN {probe}")
-        if not heard:
-            self._deaf_until = time.monotonic() + _DEAF_FOR
-            raise Deaf
+        if not received:
+            self._retry_at = time.monotonic() + _RETRY_AFTER
+            raise NotDelivered
         connection.run(deadline, f"LISTEN {self._db.prefix}__notifications")
         self._ping_at = time.monotonic() + _PING_AFTER
 
-    def _hang_up(self) -> None:
-        with self._hanging_up:
+    def _disconnect(self) -> None:
+        with self._disconnecting:
             connection, self._connection = self._connection, None
             if connection and self._pid == os.getpid():
                 connection.close()

@@ -1,4 +1,4 @@
-"""Connections kept between calls. No thread tends them, so a fork has nothing to lose."""
+"""Connections kept between calls. The pool has no thread of its own, so it survives a fork."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ class Pool:
         if self._state.pid != os.getpid():
             self._state = _State(self._shares)
         state = self._state
-        if otherwise and not state.admit(purpose, 0):
+        if otherwise and not state.acquire(purpose, 0):
             purpose, otherwise = otherwise, ""
-        if not otherwise and not state.admit(purpose, deadline - time.monotonic()):
+        if not otherwise and not state.acquire(purpose, deadline - time.monotonic()):
             raise TimeoutError("every connection of this client stayed busy")
         try:
             connection = state.take() or Connection(self._params, deadline)
@@ -68,7 +68,7 @@ class _State:
         self.shares = {purpose: _permits(size) for purpose, size in shares.items()}
         self.idle: list[Connection] = []
 
-    def admit(self, purpose: str, timeout: float) -> bool:
+    def acquire(self, purpose: str, timeout: float) -> bool:
         try:
             self.shares[purpose].get(timeout=max(timeout, 0))
         except Empty:

@@ -61,11 +61,11 @@ class CallerTransactions:
             raise InvalidTask("connection: an error has aborted its transaction; roll that back first")
 
     def _check_identity(self, identity: bytes, name: bytes) -> None:
-        """Look again, since the server may have restarted or the namespace been dropped."""
+        """Raise unless the caller's connection is to the queue's database, which may have been restarted."""
         self._db.reopen()
         ours, our_name = (pq.Escaping().unescape_bytea(text.encode()) for text in self._db.texts("identify"))
         self._identity = ours
-        # Their answer may be from before the namespace was made again.
+        # The caller's identity may be from before the namespace was created again.
         if identity not in (ours, ours.rpartition(b" ")[0]):
             where = "another server's" if name == our_name else "the"
             raise InvalidTask(
@@ -82,7 +82,7 @@ class CallerTransactions:
         try:
             yield
         except psycopg.Error as error:
-            # Whoever chose a strict isolation level has a retry that waits for this very error.
+            # A caller who chose a strict isolation level has a retry that expects this serialization error.
             if errors.code(error) == "40001":
                 raise
             if errors.code(error) == "25006":

@@ -1,6 +1,7 @@
 -- Admitting stored tasks to their limits, parents and lanes, under the namespace's lock.
 
--- Where a task that has never run belongs, if no ghost is in its way.
+-- Returns where a task that has never run belongs at `_now`, if no cancelled lease is in its way. It has
+-- `_open` unfinished parents, and these `_run_at`, `_expires` and `_limits`.
 CREATE FUNCTION @first_place(_open bigint, _run_at bigint, _expires bigint, _limits jsonb, _now bigint)
 RETURNS TABLE (status text, place text, wake_at bigint, gate text) LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE WHEN _open > 0 THEN 'waiting' ELSE 'queued' END,
@@ -12,9 +13,9 @@ RETURNS TABLE (status text, place text, wake_at bigint, gate text) LANGUAGE sql 
         CASE WHEN _open = 0 AND _run_at <= _now THEN _limits->0->>0 END
 $$;
 
--- Does what `admit` would do to each in turn. The tasks are `_arriving`, or else placed as if all of their
--- parents were open. Does nothing and returns false if a task with limits is to fail, since it may retire
--- one that the next task defines afresh.
+-- Does for all of the `_ids` what `admit` would do for each in turn. The tasks are `_arriving`, or else are
+-- placed as if all of their parents were open. Returns false, with nothing done, if a task with limits is to
+-- fail, because that may delete a limit that the next task defines afresh.
 CREATE FUNCTION @admit_together(_ids text[], _arriving bool) RETURNS bool LANGUAGE plpgsql AS $$
 DECLARE
     _ended jsonb; -- the edge state of each parent that is not open
@@ -52,7 +53,7 @@ BEGIN
     RETURN true;
 END $$;
 
--- Those of the tasks that fail with these parents, or with each other.
+-- Returns those of the new tasks `_ids` that fail with the parents in `_failed`, or with each other.
 CREATE FUNCTION @failing_with(_ids text[], _failed text[]) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     _children jsonb := coalesce((
@@ -70,11 +71,13 @@ BEGIN
     );
 END $$;
 
+-- Returns how many of the edges into the task `_id` are open, and how many have failed.
 CREATE FUNCTION @edge_counts(_id text) RETURNS TABLE (open bigint, failed bigint) LANGUAGE sql STABLE AS $$
     SELECT count(*) FILTER (WHERE state = 'open'), count(*) FILTER (WHERE state = 'failed')
     FROM @edges WHERE child = _id
 $$;
 
+-- Ends the new tasks `_ids` as upstream_failed. `_ended` maps each parent that has ended to its edge state.
 CREATE FUNCTION @fail_all(_ids text[], _ended jsonb) RETURNS void LANGUAGE plpgsql STRICT AS $$
 DECLARE
     _now bigint := @now();
@@ -95,6 +98,7 @@ BEGIN
     FROM @tasks WHERE id = ANY (_ids) GROUP BY name, queue;
 END $$;
 
+-- Moves those of the new tasks `_ids` that have not failed to where their edges now put them.
 CREATE FUNCTION @place_all(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
@@ -102,7 +106,8 @@ DECLARE
 BEGIN
     FOR c IN
         WITH was AS MATERIALIZED (
-            SELECT id, status, place, open_edges, expires, limits, run_at, parents IS NOT NULL AS has_parents, e.*
+            SELECT id, status, place, open_edges, expires, limits, run_at,
+                parents IS NOT NULL AS has_parents, e.*
             FROM @tasks, @edge_counts(id) e WHERE id = ANY (_ids) AND place || '' <> 'final'
         ), moved AS (
             UPDATE @tasks x SET
@@ -119,7 +124,8 @@ BEGIN
     END LOOP;
 END $$;
 
--- One statement makes the limits that are new and counts the users of those that keep their rule.
+-- Counts the new tasks `_ids` as users of their limits. One statement serves every limit that is new or keeps
+-- its rule.
 CREATE FUNCTION @add_all_users(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
@@ -134,12 +140,13 @@ BEGIN
                 min(r::text COLLATE "C") = max(r::text COLLATE "C") AS agreed
             FROM named GROUP BY 1
         ), kept AS (
-            INSERT INTO @limits AS g (key, concurrency, rate, per, burst, used, tokens, at, held_until, users)
+            INSERT INTO @limits AS lim
+                (key, concurrency, rate, per, burst, used, tokens, at, held_until, users)
             SELECT key, (rule->1)::bigint, (rule->2)::float8, (rule->3)::bigint, (rule->4)::float8, 0,
                 (rule->4)::float8, _now, 0, n
             FROM rules WHERE agreed
-            ON CONFLICT (@index_key(key) COLLATE "C") DO UPDATE SET users = g.users + excluded.users
-            WHERE (g.concurrency, g.rate, g.per, g.burst)
+            ON CONFLICT (@index_key(key) COLLATE "C") DO UPDATE SET users = lim.users + excluded.users
+            WHERE (lim.concurrency, lim.rate, lim.per, lim.burst)
                 = (excluded.concurrency, excluded.rate, excluded.per, excluded.burst)
             RETURNING key
         )
@@ -152,7 +159,7 @@ BEGIN
     PERFORM @flush_limit_states();
 END $$;
 
--- One statement raises the best task of each backlog that has room and no head.
+-- Does `refresh_head` for the backlogs of the tasks `_ids`. One statement serves those with room and no head.
 CREATE FUNCTION @refresh_heads(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _raised text[] := '{}';
@@ -163,7 +170,8 @@ BEGIN
             SELECT best.id FROM @best_gated(b.gate, b.queue, b.name, 'backlog') best
             WHERE (SELECT id FROM @best_gated(b.gate, b.queue, b.name, 'ready')) IS NULL
                 AND @now() = (
-                    SELECT @opens_at(g, best.cost) FROM @limits g WHERE @index_key(key) = @index_key(b.gate)
+                    SELECT @opens_at(lim, best.cost) FROM @limits lim
+                    WHERE @index_key(key) = @index_key(b.gate)
                 )
         ) AS best
         FROM (
@@ -182,7 +190,7 @@ BEGIN
     END IF;
 END $$;
 
--- Admits those that are still arriving.
+-- Admits those of the tasks `_ids` that are still arriving.
 CREATE FUNCTION @admit_all(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF _ids = '{}' THEN
@@ -196,7 +204,7 @@ BEGIN
     END IF;
 END $$;
 
--- Locks the task, admitting it first if it is still arriving.
+-- Locks the task `_id`, and admits it if it is still arriving. Returns its row.
 CREATE FUNCTION @admit(_id text) RETURNS @tasks LANGUAGE plpgsql AS $$
 DECLARE
     t @tasks;
@@ -216,11 +224,12 @@ BEGIN
     RETURN @lock_task(_id);
 END $$;
 
--- Admits what callers' transactions have committed. True if some may be left.
+-- Admits one batch of the tasks that callers' transactions have committed. Returns whether more may be left.
 CREATE FUNCTION @admit_arrivals() RETURNS bool LANGUAGE plpgsql AS $$
 DECLARE
     _ids text[] := ARRAY(
-        SELECT id FROM @tasks WHERE place = 'arriving' AND wake_at IS NOT NULL ORDER BY wake_at LIMIT {BATCH_SIZE}
+        SELECT id FROM @tasks WHERE place = 'arriving' AND wake_at IS NOT NULL
+        ORDER BY wake_at LIMIT {BATCH_SIZE}
     );
 BEGIN
     IF _ids <> '{}' THEN

@@ -1,5 +1,7 @@
 -- What a running handler writes: lines, progress and steps.
 
+-- Adds the line `_data` to the task `_id`, once for each `_request`, under `_token` if given. Returns the
+-- Verdict.
 CREATE FUNCTION @log(_id text, _token text, _request text, _data bytea) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     t @tasks := @lock_task(_id);
@@ -15,6 +17,7 @@ BEGIN
     RETURN _verdict;
 END $$;
 
+-- Sets the progress of the task `_id` to `_data`, under `_token`. Returns the Verdict.
 CREATE FUNCTION @progress(_id text, _token text, _data bytea) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     _verdict text := @check_token(@lock_task(_id), _token);
@@ -25,7 +28,8 @@ BEGIN
     RETURN _verdict;
 END $$;
 
--- [verdict, the step if it exists], without locking the task; or null if the step may be saved.
+-- Checks `_token` and looks for the step `_name` of the task `_id`, without locking the task. Returns null if
+-- the step may be saved, and otherwise the reply of `save_step`.
 CREATE FUNCTION @check_step(_id text, _token text, _name text) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     t @tasks;
@@ -42,8 +46,10 @@ BEGIN
     );
 END $$;
 
+-- Under `_token`, saves `_value` as the step `_name` of the task `_id`, and enqueues `_inserts`. With
+-- `_atomic` the handler's own writes are in this transaction, so it refuses unless the step is new. Returns
+-- [Verdict, Step, whether it was just written]; a step that was just written comes without its value.
 -- The task is locked last, so that its renewal never waits behind an insert that is itself waiting.
--- With `_atomic`, the handler's own writes are in this transaction, and any answer but a new step refuses.
 CREATE FUNCTION @save_step(_id text, _token text, _name text, _value bytea, _inserts jsonb, _atomic bool)
 RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
@@ -72,7 +78,8 @@ BEGIN
     RETURN _answer;
 END $$;
 
--- Raises on a refusal, so that the COMMIT sent along with it is skipped.
+-- Saves the step of a handler's transaction. Returns what `call` does for `_clock`, `_lock_timeout` and
+-- `_args`, but raises on a refusal, so that the COMMIT sent along with it is skipped.
 CREATE FUNCTION @end_atomic(_clock bigint, _lock_timeout int, _args jsonb) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     _reply json := @call('end_atomic', _clock, _lock_timeout, _args);
@@ -83,6 +90,7 @@ BEGIN
     RETURN _reply;
 END $$;
 
+-- Never returns. `begin_atomic` in statements.sql has it run if a handler commits by itself.
 CREATE FUNCTION @forbid_commit() RETURNS bool LANGUAGE plpgsql AS $$
 BEGIN
     RAISE SQLSTATE 'DB004' USING MESSAGE = 'ctx.atomic commits for you, together with the step';

@@ -1,11 +1,16 @@
--- The way in, and the rules of locking.
+-- How a call gets in, and the rules of locking.
 --
--- Plain tasks are enqueued, claimed, renewed and completed under row locks alone, skipping rows that are
--- locked. Everything else takes the namespace's lock, whose holder alone may wait for a row while it holds
--- another. Nobody waits for that lock with work in hand: the call is undone, waits, and starts again.
--- A caller's open transaction never takes it. It only inserts, and its tasks are admitted after the commit.
+-- Plain tasks are enqueued, claimed, renewed and completed under row locks alone, skipping locked rows.
+-- Everything else takes the namespace's advisory lock. To avoid deadlocks, only the holder of that lock may
+-- wait for a row while it holds another, and a call that finds the lock taken is undone before it waits.
+-- A caller's open transaction never takes it: that only inserts, and its tasks are admitted after the commit.
+--
+-- A call keeps its working state in settings named dibs.*, which end with the transaction. A result that is
+-- assigned to `_set` or `_done` is unused: an assignment costs a fraction of a PERFORM. A comparison such as
+-- `place || '' = 'ready'` keeps the planner off the indexes on that column.
 
--- Commits before it replies, so that a client which stops reading holds no lock.
+-- Runs `call` with `_op`, `_clock`, `_lock_timeout` and `_args` in a transaction of its own, and returns its
+-- `_reply`. It commits before it replies, so that a client which stops reading holds no lock.
 CREATE PROCEDURE @serve(_op text, _clock bigint, _lock_timeout int, _args jsonb, INOUT _reply json)
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -20,8 +25,10 @@ BEGIN
     COMMIT;
 END $$;
 
--- Replies [refusal, value]. A refusal leaves the surrounding transaction as it was.
--- A queue's statistics are always out of date, so the planner is left no choice but the indexes.
+-- Runs the operation `_op` with its `_args`, and writes the counts and limits that it changed. `_clock`
+-- stands in for the time in tests, and `_lock_timeout` is in milliseconds. Returns [refusal, value]; a
+-- refusal leaves the surrounding transaction as it was.
+-- A queue's statistics are always out of date, so the settings leave the planner no choice but the indexes.
 CREATE FUNCTION @call(_op text, _clock bigint, _lock_timeout int, _args jsonb) RETURNS json LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET jit = off SET max_parallel_workers_per_gather = 0
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
@@ -31,7 +38,7 @@ DECLARE
     _contended bool := false;
     _value json;
     _detail text;
-    _set text; -- an assignment costs a fraction of a PERFORM
+    _set text;
 BEGIN
     _set := set_config('lock_timeout', _lock_timeout::text, true) || set_config('dibs.counts', '', true)
         || set_config('dibs.limit_states', '', true) || set_config('dibs.notify', '', true);
@@ -51,9 +58,9 @@ BEGIN
             END IF;
             RETURN json_build_array(NULL, _value);
         EXCEPTION
-            WHEN SQLSTATE 'DB001' THEN
+            WHEN SQLSTATE 'DB001' THEN -- from `retry_with_lock`
                 _contended := true;
-            WHEN SQLSTATE 'DB002' THEN
+            WHEN SQLSTATE 'DB002' THEN -- from `refuse`
                 GET STACKED DIAGNOSTICS _detail = PG_EXCEPTION_DETAIL;
                 RETURN json_build_array(_detail::json, NULL);
             WHEN lock_not_available OR deadlock_detected THEN
@@ -110,23 +117,29 @@ BEGIN
     END CASE;
 END $$;
 
+-- Returns the server's time, in microseconds.
 CREATE FUNCTION @clock() RETURNS bigint LANGUAGE sql AS $$
     SELECT (date_part('epoch', clock_timestamp()) * 1000000)::bigint
 $$;
 
+-- Returns the time at which this call began.
 CREATE FUNCTION @now() RETURNS bigint LANGUAGE sql STABLE AS $$
     SELECT current_setting('dibs.now')::bigint
 $$;
 
+-- Returns the key of the advisory lock on `_what`. Every version of dibs must get the same key.
 CREATE FUNCTION @lock_key(_what text) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
     SELECT hashtextextended('@meta ' || _what, 0)
 $$;
 
+-- Undoes the call. `call` then waits for the namespace's lock, and runs it again.
 CREATE FUNCTION @retry_with_lock() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     RAISE SQLSTATE 'DB001';
 END $$;
 
+-- Takes the namespace's lock. If someone else has it, the call starts again rather than wait with rows
+-- locked.
 CREATE FUNCTION @lock_namespace() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF NOT pg_try_advisory_xact_lock(@lock_key('namespace')) THEN
@@ -134,8 +147,8 @@ BEGIN
     END IF;
 END $$;
 
--- For whoever inserts with the namespace's lock: others may be waiting for that, so do not wait long for an
--- open transaction with the same key.
+-- Called before inserting under the namespace's lock. Others may be waiting for that lock, so the insert must
+-- not wait long for an open transaction with the same key.
 CREATE FUNCTION @shorten_lock_wait() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF current_setting('lock_timeout')::interval > '250 ms' THEN
@@ -143,17 +156,19 @@ BEGIN
     END IF;
 END $$;
 
+-- Undoes the call, and has it reply with the refusal `_why`, which `wire.decode` raises.
 CREATE FUNCTION @refuse(VARIADIC _why text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     RAISE SQLSTATE 'DB002' USING DETAIL = to_json(_why)::text;
 END $$;
 
+-- Has a notification sent at the end of the call. Returns nothing of use.
 CREATE FUNCTION @notify() RETURNS text LANGUAGE sql AS $$
     SELECT set_config('dibs.notify', 'yes', true)
 $$;
 
--- NOTIFY takes a server-wide lock at commit, so it is sent only if a worker has asked since the last one.
--- An open transaction cannot know who will have asked by the time it commits.
+-- Notifies workers. NOTIFY takes a server-wide lock at commit, so it is sent only if a worker has asked since
+-- the last one. A caller's transaction cannot know who will have asked by its commit, so it passes `_always`.
 CREATE FUNCTION @send_notification(_always bool) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _done text;
@@ -170,7 +185,7 @@ BEGIN
     END IF;
 END $$;
 
--- Asks for the next hint. True if a write that saw no need for one may be about to commit.
+-- Asks for the next notification. Returns whether a write that saw no need for one may be about to commit.
 CREATE FUNCTION @ask_to_be_notified() RETURNS bool LANGUAGE plpgsql AS $$
 DECLARE
     _done bigint;
@@ -180,7 +195,7 @@ BEGIN
     END IF;
     BEGIN
         IF pg_try_advisory_xact_lock(@lock_key('notify')) THEN
-            RAISE SQLSTATE 'DB003'; -- the only way to let go of it
+            RAISE SQLSTATE 'DB003'; -- An error is the only way to release it before the commit.
         END IF;
         RETURN true;
     EXCEPTION WHEN SQLSTATE 'DB003' THEN

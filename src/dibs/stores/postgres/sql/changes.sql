@@ -1,26 +1,29 @@
--- What an operator does: cancel, replay, delete, signal, pause and import. Also cells.
+-- What an operator does: cancel, replay, delete, signal and pause. Also key-value entries.
 
+-- Applies `_change` to as many of its tasks as one call may. Returns their Verdicts, and the same to a
+-- resend.
 CREATE FUNCTION @change(_change jsonb) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     _key text := 'change:' || (_change->>'request');
     _ids text[] := @texts(_change->'ids');
     _verdicts json;
-    _cancelled_leases bigint;
+    _cancels bigint;
 BEGIN
     PERFORM @lock_namespace();
     _verdicts := @receipt(_key);
     IF _verdicts IS NULL THEN
         PERFORM @admit_arrivals();
         _ids := @within_change(_ids, _related => _change->>'action' <> 'cancel');
-        _cancelled_leases := (SELECT count(*) FROM @cancelled_leases WHERE task = ANY (_ids));
+        _cancels := (SELECT count(*) FROM @cancelled_leases WHERE task = ANY (_ids));
         _verdicts := to_json(ARRAY(SELECT @change_one(_change, @admit(id)) FROM unnest(_ids) id));
-        _cancelled_leases := (SELECT count(*) FROM @cancelled_leases WHERE task = ANY (_ids)) - _cancelled_leases;
-        UPDATE @meta SET cancels = cancels + _cancelled_leases WHERE _cancelled_leases > 0;
+        _cancels := (SELECT count(*) FROM @cancelled_leases WHERE task = ANY (_ids)) - _cancels;
+        UPDATE @meta SET cancels = cancels + _cancels WHERE _cancels > 0;
         PERFORM @put_receipt(_key, _verdicts::text), @settle_edges({BATCH_SIZE});
     END IF;
     RETURN _verdicts;
 END $$;
 
+-- Applies `_change` to the locked task `t`. Returns the Verdict.
 CREATE FUNCTION @change_one(_change jsonb, t @tasks) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     _action text := _change->>'action';
@@ -47,6 +50,8 @@ BEGIN
     RETURN @restart(t, 'replayed', _action = 'replay_fresh' OR t.status = 'completed');
 END $$;
 
+-- Keeps `_value` as the step `_name` of the task `_id`, and wakes the task if it awaits it. Returns the
+-- Verdict.
 CREATE FUNCTION @signal(_id text, _name text, _value bytea) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     t @tasks := @admit(_id);
@@ -66,6 +71,7 @@ BEGIN
     RETURN 'ok';
 END $$;
 
+-- Adds the pause of `_queue` and `_name` if `_paused`, and otherwise removes it. Returns `_paused`.
 CREATE FUNCTION @pause(_queue text, _name text, _paused bool) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     IF _paused THEN
@@ -77,14 +83,18 @@ BEGIN
     RETURN to_json(_paused);
 END $$;
 
-CREATE FUNCTION @put_key_value(_kind text, _name text, _value bytea, _ttl bigint, _expect bigint, _inserts jsonb)
-RETURNS bool LANGUAGE plpgsql AS $$
+-- Keeps `_value` under `_kind` and `_name` for `_ttl`, and enqueues `_inserts`, if the entry's version is
+-- `_expect` or that is null. Returns whether it did.
+CREATE FUNCTION @put_key_value(
+    _kind text, _name text, _value bytea, _ttl bigint, _expect bigint, _inserts jsonb
+) RETURNS bool LANGUAGE plpgsql AS $$
 DECLARE
     _version bigint;
 BEGIN
     PERFORM pg_advisory_xact_lock(@lock_key('key_value ' || _kind || ' ' || _name));
     _version := coalesce((
-        SELECT CASE WHEN wake_at > @now() THEN version END FROM @key_values WHERE kind = _kind AND name = _name
+        SELECT CASE WHEN wake_at > @now() THEN version END FROM @key_values
+        WHERE kind = _kind AND name = _name
     ), 0);
     IF _expect <> _version THEN
         RETURN false;

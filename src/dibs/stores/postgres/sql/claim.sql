@@ -1,5 +1,6 @@
 -- Claiming: look at the best ready tasks, lock those that nobody else is taking, and take them.
 
+-- Returns a row for each pause that covers the lane of `_queue` and `_name`.
 CREATE FUNCTION @paused(_queue text, _name text) RETURNS TABLE (paused bool) LANGUAGE sql STABLE AS $$
     SELECT true FROM @pauses p WHERE p.queue IN ('', _queue) AND p.name IN ('', _name)
 $$;
@@ -17,7 +18,7 @@ DECLARE
     _worker text := _claim_request->>'worker';
     _lease bigint := _claim_request->'lease';
     _tokens jsonb := _claim_request->'tokens';
-    _stamps jsonb := _claim_request->'names';
+    _max_attempts jsonb := _claim_request->'names';
     _locked tid[];
     _statuses text[];
     _sizes int[];
@@ -26,7 +27,6 @@ BEGIN
     SELECT array_agg(ctid), array_agg(status), array_agg(size), sum(size)
     INTO _locked, _statuses, _sizes, _size FROM (
         SELECT x.* FROM unnest(_rows) r, LATERAL (
-            -- The concatenation keeps the planner off the ready index.
             SELECT ctid, status, octet_length(payload) AS size FROM @tasks
             WHERE ctid = r AND place || '' = 'ready' AND (plain OR _checked)
             FOR NO KEY UPDATE SKIP LOCKED
@@ -49,7 +49,7 @@ BEGIN
             status = 'running', place = 'leased', token = _tokens->>(_used + c.n - 1), fence = c.fence,
             worker = _worker, lease = _lease, started_at = _now, wake_at = _now + _lease,
             attempts = x.attempts + 1, claims = x.claims + 1, gate = NULL, awaits = NULL,
-            max_attempts = coalesce(x.max_attempts, nullif((_stamps->>x.name)::bigint, 0))
+            max_attempts = coalesce(x.max_attempts, nullif((_max_attempts->>x.name)::bigint, 0))
         FROM chosen c
         WHERE x.ctid = c.address AND x.place || '' = 'ready' AND x.status IN ('queued', 'retry_scheduled')
             AND coalesce(x.wake_at > _now, true)
@@ -66,8 +66,11 @@ BEGIN
     END IF;
 END $$;
 
-CREATE FUNCTION @claim(_claim_request jsonb, _may_wait bool, OUT _ids text[], OUT _jobs json[], OUT _stopped bool)
-LANGUAGE plpgsql AS $$
+-- Answers `_claim_request`: by `search`, which is given `_may_wait`, or if it is a resend, from its receipt.
+-- The receipt holds the turn, a space and the ids. Returns the same as `search`.
+CREATE FUNCTION @claim(
+    _claim_request jsonb, _may_wait bool, OUT _ids text[], OUT _jobs json[], OUT _stopped bool
+) LANGUAGE plpgsql AS $$
 DECLARE
     _key text := 'claim:' || (_claim_request->>'requester');
     _turn bigint := _claim_request->'turn';
@@ -116,8 +119,11 @@ BEGIN
     RETURN _held;
 END $$;
 
-CREATE FUNCTION @search(_claim_request jsonb, _may_wait bool, OUT _ids text[], OUT _jobs json[], OUT _stopped bool)
-LANGUAGE plpgsql AS $$
+-- Claims the best ready tasks for `_claim_request`. With `_may_wait` it waits for a locked task rather than
+-- claim none. Returns their ids, their Jobs, and whether it stopped after passing over a whole batch.
+CREATE FUNCTION @search(
+    _claim_request jsonb, _may_wait bool, OUT _ids text[], OUT _jobs json[], OUT _stopped bool
+) LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
     _wanted int := jsonb_array_length(_claim_request->'tokens');
@@ -125,7 +131,7 @@ DECLARE
     _only_queues jsonb := nullif(_claim_request->'queues', 'null');
     _queues text[];
     _names text[];
-    _reach int := _wanted;
+    _reach int := _wanted; -- how many of the best tasks to look at
     _passed int := 0; -- tasks found expired, or stopped by a limit
     _rows tid[];
     _guarded text[]; -- for each, its id if a limit or an expiry has to be looked at
@@ -133,7 +139,7 @@ DECLARE
     _unguarded int;
     _all_plain bool;
     _bytes_left bigint := _claim_request->'max_bytes';
-    _full text;
+    _full_limit text;
     got record;
     t @tasks;
 BEGIN
@@ -153,6 +159,7 @@ BEGIN
             ) x ORDER BY -x.priority, x.run_at, x.seq LIMIT _reach
         ) best;
         EXIT WHEN _rows IS NULL;
+        -- The tasks before the first guarded one are taken together, and that one by itself.
         _first := (array_remove(_guarded, NULL))[1];
         _unguarded := CASE
             WHEN _first IS NULL THEN cardinality(_rows) ELSE array_position(_guarded, _first) - 1
@@ -172,11 +179,12 @@ BEGIN
         EXIT WHEN cardinality(_ids) = _wanted OR _bytes_left <= 0;
         IF _first IS NULL AND _unguarded < _reach THEN
             EXIT WHEN _ids <> '{}' OR NOT _may_wait;
-            -- Every task is locked, perhaps not by a claim. Find out before saying that there is none.
+            -- Every task is locked, but perhaps not by a claim. Wait and see, before replying with none.
             PERFORM @lock_namespace(), @lock_task((SELECT id FROM @tasks WHERE ctid = _rows[1]));
             CONTINUE;
         END IF;
-        -- Look further past what others are taking, and less far where each task can bring up another.
+        -- Look further if others are taking these tasks. Look less far at a task behind a limit, because
+        -- taking it can let a better task into the lane.
         _reach := CASE WHEN _first IS NULL THEN 2 * _reach ELSE _unguarded + 1 END;
         CONTINUE WHEN _first IS NULL;
 
@@ -188,8 +196,8 @@ BEGIN
             PERFORM @cancel(t, 'expired', {EXPIRED});
             CONTINUE;
         END IF;
-        _full := @spend(t.limits, t.cost);
-        IF _full IS NULL THEN
+        _full_limit := @spend(t.limits, t.cost);
+        IF _full_limit IS NULL THEN
             got := @take(
                 _claim_request, ARRAY(SELECT ctid FROM @tasks WHERE id = t.id), _room => 1,
                 _used => cardinality(_ids), _checked => true, _bytes_left => _bytes_left
@@ -199,10 +207,10 @@ BEGIN
             _jobs := _jobs || got._jobs;
         ELSE
             _passed := _passed + 1;
-            UPDATE @tasks SET place = 'backlog', gate = _full WHERE id = t.id;
-            PERFORM @refresh_head(_full, t.queue, t.name);
+            UPDATE @tasks SET place = 'backlog', gate = _full_limit WHERE id = t.id;
+            PERFORM @refresh_head(_full_limit, t.queue, t.name);
         END IF;
-        PERFORM @refresh_head(nullif(t.gate, _full), t.queue, t.name);
+        PERFORM @refresh_head(nullif(t.gate, _full_limit), t.queue, t.name);
     END LOOP;
     _stopped := _passed >= {BATCH_SIZE};
 END $$;

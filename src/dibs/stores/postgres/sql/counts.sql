@@ -1,5 +1,6 @@
--- Counts. A call gathers its changes and writes them at its end, to rows that nobody else holds.
+-- Counts. A call gathers its changes in a setting, and writes them at its end to rows that nobody else holds.
 
+-- Adds `_n` to the count `_what` of the lane of `_queue` and `_name`.
 CREATE FUNCTION @count(_queue text, _name text, _what text, _n bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF octet_length(set_config('dibs.counts',
@@ -9,11 +10,13 @@ BEGIN
     END IF;
 END $$;
 
+-- Adds one to the tally `_what` of the lane of the task `t`.
 CREATE FUNCTION @tally(t @tasks, _what text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM @count(t.queue, t.name, '+' || _what, 1);
 END $$;
 
+-- Counts `_n` more tasks in `_status` and `_place` in the lane of `_queue` and `_name`.
 CREATE FUNCTION @count_in(_queue text, _name text, _status text, _place text, _n bigint) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -23,10 +26,13 @@ BEGIN
     END IF;
 END $$;
 
+-- Returns the histogram's bucket for a run that `_took` this long.
 CREATE FUNCTION @run_bucket(_took bigint) RETURNS int LANGUAGE sql IMMUTABLE AS $$
     SELECT width_bucket(_took - 1, {RUN_BUCKETS})
 $$;
 
+-- Tallies for the lane of `_queue` and `_name` `_n` completions in `_bucket`, which together `_took` this
+-- long.
 CREATE FUNCTION @tally_runs(_queue text, _name text, _bucket int, _n bigint, _took bigint) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -34,10 +40,11 @@ BEGIN
         @count(_queue, _name, '+run_le_' || _bucket, _n);
 END $$;
 
+-- Writes the changes that `count` has gathered.
 CREATE FUNCTION @flush_counts() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _gathered text := current_setting('dibs.counts');
-    -- At a stricter level, updating a shared row would fail the caller's transaction.
+    -- At a stricter isolation level, updating a shared row would fail the caller's transaction.
     _unmerged bool := current_setting('transaction_isolation') <> 'read committed';
     _rows tid[];
     _sums bigint[];
@@ -50,7 +57,8 @@ BEGIN
     FOR c IN
         SELECT s.*, (
             SELECT ctid FROM @counts x
-            WHERE NOT _unmerged AND NOT x.unmerged AND x.queue = s.queue AND x.name = s.name AND x.what = s.what
+            WHERE NOT _unmerged AND NOT x.unmerged
+                AND x.queue = s.queue AND x.name = s.name AND x.what = s.what
             LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
         ) AS address FROM (
             SELECT e->>0 AS queue, e->>1 AS name, e->>2 AS what, sum((e->3)::bigint)::bigint AS n
@@ -71,6 +79,7 @@ BEGIN
     UPDATE @counts SET n = n + _sums[array_position(_rows, ctid)] WHERE ctid = ANY (_rows);
 END $$;
 
+-- Adds one batch of the unmerged rows to the shared ones.
 CREATE FUNCTION @merge_counts() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     c record;

@@ -1,6 +1,7 @@
 -- Deleting final tasks, under the namespace's lock.
 
--- The tasks must be locked FOR UPDATE, and have neither children nor ghosts. Leaves the edges to them.
+-- Deletes the tasks `_ids`, which must be locked FOR UPDATE and have neither children nor cancelled leases.
+-- The caller deletes the edges into them.
 CREATE FUNCTION @erase(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
@@ -16,7 +17,8 @@ BEGIN
     ), steps AS (
         DELETE FROM @steps WHERE task = ANY (_ids)
     )
-    -- Tombstones: a resend must neither store the task again nor be told that its outcome was refused.
+    -- These receipts are the tasks' tombstones. They keep a resend from storing a task again, and from being
+    -- told that its outcome was refused.
     INSERT INTO @receipts (wake_at, key, value)
     SELECT DISTINCT ON (key) _now + {RESEND_WINDOW}, key, value FROM (
         SELECT 'stored:' || id || ':' || origin, '', 0 FROM gone WHERE created_at > _since
@@ -28,14 +30,16 @@ BEGIN
     ON CONFLICT (key) DO UPDATE SET wake_at = excluded.wake_at, value = excluded.value;
 END $$;
 
--- Deletes a final task, and returns how many edges went with it; or null if something needs it.
+-- Deletes the final task `_id`. Returns how many edges went with it, or null if something still needs it.
 CREATE FUNCTION @delete(_id text) RETURNS int LANGUAGE plpgsql AS $$
 DECLARE
     _edges int;
 BEGIN
     -- A child that has not been committed yet holds this lock; one that has shows in the next statement.
     PERFORM FROM @tasks WHERE id = _id FOR UPDATE SKIP LOCKED;
-    IF NOT FOUND OR EXISTS (SELECT FROM @children(_id)) OR EXISTS (SELECT FROM @cancelled_leases WHERE task = _id) THEN
+    IF NOT FOUND OR EXISTS (SELECT FROM @children(_id))
+        OR EXISTS (SELECT FROM @cancelled_leases WHERE task = _id)
+    THEN
         RETURN NULL;
     END IF;
     PERFORM @erase(ARRAY[_id]);
@@ -44,10 +48,11 @@ BEGIN
     RETURN _edges;
 END $$;
 
--- Those with neither edges nor a ghost go together, and the rest in turn.
+-- Deletes the tasks `_ids`, whose retention has ended, and puts off those that are still needed. Those with
+-- neither edges nor a cancelled lease go together, and the rest in turn.
 CREATE FUNCTION @delete_old(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    _plain text[];
+    _unneeded text[];
     _budget int;
     _edges int;
     _id text;
@@ -55,17 +60,17 @@ BEGIN
     IF _ids = '{}' THEN
         RETURN;
     END IF;
-    _plain := ARRAY(SELECT id FROM @tasks WHERE id = ANY (_ids) FOR UPDATE SKIP LOCKED);
-    _plain := ARRAY(
-        SELECT i FROM unnest(_plain) i
+    _unneeded := ARRAY(SELECT id FROM @tasks WHERE id = ANY (_ids) FOR UPDATE SKIP LOCKED);
+    _unneeded := ARRAY(
+        SELECT i FROM unnest(_unneeded) i
         WHERE coalesce(
             (SELECT false FROM @children(i) LIMIT 1), (SELECT false FROM @edges WHERE child = i LIMIT 1),
             (SELECT false FROM @cancelled_leases WHERE task = i), true
         )
     );
-    PERFORM @erase(_plain);
-    _budget := 2 * {BATCH_SIZE} - cardinality(_plain);
-    FOR _id IN SELECT i FROM unnest(_ids) i WHERE i NOT IN (SELECT unnest(_plain)) LOOP
+    PERFORM @erase(_unneeded);
+    _budget := 2 * {BATCH_SIZE} - cardinality(_unneeded);
+    FOR _id IN SELECT i FROM unnest(_ids) i WHERE i NOT IN (SELECT unnest(_unneeded)) LOOP
         _edges := @delete(_id);
         IF _edges IS NULL THEN
             UPDATE @tasks SET

@@ -1,5 +1,6 @@
 -- Edges between tasks, all under the namespace's lock.
 
+-- Returns the state of an edge whose parent has `_status`.
 CREATE FUNCTION @edge_state(_status text) RETURNS text LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE
         WHEN _status = 'completed' THEN 'ok'
@@ -8,27 +9,30 @@ CREATE FUNCTION @edge_state(_status text) RETURNS text LANGUAGE sql IMMUTABLE AS
     END
 $$;
 
--- What an edge from this task should say, or null if there is no such task. The lock keeps it true: a plain
--- completion skips a locked task, and otherwise looks for edges only once it holds the row.
+-- Returns the state that an edge from the task `_id` should have, or null if there is no such task. The lock
+-- keeps it true: a fast completion skips a locked task, and looks for edges only once it holds the row.
 CREATE FUNCTION @parent_state(_id text) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (SELECT @edge_state(status) FROM @tasks WHERE id = _id FOR SHARE);
 END $$;
 
--- The order leaves the planner no index but the one by parent.
+-- Returns the tasks that have an edge from `_parent`. The order leaves the planner only the index by parent.
 CREATE FUNCTION @children(_parent text) RETURNS TABLE (child text) LANGUAGE sql STABLE AS $$
     SELECT e.child FROM @edges e WHERE e.parent = _parent AND e.state <> '' ORDER BY e.state
 $$;
 
+-- Returns the parents that the task `_id` has gained by `watch`.
 CREATE FUNCTION @gathered(_id text) RETURNS text[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(SELECT parent FROM @edges WHERE child = _id AND gathered ORDER BY parent);
 END $$;
 
+-- Returns whether the task `t` is suspended on a signal.
 CREATE FUNCTION @awaits_signal(t @tasks) RETURNS bool LANGUAGE sql IMMUTABLE AS $$
     SELECT coalesce(starts_with(t.awaits, {SIGNAL}), false)
 $$;
 
+-- Notes that the status of the task `_id` has changed, so that `settle_edges` updates the edges from it.
 CREATE FUNCTION @mark(_id text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF EXISTS (SELECT FROM @children(_id)) THEN
@@ -36,15 +40,16 @@ BEGIN
     END IF;
 END $$;
 
--- By how much an edge that turns changes the count of those in one state.
+-- Returns by how much an edge that `_was` in one state and is now in `_state` changes the number in
+-- `_counted`.
 CREATE FUNCTION @count_change(_counted text, _was text, _state text) RETURNS int LANGUAGE sql IMMUTABLE AS $$
     SELECT (_state = _counted)::int - (_was = _counted)::int
 $$;
 
--- Makes the task's edges afresh from its parents' statuses.
+-- Makes the edges into the task `t` afresh, from its parents and `_gathered`. Returns it with its new counts.
 CREATE FUNCTION @rebuild_edges(INOUT t @tasks, _gathered text[] = NULL) LANGUAGE plpgsql AS $$
 DECLARE
-    -- Counted here, since each use of a long array unpacks it again.
+    -- This is counted once, because each use of a long array unpacks it again.
     _after int := coalesce(cardinality(t.parents), 0);
 BEGIN
     DELETE FROM @edges WHERE child = t.id;
@@ -58,7 +63,7 @@ BEGIN
     INTO t.open_edges, t.failed_edges FROM made;
 END $$;
 
--- The first of a has_parents task's `after` that failed.
+-- Returns the first parent in the `after` of the task `t` that has failed, or null.
 CREATE FUNCTION @failed_parent(t @tasks) RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
     IF t.failed_edges = 0 THEN
@@ -67,7 +72,7 @@ BEGIN
     RETURN (SELECT p FROM unnest(t.parents) p WHERE @parent_state(p) = 'failed' LIMIT 1);
 END $$;
 
--- Fails, queues or keeps a task that waits on its edges.
+-- Fails the task `t` because of `_failed_parent`, keeps it waiting for its open edges, or else queues it.
 CREATE FUNCTION @follow_edges(t @tasks, _failed_parent text = NULL) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF _failed_parent IS NOT NULL AND NOT t.runs_after_failure THEN
@@ -81,7 +86,7 @@ BEGIN
     END IF;
 END $$;
 
--- Takes a final task's unique string back, unless a task that has not been committed yet has it.
+-- Takes back the unique string of the final task `_id`. Returns false if an uncommitted task has it.
 CREATE FUNCTION @retake_unique(_id text) RETURNS bool LANGUAGE plpgsql SET lock_timeout = 50 AS $$
 BEGIN
     UPDATE @tasks SET place = 'blocked' WHERE id = _id;
@@ -90,7 +95,8 @@ EXCEPTION WHEN unique_violation OR lock_not_available THEN
     RETURN false;
 END $$;
 
--- Begins a new run of a final task, or says why not.
+-- Begins a new run of the final task `t`, with an entry of `_kind`, and if `_fresh` without its steps.
+-- Returns the Verdict.
 CREATE FUNCTION @restart(t @tasks, _kind text, _fresh bool) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     _states text[] := ARRAY(SELECT coalesce(@parent_state(p), 'gone') FROM unnest(t.parents) p);
@@ -109,7 +115,7 @@ BEGIN
     IF _fresh THEN
         DELETE FROM @steps WHERE task = t.id;
     END IF;
-    -- A completion lives on the task alone, so it moves to the history before the task is reset.
+    -- A completion is recorded only on the task, so copy it to the history before the task is reset.
     IF t.status = 'completed' THEN
         PERFORM @append_entry(
             t.id, coalesce(t.finished_at, @now()), 'completed', NULL,
@@ -129,6 +135,7 @@ BEGIN
     RETURN 'ok';
 END $$;
 
+-- Restarts the task `t`, which had failed because of a parent that has now been replayed.
 CREATE FUNCTION @revive(t @tasks) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF @restart(t, 'revived', false) = 'unique_taken' THEN
@@ -136,8 +143,10 @@ BEGIN
     END IF;
 END $$;
 
--- Acts on an edge that has turned, given the child's new counts.
-CREATE FUNCTION @edge_changed(e @edges, _state text, _open int, _failed int) RETURNS void LANGUAGE plpgsql AS $$
+-- Acts on the child of the edge `e`, which is now in `_state`. `_open` and `_failed` are the child's new
+-- counts.
+CREATE FUNCTION @edge_changed(e @edges, _state text, _open int, _failed int)
+RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     t @tasks := @lock_task(e.child);
 BEGIN
@@ -150,16 +159,16 @@ BEGIN
     END IF;
 END $$;
 
--- Brings the edges of marked parents into line, oldest mark first. True if some are left.
+-- Updates up to `_budget` edges of marked parents, oldest mark first. Returns whether some are left.
 CREATE FUNCTION @settle_edges(_budget bigint) RETURNS bool LANGUAGE plpgsql AS $$
 DECLARE
     m @marked;
     e @edges;
-    _behind @edges[];
+    _outdated @edges[];
     _wanted text;
     _more bool;
     c record;
-    -- Children of which only the counts have changed, so that a wide fan-in is written once.
+    -- The children whose counts alone have changed. They are written at the end, so a wide fan-in only once.
     _children text[] := '{}';
     _open int[] := '{}';
     _failed int[] := '{}';
@@ -174,17 +183,17 @@ BEGIN
         _more := FOUND;
         EXIT WHEN NOT _more OR _budget <= 0;
         _wanted := coalesce(@parent_state(m.parent), 'open');
-        _behind := ARRAY(
+        _outdated := ARRAY(
             SELECT found_.edge FROM unnest(array_remove('{open,ok,failed}', _wanted)) s, LATERAL (
                 SELECT x AS edge FROM @edges x
                 WHERE x.parent = m.parent AND x.state >= s AND x.state <= s AND x.state <> ''
                 ORDER BY x.state LIMIT _budget
             ) found_ LIMIT _budget
         );
-        IF cardinality(_behind) < _budget THEN
+        IF cardinality(_outdated) < _budget THEN
             DELETE FROM @marked WHERE n = m.n;
         END IF;
-        FOREACH e IN ARRAY _behind LOOP
+        FOREACH e IN ARRAY _outdated LOOP
             UPDATE @edges SET state = _wanted WHERE child = e.child AND parent = e.parent;
             SELECT open_edges, failed_edges, status, runs_after_failure, stopped_by,
                 place = 'blocked' AND NOT coalesce(starts_with(awaits, {SIGNAL}), false) AS waits
@@ -195,7 +204,9 @@ BEGIN
             _failed[i] := coalesce(_failed[i], c.failed_edges)
                 + CASE WHEN e.gathered THEN 0 ELSE @count_change('failed', e.state, _wanted) END;
             -- A revival that another failed parent refused is tried again when that one is replayed in turn.
-            IF c.waits AND (_open[i] <= 0 OR _wanted = 'failed' AND NOT e.gathered AND NOT c.runs_after_failure)
+            IF c.waits AND (
+                    _open[i] <= 0 OR _wanted = 'failed' AND NOT e.gathered AND NOT c.runs_after_failure
+                )
                 OR _wanted <> 'failed' AND (
                     c.status = 'upstream_failed' AND _failed[i] = 0
                     OR c.status = 'dead_letter' AND c.stopped_by = e.parent
@@ -206,7 +217,7 @@ BEGIN
                 _failed[i] := NULL;
             END IF;
         END LOOP;
-        _budget := _budget - greatest(cardinality(_behind), 1);
+        _budget := _budget - greatest(cardinality(_outdated), 1);
     END LOOP;
     UPDATE @tasks SET open_edges = u.open, failed_edges = u.failed
     FROM unnest(_children, _open, _failed) u(child, open, failed) WHERE id = u.child AND u.open IS NOT NULL;
@@ -216,6 +227,8 @@ BEGIN
     RETURN _more;
 END $$;
 
+-- Under `_token`, adds edges from `_parents` to the task `_id`. Returns [Verdict, the parent at fault or
+-- null].
 CREATE FUNCTION @watch(_id text, _token text, _parents text[]) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     t @tasks;

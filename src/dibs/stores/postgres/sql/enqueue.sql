@@ -1,33 +1,34 @@
 -- Storing new tasks. Inserting may wait for an open transaction with the same key, so it comes first and
--- takes no lock. What touches other tasks or limits is left to admission.sql.
+-- does not take the namespace's lock. What touches other tasks or limits is left to admission.sql.
 
--- For each draft, the id of the task that answers it, unless that is plain.
+-- Stores the new tasks in `_list`. In a caller's transaction (`_joined`) it admits none of them. Returns for
+-- each the id of the task that answers it, or null where `Stored.records` has None.
 CREATE FUNCTION @enqueue(_list jsonb, _joined bool) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     _answers text[] := @insert_new(_list, _joined);
     _arriving text[] := '{}';
     _answer text;
-    _stored bool;
-    d record;
+    _needs_admission bool;
+    params record;
 BEGIN
     IF _answers IS NOT NULL THEN
         RETURN _answers;
     END IF;
-    FOR d IN SELECT * FROM @inserts(_list) LOOP
-        -- An earlier draft with this string may fail with its parent, and so give it up.
-        IF NOT _joined AND d.uniq IS NOT NULL THEN
+    FOR params IN SELECT * FROM @inserts(_list) LOOP
+        -- An earlier task in this call may have the unique string, but lose it by failing with its parent.
+        IF NOT _joined AND params.uniq IS NOT NULL THEN
             PERFORM FROM @tasks
-            WHERE uniq IS NOT NULL AND @index_key(uniq) = @index_key(d.uniq) AND place <> 'final'
+            WHERE uniq IS NOT NULL AND @index_key(uniq) = @index_key(params.uniq) AND place <> 'final'
                 AND status || '' = 'waiting' AND id || '' = ANY (_arriving);
             IF FOUND THEN
                 PERFORM @admit_all(_arriving), @shorten_lock_wait();
                 _arriving := '{}';
             END IF;
         END IF;
-        SELECT * INTO _answer, _stored FROM @insert(d);
+        SELECT * INTO _answer, _needs_admission FROM @insert(params);
         _answers := _answers || _answer;
-        IF _stored THEN
-            _arriving := _arriving || d.id;
+        IF _needs_admission THEN
+            _arriving := _arriving || params.id;
         END IF;
     END LOOP;
     IF NOT _joined THEN
@@ -36,9 +37,9 @@ BEGIN
     RETURN _answers;
 END $$;
 
--- Returns [now, answers] for the `_inserts`, given the `_answers` of `enqueue`. An answer is null, or [Record,
--- whether its payload is left out because the caller has just sent the same], or past one page just the id.
--- Nobody else could read the tasks of a `_joined` enqueue, so that reply has every Record.
+-- Returns [now, answers] for the `_inserts`, given the `_answers` of `enqueue`. An answer is null, or
+-- [Record, whether its payload is left out because the caller has just sent the same], or past one page just
+-- the id. Nobody else could read the tasks of a `_joined` enqueue, so that reply has every Record.
 CREATE FUNCTION @enqueue_reply(_inserts jsonb, _answers text[], _joined bool) RETURNS json
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -62,8 +63,9 @@ BEGIN
     ));
 END $$;
 
--- The commonest call, in the fewest statements: one new task that is plain and due. Returns the time, or
--- else stores nothing and leaves it to `enqueue`, as it does when it has to wait.
+-- The fast insert: stores one task that `allows_fast_insert`, in the fewest statements. `_now` stands in for
+-- the time in tests. `_id`, `_name`, `_queue`, `_payload`, `_spec`, `_priority`, `_max_attempts`, `_keep`,
+-- `_digest` and `_origin` are its InsertParams. Returns the time, or null if it leaves the task to `enqueue`.
 CREATE FUNCTION @enqueue_one(
     _now bigint, _id text, _name text, _queue text, _payload bytea, _spec bytea, _priority bigint,
     _max_attempts bigint, _keep bigint, _digest text, _origin bigint
@@ -87,7 +89,8 @@ BEGIN
     IF NOT FOUND THEN
         RETURN NULL;
     END IF;
-    -- Misses on a tombstone, if every row is locked, or if the one that it locks has only just been written.
+    -- One statement serves the usual case. It updates nothing if the task has a tombstone, if every row of
+    -- the count is locked, or if the row that it locks has only just been written.
     UPDATE @counts SET n = n + 1 WHERE ctid = (
         SELECT ctid FROM @counts WHERE NOT unmerged AND queue = _queue AND name = _name AND what = 'queued'
         LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
@@ -103,8 +106,9 @@ BEGIN
     RETURN _now;
 END $$;
 
--- Stores the drafts in one statement if all are new, and answers as `enqueue`; else stores none.
--- Nobody sees them before the commit, so each goes straight to the place that admission is likely to give it.
+-- Stores `_list` in one statement if all of its tasks are new; `_joined` is as for `enqueue`. Nobody sees
+-- them before the commit, so each goes straight to the place that admission is likely to give it. Returns the
+-- same as `enqueue`, or null if it stored none.
 CREATE FUNCTION @insert_new(_list jsonb, _joined bool) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
@@ -133,11 +137,11 @@ BEGIN
                 SELECT *, nextval('@seq') AS seq, coalesce(jsonb_array_length(parents), 0) AS open,
                     _joined AND num_nonnulls(parents, uniq, limits->0) > 0 AS arrives
                 FROM @inserts(_list)
-            ) d, @first_place(open, run_at, expires, limits, _now) p
+            ) new_tasks, @first_place(open, run_at, expires, limits, _now) p
             RETURNING queue, name, status, place, id, num_nonnulls(parents, uniq, limits->0) AS dependencies
         )
-        SELECT queue, name, status, place, count(*) AS n, array_agg(id) FILTER (WHERE dependencies > 0) AS to_admit,
-            min(id) AS least_id
+        SELECT queue, name, status, place, count(*) AS n, min(id) AS least_id,
+            array_agg(id) FILTER (WHERE dependencies > 0) AS to_admit
         FROM made GROUP BY 1, 2, 3, 4
     LOOP
         PERFORM @count_in(c.queue, c.name, c.status, c.place, c.n), @notify();
@@ -146,7 +150,7 @@ BEGIN
         _ids := _ids || c.to_admit;
         _have_parents := _have_parents OR c.status = 'waiting';
     END LOOP;
-    -- After the insert, which may have waited for the very deletion that left the tombstone.
+    -- Look for tombstones after the insert, which may have waited for the very deletion that left one.
     -- New ids mostly sort after those of all tombstones, and then need not be looked up one by one.
     IF (SELECT min(key) FROM @receipts WHERE key >= 'stored:' || _least_id) < 'stored;' THEN
         IF EXISTS (
@@ -172,7 +176,7 @@ EXCEPTION WHEN unique_violation OR foreign_key_violation THEN
     RETURN NULL;
 END $$;
 
--- Raises unless each parent was stored before its children.
+-- Adds edges in `_state` to the new tasks `_ids`. Raises unless each parent was stored before its children.
 CREATE FUNCTION @insert_edges(_ids text[], _state text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF EXISTS (
@@ -187,14 +191,16 @@ BEGIN
     SELECT id, p, false, _state FROM @tasks, unnest(parents) p WHERE id = ANY (_ids);
 END $$;
 
-CREATE FUNCTION @insert(d record, OUT _answer text, OUT _arriving bool) LANGUAGE plpgsql AS $$
+-- Stores one row of `inserts`, `params`, unless a task or a tombstone answers it. Returns its answer, as
+-- `enqueue` does, and whether it has yet to be admitted.
+CREATE FUNCTION @insert(params record, OUT _answer text, OUT _arriving bool) LANGUAGE plpgsql AS $$
 DECLARE
-    _tombstone text := 'stored:' || d.id || ':' || d.origin;
-    _parents text[] := @texts(d.parents);
+    _tombstone text := 'stored:' || params.id || ':' || params.origin;
+    _parents text[] := @texts(params.parents);
     _status text := CASE WHEN _parents IS NULL THEN 'queued' ELSE 'waiting' END;
     _place text := CASE
-        WHEN _parents IS NOT NULL OR d.uniq IS NOT NULL OR d.limits->0 IS NOT NULL THEN 'arriving'
-        WHEN d.run_at > @now() THEN 'timer' ELSE 'ready'
+        WHEN _parents IS NOT NULL OR params.uniq IS NOT NULL OR params.limits->0 IS NOT NULL THEN 'arriving'
+        WHEN params.run_at > @now() THEN 'timer' ELSE 'ready'
     END;
     _seq bigint;
     _digest text;
@@ -204,19 +210,19 @@ BEGIN
         IF @receipt(_tombstone) IS NOT NULL THEN
             RETURN;
         END IF;
-        SELECT id, digest INTO _answer, _digest FROM @tasks WHERE id = d.id;
-        IF FOUND AND _digest IS DISTINCT FROM d.digest THEN
-            PERFORM @refuse('key_conflict', d.id);
+        SELECT id, digest INTO _answer, _digest FROM @tasks WHERE id = params.id;
+        IF FOUND AND _digest IS DISTINCT FROM params.digest THEN
+            PERFORM @refuse('key_conflict', params.id);
         END IF;
-        _answer := coalesce(_answer, @holder(d.uniq));
+        _answer := coalesce(_answer, @holder(params.uniq));
         IF _answer IS NOT NULL THEN
             RETURN;
         END IF;
         FOREACH _parent IN ARRAY coalesce(_parents, '{}') LOOP
-            -- The weakest lock: it stops a deletion, and no claim or completion.
+            -- This is the weakest lock: it stops a deletion, but no claim or completion.
             PERFORM FROM @tasks WHERE id = _parent FOR KEY SHARE;
             IF NOT FOUND THEN
-                PERFORM @refuse('unknown_parent', d.name, _parent);
+                PERFORM @refuse('unknown_parent', params.name, _parent);
             END IF;
         END LOOP;
         _seq := nextval('@seq');
@@ -224,22 +230,25 @@ BEGIN
             seq, id, name, queue, status, place, priority, run_at, created_at, wake_at, max_attempts, keep,
             digest, origin, parents, runs_after_failure, uniq, expires, limits, cost, spec, payload, plain
         ) VALUES (
-            _seq, d.id, d.name, d.queue, _status, _place, d.priority, d.run_at, @now(),
-            CASE _place WHEN 'arriving' THEN _seq WHEN 'timer' THEN d.run_at ELSE d.run_at + d.expires END,
-            d.max_attempts, d.keep, d.digest, d.origin, _parents, d.runs_after_failure, d.uniq, d.expires,
-            d.limits, d.cost, d.spec, d.payload, d.plain
+            _seq, params.id, params.name, params.queue, _status, _place, params.priority, params.run_at,
+            @now(), CASE _place
+                WHEN 'arriving' THEN _seq WHEN 'timer' THEN params.run_at ELSE params.run_at + params.expires
+            END,
+            params.max_attempts, params.keep, params.digest, params.origin, _parents,
+            params.runs_after_failure, params.uniq, params.expires, params.limits, params.cost, params.spec,
+            params.payload, params.plain
         ) ON CONFLICT DO NOTHING;
         EXIT WHEN FOUND;
     END LOOP;
     IF @receipt(_tombstone) IS NOT NULL THEN
-        DELETE FROM @tasks WHERE id = d.id;
+        DELETE FROM @tasks WHERE id = params.id;
         RETURN;
     END IF;
     IF _parents IS NOT NULL THEN
         INSERT INTO @edges (child, parent, gathered, state)
-        SELECT d.id, p, false, 'new' FROM unnest(_parents) p ON CONFLICT DO NOTHING;
-        _answer := d.id;
+        SELECT params.id, p, false, 'new' FROM unnest(_parents) p ON CONFLICT DO NOTHING;
+        _answer := params.id;
     END IF;
-    PERFORM @count_in(d.queue, d.name, _status, _place, 1), @notify();
+    PERFORM @count_in(params.queue, params.name, _status, _place, 1), @notify();
     _arriving := _place = 'arriving';
 END $$;

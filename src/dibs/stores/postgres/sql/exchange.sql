@@ -1,5 +1,6 @@
--- The exchange, and the bounded upkeep that rides on it.
+-- The one call with which a worker settles, renews, maintains and claims.
 
+-- Does the Exchange in `_request`, in the order that contract.py gives. Returns the Reply.
 CREATE FUNCTION @exchange(_request jsonb) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     _claim_request jsonb := nullif(_request->'claim_request', 'null');

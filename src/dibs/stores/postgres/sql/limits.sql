@@ -1,53 +1,57 @@
 -- Slots, token buckets and the backlogs behind them, all under the namespace's lock.
--- The arithmetic repeats buckets.py operation for operation.
+-- The arithmetic repeats core/token_bucket.py operation for operation.
 
-CREATE FUNCTION @tokens_now(g @limits) RETURNS float8 LANGUAGE sql STABLE AS $$
-    SELECT least(g.burst, g.tokens + greatest(0, @now() - g.at) * g.rate / g.per)
+-- Returns how many tokens the limit `lim` has now.
+CREATE FUNCTION @tokens_now(lim @limits) RETURNS float8 LANGUAGE sql STABLE AS $$
+    SELECT least(lim.burst, lim.tokens + greatest(0, @now() - lim.at) * lim.rate / lim.per)
 $$;
 
-CREATE FUNCTION @refilled_at(g @limits, _need float8) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+-- Returns when the limit `lim` will have `_need` tokens.
+CREATE FUNCTION @refilled_at(lim @limits, _need float8) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    _short float8 := _need - @tokens_now(g);
+    _short float8 := _need - @tokens_now(lim);
 BEGIN
-    IF g.rate = 0 OR _short <= 1e-9 THEN
+    IF lim.rate = 0 OR _short <= 1e-9 THEN
         RETURN @now();
     END IF;
-    RETURN @now() + ceil(least(_short * g.per / g.rate, 36500 * {DAY}))::bigint;
+    RETURN @now() + ceil(least(_short * lim.per / lim.rate, 36500 * {DAY}))::bigint;
 END $$;
 
--- When a task of this cost fits: now, later, or null until a slot is freed.
-CREATE FUNCTION @opens_at(g @limits, _cost float8) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+-- Returns when the limit `lim` has room for a task of `_cost`: now, later, or null until a slot is freed.
+CREATE FUNCTION @opens_at(lim @limits, _cost float8) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    IF g.concurrency > 0 AND g.used >= g.concurrency THEN
+    IF lim.concurrency > 0 AND lim.used >= lim.concurrency THEN
         RETURN NULL;
     END IF;
-    RETURN greatest(g.held_until, @refilled_at(g, least(_cost, g.burst)));
+    RETURN greatest(lim.held_until, @refilled_at(lim, least(_cost, lim.burst)));
 END $$;
 
-CREATE FUNCTION @wake_limit_by(g @limits, _at bigint) RETURNS bool LANGUAGE plpgsql AS $$
+-- Has maintenance look at the limit `lim` no later than `_at`. Returns whether that is sooner than before.
+CREATE FUNCTION @wake_limit_by(lim @limits, _at bigint) RETURNS bool LANGUAGE plpgsql AS $$
 BEGIN
-    IF g.wake_at <= _at THEN
+    IF lim.wake_at <= _at THEN
         RETURN false;
     END IF;
-    g.wake_at := _at;
-    PERFORM @save_limit_state(g);
+    lim.wake_at := _at;
+    PERFORM @save_limit_state(lim);
     RETURN true;
 END $$;
 
+-- Adds `_users` users and `_used` slots in use to the limit `_key`.
 CREATE FUNCTION @adjust_limit(_key text, _users int, _used int) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    g @limits := @limit_state(_key);
+    lim @limits := @limit_state(_key);
 BEGIN
-    g.users := g.users + _users;
-    g.used := g.used + _used;
-    PERFORM @save_limit_state(g);
+    lim.users := lim.users + _users;
+    lim.used := lim.used + _used;
+    PERFORM @save_limit_state(lim);
 END $$;
 
--- Counts tasks as users of their limits. With `_define`, these rules replace theirs.
+-- Counts `_tasks` more users of the limits in `_rules`. With `_define`, these rules replace the stored ones.
 CREATE FUNCTION @add_users(_rules jsonb, _define bool, _tasks bigint = 1) RETURNS void
 LANGUAGE plpgsql STRICT AS $$
 DECLARE
-    g @limits;
+    lim @limits;
     r record;
     _changed bool;
 BEGIN
@@ -56,25 +60,26 @@ BEGIN
             (e->4)::float8 AS burst
         FROM jsonb_array_elements(_rules) e
     LOOP
-        g := @limit_state(r.key);
-        _changed := (g.concurrency, g.rate, g.per, g.burst) <> (r.concurrency, r.rate, r.per, r.burst)
-            AND (_define OR (g.concurrency, g.rate, g.per, g.burst) = (0, 0, {SECOND}, 0));
+        lim := @limit_state(r.key);
+        _changed := (lim.concurrency, lim.rate, lim.per, lim.burst) <> (r.concurrency, r.rate, r.per, r.burst)
+            AND (_define OR (lim.concurrency, lim.rate, lim.per, lim.burst) = (0, 0, {SECOND}, 0));
         IF _changed THEN
-            g.tokens := CASE WHEN g.rate = 0 THEN r.burst ELSE least(@tokens_now(g), r.burst) END;
-            g.concurrency := r.concurrency;
-            g.rate := r.rate;
-            g.per := r.per;
-            g.burst := r.burst;
-            g.at := greatest(g.at, @now());
+            lim.tokens := CASE WHEN lim.rate = 0 THEN r.burst ELSE least(@tokens_now(lim), r.burst) END;
+            lim.concurrency := r.concurrency;
+            lim.rate := r.rate;
+            lim.per := r.per;
+            lim.burst := r.burst;
+            lim.at := greatest(lim.at, @now());
         END IF;
-        g.users := g.users + _tasks;
-        PERFORM @save_limit_state(g);
+        lim.users := lim.users + _tasks;
+        PERFORM @save_limit_state(lim);
         IF _changed THEN
-            PERFORM @reopen(g.key);
+            PERFORM @reopen(lim.key);
         END IF;
     END LOOP;
 END $$;
 
+-- Counts one user fewer of each limit in `_rules`.
 CREATE FUNCTION @remove_user(_rules jsonb) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
     FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
@@ -82,10 +87,11 @@ BEGIN
     END LOOP;
 END $$;
 
--- Takes from all of the task's limits, or returns the key of the first that has no room.
+-- Takes a slot and `_cost` tokens from all the limits in `_rules`, or from none. Returns the key of the first
+-- that has no room, or null.
 CREATE FUNCTION @spend(_rules jsonb, _cost float8) RETURNS text LANGUAGE plpgsql STRICT AS $$
 DECLARE
-    g @limits;
+    lim @limits;
 BEGIN
     FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
         IF @opens_at(@limit_state(_rules->i->>0), _cost) IS DISTINCT FROM @now() THEN
@@ -93,15 +99,16 @@ BEGIN
         END IF;
     END LOOP;
     FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
-        g := @limit_state(_rules->i->>0);
-        g.used := g.used + 1;
-        g.tokens := @tokens_now(g) - least(_cost, g.burst);
-        g.at := greatest(g.at, @now());
-        PERFORM @save_limit_state(g);
+        lim := @limit_state(_rules->i->>0);
+        lim.used := lim.used + 1;
+        lim.tokens := @tokens_now(lim) - least(_cost, lim.burst);
+        lim.at := greatest(lim.at, @now());
+        PERFORM @save_limit_state(lim);
     END LOOP;
     RETURN NULL;
 END $$;
 
+-- Gives back one slot of each limit in `_rules`.
 CREATE FUNCTION @free_slots(_rules jsonb) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
     FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
@@ -109,31 +116,33 @@ BEGIN
     END LOOP;
 END $$;
 
+-- Lets no task start under the limit `_key` before `_until`.
 CREATE FUNCTION @hold(_key text, _until bigint) RETURNS void LANGUAGE plpgsql STRICT AS $$
 DECLARE
-    g @limits := @limit_state(_key);
+    lim @limits := @limit_state(_key);
 BEGIN
-    g.held_until := greatest(g.held_until, _until);
-    PERFORM @save_limit_state(g), @delete_if_idle(_key);
+    lim.held_until := greatest(lim.held_until, _until);
+    PERFORM @save_limit_state(lim), @delete_if_idle(_key);
 END $$;
 
--- Deletes a limit that nothing uses, as soon as it has nothing to remember.
+-- Deletes the limit `_key` if nothing uses it, as soon as its bucket is full and its hold is over.
 CREATE FUNCTION @delete_if_idle(_key text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    g @limits := @limit_state(_key);
+    lim @limits := @limit_state(_key);
     _idle_at bigint;
 BEGIN
-    IF g.users = 0 AND g.used = 0 THEN
-        _idle_at := greatest(g.held_until, @refilled_at(g, g.burst));
+    IF lim.users = 0 AND lim.used = 0 THEN
+        _idle_at := greatest(lim.held_until, @refilled_at(lim, lim.burst));
         IF _idle_at <= @now() THEN
-            PERFORM @save_limit_state(g, _gone => true);
+            PERFORM @save_limit_state(lim, _gone => true);
         ELSE
-            PERFORM @wake_limit_by(g, _idle_at);
+            PERFORM @wake_limit_by(lim, _idle_at);
         END IF;
     END IF;
 END $$;
 
--- The subquery keeps the planner off the ready index.
+-- Returns the best task in `_place` behind the limit `_key`, in the lane of `_queue` and `_name`. The
+-- subquery keeps the planner off the ready index.
 CREATE FUNCTION @best_gated(_key text, _queue text, _name text, _place text)
 RETURNS TABLE (id text, priority bigint, run_at bigint, seq bigint, cost float8) LANGUAGE sql STABLE AS $$
     SELECT x.id, x.priority, x.run_at, x.seq, x.cost FROM @tasks x
@@ -142,7 +151,8 @@ RETURNS TABLE (id text, priority bigint, run_at bigint, seq bigint, cost float8)
     ORDER BY -x.priority, x.run_at, x.seq LIMIT 1
 $$;
 
--- Lets the best task behind this limit into its lane if there is room, and no other.
+-- Lets the best task behind the limit `_key` into the lane of `_queue` and `_name` if there is room, and no
+-- other.
 CREATE FUNCTION @refresh_head(_key text, _queue text, _name text) RETURNS void LANGUAGE plpgsql STRICT AS $$
 DECLARE
     head record;
@@ -176,6 +186,7 @@ BEGIN
     END IF;
 END $$;
 
+-- Does `refresh_head` in every lane that has tasks behind the limit `_key`.
 CREATE FUNCTION @reopen(_key text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _queue text := '';

@@ -1,12 +1,13 @@
 -- The work that time brings: expired leases, timers, expiry and retention. Each call does one batch of it.
 
+-- Returns the earliest wake time in each place.
 CREATE FUNCTION @next_wakes() RETURNS TABLE (place text, at bigint) LANGUAGE sql STABLE AS $$
     SELECT p, w.wake_at FROM unnest('{leased,timer,blocked,ready,backlog,parked,final}'::text[]) p, LATERAL (
         SELECT wake_at FROM @tasks x WHERE x.place = p AND wake_at IS NOT NULL ORDER BY wake_at LIMIT 1
     ) w
 $$;
 
--- Locks a stride of the tasks whose time in this place has come.
+-- Locks one batch of the tasks in `_place` whose wake time has come. Returns their ids.
 CREATE FUNCTION @due(_place text) RETURNS text[] LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(
@@ -15,6 +16,7 @@ BEGIN
     );
 END $$;
 
+-- Ends one batch of expired leases, and one of expired cancelled leases.
 CREATE FUNCTION @recover() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _id text;
@@ -30,41 +32,42 @@ BEGIN
     END LOOP;
     IF (SELECT min(wake_at) FROM @cancelled_leases) <= @now() THEN
         PERFORM @lock_namespace();
-        PERFORM @end_cancelled_lease(g) FROM unnest(ARRAY(
+        PERFORM @end_cancelled_lease(id) FROM unnest(ARRAY(
             SELECT task FROM @cancelled_leases WHERE wake_at <= @now() ORDER BY wake_at LIMIT {BATCH_SIZE}
-        )) g;
+        )) id;
     END IF;
 END $$;
 
+-- Does one batch of each kind of work that is due, apart from recovering leases.
 CREATE FUNCTION @maintenance() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
     _id text;
-    _tasks bool;
+    _tasks_due bool;
     _expired bool;
-    _counts bool;
-    g @limits;
+    _unmerged bool;
+    lim @limits;
 BEGIN
     IF current_setting('dibs.limit_states') <> '' THEN
         PERFORM @flush_limit_states();
     END IF;
-    -- Most exchanges have nothing to keep up, and find that out in this one statement.
+    -- Most exchanges have no maintenance to do, and find that out in this one statement.
     SELECT EXISTS (SELECT FROM @next_wakes() w WHERE w.place <> 'leased' AND w.at <= _now)
             OR (SELECT min(wake_at) FROM @limits) <= _now,
         least((SELECT min(wake_at) FROM @receipts), (SELECT min(wake_at) FROM @key_values)) <= _now,
         EXISTS (SELECT FROM @counts WHERE unmerged)
-    INTO _tasks, _expired, _counts;
-    IF _tasks THEN
+    INTO _tasks_due, _expired, _unmerged;
+    IF _tasks_due THEN
         PERFORM @lock_namespace(), @promote(@due('timer'));
         PERFORM @unblock(@lock_task(d)) FROM unnest(@due('blocked')) d;
-        -- All are found first, since an expiry moves other tasks between a backlog and its lane.
+        -- Find them all first, because expiring one moves other tasks between a backlog and its lane.
         FOREACH _id IN ARRAY @due('backlog') || @due('ready') || @due('parked') LOOP
             PERFORM @cancel(@lock_task(_id), 'expired', {EXPIRED});
         END LOOP;
         PERFORM @flush_limit_states();
-        FOR g IN SELECT * FROM @limits WHERE wake_at <= _now ORDER BY wake_at LIMIT {BATCH_SIZE} LOOP
-            g.wake_at := NULL;
-            PERFORM @save_limit_state(g), @reopen(g.key), @delete_if_idle(g.key);
+        FOR lim IN SELECT * FROM @limits WHERE wake_at <= _now ORDER BY wake_at LIMIT {BATCH_SIZE} LOOP
+            lim.wake_at := NULL;
+            PERFORM @save_limit_state(lim), @reopen(lim.key), @delete_if_idle(lim.key);
         END LOOP;
         PERFORM @delete_old(@within_change(@due('final'), _related => true));
     END IF;
@@ -76,11 +79,13 @@ BEGIN
             SELECT ctid FROM @key_values WHERE wake_at <= _now LIMIT {BATCH_SIZE} FOR UPDATE SKIP LOCKED
         ));
     END IF;
-    IF _counts THEN
+    IF _unmerged THEN
         PERFORM @merge_counts();
     END IF;
 END $$;
 
+-- Makes the timers with these `_ids` due. Those that no limit or cancelled lease can stop share one
+-- statement.
 CREATE FUNCTION @promote(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     c record;

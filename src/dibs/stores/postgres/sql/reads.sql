@@ -21,16 +21,20 @@ BEGIN
     RETURN to_json(ARRAY(SELECT (SELECT status FROM @tasks WHERE id = i) FROM unnest(_ids) i));
 END $$;
 
+-- Returns every count that is not zero.
 CREATE FUNCTION @totals() RETURNS TABLE (queue text, name text, what text, n numeric)
 LANGUAGE sql STABLE AS $$
     SELECT c.queue, c.name, c.what, sum(c.n) FROM @counts c GROUP BY 1, 2, 3 HAVING sum(c.n) <> 0
 $$;
 
--- Two may collide, so a query compares the texts too.
-CREATE FUNCTION @status_hash(_queue text, _name text, _status text) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
+-- Returns what the index by_status holds for `_queue`, `_name` and `_status`. Two may collide, so a query
+-- compares the texts too.
+CREATE FUNCTION @status_hash(_queue text, _name text, _status text)
+RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
     SELECT hashtextextended(_status, hashtextextended(_name, hashtext(_queue)))
 $$;
 
+-- Returns a page of the Records that match `_query`, merged from the index of each lane and status.
 CREATE FUNCTION @find(_query jsonb) RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _before bigint := coalesce((_query->>'before')::bigint, 9223372036854775807);
@@ -50,6 +54,7 @@ BEGIN
     ), _payloads => _whole, _results => _whole);
 END $$;
 
+-- Returns the KeyValues of `_kind` that have not expired.
 CREATE FUNCTION @key_values_of(_kind text) RETURNS json[] LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN ARRAY(
@@ -72,7 +77,7 @@ DECLARE
     );
 BEGIN
     RETURN to_json(ARRAY(
-        SELECT @limit_state_json(g) FROM @limits g
+        SELECT @limit_state_json(lim) FROM @limits lim
         WHERE @index_key(key) BETWEEN _from AND _to AND key > _after ORDER BY key LIMIT _limit
     ));
 END $$;
@@ -96,7 +101,7 @@ BEGIN
         ),
         'limit_states', ARRAY(
             SELECT state FROM jsonb_array_elements(t.limits) r, LATERAL (
-                SELECT @limit_state_json(g) AS state FROM @limits g
+                SELECT @limit_state_json(lim) AS state FROM @limits lim
                 WHERE @index_key(key) = @index_key(r->>0) LIMIT 1
             ) defined
         ),
@@ -114,7 +119,8 @@ BEGIN
     WHERE t.id = _id);
 END $$;
 
--- The earliest due time among the heads of the lane's 16 highest priorities.
+-- Returns the earliest due time among the heads of the 16 highest priorities in the lane of `_queue` and
+-- `_name`.
 CREATE FUNCTION @oldest(_queue text, _name text) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _rank bigint := -9223372036854775807;
@@ -157,6 +163,7 @@ LANGUAGE sql STABLE AS $$
     ) seen WHERE place = 'backlog' GROUP BY queue, name
 $$;
 
+-- Returns the QueueCounts.
 CREATE FUNCTION @queue_counts() RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN json_build_object(

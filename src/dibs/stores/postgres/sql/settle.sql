@@ -1,7 +1,8 @@
--- Ending and renewing attempts, each under its token. Outcomes and renewals come as arrays of their fields.
+-- Ending and renewing attempts, each under its token.
 
--- Completions come as columns: ids, tokens and results. Any other outcome leaves nulls there, and follows
--- under its position. So does a completion if its task has another kind of outcome in this call.
+-- Applies `_outcomes`, and returns a Verdict for each. Completions come as the columns `ids`, `tokens` and
+-- `results`. Any other outcome has a null id there, and is in `others` under its position. So is a completion
+-- whose task has another kind of outcome in this call.
 CREATE FUNCTION @settle(_outcomes jsonb) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     _ids jsonb := _outcomes->'ids';
@@ -26,7 +27,8 @@ BEGIN
     RETURN _verdicts;
 END $$;
 
--- Completes in one statement the tasks that nothing else hangs on. Returns their positions.
+-- The fast completion: of the columns `_ids`, `_tokens` and `_results`, completes in one statement the plain
+-- tasks that have no edges. Returns their positions.
 CREATE FUNCTION @complete_plain(_ids jsonb, _tokens jsonb, _results jsonb) RETURNS int[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -46,7 +48,7 @@ BEGIN
     IF _rows IS NULL THEN
         RETURN _done;
     END IF;
-    -- Edges are read only now, so that one added just before the lock is seen.
+    -- Read the edges only now, so that one that was added just before the lock is seen.
     _edges := (SELECT true FROM @edges ORDER BY child LIMIT 1);
     FOR c IN
         WITH done AS (
@@ -72,6 +74,7 @@ BEGIN
     RETURN _done;
 END $$;
 
+-- Applies one `_outcome` if its token is current. Returns the Verdict, which for a resend is 'ok' again.
 CREATE FUNCTION @settle_one(_outcome jsonb) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     _id text := _outcome->>'id';
@@ -95,6 +98,8 @@ BEGIN
     RETURN _verdict;
 END $$;
 
+-- Ends the attempt of the running task `t`, and frees its slots. `_kind`, `_status` and `_data` are fields of
+-- `_outcome`, which is null if the lease has expired.
 CREATE FUNCTION @end_attempt(t @tasks, _kind text, _status text, _data bytea, _outcome jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -114,6 +119,8 @@ BEGIN
     PERFORM @free_slots(_held);
 END $$;
 
+-- The part of `end_attempt` for any `_kind` but a completion, with its `t`, `_status`, `_data` and
+-- `_outcome`.
 CREATE FUNCTION @end_unfinished(t @tasks, _kind text, _status text, _data bytea, _outcome jsonb) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -146,7 +153,7 @@ BEGIN
     IF _status = 'dead_letter' THEN
         t.stopped_by := _outcome->>'stopped_by';
         PERFORM @finish(t, 'dead_letter');
-        -- The task that it died of may have been replayed while this outcome was on its way.
+        -- The task whose failure ended this one may have been replayed while this outcome was on its way.
         IF @parent_state(t.stopped_by) IN ('open', 'ok') THEN
             PERFORM @revive(@lock_task(t.id));
         END IF;
@@ -166,6 +173,8 @@ BEGIN
     END IF;
 END $$;
 
+-- Under `_token`, renews the lease of the task `_id` for `_lease`, or for its own length. With `_linger` it
+-- renews a cancelled lease too. Returns [Verdict, the new expiry or 0].
 CREATE FUNCTION @renew(_id text, _token text, _lease bigint, _linger bool) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     t @tasks;

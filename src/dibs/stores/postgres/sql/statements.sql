@@ -1,14 +1,15 @@
--- Statements that a client sends by themselves, each under its name.
+-- The statements that a client sends, each under its name.
 
 -- name: locate
--- The schema that holds the namespace, or else the one to make it in.
+-- Returns the schema that holds the namespace or is to hold it, and the server's version and encoding.
 SELECT coalesce($1, (
     SELECT n.nspname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE c.oid = to_regclass($2)
 ), current_schema()), current_setting('server_version_num'), current_setting('server_encoding')
 
 -- name: identify
--- The first differs between any two servers, databases, and lives of a namespace.
+-- Returns an identity and the database's name. The identity differs between servers and databases, and
+-- changes when the namespace is dropped and created again.
 -- Texts travel as bytes, here and in `join`, since the caller's connection may have any encoding.
 SELECT convert_to(concat_ws(' ', current_database(), extract(epoch FROM pg_postmaster_start_time()), (
     SELECT to_regclass('@meta')::oid FROM pg_namespace
@@ -64,7 +65,7 @@ MOVE 0 IN dibs_atomic;
 SET CONSTRAINTS ALL IMMEDIATE
 
 -- name: end_atomic
--- One message, so that a client which freezes cannot do so between locking the task and committing.
+-- This is one message, so that a client cannot freeze between locking the task and committing.
 -- The reply waits in a setting, since a client that is slow to read it would hold up the commit too.
 CLOSE dibs_atomic;
 SELECT set_config('dibs.reply', @end_atomic(%s, %s, %s)::text, false) IS NULL;
@@ -82,8 +83,8 @@ SELECT current_setting('server_version'), current_setting('fsync'), current_sett
     ), pg_notification_queue_usage()
 
 -- name: grantees
--- Other roles that may use the tables or sequences, and those that were granted the functions by name.
--- PUBLIC may call any function by default, which is harmless: they run with the caller's own rights.
+-- Returns the other roles that may use the tables or sequences, and those that were granted the functions by
+-- name. PUBLIC may call any function by default, which is harmless: they run with the caller's own rights.
 SELECT string_agg(DISTINCT role, ', ') FILTER (WHERE kind = 'table'),
     string_agg(DISTINCT role, ', ') FILTER (WHERE kind = 'function' AND grantee <> 0)
 FROM (

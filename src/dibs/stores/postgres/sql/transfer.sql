@@ -21,6 +21,7 @@ BEGIN
     ));
 END $$;
 
+-- Returns the row for the Record `r`.
 CREATE FUNCTION @from_record(r jsonb) RETURNS @tasks LANGUAGE plpgsql STABLE AS $$
 DECLARE
     t @tasks := jsonb_populate_record(
@@ -37,21 +38,26 @@ BEGIN
     RETURN t;
 END $$;
 
+-- Imports `_bundles` and `_limit_states`, and raises the fence to `_fence`. Returns a Verdict for each
+-- bundle.
 CREATE FUNCTION @load(_bundles jsonb, _limit_states jsonb, _fence bigint) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     _verdicts text[];
 BEGIN
-    -- Shuts out claims, which could pass the new fence between reading it and setting it.
-    PERFORM pg_advisory_xact_lock(@lock_key('fence')), @lock_namespace(), @shorten_lock_wait(), @raise_fence(_fence);
+    -- The fence's lock shuts out claims, which could pass the new fence between reading it and setting it.
+    PERFORM pg_advisory_xact_lock(@lock_key('fence')), @lock_namespace(), @shorten_lock_wait();
+    PERFORM @raise_fence(_fence);
     INSERT INTO @limits (key, concurrency, rate, per, burst, used, tokens, at, held_until, users)
     SELECT r->>0, (r->1)::bigint, (r->2)::float8, (r->3)::bigint, (r->4)::float8, 0,
-        (g->'tokens')::float8, (g->'at')::bigint, (g->'held_until')::bigint, 0
-    FROM jsonb_array_elements(_limit_states) g, jsonb_extract_path(g, 'rule') r ON CONFLICT DO NOTHING;
+        (state->'tokens')::float8, (state->'at')::bigint, (state->'held_until')::bigint, 0
+    FROM jsonb_array_elements(_limit_states) state, jsonb_extract_path(state, 'rule') r
+    ON CONFLICT DO NOTHING;
     _verdicts := ARRAY(SELECT @load_one(b) FROM jsonb_array_elements(_bundles) b);
     PERFORM @settle_edges({BATCH_SIZE});
     RETURN to_json(_verdicts);
 END $$;
 
+-- Imports one `_bundle`, which also says whether its task is plain. Returns the Verdict.
 CREATE FUNCTION @load_one(_bundle jsonb) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     t @tasks := @from_record(_bundle->'record');
@@ -74,8 +80,9 @@ BEGIN
         RETURN CASE WHEN EXISTS (SELECT FROM @tasks WHERE id = t.id) THEN 'skipped' ELSE 'unique_taken' END;
     END IF;
     PERFORM @raise_fence(t.fence), @count_in(t.queue, t.name, t.status, t.place, 1);
-    PERFORM @append_entry(t.id, (e->0)::bigint, e->>1, @bytes(e->>2), (e->3)::int, e->>4, (e->>5)::bigint, e->>6)
-    FROM jsonb_array_elements(_bundle->'entries') e;
+    PERFORM @append_entry(
+        t.id, (e->0)::bigint, e->>1, @bytes(e->>2), (e->3)::int, e->>4, (e->>5)::bigint, e->>6
+    ) FROM jsonb_array_elements(_bundle->'entries') e;
     INSERT INTO @steps (at, task, name, aliases, value)
     SELECT (s->2)::bigint, t.id, s->>0, s->3, @bytes(s->>1)
     FROM jsonb_array_elements(_bundle->'steps') s;
@@ -99,10 +106,12 @@ BEGIN
     RETURN 'ok';
 END $$;
 
+-- Returns the highest fence that has been given out.
 CREATE FUNCTION @last_fence() RETURNS bigint LANGUAGE sql AS $$
     SELECT CASE WHEN is_called THEN last_value ELSE 0 END FROM @fence
 $$;
 
+-- Makes every later fence higher than `_fence`. The caller holds the fence's lock.
 CREATE FUNCTION @raise_fence(_fence bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM setval('@fence', _fence) WHERE _fence > @last_fence();
@@ -127,8 +136,8 @@ BEGIN
     IF NOT FOUND THEN
         RETURN false;
     END IF;
-    -- The task with the highest number may have been deleted, but neither sequence grows as fast as the clock.
-    -- The lock shuts out claims. A seq is also a page's cursor, which has at most 15 digits.
+    -- The task with the highest number may have been deleted, but neither sequence grows as fast as the
+    -- clock. The lock shuts out claims. A seq is also a page's cursor, which has at most 15 digits.
     PERFORM pg_advisory_xact_lock(@lock_key('fence'));
     PERFORM @raise_fence(@clock()), setval('@seq', greatest(@clock() / 10, nextval('@seq')));
     RETURN true;

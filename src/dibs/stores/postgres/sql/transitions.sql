@@ -1,6 +1,6 @@
--- One task: its row, its history, its receipts, and the moves that every operation is made of.
+-- One task: its row, its history, its receipts, and the transitions that every operation is made of.
 
--- Locks the task, but not against a child that is being enqueued. All fields are null if there is none.
+-- Locks the task `_id`, but not against a child that is being enqueued. Returns its row, or a row of nulls.
 CREATE FUNCTION @lock_task(_id text) RETURNS @tasks LANGUAGE plpgsql AS $$
 DECLARE
     t @tasks;
@@ -9,6 +9,7 @@ BEGIN
     RETURN t;
 END $$;
 
+-- Writes the changes to the locked task `t`, and updates the counts.
 CREATE FUNCTION @save(t @tasks) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     was record;
@@ -28,6 +29,7 @@ BEGIN
     END IF;
 END $$;
 
+-- Returns the id of the unfinished task that has the unique string `_uniq`, or null.
 CREATE FUNCTION @holder(_uniq text) RETURNS text LANGUAGE plpgsql STABLE STRICT AS $$
 BEGIN
     RETURN (
@@ -44,7 +46,7 @@ BEGIN
     );
 END $$;
 
--- Whether the token proves the task's current claim.
+-- Returns the Verdict on whether `_token` proves the current claim on the task `t`.
 CREATE FUNCTION @token_verdict(t @tasks, _token text) RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF t.id IS NULL THEN
@@ -52,10 +54,12 @@ BEGIN
     ELSIF t.place = 'leased' AND t.token = _token THEN
         RETURN 'ok';
     END IF;
-    RETURN CASE WHEN (SELECT token FROM @cancelled_leases WHERE task = t.id) = _token THEN 'cancelled' ELSE 'stale' END;
+    RETURN CASE
+        WHEN (SELECT token FROM @cancelled_leases WHERE task = t.id) = _token THEN 'cancelled' ELSE 'stale'
+    END;
 END $$;
 
--- As `guard`, and counts a stale token.
+-- Returns `token_verdict` of `t` and `_token`, and tallies a stale token.
 CREATE FUNCTION @check_token(t @tasks, _token text) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     _verdict text := @token_verdict(t, _token);
@@ -66,6 +70,8 @@ BEGIN
     RETURN _verdict;
 END $$;
 
+-- Adds an Entry of `_at`, `_kind`, `_data`, `_attempt`, `_worker`, `_started_at` and `_token` to the history
+-- of the task `_id`, and drops the oldest if the history is full.
 CREATE FUNCTION @append_entry(
     _id text, _at bigint, _kind text, _data bytea,
     _attempt int = 0, _worker text = NULL, _started_at bigint = NULL, _token text = NULL
@@ -80,7 +86,7 @@ BEGIN
     END IF;
 END $$;
 
--- Adds to the task's history, with its attempt if this ends one.
+-- Adds an entry of `_kind` and `_data` to the history of the task `t`, with its attempt if it is running.
 CREATE FUNCTION @add_entry(t @tasks, _kind text, _data bytea = NULL) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF t.place = 'leased' THEN
@@ -90,18 +96,21 @@ BEGIN
     END IF;
 END $$;
 
+-- Returns the value of the receipt `_key`, or null.
 CREATE FUNCTION @receipt(_key text) RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (SELECT value FROM @receipts WHERE key = _key);
 END $$;
 
+-- Keeps `_value` as the receipt `_key`, for as long as a client may resend.
 CREATE FUNCTION @put_receipt(_key text, _value text = '') RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO @receipts (wake_at, key, value) VALUES (@now() + {RESEND_WINDOW}, _key, _value)
     ON CONFLICT (key) DO UPDATE SET wake_at = excluded.wake_at, value = excluded.value;
 END $$;
 
--- Puts a queued or retrying task where its due time, its limits and any ghost say.
+-- Saves the queued or retrying task `t` in the place that its due time, limits and any cancelled lease give
+-- it.
 CREATE FUNCTION @schedule(t @tasks) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     t.gate := NULL;
@@ -123,6 +132,7 @@ BEGIN
     PERFORM @refresh_head(t.gate, t.queue, t.name);
 END $$;
 
+-- Saves the task `t` as waiting, until the time `_until` if that is given.
 CREATE FUNCTION @block(t @tasks, _until bigint = NULL) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     t.status := 'waiting';
@@ -134,6 +144,7 @@ BEGIN
     END IF;
 END $$;
 
+-- Queues the waiting task `t`.
 CREATE FUNCTION @unblock(t @tasks) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     t.status := 'queued';
@@ -142,7 +153,7 @@ BEGIN
     PERFORM @schedule(t);
 END $$;
 
--- Makes the task final. A running one's slots are the caller's to free.
+-- Gives the task `t` the final `_status`. If it was running, the caller frees its slots.
 CREATE FUNCTION @finish(t @tasks, _status text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _gate text := t.gate;
@@ -168,6 +179,7 @@ BEGIN
     PERFORM @refresh_head(_gate, t.queue, t.name), @remove_user(t.limits);
 END $$;
 
+-- Cancels the task `t` with `_error` and an entry of `_kind`. If it is running, its lease lives on.
 CREATE FUNCTION @cancel(t @tasks, _kind text, _error bytea) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM @add_entry(t, _kind, _error);
@@ -180,15 +192,16 @@ BEGIN
     PERFORM @finish(t, 'cancelled');
 END $$;
 
+-- Ends the cancelled lease of the task `_id`, frees its slots, and schedules the tasks parked behind it.
 CREATE FUNCTION @end_cancelled_lease(_id text) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    g @cancelled_leases;
+    ended @cancelled_leases;
     t @tasks;
     _parked text;
 BEGIN
-    DELETE FROM @cancelled_leases WHERE task = _id RETURNING * INTO g;
-    PERFORM @free_slots(g.limits);
-    FOREACH _parked IN ARRAY ARRAY[_id, @holder(g.uniq)] LOOP
+    DELETE FROM @cancelled_leases WHERE task = _id RETURNING * INTO ended;
+    PERFORM @free_slots(ended.limits);
+    FOREACH _parked IN ARRAY ARRAY[_id, @holder(ended.uniq)] LOOP
         t := @lock_task(_parked);
         IF t.place = 'parked' THEN
             PERFORM @schedule(t);

@@ -1,20 +1,24 @@
 -- Rows as the JSON of records.py, and back. Bytes travel as base64.
 
+-- Returns the bytes of the base64 `_text`.
 CREATE FUNCTION @bytes(_text text) RETURNS bytea LANGUAGE sql IMMUTABLE AS $$
     SELECT decode(_text, 'base64')
 $$;
 
+-- Returns `_bytes` as base64, on one line.
 CREATE FUNCTION @base64(_bytes bytea) RETURNS text LANGUAGE sql IMMUTABLE AS $$
     SELECT replace(encode(_bytes, 'base64') COLLATE "C", E'\n', '')
 $$;
 
+-- Returns the JSON `_list` as an array, or null for JSON's null.
 CREATE FUNCTION @texts(_list jsonb) RETURNS text[] LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN
     RETURN CASE WHEN _list <> 'null' THEN ARRAY(SELECT jsonb_array_elements_text(_list)) END;
 END $$;
 
 -- Returns the task `t` as a Record, with its payload and result only if `_payloads` and `_results` say so.
--- The planner inlines this and reads single columns. Passing the row to PL/pgSQL would fetch every large value.
+-- The planner inlines this and reads single columns. Passing the row to PL/pgSQL would fetch every large
+-- value.
 CREATE FUNCTION @record(t @tasks, _payloads bool, _results bool) RETURNS json LANGUAGE sql STABLE AS $$
     SELECT json_build_object(
         'id', t.id, 'seq', t.seq, 'name', t.name, 'queue', t.queue, 'status', t.status,
@@ -43,16 +47,17 @@ CREATE FUNCTION @inserts(_list jsonb) RETURNS TABLE (
     SELECT u.id, @bytes(u.payload), plain, name, queue, spec, priority, run_at, max_attempts, keep, digest,
         origin, parents, runs_after_failure, uniq, expires, limits, cost
     FROM (
-        SELECT d, (d->2)::bool AS plain, d->>3 AS name, d->>4 AS queue, @bytes(d->>5) AS spec,
-            (d->6)::bigint AS priority, coalesce((d->>8)::bigint, @now() + (d->7)::bigint) AS run_at,
-            (d->>9)::bigint AS max_attempts, (d->>10)::bigint AS keep, d->>11 AS digest,
-            (d->12)::bigint AS origin, nullif(d->13, '[]') AS parents, (d->14)::bool AS runs_after_failure,
-            d->>15 AS uniq, (d->>16)::bigint AS expires, nullif(d->17, 'null') AS limits,
-            (d->18)::float8 AS cost
-        FROM jsonb_array_elements(_list) d OFFSET 0 -- The offset makes it work these out once for each run.
-    ) run, ROWS FROM (jsonb_array_elements_text(d->0), jsonb_array_elements_text(d->1)) u(id, payload)
+        SELECT r, (r->2)::bool AS plain, r->>3 AS name, r->>4 AS queue, @bytes(r->>5) AS spec,
+            (r->6)::bigint AS priority, coalesce((r->>8)::bigint, @now() + (r->7)::bigint) AS run_at,
+            (r->>9)::bigint AS max_attempts, (r->>10)::bigint AS keep, r->>11 AS digest,
+            (r->12)::bigint AS origin, nullif(r->13, '[]') AS parents, (r->14)::bool AS runs_after_failure,
+            r->>15 AS uniq, (r->>16)::bigint AS expires, nullif(r->17, 'null') AS limits,
+            (r->18)::float8 AS cost
+        FROM jsonb_array_elements(_list) r OFFSET 0 -- The offset makes it work these out once for each run.
+    ) run, ROWS FROM (jsonb_array_elements_text(r->0), jsonb_array_elements_text(r->1)) u(id, payload)
 $$;
 
+-- Returns the claimed task `t` as a Job.
 CREATE FUNCTION @job(t @tasks) RETURNS json LANGUAGE sql STABLE AS $$
     SELECT json_build_array(
         t.id, t.token, t.fence, t.name, t.queue, @base64(t.payload), @base64(t.spec), t.attempts,
@@ -61,9 +66,10 @@ CREATE FUNCTION @job(t @tasks) RETURNS json LANGUAGE sql STABLE AS $$
     )
 $$;
 
-CREATE FUNCTION @limit_state_json(g @limits) RETURNS json LANGUAGE sql STABLE AS $$
+-- Returns the limit `lim` as a LimitState.
+CREATE FUNCTION @limit_state_json(lim @limits) RETURNS json LANGUAGE sql STABLE AS $$
     SELECT json_build_object(
-        'rule', json_build_array(g.key, g.concurrency, g.rate, g.per, g.burst), 'used', g.used,
-        'tokens', g.tokens, 'at', g.at, 'held_until', g.held_until, 'users', g.users
+        'rule', json_build_array(lim.key, lim.concurrency, lim.rate, lim.per, lim.burst), 'used', lim.used,
+        'tokens', lim.tokens, 'at', lim.at, 'held_until', lim.held_until, 'users', lim.users
     )
 $$;
