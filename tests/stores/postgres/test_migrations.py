@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 
 import psycopg
 import pytest
@@ -19,6 +19,7 @@ from dibs.stores.postgres.migrations import MIGRATIONS, Migration, Step
 from dibs.stores.urls import prefix
 from tests.stores.driver import ids
 from tests.support import format_one
+from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.stores("postgres")
 
@@ -228,3 +229,38 @@ def test_no_name_is_cut_short_with_the_longest_namespace(url, admin):
         made = admin.execute(sql.fill("SELECT FROM pg_proc WHERE proname LIKE '@@%_{FUNCTION_SET}'")).rowcount
         store.drop()
     assert (len(prefix(namespace)), made) == (33, scripts.functions().count("CREATE "))
+
+
+def test_a_step_that_outlasts_its_clients_deadline_still_commits(q, url, reach, monkeypatch):
+    q.put("a")
+    slow = Migration(3, 2, [Step("building an index", "PERFORM pg_sleep(1.2);")])
+    monkeypatch.setattr(migrations, "REVISION", 3)
+    monkeypatch.setattr("dibs.stores.postgres.migrations.MIGRATIONS", [*MIGRATIONS, slow])
+    store = reach(url, timeout=1).store
+
+    def finished():
+        with suppress(StoreUnavailable):
+            return store.migrate().finished
+
+    wait_until(finished)
+
+
+def test_an_old_call_that_was_queued_behind_the_first_step_changes_nothing(
+    q, fill_format_1, url, admin, named, background
+):
+    def until_waiting(count):
+        wait_until(lambda: admin.execute("SELECT FROM pg_locks WHERE NOT granted").rowcount >= count)
+
+    fill_format_1(url)
+    pause = named("""CALL @@serve('pause', NULL, 30000, '["default", "", %s]', NULL)""")
+    with psycopg.connect(url, autocommit=True) as old, psycopg.connect(url) as reader:
+        old.execute(pause % "false")
+        reader.execute(named("SELECT FROM @meta"))
+        step = background(q.store.migrate)
+        until_waiting(1)
+        late = background(old.execute, pause % "true")
+        until_waiting(2)
+        reader.commit()
+        step.result()
+        assert isinstance(late.exception(), psycopg.errors.UndefinedFunction)
+    assert q.store.queue_counts().pauses == []
