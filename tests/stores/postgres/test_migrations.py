@@ -252,7 +252,8 @@ def test_an_old_call_that_was_queued_behind_the_first_step_changes_nothing(
         wait_until(lambda: admin.execute("SELECT FROM pg_locks WHERE NOT granted").rowcount >= count)
 
     fill_format_1(url)
-    pause = named("""CALL @@serve('pause', NULL, 30000, '["default", "", %s]', NULL)""")
+    # The space keeps `named` from adding the hash, which format 1 does not have.
+    pause = named("""CALL @@serve ('pause', NULL, 30000, '["default", "", %s]', NULL)""")
     with psycopg.connect(url, autocommit=True) as old, psycopg.connect(url) as reader:
         old.execute(pause % "false")
         reader.execute(named("SELECT FROM @meta"))
