@@ -6,8 +6,8 @@ from dibs.worker.pacing import POLL, Pacing, Part, Pending
 TOGETHER = [Part.OUTCOMES, Part.CLAIM, Part.MAINTENANCE]
 
 
-def answer(pacing, now, asked=16, got=0, size=2, took=0.001):
-    jobs = [Job("id", "token", 1, "job", "default", b"x" * size, b"", 1, 3, (), False, True, 1.0)] * got
+def answer(pacing, now, asked=16, got=0, took=0.001):
+    jobs = [Job("id", "token", 1, "job", "default", b"{}", b"", 1, 3, (), False, True, 1.0)] * got
     claim_request = ClaimRequest("session", 1, "worker", 30, ["token"] * asked, max_bytes=pacing.max_bytes)
     pacing.notified = False
     pacing.answered(TOGETHER, claim_request, Reply(0, [], [], jobs, [], None, False, 0), now - took, now)
@@ -25,12 +25,12 @@ def test_an_idle_worker_polls_until_it_is_notified():
     assert set(pacing.next_parts(Pending(room=1), True, 10)[0]) == {Part.CLAIM, Part.MAINTENANCE}
 
 
-def test_claims_grow_while_they_fill_and_shrink_for_large_payloads():
+def test_claims_grow_while_they_fill():
     pacing, sizes = made(), []
-    for size in (2, 2, 2, 2, 1 << 20):
-        answer(pacing, 10, asked=pacing.claim_size, got=pacing.claim_size, size=size)
+    for _ in range(5):
+        answer(pacing, 10, asked=pacing.claim_size, got=pacing.claim_size)
         sizes.append(pacing.claim_size)
-    assert sizes == [64, 256, 1_024, 2_000, EXCHANGE_BYTES >> 20]
+    assert sizes == [64, 256, 1_024, 2_000, 2_000]
 
 
 def test_the_byte_budget_follows_the_link():

@@ -183,7 +183,6 @@ class Engine:
             names=names,
             queues=config.queues,
             max_bytes=pacing.max_bytes,
-            unseen=True,
         )
 
     def _start(self, jobs: list[Job], asked_at: float) -> None:

@@ -13,7 +13,6 @@ from enum import StrEnum
 from msgspec import Struct
 
 from dibs.core.records import EXCHANGE_BYTES, EXCHANGE_ROWS, SECOND, ClaimRequest, Reply
-from dibs.stores.batching import affordable
 
 POLL = 1.0  # Seconds between polls. Notifications can be lost, so the worker also polls.
 FAST_POLL = 0.1  # The same, when there are no notifications or no free slot to answer one with.
@@ -178,7 +177,7 @@ class Pacing:
         self._claim_filled = claim_request is not None and claim_request.filled_by(reply.jobs)
         if claim_request and (reply.jobs or not claim_request.repeat):
             wanted = max(_FIRST_CLAIM_SIZE, 4 * len(reply.jobs), self.claim_size // 2)
-            self.claim_size = min(wanted, self._largest_claim, affordable(reply.jobs, self.max_bytes))
+            self.claim_size = min(wanted, self._largest_claim)
 
     def _schedule_maintenance(self, maintained: bool, reply: Reply, now: float) -> None:
         self.skipped_maintenance = not maintained
