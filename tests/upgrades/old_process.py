@@ -22,7 +22,7 @@ from tests.upgrades import program
 
 class Commands:
     def __init__(self):
-        self.apps, self.workers, self.idle = [], [], {}
+        self.apps, self.workers, self.idle = [], [], []
 
     def open(self, url, namespace, folder):
         self.place = url, namespace, folder
@@ -77,17 +77,17 @@ class Commands:
     def connect_idle_clients(self):
         """Each write gets a client of its own, so that none learns of the upgrade from another's error."""
         (self.record,) = self.app._link.store.get([self.filled["ids"]["last"]])
-        self.idle = {name: self._new_app().client for name in self._writes()}
-        for client in self.idle.values():
+        self.idle.append({name: self._new_app().client for name in self._writes()})
+        for client in self.idle[-1].values():
             client.count()
             client._link.timeout = 0.05
 
     def try_every_write(self):
-        """Returns the writes that raised no error of dibs, each with what happened instead."""
-        unrefused = {}
+        """Uses up one set of idle clients. Returns what happened to each write that dibs did not refuse."""
+        clients, unrefused = self.idle.pop(), {}
         for name, write in self._writes().items():
             try:
-                unrefused[name] = f"returned {write(self.idle[name])!r}"
+                unrefused[name] = f"returned {write(clients[name])!r}"
             except dibs.DibsError:
                 continue
             except Exception as error:

@@ -59,12 +59,13 @@ def test_a_new_worker_takes_over_from_a_busy_old_one(old, new, tmp_path, caplog)
     assert {task.attempts for task in new.client.list(name="slow")} == {1}
 
 
-@pytest.mark.parametrize("moment", ["after the first step", "after the last step"])
-def test_an_idle_old_client_changes_nothing_and_gets_an_error(moment, old, new):
+def test_an_idle_old_client_changes_nothing_and_gets_an_error(old, new):
     filled, before = old.fill(), old.report()
     old.connect_idle_clients()
-    while not new._session.store.migrate().finished and moment == "after the last step":
-        pass
+    old.connect_idle_clients()
+    assert not new._session.store.migrate().finished
+    assert old.try_every_write() == {}
+    new.client.count()  # This takes the remaining steps.
     assert old.try_every_write() == {}
     assert_whole(new, filled, before)
     assert not new._session.store.key_values("worker")[1]
