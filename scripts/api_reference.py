@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,8 @@ PAGE = ROOT / "docs/reference/api.md"
 MADE_BY_DIBS = {"Batch", "Context", "Handler", "KeyConflict", "TaskFailed", "TaskNotFound", "TaskRef"}
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+_WIDTH = 100
 
 INTRODUCTION = """\
 # API reference
@@ -161,11 +164,16 @@ def _names(node: ast.stmt, following: ast.stmt | None) -> Iterator[tuple[str, st
 
 
 def _signature(node: Function, name: str) -> str:
-    parameters = ast.unparse(node.args).removeprefix("self").removeprefix(", ").removeprefix("/, ")
-    if node.name == "__init__":
-        return f"{name}({parameters})"
-    returns = f" -> {ast.unparse(node.returns)}".replace("builtins.", "") if node.returns else ""
-    return f"{'async ' * isinstance(node, ast.AsyncFunctionDef)}{name}({parameters}){returns}"
+    """Return the signature as a caller sees it, with one parameter to a line if it is long."""
+    text = ast.unparse(node.args).removeprefix("self").removeprefix(", ").removeprefix("/, ")
+    # A comma starts a parameter only if a name with an annotation, a star or a slash follows it.
+    parameters = [one.replace("=", " = ", 1) for one in re.split(r", (?=\w+:|[*/])", text)]
+    start = f"{'async ' * isinstance(node, ast.AsyncFunctionDef)}{name}("
+    end = f") -> {ast.unparse(node.returns)}" if node.returns and node.name != "__init__" else ")"
+    signature = start + ", ".join(parameters) + end
+    if len(signature) > _WIDTH:
+        signature = "\n".join([start, *(f"    {one}," for one in parameters), end])
+    return signature.replace("builtins.", "")
 
 
 def _function_entry(member: Member, name: str) -> str:

@@ -157,35 +157,35 @@ class App:
     def declare(
         self, function: Callable[P, Coroutine[Any, Any, R]], /
     ) -> Handler[P, R, Coroutine[Any, Any, R]]:
-        """Return a typed `Handler` for tasks that another code base runs. This app's workers never claim
-        them.
+        """Return a typed `Handler` for tasks that another code base runs.
 
-        Use it as a decorator, like `task`. Raises `InvalidTask` if the name is taken.
+        Use it as a decorator, like `task`. This app's workers never claim its tasks. Raises `InvalidTask` if
+        the name is taken.
         """
 
     @overload
     def declare(self, function: Callable[P, R], /) -> Handler[P, R, R]:
-        """Return a typed `Handler` for tasks that another code base runs. This app's workers never claim
-        them.
+        """Return a typed `Handler` for tasks that another code base runs.
 
-        Use it as a decorator, like `task`. Raises `InvalidTask` if the name is taken.
+        Use it as a decorator, like `task`. This app's workers never claim its tasks. Raises `InvalidTask` if
+        the name is taken.
         """
 
     @overload
     def declare(self, /, *, name: str | None = None, **declared: Unpack[Options]) -> TaskDecorator:
-        """Return a typed `Handler` for tasks that another code base runs. This app's workers never claim
-        them.
+        """Return a typed `Handler` for tasks that another code base runs.
 
-        Use it as a decorator, like `task`. Raises `InvalidTask` if the name is taken.
+        Use it as a decorator, like `task`. This app's workers never claim its tasks. Raises `InvalidTask` if
+        the name is taken.
         """
 
     def declare(
         self, function: Any = None, /, *, name: str | None = None, **declared: Unpack[Options]
     ) -> Any:
-        """Return a typed `Handler` for tasks that another code base runs. This app's workers never claim
-        them.
+        """Return a typed `Handler` for tasks that another code base runs.
 
-        Use it as a decorator, like `task`. Raises `InvalidTask` if the name is taken.
+        Use it as a decorator, like `task`. This app's workers never claim its tasks. Raises `InvalidTask` if
+        the name is taken.
         """
         return self._register(function, name, declared, local=False)
 

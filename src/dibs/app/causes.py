@@ -54,6 +54,6 @@ def _walk(error: BaseException, follows_context: Callable[[BaseException], bool]
         if id(one) not in found:
             found[id(one)] = one
             todo += one.exceptions if isinstance(one, BaseExceptionGroup) else ()
-            linked = (one.__cause__, one.__context__ if follows_context(one) else None)
-            todo += [other for other in linked if other is not None]
+            related = (one.__cause__, one.__context__ if follows_context(one) else None)
+            todo += [other for other in related if other is not None]
     return list(found.values())

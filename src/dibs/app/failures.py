@@ -98,11 +98,8 @@ class FailureLog:
     def record(self, call: Call, failure: Failure) -> None:
         """Note a new failure, to be stored if the handler carries on."""
         with self._lock:
-            failure.after, failure.index, failure.attempt = (
-                self._last_returned,
-                len(self._failed),
-                self._attempt,
-            )
+            failure.after, failure.index = self._last_returned, len(self._failed)
+            failure.attempt = self._attempt
             self._add(call, failure)
             self._unstored.append(call)
 
@@ -122,9 +119,8 @@ class FailureLog:
             if call.failure is None:
                 cancelled = causes.is_cancellation(error) and call.is_being_cancelled
                 failure = self._cancellation() if cancelled else _failure_of(error)
-                failure.inner = record_names(
-                    blamed_for(error, call.descendants()) + self._just_failed.pop(call, [])
-                )
+                inner = blamed_for(error, call.descendants()) + self._just_failed.pop(call, [])
+                failure.inner = record_names(inner)
                 self.record(call, failure)
             if not causes.is_cancellation(error):
                 for other in self.in_flight:
@@ -132,7 +128,7 @@ class FailureLog:
             self._just_failed.setdefault(call.outer, []).append(call)
             # Another try of this step is like a retry. It runs again the nested steps that made it fail, and
             # gets the stored failures of those that it had recovered from.
-            self._past_tries.difference_update(inner.record_name for inner in call.descendants())
+            self._past_tries.difference_update(nested.record_name for nested in call.descendants())
             self._past_tries.update(record_names([call]))
             for ended in (call, *call.descendants()):
                 if self._names_in_use.get(ended.name) is ended:

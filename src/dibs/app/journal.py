@@ -74,8 +74,7 @@ class Journal:
                 lambda store: store.save_step(self._id, self._token, name, value, inserts)
             )
 
-        # If a step's value is lost, its function runs again. That uses an attempt, so it cannot repeat
-        # forever.
+        # If a step's value is lost, its function runs again. Using an attempt bounds the repeats.
         return self._accepted(*self.ask(send, uses_attempt=name.startswith("step:")))
 
     def atomic(self, name: str, work: Work) -> Step:
@@ -133,8 +132,7 @@ class Journal:
         left = None if timeout is None else self._time_left(f"wait:{name}", timeout)
         if left is None or left > 0:
             raise Suspend(Status.WAITING, SIGNAL + name, left)
-        # The timeout is stored as an empty signal. Whichever of the two is stored first then holds for every
-        # later run.
+        # The timeout is stored as an empty signal. Whichever is stored first holds for every later run.
         return self.save(SIGNAL + name, b"").value
 
     def gather(self, name: str, ids: list[str], settled: Collection[str]) -> list[Record]:

@@ -147,9 +147,7 @@ class Signature:
         """The defaults that have a JSON form, as a payload would hold them."""
         found = {}
         for name, parameter in self._parameters.items():
-            default = (
-                self._pydantic_fields[name].default if name in self._pydantic_fields else parameter.default
-            )
+            default = parameter.default.default if name in self._pydantic_fields else parameter.default
             if name not in self.required:
                 with contextlib.suppress(InvalidTask):
                     found[name] = codec.decode(codec.JSON_FORM.encode(default, name, codec.MAX_SIZE))

@@ -203,8 +203,7 @@ def settle(session: StoreSession, outcome: Outcome) -> None:
 
 
 def fail(session: StoreSession, task_id: str, token: str, error: TaskError, may_retry: bool) -> None:
-    # Reading first is safe. The attempt counts cannot change while the token is valid, and the write checks
-    # it.
+    # Reading first is safe: the counts cannot change while the token is valid, and a write needs that.
     (record,) = fetch(session, [task_id], slim=True)
     attempts, most = (record.attempts, record.max_attempts) if record else (0, None)
     held = _Attempt(task_id, token, attempts, most or DEFAULT_MAX_ATTEMPTS)

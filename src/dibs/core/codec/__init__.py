@@ -10,7 +10,7 @@ A small scalar skips all three. typeinfo.py takes annotations apart, and models.
 """
 
 from dibs.core.codec.failures import decode_error, describe, encode_error, message_of
-from dibs.core.codec.markers import OUTPUT, Output, Portable, substitute
+from dibs.core.codec.markers import Output, Portable, substitute
 from dibs.core.codec.models import is_field
 from dibs.core.codec.shapes import JSON_FORM, MAX_SIZE, PLAIN, LenientShape, Shape, too_large
 from dibs.core.codec.values import MAX_DEPTH, UNREADABLE, decode, decode_or_none, fill_outputs
@@ -20,7 +20,6 @@ __all__ = [
     "JSON_FORM",
     "MAX_DEPTH",
     "MAX_SIZE",
-    "OUTPUT",
     "PLAIN",
     "UNREADABLE",
     "LenientShape",
