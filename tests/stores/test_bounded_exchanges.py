@@ -20,7 +20,7 @@ def test_a_claim_stops_once_it_reaches_its_bytes(q, options, full):
 
 def test_a_resent_claim_is_bounded_too_and_strands_nothing(q):
     stored = q.put_many(7, payload=LARGE)
-    asked = claim_request(20, max_bytes=250_000, unseen=True)
+    asked = claim_request(20, max_bytes=250_000)
     q.exchange(claim_request=asked)
     assert ids(q.exchange(claim_request=replace(asked, repeat=True, names={})).jobs) == stored[:3]
     assert [(job.id, job.attempt) for job in q.claim()] == [(task_id, 1) for task_id in stored[3:]]

@@ -23,7 +23,6 @@ from dibs.core.model import Claim, TaskError
 from dibs.core.options import is_id
 from dibs.core.records import (
     DEFAULT_MAX_ATTEMPTS,
-    EXCHANGE_BYTES,
     EXCHANGE_ROWS,
     RESEND_WINDOW,
     SECOND,
@@ -38,12 +37,10 @@ from dibs.core.records import (
 )
 from dibs.core.task_spec import read_spec, spec_or_default
 from dibs.errors import LeaseLost, StoreUnavailable, TaskNotFound, shown
-from dibs.stores.batching import affordable
 
 _TOKEN = re.compile("[0-9a-f]{32}")
 # A round may do only maintenance and claim nothing. This bounds how long a backlog of that holds the caller.
 _MAX_EMPTY_ROUNDS = 50
-_FIRST_ROUND_SIZE = 100  # It is small, because the size of the payloads is not known yet.
 _MIN_RENEWAL_INTERVAL = 0.1  # Seconds. A quicker claim is not worth renewing, however short its lease.
 
 _recoveries: WeakKeyDictionary[StoreSession, Recovery] = WeakKeyDictionary()
@@ -109,12 +106,11 @@ def claim(
     served = None if queues is None else validation.texts("queues", queues)
     recovery = _recoveries.get(session) or _recoveries.setdefault(session, Recovery())
     claims: list[Claim] = []
-    # A repeated request must be split into the same rounds, so their sizes cannot depend on the replies.
-    size, turn, empty_rounds = count if request_id else _FIRST_ROUND_SIZE, 0, 0
+    turn = empty_rounds = 0
     renewed_at = time.monotonic()
     try:
         while len(claims) < count and empty_rounds < _MAX_EMPTY_ROUNDS:
-            wanted = min(count - len(claims), size)
+            wanted = min(count - len(claims), EXCHANGE_ROWS)
             if request_id is None:
                 requester, tokens = new_id(), new_tokens(wanted)
             else:
@@ -129,7 +125,6 @@ def claim(
                 names=wanted_names,
                 queues=served,
                 full=True,
-                unseen=not request_id,
             )
             reply, before = recovery.exchange(session, claim_request), len(claims)
             for job, record in zip(reply.jobs, reply.records, strict=True):
@@ -143,8 +138,6 @@ def claim(
                 claims = _renewed(session, claims)
             if not (try_again or reply.more or claim_request.filled_by(reply.jobs)):
                 break
-            if not request_id:
-                size = min(4 * size, EXCHANGE_ROWS, affordable(reply.jobs, EXCHANGE_BYTES))
     except StoreUnavailable:
         # Raising would abandon the tasks that are already claimed, and cost each of them an attempt.
         if not claims:

@@ -278,7 +278,6 @@ class ClaimRequest(Struct):
     full: bool = False  # The reply is to hold whole records as well as jobs.
     # The claim may stop once its payloads add up to this, so one of any size can always be claimed.
     max_bytes: int = EXCHANGE_BYTES
-    unseen: bool = False  # no reply has reached anyone, so a resend may give back what exceeds max_bytes
 
     def filled_by(self, jobs: list[Job]) -> bool:
         """Whether the claim stopped at one of its bounds, so that another may find more."""

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-
-from dibs.core.records import Job
+from collections.abc import Iterable
 
 
 def fitting(sizes: Iterable[int], max_bytes: int) -> int:
@@ -16,9 +14,3 @@ def fitting(sizes: Iterable[int], max_bytes: int) -> int:
         if max_bytes <= 0:
             break
     return count
-
-
-def affordable(jobs: Sequence[Job], max_bytes: int) -> int:
-    """How many tasks with payloads like these would add up to `max_bytes`."""
-    total = sum(len(job.payload) for job in jobs)
-    return max(max_bytes * len(jobs) // total, 1) if total else max_bytes

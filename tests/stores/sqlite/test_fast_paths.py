@@ -40,7 +40,6 @@ def fast_paths(monkeypatch):
         ({"limits": (Rule("k", 1),)}, set()),
         ({"after": ("parent",)}, set()),
     ],
-    ids=str,
 )
 def test_a_field_outside_a_list_keeps_the_task_off_that_path(q, fast_paths, options, expected):
     q.complete(q.start("parent"))
