@@ -18,7 +18,10 @@ FAST_INSERT_FIELDS = frozenset(
     {"id", "name", "queue", "payload", "spec", "priority", "max_attempts", "keep", "digest", "origin"}
 )
 # With these, a task can still be claimed and completed together with others, without a look at any other row.
-PLAIN_FIELDS = FAST_INSERT_FIELDS | {"delay", "run_at", "expires", "unique", "cost", "runs_after_failure"}
+PLAIN_FIELDS = FAST_INSERT_FIELDS | {
+    *("delay", "run_at", "expires", "unique", "cost", "runs_after_failure", "fair", "fair_hash"),
+    *("quiet", "max_wait"),  # These mean nothing without `debounce`.
+}
 
 
 def _sets_only(allowed: Collection[str]) -> Callable[[InsertParams | Record], bool]:

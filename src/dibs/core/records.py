@@ -7,7 +7,9 @@ Every `bytes` field is opaque to the store.
 from __future__ import annotations
 
 from enum import StrEnum
+from hashlib import sha256
 
+import msgspec
 from msgspec import Struct
 
 SECOND = 1_000_000
@@ -23,6 +25,8 @@ BATCH_SIZE = 500
 # The most tasks that one exchange claims, settles or renews, and the bytes at which it takes no more.
 EXCHANGE_ROWS = 2_000
 EXCHANGE_BYTES = 4 << 20
+# A limit keeps room for a waiter only if a claim has asked for the waiter's lane this recently.
+ASKED_LATELY = 5 * SECOND
 MAX_ENTRIES = 1_000  # A task's history keeps only its newest entries.
 # The upper bounds of the run-time histogram. The tally `run_le_<index>` counts only its own bucket.
 RUN_BUCKETS = (10_000, 100_000, SECOND, 10 * SECOND, 60 * SECOND, 600 * SECOND)
@@ -67,16 +71,17 @@ FINAL = frozenset({Status.COMPLETED, Status.DEAD_LETTER, Status.CANCELLED, Statu
 class Place(StrEnum):
     """Which of a store's indexes holds a task. Users see only its `Status`, which is coarser.
 
-    The place gives `Record.wake_at` its meaning. In the first three, that is when the task expires.
+    The place gives `Record.wake_at` its meaning. In the first four, that is when the task expires.
     """
 
-    READY = "ready"  # It is due, and a claim can take it from its lane.
-    BACKLOG = "backlog"  # It is due, but waits its turn at the limit `Record.gate`.
+    READY = "ready"  # It is due and in its group, from which a claim takes it if its limits allow.
+    BACKLOG = "backlog"  # It is due, but costs more than the burst of the limit `Record.gate`.
+    BEHIND = "behind"  # It is due, but another task is first in its order line or its debounce line.
     PARKED = "parked"  # It is due, but a cancelled run of the same work may not have stopped yet.
     TIMER = "timer"  # It is due at `wake_at`.
     LEASED = "leased"  # It is running, and its lease ends at `wake_at`.
     BLOCKED = "blocked"  # It waits for other tasks, or for a signal that times out at `wake_at`.
-    FINAL = "final"  # It has ended, and is deleted at `wake_at`.
+    FINAL = "final"  # It has ended, and is deleted at `wake_at`, which is None while it blocks its line.
 
 
 class Kind(StrEnum):
@@ -112,6 +117,7 @@ class Verdict(StrEnum):
     SKIPPED = "skipped"  # The task no longer matches the request's filter.
     WRONG_STATE = "wrong_state"
     UNIQUE_TAKEN = "unique_taken"
+    SUCCESSOR_PENDING = "successor_pending"  # A task with its debounce key has yet to start.
     NEEDED = "needed"  # An unfinished dependent needs its result.
     PARENT_GONE = "parent_gone"
     PARENT_FAILED = "parent_failed"
@@ -162,6 +168,14 @@ class InsertParams(Struct, gc=False):
     # Their keys are distinct. None means that a worker may attach the limits that the handler declares.
     limits: tuple[Rule, ...] | None = None
     cost: float = 1.0
+    fair: str | None = None
+    fair_hash: int = 0  # `rotation.fair_hash(fair)`
+    order: str | None = None
+    order_skips_dead: bool = False  # As a dead letter it leaves its line instead of blocking it.
+    debounce: str | None = None  # Only tasks with the same name share a debounce key.
+    # With `debounce`, these two give the due time: see `core/lines.py`.
+    quiet: int = 0
+    max_wait: int = 0
 
 
 class Record(Struct, gc=False):
@@ -199,7 +213,7 @@ class Record(Struct, gc=False):
     expires: int | None = None
     limits: tuple[Rule, ...] | None = None
     cost: float = 1.0
-    gate: str | None = None  # the key of the limit at which it waits, or is next in line
+    gate: str | None = None  # the key of the limit in whose backlog it is, or which has let it out of that
     suspect: bool = False  # Its last process died, so its next attempt runs in a process of its own.
     replayed: bool = False
     progress: bytes | None = None
@@ -207,6 +221,14 @@ class Record(Struct, gc=False):
     spec: bytes = b""
     result: bytes | None = None
     payload: bytes = b""
+    fair: str | None = None
+    fair_hash: int = 0
+    order: str | None = None
+    order_skips_dead: bool = False
+    debounce: str | None = None
+    # Its positions in its two lines, while it is in them. The lowest position in a line is first.
+    order_position: int | None = None
+    debounce_position: int | None = None
 
 
 class Stored(Struct):
@@ -214,7 +236,8 @@ class Stored(Struct):
 
     now: int
     # One item for each new task. It is None if the task was stored as given and queued, or has since been
-    # deleted. Otherwise it is the earlier task with its id or its unique string, or itself if it has parents.
+    # deleted. Otherwise it is the earlier task with its id or its unique string, the pending task that took
+    # its payload, or itself if it has parents.
     records: list[Record | None]
 
 
@@ -234,6 +257,10 @@ class Job(Struct, array_like=True, gc=False):
     suspect: bool
     has_no_limits: bool  # The worker must attach the handler's limits, if it declares any.
     cost: float
+    # A store may leave these out of its reply if all three are None.
+    fair: str | None = None
+    order: str | None = None
+    debounce: str | None = None
 
 
 class Outcome(Struct, array_like=True, gc=False):
@@ -278,10 +305,28 @@ class ClaimRequest(Struct):
     full: bool = False  # The reply is to hold whole records as well as jobs.
     # The claim may stop once its payloads add up to this, so one of any size can always be claimed.
     max_bytes: int = EXCHANGE_BYTES
+    # `subscription_id(names, queues)`, from a caller that sends the same ones often. Others leave it empty.
+    subscription: str = ""
+
+    def subscription_id(self) -> str:
+        """The id under which a store remembers what this request asks for."""
+        return self.subscription or subscription_id(self.names, self.queues)
 
     def filled_by(self, jobs: list[Job]) -> bool:
         """Whether the claim stopped at one of its bounds, so that another may find more."""
         return len(jobs) == len(self.tokens) or sum(len(job.payload) for job in jobs) >= self.max_bytes
+
+
+def subscription_id(names: dict[str, int | None] | None, queues: list[str] | None) -> str:
+    """Return an id that is the same for all claim requests with these names and queues."""
+    return sha256(msgspec.json.encode([names, queues and sorted(queues)], order="sorted")).hexdigest()[:32]
+
+
+class Peek(Struct):
+    """A question about the tasks that a claim would find, which a worker asks before it fills a bulk call."""
+
+    names: dict[str, int]  # Each name maps to the most tasks that are worth counting.
+    queues: list[str] | None = None
 
 
 class Exchange(Struct):
@@ -290,7 +335,7 @@ class Exchange(Struct):
     outcomes: list[Outcome] = []
     renewals: list[Renewal] = []
     claim_request: ClaimRequest | None = None
-    maintenance: bool = False  # Make timers due, expire tasks, reopen limits and delete what is old.
+    maintenance: bool = False  # Make timers due, expire tasks, and delete what is old.
     recover: bool = False  # Take back the tasks whose leases have run out.
     linger: bool = False  # The renewals also extend cancelled leases, since their code is still running.
     # A claim whose reply has not arrived. The tasks that it took are renewed, but not returned.
@@ -298,6 +343,7 @@ class Exchange(Struct):
     # After the clock has stepped back: limits to move to the present, if they were last used in the future.
     rewind: list[str] | None = None
     recover_until: int | None = None  # Recover nothing if the store's time is later: its clock has stepped.
+    peek: Peek | None = None
 
 
 class Reply(Struct):
@@ -309,11 +355,15 @@ class Reply(Struct):
     jobs: list[Job]  # best first
     records: list[Record]  # one per job, if the claim request was `full`
     # The earliest instant at which maintenance or recovery has work; at most `now` if some was left undone.
-    # It may be too early, never too late. Deleting receipts and key-value entries does not count.
+    # It may be too early, never too late. Deleting receipts, key-value entries and subscriptions does not
+    # count. When a limit is to be reviewed counts only if the exchange had a claim request.
     # It means nothing unless the exchange had `maintenance`.
     next_at: int | None
     more: bool  # Edges are left to settle, or the claim gave up after passing over `BATCH_SIZE` tasks.
     cancels: int  # This grows whenever a running task is cancelled, so a worker knows to renew and ask.
+    # For each name of the `Peek` that has ready tasks in open groups of unpaused lanes, after the claim:
+    # how many, up to the most that was asked for, and the earliest due time among those counted.
+    peeked: dict[str, tuple[int, int]] = {}
 
     @property
     def overdue(self) -> bool:
@@ -373,8 +423,8 @@ class Lane(Struct):
     name: str
     counts: dict[str, int]  # by status; zeros may be left out
     delayed: int  # queued or retry_scheduled, and not yet due
-    # The earliest due time among its overdue timers, the heads of its 16 highest priorities, and the heads
-    # of its backlogs behind limits.
+    # The earliest due time among its overdue timers and the tasks that are ready or in a backlog. A store
+    # looks at a bounded number of groups and priorities: see `BACKLOG_HEADS` in the contract.
     oldest: int | None
     # Running totals, zeros left out: started, wait_time, completed, run_time, run_le_<index>,
     # retried, dead_letter, recovered, stale.
@@ -393,12 +443,22 @@ class QueueCounts(Struct):
 class LimitState(Struct):
     """How much of a limit is in use. `core/token_bucket.py` has the arithmetic."""
 
-    rule: Rule
+    rule: Rule  # the one in force
     used: int = 0  # concurrency slots
     tokens: float = 0.0  # what was left of the rate at the instant `at`
     at: int = 0
     held_until: int = 0  # Until then it starts no task.
     users: int = 0  # unfinished tasks that name it
+    # While an operator has set the limit: what they set, and what the latest task declared.
+    override: Rule | None = None
+    declared: Rule | None = None
+
+
+class Share(Struct, array_like=True):
+    """The weight that an operator has given a fair key."""
+
+    key: str
+    weight: float
 
 
 class Edge(Struct, array_like=True):
@@ -421,10 +481,14 @@ class Detail(Struct):
     dependents: list[Edge]
     limit_states: list[LimitState]  # of its limits that exist, in its own order
     paused: bool
-    ahead: int  # if ready: the tasks before it in the lanes of its queue, counted up to 1,000
+    # If it is ready: the ready tasks of its queue that have a higher priority, or have its priority and fair
+    # key and come before it. A store counts up to 1,000, in up to `BACKLOG_HEADS` groups.
+    ahead: int
     # Where the next page starts, if `entries` or `steps` holds only the first.
     more_entries: str | None = None
     more_steps: str | None = None
+    blocker: Edge | None = None  # If its place is BEHIND: the first in the line that holds it back.
+    waits_at: str | None = None  # If it is ready: the key of the limit at which its group is a waiter.
 
 
 class KeyValue(Struct):

@@ -38,8 +38,31 @@ def spend(limit_state: LimitState, cost: float, now: int) -> None:
     limit_state.at = max(limit_state.at, now)
 
 
+def declare(limit_state: LimitState, rule: Rule, now: int) -> None:
+    """Apply the definition that a task brings, except for the bounds that an operator has set."""
+    if limit_state.override:
+        limit_state.declared, rule = rule, _overridden(rule, limit_state.override)
+    if rule != limit_state.rule:
+        redefine(limit_state, rule, now)
+
+
+def override(limit_state: LimitState, rule: Rule | None, now: int) -> None:
+    """Apply the bounds that an operator sets, in place of any earlier ones. None restores the declared."""
+    declared = limit_state.declared or limit_state.rule
+    limit_state.override, limit_state.declared = rule, None
+    declare(limit_state, declared, now)
+
+
+def _overridden(declared: Rule, override: Rule) -> Rule:
+    """Raising a rate must not lift a bound on concurrency, so a bound that is not set stays as declared."""
+    rated = override if override.rate else declared
+    return Rule(
+        declared.key, override.concurrency or declared.concurrency, rated.rate, rated.per, rated.burst
+    )
+
+
 def redefine(limit_state: LimitState, rule: Rule, now: int) -> None:
-    """Apply a new definition of the limit, keeping the tokens that it has up to the new burst."""
+    """Put a new rule in force, keeping the tokens that the limit has up to the new burst."""
     limit_state.tokens = min(level(limit_state, now), rule.burst) if limit_state.rule.rate else rule.burst
     limit_state.rule = rule
     limit_state.at = max(limit_state.at, now)

@@ -6,17 +6,22 @@ out. It is thread-safe and fork-safe, and connects and migrates on its first cal
 
 These terms recur below.
 
-- A **lane** is the tasks that share a queue and a name. Ready tasks are indexed by lane, so that a claim
-  never looks at a task that its worker cannot run.
+- A **claim** gives a task to one worker until its **lease** ends. It comes with a secret **token**, which
+  every write for that attempt must carry, and a **fence**, a number that grows with each claim. **Recovery**
+  takes back a task whose lease has ended.
+- A **lane** is the tasks that share a queue and a name. Workers ask for lanes, and operators pause them.
+- A **group** is the ready tasks that share a lane, a fair key and a set of limits. Only its best task, its
+  **head**, competes with other groups. A group that a limit has refused is a **waiter** at that limit.
+- A **line** is the tasks that share an order key, or a name and a debounce key. Only its first can be ready.
 - A **receipt** remembers a request for `RESEND_WINDOW`, so that a resend has no second effect.
 - A **cancelled lease** is the claim on a task that was cancelled while it ran. Its code may still be running.
-  So until its worker reports or the lease ends, it keeps its limit slots, and any task with the same id or
-  unique string is parked.
+  So until its worker reports or the lease ends, it keeps its limit slots and its places in lines, and any
+  task with the same id or unique string is parked.
 - An **edge** runs from a parent to a dependent that has not completed, and remembers the parent as open,
   ok or failed. When a parent's status changes it is marked. Each write ends by updating up to `BATCH_SIZE`
   edges of marked parents, so a large graph is settled over many calls, and doing so twice is harmless.
-- A due task with limits waits in the **backlog** of one of them, which is called its gate. Of the tasks that
-  share a gate and a lane, only the best is in the lane, and only if the gate had room when last looked at.
+
+docs/internals/scheduling.md has the rules for groups, limits, lines and timers, which every store follows.
 
 A call that could carry any amount of data returns one **page**: it stops after the item that brings it to
 `PAGE_BYTES`, so it always makes progress and never holds up the store for long. A short page is therefore
@@ -45,6 +50,8 @@ from dibs.core.records import (
     QueueCounts,
     Record,
     Reply,
+    Rule,
+    Share,
     Status,
     Step,
     Stored,
@@ -59,8 +66,8 @@ ROW_BYTES = 4_096
 # What a step or a history entry weighs, in bytes, apart from its data.
 ROW_OVERHEAD = 256
 CHANGE_ROWS = 4 * BATCH_SIZE
-# `queue_counts` looks for the oldest task behind a limit in this many backlogs, one for each limit, lane and
-# priority. If there are more, it also looks at the first `BACKLOG_WINDOW` tasks still queued in each lane.
+# `queue_counts` looks for the oldest ready task in this many groups, counting each priority of a group. If
+# there are more, it also looks at the first `BACKLOG_WINDOW` tasks still queued in each lane.
 BACKLOG_HEADS = 500
 BACKLOG_WINDOW = 50
 
@@ -98,21 +105,24 @@ class Store(Protocol):
         If a task's id exists, the reply gives the existing task, or `KeyConflict` is raised if the digests
         differ. If its id and origin have a receipt, it was stored and has been deleted, and is not stored
         again. If an unfinished task holds its unique string, the reply gives that task. Its parents must
-        exist or come earlier in the call, or `unknown_parent` is raised. Its rules replace the stored
-        definitions of its limits.
+        exist or come earlier in the call, or `unknown_parent` is raised. Its rules are declared for its
+        limits. If a task that was never claimed is last in its debounce line, that task takes its payload and
+        a new due time, and the reply gives that task; a receipt keeps a resend from doing so again.
 
         With `connection`, the writes join the caller's open transaction, or `Unsupported` is raised.
         """
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
-        """Record outcomes, renew, recover, do maintenance, settle edges and claim, in that order.
+        """Record outcomes, renew, recover, do maintenance, settle edges, claim and peek, in that order.
 
         An outcome or renewal takes effect only if its token is the task's current one, expired or not.
         An outcome whose token has already ended an attempt with the same kind is OK and changes nothing.
         Any outcome ends a cancelled lease.
 
-        A claim takes the best ready tasks of the unpaused lanes asked for: by priority, then due time, then
-        seq. It takes from all of a task's limits or none, and gives the task the next token and a new fence.
+        A claim takes the best ready tasks of the unpaused lanes asked for: by priority, then by the turn of
+        their fair keys, then by due time and seq. It takes from all of a task's limits or none, and gives
+        the task the next token and a new fence.
+
         It leaves a receipt if it took tasks or `repeat` is set. A resend with the same turn claims nothing
         new, and gets the tasks that it still holds, renewed. A request with an earlier turn gets none.
 
@@ -140,6 +150,12 @@ class Store(Protocol):
 
     def pause(self, queue: str, name: str, paused: bool) -> None:
         """Add or remove one pause; "" matches any queue or name."""
+
+    def set_share(self, request: str, key: str, weight: float | None) -> None:
+        """Set a fair key's weight, once per `request`. None forgets it, which makes it 1."""
+
+    def set_limit(self, request: str, key: str, override: Rule | None) -> None:
+        """Do `token_bucket.override`, once per `request`. A limit with an override is never deleted."""
 
     def log(self, task_id: str, token: str | None, request: str, data: bytes) -> Verdict:
         """Append a line, once per `request`, under the token if one is given."""
@@ -201,6 +217,9 @@ class Store(Protocol):
     def limit_states(self, after: str, limit: int) -> list[LimitState]:
         """Limits whose keys sort after `after`, by their UTF-8 bytes."""
 
+    def shares(self, after: str, limit: int) -> list[Share]:
+        """The weights of the fair keys that sort after `after`, by their UTF-8 bytes."""
+
     def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
         """The time, and the entries of this kind that have not expired, by name."""
 
@@ -228,7 +247,7 @@ class Store(Protocol):
 
         SKIPPED if the id exists, UNIQUE_TAKEN if another task holds its string. A parent that has not been
         loaded yet counts as open. Limits that exist are left alone, and the store works out the `used` and
-        `users` of the others.
+        `users` of the others. A task takes its recorded positions in its lines, where seq breaks a tie.
         """
 
     def migrate(self) -> MigrationProgress:
