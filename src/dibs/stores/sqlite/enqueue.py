@@ -67,6 +67,11 @@ def _insert(tx: Tx, params: InsertParams) -> None:
         cost=params.cost,
         spec=params.spec,
         payload=params.payload,
+        fair=params.fair,
+        fair_hash=params.fair_hash,
+        order=params.order,
+        order_skips_dead=params.order_skips_dead,
+        debounce=params.debounce,
     )
     limits.add_user(tx, task, define=True)
     if not task.after:

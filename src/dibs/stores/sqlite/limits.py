@@ -21,7 +21,15 @@ def find(tx: Tx, key: str) -> LimitState | None:
 
 
 def save(tx: Tx, limit_state: LimitState) -> None:
-    tx.run("save_limit_state", *astuple(limit_state.rule), *astuple(limit_state)[1:])
+    rules = (rule and wire.pack(rule) for rule in (limit_state.override, limit_state.declared))
+    tx.run("save_limit_state", *astuple(limit_state.rule), *astuple(limit_state)[1:6], *rules)
+
+
+def set_override(tx: Tx, key: str, override: Rule | None) -> None:
+    limit_state = _get(tx, key)
+    token_bucket.override(limit_state, override, tx.now)
+    save(tx, limit_state)
+    wake(tx, key)
 
 
 def _get(tx: Tx, key: str) -> LimitState:
@@ -32,9 +40,10 @@ def add_user(tx: Tx, task: Record, *, define: bool) -> None:
     """Count the task as a user of its limits. With `define`, its rules replace theirs."""
     for rule in task.limits or ():
         limit_state = _get(tx, rule.key)
-        changed = limit_state.rule != rule and (define or limit_state.rule == Rule(rule.key))
-        if changed:
-            token_bucket.redefine(limit_state, rule, tx.now)
+        before = limit_state.rule
+        if define or (limit_state.declared or before) == Rule(rule.key):
+            token_bucket.declare(limit_state, rule, tx.now)
+        changed = limit_state.rule != before
         limit_state.users += 1
         save(tx, limit_state)
         if changed:
@@ -120,7 +129,7 @@ def refresh(tx: Tx, key: str, queue: str, name: str) -> None:
 
 def delete_if_idle(tx: Tx, limit_state: LimitState) -> None:
     """Delete a limit that nothing uses, as soon as it has nothing to remember."""
-    if limit_state.users or limit_state.used:
+    if limit_state.users or limit_state.used or limit_state.override:
         return
     idle_at = token_bucket.idle_at(limit_state, tx.now)
     if idle_at <= tx.now:

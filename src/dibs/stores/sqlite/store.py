@@ -21,14 +21,17 @@ from dibs.core.records import (
     QueueCounts,
     Record,
     Reply,
+    Rule,
+    Share,
     Status,
     Step,
     Stored,
     Verdict,
 )
+from dibs.core.rotation import fair_hash
 from dibs.stores.contract import PAGE_BYTES, Settings, Work, read_answers
 from dibs.stores.migrations import MigrationProgress
-from dibs.stores.sqlite import attempts, changes, doctor, insert_buffer, reads, transfer, wire
+from dibs.stores.sqlite import attempts, changes, doctor, insert_buffer, limits, reads, transfer, wire
 from dibs.stores.sqlite.enqueue import enqueue
 from dibs.stores.sqlite.exchange import exchange
 from dibs.stores.sqlite.listener import Listener
@@ -88,6 +91,24 @@ class SQLiteStore:
 
         self._write(write)
 
+    def set_share(self, request: str, key: str, weight: float | None) -> None:
+        def write(tx: Tx) -> None:
+            if not tx.is_first(f"share:{request}"):
+                return
+            if weight is None:
+                tx.run("delete_share", key)
+            else:
+                tx.run("set_share", key, fair_hash(key), weight)
+
+        self._write(write)
+
+    def set_limit(self, request: str, key: str, override: Rule | None) -> None:
+        def write(tx: Tx) -> None:
+            if tx.is_first(f"limit:{request}"):
+                limits.set_override(tx, key, override)
+
+        self._write(write)
+
     def log(self, task_id: str, token: str | None, request: str, data: bytes) -> Verdict:
         return self._write(lambda tx: attempts.log(tx, task_id, token, request, data))
 
@@ -144,6 +165,9 @@ class SQLiteStore:
         return self._read(
             lambda tx: [wire.to_limit_state(row) for row in tx.all("limit_states", after, limit)]
         )
+
+    def shares(self, after: str, limit: int) -> list[Share]:
+        return self._read(lambda tx: [Share(*row) for row in tx.all("shares", after, limit)])
 
     def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
         return self._read(lambda tx: (tx.now, [KeyValue(*row) for row in tx.all("key_values", kind, tx.now)]))

@@ -198,6 +198,13 @@ class Tx:
     def put_receipt(self, key: str, value: bytes = b"") -> None:
         self.run("put_receipt", key, self.now + RESEND_WINDOW, value)
 
+    def is_first(self, key: str) -> bool:
+        """Leave a receipt for a request. Returns False if it has one already, so that this is a resend."""
+        if self.receipt(key) is not None:
+            return False
+        self.put_receipt(key)
+        return True
+
     def flush(self) -> None:
         """Write the counts and the meta row. This ends every write."""
         if self.counts:

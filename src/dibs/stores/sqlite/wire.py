@@ -24,6 +24,7 @@ _STATUS = {status.value: status for status in Status}
 _PLACE = {place.value: place for place in Place}
 _AT = {field: index for index, field in enumerate(Record.__struct_fields__)}
 _read_ids = msgspec.json.Decoder(tuple[str, ...]).decode
+_read_rule = msgspec.json.Decoder(Rule).decode
 _read_rules = msgspec.json.Decoder(tuple[Rule, ...]).decode
 
 pack = msgspec.json.encode
@@ -55,6 +56,7 @@ def to_record(row: tuple[Any, ...]) -> Record:
     if record.limits is not None:
         record.limits = _read_rules(row[_AT["limits"]])
     record.runs_after_failure = bool(record.runs_after_failure)
+    record.order_skips_dead = bool(record.order_skips_dead)
     record.suspect = bool(record.suspect)
     record.replayed = bool(record.replayed)
     record.payload = blob(record.payload)
@@ -90,6 +92,9 @@ def to_job(task: Record, token: str, fence: int, attempt: int) -> Job:
         suspect=task.suspect,
         has_no_limits=task.limits is None,
         cost=task.cost,
+        fair=task.fair,
+        order=task.order,
+        debounce=task.debounce,
     )
 
 
@@ -118,4 +123,5 @@ def to_step(row: tuple[Any, ...]) -> Step:
 
 
 def to_limit_state(row: tuple[Any, ...]) -> LimitState:
-    return LimitState(Rule(*row[:5]), *row[5:10])
+    override, declared = (column and _read_rule(column) for column in row[10:12])
+    return LimitState(Rule(*row[:5]), *row[5:10], override=override, declared=declared)  # type: ignore[misc]

@@ -49,7 +49,7 @@ SELECT
     -priority, run_at, seq, id,
     CASE
         WHEN length(payload) <= ?1 AND plain AND status = 'queued' AND attempts = 0 AND NOT suspect
-            AND cost = 1 AND wake_at IS NULL THEN 0
+            AND cost = 1 AND fair IS NULL AND wake_at IS NULL THEN 0
         ELSE 1
     END,
     ?2, max_attempts, CAST(spec AS BLOB), CASE WHEN length(payload) <= ?1 THEN CAST(payload AS BLOB) END

@@ -1,17 +1,17 @@
 -- name: limit_state
-SELECT key, concurrency, rate, per, burst, used, tokens, at, held_until, users FROM $limits
+SELECT key, concurrency, rate, per, burst, used, tokens, at, held_until, users, override, declared FROM $limits
 WHERE key = ?
 
 -- name: limit_states
-SELECT key, concurrency, rate, per, burst, used, tokens, at, held_until, users FROM $limits
+SELECT key, concurrency, rate, per, burst, used, tokens, at, held_until, users, override, declared FROM $limits
 WHERE key > ? ORDER BY key LIMIT 0 + ?
 
 -- name: save_limit_state
-INSERT INTO $limits (key, concurrency, rate, per, burst, used, tokens, at, held_until, users)
-VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)
+INSERT INTO $limits (key, concurrency, rate, per, burst, used, tokens, at, held_until, users, override, declared)
+VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12)
 ON CONFLICT (key) DO UPDATE SET
     concurrency = ?2, rate = ?3, per = ?4, burst = ?5, used = ?6, tokens = ?7, at = ?8,
-    held_until = ?9, users = ?10
+    held_until = ?9, users = ?10, override = ?11, declared = ?12
 
 -- name: wake_limit_by
 -- Has maintenance look at the limit no later than ?1.

@@ -73,7 +73,8 @@ SELECT t.seq, t.id FROM json_each(?) j CROSS JOIN $tasks t ON t.seq = j.value
 SELECT id, seq, name, queue, status, place, priority, run_at, created_at, wake_at, started_at, finished_at,
     attempts, max_attempts, claims, worker, token, fence, lease, keep, digest, origin, parents, runs_after_failure,
     open_edges, failed_edges, awaits, stopped_by, unique_key, expires, limits, cost, gate, suspect, replayed,
-    progress, error, spec, CASE WHEN ? THEN result END, CASE WHEN ? THEN payload ELSE x'' END
+    progress, error, spec, CASE WHEN ? THEN result END, CASE WHEN ? THEN payload ELSE x'' END,
+    fair, fair_hash, order_key, order_skips_dead, debounce_key, order_position, debounce_position
 FROM $tasks WHERE id = ?
 
 -- name: digest_of

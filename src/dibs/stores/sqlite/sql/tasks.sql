@@ -14,7 +14,8 @@ UPDATE $meta SET seq = ?, fence = ?, notifications = ?, cancels = ?
 SELECT id, seq, name, queue, status, place, priority, run_at, created_at, wake_at, started_at, finished_at,
     attempts, max_attempts, claims, worker, token, fence, lease, keep, digest, origin, parents, runs_after_failure,
     open_edges, failed_edges, awaits, stopped_by, unique_key, expires, limits, cost, gate, suspect, replayed,
-    progress, error, spec, result, payload
+    progress, error, spec, result, payload,
+    fair, fair_hash, order_key, order_skips_dead, debounce_key, order_position, debounce_position
 FROM $tasks WHERE id = ?
 
 -- name: insert_task
@@ -22,10 +23,11 @@ INSERT INTO $tasks (
     id, seq, name, queue, status, place, priority, run_at, created_at, wake_at, started_at, finished_at,
     attempts, max_attempts, claims, worker, token, fence, lease, keep, digest, origin, parents, runs_after_failure,
     open_edges, failed_edges, awaits, stopped_by, unique_key, expires, limits, cost, gate, suspect, replayed,
-    progress, error, spec, result, payload, plain
+    progress, error, spec, result, payload,
+    fair, fair_hash, order_key, order_skips_dead, debounce_key, order_position, debounce_position, plain
 ) VALUES (
     ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
-    ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?
+    ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?
 )
 
 -- name: insert_ready_task

@@ -58,7 +58,14 @@ CREATE TABLE $tasks (
     spec BLOB NOT NULL,
     result BLOB,
     payload BLOB NOT NULL,
-    plain INTEGER NOT NULL DEFAULT 1  -- see core/fast_paths.py
+    plain INTEGER NOT NULL DEFAULT 1,  -- see core/fast_paths.py
+    fair TEXT,
+    fair_hash INTEGER NOT NULL DEFAULT 0,
+    order_key TEXT,
+    order_skips_dead INTEGER NOT NULL DEFAULT 0,
+    debounce_key TEXT,
+    order_position INTEGER,
+    debounce_position INTEGER
 );
 CREATE UNIQUE INDEX $by_id ON $tasks (id);
 -- Running tasks are few and soon move on, so they are listed from their leases instead.
@@ -110,9 +117,11 @@ CREATE TABLE $marked_parents (position INTEGER PRIMARY KEY, parent TEXT NOT NULL
 CREATE TABLE $limits (
     key TEXT PRIMARY KEY, concurrency INTEGER NOT NULL, rate REAL NOT NULL, per INTEGER NOT NULL,
     burst REAL NOT NULL, used INTEGER NOT NULL, tokens REAL NOT NULL, at INTEGER NOT NULL,
-    held_until INTEGER NOT NULL, users INTEGER NOT NULL, wake_at INTEGER
+    held_until INTEGER NOT NULL, users INTEGER NOT NULL, wake_at INTEGER, override BLOB, declared BLOB
 ) WITHOUT ROWID;
 CREATE INDEX $limit_wakes ON $limits (wake_at) WHERE wake_at IS NOT NULL;
+
+CREATE TABLE $shares (key TEXT PRIMARY KEY, fair_hash INTEGER NOT NULL, weight REAL NOT NULL) WITHOUT ROWID;
 
 -- Claims on tasks that were cancelled while they ran. `slots` lists the limits that each still occupies.
 CREATE TABLE $cancelled_leases (

@@ -9,6 +9,17 @@ ALTER TABLE $tasks RENAME COLUMN tolerant TO runs_after_failure;
 ALTER TABLE $tasks RENAME COLUMN uniq TO unique_key;
 -- Most tasks are plain, so with this default the next step has few rows to rewrite.
 ALTER TABLE $tasks ADD COLUMN plain INTEGER NOT NULL DEFAULT 1;
+ALTER TABLE $tasks ADD COLUMN fair TEXT;
+ALTER TABLE $tasks ADD COLUMN fair_hash INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE $tasks ADD COLUMN order_key TEXT;
+ALTER TABLE $tasks ADD COLUMN order_skips_dead INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE $tasks ADD COLUMN debounce_key TEXT;
+ALTER TABLE $tasks ADD COLUMN order_position INTEGER;
+ALTER TABLE $tasks ADD COLUMN debounce_position INTEGER;
+
+ALTER TABLE $limits ADD COLUMN override BLOB;
+ALTER TABLE $limits ADD COLUMN declared BLOB;
+CREATE TABLE $shares (key TEXT PRIMARY KEY, fair_hash INTEGER NOT NULL, weight REAL NOT NULL) WITHOUT ROWID;
 
 ALTER TABLE $counts RENAME COLUMN what TO counter;
 ALTER TABLE $counts RENAME COLUMN n TO amount;
