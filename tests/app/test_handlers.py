@@ -246,7 +246,7 @@ def test_a_coroutine_reports_progress_without_blocking_its_loop(app, monkeypatch
     assert (ref.result(0), ref.get().progress, len(writers)) == ([1, None, False], (2, 3), 2)
 
 
-def test_a_plain_call_needs_no_store():
+def test_a_direct_call_needs_no_store():
     app = dibs.App("nowhere://")
 
     @app.task

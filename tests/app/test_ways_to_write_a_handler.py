@@ -1,4 +1,4 @@
-"""Whatever a handler's plain call gives, its task gives too."""
+"""Whatever a handler's direct call gives, its task gives too."""
 
 import asyncio
 import copy
@@ -39,7 +39,7 @@ def outcome(function, args, kwargs):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_task_gives_what_the_plain_call_gives(harness, way):
+def test_a_task_gives_what_the_direct_call_gives(harness, way):
     function, (args, kwargs) = WAYS[way]
     expected = outcome(function, args, kwargs)
     handler = harness.app.task(name=way, max_attempts=1)(function)

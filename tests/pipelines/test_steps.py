@@ -105,7 +105,7 @@ def test_a_unique_child_is_answered_by_its_holder_on_every_run(queue, app):
     assert queue.finish(parent.enqueue()) == [holder.id]
 
 
-def test_a_plain_call_inside_a_step_adds_its_children_to_that_step(queue, app, client):
+def test_a_direct_call_inside_a_step_adds_its_children_to_that_step(queue, app, client):
     @app.task
     def child(): ...
 

@@ -64,7 +64,7 @@ def test_handlers_are_told_to_stop_when_the_engine_fails(app, monkeypatch):
     @app.task
     def work():
         seen.append(dibs.context())
-        monkeypatch.setattr("dibs.worker.engine.Engine._step", lambda *_: 1 / 0)
+        monkeypatch.setattr("dibs.worker.engine.Engine._exchange_if_due", lambda *_: 1 / 0)
         wait_until(lambda: dibs.context().cancelled)
 
     work.enqueue()

@@ -34,7 +34,7 @@ def test_a_failure_is_retried_until_it_passes_or_is_a_dead_letter(app):
     dead = failure.value.task
     assert (dead.status, dead.attempts, str(dead.error)) == ("dead_letter", 3, "OSError: not yet")
     assert 'raise OSError("not yet")' in dead.error.traceback
-    assert "attempt.py" not in dead.error.traceback
+    assert "handler_run.py" not in dead.error.traceback
 
 
 @pytest.mark.parametrize("coroutine", [False, True])

@@ -32,8 +32,8 @@ class Failure(Struct, omit_defaults=True):
     after: str = ""
     index: int = 0
     attempt: int = 0
-    next_call: str = ""  # The record name of the call that the same thread or asyncio task made next.
-    inner: list[str] = []  # The record names of the nested steps whose failures caused this one.
+    next_call: str = ""  # The `failure_name` of the call that the same thread or asyncio task made next.
+    inner: list[str] = []  # The `failure_name` of each nested step whose failure caused this one.
 
 
 @dataclass(eq=False)
@@ -58,7 +58,8 @@ class Call:
     differences: list[str] = field(default_factory=list)
 
     @property
-    def record_name(self) -> str:
+    def failure_name(self) -> str:
+        """The name under which this call's failure is stored, among the task's steps."""
         return f"failed:{self.tries}:{self.name}"
 
     @property
@@ -112,7 +113,7 @@ def blamed_for(error: BaseException, calls: Iterable[Call]) -> list[Call]:
     return found
 
 
-def record_names(calls: Iterable[Call]) -> list[str]:
-    """Return the names of the calls' failure records, with those of the nested failures that caused them."""
-    names = (name for call in calls if call.failure for name in (call.record_name, *call.failure.inner))
+def failure_names(calls: Iterable[Call]) -> list[str]:
+    """Return the names that the calls' failures are stored under, and those of their nested causes."""
+    names = (name for call in calls if call.failure for name in (call.failure_name, *call.failure.inner))
     return list(dict.fromkeys(names))

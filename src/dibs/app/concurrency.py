@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 ThreadCall: TypeAlias = "asyncio.Future[tuple[T, Any]]"  # It gives the value and any exception.
 
-# How many turns of the event loop a handler gets to react to the end of a step. The result passes through a
-# task and a future for each layer of asyncio.wait, gather or wait_for, and each takes a turn.
-_TURNS_TO_REACT = 8
+# How many iterations of the event loop a handler gets to react to the end of a step. The result passes
+# through a task and a future for each layer of asyncio.wait, gather or wait_for, and each takes one.
+_ITERATIONS_TO_REACT = 8
 
 # Where a step's ending comes in the order of a run. The nth stored value is at (n, 0), and the failures that
 # followed it are at (n, 1), (n, 2) and so on.
@@ -65,11 +65,11 @@ def _capture(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, 
 async def let_handler_react() -> None:
     import asyncio
 
-    for _ in range(_TURNS_TO_REACT):
+    for _ in range(_ITERATIONS_TO_REACT):
         await asyncio.sleep(0)
 
 
-class ReplayOrder:
+class StoredOrder:
     """Gives concurrent steps their stored results one at a time, in the order that they first ended.
 
     Otherwise all would end at once on a resumed run, and a race between them could have another winner.
@@ -81,25 +81,25 @@ class ReplayOrder:
         self._reached = -1
         self._last_task: object = None
 
-    async def wait_for_turn(self, position: Position) -> None:
+    async def wait_until_next(self, position: Position) -> None:
         import asyncio
 
         loop, task = asyncio.get_running_loop(), asyncio.current_task()
         if self._waiting or position > (self._reached + 1, 0) or self._last_task not in (None, task):
             if not self._waiting:
-                loop.call_soon(self._release_next, loop, _TURNS_TO_REACT)
-            turn = loop.create_future()
-            heapq.heappush(self._waiting, (position, next(self._arrivals), turn))
-            await turn
+                loop.call_soon(self._release_next, loop, _ITERATIONS_TO_REACT)
+            released = loop.create_future()
+            heapq.heappush(self._waiting, (position, next(self._arrivals), released))
+            await released
         self._reached, self._last_task = position[0], task
 
-    def _release_next(self, loop: asyncio.AbstractEventLoop, turns_left: int) -> None:
-        if not turns_left:
-            turn = heapq.heappop(self._waiting)[2]
-            if not turn.done():
-                turn.set_result(None)
+    def _release_next(self, loop: asyncio.AbstractEventLoop, left: int) -> None:
+        if not left:
+            released = heapq.heappop(self._waiting)[2]
+            if not released.done():
+                released.set_result(None)
         if self._waiting:
-            loop.call_soon(self._release_next, loop, turns_left - 1 if turns_left else _TURNS_TO_REACT)
+            loop.call_soon(self._release_next, loop, left - 1 if left else _ITERATIONS_TO_REACT)
 
 
 class Races:

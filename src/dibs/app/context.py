@@ -41,8 +41,8 @@ class Context(Steps, Waits):
     """The running task, with its steps and waits. `dibs.context()` returns it inside a handler."""
 
     @classmethod
-    def _for_plain_call(cls, handler: Definition) -> Context:
-        """Return a context that belongs to no stored task, for a handler that is called as a function."""
+    def _for_direct_call(cls, handler: Definition) -> Context:
+        """Return a context that belongs to no stored task, for a handler that is called directly."""
         job = Job(
             id=new_id(),
             token="",
@@ -139,7 +139,8 @@ class Context(Steps, Waits):
     def _completed_parents(self) -> list[Record]:
         if not self._job.after:
             return []
-        log, session = self._log, self._handler._app._session
+        self._open_journal()
+        log, session = self._failure_log, self._handler._app._session
         own, *parents = self._journal.ask(lambda: reading.with_results(session, [self.id, *self._job.after]))
         completed = [parent for parent in parents if parent and parent.status is Status.COMPLETED]
         if not (own and own.runs_after_failure):

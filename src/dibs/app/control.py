@@ -9,7 +9,11 @@ from dibs.errors import DibsError, InvalidState, InvalidTask
 
 
 class Retry(DibsError):
-    """Raise this in a handler to fail the attempt and choose when the next begins. It uses an attempt."""
+    """Raise this in a handler to fail the attempt, and say how long to wait before the next.
+
+    It counts against `max_attempts` as any error does, so on the last attempt it makes a dead letter. It is
+    retried whatever `retry_on` says. To run again with no attempt used, raise `Snooze`.
+    """
 
     def __init__(self, delay: Duration | None = None, message: str = "the handler asked to be retried"):
         """Retry after `delay`, by default the task's backoff. `message` is recorded as the error."""

@@ -1,7 +1,7 @@
 """`Definition`: a handler's function and settings, which is all that running a task needs.
 
-`Handler` extends it with the methods that users call. The two are separate because a plain call of a handler
-creates a `Context`, and a `Context` needs these settings.
+`Handler` extends it with the methods that users call. The two are separate because a direct call of a
+handler creates a `Context`, and a `Context` needs these settings.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ class Definition:
         isolate: bool = False,
         retry_on: RetryOn | None = None,
     ) -> None:
-        # Calling a handler would replace the task's context with that of a plain call.
+        # Calling a handler would replace the task's context with that of a direct call.
         if isinstance(function, Definition):
             function = function._declared
         self._signature = Signature(name, function, scope)

@@ -5,8 +5,10 @@ A failure goes through up to four stages:
 1. `raised` notes it in memory. If the handler then simply ends, nothing is stored.
 2. `store` saves it as a step named `failed:<tries>:<name>`, once the handler has shown that it carries on, by
    calling another step or wait.
-3. On a later run, `stored_failure` finds it, and `repeat` gives its exception without calling the function.
-4. If an attempt fails because of it, `records_behind` names it for deletion, so the retry calls the function.
+3. On a later run, `stored_failure` finds it, and `adopt_stored_failure` gives its exception without calling
+   the function.
+4. If an attempt fails because of it, `failures_to_forget` names it. The outcome has the store delete it
+   (`Outcome.forget`), so the retry calls the function.
 """
 
 from __future__ import annotations
@@ -20,7 +22,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from dibs.app import causes, stored_exceptions
-from dibs.app.calls import Call, Failure, blamed_for, record_names
+from dibs.app.calls import Call, Failure, blamed_for, failure_names
 from dibs.app.control import Diverged
 from dibs.app.journal import Journal
 from dibs.core import codec
@@ -42,7 +44,7 @@ class FailureLog:
         self._lock = threading.RLock()
         self._storing = threading.Lock()
         self._names_in_use: dict[str, Call] = {}
-        # The records of the tries that have failed in this run. A new call takes the next number.
+        # The `failure_name` of each try that has failed in this run. A new call takes the next number.
         self._past_tries: set[str] = set()
         self._failed: list[Call] = []
         self._unstored: list[Call] = []
@@ -74,7 +76,7 @@ class FailureLog:
 
     def stored_failure(self, call: Call) -> Failure | None:
         """Return how the same call failed in an earlier run, if it did."""
-        step = self._journal.find(call.record_name)
+        step = self._journal.find(call.failure_name)
         try:
             return msgspec.json.decode(step.value, type=Failure) if step else None
         except codec.UNREADABLE as error:
@@ -82,7 +84,7 @@ class FailureLog:
                 f"the stored failure of {call.label} cannot be read: {error}; {_REPLAY_FRESH}"
             ) from None
 
-    def repeat(self, call: Call, failure: Failure) -> BaseException | None:
+    def adopt_stored_failure(self, call: Call, failure: Failure) -> BaseException | None:
         """Take a stored failure as this call's ending, and return its exception if it has one."""
         error = None
         if failure.error:
@@ -120,7 +122,7 @@ class FailureLog:
                 cancelled = causes.is_cancellation(error) and call.is_being_cancelled
                 failure = self._cancellation() if cancelled else _failure_of(error)
                 inner = blamed_for(error, call.descendants()) + self._just_failed.pop(call, [])
-                failure.inner = record_names(inner)
+                failure.inner = failure_names(inner)
                 self.record(call, failure)
             if not causes.is_cancellation(error):
                 for other in self.in_flight:
@@ -128,8 +130,8 @@ class FailureLog:
             self._just_failed.setdefault(call.outer, []).append(call)
             # Another try of this step is like a retry. It runs again the nested steps that made it fail, and
             # gets the stored failures of those that it had recovered from.
-            self._past_tries.difference_update(nested.record_name for nested in call.descendants())
-            self._past_tries.update(record_names([call]))
+            self._past_tries.difference_update(nested.failure_name for nested in call.descendants())
+            self._past_tries.update(failure_names([call]))
             for ended in (call, *call.descendants()):
                 if self._names_in_use.get(ended.name) is ended:
                     del self._names_in_use[ended.name]
@@ -153,7 +155,7 @@ class FailureLog:
         """Store the failures noted so far. A concurrent caller also waits until they are stored."""
         with self._storing:
             for call in list(self._unstored):
-                self._journal.save(call.record_name, msgspec.json.encode(call.failure))
+                self._journal.save(call.failure_name, msgspec.json.encode(call.failure))
                 with self._lock:
                     self._unstored = [other for other in self._unstored if other is not call]
 
@@ -161,12 +163,12 @@ class FailureLog:
         with self._lock:
             self._unstored = []
 
-    def records_behind(self, error: BaseException) -> tuple[str, ...]:
-        """Return the records to delete if the attempt ends with this error, so those steps run again."""
-        return tuple(record_names(blamed_for(error, list(self._failed))))
+    def failures_to_forget(self, error: BaseException) -> tuple[str, ...]:
+        """Return the names of the failures that led to this error. Once deleted, their steps run again."""
+        return tuple(failure_names(blamed_for(error, list(self._failed))))
 
-    def is_left_over(self, error: BaseException) -> bool:
-        """Whether the error comes only from failures that other attempts stored."""
+    def comes_from_earlier_attempt(self, error: BaseException) -> bool:
+        """Whether the error comes only from failures that earlier attempts stored."""
         attempts = {call.failure.attempt for call in blamed_for(error, list(self._failed)) if call.failure}
         return bool(attempts) and self._attempt not in attempts
 
@@ -205,9 +207,9 @@ def _note_next_call(failed: Call, call: Call) -> bool:
     if failed.task is not call.task or (call.task is None and failed.thread != call.thread):
         return False
     if failed.outer is call.outer and (handled is None or failed.is_in_chain_of(handled)):
-        if failed.expected_next_call not in ("", call.record_name):
+        if failed.expected_next_call not in ("", call.failure_name):
             raise _took_another_branch(failed)
-        failed.failure.next_call = call.record_name
+        failed.failure.next_call = call.failure_name
     return True
 
 

@@ -23,7 +23,7 @@ from dibs.core.records import InsertParams, Stored
 
 P = ParamSpec("P")
 R = TypeVar("R")  # This is the type of the result.
-C = TypeVar("C")  # A plain call returns this: the result, or a coroutine that gives it.
+C = TypeVar("C")  # A direct call returns this: the result, or a coroutine that gives it.
 
 
 class Handler(Definition, Generic[P, R, C]):
@@ -34,7 +34,7 @@ class Handler(Definition, Generic[P, R, C]):
 
         `dibs.context()` works inside the call, but its steps are not stored and its sleeps end at once.
         """
-        context = Context._for_plain_call(self)
+        context = Context._for_direct_call(self)
         if self._is_async and inspect.iscoroutinefunction(self._declared):
             return cast(C, _await_in(context, lambda: self._declared(*args, **kwargs)))
         reset = handler_context.set(context)

@@ -135,9 +135,9 @@ class Journal:
         # The timeout is stored as an empty signal. Whichever is stored first holds for every later run.
         return self.save(SIGNAL + name, b"").value
 
-    def gather(self, name: str, ids: list[str], settled: Collection[str]) -> list[Record]:
-        """Return the tasks' records, or raise `Suspend` if any that is not in `settled` is unfinished."""
-        pending = [task_id for task_id in dict.fromkeys(ids) if task_id not in settled]
+    def gather(self, name: str, ids: list[str], failed_before: Collection[str]) -> list[Record]:
+        """Return the tasks' records, or raise `Suspend` if one outside `failed_before` is unfinished."""
+        pending = [task_id for task_id in dict.fromkeys(ids) if task_id not in failed_before]
         for start in range(0, len(pending), _WATCHED_PER_CALL):
             self._watch(pending[start : start + _WATCHED_PER_CALL])
         if any(
@@ -149,7 +149,7 @@ class Journal:
         for task_id, record in zip(ids, self.ask(lambda: reading.outcomes(self._session, ids)), strict=True):
             if record is None:
                 raise TaskNotFound(task_id)
-            if not (record.status.final or task_id in settled):  # It was replayed since the first look.
+            if not (record.status.final or task_id in failed_before):  # It was replayed meanwhile.
                 raise Suspend(Status.WAITING, f"gather:{name}", None)
             records.append(record)
         return records
@@ -165,8 +165,8 @@ class Journal:
         require(verdict, self._id)
 
 
-class PlainCallJournal(Journal):
-    """The journal of a handler that is called as a function. It stores no step and never suspends."""
+class DirectCallJournal(Journal):
+    """The journal of a direct call, which has no task. It stores no step and never suspends."""
 
     def load(self) -> None:
         self.loaded = True
@@ -180,15 +180,15 @@ class PlainCallJournal(Journal):
         return Step(name, value, 0, {params.id: record.id for params, record in answers if record})
 
     def atomic(self, name: str, work: Any) -> Step:
-        raise Unsupported("atomic: a plain call has no claim to commit under; enqueue the task")
+        raise Unsupported("atomic: a direct call has no claim to commit under; enqueue the task")
 
     def sleep(self, name: str, length: int) -> None:
         return
 
     def receive(self, name: str, timeout: int | None) -> bytes:
         if timeout is None:
-            raise InvalidState(f"receive: nothing can send {name!r} to a plain call; enqueue the task")
+            raise InvalidState(f"receive: nothing can send {name!r} to a direct call; enqueue the task")
         return b""
 
-    def gather(self, name: str, ids: list[str], settled: Collection[str]) -> list[Record]:
+    def gather(self, name: str, ids: list[str], failed_before: Collection[str]) -> list[Record]:
         return [results.wait(self._session, task_id, None) for task_id in ids]

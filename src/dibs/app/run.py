@@ -1,4 +1,15 @@
-"""`Run`: the state that the steps and waits of one run of a handler share with its worker."""
+"""`Run`: the state that the steps and waits of one run of a handler share with its worker.
+
+Four words are easy to confuse here:
+
+- A *run* is one call of the handler, from its first line. Each claim of a task leads to one.
+- An *attempt* is what `max_attempts` counts. It lasts until the task completes or fails, so an attempt that
+  waits or snoozes has several runs. A retry is the next attempt.
+- A *try* is one call of a step or wait. A handler that catches a step's error may try that step again.
+- A *replay* is an operator's request to queue a final task again, with all its attempts.
+
+A stored step outlives all four: every later run gets its value, unless a replay asks to start afresh.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +25,7 @@ from dibs.app.calls import Call, Failure
 from dibs.app.control import Diverged, Suspend
 from dibs.app.definition import Definition
 from dibs.app.failures import FailureLog
-from dibs.app.journal import Journal, PlainCallJournal
+from dibs.app.journal import DirectCallJournal, Journal
 from dibs.core import validation
 from dibs.core.records import Job
 from dibs.errors import InvalidState, LeaseLost, StoreUnavailable
@@ -27,14 +38,14 @@ T = TypeVar("T")
 # This is a context variable because each coroutine of a handler may be in a different step.
 current_step: ContextVar[tuple[Run, Call] | None] = ContextVar("dibs_step", default=None)
 
-_creating = threading.RLock()
-_CANCELLATION_PAUSES = (0.0,) * 8 + (0.01,) * 100  # A few turns of the loop, then up to a second.
+_opening = threading.RLock()
+_CANCELLATION_PAUSES = (0.0,) * 8 + (0.01,) * 100  # A few loop iterations, then up to a second.
 
 
 class Run:
     """The base of `Context`. Most tasks use no step or wait, so their state is created on first use."""
 
-    _holds_slot = True  # This is false when the handler is called as a function, with no task.
+    _holds_slot = True  # This is false in a direct call, where the handler is called with no task.
     _stop: str | None = None  # Why the worker has told the handler to stop.
     _draining = False  # The worker is shutting down, and under half of its grace is left.
     _noticed = False  # The handler has read `cancelled` as true.
@@ -43,30 +54,31 @@ class Run:
     # These two decide the outcome even if the handler catches them.
     _suspended: tuple[Suspend, int] | None = None  # The int is the thread that it was raised on.
     _aborted: Exception | None = None  # Why the run cannot go on, and could not in a retry either.
-    # The record names of the signals since the last step that timed out, and of those that did not fit their
-    # type. If the attempt fails, they can be deleted so that the task waits again.
+    # The names under which the store holds the waits that timed out since the last step, and the signals that
+    # did not fit their type. If the attempt fails, they can be deleted so that the task waits again.
     _timed_out: tuple[str, ...] = ()
-    _misfits: tuple[str, ...] = ()
+    _undecodable_signals: tuple[str, ...] = ()
+    # `_open_journal` sets these three. Until then, the handler has called no step or wait.
+    _journal_is_open = False
     _journal: Journal
-    _failures: FailureLog | None = None
+    _failure_log: FailureLog
 
     def __init__(self, handler: Definition, job: Job, lease: float) -> None:
         self._handler = handler
         self._job = job
         self._lease = lease
 
-    @property
-    def _log(self) -> FailureLog:
-        if self._failures is None:
-            with _creating:
-                if self._failures is None:
-                    kind, job = Journal if self._holds_slot else PlainCallJournal, self._job
-                    session = self._handler._app._session
-                    self._journal = kind(
-                        session, job.id, job.token, self._lease, lambda: self._stop is not None
-                    )
-                    self._failures = FailureLog(self._journal, job.attempt)
-        return self._failures
+    def _open_journal(self) -> None:
+        """Create the journal and the failure log, unless they exist. This does not read the store."""
+        if self._journal_is_open:
+            return
+        with _opening:
+            if not self._journal_is_open:
+                kind, job = Journal if self._holds_slot else DirectCallJournal, self._job
+                session = self._handler._app._session
+                self._journal = kind(session, job.id, job.token, self._lease, lambda: self._stop is not None)
+                self._failure_log = FailureLog(self._journal, job.attempt)
+                self._journal_is_open = True
 
     @cached_property
     def _loading(self) -> dict[asyncio.AbstractEventLoop, concurrency.ThreadCall[None]]:
@@ -93,7 +105,9 @@ class Run:
     @contextlib.contextmanager
     def _call(self, kind: str, name: str, task: asyncio.Task[Any] | None = None) -> Iterator[Call]:
         """Surround one call of a step or wait, and note how it ends."""
-        full, log, outer = f"{kind}:{validation.text('name', name)}", self._log, self._enclosing_step()
+        self._open_journal()
+        full = f"{kind}:{validation.text('name', name)}"
+        log, outer = self._failure_log, self._enclosing_step()
         if outer and kind != "step":
             raise InvalidState(f"{kind}: cannot wait inside the {outer.name!r}; call it after the step")
         if error := self._aborted or self._journal.outage:
@@ -101,7 +115,7 @@ class Run:
         if self._over and not outer:
             raise LeaseLost(f"the handler of task {self._job.id} has ended, so {full!r} is not started")
         if kind == "step":  # The handler has acted on how those waits ended, so their records must stay.
-            self._timed_out = self._misfits = ()
+            self._timed_out = self._undecodable_signals = ()
         if not self._suspended:  # A task group answers a suspension by cancelling the other waits.
             log.note_cancellations(outer)
         call = None
@@ -123,8 +137,10 @@ class Run:
         """
         import asyncio
 
+        self._open_journal()
         for pause in _CANCELLATION_PAUSES:
-            if not any(call.in_coroutine for call in self._log.being_cancelled(self._enclosing_step())):
+            cancelled = self._failure_log.being_cancelled(self._enclosing_step())
+            if not any(call.in_coroutine for call in cancelled):
                 return
             await asyncio.sleep(pause)
 
@@ -138,16 +154,20 @@ class Run:
         # A wait's timeout is already stored in the signal's place.
         return call.name.startswith("step:")
 
-    def _look_up(self, call: Call) -> Failure | None:
-        """Store the failures that led to this call, and return how it failed in an earlier run."""
-        if self._log.has_unstored and not self._is_told_to_stop():
-            self._log.store()
-        return self._log.stored_failure(call)
+    def _store_failures(self) -> None:
+        """Store the failures that the handler has carried on from. Each call does this before it begins."""
+        if self._failure_log.has_unstored and not self._is_told_to_stop():
+            self._failure_log.store()
 
-    async def _alook_up(self, call: Call) -> Failure | None:
+    async def _astore_failures(self) -> None:
+        if self._failure_log.has_unstored:
+            await self._in_store_thread(self._store_failures)
+
+    async def _aload_journal(self, call: Call) -> None:
+        """Read the stored steps on a thread, so that looking one up does not block the event loop."""
         import asyncio
 
-        # Coroutines share one read, so that all of them go on in the same turn of their loop.
+        # Coroutines share one read, so that all of them go on in the same iteration of their loop.
         loop = asyncio.get_running_loop()
         if not (self._journal.loaded or loop in self._loading):
             self._loading[loop] = concurrency.start_in_thread(
@@ -159,9 +179,6 @@ class Run:
             except asyncio.CancelledError:
                 self._check_early_cancellation(call)
                 raise
-        if self._log.has_unstored:
-            return await self._in_store_thread(self._look_up, call)
-        return self._look_up(call)
 
     def _check_early_cancellation(self, call: Call) -> None:
         """End the run if a slow read of the steps has tripped a timeout that an earlier run did not.
@@ -169,7 +186,7 @@ class Run:
         The handler would otherwise take a new branch only because the store was slow.
         """
         if self._journal.loaded:
-            failure = self._log.stored_failure(call)
+            failure = self._failure_log.stored_failure(call)
             if failure.cancelled_after is None if failure else self._journal.find(call.name):
                 late = f"{call.label} had ended, but was cancelled before the store could say how"
                 self._journal.fail(StoreUnavailable(late), uses_attempt=True)
@@ -182,7 +199,7 @@ class Run:
         import asyncio
 
         assert failure.cancelled_after is not None
-        self._log.repeat(call, failure)
+        self._failure_log.adopt_stored_failure(call, failure)
         # A resumed run gets through its stored steps at once, so a timeout around them fires no later than it
         # did in the first run.
         allowed = 1.5 * failure.cancelled_after + 3
@@ -201,10 +218,10 @@ class Run:
         try:
             while not self._suspended:
                 await concurrency.let_handler_react()
-                if not self._log.in_flight <= self._suspending:
+                if not self._failure_log.in_flight <= self._suspending:
                     await asyncio.sleep(0.005)
-                elif self._log.has_unstored and not self._is_told_to_stop():
-                    await self._in_store_thread(self._log.store)
+                elif self._failure_log.has_unstored and not self._is_told_to_stop():
+                    await self._in_store_thread(self._failure_log.store)
                 else:
                     break
         finally:
@@ -215,6 +232,6 @@ class Run:
         """Raise the suspension again, so that a `finally` or `except` cannot get past an unfinished wait."""
         if self._suspended:
             suspension, thread = self._suspended
-            # A plain handler's other threads may go on, unless they only serve its coroutines.
+            # A synchronous handler's other threads may go on, unless they only serve its coroutines.
             if self._handler._is_async or self._loading or thread == threading.get_ident():
                 raise suspension

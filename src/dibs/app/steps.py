@@ -12,7 +12,7 @@ from typing import Any, TypeVar, overload
 import msgspec
 
 from dibs.app.calls import Call
-from dibs.app.concurrency import ReplayOrder, in_thread
+from dibs.app.concurrency import StoredOrder, in_thread
 from dibs.app.control import GiveBack, Unstorable
 from dibs.app.failures import cannot_be_cancelled
 from dibs.app.refs import decode
@@ -33,8 +33,9 @@ class Steps(Run):
     def step(self, name: str, fn: Callable[..., Any], /, *args: Any, type: type[T], **kwargs: Any) -> T:
         """Call `fn(*args, **kwargs)`, store its value and return it. Later runs return the stored value.
 
-        The value is decoded as `type`, or else by `fn`'s return annotation. What `fn` raises is raised here;
-        if the handler then goes on to another step or wait, later runs raise it again without calling `fn`.
+        The value is decoded as `type`, or else by `fn`'s return annotation. What `fn` raises is raised here.
+        If that error ends the attempt, it is forgotten, and the retry calls `fn` again. If the handler
+        catches it and goes on to another step or wait, later runs raise it again without calling `fn`.
         Raises `InvalidTask` if `name` is used twice in a run, and `LeaseLost` if the task was told to stop.
         """
 
@@ -42,16 +43,18 @@ class Steps(Run):
     def step(self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any) -> T:
         """Call `fn(*args, **kwargs)`, store its value and return it. Later runs return the stored value.
 
-        The value is decoded as `type`, or else by `fn`'s return annotation. What `fn` raises is raised here;
-        if the handler then goes on to another step or wait, later runs raise it again without calling `fn`.
+        The value is decoded as `type`, or else by `fn`'s return annotation. What `fn` raises is raised here.
+        If that error ends the attempt, it is forgotten, and the retry calls `fn` again. If the handler
+        catches it and goes on to another step or wait, later runs raise it again without calling `fn`.
         Raises `InvalidTask` if `name` is used twice in a run, and `LeaseLost` if the task was told to stop.
         """
 
     def step(self, name: str, fn: Callable[..., Any], /, *args: Any, type: Any = None, **kwargs: Any) -> Any:
         """Call `fn(*args, **kwargs)`, store its value and return it. Later runs return the stored value.
 
-        The value is decoded as `type`, or else by `fn`'s return annotation. What `fn` raises is raised here;
-        if the handler then goes on to another step or wait, later runs raise it again without calling `fn`.
+        The value is decoded as `type`, or else by `fn`'s return annotation. What `fn` raises is raised here.
+        If that error ends the attempt, it is forgotten, and the retry calls `fn` again. If the handler
+        catches it and goes on to another step or wait, later runs raise it again without calling `fn`.
         Raises `InvalidTask` if `name` is used twice in a run, and `LeaseLost` if the task was told to stop.
         """
         shape = self._shape(name, fn, type)
@@ -69,8 +72,8 @@ class Steps(Run):
     ) -> T:
         """Run a `step` from a coroutine and return its value. Raises as `step` does.
 
-        `fn` is a coroutine function, or a plain one that is called in a thread. If the handler cancels the
-        step and goes on, later runs wait here until it cancels the step again.
+        `fn` is a coroutine function, or a synchronous one that is called in a thread. If the handler cancels
+        the step and goes on, later runs wait here until it cancels the step again.
         """
 
     @overload
@@ -79,8 +82,8 @@ class Steps(Run):
     ) -> T:
         """Run a `step` from a coroutine and return its value. Raises as `step` does.
 
-        `fn` is a coroutine function, or a plain one that is called in a thread. If the handler cancels the
-        step and goes on, later runs wait here until it cancels the step again.
+        `fn` is a coroutine function, or a synchronous one that is called in a thread. If the handler cancels
+        the step and goes on, later runs wait here until it cancels the step again.
         """
 
     @overload
@@ -89,8 +92,8 @@ class Steps(Run):
     ) -> T:
         """Run a `step` from a coroutine and return its value. Raises as `step` does.
 
-        `fn` is a coroutine function, or a plain one that is called in a thread. If the handler cancels the
-        step and goes on, later runs wait here until it cancels the step again.
+        `fn` is a coroutine function, or a synchronous one that is called in a thread. If the handler cancels
+        the step and goes on, later runs wait here until it cancels the step again.
         """
 
     async def astep(
@@ -98,8 +101,8 @@ class Steps(Run):
     ) -> Any:
         """Run a `step` from a coroutine and return its value. Raises as `step` does.
 
-        `fn` is a coroutine function, or a plain one that is called in a thread. If the handler cancels the
-        step and goes on, later runs wait here until it cancels the step again.
+        `fn` is a coroutine function, or a synchronous one that is called in a thread. If the handler cancels
+        the step and goes on, later runs wait here until it cancels the step again.
         """
         shape = self._shape(name, fn, type)
         is_async = inspect.iscoroutinefunction(fn) or getattr(fn, "_is_async", False)
@@ -130,7 +133,7 @@ class Steps(Run):
 
         The connection is to the queue's own database. What `fn` writes commits together with the step, and
         only while the claim holds. `fn` must not commit or roll back. Raises as `step` does, `Unsupported` on
-        Redis or in a plain call, and on SQLite `TimeoutError` after a third of the lease.
+        Redis or in a direct call, and on SQLite `TimeoutError` after a third of the lease.
         """
         shape = self._shape(name, fn, type)
         value: T = self._step(name, shape, lambda call: self._commit(call, shape, fn, args, kwargs))
@@ -141,7 +144,7 @@ class Steps(Run):
     ) -> T:
         """Run an `atomic` step from a coroutine and return its value. Raises as `atomic` does.
 
-        `fn` is still a plain `def`, and is called in a thread.
+        `fn` must still be synchronous, and is called in a thread.
         """
         shape = self._shape(name, fn, type)
         value: T = await self._astep(
@@ -151,8 +154,9 @@ class Steps(Run):
 
     def _step(self, name: str, shape: codec.Shape, run: Callable[[Call], Step]) -> Any:
         with self._call("step", name) as call:
-            if failure := self._look_up(call):
-                raise self._log.repeat(call, failure) or cannot_be_cancelled(call)
+            self._store_failures()
+            if failure := self._failure_log.stored_failure(call):
+                raise self._failure_log.adopt_stored_failure(call, failure) or cannot_be_cancelled(call)
             step = self._journal.find(call.name)
             if step is None:
                 if self._must_give_back(call):
@@ -163,16 +167,18 @@ class Steps(Run):
     async def _astep(self, name: str, shape: codec.Shape, run: Callable[[Call], Awaitable[Step]]) -> Any:
         import asyncio
 
-        order = self._replay_orders[asyncio.get_running_loop()]
+        order = self._stored_orders[asyncio.get_running_loop()]
         await self._wait_for_cancellations()
         with self._call("step", name, asyncio.current_task()) as call:
-            if failure := await self._alook_up(call):
+            await self._aload_journal(call)
+            await self._astore_failures()
+            if failure := self._failure_log.stored_failure(call):
                 if failure.cancelled_after is not None:
                     await self._await_cancellation(call, failure)
-                await order.wait_for_turn((self._journal.position(failure.after), 1 + failure.index))
-                raise self._log.repeat(call, failure) or cannot_be_cancelled(call)
+                await order.wait_until_next((self._journal.position(failure.after), 1 + failure.index))
+                raise self._failure_log.adopt_stored_failure(call, failure) or cannot_be_cancelled(call)
             if step := self._journal.find(call.name):
-                await order.wait_for_turn((self._journal.position(call.name), 0))
+                await order.wait_until_next((self._journal.position(call.name), 0))
             elif self._must_give_back(call):
                 await self._asuspend(call, GiveBack())
             else:
@@ -184,9 +190,9 @@ class Steps(Run):
             return self._read(call, step, shape)
 
     @cached_property
-    def _replay_orders(self) -> dict[object, ReplayOrder]:
-        """The replay order of each event loop. A plain handler's threads may each run their own loop."""
-        return defaultdict(ReplayOrder)
+    def _stored_orders(self) -> dict[object, StoredOrder]:
+        """One for each event loop, since a synchronous handler's threads may each run their own."""
+        return defaultdict(StoredOrder)
 
     @cached_property
     def _running_steps(self) -> set[Call]:

@@ -166,8 +166,9 @@ class Waits(Run):
     def _wait(self, kind: str, name: str, check: Callable[[Call, Failure | None], T]) -> T:
         """Run one wait. `check` returns its value, or raises `Suspend` if the wait is not over."""
         with self._call(kind, name) as call:
+            self._store_failures()
             try:
-                return check(call, self._look_up(call))
+                return check(call, self._failure_log.stored_failure(call))
             except Suspend as suspension:
                 self._suspend(suspension)
 
@@ -177,7 +178,9 @@ class Waits(Run):
         await self._wait_for_cancellations()
         with self._call(kind, name, asyncio.current_task()) as call:
             self._refuse_race(call)
-            failure = await self._alook_up(call)
+            await self._aload_journal(call)
+            await self._astore_failures()
+            failure = self._failure_log.stored_failure(call)
             if failure and failure.cancelled_after is not None:
                 await self._await_cancellation(call, failure)
             try:
@@ -216,7 +219,7 @@ class Waits(Run):
         try:
             return decode(self._handler._app, shape, data)
         except codec.UNREADABLE as error:
-            self._misfits += (SIGNAL + name,)
+            self._undecodable_signals += (SIGNAL + name,)
             raise InvalidTask(
                 f"signal {name!r} is {shown(codec.decode_or_none(data))}, which does not fit: {error}"
             ) from None
@@ -229,15 +232,15 @@ class Waits(Run):
         wanted = list(refs)
         # Once the handler has acted on a task's failure, later runs must see that failure too, even if the
         # task has been replayed since.
-        settled = before.tasks if before else {}
-        records = self._journal.gather(name, options.task_ids("gather", wanted), settled)
-        records = [_as_it_failed(r, *settled[r.id]) if r.id in settled else r for r in records]
+        failed_before = before.tasks if before else {}
+        records = self._journal.gather(name, options.task_ids("gather", wanted), failed_before)
+        records = [_as_it_failed(r, *failed_before[r.id]) if r.id in failed_before else r for r in records]
         failed = {record.id: record for record in records if record.status is not Status.COMPLETED}
         self._gathered |= failed.keys()
         if before:
-            self._log.repeat(call, before)
+            self._failure_log.adopt_stored_failure(call, before)
         elif failed:
-            self._log.record(call, _failure_of(failed))
+            self._failure_log.record(call, _failure_of(failed))
         found: list[Any] = []
         for task, ended in zip(wanted, records, strict=True):
             try:

@@ -100,7 +100,7 @@ class StoreSession:
 
     @property
     def namespace(self) -> str:
-        """The namespace. Reading it opens no store, because a plain call of a handler must not need one."""
+        """The namespace. Reading it opens no store, because a handler's direct call must not need one."""
         if self._opened:
             return self._opened[0].namespace
         return self._namespace or os.environ.get("DIBS_NAMESPACE") or "dibs"

@@ -278,7 +278,8 @@ class Outcome(Struct, array_like=True, gc=False):
     hold: str | None = None  # the key of a limit that is to start no task for `delay`
     limits: tuple[Rule, ...] | None = None  # the limits to attach to a task that has none
     stopped_by: str | None = None
-    forget: tuple[str, ...] = ()  # the names of the steps to delete
+    # The stored steps to delete with this outcome, by name, so that the next run tries them again.
+    forget: tuple[str, ...] = ()
 
 
 class Renewal(Struct, array_like=True, gc=False):

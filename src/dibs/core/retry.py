@@ -12,8 +12,8 @@ from dibs.core.records import SECOND, Kind, Outcome, Rule, Status
 _SHUT_DOWN = TaskError("Interrupted", "its worker shut down before it finished")
 
 
-class Held(Protocol):
-    """The attempt that has ended."""
+class Claimed(Protocol):
+    """The claimed task whose run has ended."""
 
     @property
     def id(self) -> str: ...
@@ -29,45 +29,49 @@ def completed(task_id: str, token: str, result: bytes) -> Outcome:
     return Outcome(task_id, token, Kind.COMPLETED, Status.COMPLETED, result)
 
 
-def dead_letter(held: Held, error: TaskError, kind: Kind = Kind.FAILED) -> Outcome:
-    return Outcome(held.id, held.token, kind, Status.DEAD_LETTER, encode_error(error))
+def dead_letter(task: Claimed, error: TaskError, kind: Kind = Kind.FAILED) -> Outcome:
+    return Outcome(task.id, task.token, kind, Status.DEAD_LETTER, encode_error(error))
 
 
-def failed(held: Held, error: TaskError, backoff: Backoff, delay: int | None = None) -> Outcome:
+def failed(task: Claimed, error: TaskError, backoff: Backoff, delay: int | None = None) -> Outcome:
     """Schedule a retry after `delay` or the backoff, or make a dead letter if no attempt is left."""
-    if held.attempt >= held.max_attempts:
-        return dead_letter(held, error)
+    if task.attempt >= task.max_attempts:
+        return dead_letter(task, error)
     if delay is None:
-        delay = round(backoff.delay(held.attempt) * SECOND)
-    return Outcome(held.id, held.token, Kind.FAILED, Status.RETRY_SCHEDULED, encode_error(error), delay)
+        delay = round(backoff.delay(task.attempt) * SECOND)
+    return Outcome(task.id, task.token, Kind.FAILED, Status.RETRY_SCHEDULED, encode_error(error), delay)
 
 
-def cut_short(held: Held, error: TaskError, kind: Kind = Kind.FAILED) -> Outcome:
-    """End an attempt whose process died or whose lease expired. The task keeps its place in the queue."""
-    if held.attempt >= held.max_attempts:
-        return dead_letter(held, error, kind)
-    return Outcome(held.id, held.token, kind, Status.RETRY_SCHEDULED, encode_error(error))
+def cut_short(task: Claimed, error: TaskError, kind: Kind = Kind.FAILED) -> Outcome:
+    """Fail an attempt that was ended from outside, as by a crash, a lost lease or an outage of the store.
+
+    It uses an attempt, as `failed` does, but has no backoff: the task keeps its due time, so it runs again
+    ahead of newer tasks.
+    """
+    if task.attempt >= task.max_attempts:
+        return dead_letter(task, error, kind)
+    return Outcome(task.id, task.token, kind, Status.RETRY_SCHEDULED, encode_error(error))
 
 
-def interrupted(held: Held, error: TaskError = _SHUT_DOWN, delay: int | None = None) -> Outcome:
+def interrupted(task: Claimed, error: TaskError = _SHUT_DOWN, delay: int | None = None) -> Outcome:
     """Give back a task that was stopped through no fault of its own, with no attempt used.
 
     With max_attempts=1, dead-letter it instead: the handler may already have had effects.
     """
-    if held.max_attempts == 1:
-        return dead_letter(held, error)
-    return Outcome(held.id, held.token, Kind.RELEASED, Status.QUEUED, encode_error(error), delay)
+    if task.max_attempts == 1:
+        return dead_letter(task, error)
+    return Outcome(task.id, task.token, Kind.RELEASED, Status.QUEUED, encode_error(error), delay)
 
 
 def released(task_id: str, token: str, delay: int | None, hold: str | None = None) -> Outcome:
     return Outcome(task_id, token, Kind.RELEASED, Status.QUEUED, None, delay, hold=hold)
 
 
-def unstarted(held: Held, delay: int | None = None, limits: tuple[Rule, ...] | None = None) -> Outcome:
+def unstarted(task: Claimed, delay: int | None = None, limits: tuple[Rule, ...] | None = None) -> Outcome:
     """Give back a task whose handler never started, with no attempt used."""
-    status = Status.RETRY_SCHEDULED if held.attempt > 1 else Status.QUEUED
-    return Outcome(held.id, held.token, Kind.UNSTARTED, status, None, delay, limits=limits)
+    status = Status.RETRY_SCHEDULED if task.attempt > 1 else Status.QUEUED
+    return Outcome(task.id, task.token, Kind.UNSTARTED, status, None, delay, limits=limits)
 
 
-def suspended(held: Held, status: Status, awaits: str, delay: int | None) -> Outcome:
-    return Outcome(held.id, held.token, Kind.SUSPENDED, status, None, delay, awaits)
+def suspended(task: Claimed, status: Status, awaits: str, delay: int | None) -> Outcome:
+    return Outcome(task.id, task.token, Kind.SUSPENDED, status, None, delay, awaits)

@@ -132,7 +132,7 @@ class Store(Protocol):
         `recover_until`.
         """
 
-    def await_turn(self, timeout: float) -> None:
+    def await_write_lock(self, timeout: float) -> None:
         """On SQLite, wait up to `timeout` seconds for the write lock to be free. Never raises."""
 
     def change(self, change: Change) -> list[Verdict]:

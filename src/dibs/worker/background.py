@@ -141,7 +141,7 @@ class BackgroundThreads:
             queues=config.queues,
             concurrency=config.concurrency,
             processes=self._processes,
-            running=len(self._engine.held),
+            running=len(self._engine.running),
             started_at=self._started_at,
             seen_at=self._started_at,
             schedules={name: schedule.fingerprint for name, schedule in self._app._schedules.items()},

@@ -26,7 +26,7 @@ from dibs.worker.unrecorded import Batch, Unrecorded
 
 log = logging.getLogger("dibs.worker")
 
-_TURN = 0.01  # The longest wait for SQLite's write lock before an exchange is put together.
+_WRITE_LOCK_WAIT = 0.01  # The longest wait for SQLite's write lock before an exchange is put together.
 _MAX_SET_ASIDE = 100  # With this many outcomes that the store will not take, the worker stops claiming.
 
 
@@ -42,9 +42,9 @@ class Engine:
         slots = config.concurrency * max(executor.processes, 1)
         self._pacing = Pacing(slots, self._leases.interval, max(session.settings.timeout, 0.25))
         self._unrecorded = Unrecorded()
-        self.held: dict[str, Job] = {}  # by token: the jobs whose code may still run
+        self.running: dict[str, Job] = {}  # by token: the jobs whose code may still run
         self.listening = False
-        self._requester, self._turn = new_id(), 0
+        self._requester, self._claims_made = new_id(), 0
         self._cancels: int | None = None
         self._failing = False
         # Instants on the monotonic clock.
@@ -78,7 +78,7 @@ class Engine:
     def watch(self) -> None:
         """Stop the handlers whose lease or grace is ending. This never waits on the store."""
         # The tokens are read first, so that no job is newer than the deadline that it is judged by.
-        tokens, now = list(self.held), time.monotonic()
+        tokens, now = list(self.running), time.monotonic()
         if now >= self._leases.stop_deadline:
             self._executor.stop(tokens, Stop.LOST)
         elif now >= self._stop_at:
@@ -96,24 +96,24 @@ class Engine:
         wait, announced_stop = 0.0, False
         while True:
             self._collect(wait)
-            if self._unrecorded and self.held and not self._failing:
+            if self._unrecorded and self.running and not self._failing:
                 # What ends while another worker writes can join this exchange, and need none of its own.
-                self._session.store.await_turn(_TURN)
+                self._session.store.await_write_lock(_WRITE_LOCK_WAIT)
                 self._collect(0)
-            if self.stopping and not self.held and self._may_leave():
+            if self.stopping and not self.running and self._may_leave():
                 return
-            if self.stopping and self.held and not announced_stop:
+            if self.stopping and self.running and not announced_stop:
                 announced_stop = True
-                log.info("stopping once %d running tasks end; signal again to hurry", len(self.held))
+                log.info("stopping once %d running tasks end; signal again to hurry", len(self.running))
             if time.monotonic() >= self._leases.renew_at:
                 self._renew()
-            wait = self._step()
-            if until_idle and not (wait or self.held or self._unrecorded or self._pacing.claim_again):
+            wait = self._exchange_if_due()
+            if until_idle and not (wait or self.running or self._unrecorded or self._pacing.claim_again):
                 if not self._failing and self._idle():
                     return
                 self._pacing.due_at = min(self._pacing.due_at, time.monotonic() + FAST_POLL)
 
-    def _step(self) -> float:
+    def _exchange_if_due(self) -> float:
         """Make the exchange that is due and return 0, or return how long to wait for one."""
         unrecorded, now = self._unrecorded, time.monotonic()
         batch = unrecorded.next_batch(self._pacing.max_bytes)
@@ -173,10 +173,10 @@ class Engine:
         if names and pacing.is_isolated(Part.CLAIM):
             # The store may be failing on one task. Asking for one name at a time lets the others through.
             names = dict([random.choice(list(names.items()))])
-        self._turn += 1
+        self._claims_made += 1
         return ClaimRequest(
             requester=self._requester,
-            turn=self._turn,
+            turn=self._claims_made,
             worker=config.name,
             lease=round(config.lease * SECOND),
             tokens=new_tokens(min(room, pacing.claim_size)),
@@ -196,7 +196,7 @@ class Engine:
         if self.stopping:
             self._give_back(jobs)
         elif jobs:
-            self.held |= {job.token: job for job in jobs}
+            self.running |= {job.token: job for job in jobs}
             self._executor.submit(jobs, leases.kill_deadline)
 
     def _give_back(self, jobs: list[Job]) -> None:
@@ -205,7 +205,7 @@ class Engine:
     def _collect(self, wait: float) -> None:
         if not (outcomes := self._executor.collect(wait)):
             return
-        self._unrecorded.add([self.held.pop(outcome.token) for outcome in outcomes], outcomes)
+        self._unrecorded.add([self.running.pop(outcome.token) for outcome in outcomes], outcomes)
         for outcome in outcomes:
             if outcome.delay:
                 self._pacing.maintain_at = 0.0  # It sets a timer, and maintenance says when that is due.
@@ -226,7 +226,7 @@ class Engine:
             pacing.recover_after = max(pacing.recover_after, self._clock.trusted_from(self._config.lease))
             if now >= pacing.recover_after:
                 self._renew(recover=True)
-                pacing.recovered(now, busy=bool(self.held))
+                pacing.recovered(now, busy=bool(self.running))
         if now >= self._check_clock_at or (self._clock.stepped_back and self._check_clock_at == math.inf):
             self._repair_clock_step()
 

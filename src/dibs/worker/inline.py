@@ -51,7 +51,7 @@ class InlineWorker(Engine):
         return min(until_tick, self._until_due)
 
     def close(self) -> None:
-        self._executor.stop(list(self.held), Stop.SHUTDOWN)
+        self._executor.stop(list(self.running), Stop.SHUTDOWN)
         self._executor.close()
 
     def _announce(self) -> None:
@@ -67,16 +67,17 @@ class InlineWorker(Engine):
         store.put_key_value(registry.WORKER, "harness", msgspec.json.encode(info), _FOREVER)
         self._announced = declared
 
-    def _step(self) -> float:
+    def _exchange_if_due(self) -> float:
         if time.monotonic() > self._give_up_at:
-            running = ", ".join(sorted({job.name for job in (*self.held.values(), *self._unrecorded.jobs)}))
+            jobs = (*self.running.values(), *self._unrecorded.jobs)
+            running = ", ".join(sorted({job.name for job in jobs}))
             raise TimeoutError(
                 f"tasks were still running after {self._timeout:g} real seconds ({running or 'in a loop'}); "
                 "the clock cannot move until they end. If they are only slow, raise timeout"
             )
         # Each exchange does maintenance, or what a test sees would depend on how quickly tasks ran.
         self._pacing.maintain_at = 0.0
-        return super()._step()
+        return super()._exchange_if_due()
 
     def _follow_up(self, reply: Reply, overdue: bool, asked_at: float, now: float) -> None:
         self._until_due = math.inf if reply.next_at is None else reply.next_at - reply.now

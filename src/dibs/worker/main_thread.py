@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from dibs.core.records import Job, Outcome
-from dibs.worker.attempt import Attempt
+from dibs.worker.handler_run import HandlerRun
 from dibs.worker.runner import Runner, close_loop, run_loop_until
 
 
@@ -29,10 +29,10 @@ class MainThreadRunner(Runner):
     def serve(self) -> None:
         """Run the jobs that `start` is given, until `stop_serving`."""
         while self._serving:
-            if not self._queue.empty() and (attempt := self._queue.get()):
+            if not self._queue.empty() and (run := self._queue.get()):
                 with self._loop_on_another_thread():
-                    self._run(attempt)
-                del attempt
+                    self._execute(run)
+                del run
             elif self._loop:
                 run_loop_until(self._loop, lambda: not (self._serving and self._queue.empty()))
             else:
@@ -58,10 +58,10 @@ class MainThreadRunner(Runner):
         else:
             self._wakeups.put(None)
 
-    def _finish(self, attempt: Attempt, outcome: Outcome) -> None:
+    def _finish(self, run: HandlerRun, outcome: Outcome) -> None:
         if not self._app_has_timer:
             signal.alarm(0)  # An alarm that this task left set would interrupt the next.
-        super()._finish(attempt, outcome)
+        super()._finish(run, outcome)
 
     def _ensure_loop(self) -> asyncio.AbstractEventLoop:
         if self._loop is None:
@@ -82,7 +82,7 @@ class MainThreadRunner(Runner):
 
     @contextlib.contextmanager
     def _loop_on_another_thread(self) -> Iterator[None]:
-        """Keep the event loop running while a plain function has the main thread, since it may wait on it."""
+        """Keep the event loop running while synchronous code, which may wait on it, has the main thread."""
         if self._loop is None:
             yield
             return

@@ -1,4 +1,4 @@
-"""Runs handlers in this process: coroutines on one event loop, plain functions on threads."""
+"""Runs handlers in this process: coroutines on one event loop, synchronous functions on threads."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from dibs.core import codec, retry
 from dibs.core.records import SECOND, Job, Kind, Outcome
 from dibs.errors import ConfigError
 from dibs.worker import advice, monkeypatching
-from dibs.worker.attempt import Attempt
+from dibs.worker.handler_run import HandlerRun
 from dibs.worker.stops import Stop, timeout_of
 
 log = logging.getLogger("dibs.worker")
@@ -53,9 +53,9 @@ class Runner:
         self._pid = os.getpid()
         self._owns_process = owns_process
         self._directory: str | None = None
-        self._running: dict[str, Attempt] = {}
+        self._running: dict[str, HandlerRun] = {}
         self._on_threads: set[str] = set()
-        self._queue: SimpleQueue[Attempt | None] = SimpleQueue()
+        self._queue: SimpleQueue[HandlerRun | None] = SimpleQueue()
         self._threads = 0
         self._loop = loop
         self._own_loop: threading.Thread | None = None
@@ -100,14 +100,14 @@ class Runner:
             if handler is None:  # The code on disk has changed since the supervisor read it.
                 self._report(retry.unstarted(job, 5 * SECOND))
                 continue
-            attempt = self._running[job.token] = Attempt(handler, job, self._lease)
+            run = self._running[job.token] = HandlerRun(handler, job, self._lease)
             try:
                 if timeout := timeout_of(job, handler._options):
-                    attempt._deadline = time.monotonic() + timeout
-                    self._schedule_timeout(attempt._deadline)
+                    run._deadline = time.monotonic() + timeout
+                    self._schedule_timeout(run._deadline)
                 if handler._is_async:
                     self._ensure_loop()
-                    coroutines.append(attempt)
+                    coroutines.append(run)
                     continue
                 if len(self._on_threads) >= self._threads:
                     _start_thread(f"dibs-{self._threads}", self._run_queued)
@@ -119,30 +119,30 @@ class Runner:
                 self._report(retry.unstarted(job, SECOND))
                 continue
             self._on_threads.add(job.token)
-            self._queue.put(attempt)
+            self._queue.put(run)
         if coroutines:
             self._call_on_loop(self._create_tasks, coroutines)
 
     def drain(self) -> None:
-        for attempt in self._running.copy().values():
-            attempt._draining = True
+        for run in self._running.copy().values():
+            run._draining = True
 
     def stop(self, tokens: Iterable[str], why: str) -> None:
         for token in tokens:
-            attempt = self._running.get(token)
-            if attempt and attempt._stop is None:
-                attempt._stop = why
-                if attempt._handler._is_async:
-                    self._call_on_loop(_cancel, attempt)
+            run = self._running.get(token)
+            if run and run._stop is None:
+                run._stop = why
+                if run._handler._is_async:
+                    self._call_on_loop(_cancel, run)
 
     def abandon_coroutines(self) -> list[Outcome]:
         """Return outcomes for the coroutines that were left on an event loop which has closed."""
-        left = [attempt for attempt in self._running.copy().values() if attempt._handler._is_async]
-        for attempt in left:
-            del self._running[attempt._job.token]
+        left = [run for run in self._running.copy().values() if run._handler._is_async]
+        for run in left:
+            del self._running[run._job.token]
         return [
             retry.interrupted(job) if job.token in self._tasks else retry.unstarted(job)
-            for job in (attempt._job for attempt in left)
+            for job in (run._job for run in left)
         ]
 
     def _restore_directory(self) -> None:
@@ -160,48 +160,48 @@ class Runner:
                 self._loop.call_soon_threadsafe(callback, argument, context=contextvars.Context())
 
     def _run_queued(self) -> None:
-        while attempt := self._queue.get():
-            self._run(attempt)
-            del attempt
+        while run := self._queue.get():
+            self._execute(run)
+            del run
 
-    def _run(self, attempt: Attempt) -> None:
+    def _execute(self, run: HandlerRun) -> None:
         try:
             # Each task gets a new context, or its variables would reach the next.
-            outcome = contextvars.Context().run(attempt._run)
+            outcome = contextvars.Context().run(run._execute)
         except BaseException as error:
-            outcome = retry.cut_short(attempt._job, codec.describe(error))
+            outcome = retry.cut_short(run._job, codec.describe(error))
         self._on_threads.discard(outcome.token)
-        self._finish(attempt, outcome)
+        self._finish(run, outcome)
 
-    def _create_tasks(self, attempts: list[Attempt]) -> None:
+    def _create_tasks(self, runs: list[HandlerRun]) -> None:
         loop = asyncio.get_running_loop()
-        for attempt in attempts:
-            self._tasks[attempt._job.token] = loop.create_task(self._run_coroutine(attempt))
-        loop.call_soon(self._give_back_cancelled, attempts)
+        for run in runs:
+            self._tasks[run._job.token] = loop.create_task(self._run_coroutine(run))
+        loop.call_soon(self._give_back_cancelled, runs)
 
-    def _give_back_cancelled(self, attempts: list[Attempt]) -> None:
+    def _give_back_cancelled(self, runs: list[HandlerRun]) -> None:
         """A task that is cancelled before its first step runs no line, and so would report nothing."""
-        for attempt in attempts:
-            if (task := self._tasks.get(attempt._job.token)) and task.done():
-                del self._tasks[attempt._job.token]
+        for run in runs:
+            if (task := self._tasks.get(run._job.token)) and task.done():
+                del self._tasks[run._job.token]
                 if task.cancelled():
-                    self._finish(attempt, retry.unstarted(attempt._job))
+                    self._finish(run, retry.unstarted(run._job))
 
-    async def _run_coroutine(self, attempt: Attempt) -> None:
+    async def _run_coroutine(self, run: HandlerRun) -> None:
         try:
-            outcome = await attempt._arun()
+            outcome = await run._aexecute()
         except BaseException as error:
-            outcome = retry.cut_short(attempt._job, codec.describe(error))
+            outcome = retry.cut_short(run._job, codec.describe(error))
         self._tasks.pop(outcome.token, None)
-        self._finish(attempt, outcome)
+        self._finish(run, outcome)
 
-    def _finish(self, attempt: Attempt, outcome: Outcome) -> None:
+    def _finish(self, run: HandlerRun, outcome: Outcome) -> None:
         if os.getpid() != self._pid:
             _end_fork(outcome)
         if outcome.kind is Kind.FAILED:
             advice.add(outcome)
         if self._running.pop(outcome.token, None):
-            (self._report if attempt._stop is None else self._report_stopped)(outcome)
+            (self._report if run._stop is None else self._report_stopped)(outcome)
 
     def _schedule_timeout(self, at: float) -> None:
         if self._timeout_moved is None:
@@ -295,16 +295,16 @@ def _end_fork(outcome: Outcome) -> NoReturn:
     os._exit(1 if error else 0)
 
 
-def _cancel(attempt: Attempt) -> None:
-    if attempt._task:
-        attempt._task.cancel()
+def _cancel(run: HandlerRun) -> None:
+    if run._task:
+        run._task.cancel()
 
 
 class _TrackingExecutor(ThreadPoolExecutor):
-    """Notes each call on its attempt, so that a stopped coroutine can wait for its threads."""
+    """Notes each call on its run, so that a stopped coroutine can wait for its threads."""
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future = super().submit(fn, *args, **kwargs)
-        if isinstance(attempt := handler_context.get(), Attempt):
-            attempt._threads = (*(other for other in attempt._threads if not other.done()), future)
+        if isinstance(run := handler_context.get(), HandlerRun):
+            run._threads = (*(other for other in run._threads if not other.done()), future)
         return future

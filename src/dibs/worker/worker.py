@@ -79,7 +79,7 @@ class Worker:
     def running(self) -> int:
         """How many tasks it is running."""
         engine = self._engine
-        return len(engine.held) if engine else 0
+        return len(engine.running) if engine else 0
 
     def run(self, until_idle: bool = False) -> None:
         """Work until stopped: by `stop`, or on the main thread by SIGINT, SIGTERM or SIGHUP.

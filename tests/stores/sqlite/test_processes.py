@@ -145,9 +145,9 @@ def test_an_enqueue_on_the_callers_connection_waits_for_the_write_lock(q, connec
 def test_a_wait_for_the_turn_ends_with_the_other_write_or_in_time_and_holds_nothing(q, connection):
     q.put("a")
     connection.execute("BEGIN IMMEDIATE")
-    q.store.await_turn(0.01)
+    q.store.await_write_lock(0.01)
     with ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(q.store.await_turn, 30)
+        waiting = pool.submit(q.store.await_write_lock, 30)
         with pytest.raises(TimeoutError):
             waiting.result(0.05)
         connection.rollback()

@@ -68,7 +68,7 @@ class PostgresStore:
             Reply, self._db.call("exchange", wire.exchange(request), Reply, self._db.deadline(timeout))
         )
 
-    def await_turn(self, timeout: float) -> None:
+    def await_write_lock(self, timeout: float) -> None:
         """The server queues its callers, so there is no turn to wait for."""
 
     def change(self, change: Change) -> list[Verdict]:

@@ -102,7 +102,7 @@ class RedisStore:
         )
         return Reply(now, settled, renewed, jobs, records, next_at, more, cancels)
 
-    def await_turn(self, timeout: float) -> None:
+    def await_write_lock(self, timeout: float) -> None:
         """The server queues its callers, so there is no turn to wait for."""
 
     def change(self, change: Change) -> list[Verdict]:

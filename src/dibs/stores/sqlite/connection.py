@@ -63,7 +63,7 @@ class Database:
             raise
         return connection
 
-    def await_turn(self, deadline: float) -> None:
+    def await_write_lock(self, deadline: float) -> None:
         """Return once the write lock has been seen free, or at the deadline."""
         # Whatever goes wrong here, the write that follows meets it too and reports it.
         with suppress(sqlite3.Error, DibsError):

@@ -75,8 +75,8 @@ class SQLiteStore:
                 listener.note_claim(filled=len(reply.jobs) == len(request.claim_request.tokens))
         return reply
 
-    def await_turn(self, timeout: float) -> None:
-        self._db.await_turn(time.monotonic() + timeout)
+    def await_write_lock(self, timeout: float) -> None:
+        self._db.await_write_lock(time.monotonic() + timeout)
 
     def change(self, change: Change) -> list[Verdict]:
         return self._write(lambda tx: changes.change(tx, change))

@@ -1,4 +1,4 @@
-"""One attempt, from the claimed job to its outcome. Whatever a handler raises becomes an outcome."""
+"""One run of a handler, from the claimed job to its outcome. Whatever it raises becomes an outcome."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from dibs.app import causes
 from dibs.app.context import Context
 from dibs.app.control import Diverged, Fatal, GiveBack, Retry, Snooze, Suspend, Unstorable
-from dibs.app.failures import FailureLog
 from dibs.client.claims import unreadable
 from dibs.client.results import handler_context
 from dibs.client.threads import run_in_thread
@@ -28,14 +27,14 @@ from dibs.worker.stops import Stop, stopped
 log = logging.getLogger("dibs.worker")
 
 
-class Attempt(Context):
+class HandlerRun(Context):
     """The context that a handler sees, plus the worker's methods to run it and judge how it ended."""
 
     _deadline: float | None = None
     _task: asyncio.Task[Any] | None = None  # It is set while the coroutine may be cancelled.
     _threads: tuple[Any, ...] = ()  # futures of the threads that a coroutine has started
 
-    def _run(self) -> Outcome:
+    def _execute(self) -> Outcome:
         handler_context.set(self)
         arguments = self._prepare()
         if isinstance(arguments, Outcome):
@@ -69,7 +68,7 @@ class Attempt(Context):
 
         return asyncio.run(run())
 
-    async def _arun(self) -> Outcome:
+    async def _aexecute(self) -> Outcome:
         handler_context.set(self)
         arguments = await run_in_thread(self._prepare, True) if self._job.after else self._prepare()
         if isinstance(arguments, Outcome):
@@ -91,7 +90,7 @@ class Attempt(Context):
         finally:
             self._task = None
         self._over = True
-        if self._failures:
+        if self._journal_is_open:
             await self._wait_for_steps()
         if self._stop is not None:
             # Cancelling a coroutine does not stop the threads that it was waiting for.
@@ -103,7 +102,8 @@ class Attempt(Context):
     async def _wait_for_steps(self) -> None:
         """When one coroutine raises, `asyncio.gather` lets the others run on. No retry may overlap them."""
         self._over, cancelled = True, False
-        self._log.discard_unstored()
+        if self._journal_is_open:
+            self._failure_log.discard_unstored()
         while self._running_steps:
             if self._stop is not None and not cancelled:
                 cancelled = True
@@ -152,7 +152,7 @@ class Attempt(Context):
         handler, job = self._handler, self._job
         if why := self._why_stopped():
             return stopped(job, handler._options, why)
-        if self._failures and (forced := self._forced_outcome(None)):
+        if self._journal_is_open and (forced := self._forced_outcome(None)):
             return forced
         if self._suspended:  # It was swallowed, as by `asyncio.gather(return_exceptions=True)`.
             return self._raised(self._suspended[0])
@@ -168,7 +168,7 @@ class Attempt(Context):
         job, resolved = self._job, self._handler._options
         if why := self._why_stopped():
             return stopped(job, resolved, why)
-        if self._failures and (forced := self._forced_outcome(raised)):
+        if self._journal_is_open and (forced := self._forced_outcome(raised)):
             return forced
         error = _deciding_error(raised)
         if isinstance(error, GiveBack):
@@ -179,11 +179,11 @@ class Attempt(Context):
             outcome = retry.released(job.id, job.token, error._delay, self._limit_key(error.hold))
         else:
             outcome = self._failed(error, raised)
-            outcome.forget = self._misfits
-        if self._failures:
-            outcome.forget += self._failures.records_behind(raised)
-        if self._failures and outcome.status is Status.DEAD_LETTER:
-            self._prepare_replay(outcome, self._failures, causes.chain(raised))
+            outcome.forget = self._undecodable_signals
+        if self._journal_is_open:
+            outcome.forget += self._failure_log.failures_to_forget(raised)
+            if outcome.status is Status.DEAD_LETTER:
+                self._prepare_replay(outcome, causes.chain(raised))
         return outcome
 
     def _failed(self, error: BaseException, raised: BaseException) -> Outcome:
@@ -191,8 +191,9 @@ class Attempt(Context):
         if isinstance(error, Fatal | Unstorable) or not self._may_retry(error):
             return retry.dead_letter(job, described)
         delay = error._delay if isinstance(error, Retry) else None
-        # One outage can fail many steps, of which a handler raises one at a time. That costs one attempt.
-        if self._failures and self._failures.is_left_over(raised):
+        # Suppose that ten concurrent steps failed, and the handler raised only the first error. The retry
+        # meets the other nine in the store. They have been paid for, so raising one uses no further attempt.
+        if self._journal_is_open and self._failure_log.comes_from_earlier_attempt(raised):
             return retry.released(job.id, job.token, delay)
         backoff = spec_or_default(job.spec).backoff_or(self._handler._options.backoff)
         return retry.failed(job, described, backoff, delay)
@@ -200,7 +201,7 @@ class Attempt(Context):
     def _forced_outcome(self, raised: BaseException | None) -> Outcome | None:
         """The outcome if the run diverged or lost its store, even where the handler caught that error."""
         try:
-            self._log.check_ending(raised)
+            self._failure_log.check_ending(raised)
         except Diverged as error:
             self._abort(error)
         if self._aborted:
@@ -215,7 +216,7 @@ class Attempt(Context):
             return retry.cut_short(self._job, _describe(outage))
         return retry.interrupted(self._job, _describe(outage), SECOND)
 
-    def _prepare_replay(self, outcome: Outcome, failures: FailureLog, chain: list[BaseException]) -> None:
+    def _prepare_replay(self, outcome: Outcome, chain: list[BaseException]) -> None:
         """If the task died of a wait, a replay waits again, and the replay of a failed task revives it."""
         if any(isinstance(error, TimeoutError) for error in chain):
             outcome.forget += self._timed_out
@@ -226,7 +227,7 @@ class Attempt(Context):
                 and error.task.id in self._gathered
             ):
                 outcome.stopped_by = error.task.id
-                outcome.forget += failures.records_behind(error)
+                outcome.forget += self._failure_log.failures_to_forget(error)
                 return
 
     def _limit_key(self, hold: str | None) -> str | None:
