@@ -10,7 +10,7 @@ import psycopg
 import pytest
 
 import dibs
-from dibs.core.records import DAY, Rule, Verdict
+from dibs.core.records import DAY, Verdict
 from dibs.errors import ConfigError, StoreUnavailable
 from dibs.stores import migrations, open_store
 from dibs.stores.contract import Settings
@@ -156,7 +156,7 @@ def test_versions_share_a_store_and_its_locks_and_unused_functions_are_dropped(
         newer.put("b")
         assert listener.wait(30)
     assert (ids(newer.claim(1)), ids(q.claim(1))) == (["a"], ["b"])
-    lock_key = "SELECT @lock_key('namespace')"
+    lock_key = "SELECT @lock_key('fence')"
     assert len({admin.execute(one.store._db.sql().fill(lock_key)).fetchone() for one in (q, newer)}) == 1
 
     admin.execute(named("UPDATE @key_values SET wake_at = 0 WHERE name = '{FUNCTION_SET}'"))
@@ -202,23 +202,6 @@ def test_a_revision_that_adds_columns_is_applied_under_a_running_worker(
         bundle.record.id, bundle.record.unique = "loaded", None
         assert store.load([bundle], store.limit_states("", 9)) == [Verdict.OK]
     assert dict(admin.execute(named("SELECT later, count(*) FROM @tasks GROUP BY 1"))) == {8: 2, 7: 3}
-
-
-@pytest.mark.parametrize("options", [{}, {"limits": (Rule("k", 2),)}, {"after": ("parent",)}])
-def test_only_a_plain_task_is_claimed_and_completed_without_the_namespaces_lock(
-    q, url, reach, connection, named, options
-):
-    q.complete(q.start("parent"))
-    running = q.start("running", **options)
-    q.put("ready", **options)
-    hurried = reach(url, timeout=0.5 if options else 30)
-    connection.execute(named("SELECT @lock_namespace()"))
-    for call in (lambda: hurried.take("ready"), lambda: hurried.complete(running)):
-        if options:
-            with pytest.raises(StoreUnavailable):
-                call()
-        else:
-            assert call()
 
 
 def test_no_name_is_cut_short_with_the_longest_namespace(url, admin):

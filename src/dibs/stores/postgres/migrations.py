@@ -50,6 +50,7 @@ MIGRATIONS = [
             ),
             Step("indexing unique strings", _SQL["index_unique_strings"]),
             Step("indexing limit keys", _SQL["index_limit_keys"]),
+            Step("granting the use of new tables", _SQL["grant_new_tables"]),
             Step("marking tasks", _SQL["mark_plain_tasks"]),
         ],
     ),

@@ -60,6 +60,8 @@ DECLARE
 BEGIN
     IF _answer IS NULL THEN
         _answers := @enqueue(_inserts, _atomic);
+        -- A handler's transaction cannot be run again, but it may wait: it holds no key and no task.
+        PERFORM FROM @tasks WHERE id = _id AND _atomic FOR NO KEY UPDATE;
         t := @lock_task(_id);
         IF @token_verdict(t, _token) = 'ok' THEN
             INSERT INTO @steps (at, task, name, aliases, value)
@@ -71,9 +73,11 @@ BEGIN
                 RETURN json_build_array('ok', json_build_array(_name, '', @now(), _aliases), true);
             END IF;
         END IF;
-        PERFORM @retry_with_lock();
-    ELSIF _atomic THEN
+    END IF;
+    IF _atomic THEN
         PERFORM @refuse('superseded');
+    ELSIF _answer IS NULL THEN
+        PERFORM @retry();
     END IF;
     RETURN _answer;
 END $$;

@@ -1,72 +1,94 @@
--- How a call gets in, and the rules of locking.
---
--- Plain tasks are enqueued, claimed, renewed and completed under row locks alone, skipping locked rows.
--- Everything else takes the namespace's advisory lock. To avoid deadlocks, only the holder of that lock may
--- wait for a row while it holds another, and a call that finds the lock taken is undone before it waits.
--- A caller's open transaction never takes it: that only inserts, and its tasks are admitted after the commit.
+-- How a call gets in. locks.sql has the rules of locking.
 --
 -- A call keeps its working state in settings named dibs.*, which end with the transaction. A result that is
 -- assigned to `_set` or `_done` is unused: an assignment costs a fraction of a PERFORM. A comparison such as
 -- `place || '' = 'ready'` keeps the planner off the indexes on that column.
 
--- Runs `call` with `_op`, `_clock`, `_lock_timeout` and `_args` in a transaction of its own, and returns its
--- `_reply`. It commits before it replies, so that a client which stops reading holds no lock.
+-- Runs `call` with `_op`, `_clock`, `_lock_timeout` and `_args` in a transaction of its own, again and again
+-- while it meets locks, and returns its `_reply`. It commits before it replies, so that a client which stops
+-- reading holds no lock.
 CREATE PROCEDURE @serve(_op text, _clock bigint, _lock_timeout int, _args jsonb, INOUT _reply json)
 LANGUAGE plpgsql AS $$
+DECLARE
+    _strict bool := current_setting('transaction_isolation') <> 'read committed';
+    _renews bool := _args->'renewals' <> '[]' OR _args->'undelivered' <> 'null';
+    _wait int := CASE WHEN _renews THEN least(_lock_timeout, 100) ELSE _lock_timeout END;
+    _until bigint;
+    _refusal json;
+    _keys text[];
+    _ids text[];
 BEGIN
     IF current_setting('transaction_read_only')::bool THEN
         RAISE read_only_sql_transaction USING MESSAGE = 'the server is read-only';
     END IF;
-    IF current_setting('transaction_isolation') <> 'read committed' THEN
-        COMMIT;
-        SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
-    END IF;
-    _reply := @call(_op, _clock, _lock_timeout, _args);
+    LOOP
+        IF _strict THEN
+            COMMIT;
+            SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+        END IF;
+        _reply := @call(_op, _clock, _wait, _args, _keys, _ids);
+        EXIT WHEN NOT starts_with(_reply::text, '[["');
+        -- Undoing a subtransaction is not enough, because others may be waiting for the whole transaction.
+        ROLLBACK;
+        _refusal := _reply->0;
+        EXIT WHEN _refusal->>0 NOT IN ('retry', 'busy');
+        _until := coalesce(_until, @clock() + 1000::bigint * _wait);
+        IF _refusal->>0 = 'retry' AND @clock() < _until THEN
+            _keys := _keys || (_refusal->>1)::text[];
+            _ids := _ids || (_refusal->>2)::text[];
+        ELSIF _renews THEN
+            -- Renewals wait only briefly for the work that came with them, and then go without it.
+            _args := _args || '{"urgent": true}';
+            SELECT false, _lock_timeout, NULL, NULL, NULL INTO _renews, _wait, _until, _keys, _ids;
+        ELSE
+            _reply := '[["busy"], null]';
+            EXIT;
+        END IF;
+    END LOOP;
     COMMIT;
 END $$;
 
 -- Runs the operation `_op` with its `_args`, and writes the counts and limits that it changed. `_clock`
--- stands in for the time in tests, and `_lock_timeout` is in milliseconds. Returns [refusal, value]; a
--- refusal leaves the surrounding transaction as it was.
+-- stands in for the time in tests, and `_lock_timeout` is in milliseconds. It first waits for the `_keys` and
+-- the tasks `_ids`. Returns [refusal, value]; a refusal leaves the surrounding transaction as it was.
 -- A queue's statistics are always out of date, so the settings leave the planner no choice but the indexes.
-CREATE FUNCTION @call(_op text, _clock bigint, _lock_timeout int, _args jsonb) RETURNS json LANGUAGE plpgsql
+CREATE FUNCTION @call(
+    _op text, _clock bigint, _lock_timeout int, _args jsonb, _keys text[] = NULL, _ids text[] = NULL
+) RETURNS json LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET jit = off SET max_parallel_workers_per_gather = 0
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
 SET enable_hashjoin = off SET enable_mergejoin = off SET enable_material = off SET enable_memoize = off
 SET extra_float_digits = 1 SET lock_timeout = 0 AS $$
 DECLARE
-    _contended bool := false;
     _value json;
     _detail text;
     _set text;
 BEGIN
-    _set := set_config('lock_timeout', _lock_timeout::text, true) || set_config('dibs.counts', '', true)
-        || set_config('dibs.limit_states', '', true) || set_config('dibs.notify', '', true);
-    LOOP
-        BEGIN
-            IF _contended THEN
-                PERFORM pg_advisory_xact_lock(@lock_key('namespace')), @shorten_lock_wait();
-            END IF;
-            _set := set_config('dibs.now', coalesce(_clock, @clock())::text, true);
-            _value := @dispatch(_op, _args);
-            IF current_setting('dibs.limit_states') <> '' THEN
-                PERFORM @flush_limit_states();
-            END IF;
-            _set := @flush_counts();
-            IF current_setting('dibs.notify') <> '' THEN
-                _set := @send_notification(_op = 'join');
-            END IF;
-            RETURN json_build_array(NULL, _value);
-        EXCEPTION
-            WHEN SQLSTATE 'DB001' THEN -- from `retry_with_lock`
-                _contended := true;
-            WHEN SQLSTATE 'DB002' THEN -- from `refuse`
-                GET STACKED DIAGNOSTICS _detail = PG_EXCEPTION_DETAIL;
-                RETURN json_build_array(_detail::json, NULL);
-            WHEN lock_not_available OR deadlock_detected THEN
-                RETURN '[["busy"], null]';
-        END;
-    END LOOP;
+    _set := set_config('lock_timeout', _lock_timeout::text, true) || set_config('dibs.keys', '{}', true)
+        || set_config('dibs.counts', '', true) || set_config('dibs.notify', '', true)
+        || set_config('dibs.limit_states', '', true);
+    IF _keys IS NOT NULL OR _ids IS NOT NULL THEN
+        PERFORM @wait_for_locks(_keys, _ids);
+    END IF;
+    IF _lock_timeout > 250 AND _op NOT IN ('join', 'end_atomic') THEN
+        _set := set_config('lock_timeout', '250', true);
+    END IF;
+    _set := set_config('dibs.now', coalesce(_clock, @clock())::text, true);
+    _value := @dispatch(_op, _args);
+    IF current_setting('dibs.limit_states') <> '' THEN
+        PERFORM @flush_limit_states();
+    END IF;
+    _set := @flush_counts();
+    IF current_setting('dibs.notify') <> '' THEN
+        _set := @send_notification(_op = 'join');
+    END IF;
+    RETURN json_build_array(NULL, _value);
+EXCEPTION
+    WHEN SQLSTATE 'DB001' OR SQLSTATE 'DB002' THEN -- from `retry` and `refuse`
+        GET STACKED DIAGNOSTICS _detail = PG_EXCEPTION_DETAIL;
+        RETURN json_build_array(_detail::json, NULL);
+    WHEN lock_not_available OR deadlock_detected THEN
+        RETURN '[["busy"], null]';
 END $$;
 
 -- Runs the operation `_op`, whose `_args` are a JSON object made by store.py. Returns its value.
@@ -126,35 +148,6 @@ $$;
 CREATE FUNCTION @now() RETURNS bigint LANGUAGE sql STABLE AS $$
     SELECT current_setting('dibs.now')::bigint
 $$;
-
--- Returns the key of the advisory lock on `_what`. Every version of dibs must get the same key.
-CREATE FUNCTION @lock_key(_what text) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
-    SELECT hashtextextended('@meta ' || _what, 0)
-$$;
-
--- Undoes the call. `call` then waits for the namespace's lock, and runs it again.
-CREATE FUNCTION @retry_with_lock() RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    RAISE SQLSTATE 'DB001';
-END $$;
-
--- Takes the namespace's lock. If someone else has it, the call starts again rather than wait with rows
--- locked.
-CREATE FUNCTION @lock_namespace() RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    IF NOT pg_try_advisory_xact_lock(@lock_key('namespace')) THEN
-        PERFORM @retry_with_lock();
-    END IF;
-END $$;
-
--- Called before inserting under the namespace's lock. Others may be waiting for that lock, so the insert must
--- not wait long for an open transaction with the same key.
-CREATE FUNCTION @shorten_lock_wait() RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    IF current_setting('lock_timeout')::interval > '250 ms' THEN
-        PERFORM set_config('lock_timeout', '250', true);
-    END IF;
-END $$;
 
 -- Undoes the call, and has it reply with the refusal `_why`, which `wire.decode` raises.
 CREATE FUNCTION @refuse(VARIADIC _why text[]) RETURNS void LANGUAGE plpgsql AS $$

@@ -21,7 +21,7 @@ BEGIN
             WHERE uniq IS NOT NULL AND @index_key(uniq) = @index_key(params.uniq) AND place <> 'final'
                 AND status || '' = 'waiting' AND id || '' = ANY (_arriving);
             IF FOUND THEN
-                PERFORM @admit_all(_arriving), @shorten_lock_wait();
+                PERFORM @admit_all(_arriving);
                 _arriving := '{}';
             END IF;
         END IF;

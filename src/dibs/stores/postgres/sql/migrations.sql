@@ -169,6 +169,8 @@ ALTER INDEX @ghost_wakes RENAME TO @@cancelled_lease_wakes;
 ALTER TABLE @cells RENAME TO @@key_values;
 ALTER INDEX @cells_pkey RENAME TO @@key_values_pkey;
 ALTER INDEX @cell_wakes RENAME TO @@key_value_wakes;
+CREATE UNLOGGED TABLE @locks (key bigint PRIMARY KEY)
+WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, vacuum_truncate = off);
 ALTER TABLE @meta REPLICA IDENTITY FULL;
 ALTER TABLE @lanes REPLICA IDENTITY FULL;
 ALTER TABLE @counts REPLICA IDENTITY FULL;
@@ -201,4 +203,30 @@ BEGIN
     UPDATE @tasks SET plain = false WHERE id = ANY (_ids) AND (parents IS NOT NULL OR limits IS NOT NULL);
     _position := _ids[1000];
     _done := _done + cardinality(_ids);
+END;
+
+-- name: grant_new_tables
+-- Gives the tables that the steps before it have made the owner and the grants of the tasks table.
+DECLARE
+    tasks pg_class := (SELECT c FROM pg_class c WHERE oid = '@tasks'::regclass);
+    _table regclass;
+    _grant record;
+BEGIN
+    FOR _table IN
+        SELECT oid FROM pg_class
+        WHERE relnamespace = tasks.relnamespace AND relname BETWEEN '@@' AND '@@~' AND relkind = 'r'
+            AND substr(relname, length('@@') + 1) <> ALL (string_to_array(
+                'meta tasks lanes counts pauses entries steps edges marked limits cancelled_leases receipts '
+                    || 'key_values', ' '
+            ))
+    LOOP
+        FOR _grant IN SELECT * FROM aclexplode(tasks.relacl) WHERE grantee <> tasks.relowner LOOP
+            -- A role that may add tasks also has to change and delete the rows that go with them.
+            EXECUTE format(
+                'GRANT %s ON %s TO %s', replace(_grant.privilege_type, 'INSERT', 'INSERT, UPDATE, DELETE'),
+                _table, coalesce(nullif(_grant.grantee, 0)::regrole::text, 'PUBLIC')
+            );
+        END LOOP;
+        EXECUTE format('ALTER TABLE %s OWNER TO %s', _table, tasks.relowner::regrole);
+    END LOOP;
 END;

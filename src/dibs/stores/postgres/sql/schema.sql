@@ -99,6 +99,10 @@ CREATE TABLE @counts (
 CREATE INDEX @@counters ON @counts (unmerged, queue, name, what);
 ALTER TABLE @counts REPLICA IDENTITY FULL;
 
+-- Always empty: see `wait_for_keys`.
+CREATE UNLOGGED TABLE @locks (key bigint PRIMARY KEY)
+WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, vacuum_truncate = off);
+
 CREATE TABLE @pauses (queue text COLLATE "C", name text COLLATE "C", PRIMARY KEY (queue, name));
 
 CREATE TABLE @entries (

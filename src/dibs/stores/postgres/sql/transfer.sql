@@ -45,7 +45,7 @@ DECLARE
     _verdicts text[];
 BEGIN
     -- The fence's lock shuts out claims, which could pass the new fence between reading it and setting it.
-    PERFORM pg_advisory_xact_lock(@lock_key('fence')), @lock_namespace(), @shorten_lock_wait();
+    PERFORM pg_advisory_xact_lock(@lock_key('fence')), @lock_namespace();
     PERFORM @raise_fence(_fence);
     INSERT INTO @limits (key, concurrency, rate, per, burst, used, tokens, at, held_until, users)
     SELECT r->>0, (r->1)::bigint, (r->2)::float8, (r->3)::bigint, (r->4)::float8, 0,

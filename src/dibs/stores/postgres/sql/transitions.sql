@@ -1,14 +1,5 @@
 -- One task: its row, its history, its receipts, and the transitions that every operation is made of.
 
--- Locks the task `_id`, but not against a child that is being enqueued. Returns its row, or a row of nulls.
-CREATE FUNCTION @lock_task(_id text) RETURNS @tasks LANGUAGE plpgsql AS $$
-DECLARE
-    t @tasks;
-BEGIN
-    SELECT * INTO t FROM @tasks WHERE id = _id FOR NO KEY UPDATE;
-    RETURN t;
-END $$;
-
 -- Writes the changes to the locked task `t`, and updates the counts.
 CREATE FUNCTION @save(t @tasks) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE

@@ -1,0 +1,114 @@
+-- The rules of locking.
+--
+-- A call locks only the tasks and keys that it touches. A task's row guards its columns, history, steps and
+-- cancelled lease, and the edges into it. A key is any text, such as the name of a limit or a line, and
+-- guards rows that may not exist yet.
+--
+-- 1. A call does not wait while it works. It tries each lock, in any order. If one is taken, the call passes
+--    over that work, or else `retry` undoes the call.
+-- 2. A call that was undone waits for all the locks that it has failed to get: the keys in the order of their
+--    hashes, and then the tasks in the order of their ids. It runs again while it holds them. So waits never
+--    form a cycle, and each run gets further than the last.
+-- 3. An insert may still have to wait for a transaction that has the same id or unique string. That wait is
+--    cut short after 250 ms, before the server would look for a deadlock, and the client sends the call
+--    again.
+-- 4. A caller's open transaction takes neither kind of lock. It only inserts, and its tasks are admitted
+--    after the commit.
+-- 5. A call of unbounded size locks running tasks last, so that their renewals do not wait behind it.
+
+-- Undoes the call. `serve` then waits for the `_keys` and the tasks `_ids`, and runs it again.
+CREATE FUNCTION @retry(_keys text[] = NULL, _ids text[] = NULL) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE SQLSTATE 'DB001' USING DETAIL = json_build_array('retry', _keys::text, _ids::text)::text;
+END $$;
+
+-- Locks the `_keys`, waiting for each in turn. Advisory locks would not do: the server has room for only a
+-- few thousand of those. Until its transaction ends, a new row keeps others from inserting the same key, even
+-- once it has been deleted. So the table is always empty.
+CREATE FUNCTION @wait_for_keys(_keys text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _rows tid[];
+    _set text;
+BEGIN
+    WITH held AS (
+        INSERT INTO @locks (key)
+        SELECT DISTINCT hashtextextended(k, 0) FROM unnest(_keys) k WHERE k IS NOT NULL ORDER BY 1
+        RETURNING ctid
+    ) SELECT array_agg(ctid) INTO _rows FROM held;
+    DELETE FROM @locks WHERE ctid = ANY (_rows);
+    -- Remember the first few, because a call asks for a shared limit's key again and again.
+    IF cardinality(_rows) <= 8 AND octet_length(current_setting('dibs.keys')) < 2000 THEN
+        _set := set_config('dibs.keys', (current_setting('dibs.keys')::text[] || _keys)::text, true);
+    END IF;
+END $$;
+
+-- Locks the `_keys`, which may include nulls and repeats, or undoes the call. Read what they guard in a later
+-- statement.
+CREATE FUNCTION @lock_keys(_keys text[]) RETURNS void LANGUAGE plpgsql STRICT SET lock_timeout = 1 AS $$
+BEGIN
+    _keys := ARRAY(SELECT DISTINCT k FROM unnest(_keys) k WHERE k IS NOT NULL);
+    IF NOT arraycontained(_keys, current_setting('dibs.keys')::text[]) THEN
+        BEGIN
+            PERFORM @wait_for_keys(_keys);
+        EXCEPTION WHEN lock_not_available THEN
+            PERFORM @retry(_keys);
+        END;
+    END IF;
+END $$;
+
+-- Locks those of the tasks `_ids` that nobody else holds. Returns their ids. Like every lock on a task, it
+-- does not conflict with a child that is being enqueued.
+CREATE FUNCTION @try_lock_tasks(_ids text[]) RETURNS text[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(SELECT id FROM @tasks WHERE id = ANY (_ids) FOR NO KEY UPDATE SKIP LOCKED);
+END $$;
+
+-- Locks those of the tasks `_ids` that exist, or undoes the call.
+CREATE FUNCTION @lock_tasks(_ids text[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    _locked text[] := @try_lock_tasks(_ids);
+BEGIN
+    IF cardinality(_locked) < cardinality(_ids) THEN
+        _ids := ARRAY(SELECT id FROM @tasks WHERE id = ANY (@without(_ids, _locked)));
+        PERFORM @retry(_ids => _ids) WHERE _ids <> '{}';
+    END IF;
+END $$;
+
+-- Locks the task `_id`, or undoes the call. Returns its row, or a row of nulls.
+CREATE FUNCTION @lock_task(_id text) RETURNS @tasks LANGUAGE plpgsql AS $$
+DECLARE
+    t @tasks;
+BEGIN
+    SELECT * INTO t FROM @tasks WHERE id = _id FOR NO KEY UPDATE SKIP LOCKED;
+    IF NOT FOUND THEN
+        PERFORM @retry(_ids => ARRAY[_id]) FROM @tasks WHERE id = _id;
+    END IF;
+    RETURN t;
+END $$;
+
+-- Waits for the `_keys` and the tasks `_ids` that earlier runs of this call could not lock.
+CREATE FUNCTION @wait_for_locks(_keys text[], _ids text[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF _keys IS NOT NULL THEN
+        -- Those who wait for a key race for it when it is freed. This has them queue instead.
+        PERFORM pg_advisory_xact_lock(@lock_key('queue ' || min(k))) FROM unnest(_keys) k;
+        PERFORM @wait_for_keys(_keys);
+    END IF;
+    PERFORM FROM @tasks WHERE id = ANY (_ids) ORDER BY id FOR NO KEY UPDATE;
+END $$;
+
+-- Returns the key of the advisory lock on `_what`. Every version of dibs must get the same key.
+CREATE FUNCTION @lock_key(_what text) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
+    SELECT hashtextextended('@meta ' || _what, 0)
+$$;
+
+-- Returns the distinct `_texts` that are not among the `_others`, in no order.
+CREATE FUNCTION @without(_texts text[], _others text[]) RETURNS text[] LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN ARRAY(SELECT unnest(_texts) EXCEPT SELECT unnest(_others));
+END $$;
+
+-- Takes the namespace's lock.
+CREATE FUNCTION @lock_namespace() RETURNS void LANGUAGE sql AS $$
+    SELECT @lock_keys('{namespace}')
+$$;
