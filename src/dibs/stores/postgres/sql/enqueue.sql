@@ -126,13 +126,14 @@ BEGIN
             INSERT INTO @tasks (
                 seq, id, name, queue, status, place, wake_at, gate, open_edges, priority, run_at, created_at,
                 max_attempts, keep, digest, origin, parents, runs_after_failure, uniq, expires, limits, cost,
-                spec, payload, plain
+                spec, payload, plain, fair, fair_hash, order_key, order_skips_dead, debounce, group_id
             )
             SELECT seq, id, name, queue, p.status, CASE WHEN arrives THEN 'arriving' ELSE p.place END,
                 CASE WHEN arrives THEN seq ELSE p.wake_at END, CASE WHEN NOT arrives THEN p.gate END,
                 CASE WHEN arrives THEN 0 ELSE open END, priority, run_at, _now, max_attempts, keep, digest,
                 origin, CASE WHEN open > 0 THEN @texts(parents) END, runs_after_failure, uniq, expires,
-                limits, cost, spec, payload, plain
+                limits, cost, spec, payload, plain, fair, fair_hash, order_key, order_skips_dead, debounce,
+                group_id
             FROM (
                 SELECT *, nextval('@seq') AS seq, coalesce(jsonb_array_length(parents), 0) AS open,
                     _joined AND num_nonnulls(parents, uniq, limits->0) > 0 AS arrives
@@ -228,7 +229,8 @@ BEGIN
         _seq := nextval('@seq');
         INSERT INTO @tasks (
             seq, id, name, queue, status, place, priority, run_at, created_at, wake_at, max_attempts, keep,
-            digest, origin, parents, runs_after_failure, uniq, expires, limits, cost, spec, payload, plain
+            digest, origin, parents, runs_after_failure, uniq, expires, limits, cost, spec, payload, plain,
+            fair, fair_hash, order_key, order_skips_dead, debounce, group_id
         ) VALUES (
             _seq, params.id, params.name, params.queue, _status, _place, params.priority, params.run_at,
             @now(), CASE _place
@@ -236,7 +238,8 @@ BEGIN
             END,
             params.max_attempts, params.keep, params.digest, params.origin, _parents,
             params.runs_after_failure, params.uniq, params.expires, params.limits, params.cost, params.spec,
-            params.payload, params.plain
+            params.payload, params.plain, params.fair, params.fair_hash, params.order_key,
+            params.order_skips_dead, params.debounce, params.group_id
         ) ON CONFLICT DO NOTHING;
         EXIT WHEN FOUND;
     END LOOP;

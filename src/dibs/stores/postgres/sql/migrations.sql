@@ -142,7 +142,7 @@ BEGIN
             @steps, @pauses, @meta;
     END LOOP;
 END;
--- Every function of format 1 is dropped below, once the grants on them have been copied to this one.
+-- Every function of format 1 is dropped below, once the grants on them have been copied to these two.
 _old_functions := ARRAY(
     SELECT p.oid FROM pg_proc p JOIN pg_namespace n ON n.oid = pronamespace
     WHERE nspname = {SCHEMA} AND proname BETWEEN '@@' AND '@@~'
@@ -152,7 +152,20 @@ CREATE FUNCTION @index_key(_text text) RETURNS text LANGUAGE sql IMMUTABLE AS $$
         ELSE left(_text, 200) || encode(sha256(replace(_text, chr(92), chr(92) || chr(92))::bytea), 'hex')
     END COLLATE "C"
 $$;
-_new_functions := ARRAY['@index_key(text)'::regprocedure];
+CREATE FUNCTION @group_id(_fair text, _limits jsonb) RETURNS bigint LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    _keys jsonb := jsonb_path_query_array(_limits, '$[*][0]');
+BEGIN
+    IF _fair IS NULL AND _keys->0 IS NULL THEN
+        RETURN 0;
+    ELSIF _keys->1 IS NOT NULL THEN
+        _keys := (SELECT jsonb_agg(k ORDER BY k COLLATE "C") FROM jsonb_array_elements_text(_keys) k);
+    END IF;
+    RETURN ('x' || encode(sha256(convert_to(
+        jsonb_build_array(_fair, coalesce(_keys, '[]'))::text, 'UTF8'
+    )), 'hex'))::bit(64)::bigint;
+END $$;
+_new_functions := ARRAY['@index_key(text)', '@group_id(text, jsonb)']::regprocedure[];
 
 ALTER TABLE @meta ADD revision int NOT NULL DEFAULT 1, ADD step int NOT NULL DEFAULT 0, ADD position text,
     ADD done bigint NOT NULL DEFAULT 0;
@@ -160,6 +173,9 @@ ALTER TABLE @meta ALTER revision DROP DEFAULT;
 -- Most tasks are plain, so the existing rows start as that, which rewrites none of them.
 ALTER TABLE @tasks ADD plain bool NOT NULL DEFAULT true;
 ALTER TABLE @tasks ALTER plain SET DEFAULT false;
+ALTER TABLE @tasks ADD order_skips_dead bool NOT NULL DEFAULT false, ADD group_id bigint NOT NULL DEFAULT 0,
+    ADD fair_hash bigint NOT NULL DEFAULT 0, ADD order_position bigint, ADD debounce_position bigint,
+    ADD fair text COLLATE "C", ADD order_key text COLLATE "C", ADD debounce text COLLATE "C";
 ALTER TABLE @tasks RENAME tolerant TO runs_after_failure;
 ALTER TABLE @counts RENAME loose TO unmerged;
 ALTER SEQUENCE @armed RENAME TO @@wants_notification;
@@ -200,7 +216,8 @@ CREATE UNIQUE INDEX @@limit_keys ON @limits (@index_key(key) COLLATE "C");
 DECLARE
     _ids text[] := ARRAY(SELECT id FROM @tasks WHERE id > coalesce(_position, '') ORDER BY id LIMIT 1000);
 BEGIN
-    UPDATE @tasks SET plain = false WHERE id = ANY (_ids) AND (parents IS NOT NULL OR limits IS NOT NULL);
+    UPDATE @tasks SET plain = false, group_id = @group_id(NULL, limits)
+    WHERE id = ANY (_ids) AND (parents IS NOT NULL OR limits IS NOT NULL);
     _position := _ids[1000];
     _done := _done + cardinality(_ids);
 END;

@@ -24,6 +24,22 @@ CREATE FUNCTION @index_key(_text text) RETURNS text LANGUAGE sql IMMUTABLE AS $$
     END COLLATE "C"
 $$;
 
+-- Returns what tells a task's group from the others in its lane: a hash of its key `_fair` and of the keys of
+-- its `_limits`, or 0 if it has neither. Stored rows depend on this function too.
+CREATE FUNCTION @group_id(_fair text, _limits jsonb) RETURNS bigint LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    _keys jsonb := jsonb_path_query_array(_limits, '$[*][0]');
+BEGIN
+    IF _fair IS NULL AND _keys->0 IS NULL THEN
+        RETURN 0;
+    ELSIF _keys->1 IS NOT NULL THEN
+        _keys := (SELECT jsonb_agg(k ORDER BY k COLLATE "C") FROM jsonb_array_elements_text(_keys) k);
+    END IF;
+    RETURN ('x' || encode(sha256(convert_to(
+        jsonb_build_array(_fair, coalesce(_keys, '[]'))::text, 'UTF8'
+    )), 'hex'))::bit(64)::bigint;
+END $$;
+
 -- There is one more place than the contract has: 'arriving', for a task that is stored but not yet admitted.
 -- Indexed columns come first, because every update has to walk the row as far as each of them.
 CREATE TABLE @tasks (
@@ -67,7 +83,15 @@ CREATE TABLE @tasks (
     spec bytea NOT NULL,
     result bytea,
     payload bytea NOT NULL,
-    plain bool NOT NULL DEFAULT false -- See core/fast_paths.py.
+    plain bool NOT NULL DEFAULT false, -- See core/fast_paths.py.
+    order_skips_dead bool NOT NULL DEFAULT false,
+    group_id bigint NOT NULL DEFAULT 0, -- from the function of that name
+    fair_hash bigint NOT NULL DEFAULT 0,
+    order_position bigint,
+    debounce_position bigint,
+    fair text COLLATE "C",
+    order_key text COLLATE "C",
+    debounce text COLLATE "C"
 ) WITH (
     autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 5000,
     autovacuum_vacuum_cost_delay = 1, autovacuum_vacuum_cost_limit = 1000,

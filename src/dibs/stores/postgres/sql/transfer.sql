@@ -29,6 +29,8 @@ DECLARE
     );
 BEGIN
     t.uniq := r->>'unique';
+    t.order_key := r->>'order';
+    t.group_id := @group_id(t.fair, t.limits);
     t.parents := nullif(@texts(r->'after'), '{}');
     t.progress := @bytes(r->>'progress');
     t.error := @bytes(r->>'error');
@@ -68,13 +70,15 @@ BEGIN
         seq, priority, run_at, wake_at, id, name, queue, status, place, uniq, created_at, fence, lease,
         origin, cost, attempts, claims, open_edges, failed_edges, started_at, finished_at, max_attempts, keep,
         expires, runs_after_failure, suspect, replayed, worker, token, digest, awaits, stopped_by, parents,
-        limits, progress, error, spec, result, payload, plain
+        limits, progress, error, spec, result, payload, plain, fair, fair_hash, order_key, order_skips_dead,
+        debounce, group_id
     ) VALUES (
         t.seq, t.priority, t.run_at, t.wake_at, t.id, t.name, t.queue, t.status, t.place, t.uniq,
         t.created_at, t.fence, t.lease, t.origin, t.cost, t.attempts, t.claims, t.open_edges, t.failed_edges,
         t.started_at, t.finished_at, t.max_attempts, t.keep, t.expires, t.runs_after_failure, t.suspect,
         t.replayed, t.worker, t.token, t.digest, t.awaits, t.stopped_by, t.parents, t.limits, t.progress,
-        t.error, t.spec, t.result, t.payload, t.plain
+        t.error, t.spec, t.result, t.payload, t.plain, t.fair, t.fair_hash, t.order_key, t.order_skips_dead,
+        t.debounce, t.group_id
     ) ON CONFLICT DO NOTHING;
     IF NOT FOUND THEN
         RETURN CASE WHEN EXISTS (SELECT FROM @tasks WHERE id = t.id) THEN 'skipped' ELSE 'unique_taken' END;

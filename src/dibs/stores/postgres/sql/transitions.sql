@@ -12,7 +12,7 @@ BEGIN
         worker = t.worker, token = t.token, open_edges = t.open_edges, failed_edges = t.failed_edges,
         awaits = t.awaits, stopped_by = t.stopped_by, limits = t.limits, gate = t.gate, suspect = t.suspect,
         replayed = t.replayed, progress = t.progress, error = t.error, result = t.result,
-        plain = plain AND t.limits->0 IS NULL
+        plain = plain AND t.limits->0 IS NULL, group_id = @group_id(fair, t.limits)
     WHERE ctid = was.address;
     IF was.status <> t.status OR (was.place = 'timer') <> (t.place = 'timer') THEN
         PERFORM @count_in(t.queue, t.name, was.status, was.place, -1),

@@ -33,7 +33,10 @@ CREATE FUNCTION @record(t @tasks, _payloads bool, _results bool) RETURNS json LA
         'cost', t.cost, 'gate', t.gate, 'suspect', t.suspect, 'replayed', t.replayed,
         'progress', @base64(t.progress), 'error', @base64(t.error), 'spec', @base64(t.spec),
         'result', CASE WHEN _results THEN @base64(t.result) END,
-        'payload', CASE WHEN _payloads THEN @base64(t.payload) ELSE '' END
+        'payload', CASE WHEN _payloads THEN @base64(t.payload) ELSE '' END,
+        'fair', t.fair, 'fair_hash', t.fair_hash, 'order', t.order_key,
+        'order_skips_dead', t.order_skips_dead, 'debounce', t.debounce, 'order_position', t.order_position,
+        'debounce_position', t.debounce_position
     )
 $$;
 
@@ -42,17 +45,25 @@ $$;
 CREATE FUNCTION @inserts(_list jsonb) RETURNS TABLE (
     id text, payload bytea, plain bool, name text, queue text, spec bytea, priority bigint, run_at bigint,
     max_attempts bigint, keep bigint, digest text, origin bigint, parents jsonb, runs_after_failure bool,
-    uniq text, expires bigint, limits jsonb, cost float8
+    uniq text, expires bigint, limits jsonb, cost float8, fair text, fair_hash bigint, order_key text,
+    order_skips_dead bool, debounce text, quiet bigint, max_wait bigint, group_id bigint
 ) LANGUAGE sql STABLE AS $$
     SELECT u.id, @bytes(u.payload), plain, name, queue, spec, priority, run_at, max_attempts, keep, digest,
-        origin, parents, runs_after_failure, uniq, expires, limits, cost
+        origin, parents, runs_after_failure, uniq, expires, limits, cost, fair, fair_hash, order_key,
+        order_skips_dead, debounce, quiet, max_wait, group_id
     FROM (
         SELECT r, (r->2)::bool AS plain, r->>3 AS name, r->>4 AS queue, @bytes(r->>5) AS spec,
-            (r->6)::bigint AS priority, coalesce((r->>8)::bigint, @now() + (r->7)::bigint) AS run_at,
+            (r->6)::bigint AS priority,
+            greatest( -- as `lines.first_due`
+                coalesce((r->>8)::bigint, @now() + (r->7)::bigint),
+                CASE WHEN r->>23 IS NOT NULL THEN @now() + (r->24)::bigint END
+            ) AS run_at,
             (r->>9)::bigint AS max_attempts, (r->>10)::bigint AS keep, r->>11 AS digest,
             (r->12)::bigint AS origin, nullif(r->13, '[]') AS parents, (r->14)::bool AS runs_after_failure,
             r->>15 AS uniq, (r->>16)::bigint AS expires, nullif(r->17, 'null') AS limits,
-            (r->18)::float8 AS cost
+            (r->18)::float8 AS cost, r->>19 AS fair, (r->20)::bigint AS fair_hash, r->>21 AS order_key,
+            (r->22)::bool AS order_skips_dead, r->>23 AS debounce, (r->24)::bigint AS quiet,
+            (r->25)::bigint AS max_wait, @group_id(r->>19, r->17) AS group_id
         FROM jsonb_array_elements(_list) r OFFSET 0 -- The offset makes it work these out once for each run.
     ) run, ROWS FROM (jsonb_array_elements_text(r->0), jsonb_array_elements_text(r->1)) u(id, payload)
 $$;
@@ -62,7 +73,7 @@ CREATE FUNCTION @job(t @tasks) RETURNS json LANGUAGE sql STABLE AS $$
     SELECT json_build_array(
         t.id, t.token, t.fence, t.name, t.queue, @base64(t.payload), @base64(t.spec), t.attempts,
         coalesce(t.max_attempts, {DEFAULT_MAX_ATTEMPTS}), coalesce(t.parents, '{}'), t.suspect,
-        t.limits IS NULL, t.cost
+        t.limits IS NULL, t.cost, t.fair, t.order_key, t.debounce
     )
 $$;
 
