@@ -14,9 +14,11 @@ from dibs.core.records import (
     Outcome,
     Query,
     Renewal,
+    Rule,
     Status,
     Verdict,
 )
+from dibs.core.rotation import fair_hash
 
 LEASE = 30
 
@@ -26,7 +28,20 @@ def token():
 
 
 def insert_params(task_id, name="job", queue="default", payload=b"{}", **options):
-    return InsertParams(task_id, name, queue, payload, **options)
+    return InsertParams(task_id, name, queue, payload, fair_hash=fair_hash(options.get("fair")), **options)
+
+
+def slots(count, key="k"):
+    return (Rule(key, concurrency=count),)
+
+
+def rate(amount, per=1, burst=None, key="k"):
+    return (Rule(key, rate=float(amount), per=per * SECOND, burst=float(burst or amount)),)
+
+
+def only(*names):
+    """The options of a claim that asks for these names."""
+    return {"names": dict.fromkeys(names)}
 
 
 def claim_request(count=1, requester=None, turn=1, worker="w", lease=LEASE, **options):
@@ -61,6 +76,27 @@ class Driver:
 
     def claim(self, count=100, **options):
         return self.exchange(claim_request=claim_request(count, **options), maintenance=True).jobs
+
+    def claim_all(self, **options):
+        """Claim all that can start, as a worker does: it asks again while the store says `more`."""
+        jobs = []
+        for _ in range(20):
+            reply = self.exchange(claim_request=claim_request(100, **options), maintenance=True)
+            jobs += reply.jobs
+            if not reply.more and len(reply.jobs) < 100:
+                return jobs
+        raise AssertionError("the claims never come to rest")
+
+    def run(self, count, size=1, **options):
+        """Start `count` tasks, up to `size` at a time. Each exchange completes those of the one before."""
+        jobs, held = [], []
+        while len(jobs) < count:
+            asked = claim_request(min(size, count - len(jobs)), **options)
+            held = self.exchange(outcomes=[completion(job) for job in held], claim_request=asked).jobs
+            assert held, f"only {ids(jobs)} started"
+            jobs += held
+        self.exchange(outcomes=[completion(job) for job in held])
+        return jobs
 
     def take(self, task_id, **options):
         """Claim the best task, which must be this one."""
@@ -109,6 +145,15 @@ class Driver:
     def delete(self, task_id, **fields):
         return self.change(Action.DELETE, task_id, **fields)
 
+    def set_share(self, key, weight):
+        self.store.set_share(token(), key, weight)
+
+    def set_limit(self, limits):
+        self.store.set_limit(token(), limits[0].key, limits[0])
+
+    def clear_limit(self, key="k"):
+        self.store.set_limit(token(), key, None)
+
     def gather(self, job, *parents):
         assert self.store.watch(job.id, job.token, parents) == (Verdict.OK, None)
         assert self.suspend(job, "gather") is Verdict.OK
@@ -128,6 +173,13 @@ class Driver:
     def status(self, *task_ids):
         found = [task and task.status for task in self.store.get(task_ids)]
         return found[0] if len(found) == 1 else found
+
+    def place(self, task_id):
+        return self.get(task_id).place
+
+    def blocker(self, task_id):
+        blocker = self.store.detail(task_id).blocker
+        return blocker and blocker.id
 
     def kinds(self, task_id):
         return [entry.kind for entry in self.store.detail(task_id).entries]
@@ -149,6 +201,15 @@ class Driver:
         while page := self.store.find(Query(before=found[-1].seq if found else None, limit=1_000)):
             found += page
         return found
+
+    def copy_to(self, target, page=99):
+        """Dump this store and load it into another, `page` tasks at a time."""
+        after = 0
+        target.store.load([], self.store.limit_states("", 99), self.store.queue_counts().fence)
+        while bundles := self.store.dump(after, page):
+            assert target.store.load(bundles) == [Verdict.OK] * len(bundles)
+            after = bundles[-1].record.seq
+        return target
 
     def audit(self):
         """The figures that a store keeps up must equal a recount."""

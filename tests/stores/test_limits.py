@@ -1,15 +1,15 @@
+"""What one limit allows. test_limit_waiters.py has who goes first when it is full."""
+
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from dibs.core.records import BATCH_SIZE, SECOND, Kind, Place, Rule, Status
-from tests.stores.driver import LEASE, claim_request, ids, insert_params
+from dibs.core.records import BATCH_SIZE, SECOND, Kind, Place, Status
+from tests.stores.driver import LEASE, claim_request, ids, insert_params, rate, slots
 
 
-def slots(count, key="k"):
-    return (Rule(key, concurrency=count),)
-
-
-def rate(amount, per=1, burst=None, key="k"):
-    return (Rule(key, rate=float(amount), per=per * SECOND, burst=float(burst or amount)),)
+def next_at(q):
+    return q.exchange(claim_request=claim_request(), maintenance=True).next_at
 
 
 def test_concurrency_holds_across_lanes_and_workers_in_the_usual_order(q):
@@ -42,9 +42,12 @@ def test_every_ending_frees_the_slot_once(q, ending):
     assert ids(q.exchange(claim_request=claim_request(9)).jobs) == ["t0"]
 
 
-def test_an_urgent_arrival_overtakes_the_head_of_the_backlog(q):
+def test_an_urgent_arrival_overtakes_those_that_wait(q):
+    holder = q.start("holder", limits=slots(1))
     q.put("old", limits=slots(1))
+    assert q.claim() == []
     q.put("urgent", limits=slots(1), priority=1)
+    q.complete(holder)
     assert ids(q.claim()) == ["urgent"]
 
 
@@ -60,7 +63,7 @@ def test_a_lane_that_nobody_serves_does_not_hold_up_the_limit(q):
     assert ids(q.claim(names={"paused": None, "served": None})) == ["served"]
 
 
-def test_a_claim_does_not_take_heads_that_it_brings_up_in_other_lanes(q):
+def test_a_claim_takes_nothing_of_a_limit_from_lanes_that_it_may_not(q):
     q.store.pause("", "paused", True)
     for name in ("paused", "unserved"):
         q.put(name, name=name, limits=slots(9), priority=-1)
@@ -71,7 +74,7 @@ def test_a_claim_does_not_take_heads_that_it_brings_up_in_other_lanes(q):
 def test_a_rate_allows_its_burst_then_refills_evenly(q, clock):
     q.put_many(20, limits=rate(2, burst=3))
     assert len(q.claim()) == 3
-    assert q.exchange(maintenance=True).next_at <= clock.now + SECOND // 2
+    assert next_at(q) <= clock.now + SECOND // 2
     clock.now += SECOND // 2 - 1
     assert q.claim() == []
     clock.now += 1
@@ -88,7 +91,7 @@ def test_a_rate_that_does_not_divide_evenly_loses_nothing(q, clock):
             q.complete(job)
         if "queued" not in q.counts():
             break
-        clock.now = max(clock.now, q.exchange(maintenance=True).next_at)
+        clock.now = max(clock.now, next_at(q))
     assert 70 * SECOND <= clock.now - began <= 70 * SECOND + 30
 
 
@@ -107,7 +110,7 @@ def test_a_task_spends_its_cost_and_is_not_overtaken_by_cheaper_ones(q):
 def test_a_cost_above_a_shrunken_burst_takes_a_full_bucket(q):
     q.put("big", limits=rate(10), cost=8.0)
     q.put("small", limits=rate(2))
-    assert ids(q.claim()) == ["big"]
+    assert ids(q.claim_all()) == ["big"]
     q.tick(0.5)
     assert ids(q.claim()) == ["small"]
 
@@ -145,7 +148,8 @@ def test_limits_named_in_opposite_orders_do_not_deadlock(q):
 
 def test_a_claim_gets_past_any_number_of_tasks_that_a_second_limit_stops(q):
     q.start("holder", limits=slots(1, "full"))
-    q.put_many(BATCH_SIZE + 50, limits=slots(9) + slots(1, "full"))
+    stopped = slots(9) + slots(1, "full")
+    q.store.enqueue([insert_params(f"t{n}", f"n{n}", limits=stopped) for n in range(BATCH_SIZE + 50)])
     q.put("free", limits=slots(9))
     for _ in range(5):
         reply = q.exchange(claim_request=claim_request(10))
@@ -234,19 +238,28 @@ def test_a_replay_brings_back_a_forgotten_limit(q):
 
 
 @pytest.mark.parametrize("limits", [slots(1), rate(1, per=60)], ids=["slots", "rate"])
-def test_a_big_backlog_does_not_hide_an_unlimited_task(q, limits):
+def test_many_limited_tasks_do_not_hide_an_unlimited_one(q, limits):
     q.put_many(2 * BATCH_SIZE + 100, limits=limits, priority=9)
     q.put("free")
     reply = q.exchange(claim_request=claim_request(5))
     assert (ids(reply.jobs), reply.more) == (["t0", "free"], False)
-    waiting = q.get("t7")
-    assert (waiting.status, waiting.place, waiting.gate) == (Status.QUEUED, Place.BACKLOG, "k")
-    assert waiting.attempts == 0
+    detail = q.store.detail("t7")
+    assert (detail.record.status, detail.record.place, detail.waits_at) == (Status.QUEUED, Place.READY, "k")
+    assert detail.record.attempts == 0
 
 
-def test_a_head_expires_though_the_expiry_of_another_sends_it_back(q):
+def test_tasks_expire_while_they_wait_at_a_limit(q):
     q.put_many(2, limits=slots(1), expires=SECOND)
     q.start("holder", name="other", limits=slots(1))
+    assert q.claim() == []
     q.clock.now += 2 * SECOND
     q.exchange(maintenance=True)
     assert (q.status("t0"), q.status("t1")) == (Status.CANCELLED, Status.CANCELLED)
+
+
+def test_racing_claims_never_exceed_a_limit(q):
+    limits = slots(5) + rate(99, key="rate")
+    q.store.enqueue([insert_params(f"t{n}", f"n{n % 4}", fair=f"f{n % 3}", limits=limits) for n in range(40)])
+    with ThreadPoolExecutor(4) as pool:
+        jobs = [job for mine in pool.map(lambda _: q.claim(2), range(8)) for job in mine]
+    assert len(jobs + q.claim_all()) == q.limit_states()["k"].used == 5

@@ -16,6 +16,8 @@ WRITES = {
     "replay": lambda q, jobs: q.replay("dead"),
     "resume": lambda q, jobs: q.store.pause("other", "", False),
     "cancel": lambda q, jobs: q.cancel("holder"),
+    "override": lambda q, jobs: q.set_limit((Rule("k", 2),)),
+    "line": lambda q, jobs: q.complete(jobs["first"]),
 }
 
 
@@ -40,11 +42,24 @@ def test_a_notification_follows_a_write_that_a_worker_must_hear_of(q, listener, 
     q.bury(q.start("dead"))
     q.suspend(q.start("listening"), "signal:go")
     jobs = {"parent": q.start("parent"), "holder": q.start("holder", limits=ONE)}
+    jobs["first"] = q.start("first", order="o")
+    q.put("second", order="o")
     q.put("child", after=("parent",))
     q.put("limited", limits=ONE)
+    assert q.claim() == []
     q.store.pause("other", "", True)
     fall_silent(q, listener)
     WRITES[write](q, jobs)
+    assert listener.wait(20)
+
+
+def test_a_notification_follows_a_claim_that_opens_the_waiter_of_another_pool(q, listener):
+    holder = q.start("holder", limits=ONE)
+    q.put("theirs", name="other", limits=ONE)
+    assert q.claim(names={"other": None}) == []
+    q.complete(holder)
+    fall_silent(q, listener)
+    assert q.claim(names={"job": None}) == []
     assert listener.wait(20)
 
 
@@ -63,7 +78,9 @@ def test_a_notification_reaches_every_other_connection(q, listener, another, nam
 
 
 def test_idle_exchanges_do_not_wake_each_other(q, listener):
-    job = q.start("a")
+    job = q.start("a", limits=ONE)
+    q.put("limited", limits=ONE)
+    q.claim()
     fall_silent(q, listener)
     q.claim()
     q.renew(job)

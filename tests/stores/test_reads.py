@@ -141,6 +141,15 @@ def test_detail_counts_the_tasks_ahead_in_the_same_queue(q, clock):
     assert q.store.detail("a").ahead == 1_000
 
 
+def test_detail_counts_other_fair_keys_as_ahead_only_at_a_higher_priority(q):
+    q.put("mine", name="other", fair="a")
+    q.put("theirs", fair="b")
+    q.put("nobody's")
+    q.put("a", fair="a")
+    q.put_many(2, "urgent", fair="b", priority=1, limits=(Rule("k", 1),))
+    assert q.store.detail("a").ahead == 3
+
+
 def test_limit_states_page_by_the_bytes_of_their_keys(q):
     keys = ["B", "a", "a b", "a:", "é", "\uffee", "😀"]
     q.put("a", limits=tuple(Rule(key, 1) for key in reversed(keys)))

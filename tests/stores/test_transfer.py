@@ -32,22 +32,13 @@ def running(q):
     return running
 
 
-def copy(source, target, page):
-    after = 0
-    target.store.load([], source.store.limit_states("", 99), source.store.queue_counts().fence)
-    while bundles := source.store.dump(after, page):
-        assert target.store.load(bundles) == [Verdict.OK] * len(bundles)
-        after = bundles[-1].record.seq
-
-
 def contents(q):
     return [replace(bundle, record=replace(bundle.record, seq=0)) for bundle in q.store.dump(0, 99)]
 
 
 @pytest.mark.parametrize("page", [1, 99])
 def test_a_copy_equals_its_source_and_goes_on(q, running, another, page):
-    target = another()
-    copy(q, target, page)
+    target = q.copy_to(another(), page)
     assert (contents(target), target.limit_states()) == (contents(q), q.limit_states())
     target.audit()
 
@@ -64,8 +55,7 @@ def test_a_copy_equals_its_source_and_goes_on(q, running, another, page):
 
 
 def test_a_copied_lease_still_runs_out(q, running, another):
-    target = another()
-    copy(q, target, 99)
+    target = q.copy_to(another())
     target.tick(LEASE)
     assert (target.status("running"), target.limit_states()["slot"].used) == (Status.RETRY_SCHEDULED, 0)
 
@@ -95,3 +85,14 @@ def test_a_parent_that_is_not_loaded_yet_counts_as_open(q, another):
     q.complete(parent)
     target.store.load(q.store.dump(0, 1))
     assert target.take("child").fence > parent.fence
+
+
+def test_a_copy_keeps_fair_keys_and_overrides(q, another):
+    q.put_many(3, "a", fair="a", limits=ONE)
+    q.put_many(3, "b", fair="b", limits=ONE)
+    q.set_limit((Rule("slot", 4),))
+    target = q.copy_to(another())
+    assert (contents(target), target.limit_states()) == (contents(q), q.limit_states())
+    assert sorted(ids(target.claim())) == ["a0", "a1", "b0", "b1"]
+    target.clear_limit("slot")
+    assert target.limit_states()["slot"].rule == ONE[0]
