@@ -34,7 +34,7 @@ class Options:
         return max(least, round(count * self.scale))
 
     def interpreter(self, driver: str) -> str:
-        return sys.executable if self.here and driver == "dibs" else environments.interpreter(driver)
+        return sys.executable if self.here and driver.startswith("dibs") else environments.interpreter(driver)
 
 
 class Rig:
@@ -75,8 +75,8 @@ class Rig:
             raise self._failure(f"the producer ended during {request[0]}")
         return json.loads(line)
 
-    def start_worker(self) -> Tree:
-        return self._start(self._worker)
+    def start_worker(self, *flags: str) -> Tree:
+        return self._start([*self._worker, *flags])
 
     def marks(self, kind: str) -> list[tuple[float, int]]:
         """Each mark's value, and the process that left it."""

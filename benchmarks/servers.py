@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from benchmarks.environments import output, program
+from benchmarks.processes import server_cpu
 from benchmarks.resp import Counter
 from tests.support.postgres_server import DURABLE, PostgresServer
 from tests.support.redis_server import RedisServer, locate
@@ -23,6 +24,7 @@ class Place(NamedTuple):
     url: str
     size: Callable[[], int]  # bytes in use
     rest: Callable[[], object] = lambda: None  # does now what the server would soon do after a large fill
+    cpu: Callable[[], float] = lambda: 0  # seconds that the server has used
 
 
 class Servers:
@@ -63,7 +65,7 @@ class Servers:
             program("redis-server", "redis-server")
             self._note("Redis", locate("redis-server"))
         with RedisServer(folder) as server, contextlib.closing(Counter(server.url)) as counter:
-            yield Place(server.url, counter.memory)
+            yield Place(server.url, counter.memory, cpu=lambda: server_cpu(server.process.pid))
 
     @contextlib.contextmanager
     def _sqlite(self, folder: Path) -> Iterator[Place]:
@@ -89,6 +91,7 @@ class Servers:
                 url,
                 lambda: int(_sql(url, "SELECT pg_database_size(current_database())")),
                 lambda: _sql(url, "VACUUM ANALYZE", "CHECKPOINT"),
+                lambda: server_cpu(self._cluster.process.pid),
             )
         finally:
             _sql(admin, f"DROP DATABASE {name} WITH (FORCE)")

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -30,3 +31,15 @@ def test_figures_merge_across_runs_and_a_failure_stands_in_its_figures_place(tmp
         assert rows[row]["samples"][0] > 0
     assert {"Python", "dibs"} <= saved["runs"]["1"]["versions"].keys()
     assert {"dibs", "failed"} <= set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+
+
+def test_the_scheduling_table_has_ratios_for_a_row_and_says_when_one_failed():
+    tiny = ["--store", "sqlite", "--only", "parents", "--size", "20", "--repeat", "1"]
+    command = [sys.executable, "-m", "benchmarks.scheduling", *tiny]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"^\| parents.* \| SQLite \| [\d,]+ (\| [\d.]+x ){4}\|$", done.stdout, re.MULTILINE)
+
+    late = subprocess.run([*command, "--timeout", "0.001"], cwd=ROOT, capture_output=True, text=True)
+    assert late.returncode == 1
+    assert "**failed**" in late.stdout
