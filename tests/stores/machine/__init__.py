@@ -1,3 +1,4 @@
 import pytest
 
-pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("checks", "machine", "model", "order")))
+MODULES = ("checks", "claims", "lines", "machine", "model", "waiters")
+pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in MODULES))

@@ -3,15 +3,18 @@
 from collections import Counter
 from operator import attrgetter
 
-from dibs.core.records import Kind, Place, Status
+from dibs.core.records import Edge, Kind, Place, Status
+from tests.stores.driver import ids
+from tests.stores.machine import waiters
 from tests.stores.machine.values import FAILED, OPEN, Bucket
 
 FROM_INSERT_PARAMS = (
-    "name queue priority keep digest origin after runs_after_failure unique expires cost spec payload"
+    "name queue priority keep digest origin after runs_after_failure unique expires cost spec "
+    "fair fair_hash order order_skips_dead debounce"
 )
 FROM_TASK = (
     "status run_at created_at started_at finished_at attempts max_attempts claims worker token awaits "
-    "stopped_by limits suspect progress error result"
+    "stopped_by limits suspect replayed progress error result payload"
 )
 _of_insert_params, _of_task = attrgetter(*FROM_INSERT_PARAMS.split()), attrgetter(*FROM_TASK.split())
 
@@ -31,6 +34,24 @@ def records(model):
         )
         assert task.spared_at is not None or record.wake_at == wake_at(model, task), task.id
         assert record.place in _places(model, task), task.id
+        assert record.place is not Place.BACKLOG or record.gate in task.keys, task.id
+
+
+def lines(model):
+    """Each line's tasks have rising positions, and other tasks have none."""
+    leased = [
+        claim.task for claim in model.claims.values() if claim.cancelled_lease and claim.task.status.final
+    ]
+    for line_of, position_of in (
+        (attrgetter("order_line"), attrgetter("order_position")),
+        (attrgetter("debounce_line"), attrgetter("debounce_position")),
+    ):
+        positions = {t: position_of(model.seen[t.id]) for t in model.tasks.values() if t not in leased}
+        placed = sorted((task for task in positions if positions[task] is not None), key=positions.get)
+        for line in {line_of(task) for task in positions}:
+            found = [task for task in placed if line_of(task) == line]
+            assert ids(found) == ids(m for m in model.lines.members[line] if m in positions), line
+            assert len({positions[task] for task in found}) == len(found), line
 
 
 def wake_at(model, task):
@@ -48,15 +69,14 @@ def _places(model, task):
         return [{Status.RUNNING: Place.LEASED, Status.WAITING: Place.BLOCKED}.get(task.status, Place.FINAL)]
     if task.sleeping:
         return [Place.TIMER]
-    if model.has_cancelled_lease(task):
-        return [Place.PARKED]
-    return [Place.READY, Place.BACKLOG] if task.limits else [Place.READY]
+    held = [Place.PARKED] * model.has_cancelled_lease(task) + [Place.BEHIND] * bool(model.lines.blocker(task))
+    return held or [Place.READY, *[Place.BACKLOG] * task.was_too_costly]
 
 
-def next_at(model, reply, refills):
+def next_at(model, reply, reviews):
     instants = [wake_at(model, task) for task in model.tasks.values() if task.spared_at is None]
     instants += [claim.until for claim in model.claims.values()]
-    if instants := [at for at in (*instants, *refills) if at is not None]:
+    if instants := [at for at in (*instants, *reviews) if at is not None]:
         assert reply.next_at is not None
         assert reply.next_at <= max(model.now, min(instants)), "a worker would oversleep"
 
@@ -76,12 +96,13 @@ def page(model, query, found):
 def queue_counts(model, found):
     assert (found.now, found.fence, set(found.pauses)) == (model.now, model.fence, model.pauses)
     assert {task.lane for task in model.tasks.values()} <= {(lane.queue, lane.name) for lane in found.lanes}
+    ready = model.ready()
     for lane in found.lanes:
         tasks = [task for task in model.tasks.values() if task.lane == (lane.queue, lane.name)]
         assert {s: n for s, n in lane.counts.items() if n} == Counter(task.status for task in tasks)
         assert lane.delayed == sum(task.pending and task.run_at > model.now for task in tasks)
         due = [task for task in tasks if task.pending and task.run_at <= model.now]
-        waiting = [task.run_at for task in due if task.sleeping or not model.has_cancelled_lease(task)]
+        waiting = [task.run_at for task in due if task.sleeping or task in ready]
         assert lane.oldest == min(waiting, default=None)
         assert lane.tallies == dict(+model.tallies[lane.queue, lane.name])
 
@@ -95,6 +116,9 @@ def limit_states(model, found):
         (b.rule, model.used(key), model.users(key), b.level(now), max(b.held_until, now))
         for key, b in sorted(model.buckets.items())
     ]
+    assert [(g.override, g.declared) for g in found] == [
+        (b.override, b.override and b.declared) for _, b in sorted(model.buckets.items())
+    ]
 
 
 def detail(model, task, found):
@@ -107,3 +131,16 @@ def detail(model, task, found):
         *task.insert_params.after,
     } & model.tasks.keys()
     assert (found.record, found.paused) == (model.seen[task.id], model.paused(task))
+
+    blocker = model.lines.blocker(task) if found.record.place is Place.BEHIND else None
+    assert found.blocker == (blocker and Edge(blocker.id, blocker.insert_params.name, blocker.status))
+    if found.record.place is Place.READY:
+        assert found.waits_at in (task.keys if task.is_waiter else [None, *task.keys])
+        assert found.ahead == sum(
+            model.seen[other.id].place is Place.READY
+            and other.lane[0] == task.lane[0]
+            and waiters.surely_before(other, task)
+            for other in model.tasks.values()
+        )
+    else:
+        assert (found.waits_at, found.ahead) == (None, 0)

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from msgspec.structs import replace
 
-from dibs.core.records import DAY, RESEND_WINDOW, SECOND, Exchange, Query, Status
+from dibs.core.records import DAY, RESEND_WINDOW, SECOND, Exchange, Query, Share, Status
 from dibs.errors import InvalidTask, KeyConflict
-from tests.stores.machine import checks, order
+from tests.stores.machine import checks, claims, waiters
 from tests.stores.machine.model import Model
 from tests.stores.machine.requests import NAMES, PLAIN_QUEUE, QUEUES, SIGNALS, STEPS, Requests
 from tests.stores.machine.values import FAILED
@@ -21,6 +21,7 @@ WEIGHTS = {
     "exchange": 12,
     "enqueue": 5,
     "drain": 1,
+    "contend": 2,
     "wait": 4,
     "change": 5,
     "resend": 3,
@@ -29,6 +30,8 @@ WEIGHTS = {
     "report": 1,
     "signal": 1,
     "pause": 1,
+    "set_share": 1,
+    "set_limit": 1,
     "put_key_value": 1,
     "browse": 1,
 }
@@ -42,8 +45,8 @@ class StoreMachine(RuleBasedStateMachine):
         store.drop()
         store.close()  # a PostgreSQL connection grows slower with each schema that it has outlived
         self.store, self.clock, self.note = store, clock, note
-        self.reached = reached  # what the runs came across, so that a test can tell they went deep
-        self.model = Model(clock.now)
+        self.reached = reached
+        self.model = Model(clock.now, reached)
         self.jobs = []  # every job handed out, whether or not its token still holds
         self.resends = []  # (when first sent, how to send it again)
         self.cancels, self.cancelled_leases, self.detailed = 0, set(), {}
@@ -63,12 +66,15 @@ class StoreMachine(RuleBasedStateMachine):
     @invariant()
     def agrees_with_the_model(self):
         model, store = self.model, self.store
+        waiters.forget_waiters(model)
         checks.records(model)
+        checks.lines(model)
         checks.queue_counts(model, store.queue_counts())
         checks.limit_states(model, store.limit_states("", 100))
         children = Counter(parent for task in model.tasks.values() for parent in task.parents)
         for task in model.tasks.values():
             state = model.seen[task.id], len(task.history), list(task.steps), children[task.id]
+            state += model.lines.blocker(task), task.is_waiter
             if self.detailed.get(task.id) != state:
                 self.detailed[task.id] = state
                 checks.detail(model, task, store.detail(task.id))
@@ -90,7 +96,10 @@ class StoreMachine(RuleBasedStateMachine):
         def send():
             if answers := self._both("enqueue", (inserts,), lambda model: model.enqueue(inserts)):
                 stored, expected = answers
-                assert stored.records == [task_id and self.model.seen[task_id] for task_id in expected]
+                assert [record and record.id for record in stored.records] == expected
+                # A debounce may change a task after an earlier item of the call has been answered with it.
+                if not any(insert_params.debounce for insert_params in inserts[1:]):
+                    assert stored.records == [task_id and self.model.seen[task_id] for task_id in expected]
 
         self._send(send)
 
@@ -100,7 +109,21 @@ class StoreMachine(RuleBasedStateMachine):
         request.outcomes = [ask.outcome(job) for job in self._some_jobs(ask.pick(0, 1, 1, 3))]
         request.renewals = [ask.renewal(job) for job in self._some_jobs(ask.pick(0, 0, 2))]
         request.claim_request = ask.claim_request() if ask.chance(0.75) else None
+        request.peek = ask.peek() if ask.chance(0.2) else None
         self._send_exchange(request)
+
+    def contend(self):
+        """As pools of workers at one limit: each asks in turn, while its slots and tokens come free."""
+        ask = self.ask
+        self.enqueue(ask.contenders())
+        for _ in range(4):
+            self.clock.now = self.model.now = self.clock.now + ask.seconds(0, 0, 0.5, 1)
+            held = [job for job in self.jobs if job.token in self.model.claims]
+            outcomes = [ask.completion(job) for job in held if not job.has_no_limits and ask.chance(0.6)]
+            self.note(f"the time is {self.clock.now}")
+            self._send_exchange(
+                Exchange(outcomes, claim_request=ask.claim_request(), maintenance=ask.chance(0.5))
+            )
 
     def drain(self):
         """As a worker with a backlog: complete what it holds, claim more, and seldom do maintenance."""
@@ -108,9 +131,7 @@ class StoreMachine(RuleBasedStateMachine):
         for _ in range(2):
             self.enqueue(ask.plain_inserts())
             held = [job for job in self.jobs if job.queue == PLAIN_QUEUE and job.token in self.model.claims]
-            claim_request = replace(
-                ask.claim_request(fewest=2), queues=[PLAIN_QUEUE], repeat=False, full=False
-            )
+            claim_request = replace(ask.claim_request(2, [PLAIN_QUEUE]), repeat=False, full=False)
             request = Exchange(
                 [ask.completion(job) for job in held],
                 claim_request=claim_request,
@@ -152,8 +173,13 @@ class StoreMachine(RuleBasedStateMachine):
                 chain = ask.chain(job.id)
                 self._both("enqueue", (chain,), lambda model, chain=chain: model.enqueue(chain))
                 parents = [chain[-1].id]
+            elif ask.chance(0.2):
+                parents = ask.task_ids(1, lambda task: task.lines and not task.status.final)
             parents += ["gone"] * ask.chance(0.1)
-            self._agree("watch", (job.id, job.token, parents))
+            answer = self._call("watch", job.id, job.token, parents)
+            assert answer == self.model.watch(job.id, job.token, parents, answer)
+            self.model.follow_parents()
+            self.reached.add(answer[0])
             if ask.chance(0.5):
                 self._exchange(Exchange([ask.outcome(job)]))
 
@@ -189,6 +215,23 @@ class StoreMachine(RuleBasedStateMachine):
         self._call("pause", *lane, not resume)
         (pauses.remove if resume else pauses.add)(lane)
 
+    def set_share(self):
+        request, (key, weight) = self.ask.fresh("request"), self.ask.share()
+        self.model.weights[key] = weight
+        self.model.weights = {key: weight for key, weight in sorted(self.model.weights.items()) if weight}
+
+        def send():
+            self._call("set_share", request, key, weight)
+            assert self.store.shares("", 100) == [Share(*item) for item in self.model.weights.items()]
+
+        self._send(send)
+
+    def set_limit(self):
+        request, (key, override) = self.ask.fresh("request"), self.ask.override()
+        self._send(lambda: self._call("set_limit", request, key, override))
+        kept = [limit_state.rule.key for limit_state in self.store.limit_states("", 100)]
+        self.model.set_limit(key, override, key in kept)
+
     def put_key_value(self):
         ask = self.ask
         args = ask.pick("x", "y"), ask.data(), ask.seconds(2, 600), ask.pick(None, 0, 1, 2), ask.inserts(2)
@@ -205,7 +248,14 @@ class StoreMachine(RuleBasedStateMachine):
             request, claim_request=request.claim_request and replace(request.claim_request, repeat=True)
         )
         self.resends.append((self.clock.now, lambda: self._exchange(again)))
-        return self._exchange(request)
+        reply = latest = self._exchange(request)
+        # A store may answer `more` instead of going on, but a worker that asks again must get to the end.
+        asked, tries = request.claim_request, 0
+        while asked and latest.more and not asked.filled_by(latest.jobs):
+            asked, tries = self.ask.again(asked), tries + 1
+            assert tries < 5, "the claims never come to rest"
+            latest = self._exchange(Exchange(claim_request=asked, maintenance=request.maintenance))
+        return reply
 
     def _exchange(self, request):
         model, claim_request = self.model, request.claim_request
@@ -223,11 +273,13 @@ class StoreMachine(RuleBasedStateMachine):
         if request.maintenance:
             model.maintenance()
         model.follow_parents()
-        unfilled = claim_request and order.follow_claim(model, claim_request, reply.jobs)
+        left = claims.follow_claim(model, claim_request, reply) if claim_request else []
         assert claim_request or not reply.jobs
         assert reply.records == [model.seen[job.id] for job in reply.jobs if claim_request.full] or reply.more
         if request.maintenance:
-            checks.next_at(model, reply, order.refills(model, claim_request) if unfilled else ())
+            checks.next_at(model, reply, waiters.wake_times(model, left))
+        if request.peek and not reply.more:
+            claims.check_peek(model, request.peek, reply.peeked)
         model.follow_parents()
         self.jobs += [job for job in reply.jobs if job not in self.jobs]
         return reply
@@ -272,5 +324,5 @@ class StoreMachine(RuleBasedStateMachine):
     def _agree(self, method, args, on_model=None):
         if answers := self._both(method, args, on_model or (lambda model: getattr(model, method)(*args))):
             assert answers[0] == answers[1]
-            if method in ("watch", "signal"):
-                self.reached.add(answers[0][0] if method == "watch" else answers[0])
+            if method == "signal":
+                self.reached.add(answers[0])

@@ -17,28 +17,37 @@ from dibs.core.records import (
     KeyValue,
     Kind,
     Outcome,
+    Place,
     Rule,
     Status,
     Step,
     Verdict,
 )
 from dibs.errors import InvalidTask, KeyConflict
-from tests.stores.machine.values import FAILED, OPEN, Bucket, Claim, Task
+from tests.stores.machine.lines import Lines
+from tests.stores.machine.values import FAILED, OPEN, Bucket, Claim, Task, debounce_line
 
 LONGEST_REPRIEVE = 3_600 * SECOND
+ABSORBED = "an enqueue replaced the payload of a pending task"
+KEPT_ITS_PLACE = "a dead letter was replayed ahead of others in its line"
 
 
 class Model:
-    def __init__(self, now):
-        self.now = self.maintenance_at = now
+    def __init__(self, now, reached):
+        self.now = now
+        self.reached = reached  # what the runs came across, so that a test can tell they went deep
         self.seen = {}  # the store's records after the call that is being followed
         self.tasks = {}
         self.claims = {}  # by token, cancelled leases included
         self.endings = {}  # token -> (kind, when)
         self.buckets = {}
+        self.lines = Lines()
+        self.weights = {}
+        self.subscriptions = {}
         self.pauses = set()
         self.key_values = {}  # name -> (entry, when it expires)
         self.deleted = set()  # (id, origin)
+        self.absorbed = {}  # the id of an enqueue -> that of the task that took its payload
         self.turns = {}  # session -> (turn, the tokens it used)
         self.tallies = defaultdict(Counter)
         self.stored = self.fence = 0
@@ -49,6 +58,16 @@ class Model:
 
     def unfinished(self):
         return [task for task in self.tasks.values() if not task.status.final]
+
+    def ready(self):
+        due = [task for task in self.tasks.values() if task.due]
+        return [task for task in due if not self.has_cancelled_lease(task) and not self.lines.blocker(task)]
+
+    def asked_for(self, task, within, surely):
+        times = [
+            s.asked_at if surely else s.perhaps_asked_at for s in self.subscriptions.values() if s.wants(task)
+        ]
+        return any(at is not None and self.now - at <= within for at in times)
 
     def children(self, task):
         return [child for child in self.tasks.values() if task.id in child.parents]
@@ -97,6 +116,7 @@ class Model:
         self.tallies[task.lane].update(started=1, wait_time=self.now - task.run_at)
         task.status, task.token, task.awaits = Status.RUNNING, token, None
         task.worker, task.started_at = claim_request.worker, self.now
+        task.is_waiter = task.was_too_costly = False
         task.attempts += 1
         task.claims += 1
         task.max_attempts = task.max_attempts or (claim_request.names or {}).get(task.insert_params.name)
@@ -126,9 +146,10 @@ class Model:
             self._end(claim, Outcome(task.id, claim.token, Kind.LOST, status, LOST))
 
     def maintenance(self):
-        self.maintenance_at = self.now
         old = self._old()
         for task in self.unfinished():
+            if task.sleeping and not task.debounce_line:
+                task.cause = "its timer", task.age
             task.sleeping = task.run_at > self.now
             if task.timeout_at is not None and task.timeout_at <= self.now:
                 self._wake(task)
@@ -156,10 +177,24 @@ class Model:
             state = task.parents[parent] = self.tasks[parent].state
             if task.status is Status.WAITING and not (task.awaits or "").startswith(SIGNAL):
                 self._judge(task)
+                task.cause = (parent, task.seq) if len(task.parents) == 1 else None
             elif state != FAILED and (task.status is Status.UPSTREAM_FAILED or task.stopped_by == parent):
                 self._restart(task, Kind.REVIVED)
         while self._blamed:
             assert self.tasks[self._blamed.pop()].state == FAILED, "only a failed parent is blamed"
+        self.fill_lines()
+
+    def fill_lines(self):
+        ordered = [task for task in self.ready() if task.order_line]
+        self.lines.admit([task for task in ordered if not self.lines.holds(task, task.order_line)], self.seen)
+        for task in self.tasks.values():
+            task.cause = None
+
+    def set_limit(self, key, override, kept):
+        bucket = self._bucket(key)
+        bucket.define(bucket.declared, override, self.now)
+        if not kept:
+            self._forget_limits([key])
 
     def change(self, change, task_id):
         task = self.tasks.get(task_id)
@@ -184,6 +219,7 @@ class Model:
     def cancel(self, task, kind, error):
         if task.status is Status.RUNNING:
             self.claims[task.token].cancelled_lease = True
+            self.lines.hand_over(self.claims[task.token])
         task.history.append(kind)
         task.error = error
         self._finish(task, Status.CANCELLED)
@@ -222,16 +258,14 @@ class Model:
             steps[name] = Step(name, value, self.now, {d.id: a for d, a in answers if a not in (None, d.id)})
         return verdict, steps[name]
 
-    def watch(self, task_id, token, parents):
+    def watch(self, task_id, token, parents, answer):
         if (verdict := self.guard(task_id, token)) is not Verdict.OK:
             return verdict, None
         if gone := [parent for parent in parents if parent not in self.tasks]:
             return Verdict.PARENT_GONE, gone[0]
         for parent in parents:
-            above = [parent]
-            for ancestor in above:
-                above += self.tasks[ancestor].parents.keys() - set(above)
-            if task_id in above:
+            # A store may or may not search on through a cancelled lease that is first in a line.
+            if task_id in self._ancestors(parent, cancelled_leases=answer == (Verdict.CYCLE, parent)):
                 return Verdict.CYCLE, parent
         self.tasks[task_id].parents |= self._states(parents)
         return Verdict.OK, None
@@ -252,7 +286,18 @@ class Model:
         self.key_values[name] = KeyValue(name, value, version + 1, self.now), self.now + ttl
         return True
 
+    def _ancestors(self, task_id, cancelled_leases):
+        found = [task_id]
+        for ancestor in found:
+            task = self.tasks[ancestor]
+            found += {*task.parents, *(t.id for t in self.lines.waited_for(task, cancelled_leases))} - {
+                *found
+            }
+        return found
+
     def _store(self, insert_params):
+        if taker := self.absorbed.get(insert_params.id):
+            return taker if taker in self.tasks else None
         if (insert_params.id, insert_params.origin) in self.deleted:
             return None
         if twin := self.tasks.get(insert_params.id):
@@ -263,12 +308,16 @@ class Model:
             return holder.id
         if not set(insert_params.after) <= self.tasks.keys():
             raise InvalidTask("after")
-        self.stored += 1
         run_at = self.now + insert_params.delay if insert_params.run_at is None else insert_params.run_at
-        task = Task(
-            insert_params, self.stored, self.now, run_at, insert_params.max_attempts, insert_params.limits
-        )
+        if line := debounce_line(insert_params):
+            run_at = max(run_at, self.now + insert_params.quiet)
+            if (last := self.lines.last(line)) and not last.claims and not last.replayed:
+                return self._absorb(last, insert_params, run_at)
+        self.stored += 1
+        given = insert_params.max_attempts, insert_params.limits, insert_params.payload
+        task = Task(insert_params, self.stored, self.now, run_at, *given, cause=("its enqueue", self.stored))
         self.tasks[task.id] = task
+        self.lines.join(task, line)
         self._define_limits(task)
         if not insert_params.after:
             self._queue(task, Status.QUEUED)
@@ -277,7 +326,22 @@ class Model:
         self._judge(task)
         return task.id
 
+    def _absorb(self, task, insert_params, wanted_at):
+        self.reached.add(ABSORBED)
+        self.absorbed[insert_params.id] = task.id
+        task.payload, task.cause = insert_params.payload, None
+        due = min(wanted_at, max(task.created_at + insert_params.max_wait, task.run_at))
+        if max(due, task.run_at) > self.now:
+            task.run_at = due
+        if due > self.now:
+            self._queue(task, Status.QUEUED)
+            self.lines.leave(task, task.order_line)
+        elif task.sleeping and task.id in self.seen:
+            task.sleeping = self.seen[task.id].place is Place.TIMER  # It may be left to maintenance.
+        return task.id
+
     def _end(self, claim, outcome):
+        self.lines.leave(claim, *claim.task.lines)
         if not claim.cancelled_lease:
             self.endings[claim.token] = outcome.kind, self.now
             self._apply(claim.task, outcome)
@@ -348,6 +412,8 @@ class Model:
     def _restart(self, task, kind, fresh=False):
         if self.holder(task.insert_params.unique):
             return Verdict.UNIQUE_TAKEN
+        if (last := self.lines.last(task.debounce_line)) and not last.claims:
+            return Verdict.SUCCESSOR_PENDING
         if not set(task.insert_params.after) <= self.tasks.keys():
             return Verdict.PARENT_GONE
         if (
@@ -358,7 +424,10 @@ class Model:
         task.history += [Kind.COMPLETED, kind] if task.status is Status.COMPLETED else [kind]
         task.parents = self._states(task.insert_params.after if fresh else task.parents)
         task.steps = {} if fresh else task.steps
-        task.attempts = task.claims = 0
+        if task.blocks and len(self.lines.members[task.order_line]) > 1:
+            self.reached.add(KEPT_ITS_PLACE)
+        self.lines.join(task, task.debounce_line)
+        task.attempts, task.claims, task.replayed = 0, 0, True
         task.started_at = task.finished_at = task.spared_at = task.worker = task.token = None
         task.result = task.error = task.progress = task.stopped_by = None
         if kind is Kind.REPLAYED:
@@ -372,20 +441,23 @@ class Model:
         self._queue(task, Status.QUEUED)
 
     def _queue(self, task, status):
-        task.status, task.sleeping = status, task.run_at > self.now
+        task.status, task.sleeping, task.is_waiter = status, task.run_at > self.now, False
 
     def _finish(self, task, status):
         task.status, task.finished_at, task.awaits, task.timeout_at = status, self.now, None, None
         task.token = task.token if status is Status.COMPLETED else None
+        self.lines.leave(task, *([task.debounce_line] if task.blocks else task.lines))
         self._forget_limits(task.keys)
 
     def _delete(self, task):
         del self.tasks[task.id]
+        self.lines.leave(task, task.order_line)
         self.deleted.add((task.id, task.insert_params.origin))
         return Verdict.OK
 
     def _old(self):
-        return [task for task in self.tasks.values() if task.status.final and task.kept_until <= self.now]
+        final = [task for task in self.tasks.values() if task.status.final and not task.blocks]
+        return [task for task in final if task.kept_until <= self.now]
 
     def _states(self, parents):
         return {parent: self.tasks[parent].state for parent in parents}
@@ -399,12 +471,12 @@ class Model:
     def _define_limits(self, task, only_forgotten=False):
         for rule in task.limits or ():
             bucket = self._bucket(rule.key)
-            if not only_forgotten or bucket.rule == Rule(rule.key):
-                bucket.define(rule, self.now)
+            if not only_forgotten or bucket.declared == Rule(rule.key):
+                bucket.define(rule, bucket.override, self.now)
 
     def _forget_limits(self, keys):
         for key in keys:
             bucket = self.buckets[key]
             idle = bucket.affords_at(bucket.rule.burst, self.now) <= self.now
-            if idle and not self.used(key) and not self.users(key):
+            if idle and not bucket.override and not self.used(key) and not self.users(key):
                 del self.buckets[key]

@@ -2,6 +2,8 @@
 
 from itertools import count
 
+from msgspec.structs import replace
+
 from dibs.core.records import (
     SECOND,
     SIGNAL,
@@ -11,10 +13,13 @@ from dibs.core.records import (
     InsertParams,
     Kind,
     Outcome,
+    Peek,
     Renewal,
     Rule,
     Status,
+    subscription_id,
 )
+from dibs.core.rotation import fair_hash
 
 NAMES, QUEUES = ["mail", "mail", "sync"], ["main", "main", "main", "slow"]
 PLAIN_QUEUE = "plain"  # its tasks have none of the options that keep a store from its short cuts
@@ -26,7 +31,9 @@ RULES = {
     "rate": [Rule("rate", 0, 1.0, SECOND, 2.0), Rule("rate", 0, 1.0, 4 * SECOND, 1.0)],
     "both": [Rule("both", 2, 2.0, 4 * SECOND, 3.0), Rule("both", 1)],
 }
-FEATURES = ["delay", "key", "after", "unique", "expires", "limits", "keep"]
+OVERRIDES = [(0, 2.0, SECOND, 1.0), (0, 1.0, SECOND, 4.0), (1,), (3,), (3, 1.0, 2 * SECOND, 4.0)]
+FAIR_KEYS = ["acme", "bolt", "cogs"]
+FEATURES = ["delay", "key", "after", "unique", "expires", "limits", "keep", "fair", "order", "debounce"]
 
 
 class Requests:
@@ -37,6 +44,8 @@ class Requests:
         self._turns = {"a": count(1), "b": count(1)}
         # Each run leans on a few features, since a deep bug needs many tasks that share one.
         self._odds = {feature: random.choice([0.05, 0.25, 0.7]) for feature in FEATURES}
+        # Most claims come from these few pools of workers, so that each one's cursors get far.
+        self._pools = [(None, None), ({"mail": None}, None), ({"sync": 4}, None), self._pool()]
 
     def pick(self, *options):
         return self.random.choice(options)
@@ -86,7 +95,22 @@ class Requests:
                     self.pick(None, 1, 2),
                     self.seconds(None, 0, 0, 2),
                 )
-            inserts.append(insert_params)
+            inserts.append(self._with_fair_key(insert_params) if self.chance(0.1) else insert_params)
+        return inserts
+
+    def contenders(self):
+        """Tasks of several lanes, keys and costs that share a limit."""
+        key = self.pick(*RULES)
+        shared = self.pick(*RULES[key])
+        inserts = []
+        for _ in range(self.pick(1, 3, 4)):
+            own = [rule for rule in self._limits() if rule.key != key and self.chance(0.3)]
+            insert_params = InsertParams(self.fresh("t"), self.pick(*NAMES), self.pick(*QUEUES), b"")
+            insert_params.limits, insert_params.cost = (shared, *own), self.pick(0.5, 0.5, 1.0, 2.0)
+            insert_params.priority = self.pick(0, 0, 1)
+            inserts.append(
+                self._with_fair_key(insert_params) if self.chance(self._odds["fair"]) else insert_params
+            )
         return inserts
 
     def chain(self, parent):
@@ -95,6 +119,8 @@ class Requests:
 
     def _insert_params(self, siblings):
         uses = {feature for feature, odds in self._odds.items() if self.chance(odds)}
+        if "debounce" in uses:
+            uses -= {"key", "after", "unique"}
         insert_params = InsertParams(
             self.fresh("t"), self.pick(*NAMES), self.pick(*QUEUES), self.data(), self.data()
         )
@@ -120,6 +146,20 @@ class Requests:
             insert_params.limits, insert_params.cost = self._limits(), self.pick(1.0, 1.0, 0.5, 2.0)
         if "keep" in uses:
             insert_params.keep = self.seconds(0, 2, 30)
+        if "order" in uses:
+            insert_params.order, insert_params.order_skips_dead = (
+                self.pick("o1", "o1", "o2"),
+                self.chance(0.4),
+            )
+        if "debounce" in uses:
+            insert_params.debounce = self.pick("d1", "d1", "d2")
+            insert_params.quiet = self.seconds(0, 0, 0.25, 1, 2)
+            insert_params.max_wait = insert_params.quiet + self.seconds(0, 1, 30)
+        return self._with_fair_key(insert_params) if "fair" in uses else insert_params
+
+    def _with_fair_key(self, insert_params):
+        insert_params.fair = self.pick(*FAIR_KEYS)
+        insert_params.fair_hash = fair_hash(insert_params.fair)
         return insert_params
 
     def _limits(self):
@@ -127,18 +167,39 @@ class Requests:
             self.pick(*RULES[key]) for key in self.random.sample(list(RULES), self.pick(0, 1, 1, 1, 2, 2))
         )
 
-    def claim_request(self, fewest=1):
+    def _pool(self):
+        names = {name: self.pick(None, 1, 4) for name in self.some(NAMES, 2)}
+        return self.pick(None, names), self.pick(None, [self.pick(*QUEUES)])
+
+    def claim_request(self, fewest=1, queues=None):
         requester = self.pick(*self._turns)
         tokens = [f"{next(self._numbers):032x}" for _ in range(max(fewest, self.pick(1, 1, 2, 3, 8)))]
         claim_request = ClaimRequest(
             requester, next(self._turns[requester]), f"w{requester}", self.seconds(2, 5, 30), tokens
         )
-        if self.chance(0.3):
-            claim_request.names = {name: self.pick(None, 1, 4) for name in self.some(NAMES, 2)}
-        if self.chance(0.2):
-            claim_request.queues = [self.pick(*QUEUES)]
+        names, usual_queues = self.pick(self._pools[0], self._pools[0], *self._pools, self._pool())
+        claim_request.names, claim_request.queues = names, queues or usual_queues
+        if self.chance(0.7):
+            claim_request.subscription = subscription_id(names, claim_request.queues)
         claim_request.repeat, claim_request.full = self.chance(0.1), self.chance(0.2)
         return claim_request
+
+    def again(self, claim_request):
+        tokens = [f"{next(self._numbers):032x}" for _ in claim_request.tokens]
+        return replace(claim_request, turn=next(self._turns[claim_request.requester]), tokens=tokens)
+
+    def peek(self):
+        return Peek({name: self.pick(1, 2, 99) for name in self.some(NAMES, 2)}, self._pool()[1])
+
+    def share(self):
+        return self.pick(*FAIR_KEYS), self.pick(None, 0.25, 0.5, 1.5, 2.0, 3.0)
+
+    def override(self):
+        overridden = [key for key, bucket in self.model.buckets.items() if bucket.override]
+        if overridden and self.chance(0.5):
+            return self.pick(*overridden), None
+        key = self.pick(*RULES)
+        return key, self.pick(None, *(Rule(key, *bounds) for bounds in OVERRIDES))
 
     def completion(self, job):
         return Outcome(job.id, job.token, Kind.COMPLETED, Status.COMPLETED, self.result())
@@ -175,6 +236,9 @@ class Requests:
         if self.chance(0.4):
             statuses = [Status.RUNNING if action is Action.CANCEL else Status.CANCELLED]
         change = Change(self.fresh("request"), action, self.task_ids(2, lambda task: task.status in statuses))
+        blockers = [task.id for task in self.model.tasks.values() if task.blocks]
+        if blockers and action is not Action.CANCEL and self.chance(0.5):
+            change.ids = [self.pick(*blockers)]
         culprits = [task.stopped_by for task in self.model.tasks.values() if task.stopped_by]
         if culprits and action is Action.REPLAY and self.chance(0.5):
             change.ids = [self.pick(*culprits)]

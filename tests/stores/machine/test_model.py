@@ -4,7 +4,12 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from dibs.core.records import Kind, Place, Status, Verdict
 from dibs.errors import InvalidTask, KeyConflict
+from tests.stores.machine.claims import TOOK_ITS_TURN
 from tests.stores.machine.machine import STEADY, StoreMachine
+from tests.stores.machine.model import ABSORBED, KEPT_ITS_PLACE
+from tests.stores.machine.waiters import SAVED_UP, SHARED_ROOM
+
+SITUATIONS = {STEADY, TOOK_ITS_TURN, ABSORBED, KEPT_ITS_PLACE, SAVED_UP, SHARED_ROOM}
 
 
 def lengths(runs):
@@ -52,5 +57,5 @@ def test_it_does_so_in_every_state_and_with_every_verdict(store, clock, runs, st
         except Exception as error:
             error.add_note("\n".join([f"seed {seed}, after these calls:", *calls]))
             raise
-    everything = {*Status, *Place, *Kind, *Verdict, InvalidTask, KeyConflict, STEADY}
+    everything = {*Status, *Place, *Kind, *Verdict, InvalidTask, KeyConflict, *SITUATIONS}
     assert everything - reached <= {Kind.NOT_REVIVED}
