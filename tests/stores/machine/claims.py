@@ -9,7 +9,7 @@ TOOK_ITS_TURN = "a task started before an older one of another fair key"
 
 
 def follow_claim(model, claim_request, reply):
-    """Check the store's jobs and start them in the model. Returns the tasks that it wanted and had to leave."""
+    """Check the store's jobs and start them in the model. Returns the wanted tasks that it had to leave."""
     jobs = reply.jobs
     subscription = model.subscriptions.setdefault(
         claim_request.subscription_id(), Subscription(claim_request.names, claim_request.queues)
@@ -73,7 +73,7 @@ def _ask(model, subscription):
 
 
 def _follow_expiries(model):
-    """A claim may expire the tasks that it meets. Returns those that this made ready while it was under way."""
+    """A claim may expire the tasks that it meets. Returns the tasks whose chances that changed midway."""
     before = model.ready()
     for task in model.unfinished():
         if model.overdue(task) and task.id in model.seen and model.seen[task.id].status.final:
