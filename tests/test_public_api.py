@@ -47,7 +47,7 @@ def test_every_type_in_a_public_signature_is_exported(module):
         for node, _ in member.definitions
         for annotation in filter(None, annotations_of(node))
         for kind in dibs_types_in(annotation, member.module)
-        if not api.is_exported(kind, ("dibs", module))
+        if not api.is_exported(kind, ("dibs", "dibs.client.admin", module))
     }
     assert hidden == set()
 

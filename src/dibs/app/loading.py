@@ -27,7 +27,10 @@ def _anchor_import_path() -> None:
 
 
 def load_app(target: str) -> App:
-    """Import the app, looking in the working directory first. Errors in its own code pass through."""
+    """Import the app that `MODULE:APP` names, looking in the working directory first, and return it.
+
+    Raises `ConfigError` if there is no such app. Errors in the app's own code pass through.
+    """
     place, _, attribute = target.partition(":")
     module_name = place.removesuffix(".py").removeprefix("./").replace("/", ".")
     if not all(part and not part.isspace() for part in module_name.split(".")):
