@@ -19,6 +19,7 @@ from dibs.core.model import (
     Figures,
     Inspection,
     LaneFigures,
+    LimitBounds,
     LimitInfo,
     LogEntry,
     Page,
@@ -26,6 +27,7 @@ from dibs.core.model import (
     Progress,
     Relative,
     ScheduleInfo,
+    ShareInfo,
     Stats,
     StepInfo,
     Task,
@@ -33,7 +35,7 @@ from dibs.core.model import (
     Totals,
     WorkerInfo,
 )
-from dibs.core.options import Backoff, HasId, Limit, NewTask, Options, TaskLike
+from dibs.core.options import Backoff, Debounce, HasId, Limit, NewTask, Options, Order, TaskLike
 from dibs.core.records import Finding, Status
 from dibs.core.validation import Duration
 from dibs.errors import (
@@ -77,6 +79,7 @@ __all__ = [
     "Client",
     "ConfigError",
     "Context",
+    "Debounce",
     "DibsError",
     "Duration",
     "Durations",
@@ -93,10 +96,12 @@ __all__ = [
     "LaneFigures",
     "LeaseLost",
     "Limit",
+    "LimitBounds",
     "LimitInfo",
     "LogEntry",
     "NewTask",
     "Options",
+    "Order",
     "Page",
     "Pause",
     "Progress",
@@ -104,6 +109,7 @@ __all__ = [
     "Retry",
     "RetryOn",
     "ScheduleInfo",
+    "ShareInfo",
     "Snooze",
     "Stats",
     "Status",

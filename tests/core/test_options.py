@@ -24,6 +24,9 @@ BAD = {
     "after": [7, [None], "", [NewTask("unsent")], ["a"] * 20_001],
     "on_upstream_failure": ["ignore", True],
     "limit": ["llm", 3, [Limit("a", 1)] * 17],
+    "fair": [*TEXTS, "{}", "{a!r}", "{a"],
+    "order": [*TEXTS, "{0}", ["a"]],
+    "debounce": [5, "doc:{doc}"],
     "cost": [-1, NAN, "1"],
 }
 

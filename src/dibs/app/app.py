@@ -215,8 +215,12 @@ class App:
             chosen = validation.text("name", function.__name__ if name is None else name)
             if chosen in self._handlers:
                 raise InvalidTask(f"name: this app already has a handler {chosen!r}; give one of them name=")
-            self._handlers[chosen] = Handler(self, function, chosen, resolved, scope, module=module, **traits)
-            return self._handlers[chosen]
+            handler: Handler[Any, Any, Any] = Handler(
+                self, function, chosen, resolved, scope, module=module, **traits
+            )
+            handler._checked(resolved)
+            self._handlers[chosen] = handler
+            return handler
 
         return register if function is None else register(function)
 

@@ -14,7 +14,7 @@ from dibs.app.refs import read_result
 from dibs.app.steps import Steps
 from dibs.app.waits import Waits
 from dibs.client import history, reading
-from dibs.client.results import handler_context
+from dibs.client.results import handler_context, inherited_fair
 from dibs.core import codec, validation
 from dibs.core.ids import derive, new_id
 from dibs.core.records import Job, Record, Status, Verdict
@@ -57,6 +57,7 @@ class Context(Steps, Waits):
             suspect=False,
             has_no_limits=False,
             cost=1,
+            fair=inherited_fair(),
         )
         made = cls(handler, job, lease=0)
         made._holds_slot = False
@@ -79,6 +80,11 @@ class Context(Steps, Waits):
     def queue(self) -> str:
         """The queue that the task is on."""
         return self._job.queue
+
+    @property
+    def fair(self) -> str | None:
+        """The task's fair key, which the tasks that it enqueues inherit unless they have their own."""
+        return self._job.fair
 
     @property
     def attempt(self) -> int:

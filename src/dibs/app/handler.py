@@ -15,11 +15,12 @@ from dibs.app.definition import Definition
 from dibs.app.refs import TaskRef
 from dibs.client.claims import known_id
 from dibs.client.collector import Collector, open_collector
-from dibs.client.results import handler_context
+from dibs.client.results import handler_context, inherited_fair
 from dibs.client.sending import send
-from dibs.core import building, codec, options
+from dibs.core import building, codec, options, templates
 from dibs.core.options import NewTask, Options, ResolvedOptions, TaskLike
 from dibs.core.records import InsertParams, Stored
+from dibs.errors import InvalidTask
 
 P = ParamSpec("P")
 R = TypeVar("R")  # This is the type of the result.
@@ -67,19 +68,20 @@ class Handler(Definition, Generic[P, R, C]):
     def using(self, **changes: Unpack[Options]) -> Self:
         """Return a copy of this handler that enqueues with these options in place of its own.
 
-        Raises `InvalidTask` for an unknown option or a bad value.
+        Raises `InvalidTask` for an unknown option, a bad value, or options that cannot be combined.
         """
         other = copy.copy(self)
-        other._options = options.resolve(changes, self._options)
+        other._options = self._checked(options.resolve(changes, self._options))
         return other
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> TaskRef[R]:
         """Store a task that calls the handler with these arguments, and return its `TaskRef`.
 
         A repeated `key`, or a `unique` string that an unfinished task has, returns a ref to the existing
-        task. Raises `InvalidTask` if an argument is missing, unknown or would not come back equal from JSON,
-        `TooLarge` if the payload is over `max_payload`, and `KeyConflict` if the key already names a task
-        with another payload.
+        task. So does `debounce` while a task is pending, and that task gets these arguments. Raises
+        `InvalidTask` if an argument is missing, unknown or would not come back equal from JSON, `TooLarge` if
+        the payload is over `max_payload`, and `KeyConflict` if the key already names a task with another
+        payload.
         """
         params, session = self._params(kwargs, args), self._app._session
         if collector := open_collector(session):
@@ -90,9 +92,10 @@ class Handler(Definition, Generic[P, R, C]):
         """Store a task that calls the handler with these arguments, and return its `TaskRef`.
 
         A repeated `key`, or a `unique` string that an unfinished task has, returns a ref to the existing
-        task. Raises `InvalidTask` if an argument is missing, unknown or would not come back equal from JSON,
-        `TooLarge` if the payload is over `max_payload`, and `KeyConflict` if the key already names a task
-        with another payload.
+        task. So does `debounce` while a task is pending, and that task gets these arguments. Raises
+        `InvalidTask` if an argument is missing, unknown or would not come back equal from JSON, `TooLarge` if
+        the payload is over `max_payload`, and `KeyConflict` if the key already names a task with another
+        payload.
         """
         params = self._params(kwargs, args)
         if collector := open_collector(self._app._session):
@@ -116,11 +119,12 @@ class Handler(Definition, Generic[P, R, C]):
         data, _ = building.encode_payload(self.name, payload, app._session.max_payload)
         data, _ = signature.encode(signature.decode(app, data), app._session.max_payload)
         task = NewTask(self.name, codec.decode(data))
-        task._options = options.resolve(changes, self._options)
+        task._options = self._checked(options.resolve(changes, self._options))
+        task._defaults = signature.defaults if task._options.has_templates else None
         if task._options.limit:
-            # A NewTask has no handler to ask for defaults, so those that its limit keys name go in its
-            # payload.
-            named = {f.split(".")[0] for x in task._options.limit for f in options.template_fields("", x.key)}
+            # The defaults that limit keys name also go in the payload. Stored tasks have them there, and a
+            # repeated `key` is compared with those.
+            named = {name for limit in task._options.limit for name in templates.arguments("", limit.key)}
             defaults = {name: value for name, value in signature.defaults.items() if name in named}
             task.payload = {**defaults, **codec.decode(data)}
         return task
@@ -128,9 +132,24 @@ class Handler(Definition, Generic[P, R, C]):
     def _params(self, kwargs: Mapping[str, Any], args: tuple[Any, ...] = ()) -> InsertParams:
         session, resolved = self._app._session, self._options
         payload, outputs = self._signature.encode(kwargs, session.max_payload, args)
-        defaults = self._signature.defaults if resolved.limit else None
+        defaults = self._signature.defaults if resolved.has_templates else None
         meta = session.meta(self.name, resolved.queue) if session.enqueue_hooks else None
-        return building.insert_params(self.name, payload, resolved, outputs, meta, defaults)
+        return building.insert_params(
+            self.name, payload, resolved, outputs, meta, defaults, inherited_fair=inherited_fair()
+        )
+
+    def _checked(self, resolved: ResolvedOptions) -> ResolvedOptions:
+        """Return the options, or raise `InvalidTask` if a key template names no argument of the handler."""
+        parameters = self._signature.interface.parameters
+        for option, template in resolved.key_templates().items():
+            for name in templates.arguments(option, template):
+                if not any(name == one.name or one.kind is one.VAR_KEYWORD for one in parameters):
+                    takes = ", ".join(one.name for one in parameters) or "none"
+                    raise InvalidTask(
+                        f"{option}: {template!r} names {name!r}, which is not an argument of {self.name!r}; "
+                        f"it takes {takes}"
+                    )
+        return resolved
 
     def _collected(self, collector: Collector, params: InsertParams) -> TaskRef[R]:
         collector.add([params], self._options.connection)  # A batch with a key changes the id here.

@@ -46,6 +46,7 @@ class HandlerDescription:
         """Return its name and options as a `dibs.client.admin.TaskTemplate`."""
         template = TaskTemplate(self._handler.name)
         template._options = self._handler._options
+        template._defaults = self.defaults
         return template
 
     def check_result(self, result: Any) -> None:

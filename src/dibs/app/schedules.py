@@ -77,5 +77,5 @@ def declare(
         validation.integer("catch_up", catch_up, 0, 1_000),
         skip_if_running,
     )
-    schedule.params(0)  # This refuses a limit whose key cannot be filled now, and not at the first tick.
+    schedule.params(0)  # This refuses a key that cannot be filled now, and not at the first tick.
     return schedule

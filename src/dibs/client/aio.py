@@ -26,6 +26,7 @@ from dibs.core.model import (
     LogEntry,
     Page,
     ScheduleInfo,
+    ShareInfo,
     Stats,
     Task,
     TaskError,
@@ -99,11 +100,14 @@ class AsyncClient:
         """Store a task for the handler `name`, with `payload` as its keyword arguments, and return it.
 
         A repeated `key` or `request_id` returns the existing task. So does a `unique` string that an
-        unfinished task has, and the new payload is then discarded. Raises `TooLarge` if the payload is over
-        `max_payload`, and `KeyConflict` if the key already names a task with another payload.
+        unfinished task has, and the new payload is then discarded. With `debounce`, a pending task takes the
+        payload and is returned. Raises `TooLarge` if the payload is over `max_payload`, and `KeyConflict` if
+        the key already names a task with another payload.
         """
         task = NewTask(name, payload, **options)
-        return (await self._submit(producing.order(self._client._session, [task], request_id=request_id)))[0]
+        return (await self._submit(producing.prepare(self._client._session, [task], request_id=request_id)))[
+            0
+        ]
 
     async def enqueue_many(self, tasks: Iterable[NewTask], *, connection: Any = None) -> builtins.list[Task]:
         """Check all of the tasks, store them, and return them in order. Raises as `enqueue` does.
@@ -111,7 +115,7 @@ class AsyncClient:
         Up to 20,000 tasks and 64 MB are stored together or not at all, and more than that is stored in parts.
         With `connection`, they are stored in your own SQL transaction.
         """
-        return await self._submit(producing.order(self._client._session, tasks, connection))
+        return await self._submit(producing.prepare(self._client._session, tasks, connection))
 
     async def result(self, task_id: TaskLike, timeout: Duration | None = None) -> Any:
         """Wait for the task to end, and return its result as JSON values.
@@ -315,13 +319,13 @@ class AsyncClient:
         """
         return await self._in_thread(self._client.purge, status, older_than, queue=queue, name=name)
 
-    async def delete(self, task_id: TaskLike) -> None:
-        """Delete one final task, with its history and steps.
+    async def delete(self, task_id: TaskLike, *, request_id: str | None = None) -> None:
+        """Delete one final task, with its history and steps. If it blocks an order key, the next task starts.
 
-        Raises `InvalidState` if it has not ended or a dependent may still need it, and `TaskNotFound` if it
-        is not kept.
+        Calls with the same `request_id` take effect once. Raises `InvalidState` if it has not ended or a
+        dependent may still need it, and `TaskNotFound` if it is not kept.
         """
-        await self._in_thread(self._client.delete, task_id)
+        await self._in_thread(self._client.delete, task_id, request_id=request_id)
 
     async def pause(self, queue: str | None = None, name: str | None = None) -> None:
         """Start no more tasks of this queue, name, or both; with neither, of any. Running tasks go on."""
@@ -370,6 +374,51 @@ class AsyncClient:
         """Return up to `limit` of the limits in use, sorted by key and starting after the key `after`."""
         return await self._in_thread(self._client.limits, limit, after)
 
+    async def set_share(self, key: str, weight: float | None, *, request_id: str | None = None) -> None:
+        """Give a fair key `weight` starts in each round, from 0.01 to 1,000,000. None restores 1.
+
+        It takes the filled key, and applies to tasks that are already queued. Calls with the same
+        `request_id` take effect once.
+        """
+        await self._in_thread(self._client.set_share, key, weight, request_id=request_id)
+
+    async def shares(self, limit: int = 100, after: str | None = None) -> builtins.list[ShareInfo]:
+        """Return up to `limit` of the weights that are set, sorted by key and starting after `after`."""
+        return await self._in_thread(self._client.shares, limit, after)
+
+    async def set_limit(
+        self,
+        key: str,
+        *,
+        concurrency: int | None = None,
+        rate: float | None = None,
+        per: Duration | None = None,
+        burst: float | None = None,
+        request_id: str | None = None,
+    ) -> None:
+        """Set bounds on the limit with this filled key, which outrank the declared ones until `clear_limit`.
+
+        It replaces any earlier call's bounds. Without `concurrency`, or without `rate`, that bound stays as
+        the code declares it. `per` and `burst` belong to `rate`, and default as in `Limit`. Calls with the
+        same `request_id` take effect once.
+        """
+        await self._in_thread(
+            self._client.set_limit,
+            key,
+            concurrency=concurrency,
+            rate=rate,
+            per=per,
+            burst=burst,
+            request_id=request_id,
+        )
+
+    async def clear_limit(self, key: str, *, request_id: str | None = None) -> None:
+        """Undo `set_limit`, so that the limit is as the code declares it. If it was not set, do nothing.
+
+        Calls with the same `request_id` take effect once.
+        """
+        await self._in_thread(self._client.clear_limit, key, request_id=request_id)
+
     async def doctor(self) -> builtins.list[Finding]:
         """Check the store's settings and that every unfinished task has a worker, and return the findings."""
         return await self._in_thread(self._client.doctor)
@@ -377,12 +426,12 @@ class AsyncClient:
     async def _in_thread(self, method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await call_store(self._client._session, lambda: method(*args, **kwargs))
 
-    async def _submit(self, order: producing.Order) -> builtins.list[Task]:
-        tasks = producing.collected(self._client._session, order)
+    async def _submit(self, wanted: producing.Submission) -> builtins.list[Task]:
+        tasks = producing.collected(self._client._session, wanted)
         if tasks is None:
             tasks = []
-            for part in producing.parts(order.inserts):
-                stored = await self._send(part, order.connection)
+            for part in producing.parts(wanted.inserts):
+                stored = await self._send(part, wanted.connection)
                 tasks += views.new_tasks(part, stored.records, stored.now)
         return tasks
 

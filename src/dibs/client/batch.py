@@ -16,7 +16,7 @@ from dibs.core.ids import derive, digest, new_origin
 from dibs.core.records import BATCH_SIZE, InsertParams, Query, Record, Stored
 from dibs.errors import InvalidTask, KeyConflict
 
-# How many pages of older tasks a resubmitted batch searches for the holder of a unique string.
+# How many pages of older tasks a resubmitted batch searches for the one that answered for a member.
 _MAX_PAGES = 100
 
 
@@ -73,7 +73,9 @@ class Batch:
         whole = derive(*(f"{task.id} {task.name} {digest(task.payload)} {task.after}" for task in inserts))
         origin = new_origin()
         for member in members:
-            member.digest, member.origin = whole, origin
+            # A debounced member may leave no task of its own, only the store's receipt. With an origin that
+            # repeats, that receipt keeps a resubmission from putting old arguments over newer ones.
+            member.digest, member.origin = whole, int(whole[:12], 16) if member.debounce else origin
         if self._connection is not None:
             # A read on another connection would not see the caller's transaction, and might wait for it.
             return False
@@ -82,9 +84,9 @@ class Batch:
             return False
         if kept[0].digest != whole:
             raise KeyConflict(kept[0].id)
-        uniques = [params for params in inserts if params.unique]
-        records = fetch(self._session, [params.id for params in uniques], slim=True)
-        absent = [params for params, record in zip(uniques, records, strict=True) if record is None]
+        shared = [params for params in inserts if _shared_key(params)]
+        records = fetch(self._session, [params.id for params in shared], slim=True)
+        absent = [params for params, record in zip(shared, records, strict=True) if record is None]
         self._tasks.replace_ids(_first_holders(self._session, absent, kept[-1]))
         return True
 
@@ -93,14 +95,19 @@ class Batch:
         self._tasks.replace_ids({params.id: record.id for params, record in answers if record})
 
 
-def _first_holders(session: StoreSession, absent: list[InsertParams], member: Record) -> dict[str, str]:
-    """Map each absent task's id to the task that held its unique string when the batch was first stored.
+def _shared_key(task: InsertParams | Record) -> object:
+    """Return what lets one task answer for another: a unique string, or a name and a debounce key."""
+    return (task.name, task.debounce) if task.debounce else task.unique
 
-    The store does not record which task that was, so this searches for an older task that has the string and
+
+def _first_holders(session: StoreSession, absent: list[InsertParams], member: Record) -> dict[str, str]:
+    """Map each absent task's id to the task that held its shared key when the batch was first stored.
+
+    The store does not record which task that was, so this searches for an older task that has the key and
     had not ended by then. It finds none if the holder, or the absent task itself, has been deleted since.
     """
-    wanted = {params.unique for params in absent}
-    holders: dict[str | None, str] = {}
+    wanted = {_shared_key(params) for params in absent}
+    holders: dict[object, str] = {}
     # A holder nearly always has the same name as its duplicate, so that narrower search comes first.
     for name in [*{params.name for params in absent}, None]:
         pages = _pages_before(session, member.seq + 1, name)
@@ -108,16 +115,17 @@ def _first_holders(session: StoreSession, absent: list[InsertParams], member: Re
         while len(holders) < len(wanted) and searched < _MAX_PAGES and (page := next(pages, None)):
             searched += 1
             for task in page:
-                if task.unique in wanted and (task.finished_at or member.created_at) >= member.created_at:
-                    holders.setdefault(task.unique, task.id)
+                key = _shared_key(task)
+                if key in wanted and (task.finished_at or member.created_at) >= member.created_at:
+                    holders.setdefault(key, task.id)
     if len(holders) < len(wanted) and searched == _MAX_PAGES:
         warnings.warn(
-            "this batch was stored before, and the task that answered one of its unique members is too far "
-            "back to find, so that ref names no task; enqueue unique tasks outside a batch with a key",
+            "this batch was stored before, and the task that answered a unique or debounced member is too "
+            "far back to find, so that ref names no task; enqueue such tasks outside a batch with a key",
             RuntimeWarning,
             stacklevel=5,
         )
-    return {params.id: holders[params.unique] for params in absent if params.unique in holders}
+    return {params.id: holder for params in absent if (holder := holders.get(_shared_key(params)))}
 
 
 def _pages_before(session: StoreSession, seq: int, name: str | None) -> Iterator[list[Record]]:

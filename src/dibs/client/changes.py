@@ -111,8 +111,9 @@ def change_one(
     raise InvalidState(f"cannot {verb} task {task_id}: {_REFUSALS.get(verdict, state)}")
 
 
-def delete(session: StoreSession, task_id: str) -> None:
-    (verdict,) = send(session, Change(new_id(), Action.DELETE, [task_id]))
+def delete(session: StoreSession, task_id: str, request_id: str | None) -> None:
+    request = new_id() if request_id is None else derive(Action.DELETE, task_id, request_id)
+    (verdict,) = send(session, Change(request, Action.DELETE, [task_id]))
     if verdict is Verdict.MISSING:
         raise TaskNotFound(task_id)
     if verdict is Verdict.NEEDED:

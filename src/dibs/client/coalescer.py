@@ -7,7 +7,7 @@ import contextvars
 from collections import deque
 from typing import NamedTuple
 
-from dibs.client.sending import asend, try_send
+from dibs.client.sending import asend, has_keys, try_send
 from dibs.client.session import StoreSession
 from dibs.client.threads import run_in_thread
 from dibs.core.records import InsertParams, Stored
@@ -95,7 +95,7 @@ class EnqueueCoalescer:
         """An open transaction holds some request's key, so each that has a key is sent on its own."""
         unkeyed = []
         for request in requests:
-            if any(params.digest or params.unique for params in request.inserts):
+            if has_keys(request.inserts):
                 self._start_separate_write(request)
             else:
                 unkeyed.append(request)

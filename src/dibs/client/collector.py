@@ -1,7 +1,7 @@
 """Holding back the tasks that are enqueued inside a batch or a step, so that one write stores them all.
 
 A caller gets its ref or `Task` before that write. If the store then finds that an existing task has the same
-`unique` string, it keeps that task instead, and the id that the caller was given has to be replaced.
+`unique` string or debounce key, it keeps that task instead, and the caller's id has to be replaced.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class Collector:
         self.inserts: list[InsertParams] = []
         self.members: list[InsertParams] = []  # These are the tasks whose ids derive from `key`.
         self.id_setters: dict[str, list[Callable[[str], None]]] = {}
-        self._unique_ids: set[str] = set()
+        self._provisional_ids: set[str] = set()
         self._size = 0
         self._lock = threading.Lock()  # Threads that copy the context share the collector.
 
@@ -66,14 +66,14 @@ class Collector:
                 if self.key is not None and params.digest is None:
                     params.id = derive("batch", self.key, str(len(self.inserts)))
                     self.members.append(params)
-                if params.unique:
-                    self._unique_ids.add(params.id)
+                if params.unique or params.debounce:
+                    self._provisional_ids.add(params.id)
                 self._size += len(params.payload)
                 self.inserts.append(params)
 
     def on_duplicate(self, params: InsertParams, set_id: Callable[[str], None]) -> None:
-        """Call `set_id` with the existing task's id, if this task turns out to duplicate a unique one."""
-        if params.unique:
+        """Call `set_id` with the existing task's id, if one turns out to answer for this task."""
+        if params.unique or params.debounce:
             self.id_setters.setdefault(params.id, []).append(set_id)
 
     def replace_ids(self, aliases: dict[str, str]) -> None:
@@ -92,14 +92,14 @@ class Collector:
             raise TooLarge(f"batch: over the limit of {MAX_BATCH:,} tasks; split it")
         if count > 1 and self._size + sum(len(params.payload) for params in tasks) > MAX_BYTES:
             raise TooLarge(f"batch: its payloads are over the limit of {MAX_BYTES >> 20} MB; split it")
-        new_unique_ids: set[str] = set()
+        added: set[str] = set()
         for params in tasks:
-            if self._unique_ids or new_unique_ids:
+            if self._provisional_ids or added:
                 named = [*params.after, *map(bytes.decode, _REF.findall(params.payload))]
-                if not (self._unique_ids.isdisjoint(named) and new_unique_ids.isdisjoint(named)):
+                if not (self._provisional_ids.isdisjoint(named) and added.isdisjoint(named)):
                     raise InvalidTask(
-                        "after: a unique task cannot be a parent or an argument within its batch, since "
-                        "another task may answer for it; enqueue it first"
+                        "after: a debounced or unique task cannot be a parent or an argument within its "
+                        "batch, since another task may answer for it; enqueue it first"
                     )
-            if params.unique:
-                new_unique_ids.add(params.id)
+            if params.unique or params.debounce:
+                added.add(params.id)

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Unpack
 
-from msgspec.structs import replace
-
 from dibs.client import producing
 from dibs.client.sync import Client
-from dibs.core import building
+from dibs.core import building, options
 from dibs.core.ids import keyed_id
 from dibs.core.model import Task
 from dibs.core.options import NewTask, Options
@@ -23,13 +21,13 @@ class PreparedTask:
 
     def __init__(self, client: Client, task: NewTask, *, request_id: str | None = None) -> None:
         self._session = client._session
-        self._order = producing.order(self._session, [task], request_id=request_id)
-        self.id: str = self._order.inserts[0].id
-        """The id that the task will have, unless another task holds its unique string."""
+        self._submission = producing.prepare(self._session, [task], request_id=request_id)
+        self.id: str = self._submission.inserts[0].id
+        """The id that the task will have, unless another answers for it by `unique` or `debounce`."""
 
     def store(self) -> Task:
         """Enqueue the task, and return it as `Client.enqueue` does."""
-        return producing.submit(self._session, self._order)[0]
+        return producing.submit(self._session, self._submission)[0]
 
 
 class TaskTemplate:
@@ -38,9 +36,10 @@ class TaskTemplate:
     Raises `InvalidTask` if the name or an option is refused.
     """
 
-    def __init__(self, name: str, **options: Unpack[Options]) -> None:
-        self._options = NewTask(name, **options)._options
+    def __init__(self, name: str, **given: Unpack[Options]) -> None:
+        self._options = NewTask(name, **given)._options
         self._name = name
+        self._defaults: Mapping[str, Any] | None = None
 
     @property
     def queue(self) -> str:
@@ -58,6 +57,11 @@ class TaskTemplate:
         return self._options.unique
 
     @property
+    def is_debounced(self) -> bool:
+        """Whether its tasks have the `debounce` option."""
+        return self._options.debounce is not None
+
+    @property
     def after(self) -> tuple[str, ...]:
         """The ids of the tasks that its tasks run after."""
         return self._options.after
@@ -68,8 +72,9 @@ class TaskTemplate:
 
     def new_task(self, payload: Mapping[str, Any], key: str | None = None) -> NewTask:
         """Return a task for `Client.enqueue_many`. Raises `InvalidTask` if the key is refused."""
-        task = NewTask(self._name, payload, key=key)
-        task._options = replace(self._options, key=task._options.key) if key else self._options
+        task = NewTask(self._name, payload)
+        task._options = self._options if key is None else options.resolve({"key": key}, self._options)
+        task._defaults = self._defaults
         return task
 
     def check(self, client: Client, payload: Mapping[str, Any], key: str | None = None) -> bytes:
@@ -78,6 +83,8 @@ class TaskTemplate:
         Neither the store nor an enqueue hook is called.
         """
         data, _ = building.encode_payload(self._name, payload, client._session.max_payload)
-        # This fills the keys of the task's limits, which fails if the payload lacks an argument.
-        building.insert_params(self._name, data, self.new_task(payload, key)._options)
+        # This fills the task's key templates, which fails if the payload lacks an argument.
+        building.insert_params(
+            self._name, data, self.new_task(payload, key)._options, defaults=self._defaults
+        )
         return data

@@ -11,6 +11,7 @@ from msgspec.structs import force_setattr
 
 from dibs.client import views
 from dibs.client.collector import MAX_BYTES, open_collector
+from dibs.client.results import inherited_fair
 from dibs.client.sending import send
 from dibs.client.session import StoreSession
 from dibs.core import building, validation
@@ -21,20 +22,20 @@ from dibs.core.records import InsertParams
 from dibs.errors import InvalidTask, shown
 
 
-class Order(NamedTuple):
+class Submission(NamedTuple):
     """The checked and encoded tasks of one enqueue call, with the caller's connection if it gave one."""
 
     inserts: list[InsertParams]
     connection: Any
 
 
-def order(
+def prepare(
     session: StoreSession, tasks: Iterable[NewTask], connection: Any = None, request_id: str | None = None
-) -> Order:
+) -> Submission:
     """Check and encode the tasks. This does not call the store."""
     if not isinstance(tasks, Iterable):
         raise InvalidTask(f"tasks: expected a list of dibs.NewTask objects, got {shown(tasks)}")
-    given, made, limit = list(tasks), [], session.max_payload
+    given, made, limit, fair = list(tasks), [], session.max_payload, inherited_fair()
     for task, task_id in zip(given, new_ids(len(given)), strict=True):
         if not isinstance(task, NewTask):
             raise InvalidTask(f"tasks: expected dibs.NewTask objects, got {shown(task)}")
@@ -44,14 +45,18 @@ def order(
             connection = theirs
         payload, outputs = building.encode_payload(task.name, task.payload, limit)
         meta = session.meta(task.name, task._options.queue) if session.enqueue_hooks else None
-        made.append(building.insert_params(task.name, payload, task._options, outputs, meta, None, task_id))
+        made.append(
+            building.insert_params(
+                task.name, payload, task._options, outputs, meta, task._defaults, task_id, fair
+            )
+        )
     if request_id is not None and made[0].digest is None:
         made[0].id = derive("request", made[0].name, validation.text("request_id", request_id))
         made[0].digest = digest(made[0].payload)
-    return Order(made, connection)
+    return Submission(made, connection)
 
 
-def collected(session: StoreSession, wanted: Order) -> list[Task] | None:
+def collected(session: StoreSession, wanted: Submission) -> list[Task] | None:
     """Hand the tasks to an open batch or step, and return them. Return None if no batch or step is open."""
     collector = open_collector(session)
     if collector is None:
@@ -64,7 +69,7 @@ def collected(session: StoreSession, wanted: Order) -> list[Task] | None:
     return tasks
 
 
-def submit(session: StoreSession, wanted: Order) -> list[Task]:
+def submit(session: StoreSession, wanted: Submission) -> list[Task]:
     """Store the tasks, or hand them to an open batch or step, and return them."""
     tasks = collected(session, wanted)
     if tasks is None:

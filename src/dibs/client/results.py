@@ -25,6 +25,12 @@ handler_context: ContextVar[Any] = ContextVar("dibs_context", default=None)
 _GRACE = 1.0
 
 
+def inherited_fair() -> str | None:
+    """Return the fair key of the handler that is running, which the tasks that it enqueues inherit."""
+    running = handler_context.get()
+    return None if running is None else running.fair
+
+
 def record(session: StoreSession, task_id: str, slim: bool = False) -> Record:
     (found,) = reading.fetch(session, [task_id], slim)
     if found is None:

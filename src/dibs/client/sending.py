@@ -18,12 +18,17 @@ def send(session: StoreSession, inserts: Sequence[InsertParams], connection: Any
     return joining.enqueue(session.store, inserts, connection)
 
 
+def has_keys(inserts: Sequence[InsertParams]) -> bool:
+    """Whether the tasks have a key that an open transaction could hold."""
+    return any(params.digest or params.unique or params.debounce for params in inserts)
+
+
 def try_send(session: StoreSession, inserts: Sequence[InsertParams]) -> Stored | None:
     """As `send`, but stores nothing and returns None if a key is held by someone's open transaction.
 
     Only PostgreSQL locks single keys, so only it has `try_enqueue`.
     """
-    if any(params.digest or params.unique for params in inserts):
+    if has_keys(inserts):
         return session.call(lambda store: getattr(store, "try_enqueue", store.enqueue)(inserts))
     return send(session, inserts)
 

@@ -11,7 +11,7 @@ from typing import Any, Self, Unpack
 
 from msgspec.structs import replace
 
-from dibs.client import changes, claims, history, producing, reading, registry, results, views
+from dibs.client import changes, claims, history, overrides, producing, reading, registry, results, views
 from dibs.client.claims import as_token, known_id
 from dibs.client.explain import explain
 from dibs.client.session import StoreSession
@@ -26,6 +26,7 @@ from dibs.core.model import (
     Page,
     Relative,
     ScheduleInfo,
+    ShareInfo,
     Stats,
     Task,
     TaskError,
@@ -100,11 +101,14 @@ class Client:
         """Store a task for the handler `name`, with `payload` as its keyword arguments, and return it.
 
         A repeated `key` or `request_id` returns the existing task. So does a `unique` string that an
-        unfinished task has, and the new payload is then discarded. Raises `TooLarge` if the payload is over
-        `max_payload`, and `KeyConflict` if the key already names a task with another payload.
+        unfinished task has, and the new payload is then discarded. With `debounce`, a pending task takes the
+        payload and is returned. Raises `TooLarge` if the payload is over `max_payload`, and `KeyConflict` if
+        the key already names a task with another payload.
         """
-        order = producing.order(self._session, [NewTask(name, payload, **options)], request_id=request_id)
-        return producing.submit(self._session, order)[0]
+        prepared = producing.prepare(
+            self._session, [NewTask(name, payload, **options)], request_id=request_id
+        )
+        return producing.submit(self._session, prepared)[0]
 
     def enqueue_many(self, tasks: Iterable[NewTask], *, connection: Any = None) -> builtins.list[Task]:
         """Check all of the tasks, store them, and return them in order. Raises as `enqueue` does.
@@ -112,7 +116,7 @@ class Client:
         Up to 20,000 tasks and 64 MB are stored together or not at all, and more than that is stored in parts.
         With `connection`, they are stored in your own SQL transaction.
         """
-        return producing.submit(self._session, producing.order(self._session, tasks, connection))
+        return producing.submit(self._session, producing.prepare(self._session, tasks, connection))
 
     def claim(
         self,
@@ -352,13 +356,13 @@ class Client:
         statuses = _among(wanted.status, _FINAL, "purged")
         return changes.change_many(self._session, Action.DELETE, statuses, wanted, older_than=age)
 
-    def delete(self, task_id: TaskLike) -> None:
-        """Delete one final task, with its history and steps.
+    def delete(self, task_id: TaskLike, *, request_id: str | None = None) -> None:
+        """Delete one final task, with its history and steps. If it blocks an order key, the next task starts.
 
-        Raises `InvalidState` if it has not ended or a dependent may still need it, and `TaskNotFound` if it
-        is not kept.
+        Calls with the same `request_id` take effect once. Raises `InvalidState` if it has not ended or a
+        dependent may still need it, and `TaskNotFound` if it is not kept.
         """
-        changes.delete(self._session, known_id(task_id))
+        changes.delete(self._session, known_id(task_id), _request(request_id))
 
     def pause(self, queue: str | None = None, name: str | None = None) -> None:
         """Start no more tasks of this queue, name, or both; with neither, of any. Running tasks go on."""
@@ -422,14 +426,46 @@ class Client:
 
     def limits(self, limit: int = 100, after: str | None = None) -> builtins.list[LimitInfo]:
         """Return up to `limit` of the limits in use, sorted by key and starting after the key `after`."""
-        size = validation.integer("limit", limit, 1, 1_000)
-        start = "" if after is None else validation.text("after", after, validation.MAX_KEY)
-        # No entry has the empty kind, so this call only reads the store's time.
-        now, _ = self._session.call(lambda store: store.key_values(""))
-        return [
-            views.limit(limit_state, now)
-            for limit_state in self._session.call(lambda store: store.limit_states(start, size))
-        ]
+        return overrides.limits(self._session, limit, after)
+
+    def set_share(self, key: str, weight: float | None, *, request_id: str | None = None) -> None:
+        """Give a fair key `weight` starts in each round, from 0.01 to 1,000,000. None restores 1.
+
+        It takes the filled key, and applies to tasks that are already queued. Calls with the same
+        `request_id` take effect once.
+        """
+        overrides.set_share(self._session, key, weight, request_id)
+
+    def shares(self, limit: int = 100, after: str | None = None) -> builtins.list[ShareInfo]:
+        """Return up to `limit` of the weights that are set, sorted by key and starting after `after`."""
+        return overrides.shares(self._session, limit, after)
+
+    def set_limit(
+        self,
+        key: str,
+        *,
+        concurrency: int | None = None,
+        rate: float | None = None,
+        per: Duration | None = None,
+        burst: float | None = None,
+        request_id: str | None = None,
+    ) -> None:
+        """Set bounds on the limit with this filled key, which outrank the declared ones until `clear_limit`.
+
+        It replaces any earlier call's bounds. Without `concurrency`, or without `rate`, that bound stays as
+        the code declares it. `per` and `burst` belong to `rate`, and default as in `Limit`. Calls with the
+        same `request_id` take effect once.
+        """
+        overrides.set_limit(
+            self._session, key, overrides.rule(key, concurrency, rate, per, burst), request_id
+        )
+
+    def clear_limit(self, key: str, *, request_id: str | None = None) -> None:
+        """Undo `set_limit`, so that the limit is as the code declares it. If it was not set, do nothing.
+
+        Calls with the same `request_id` take effect once.
+        """
+        overrides.set_limit(self._session, key, None, request_id)
 
     def doctor(self) -> builtins.list[Finding]:
         """Check the store's settings and that every unfinished task has a worker, and return the findings."""

@@ -9,8 +9,19 @@ from itertools import accumulate
 
 from msgspec.structs import replace
 
-from dibs.core import codec, token_bucket
-from dibs.core.model import Durations, Figures, LaneFigures, LimitInfo, Pause, Progress, Stats, Task, Totals
+from dibs.core import codec, lines, token_bucket
+from dibs.core.model import (
+    Durations,
+    Figures,
+    LaneFigures,
+    LimitBounds,
+    LimitInfo,
+    Pause,
+    Progress,
+    Stats,
+    Task,
+    Totals,
+)
 from dibs.core.records import (
     DEFAULT_MAX_ATTEMPTS,
     RUN_BUCKETS,
@@ -20,6 +31,7 @@ from dibs.core.records import (
     LimitState,
     QueueCounts,
     Record,
+    Rule,
     Status,
 )
 from dibs.core.task_spec import spec_or_default
@@ -53,6 +65,9 @@ def task(record: Record) -> Task:
         progress=Progress(*progress) if isinstance(progress, list) and len(progress) == 2 else None,
         key=spec_or_default(record.spec).key,
         unique=record.unique,
+        fair=record.fair,
+        order=record.order,
+        debounce=record.debounce,
     )
 
 
@@ -64,7 +79,7 @@ def new_tasks(inserts: Iterable[InsertParams], records: Iterable[Record | None],
         if record:
             tasks.append(task(record))
             continue
-        due = now + params.delay if params.run_at is None else params.run_at
+        due = lines.first_due(params, now)
         # The arguments are positional because this runs for every task of a bulk enqueue.
         new = Task(
             params.id,
@@ -81,6 +96,8 @@ def new_tasks(inserts: Iterable[InsertParams], records: Iterable[Record | None],
         if params.after or params.digest or params.unique:
             key = spec_or_default(params.spec).key if params.digest else None
             new = replace(new, after=params.after, key=key, unique=params.unique)
+        if params.fair or params.order or params.debounce:
+            new = replace(new, fair=params.fair, order=params.order, debounce=params.debounce)
         tasks.append(new)
     return tasks
 
@@ -96,7 +113,16 @@ def limit(limit_state: LimitState, now: int) -> LimitInfo:
         available=max(0.0, token_bucket.level(limit_state, now)) if rule.rate else None,
         held_until=moment(limit_state.held_until) if limit_state.held_until > now else None,
         tasks=limit_state.users,
+        burst=rule.burst or None,
+        override=_bounds(limit_state.override),
+        declared=_bounds(limit_state.declared),
     )
+
+
+def _bounds(rule: Rule | None) -> LimitBounds | None:
+    if rule is None or not (rule.concurrency or rule.rate):
+        return None
+    return LimitBounds(rule.concurrency or None, rule.rate or None, rule.per / SECOND, rule.burst or None)
 
 
 def stats(queue_counts: QueueCounts) -> Stats:

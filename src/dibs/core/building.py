@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from dibs.core import codec, options
+from dibs.core import codec, options, rotation, templates, validation
 from dibs.core.ids import digest, keyed_id, new_id, new_origin
 from dibs.core.options import MAX_BATCH, ResolvedOptions
 from dibs.core.records import InsertParams
@@ -59,8 +59,9 @@ def insert_params(
     meta: dict[str, str] | None = None,
     defaults: Mapping[str, Any] | None = None,
     task_id: str = "",
+    inherited_fair: str | None = None,
 ) -> InsertParams:
-    """Build one task. `defaults` are the handler's, for limit keys that name an omitted argument."""
+    """Build one task. `defaults` are the handler's, for key templates that name an omitted argument."""
     task = InsertParams(
         task_id or new_id(),
         name,
@@ -71,6 +72,8 @@ def insert_params(
         resolved.delay,
         resolved.run_at,
     )
+    if inherited_fair is not None:
+        task.fair, task.fair_hash = inherited_fair, rotation.fair_hash(inherited_fair)
     if resolved is options.DEFAULT and not outputs and not meta:
         return task
     task.max_attempts, task.keep, task.cost = resolved.max_attempts, resolved.keep, resolved.cost
@@ -79,10 +82,10 @@ def insert_params(
     task.after = tuple(dict.fromkeys((*resolved.after, *outputs))) if outputs else resolved.after
     if len(task.after) > MAX_BATCH:
         raise InvalidTask(f"after: {name!r} has over {MAX_BATCH:,} parents; join them in stages")
-    if resolved.limit is not None:
-        task.limits = options.rules(
-            resolved.limit, resolved.cost, {**(defaults or {}), **codec.decode(payload)}
-        )
+    if resolved.debounce and outputs:
+        raise options.not_with_debounce("another task's .output")
+    if resolved.has_templates:
+        _fill_keys(task, resolved, {**(defaults or {}), **codec.decode(payload)})
     if resolved.key is not None:
         task.id, task.digest, task.origin = keyed_id(name, resolved.key), digest(payload), new_origin()
     if resolved.key or resolved.backoff or resolved.timeout or outputs or meta:
@@ -91,3 +94,18 @@ def insert_params(
             Spec(resolved.key, backoff, resolved.timeout, bool(outputs), meta or {})
         )
     return task
+
+
+def _fill_keys(task: InsertParams, resolved: ResolvedOptions, arguments: Mapping[str, Any]) -> None:
+    if resolved.limit is not None:
+        task.limits = options.rules(resolved.limit, resolved.cost, arguments)
+    if resolved.fair:
+        task.fair = templates.fill("fair", resolved.fair, arguments)
+        task.fair_hash = rotation.fair_hash(task.fair)
+    if order := resolved.order:
+        task.order = templates.fill("order", order.key, arguments)
+        task.order_skips_dead = order.on_dead == "continue"
+    if debounce := resolved.debounce:
+        task.debounce = templates.fill("debounce", debounce.key, arguments)
+        task.quiet = validation.duration("quiet", debounce.quiet)
+        task.max_wait = validation.duration("max_wait", debounce.max_wait)

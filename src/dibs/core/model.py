@@ -77,6 +77,12 @@ class Task(Struct, frozen=True):
     """The `key` option that it was enqueued with."""
     unique: str | None = None
     """The `unique` option that it was enqueued with."""
+    fair: str | None = None
+    """Its fair key, filled in or inherited."""
+    order: str | None = None
+    """Its order key, filled in."""
+    debounce: str | None = None
+    """Its debounce key, filled in."""
 
 
 class Claim(Struct, frozen=True):
@@ -265,6 +271,19 @@ class Relative(Struct, frozen=True):
     """Its status."""
 
 
+class LimitBounds(Struct, frozen=True):
+    """The bounds of a limit, as an operator set them or as the code declares them."""
+
+    concurrency: int | None
+    """How many tasks may run at once, or None if this is not given."""
+    rate: float | None
+    """The cost that may start in each period, or None if this is not given."""
+    per: float
+    """The length of that period, in seconds."""
+    burst: float | None
+    """The cost that may start at once, or None if there is no rate."""
+
+
 class LimitInfo(Struct, frozen=True):
     """The state of a `Limit` that is in use."""
 
@@ -284,6 +303,21 @@ class LimitInfo(Struct, frozen=True):
     """When a hold from `Snooze(hold=...)` ends, or None if there is no hold."""
     tasks: int
     """How many unfinished tasks have this limit."""
+    burst: float | None = None
+    """The cost that may start at once, or None if there is no rate."""
+    override: LimitBounds | None = None
+    """What `Client.set_limit` has set, or None. The fields above are the bounds that are in force."""
+    declared: LimitBounds | None = None
+    """While there is an override, what the code declares. This is None until a task has named the limit."""
+
+
+class ShareInfo(Struct, frozen=True):
+    """The weight that `Client.set_share` has given a fair key."""
+
+    key: str
+    """The fair key, with any arguments filled in."""
+    weight: float
+    """How many starts it gets in each round. A key with no share gets 1."""
 
 
 class Inspection(Struct, frozen=True):

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import math
 import random
-import string
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timedelta
-from enum import Enum
 from typing import Any, Literal, Protocol, TypedDict, Unpack
 
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
-from dibs.core import validation
-from dibs.core.records import Rule
+from dibs.core import templates, validation
+from dibs.core.records import SECOND, Rule
 from dibs.core.validation import MAX_KEY, Duration
 from dibs.errors import InvalidTask, shown, unknown_parent
 
@@ -73,7 +71,7 @@ class Limit(Struct, frozen=True):
     """The cost that may start at once. By default this is the rate, and at least 1."""
 
     def __post_init__(self) -> None:
-        template_fields("limit key", validation.text("limit key", self.key, MAX_KEY))
+        templates.check("limit key", self.key)
         validation.duration("limit per", self.per, positive=True)
         if self.concurrency is None and self.rate is None:
             raise InvalidTask(f"limit {self.key!r}: give a concurrency, a rate or both")
@@ -87,57 +85,66 @@ class Limit(Struct, frozen=True):
                 raise InvalidTask(f"limit {self.key!r}: burst needs a rate")
 
 
-def template_fields(field: str, template: str) -> list[str]:
-    """Return the arguments that a limit's key names in braces."""
-    try:
-        parts = [part for part in string.Formatter().parse(template) if part[1] is not None]
-    except ValueError as error:
-        raise InvalidTask(f"{field}: {shown(template)}: {error}; write a literal brace twice") from None
-    for _, name, spec, conversion in parts:
-        if spec or conversion or not all(word.isidentifier() for word in (name or "").split(".")):
-            raise InvalidTask(f"{field}: {shown(template)} may hold only {{argument}} or {{argument.field}}")
-    return [name or "" for _, name, _, _ in parts]
+class Order(Struct, frozen=True):
+    """The `order` option in full. Tasks that share its key run one at a time, in enqueue order.
+
+    Raises `InvalidTask` if the key is not a template, or `on_dead` is neither of its two values.
+    """
+
+    key: str
+    """The line's name. `{argument}` or `{argument.field}` in it is filled from each task's payload."""
+    on_dead: Literal["block", "continue"] = "block"
+    """With "block", a dead letter holds back the tasks behind it until it is replayed or deleted."""
+
+    def __post_init__(self) -> None:
+        templates.check("order key", self.key)
+        if self.on_dead not in ("block", "continue"):
+            raise InvalidTask(f"order on_dead: must be 'block' or 'continue', got {shown(self.on_dead)}")
 
 
-def fill(field: str, template: str, arguments: Mapping[str, Any]) -> str:
-    """Fill a limit's key from a decoded payload, so that every producer spells it the same."""
-    if "{" not in template and "}" not in template:
-        return template
-    filled = ""
-    for literal, path, _, _ in string.Formatter().parse(template):
-        filled += literal
-        if path is None:
-            continue
-        value: Any = arguments
-        for name in path.split("."):
-            if not isinstance(value, Mapping) or name not in value:
-                raise InvalidTask(f"{field}: {template!r} needs the argument {path!r}, which was not given")
-            value = value[name]
-            # The codec may have tagged one member of a union.
-            if isinstance(value, dict) and "$union" in value:
-                value = value.get("$value", value)
-        if isinstance(value, dict | list):
+class Debounce(Struct, frozen=True):
+    """Turns a burst of enqueues with one name and key into one run, which gets the latest arguments.
+
+    Raises `InvalidTask` if the key is not a template, or `max_wait` is shorter than `quiet`.
+    """
+
+    key: str
+    """What a burst is about. `{argument}` or `{argument.field}` in it is filled from each task's payload."""
+    quiet: Duration
+    """The task is due this long after the latest enqueue."""
+    max_wait: Duration | None = None
+    """It is due no later than this after the first enqueue. The default is ten times `quiet`."""
+
+    def __post_init__(self) -> None:
+        templates.check("debounce key", self.key)
+        quiet = validation.duration("debounce quiet", self.quiet)
+        if self.max_wait is None:
+            force_setattr(self, "max_wait", min(10 * quiet, validation.MAX_DURATION) / SECOND)
+        elif validation.duration("debounce max_wait", self.max_wait) < quiet:
             raise InvalidTask(
-                f"{field}: {template!r} needs {path!r} to be a string or number, known at enqueue"
+                f"debounce max_wait: must be at least quiet ({self.quiet}), got {self.max_wait}"
             )
-        filled += str(value.value if isinstance(value, Enum) else value)
-    return validation.text(field, filled, MAX_KEY)
+
+
+def rule(key: str, limit: Limit) -> Rule:
+    """Return the limit as a store takes it, under its filled key."""
+    rate = float(limit.rate or 0)
+    # A bucket that holds less than 1 would never admit a task of the default cost.
+    burst = limit.burst or (rate and max(rate, 1.0))
+    return Rule(key, limit.concurrency or 0, rate, validation.duration("per", limit.per), float(burst))
 
 
 def rules(limits: tuple[Limit, ...], cost: float, arguments: Mapping[str, Any]) -> tuple[Rule, ...]:
     """Return the limits as a store takes them, with their keys filled in."""
     found: dict[str, Rule] = {}
     for limit in limits:
-        rate = float(limit.rate or 0)
-        key = fill("limit", limit.key, arguments)
-        # A bucket that holds less than 1 would never admit a task of the default cost.
-        burst = limit.burst or (rate and max(rate, 1.0))
-        rule = Rule(key, limit.concurrency or 0, rate, validation.duration("per", limit.per), burst)
-        if found.setdefault(key, replace(rule, burst=float(rule.burst))) != rule:
+        key = templates.fill("limit", limit.key, arguments)
+        filled = rule(key, limit)
+        if found.setdefault(key, filled) != filled:
             raise InvalidTask(f"limit: {key!r} is given twice; put its concurrency and rate in one Limit")
-        if rate and cost > rule.burst:
+        if filled.rate and cost > filled.burst:
             raise InvalidTask(
-                f"cost: {cost:g} can never fit limit {key!r}, whose burst is {rule.burst:g}; lower the "
+                f"cost: {cost:g} can never fit limit {key!r}, whose burst is {filled.burst:g}; lower the "
                 "cost or raise burst"
             )
     return tuple(found.values())
@@ -191,6 +198,12 @@ class Options(TypedDict, total=False):
     """The limits that must all have room before the task starts."""
     cost: float | None
     """How much of each limit's rate a start of this task uses. The default is 1."""
+    fair: str | None
+    """A key template, such as "{tenant}". Keys take turns to start. A handler's tasks inherit its key."""
+    order: str | Order | None
+    """A key template, or an `Order`. Tasks with the same key run one at a time, in enqueue order."""
+    debounce: Debounce | None
+    """While a task with this name and key has yet to start, give it the new arguments and return it."""
     connection: Any
     """Your own connection to the store's SQL database. The task is stored only if you commit."""
 
@@ -214,6 +227,23 @@ class ResolvedOptions(Struct, frozen=True):
     limit: tuple[Limit, ...] | None = None
     cost: float = 1.0
     connection: Any = None
+    fair: str | None = None
+    order: Order | None = None
+    debounce: Debounce | None = None
+
+    @property
+    def has_templates(self) -> bool:
+        """Whether building a task needs its arguments."""
+        return self.limit is not None or bool(self.fair or self.order or self.debounce)
+
+    def key_templates(self) -> dict[str, str]:
+        """Return the templates of those of `fair`, `order` and `debounce` that are set, by option."""
+        found = {"fair": self.fair} if self.fair else {}
+        if self.order:
+            found["order"] = self.order.key
+        if self.debounce:
+            found["debounce"] = self.debounce.key
+        return found
 
 
 DEFAULT = ResolvedOptions()
@@ -233,7 +263,20 @@ def resolve(options: Mapping[str, Any], base: ResolvedOptions = DEFAULT) -> Reso
         raise InvalidTask("delay: give delay or run_at, not both")
     if options.get("delay") is not None:
         changes.setdefault("run_at", None)
-    return replace(base, **changes)
+    resolved = replace(base, **changes)
+    if resolved.debounce:
+        for name in ("key", "unique", "after"):
+            if getattr(resolved, name):
+                raise not_with_debounce(name)
+    return resolved
+
+
+def not_with_debounce(what: str) -> InvalidTask:
+    """Return the error for an option that ties a task to the arguments that it was enqueued with."""
+    return InvalidTask(
+        f"debounce: it cannot be combined with {what}, since a later enqueue replaces the task's arguments; "
+        "leave one of them out"
+    )
 
 
 def _suggestion(name: str) -> str:
@@ -283,6 +326,18 @@ def _limits(field: str, value: Any) -> tuple[Limit, ...]:
     return limits
 
 
+def _order(field: str, value: Any) -> Order:
+    if not isinstance(value, str | Order):
+        raise InvalidTask(f"{field}: expected a string or a dibs.Order, got {shown(value)}")
+    return value if isinstance(value, Order) else Order(templates.check(field, value))
+
+
+def _debounce(field: str, value: Any) -> Debounce:
+    if not isinstance(value, Debounce):
+        raise InvalidTask(f"{field}: expected a dibs.Debounce(key, quiet=seconds), got {shown(value)}")
+    return value
+
+
 def _policy(field: str, value: Any) -> str:
     if value not in ("skip", "run"):
         raise InvalidTask(f"{field}: must be 'skip' or 'run', got {shown(value)}")
@@ -305,6 +360,9 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "expires": lambda field, value: validation.duration(field, value, positive=True),
     "limit": _limits,
     "cost": validation.number,
+    "fair": templates.check,
+    "order": _order,
+    "debounce": _debounce,
     "connection": lambda _, value: value,
 }
 
@@ -312,7 +370,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 class NewTask:
     """A task that is not stored yet, for `Client.enqueue_many`."""
 
-    __slots__ = ("_options", "name", "payload")
+    __slots__ = ("_defaults", "_options", "name", "payload")
 
     def __init__(
         self, name: str, payload: Mapping[str, Any] | None = None, **options: Unpack[Options]
@@ -323,6 +381,7 @@ class NewTask:
         self.payload = payload
         """The handler's keyword arguments as JSON values. They are checked when it is enqueued."""
         self._options = resolve(options) if options else DEFAULT
+        self._defaults: Mapping[str, Any] | None = None  # A handler's, to fill keys that name an omitted one.
 
     def __repr__(self) -> str:
         return f"NewTask({self.name!r}, {shown(self.payload)})"

@@ -15,7 +15,7 @@ from dibs.errors import shown as shown
 
 MAX_NAME = 200
 MAX_KEY = 1_000
-_MAX_DURATION = 36_500 * DAY
+MAX_DURATION = 36_500 * DAY
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _LAST_INSTANT = datetime(2150, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -75,7 +75,7 @@ def duration(field: str, value: object, *, positive: bool = False) -> int:
     elif isinstance(value, bool) or not isinstance(value, int | float):
         raise InvalidTask(f"{field}: expected seconds or a timedelta, got {shown(value)}")
     micros = round(number(field, value, positive=positive) * SECOND)
-    if micros > _MAX_DURATION:
+    if micros > MAX_DURATION:
         raise InvalidTask(f"{field}: must be at most 100 years, got {value} seconds")
     return max(micros, 1) if positive else micros
 

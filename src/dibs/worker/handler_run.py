@@ -17,7 +17,7 @@ from dibs.app.control import Diverged, Fatal, GiveBack, Retry, Snooze, Suspend, 
 from dibs.client.claims import unreadable
 from dibs.client.results import handler_context
 from dibs.client.threads import run_in_thread
-from dibs.core import codec, options, retry
+from dibs.core import codec, options, retry, templates
 from dibs.core.model import TaskError
 from dibs.core.records import SECOND, Outcome, Status
 from dibs.core.task_spec import read_spec, spec_or_default
@@ -235,7 +235,7 @@ class HandlerRun(Context):
         if hold is not None and any(limit.key == hold for limit in self._handler._options.limit or ()):
             with contextlib.suppress(InvalidTask):
                 given = {**self._handler._signature.defaults, **codec.decode(self._job.payload)}
-                return options.fill("hold", hold, given)
+                return templates.fill("hold", hold, given)
         return hold
 
     def _may_retry(self, error: BaseException) -> bool:
