@@ -282,11 +282,9 @@ JSON_FORMS = [
     (Decimal("1.10"), "1.10"),
     ({1}, [1]),
     (Path("a"), "a"),
-    (Point({2: (1,)}), {"x": {"2": [1]}}),
     (Counter([1, None, True, 2.5]), {"1": 2, "null": 1, "2.5": 1}),
     ([range(2), deque([1]), {"a": 1}.keys(), {"a": 1}.values()], [[0, 1], [1], ["a"], [1]]),
     ({numpy.int64(1): numpy.arange(2), "mean": numpy.float32(0.5)}, {"1": [0, 1], "mean": 0.5}),
-    (pydantic.RootModel[list[int]]([1]), [1]),
 ]
 
 
@@ -302,6 +300,13 @@ def test_with_no_annotation_a_result_and_a_step_are_kept_in_their_json_form(harn
 
     assert harness.finish(work.enqueue()) == stored
     assert seen == [stored, stored]
+
+
+@pytest.mark.parametrize(
+    ("value", "stored"), [(Point({2: (1,)}), {"x": {"2": [1]}}), (pydantic.RootModel[list[int]]([1]), [1])]
+)
+def test_so_is_a_result_that_has_fields(harness, value, stored):
+    assert harness.finish(harness.app.task(name="work")(lambda: value).enqueue()) == stored
 
 
 @pytest.mark.parametrize(

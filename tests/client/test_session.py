@@ -41,7 +41,7 @@ def test_the_environment_is_read_at_the_first_call(tmp_path, monkeypatch):
     with dibs.Client() as default, dibs.Client() as late, dibs.Client("memory://", namespace="mine") as given:
         assert list(tmp_path.iterdir()) == []
         default.enqueue("job")
-        assert (default.url, default.namespace) == (f"sqlite:///{tmp_path}/dibs.db", "dibs")
+        assert (default.url, default.namespace) == ("sqlite:///dibs.db", "dibs")
         monkeypatch.setenv("DIBS_URL", "sqlite:///other.db")
         monkeypatch.setenv("DIBS_NAMESPACE", "theirs")
         assert (late.count(), late.namespace, default.count()) == (0, "theirs", 1)

@@ -143,12 +143,20 @@ def test_a_value_is_decoded_by_its_annotation_on_the_first_run_too(queue, app):
     assert seen == [repr([QUOTE, (1, b"x")]), "1.0"] * 2
 
 
-def test_a_value_that_cannot_be_kept_is_not_made_again(queue, app):
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (object(), "cannot be stored: object"),
+        (QUOTE, "is a Quote.*step's type="),
+        ({"a": (QUOTE,)}, "holds one"),
+    ],
+)
+def test_a_value_that_cannot_be_kept_is_not_made_again(queue, app, value, message):
     @app.task
     def job():
-        dibs.context().step("quote", lambda: object())
+        dibs.context().step("quote", lambda: value)
 
-    with pytest.raises(dibs.TaskFailed, match=r"'step:quote' cannot be stored: object") as failure:
+    with pytest.raises(dibs.TaskFailed, match=f"'step:quote' .*{message}") as failure:
         queue.finish(job.enqueue())
     assert failure.value.task.attempts == 1
 

@@ -223,7 +223,8 @@ class Steps(Run):
         # A handler's `enqueue` is annotated with a type variable, and its ref needs no annotation.
         if getattr(fn, "__module__", "") == "dibs.app.handler":
             return codec.PLAIN
-        return returned_by(fn, self._handler._signature.scope, what)
+        shape = returned_by(fn, self._handler._signature.scope, what)
+        return codec.UNANNOTATED_STEP if shape is codec.JSON_FORM else shape
 
     @contextlib.contextmanager
     def _inside(self, call: Call, connection: Any = None) -> Iterator[Collector]:

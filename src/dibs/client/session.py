@@ -7,7 +7,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from dibs.core import codec, validation
@@ -38,6 +38,7 @@ class StoreSession:
         self._url: tuple[str, str | None] | None = None  # The URL, and the folder in which it was given.
         # $DIBS_URL is read only at the first call, and by then the process may have changed directory.
         self._folder = _current_folder()
+        self._written_url = ""
         self._namespace: str | None = None
         self._opened: tuple[Settings, Store] | None = None
         self.timeout = DEFAULT_TIMEOUT
@@ -85,7 +86,8 @@ class StoreSession:
     def _open(self) -> tuple[Settings, Store]:
         with _opening:
             if self._opened is None:
-                url = absolute(*(self._url or (os.environ.get("DIBS_URL") or DEFAULT_URL, self._folder)))
+                written, folder = self._url or (os.environ.get("DIBS_URL") or DEFAULT_URL, self._folder)
+                self._written_url, url = written, absolute(written, folder)
                 namespace = self.namespace
                 # One try gets a third of the timeout, so that a silent connection leaves time to try another.
                 settings = Settings(
@@ -97,6 +99,15 @@ class StoreSession:
     @property
     def settings(self) -> Settings:
         return (self._opened or self._open())[0]
+
+    @property
+    def url(self) -> str:
+        """The URL as the user wrote it, unless a change of directory has made that name another file."""
+        resolved = self.settings.url
+        with suppress(ConfigError):
+            if absolute(self._written_url, _current_folder()) == resolved:
+                return self._written_url
+        return resolved
 
     @property
     def namespace(self) -> str:

@@ -73,7 +73,7 @@ class Client:
     @property
     def url(self) -> str:
         """The store's URL, without its password."""
-        return redact(self._session.settings.url)
+        return redact(self._session.url)
 
     @property
     def namespace(self) -> str:

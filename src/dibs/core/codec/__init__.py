@@ -12,7 +12,15 @@ A small scalar skips all three. typeinfo.py takes annotations apart, and models.
 from dibs.core.codec.failures import decode_error, describe, encode_error, message_of
 from dibs.core.codec.markers import Output, Portable, substitute
 from dibs.core.codec.models import is_field
-from dibs.core.codec.shapes import JSON_FORM, MAX_SIZE, PLAIN, LenientShape, Shape, too_large
+from dibs.core.codec.shapes import (
+    JSON_FORM,
+    MAX_SIZE,
+    PLAIN,
+    UNANNOTATED_STEP,
+    LenientShape,
+    Shape,
+    too_large,
+)
 from dibs.core.codec.values import MAX_DEPTH, UNREADABLE, decode, decode_or_none, fill_outputs
 from dibs.errors import printable
 
@@ -21,6 +29,7 @@ __all__ = [
     "MAX_DEPTH",
     "MAX_SIZE",
     "PLAIN",
+    "UNANNOTATED_STEP",
     "UNREADABLE",
     "LenientShape",
     "Output",

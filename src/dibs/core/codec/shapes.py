@@ -101,6 +101,8 @@ class Shape:
 class LenientShape(Shape):
     """A shape for results, which stores a value that would not come back equal in its JSON form."""
 
+    _takes_objects = True
+
     def decode(self, data: bytes) -> Any:
         try:
             return super().decode(data)
@@ -112,7 +114,7 @@ class LenientShape(Shape):
             return super()._write(value, limit, outputs)
         except (Refusal, TypeError):
             check_storable(value, limit, 0, typed=True)  # This refuses a huge value before it is copied.
-        value = values.json_form(value)
+        value = values.json_form(value, self._takes_objects)
         check_storable(value, limit, 0, typed=True)
         try:
             return encode(value)
@@ -120,5 +122,12 @@ class LenientShape(Shape):
             return values.encode_with_outputs(value, outputs)
 
 
+class _StepShape(LenientShape):
+    """The handler uses a step's value at once, and would fail on a dict where it expects attributes."""
+
+    _takes_objects = False
+
+
 PLAIN = Shape()
 JSON_FORM = LenientShape()
+UNANNOTATED_STEP = _StepShape()

@@ -170,23 +170,31 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     return None
 
 
-def json_form(value: Any, depth: int = 0) -> Any:
-    """Return the value with its collections as lists and dicts, and every key a string."""
+def json_form(value: Any, objects: bool, depth: int = 0) -> Any:
+    """Return the value with its collections as lists and dicts, and every key a string.
+
+    Without `objects`, one that has fields is refused instead of becoming a dict.
+    """
     if depth > MAX_DEPTH:
         raise RecursionError
     if isinstance(value, str | int | float | bytes | bytearray | memoryview | Output):
         return value
+    if not objects and fields_of(value) is not None:
+        raise Refusal(
+            f"is a {type(value).__name__} or holds one, which would come back as a dict; give its type in "
+            "the function's return annotation or the step's type="
+        )
     if dataclasses.is_dataclass(type(value)):
         value = fields_of(value)
     if isinstance(value, Mapping):
-        rebuilt = {_key_text(key): json_form(item, depth + 1) for key, item in value.items()}
+        rebuilt = {_key_text(key): json_form(item, objects, depth + 1) for key, item in value.items()}
         if len(rebuilt) < len(value):
             raise Refusal("has two keys that JSON spells alike, such as 1 and '1'")
         return rebuilt
     if isinstance(value, Sequence | Set | ValuesView):
-        return [json_form(item, depth + 1) for item in value]
+        return [json_form(item, objects, depth + 1) for item in value]
     if hasattr(type(value), "tolist") and not numpy_base(type(value)):
-        return json_form(value.tolist(), depth + 1)
+        return json_form(value.tolist(), objects, depth + 1)
     return value
 
 
