@@ -179,6 +179,15 @@ def test_a_slot_that_is_kept_for_a_pool_that_has_gone_is_given_up(q, clock):
     assert ids(q.claim(**only("job"))) == ["ours"]
 
 
+def test_a_claim_for_no_tasks_keeps_its_lanes_place(q, clock):
+    inserts = [insert_params("bulk", "bulk", limits=slots(1)), insert_params("other", limits=slots(1))]
+    wait_behind_a_holder(q, inserts, only("bulk"), only("job"))
+    for _ in range(6):
+        assert q.claim(0, **only("bulk")) == q.claim(**only("job")) == []
+        clock.advance(3)
+    assert ids(q.claim(**only("bulk"))) == ["bulk"]
+
+
 def test_a_slow_pool_keeps_only_one_slot_idle(q):
     q.put_many(4, "holder", limits=slots(4))
     holders = q.claim()

@@ -86,10 +86,11 @@ def test_a_peek_comes_after_the_timers_and_the_claim_of_its_exchange(q, clock):
     assert (ids(reply.jobs), reply.peeked) == (["t0"], {"job": (2, clock.now)})
 
 
-def test_a_peek_sees_a_waiter_once_a_claim_has_found_room_for_it(q, clock):
+@pytest.mark.parametrize(("count", "names"), [(1, {"other": None}), (1, {}), (0, {"job": None})])
+def test_a_peek_sees_a_waiter_once_any_claim_has_found_room_for_it(q, clock, count, names):
     holder = q.start("holder", limits=slots(1))
     q.put("waiter", limits=slots(1))
     assert q.claim() == []
     q.complete(holder)
-    reply = q.exchange(claim_request=claim_request(1, **only("other")), peek=Peek({"job": 9}))
+    reply = q.exchange(claim_request=claim_request(count, names=names), peek=Peek({"job": 9}))
     assert reply.peeked == {"job": (1, clock.now)}

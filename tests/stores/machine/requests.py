@@ -171,9 +171,11 @@ class Requests:
         names = {name: self.pick(None, 1, 4) for name in self.some(NAMES, 2)}
         return self.pick(None, names), self.pick(None, [self.pick(*QUEUES)])
 
-    def claim_request(self, fewest=1, queues=None):
+    def claim_request(self, fewest=0, queues=None):
         requester = self.pick(*self._turns)
-        tokens = [f"{next(self._numbers):032x}" for _ in range(max(fewest, self.pick(1, 1, 2, 3, 8)))]
+        tokens = [
+            f"{next(self._numbers):032x}" for _ in range(max(fewest, self.pick(0, 1, 1, 1, 2, 2, 3, 3, 8, 8)))
+        ]
         claim_request = ClaimRequest(
             requester, next(self._turns[requester]), f"w{requester}", self.seconds(2, 5, 30), tokens
         )
