@@ -34,7 +34,15 @@ COMMANDS = (
 
 _INCLUDE = re.compile(r"^--#include (\w+)\n", re.MULTILINE)
 # The type bytes of msgpack, for the replies that the scripts pack by themselves.
-_MSGPACK = {"ARRAY32": 0xDD, "BIN32": 0xC6, "INT32": 0xD2, "INT64": 0xD3, "MAP16": 0xDE, "STR32": 0xDB}
+_MSGPACK = {
+    "ARRAY16": 0xDC,
+    "ARRAY32": 0xDD,
+    "BIN32": 0xC6,
+    "INT32": 0xD2,
+    "INT64": 0xD3,
+    "MAP16": 0xDE,
+    "STR32": 0xDB,
+}
 _CONSTANTS = {
     **_MSGPACK,
     **{name: value for name, value in vars(records).items() if isinstance(value, int | str)},
@@ -48,7 +56,7 @@ _CONSTANTS = {
     "COMMANDS": ", ".join(map(repr, COMMANDS)),
     **{f"RULE_{name.upper()}": index for index, name in enumerate(records.Rule.__struct_fields__, 1)},
     "CHANNEL": CHANNEL,
-    "JOB_ARRAY": 0x90 + len(records.Job.__struct_fields__),  # msgpack's header for an array of up to 15
+    "JOB_FIELDS": len(records.Job.__struct_fields__),
 }
 
 

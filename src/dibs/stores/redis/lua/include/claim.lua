@@ -184,7 +184,7 @@ do
       local task = tasks[ids[n]]
       local lane = task.lane
       lane.piece = lane.piece or pack(lane.name, lane.queue)
-      local rest = pack(task.after or {}, task.suspect or false, not task.limits, task.cost)
+      local rest = pack(task.after or {}, task.suspect or false, not task.limits, task.cost, task.fair, task.order, task.debounce)
       local suffix = job_suffix(specs[n] or '', task.attempts, task.max_attempts or NONE, rest)
       pieces[n] = job_piece(task.id, task.token, task.fence, lane.piece, payloads[n] or '', suffix)
     end

@@ -9,7 +9,7 @@ do
   -- Each lane is read for as many tasks as were asked for, which costs too much with many lanes.
   local MAX_LANES = 4
   -- The last fields of these Jobs: no parents, not suspect, no limits, and a cost of 1.
-  local REST = pack({}, false, true, 1)
+  local REST = pack({}, false, true, 1, nil, nil, nil)
 
   -- The active lanes that the request asks for, or nil if they are too many.
   local function open_lanes(request)

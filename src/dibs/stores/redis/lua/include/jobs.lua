@@ -24,7 +24,7 @@ end
 -- A packed Job. `names` is the task's name and queue, already packed.
 local function job_piece(id, token, fence, names, payload, suffix)
   return spack(
-    '>BBI4c0BI4c0Bi8c0BI4c0c0', $JOB_ARRAY,
+    '>BI2BI4c0BI4c0Bi8c0BI4c0c0', $ARRAY16, $JOB_FIELDS,
     $STR32, #id, id, $STR32, #token, token, $INT64, fence, names, $BIN32, #payload, payload, suffix
   )
 end

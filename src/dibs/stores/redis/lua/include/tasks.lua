@@ -34,7 +34,8 @@ end)
 local OPTIONAL = {
   digest = false, after = false, runs_after_failure = false, awaits = false, stopped_by = false,
   unique = false, expires = false, limits = false, gate = false, suspect = false, replayed = false,
-  has_edges = false, open_edges = 0, failed_edges = 0, cost = 1,
+  has_edges = false, open_edges = 0, failed_edges = 0, cost = 1, fair = false, fair_hash = 0, order = false,
+  order_skips_dead = false, debounce = false, order_position = false, debounce_position = false,
 }
 
 -- With `shallow`, the optional fields are left out, since `after` can be long.
