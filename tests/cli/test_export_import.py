@@ -1,5 +1,7 @@
 import gzip
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import dibs
 from dibs.client import export_format
 from tests.conftest import STORES
+from tests.support import format_one
 
 pytestmark = pytest.mark.shared
 
@@ -47,6 +50,12 @@ def fill(app):
     client.enqueue("later", {"text": "\u2028\U0001f600"}, delay=3600, priority=-4, unique="u", queue="q")
     client.cancel(client.enqueue("cancelled", keep=3e9), "why not")
     client.pause(queue="q")
+    client.set_share("acme", 2.5)
+    client.set_limit("l", concurrency=4)
+    for n in range(3):
+        client.enqueue("hook", {"n": n}, fair="acme", order="o", debounce=dibs.Debounce("{n}", 0), keep=3e9)
+    blocker = client.claim("w", names=["hook"])
+    client.fail(blocker.task, blocker.token, "no", retry=False)
     assert all(client.stats().counts.values())
     return claim
 
@@ -113,7 +122,7 @@ def test_a_file_that_a_shell_has_recoded_gives_the_same_tasks(cli, save):
         (lambda lines: lines[:7] + lines[8:], "line 17: the export had 13 tasks, but 12"),
         (lambda lines: lines + lines, "line 19: a file holds one export"),
         (lambda lines: [*lines[:6], lines[6][:50], *lines[7:]], "line 7: not JSON"),
-        (lambda lines: [lines[0].replace(b'"version":1', b'"version":2')], "version 2, not 1; upgrade"),
+        (lambda lines: [lines[0].replace(b'"version":1', b'"version":3')], "version 3, not 1 or 2; upgrade"),
         (lambda lines: [line.replace(b'"cancelled"', b'"gone"') for line in lines], "line 17: Invalid enum"),
         (lambda lines: [line.replace(b"why not", b"why \xff") for line in lines], "line 17: it holds bytes"),
         (lambda lines: [line.replace(b"why not", b"\\ud800") for line in lines], "line 17: "),
@@ -158,3 +167,41 @@ def test_a_failed_export_leaves_the_last_one(local_cli, tmp_path):
     assert "no store at" in local_cli.error("export", "backup", "--url", "sqlite:///typo.db")["message"]
     local_cli.error("export", "backup", "--url", "sqlite:///notes.txt")
     assert (tmp_path / "backup").read_text() == "precious"
+
+
+def test_lines_shares_and_overrides_hold_after_an_import(cli, client, tmp_path):
+    where = "--url", f"sqlite:///{tmp_path}/source.db"
+    with dibs.Client(where[1], namespace=client.namespace) as source:
+        dead, moved, last = source.enqueue_many([dibs.NewTask("hook", order="k")] * 3)
+        source.fail(dead, source.claim().token, "no", retry=False)
+        source.replay(source.cancel(moved))
+        pending = source.enqueue("index", debounce=dibs.Debounce("d", 600))
+        source.enqueue_many(dibs.NewTask("job", fair=key) for key in "aaaabbbb")
+        for key in "ab":
+            source.set_share(key, 3)
+            source.set_limit(key, concurrency=7)
+    client.set_share("b", 1)
+    client.enqueue("other", limit=dibs.Limit("b", concurrency=1))
+
+    cli("import", input=cli("export", *where).stdout)
+    assert client.enqueue("index", debounce=dibs.Debounce("d", 600)).id == pending.id
+    assert sorted(claim.task.fair for claim in client.claim_many(4, names=["job"])) == list("aaab")
+    assert [(limit.key, limit.concurrency) for limit in client.limits()] == [("a", 7), ("b", 7)]
+    assert client.claim(names=["hook"]) is None
+    client.replay(dead)
+    for task in (dead, last, moved):
+        (claim,) = client.claim_many(3, names=["hook"])
+        client.complete(task, claim.token)
+
+
+@pytest.mark.stores("sqlite")
+def test_the_release_refuses_a_new_export(cli, client, tmp_path):
+    client.enqueue("job", order="k")
+    done = subprocess.run(
+        [sys.executable, "-m", "dibs", "import", "--url", f"sqlite:///{tmp_path}/old.db"],
+        input=cli("export").stdout,
+        env=format_one.environment(tmp_path),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1 and "version 2, not 1; upgrade dibs" in done.stderr

@@ -155,3 +155,16 @@ for n in (0, 1):
 def test_djangos_transaction_is_joined(url, namespace, seen):
     subprocess.run([sys.executable, "-c", DJANGO, url, namespace], check=True, timeout=90)
     assert seen() == [1]
+
+
+@on_sql
+def test_a_debounced_enqueue_replaces_the_payload_only_on_commit(app, echo, connection, seen):
+    debounced = echo.using(debounce=dibs.Debounce("k", 600))
+    pending = debounced.enqueue(1)
+    assert debounced.using(connection=connection).enqueue(2) == pending
+    connection.rollback()
+    assert seen() == [1]
+    with app.batch(connection=connection):
+        refs = [debounced.enqueue(n) for n in (3, 4)]
+    connection.commit()
+    assert (refs, seen()) == ([pending] * 2, [4])

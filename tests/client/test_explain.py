@@ -77,7 +77,6 @@ def test_which_limit_and_why(frozen, clock, announce, explains):
     announce()
     limits = [Limit("slots", concurrency=1), Limit("rate", rate=1, per=40)]
     first, second = frozen.enqueue_many([NewTask("job", limit=limits)] * 2)
-    explains(second, "limit", "its turn")
     token = frozen.claim().token
     explains(second, "limit", "'slots'", "1 of 1 slots")
     frozen.complete(first, token)
@@ -118,3 +117,38 @@ def test_tasks_ahead_of_it(frozen, announce, explains):
     explains(tasks[7], "ahead", "7 tasks are ahead")
     explains(tasks[-1], "ahead", "1,000+ tasks")
     explains(frozen.enqueue("job", priority=1), "ready")
+
+
+def test_its_turn_at_a_limit_that_has_room_for_it(frozen, clock, announce, explains):
+    announce()
+    limit = Limit("llm", rate=10, per=10)
+    frozen.enqueue_many([NewTask("job", limit=limit, cost=10, fair="a", priority=1)] * 2)
+    cheap = frozen.enqueue("job", limit=limit, fair="b")
+    frozen.claim_many(3)
+    clock.advance(2)
+    assert frozen.claim() is None
+    explains(cheap, "limit", "its turn at the limit 'llm'")
+
+
+def test_a_cost_above_a_lowered_burst(frozen, announce, explains):
+    announce()
+    _, task = frozen.enqueue_many([NewTask("job", limit=Limit("llm", rate=10), cost=8)] * 2)
+    frozen.set_limit("llm", rate=5)
+    assert len(frozen.claim_many(2)) == 1
+    explains(task, "limit", "costs 8", "burst of the limit 'llm', now 5", "Raise the burst")
+
+
+def test_its_fair_keys_turn(frozen, announce, explains):
+    announce()
+    _, first, second = frozen.enqueue_many(NewTask("job", fair=key) for key in "abb")
+    explains(first, "ready", "next for the fair key 'b'")
+    explains(second, "ahead", "1 task is ahead", "takes turns")
+
+
+def test_behind_a_cancelled_run_and_doctor_sees_nothing_wrong(frozen, announce, explains):
+    announce()
+    first, second = frozen.enqueue_many([NewTask("job", order="k")] * 2)
+    frozen.set_limit("unused", concurrency=1)
+    frozen.cancel(frozen.claim().task)
+    explains(second, "order", first.id, "yet to stop")
+    assert [found.level for found in frozen.doctor() if found.topic == "workers"] == ["ok"]

@@ -101,7 +101,7 @@ def test_an_agent_works_a_task_from_enqueue_to_result_over_stdio(client, url, na
 def test_an_older_client_gets_a_read_only_server(tmp_path):
     async def script(agent):
         tools = await agent.tools()
-        assert set(tools) == {"inspect", "wait", "list", "stats"}
+        assert set(tools) == {"inspect", "wait", "list", "stats", "shares", "limits"}
         assert all(tool.annotations.read_only_hint for tool in tools.values())
         with pytest.raises(mcp.MCPError, match="there is no tool 'enqueue'"):
             await agent("enqueue", name="job")
@@ -260,3 +260,26 @@ def test_a_missing_extra_says_what_to_install():
     code = "import sys; sys.modules['mcp'] = None; from dibs.cli import main; main(['mcp'])"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 1 and "dibs[mcp]" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.stores("memory")
+def test_an_agent_orders_tasks_and_sets_shares_and_limits(app):
+    async def script(agent):
+        keys = {"fair": "a", "order": {"key": "o", "on_dead": "block"}, "debounce": {"key": "d", "quiet": 0}}
+        first, second = [await agent("enqueue", name="job", **keys) for _ in range(2)]
+        assert (second["id"], second["fair"], second["order"]) == (first["id"], "a", "o")
+        behind = await agent("enqueue", name="job", order="o")
+        token = (await agent("claim"))["claim"]["token"]
+        await agent("fail", id=first["id"], token=token, error="no", retry=False)
+        await agent("delete", id=first["id"])
+        assert (await agent("claim"))["claim"]["task"]["id"] == behind["id"]
+
+        await agent("set_share", key="a", weight=3)
+        assert await agent("shares") == {"shares": [{"key": "a", "weight": 3}]}
+        assert "weight" in await agent.refused("set_share", key="a", weight=0)
+        assert (await agent("set_limit", key="llm", rate=5, per=60))["limit"]["override"]["rate"] == 5
+        assert [limit["key"] for limit in (await agent("limits"))["limits"]] == ["llm"]
+        await agent("clear_limit", key="llm")
+        assert not any(limit.override for limit in app.client.limits())
+
+    converse(make_server(app), script)

@@ -164,3 +164,39 @@ def test_a_store_that_is_down_is_a_503_without_its_password():
     http = visit(create_app(dibs.AsyncClient(url, timeout=0.05)))
     for response in (*map(http.get, ["/healthz", "/", "/metrics"]), http.post("/api/v1/claims")):
         assert response.status_code == 503 and "hunter2" not in response.text
+
+
+def test_the_three_scheduling_options_and_delete(api, client):
+    keys = {"fair": "{t}", "order": {"key": "o:{t}"}, "debounce": {"key": "d", "quiet": 0}}
+    first, second = (api("/tasks", name="job", payload={"t": 7, "n": n}, **keys) for n in (1, 2))
+    assert (second["id"], second["fair"], second["order"], second["debounce"]) == (
+        first["id"],
+        "7",
+        "o:7",
+        "d",
+    )
+    behind = api("/tasks", name="job", order="o:7")["id"]
+    path, token = api.claim()
+    assert "not ended" in api(f"{path}/delete", 409)["message"]
+    api(f"{path}/fail", token=token, error="no", retry=False)
+    assert api.http.get(f"/api/v1/tasks/{behind}/inspection").json()["explanation"]["blocker"] == first["id"]
+    assert [api(f"{path}/delete", request_id="r") for _ in range(2)] == [{"id": first["id"]}] * 2
+    assert api.claim()[0] == f"/tasks/{behind}"
+    assert (
+        "combined with key" in api("/tasks", 422, name="job", key="k", debounce=keys["debounce"])["message"]
+    )
+
+
+def test_shares_and_limits_are_set_and_listed(api, client):
+    assert api("/shares", key="a/b", weight=3) == {"key": "a/b", "weight": 3}
+    api("/shares", key="c", weight=2)
+    assert api.http.get("/api/v1/shares?limit=1&after=a/b").json() == [{"key": "c", "weight": 2}]
+    assert api("/shares", key="c", weight=None)["weight"] == len(client.shares()) == 1
+    assert "weight" in api("/shares", 422, key="c", weight=0)["message"]
+
+    api("/tasks", name="job", limit={"key": "llm", "concurrency": 2})
+    limit = api("/limits", key="llm", rate=500, per=60)
+    assert (limit["concurrency"], limit["rate"], limit["override"]["concurrency"]) == (2, 500, None)
+    assert api("/limits/clear", key="llm")["rate"] is None
+    assert [limit["key"] for limit in api.http.get("/api/v1/limits").json()] == ["llm"]
+    assert "template" in api("/limits", 422, key="{tenant}", concurrency=1)["message"]

@@ -139,3 +139,12 @@ def test_throughput_is_what_ended_between_samples(frozen, clock):
     clock.advance(3_600)
     throughput.record(frozen.stats())
     assert throughput.now() is None
+
+
+@pytest.mark.stores("memory")
+def test_a_tasks_page_shows_its_keys_as_text_and_links_to_its_blocker(http, client):
+    blocker = client.enqueue("job", order="<b>o")
+    task = client.enqueue("job", fair="<b>f", order="<b>o", debounce=dibs.Debounce("<b>d", 0))
+    page = http.get(f"/tasks/{task.id}").text
+    assert all(f"<bdi>&lt;b&gt;{key}</bdi>" in page for key in "fod")
+    assert f'Waits behind<dd><a href="/tasks/{blocker.id}">' in page

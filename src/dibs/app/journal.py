@@ -161,7 +161,10 @@ class Journal:
         if verdict is Verdict.PARENT_GONE:
             raise TaskNotFound(other_id or "")
         if verdict is Verdict.CYCLE:
-            raise InvalidTask(f"gather: task {other_id} is this task or waits for it, so neither could end")
+            raise InvalidTask(
+                f"gather: task {other_id} is this task or waits for it, so neither could end. That cycle may "
+                "run through an order or debounce key that they share; if so, give that task another key"
+            )
         require(verdict, self._id)
 
 

@@ -1,4 +1,4 @@
-"""Cancelling, replaying and purging: by id, or by filter once the count is confirmed."""
+"""Cancelling, replaying and deleting: by id, or by filter once the count is confirmed."""
 
 from __future__ import annotations
 
@@ -112,12 +112,7 @@ def purge(
     _check_choice(ids, everything, [*wanted.values(), older_than])
     client = connect(url, namespace)
     if ids:
-        found = [client.get(task_id) for task_id in dict.fromkeys(ids)]
-        if not yes:
-            _confirm(client, "Delete", len(found), dict.fromkeys(task.status for task in found))
-        # The newest go first, since a task cannot be deleted before its dependents.
-        newest = [task.id for task in sorted(found, key=lambda task: task.created_at, reverse=True)]
-        _each(newest, lambda task_id: _delete(client, task_id), "Purged", as_json)
+        _delete_each(client, ids, yes, "Purged", as_json)
         return
     statuses = _among(wanted["status"], _FINAL, "purged")
     agreed = yes
@@ -131,9 +126,26 @@ def purge(
     terminal.answer(as_json, {"purged": done}, f"Purged {counted(done)}.")
 
 
-def _delete(client: Client, task_id: str) -> dict[str, object]:
-    client.delete(task_id)
-    return {"id": task_id, "purged": 1}
+@click.command(short_help="Delete ended tasks by id.")
+@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+@_yes
+@store_options
+def delete(ids: tuple[str, ...], yes: bool, url: str | None, namespace: str | None, as_json: bool) -> None:
+    """Delete ended tasks for good. Deleting a dead letter that blocks its order key lets the next start."""
+    _delete_each(connect(url, namespace), ids, yes, "Deleted", as_json)
+
+
+def _delete_each(client: Client, ids: Iterable[str], yes: bool, done: str, as_json: bool) -> None:
+    def delete_one(task_id: str) -> dict[str, object]:
+        client.delete(task_id)
+        return {"id": task_id, done.lower(): 1}
+
+    found = [client.get(task_id) for task_id in dict.fromkeys(ids)]
+    if not yes:
+        _confirm(client, "Delete", len(found), dict.fromkeys(task.status for task in found))
+    # The newest go first, since a task cannot be deleted before its dependents.
+    newest = [task.id for task in sorted(found, key=lambda task: task.created_at, reverse=True)]
+    _each(newest, delete_one, done, as_json)
 
 
 def _check_choice(ids: tuple[str, ...], everything: bool, filters: Iterable[object]) -> None:

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from dibs import Client, Handler, InvalidTask, Limit, NewTask, TaskFailed
+from dibs import Client, Debounce, Handler, InvalidTask, Limit, NewTask, Order, TaskFailed
 from dibs.cli import terminal
 from dibs.cli.connecting import connect, for_writing
 from dibs.cli.rows.flags import add_file_options, pop_file_options
-from dibs.cli.shared import DURATION, INSTANT, JSON, store_options
+from dibs.cli.shared import DURATION, INSTANT, JSON, bound_options, store_options
 
-_LIMIT_OPTIONS = ("concurrency", "rate", "per", "burst")
+# Each of these options is a key, with the class that holds it and the flags that give the other fields.
+_COMPOSITES: dict[str, tuple[Callable[..., object], tuple[str, ...]]] = {
+    "limit": (Limit, ("concurrency", "rate", "per", "burst")),
+    "order": (Order, ("on_dead",)),
+    "debounce": (Debounce, ("quiet", "max_wait")),
+}
 
 
 @click.command(short_help="Store a task, or one for each row of a file.")
@@ -35,11 +41,16 @@ _LIMIT_OPTIONS = ("concurrency", "rate", "per", "burst")
 @click.option("--expires", type=DURATION, help="Cancel it if not started this long after it is due.")
 @click.option("--keep", type=DURATION, help="How long to keep it once it has ended.")
 @click.option("--limit", metavar="KEY", help="A limit shared by all workers, defined by the next four.")
-@click.option("--concurrency", type=int, help="Tasks of the limit that may run at once.")
-@click.option("--rate", type=float, help="What the limit may spend in each --per.")
-@click.option("--per", type=DURATION, help="[default: 1s]")
-@click.option("--burst", type=float, help="[default: the rate, and at least 1]")
+@bound_options
 @click.option("--cost", type=float, help="What this task spends of a rate.  [default: 1]")
+@click.option("--fair", metavar="KEY", help="Keys take turns to start. Like --limit, it may hold {argument}.")
+@click.option("--order", metavar="KEY", help="Tasks with this key run one at a time, in enqueue order.")
+@click.option("--on-dead", type=click.Choice(["block", "continue"]), help="With --order.  [default: block]")
+@click.option("--debounce", metavar="KEY", help="Give the payload to this key's pending task, if it has one.")
+@click.option("--quiet", type=DURATION, help="With --debounce: run this long after the latest enqueue.")
+@click.option(
+    "--max-wait", type=DURATION, help="But at most this long after the first.  [default: 10 x quiet]"
+)
 @click.option("--wait", "waits", is_flag=True, help="Wait for the task to end, and print its result.")
 @click.option("--wait-timeout", type=DURATION, help="As --wait, for at most this long.")
 @add_file_options
@@ -119,11 +130,15 @@ def _destination(
 def _task_options(given: dict[str, Any]) -> dict[str, Any]:
     """Return only the options that were given, so that the handler's own apply for the rest."""
     options = {name: value for name, value in given.items() if value not in (None, ())}
-    bounds = {name: options.pop(name) for name in _LIMIT_OPTIONS if name in options}
-    if "limit" in options:
-        options["limit"] = Limit(options["limit"], **bounds)
-    elif bounds:
-        raise click.UsageError(f"--{next(iter(bounds))} describes a limit; name it with --limit KEY")
+    if "debounce" in options and "quiet" not in options:
+        raise click.UsageError("--debounce needs --quiet, the time to wait for another enqueue")
+    for option, (kind, parts) in _COMPOSITES.items():
+        fields = {name: options.pop(name) for name in parts if name in options}
+        if option in options:
+            options[option] = kind(options[option], **fields)
+        elif fields:
+            flag = next(iter(fields)).replace("_", "-")
+            raise click.UsageError(f"--{flag} describes the {option}; name it with --{option} KEY")
     return options
 
 

@@ -53,6 +53,17 @@ def filter_options(command: F) -> F:
     )
 
 
+def bound_options(command: F) -> F:
+    """Add the parameters `concurrency`, `rate`, `per` and `burst`, which describe a limit."""
+    return with_options(
+        command,
+        click.option("--concurrency", type=int, help="Tasks of the limit that may run at once."),
+        click.option("--rate", type=float, help="What the limit may spend in each --per."),
+        click.option("--per", type=DURATION, help="[default: 1s]"),
+        click.option("--burst", type=float, help="[default: the rate, and at least 1]"),
+    )
+
+
 class _Instant(ParamType):
     name = "time"
 

@@ -78,6 +78,9 @@ def _fields(task: Task, full: bool) -> list[tuple[str, object]]:
         ("attempts", f"{task.attempts} of {task.max_attempts}"),
         ("key", task.key),
         ("unique", task.unique),
+        ("fair", task.fair),
+        ("order", task.order),
+        ("debounce", task.debounce),
         ("created", when(task.created_at)),
         ("due", when(task.run_at)),
         ("started", when(task.started_at)),
@@ -99,6 +102,8 @@ def _limit(limit: LimitInfo) -> str:
         parts.append(f"{limit.available or 0:,.0f} left of {limit.rate:,g} per {span(limit.per)}")
     if limit.held_until:
         parts.append(f"on hold until {when(limit.held_until)}")
+    if limit.override:
+        parts.append("set by set-limit")
     return f"{limit.key}: {', '.join(parts)}"
 
 

@@ -15,14 +15,14 @@ from typing import Any, Literal, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.client import changes, claims, export, export_format, metrics, reading, threads, views
+from dibs.client import changes, claims, export, export_format, metrics, overrides, reading, threads, views
 from dibs.client.aio import AsyncClient
 from dibs.client.manual_clock import ManualClock
 from dibs.client.preparing import PreparedTask, TaskTemplate
 from dibs.client.sync import Client
-from dibs.core import codec, options, validation
+from dibs.core import codec, options, rotation, validation
 from dibs.core.ids import derive, new_id
-from dibs.core.model import Page, Relative, TaskError
+from dibs.core.model import LimitInfo, Page, Relative, TaskError
 from dibs.core.records import RESEND_WINDOW, SIGNAL, Action, Change, Status, Verdict
 from dibs.stores import urls
 from dibs.stores.migrations import MigrationProgress
@@ -32,7 +32,9 @@ __all__ = [
     "MAX_DEPTH",
     "MAX_KEY",
     "MAX_NAME",
+    "MAX_WEIGHT",
     "METRICS_CONTENT_TYPE",
+    "MIN_WEIGHT",
     "ImportResult",
     "ManualClock",
     "MigrationProgress",
@@ -48,6 +50,7 @@ __all__ = [
     "drop_namespace",
     "export_tasks",
     "import_tasks",
+    "limit_info",
     "list_slim",
     "migrate",
     "once",
@@ -68,9 +71,13 @@ MAX_BATCH: int = options.MAX_BATCH
 MAX_DEPTH: int = codec.MAX_DEPTH
 """How deeply a payload or a result may be nested."""
 MAX_KEY: int = validation.MAX_KEY
-"""The most characters in an idempotency key, a unique string or a limit's key."""
+"""The most characters in an idempotency key, a unique string or a key template."""
 MAX_NAME: int = validation.MAX_NAME
 """The most characters in the name of a task, queue, worker or signal."""
+MIN_WEIGHT: float = rotation.MIN_WEIGHT
+"""The lowest weight that `Client.set_share` takes."""
+MAX_WEIGHT: float = rotation.MAX_WEIGHT
+"""The highest weight that `Client.set_share` takes."""
 METRICS_CONTENT_TYPE: str = metrics.CONTENT_TYPE
 """The Content-Type with which to serve `prometheus_metrics`."""
 
@@ -162,7 +169,9 @@ def replay_dead_letters(client: Client, task_ids: Iterable[str]) -> int:
 
     The status is checked in the write itself, so an old list cannot rerun a task that has since completed.
     """
-    ids = [claims.known_id(task_id) for task_id in task_ids]
+    found = reading.fetch(client._session, [claims.known_id(task_id) for task_id in task_ids], slim=True)
+    newest_first = sorted(filter(None, found), key=lambda record: -record.seq)
+    ids = [task_id for some in changes.replay_order([newest_first]) for task_id in some]
     verdicts = changes.send(client._session, Change(new_id(), Action.REPLAY, ids, status=Status.DEAD_LETTER))
     claims.finish_cascades(client._session)
     return verdicts.count(Verdict.OK)
@@ -195,6 +204,11 @@ def awaiting_signal(
 def relatives(client: Client, task_id: str, side: Literal["parents", "dependents"]) -> list[Relative]:
     """Return that field of `Client.inspect` alone. The list is empty if the task is no longer kept."""
     return reading.relatives(client._session, task_id, side)
+
+
+def limit_info(client: Client, key: str) -> LimitInfo | None:
+    """Return what `Client.limits` gives for this filled key, or None if no such limit is in use."""
+    return overrides.limit(client._session, key)
 
 
 def prometheus_metrics(client: Client) -> str:

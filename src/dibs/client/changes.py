@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from operator import methodcaller
 
 from msgspec.structs import replace
@@ -20,10 +20,12 @@ from dibs.errors import InvalidState, InvalidTask, TaskNotFound, shown
 
 _REFUSALS = {
     Verdict.UNIQUE_TAKEN: "another unfinished task holds its unique string; wait for that one, or cancel it",
+    Verdict.SUCCESSOR_PENDING: "a task with its debounce key is pending; let that one run, or cancel it",
     Verdict.NEEDED: "an unfinished task needs its present result; wait for that one, or cancel it",
     Verdict.PARENT_GONE: "a task that it runs after is no longer kept; enqueue the work again",
     Verdict.PARENT_FAILED: "a task that it runs after has failed; replay that one, and this one is revived",
 }
+_REPLAYS = (Action.REPLAY, Action.REPLAY_FRESH)
 
 
 def query(status: object, queue: str | None, name: str | None) -> Query:
@@ -107,6 +109,11 @@ def change_one(
     verb = "cancel" if action is Action.CANCEL else "replay"
     if verdict is Verdict.OK or (verb == "cancel" and record.status is Status.CANCELLED):
         return record
+    if verdict is Verdict.SUCCESSOR_PENDING and record.order_position is not None:
+        raise InvalidState(
+            f"cannot replay task {task_id}: a task with its debounce key is pending, and this dead "
+            f"letter blocks the order key {record.order!r}; delete it to let that one run, or cancel that one"
+        )
     state = f"it is {record.status} already" if verb == "cancel" else f"it is {record.status}, not final"
     raise InvalidState(f"cannot {verb} task {task_id}: {_REFUSALS.get(verdict, state)}")
 
@@ -117,9 +124,34 @@ def delete(session: StoreSession, task_id: str, request_id: str | None) -> None:
     if verdict is Verdict.MISSING:
         raise TaskNotFound(task_id)
     if verdict is Verdict.NEEDED:
-        raise InvalidState(f"cannot purge task {task_id}: a task that runs after it may still need it")
+        raise InvalidState(
+            f"cannot delete task {task_id}: a task that runs after it may still need it; replay this one, "
+            "or first delete its dependents, which `inspect` lists"
+        )
     if verdict is not Verdict.OK:
-        raise InvalidState(f"cannot purge task {task_id}: it has not ended; cancel it first")
+        raise InvalidState(f"cannot delete task {task_id}: it has not ended; cancel it first")
+
+
+def replay_order(newest_first: Iterable[Iterable[Record]]) -> Iterator[list[str]]:
+    """Yield the ids in these pages as they are to be replayed: in lists, each with its oldest task first.
+
+    Of the tasks that share a debounce key it gives only the newest, since that has the latest arguments.
+    """
+    ids: list[str] = []
+    debounced: set[tuple[str, str | None]] = set()
+    ordered = False
+    for page in newest_first:
+        for record in page:
+            if (record.name, record.debounce) not in debounced:
+                ids.append(record.id)
+            if record.debounce:
+                debounced.add((record.name, record.debounce))
+            ordered = ordered or record.order is not None
+        # A replayed task joins the back of its line, so it has to wait for the older ones on later pages.
+        if not ordered:
+            yield ids[::-1]
+            ids = []
+    yield ids[::-1]
 
 
 def change_many(
@@ -140,12 +172,10 @@ def change_many(
         verdicts: Counter[Verdict] = Counter()
         for status in statuses:
             guard = None if action is Action.CANCEL and wanted.status is None else status
-            for page in pages(session, replace(wanted, status=status), key):
-                ids = [record.id for record in page]
-                # A page is newest first, which cancels or deletes dependents before their parents. A replay
-                # needs the parents first.
-                if action in (Action.REPLAY, Action.REPLAY_FRESH):
-                    ids.reverse()
+            found = pages(session, replace(wanted, status=status), key)
+            # A page is newest first, which cancels or deletes dependents before their parents.
+            newest_first = ([record.id for record in page] for page in found)
+            for ids in replay_order(found) if action in _REPLAYS else newest_first:
                 change = Change(new_id(), action, ids, error, status=guard, older_than=older_than)
                 verdicts.update(send(session, change))
         return verdicts

@@ -6,7 +6,17 @@ from collections.abc import Callable
 
 from dibs.core import codec, token_bucket
 from dibs.core.model import Explanation, WorkerInfo
-from dibs.core.records import DEFAULT_MAX_ATTEMPTS, SECOND, SIGNAL, Detail, Edge, LimitState, Place, Status
+from dibs.core.records import (
+    DEFAULT_MAX_ATTEMPTS,
+    SECOND,
+    SIGNAL,
+    Detail,
+    Edge,
+    LimitState,
+    Place,
+    Record,
+    Status,
+)
 from dibs.core.validation import moment
 
 
@@ -62,6 +72,10 @@ def _ended(detail: Detail) -> Explanation:
     else:
         tries = "1 attempt" if task.attempts == 1 else f"{task.attempts} attempts"
         message = f"It is a dead letter after {tries} ({error}). Mend the cause, then replay it."
+    if task.status is Status.DEAD_LETTER and task.order_position is not None:
+        message += (
+            f" Until it is replayed or deleted, no other task with the order key {task.order!r} starts."
+        )
     return Explanation(task.status.value, message)
 
 
@@ -103,18 +117,25 @@ def _not_due(detail: Detail) -> Explanation:
         )
     if task.awaits:
         return Explanation("sleeping", f"It sleeps in {task.awaits.partition(':')[2]!r}, and wakes {when}.")
+    if task.debounce and not (task.claims or task.replayed):
+        return Explanation(
+            "debounce",
+            f"It waits for enqueues with the debounce key {task.debounce!r} to stop, and is due {when}. "
+            "Another would replace its arguments, and may postpone it.",
+        )
     return Explanation("delayed", f"It is due {when}.")
 
 
 def _due(detail: Detail, workers: Callable[[], list[WorkerInfo]]) -> Explanation:
     task = detail.record
+    if task.place is Place.BEHIND and detail.blocker:
+        return _behind(task, detail.blocker)
     if detail.paused:
         return Explanation("paused", f"{task.name!r} on the queue {task.queue!r} is paused. Resume it.")
     if task.place is Place.PARKED:
         return Explanation("stopping", "It waits for a cancelled run of the same work to stop.")
-    for limit_state in detail.limit_states:
-        if cause := _why_limit_blocks(limit_state, task.cost, detail.now):
-            return Explanation("limit", f"It waits for the limit {limit_state.rule.key!r}, which {cause}.")
+    if held := _held_by_limit(detail):
+        return Explanation("limit", held)
     live = workers()
     able = [worker for worker in live if worker.serves(task.queue, task.name)]
     if not able:
@@ -127,14 +148,57 @@ def _due(detail: Detail, workers: Callable[[], list[WorkerInfo]]) -> Explanation
         return Explanation(
             "worker_starting", f"It is ready, and the worker {able[0].name} is still starting."
         )
-    if task.place is Place.BACKLOG:
-        return Explanation("limit", f"It waits its turn behind other tasks with the limit {task.gate!r}.")
+    if waits_at := _waits_at(detail):
+        return Explanation(
+            "limit",
+            f"It waits its turn at the limit {waits_at!r}, which serves by priority, fair share and age.",
+        )
+    turns = f" Its fair key, {task.fair!r}, takes turns with the others." if task.fair else ""
     if detail.ahead:
         count = (
             "1 task is" if detail.ahead == 1 else f"{detail.ahead:,}{'+' * (detail.ahead >= 1_000)} tasks are"
         )
-        return Explanation("ahead", f"It is ready, and {count} ahead of it on the queue {task.queue!r}.")
+        return Explanation(
+            "ahead", f"It is ready, and {count} ahead of it on the queue {task.queue!r}.{turns}"
+        )
+    if task.fair:
+        return Explanation(
+            "ready", f"It is next for the fair key {task.fair!r}, and starts on that key's turn."
+        )
     return Explanation("ready", "It is next, and starts as soon as a worker has a free slot.")
+
+
+def _behind(task: Record, blocker: Edge) -> Explanation:
+    # A task joins its order line only once it is first in its debounce line.
+    line, key = ("debounce", task.debounce) if task.order_position is None else ("order", task.order)
+    message = f"It waits behind {_named([blocker], 1)}, which has the same {line} key, {key!r}."
+    if blocker.status is Status.DEAD_LETTER:
+        message += " Replay that dead letter, or delete it."
+    elif blocker.status is Status.CANCELLED:
+        message += " That task's last run has yet to stop."
+    return Explanation(line, message, blocker.id)
+
+
+def _waits_at(detail: Detail) -> str | None:
+    return detail.record.gate if detail.record.place is Place.BACKLOG else detail.waits_at
+
+
+def _held_by_limit(detail: Detail) -> str | None:
+    """Return which limit has no room for the task, and why. The one at which it waits comes first."""
+    task, waits_at = detail.record, _waits_at(detail)
+    for limit_state in sorted(detail.limit_states, key=lambda one: one.rule.key != waits_at):
+        rule, cause = limit_state.rule, _why_limit_blocks(limit_state, task.cost, detail.now)
+        set_by = " An operator has set that limit." if limit_state.override else ""
+        in_backlog = task.place is Place.BACKLOG and rule.key == waits_at
+        if rule.rate and task.cost > rule.burst and (cause or in_backlog):
+            return (
+                f"It costs {task.cost:g}, which is more than the burst of the limit {rule.key!r}, now "
+                f"{rule.burst:g}. So it starts only when the bucket is full and no other task waits there."
+                f"{set_by} Raise the burst to let it take its turn."
+            )
+        if cause:
+            return f"It waits for the limit {rule.key!r}, which {cause}.{set_by}"
+    return None
 
 
 def _why_limit_blocks(limit_state: LimitState, cost: float, now: int) -> str | None:

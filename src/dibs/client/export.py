@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from operator import methodcaller
 
 import msgspec
 
-from dibs.client import export_format, reading, registry
+from dibs.client import export_format, overrides, reading, registry
 from dibs.client.claims import finish_cascades
 from dibs.client.session import StoreSession
-from dibs.core.records import BATCH_SIZE, Bundle, LimitState, Verdict
+from dibs.core.records import BATCH_SIZE, Bundle, LimitState, Rule, Share, Verdict
 from dibs.stores.contract import PAGE_BYTES, ROW_OVERHEAD
 
 _PAGE = 200
@@ -22,6 +24,7 @@ def export(session: StoreSession) -> Iterator[export_format.Line]:
     yield from (export_format.Pause(*pause) for pause in sorted(queue_counts.pauses))
     for key_value in session.call(lambda store: store.key_values(registry.SCHEDULE))[1]:
         yield export_format.Schedule(key_value.name, export_format.as_text(key_value.value))
+    yield from (export_format.Share(share.key, float(share.weight)) for share in _shares(session))
     key, seq, tasks = "", 0, 0
     while limit_states := session.call(lambda store: store.limit_states(key, BATCH_SIZE)):  # noqa: B023 (called at once)
         yield from map(export_format.from_limit_state, limit_states)
@@ -32,6 +35,13 @@ def export(session: StoreSession) -> Iterator[export_format.Line]:
             yield export_format.from_bundle(bundle)
         seq, tasks = bundles[-1].record.seq, tasks + len(bundles)
     yield export_format.End(tasks)
+
+
+def _shares(session: StoreSession) -> Iterator[Share]:
+    key = ""
+    while page := session.call(methodcaller("shares", key, BATCH_SIZE)):
+        yield from page
+        key = page[-1].key
 
 
 class Import:
@@ -60,6 +70,11 @@ class Import:
             self._size += _size(self._bundles[-1])
         elif isinstance(line, export_format.Limit):
             self._limit_states.append(export_format.to_limit_state(line))
+            if override := self._limit_states[-1].override:
+                self._add_override(override)
+        elif isinstance(line, export_format.Share):
+            if line.key not in self._shares_here:
+                overrides.set_share(self._session, line.key, line.weight, None)
         elif isinstance(line, export_format.Header):
             self._fence = line.fence
         elif isinstance(line, export_format.Pause):
@@ -69,6 +84,16 @@ class Import:
             self._session.call(
                 lambda s: s.put_key_value(registry.SCHEDULE, line.name, cursor, registry.KEEP_CURSOR, 0)
             )
+
+    @cached_property
+    def _shares_here(self) -> set[str]:
+        return {share.key for share in _shares(self._session)}
+
+    def _add_override(self, override: Rule) -> None:
+        """A store does not load a limit that it already has, and the operator's bounds must not be lost."""
+        here = overrides.find_limit(self._session, override.key)
+        if here and not here.override:
+            overrides.set_limit(self._session, override.key, override, None)
 
     def _flush(self) -> None:
         verdicts = self._session.call(

@@ -15,15 +15,19 @@ from msgspec.structs import asdict
 
 from dibs.core.ids import new_tokens
 from dibs.core.records import Bundle, Entry, Kind, LimitState, Place, Record, Rule, Status, Step
+from dibs.core.rotation import MAX_WEIGHT, MIN_WEIGHT, fair_hash
 from dibs.errors import InvalidTask, shown
 
-VERSION = 1
+VERSION = 2
+# Version 2 only adds lines and fields, so one reader serves both.
+_READABLE = (1, 2)
 
 _Id = Annotated[str, Meta(pattern="^[0-9A-Za-z]{1,64}\\Z")]
 _Name = Annotated[str, Meta(pattern="^[^\0\ud800-\udfff]{1,1100}\\Z")]
 _Any = Annotated[str, Meta(pattern="^[^\0\ud800-\udfff]{0,1100}\\Z")]
 _Count = Annotated[int, Meta(ge=0, lt=2**31)]
 _Micros = Annotated[int, Meta(ge=0, lt=2**53)]
+_Position = Annotated[int, Meta(gt=-(2**53), lt=2**53)]
 _Amount = Annotated[float, Meta(ge=0, le=1e15)]
 
 
@@ -50,6 +54,11 @@ class Schedule(_Strict):
     cursor: str
 
 
+class Share(_Strict):
+    key: _Name
+    weight: Annotated[float, Meta(ge=MIN_WEIGHT, le=MAX_WEIGHT)]
+
+
 class _Rule(_Strict):
     key: _Name
     concurrency: _Count
@@ -63,6 +72,12 @@ class Limit(_Strict):
     tokens: Annotated[float, Meta(ge=-1e15, le=1e15)]
     at: _Micros
     held_until: _Micros
+    override: _Rule | None = None
+    declared: _Rule | None = None
+
+    def __post_init__(self) -> None:
+        if any(rule and rule.key != self.rule.key for rule in (self.override, self.declared)):
+            raise ValueError("the rules of a limit must have one key")
 
 
 class _Entry(_Strict):
@@ -111,6 +126,12 @@ class Task(_Strict):
     expires: _Micros | None = None
     limits: list[_Rule] | None = None
     cost: _Amount = 1.0
+    fair: _Name | None = None
+    order: _Name | None = None
+    order_skips_dead: bool = False
+    order_position: _Position | None = None
+    debounce: _Name | None = None
+    debounce_position: _Position | None = None
     suspect: bool = False
     replayed: bool = False
     progress: str | None = None
@@ -122,8 +143,13 @@ class Task(_Strict):
     gathered: list[_Id] = []
 
     def __post_init__(self) -> None:
-        if self.status.final and None in (self.finished_at, self.wake_at):
+        # A dead letter that blocks its line has no deletion time.
+        blocks = self.status is Status.DEAD_LETTER and self.order_position is not None
+        if self.status.final and (self.finished_at is None or (self.wake_at is None and not blocks)):
             raise ValueError("a final task needs finished_at and wake_at")
+        for key, position in ((self.order, self.order_position), (self.debounce, self.debounce_position)):
+            if key is None and position is not None:
+                raise ValueError("a position in a line needs that line's key")
         if self.status is Status.RUNNING and None in (self.started_at, self.wake_at, self.worker):
             raise ValueError("a running task needs started_at, wake_at and worker")
         keys = [rule.key for rule in self.limits or ()]
@@ -132,11 +158,12 @@ class Task(_Strict):
                 raise ValueError("a parent, limit or step is given twice")
 
 
-Line = Header | Pause | Limit | Schedule | Task | End
+Line = Header | Pause | Share | Limit | Schedule | Task | End
 
 _KINDS: dict[str, type[Line]] = {
     "dibs_export": Header,
     "pause": Pause,
+    "share": Share,
     "limit": Limit,
     "schedule": Schedule,
     "task": Task,
@@ -163,6 +190,8 @@ def from_bundle(bundle: Bundle) -> Task:
     fields.update({name: as_text(fields[name]) for name in _OPAQUE})
     if record.status in (Status.QUEUED, Status.RETRY_SCHEDULED):
         fields["wake_at"] = None
+    if record.status is Status.CANCELLED:  # Its positions are those of a cancelled lease, which is left out.
+        fields["order_position"] = fields["debounce_position"] = None
     if record.limits is not None:
         fields["limits"] = [_from_rule(rule) for rule in record.limits]
     return Task(
@@ -179,12 +208,12 @@ def to_bundle(task: Task) -> Bundle:
     fields = {name: getattr(task, name) for name in _SHARED}
     fields.update({name: as_bytes(fields[name]) for name in _OPAQUE})
     if task.limits is not None:
-        fields["limits"] = tuple(Rule(**asdict(rule)) for rule in task.limits)
+        fields["limits"] = tuple(map(_to_rule, task.limits))
     place = Place.FINAL if task.status.final else _PLACES.get(task.status, Place.TIMER)
     # Nobody holds this token, so a running task comes back when its lease ends.
     token = new_tokens(1)[0] if task.status in (Status.RUNNING, Status.COMPLETED) else None
     return Bundle(
-        Record(**fields, seq=0, place=place, token=token),
+        Record(**fields, seq=0, place=place, token=token, fair_hash=fair_hash(task.fair)),
         [Entry(e.at, e.kind, as_bytes(e.data), e.attempt, e.worker, e.started_at) for e in task.history],
         [Step(s.name, as_bytes(s.value), s.at, s.aliases) for s in task.steps],
         task.gathered,
@@ -195,14 +224,26 @@ def _from_rule(rule: Rule) -> _Rule:
     return _Rule(rule.key, rule.concurrency, float(rule.rate), rule.per, float(rule.burst))
 
 
-def from_limit_state(limit_state: LimitState) -> Limit:
-    return Limit(
-        _from_rule(limit_state.rule), float(limit_state.tokens), limit_state.at, limit_state.held_until
-    )
+def _to_rule(rule: _Rule) -> Rule:
+    return Rule(**asdict(rule))
+
+
+def from_limit_state(state: LimitState) -> Limit:
+    override, declared = (_from_rule(rule) if rule else None for rule in (state.override, state.declared))
+    return Limit(_from_rule(state.rule), float(state.tokens), state.at, state.held_until, override, declared)
 
 
 def to_limit_state(limit: Limit) -> LimitState:
-    return LimitState(Rule(**asdict(limit.rule)), 0, limit.tokens, limit.at, limit.held_until)
+    override, declared = (_to_rule(rule) if rule else None for rule in (limit.override, limit.declared))
+    return LimitState(
+        _to_rule(limit.rule),
+        0,
+        limit.tokens,
+        limit.at,
+        limit.held_until,
+        override=override,
+        declared=declared,
+    )
 
 
 def write(line: Line) -> str:
@@ -238,8 +279,8 @@ def _parse(text: str, first: bool) -> Line:
     key, body = value.popitem() if single else ("", value)
     if first and not (key == "dibs_export" and isinstance(body, dict)):
         raise ValueError("`dibs export` did not write this file; for new tasks use `dibs enqueue --from`")
-    if first and (version := body.get("version")) != VERSION:
-        raise ValueError(f"its format is version {shown(version)}, not {VERSION}; upgrade dibs")
+    if first and (version := body.get("version")) not in _READABLE:
+        raise ValueError(f"its format is version {shown(version)}, not 1 or {VERSION}; upgrade dibs")
     if key not in _KINDS:
         raise ValueError(f"expected an object with one of the keys {', '.join(_KINDS)}")
     line: Line = msgspec.convert(body, _KINDS[key])

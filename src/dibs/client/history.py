@@ -29,7 +29,7 @@ _EVENTS = {
     Kind.UPSTREAM_FAILED: ("error", "skipped"),
     Kind.REPLAYED: ("info", "replayed"),
     Kind.REVIVED: ("info", "revived by the replay of a task that had stopped it"),
-    Kind.NOT_REVIVED: ("warning", "not revived, since another task holds its unique string"),
+    Kind.NOT_REVIVED: ("warning", "not revived, since another task has its unique string or debounce key"),
 }
 
 

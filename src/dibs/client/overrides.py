@@ -9,12 +9,13 @@ from dibs.client.session import StoreSession
 from dibs.core import options, validation
 from dibs.core.ids import derive, new_id
 from dibs.core.model import LimitInfo, ShareInfo
-from dibs.core.records import BATCH_SIZE, Rule
+from dibs.core.records import LimitState, Rule
 from dibs.core.rotation import MAX_WEIGHT, MIN_WEIGHT
 from dibs.core.validation import MAX_KEY, Duration
 from dibs.errors import InvalidTask, shown
 
 _PLACEHOLDER = re.compile(r"\{[^\W\d]\w*(\.\w+)*\}")
+_NEARBY = 20
 
 
 def set_share(session: StoreSession, key: str, weight: float | None, request_id: str | None) -> None:
@@ -48,7 +49,7 @@ def set_limit(session: StoreSession, key: str, override: Rule | None, request_id
     key = validation.text("key", key, MAX_KEY)
     request = _request("set_limit" if override else "clear_limit", key, request_id)
     # An argument can put braces into a key, as in "route:/users/{id}". The store then has that limit.
-    if (placeholder := _PLACEHOLDER.search(key)) and not _exists(session, key):
+    if (placeholder := _PLACEHOLDER.search(key)) and not find_limit(session, key):
         raise InvalidTask(
             f"key: {shown(key)} is a template, and no limit has it as its key; fill in {placeholder[0]}, "
             "and do this for each key that you mean"
@@ -64,10 +65,14 @@ def shares(session: StoreSession, limit: int, after: str | None) -> list[ShareIn
 
 def limits(session: StoreSession, limit: int, after: str | None) -> list[LimitInfo]:
     start, size = _page(limit, after)
-    # No entry has the empty kind, so this call only reads the store's time.
-    now, _ = session.call(lambda store: store.key_values(""))
+    now = _now(session)
     found = session.call(lambda store: store.limit_states(start, size))
     return [views.limit(limit_state, now) for limit_state in found]
+
+
+def limit(session: StoreSession, key: str) -> LimitInfo | None:
+    found = find_limit(session, validation.text("key", key, MAX_KEY))
+    return views.limit(found, _now(session)) if found else None
 
 
 def _page(limit: int, after: str | None) -> tuple[str, int]:
@@ -75,9 +80,17 @@ def _page(limit: int, after: str | None) -> tuple[str, int]:
     return "" if after is None else validation.text("after", after, MAX_KEY), size
 
 
-def _exists(session: StoreSession, key: str) -> bool:
-    nearby = session.call(lambda store: store.limit_states(key[:-1], BATCH_SIZE))
-    return any(limit_state.rule.key == key for limit_state in nearby)
+def find_limit(session: StoreSession, key: str) -> LimitState | None:
+    # A store lists the limits after a key, so this starts from a string just below the one that is wanted.
+    below = chr(ord(key[-1]) - 1)
+    start = key[:-1] + (below + "\U0010ffff" if validation.is_storable(below) else "")
+    nearby = session.call(lambda store: store.limit_states(start, _NEARBY))
+    return next((limit_state for limit_state in nearby if limit_state.rule.key == key), None)
+
+
+def _now(session: StoreSession) -> int:
+    # No entry has the empty kind, so this call only reads the store's time.
+    return session.call(lambda store: store.key_values(""))[0]
 
 
 def _request(verb: str, key: str, request_id: str | None) -> str:

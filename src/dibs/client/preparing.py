@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 from dibs.client import producing
 from dibs.client.sync import Client
-from dibs.core import building, options
+from dibs.core import building, options, templates
 from dibs.core.ids import keyed_id
 from dibs.core.model import Task
 from dibs.core.options import NewTask, Options
@@ -60,6 +60,12 @@ class TaskTemplate:
     def is_debounced(self) -> bool:
         """Whether its tasks have the `debounce` option."""
         return self._options.debounce is not None
+
+    @property
+    def key_arguments(self) -> set[str]:
+        """The arguments that its `fair`, `order` and `debounce` keys name."""
+        keys = self._options.key_templates().items()
+        return {name for option, template in keys for name in templates.arguments(option, template)}
 
     @property
     def after(self) -> tuple[str, ...]:

@@ -13,10 +13,11 @@ from typing import Any
 from dibs.client import reading, views, watch
 from dibs.client.collector import open_collector
 from dibs.client.session import StoreSession
+from dibs.client.threads import call_store
 from dibs.core import codec, validation
 from dibs.core.records import Record, Status
 from dibs.core.validation import Duration
-from dibs.errors import InvalidState, TaskFailed, TaskNotFound
+from dibs.errors import InvalidState, InvalidTask, TaskFailed, TaskNotFound
 
 # The context of the handler that is running, kept here so that a wait can tell that it holds a slot.
 handler_context: ContextVar[Any] = ContextVar("dibs_context", default=None)
@@ -47,6 +48,8 @@ def wait(session: StoreSession, task_id: str, timeout: Duration | None) -> Recor
         return _ended(session, task_id, limit, found)
     if not limit:
         raise _timed_out(task_id, limit)
+    if _is_in_a_line(session):
+        _refuse_cycle(found)
     answered = threading.Event()
     waiter = watch.Waiter(task_id, began, limit, answered.set, seen=True)
     try:
@@ -63,6 +66,9 @@ async def await_end(session: StoreSession, task_id: str, timeout: Duration | Non
     import asyncio
 
     limit, loop, answered = _timeout_seconds(timeout), asyncio.get_running_loop(), asyncio.Event()
+
+    if limit and _is_in_a_line(session):
+        _refuse_cycle(await call_store(session, record, session, task_id, True))
 
     def wake() -> None:
         with suppress(RuntimeError):  # The loop may have been closed.
@@ -103,6 +109,26 @@ def _timeout_seconds(timeout: Duration | None) -> float:
             stacklevel=4,
         )
     return limit
+
+
+def _is_in_a_line(session: StoreSession) -> bool:
+    """Whether the caller is a handler whose task, in this store, has an order key or a debounce key."""
+    running = handler_context.get()
+    if running is None or running._over or not (running._job.order or running._job.debounce):
+        return False
+    return session.shares_store_with(running._handler._app._session)
+
+
+def _refuse_cycle(awaited: Record) -> None:
+    """A running task is first in its lines, so no other task in them can end before it does."""
+    job = handler_context.get()._job
+    same_order = job.order and job.order == awaited.order
+    same_debounce = job.debounce and (job.name, job.debounce) == (awaited.name, awaited.debounce)
+    if (same_order or same_debounce) and not awaited.status.final:
+        raise InvalidTask(
+            f"result: task {awaited.id} has this task's {'order' if same_order else 'debounce'} key, so it "
+            "starts only after this one ends, and waiting for it is a cycle; give it another key"
+        )
 
 
 def _until_next_check(waiter: watch.Waiter) -> float:

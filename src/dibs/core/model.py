@@ -136,11 +136,13 @@ class Explanation(Struct, frozen=True):
 
     reason: str
     """A word for programs: a final status, or one of "running", "lease_expired", "signal", "parents",
-    "backoff", "sleeping", "delayed", "paused", "stopping", "limit", "no_worker", "worker_starting", "ahead"
-    and "ready".
+    "backoff", "sleeping", "delayed", "debounce", "order", "paused", "stopping", "limit", "no_worker",
+    "worker_starting", "ahead" and "ready".
     """
     message: str
     """The same for people, with the remedy if there is one."""
+    blocker: str | None = None
+    """The id of the task that it waits behind, if they share an order key or a debounce key."""
 
     def __str__(self) -> str:
         return self.message
@@ -184,7 +186,7 @@ class Figures(Struct, frozen=True):
     counts: dict[Status, int]
     """How many stored tasks have each status."""
     ready: int
-    """How many tasks are due and not running, including those that a pause or a limit holds back."""
+    """How many tasks are due and not running, including those that a pause, a limit or a line holds back."""
     delayed: int
     """How many tasks are due later."""
     oldest_age: float | None

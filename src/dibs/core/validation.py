@@ -33,9 +33,13 @@ def text(field: str, value: object, longest: int = MAX_NAME) -> str:
         raise InvalidTask(f"{field}: {len(value):,} characters is over the limit of {longest:,}")
     if not value or value.isspace():
         raise InvalidTask(f"{field}: must not be empty")
-    if not value.isprintable() and _UNSTORABLE.search(value):
+    if not value.isprintable() and not is_storable(value):
         raise InvalidTask(f"{field}: {shown(value)} holds a NUL or a lone surrogate, which no store can keep")
     return str.__str__(value) if type(value) is not str else value
+
+
+def is_storable(value: str) -> bool:
+    return not _UNSTORABLE.search(value)
 
 
 def texts(field: str, values: str | Iterable[str]) -> list[str]:

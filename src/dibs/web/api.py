@@ -14,7 +14,20 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 import dibs
-from dibs import Claim, DibsError, Inspection, InvalidTask, NewTask, Page, Pause, Stats, Task, TaskError
+from dibs import (
+    Claim,
+    DibsError,
+    Inspection,
+    InvalidTask,
+    LimitInfo,
+    NewTask,
+    Page,
+    Pause,
+    ShareInfo,
+    Stats,
+    Task,
+    TaskError,
+)
 from dibs.client import admin
 from dibs.errors import shown
 from dibs.web import bodies, messages
@@ -58,6 +71,10 @@ def enqueue(service: Service, given: messages.Enqueue) -> Task:
     if given.limit is not None:
         limits = given.limit if isinstance(given.limit, list) else [given.limit]
         options["limit"] = [dibs.Limit(**asdict(limit)) for limit in limits]
+    if isinstance(given.order, messages.Order):
+        options["order"] = dibs.Order(**asdict(given.order))
+    if given.debounce is not None:
+        options["debounce"] = dibs.Debounce(**asdict(given.debounce))
     if service.app is None:
         task = NewTask(given.name, given.payload, **options)
     elif handler := service.app.handlers.get(given.name):
@@ -150,6 +167,13 @@ def replay(service: Service, id: str, given: messages.Replay) -> Task:
     return service.client.replay(id, given.fresh, request_id=given.request_id)
 
 
+@_operation("POST", "/tasks/{id}/delete")
+def delete(service: Service, id: str, given: messages.Delete) -> messages.Deleted:
+    """Delete a final task. If it blocks its order key, the next task starts."""
+    service.client.delete(id, request_id=given.request_id)
+    return messages.Deleted(id)
+
+
 @_operation("POST", "/tasks/{id}/signal", needs_receipt=True)
 def signal(service: Service, id: str, given: messages.Signal) -> Task | None:
     """Send the value that the task's handler waits for."""
@@ -169,6 +193,39 @@ def resume(service: Service, given: messages.Lane) -> list[Pause]:
     """Lift the pauses on these tasks. Gives those still in force."""
     service.client.resume(given.queue, given.name)
     return service.stats().pauses
+
+
+@_operation("GET", "/shares")
+def list_shares(service: Service, given: messages.KeyPage) -> list[ShareInfo]:
+    """List the weights that are set, by key. For the next page, pass the last key as after."""
+    return service.client.shares(given.limit, given.after)
+
+
+@_operation("POST", "/shares")
+def set_share(service: Service, given: messages.SetShare) -> ShareInfo:
+    """Give a fair key a weight, which is its number of starts in each round."""
+    service.client.set_share(given.key, given.weight, request_id=given.request_id)
+    return ShareInfo(given.key, given.weight or 1.0)
+
+
+@_operation("GET", "/limits")
+def list_limits(service: Service, given: messages.KeyPage) -> list[LimitInfo]:
+    """List the limits in use, by key. For the next page, pass the last key as after."""
+    return service.client.limits(given.limit, given.after)
+
+
+@_operation("POST", "/limits")
+def set_limit(service: Service, given: messages.SetLimit) -> LimitInfo | None:
+    """Set bounds that outrank those that the code declares. Gives the limit as it now is."""
+    service.client.set_limit(**asdict(given))
+    return admin.limit_info(service.client, given.key)
+
+
+@_operation("POST", "/limits/clear")
+def clear_limit(service: Service, given: messages.ClearLimit) -> LimitInfo | None:
+    """Restore the bounds that the code declares. Gives the limit, or null if it is not in use."""
+    service.client.clear_limit(given.key, request_id=given.request_id)
+    return admin.limit_info(service.client, given.key)
 
 
 @_operation("GET", "/stats")

@@ -76,7 +76,7 @@ def _replay_group(client: Client, given: FormValues) -> int:
     ids = given.get("ids", "").split()
     if not 0 < len(ids) <= DEAD_LETTER_PAGE:
         raise InvalidTask(f"ids: give from 1 to {DEAD_LETTER_PAGE}")
-    return admin.replay_dead_letters(client, ids[::-1])
+    return admin.replay_dead_letters(client, ids)
 
 
 def _replay_matching(client: Client, given: FormValues) -> int:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from dibs import Claim, Status
-from dibs.client.admin import MAX_KEY, MAX_NAME
+from dibs.client.admin import MAX_KEY, MAX_NAME, MAX_WEIGHT, MIN_WEIGHT
 
 MAX_WAIT = 60
 
@@ -45,6 +45,21 @@ class Limit(Strict):
     burst: Annotated[float, Meta(gt=0)] | None = None
 
 
+class Order(Strict):
+    """Tasks with one key run one at a time, in enqueue order."""
+
+    key: Key
+    on_dead: Literal["block", "continue"] = "block"
+
+
+class Debounce(Strict):
+    """A pending task with this name and key takes the payload. max_wait defaults to ten times quiet."""
+
+    key: Key
+    quiet: Seconds
+    max_wait: Seconds | None = None
+
+
 class Enqueue(Write):
     name: Name
     payload: dict[str, Any] | None = None
@@ -63,6 +78,9 @@ class Enqueue(Write):
     expires: Span | None = None
     limit: Limit | list[Limit] | None = None
     cost: Annotated[float, Meta(ge=0)] | None = None
+    fair: Key | None = None
+    order: Key | Order | None = None
+    debounce: Debounce | None = None
 
 
 class Search(Strict):
@@ -131,6 +149,40 @@ class Lane(Write):
 
     queue: Name | None = None
     name: Name | None = None
+
+
+class Delete(Write):
+    pass
+
+
+class KeyPage(Strict):
+    limit: Batch = 100
+    after: Key | None = None
+
+
+class SetShare(Write):
+    """A weight of null restores the default, 1."""
+
+    key: Key
+    weight: Annotated[float, Meta(ge=MIN_WEIGHT, le=MAX_WEIGHT)] | None
+
+
+class SetLimit(Write):
+    """Give a concurrency, a rate or both. The one left out stays as the code declares it."""
+
+    key: Key
+    concurrency: Count | None = None
+    rate: Annotated[float, Meta(gt=0)] | None = None
+    per: Span | None = None
+    burst: Annotated[float, Meta(gt=0)] | None = None
+
+
+class ClearLimit(Write):
+    key: Key
+
+
+class Deleted(Struct):
+    id: str
 
 
 class Claims(Struct):

@@ -42,7 +42,7 @@ def _describe(operation: Operation, schemas: dict[Any, Any], components: dict[st
         body = {"requestBody": {"required": required, **_json(schemas[operation.request_type])}}
     elif operation.request_type:
         statuses.add(422)
-        for name, schema in components.pop(operation.request_type.__name__)["properties"].items():
+        for name, schema in components[operation.request_type.__name__]["properties"].items():
             # A query has no null: a parameter is left out instead.
             (given,) = [choice for choice in schema.get("anyOf", [schema]) if choice != {"type": "null"}]
             parameters.append({"name": name, "in": "query", "schema": given})
@@ -67,12 +67,15 @@ def _document() -> dict[str, Any]:
     paths: dict[str, dict[str, Any]] = {}
     for each in OPERATIONS:
         paths.setdefault(API + each.path, {})[each.method.lower()] = _describe(each, schemas, components)
+    queries = {
+        each.request_type.__name__ for each in OPERATIONS if each.method == "GET" and each.request_type
+    }
     return {
         "openapi": "3.1.0",
         "info": {"title": "dibs", "version": version("dibs")},
         "paths": paths,
         "components": {
-            "schemas": components,
+            "schemas": {name: schema for name, schema in components.items() if name not in queries},
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
     }

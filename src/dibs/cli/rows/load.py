@@ -47,6 +47,8 @@ class FileLoader:
         )
         if self._template.unique or (self._template.key and not flags.key_fields):
             raise InvalidTask(f"handler {name!r} declares a key or unique, so all rows would give one task")
+        if self._template.is_debounced and flags.key_fields:
+            raise InvalidTask("debounce: it cannot be combined with --key-field, which gives each task a key")
         self._notes = Notes()
         self._problems: list[str] = []
         self._refused = self._rows = 0
@@ -70,7 +72,7 @@ class FileLoader:
                     lines.append(f"and {more:,} more")
                 raise InvalidTask("\n".join(["nothing was stored.", *lines]))
             if not dry_run:
-                self._store(spool)
+                known += self._store(spool)
             elif not as_json:
                 for part in spool.parts():
                     terminal.say(*(terminal.literal(msgspec.json.decode(row.payload)) for row in part))
@@ -150,12 +152,14 @@ class FileLoader:
                 advance(len(part))
         return known
 
-    def _store(self, spool: Spool) -> None:
-        stored = 0
+    def _store(self, spool: Spool) -> int:
+        """Store the rows, and return how many of them a pending task took instead, by `debounce`."""
+        stored = merged = 0
         with progress.bar("Storing", spool.count) as advance:
             for part in spool.parts():
                 try:
-                    self._client.enqueue_many(
+                    began = self._client.stats().at if self._template.is_debounced else None
+                    tasks = self._client.enqueue_many(
                         self._template.new_task(msgspec.json.decode(row.payload), row.key) for row in part
                     )
                 except (DibsError, KeyboardInterrupt):
@@ -165,13 +169,19 @@ class FileLoader:
                         f"From there to line {part[-1].line}, all are stored or none is. A rerun {again}"
                     )
                     raise
+                if began:
+                    merged += len(part) - len({task.id for task in tasks if task.created_at >= began})
                 stored += len(part)
                 advance(len(part))
+        return merged
 
     def _print_summary(self, new: int, dry_run: bool, as_json: bool) -> None:
         old = self._rows - new
-        sentence = f"{'Would enqueue' if dry_run else 'Enqueued'} {terminal.counted(new)}"
-        sentence += f"; {terminal.counted(old, 'row')} had a task already." if old else "."
+        debounced = self._template.is_debounced
+        verb = "Enqueued" if not dry_run else "Would enqueue at most" if debounced else "Would enqueue"
+        fate = "replaced the payload of a pending task" if debounced else "had a task already"
+        sentence = f"{verb} {terminal.counted(new)}"
+        sentence += f"; {terminal.counted(old, 'row')} {fate}." if old else "."
         if dry_run and not as_json:
             terminal.say_on_stderr(sentence)
         else:

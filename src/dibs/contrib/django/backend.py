@@ -99,9 +99,15 @@ class DibsBackend(BaseTaskBackend):  # type: ignore[misc]
         """Check a task as it is declared or enqueued. Raises Django's `InvalidTask` if it is refused."""
         super().validate_task(task)
         try:
-            admin.TaskTemplate(task.module_path, key=getattr(task, "key", None), **self._options_of(task))
+            template = admin.TaskTemplate(
+                task.module_path, key=getattr(task, "key", None), **self._options_of(task)
+            )
         except dibs.InvalidTask as error:
             raise InvalidTask(f"{task.module_path}: {error}") from None
+        if unknown := sorted(template.key_arguments - {"kwargs"}):
+            raise InvalidTask(
+                f"{task.module_path}: a key can name only keyword arguments; write {{kwargs.{unknown[0]}}}"
+            )
         retry_on = getattr(task, "retry_on", None) or ()
         for kind in retry_on if isinstance(retry_on, tuple) else [retry_on]:
             if not (isinstance(kind, type) and issubclass(kind, BaseException)):

@@ -12,11 +12,11 @@ from django.apps import apps
 from django.conf import settings
 from django.utils.module_loading import autodiscover_modules
 
-from dibs import Backoff, Duration, Limit
+from dibs import Backoff, Debounce, Duration, Limit, Order
 from dibs.contrib.django.interface import base
 
 # `@task(...)` takes these beside Django's own keywords, and OPTIONS can give each a default.
-TASK_OPTIONS = ("max_attempts", "backoff", "timeout", "keep", "expires", "limit")
+TASK_OPTIONS = ("max_attempts", "backoff", "timeout", "keep", "expires", "limit", "fair", "order", "debounce")
 
 known: dict[str, Any] = {}
 
@@ -29,13 +29,18 @@ class DibsTask(base.Task):  # type: ignore[misc]
     keep: Duration | None = None
     expires: Duration | None = None
     limit: Limit | tuple[Limit, ...] | None = None
+    fair: str | None = None
+    order: str | Order | None = None
+    debounce: Debounce | None = None
     isolate: bool = False
     retry_on: Any = None
     key: str | None = None
 
-    def using(self, *, key: str | None = None, **changes: Any) -> Any:
+    def using(self, **changes: Any) -> Any:
+        keys = {name: changes.pop(name, None) for name in ("key", "fair", "order", "debounce")}
         task = super().using(**changes)
-        return task if key is None else dataclasses.replace(task, key=key)
+        given = {name: value for name, value in keys.items() if value is not None}
+        return dataclasses.replace(task, **given) if given else task
 
 
 def remember(task: Any) -> None:

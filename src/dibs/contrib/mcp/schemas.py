@@ -65,7 +65,9 @@ def of_enqueue(enqueue: Schema, handler: Handler[Any, Any, Any]) -> Schema:
     defs = payload.pop("$defs", {})
     options = {name: enqueue["properties"][name] for name in ("key", "priority", "delay", "after")}
     required = ["payload"] if payload["required"] else []
-    return _with_defs({**enqueue, "properties": {"payload": payload, **options}, "required": required}, defs)
+    narrowed = {**enqueue, "properties": {"payload": payload, **options}, "required": required}
+    narrowed.pop("$defs", None)  # Those belong to the options that are left out.
+    return _with_defs(narrowed, defs)
 
 
 def describe(handler: Handler[Any, Any, Any]) -> dict[str, Any]:

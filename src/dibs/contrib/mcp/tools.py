@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import time
 from datetime import datetime
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
+import dibs
 from dibs import App, InvalidTask, NewTask, Status, TaskError, TaskFailed, TaskNotFound
 from dibs.app.introspection import HandlerDescription
+from dibs.client import admin
 from dibs.contrib.mcp import schemas
 from dibs.errors import shown
 
@@ -23,6 +27,23 @@ Lease = Annotated[float, Meta(gt=0, description="Seconds until another worker ma
 # Clients commonly give up on a call after a minute.
 WaitSeconds = Annotated[float, Meta(ge=0, le=50, description="Seconds to wait, at most.")]
 Key = Annotated[str, Meta(description="The same name and key give the same task, so a repeat adds no twin.")]
+Template = Annotated[str, Meta(description="A key. {argument} in it is filled from the payload.")]
+LimitKey = Annotated[str, Meta(description="The limit's key, filled in, as limits shows it.")]
+
+
+class Order(Struct, forbid_unknown_fields=True):
+    """Tasks with one key run one at a time, in enqueue order. By default a dead letter blocks the rest."""
+
+    key: Template
+    on_dead: Literal["block", "continue"] = "block"
+
+
+class Debounce(Struct, forbid_unknown_fields=True):
+    """A pending task with this name and key takes the payload, and runs `quiet` after the latest enqueue."""
+
+    key: Template
+    quiet: Seconds
+    max_wait: Seconds | None = None
 
 
 class ToolContext(Struct, frozen=True):
@@ -59,10 +80,17 @@ class Enqueue(Tool, kw_only=True):
     expires: Seconds | None = None
     keep: Seconds | None = None
     cost: Annotated[float, Meta(description="What it spends of its handler's rate limit.")] | None = None
+    fair: Annotated[str, Meta(description="Fair keys, such as tenants, take turns to start.")] | None = None
+    order: Template | Order | None = None
+    debounce: Debounce | None = None
 
     async def run(self, context: ToolContext) -> Any:
         given = {name: getattr(self, name) for name in self.__struct_fields__[2:]}
         options: Any = {name: value for name, value in given.items() if value is not None}
+        if isinstance(self.order, Order):
+            options["order"] = dibs.Order(**asdict(self.order))
+        if self.debounce:
+            options["debounce"] = dibs.Debounce(**asdict(self.debounce))
         handlers = context.app.handlers
         if self.name in handlers:
             task = handlers[self.name].new_task(self.payload, **options)
@@ -263,6 +291,17 @@ class Replay(Tool, kw_only=True):
         return await context.app.aclient.replay(self.id, self.fresh)
 
 
+class Delete(Tool, kw_only=True):
+    """Delete a task that has ended, for good. If it blocks its order key, the next task starts."""
+
+    destructive = True
+    id: Id
+
+    async def run(self, context: ToolContext) -> Any:
+        await context.app.aclient.delete(self.id)
+        return {"id": self.id}
+
+
 class Signal(Tool, kw_only=True):
     """Send a value that a task waits for, such as an approval. Each name can be sent once."""
 
@@ -273,6 +312,69 @@ class Signal(Tool, kw_only=True):
     async def run(self, context: ToolContext) -> Any:
         await context.app.aclient.signal(self.id, self.name, self.value)
         return await _settled(context, self.id)
+
+
+class _KeyPage(Tool, kw_only=True):
+    read_only = True
+    limit: Annotated[int, Meta(ge=1, le=1_000)] = 100
+    after: Annotated[str, Meta(description="The last key of the previous page.")] | None = None
+
+
+class Shares(_KeyPage, kw_only=True):
+    """The fair keys that have been given a weight. Every other key has 1."""
+
+    async def run(self, context: ToolContext) -> Any:
+        return {"shares": await context.app.aclient.shares(self.limit, self.after)}
+
+
+class SetShare(Tool, kw_only=True):
+    """Give a fair key a weight, which is its number of starts in each round. Null restores the default, 1."""
+
+    destructive = True
+    key: str
+    weight: float | None
+
+    async def run(self, context: ToolContext) -> Any:
+        await context.app.aclient.set_share(self.key, self.weight)
+        return dibs.ShareInfo(self.key, self.weight or 1.0)
+
+
+class Limits(_KeyPage, kw_only=True):
+    """The limits in use, with their bounds, how much of each is used, and any override."""
+
+    async def run(self, context: ToolContext) -> Any:
+        return {"limits": await context.app.aclient.limits(self.limit, self.after)}
+
+
+class SetLimit(Tool, kw_only=True):
+    """Override a limit's concurrency, rate or both, until clear_limit. The one left out stays as declared."""
+
+    destructive = True
+    key: LimitKey
+    concurrency: int | None = None
+    rate: Annotated[float, Meta(description="The cost that may start in each `per` seconds.")] | None = None
+    per: Seconds | None = None
+    burst: float | None = None
+
+    async def run(self, context: ToolContext) -> Any:
+        await context.app.aclient.set_limit(**asdict(self))
+        return await _limit(context, self.key)
+
+
+class ClearLimit(Tool, kw_only=True):
+    """Undo set_limit, so that the limit is as the code declares it. `limit` is null if it is not in use."""
+
+    destructive = True
+    key: LimitKey
+
+    async def run(self, context: ToolContext) -> Any:
+        await context.app.aclient.clear_limit(self.key)
+        return await _limit(context, self.key)
+
+
+async def _limit(context: ToolContext, key: str) -> Any:
+    client = context.app.client
+    return {"limit": await admin.call_in_thread(client, admin.limit_info, client, key)}
 
 
 _ALL = (
@@ -289,6 +391,12 @@ _ALL = (
     Handlers,
     Cancel,
     Replay,
+    Delete,
     Signal,
+    Shares,
+    SetShare,
+    Limits,
+    SetLimit,
+    ClearLimit,
 )
-TOOLS: dict[str, type[Tool]] = {tool.__name__.lower(): tool for tool in _ALL}
+TOOLS: dict[str, type[Tool]] = {re.sub(r"\B(?=[A-Z])", "_", tool.__name__).lower(): tool for tool in _ALL}

@@ -58,8 +58,14 @@ def from_request_to_result():
         for name, args in (("shop.trap.spring", []), ("shop.tasks.undeclared", []), ("os.mkdir", ["sprung"]))
     ]
 
+    split = tasks.split.using(fair="{kwargs.tenant}", order="splits").enqueue(tenant=7)
+    with pytest.raises(exceptions.InvalidTask, match=r"write \{kwargs.tenant\}"):
+        tasks.split.using(fair="{tenant}")
+
     supervisor = work()
 
+    assert queue.get(split.id).order == "splits"
+    assert [(child.fair, child.order) for child in queue.get_many(ended(split))] == [("7", None)] * 2
     assert ended(confirmed) == ["ok tea", supervisor]
     assert confirmed.enqueued_at <= confirmed.started_at <= confirmed.finished_at
     assert (ended(counted), ended(moved)) == (1, "moved")

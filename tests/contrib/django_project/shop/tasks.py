@@ -104,3 +104,9 @@ def probe(port):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
     connection.request("GET", "/metrics")
     return connection.getresponse().read().decode()
+
+
+@task()
+def split(tenant):
+    with transaction.atomic():
+        return [count.enqueue().id, asyncio.run(count.aenqueue()).id]
