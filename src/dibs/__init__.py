@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from dibs.app.app import App, TaskDecorator
+from dibs.app.bulk import BulkHandler, BulkTaskDecorator
 from dibs.app.context import Context, context
 from dibs.app.control import Fatal, Retry, Snooze
 from dibs.app.definition import RetryOn
@@ -75,6 +76,8 @@ __all__ = [
     "Attempt",
     "Backoff",
     "Batch",
+    "BulkHandler",
+    "BulkTaskDecorator",
     "Claim",
     "Client",
     "ConfigError",

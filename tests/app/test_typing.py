@@ -16,7 +16,46 @@ def charge(order: int, cents: int) -> str:
 async def mail(receipt: str) -> int:
     return 1
 
+@app.bulk_task(size=64, wait=0.2)
+def embed(texts: list[str]) -> list[list[float]]:
+    return []
+
+@app.bulk_task(size=2)
+def parse(lines: list[str]) -> list[int | Exception]:
+    return []
+
+@app.bulk_task(size=2)
+def store(rows: list[int]) -> None: ...
+
+@app.bulk_task(size=2)
+def maybe(rows: list[int]) -> list[Exception | None]:
+    return []
+
+@app.bulk_task(size=2)
+async def fetch(urls: list[str]) -> list[bytes | Exception]:
+    return []
+
+@app.bulk_task(size=2)
+async def gathered(urls: list[str]) -> list[bytes | BaseException]:
+    return []
+
+@app.bulk_task(size=2)
+async def sizes(urls: list[str]) -> list[int]:
+    return []
+
 async def main() -> None:
+    assert_type(embed.using(priority=1).enqueue("a"), dibs.TaskRef[list[float]])
+    assert_type(embed(["a"]), list[list[float]])
+    assert_type(store.enqueue(parse.enqueue("a").output), dibs.TaskRef[None])
+    assert_type(parse.enqueue("a"), dibs.TaskRef[int])
+    assert_type(parse(["a"]), list[int | Exception])
+    assert_type(maybe.enqueue(1), dibs.TaskRef[None])
+    assert_type(await fetch.aenqueue("a"), dibs.TaskRef[bytes])
+    assert_type(gathered.enqueue("a"), dibs.TaskRef[bytes])
+    assert_type(sizes.enqueue("a"), dibs.TaskRef[int])
+    assert_type(await sizes(["a"]), list[int])
+    embed.enqueue(["a"])  # wrong
+    embed("a")  # wrong
     ref = charge.using(key="a").enqueue(7, cents=1200)
     assert_type(ref, dibs.TaskRef[str])
     assert_type(charge(1, 2), str)

@@ -66,3 +66,26 @@ def test_nothing_is_claimed_while_outcomes_cannot_be_recorded():
     pacing = made()
     pacing.failed([Part.OUTCOMES], 0, 0, False)
     assert Part.CLAIM not in pacing.next_parts(Pending(outcomes=True, room=5), True, 10)[0]
+
+
+def test_a_claim_for_no_task_is_followed_by_a_real_one_and_does_not_show_that_claims_work():
+    pacing = made()
+    for _ in range(2):
+        pacing.failed([Part.CLAIM], 0, 0, False)
+    answer(pacing, 10, asked=0)
+    assert (pacing.claim_again, pacing.is_isolated(Part.CLAIM)) == (True, True)
+
+
+def test_a_slot_that_frees_up_is_claimed_for_since_only_a_claim_learns_when_a_limit_opens():
+    pacing = made()
+    answer(pacing, 10)
+    pacing.answered([Part.MAINTENANCE], None, Reply(0, [], [], [], [], None, False, 0), 10, 10)
+    assert Part.CLAIM in pacing.next_parts(Pending(room=1), True, 10)[0]
+
+
+def test_an_empty_claim_that_has_more_to_look_at_is_made_again():
+    pacing = made()
+    answer(pacing, 10)
+    claim_request = ClaimRequest("session", 2, "worker", 30, ["token"])
+    pacing.answered(TOGETHER, claim_request, Reply(0, [], [], [], [], None, True, 0), 10, 10)
+    assert Part.CLAIM in pacing.next_parts(Pending(room=1), True, 10)[0]

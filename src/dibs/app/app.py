@@ -11,13 +11,15 @@ from types import MappingProxyType
 from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, cast, get_args, overload
 
 from dibs.app import callables, schedules
+from dibs.app.bulk import BulkHandler, BulkTaskDecorator
 from dibs.app.context import Context
-from dibs.app.definition import RetryOn
+from dibs.app.definition import BulkOptions, RetryOn
 from dibs.app.handler import Handler
 from dibs.client.aio import AsyncClient
 from dibs.client.batch import Batch
 from dibs.core import codec, options, validation
 from dibs.core.options import Options
+from dibs.core.records import EXCHANGE_ROWS
 from dibs.core.validation import Duration
 from dibs.errors import InvalidTask, shown
 
@@ -153,6 +155,28 @@ class App:
         retry_on = _checked_retry_on(retry_on)
         return self._register(function, name, declared, local=True, isolate=isolate, retry_on=retry_on)
 
+    def bulk_task(
+        self,
+        *,
+        size: int,
+        wait: Duration = 0.1,
+        name: str | None = None,
+        isolate: bool = False,
+        retry_on: RetryOn | None = None,
+        **declared: Unpack[Options],
+    ) -> BulkTaskDecorator:
+        """Return a decorator that registers a function which takes a list, with one item from each task.
+
+        A call starts once `size` tasks are ready, or `wait` after the oldest was due, and takes one slot. The
+        function returns None, or a list with a result or an exception for each item. The other keywords are
+        those of `task`. Raises `InvalidTask` for a bad value.
+        """
+        bulk = BulkOptions(
+            validation.integer("size", size, 1, EXCHANGE_ROWS), validation.duration("wait", wait)
+        )
+        traits = {"isolate": isolate, "retry_on": _checked_retry_on(retry_on), "bulk": bulk}
+        return cast(BulkTaskDecorator, self._register(None, name, declared, local=True, **traits))
+
     @overload
     def declare(
         self, function: Callable[P, Coroutine[Any, Any, R]], /
@@ -197,6 +221,7 @@ class App:
         scope = {key: value for key, value in local_names.items() if _may_annotate(value)}
 
         module = caller.f_globals.get("__name__", "")
+        kind = BulkHandler if "bulk" in traits else Handler
 
         def register(function: Any) -> Handler[Any, Any, Any]:
             if isinstance(function, classmethod):
@@ -215,7 +240,7 @@ class App:
             chosen = validation.text("name", function.__name__ if name is None else name)
             if chosen in self._handlers:
                 raise InvalidTask(f"name: this app already has a handler {chosen!r}; give one of them name=")
-            handler: Handler[Any, Any, Any] = Handler(
+            handler: Handler[Any, Any, Any] = kind(
                 self, function, chosen, resolved, scope, module=module, **traits
             )
             handler._checked(resolved)

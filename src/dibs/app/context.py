@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -39,6 +39,8 @@ def context() -> Context:
 
 class Context(Steps, Waits):
     """The running task, with its steps and waits. `dibs.context()` returns it inside a handler."""
+
+    _members: Sequence[Context] | None = None  # This is set in the context of a whole bulk call.
 
     @classmethod
     def _for_direct_call(cls, handler: Definition) -> Context:
@@ -102,6 +104,11 @@ class Context(Steps, Waits):
         return self._job.fence
 
     @property
+    def members(self) -> Sequence[Context]:
+        """In a bulk call, the context of each task, in the order of the items. Otherwise, only this one."""
+        return (self,) if self._members is None else tuple(self._members)
+
+    @property
     def tick(self) -> datetime | None:
         """The time that a schedule made this task for, however late it runs, or None if none made it."""
         tick = spec_or_default(self._job.spec).meta.get("tick")
@@ -111,8 +118,14 @@ class Context(Steps, Waits):
     def idempotency_key(self) -> str:
         """A key to send to other systems, which is the same on every attempt and replay of this task.
 
-        Inside a step, it is that step's own key.
+        Inside a step, it is that step's own key. Raises `InvalidState` in a bulk call, whose `members` each
+        have their own.
         """
+        if self._members is not None:
+            raise InvalidState(
+                "idempotency_key: a retry may put these tasks in other calls, so the call has no key; use "
+                "that of each task, from ctx.members"
+            )
         step = self._enclosing_step()
         namespace = self._handler._app._session.namespace
         return derive("effect", namespace, self.id, *([step.name] if step else []))

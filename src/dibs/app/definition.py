@@ -13,6 +13,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, cast
 
+from msgspec import Struct
+
 from dibs.app.refs import TaskSource
 from dibs.app.signature import Signature
 from dibs.core.options import ResolvedOptions
@@ -20,6 +22,13 @@ from dibs.errors import InvalidTask
 
 RetryOn = type[BaseException] | tuple[type[BaseException], ...] | Callable[[BaseException], bool]
 """The errors to retry: an exception class, a tuple of them, or a function that is given the error."""
+
+
+class BulkOptions(Struct, frozen=True):
+    """How many tasks one call of a bulk handler serves, and how long a call waits for that many."""
+
+    size: int
+    wait: int  # in microseconds
 
 
 class Owner(TaskSource, Protocol):
@@ -35,6 +44,8 @@ class Definition:
     # async handler need not be async itself.
     __slots__ = ("__dict__", "__weakref__", "_declared", "_is_async")
 
+    _signature_type = Signature
+
     def __init__(
         self,
         app: Owner,
@@ -47,11 +58,12 @@ class Definition:
         local: bool,
         isolate: bool = False,
         retry_on: RetryOn | None = None,
+        bulk: BulkOptions | None = None,
     ) -> None:
         # Calling a handler would replace the task's context with that of a direct call.
         if isinstance(function, Definition):
             function = function._declared
-        self._signature = Signature(name, function, scope)
+        self._signature = self._signature_type(name, function, scope)
         if self._signature.interface.is_generator:
             raise InvalidTask(f"handler {name!r}: a generator would never run; return a value instead")
         functools.update_wrapper(cast(Any, self), function, updated=())
@@ -64,6 +76,7 @@ class Definition:
         self._local = local  # This is false for `App.declare`, whose tasks other workers run.
         self._isolate = isolate
         self._retry_on = retry_on
+        self._bulk = bulk
         self._result_label = f"result of {name!r}"
         self._is_async = self._signature.interface.is_async
 

@@ -35,7 +35,9 @@ class Handler(Definition, Generic[P, R, C]):
 
         `dibs.context()` works inside the call, but its steps are not stored and its sleeps end at once.
         """
-        context = Context._for_direct_call(self)
+        return self._call_in(Context._for_direct_call(self), args, kwargs)
+
+    def _call_in(self, context: Context, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> C:
         if self._is_async and inspect.iscoroutinefunction(self._declared):
             return cast(C, _await_in(context, lambda: self._declared(*args, **kwargs)))
         reset = handler_context.set(context)

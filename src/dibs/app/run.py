@@ -105,6 +105,11 @@ class Run:
     @contextlib.contextmanager
     def _call(self, kind: str, name: str, task: asyncio.Task[Any] | None = None) -> Iterator[Call]:
         """Surround one call of a step or wait, and note how it ends."""
+        if self._handler._bulk:
+            raise InvalidState(
+                f"{kind}: a bulk handler has no steps or waits, since the tasks of this call may not meet "
+                "again in a later run; enqueue an ordinary task for that work"
+            )
         self._open_journal()
         full = f"{kind}:{validation.text('name', name)}"
         log, outer = self._failure_log, self._enclosing_step()

@@ -23,7 +23,7 @@ _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _encode = msgspec.json.Encoder().encode
 
 
-class _Unresolved(InvalidTask):
+class Unresolved(InvalidTask):
     """An annotation names something that is not defined when the program runs."""
 
 
@@ -58,13 +58,13 @@ def _is_hashable(annotation: Any) -> bool:
     return True
 
 
-def _unresolved(what: str, error: Exception) -> _Unresolved:
-    return _Unresolved(
+def _unresolved(what: str, error: Exception) -> Unresolved:
+    return Unresolved(
         f"{what}: its annotation cannot be evaluated ({error}); import that name when the program runs"
     )
 
 
-def _resolve(function: Any, annotation: Any, scope: Mapping[str, Any], what: str) -> Any:
+def resolve(function: Any, annotation: Any, scope: Mapping[str, Any], what: str) -> Any:
     """Return the annotation, with any strings in it evaluated where the function was defined."""
     if annotation is EMPTY:
         return Any
@@ -81,8 +81,16 @@ def _resolve(function: Any, annotation: Any, scope: Mapping[str, Any], what: str
         raise _unresolved(what, error) from None
 
 
-def returned_by(function: Callable[..., Any], scope: Mapping[str, Any], what: str) -> codec.Shape:
-    """Return the shape of the function's results. Without an annotation, they are kept in their JSON form."""
+def returned_by(
+    function: Callable[..., Any],
+    scope: Mapping[str, Any],
+    what: str,
+    part: Callable[[Any], Any] = lambda whole: whole,
+) -> codec.Shape:
+    """Return the shape of the function's results. Without an annotation, they are kept in their JSON form.
+
+    If only a part of each result is stored, `part` makes its annotation from the function's.
+    """
     if isinstance(function, type):
         return shape_of(function, what) if function not in (dict, list) else codec.JSON_FORM
     try:
@@ -90,13 +98,14 @@ def returned_by(function: Callable[..., Any], scope: Mapping[str, Any], what: st
     except (TypeError, ValueError):  # Some built-in functions have no signature.
         return codec.JSON_FORM
     try:
-        annotation = _resolve(interface.source, interface.returns, scope, what)
+        annotation = resolve(interface.source, interface.returns, scope, what)
         if typing.get_origin(annotation) in (Awaitable, Coroutine):
             annotation = (typing.get_args(annotation) or [Any])[-1]
+        annotation = part(annotation)
         if annotation in (Any, object, typing.NoReturn, typing.Never) or type(annotation) is typing.TypeVar:
             return codec.JSON_FORM
         return shape_of(annotation, what, codec.LenientShape if interface.changes_result else codec.Shape)
-    except _Unresolved as error:
+    except Unresolved as error:
         warnings.warn(f"{error}. Until then, the value is read as plain JSON", stacklevel=2)
         return codec.JSON_FORM
 
@@ -111,7 +120,7 @@ class Signature:
         self._name = name
         self._function = function
         self.scope = scope
-        self.interface = _storable_interface(name, function)
+        self.interface = self._task_interface(_known_interface(name, function))
         named = [p for p in self.interface.parameters if p.kind is not Parameter.VAR_KEYWORD]
         self._parameters = {p.name: p for p in named}
         self._var_keyword = next(
@@ -127,6 +136,16 @@ class Signature:
         # The fewest positional arguments that leave none missing.
         self._fewest_positional = len(self.required) if self.required <= set(self._positional) else math.inf
         self._shapes: dict[str, codec.Shape] = {}
+
+    def _task_interface(self, interface: Interface) -> Interface:
+        """Return the interface that a task's payload must fit, given the function's own."""
+        for parameter in interface.parameters:
+            if parameter.kind in (Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL):
+                raise InvalidTask(
+                    f"handler {self._name!r}: arguments are stored by name, so {parameter.name!r} cannot be "
+                    "positional-only or *args. If this is a decorator's wrapper, give it @functools.wraps"
+                )
+        return interface
 
     @functools.cached_property
     def result(self) -> codec.Shape:
@@ -166,7 +185,7 @@ class Signature:
             return shape
         what = self._what(parameter.name)
         try:
-            annotation = _resolve(parameter.source, parameter.annotation(), self.scope, what)
+            annotation = resolve(parameter.source, parameter.annotation(), self.scope, what)
             default = parameter.default
             if name in self._pydantic_fields:
                 annotation, default = Annotated[annotation, default], default.default
@@ -276,19 +295,13 @@ class Signature:
         return not (self._pydantic_fields or self.interface.by_position)
 
 
-def _storable_interface(name: str, function: Callable[..., Any]) -> Interface:
+def _known_interface(name: str, function: Callable[..., Any]) -> Interface:
     try:
         interface = callables.interface_of(function)
     except (TypeError, ValueError) as error:
         raise InvalidTask(
             f"handler {name!r}: its parameters are unknown ({error}); call it from a def"
         ) from None
-    for parameter in interface.parameters:
-        if parameter.kind in (Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL):
-            raise InvalidTask(
-                f"handler {name!r}: arguments are stored by name, so {parameter.name!r} cannot be "
-                "positional-only or *args. If this is a decorator's wrapper, give it @functools.wraps"
-            )
     if interface.takes_instance:
         raise InvalidTask(
             f"handler {name!r} is a method, and a task has no {interface.parameters[0].name} to call it on: "

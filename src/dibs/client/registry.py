@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+
 import msgspec
 from msgspec.structs import replace
 
@@ -14,16 +16,36 @@ from dibs.core.records import DAY, Finding, Status
 from dibs.core.validation import moment
 
 WORKER, SCHEDULE = "worker", "schedule"
+# A worker with very many handlers or queues lists them once under this kind, and not in each announcement.
+WORKER_LISTS = "worker_lists"
 KEEP_CURSOR = 400 * DAY
 
 
+class _ListsKey(msgspec.Struct):
+    lists: str = ""  # the name of the announcement's `WORKER_LISTS` entry, if it has one
+
+
 def workers(session: StoreSession) -> list[WorkerInfo]:
-    found = []
+    found, lists = [], None
     for entry in session.call(lambda store: store.key_values(WORKER))[1]:
         try:
-            found.append(replace(msgspec.json.decode(entry.value, type=WorkerInfo), seen_at=moment(entry.at)))
+            info = replace(msgspec.json.decode(entry.value, type=WorkerInfo), seen_at=moment(entry.at))
+            key = msgspec.json.decode(entry.value, type=_ListsKey).lists
         except codec.UNREADABLE:
             continue
+        if key:
+            lists = _worker_lists(session) if lists is None else lists
+            names, queues = lists.get(key, ([], []))
+            info = replace(info, names=names, queues=queues)
+        found.append(info)
+    return found
+
+
+def _worker_lists(session: StoreSession) -> dict[str, tuple[list[str], list[str] | None]]:
+    found = {}
+    for entry in session.call(lambda store: store.key_values(WORKER_LISTS))[1]:
+        with contextlib.suppress(*codec.UNREADABLE):
+            found[entry.name] = msgspec.json.decode(entry.value, type=tuple[list[str], list[str] | None])
     return found
 
 

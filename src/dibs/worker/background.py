@@ -4,21 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
-import socket
 import threading
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime
-
-import msgspec
 
 from dibs.app.app import App
-from dibs.client import registry
-from dibs.core.ids import new_id
-from dibs.core.model import WorkerInfo
 from dibs.core.records import SECOND
 from dibs.errors import ConfigError, DibsError, StoreUnavailable
+from dibs.worker.announcer import Announcer
 from dibs.worker.config import WorkerConfig
 from dibs.worker.engine import Engine
 from dibs.worker.scheduler import Scheduler
@@ -32,11 +25,9 @@ class BackgroundThreads:
         self._store = app._session.store
         self._config = config
         self._engine = engine
-        self._processes = processes
+        self._announcer = Announcer(app, config, processes)
         self._scheduler = Scheduler(app)
         self._listener = self._store.listen()
-        self._announcement_key = f"{config.name[:150]} {new_id()}"
-        self._started_at = datetime.now(UTC)
         self._interval = min(max(config.lease / 3, 1), 10)
         self._announce_at = 0.0
         self._done = threading.Event()
@@ -132,20 +123,5 @@ class BackgroundThreads:
         return max(min(until_tick, self._announce_at - time.monotonic()), 0.001)
 
     def _announce(self, ttl: int, starting: bool = False) -> None:
-        config = self._config
-        info = WorkerInfo(
-            name=config.name,
-            host=socket.gethostname(),
-            pid=os.getpid(),
-            names=sorted(config.names),
-            queues=config.queues,
-            concurrency=config.concurrency,
-            processes=self._processes,
-            running=len(self._engine.running),
-            started_at=self._started_at,
-            seen_at=self._started_at,
-            schedules={name: schedule.fingerprint for name, schedule in self._app._schedules.items()},
-            starting=starting,
-        )
-        self._store.put_key_value(registry.WORKER, self._announcement_key, msgspec.json.encode(info), ttl)
+        self._announcer.announce(ttl, len(self._engine.running), starting)
         self._announced = True

@@ -79,6 +79,8 @@ def _handle_commands(channel: _Channel, runner: Runner) -> None:
             runner.drain()
         elif isinstance(message, wire.Halt):
             runner.stop(message.tokens, message.why)
+        elif isinstance(message, wire.HaltMembers):
+            runner.stop_members(message.call, message.tokens, message.why)
         else:
             break
     if isinstance(runner, MainThreadRunner):

@@ -16,10 +16,13 @@ from dibs.core.ids import new_id, new_tokens
 from dibs.core.model import TaskError
 from dibs.core.records import SECOND, ClaimRequest, Exchange, Job, Kind, Reply
 from dibs.errors import ConfigError, StoreUnavailable
-from dibs.worker import logs
-from dibs.worker.config import WorkerConfig
+from dibs.worker import idleness, logs
+from dibs.worker.bulk_claims import BulkClaims
+from dibs.worker.bulk_executor import BulkExecutor
+from dibs.worker.config import Subscription, WorkerConfig
 from dibs.worker.executor import Executor
 from dibs.worker.leases import Leases
+from dibs.worker.missing_keys import MissingKeys
 from dibs.worker.pacing import FAST_POLL, POLL, Pacing, Part, Pending
 from dibs.worker.stops import Stop
 from dibs.worker.unrecorded import Batch, Unrecorded
@@ -33,14 +36,15 @@ _MAX_SET_ASIDE = 100  # With this many outcomes that the store will not take, th
 class Engine:
     """One thread calls `run`. Any thread may call the other public methods."""
 
+    _PEEK_LIFE = 0.02  # Seconds for which a claim relies on the last peek at the bulk tasks.
+
     def __init__(self, session: StoreSession, config: WorkerConfig, executor: Executor) -> None:
         self._session = session
-        self._config = config
         self._executor = executor
         self._clock = clock.StoreClock()
         self._leases = Leases(session, config.lease, self._clock)
-        slots = config.concurrency * max(executor.processes, 1)
-        self._pacing = Pacing(slots, self._leases.interval, max(session.settings.timeout, 0.25))
+        self._slots = config.concurrency * max(executor.processes, 1)
+        self._pacing = Pacing(self._slots, self._leases.interval, max(session.settings.timeout, 0.25))
         self._unrecorded = Unrecorded()
         self.running: dict[str, Job] = {}  # by token: the jobs whose code may still run
         self.listening = False
@@ -48,8 +52,18 @@ class Engine:
         self._cancels: int | None = None
         self._failing = False
         # Instants on the monotonic clock.
-        self._check_clock_at = self._snoozed_until = 0.0
+        self._check_clock_at = self._check_idle_at = self._snoozed_until = 0.0
         self._stop_at = self._drain_at = math.inf
+        self._configure(config)
+
+    def _configure(self, config: WorkerConfig) -> None:
+        self._config = config
+        self._missing_keys = MissingKeys(config.handlers)
+        self._bulk = BulkClaims(config, self._slots, self._PEEK_LIFE) if config.bulk else None
+        if isinstance(self._executor, BulkExecutor):
+            self._executor.handlers = config.handlers
+        elif config.bulk:
+            self._executor = BulkExecutor(self._executor, config.handlers)
 
     @property
     def stopping(self) -> bool:
@@ -132,6 +146,8 @@ class Engine:
         if Part.OUTCOMES not in parts:
             batch = unrecorded.set_aside[0] if Part.SET_ASIDE in parts else Batch()
         self._exchange(parts, batch, self._claim_request(room) if Part.CLAIM in parts else None)
+        while self._bulk and (rest := self._bulk.rest_of_call()):
+            self._exchange([Part.CLAIM], Batch(), self._new_claim(*rest))
         return 0.0
 
     def _exchange(self, parts: list[Part], batch: Batch, claim_request: ClaimRequest | None) -> None:
@@ -139,6 +155,8 @@ class Engine:
         if run_maintenance:
             pacing.notified = False
         request = Exchange(outcomes=batch.outcomes, claim_request=claim_request, maintenance=run_maintenance)
+        if self._bulk and (claim_request or run_maintenance):
+            request.peek = self._bulk.peek
         asked_at = time.monotonic()
         if claim_request:
             self._leases.undelivered = claim_request
@@ -148,8 +166,12 @@ class Engine:
             if pacing.answered_at is None and isinstance(error, ConfigError):
                 raise
             self._failed(parts, batch, claim_request, error, asked_at)
+            if self._bulk:
+                self._start(self._bulk.release(), leases_are_fresh=False)
             return
         now = time.monotonic()
+        if self._bulk and request.peek:
+            self._bulk.observe(reply, now)
         if self._failing and (run_maintenance or pacing.failures(parts)):
             log.info("the store answers again")
         self._failing = False
@@ -161,33 +183,42 @@ class Engine:
         elif Part.OUTCOMES in parts:
             self._unrecorded.remove(batch)
         if claim_request:
-            self._start(reply.jobs, asked_at)
+            fresh = self._leases.add(reply.jobs, asked_at)
+            self._missing_keys.check(reply.jobs)
+            self._start(self._bulk.hold_partial_calls(reply.jobs) if self._bulk else reply.jobs, fresh)
         self._follow_up(reply, run_maintenance and reply.overdue, asked_at, now)
 
     def _claim_request(self, room: int) -> ClaimRequest:
-        pacing, config = self._pacing, self._config
+        pacing = self._pacing
         if unanswered := self._leases.undelivered:
             # With no names it fetches what the first try took, and takes nothing new, which might fail again.
-            return replace(unanswered, repeat=True, names={}, max_bytes=pacing.max_bytes)
-        names = config.names
-        if names and pacing.is_isolated(Part.CLAIM):
+            return replace(unanswered, repeat=True, names={}, subscription="", max_bytes=pacing.max_bytes)
+        subscription, count = self._config.subscription, min(room, pacing.claim_size)
+        if self._bulk:
+            subscription, count = self._bulk.next_claim(count, time.monotonic())
+        if subscription.names and pacing.is_isolated(Part.CLAIM):
             # The store may be failing on one task. Asking for one name at a time lets the others through.
-            names = dict([random.choice(list(names.items()))])
+            subscription = Subscription(dict([random.choice(list(subscription.names.items()))]))
+        return self._new_claim(subscription, count)
+
+    def _new_claim(self, subscription: Subscription, count: int) -> ClaimRequest:
+        config = self._config
         self._claims_made += 1
         return ClaimRequest(
             requester=self._requester,
             turn=self._claims_made,
             worker=config.name,
             lease=round(config.lease * SECOND),
-            tokens=new_tokens(min(room, pacing.claim_size)),
-            names=names,
+            tokens=new_tokens(count),
+            names=subscription.names,
             queues=config.queues,
-            max_bytes=pacing.max_bytes,
+            max_bytes=self._pacing.max_bytes,
+            subscription=subscription.id,
         )
 
-    def _start(self, jobs: list[Job], asked_at: float) -> None:
+    def _start(self, jobs: list[Job], leases_are_fresh: bool) -> None:
         leases = self._leases
-        if not leases.add(jobs, asked_at) and jobs and not self.stopping:
+        if not leases_are_fresh and jobs and not self.stopping:
             # The reply was slow, so these leases may be nearly over, or even lost.
             safe = self._renew() and time.monotonic() < leases.stop_deadline - leases.interval
             refused = leases.refused
@@ -303,10 +334,14 @@ class Engine:
         return True
 
     def _idle(self) -> bool:
+        began = time.monotonic()
+        if began < max(self._snoozed_until, self._check_idle_at):
+            return False
         try:
-            return time.monotonic() >= self._snoozed_until and self._config.idle(
-                self._session.store.queue_counts()
-            )
+            return idleness.is_idle(self._session.store, self._config)
         except Exception as error:
             log.warning("the store could not say whether work remains: %s", error)
             return False
+        finally:
+            # The check reads every lane, so it may take only a tenth of the time.
+            self._check_idle_at = began + 10 * (time.monotonic() - began)

@@ -44,6 +44,9 @@ class Executor(Protocol):
 
     def stop(self, tokens: Sequence[str], why: Stop) -> None: ...
 
+    def stop_members(self, call: str, tokens: Sequence[str], why: Stop) -> None:
+        """Tell the bulk call with this token that these of its tasks are stopped. The call itself goes on."""
+
     def tick(self, kill_deadline: float) -> None:
         """Do what is due. Called several times a second, even while the engine waits on the store."""
 
@@ -102,6 +105,9 @@ class Local:
 
     def stop(self, tokens: Sequence[str], why: Stop) -> None:
         self._runner.stop(tokens, why)
+
+    def stop_members(self, call: str, tokens: Sequence[str], why: Stop) -> None:
+        self._runner.stop_members(call, tokens, why)
 
     def tick(self, kill_deadline: float) -> None:
         """Nothing is ever due: the runner enforces timeouts by itself."""

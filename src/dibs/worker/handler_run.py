@@ -187,7 +187,7 @@ class HandlerRun(Context):
         return outcome
 
     def _failed(self, error: BaseException, raised: BaseException) -> Outcome:
-        job, described = self._job, _describe(error)
+        job, described = self._job, self._describe(error)
         if isinstance(error, Fatal | Unstorable) or not self._may_retry(error):
             return retry.dead_letter(job, described)
         delay = error._delay if isinstance(error, Retry) else None
@@ -197,6 +197,9 @@ class HandlerRun(Context):
             return retry.released(job.id, job.token, delay)
         backoff = spec_or_default(job.spec).backoff_or(self._handler._options.backoff)
         return retry.failed(job, described, backoff, delay)
+
+    def _describe(self, error: BaseException) -> TaskError:
+        return _describe(error)
 
     def _forced_outcome(self, raised: BaseException | None) -> Outcome | None:
         """The outcome if the run diverged or lost its store, even where the handler caught that error."""

@@ -7,13 +7,14 @@ import os
 import time
 
 import msgspec
+from msgspec.structs import replace
 
 from dibs.app.app import App
 from dibs.client import registry
 from dibs.core import validation
 from dibs.core.model import WorkerInfo
 from dibs.core.records import DAY, SECOND, Reply
-from dibs.worker.config import WorkerConfig
+from dibs.worker.config import WorkerConfig, local_handlers
 from dibs.worker.engine import Engine
 from dibs.worker.executor import Local
 from dibs.worker.scheduler import Scheduler
@@ -24,6 +25,8 @@ _FOREVER = 36_500 * DAY
 
 
 class InlineWorker(Engine):
+    _PEEK_LIFE = 0.0  # What a test sees must not depend on how quickly its tasks ran.
+
     def __init__(self, app: App, concurrency: int, timeout: float | None) -> None:
         config = WorkerConfig("harness", {}, None, concurrency, _LEASE)
         super().__init__(app._session, config, Local(app, concurrency, _LEASE, None))
@@ -56,10 +59,10 @@ class InlineWorker(Engine):
 
     def _announce(self) -> None:
         """A test may add handlers and schedules at any time, and `explain` and `schedules` must see them."""
-        names = self._config.names
-        names.update({name: h._options.max_attempts for name, h in self._app.handlers.items() if h._local})
-        if self._announced == (declared := (len(names), len(self._app._schedules))):
+        if self._announced == (declared := (len(self._app.handlers), len(self._app._schedules))):
             return
+        self._configure(replace(self._config, handlers=local_handlers(self._app)))
+        names = self._config.names
         store, slots = self._session.store, self._config.concurrency
         now = validation.moment(store.key_values(registry.WORKER)[0])
         schedules = {name: schedule.fingerprint for name, schedule in self._app._schedules.items()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -43,6 +44,7 @@ class Leases:
         self._renewed_at = self._sent_at = time.monotonic()
         self.renew_at = self._renewed_at + self.interval
         self.answered_at = 0.0
+        self._added_late_at = -math.inf  # when tasks were last added that had to be renewed
 
     @property
     def kill_deadline(self) -> float:
@@ -59,13 +61,17 @@ class Leases:
         return self._renewed_at + 1.25 * self.interval
 
     def add(self, jobs: Sequence[Job], asked_at: float) -> bool:
-        """Take on the tasks of a claim. Returns False if they must be renewed before they may start."""
+        """Take on the tasks of a claim. Returns False if leases must be renewed before any task may start."""
         with self._lock:
             for job in jobs:
                 self._jobs[job.token] = job
             self.undelivered = None
             # A renewal sent since the claim moves the kill deadline, though it did not name these tasks.
-            return self._sent_at <= asked_at and time.monotonic() < self._late_at
+            now = time.monotonic()
+            if jobs and (self._sent_at > asked_at or now >= self._late_at):
+                self._added_late_at = now
+            # The first tasks of a bulk call start only with a later claim, so this outlasts their own.
+            return self._added_late_at < self._renewed_at and now < self._late_at
 
     def remove(self, jobs: Iterable[Job]) -> None:
         with self._lock:

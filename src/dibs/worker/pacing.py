@@ -150,18 +150,20 @@ class Pacing:
             self.max_bytes = max(self.max_bytes // 2, _FEWEST_BYTES)
         elif took < quick / 2:
             self.max_bytes = min(self.max_bytes * 2, EXCHANGE_BYTES)
-        # A resend asks for nothing new, so an empty answer does not show that claiming works again.
-        empty_resend = claim_request is not None and claim_request.repeat and not reply.jobs
+        # A resend or a claim for no task asks for nothing new, so an empty answer proves nothing.
+        asked_for_new = bool(claim_request and claim_request.tokens and not claim_request.repeat)
+        claiming_works = asked_for_new or bool(reply.jobs)
         for part in parts:
-            failures = self._tries[part].failures if part is Part.CLAIM and empty_resend else 0
+            failures = self._tries[part].failures if part is Part.CLAIM and not claiming_works else 0
             self._tries[part] = _Tries(max(self._first_timeout, 2 * took), failures, now)
         self.answered_at = now
-        self._size_next_claim(claim_request, reply)
+        self._claim_filled = bool(claim_request and reply.jobs and claim_request.filled_by(reply.jobs))
+        if claiming_works:
+            wanted = max(_FIRST_CLAIM_SIZE, 4 * len(reply.jobs), self.claim_size // 2)
+            self.claim_size = min(wanted, self._largest_claim)
         # Maintenance may make tasks ready, but if it is failing then another claim would not include it.
         maintenance_owed = not (maintained or self._tries[Part.MAINTENANCE].failures)
-        self.claim_again = (
-            self._claim_filled or reply.more or maintenance_owed or not claim_request or claim_request.repeat
-        )
+        self.claim_again = self._claim_filled or reply.more or maintenance_owed or not asked_for_new
         self._schedule_maintenance(maintained, reply, now)
 
     def defer_recovery(self, now: float) -> None:
@@ -172,12 +174,6 @@ class Pacing:
         self.due_at = 0.0
         if busy:  # Recovery renews every lease, which is too costly to do without a pause.
             self.recover_after = max(self.recover_after, now + _RECOVERY_GAP)
-
-    def _size_next_claim(self, claim_request: ClaimRequest | None, reply: Reply) -> None:
-        self._claim_filled = claim_request is not None and claim_request.filled_by(reply.jobs)
-        if claim_request and (reply.jobs or not claim_request.repeat):
-            wanted = max(_FIRST_CLAIM_SIZE, 4 * len(reply.jobs), self.claim_size // 2)
-            self.claim_size = min(wanted, self._largest_claim)
 
     def _schedule_maintenance(self, maintained: bool, reply: Reply, now: float) -> None:
         self.skipped_maintenance = not maintained

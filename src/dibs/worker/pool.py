@@ -227,6 +227,12 @@ class Pool:
             for child in self._children:
                 self._stop_jobs(child, [token for token in tokens if token in child.jobs], why)
 
+    def stop_members(self, call: str, tokens: Sequence[str], why: Stop) -> None:
+        with self._lock:
+            for child in self._children:
+                if call in child.jobs:
+                    child.send(wire.HaltMembers(call, list(tokens), why))
+
     def _stop_jobs(self, child: Child, tokens: list[str], why: Stop) -> None:
         wait = _ISOLATED_STOP_WAIT if child.isolated else _STOP_WAIT
         until = time.monotonic() + (max(self._boot.grace, wait) if why is Stop.CANCELLED else wait)

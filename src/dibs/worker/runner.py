@@ -21,7 +21,8 @@ from dibs.client.results import handler_context
 from dibs.core import codec, retry
 from dibs.core.records import SECOND, Job, Kind, Outcome
 from dibs.errors import ConfigError
-from dibs.worker import advice, monkeypatching
+from dibs.worker import advice, bulk_calls, monkeypatching
+from dibs.worker.bulk_run import BulkRun
 from dibs.worker.handler_run import HandlerRun
 from dibs.worker.stops import Stop, timeout_of
 
@@ -97,10 +98,12 @@ class Runner:
         handlers, coroutines = self._app.handlers, []
         for job in jobs:
             handler = handlers.get(job.name)
-            if handler is None:  # The code on disk has changed since the supervisor read it.
+            is_call = bulk_calls.is_call(job)
+            # The code on disk may have changed since the supervisor read it.
+            if handler is None or is_call != (handler._bulk is not None):
                 self._report(retry.unstarted(job, 5 * SECOND))
                 continue
-            run = self._running[job.token] = HandlerRun(handler, job, self._lease)
+            run = self._running[job.token] = (BulkRun if is_call else HandlerRun)(handler, job, self._lease)
             try:
                 if timeout := timeout_of(job, handler._options):
                     run._deadline = time.monotonic() + timeout
@@ -134,6 +137,10 @@ class Runner:
                 run._stop = why
                 if run._handler._is_async:
                     self._call_on_loop(_cancel, run)
+
+    def stop_members(self, call: str, tokens: Iterable[str], why: str) -> None:
+        if isinstance(run := self._running.get(call), BulkRun):
+            run._stop_members(tokens, why)
 
     def abandon_coroutines(self) -> list[Outcome]:
         """Return outcomes for the coroutines that were left on an event loop which has closed."""

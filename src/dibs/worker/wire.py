@@ -41,6 +41,14 @@ class Halt(_Message):
     why: str
 
 
+class HaltMembers(_Message):
+    """Some tasks of a bulk call are stopped, but the call goes on."""
+
+    call: str
+    tokens: list[str]
+    why: str
+
+
 class Quit(_Message):
     pass
 
@@ -64,7 +72,7 @@ class Withheld(_Message):
     outcome: Outcome
 
 
-Message = Boot | Start | Drain | Halt | Quit | Ready | Started | Report | Withheld
+Message = Boot | Start | Drain | Halt | HaltMembers | Quit | Ready | Started | Report | Withheld
 
 _LONGEST = 1 << 40
 

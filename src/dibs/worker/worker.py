@@ -19,7 +19,7 @@ from dibs.core.validation import Duration
 from dibs.errors import InvalidState, InvalidTask, StoreUnavailable
 from dibs.worker import monkeypatching, streams
 from dibs.worker.background import BackgroundThreads
-from dibs.worker.config import WorkerConfig
+from dibs.worker.config import WorkerConfig, local_handlers
 from dibs.worker.engine import Engine
 from dibs.worker.executor import Executor, Local
 from dibs.worker.pacing import FAST_POLL
@@ -142,8 +142,7 @@ class Worker:
             raise InvalidState("this worker is running already")
         monkeypatching.refuse()
         app = self._app
-        names = {name: h._options.max_attempts for name, h in app.handlers.items() if h._local}
-        config = WorkerConfig(self.name, names, self._queues, self._concurrency, self._lease)
+        config = WorkerConfig(self.name, local_handlers(app), self._queues, self._concurrency, self._lease)
         with contextlib.ExitStack() as undo:
             undo.enter_context(app._session.sharing_folder())
             executor = self._executor(loop)
@@ -158,7 +157,7 @@ class Worker:
             background.start()
             log.info(
                 "%s serves %s on %s, with %d slots",
-                *(self.name, ", ".join(names) or "no handlers", app.client.url),
+                *(self.name, ", ".join(config.names) or "no handlers", app.client.url),
                 self._concurrency * max(executor.processes, 1),
             )
             if self._signals:

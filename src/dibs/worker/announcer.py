@@ -1,0 +1,68 @@
+"""Writing a worker's announcement, at a cost that does not grow with its handlers and queues."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from datetime import UTC, datetime
+
+import msgspec
+
+from dibs.app.app import App
+from dibs.client import registry
+from dibs.core.ids import digest, new_id
+from dibs.core.model import WorkerInfo
+from dibs.core.records import SECOND
+from dibs.worker.config import WorkerConfig
+
+_INLINE_BYTES = 2_048  # Longer lists of names and queues go in an entry of their own.
+_KEEP_LISTS = 3_600  # That entry is kept for this many seconds, and written again when half have passed.
+
+
+class Announcer:
+    def __init__(self, app: App, config: WorkerConfig, processes: int) -> None:
+        self._app = app
+        self._store = app._session.store
+        self._config = config
+        self._processes = processes
+        self._key = f"{config.name[:150]} {new_id()}"
+        self._started_at = datetime.now(UTC)
+        self._names, self._queues = sorted(config.names), config.queues
+        self._lists = msgspec.json.encode([self._names, self._queues])
+        self._lists_key = None
+        if len(self._lists) > _INLINE_BYTES:
+            self._names, self._queues, self._lists_key = [], [], digest(self._lists)
+        self._rewrite_lists_at = 0.0
+        self._version = 0  # of the announcement, when it was last written
+
+    def announce(self, ttl: int, running: int, starting: bool = False) -> None:
+        info = WorkerInfo(
+            name=self._config.name,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            names=self._names,
+            queues=self._queues,
+            concurrency=self._config.concurrency,
+            processes=self._processes,
+            running=running,
+            started_at=self._started_at,
+            seen_at=self._started_at,
+            schedules={name: schedule.fingerprint for name, schedule in self._app._schedules.items()},
+            starting=starting,
+        )
+        if self._lists_key is None:
+            self._store.put_key_value(registry.WORKER, self._key, msgspec.json.encode(info), ttl)
+            return
+        value = msgspec.json.encode(msgspec.to_builtins(info) | {"lists": self._lists_key})
+        # If the announcement is not as it was left, the store may have lost the lists too.
+        if time.monotonic() < self._rewrite_lists_at and self._store.put_key_value(
+            registry.WORKER, self._key, value, ttl, self._version
+        ):
+            self._version += 1
+            return
+        self._store.put_key_value(registry.WORKER_LISTS, self._lists_key, self._lists, _KEEP_LISTS * SECOND)
+        self._store.put_key_value(registry.WORKER, self._key, value, ttl)
+        entries = self._store.key_values(registry.WORKER)[1]
+        self._version = next((entry.version for entry in entries if entry.name == self._key), 0)
+        self._rewrite_lists_at = time.monotonic() + _KEEP_LISTS / 2
