@@ -65,7 +65,7 @@ def test_the_apps_own_store_is_never_opened(tmp_path, monkeypatch):
     app = dibs.App()
     with Harness(app) as queue:
         assert queue.finish(app.task(name="job")(lambda: 1).enqueue()) == 1
-    assert (list(tmp_path.iterdir()), app.client.url) == ([], f"sqlite:///{tmp_path}/dibs.db")
+    assert (list(tmp_path.iterdir()), app.client.url) == ([], "sqlite:///dibs.db")
 
 
 def test_a_task_that_cannot_end_says_why():
