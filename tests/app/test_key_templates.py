@@ -137,6 +137,18 @@ def test_a_key_that_cannot_be_filled_stores_nothing(client, payload, message):
     assert client.count() == 0
 
 
+@pytest.mark.stores("memory")
+def test_a_missing_field_is_shown_beside_what_the_payload_has(app):
+    class Renamed(msgspec.Struct, rename="camel"):
+        tenant_id: int
+
+    @app.task(fair="{event.tenant_id}")
+    def job(event: Renamed): ...
+
+    with pytest.raises(InvalidTask, match=r"in the payload, event is \{'tenantId': 1\}"):
+        job.enqueue(Renamed(1))
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

@@ -19,7 +19,7 @@ _NEARBY = 20
 
 
 def set_share(session: StoreSession, key: str, weight: float | None, request_id: str | None) -> None:
-    key = validation.text("key", key, MAX_KEY)
+    key = _filled(key)
     if weight is not None:
         is_number = isinstance(weight, int | float) and not isinstance(weight, bool)
         if not (is_number and MIN_WEIGHT <= weight <= MAX_WEIGHT):
@@ -36,7 +36,7 @@ def rule(
     key: str, concurrency: int | None, rate: float | None, per: Duration | None, burst: float | None
 ) -> Rule:
     """Check the arguments of `Client.set_limit`, and return them as a store takes them."""
-    key = validation.text("key", key, MAX_KEY)
+    key = _filled(key)
     if rate is None and (per is not None or burst is not None):
         raise InvalidTask(f"{'burst' if per is None else 'per'}: it is part of a rate, so give rate too")
     if concurrency is None and rate is None:
@@ -46,7 +46,7 @@ def rule(
 
 
 def set_limit(session: StoreSession, key: str, override: Rule | None, request_id: str | None) -> None:
-    key = validation.text("key", key, MAX_KEY)
+    key = _filled(key)
     request = _request("set_limit" if override else "clear_limit", key, request_id)
     # An argument can put braces into a key, as in "route:/users/{id}". The store then has that limit.
     if (placeholder := _PLACEHOLDER.search(key)) and not find_limit(session, key):
@@ -71,8 +71,16 @@ def limits(session: StoreSession, limit: int, after: str | None) -> list[LimitIn
 
 
 def limit(session: StoreSession, key: str) -> LimitInfo | None:
-    found = find_limit(session, validation.text("key", key, MAX_KEY))
+    found = find_limit(session, _filled(key))
     return views.limit(found, _now(session)) if found else None
+
+
+def _filled(key: object) -> str:
+    if not isinstance(key, str):
+        raise InvalidTask(
+            f'key: expected the filled key as a string, such as "42" or "llm", got {shown(key)}'
+        )
+    return validation.text("key", key, MAX_KEY)
 
 
 def _page(limit: int, after: str | None) -> tuple[str, int]:

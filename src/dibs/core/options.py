@@ -327,8 +327,6 @@ def _limits(field: str, value: Any) -> tuple[Limit, ...]:
 
 
 def _order(field: str, value: Any) -> Order:
-    if not isinstance(value, str | Order):
-        raise InvalidTask(f"{field}: expected a string or a dibs.Order, got {shown(value)}")
     return value if isinstance(value, Order) else Order(templates.check(field, value))
 
 
