@@ -27,6 +27,20 @@ def tell(store, records, new_task, claim_request, put_key_value):
     store.enqueue([new_task(f"t{n}", "job", "default", b"x" * 100) for n in range(PLAIN_TASKS)])
     for n in range(600):
         put(f"limited{n}", limits=(records.Rule(f"k{n}", 1),))
+    shared = (records.Rule("shared", 2), records.Rule("another", 9))
+    for n in range(6):
+        put(
+            f"backlog{n}",
+            f"backlog{n % 2}",
+            priority=n // 4,
+            limits=shared,
+            cost=2.0,
+            expires=n * 900 * SECOND or None,
+        )
+    put("timer", delay=900 * SECOND, limits=shared)
+    put("unique", unique="other")
+    start("retried", limits=(records.Rule("retried", 1),))
+    end("retried", "failed", "retry_scheduled")
     start("running", digest="d")
     start("done")
     end("done", "completed", "completed")

@@ -18,8 +18,8 @@ def paths_taken(admin, q, store_task):
         return result, not any(command.startswith(sign) for command in heard)
 
     _, inserted = is_fast(store_task, "HMGET {dibs}:receipts")
-    reply, claimed = is_fast(lambda: q.exchange(claim_request=claim_request()), "EXISTS {dibs}:pauses")
-    verdict, completed = is_fast(lambda: q.send(completion(reply.jobs[0])), "EXISTS {dibs}:pauses")
+    reply, claimed = is_fast(lambda: q.exchange(claim_request=claim_request()), "ZRANGE {dibs}:marked")
+    verdict, completed = is_fast(lambda: q.send(completion(reply.jobs[0])), "ZRANGE {dibs}:marked")
     assert verdict is Verdict.OK
     return inserted, claimed, completed
 

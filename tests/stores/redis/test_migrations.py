@@ -69,6 +69,7 @@ def everything(q):
 
 def assert_works(q):
     assert [len(job.payload) for job in q.claim(names={"job": None}, max_bytes=250)] == [100] * 3
+    assert ids(q.claim(names={"backlog0": None, "backlog1": None})) == ["backlog4", "backlog5"]
     assert q.get("child").runs_after_failure
     assert q.claim(names={"parked": None}) == []
     assert q.complete(records.Renewal("cancelled", "cancelled")) is Verdict.CANCELLED
@@ -83,7 +84,11 @@ def test_a_migrated_namespace_equals_a_new_one(old_server, open_at, admin):
     migrated = open_at(old_server.url)
     assert everything(migrated) == everything(open_at(f"{old_server.url}/1"))
     with administer(old_server, db=1) as other:
-        assert sorted(admin.keys()) == sorted(other.keys())
+        # Format 1 kept no subscriptions.
+        subscriptions = {*other.keys("*subscription*"), *other.keys("*wanted_lanes*")}
+        assert set(admin.keys()) == set(other.keys()) - subscriptions
+        for key in [*admin.keys("{dibs}:group:*"), "{dibs}:heads", "{dibs}:timers", "{dibs}:wake:ready"]:
+            assert admin.zrange(key, 0, -1, withscores=True) == other.zrange(key, 0, -1, withscores=True)
         assert admin.hgetall("{dibs}:meta") == other.hgetall("{dibs}:meta")
         # The order of a map's fields may differ, so the bytes are compared in any order.
         tasks, expected = (one.hgetall("{dibs}:tasks") for one in (admin, other))

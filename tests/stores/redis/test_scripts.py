@@ -210,7 +210,7 @@ def test_the_plain_paths_do_what_the_general_ones_do(server, stack, clock):
 
 
 @pytest.fixture
-def busy(server, stack, clock):
+def busy(server, admin, stack, clock):
     """A store that has used every kind of key."""
     q = Driver(open_store(Settings(server.url, "dibs", 30, clock)), clock)
     stack.callback(q.store.close)
@@ -222,7 +222,13 @@ def busy(server, stack, clock):
     q.store.progress("a", job.token, b"half")
     q.store.put_key_value("kind", "name", b"v", SECOND)
     q.complete(q.start("e"))
+    q.put("costly", limits=(Rule("k", 1, 1.0, SECOND, 1.0),), cost=2.0, fair="f")
+    q.put("debounced", name="other", order="o", debounce="d")
+    q.put_many(9, "ordered", name="other", order="o")
+    q.store.enqueue([insert_params(f"keyed{n}", "other", fair=f"f{n}") for n in range(9)])
+    assert q.claim(names={"job": None}) == []
     q.cancel("a")
+    assert {b"{dibs}:waiters", b"{dibs}:backlog"} <= set(admin.keys())
     return q
 
 
@@ -234,12 +240,11 @@ def test_keys_share_one_hash_tag_never_expire_and_go_with_a_drop(busy, admin):
 
 
 def test_nothing_of_a_task_is_left_once_it_is_forgotten(busy, admin):
-    busy.cancel("b")
-    busy.cancel("d")
+    for task in busy.everything():
+        busy.cancel(task.id)
     for seconds in (31 * DAY / SECOND, 3_600, 3_600, RESEND_WINDOW / SECOND):
         busy.tick(seconds)
-    busy.claim()
-    assert sorted(admin.keys()) == [b"{dibs}:lanes", b"{dibs}:meta", b"{dibs}:tallies:7:defaultjob"]
+    assert sorted(admin.keys()) == [b"{dibs}:known_lanes", b"{dibs}:meta", b"{dibs}:tallies:7:defaultjob"]
 
 
 def test_every_script_has_a_header_with_its_keys_arguments_and_reply():

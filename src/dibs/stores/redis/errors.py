@@ -26,6 +26,10 @@ class NeedsMigration(StoreUnavailable):
     """A script found the store at an older revision, and did nothing."""
 
 
+class UnknownSubscription(StoreUnavailable):
+    """An exchange named a subscription that the store does not have, and did nothing."""
+
+
 def translate(error: E, address: Address) -> E | DibsError:
     """The error to raise for a connection's fault. Any other error is returned as it is."""
     where = address.shown
@@ -66,6 +70,8 @@ def refusal(reply: list[bytes], address: Address) -> DibsError:
         return unknown_parent(*about)
     if reason == "older":
         return NeedsMigration("the store is being upgraded; `dibs migrate` shows its progress")
+    if reason == "unknown_subscription":
+        return UnknownSubscription("the store no longer has the names that this worker asks for")
     if reason == "newer":
         migrations.check_oldest_client(int(about[0]))
     if reason == "old":

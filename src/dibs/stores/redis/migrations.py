@@ -32,6 +32,7 @@ MIGRATIONS = [
         steps=[
             Step("renaming keys", "migrations/2_rename_keys"),
             Step("marking tasks", "migrations/2_mark_tasks"),
+            Step("listing lanes", "migrations/2_list_lanes"),
         ],
     ),
 ]

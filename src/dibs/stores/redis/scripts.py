@@ -15,7 +15,7 @@ from string import Template
 
 from msgspec import Struct
 
-from dibs.core import records
+from dibs.core import records, rotation
 from dibs.stores import contract, migrations
 from dibs.stores.redis.migrations import leading_to
 
@@ -27,9 +27,10 @@ COMMANDS = (
     "TIME",
     *(f"{name} KEY" for name in ("DEL", "EXISTS", "HGETALL", "HLEN", "HVALS", "SMEMBERS", "UNLINK", "ZCARD")),
     *(f"{name} KEY 0" for name in ("HDEL", "HEXISTS", "HGET", "HMGET", "RPUSH", "SADD", "SMISMEMBER")),
-    *(f"{name} KEY 0" for name in ("HSCAN", "HSTRLEN", "SREM", "ZREM", "ZSCORE")),
+    *(f"{name} KEY 0" for name in ("HSCAN", "HSTRLEN", "SRANDMEMBER", "SREM", "ZREM", "ZSCORE")),
     *(f"{name} KEY 0 0" for name in ("HINCRBY", "HSET", "LRANGE", "LTRIM", "ZADD", "ZCOUNT", "ZRANGE")),
     *(f"{name} KEY 0 0" for name in ("ZRANGEBYLEX", "ZRANGEBYSCORE", "ZREMRANGEBYRANK", "ZREVRANGEBYSCORE")),
+    "ZLEXCOUNT KEY 0 0",
 )
 
 _INCLUDE = re.compile(r"^--#include (\w+)\n", re.MULTILINE)
@@ -56,6 +57,7 @@ _CONSTANTS = {
     "COMMANDS": ", ".join(map(repr, COMMANDS)),
     **{f"RULE_{name.upper()}": index for index, name in enumerate(records.Rule.__struct_fields__, 1)},
     "CHANNEL": CHANNEL,
+    "MAX_CURSORS": rotation.MAX_CURSORS,
     "JOB_FIELDS": len(records.Job.__struct_fields__),
 }
 

@@ -26,6 +26,8 @@ from dibs.core.records import (
     QueueCounts,
     Record,
     Reply,
+    Rule,
+    Share,
     Status,
     Step,
     Stored,
@@ -35,7 +37,7 @@ from dibs.errors import ConfigError, Unsupported
 from dibs.stores.contract import Settings, Work, read_answers
 from dibs.stores.migrations import MigrationProgress, finish
 from dibs.stores.redis import address, doctor, migrations, wire
-from dibs.stores.redis.errors import NeedsMigration
+from dibs.stores.redis.errors import NeedsMigration, UnknownSubscription
 from dibs.stores.redis.listener import Listener
 from dibs.stores.redis.scripts import CHANNEL, Mode, script
 from dibs.stores.redis.server import Server
@@ -54,9 +56,13 @@ _LIMIT_STATES = Decoder(list[LimitState])
 _HISTORY = Decoder(tuple[list[Entry], str | None])
 _POSITION = Decoder(migrations.Position)
 _RECORDS = Decoder(list[Record | None])
+_Peeked = dict[str, tuple[int, int]] | None
 _EXCHANGED = Decoder(
-    tuple[int, list[Verdict], list[tuple[Verdict, int]], int | None, bool, int, list[Record], list[Job]]
+    tuple[
+        int, list[Verdict], list[tuple[Verdict, int]], int | None, bool, int, _Peeked, list[Record], list[Job]
+    ]
 )
+_SHARES = Decoder(list[Share])
 _SAVED = Decoder(tuple[Verdict, Step | None, bool])
 _STATUSES = Decoder(list[Status | None])
 _STEPS = Decoder(tuple[int, list[Step], str | None])
@@ -64,6 +70,9 @@ _STORED = Decoder(tuple[int, list[Record | str | None]])
 _VERDICT = Decoder(Verdict)
 _VERDICTS = Decoder(list[Verdict])
 _WATCHED = Decoder(tuple[Verdict, str | None])
+
+# A store remembers that it has sent the names of up to this many subscriptions.
+_MAX_SUBSCRIPTIONS = 1_000
 
 # Text is sorted here, because Lua would sort it by the server's locale.
 _STEP_ORDER = attrgetter("at", "name")
@@ -75,6 +84,7 @@ class RedisStore:
         self._tag = prefix(settings.namespace)
         self._address = address.parse(settings.url)
         self._server = Server(self._address, self._tag, settings.clock)
+        self._sent_subscriptions: set[str] = set()
 
     def enqueue(self, inserts: Sequence[InsertParams], connection: Any = None) -> Stored:
         if connection is not None:
@@ -94,13 +104,23 @@ class RedisStore:
         return Stored(now, read_answers(self, answers))
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
-        packed_jobs, start = self._call(
-            "exchange", Mode.WRITES, wire.exchange(request), timeout or self._timeout
-        )
-        now, settled, renewed, next_at, more, cancels, records, jobs = self._read(
+        timeout = timeout or self._timeout
+        subscription = request.claim_request.subscription_id() if request.claim_request else ""
+        was_sent = subscription in self._sent_subscriptions
+        try:
+            arguments = wire.exchange(request, subscription, with_names=not was_sent)
+            packed_jobs, start = self._call("exchange", Mode.WRITES, arguments, timeout)
+        except UnknownSubscription:
+            self._sent_subscriptions.discard(subscription)
+            return self.exchange(request, timeout)
+        if not was_sent:
+            if len(self._sent_subscriptions) >= _MAX_SUBSCRIPTIONS:
+                self._sent_subscriptions.clear()
+            self._sent_subscriptions.add(subscription)
+        now, settled, renewed, next_at, more, cancels, peeked, records, jobs = self._read(
             _EXCHANGED, start + b"".join(packed_jobs)
         )
-        return Reply(now, settled, renewed, jobs, records, next_at, more, cancels)
+        return Reply(now, settled, renewed, jobs, records, next_at, more, cancels, peeked or {})
 
     def await_write_lock(self, timeout: float) -> None:
         """The server queues its callers, so there is no turn to wait for."""
@@ -116,6 +136,13 @@ class RedisStore:
 
     def pause(self, queue: str, name: str, paused: bool) -> None:
         self._run("changes/pause", Mode.WRITES, _ANY, queue, name, paused)
+
+    def set_share(self, request: str, key: str, weight: float | None) -> None:
+        # It is sent as text, because Lua would print it with fewer digits.
+        self._run("changes/set_share", Mode.WRITES, _ANY, request, key, weight and repr(weight))
+
+    def set_limit(self, request: str, key: str, override: Rule | None) -> None:
+        self._run("changes/set_limit", Mode.WRITES, _ANY, request, key, override)
 
     def log(self, task_id: str, token: str | None, request: str, data: bytes) -> Verdict:
         return self._run("attempts/log", Mode.WRITES, _VERDICT, task_id, token, request, wire.opaque(data))
@@ -173,6 +200,9 @@ class RedisStore:
 
     def limit_states(self, after: str, limit: int) -> list[LimitState]:
         return self._run("reads/limit_states", Mode.READS, _LIMIT_STATES, after, limit)
+
+    def shares(self, after: str, limit: int) -> list[Share]:
+        return self._run("reads/shares", Mode.READS, _SHARES, after, limit)
 
     def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
         now, key_values = self._run("reads/key_values", Mode.READS, _KEY_VALUES, kind)

@@ -61,34 +61,38 @@ def _options(task: InsertParams, fast: bool) -> dict[str, Any] | None:
     return options or None
 
 
-def exchange(request: Exchange) -> tuple[Any, ...]:
-    """The arguments of exchange.lua. Outcomes go in columns, so Lua needs no table for a completion."""
+def exchange(request: Exchange, subscription: str, *, with_names: bool) -> tuple[Any, ...]:
+    """The arguments of exchange.lua. Outcomes go in columns, so Lua needs no table for a completion.
+
+    `subscription` is the id of the claim's names and queues, which are themselves sent only `with_names`.
+    """
     ids: list[str] = []
-    tokens, data, unfinished = [], [], {}
+    tokens, data, non_completions = [], [], {}
     for outcome in request.outcomes:
         ids.append(outcome.id)
         tokens.append(outcome.token)
         data.append(opaque(outcome.data))
         if outcome.kind is not _COMPLETED:
-            unfinished[len(ids)] = _unfinished(outcome)
-    claim_request = request.claim_request and _claim_request(request.claim_request)
+            non_completions[len(ids)] = _non_completion(outcome)
+    claim, peek = request.claim_request, request.peek
     return (
         ids,
         tokens,
         data,
-        unfinished,
+        non_completions,
         request.renewals,
         request.maintenance,
         request.recover,
         request.linger,
-        claim_request,
+        claim and (*_claim_request(claim), subscription, _names_and_queues(claim) if with_names else None),
         request.undelivered and _claim_request(request.undelivered),
         request.rewind,
         request.recover_until,
+        peek and (peek.names, _as_map(peek.queues)),
     )
 
 
-def _unfinished(outcome: Outcome) -> tuple[Any, ...]:
+def _non_completion(outcome: Outcome) -> tuple[Any, ...]:
     details = {
         "delay": outcome.delay,
         "awaits": outcome.awaits,
@@ -101,10 +105,17 @@ def _unfinished(outcome: Outcome) -> tuple[Any, ...]:
 
 
 def _claim_request(r: ClaimRequest) -> tuple[Any, ...]:
+    return r.requester, r.turn, r.worker, r.lease, r.tokens, r.repeat, r.full, r.max_bytes
+
+
+def _names_and_queues(request: ClaimRequest) -> tuple[Any, ...]:
     # Lua drops a None from a map, so a name with no max_attempts of its own gets 0.
-    names = r.names and {name: max_attempts or 0 for name, max_attempts in r.names.items()}
-    queues = r.queues and dict.fromkeys(r.queues, True)
-    return r.requester, r.turn, r.worker, r.lease, r.tokens, names, queues, r.repeat, r.full, r.max_bytes
+    names = request.names and {name: max_attempts or 0 for name, max_attempts in request.names.items()}
+    return names, _as_map(request.queues)
+
+
+def _as_map(queues: list[str] | None) -> dict[str, int] | None:
+    return None if queues is None else dict.fromkeys(queues, 1)
 
 
 def bundle(given: Bundle) -> tuple[Any, ...]:

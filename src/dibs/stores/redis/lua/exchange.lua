@@ -1,93 +1,106 @@
 -- A worker's one call: settles outcomes, renews leases, recovers expired ones, does maintenance, brings
--- edges up to date and claims tasks, in that order. It tries the fast paths first.
+-- edges up to date, claims tasks and peeks, in that order. It tries the fast paths first.
 --
 -- Keys: any in the namespace (see include/prelude.lua).
 -- Arguments: the fields of an Exchange (see wire.exchange).
 -- Reply: {packed Jobs, start}. The client appends the Jobs to `start`, since Lua is slow to join long
---   strings, and gets [now, settled, renewed, next_at, more, cancels, Records, Jobs].
+--   strings, and gets [now, settled, renewed, next_at, more, cancels, peeked, Records, Jobs].
+--   Refuses with 'unknown_subscription' if it is sent the id alone of one that it does not have.
+--
+-- A claim is exclusive because Redis runs one script at a time. The script that finds a task in its group also
+-- takes it out and gives it a token, so no other claim can see it in between. From then on, every write for
+-- that attempt must carry the token, and recovery clears the token before the task can be claimed again.
+--#include fast_settle
 --#include fast_claim
 
--- `unfinished` has the kind, status and details of each outcome that is not a completion, by position.
-local ended, tokens, data, unfinished, renewals, run_maintenance, recover, linger, wanted, undelivered,
-  rewind, recover_until = unpack(args, 1, 12)
+-- Outcomes come in columns. `non_completions` has the kind, status and details of each outcome that is not a
+-- completion, by position.
+local outcome_ids, outcome_tokens, outcome_data, non_completions, renewals, run_maintenance, recover, linger,
+  claim_fields, undelivered_fields, limits_to_rewind, recover_until, peek_fields = unpack(args, 1, 13)
 recover = recover and now <= (recover_until or now)
 
 local function as_request(fields)
   return fields and {
     requester = fields[1], turn = fields[2], worker = fields[3], lease = fields[4], tokens = fields[5],
-    names = fields[6], queues = fields[7], is_repeat = fields[8], full = fields[9], max_bytes = fields[10],
+    is_repeat = fields[6], full = fields[7], max_bytes = fields[8], subscription = false,
   }
 end
 
-local request = as_request(wanted)
+local request = as_request(claim_fields)
+if request then
+  local id, names_and_queues = claim_fields[9], claim_fields[10]
+  request.subscription = subscriptions.find(id)
+    or (names_and_queues and subscriptions.create(id, names_and_queues[1], names_and_queues[2]))
+  if not request.subscription then
+    return { 'unknown_subscription' }
+  end
+end
 meta.request_notification = run_maintenance
 
-local function reply(settled, renewed, more, packed_records, jobs)
+-- Writes the subscription and the counters, and returns the reply.
+local function finish(settled, renewed, more, peeked, packed_records, jobs)
   local next_at = NONE
+  if request then
+    subscriptions.save(request.subscription)
+  end
+  save_meta()
   if run_maintenance then
     local first_lease = call('ZRANGE', NS .. 'wake:leased', '0', '0', 'WITHSCORES')
-    next_at = min(meta.next_wake_at, tonumber(first_lease[2]) or NONE)
+    next_at = min(meta.next_wake_at, tonumber(first_lease[2]) or NONE, request and meta.review_at or NONE)
   end
-  local values = pack(now, settled, renewed, next_at ~= NONE and next_at or nil, more, meta.cancels)
-  return { jobs, spack('>BI4c0c0BI4', $ARRAY32, 8, values, packed_records, $ARRAY32, #jobs) }
+  local values = pack(now, settled, renewed, next_at ~= NONE and next_at or nil, more, meta.cancels, peeked)
+  return { jobs, spack('>BI4c0c0BI4', $ARRAY32, 9, values, packed_records, $ARRAY32, #jobs) }
 end
 
-local settled, left = fast_settle(ended, tokens, data, unfinished)
-local only_claim_left = left == 0 and meta.no_pauses_or_marks == 1
-  and not (recover or renewals[1] or undelivered or rewind)
-  and (not run_maintenance or meta.maintenance_at > now)
-if only_claim_left then
+local settled, unsettled_count = fast_settle(outcome_ids, outcome_tokens, outcome_data, non_completions)
+local maintenance_due = run_maintenance and meta.maintenance_at <= now
+local only_claim_remains = unsettled_count == 0 and meta.no_pauses_or_marks == 1
+  and not (recover or renewals[1] or undelivered_fields or limits_to_rewind or maintenance_due)
+if only_claim_remains and not peek_fields then
   local jobs = not request and {} or fast_claim(request)
   if jobs then
-    save_meta()
-    return reply(settled, {}, false, EMPTY_ARRAY, jobs)
+    return finish(settled, {}, false, nil, EMPTY_ARRAY, jobs)
   end
 end
 
 -- Lua builds an include's functions on every run, so the general code is included only now.
 --#include claim
 --#include maintenance
+--#include peek
+--#include wire
 
 local renewed, more = {}, false
-if not only_claim_left then
-  settle.outcomes(ended, tokens, data, unfinished, settled)
+if not only_claim_remains then
+  settle.outcomes(outcome_ids, outcome_tokens, outcome_data, non_completions, settled)
   renewed = settle.renewals(renewals, linger)
-  if undelivered then
-    claim.renew_undelivered(as_request(undelivered))
+  if undelivered_fields then
+    claim.renew_undelivered(as_request(undelivered_fields))
   end
-  for _, key in ipairs(rewind or {}) do
+  for _, key in ipairs(limits_to_rewind or {}) do
     limits.rewind(key)
   end
   if recover then
     maintenance.recover()
   end
   if run_maintenance then
-    maintenance.run()
+    maintenance.run(request and request.subscription.id)
   end
-  more = edges.settle($BATCH_SIZE + #ended)
+  more = edges.settle($BATCH_SIZE + #outcome_ids)
 end
 
-local paused, jobs, ids = call('EXISTS', NS .. 'pauses') == 1, nil, {}
+local jobs, claimed_ids, gave_up = {}, {}, false
 if request then
-  -- The fast claim has not been tried yet. It reads Redis directly, so the buffer is written first.
-  if not only_claim_left and not paused then
-    write_out()
-    jobs = fast_claim(request)
-  end
-  if not jobs then
-    local stopped
-    ids, stopped = claim.serve(request, paused)
-    jobs, more = claim.job_pieces(ids), more or stopped
-  end
+  jobs, claimed_ids, gave_up = claim.serve(request)
 end
 
-local marked = graph.first_marked() ~= nil
-local records = records_piece(request and request.full and ids or {})
+-- A claim that cancels an expired task leaves edges to settle.
+local marked = graph.has_marks()
 write_out()
-meta.no_pauses_or_marks, meta.maintenance_at = (paused or marked) and 0 or 1, -NONE
+local records = records_piece(request and request.full and claimed_ids or {})
+local peeked = peek_fields and peek(peek_fields[1], peek_fields[2])
+meta.no_pauses_or_marks, meta.maintenance_at = (has_pauses() or marked) and 0 or 1, -NONE
 if run_maintenance then
   meta.next_wake_at, meta.maintenance_at = maintenance.next_times()
   meta.has_edges = call('EXISTS', NS .. 'fanout')
 end
-save_meta()
-return reply(settled, renewed, more or (request ~= nil and marked), records, jobs or {})
+return finish(settled, renewed, more or gave_up or (request ~= nil and marked), peeked, records, jobs)

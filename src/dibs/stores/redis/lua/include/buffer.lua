@@ -7,6 +7,24 @@ local function digits(number)
   return format('%.0f', number)
 end
 
+-- A table that makes each value when it is first asked for.
+local function memo(make)
+  return setmetatable({}, {
+    __index = function(made, key)
+      local value = make(key)
+      made[key] = value
+      return value
+    end,
+  })
+end
+
+-- Numbers as text. The tasks of a batch share a few times and ranks, and formatting is slow.
+local scores = memo(digits)
+
+local WAKE = memo(function(what)
+  return NS .. 'wake:' .. what
+end)
+
 -- Consecutive writes of one kind to one key are sent as one command, at the latest when that key is next used.
 -- Each value holds the words of that command, and their number at index 0.
 local pending = {}

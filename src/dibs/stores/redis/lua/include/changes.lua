@@ -1,5 +1,5 @@
 -- Cancelling and deleting tasks. A task that is cancelled while it runs leaves a cancelled lease, which keeps
--- its limit slots and its unique string until the worker reports or the lease expires.
+-- its limit slots, its places in lines and its unique string until the worker reports or the lease expires.
 --#include attempts
 --#include transitions
 
@@ -9,6 +9,10 @@ function changes.cancel(task, kind, reason)
   history.note(task, kind, reason)
   if task.place == 'leased' then
     local lease = { token = task.token, lease = task.lease, unique = task.unique, slots = task.limits or {} }
+    for _, kind_of_line in ipairs({ 'order', 'debounce' }) do
+      local line, member = lines.detach(task, kind_of_line)
+      lease[kind_of_line] = line and { line, member }
+    end
     write('HSET', NS .. 'cancelled_leases', task.id, pack(lease))
     write('ZADD', WAKE.cancelled_leases, digits(task.wake_at), task.id)
     if task.unique then
@@ -39,6 +43,8 @@ function changes.end_cancelled_lease(id)
     count_in(NS .. 'cancelled_uniques', cancelled_lease.unique, -1)
   end
   limits.free(cancelled_lease.slots)
+  lines.release(unpack(cancelled_lease.order or {}))
+  lines.release(unpack(cancelled_lease.debounce or {}))
   unpark(id)
   unpark(cancelled_lease.unique and holder_of(cancelled_lease.unique))
 end
@@ -68,6 +74,7 @@ function changes.delete(task)
   end
   -- UNLINK frees a long hash or list in the background.
   run('UNLINK', NS .. 'steps:' .. id, NS .. 'entries:' .. id)
+  lines.leave(task, 'order')
   erase(task)
   return 'ok', math.floor(bytes / $ROW_BYTES) + graph.remove_edges(task)
 end

@@ -1,136 +1,146 @@
--- The general claim: merges the lanes that were asked for, and leases the best of their ready tasks.
---#include pauses
---#include wire
+-- The general claim. It chooses tasks by their heads alone, and then reads and leases them together.
+--#include leases
+--#include waiters
 --#include settle
 
 local claim = {}
 do
-  -- Puts the lane's best ready task in `lane.head`. Tasks are read in pages that grow as they are used up.
-  local function advance(lane, room)
-    while true do
-      if lane.changed or lane.at >= #lane.page then
-        -- A limit may add one task after another to the lane, and each makes the page out of date.
-        lane.size = min(room, lane.changed and 2 or lane.size)
-        local page = run('ZRANGE', lane.ready, 0, lane.size - 1)
-        if not page[1] then
-          lane.head, lane.active = nil, false
-          return write('SREM', NS .. 'active', lane.key)
+  -- A claim walks the index of all open groups. Once it has skipped this many, it asks whether merging the
+  -- lanes that it wants would be cheaper.
+  local SKIPS_BEFORE_MERGE = 4
+
+  local function is_open(group)
+    return not group.closed
+  end
+
+  local function new_search(subscription)
+    local search
+    search = turns.search(subscription.state, is_open, function(found)
+      local their_lanes, wanted, keys = {}, {}, {}
+      for n = 1, #found do
+        their_lanes[n] = found[n].lane
+      end
+      wanted_lanes.look_up(their_lanes)
+      for n = 1, #found do
+        local group = found[n]
+        if group.lane.wanted then
+          wanted[#wanted + 1], keys[#keys + 1] = group, group.limit_keys[1]
         end
-        local ids = {}
-        for n = 1, #page do
-          ids[n] = member_id(page[n])
+      end
+      limits.preload(keys)
+      local skipped = search.skipped + #found - #wanted
+      if #wanted < #found and skipped >= SKIPS_BEFORE_MERGE and not search.abandoned then
+        local merged = wanted_lanes.list(skipped, min(4 * skipped, $BATCH_SIZE))
+        search.abandoned = merged and OPEN
+        for _, lane in ipairs(merged or {}) do
+          turns.add_index(search, lane_prefix(false, lane.queue, lane.name))
         end
-        preload(ids)
-        lane.page, lane.at, lane.size, lane.changed = page, 0, lane.size * 2, false
       end
-      lane.at = lane.at + 1
-      local member = lane.page[lane.at]
-      lane.head = tasks[member_id(member)]
-      if not lane.head then
-        set_aside(member_id(member), lane.ready, member)
-      elseif lane.head.place == 'ready' then
-        return
-      end
-    end
+      return wanted
+    end)
+    turns.add_index(search, OPEN)
+    return search
   end
 
-  -- Restores the order of a heap of lanes, which has the lane with the best head on top.
-  local function sift_down(heap, at)
-    local size = #heap
-    while 2 * at <= size do
-      local child = 2 * at
-      if child < size and precedes(heap[child + 1].head, heap[child].head) then
-        child = child + 1
+  -- Takes up to `most` heads out of their groups, best first, and stops once their payloads reach `bytes_left`.
+  local function choose(search, subscription, most, bytes_left)
+    local heads, count = {}, 0
+    while count < most and (bytes_left > 0 or count == 0) and waiters.passed < $BATCH_SIZE do
+      turns.room = most - count
+      waiters.review_woken()
+      local head = turns.first(search)
+      if not head then
+        -- The room that a limit has left may let in a waiter that this claim wants.
+        waiters.finish_reviews()
+        head = turns.first(search)
       end
-      if not precedes(heap[child].head, heap[at].head) then
-        return
+      if not head then
+        break
+      elseif (head.expires_at or head.group.limit_keys[1]) and not waiters.admit(head) then
+        waiters.passed = waiters.passed + 1
+      else
+        count, bytes_left = count + 1, bytes_left - head.size
+        heads[count] = head
+        subscription.changed = rotation.after_start(subscription.state, head) or subscription.changed
+        groups.take_head(head.group, most - count)
       end
-      heap[at], heap[child], at = heap[child], heap[at], child
     end
+    return heads, bytes_left
   end
 
-  local function open_lanes(request, any_pause)
-    local wanted, heap, room = {}, {}, #request.tokens
-    for _, key in ipairs(run('SMEMBERS', NS .. 'active')) do
-      local lane = lanes[key]
-      if wants(request, lane.queue, lane.name) and not (any_pause and is_paused(lane)) then
-        wanted[#wanted + 1] = lane
-      end
-    end
-    for _, lane in ipairs(wanted) do
-      lane.page, lane.at, lane.size, lane.changed = {}, 0, math.ceil(room / #wanted), false
-      advance(lane, room)
-      heap[#heap + 1] = lane.head and lane
-    end
-    for at = math.floor(#heap / 2), 1, -1 do
-      sift_down(heap, at)
-    end
-    return heap
+  local function job_of(task, payload, spec)
+    local lane = task.lane
+    lane.names = lane.names or pack(lane.name, lane.queue)
+    local suffix = job_suffix(spec, task.attempts, task.max_attempts or NONE, job_rest(task))
+    return job_piece(task.id, task.token, task.fence, lane.names, payload, suffix)
   end
 
-  local function take(task, request, token)
-    local default_attempts = request.names and request.names[task.lane.name]
-    meta.fence = next_fence()
-    task.status, task.place, task.token, task.fence = 'running', 'leased', token, meta.fence
+  local function start(task, request, token, fence)
+    local default_attempts = task.lane.default_attempts
+    task.status, task.place, task.token, task.fence = 'running', 'leased', token, fence
     task.worker, task.lease = request.worker, request.lease
     task.started_at, task.wake_at = now, now + request.lease
     task.attempts, task.claims = task.attempts + 1, task.claims + 1
-    task.max_attempts = task.max_attempts or (default_attempts ~= 0 and default_attempts or nil)
-    if task.gate or task.awaits then
-      task.gate, task.awaits = nil, nil
+    task.max_attempts = task.max_attempts or (default_attempts ~= NONE and default_attempts or nil)
+    if task.awaits then
+      task.awaits = nil
     end
     tally(task.lane, 'started', 1)
     tally(task.lane, 'wait_time', max(0, now - task.run_at))
     save(task)
   end
 
-  -- Leases the task. Returns false if it has expired or a limit stops it.
-  local function try_take(task, request, token)
-    if task.wake_at and task.wake_at <= now then
-      changes.expire(task)
-      return false
-    end
-    local gate, full = task.gate, task.limits and limits.take(task)
-    if full then
-      task.place, task.gate = 'backlog', full
-      save(task)
-      limits.refresh(full, task.lane)
-    else
-      take(task, request, token)
-    end
-    if gate and gate ~= full then
-      limits.refresh(gate, task.lane)
-    end
-    return not full
+  local function lane_of(key)
+    return lanes[key]
   end
 
-  -- Trying a task changes no lane but its own, so only the top of the heap ever moves.
-  local function search(request, any_pause)
-    local ids, count, passed, wanted = {}, 0, 0, #request.tokens
-    local bytes_left = request.max_bytes
-    local heap = wanted > 0 and open_lanes(request, any_pause) or {}
-    while heap[1] do
-      local lane = heap[1]
-      if try_take(lane.head, request, request.tokens[count + 1]) then
-        count = count + 1
-        ids[count] = lane.head.id
-        bytes_left = bytes_left - lane.head.payload_size
-      else
-        passed = passed + 1
+  -- Leases the chosen tasks, and returns their Jobs and ids. It leaves out any that is lost or unreadable.
+  local function lease(request, heads, used)
+    local ids = {}
+    for n = 1, #heads do
+      ids[n] = heads[n].id
+    end
+    local packed, found = fetch(TASKS, ids), {}
+    for n = 1, #ids do
+      -- What Redis holds is out of date for a task that this script has read.
+      found[n] = tasks[ids[n]] == nil and packed[n]
+    end
+    return lease_tasks(request, ids, found, used, lane_of, function(n, token, fence, payload, spec)
+      remember_task(ids[n], packed[n])
+      local task = take_from_group(ids[n])
+      if task then
+        start(task, request, token, fence)
+        return job_of(task, payload, spec)
       end
-      if count == wanted or passed >= $BATCH_SIZE or bytes_left <= 0 then
+      for _, key in ipairs(heads[n].group.limit_keys) do
+        limits.free_slot(key)
+      end
+      waiters.passed = waiters.passed + 1
+    end)
+  end
+
+  local function find_and_lease(request)
+    local jobs, ids, bytes_left = {}, {}, request.max_bytes
+    wanted_lanes.begin(request)
+    local search = new_search(request.subscription)
+    waiters.begin(search)
+    -- This goes round again only for a claim that is too large for one command, or that met a damaged task.
+    repeat
+      local most = min(#request.tokens - #jobs, CHUNK)
+      local heads
+      heads, bytes_left = choose(search, request.subscription, most, bytes_left)
+      if not heads[1] then
         break
       end
-      advance(lane, wanted - count)
-      if not lane.head then
-        heap[1] = heap[#heap]
-        heap[#heap] = nil
+      local some_jobs, some_ids = lease(request, heads, #jobs)
+      for n = 1, #some_jobs do
+        jobs[#jobs + 1], ids[#ids + 1] = some_jobs[n], some_ids[n]
       end
-      if heap[2] then
-        sift_down(heap, 1)
-      end
-    end
-    return ids, passed >= $BATCH_SIZE
+    until bytes_left <= 0 or (#some_jobs == #heads and #heads < CHUNK)
+    turns.room = $BATCH_SIZE
+    waiters.review_woken()
+    waiters.finish_reviews()
+    return jobs, ids
   end
 
   -- Renews the tasks that this request took earlier and still holds, and returns their ids.
@@ -146,25 +156,34 @@ do
     return held
   end
 
-  -- The ids of the tasks claimed, and whether the search gave up after passing over BATCH_SIZE others.
+  local function serve_again(request, taken)
+    local ids = still_held(request, taken)
+    local jobs, specs = fetch(BYTES.payload, ids), fetch(BYTES.spec, ids)
+    for n, id in ipairs(ids) do
+      jobs[n] = job_of(tasks[id], jobs[n] or '', specs[n] or '')
+    end
+    return jobs, ids, false
+  end
+
+  -- Returns the packed Jobs, their ids, and whether the claim stopped before it had looked everywhere.
   -- A resent request gets the tasks that its first try took.
-  function claim.serve(request, any_pause)
+  function claim.serve(request)
     local key = 'claim:' .. request.requester
     local receipt = history.receipt(key)
     if receipt then
       -- The ids are unpacked only for a resend.
       local offset, turn = cmsgpack.unpack_one(receipt)
       if turn == request.turn then
-        return still_held(request, select(2, cmsgpack.unpack_one(receipt, offset))), false
+        return serve_again(request, select(2, cmsgpack.unpack_one(receipt, offset)))
       elseif turn > request.turn then
-        return {}, false
+        return {}, {}, false
       end
     end
-    local ids, stopped = search(request, any_pause)
+    local jobs, ids = find_and_lease(request)
     if ids[1] or request.is_repeat then
       history.put_receipt(key, pack(request.turn, ids))
     end
-    return ids, stopped
+    return jobs, ids, waiters.more or waiters.passed >= $BATCH_SIZE
   end
 
   -- Keeps alive the tasks of a claim whose reply has not reached its worker.
@@ -176,18 +195,5 @@ do
         still_held(request, ids)
       end
     end
-  end
-
-  function claim.job_pieces(ids)
-    local payloads, specs, pieces = fetch(BYTES.payload, ids), fetch(BYTES.spec, ids), {}
-    for n = 1, #ids do
-      local task = tasks[ids[n]]
-      local lane = task.lane
-      lane.piece = lane.piece or pack(lane.name, lane.queue)
-      local rest = pack(task.after or {}, task.suspect or false, not task.limits, task.cost, task.fair, task.order, task.debounce)
-      local suffix = job_suffix(specs[n] or '', task.attempts, task.max_attempts or NONE, rest)
-      pieces[n] = job_piece(task.id, task.token, task.fence, lane.piece, payloads[n] or '', suffix)
-    end
-    return pieces
   end
 end

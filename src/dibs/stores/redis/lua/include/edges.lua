@@ -2,6 +2,8 @@
 --#include transitions
 
 local edges = {}
+-- The tasks whose edges have been rebuilt since `edges.settle` read its batch.
+local restarted = {}
 
 function edges.awaits_signal(task)
   return task.awaits ~= nil and string.find(task.awaits, '$SIGNAL', 1, true) == 1
@@ -12,6 +14,8 @@ end
 function edges.restart(task, kind, fresh, ending)
   if task.unique and holder_of(task.unique) then
     return 'unique_taken'
+  elseif task.debounce and lines.pending(task) then
+    return 'successor_pending'
   end
   local states = {}
   preload(task.after or {})
@@ -40,14 +44,19 @@ function edges.restart(task, kind, fresh, ending)
     task.run_at = now
   end
   limits.join(task, false)
+  if task.debounce then
+    lines.join(task, 'debounce')
+  end
   transitions.rebuild_edges(task, fresh and {} or graph.gathered(task.id))
+  restarted[task] = true
   transitions.follow_edges(task)
   graph.mark(task.id)
   return 'ok'
 end
 
 function edges.revive(task)
-  if edges.restart(task, 'revived') == 'unique_taken' then
+  local verdict = edges.restart(task, 'revived')
+  if verdict == 'unique_taken' or verdict == 'successor_pending' then
     history.note(task, 'not_revived')
   end
 end
@@ -67,33 +76,62 @@ local function update_edge(task, parent, gathered, before, state)
   end
 end
 
+-- Up to `most` edges of the parent that are out of date, in the order of their dependents' seqs.
+local function outdated_edges(parent, most)
+  local wanted, found, sources = graph.state_of(parent) or 'open', {}, 0
+  for _, state in ipairs(EDGE_STATES) do
+    if state ~= wanted then
+      local children = run('ZRANGE', graph.out_key(state, parent), '0', scores[most - 1])
+      sources = sources + (children[1] and 1 or 0)
+      for n = 1, #children do
+        found[#found + 1] = { parent = parent, child = children[n], before = state, state = wanted }
+      end
+    end
+  end
+  if sources > 1 then
+    for _, edge in ipairs(found) do
+      edge.seq = tonumber(call('ZSCORE', graph.out_key(edge.before, parent), edge.child))
+    end
+    table.sort(found, function(a, b)
+      return a.seq < b.seq
+    end)
+  end
+  return found
+end
+
 -- Updates up to `budget` edges of marked parents, oldest mark first. Returns whether any are left.
 function edges.settle(budget)
-  for parent in graph.first_marked do
-    if budget <= 0 then
-      meta.notify = true
-      return true
-    end
-    local wanted, outdated, states = graph.state_of(parent) or 'open', {}, {}
-    for _, state in ipairs({ 'open', 'ok', 'failed' }) do
-      if state ~= wanted and #outdated < budget then
-        for _, child in ipairs(run('ZRANGE', graph.out_key(state, parent), 0, budget - #outdated - 1)) do
-          outdated[#outdated + 1], states[child] = child, state
-        end
+  local parents = graph.marked(max(budget, 1))
+  while parents[1] and budget > 0 do
+    -- The edges of many parents are found first, so that their dependents are read with one command.
+    local outdated, children = {}, {}
+    for _, parent in ipairs(parents) do
+      local found = outdated_edges(parent, budget)
+      if #found < budget then
+        graph.unmark(parent)
+      end
+      for n = 1, min(#found, budget) do
+        outdated[#outdated + 1], children[#children + 1] = found[n], found[n].child
+      end
+      budget = budget - max(#found, 1)
+      if budget <= 0 then
+        break
       end
     end
-    if #outdated < budget then
-      graph.unmark(parent)
-    end
-    preload(outdated)
-    for _, child in ipairs(outdated) do
-      if tasks[child] then
-        update_edge(tasks[child], parent, graph.is_gathered(child, parent), states[child], wanted)
-      else
-        set_aside(child, graph.out_key(states[child], parent), child)
+    preload(children)
+    restarted = {}
+    for _, edge in ipairs(outdated) do
+      local task, parent = tasks[edge.child], edge.parent
+      -- A parent that has changed meanwhile is marked again, so its edges are left for the next batch.
+      if not task then
+        set_aside(edge.child, graph.out_key(edge.before, parent), edge.child)
+      elseif not restarted[task] and (graph.state_of(parent) or 'open') == edge.state then
+        update_edge(task, parent, graph.is_gathered(task, parent), edge.before, edge.state)
       end
     end
-    budget = budget - max(#outdated, 1)
+    parents = graph.marked(max(budget, 1))
   end
-  return false
+  lines.advance()
+  meta.notify = meta.notify or parents[1] ~= nil
+  return parents[1] ~= nil
 end

@@ -15,12 +15,33 @@ local function new_task(params, lane)
     end
   end
   task.run_at = task.run_at or now + (task.delay or 0)
+  if task.debounce then
+    task.run_at = max(task.run_at, now + (task.quiet or 0))
+  end
   return task
 end
 
+-- Gives a pending task the payload of a later one, and moves its due time as core/lines.py says.
+local function replace_payload(pending, later, payload)
+  local due = min(later.run_at, max(pending.created_at + (later.max_wait or 0), pending.run_at))
+  -- The member of a ready task holds the size of its payload.
+  leave_place(pending)
+  set_bytes(pending, 'payload', payload)
+  if due > now or pending.run_at > now then
+    pending.run_at = due
+    if due > now then
+      lines.leave(pending, 'order')
+    end
+    transitions.schedule(pending)
+  else
+    save(pending)
+  end
+  history.put_receipt(tombstone_key(later.id, later.origin), pending.id)
+end
+
 -- Returns the tasks to store and the answers, both by position, or else a refusal as the third value.
--- An answer is the id of the task to report for a new one: a duplicate, a unique holder, or itself if it has
--- parents.
+-- An answer is the id of the task to report for a new one: a duplicate, a unique holder, the pending task
+-- that takes its payload, or itself if it has parents.
 local function prepare(inserts)
   local ids, receipts = {}, {}
   for n = 1, #inserts do
@@ -29,6 +50,18 @@ local function prepare(inserts)
   preload(ids)
   local tombstones = fetch(RECEIPTS, receipts)
   local to_store, answers, accepted, fails_at_once, holders, lane = {}, {}, {}, {}, {}, {}
+
+  -- By debounce line, the task that takes payloads; and by id, the task that has taken a new one's payload.
+  local pending_in, given_to = {}, {}
+
+  local function pending_for(task)
+    local line = pair(task.lane.name, task.debounce)
+    local pending = pending_in[line] or lines.pending(task)
+    -- A replayed task has the steps of its old payload.
+    pending = pending and not pending.replayed and pending or nil
+    pending_in[line] = pending or task
+    return pending
+  end
 
   local function consider(n, params)
     local id = params[ID]
@@ -41,7 +74,13 @@ local function prepare(inserts)
       return earlier.digest ~= task.digest and { 'conflict', id } or nil
     end
     answers[n] = task.unique and (holders[task.unique] or holder_of(task.unique)) or nil
+    answers[n] = answers[n] or given_to[id]
     if answers[n] then
+      return
+    end
+    local pending = task.debounce and pending_for(task)
+    if pending then
+      to_store[n], answers[n], given_to[id] = task, pending.id, pending.id
       return
     end
     if task.after then
@@ -64,6 +103,9 @@ local function prepare(inserts)
 
   for n = 1, #inserts do
     local refusal = not tombstones[n] and consider(n, inserts[n])
+    if tombstones[n] and tombstones[n] ~= '' and find(tombstones[n]) then
+      answers[n] = tombstones[n]
+    end
     if refusal then
       return nil, nil, refusal
     end
@@ -79,8 +121,13 @@ local function enqueue(inserts)
   end
   for n = 1, #inserts do
     local task = to_store[n]
-    if task then
+    if task and answers[n] and answers[n] ~= task.id then
+      replace_payload(tasks[answers[n]], task, inserts[n][PAYLOAD])
+    elseif task then
       insert(task)
+      if task.debounce then
+        lines.join(task, 'debounce')
+      end
       set_bytes(task, 'payload', inserts[n][PAYLOAD])
       if task.spec then
         set_bytes(task, 'spec', task.spec)
@@ -96,5 +143,6 @@ local function enqueue(inserts)
       end
     end
   end
+  lines.advance()
   return answers
 end

@@ -1,10 +1,16 @@
 -- The fast insert, for a batch whose tasks all pass `allows_fast_insert` in core/fast_paths.py.
 -- It stores what enqueue.lua would, without loading the general code or making a table for each task.
 --#include meta
---#include layouts
+--#include heads
 
 -- The fields of a new task, as `wire.inserts` sends them.
 local ID, NAME, QUEUE, PAYLOAD, PRIORITY, ORIGIN, PLAIN, OPTIONS = 1, 2, 3, 4, 5, 6, 7, 8
+
+-- Whether a task that is enqueued now, with this rank, goes before the one that has this READY_MEMBER.
+local function goes_before(rank, member)
+  local other_rank, _, run_at = sunpack('>I4Bi8', member)
+  return rank < other_rank or (rank == other_rank and now < run_at)
+end
 
 -- Returns false, with nothing written, unless the tasks are all in one lane and their ids are all new.
 local function fast_enqueue(inserts)
@@ -12,7 +18,7 @@ local function fast_enqueue(inserts)
   if count == 0 or count > CHUNK then
     return false
   end
-  local name, queue, seq, priority, score = first[NAME], first[QUEUE], meta.seq, 0, '0'
+  local name, queue, seq, best, best_rank = first[NAME], first[QUEUE], meta.seq, nil, NONE
   local lane, ids, seen, specs = pair(queue, name), {}, {}, {}
   local states, payloads, live, ready = {}, {}, {}, {}
   local check_tombstones = meta.tombstones_until >= now
@@ -32,20 +38,20 @@ local function fast_enqueue(inserts)
         specs[size + 1], specs[size + 2], has_spec = id, options.spec, 1
       end
     end
-    if params[PRIORITY] ~= priority then
-      priority = params[PRIORITY]
-      score = format('%d', -priority)
-    end
+    local rank = TOP_RANK - params[PRIORITY]
     seq = seq + 1
     -- Each array holds a command's arguments in pairs: field and value, or score and member.
     local a, b = 2 * n - 1, 2 * n
     ids[n], seen[id] = id, true
-    states[a], payloads[a], live[a], ready[a] = id, id, format('%d', seq), score
+    states[a], payloads[a], live[a], ready[a] = id, id, format('%d', seq), '0'
     states[b] = spack(
-      BASE, NEW, #payload, seq, now, max_attempts, keep, has_spec, #lane, lane, #optional, optional,
-      now, params[ORIGIN], priority, 1
+      BASE, NEW, #payload, 1, seq, now, max_attempts, keep, has_spec, #lane, lane, #optional, optional,
+      now, params[ORIGIN], params[PRIORITY]
     )
-    payloads[b], live[b], ready[b] = payload, id, spack(READY_MEMBER, 1, now, seq, id)
+    payloads[b], live[b], ready[b] = payload, id, spack(READY_MEMBER, rank, 1, now, seq, #payload, 0, '', #id, id)
+    if rank < best_rank then
+      best, best_rank = ready[b], rank
+    end
   end
   for _, known in ipairs(call('HMGET', TASKS, unpack(ids))) do
     if known then
@@ -59,9 +65,18 @@ local function fast_enqueue(inserts)
     call('HSET', NS .. 'spec', unpack(specs))
   end
   call('ZADD', NS .. 'is:live:' .. lane, unpack(live))
-  call('ZADD', NS .. 'ready:' .. lane, unpack(ready))
-  if call('SADD', NS .. 'active', lane) == 1 then
-    call('SADD', NS .. 'lanes', lane)
+  local group = pair(lane, '')
+  local head = call('ZRANGE', NS .. 'group:' .. group, '0', '0')[1]
+  call('ZADD', NS .. 'group:' .. group, unpack(ready))
+  if not head or goes_before(best_rank, head) then
+    local prefix, entry = lane_prefix(false, queue, name), head_entry(best, 0, group)
+    call('ZADD', HEADS, '0', OPEN .. entry, '0', prefix .. entry)
+    if head then
+      entry = head_entry(head, 0, group)
+      call('ZREM', HEADS, OPEN .. entry, prefix .. entry)
+    else
+      call('ZADD', NS .. 'known_lanes', 'NX', live[1], lane)
+    end
   end
   meta.seq, meta.notify = seq, true
   return true

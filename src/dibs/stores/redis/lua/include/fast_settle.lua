@@ -2,18 +2,11 @@
 -- It does what settle.lua would, without making a table for each task.
 --#include jobs
 
--- Beyond this, the sum of a batch's durations could pass what a Lua number holds exactly.
-local MAX_DURATION = 2 ^ 53 / CHUNK
 -- The longest result that is kept in a COMPLETION.
 local MAX_INLINE_RESULT = 64
 
--- An empty array with room for a small batch, since growing one from nothing is slow.
-local function small_array()
-  return { nil, nil, nil, nil, nil, nil, nil, nil }
-end
-
 -- Returns the verdicts by position, with gaps for the outcomes that need settle.lua, and how many those are.
-local function fast_settle(ids, tokens, data, unfinished)
+local function fast_settle(ids, tokens, data, non_completions)
   local count, verdicts = #ids, {}
   if count == 0 or count > CHUNK then
     return verdicts, count
@@ -26,10 +19,10 @@ local function fast_settle(ids, tokens, data, unfinished)
   local done, earliest, lane, last_key, last_keep, score, last_inline, completion = 0, NONE
   for n = 1, count do
     local id, state = ids[n], found[n]
-    local intact, form, _, token, _, _, _, _, _, _, started_at, _, _, _, _, _, seq, _, _, keep, _, key =
+    local intact, form, _, token, _, _, _, _, _, _, started_at, _, _, _, _, _, _, seq, _, _, keep, _, key =
       pcall(sunpack, layout, state)
     if intact and form == FIRST_RUN and token == tokens[n] and data[n] and now - started_at < MAX_DURATION
-      and not (unfinished[n] or fanout[n] or seen[id]) then
+      and not (non_completions[n] or fanout[n] or seen[id]) then
       if keep ~= last_keep then
         local wake_at = now + (keep ~= NONE and keep or $KEEP_COMPLETED)
         last_keep, score, earliest = keep, format('%d', wake_at), min(earliest, wake_at)
@@ -75,8 +68,6 @@ local function fast_settle(ids, tokens, data, unfinished)
     local tallies, amount = NS .. 'tallies:' .. key, format('%d', lane.count)
     call('ZREM', NS .. 'is:live:' .. key, unpack(lane.live, 1, lane.count))
     call('ZADD', NS .. 'is:completed:' .. key, unpack(lane.completed, 1, 2 * lane.count))
-    try_call('HINCRBY', tallies, 'running', '-' .. amount)
-    try_call('HINCRBY', tallies, 'completed', amount)
     try_call('HINCRBY', tallies, 'run_time', format('%d', lane.duration))
     for bucket, some in pairs(lane.buckets) do
       try_call('HINCRBY', tallies, bucket, some == lane.count and amount or format('%d', some))

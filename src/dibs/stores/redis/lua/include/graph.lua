@@ -25,8 +25,10 @@ do
     return run('ZRANGE', NS .. 'gathered:' .. id, '0', '-1')
   end
 
-  function graph.is_gathered(id, parent)
-    return run('ZSCORE', NS .. 'gathered:' .. id, parent) ~= false
+  function graph.is_gathered(task, parent)
+    -- Most dependents have one parent, and this saves them a command.
+    return not (task.after and task.after[1] == parent)
+      and run('ZSCORE', NS .. 'gathered:' .. task.id, parent) ~= false
   end
 
   function graph.has_children(id)
@@ -66,7 +68,7 @@ do
         write('ZADD', NS .. 'gathered:' .. task.id, '0', parent)
       end
     end
-    write('ZADD', graph.out_key(state, parent), '0', task.id)
+    write('ZADD', graph.out_key(state, parent), format('%d', task.seq), task.id)
     write('HSET', NS .. 'in:' .. task.id, parent, state)
     count(task, gathered, before, -1)
     count(task, gathered, state, 1)
@@ -94,20 +96,29 @@ do
   end
 
   local function write_marks()
-    local last
+    local last, marks = nil, {}
     for n, edges in ipairs(fetch(FANOUT, changed)) do
       if edges then
         last = (last or tonumber(run('ZRANGE', MARKED, '-1', '-1', 'WITHSCORES')[2]) or 0) + 1
-        call('ZADD', MARKED, 'NX', digits(last), changed[n])
+        marks[#marks + 1] = format('%d', last)
+        marks[#marks + 1] = changed[n]
         meta.no_pauses_or_marks = 0
       end
+    end
+    for start = 1, #marks, CHUNK do
+      call('ZADD', MARKED, 'NX', unpack(marks, start, min(#marks, start + CHUNK - 1)))
     end
     changed = {}
   end
 
-  function graph.first_marked()
+  -- Up to `most` marked parents, oldest mark first.
+  function graph.marked(most)
     write_marks()
-    return run('ZRANGE', MARKED, '0', '0')[1]
+    return run('ZRANGE', MARKED, '0', scores[most - 1])
+  end
+
+  function graph.has_marks()
+    return graph.marked(1)[1] ~= nil
   end
 
   function graph.unmark(id)

@@ -4,6 +4,24 @@
 
 local EMPTY_ARRAY = '\144' -- in msgpack
 
+-- Beyond this, the sum of a batch's durations could pass what a Lua number holds exactly.
+local MAX_DURATION = 2 ^ 53 / CHUNK
+
+-- An empty array with room for a small batch, since growing one from nothing is slow.
+local function small_array()
+  return { nil, nil, nil, nil, nil, nil, nil, nil }
+end
+
+-- Whether a completion can ignore these optional fields. The fast completion never reads them.
+local function is_simple(optional)
+  for field in pairs(optional) do
+    if field ~= 'digest' and field ~= 'fair' and field ~= 'fair_hash' then
+      return false
+    end
+  end
+  return true
+end
+
 -- The tally that counts a run of this duration.
 local function bucket_of(duration)
   return $RUN_BUCKET
@@ -12,6 +30,17 @@ end
 -- A fence is never below the time, so fences go on growing after a failover or a crash that lost claims.
 local function next_fence()
   return meta.fence < now and now or meta.fence + 1
+end
+
+-- The packed fields of a Job from `after` on, for a task or for the map of its optional fields.
+local function job_rest(t)
+  return pack(t.after or {}, t.suspect or false, not t.limits, t.cost or 1, t.fair, t.order, t.debounce)
+end
+
+-- For a task's packed optional fields: its `job_rest`, or nil if a claim must change them; and `is_simple`.
+local function job_options(packed)
+  local optional = packed ~= '' and cmsgpack.unpack(packed) or {}
+  return not optional.awaits and job_rest(optional) or nil, is_simple(optional)
 end
 
 -- The fields of a Job from `spec` on, which most tasks of a batch share. `rest` is those from `after` on,
@@ -27,9 +56,4 @@ local function job_piece(id, token, fence, names, payload, suffix)
     '>BI2BI4c0BI4c0Bi8c0BI4c0c0', $ARRAY16, $JOB_FIELDS,
     $STR32, #id, id, $STR32, #token, token, $INT64, fence, names, $BIN32, #payload, payload, suffix
   )
-end
-
--- Whether the claim request asks for this lane.
-local function wants(request, queue, name)
-  return (not request.names or request.names[name]) and (not request.queues or request.queues[queue])
 end

@@ -5,7 +5,7 @@ local STATUSES = { $STATUSES }
 
 local function lanes_for(filter)
   local found = {}
-  for _, key in ipairs(call('SMEMBERS', NS .. 'lanes')) do
+  for _, key in ipairs(call('ZRANGE', NS .. 'known_lanes', '0', '-1')) do
     local lane = lanes[key]
     if (filter.queue or lane.queue) == lane.queue and (filter.name or lane.name) == lane.name then
       found[key] = lane
@@ -14,8 +14,22 @@ local function lanes_for(filter)
   return found
 end
 
+-- A lane's running totals, and how many of its tasks are running. Claims and completions are the busiest
+-- writes, so the numbers completed and running are not stored, but follow from the others.
+local function tallies_of(lane)
+  local totals, tallies, completed = call('HGETALL', NS .. 'tallies:' .. lane.key), {}, 0
+  for n = 1, #totals, 2 do
+    -- They stay text, which Python reads as numbers, since they can pass 2^53.
+    tallies[totals[n]] = totals[n + 1] ~= '0' and totals[n + 1] or nil
+    completed = completed + (string.find(totals[n], '^run_le_') and totals[n + 1] or 0)
+  end
+  local running = (tallies.started or 0) - completed - (tallies.not_completed or 0)
+  tallies.completed, tallies.not_completed = completed > 0 and completed or nil, nil
+  return tallies, running
+end
+
 local function running_in(lane)
-  return tonumber(call('HGET', NS .. 'tallies:' .. lane.key, 'running')) or 0
+  return (select(2, tallies_of(lane)))
 end
 
 -- Running tasks are found by their leases, of which there are no more than the workers have slots.
@@ -85,11 +99,12 @@ local function page(filter, start, limit, newest)
   for _, lane in pairs(lanes_for(filter)) do
     if filter.status == 'queued' then
       local running = running_in(lane)
-      merge(lane.is.queued, min(limit, call('ZCARD', lane.is.queued) - running), running > 0)
+      local live = status_index(lane, 'queued')
+      merge(live, min(limit, call('ZCARD', live) - running), running > 0)
     else
       for _, status in ipairs(filter.status and { filter.status } or STATUSES) do
         if status ~= 'running' then
-          merge(lane.is[status], limit)
+          merge(status_index(lane, status), limit)
         end
       end
     end

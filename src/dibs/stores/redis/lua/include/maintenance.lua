@@ -7,26 +7,49 @@ do
     return run('ZRANGE', WAKE[what], '-inf', scores[now], 'BYSCORE', 'LIMIT', '0', limit or '$BATCH_SIZE')
   end
 
-  local function due_tasks(place)
-    local members, ids, found = due(place), {}, {}
-    for n = 1, #members do
-      ids[n] = string.sub(members[n], 9)
-    end
+  -- The tasks with these ids, which came from these members of an index.
+  local function tasks_of(ids, index, members)
+    local found = {}
     preload(ids)
     for n, id in ipairs(ids) do
       if tasks[id] then
         found[#found + 1] = tasks[id]
       else
-        set_aside(id, WAKE[place], members[n])
+        set_aside(id, index, members[n])
       end
     end
     return found
+  end
+
+  local function due_tasks(place, limit)
+    local members, ids = due(place, limit), {}
+    for n = 1, #members do
+      ids[n] = string.sub(members[n], 9)
+    end
+    return tasks_of(ids, WAKE[place], members)
   end
 
   local function each(items, action)
     for n = 1, #items do
       action(items[n])
     end
+  end
+
+  -- If more timers are due than one batch, half of it is shared between groups, so a burst holds up no other.
+  local function fire_timers()
+    local half = $BATCH_SIZE / 2
+    local oldest = due_tasks('timer', half)
+    each(oldest, transitions.schedule)
+    if not oldest[1] or not due('timer', 1)[1] then
+      return
+    end
+    local room = half
+    if run('ZRANGE', WAKE.timer, '-inf', scores[now], 'BYSCORE', 'LIMIT', half, '1')[1] then
+      room = timers.share(half, function(ids, members)
+        each(tasks_of(ids, NS .. 'timers', members), transitions.schedule)
+      end)
+    end
+    each(due_tasks('timer', room), transitions.schedule)
   end
 
   local function delete_old()
@@ -56,23 +79,36 @@ do
     write('ZREM', WAKE.key_values, both)
   end
 
+  local function sweep_subscription(id)
+    run('UNLINK', NS .. 'subscription:' .. id, NS .. 'wanted_lanes:' .. id)
+    write('ZREM', WAKE.subscriptions, id)
+  end
+
   function maintenance.recover()
     each(due_tasks('leased'), settle.recover)
     each(due('cancelled_leases'), changes.end_cancelled_lease)
+    lines.advance()
   end
 
-  function maintenance.run()
-    each(due_tasks('timer'), transitions.schedule)
+  -- `subscription_id` is that of the exchange's own claim, which is about to use it again.
+  function maintenance.run(subscription_id)
+    fire_timers()
     each(due_tasks('blocked'), transitions.unblock)
+    lines.advance()
     -- A task may come off its timer already expired.
-    -- All are found first, since an expiry moves other tasks between a backlog and its lane.
-    for _, overdue in ipairs({ due_tasks('backlog'), due_tasks('ready'), due_tasks('parked') }) do
-      each(overdue, changes.expire)
+    for _, place in ipairs({ 'backlog', 'ready', 'behind', 'parked' }) do
+      each(due_tasks(place), changes.expire)
     end
-    each(due('limits'), limits.wake)
+    lines.advance()
+    each(due('limits'), limits.delete_if_idle)
     delete_old()
     each(due('receipts', 4 * $BATCH_SIZE), sweep_receipt)
     each(due('key_values'), sweep_key_value)
+    for _, id in ipairs(due('subscriptions')) do
+      if id ~= subscription_id then
+        sweep_subscription(id)
+      end
+    end
   end
 
   local function earliest(indexes)
@@ -84,9 +120,9 @@ do
   end
 
   -- The next time at which a worker should wake, leases aside, and the next at which maintenance has any work.
-  -- Receipts and key-value entries count only for the second, since deleting them can wait.
+  -- Receipts, key-value entries and subscriptions count only for the second, since deleting them can wait.
   function maintenance.next_times()
-    local at = earliest('cancelled_leases timer blocked ready backlog parked limits final')
-    return at, min(at, earliest('receipts key_values'))
+    local at = earliest('cancelled_leases timer blocked ready backlog behind parked limits final')
+    return at, min(at, earliest('receipts key_values subscriptions'))
   end
 end

@@ -5,7 +5,7 @@ if revision < $REVISION then
   return { 'older' }
 end
 
--- These fields are stored, in this order. All but the first three let the usual call skip work.
+-- These fields are stored, in this order. Most of them let the usual call skip work.
 --   seq, fence           The latest that were given out.
 --   cancels              How many running tasks have been cancelled.
 --   notification_wanted  1 if a worker has looked for work since the last notification.
@@ -14,16 +14,20 @@ end
 --   maintenance_at       Maintenance has nothing to do before this time.
 --   next_wake_at         The earliest wake time, leases aside. It is valid until maintenance_at.
 --   tombstones_until     After this time, no deleted task has a tombstone.
+--   review_at            The earliest time at which a claim is to review a limit.
+--   position             The latest that was given out in any line.
+--   pause_changes        How often a pause has been added or removed.
 -- A script sets `notify` if it makes work for workers, and `request_notification` if a worker sent it.
-local META = '<dddBBBddd'
+local META = '<dddBBBdddddd'
 local meta = {
   seq = 0, fence = 0, cancels = 0, notification_wanted = 0, no_pauses_or_marks = 1, has_edges = 0,
   maintenance_at = -NONE, next_wake_at = NONE, tombstones_until = -NONE,
-  notify = false, request_notification = false,
+  review_at = NONE, position = 0, pause_changes = 0, notify = false, request_notification = false,
 }
 if stored_state then
   meta.seq, meta.fence, meta.cancels, meta.notification_wanted, meta.no_pauses_or_marks, meta.has_edges,
-    meta.maintenance_at, meta.next_wake_at, meta.tombstones_until = sunpack(META, stored_state)
+    meta.maintenance_at, meta.next_wake_at, meta.tombstones_until, meta.review_at, meta.position,
+    meta.pause_changes = sunpack(META, stored_state)
 end
 
 local function save_meta()
@@ -31,7 +35,8 @@ local function save_meta()
   local wanted = meta.request_notification or (meta.notification_wanted == 1 and not meta.notify)
   local state = spack(
     META, meta.seq, meta.fence, meta.cancels, wanted and 1 or 0, meta.no_pauses_or_marks, meta.has_edges,
-    meta.maintenance_at, meta.next_wake_at, meta.tombstones_until
+    meta.maintenance_at, meta.next_wake_at, meta.tombstones_until, meta.review_at, meta.position,
+    meta.pause_changes
   )
   if not stored_state then
     call('HSET', KEYS[1], 'version', '$OLDEST_CLIENT', 'revision', '$REVISION', 'state', state)
@@ -44,7 +49,8 @@ local function save_meta()
   end
 end
 
--- The receipt that a recently deleted task leaves, so that a resent enqueue does not store it again.
+-- The receipt that keeps a resent enqueue from storing its task again. It is empty for a task that has been
+-- deleted. For a debounced one that gave its payload to another, it holds that task's id.
 local function tombstone_key(id, origin)
   return spack('>c0dc0', 'stored:', origin, id)
 end

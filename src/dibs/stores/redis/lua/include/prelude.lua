@@ -8,31 +8,40 @@
 -- The keys, after "{prefix}:". A lane is the tasks of one queue and name, and LANE is pair(queue, name).
 --
 --   meta                 hash  version (the oldest client allowed), revision, state (see meta.lua),
---                              and position (during a migration)
+--                              next_timers (see timers.lua) and position (during a migration)
 --   tasks                hash  id: the packed task (see layouts.lua)
 --   payload, spec, result, error, progress
 --                        hash  id: the user's bytes, though a short result may be in the packed task
---   lanes                set   every lane
---   active               set   the lanes that may have a ready task
+--   known_lanes          zset  every lane, by the seq of its first task
 --   is:STATUS:LANE       zset  ids by seq. Queued and running tasks share is:live:LANE
---   ready:LANE           zset  READY_MEMBERs, scored by negated priority
+--   tallies:LANE         hash  running totals (see listing.lua)
+--   group:GROUP          zset  the READY_MEMBERs of a group's tasks (see heads.lua)
+--   heads                zset  the heads of all groups, in several indexes (see heads.lua)
+--   waiters              hash  GROUP: "o" if it is open or "c", and the key of the limit that it waits at
+--   subscription:ID      hash  what a claim asks for, and its cursors (see subscriptions.lua)
+--   wanted_lanes:ID      list  the lanes that the subscription wants (see wanted_lanes.lua)
+--   weights              hash  fair key: its weight
+--   shares               zset  the same keys, for listing them in order
+--   order:KEY            zset  an order line (see lines.lua)
+--   debounce:NAME,KEY    zset  a debounce line
 --   timer:LANE           zset  ids by due time
---   tallies:LANE         hash  running totals, and the number of tasks that are running now
+--   timers               zset  the same tasks by priority and group (see timers.lua)
 --   wake:PLACE           zset  the WAKE_MEMBERs of the tasks in that place, by wake_at
---   wake:KEY             zset  the fields of cancelled_leases, limits, receipts or key_values, by wake time
+--   wake:KEY             zset  cancelled_leases, limits, receipts, key_values or subscriptions, by when they end
+--   wake:reviews         zset  the keys of limits, by when a claim is to review them
 --   pauses               set   the paused lanes, where "" matches any queue or name
 --   holders              hash  unique string: the id of the unfinished task that has it
 --   entries:ID           list  the task's history
 --   steps:ID             hash  name: step
 --   in:ID                hash  parent: the state of the edge from it
 --   gathered:ID          zset  the parents that `watch` added
---   out:STATE:ID         zset  the dependents whose edge from this task is in that state
+--   out:STATE:ID         zset  the dependents whose edge from this task is in that state, by seq
 --   fanout               hash  parent: its number of dependents
 --   marked               zset  the parents whose edges are out of date, oldest first
---   limit_states         hash  key: the limit's state
+--   limit_states         hash  key: the limit's state (see limits.lua)
 --   limits               zset  the same keys, for listing them in order
---   gated:KEY            set   the lanes that have tasks behind this limit
---   gate:PLACE:KEY,LANE  zset  those tasks, ordered as in ready:LANE
+--   backlog, backlog_costs
+--                        zset  the tasks that cost more than a limit's burst (see backlog.lua)
 --   cancelled_leases     hash  id: the lease of a task that was cancelled while it ran
 --   cancelled_uniques    hash  unique string: how many cancelled leases have it
 --   receipts             hash  request: what to answer if it is sent again
@@ -61,10 +70,11 @@ end
 local function fixed_keys()
   local keys = {}
   for name in string.gmatch([[
-    meta tasks payload spec result error progress lanes active pauses holders fanout marked limit_states
-    limits cancelled_leases cancelled_uniques receipts damaged wake:leased wake:timer wake:blocked
-    wake:ready wake:backlog wake:parked wake:final wake:cancelled_leases wake:limits wake:receipts
-    wake:key_values]], '%S+') do
+    meta tasks payload spec result error progress known_lanes heads waiters weights shares timers pauses
+    holders fanout marked limit_states limits backlog backlog_costs cancelled_leases cancelled_uniques
+    receipts damaged wake:leased wake:timer wake:blocked wake:ready wake:backlog wake:behind wake:parked
+    wake:final wake:cancelled_leases wake:limits wake:reviews wake:receipts wake:key_values
+    wake:subscriptions]], '%S+') do
     keys[#keys + 1] = NS .. name
   end
   return keys

@@ -7,7 +7,6 @@ local settle = {}
 do
   local function tally_completion(lane, started_at)
     local duration = max(0, now - started_at)
-    tally(lane, 'completed', 1)
     tally(lane, 'run_time', duration)
     tally(lane, bucket_of(duration), 1)
   end
@@ -20,7 +19,7 @@ do
   end
 
   -- Ends an attempt that did not complete, and gives the task the status that the worker chose.
-  local function end_unfinished(task, kind, status, data, details)
+  local function end_without_result(task, kind, status, data, details)
     history.note(task, kind, data)
     task.token = nil
     if kind == 'released' or kind == 'suspended' or kind == 'unstarted' then
@@ -81,7 +80,7 @@ do
     if kind == 'completed' then
       complete(task, data)
     else
-      end_unfinished(task, kind, status, data, details or {})
+      end_without_result(task, kind, status, data, details or {})
     end
     if held then
       limits.free(held)
@@ -116,15 +115,28 @@ do
   end
 
   -- Settles the outcomes that the fast path left, which are the gaps in `verdicts`.
-  function settle.outcomes(ids, tokens, data, unfinished, verdicts)
-    local left = {}
+  function settle.outcomes(ids, tokens, data, non_completions, verdicts)
+    local unsettled, limit_keys = {}, {}
     for n = 1, #ids do
-      left[#left + 1] = not verdicts[n] and ids[n] or nil
+      unsettled[#unsettled + 1] = not verdicts[n] and ids[n] or nil
     end
-    preload(left)
+    preload(unsettled)
+    for n = 1, #unsettled do
+      local rules = tasks[unsettled[n]] and tasks[unsettled[n]].limits
+      for at = 1, rules and #rules or 0 do
+        limit_keys[#limit_keys + 1] = rules[at][$RULE_KEY]
+      end
+    end
+    limits.preload(limit_keys)
     for n = 1, #ids do
-      verdicts[n] = verdicts[n] or settle_one(ids[n], tokens[n], data[n], unpack(unfinished[n] or {}))
+      local other = non_completions[n]
+      if other then
+        verdicts[n] = settle_one(ids[n], tokens[n], data[n], unpack(other))
+      else
+        verdicts[n] = verdicts[n] or settle_one(ids[n], tokens[n], data[n])
+      end
     end
+    lines.advance()
   end
 
   -- Returns a Verdict and the new expiry, or 0. With `linger`, a cancelled lease is extended too.

@@ -3,32 +3,10 @@
 -- A task has the fields of a Record, except the user's bytes, and has `lane` for its queue and name.
 -- A script holds one table for each task. `save` moves the task between indexes, by comparing its fields
 -- with their `was_` copies, and `commit` writes each saved task once.
---#include buffer
---#include layouts
-
--- A table that makes each value when it is first asked for.
-local function memo(make)
-  return setmetatable({}, {
-    __index = function(made, key)
-      local value = make(key)
-      made[key] = value
-      return value
-    end,
-  })
-end
-
-local WAKE = memo(function(what)
-  return NS .. 'wake:' .. what
-end)
-
-local lanes = memo(function(key)
-  local queue, name = unpair(key)
-  local by_status = memo(function(status)
-    -- Queued and running tasks share an index, so that a claim need not touch it.
-    return NS .. 'is:' .. ((status == 'queued' or status == 'running') and 'live' or status) .. ':' .. key
-  end)
-  return { key = key, queue = queue, name = name, ready = NS .. 'ready:' .. key, is = by_status, tallies = {} }
-end)
+--#include groups
+--#include backlog
+--#include timers
+--#include jobs
 
 -- The fields that most tasks leave at these defaults. The rest of their values are stored in a map.
 local OPTIONAL = {
@@ -50,7 +28,7 @@ local function decode(id, packed, shallow)
     _, fence, token, status, place, worker, attempts, claims, wake_at, started_at, finished_at, lease,
       default_attempts, at = sunpack(STATE, packed, at)
   end
-  local _, size, seq, run_at, max_attempts, keep, has_spec, lane, optional, created_at, origin, priority, plain =
+  local _, size, plain, seq, run_at, max_attempts, keep, has_spec, lane, optional, created_at, origin, priority =
     sunpack(BASE, packed, at)
   max_attempts = max_attempts ~= NONE and max_attempts or default_attempts
   if completed_at then
@@ -89,21 +67,20 @@ local function encode(t)
   for field, default in pairs(OPTIONAL) do
     map[field] = t[field] ~= default and t[field] or nil
   end
-  -- The fast paths never read the map, so they get only plain tasks with no more than a digest in it.
   local first = next(map)
-  local fast = t.plain and (not first or (first == 'digest' and not next(map, first)))
   local optional = first and pack(map) or ''
   local lane, worker, token = t.lane.key, t.worker or '', t.token or ''
   local base = spack(
-    BASE, NEW, t.payload_size, t.seq, t.run_at, t.max_attempts or NONE, t.keep or NONE, t.has_spec or 0,
-    #lane, lane, #optional, optional, t.created_at, t.origin, t.priority, t.plain and 1 or 0
+    BASE, NEW, t.payload_size, t.plain and 1 or 0, t.seq, t.run_at, t.max_attempts or NONE, t.keep or NONE,
+    t.has_spec or 0, #lane, lane, #optional, optional, t.created_at, t.origin, t.priority
   )
-  if fast and t.status == 'queued' and t.place == 'ready' and t.attempts == 0 and t.claims == 0
+  if t.status == 'queued' and t.place == 'ready' and t.attempts == 0 and t.claims == 0
     and t.fence == 0 and t.lease == 0
     and not (t.wake_at or t.started_at or t.finished_at or t.worker or t.token) then
     return base
   end
-  local form = fast and t.place == 'leased' and t.claims == 1 and t.started_at and FIRST_RUN or GENERAL
+  local first_run = t.plain and t.place == 'leased' and t.claims == 1 and t.started_at and is_simple(map)
+  local form = first_run and FIRST_RUN or GENERAL
   return spack(
     STATE, form, t.fence, #token, token, t.status, t.place, #worker, worker, t.attempts, t.claims,
     t.wake_at or NONE, t.started_at or NONE, t.finished_at or NONE, t.lease, NONE
@@ -112,6 +89,16 @@ end
 
 -- The tasks read so far by id, with false for one that is missing or unreadable; and those to be written.
 local tasks, saved = {}, {}
+
+local function remember_task(id, packed)
+  if tasks[id] == nil then
+    local intact, task = false, nil
+    if packed then
+      intact, task = pcall(decode, id, packed)
+    end
+    tasks[id] = intact and task
+  end
+end
 
 local function preload(ids)
   local wanted, count = {}, 0
@@ -123,11 +110,7 @@ local function preload(ids)
   end
   local found = fetch(TASKS, wanted)
   for n = 1, count do
-    local intact, task = false, nil
-    if found[n] then
-      intact, task = pcall(decode, wanted[n], found[n])
-    end
-    tasks[wanted[n]] = intact and task
+    remember_task(wanted[n], found[n])
   end
 end
 
@@ -143,101 +126,70 @@ local function must_find(id)
   return tasks[id] or find(id) or error({ err = 'DAMAGED a task is indexed but not stored' })
 end
 
--- Takes a lost or unreadable task out of an index, so that it holds up no other.
-local function set_aside(id, index, member)
-  write('ZREM', index, member)
+local function report_damaged(id)
   write('SADD', NS .. 'damaged', id)
 end
 
-local function ready_member(task, run_at)
-  return spack(READY_MEMBER, run_at < 0 and 0 or 1, run_at, task.seq, task.id)
+-- Takes a lost or unreadable task out of an index, so that it holds up no other.
+local function set_aside(id, index, member)
+  write('ZREM', index, member)
+  report_damaged(id)
 end
 
-local function member_id(member)
-  return string.sub(member, READY_ID_AT)
-end
-
--- Whether task `a` is to be claimed before `b`. This compares their numbers and not their members,
--- because Lua compares strings by the server's locale.
-local function precedes(a, b)
-  if a.priority ~= b.priority then
-    return a.priority > b.priority
-  elseif a.run_at ~= b.run_at then
-    return a.run_at < b.run_at
-  end
-  return a.seq < b.seq
-end
-
-local function gate_key(place, gate, lane)
-  return NS .. 'gate:' .. place .. ':' .. pair(gate, lane.key)
-end
-
--- Scores as text. The tasks of a batch share a few times and priorities, and formatting is slow.
-local scores = memo(digits)
-
-local function leave_place(task)
-  local lane, place = task.lane, task.was_place
-  if place == 'ready' then
-    write('ZREM', lane.ready, ready_member(task, task.was_run_at))
+-- Takes the task out of the indexes of the place that it was last saved in. The next `save` puts it in others.
+local function leave_place(task, has_left_group)
+  local place = task.was_place
+  if place == 'ready' and not has_left_group then
+    groups.remove(groups.of(task), groups.member(task, task.was_run_at, task.was_wake_at))
+  elseif place == 'backlog' then
+    backlog.remove(task.was_gate, groups.member(task, task.was_run_at, task.was_wake_at), task.cost)
   elseif place == 'timer' then
-    write('ZREM', NS .. 'timer:' .. lane.key, task.id)
-  end
-  if task.was_gate then
-    write('ZREM', gate_key(place, task.was_gate, lane), ready_member(task, task.was_run_at))
+    timers.remove(task)
   end
   if task.was_wake_at then
     write('ZREM', WAKE[place], spack(WAKE_MEMBER, task.seq, task.id))
   end
+  task.was_place, task.was_wake_at = 'nowhere', nil
 end
 
 local function enter_place(task)
-  local lane, place = task.lane, task.place
+  local place = task.place
   if place == 'ready' then
-    write('ZADD', lane.ready, scores[0 - task.priority], ready_member(task, task.run_at))
-    lane.changed = true
-    if not lane.active then
-      lane.active = true
-      write('SADD', NS .. 'active', lane.key)
-    end
+    groups.add(groups.of(task), groups.member(task, task.run_at, task.wake_at))
+  elseif place == 'backlog' then
+    backlog.add(task.gate, groups.member(task, task.run_at, task.wake_at), task.cost)
   elseif place == 'timer' then
-    write('ZADD', NS .. 'timer:' .. lane.key, scores[task.run_at], task.id)
-  end
-  if task.gate then
-    write('ZADD', gate_key(place, task.gate, lane), scores[0 - task.priority], ready_member(task, task.run_at))
-    write('SADD', NS .. 'gated:' .. task.gate, lane.key)
+    timers.add(task)
   end
   if task.wake_at then
     write('ZADD', WAKE[place], scores[task.wake_at], spack(WAKE_MEMBER, task.seq, task.id))
   end
 end
 
-local function write_tally(lane, what, amount)
-  try_call('HINCRBY', NS .. 'tallies:' .. lane.key, what, digits(amount))
-end
-
--- Adds to a running total in memory. It is written early if a Lua number could no longer hold it exactly.
-local function tally(lane, what, amount)
-  local before = lane.tallies[what] or 0
-  if before + amount >= 2 ^ 53 then
-    write_tally(lane, what, before)
-    before = 0
+-- The ready task whose member a claim has taken out of its group, or nil if there is no such task.
+local function take_from_group(id)
+  local task = find(id)
+  if not task then
+    report_damaged(id)
+  elseif task.place == 'ready' then
+    leave_place(task, true)
+    return task
   end
-  lane.tallies[what] = before + amount
 end
 
 -- Brings the indexes into line with the task, and has it written when the script commits.
 local function save(task)
   local place, was = task.place, task.was_place
   if task.status ~= task.was_status then
-    local from, to = was and task.lane.is[task.was_status], task.lane.is[task.status]
+    local from, to = was and status_index(task.lane, task.was_status), status_index(task.lane, task.status)
     if from ~= to then
       if from then
         write('ZREM', from, task.id)
       end
       write('ZADD', to, format('%d', task.seq), task.id)
     end
-    if task.status == 'running' or task.was_status == 'running' then
-      tally(task.lane, 'running', task.status == 'running' and 1 or -1)
+    if task.was_status == 'running' and task.status ~= 'completed' then
+      tally(task.lane, 'not_completed', 1)
     end
     task.was_status = task.status
   end
@@ -267,11 +219,11 @@ end
 -- Gives a new task its seq. It enters the indexes with its first `save`.
 local function insert(task)
   meta.seq = meta.seq + 1
-  task.seq = meta.seq
+  task.seq, task.is_new = meta.seq, true
   tasks[task.id] = task
   if not task.lane.listed then
     task.lane.listed = true
-    write('SADD', NS .. 'lanes', task.lane.key)
+    call('ZADD', NS .. 'known_lanes', 'NX', digits(task.seq), task.lane.key)
   end
 end
 
@@ -297,7 +249,7 @@ end
 -- Deletes a task, which must be final, with its bytes and its places in the indexes.
 local function erase(task)
   leave_place(task)
-  write('ZREM', task.lane.is[task.was_status], task.id)
+  write('ZREM', status_index(task.lane, task.was_status), task.id)
   write('HDEL', TASKS, task.id)
   for _, field in ipairs(BYTE_FIELDS) do
     set_bytes(task, field, nil)
@@ -320,13 +272,5 @@ deferred_writes[#deferred_writes + 1] = function()
       end
     end
     task.dirty, saved[n] = false, nil
-  end
-  for _, lane in pairs(lanes) do
-    for what, amount in pairs(lane.tallies) do
-      if amount ~= 0 then
-        write_tally(lane, what, amount)
-      end
-      lane.tallies[what] = nil
-    end
   end
 end

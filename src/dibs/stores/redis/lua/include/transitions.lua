@@ -1,6 +1,6 @@
 -- The changes of status and place that every operation is made of.
 --#include history
---#include limits
+--#include lines
 --#include graph
 
 local transitions = {}
@@ -10,7 +10,7 @@ local function has_cancelled_lease(task)
     or (task.unique and run('HEXISTS', NS .. 'cancelled_uniques', task.unique) == 1)
 end
 
--- Puts a queued or retrying task in its place: on a timer, behind a cancelled lease or a limit, or ready.
+-- Puts a queued or retrying task in its place: on a timer, parked, in its lines, or ready.
 function transitions.schedule(task)
   task.gate, meta.notify = nil, true
   if task.run_at > now then
@@ -19,16 +19,13 @@ function transitions.schedule(task)
     task.wake_at = task.expires and task.claims == 0 and task.run_at + task.expires or nil
     if (task.unique or task.replayed) and has_cancelled_lease(task) then
       task.place = 'parked'
-    elseif task.limits and task.limits[1] then
-      task.place, task.gate = 'backlog', task.limits[1][$RULE_KEY]
+    elseif task.order or task.debounce then
+      lines.hold(task)
     else
       task.place = 'ready'
     end
   end
   save(task)
-  if task.gate then
-    limits.refresh(task.gate, task.lane)
-  end
 end
 
 function transitions.block(task, wake_at)
@@ -44,9 +41,8 @@ end
 
 -- Makes the task final. If it was running, the caller must free its limit slots.
 function transitions.finish(task, status)
-  local gate = task.gate
   task.status, task.place, task.finished_at = status, 'final', now
-  if gate or task.awaits then
+  if task.gate or task.awaits then
     task.gate, task.awaits = nil, nil
   end
   if status == 'completed' then
@@ -58,11 +54,17 @@ function transitions.finish(task, status)
   if status == 'dead_letter' then
     tally(task.lane, 'dead_letter', 1)
   end
+  if task.debounce_position then
+    lines.leave(task, 'debounce')
+  end
+  if task.order_position and status == 'dead_letter' and not task.order_skips_dead then
+    -- It blocks its line, so it is kept until an operator replays or deletes it.
+    task.wake_at = nil
+  elseif task.order_position then
+    lines.leave(task, 'order')
+  end
   save(task)
   graph.mark(task.id)
-  if gate then
-    limits.refresh(gate, task.lane)
-  end
   if task.limits then
     limits.leave(task)
   end

@@ -4,7 +4,8 @@
 -- Arguments: task id, whether to leave out payload, result and steps, whether to read the history.
 -- Reply: a Detail, or nil if there is no such task.
 --#include graph
---#include limits
+--#include lines
+--#include listing
 --#include pauses
 --#include reads
 
@@ -57,18 +58,31 @@ local function parents()
   return found
 end
 
--- How many of the lane's ready tasks come first, up to `most`. The task may be in another lane, so this bisects.
-local function ahead_in(lane, most)
-  local low, high = 0, min(most, call('ZCARD', lane.ready))
-  while low < high do
-    local middle = math.floor((low + high) / 2)
-    if precedes(must_find(member_id(call('ZRANGE', lane.ready, middle, middle)[1])), task) then
-      low = middle + 1
-    else
-      high = middle
+-- The ready tasks of the task's queue that have a higher priority, or its priority and fair key and come first.
+local function count_ahead()
+  local member = groups.member(task, task.run_at, task.wake_at)
+  local rank, count, groups_left = string.sub(member, 1, 4), 0, $BACKLOG_HEADS
+
+  local function count_groups(prefix, from, till)
+    local entries = call('ZRANGEBYLEX', HEADS, '[' .. prefix .. from, '(' .. prefix .. till, 'LIMIT', 0, groups_left)
+    groups_left = groups_left - #entries
+    for _, group in ipairs(groups.indexed_as(entries, prefix)) do
+      local before = group.fair == (task.fair or '') and member or rank
+      count = count + call('ZLEXCOUNT', group.key, '-', '(' .. before)
     end
   end
-  return low
+
+  local turn = spack('>c0I6', rank, task.fair_hash or 0)
+  for _, lane in pairs(lanes_for({ queue = task.lane.queue })) do
+    for _, closed in ipairs({ false, true }) do
+      if count < MAX_AHEAD and groups_left > 0 then
+        local prefix = lane_prefix(closed, lane.queue, lane.name)
+        count_groups(prefix, '', rank)
+        count_groups(prefix, turn, turn .. member)
+      end
+    end
+  end
+  return min(count, MAX_AHEAD)
 end
 
 local detail = { now = now, parents = parents(), dependents = {}, limit_states = {}, ahead = 0 }
@@ -77,12 +91,14 @@ for n, child in ipairs(graph.children(task.id, MAX_RELATIVES)) do
   detail.dependents[n] = edge(reads.peek(child) or must_find(child))
 end
 for _, rule in ipairs(task.limits or {}) do
-  detail.limit_states[#detail.limit_states + 1] = limits.find(rule[$RULE_KEY]) or nil
+  local limit = limits.get(rule[$RULE_KEY])
+  detail.limit_states[#detail.limit_states + 1] = limit.exists and limit.state or nil
 end
-for _, key in ipairs(task.place == 'ready' and call('SMEMBERS', NS .. 'active') or {}) do
-  if lanes[key].queue == task.lane.queue then
-    detail.ahead = detail.ahead + ahead_in(lanes[key], MAX_AHEAD - detail.ahead)
-  end
+if task.place == 'ready' then
+  detail.ahead, detail.waits_at = count_ahead(), groups.of(task).waits_at or nil
+elseif task.place == 'behind' then
+  local blocker = lines.blocker(task)
+  detail.blocker = blocker and edge(blocker) or nil
 end
 local pieces = { record = record_piece(task, slim), entries = list({}), steps = list({}) }
 if with_history then

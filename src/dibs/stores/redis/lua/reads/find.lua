@@ -1,6 +1,6 @@
 -- Lists one page of the tasks that match a query, newest first.
 --
--- Keys: lanes, is:STATUS:LANE, wake:leased, tasks, and the hashes of the user's bytes.
+-- Keys: known_lanes, is:STATUS:LANE, wake:leased, tasks, and the hashes of the user's bytes.
 -- Arguments: a Query.
 -- Reply: Records.
 --#include listing

@@ -1,6 +1,6 @@
 -- Reads each lane's counts, totals and oldest due time.
 --
--- Keys: lanes, pauses, limits, and the indexes and tallies of each lane.
+-- Keys: known_lanes, pauses, heads, backlog, group:GROUP, and the indexes and tallies of each lane.
 -- Arguments: none.
 -- Reply: a QueueCounts.
 --#include listing
@@ -12,45 +12,46 @@ local function earlier(first, second)
   return first and min(first, second or first) or second
 end
 
--- The earliest due time among the heads of an index's highest priorities, and how many heads it read.
-local function oldest_head(index, most)
-  local earliest, from = nil, '-inf'
-  for count = 0, most - 1 do
-    local head = call('ZRANGEBYSCORE', index, from, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
-    if not head[1] then
-      return earliest, count
-    end
-    earliest, from = earlier(earliest, (sunpack('>xi8', head[1]))), '(' .. head[2]
-  end
-  return earliest, most
-end
-
--- The earliest due time behind a limit, by lane; and whether there were too many backlogs to look at all.
-local function oldest_behind_limits()
+-- The earliest due time among ready tasks and backlogs, by lane; and whether there were too many to look at all.
+local function oldest_due()
   local found, left = {}, $BACKLOG_HEADS
-  local gates = call('ZRANGE', NS .. 'limits', 0, left - 1)
-  for _, gate in ipairs(gates) do
-    for _, key in ipairs(call('SMEMBERS', NS .. 'gated:' .. gate)) do
-      local due, heads = oldest_head(gate_key('backlog', gate, lanes[key]), left)
-      found[key], left = earlier(found[key], due), left - max(heads, 1)
-      if left <= 0 then
-        return found, true
+  -- The closed groups sort first, and the open ones by lane come next.
+  for _, entry in ipairs(call('ZRANGEBYLEX', HEADS, '-', '(' .. OPEN, 'LIMIT', 0, left)) do
+    local _, head_entry = unpair(select(2, unpair(string.sub(entry, 2))))
+    local head, after = groups.parse(nil, head_entry, TURN_SIZE + 1)
+    local id = string.sub(head_entry, after)
+    local lane = unpair(id)
+    for _ = 1, PRIORITIES do
+      found[lane], left = earlier(found[lane], head.run_at), left - 1
+      local from = '(' .. spack('>I4', head.rank) .. PREFIX_END
+      local member = left > 0 and call('ZRANGEBYLEX', NS .. 'group:' .. id, from, '+', 'LIMIT', 0, 1)[1]
+      if not member then
+        break
       end
+      head = groups.parse(nil, member, 1)
     end
   end
-  return found, #gates == $BACKLOG_HEADS
+  for _, entry in ipairs(left > 0 and call('ZRANGE', NS .. 'backlog', 0, left - 1) or {}) do
+    local task = reads.peek(groups.parse(nil, select(2, unpair(entry)), 1).id)
+    left = left - 1
+    if task then
+      found[task.lane.key] = earlier(found[task.lane.key], task.run_at)
+    end
+  end
+  return found, left <= 0
 end
 
-local behind_limits, too_many = oldest_behind_limits()
+local oldest_by_lane, too_many = oldest_due()
 
--- The earliest due time behind a limit, among the first tasks that are still queued in the lane.
+-- The earliest due time among the first tasks that are still queued in the lane.
 local function oldest_in_window(lane, running)
   local earliest, left = nil, $BACKLOG_WINDOW
   -- Running tasks share this index, and are passed over.
-  for _, id in ipairs(call('ZRANGE', lane.is.queued, 0, left + min(running, $BATCH_SIZE) - 1)) do
+  for _, id in ipairs(call('ZRANGE', status_index(lane, 'queued'), 0, left + min(running, $BATCH_SIZE) - 1)) do
     local task = left > 0 and reads.peek(id)
     if task and task.status == 'queued' then
-      earliest, left = earlier(earliest, task.place == 'backlog' and task.run_at or nil), left - 1
+      local is_due = task.place == 'ready' or task.place == 'backlog'
+      earliest, left = earlier(earliest, is_due and task.run_at or nil), left - 1
     end
   end
   return earliest
@@ -60,22 +61,15 @@ local function oldest(lane, running)
   -- A timer may have run out while no worker was there to promote it.
   local timers = NS .. 'timer:' .. lane.key
   local overdue = call('ZRANGEBYSCORE', timers, '-inf', digits(now), 'WITHSCORES', 'LIMIT', 0, 1)
-  local earliest = earlier(tonumber(overdue[2]), behind_limits[lane.key])
-  earliest = earlier(earliest, (oldest_head(lane.ready, PRIORITIES)))
+  local earliest = earlier(tonumber(overdue[2]), oldest_by_lane[lane.key])
   return too_many and earlier(earliest, oldest_in_window(lane, running)) or earliest
 end
 
 local function lane_piece(key)
-  local lane, counts, tallies = lanes[key], {}, {}
-  -- They stay text, which Python reads as numbers, since they can pass 2^53.
-  local totals = call('HGETALL', NS .. 'tallies:' .. key)
-  for n = 1, #totals, 2 do
-    tallies[totals[n]] = totals[n + 1] ~= '0' and totals[n + 1] or nil
-  end
-  local running = tonumber(tallies.running) or 0
-  tallies.running = nil
+  local lane, counts = lanes[key], {}
+  local tallies, running = tallies_of(lane)
   for _, status in ipairs(STATUSES) do
-    local count = status == 'running' and running or call('ZCARD', lane.is[status])
+    local count = status == 'running' and running or call('ZCARD', status_index(lane, status))
     count = status == 'queued' and count - running or count
     counts[status] = count > 0 and count or nil
   end
@@ -92,5 +86,5 @@ for n, both in ipairs(pauses) do
 end
 return object(
   { now = now, pauses = pauses, fence = meta.fence },
-  { lanes = list_of(call('SMEMBERS', NS .. 'lanes'), lane_piece) }
+  { lanes = list_of(call('ZRANGE', NS .. 'known_lanes', '0', '-1'), lane_piece) }
 )

@@ -17,6 +17,8 @@ local function load_one(task, bytes, entries, steps, gathered)
   meta.fence = max(meta.fence, task.fence)
   task.lane, task.gate, task.open_edges, task.failed_edges = lanes[pair(task.queue, task.name)], nil, 0, 0
   insert(task)
+  -- Imported tasks that have no position yet join their lines by due time.
+  task.is_new = nil
   for field, value in pairs(bytes) do
     set_bytes(task, field, value)
   end
@@ -29,6 +31,14 @@ local function load_one(task, bytes, entries, steps, gathered)
   if unfinished then
     limits.join(task, false)
   end
+  if task.debounce_position then
+    lines.restore(task, 'debounce')
+  elseif task.debounce and unfinished then
+    lines.join(task, 'debounce')
+  end
+  if task.order_position then
+    lines.restore(task, 'order')
+  end
   local failed_parent = task.status ~= 'completed' and transitions.rebuild_edges(task, gathered)
   if task.status == 'queued' or task.status == 'retry_scheduled' then
     transitions.schedule(task)
@@ -38,6 +48,8 @@ local function load_one(task, bytes, entries, steps, gathered)
     save(task)
     if task.status == 'running' then
       limits.occupy(task)
+      -- It runs without having been counted as started here.
+      tally(task.lane, 'not_completed', -1)
     end
   end
   graph.mark(task.id)
@@ -46,9 +58,10 @@ end
 
 meta.fence = max(meta.fence, fence)
 for _, limit_state in ipairs(limit_states) do
-  if not limits.find(limit_state.rule[$RULE_KEY]) then
+  local key = limit_state.rule[$RULE_KEY]
+  if not limits.get(key).exists then
     limit_state.used, limit_state.users = 0, 0
-    limits.put(limit_state)
+    limits.edit(key).state = limit_state
   end
 end
 local verdicts = {}

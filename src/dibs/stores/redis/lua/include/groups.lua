@@ -1,0 +1,280 @@
+-- Groups of ready tasks, and the indexes of their heads (see heads.lua and docs/internals/scheduling.md).
+--
+-- A script holds one table for each group that it meets, which it changes in memory. `commit` then moves each
+-- changed group in the indexes once, by comparing `head`, `waits_at` and `closed` with their `was_` copies.
+-- A head is a READY_MEMBER as a table, and is false while a group is empty.
+--#include heads
+--#include lanes
+--#include limits
+
+-- `changed` has the groups whose head or state has changed since a claim last looked.
+local groups = { changed = {} }
+
+-- What a task costs at one of its limits.
+local function cost_at(head, _)
+  return head.cost
+end
+
+-- Whether head `a` is to be claimed before `b`, if they have one fair key. This compares their numbers and not
+-- their members, because Lua compares strings by the server's locale.
+local function precedes(a, b)
+  if a.rank ~= b.rank then
+    return a.rank < b.rank
+  elseif a.run_at ~= b.run_at then
+    return a.run_at < b.run_at
+  end
+  return a.seq < b.seq
+end
+
+do
+  local WAITERS, NO_KEYS, sub = NS .. 'waiters', {}, string.sub
+  local known, dirty = {}, {}
+
+  local function bytes_before(a, b)
+    local at = 1
+    while at <= #a and string.byte(a, at) == string.byte(b, at) do
+      at = at + 1
+    end
+    return (string.byte(a, at) or -1) < (string.byte(b, at) or -1)
+  end
+
+  -- The keys of the limits that must agree before the task starts, as the end of a GROUP.
+  local function limits_part(task)
+    local keys = {}
+    for n, rule in ipairs(task.limits or NO_KEYS) do
+      keys[n] = rule[$RULE_KEY]
+    end
+    table.sort(keys, bytes_before)
+    for n = 1, #keys do
+      keys[n] = pair(keys[n], '')
+    end
+    return table.concat(keys)
+  end
+
+  function groups.id_of(task)
+    if task.fair or (task.limits and task.limits[1]) then
+      return pair(task.lane.key, pair(task.fair or '', limits_part(task)))
+    end
+    return pair(task.lane.key, '')
+  end
+
+  function groups.member(task, run_at, expires_at)
+    local terms = (expires_at or task.cost ~= 1) and spack(TERMS, task.cost, expires_at or NONE) or ''
+    return spack(
+      READY_MEMBER, TOP_RANK - task.priority, run_at < 0 and 0 or 1, run_at, task.seq, task.payload_size,
+      #terms, terms, #task.id, task.id
+    )
+  end
+
+  -- The head for the READY_MEMBER that starts at `at`, and the index of the byte after it.
+  local function parse(group, text, at)
+    local rank, _, run_at, seq, size, terms, id, after = sunpack(READY_MEMBER, text, at)
+    local head = {
+      rank = rank, run_at = run_at, seq = seq, size = size, id = id, cost = 1, group = group,
+      member = at == 1 and text or sub(text, at, after - 1),
+    }
+    if terms ~= '' then
+      head.cost, head.expires_at = sunpack(TERMS, terms)
+    end
+    return head, after
+  end
+  groups.parse = parse
+
+  local function remember(id, hash, head)
+    local lane, rest = unpair(id)
+    local fair, keys = '', NO_KEYS
+    if rest ~= '' then
+      fair, rest = unpair(rest)
+      keys = rest ~= '' and {} or keys
+      while rest ~= '' do
+        keys[#keys + 1], rest = unpair(rest)
+      end
+    end
+    -- A claim has taken the first `taken` of `members`, which are the first that it has read.
+    local group = {
+      id = id, key = NS .. 'group:' .. id, lane = lanes[lane], fair = fair, hash = hash, limit_keys = keys,
+      head = head, was_head = head, waits_at = false, was_waits_at = false, closed = false, was_closed = false,
+      members = false, taken = 0, changed = false, dirty = false,
+    }
+    known[id] = group
+    if head then
+      head.group = group
+    end
+    return group
+  end
+
+  local function set_stored_state(group, stored)
+    if stored then
+      group.waits_at, group.closed = sub(stored, 2), sub(stored, 1, 1) == 'c'
+      group.was_waits_at, group.was_closed = group.waits_at, group.closed
+    end
+  end
+
+  function groups.of(task)
+    local id = groups.id_of(task)
+    if not known[id] then
+      local first = call('ZRANGE', NS .. 'group:' .. id, '0', '0')[1]
+      local group = remember(id, task.fair_hash or 0, first and parse(nil, first, 1) or false)
+      set_stored_state(group, first and group.limit_keys[1] and call('HGET', WAITERS, id))
+    end
+    return known[id]
+  end
+
+  -- The groups of some members of `heads` that have this prefix.
+  function groups.indexed_as(entries, prefix)
+    local found, limited, at = {}, {}, #prefix + TURN_SIZE + 1
+    for n = 1, #entries do
+      local entry = entries[n]
+      local head, after = parse(nil, entry, at)
+      local id = sub(entry, after)
+      local group = known[id]
+      if not group then
+        group = remember(id, sunpack('>I6', entry, at - 6), head)
+        limited[#limited + 1] = group.limit_keys[1] and id
+      end
+      found[n] = group
+    end
+    for n, stored in ipairs(fetch(WAITERS, limited)) do
+      set_stored_state(known[limited[n]], stored)
+    end
+    return found
+  end
+
+  function groups.waiters_prefix(key, closed)
+    return 'w' .. pair(key, closed and 'c' or 'o')
+  end
+
+  local function note_change(group)
+    if not group.changed then
+      group.changed, groups.changed[#groups.changed + 1] = true, group
+    end
+    if not group.dirty then
+      group.dirty, dirty[#dirty + 1] = true, group
+    end
+    if group.waits_at then
+      limits.wake(limits.get(group.waits_at))
+    end
+  end
+
+  -- Makes the group a waiter at the limit with this key, or frees it if the key is false.
+  function groups.set_state(group, waits_at, closed)
+    if group.waits_at then
+      note_change(group)
+      limits.count(limits.get(group.waits_at), group.closed and 'closed' or 'open', -1)
+    end
+    group.waits_at, group.closed = waits_at, closed
+    if waits_at then
+      limits.count(limits.get(waits_at), closed and 'closed' or 'open', 1)
+      note_change(group)
+    end
+  end
+
+  local function remove_taken(group)
+    if group.taken > 0 then
+      call('ZREMRANGEBYRANK', group.key, '0', scores[group.taken - 1])
+    end
+    group.members, group.taken = false, 0
+  end
+
+  local function set_head(group, member)
+    group.head = member and parse(group, member, 1) or false
+    if not member and group.waits_at then
+      groups.set_state(group, false, false)
+    end
+  end
+
+  -- The head is nil from its removal until this reads the next, so that removing many tasks takes one read.
+  function groups.head(group)
+    if group.head == nil then
+      set_head(group, run('ZRANGE', group.key, '0', '0')[1])
+    end
+    return group.head
+  end
+
+  function groups.add(group, member)
+    remove_taken(group)
+    write('ZADD', group.key, '0', member)
+    if group.head ~= nil then
+      local head = parse(group, member, 1)
+      if not group.head or precedes(head, group.head) then
+        group.head = head
+        note_change(group)
+      end
+    end
+  end
+
+  function groups.remove(group, member)
+    remove_taken(group)
+    write('ZREM', group.key, member)
+    if group.head and group.head.member == member then
+      group.head = nil
+      note_change(group)
+    end
+  end
+
+  -- Takes the head out of its group, for a claim that has room for `room` more tasks.
+  function groups.take_head(group, room)
+    local members, taken = group.members, group.taken
+    if not members then
+      members = run('ZRANGE', group.key, '0', '1')
+      group.members = members
+    elseif not members[taken + 2] then
+      -- The pages grow, since a claim may take one task from each of many groups, or many from one.
+      local last = taken + 1 + min(room, 4 * taken)
+      for n, member in ipairs(call('ZRANGE', group.key, scores[taken + 1], scores[last])) do
+        members[taken + 1 + n] = member
+      end
+    end
+    -- They differ only if a script has failed halfway. The group's own order is then the true one.
+    if members[taken + 1] == group.head.member then
+      taken = taken + 1
+    end
+    group.taken = taken
+    note_change(group)
+    set_head(group, members[taken + 1])
+  end
+
+  local function write_entries(command, score, group, head, waits_at, closed)
+    local lane, entry = group.lane, head_entry(head.member, group.hash, group.id)
+    local function put(prefix)
+      write(command, HEADS, score or prefix .. entry, score and prefix .. entry)
+    end
+    if closed then
+      put(lane_prefix(true, lane.queue, lane.name))
+    else
+      lane.prefix = lane.prefix or lane_prefix(false, lane.queue, lane.name)
+      put(OPEN)
+      put(lane.prefix)
+    end
+    if waits_at then
+      put(groups.waiters_prefix(waits_at, closed))
+    end
+  end
+
+  deferred_writes[#deferred_writes + 1] = function()
+    -- All removals come first, so that they and the additions are one command each.
+    for _, group in ipairs(dirty) do
+      remove_taken(group)
+      groups.head(group)
+      if group.was_head then
+        write_entries('ZREM', nil, group, group.was_head, group.was_waits_at, group.was_closed)
+      end
+      if group.was_waits_at and not group.waits_at then
+        write('HDEL', WAITERS, group.id)
+      end
+    end
+    for n = 1, #dirty do
+      local group = dirty[n]
+      local head, waits_at, closed = group.head, group.waits_at, group.closed
+      if head then
+        write_entries('ZADD', '0', group, head, waits_at, closed)
+        meta.notify = meta.notify or (group.was_closed and not closed)
+      end
+      if waits_at and (waits_at ~= group.was_waits_at or closed ~= group.was_closed) then
+        write('HSET', WAITERS, group.id, (closed and 'c' or 'o') .. waits_at)
+      end
+      group.was_head, group.was_waits_at, group.was_closed = head, waits_at, closed
+      group.dirty, dirty[n] = false, nil
+    end
+  end
+end
