@@ -58,8 +58,7 @@ def test_reads_say_the_same_before_and_after_the_buffer_is_flushed(q, clock):
     q.complete(q.take("child"))
     q.delete("b")
     q.start("running")
-    # The oldest is in the lowest of the sixteen priorities that are looked at, until the buffer adds one.
-    for priority in range(16):
+    for priority in range(4):
         q.put(f"p{priority}", priority=priority)
         clock.advance(1)
     q.exchange()
@@ -97,7 +96,7 @@ def test_a_transaction_left_open_by_an_interrupt_does_not_swallow_an_enqueue(q, 
 def test_an_enqueue_after_an_interrupted_renewal_is_committed(q, another, namespace):
     def interrupt(frame, event, function):
         # Where Ctrl-C lands if it comes while SQLite is at work: the statement has written, but not ended.
-        renewing = frame.f_locals.get("name") == "renew_if_held"
+        renewing = "RETURNING wake_at" in frame.f_locals.get("sql", "")
         if event == "c_return" and function.__name__ == "execute" and renewing:
             raise KeyboardInterrupt
 

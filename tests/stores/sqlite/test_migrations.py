@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from dibs.core.records import Place, Verdict
 from dibs.errors import ConfigError, StoreUnavailable
 from dibs.stores import migrations as rules
 from dibs.stores.sqlite import migrations
@@ -64,10 +65,9 @@ def test_a_migrated_namespace_equals_a_new_one(q, old, own, another):
     assert old.state() == new.state() == (2, rules.REVISION, 0, 0)
 
 
-def test_tasks_come_through_and_are_marked(q, old):
+def test_tasks_come_through(q, old):
     q.put("new")
     assert q.counts() == {"queued": 5}
-    assert old.run("SELECT id FROM $tasks WHERE NOT plain ORDER BY id") == [("b",), ("c",)]
     assert (q.get("c").runs_after_failure, q.get("buffered").cost) == (True, 2.5)
     assert ids(q.claim()) == [*OLD_IDS, "new"]
 
@@ -75,9 +75,49 @@ def test_tasks_come_through_and_are_marked(q, old):
 @pytest.mark.parametrize("bound", ["EXCHANGE_ROWS", "EXCHANGE_BYTES"])
 def test_steps_are_bounded_and_any_client_can_take_the_next(old, another, namespace, monkeypatch, bound):
     monkeypatch.setattr(migrations, bound, 1)
-    seen = [another(namespace).store.migrate() for _ in range(7)]
+    seen = [another(namespace).store.migrate() for _ in range(9)]
     assert {2, 3, 4} <= {progress.done for progress in seen}
     assert seen[-1].finished
+
+
+BUSY = """
+UPDATE $meta SET seq = 13;
+DELETE FROM $tail;
+INSERT INTO $tasks (id, seq, name, queue, status, place, priority, run_at, created_at, spec, payload)
+SELECT value, 4 + key, 'limited', 'q' || (key % 2), 'queued', 'backlog', 0, 1, 1, x'', x'31'
+FROM json_each('["l0", "l1", "l2", "l3"]');
+UPDATE $tasks SET gate = 'k', limits = CAST('[["k",1,0.0,1000000,0.0]]' AS BLOB) WHERE name = 'limited';
+UPDATE $tasks SET place = 'ready' WHERE id = 'l1';
+INSERT INTO $limits VALUES ('k', 1, 0, 1000000, 0, 0, 0, 1, 0, 4, 2);
+INSERT INTO $tasks (id, seq, name, queue, status, place, priority, run_at, created_at, spec, payload)
+SELECT value, 8 + key, 'child', 'q0', 'waiting', 'blocked', 0, 1, 1, x'', x'31'
+FROM json_each('["z", "y", "x"]');
+UPDATE $tasks SET parents = CAST('["l0"]' AS BLOB), open_edges = 1 WHERE name = 'child';
+INSERT INTO $edges SELECT id, 'l0', 0, 'open' FROM $tasks WHERE name = 'child';
+INSERT INTO $tasks (
+    id, seq, name, queue, status, place, priority, run_at, created_at, wake_at, spec, payload
+) VALUES ('timer', 11, 'child', 'q0', 'queued', 'timer', 0, 9e15, 1, 9e15, x'', x'31');
+INSERT INTO $lanes VALUES ('limited', 'q0'), ('limited', 'q1'), ('child', 'q0');
+INSERT INTO $counts VALUES ('q0', 'limited', 'queued', 2), ('q1', 'limited', 'queued', 2),
+    ('q0', 'child', 'waiting', 3), ('q0', 'child', 'queued', 1), ('q0', 'child', 'timer', 1),
+    ('q0', 'child', '+run_le_6', 7), ('q0', 'child', '+dead_letter', 5);
+"""
+
+
+@pytest.mark.parametrize("batch", [1, 500])
+def test_backlogs_edges_timers_and_counts_come_through(q, old, own, namespace, monkeypatch, batch):
+    own.executescript(BUSY.replace("$", f"{prefix(namespace)}__"))
+    monkeypatch.setattr(migrations, "EXCHANGE_ROWS", batch)
+    monkeypatch.setattr(migrations, "BATCH_SIZE", batch)
+    q.audit()
+    assert q.tallies() == {"run_le_6": 7, "dead_letter": 5}
+    assert {(task.place, task.gate) for task in q.everything() if task.limits} == {(Place.READY, None)}
+    assert definitions(old).keys().isdisjoint({"old_lanes", "old_edges", "counts"})
+    assert old.run("SELECT seq FROM $timers") == [(11,)]
+    for task_id in ("l0", "l1", "l2", "l3"):
+        [job] = q.claim(names={"limited": None})
+        assert (job.id, q.complete(job)) == (task_id, Verdict.OK)
+    assert ids(q.claim(names={"child": None})) == ["z", "y", "x"]
 
 
 def test_a_step_that_fails_leaves_nothing_and_says_why(q, old):

@@ -17,11 +17,11 @@ from tests.stores.driver import claim_request, completion, ids
 pytestmark = pytest.mark.stores("sqlite")
 
 SQL = statements("dibs")
-# One row, or a few for each lane; `l` and `p` are the lanes and the pauses, and `j` is the call's own list.
-SMALL = {"dibs__meta", "dibs__lanes", "dibs__counts", "dibs__pauses", "l", "p", "j", "json_each", "CONSTANT"}
+# One row, or a few for each lane; `j` and `k` are the call's own lists.
+SMALL = {"dibs__meta", "dibs__lanes", "dibs__pauses", "j", "k", "json_each", "CONSTANT"}
 SMALL.add("dibs__insert_buffer")  # Its length is bounded.
-# These sort only the call's own list, the buffer, the running tasks, one task's steps, or overdue timers.
-MAY_SORT = {"copy_buffered_tasks", "newest_running", "tasks_by_seq", "steps", "overdue_timers"}
+# These sort only the buffer, the running tasks, overdue timers, or a page from each of a few lanes.
+MAY_SORT = {"copy_buffered_tasks", "newest_running", "overdue_timers", "open_heads_of_lanes"}
 
 
 def filled(text, value):
@@ -40,10 +40,11 @@ def explain():
 
 
 def costly(steps, may_sort=False):
+    subqueries = {step.split()[-1] for step in steps if step.startswith(("CO-ROUTINE", "MATERIALIZE"))}
     return [
         step
         for step in steps
-        if ((scan := re.match(r"SCAN (?!\(|SUBQUERY)(\S+)", step)) and scan[1] not in SMALL)
+        if ((scan := re.match(r"SCAN (?!\(|SUBQUERY)(\S+)", step)) and scan[1] not in SMALL | subqueries)
         or "AUTOMATIC" in step
         or ("TEMP B-TREE" in step and not may_sort)
     ]

@@ -58,7 +58,7 @@ def _change(tx: Tx, request: Change, task: Record) -> tuple[Verdict, int]:
         return Verdict.OK, own
     if request.action is Action.DELETE:
         return transitions.delete(tx, task)
-    work = transitions.size_in_rows(tx, task) + max(len(task.after), tx.value("edges_in", task.id))
+    work = transitions.size_in_rows(tx, task) + max(len(task.after), tx.value("edges_in", task.seq))
     return _replay(tx, task, fresh=request.action is Action.REPLAY_FRESH), work
 
 

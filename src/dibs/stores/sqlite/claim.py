@@ -1,52 +1,202 @@
-"""Claiming: choose the best ready tasks, then lease them with an update that checks the choice."""
+"""Claiming: choose the best ready tasks in memory, then lease them all with one update.
+
+A claim is exclusive because it runs inside `BEGIN IMMEDIATE`, which takes SQLite's one write lock before
+anything is read. No other connection can change a task between the choice and the commit, and the next claim
+reads only after that commit. As a second guard, the update changes only tasks that are still ready, and the
+whole transaction is rolled back unless that is all of them.
+"""
 
 from __future__ import annotations
 
-import heapq
-from collections import Counter, defaultdict
-from enum import IntEnum
-from operator import itemgetter
+from itertools import islice
 
 import msgspec
 
-from dibs.core.records import (
-    BATCH_SIZE,
-    DEFAULT_MAX_ATTEMPTS,
-    EXPIRED,
-    ClaimRequest,
-    Job,
-    Kind,
-    Place,
-    Record,
-    Status,
-)
-from dibs.stores.sqlite import limits, transitions, wire
+from dibs.core.records import BATCH_SIZE, DEFAULT_MAX_ATTEMPTS, EXPIRED, ClaimRequest, Job, Kind
+from dibs.stores.sqlite import backlog, heads, limits, transitions, turns, wire
+from dibs.stores.sqlite.groups import Group, Groups, Member
+from dibs.stores.sqlite.subscriptions import Subscription
 from dibs.stores.sqlite.tx import Tx
+from dibs.stores.sqlite.waiters import Waiters
+
+# A pass can make more tasks ready, by cancelling an expired one that was first in a line or by finding that
+# a backlog is due. Another pass then follows, up to this many.
+_MAX_PASSES = 3
 
 
-class Path(IntEnum):
-    """How a candidate is claimed. The statement `candidates` returns these numbers."""
-
-    FAST = 0  # A small plain task, as it was enqueued. Its candidate row is enough to make the job.
-    GENERAL = 1  # Any other task. Its whole record is read and checked.
-
-
-# (-priority, run_at, seq, id, path, lane number, max_attempts, spec, payload). The best one sorts first.
-# Only the fast path reads the last three.
-Candidate = tuple[int, int, int, str, int, int, int | None, bytes, bytes]
-_task_id, _path = itemgetter(3), itemgetter(4)
-
-
-def claim(tx: Tx, request: ClaimRequest) -> tuple[list[Job], int]:
-    """Returns the jobs, and how many tasks were passed over because they had expired or met a limit."""
+def claim(tx: Tx, request: ClaimRequest) -> tuple[list[Job], bool]:
+    """Returns the jobs, and whether the claim left work undone that another should go on with."""
+    subscription = Subscription(tx, request)
     if (resent := renew_earlier_claim(tx, request)) is not None:
-        tasks = [tx.task(task_id) for task_id in resent]
-        return [wire.to_job(task, task.token or "", task.fence, task.attempts) for task in tasks], 0
-    search = _Claim(tx, request)
-    search.run()
-    if search.jobs or request.repeat:
-        tx.put_receipt(f"claim:{request.requester}", wire.pack((request.turn, [j.id for j in search.jobs])))
-    return search.jobs, search.passed_over
+        subscription.write()
+        return [wire.to_job(tx.task(task_id)) for task_id in resent], False
+    search = _Search(tx, request, subscription)
+    more = search.run()
+    subscription.write()
+    jobs = _lease(tx, request, search.chosen)
+    if jobs or request.repeat:
+        tx.put_receipt(f"claim:{request.requester}", wire.pack((request.turn, [job.id for job in jobs])))
+    return jobs, more
+
+
+class _Search:
+    """Chooses tasks, takes them out of their groups and takes from their limits."""
+
+    def __init__(self, tx: Tx, request: ClaimRequest, subscription: Subscription) -> None:
+        self._tx = tx
+        self._subscription = subscription
+        self._tasks_left = len(request.tokens)
+        self._bytes_left = request.max_bytes
+        self._patience = BATCH_SIZE
+        self.chosen: list[tuple[Group, list[Member]]] = []  # in the order in which they start
+
+    def run(self) -> bool:
+        """Returns whether it gave up before it had found all that could start."""
+        for _ in range(_MAX_PASSES):
+            unfinished = self._pass()
+            if self._patience <= 0:
+                return True
+            if not (unfinished and self._has_room()):
+                return False
+        return True
+
+    def _pass(self) -> bool:
+        """Returns whether another pass may find more."""
+        tx = self._tx
+        due, all_found = self._due_limits()
+        left_in_backlog = backlog.let_back(tx, due)
+        transitions.write_indexes(tx)
+
+        groups = Groups(tx, self._subscription, largest_page=self._tasks_left + 2)
+        waiters = Waiters(tx, groups, self._subscription, self._patience)
+        waiters.meet(due)
+        self._choose(groups, waiters)
+        while waiters.open_spare_room() and self._has_room() and waiters.patience > 0:
+            self._choose(groups, waiters)
+        waiters.set_wake_times()
+        self._patience = waiters.patience
+        groups.write()
+
+        for limit in left_in_backlog:
+            limit.review_at = tx.now
+        still_due = any(limit.review_at == tx.now for limit in tx.limits.values())
+        self._move_aside(waiters.set_aside)
+        limits.write(tx)
+        return bool(waiters.set_aside) or still_due or not all_found
+
+    def _choose(self, groups: Groups, waiters: Waiters) -> None:
+        """Start the head whose turn it is, again and again. This is the heart of the scheduler."""
+        cursors = self._subscription.cursors
+        waiters.review()
+        while self._has_room() and waiters.patience > 0 and (group := turns.next_group(groups.open, cursors)):
+            if waiters.admit(group):
+                count = self._run_length(groups, group)
+                turns.count_starts(cursors, group, count)
+                members = groups.pop(group, count)
+                self.chosen.append((group, members))
+                self._tasks_left -= count
+                self._bytes_left -= sum([member.size for member in members])
+                groups.largest_page = self._tasks_left + 2
+            waiters.review()
+
+    def _run_length(self, groups: Groups, group: Group) -> int:
+        """How many of the group's tasks start in a row. With no limit and no rival, they need no decision."""
+        # The test of `removed` spares the search for a rival where each group starts one task.
+        if group.limit_keys or not group.removed or groups.open.first() is not group:
+            return 1
+        rank, rival = group.position[0], groups.open.seek(heads.after(group.position))
+        if rival and rival.position[0] == rank:
+            return 1
+        groups.read_members(group, self._tasks_left + 1)
+        count, bytes_left, now = 0, self._bytes_left, self._tx.now
+        for member in islice(group.members, self._tasks_left):
+            expired = member.expires_at is not None and member.expires_at <= now
+            if member.rank != rank or expired or bytes_left <= 0:
+                break
+            count += 1
+            bytes_left -= member.size
+        return count
+
+    def _has_room(self) -> bool:
+        return self._tasks_left > 0 and self._bytes_left > 0
+
+    def _due_limits(self) -> tuple[list[limits.Limit], bool]:
+        """The limits to review, including those that this exchange has woken, and whether that is all."""
+        tx = self._tx
+        transitions.write_indexes(tx)
+        stored = limits.load(tx, tx.column("limits_to_review", tx.now, BATCH_SIZE))
+        due = [one for one in tx.limits.values() if one.review_at is not None and one.review_at <= tx.now]
+        return due, len(stored) < BATCH_SIZE
+
+    def _move_aside(self, set_aside: dict[int, str | None]) -> None:
+        for task in self._tx.tasks_by_seq(list(set_aside)):
+            if limit_key := set_aside[task.seq]:
+                backlog.add(self._tx, task, limit_key)
+            else:
+                transitions.cancel(self._tx, task, Kind.EXPIRED, EXPIRED)
+
+
+def _lease(tx: Tx, request: ClaimRequest, chosen: list[tuple[Group, list[Member]]]) -> list[Job]:
+    """Give each chosen task the next token and fence, and return the jobs."""
+    if not chosen:
+        return []
+    seqs = [member.seq for _, members in chosen for member in members]
+    jobs = _read_jobs(tx, request, chosen, seqs)
+    # SQLite reads a flat JSON object fastest, so each token maps to one number. That holds the task's seq,
+    # above 16 bits for its index in the claim, which gives its fence. There is one for each max_attempts.
+    by_default: dict[int, dict[str, int]] = {}
+    defaults = request.names or {}
+    for index, (job, seq) in enumerate(zip(jobs, seqs, strict=True)):
+        by_default.setdefault(defaults.get(job.name) or 0, {})[job.token] = seq << 16 | index
+    terms = tx.fence + 1, request.worker, request.lease, tx.now
+    changed = sum(
+        tx.run("claim_if_ready", wire.as_json(packed), *terms, max_attempts)
+        for max_attempts, packed in by_default.items()
+    )
+    tx.check_changed("claim_if_ready", chosen=len(seqs), changed=changed)
+    tx.fence += changed
+    tx.forget()
+    return jobs
+
+
+def _read_jobs(
+    tx: Tx, request: ClaimRequest, chosen: list[tuple[Group, list[Member]]], seqs: list[int]
+) -> list[Job]:
+    """Make the jobs of the chosen tasks, and count them as started."""
+    rows = tx.all("jobs", wire.as_json(seqs))
+    tx.check_changed("jobs", chosen=len(seqs), changed=len(rows))
+    jobs: list[Job] = []
+    tokens, first_fence, defaults = request.tokens, tx.fence + 1, request.names or {}
+    for group, members in chosen:
+        queue, name, start = group.queue, group.name, len(jobs)
+        counts, default = tx.counts[queue, name], defaults.get(name) or DEFAULT_MAX_ATTEMPTS
+        for at, (task_id, payload, spec, most, rest) in enumerate(rows[start : start + len(members)], start):
+            # The constants describe a first attempt with no options, for which `rest` is NULL. They are
+            # positional because this line runs for every task.
+            job = Job(
+                task_id,
+                tokens[at],
+                first_fence + at,
+                name,
+                queue,
+                payload,
+                spec,
+                1,
+                most or default,
+                (),
+                False,
+                True,
+                1.0,
+            )
+            if rest and wire.fill_in_job(job, rest, members[at - start].cost):
+                counts["retry_scheduled"] -= 1
+                counts["queued"] += 1
+            jobs.append(job)
+        counts["queued"] -= len(members)
+        counts["running"] += len(members)
+        counts["total_started"] += len(members)
+        counts["total_wait_time"] += sum([tx.now - one.run_at for one in members if one.run_at < tx.now])
+    return jobs
 
 
 def renew_earlier_claim(tx: Tx, request: ClaimRequest) -> list[str] | None:
@@ -60,142 +210,3 @@ def renew_earlier_claim(tx: Tx, request: ClaimRequest) -> list[str] | None:
     tx.forget()
     taken = zip(ids, request.tokens, strict=False)
     return [task_id for task_id, token in taken if tx.all("renew_if_held", tx.now, None, task_id, token)]
-
-
-class _Claim:
-    def __init__(self, tx: Tx, request: ClaimRequest) -> None:
-        self._tx = tx
-        self._request = request
-        self._max_attempts = request.names or {}  # for the tasks that have none of their own
-        self._first_fence = tx.fence + 1
-        self._lanes: dict[tuple[str, str], int] = {}  # numbered as they are met
-        # Payloads up to this size fit however many there are, so only larger ones are counted.
-        self._small_payload = request.max_bytes // max(len(request.tokens), 1)
-        self._bytes_left = request.max_bytes
-        self._unleased: list[Candidate] = []  # the candidates of the last jobs, until `_lease` writes them
-        self.jobs: list[Job] = []
-        self.passed_over = 0
-
-    def run(self) -> None:
-        while (room := len(self._request.tokens) - len(self.jobs)) and self._may_go_on():
-            candidates = self._best(room)
-            if Path.GENERAL not in map(_path, candidates):
-                self._take_fast(candidates)
-                self._lease()
-                return
-            self._take_in_order(candidates, room)
-            self._lease()
-
-    def _may_go_on(self) -> bool:
-        return self.passed_over < BATCH_SIZE and self._bytes_left > 0
-
-    def _take_in_order(self, heap: list[Candidate], room: int) -> None:
-        """Look at up to `room` candidates. Taking one may admit the next task behind its limit."""
-        tx = self._tx
-        for _ in range(room):
-            if not heap or self._bytes_left <= 0:
-                return
-            candidate = heapq.heappop(heap)
-            if _path(candidate) == Path.FAST:
-                self._take_fast([candidate])
-                continue
-            tx.admitted.clear()
-            self._try_to_take(tx.task(_task_id(candidate)))
-            for task in tx.admitted:
-                if self._wants(task.queue, task.name) and not tx.all("paused", task.queue, task.name):
-                    heapq.heappush(heap, self._candidate(task))
-
-    def _try_to_take(self, task: Record) -> None:
-        tx, gate = self._tx, task.gate
-        if task.place is not Place.READY:
-            return
-        if task.wake_at is not None and task.wake_at <= tx.now:
-            self.passed_over += 1
-            transitions.cancel(tx, task, Kind.EXPIRED, EXPIRED)
-            return
-        if full_limit := limits.take(tx, task):
-            self.passed_over += 1
-            task.place, task.gate = Place.BACKLOG, full_limit
-            tx.save(task)
-            limits.refresh(tx, full_limit, task.queue, task.name)
-        else:
-            self._take(task)
-        if gate and gate != full_limit:
-            # The task must have left its backlog in the table before the next one can be admitted.
-            self._lease()
-            limits.refresh(tx, gate, task.queue, task.name)
-
-    def _take(self, task: Record) -> None:
-        at = len(self.jobs)
-        job = wire.to_job(task, self._request.tokens[at], self._first_fence + at, task.attempts + 1)
-        job.max_attempts = task.max_attempts or self._max_attempts.get(task.name) or DEFAULT_MAX_ATTEMPTS
-        self.jobs.append(job)
-        self._unleased.append(self._candidate(task))
-        if len(task.payload) > self._small_payload:
-            self._bytes_left -= len(task.payload)
-        # `_lease` counts every task out of "queued", but this one may have been "retry_scheduled".
-        self._tx.counts[task.queue, task.name, task.status.value] -= 1
-        self._tx.counts[task.queue, task.name, Status.QUEUED.value] += 1
-
-    def _take_fast(self, candidates: list[Candidate]) -> None:
-        jobs, tokens, lanes = self.jobs, self._request.tokens, list(self._lanes)
-        for at, (_, _, _, task_id, _, lane, max_attempts, spec, payload) in enumerate(candidates, len(jobs)):
-            queue, name = lanes[lane]
-            fence = self._first_fence + at
-            most = max_attempts or self._max_attempts.get(name) or DEFAULT_MAX_ATTEMPTS
-            # The constants say: first attempt, no parents, not suspect, no limits and the default cost.
-            # They are positional because this line runs for every task.
-            jobs.append(
-                Job(task_id, tokens[at], fence, name, queue, payload, spec, 1, most, (), False, True, 1.0)
-            )
-        self._unleased += candidates
-
-    def _lease(self) -> None:
-        """Write the leases of the jobs that have none yet, with one statement for each lane."""
-        tx, request, lanes = self._tx, self._request, list(self._lanes)
-        tokens, now = request.tokens, tx.now
-        chosen: defaultdict[int, dict[str, int]] = defaultdict(dict)
-        waited = [0] * len(lanes)
-        first = len(self.jobs) - len(self._unleased)
-        for at, (_, run_at, seq, _, _, lane, _, _, _) in enumerate(self._unleased, first):
-            chosen[lane][tokens[at]] = seq << 16 | at
-            if now > run_at:
-                waited[lane] += now - run_at
-        changed = 0
-        for lane, seqs in chosen.items():
-            queue, name = lanes[lane]
-            terms = self._first_fence, request.worker, request.lease, now, self._max_attempts.get(name) or 0
-            changed += tx.run("claim_if_ready", wire.as_json(seqs), *terms)
-            tx.counts[queue, name, "queued"] -= len(seqs)
-            tx.counts[queue, name, "running"] += len(seqs)
-            tx.counts[queue, name, "+started"] += len(seqs)
-            tx.counts[queue, name, "+wait_time"] += waited[lane]
-        tx.check_changed("claim_if_ready", chosen=len(self._unleased), changed=changed)
-        tx.fence += changed
-        tx.forget()
-        self._unleased.clear()
-
-    def _best(self, room: int) -> list[Candidate]:
-        """The best `room` ready tasks of the lanes that were asked for, in order."""
-        tx = self._tx
-        lanes = [lane for lane in tx.all("open_lanes") if self._wants(*lane)]
-        if len(lanes) == 1:
-            return self._candidates(lanes[0], room)
-        # The index alone says how many come from each lane, so no payload is read in vain.
-        keys = sorted((*key, lane) for lane in lanes for key in tx.all("sort_keys", *lane, room))
-        shares = Counter(lane for *_, lane in keys[:room])
-        return sorted(row for lane, share in shares.items() for row in self._candidates(lane, share))
-
-    def _candidates(self, lane: tuple[str, str], count: int) -> list[Candidate]:
-        return self._tx.all("candidates", self._small_payload, self._lane_number(lane), *lane, count)
-
-    def _candidate(self, task: Record) -> Candidate:
-        lane = self._lane_number((task.queue, task.name))
-        return (-task.priority, task.run_at, task.seq, task.id, Path.GENERAL, lane, None, b"", b"")
-
-    def _lane_number(self, lane: tuple[str, str]) -> int:
-        return self._lanes.setdefault(lane, len(self._lanes))
-
-    def _wants(self, queue: str, name: str) -> bool:
-        names, queues = self._request.names, self._request.queues
-        return (names is None or name in names) and (queues is None or queue in queues)

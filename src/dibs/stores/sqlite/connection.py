@@ -15,7 +15,7 @@ from dibs.errors import ConfigError, DibsError
 from dibs.stores.sqlite import errors, files, forks
 from dibs.stores.sqlite.address import Address
 from dibs.stores.sqlite.checkpoints import WAL_LIMIT, Checkpointer
-from dibs.stores.sqlite.turns import WriteStreak, retry_while_busy
+from dibs.stores.sqlite.write_lock import WriteStreak, retry_while_busy
 
 T = TypeVar("T")
 

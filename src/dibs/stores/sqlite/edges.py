@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import msgspec
 
 from dibs.core.records import FINAL, SIGNAL, UPSTREAM, Entry, Kind, Place, Record, Status, Verdict
-from dibs.stores.sqlite import limits, transitions, wire
+from dibs.stores.sqlite import limits, lines, transitions, wire
 from dibs.stores.sqlite.tx import Tx
 
 OPEN, OK, FAILED = "open", "ok", "failed"
@@ -13,28 +15,31 @@ OPEN, OK, FAILED = "open", "ok", "failed"
 
 def state_of(tx: Tx, parent: str) -> str | None:
     """What an edge from this task should say, or None if there is no such task."""
-    status = tx.value("status_of", parent)
-    if status is None:
-        return None
-    return OK if status == Status.COMPLETED else FAILED if status in FINAL else OPEN
+    status = tx.statuses([parent]).get(parent)
+    return status and _state(status)
+
+
+def _state(status: Status | None) -> str:
+    """A parent that does not exist counts as open, since an import may bring it later."""
+    return OK if status is Status.COMPLETED else FAILED if status in FINAL else OPEN
 
 
 def awaits_signal(task: Record) -> bool:
     return (task.awaits or "").startswith(SIGNAL)
 
 
-def rebuild(tx: Tx, task: Record, gathered: Sequence[str] = ()) -> str | None:
-    """Make the task's edges from its parents' statuses. Returns the first parent in `after` that failed."""
-    tx.run("delete_edges", task.id)
+def build(tx: Tx, task: Record, statuses: Mapping[str, Status], gathered: Sequence[str] = ()) -> str | None:
+    """Make the edges of a task that has none. Returns the first parent in `after` that failed."""
     task.open_edges = task.failed_edges = 0
-    failed_parent = None
+    rows, failed_parent = [], None
     for parents, is_gathered in ((task.after, False), (gathered, True)):
         for parent in parents:
-            state = state_of(tx, parent) or OPEN
-            tx.run("put_edge", task.id, parent, is_gathered, state)
+            state = _state(statuses.get(parent))
+            rows.append((task.seq, parent, int(is_gathered), state))
             _count(task, is_gathered, state, 1)
             if state == FAILED and not is_gathered:
                 failed_parent = failed_parent or parent
+    tx.many("put_edge", rows)
     return failed_parent
 
 
@@ -54,10 +59,12 @@ def restart(tx: Tx, task: Record, kind: Kind, *, fresh: bool = False, ending: En
     """Begin a new run of a final task, or say why not."""
     if task.unique and tx.all("holder", task.unique):
         return Verdict.UNIQUE_TAKEN
-    states = {state_of(tx, parent) for parent in task.after}
-    if None in states:
+    if lines.unclaimed_last(tx, task.name, task.debounce):
+        return Verdict.SUCCESSOR_PENDING
+    statuses = tx.statuses(task.after)
+    if len(statuses) < len(task.after):
         return Verdict.PARENT_GONE
-    if FAILED in states and not task.runs_after_failure:
+    if FAILED in map(_state, statuses.values()) and not task.runs_after_failure:
         return Verdict.PARENT_FAILED
     if fresh:
         tx.run("delete_steps", task.id)
@@ -72,65 +79,113 @@ def restart(tx: Tx, task: Record, kind: Kind, *, fresh: bool = False, ending: En
     if kind is Kind.REPLAYED:
         task.run_at = tx.now
     limits.add_user(tx, task, define=False)
-    rebuild(tx, task, () if fresh else tx.column("gathered", task.id))
+    lines.join_debounce_line(tx, task)
+    gathered = [] if fresh else tx.column("gathered", task.seq)
+    tx.run("delete_edges", wire.as_json([task.seq]))
+    build(tx, task, statuses | tx.statuses(gathered), gathered)
     resolve(tx, task, None)
-    tx.run("mark", task.id)
+    tx.run("mark", wire.as_json([task.id]))
     return Verdict.OK
 
 
-def revive(tx: Tx, task: Record) -> None:
-    if restart(tx, task, Kind.REVIVED) is Verdict.UNIQUE_TAKEN:
+def revive(tx: Tx, task: Record) -> bool:
+    verdict = restart(tx, task, Kind.REVIVED)
+    if verdict in (Verdict.UNIQUE_TAKEN, Verdict.SUCCESSOR_PENDING):
         tx.add_event(task, Kind.NOT_REVIVED)
+    return verdict is Verdict.OK
 
 
 def settle(tx: Tx, budget: int) -> bool:
     """Update edges to match their marked parents, oldest mark first. Returns True if some are left."""
-    while parent := tx.value("first_marked"):
+    while parents := tx.column("marked", max(budget, 1)):
         if budget <= 0:
             tx.notify = True
             return True
-        wanted = state_of(tx, parent) or OPEN
-        outdated: list[tuple[str, bool, str]] = []
-        for state in (OPEN, OK, FAILED):
-            if state != wanted:
-                found = tx.all("edges_in_state", parent, state, budget - len(outdated))
-                outdated += [(child, gathered, state) for child, gathered in found]
-        if len(outdated) < budget:
-            tx.run("unmark", parent)
-        for child, gathered, state in outdated:
-            _update_edge(tx, tx.task(child), parent, gathered, state, wanted)
-        budget -= max(len(outdated), 1)
+        statuses = tx.statuses(parents)
+        states = {parent: _state(statuses.get(parent)) for parent in parents}
+        outdated = msgspec.json.decode(tx.value("outdated_edges", wire.as_json(states), budget))
+        # If the budget cut the list short, its last parent and the later ones stay marked.
+        done = parents if len(outdated) < budget else parents[: parents.index(outdated[-1][0])]
+        tx.run("unmark", wire.as_json(done))
+        _update_edges(tx, outdated, states)
+        budget -= max(len(outdated), len(done))
     return False
 
 
+def _update_edges(tx: Tx, outdated: list[tuple[str, int, bool, str]], states: dict[str, str]) -> None:
+    children = tx.tasks_by_seq([child for _, child, _, _ in outdated])
+    updates, revived = [], set()
+    for task, (parent, _, gathered, before) in zip(children, outdated, strict=True):
+        # An earlier edge of this batch may have changed the parent, or made all of the child's edges anew.
+        state = _state(changed.status) if (changed := tx.in_memory(parent)) else states[parent]
+        if state == before or task.seq in revived:
+            continue
+        updates.append((state, task.seq, parent))
+        _count(task, gathered, before, -1)
+        _count(task, gathered, state, 1)
+        tx.save(task)
+        if task.place is Place.BLOCKED and not awaits_signal(task):
+            resolve(tx, task, parent if state == FAILED and not gathered else None)
+        elif state != FAILED and _was_stopped_by(task, parent):
+            tx.many("set_edge", updates)
+            updates.clear()
+            if revive(tx, task):
+                revived.add(task.seq)
+    tx.many("set_edge", updates)
+
+
+def _was_stopped_by(task: Record, parent: str) -> bool:
+    # A revival that another failed parent refused is tried again when that one is replayed in turn.
+    stopped_upstream = task.status is Status.UPSTREAM_FAILED and not task.failed_edges
+    return stopped_upstream or (task.status is Status.DEAD_LETTER and task.stopped_by == parent)
+
+
 def watch(tx: Tx, task: Record, parents: Sequence[str]) -> tuple[Verdict, str | None]:
-    states = {parent: state_of(tx, parent) for parent in parents}
-    for parent, state in states.items():
-        if state is None:
-            return Verdict.PARENT_GONE, parent
-    # Only a task that has edges in can depend on this one, so the usual gather needs no search.
-    has_edges_in = tx.all("any_has_edges_in", wire.as_json(list(parents)))
-    downstream = _downstream(tx, task.id) if has_edges_in else {task.id}
+    statuses = tx.statuses(parents)
     for parent in parents:
-        if parent in downstream:
-            return Verdict.CYCLE, parent
-    for parent, state in states.items():
-        gathered, before = tx.one("edge", task.id, parent) or (True, None)
+        if parent not in statuses:
+            return Verdict.PARENT_GONE, parent
+    if waiting := _first_that_waits_for(tx, task, parents):
+        return Verdict.CYCLE, waiting
+    for parent in parents:
+        state = _state(statuses[parent])
+        gathered, before = tx.one("edge", task.seq, parent) or (True, None)
         if state != before:
-            tx.run("put_edge", task.id, parent, gathered, state)
+            tx.run("put_edge", task.seq, parent, gathered, state)
             _count(task, gathered, before, -1)
             _count(task, gathered, state, 1)
     tx.save(task)
     return Verdict.OK, None
 
 
-def _downstream(tx: Tx, task_id: str) -> set[str]:
-    seen, todo = {task_id}, [task_id]
-    while todo:
-        found = set(tx.column("children", todo.pop(), -1)) - seen
-        seen |= found
-        todo += found
-    return seen
+def _first_that_waits_for(tx: Tx, task: Record, others: Sequence[str]) -> str | None:
+    """The first of `others` that is this task, or cannot end before it does."""
+    # Nothing waits for a task that has no dependents and is in no line, so the usual gather needs no search.
+    if not (lines.spots(task) or tx.all("has_children", task.id)):
+        return task.id if task.id in others else None
+    seen: set[str] = set()
+    for other in others:
+        ids = {other} - seen
+        while ids:
+            if task.id in ids:
+                return other
+            seen |= ids
+            ids = _waited_for(tx, ids) - seen
+    return None
+
+
+def _waited_for(tx: Tx, ids: set[str]) -> set[str]:
+    """The parents of these tasks, and the first tasks of the lines for which they have keys."""
+    found: set[str] = set()
+    for name, order, debounce, parents in tx.all("waits_of", wire.as_json(ids)):
+        found.update(wire.ids(parents))
+        for line in lines.lines_of(name, order, debounce):
+            if spot := lines.first(tx, line):
+                [first] = tx.tasks_by_seq([spot[2]])
+                # A cancelled lease waits for nothing.
+                if spot in lines.spots(first):
+                    found.add(first.id)
+    return found
 
 
 def _count(task: Record, gathered: bool, state: str | None, step: int) -> None:
@@ -138,19 +193,3 @@ def _count(task: Record, gathered: bool, state: str | None, step: int) -> None:
         task.open_edges += step
     elif state == FAILED and not gathered:
         task.failed_edges += step
-
-
-def _update_edge(tx: Tx, task: Record, parent: str, gathered: bool, before: str, state: str) -> None:
-    tx.run("set_edge", state, task.id, parent)
-    _count(task, gathered, before, -1)
-    _count(task, gathered, state, 1)
-    if task.place is Place.BLOCKED and not awaits_signal(task):
-        resolve(tx, task, parent if state == FAILED and not gathered else None)
-        return
-    tx.save(task)
-    if state == FAILED:
-        return
-    # A revival that another failed parent refused is tried again when that one is replayed in turn.
-    stopped_upstream = task.status is Status.UPSTREAM_FAILED and not task.failed_edges
-    if stopped_upstream or (task.status is Status.DEAD_LETTER and task.stopped_by == parent):
-        revive(tx, task)

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
-from operator import attrgetter
 
-from dibs.core.fast_paths import allows_fast_insert, is_plain
+from dibs.core.fast_paths import allows_fast_insert
+from dibs.core.lines import first_due, postponed
 from dibs.core.records import InsertParams, Place, Record, Status
 from dibs.errors import KeyConflict, unknown_parent
-from dibs.stores.sqlite import edges, limits, transitions, wire
+from dibs.stores.sqlite import edges, groups, limits, lines, transitions, wire
 from dibs.stores.sqlite.tx import Tx
 
 
 def enqueue(tx: Tx, inserts: Sequence[InsertParams]) -> list[str | None]:
     """Store the tasks. For each, returns the id of the task that answers it, or None, as in `Stored`."""
     known = set(tx.column("known_ids", wire.as_json([params.id for params in inserts])))
-    deleted = set(tx.column("known_receipts", wire.as_json([receipt_key(params) for params in inserts])))
+    receipts = dict(tx.all("known_receipts", wire.as_json([receipt_key(params) for params in inserts])))
     answers: list[str | None] = []
     # These are stored together, but before any later task that takes the general path, to keep the order.
     fast: list[InsertParams] = []
     for params in inserts:
         answer = None
-        if deleted and receipt_key(params) in deleted:
-            pass  # This is a resend of a task that was stored and has since been deleted.
+        if receipts and receipt_key(params) in receipts:
+            # This is a resend. The task has been deleted, or it gave its payload to the task in the receipt.
+            pending = receipts[receipt_key(params)].decode()
+            answer = pending if pending and tx.find(pending) else None
         elif params.id in known:
             _insert_fast(tx, fast)
             if tx.value("digest_of", params.id) != params.digest:
@@ -32,6 +34,9 @@ def enqueue(tx: Tx, inserts: Sequence[InsertParams]) -> list[str | None]:
         elif not allows_fast_insert(params):
             _insert_fast(tx, fast)
             answer = tx.value("holder", params.unique) if params.unique else None
+            if answer is None and (answer := _give_to_pending_task(tx, params)):
+                receipts[receipt_key(params)] = answer.encode()
+                tx.put_receipt(receipt_key(params), answer.encode())
             if answer is None:
                 _insert(tx, params)
                 known.add(params.id)
@@ -41,6 +46,7 @@ def enqueue(tx: Tx, inserts: Sequence[InsertParams]) -> list[str | None]:
             known.add(params.id)
         answers.append(answer)
     _insert_fast(tx, fast)
+    transitions.advance_lines(tx, by_seq=True)
     return answers
 
 
@@ -48,13 +54,30 @@ def receipt_key(params: InsertParams) -> str:
     return f"stored:{params.id}:{params.origin}"
 
 
+def _give_to_pending_task(tx: Tx, params: InsertParams) -> str | None:
+    """If a task is pending in this one's debounce line, give it the payload, and return its id."""
+    task = lines.unclaimed_last(tx, params.name, params.debounce)
+    # A task that was replayed has steps that belong to its own payload.
+    if task is None or task.replayed:
+        return None
+    tx.replace_payload(task, params.payload)
+    run_at = postponed(params, task.created_at, task.run_at, tx.now)
+    if run_at != task.run_at:
+        task.run_at = run_at
+        lines.leave_order_line(tx, task)
+        if task.place is not Place.BLOCKED:
+            transitions.schedule(tx, task)
+    return task.id
+
+
 def _insert(tx: Tx, params: InsertParams) -> None:
+    parents = tx.statuses(params.after)
     for parent in params.after:
-        if edges.state_of(tx, parent) is None:
+        if parent not in parents:
             raise unknown_parent(params.name, parent)
     task = Record(
         *(params.id, 0, params.name, params.queue, Status.QUEUED, Place.BLOCKED),
-        *(params.priority, tx.now + params.delay if params.run_at is None else params.run_at, tx.now),
+        *(params.priority, first_due(params, tx.now), tx.now),
         max_attempts=params.max_attempts,
         keep=params.keep,
         digest=params.digest,
@@ -73,14 +96,13 @@ def _insert(tx: Tx, params: InsertParams) -> None:
         order_skips_dead=params.order_skips_dead,
         debounce=params.debounce,
     )
+    tx.insert(task)
     limits.add_user(tx, task, define=True)
-    if not task.after:
-        transitions.choose_place(tx, task)
-    tx.insert(task, plain=is_plain(params))
+    lines.join_debounce_line(tx, task)
     if task.after:
-        edges.resolve(tx, task, edges.rebuild(tx, task))
-    elif task.gate:
-        limits.refresh(tx, task.gate, task.queue, task.name)
+        edges.resolve(tx, task, edges.build(tx, task, parents))
+    else:
+        transitions.schedule(tx, task)
 
 
 def _insert_fast(tx: Tx, inserts: list[InsertParams]) -> None:
@@ -95,10 +117,10 @@ def _insert_fast(tx: Tx, inserts: list[InsertParams]) -> None:
         for seq, params in enumerate(inserts, tx.seq + 1)
     ]
     tx.many("insert_ready_task", batch)
-    lanes = Counter(map(attrgetter("queue", "name"), inserts))
-    tx.many("add_lane", lanes)
-    for (queue, name), count in lanes.items():
-        tx.counts[queue, name, "queued"] += count
+    seqs_by_lane = defaultdict(list)
+    for seq, params in enumerate(inserts, tx.seq + 1):
+        seqs_by_lane[params.queue, params.name].append(seq)
+    groups.add_stored_tasks(tx, seqs_by_lane)
     tx.seq += len(inserts)
     tx.notify = True
     inserts.clear()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dibs.core.records import BATCH_SIZE, Exchange, Job, Reply
-from dibs.stores.sqlite import edges, limits, maintenance, settle
+from dibs.stores.sqlite import edges, limits, maintenance, settle, subscriptions, transitions
 from dibs.stores.sqlite.claim import claim, renew_earlier_claim
 from dibs.stores.sqlite.tx import Tx
 
@@ -13,8 +13,7 @@ def exchange(tx: Tx, request: Exchange, *, recover: bool) -> Reply:
     renewed = [settle.renew(tx, renewal, linger=request.linger) for renewal in request.renewals]
     if request.undelivered:
         renew_earlier_claim(tx, request.undelivered)
-    for key in request.rewind or ():
-        limits.rewind(tx, key)
+    limits.rewind(tx, request.rewind or ())
     if recover and tx.now <= (request.recover_until or tx.now):
         maintenance.recover_leases(tx)
     if request.maintenance:
@@ -22,11 +21,16 @@ def exchange(tx: Tx, request: Exchange, *, recover: bool) -> Reply:
     more = edges.settle(tx, BATCH_SIZE + len(request.outcomes))
     jobs: list[Job] = []
     if request.claim_request:
-        jobs, passed_over = claim(tx, request.claim_request)
+        jobs, gave_up = claim(tx, request.claim_request)
         # A task that the claim found expired may have dependents.
-        more = more or passed_over >= BATCH_SIZE or bool(passed_over and tx.all("first_marked"))
+        more = more or gave_up or bool(tx.all("marked", 1))
+    transitions.write_indexes(tx)
+    limits.write(tx)
     records = (
         [tx.task(job.id) for job in jobs] if request.claim_request and request.claim_request.full else []
+    )
+    next_at = (
+        maintenance.next_at(tx, with_reviews=bool(request.claim_request)) if request.maintenance else None
     )
     return Reply(
         now=tx.now,
@@ -34,7 +38,8 @@ def exchange(tx: Tx, request: Exchange, *, recover: bool) -> Reply:
         renewed=renewed,
         jobs=jobs,
         records=records,
-        next_at=maintenance.next_at(tx) if request.maintenance else None,
+        next_at=next_at,
         more=more,
         cancels=tx.cancels,
+        peeked=subscriptions.peek(tx, request.peek) if request.peek else {},
     )

@@ -7,12 +7,15 @@ indexes and counts, so only reads have to look in the buffer.
 from __future__ import annotations
 
 import sqlite3
+from collections import defaultdict
 from operator import attrgetter
+
+import msgspec
 
 from dibs.core.fast_paths import allows_fast_insert
 from dibs.core.records import InsertParams, Record
 from dibs.stores import migrations
-from dibs.stores.sqlite import wire
+from dibs.stores.sqlite import groups, wire
 from dibs.stores.sqlite.enqueue import receipt_key
 from dibs.stores.sqlite.tx import Tx
 
@@ -44,7 +47,11 @@ def tasks(tx: Tx) -> list[Record]:
 def flush(tx: Tx) -> None:
     if not tx.buffered:
         return
-    for statement in ("copy_buffered_tasks", "add_buffered_lanes", "count_buffered_tasks", "clear_buffer"):
-        tx.run(statement)
+    seqs_by_lane = defaultdict(list)
+    for queue, name, seq in msgspec.json.decode(tx.value("buffered_lanes")):
+        seqs_by_lane[queue, name].append(seq)
+    tx.run("copy_buffered_tasks")
+    tx.run("clear_buffer")
+    groups.add_stored_tasks(tx, seqs_by_lane)
     tx.seq += tx.buffered
     tx.buffered = 0

@@ -1,152 +1,159 @@
-"""Concurrency slots, token buckets, and the backlogs behind them."""
+"""Concurrency slots and token buckets. A transaction reads each limit once, and writes it once at its end.
+
+`waiters.py` decides who gets the room that a limit has.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from msgspec.structs import astuple
+from msgspec import Struct
 
 from dibs.core import token_bucket
-from dibs.core.records import LimitState, Place, Record, Rule
-from dibs.stores.sqlite import wire
+from dibs.core.records import ASKED_LATELY, LimitState, Record, Rule
+from dibs.stores.sqlite import turns, wire
 from dibs.stores.sqlite.tx import Tx
 
-# Columns of the statement `best_gated`.
-_ID, _COST = 3, 4
+FIRST_WAITERS = 2  # how many waiters the statement `limits` lists
 
 
-def find(tx: Tx, key: str) -> LimitState | None:
-    row = tx.one("limit_state", key)
-    return wire.to_limit_state(row) if row else None
+class Limit(Struct, eq=False, gc=False):
+    key: str
+    state: LimitState
+    cursors: turns.Cursors = {}
+    review_at: int | None = None  # when a claim is next to review it
+    delete_at: int | None = None  # when maintenance is to delete it, if it is still unused
+    first_waiters: Sequence[str] = ()  # their group keys, as they were when the limit was read
+    has_backlog: bool = False
+    stored: tuple[Any, ...] | None = None  # its row, as it was read
+    stored_review_at: int | None = None
+
+    def wake(self, now: int) -> None:
+        """Have the next claim review the limit, if any task waits for it."""
+        if (self.first_waiters or self.has_backlog) and (self.review_at is None or self.review_at > now):
+            self.review_at = now
 
 
-def save(tx: Tx, limit_state: LimitState) -> None:
-    rules = (rule and wire.pack(rule) for rule in (limit_state.override, limit_state.declared))
-    tx.run("save_limit_state", *astuple(limit_state.rule), *astuple(limit_state)[1:6], *rules)
+def load(tx: Tx, keys: Sequence[str]) -> list[Limit]:
+    """The limits with these keys, read together. One that is not stored has no bounds."""
+    if missing := {key for key in keys if key not in tx.limits}:
+        for row in tx.all("limits", wire.as_json(missing)):
+            key, (cursors, review_at, delete_at, waiters, has_backlog) = row[0], row[-5:]
+            tx.limits[key] = Limit(
+                key=key,
+                state=wire.to_limit_state(row),
+                cursors=turns.from_column(cursors),
+                review_at=review_at,
+                delete_at=delete_at,
+                first_waiters=wire.ids(waiters),
+                has_backlog=bool(has_backlog),
+                stored=row[:-2],
+                stored_review_at=review_at,
+            )
+            missing.remove(key)
+        for key in missing:
+            tx.limits[key] = Limit(key, _unbounded(tx, key))
+    return [tx.limits[key] for key in keys]
 
 
-def set_override(tx: Tx, key: str, override: Rule | None) -> None:
-    limit_state = _get(tx, key)
-    token_bucket.override(limit_state, override, tx.now)
-    save(tx, limit_state)
-    wake(tx, key)
+def get(tx: Tx, key: str) -> Limit:
+    return tx.limits.get(key) or load(tx, [key])[0]
 
 
-def _get(tx: Tx, key: str) -> LimitState:
-    return find(tx, key) or LimitState(Rule(key), at=tx.now)
+def write(tx: Tx) -> None:
+    """Store the limits that have changed, and drop them all from memory."""
+    changed, deleted = [], []
+    for key, limit in tx.limits.items():
+        if _is_unused(limit.state) and limit.state == _unbounded(tx, key):
+            if limit.stored:
+                deleted.append((key,))
+            continue
+        row = (*wire.limit_row(limit.state), turns.to_column(limit.cursors), limit.review_at, limit.delete_at)
+        if row != limit.stored:
+            changed.append(row)
+        if limit.review_at is not None:
+            tx.notify |= limit.stored_review_at is None or limit.review_at < limit.stored_review_at
+    tx.many("save_limit", changed)
+    tx.many("delete_limit", deleted)
+    tx.limits.clear()
 
 
 def add_user(tx: Tx, task: Record, *, define: bool) -> None:
-    """Count the task as a user of its limits. With `define`, its rules replace theirs."""
+    """Count the task as a user of its limits. Without `define`, its rules apply only where there are none."""
     for rule in task.limits or ():
-        limit_state = _get(tx, rule.key)
-        before = limit_state.rule
-        if define or (limit_state.declared or before) == Rule(rule.key):
-            token_bucket.declare(limit_state, rule, tx.now)
-        changed = limit_state.rule != before
-        limit_state.users += 1
-        save(tx, limit_state)
-        if changed:
-            _refresh_lanes(tx, limit_state)
+        limit = get(tx, rule.key)
+        state, before = limit.state, limit.state.rule
+        if define or (state.declared or before) == Rule(rule.key):
+            token_bucket.declare(state, rule, tx.now)
+        state.users += 1
+        if state.rule != before:
+            limit.wake(tx.now)
 
 
-def remove_user(tx: Tx, task: Record) -> None:
-    for rule in task.limits or ():
-        limit_state = _get(tx, rule.key)
-        limit_state.users -= 1
-        save(tx, limit_state)
-        delete_if_idle(tx, limit_state)
+def remove_users(tx: Tx, keys: Sequence[str]) -> None:
+    for limit in load(tx, keys):
+        limit.state.users -= 1
+        forget_if_idle(tx, limit)
 
 
-def take(tx: Tx, task: Record) -> str | None:
-    """Take from all of the task's limits, or return the key of the first that has no room."""
-    limit_states = [_get(tx, rule.key) for rule in task.limits or ()]
-    for limit_state in limit_states:
-        if token_bucket.opens_at(limit_state, task.cost, tx.now) != tx.now:
-            return limit_state.rule.key
-    for limit_state in limit_states:
-        token_bucket.spend(limit_state, task.cost, tx.now)
-        save(tx, limit_state)
-    return None
-
-
-def occupy(tx: Tx, task: Record) -> None:
+def occupy_slots(tx: Tx, keys: Sequence[str]) -> None:
     """Take a slot of each limit whether or not there is room, for a task that is loaded as running."""
-    for rule in task.limits or ():
-        limit_state = _get(tx, rule.key)
-        limit_state.used += 1
-        save(tx, limit_state)
+    for limit in load(tx, keys):
+        limit.state.used += 1
 
 
-def free(tx: Tx, keys: Iterable[str]) -> None:
-    for key in keys:
-        limit_state = _get(tx, key)
-        limit_state.used -= 1
-        save(tx, limit_state)
-        _refresh_lanes(tx, limit_state)
-        delete_if_idle(tx, limit_state)
+def free_slots(tx: Tx, keys: Sequence[str]) -> None:
+    for limit in load(tx, keys):
+        limit.state.used -= 1
+        limit.wake(tx.now)
+        forget_if_idle(tx, limit)
 
 
 def hold(tx: Tx, key: str, until: int) -> None:
-    limit_state = _get(tx, key)
-    limit_state.held_until = max(limit_state.held_until, until)
-    save(tx, limit_state)
-    delete_if_idle(tx, limit_state)
+    limit = get(tx, key)
+    limit.state.held_until = max(limit.state.held_until, until)
+    forget_if_idle(tx, limit)
 
 
-def wake(tx: Tx, key: str) -> None:
-    tx.run("clear_limit_wake", key)
-    limit_state = _get(tx, key)
-    _refresh_lanes(tx, limit_state)
-    delete_if_idle(tx, limit_state)
+def set_override(tx: Tx, key: str, override: Rule | None) -> None:
+    limit = get(tx, key)
+    token_bucket.override(limit.state, override, tx.now)
+    limit.wake(tx.now)
+    forget_if_idle(tx, limit)
 
 
-def rewind(tx: Tx, key: str) -> None:
-    if (limit_state := find(tx, key)) and limit_state.at > tx.now:
-        token_bucket.rewind(limit_state, tx.now)
-        save(tx, limit_state)
-        wake(tx, key)
+def rewind(tx: Tx, keys: Sequence[str]) -> None:
+    for limit in load(tx, keys):
+        if limit.state.at > tx.now:
+            token_bucket.rewind(limit.state, tx.now)
+            limit.wake(tx.now)
+            forget_if_idle(tx, limit)
 
 
-def refresh(tx: Tx, key: str, queue: str, name: str) -> None:
-    """Let the best task behind this limit into its lane if there is room, and no other."""
-    head = tx.one("best_gated", key, queue, name, "ready")
-    best = tx.one("best_gated", key, queue, name, "backlog")
-    if head and (not best or head < best):
-        best = head
-    if not best:
+def wake_after_pause(tx: Tx) -> None:
+    """A paused waiter may be holding others back. Any limit where it could is to wake soon anyway."""
+    tx.notify |= tx.run("wake_limits_early", tx.now, tx.now + ASKED_LATELY) > 0
+
+
+def delete_idle(tx: Tx, keys: Iterable[str]) -> None:
+    for limit in load(tx, list(keys)):
+        limit.delete_at = None
+        forget_if_idle(tx, limit)
+
+
+def forget_if_idle(tx: Tx, limit: Limit) -> None:
+    """Forget a limit that nothing uses, as soon as it has nothing to remember."""
+    if not _is_unused(limit.state):
         return
-    opens_at = token_bucket.opens_at(_get(tx, key), best[_COST], tx.now)
-    admitted = best if opens_at == tx.now else None
-    if head and head is not admitted:
-        _move(tx, head[_ID], Place.BACKLOG)
-    if admitted and admitted is not head:
-        tx.admitted.append(_move(tx, admitted[_ID], Place.READY))
-        tx.notify = True
-    if opens_at is not None and not admitted and tx.run("wake_limit_by", opens_at, key):
-        tx.notify = True
+    limit.delete_at, limit.review_at = token_bucket.idle_at(limit.state, tx.now), None
+    if limit.delete_at <= tx.now:
+        limit.state, limit.cursors, limit.delete_at = _unbounded(tx, limit.key), {}, None
 
 
-def delete_if_idle(tx: Tx, limit_state: LimitState) -> None:
-    """Delete a limit that nothing uses, as soon as it has nothing to remember."""
-    if limit_state.users or limit_state.used or limit_state.override:
-        return
-    idle_at = token_bucket.idle_at(limit_state, tx.now)
-    if idle_at <= tx.now:
-        tx.run("delete_limit_state", limit_state.rule.key)
-    else:
-        tx.run("wake_limit_by", idle_at, limit_state.rule.key)
+def _is_unused(state: LimitState) -> bool:
+    return not (state.users or state.used or state.override)
 
 
-def _move(tx: Tx, task_id: str, place: Place) -> Record:
-    task = tx.task(task_id)
-    task.place = place
-    tx.save(task)
-    return task
-
-
-def _refresh_lanes(tx: Tx, limit_state: LimitState) -> None:
-    """Refresh each lane that has tasks behind this limit."""
-    lane = ("", "")
-    while lane := tx.one("next_gated_lane", limit_state.rule.key, *lane):
-        refresh(tx, limit_state.rule.key, *lane)
+def _unbounded(tx: Tx, key: str) -> LimitState:
+    return LimitState(Rule(key), at=tx.now)

@@ -2,73 +2,81 @@
 
 from __future__ import annotations
 
-from functools import partial
-
-from dibs.core.records import BATCH_SIZE, EXCHANGE_BYTES, EXPIRED, Kind, Place, Verdict
+from dibs.core.records import BATCH_SIZE, DAY, EXCHANGE_BYTES, EXPIRED, Kind, Place, Record, Verdict
 from dibs.stores.batching import fitting
-from dibs.stores.sqlite import limits, settle, transitions
+from dibs.stores.sqlite import limits, settle, timers, transitions
 from dibs.stores.sqlite.tx import Tx
 
-# The columns of `next_wakes`. The last two are deleted along with other work, and wake no worker.
-_WAKES = (
-    *("leased", "cancelled_leases", "timer", "blocked", "ready", "backlog", "parked", "limits", "final"),
-    *("receipts", "key_values"),
-)
+_KEEP_SUBSCRIPTION = DAY
+# The places in which `wake_at` is when the task expires.
+_EXPIRING = (Place.READY, Place.BACKLOG, Place.BEHIND, Place.PARKED)
+# The columns of `next_wakes`. Those in `_SWEPT` are deleted along with other work, and wake no worker.
+_SWEPT = ("receipts", "key_values", "subscriptions")
+_WAKES = ("leased", "cancelled_leases", "timer", "blocked", *_EXPIRING, "limits", "final", *_SWEPT)
 
 
-def next_at(tx: Tx) -> int | None:
+def next_at(tx: Tx, *, with_reviews: bool) -> int | None:
     """The earliest instant at which there is work that a worker should wake for."""
-    return min((at for at in tx.one("next_wakes")[:-2] if at is not None), default=None)
+    times = list(tx.one("next_wakes", _KEEP_SUBSCRIPTION)[: -len(_SWEPT)])
+    if with_reviews:
+        times.append(tx.value("next_review"))
+    return min((at for at in times if at is not None), default=None)
 
 
 def _due(tx: Tx) -> set[str]:
-    wakes = zip(_WAKES, tx.one("next_wakes"), strict=True)
+    wakes = zip(_WAKES, tx.one("next_wakes", _KEEP_SUBSCRIPTION), strict=True)
     return {what for what, at in wakes if at is not None and at <= tx.now}
 
 
-def _due_tasks(tx: Tx, place: Place) -> list[str]:
+def _due_seqs(tx: Tx, place: Place) -> list[int]:
     """A batch that is bounded in bytes too: SQLite rewrites a whole row, and holds the lock meanwhile."""
     due = tx.all("due_tasks", place.value, tx.now, BATCH_SIZE)
-    return [task_id for task_id, _ in due[: fitting((size for _, size in due), EXCHANGE_BYTES)]]
+    return [seq for seq, _, _ in due[: fitting((size for _, size, _ in due), EXCHANGE_BYTES)]]
 
 
 def recover_leases(tx: Tx) -> None:
     if not _due(tx) & {"leased", "cancelled_leases"}:
         return
-    for task_id in _due_tasks(tx, Place.LEASED):
-        settle.recover(tx, tx.task(task_id))
+    for task in tx.tasks_by_seq(_due_seqs(tx, Place.LEASED)):
+        settle.recover(tx, task)
     for task_id in tx.column("due_cancelled_leases", tx.now, BATCH_SIZE):
         transitions.end_cancelled_lease(tx, task_id)
 
 
 def run(tx: Tx) -> None:
-    due, tasks = _due(tx), partial(_due_tasks, tx)
-    if "timer" in due:
-        for task_id in tasks(Place.TIMER):
-            transitions.schedule(tx, tx.task(task_id))
-    if "blocked" in due:
-        for task_id in tasks(Place.BLOCKED):
-            transitions.unblock(tx, tx.task(task_id))
+    due = _due(tx)
+    if not due:
+        return
+
+    def tasks_in(*places: Place) -> list[Record]:
+        return tx.tasks_by_seq([seq for place in places if place in due for seq in _due_seqs(tx, place)])
+
+    # All are found before any is changed, so that each is written once.
+    run_out = tx.tasks_by_seq(timers.due(tx)) if Place.TIMER in due else []
+    timed_out, expired, old = tasks_in(Place.BLOCKED), tasks_in(*_EXPIRING), tasks_in(Place.FINAL)
+    transitions.schedule_together(tx, run_out)
+    for task in timed_out:
+        transitions.unblock(tx, task)
     # A task may come off its timer already expired.
-    if due & {"timer", "backlog", "ready", "parked"}:
-        # All are found first, since an expiry moves other tasks between a backlog and its lane.
-        for task_id in tasks(Place.BACKLOG) + tasks(Place.READY) + tasks(Place.PARKED):
-            transitions.cancel(tx, tx.task(task_id), Kind.EXPIRED, EXPIRED)
+    expired += [task for task in run_out if task.wake_at is not None and task.wake_at <= tx.now]
+    for task in expired:
+        transitions.cancel(tx, task, Kind.EXPIRED, EXPIRED)
+    transitions.advance_lines(tx)
     if "limits" in due:
-        for key in tx.column("due_limits", tx.now, BATCH_SIZE):
-            limits.wake(tx, key)
-    if due:
-        _delete_old(tx, tasks(Place.FINAL))
+        limits.delete_idle(tx, tx.column("limits_to_delete", tx.now, BATCH_SIZE))
+    _delete_old(tx, old)
     if "receipts" in due:
         tx.run("sweep_receipts", tx.now, 4 * BATCH_SIZE)
     if "key_values" in due:
         tx.run("sweep_key_values", tx.now, BATCH_SIZE)
+    if "subscriptions" in due:
+        swept = tx.all("sweep_subscriptions", tx.now - _KEEP_SUBSCRIPTION, BATCH_SIZE)
+        tx.many("delete_subscribed_lanes", swept)
 
 
-def _delete_old(tx: Tx, ids: list[str]) -> None:
+def _delete_old(tx: Tx, tasks: list[Record]) -> None:
     budget = 2 * BATCH_SIZE
-    for task_id in ids:
-        task = tx.task(task_id)
+    for task in tasks:
         verdict, work = transitions.delete(tx, task)
         if verdict is Verdict.NEEDED:
             transitions.postpone_deletion(tx, task)

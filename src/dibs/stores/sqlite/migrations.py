@@ -8,27 +8,31 @@ to `insert_buffer` must raise the oldest client, because an older one would flus
 from __future__ import annotations
 
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from dibs.core.records import EXCHANGE_BYTES, EXCHANGE_ROWS
+from dibs.core.records import BATCH_SIZE, EXCHANGE_BYTES, EXCHANGE_ROWS
 from dibs.errors import ConfigError
 from dibs.stores import migrations
 from dibs.stores.batching import fitting
 from dibs.stores.migrations import MigrationProgress
-from dibs.stores.sqlite import errors, scripts
+from dibs.stores.sqlite import errors, scripts, wire
+from dibs.stores.sqlite.tx import cursor_on
 
 
 class Schema:
     """One namespace's tables, at any revision, on a connection that may be the application's."""
 
     def __init__(self, connection: sqlite3.Connection, prefix: str) -> None:
-        self._cursor = connection.cursor()
-        self._cursor.row_factory = None
+        self._cursor = cursor_on(connection)
         self._prefix = prefix
 
     def run(self, sql: str, *args: object) -> list[Any]:
         return self._cursor.execute(sql.replace("$", f"{self._prefix}__"), args).fetchall()
+
+    def many(self, name: str, batch: Sequence[Sequence[object]]) -> None:
+        """Run one of the store's own statements for each row."""
+        self._cursor.executemany(scripts.statements(self._prefix)[name], batch)
 
     def run_script(self, name: str) -> None:
         # ALTER TABLE checks every view and trigger in the file, and fails if one of the application's is
@@ -85,12 +89,48 @@ class Migration(NamedTuple):
     steps: list[Step]
 
 
-def _mark_plain_tasks(schema: Schema, position: int) -> int | None:
-    """Clear `plain` on tasks with parents or limits. In revision 1, `is_plain` allows every other field."""
+def _move_counts(schema: Schema, position: int) -> int | None:
+    """Revision 1 has a row for each counter of a lane. A "+" marks a running total."""
+    lanes = schema.run("SELECT queue, name FROM $old_lanes ORDER BY name, queue LIMIT ?", BATCH_SIZE)
+    for lane in lanes:
+        found = schema.run("DELETE FROM $counts WHERE queue = ? AND name = ? RETURNING what, n", *lane)
+        row = {"queue": lane[0], "name": lane[1]}
+        for counter, amount in found:
+            row["timers" if counter == "timer" else counter.replace("+", "total_")] = amount
+        marks = ", ".join("?" * len(row))
+        schema.run(f"INSERT INTO $lanes ({', '.join(row)}) VALUES ({marks})", *row.values())
+        schema.run("DELETE FROM $old_lanes WHERE queue = ? AND name = ?", *lane)
+    if len(lanes) == BATCH_SIZE:
+        return 0
+    schema.run("DROP TABLE $old_lanes")
+    schema.run("DROP TABLE $counts")
+    return None
+
+
+def _move_edges(schema: Schema, position: int) -> int | None:
+    """Revision 1 names the child of an edge by its id."""
+    batch = "SELECT * FROM $old_edges ORDER BY child, parent LIMIT ?"
+    schema.run(
+        "INSERT INTO $edges (child, parent, gathered, state) SELECT t.seq, e.parent, e.gathered, e.state "
+        f"FROM ({batch}) e CROSS JOIN $tasks t ON t.id = e.child",
+        EXCHANGE_ROWS,
+    )
+    schema.run(
+        f"DELETE FROM $old_edges WHERE (child, parent) IN (SELECT child, parent FROM ({batch}))",
+        EXCHANGE_ROWS,
+    )
+    if schema.run(batch, 1):
+        return 0
+    schema.run("DROP TABLE $old_edges")
+    return None
+
+
+def _group_tasks(schema: Schema, position: int) -> int | None:
+    """Index the timers and the ready tasks. Those that revision 1 kept behind a limit become ready too."""
     batch = schema.run(
         """
-        SELECT seq, CASE WHEN parents IS NOT NULL OR limits IS NOT NULL
-            THEN length(payload) + coalesce(length(result), 0) ELSE 0 END + coalesce(length(parents), 0)
+        SELECT coalesce(length(parents), 0) + coalesce(length(limits), 0)
+            + iif(gate IS NULL, 0, length(payload)), seq
         FROM $tasks WHERE seq > ? ORDER BY seq LIMIT ?
         """,
         position,
@@ -98,13 +138,27 @@ def _mark_plain_tasks(schema: Schema, position: int) -> int | None:
     )
     if not batch:
         return None
-    last: int = batch[fitting((size for _, size in batch), EXCHANGE_BYTES) - 1][0]
+    last: int = batch[fitting((size for size, _ in batch), EXCHANGE_BYTES) - 1][1]
+    in_batch = "seq > ? AND seq <= ?"
     schema.run(
-        "UPDATE $tasks SET plain = 0 WHERE seq > ? AND seq <= ? "
-        "AND (parents IS NOT NULL OR limits IS NOT NULL)",
+        f"UPDATE $tasks SET place = 'ready', gate = NULL WHERE {in_batch} AND gate NOTNULL", position, last
+    )
+    groups, members, timers = {}, [], []
+    for place, queue, name, limits, wake_at, cost, *common in schema.run(
+        "SELECT place, queue, name, limits, wake_at, cost, -priority, run_at, seq, length(payload) "
+        f"FROM $tasks WHERE {in_batch} AND +place IN ('ready', 'timer')",
         position,
         last,
-    )
+    ):
+        key = wire.group_key(0, queue, name, wire.rule_keys(limits))
+        if place == "timer":
+            timers.append((key, *common))
+        else:
+            members.append((key, *common, wake_at, repr(cost)))
+            groups[key] = key, 0, queue, name
+    schema.many("add_to_timers", timers)
+    schema.many("add_to_members", members)
+    schema.many("refresh_head", list(groups.values()))
     return last
 
 
@@ -114,7 +168,9 @@ MIGRATIONS = [
         oldest_client=2,
         steps=[
             Step("renaming tables", lambda schema, _: schema.run_script("to_revision_2")),
-            Step("marking tasks", _mark_plain_tasks),
+            Step("moving counts", _move_counts),
+            Step("moving edges", _move_edges),
+            Step("grouping tasks", _group_tasks),
         ],
     ),
 ]

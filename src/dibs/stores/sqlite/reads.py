@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from dibs.core.records import Detail, Edge, Entry, Lane, Place, Query, QueueCounts, Record, Status, Step
 from dibs.stores.contract import BACKLOG_HEADS, BACKLOG_WINDOW, PAGE_BYTES, PAGE_ROWS
-from dibs.stores.sqlite import insert_buffer, limits, wire
+from dibs.stores.sqlite import insert_buffer, limits, lines, wire
+from dibs.stores.sqlite.indexes import group_key, limit_keys
 from dibs.stores.sqlite.tx import Tx
 
 T = TypeVar("T")
@@ -17,7 +18,6 @@ T = TypeVar("T")
 _NO_BOUND = 2**62
 _MAX_RELATIVES = 100
 _MAX_AHEAD = 1_000
-_PRIORITIES = 16
 
 
 def page(items: Iterable[T], size: Callable[[T], int]) -> list[T]:
@@ -90,9 +90,10 @@ def find(tx: Tx, query: Query) -> list[Record]:
         seqs = tx.column("newest", before, query.limit)
     else:
         seqs = []
-        for queue, name, counter, _ in tx.all("counts"):
-            if counter in wanted and counter != Status.RUNNING and _matches(query, queue, name):
-                seqs += tx.column("newest_in", queue, name, counter, before, query.limit)
+        for lane in _lanes(tx):
+            if _matches(query, lane.queue, lane.name):
+                for status in lane.counts.keys() & wanted - {Status.RUNNING}:
+                    seqs += tx.column("newest_in", lane.queue, lane.name, status, before, query.limit)
         if Status.RUNNING in wanted:
             seqs += tx.column("newest_running", query.queue, query.name, before, query.limit)
     found += tx.all("ids_by_seq", wire.as_json(sorted(seqs, reverse=True)[: query.limit]))
@@ -107,10 +108,10 @@ def detail(tx: Tx, task_id: str, *, slim: bool, with_history: bool) -> Detail | 
     entries, more_entries = history(tx, task_id) if with_history else ([], None)
     first_steps, more_steps = ([], None) if slim else steps(tx, task_id)
     parents = _edges(
-        tx.all("names_and_statuses", wire.as_json([*task.after, *tx.column("gathered", task_id)]))
+        tx.all("names_and_statuses", wire.as_json([*task.after, *tx.column("gathered", task.seq)]))
     )
     parents.sort(key=lambda edge: 2 if edge.status is Status.COMPLETED else 0 if edge.status.final else 1)
-    limit_states = [limits.find(tx, rule.key) for rule in task.limits or ()]
+    blocker = lines.blocker(tx, task) if task.place is Place.BEHIND else None
     return Detail(
         now=tx.now,
         record=task,
@@ -118,35 +119,27 @@ def detail(tx: Tx, task_id: str, *, slim: bool, with_history: bool) -> Detail | 
         steps=first_steps,
         parents=parents[:_MAX_RELATIVES],
         dependents=_edges(tx.all("dependents", task_id, _MAX_RELATIVES)),
-        limit_states=[limit_state for limit_state in limit_states if limit_state],
+        limit_states=[limit.state for limit in limits.load(tx, limit_keys(task)) if limit.stored],
         paused=bool(tx.all("paused", task.queue, task.name)),
         ahead=_ahead(tx, task) if task.place is Place.READY else 0,
         more_entries=more_entries,
         more_steps=more_steps,
+        blocker=_edges(tx.all("task_at_seq", blocker[2]))[0] if blocker else None,
+        waits_at=tx.value("waits_at", group_key(task)) if task.place is Place.READY else None,
     )
 
 
 def queue_counts(tx: Tx) -> QueueCounts:
-    buffered: dict[tuple[str, str], list[Record]] = {key: [] for key in tx.all("lanes")}
+    lanes = {(lane.queue, lane.name): lane for lane in _lanes(tx)}
     for new in insert_buffer.tasks(tx):
-        buffered.setdefault((new.queue, new.name), []).append(new)
-    lanes = {key: Lane(*key, {}, 0, _oldest(tx, *key, members), {}) for key, members in buffered.items()}
-    for queue, name, counter, n in tx.all("counts"):
-        lane = lanes[queue, name]
-        if counter == "timer":
-            lane.delayed = n
-        elif counter.startswith("+"):
-            lane.tallies[counter[1:]] = n
-        else:
-            lane.counts[counter] = n
-    for key, members in buffered.items():
-        if members:
-            lanes[key].counts["queued"] = lanes[key].counts.get("queued", 0) + len(members)
+        lane = lanes.setdefault((new.queue, new.name), Lane(new.queue, new.name, {}, 0, None, {}))
+        lane.counts["queued"] = lane.counts.get("queued", 0) + 1
+        _note_due(lane, new.run_at)
     # A timer that ran out while no worker was running is no longer delayed.
     for queue, name, n, due in tx.all("overdue_timers", tx.now):
         lanes[queue, name].delayed -= n
         _note_due(lanes[queue, name], due)
-    heads = list(islice(_backlog_heads(tx), BACKLOG_HEADS))
+    heads = list(islice(_heads(tx), BACKLOG_HEADS))
     for queue, name, due in heads:
         _note_due(lanes[queue, name], due)
     if len(heads) == BACKLOG_HEADS:
@@ -160,18 +153,29 @@ def _note_due(lane: Lane, due: int | None) -> None:
         lane.oldest = due
 
 
-def _backlog_heads(tx: Tx) -> Iterator[tuple[str, str, int | None]]:
-    """The lane and due time of the first task behind each limit, at each priority. One index probe each."""
-    gate = ""
-    while gate := tx.value("next_gate", gate):
-        lane = ("", "")
-        while lane := tx.one("next_gated_lane", gate, *lane):
-            below, due = tx.one("backlog_head_below", gate, *lane, _NO_BOUND) or (None, None)
-            # Yield even if there is no backlog, so that the caller can bound the probes.
-            yield lane[0], lane[1], due
-            while below is not None and (head := tx.one("backlog_head_below", gate, *lane, below)):
-                below, due = head
-                yield lane[0], lane[1], due
+def _lanes(tx: Tx) -> list[Lane]:
+    lanes = []
+    for queue, name, *amounts in tx.all("lanes"):
+        lane = Lane(queue, name, {}, 0, None, {})
+        for counter, amount in zip(wire.COUNTERS, amounts, strict=True):
+            if counter == "timers":
+                lane.delayed = amount
+            elif amount and counter.startswith("total_"):
+                lane.tallies[counter.removeprefix("total_")] = amount
+            elif amount:
+                lane.counts[counter] = amount
+        lanes.append(lane)
+    return lanes
+
+
+def _heads(tx: Tx) -> Iterator[tuple[str, str, int]]:
+    """The lane and due time of each group's first task at each priority, and of the tasks in backlogs."""
+    key, rank = "", 0
+    while head := tx.one("next_priority", key, rank):
+        key, rank, due = head
+        _, queue, name, _ = wire.split_group_key(key)
+        yield queue, name, due
+    yield from tx.all("first_in_backlogs", BACKLOG_HEADS)
 
 
 def _edges(found: list[tuple[str, str, str]]) -> list[Edge]:
@@ -182,24 +186,18 @@ def _matches(query: Query, queue: str, name: str) -> bool:
     return query.queue in (None, queue) and query.name in (None, name)
 
 
-def _oldest(tx: Tx, queue: str, name: str, buffered: list[Record]) -> int | None:
-    heads: dict[int, int] = {}
-    below = _NO_BOUND
-    while len(heads) < _PRIORITIES and (head := tx.one("head_below", queue, name, below)):
-        below, due = head
-        heads[below] = due
-    for new in buffered:
-        heads[new.priority] = min(new.run_at, heads.get(new.priority, new.run_at))
-    return min((heads[priority] for priority in sorted(heads)[-_PRIORITIES:]), default=None)
-
-
 def _ahead(tx: Tx, task: Record) -> int:
-    sort_key = (-task.priority, task.run_at, task.seq)
+    rank = -task.priority
+
+    def bound(fair_hash: int) -> tuple[int, int, int]:
+        """Tasks of another fair key count only if they have a higher priority."""
+        return (rank, task.run_at, task.seq) if fair_hash == task.fair_hash else (rank, -_NO_BOUND, 0)
+
     ahead = sum(
-        new.queue == task.queue and (-new.priority, new.run_at, new.seq) < sort_key
+        new.queue == task.queue and (-new.priority, new.run_at, new.seq) < bound(0)
         for new in insert_buffer.tasks(tx)
     )
-    for queue, name in tx.all("lanes"):
-        if queue == task.queue:
-            ahead += tx.value("ahead", queue, name, task.priority, task.run_at, task.seq, _MAX_AHEAD - ahead)
+    position = rank, task.fair_hash, task.run_at, task.seq
+    for key, fair_hash in tx.all("groups_ahead", task.queue, *position, BACKLOG_HEADS):
+        ahead += tx.value("members_before", key, *bound(fair_hash), _MAX_AHEAD - ahead)
     return ahead

@@ -13,7 +13,7 @@ from dibs.core.records import InsertParams, Stored
 from dibs.errors import InvalidState
 from dibs.stores.contract import Settings
 from dibs.stores.migrations import MigrationProgress, finish
-from dibs.stores.sqlite import address, errors, insert_buffer, migrations, scripts, transactions
+from dibs.stores.sqlite import address, errors, insert_buffer, migrations, scripts, transactions, transitions
 from dibs.stores.sqlite.atomic import HandlerTransaction
 from dibs.stores.sqlite.connection import Database
 from dibs.stores.sqlite.listener import Listeners
@@ -148,7 +148,7 @@ class Runner:
         tx = Tx(connection, self._sql, self._clock())
         insert_buffer.flush(tx)
         result = action(tx)
-        tx.flush()
+        transitions.write_all(tx)
         # This comes before the commit, but an exchange that it wakes has to wait for the write lock anyway.
         if tx.notify:
             for listener in self.listeners.live():

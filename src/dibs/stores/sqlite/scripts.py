@@ -2,6 +2,8 @@
 
 SQLite compiles a statement again whenever a parameter that affected its query plan changes. To avoid that,
 statements say `LIMIT 0 + ?`, and name their index where a parameter could match a partial one.
+
+"$$" stands for a plain "$", which JSON paths need. "$is_paused" stands for the test below.
 """
 
 from __future__ import annotations
@@ -11,6 +13,12 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 _FOLDER = Path(__file__).with_name("sql")
+
+# Whether the lane of the row `g` is paused. SQLite evaluates the first test only once in a statement.
+_IS_PAUSED = """(EXISTS (SELECT 1 FROM $pauses) AND (
+    EXISTS (SELECT 1 FROM $pauses p WHERE p.queue = g.queue AND p.name IN ('', g.name))
+    OR EXISTS (SELECT 1 FROM $pauses p WHERE p.queue = '' AND p.name IN ('', g.name))
+))"""
 
 
 @cache
@@ -23,7 +31,8 @@ def _templates() -> dict[str, str]:
 
 
 def _render(template: str, prefix: str) -> str:
-    return re.sub(r"--.*", "", template).strip().replace("$", f"{prefix}__")
+    text = re.sub(r"--.*", "", template).strip().replace("$is_paused", _IS_PAUSED)
+    return "$".join(part.replace("$", f"{prefix}__") for part in text.split("$$"))
 
 
 @lru_cache(maxsize=64)

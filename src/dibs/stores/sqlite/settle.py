@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
+from operator import attrgetter
 
 import msgspec
+from msgspec import Struct
 
 from dibs.core.records import (
     DEFAULT_MAX_ATTEMPTS,
@@ -21,18 +23,43 @@ from dibs.core.records import (
     Status,
     Verdict,
 )
-from dibs.stores.sqlite import edges, limits, transitions, wire
+from dibs.stores.sqlite import edges, limits, lines, transitions, wire
+from dibs.stores.sqlite.indexes import limit_keys
 from dibs.stores.sqlite.tx import Tx
 
-_BUCKET_NAMES = [f"+run_le_{index}" for index in range(len(RUN_BUCKETS) + 1)]
-# Results up to this size are joined into one value, which must stay far below SQLite's limit of 1 GB.
-_SMALL_RESULT = 16_384
+
+class _Holdings(Struct, array_like=True, gc=False):
+    """What a running task has to give up when it completes."""
+
+    limits: str | None  # the column
+    order: str | None
+    order_position: int | None
+    debounce: str | None
+    debounce_position: int | None
+
+
+class _Running(Struct, array_like=True, gc=False):
+    outcome: int  # the index of the outcome that names this task
+    token: str
+    seq: int
+    queue: str
+    name: str
+    started_at: int
+    holdings: _Holdings | None
+
+
+_lane_and_start = attrgetter("queue", "name", "started_at")
+_read_running = msgspec.json.Decoder(list[_Running]).decode
 
 
 def settle(tx: Tx, outcomes: Sequence[Outcome]) -> list[Verdict]:
-    done = _complete_plain(tx, outcomes)
-    if len(done) == len(outcomes):
-        return [Verdict.OK] * len(done)
+    """Record the completions together, and then each other outcome in its turn."""
+    completions = _find_completions(tx, outcomes) if outcomes else []
+    if completions:
+        _complete(tx, completions, outcomes)
+    if len(completions) == len(outcomes):
+        return [Verdict.OK] * len(outcomes)
+    done = {task.outcome for task in completions}
     return [Verdict.OK if at in done else _settle(tx, outcome) for at, outcome in enumerate(outcomes)]
 
 
@@ -55,42 +82,56 @@ def recover(tx: Tx, task: Record) -> None:
     _apply(tx, task, Outcome(task.id, "", Kind.LOST, status, LOST))
 
 
-def _complete_plain(tx: Tx, outcomes: Sequence[Outcome]) -> set[int]:
-    """The fast path: complete plain tasks that have no edges in one statement. Returns their positions."""
-    ids = [outcome.id for outcome in outcomes]
-    # Two outcomes for one task have to be applied in their order.
-    if not ids or len(set(ids)) < len(ids):
-        return set()
-    completed, done, results = Kind.COMPLETED, set(), bytearray()
-    spans: dict[int, int] = {}
-    starts: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
-    running = msgspec.json.decode(tx.value("running_plain_tasks", wire.as_json(ids)))
-    for at, token, seq, queue, name, started_at in running:
-        outcome = outcomes[at]
-        data = outcome.data
-        if outcome.token == token and outcome.kind is completed and data and len(data) <= _SMALL_RESULT:
-            done.add(at)
-            spans[seq] = len(results) << 16 | len(data)
-            results += data
-            starts[queue, name].append(started_at)
-    if not done:
-        return done
-    changed = tx.run("complete_plain_tasks", tx.now, KEEP_COMPLETED, results, wire.as_json(spans))
-    tx.check_changed("complete_plain_tasks", chosen=len(done), changed=changed)
-    for (queue, name), instants in starts.items():
-        tx.counts[queue, name, "running"] -= len(instants)
-        tx.counts[queue, name, "completed"] += len(instants)
-        for started_at, count in Counter(instants).items():
-            _tally_completion(tx, queue, name, started_at, count)
+def _find_completions(tx: Tx, outcomes: Sequence[Outcome]) -> list[_Running]:
+    """The running tasks whose first outcome with the right token is a completion."""
+    running = _read_running(tx.value("running_tasks", wire.as_json([outcome.id for outcome in outcomes])))
+    first = {task.seq: task for task in reversed(running) if outcomes[task.outcome].token == task.token}
+    return [task for task in reversed(first.values()) if outcomes[task.outcome].kind is Kind.COMPLETED]
+
+
+def _complete(tx: Tx, tasks: list[_Running], outcomes: Sequence[Outcome]) -> None:
+    # JSON cannot carry bytes, so the results go end to end in one value. The number for each task holds where
+    # its result starts, above 31 bits for its length. The first byte is padding, because any part of an empty
+    # value is NULL in SQLite, which would lose an empty result.
+    results, spans = bytearray(1), {}
+    for task in tasks:
+        result = outcomes[task.outcome].data
+        spans[task.seq] = None if result is None else len(results) << 31 | len(result)
+        results += result or b""
+    changed = tx.run("complete_tasks", tx.now, KEEP_COMPLETED, results, wire.as_json(spans))
+    tx.check_changed("complete_tasks", chosen=len(tasks), changed=changed)
     tx.forget()
-    return done
+    _count_completions(tx, tasks)
+    _give_up_holdings(tx, tasks)
+    if tx.all("any_edges"):
+        tx.run("delete_edges", wire.as_json(list(spans)))
+        tx.run("mark", wire.as_json([outcomes[task.outcome].id for task in tasks]))
 
 
-def _tally_completion(tx: Tx, queue: str, name: str, started_at: int, count: int = 1) -> None:
-    took = max(0, tx.now - started_at)
-    tx.counts[queue, name, "+completed"] += count
-    tx.counts[queue, name, "+run_time"] += took * count
-    tx.counts[queue, name, _BUCKET_NAMES[bisect_left(RUN_BUCKETS, took)]] += count
+def _count_completions(tx: Tx, tasks: list[_Running]) -> None:
+    for (queue, name, started_at), count in Counter(map(_lane_and_start, tasks)).items():
+        counts, took = tx.counts[queue, name], max(0, tx.now - started_at)
+        counts["running"] -= count
+        counts["completed"] += count
+        counts["total_completed"] += count
+        counts["total_run_time"] += took * count
+        counts[wire.RUN_TOTALS[bisect_left(RUN_BUCKETS, took)]] += count
+
+
+def _give_up_holdings(tx: Tx, tasks: list[_Running]) -> None:
+    keys: list[str] = []
+    for task in tasks:
+        if not (held := task.holdings):
+            continue
+        keys += wire.rule_keys(held.limits)
+        if held.order is not None and held.order_position is not None:
+            lines.leave(tx, [(lines.order_line(held.order), held.order_position, task.seq)])
+        if held.debounce is not None and held.debounce_position is not None:
+            lines.leave(
+                tx, [(lines.debounce_line(task.name, held.debounce), held.debounce_position, task.seq)]
+            )
+    limits.remove_users(tx, keys)
+    limits.free_slots(tx, keys)
 
 
 def _settle(tx: Tx, outcome: Outcome) -> Verdict:
@@ -114,17 +155,13 @@ def _is_repeat(tx: Tx, outcome: Outcome) -> bool:
 
 
 def _apply(tx: Tx, task: Record, outcome: Outcome) -> None:
-    kind, held = outcome.kind, transitions.slots(task)
-    if kind in (Kind.COMPLETED, Kind.FAILED, Kind.SUSPENDED, Kind.CRASHED):
-        task.suspect = kind is Kind.CRASHED
-    if kind is Kind.COMPLETED:
-        task.result, task.error = outcome.data, None
-        _tally_completion(tx, task.queue, task.name, task.started_at or tx.now)
-        transitions.finish(tx, task, Status.COMPLETED)
-    else:
-        tx.add_event(task, kind, outcome.data)
-        _end_unfinished(tx, task, outcome)
-    limits.free(tx, held)
+    """End the attempt in any way but by completion."""
+    held = limit_keys(task)
+    if outcome.kind in (Kind.FAILED, Kind.SUSPENDED, Kind.CRASHED):
+        task.suspect = outcome.kind is Kind.CRASHED
+    tx.add_event(task, outcome.kind, outcome.data)
+    _end_unfinished(tx, task, outcome)
+    limits.free_slots(tx, held)
 
 
 def _end_unfinished(tx: Tx, task: Record, outcome: Outcome) -> None:

@@ -87,7 +87,10 @@ class SQLiteStore:
     def pause(self, queue: str, name: str, paused: bool) -> None:
         def write(tx: Tx) -> None:
             tx.run("pause" if paused else "resume", queue, name)
-            tx.notify = not paused
+            if paused:
+                limits.wake_after_pause(tx)
+            else:
+                tx.notify = True
 
         self._write(write)
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from dibs.core.fast_paths import is_plain
 from dibs.core.records import BATCH_SIZE, Bundle, LimitState, Place, Record, Status, Verdict
 from dibs.stores.contract import ROW_OVERHEAD
-from dibs.stores.sqlite import edges, insert_buffer, limits, reads, transitions, wire
+from dibs.stores.sqlite import edges, insert_buffer, limits, lines, reads, transitions, wire
+from dibs.stores.sqlite.indexes import limit_keys
 from dibs.stores.sqlite.tx import Tx
 
 
@@ -24,7 +24,7 @@ def dump(tx: Tx, after: int, limit: int) -> list[Bundle]:
 def _bundle(tx: Tx, task: Record) -> Bundle:
     entries, more_entries = reads.history(tx, task.id)
     steps, more_steps = reads.steps(tx, task.id)
-    return Bundle(task, entries, steps, tx.column("gathered", task.id), more_entries, more_steps)
+    return Bundle(task, entries, steps, tx.column("gathered", task.seq), more_entries, more_steps)
 
 
 def _size(bundle: Bundle) -> int:
@@ -35,9 +35,10 @@ def _size(bundle: Bundle) -> int:
 
 def load(tx: Tx, bundles: Sequence[Bundle], limit_states: Sequence[LimitState], fence: int) -> list[Verdict]:
     tx.fence = max(tx.fence, fence)
-    for limit_state in limit_states:
-        if limits.find(tx, limit_state.rule.key) is None:
-            limits.save(tx, replace(limit_state, used=0, users=0))
+    known = limits.load(tx, [state.rule.key for state in limit_states])
+    for limit, state in zip(known, limit_states, strict=True):
+        if not limit.stored:
+            limit.state = replace(state, used=0, users=0)
     verdicts = [_load(tx, bundle) for bundle in bundles]
     edges.settle(tx, BATCH_SIZE)
     return verdicts
@@ -51,21 +52,37 @@ def _load(tx: Tx, bundle: Bundle) -> Verdict:
     if unfinished and task.unique and tx.all("holder", task.unique):
         return Verdict.UNIQUE_TAKEN
     tx.fence = max(tx.fence, task.fence)
-    tx.insert(task, plain=is_plain(task))
+    tx.insert(task)
+    _take_positions(tx, task)
     for entry in bundle.entries:
         tx.add_entry(task.id, entry)
     for step in bundle.steps:
         tx.add_step(task.id, step)
     if unfinished:
         limits.add_user(tx, task, define=False)
-    failed_parent = None if task.status is Status.COMPLETED else edges.rebuild(tx, task, bundle.gathered)
-    if task.status in (Status.QUEUED, Status.RETRY_SCHEDULED):
+    failed_parent = None
+    if task.status is not Status.COMPLETED:
+        failed_parent = edges.build(tx, task, tx.statuses([*task.after, *bundle.gathered]), bundle.gathered)
+    if task.place is Place.TIMER and task.order is not None and task.order_position is None:
+        # Even if it is due it stays a timer, so that it joins behind the tasks that are yet to be loaded.
+        tx.notify = True
+    elif task.status in (Status.QUEUED, Status.RETRY_SCHEDULED):
         transitions.schedule(tx, task)
     elif task.status is Status.WAITING and not edges.awaits_signal(task):
         edges.resolve(tx, task, failed_parent)
-    else:
-        tx.save(task)
-        if task.status is Status.RUNNING:
-            limits.occupy(tx, task)
-    tx.run("mark", task.id)
+    elif task.status is Status.RUNNING:
+        limits.occupy_slots(tx, limit_keys(task))
+    tx.run("mark", wire.as_json([task.id]))
     return Verdict.OK
+
+
+def _take_positions(tx: Tx, task: Record) -> None:
+    """Put the task where it was in its lines, which may be ahead of a task that was loaded before it."""
+    spots = lines.spots(task)
+    displaced = [first[2] for spot in spots if (first := lines.first(tx, spot[0])) and spot < first]
+    lines.join(tx, spots)
+    if task.place is not Place.FINAL and task.debounce_position is None:
+        lines.join_debounce_line(tx, task)
+    for other in tx.tasks_by_seq(displaced):
+        if other.place in (Place.READY, Place.BACKLOG):
+            transitions.schedule(tx, other)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import msgspec
+
 from dibs.core.records import (
-    KEEP_COMPLETED,
     KEEP_FAILED,
     RESEND_WINDOW,
     SECOND,
@@ -14,32 +15,56 @@ from dibs.core.records import (
     Verdict,
 )
 from dibs.stores.contract import ROW_BYTES, ROW_OVERHEAD
-from dibs.stores.sqlite import limits, wire
+from dibs.stores.sqlite import groups, limits, lines, wire
+from dibs.stores.sqlite.indexes import limit_keys
 from dibs.stores.sqlite.tx import Tx
 
 
 def schedule(tx: Tx, task: Record) -> None:
     """Move a queued or retrying task to where it waits to be claimed."""
-    choose_place(tx, task)
-    tx.save(task)
-    if task.gate:
-        limits.refresh(tx, task.gate, task.queue, task.name)
-
-
-def choose_place(tx: Tx, task: Record) -> None:
-    """Set the task's place from its due time, its limits and any cancelled lease. This does not save it."""
     task.gate = None
-    tx.notify = True
     if task.run_at > tx.now:
         task.place, task.wake_at = Place.TIMER, task.run_at
     else:
         task.wake_at = task.run_at + task.expires if task.expires is not None and not task.claims else None
         if (task.unique or task.replayed) and tx.all("has_cancelled_lease", task.id, task.unique):
             task.place = Place.PARKED
-        elif task.limits:
-            task.place, task.gate = Place.BACKLOG, task.limits[0].key
+        elif (task.order is not None or task.debounce is not None) and lines.holds_back(tx, task):
+            task.place = Place.BEHIND
         else:
             task.place = Place.READY
+    tx.notify = True
+    tx.save(task)
+
+
+def schedule_together(tx: Tx, tasks: list[Record]) -> None:
+    lines.read_firsts(tx, [line for task in tasks for line, _, _ in lines.spots(task)])
+    for task in tasks:
+        schedule(tx, task)
+
+
+def advance_lines(tx: Tx, *, by_seq: bool = False) -> None:
+    """Move up the lines that tasks have left, and fill the order lines that tasks are to join."""
+    if tx.leaving or tx.shortened_lines:
+        for task in lines.new_firsts(tx):
+            if task.place is Place.BEHIND:
+                schedule(tx, task)
+    if tx.joining:
+        for task in lines.join_order_lines(tx, by_seq=by_seq):
+            schedule(tx, task)
+
+
+def write_indexes(tx: Tx) -> None:
+    """Make the lines and groups show every transition so far, as a claim needs them to."""
+    advance_lines(tx)
+    groups.refresh_heads(tx)
+
+
+def write_all(tx: Tx) -> None:
+    """Write whatever is still only in memory. This ends every write."""
+    write_indexes(tx)
+    limits.write(tx)
+    tx.write_counts()
 
 
 def block(tx: Tx, task: Record, until: int | None = None) -> None:
@@ -55,47 +80,28 @@ def unblock(tx: Tx, task: Record) -> None:
 
 
 def finish(tx: Tx, task: Record, status: Status) -> None:
-    """Make the task final. If it was running, the caller must free its limits' slots."""
-    gate = task.gate
+    """End the task without a result. If it was running, the caller must free its limits' slots."""
     task.status, task.place, task.finished_at = status, Place.FINAL, tx.now
-    task.gate = task.awaits = None
-    task.wake_at = tx.now + retention(task)
-    if status is Status.COMPLETED:
-        tx.run("delete_edges", task.id)
-        task.open_edges = task.failed_edges = 0
-    else:
-        task.token = None
+    task.gate = task.awaits = task.token = None
+    lines.leave_debounce_line(tx, task)
+    if status is not Status.DEAD_LETTER or task.order_skips_dead:
+        lines.leave_order_line(tx, task)
+    keep = KEEP_FAILED if task.keep is None else task.keep
+    # A dead letter that blocks its line is kept until it is replayed or deleted.
+    task.wake_at = tx.now + keep if task.order_position is None else None
     if status is Status.DEAD_LETTER:
         tx.tally(task, "dead_letter")
     tx.save(task)
-    tx.run("mark", task.id)
-    if gate:
-        limits.refresh(tx, gate, task.queue, task.name)
-    limits.remove_user(tx, task)
-
-
-def retention(task: Record) -> int:
-    if task.keep is not None:
-        return task.keep
-    return KEEP_COMPLETED if task.status is Status.COMPLETED else KEEP_FAILED
-
-
-def slots(task: Record) -> list[str]:
-    return [rule.key for rule in task.limits or ()]
+    tx.run("mark", wire.as_json([task.id]))
+    limits.remove_users(tx, limit_keys(task))
 
 
 def cancel(tx: Tx, task: Record, kind: Kind, error: bytes | None) -> None:
     tx.add_event(task, kind, error)
     if task.place is Place.LEASED:
-        tx.run(
-            "add_cancelled_lease",
-            task.id,
-            task.token,
-            task.lease,
-            task.wake_at,
-            task.unique,
-            wire.pack(slots(task)),
-        )
+        held = wire.pack(limit_keys(task)), wire.pack(lines.spots(task))
+        tx.run("add_cancelled_lease", task.id, task.token, task.lease, task.wake_at, task.unique, *held)
+        task.order_position = task.debounce_position = None
         tx.cancels += 1
         tx.notify = True
     task.error = error
@@ -103,10 +109,11 @@ def cancel(tx: Tx, task: Record, kind: Kind, error: bytes | None) -> None:
 
 
 def end_cancelled_lease(tx: Tx, task_id: str) -> None:
-    """Free the lease's slots, and schedule any parked task with its id or its unique string."""
-    _, _, unique, held = tx.one("cancelled_lease", task_id)
+    """Free the lease's slots and positions, and schedule any parked task with its id or its unique string."""
+    _, _, unique, slots, spots = tx.one("cancelled_lease", task_id)
     tx.run("delete_cancelled_lease", task_id)
-    limits.free(tx, wire.ids(held))
+    limits.free_slots(tx, wire.ids(slots))
+    lines.leave(tx, msgspec.json.decode(spots or b"[]"))
     for parked_id in (task_id, unique and tx.value("holder", unique)):
         if parked_id and (task := tx.task(parked_id)).place is Place.PARKED:
             schedule(tx, task)
@@ -119,7 +126,7 @@ def size_in_rows(tx: Tx, task: Record) -> int:
 
 def delete(tx: Tx, task: Record) -> tuple[Verdict, int]:
     """Delete a final task that no dependent or cancelled lease needs. Also returns the work, in rows."""
-    if tx.all("children", task.id, 1) or tx.all("cancelled_lease", task.id):
+    if tx.all("has_children", task.id) or tx.all("cancelled_lease", task.id):
         return Verdict.NEEDED, wire.size(task) // ROW_BYTES
     work = size_in_rows(tx, task)
     # Leave receipts, so that a resend neither stores the task again nor has its outcome refused.
@@ -132,8 +139,9 @@ def delete(tx: Tx, task: Record) -> tuple[Verdict, int]:
         tx.put_receipt(f"ended:{task.id}:{token}", kind.encode())
     tx.run("delete_entries", task.id)
     tx.run("delete_steps", task.id)
+    lines.leave_order_line(tx, task)
     tx.delete(task)
-    return Verdict.OK, work + tx.run("delete_edges", task.id)
+    return Verdict.OK, work + tx.run("delete_edges", wire.as_json([task.seq]))
 
 
 def postpone_deletion(tx: Tx, task: Record) -> None:

@@ -1,4 +1,8 @@
-"""One open transaction: the tasks it has read, and the counts it will write at its end."""
+"""One open transaction, with what it has read and what it has yet to write.
+
+Rules change tasks, limits and counts in memory. Each changed row is then written once, together with the
+others of its table. `transitions.write_all` does that at the end of every write.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +10,25 @@ import sqlite3
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dibs.core.fast_paths import is_plain
+import msgspec
+
 from dibs.core.records import MAX_ENTRIES, RESEND_WINDOW, Entry, Kind, Place, Record, Status, Step, Verdict
 from dibs.stores import migrations
 from dibs.stores.sqlite import errors, wire
+from dibs.stores.sqlite.indexes import IndexRow, index_row
+
+if TYPE_CHECKING:
+    from dibs.stores.sqlite.limits import Limit
+    from dibs.stores.sqlite.lines import Spot
+
+_NO_COUNTS = dict.fromkeys(wire.COUNTERS, 0)
+_WRITES = (
+    *("save_task", "insert_task", "remove_from_members", "remove_from_timers", "remove_from_backlog"),
+    *("add_to_members", "add_to_timers", "add_to_backlog"),
+)
+_read_statuses = msgspec.json.Decoder(dict[str, Status]).decode
 
 
 class _NamedParameterCursor(sqlite3.Cursor):
@@ -32,12 +49,22 @@ _NUMBERS = [str(number) for number in range(1, 50)]
 _CURSOR = _NamedParameterCursor if (3, 12) <= sys.version_info < (3, 12, 4) else sqlite3.Cursor
 
 
+def cursor_on(connection: sqlite3.Connection) -> sqlite3.Cursor:
+    cursor = connection.cursor(_CURSOR)
+    cursor.row_factory = None  # the connection may be the caller's, with a factory of its own
+    return cursor
+
+
 class Tx:
     def __init__(self, connection: sqlite3.Connection, sql: dict[str, str], now: int) -> None:
-        self._cursor = connection.cursor(_CURSOR)
-        self._cursor.row_factory = None  # the connection may be the caller's, with a factory of its own
+        self._cursor = cursor_on(connection)
         self._sql = sql
         self.now = now
+        # One object for each task, so that a rule which calls another never saves a stale copy.
+        self._by_id: dict[str, Record] = {}
+        self._by_seq: dict[int, Record] = {}
+        self._stored: dict[int, tuple[Status, Place, IndexRow | None]] = {}  # as the tables have each of them
+        self._unwritten: dict[int, Record] = {}
         try:
             oldest_client, revision, buffered, *self._meta = self.one("meta")
         except sqlite3.OperationalError as error:
@@ -55,22 +82,36 @@ class Tx:
         self.notifications: int = self._meta[2] + buffered
         self.cancels: int = self._meta[3]
         self.notify = False  # whether listeners should hear of this transaction
-        # Tasks that a limit has let into their lane, for a claim in progress to consider.
-        self.admitted: list[Record] = []
-        # One object per task, so that a rule which calls another never saves a stale copy.
-        self._tasks: dict[str, Record] = {}
-        # The state under which each of those tasks is counted, and the changes to the counts table.
-        self._counted: dict[str, tuple[Status, Place]] = {}
-        self.counts: defaultdict[tuple[str, str, str], int] = defaultdict(int)
+        # What to add to the counters of each lane.
+        self.counts: defaultdict[tuple[str, str], dict[str, int]] = defaultdict(_NO_COUNTS.copy)
+        self.limits: dict[str, Limit] = {}
+        # The keys of the groups whose members have changed since their heads were last refreshed.
+        self.grown_groups: set[str] = set()
+        self.shrunk_groups: set[str] = set()
+        # The rest is for lines.py.
+        self.firsts: dict[str, Spot | None] = {}  # the first of each line that has been looked up
+        self.leaving: list[Spot] = []  # rows to delete
+        self.shortened_lines: set[str] = set()  # those whose new first may have to be made ready
+        self.joining: set[int] = set()  # the seqs of the tasks that are to join their order lines
 
-    def all(self, name: str, *args: object) -> list[Any]:
+    def _statement(self, name: str) -> str:
+        """The statement's text. If it uses the tasks table, that is first brought up to date."""
+        sql = self._sql[name]
+        if self._unwritten and "__tasks" in sql:
+            self.write_tasks()
+        return sql
+
+    def _fetch(self, sql: str, *args: object) -> list[Any]:
         try:
-            return self._cursor.execute(self._sql[name], args).fetchall()
+            return self._cursor.execute(sql, args).fetchall()
         except BaseException:
             # An interrupt can leave the statement running, even past a rollback. A single enqueue would
             # then be acknowledged without a commit.
             self._cursor.close()
             raise
+
+    def all(self, name: str, *args: object) -> list[Any]:
+        return self._fetch(self._statement(name), *args)
 
     def one(self, name: str, *args: object) -> Any:
         found = self.all(name, *args)
@@ -84,10 +125,11 @@ class Tx:
         return [row[0] for row in self.all(name, *args)]
 
     def run(self, name: str, *args: object) -> int:
-        return self._cursor.execute(self._sql[name], args).rowcount
+        return self._cursor.execute(self._statement(name), args).rowcount
 
-    def many(self, name: str, batch: Iterable[Sequence[object]]) -> int:
-        return self._cursor.executemany(self._sql[name], batch).rowcount
+    def many(self, name: str, batch: Sequence[Sequence[object]]) -> None:
+        if batch:
+            self._cursor.executemany(self._statement(name), batch)
 
     @staticmethod
     def check_changed(name: str, *, chosen: int, changed: int) -> None:
@@ -96,13 +138,14 @@ class Tx:
             raise sqlite3.IntegrityError(f"{name} chose {chosen} tasks but changed {changed}")
 
     def find(self, task_id: str) -> Record | None:
-        task = self._tasks.get(task_id)
-        if task is None and (row := self.one("task", task_id)):
-            task = self._tasks[task_id] = wire.to_record(row)
-            self._counted[task_id] = (task.status, task.place)
-        elif task is None and self.buffered and (row := self.one("buffered_task", task_id)):
+        if task := self._by_id.get(task_id):
+            return task
+        # A task that is not in memory has no unwritten changes, so this and the next reads write nothing.
+        if rows := self._fetch(self._sql["task"], task_id):
+            return self._remember(rows[0])
+        if self.buffered and (row := self.one("buffered_task", task_id)):
             return wire.from_buffer(row)
-        return task
+        return None
 
     def task(self, task_id: str) -> Record:
         task = self.find(task_id)
@@ -110,45 +153,95 @@ class Tx:
             raise sqlite3.IntegrityError(f"task {task_id} is indexed but not stored")
         return task
 
+    def tasks_by_seq(self, seqs: Sequence[int]) -> list[Record]:
+        if missing := {seq for seq in seqs if seq not in self._by_seq}:
+            rows = self._fetch(self._sql["tasks_by_seq"], wire.as_json(sorted(missing)))
+            if len(rows) < len(missing):
+                raise sqlite3.IntegrityError("a task is indexed but not stored")
+            for row in rows:
+                self._remember(row)
+        return [self._by_seq[seq] for seq in seqs]
+
+    def statuses(self, ids: Sequence[str]) -> dict[str, Status]:
+        """The statuses of those of these tasks that exist."""
+        found = {task_id: task.status for task_id in ids if (task := self._by_id.get(task_id))}
+        if missing := [task_id for task_id in ids if task_id not in found]:
+            found |= _read_statuses(self._fetch(self._sql["statuses"], wire.as_json(missing))[0][0])
+        return found
+
+    def in_memory(self, task_id: str) -> Record | None:
+        return self._by_id.get(task_id)
+
+    def _remember(self, row: tuple[Any, ...]) -> Record:
+        task = wire.to_record(row)
+        self._by_id[task.id] = self._by_seq[task.seq] = task
+        self._stored[task.seq] = task.status, task.place, index_row(task)
+        return task
+
     def forget(self) -> None:
         """Drop the tasks read so far. Call this after any statement that changes tasks directly."""
-        self._tasks.clear()
-        self._counted.clear()
+        self.write_tasks()
+        self._by_id.clear()
+        self._by_seq.clear()
+        self._stored.clear()
 
-    def insert(self, task: Record, *, plain: bool) -> None:
+    def insert(self, task: Record) -> None:
+        """Give the task its seq. Like `save`, this leaves the writing for later."""
         self.seq += 1
         task.seq = self.seq
-        self.run("insert_task", *wire.to_row(task), plain)
-        self.run("add_lane", task.queue, task.name)
-        self._tasks[task.id] = task
-        self._recount(task, (task.status, task.place))
+        self._by_id[task.id] = self._by_seq[task.seq] = self._unwritten[task.seq] = task
 
     def save(self, task: Record) -> None:
-        self.run(
-            "save_task",
-            *(task.status, task.place, task.run_at, task.wake_at, task.started_at, task.finished_at),
-            *(task.attempts, task.claims, task.worker, task.token, task.open_edges, task.failed_edges),
-            *(task.awaits, task.stopped_by, wire.rules_column(task.limits), task.gate, task.suspect),
-            *(task.replayed, task.progress, task.error, task.result, is_plain(task), task.seq),
-        )
-        self._recount(task, (task.status, task.place))
+        self._unwritten[task.seq] = task
+
+    def replace_payload(self, task: Record, payload: bytes) -> None:
+        task.payload = payload
+        if task.seq in self._stored:
+            self._fetch(self._sql["replace_payload"], payload, task.seq)
+        self.save(task)
 
     def delete(self, task: Record) -> None:
+        """Delete a final task."""
         self.run("delete_task", task.id)
-        del self._tasks[task.id]
-        self._recount(task, None)
+        del self._by_id[task.id], self._by_seq[task.seq], self._stored[task.seq]
+        self._count(task, task.status, task.place, -1)
 
-    def _recount(self, task: Record, state: tuple[Status, Place] | None) -> None:
-        for counted, step in ((self._counted.pop(task.id, None), -1), (state, 1)):
-            if counted:
-                self.counts[task.queue, task.name, counted[0].value] += step
-                if counted[1] is Place.TIMER:
-                    self.counts[task.queue, task.name, "timer"] += step
-        if state:
-            self._counted[task.id] = state
+    def write_tasks(self) -> None:
+        """Write the tasks that have changed, with their rows in the tables that index them by place."""
+        tasks, self._unwritten = self._unwritten, {}
+        # The statements run in this order, so that an old row is gone before the same key is added again.
+        batches: dict[str, list[Sequence[object]]] = {name: [] for name in _WRITES} if tasks else {}
+        for seq, task in tasks.items():
+            old_row, new_row = None, index_row(task)
+            if stored := self._stored.get(seq):
+                status, place, old_row = stored
+                self._count(task, status, place, -1)
+                batches["save_task"].append(wire.changed_columns(task))
+            else:
+                batches["insert_task"].append(wire.to_row(task))
+            self._count(task, task.status, task.place, 1)
+            self._stored[seq] = task.status, task.place, new_row
+            if old_row and old_row != new_row:
+                table, row = old_row
+                batches[f"remove_from_{table}"].append(row[:4])
+                if table == "members":
+                    self.shrunk_groups.add(row[0])
+            if new_row and old_row != new_row:
+                table, row = new_row
+                batches[f"add_to_{table}"].append(row)
+                if table == "members":
+                    self.grown_groups.add(row[0])
+        for name, batch in batches.items():
+            self.many(name, batch)
+
+    def _count(self, task: Record, status: Status, place: Place, step: int) -> None:
+        counts = self.counts[task.queue, task.name]
+        counts[status] += step
+        if place is Place.TIMER:
+            counts["timers"] += step
 
     def tally(self, task: Record, total: str) -> None:
-        self.counts[task.queue, task.name, f"+{total}"] += 1
+        self.counts[task.queue, task.name][f"total_{total}"] += 1
 
     def check_token(self, task_id: str, token: str) -> Verdict:
         """Whether the token proves the task's current claim."""
@@ -205,10 +298,9 @@ class Tx:
         self.put_receipt(key)
         return True
 
-    def flush(self) -> None:
-        """Write the counts and the meta row. This ends every write."""
-        if self.counts:
-            self.many("count", [(*key, n) for key, n in self.counts.items() if n])
+    def write_counts(self) -> None:
+        """Write the counts and the meta row."""
+        self.many("count", [(*lane, *counts.values()) for lane, counts in self.counts.items()])
         meta = [self.seq, self.fence, self.notifications + self.notify, self.cancels]
         if meta != self._meta:
             self.run("save_meta", *meta)

@@ -9,6 +9,7 @@ from msgspec.structs import astuple
 
 from dibs.core.records import (
     DEFAULT_MAX_ATTEMPTS,
+    RUN_BUCKETS,
     Entry,
     Job,
     Kind,
@@ -23,9 +24,17 @@ from dibs.core.records import (
 _STATUS = {status.value: status for status in Status}
 _PLACE = {place.value: place for place in Place}
 _AT = {field: index for index, field in enumerate(Record.__struct_fields__)}
+_read_json = msgspec.json.Decoder().decode
 _read_ids = msgspec.json.Decoder(tuple[str, ...]).decode
 _read_rule = msgspec.json.Decoder(Rule).decode
 _read_rules = msgspec.json.Decoder(tuple[Rule, ...]).decode
+
+split_group_key = msgspec.json.Decoder(tuple[int, str, str, list[str]]).decode
+
+# The counters of a lane, as the table `lanes` names them.
+_TOTALS = ("started", "wait_time", "completed", "run_time", "retried", "dead_letter", "recovered", "stale")
+RUN_TOTALS = [f"total_run_le_{index}" for index in range(len(RUN_BUCKETS) + 1)]
+COUNTERS = (*_STATUS, "timers", *(f"total_{name}" for name in _TOTALS), *RUN_TOTALS)
 
 pack = msgspec.json.encode
 
@@ -40,8 +49,17 @@ def blob(value: object) -> bytes:
     return value if type(value) is bytes else str(value).encode()
 
 
-def ids(column: bytes | None) -> tuple[str, ...]:
+def ids(column: bytes | str | None) -> tuple[str, ...]:
     return _read_ids(column) if column else ()
+
+
+def group_key(fair_hash: int, queue: str, name: str, limit_keys: list[str]) -> str:
+    """The hash comes first, so that groups which take their turns together are stored together."""
+    return pack((fair_hash, queue, name, sorted(limit_keys))).decode()
+
+
+def rule_keys(column: bytes | str | None) -> list[str]:
+    return [rule.key for rule in _read_rules(column)] if column else []
 
 
 def rules_column(limits: tuple[Rule, ...] | None) -> bytes | None:
@@ -77,16 +95,17 @@ def from_buffer(row: tuple[Any, ...]) -> Record:
     )
 
 
-def to_job(task: Record, token: str, fence: int, attempt: int) -> Job:
+def to_job(task: Record) -> Job:
+    """The job of a task that is running."""
     return Job(
         id=task.id,
-        token=token,
-        fence=fence,
+        token=task.token or "",
+        fence=task.fence,
         name=task.name,
         queue=task.queue,
         payload=task.payload,
         spec=task.spec,
-        attempt=attempt,
+        attempt=task.attempts,
         max_attempts=task.max_attempts or DEFAULT_MAX_ATTEMPTS,
         after=task.after,
         suspect=task.suspect,
@@ -96,6 +115,14 @@ def to_job(task: Record, token: str, fence: int, attempt: int) -> Job:
         order=task.order,
         debounce=task.debounce,
     )
+
+
+def fill_in_job(job: Job, column: str, cost: float) -> bool:
+    """Set the fields that the last column of `jobs` holds. Returns whether the task was to be retried."""
+    status, attempts, parents, suspect, no_limits, job.fair, job.order, job.debounce = _read_json(column)
+    job.attempt, job.after, job.cost = attempts + 1, ids(parents), cost
+    job.suspect, job.has_no_limits = bool(suspect), bool(no_limits)
+    return bool(status != "queued")
 
 
 def size(record: Record | None) -> int:
@@ -114,6 +141,16 @@ def to_row(record: Record) -> list[Any]:
     return row
 
 
+def changed_columns(task: Record) -> tuple[Any, ...]:
+    """The parameters of `save_task`."""
+    return (
+        *(task.status, task.place, task.run_at, task.wake_at, task.started_at, task.finished_at),
+        *(task.attempts, task.claims, task.worker, task.token, task.open_edges, task.failed_edges),
+        *(task.awaits, task.stopped_by, rules_column(task.limits), task.gate, task.suspect, task.replayed),
+        *(task.progress, task.error, task.result, task.order_position, task.debounce_position, task.seq),
+    )
+
+
 def to_entry(row: tuple[Any, ...]) -> Entry:
     return Entry(row[0], Kind(row[1]), *row[2:])
 
@@ -123,5 +160,22 @@ def to_step(row: tuple[Any, ...]) -> Step:
 
 
 def to_limit_state(row: tuple[Any, ...]) -> LimitState:
-    override, declared = (column and _read_rule(column) for column in row[10:12])
-    return LimitState(Rule(*row[:5]), *row[5:10], override=override, declared=declared)  # type: ignore[misc]
+    state = LimitState(Rule(*row[:5]), *row[5:10])
+    if row[10]:
+        state.override, state.declared = _read_rule(row[10]), _read_rule(row[11]) if row[11] else None
+    return state
+
+
+def limit_row(state: LimitState) -> tuple[Any, ...]:
+    override = as_json(state.override) if state.override else ""
+    declared = as_json(state.declared) if state.declared else ""
+    return (
+        *astuple(state.rule),
+        state.used,
+        state.tokens,
+        state.at,
+        state.held_until,
+        state.users,
+        override,
+        declared,
+    )

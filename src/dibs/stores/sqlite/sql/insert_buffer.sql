@@ -23,20 +23,15 @@ FROM $insert_buffer WHERE id = ?
 -- name: copy_buffered_tasks
 INSERT INTO $tasks (
     id, seq, name, queue, status, place, priority, run_at, created_at, max_attempts, keep, digest, origin,
-    spec, payload, plain
+    spec, payload
 )
 SELECT
     id, seq, name, queue, 'queued', 'ready', priority, created_at, created_at, max_attempts, keep, digest, origin,
-    spec, payload, 1
+    spec, payload
 FROM $insert_buffer ORDER BY seq
 
--- name: add_buffered_lanes
-INSERT OR IGNORE INTO $lanes (queue, name) SELECT queue, name FROM $insert_buffer
-
--- name: count_buffered_tasks
--- Without a WHERE, SQLite would read the ON as part of a join.
-INSERT INTO $counts (queue, name, counter, amount) SELECT queue, name, 'queued', 1 FROM $insert_buffer WHERE true
-ON CONFLICT (queue, name, counter) DO UPDATE SET amount = amount + 1
+-- name: buffered_lanes
+SELECT json_group_array(json_array(queue, name, seq)) FROM $insert_buffer
 
 -- name: clear_buffer
 DELETE FROM $insert_buffer

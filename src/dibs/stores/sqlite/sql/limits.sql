@@ -1,40 +1,51 @@
--- name: limit_state
-SELECT key, concurrency, rate, per, burst, used, tokens, at, held_until, users, override, declared FROM $limits
-WHERE key = ?
+-- name: limits
+-- The listed limits, each with the keys of its first two waiters and whether it has a backlog.
+SELECT
+    l.key, concurrency, rate, per, burst, used, tokens, at, held_until, users, override, declared,
+    cursors, review_at, wake_at,
+    (
+        SELECT json_group_array(key)
+        FROM (SELECT key FROM $groups INDEXED BY $waiters WHERE waits_at = l.key LIMIT 2)
+    ),
+    EXISTS (SELECT 1 FROM $backlog WHERE limit_key = l.key)
+FROM json_each(?) j CROSS JOIN $limits l ON l.key = j.value
 
 -- name: limit_states
 SELECT key, concurrency, rate, per, burst, used, tokens, at, held_until, users, override, declared FROM $limits
 WHERE key > ? ORDER BY key LIMIT 0 + ?
 
--- name: save_limit_state
-INSERT INTO $limits (key, concurrency, rate, per, burst, used, tokens, at, held_until, users, override, declared)
-VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12)
+-- name: save_limit
+INSERT INTO $limits (
+    key, concurrency, rate, per, burst, used, tokens, at, held_until, users, override, declared,
+    cursors, review_at, wake_at
+) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)
 ON CONFLICT (key) DO UPDATE SET
-    concurrency = ?2, rate = ?3, per = ?4, burst = ?5, used = ?6, tokens = ?7, at = ?8,
-    held_until = ?9, users = ?10, override = ?11, declared = ?12
+    concurrency = ?2, rate = ?3, per = ?4, burst = ?5, used = ?6, tokens = ?7, at = ?8, held_until = ?9,
+    users = ?10, override = ?11, declared = ?12, cursors = ?13, review_at = ?14, wake_at = ?15
 
--- name: wake_limit_by
--- Has maintenance look at the limit no later than ?1.
-UPDATE $limits SET wake_at = ?1 WHERE key = ?2 AND (wake_at IS NULL OR wake_at > ?1)
-
--- name: clear_limit_wake
-UPDATE $limits SET wake_at = NULL WHERE key = ?
-
--- name: delete_limit_state
+-- name: delete_limit
 DELETE FROM $limits WHERE key = ?
 
--- name: next_gated_lane
--- The next lane after (?2, ?3) with a task behind the limit ?1.
--- It takes two probes, because a row-value comparison would step through the whole backlog of the last lane.
-SELECT queue, name FROM (
-    SELECT queue, name FROM $tasks INDEXED BY $gated WHERE gate = ?1 AND queue = ?2 AND name > ?3
-    ORDER BY name LIMIT 1
-) UNION ALL SELECT queue, name FROM (
-    SELECT queue, name FROM $tasks INDEXED BY $gated WHERE gate = ?1 AND queue > ?2
-    ORDER BY queue, name LIMIT 1
-)
+-- name: limits_to_review
+SELECT key FROM $limits WHERE review_at <= ? ORDER BY review_at LIMIT 0 + ?
 
--- name: best_gated
--- The first task of a lane, in claim order, that is behind this limit and in this place.
-SELECT -priority, run_at, seq, id, cost FROM $tasks INDEXED BY $gated
-WHERE gate = ? AND queue = ? AND name = ? AND place = ? ORDER BY priority DESC, run_at, seq LIMIT 1
+-- name: next_review
+SELECT min(review_at) FROM $limits WHERE review_at IS NOT NULL
+
+-- name: wake_limits_early
+UPDATE $limits SET review_at = ?1 WHERE review_at > ?1 AND review_at <= ?2
+
+-- name: limits_to_delete
+SELECT key FROM $limits WHERE wake_at <= ? ORDER BY wake_at LIMIT 0 + ?
+
+-- name: add_to_backlog
+INSERT INTO $backlog (limit_key, rank, run_at, seq, size, cost) VALUES (?, ?, ?, ?, ?, ?)
+
+-- name: remove_from_backlog
+DELETE FROM $backlog WHERE limit_key = ? AND rank = ? AND run_at = ? AND seq = ?
+
+-- name: best_in_backlog
+SELECT seq, size FROM $backlog WHERE limit_key = ? ORDER BY rank, run_at, seq LIMIT 1
+
+-- name: backlog_costing_up_to
+SELECT seq, size FROM $backlog INDEXED BY $backlog_costs WHERE limit_key = ? AND cost <= ? LIMIT 0 + ?

@@ -1,8 +1,10 @@
 -- name: lanes
-SELECT queue, name FROM $lanes
-
--- name: counts
-SELECT queue, name, counter, amount FROM $counts WHERE amount != 0
+SELECT
+    queue, name, waiting, queued, running, retry_scheduled, completed, dead_letter, cancelled, upstream_failed,
+    timers, total_started, total_wait_time, total_completed, total_run_time, total_retried, total_dead_letter,
+    total_recovered, total_stale, total_run_le_0, total_run_le_1, total_run_le_2, total_run_le_3,
+    total_run_le_4, total_run_le_5, total_run_le_6
+FROM $lanes
 
 -- name: pauses
 SELECT queue, name FROM $pauses
@@ -12,23 +14,33 @@ SELECT queue, name FROM $pauses
 SELECT queue, name, count(*), min(wake_at) FROM $tasks INDEXED BY $wakes
 WHERE place = 'timer' AND wake_at <= ? GROUP BY queue, name
 
--- name: head_below
--- The first ready task at the lane's next priority below the given one.
-SELECT priority, run_at FROM $tasks INDEXED BY $ready
-WHERE queue = ? AND name = ? AND place = 'ready' AND priority < ? ORDER BY priority DESC, run_at LIMIT 1
+-- name: next_priority
+-- The first ready task of the next group, or of the same group's next priority.
+-- The third value keeps SQLite from stepping through the given priority.
+SELECT group_key, rank, run_at FROM $members WHERE (group_key, rank, run_at) > (?, ?, 9223372036854775807)
+ORDER BY group_key, rank, run_at LIMIT 1
 
--- name: ahead
--- Counts, up to ?6, the ready tasks that come before (priority, run_at, seq). Each branch is one index range.
-SELECT count(*) FROM (
-    SELECT 1 FROM $tasks INDEXED BY $ready WHERE queue = ?1 AND name = ?2 AND place = 'ready' AND priority > ?3
-    UNION ALL
-    SELECT 1 FROM $tasks INDEXED BY $ready
-    WHERE queue = ?1 AND name = ?2 AND place = 'ready' AND priority = ?3 AND run_at < ?4
-    UNION ALL
-    SELECT 1 FROM $tasks INDEXED BY $ready
-    WHERE queue = ?1 AND name = ?2 AND place = 'ready' AND priority = ?3 AND run_at = ?4 AND seq < ?5
-    LIMIT 0 + ?6
-)
+-- name: first_in_backlogs
+SELECT t.queue, t.name, t.run_at FROM $backlog b CROSS JOIN $tasks t ON t.seq = b.seq
+WHERE b.limit_key >= '' LIMIT 0 + ?
+
+-- name: groups_ahead
+-- Up to ?6 groups of the queue ?1 whose heads have a rank below ?2, or have that rank and the fair hash ?3 and
+-- come before (?4, ?5). Each branch is one index range for each lane.
+SELECT g.key, g.fair_hash FROM $lanes l CROSS JOIN $groups g INDEXED BY $by_lane
+WHERE l.queue = ?1 AND g.closed IN (0, 1) AND g.name = l.name AND g.queue = ?1 AND g.rank < ?2
+UNION ALL
+SELECT g.key, g.fair_hash FROM $lanes l CROSS JOIN $groups g INDEXED BY $by_lane
+WHERE l.queue = ?1 AND g.closed IN (0, 1) AND g.name = l.name AND g.queue = ?1 AND g.rank = ?2
+    AND g.fair_hash = ?3 AND (g.run_at, g.seq) < (?4, ?5)
+LIMIT 0 + ?6
+
+-- name: members_before
+-- Counts, up to a bound, the members of a group that come before (rank, run_at, seq).
+SELECT count(*) FROM (SELECT 1 FROM $members WHERE group_key = ? AND (rank, run_at, seq) < (?, ?, ?) LIMIT 0 + ?)
+
+-- name: waits_at
+SELECT waits_at FROM $groups WHERE key = ?
 
 -- name: newest
 SELECT seq FROM $tasks WHERE seq < ? ORDER BY seq DESC LIMIT 0 + ?
@@ -45,19 +57,9 @@ WHERE place = 'leased' AND wake_at IS NOT NULL AND queue = coalesce(?, queue) AN
     AND seq < ?
 ORDER BY seq DESC LIMIT 0 + ?
 
--- name: next_gate
--- The next limit, by key, that has a task behind it.
-SELECT gate FROM $tasks INDEXED BY $gated WHERE gate > ? ORDER BY gate LIMIT 1
-
--- name: backlog_head_below
--- As `head_below`, for the tasks that wait behind one limit.
-SELECT priority, run_at FROM $tasks INDEXED BY $gated
-WHERE gate = ? AND queue = ? AND name = ? AND place = 'backlog' AND priority < ?
-ORDER BY priority DESC, run_at LIMIT 1
-
 -- name: oldest_in_window
--- The earliest due time behind a limit, among a lane's first few queued tasks.
-SELECT min(run_at) FILTER (WHERE place = 'backlog') FROM (
+-- The earliest due time of a task that is ready or in a backlog, among a lane's first few queued tasks.
+SELECT min(run_at) FILTER (WHERE place IN ('ready', 'backlog')) FROM (
     SELECT run_at, place FROM $tasks INDEXED BY $by_status
     WHERE queue = ? AND name = ? AND status = 'queued' AND place != 'leased' ORDER BY seq LIMIT 0 + ?
 )
@@ -103,11 +105,11 @@ SELECT (SELECT coalesce(sum(?2 + length(aliases) + length(value)), 0) FROM $step
 -- name: edges_in
 SELECT count(*) FROM $edges WHERE child = ?
 
--- name: any_has_edges_in
-SELECT 1 FROM json_each(?) j WHERE EXISTS (SELECT 1 FROM $edges WHERE child = j.value) LIMIT 1
-
 -- name: dependents
-SELECT t.id, t.name, t.status FROM $edges e CROSS JOIN $tasks t ON t.id = e.child WHERE e.parent = ? LIMIT 0 + ?
+SELECT t.id, t.name, t.status FROM $edges e CROSS JOIN $tasks t ON t.seq = e.child WHERE e.parent = ? LIMIT 0 + ?
+
+-- name: task_at_seq
+SELECT id, name, status FROM $tasks WHERE seq = ?
 
 -- name: names_and_statuses
 -- Of the listed tasks, including those in the insert buffer.

@@ -10,7 +10,7 @@ UPDATE $meta SET version = version WHERE 0
 UPDATE $meta SET seq = ?, fence = ?, notifications = ?, cancels = ?
 
 -- name: task
--- The columns are in the order of Record's fields, here and in `insert_task` and `read_task`.
+-- The columns are in the order of Record's fields, here and in the next two statements and `read_task`.
 SELECT id, seq, name, queue, status, place, priority, run_at, created_at, wake_at, started_at, finished_at,
     attempts, max_attempts, claims, worker, token, fence, lease, keep, digest, origin, parents, runs_after_failure,
     open_edges, failed_edges, awaits, stopped_by, unique_key, expires, limits, cost, gate, suspect, replayed,
@@ -18,32 +18,39 @@ SELECT id, seq, name, queue, status, place, priority, run_at, created_at, wake_a
     fair, fair_hash, order_key, order_skips_dead, debounce_key, order_position, debounce_position
 FROM $tasks WHERE id = ?
 
+-- name: tasks_by_seq
+SELECT t.id, seq, name, queue, status, place, priority, run_at, created_at, wake_at, started_at, finished_at,
+    attempts, max_attempts, claims, worker, token, fence, lease, keep, digest, origin, parents, runs_after_failure,
+    open_edges, failed_edges, awaits, stopped_by, unique_key, expires, limits, cost, gate, suspect, replayed,
+    progress, error, spec, result, payload,
+    fair, fair_hash, order_key, order_skips_dead, debounce_key, order_position, debounce_position
+FROM json_each(?) j CROSS JOIN $tasks t ON t.seq = j.value
+
 -- name: insert_task
 INSERT INTO $tasks (
     id, seq, name, queue, status, place, priority, run_at, created_at, wake_at, started_at, finished_at,
     attempts, max_attempts, claims, worker, token, fence, lease, keep, digest, origin, parents, runs_after_failure,
     open_edges, failed_edges, awaits, stopped_by, unique_key, expires, limits, cost, gate, suspect, replayed,
     progress, error, spec, result, payload,
-    fair, fair_hash, order_key, order_skips_dead, debounce_key, order_position, debounce_position, plain
+    fair, fair_hash, order_key, order_skips_dead, debounce_key, order_position, debounce_position
 ) VALUES (
     ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
-    ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?
+    ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?
 )
 
 -- name: insert_ready_task
 INSERT INTO $tasks (
     id, seq, name, queue, priority, run_at, created_at, max_attempts, keep, digest, origin, spec, payload,
-    status, place, plain
-) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'queued', 'ready', 1)
+    status, place
+) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'queued', 'ready')
 
 -- name: save_task
--- A task can gain limits and stop being plain, but never the reverse. Keeping what is stored also keeps
--- whatever a newer dibs wrote there.
+-- A task can gain limits, but they never change. Keeping what is stored also keeps what a newer dibs wrote there.
 UPDATE $tasks SET
     status = ?, place = ?, run_at = ?, wake_at = ?, started_at = ?, finished_at = ?, attempts = ?,
     claims = ?, worker = ?, token = ?, open_edges = ?, failed_edges = ?, awaits = ?, stopped_by = ?,
     limits = coalesce(limits, ?), gate = ?, suspect = ?, replayed = ?, progress = ?, error = ?, result = ?,
-    plain = plain AND ?
+    order_position = ?, debounce_position = ?
 WHERE seq = ?
 
 -- name: delete_task
@@ -52,17 +59,36 @@ DELETE FROM $tasks WHERE id = ?
 -- name: known_ids
 SELECT value FROM json_each(?) WHERE EXISTS (SELECT 1 FROM $tasks WHERE id = value)
 
+-- name: statuses
+SELECT json_group_object(t.id, t.status) FROM json_each(?) j CROSS JOIN $tasks t ON t.id = j.value
+
 -- name: holder
 -- The unfinished task that has this unique string.
 SELECT id FROM $tasks WHERE unique_key = ? AND place != 'final'
 
--- name: add_lane
-INSERT OR IGNORE INTO $lanes (queue, name) VALUES (?, ?)
-
 -- name: count
--- Adds to one counter of a lane.
-INSERT INTO $counts (queue, name, counter, amount) VALUES (?, ?, ?, ?)
-ON CONFLICT (queue, name, counter) DO UPDATE SET amount = amount + excluded.amount
+-- Adds to the counters of a lane, which are in the order of `COUNTERS` in wire.py.
+INSERT INTO $lanes (
+    queue, name, waiting, queued, running, retry_scheduled, completed, dead_letter, cancelled, upstream_failed,
+    timers, total_started, total_wait_time, total_completed, total_run_time, total_retried, total_dead_letter,
+    total_recovered, total_stale, total_run_le_0, total_run_le_1, total_run_le_2, total_run_le_3,
+    total_run_le_4, total_run_le_5, total_run_le_6
+) VALUES (
+    ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20, ?21, ?22, ?23,
+    ?24, ?25, ?26
+)
+ON CONFLICT (queue, name) DO UPDATE SET
+    waiting = waiting + ?3, queued = queued + ?4, running = running + ?5,
+    retry_scheduled = retry_scheduled + ?6, completed = completed + ?7, dead_letter = dead_letter + ?8,
+    cancelled = cancelled + ?9, upstream_failed = upstream_failed + ?10, timers = timers + ?11,
+    total_started = total_started + ?12, total_wait_time = total_wait_time + ?13,
+    total_completed = total_completed + ?14, total_run_time = total_run_time + ?15,
+    total_retried = total_retried + ?16, total_dead_letter = total_dead_letter + ?17,
+    total_recovered = total_recovered + ?18, total_stale = total_stale + ?19,
+    total_run_le_0 = total_run_le_0 + ?20, total_run_le_1 = total_run_le_1 + ?21,
+    total_run_le_2 = total_run_le_2 + ?22, total_run_le_3 = total_run_le_3 + ?23,
+    total_run_le_4 = total_run_le_4 + ?24, total_run_le_5 = total_run_le_5 + ?25,
+    total_run_le_6 = total_run_le_6 + ?26
 
 -- name: pause
 INSERT OR IGNORE INTO $pauses (queue, name) VALUES (?, ?)
@@ -107,21 +133,21 @@ DELETE FROM $steps WHERE task = ?
 SELECT value FROM $receipts WHERE key = ?
 
 -- name: known_receipts
-SELECT j.value FROM json_each(?) j WHERE EXISTS (SELECT 1 FROM $receipts r WHERE r.key = j.value)
+SELECT r.key, r.value FROM json_each(?) j CROSS JOIN $receipts r ON r.key = j.value
 
 -- name: put_receipt
 INSERT INTO $receipts (key, wake_at, value) VALUES (?, ?, ?)
 ON CONFLICT (key) DO UPDATE SET wake_at = excluded.wake_at, value = excluded.value
 
 -- name: cancelled_lease
-SELECT token, lease, unique_key, slots FROM $cancelled_leases WHERE task = ?
+SELECT token, lease, unique_key, slots, spots FROM $cancelled_leases WHERE task = ?
 
 -- name: has_cancelled_lease
 -- Whether a cancelled task with this id, or with this unique string, may still be running.
 SELECT 1 FROM $cancelled_leases WHERE task = ? UNION ALL SELECT 1 FROM $cancelled_leases WHERE unique_key = ?
 
 -- name: add_cancelled_lease
-INSERT INTO $cancelled_leases (task, token, lease, wake_at, unique_key, slots) VALUES (?, ?, ?, ?, ?, ?)
+INSERT INTO $cancelled_leases (task, token, lease, wake_at, unique_key, slots, spots) VALUES (?, ?, ?, ?, ?, ?, ?)
 
 -- name: renew_cancelled_lease
 UPDATE $cancelled_leases SET wake_at = ? WHERE task = ?

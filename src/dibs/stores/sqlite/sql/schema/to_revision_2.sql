@@ -1,14 +1,13 @@
--- The first step from revision 1 to 2. It touches only tables that stay small, and the text of the schema.
+-- The first step from revision 1 to 2. It reads no table that grows with the number of tasks.
 
 ALTER TABLE $meta RENAME COLUMN hints TO notifications;
 ALTER TABLE $meta ADD COLUMN revision INTEGER NOT NULL DEFAULT 1;
 ALTER TABLE $meta ADD COLUMN migration_step INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE $meta ADD COLUMN migration_position INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE $meta ADD COLUMN timer_cursor TEXT;
 
 ALTER TABLE $tasks RENAME COLUMN tolerant TO runs_after_failure;
 ALTER TABLE $tasks RENAME COLUMN uniq TO unique_key;
--- Most tasks are plain, so with this default the next step has few rows to rewrite.
-ALTER TABLE $tasks ADD COLUMN plain INTEGER NOT NULL DEFAULT 1;
 ALTER TABLE $tasks ADD COLUMN fair TEXT;
 ALTER TABLE $tasks ADD COLUMN fair_hash INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE $tasks ADD COLUMN order_key TEXT;
@@ -17,12 +16,12 @@ ALTER TABLE $tasks ADD COLUMN debounce_key TEXT;
 ALTER TABLE $tasks ADD COLUMN order_position INTEGER;
 ALTER TABLE $tasks ADD COLUMN debounce_position INTEGER;
 
-ALTER TABLE $limits ADD COLUMN override BLOB;
-ALTER TABLE $limits ADD COLUMN declared BLOB;
-CREATE TABLE $shares (key TEXT PRIMARY KEY, fair_hash INTEGER NOT NULL, weight REAL NOT NULL) WITHOUT ROWID;
+ALTER TABLE $limits ADD COLUMN override TEXT NOT NULL DEFAULT '';
+ALTER TABLE $limits ADD COLUMN declared TEXT NOT NULL DEFAULT '';
+ALTER TABLE $limits ADD COLUMN cursors TEXT NOT NULL DEFAULT '';
+ALTER TABLE $limits ADD COLUMN review_at INTEGER;
+CREATE INDEX $limit_reviews ON $limits (review_at) WHERE review_at IS NOT NULL;
 
-ALTER TABLE $counts RENAME COLUMN what TO counter;
-ALTER TABLE $counts RENAME COLUMN n TO amount;
 ALTER TABLE $entries RENAME COLUMN n TO position;
 ALTER TABLE $marked RENAME TO $marked_parents;
 ALTER TABLE $marked_parents RENAME COLUMN n TO position;
@@ -32,6 +31,7 @@ DROP INDEX $ghost_wakes;
 DROP INDEX $ghost_holders;
 ALTER TABLE $ghosts RENAME TO $cancelled_leases;
 ALTER TABLE $cancelled_leases RENAME COLUMN uniq TO unique_key;
+ALTER TABLE $cancelled_leases ADD COLUMN spots BLOB;
 CREATE INDEX $cancelled_lease_wakes ON $cancelled_leases (wake_at);
 CREATE INDEX $cancelled_lease_holders ON $cancelled_leases (unique_key) WHERE unique_key IS NOT NULL;
 
@@ -49,8 +49,8 @@ SELECT
     cost, spec, payload
 FROM $tail ORDER BY seq;
 INSERT OR IGNORE INTO $lanes (queue, name) SELECT queue, name FROM $tail;
-INSERT INTO $counts (queue, name, counter, amount) SELECT queue, name, 'queued', 1 FROM $tail WHERE true
-ON CONFLICT (queue, name, counter) DO UPDATE SET amount = amount + 1;
+INSERT INTO $counts (queue, name, what, n) SELECT queue, name, 'queued', 1 FROM $tail WHERE true
+ON CONFLICT (queue, name, what) DO UPDATE SET n = n + 1;
 UPDATE $meta SET
     seq = seq + (SELECT count(*) FROM $tail), notifications = notifications + (SELECT count(*) FROM $tail);
 -- Every read and write of revision 1 begins with this table, so from here on its idle clients get an error.
@@ -60,3 +60,72 @@ CREATE TABLE $insert_buffer (
     priority INTEGER NOT NULL, created_at INTEGER NOT NULL, max_attempts INTEGER, keep INTEGER, digest TEXT,
     origin INTEGER NOT NULL, spec BLOB NOT NULL, payload BLOB NOT NULL
 ) WITHOUT ROWID;
+
+-- Later steps fill the tables below, and empty and drop the old ones.
+DROP INDEX $ready;
+DROP INDEX $gated;
+ALTER TABLE $lanes RENAME TO $old_lanes;
+ALTER TABLE $edges RENAME TO $old_edges;
+
+CREATE TABLE $lanes (
+    queue TEXT NOT NULL, name TEXT NOT NULL,
+    waiting INTEGER NOT NULL DEFAULT 0, queued INTEGER NOT NULL DEFAULT 0, running INTEGER NOT NULL DEFAULT 0,
+    retry_scheduled INTEGER NOT NULL DEFAULT 0, completed INTEGER NOT NULL DEFAULT 0,
+    dead_letter INTEGER NOT NULL DEFAULT 0, cancelled INTEGER NOT NULL DEFAULT 0,
+    upstream_failed INTEGER NOT NULL DEFAULT 0, timers INTEGER NOT NULL DEFAULT 0,
+    total_started INTEGER NOT NULL DEFAULT 0, total_wait_time INTEGER NOT NULL DEFAULT 0,
+    total_completed INTEGER NOT NULL DEFAULT 0, total_run_time INTEGER NOT NULL DEFAULT 0,
+    total_retried INTEGER NOT NULL DEFAULT 0, total_dead_letter INTEGER NOT NULL DEFAULT 0,
+    total_recovered INTEGER NOT NULL DEFAULT 0, total_stale INTEGER NOT NULL DEFAULT 0,
+    total_run_le_0 INTEGER NOT NULL DEFAULT 0, total_run_le_1 INTEGER NOT NULL DEFAULT 0,
+    total_run_le_2 INTEGER NOT NULL DEFAULT 0, total_run_le_3 INTEGER NOT NULL DEFAULT 0,
+    total_run_le_4 INTEGER NOT NULL DEFAULT 0, total_run_le_5 INTEGER NOT NULL DEFAULT 0,
+    total_run_le_6 INTEGER NOT NULL DEFAULT 0,
+    PRIMARY KEY (queue, name)
+) WITHOUT ROWID;
+
+CREATE TABLE $edges (
+    child INTEGER NOT NULL, parent TEXT NOT NULL, gathered INTEGER NOT NULL, state TEXT NOT NULL,
+    PRIMARY KEY (child, parent)
+) WITHOUT ROWID;
+CREATE INDEX $edges_by_parent ON $edges (parent, state);
+
+CREATE TABLE $members (
+    group_key TEXT NOT NULL, rank INTEGER NOT NULL, run_at INTEGER NOT NULL, seq INTEGER NOT NULL,
+    size INTEGER NOT NULL, expires_at INTEGER, cost TEXT NOT NULL DEFAULT '1',
+    PRIMARY KEY (group_key, rank, run_at, seq)
+) WITHOUT ROWID;
+
+CREATE TABLE $timers (
+    rank INTEGER NOT NULL, group_key TEXT NOT NULL, run_at INTEGER NOT NULL, seq INTEGER NOT NULL,
+    size INTEGER NOT NULL,
+    PRIMARY KEY (rank, group_key, run_at, seq)
+) WITHOUT ROWID;
+
+CREATE TABLE $backlog (
+    limit_key TEXT NOT NULL, rank INTEGER NOT NULL, run_at INTEGER NOT NULL, seq INTEGER NOT NULL,
+    size INTEGER NOT NULL, cost REAL NOT NULL,
+    PRIMARY KEY (limit_key, rank, run_at, seq)
+) WITHOUT ROWID;
+CREATE INDEX $backlog_costs ON $backlog (limit_key, cost);
+
+CREATE TABLE $groups (
+    key TEXT PRIMARY KEY, queue TEXT NOT NULL, name TEXT NOT NULL,
+    rank INTEGER NOT NULL, fair_hash INTEGER NOT NULL, run_at INTEGER NOT NULL, seq INTEGER NOT NULL,
+    waits_at TEXT, closed INTEGER NOT NULL DEFAULT 0
+) WITHOUT ROWID;
+CREATE INDEX $open ON $groups (rank, fair_hash, run_at, seq, queue, name, closed) WHERE closed = 0;
+CREATE INDEX $by_lane ON $groups (closed, name, queue, rank, fair_hash, run_at, seq);
+CREATE INDEX $waiters ON $groups (waits_at, rank, fair_hash, run_at, seq) WHERE waits_at IS NOT NULL;
+CREATE INDEX $closed_waiters ON $groups (waits_at, rank, fair_hash, run_at, seq) WHERE closed = 1;
+
+CREATE TABLE $lines (
+    line TEXT NOT NULL, position INTEGER NOT NULL, seq INTEGER NOT NULL, PRIMARY KEY (line, position, seq)
+) WITHOUT ROWID;
+
+CREATE TABLE $shares (key TEXT PRIMARY KEY, fair_hash INTEGER NOT NULL, weight REAL NOT NULL) WITHOUT ROWID;
+CREATE INDEX $shares_by_hash ON $shares (fair_hash);
+
+CREATE TABLE $subscriptions (id TEXT PRIMARY KEY, asked_at INTEGER NOT NULL, cursors TEXT NOT NULL) WITHOUT ROWID;
+CREATE INDEX $subscription_times ON $subscriptions (asked_at);
+CREATE TABLE $subscribed_lanes (subscription TEXT PRIMARY KEY, lanes TEXT NOT NULL);

@@ -1,0 +1,215 @@
+"""Groups of ready tasks, of which only the head competes. docs/internals/scheduling.md has the rules.
+
+The table `members` lists the tasks of each group in order, and `groups` has a row for each head. A claim
+changes both through `Groups`. Other writes change `members`, and then call `refresh_heads`.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+import msgspec
+from msgspec import Struct
+
+from dibs.stores.sqlite import heads, limits, wire
+from dibs.stores.sqlite.heads import HeadIndex, Position
+from dibs.stores.sqlite.limits import Limit
+from dibs.stores.sqlite.subscriptions import OpenHeads, Subscription
+from dibs.stores.sqlite.tx import Tx
+
+
+class Member(Struct, array_like=True, gc=False):
+    """All that a claim needs to know of a ready task in order to choose it."""
+
+    rank: int
+    run_at: int
+    seq: int
+    size: int  # of its payload
+    expires_at: int | None
+    cost: float
+
+
+# It is not strict because a cost is stored as text.
+_decode_members = msgspec.json.Decoder(list[Member], strict=False).decode
+
+
+class Group(Struct, eq=False, gc=False):
+    key: str
+    queue: str
+    name: str
+    fair_hash: int
+    weight: float  # of its fair key
+    limit_keys: list[str]
+    paused: bool
+    wanted: bool  # The claim in hand asks for its lane, and that is not paused.
+    waits_at: str | None  # the key of the limit at which it is a waiter
+    closed: bool
+    members: deque[Member]  # those that have been read, head first
+    all_read: bool
+    position: Position  # of its head
+    stored: tuple[Position, str | None, bool]  # `position`, `waits_at` and `closed`, as the table has them
+    last_removed: Member | None = None
+    removed: int = 0
+
+    def cost_at(self, limit: Limit) -> float:
+        """What its head takes from this limit's bucket."""
+        return self.members[0].cost
+
+
+class Groups:
+    """The groups that one claim has read. It changes them in memory, and `write` stores each once."""
+
+    def __init__(self, tx: Tx, subscription: Subscription, largest_page: int) -> None:
+        self._tx = tx
+        self._subscription = subscription
+        self._open_heads = OpenHeads(tx, subscription)
+        self.largest_page = largest_page  # the most heads that are worth reading at once
+        self._loaded: dict[str, Group] = {}
+        self._waiters: dict[tuple[str, bool], HeadIndex] = {}
+        self.open = HeadIndex(self._read_open)  # the open groups that the claim wants
+
+    def waiters(self, limit_key: str, *, closed_only: bool = False) -> HeadIndex:
+        index = self._waiters.get((limit_key, closed_only))
+        if index is None:
+            statement = "closed_waiters" if closed_only else "waiters"
+            index = HeadIndex(partial(self._read_waiters, statement, limit_key))
+            self._waiters[limit_key, closed_only] = index
+        return index
+
+    def load_waiters(self, of_limits: list[Limit]) -> None:
+        """Read the first waiters of all these limits at once. Most limits have no others."""
+        self._load(key for limit in of_limits for key in limit.first_waiters)
+        for limit in of_limits:
+            if len(limit.first_waiters) < limits.FIRST_WAITERS:
+                self.waiters(limit.key).mark_complete()
+                self.waiters(limit.key, closed_only=True).mark_complete()
+
+    def set_waiting(self, group: Group, waits_at: str | None, *, closed: bool) -> None:
+        self._unindex(group)
+        group.waits_at, group.closed = waits_at, closed
+        self._index(group)
+
+    def read_members(self, group: Group, count: int) -> None:
+        """Bring the group's first `count` members into memory, or all if it has fewer."""
+        count -= len(group.members)
+        last = group.members[-1] if group.members else group.last_removed
+        if last and count > 0 and not group.all_read:
+            found = self._tx.value("members_from", group.key, last.rank, last.run_at, last.seq + 1, count)
+            members = _decode_members(found)
+            group.members += members
+            group.all_read = len(members) < count
+
+    def pop(self, group: Group, count: int = 1) -> list[Member]:
+        """Take members off the front of the group, which must have read that many."""
+        self._unindex(group)
+        removed = [group.members.popleft() for _ in range(count)]
+        group.last_removed = removed[-1]
+        group.removed += count
+        if not group.members:
+            self.read_members(group, min(2 * group.removed, self.largest_page))
+        if group.members:
+            head = group.members[0]
+            group.position = head.rank, group.fair_hash, head.run_at, head.seq
+            self._index(group)
+        return removed
+
+    def write(self) -> None:
+        removed, emptied, changed = [], [], []
+        for group in self._loaded.values():
+            if last := group.last_removed:
+                removed.append((group.key, last.rank, last.run_at, last.seq))
+            if not group.members:
+                emptied.append((group.key,))
+            elif (group.position, group.waits_at, group.closed) != group.stored:
+                rank, _, run_at, seq = group.position
+                changed.append((rank, run_at, seq, group.waits_at, int(group.closed), group.key))
+                # Other workers cannot have seen a group that was closed.
+                self._tx.notify |= group.stored[2] and not group.closed
+        self._tx.many("remove_members_up_to", removed)
+        self._tx.many("delete_group", emptied)
+        self._tx.many("save_group", changed)
+
+    def _indexes(self, group: Group) -> list[HeadIndex]:
+        indexes = [self.open] if group.wanted and not group.closed else []
+        if group.waits_at is not None:
+            indexes.append(self.waiters(group.waits_at))
+            if group.closed:
+                indexes.append(self.waiters(group.waits_at, closed_only=True))
+        return indexes
+
+    def _index(self, group: Group) -> None:
+        for index in self._indexes(group):
+            index.add(group)
+
+    def _unindex(self, group: Group) -> None:
+        for index in self._indexes(group):
+            index.remove(group)
+
+    def _read_open(self, start: Position, count: int) -> Position:
+        keys, end = self._open_heads.read(start, min(count, self.largest_page))
+        self._load(keys)
+        return end or heads.after(self._loaded[keys[-1]].stored[0])
+
+    def _read_waiters(self, statement: str, limit_key: str, start: Position, count: int) -> Position:
+        count = min(count, self.largest_page)
+        keys = wire.ids(self._tx.value(statement, limit_key, *start, count))
+        self._load(keys)
+        return heads.END if len(keys) < count else heads.after(self._loaded[keys[-1]].stored[0])
+
+    def _load(self, keys: Iterable[str]) -> None:
+        """Read these groups with their first two members and their limits, unless they are in memory."""
+        missing = [key for key in keys if key not in self._loaded]
+        if not missing:
+            return
+        all_limit_keys: list[str] = []
+        for key, waits_at, closed, weight, paused, found in self._tx.all("groups", wire.as_json(missing)):
+            fair_hash, queue, name, limit_keys = wire.split_group_key(key)
+            members = _decode_members(found)
+            position = members[0].rank, fair_hash, members[0].run_at, members[0].seq
+            group = self._loaded[key] = Group(
+                key=key,
+                queue=queue,
+                name=name,
+                fair_hash=fair_hash,
+                weight=weight or 1.0,
+                limit_keys=limit_keys,
+                paused=bool(paused),
+                wanted=not paused and self._subscription.wants(queue, name),
+                waits_at=waits_at,
+                closed=bool(closed),
+                members=deque(members),
+                all_read=len(members) < 2,
+                position=position,
+                stored=(position, waits_at, bool(closed)),
+            )
+            self._index(group)
+            all_limit_keys += limit_keys
+        limits.load(self._tx, all_limit_keys)
+
+
+def add_stored_tasks(tx: Tx, seqs_by_lane: Mapping[tuple[str, str], list[int]]) -> None:
+    """Index and count ready tasks that were inserted directly. They have no fair key, limit or expiry."""
+    seqs_by_group = {}
+    for lane, seqs in seqs_by_lane.items():
+        seqs_by_group[wire.group_key(0, *lane, [])] = seqs
+        tx.counts[lane]["queued"] += len(seqs)
+    tx.run("add_stored_members", wire.as_json(seqs_by_group))
+    tx.grown_groups.update(seqs_by_group)
+
+
+def refresh_heads(tx: Tx) -> None:
+    """Bring the row of each group whose members have changed up to date, and wake the limit it waits at."""
+    tx.write_tasks()
+    keys = sorted(tx.grown_groups | tx.shrunk_groups)
+    if not keys:
+        return
+    rows = [(key, *wire.split_group_key(key)) for key in keys]
+    if limited := [key for key, *_, limit_keys in rows if limit_keys]:
+        for limit in limits.load(tx, tx.column("limits_with_new_heads", wire.as_json(limited))):
+            limit.wake(tx.now)
+    tx.many("refresh_head", [row[:4] for row in rows])
+    tx.many("delete_group_if_empty", [(key,) for key in tx.shrunk_groups])
+    tx.grown_groups.clear()
+    tx.shrunk_groups.clear()
