@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 import psycopg
 import pytest
 
+from dibs.core.records import Exchange
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
 from dibs.stores.postgres import wire
@@ -63,6 +64,37 @@ def call(named, clock):
         return connection.execute(named("SELECT @call(%s, %s, %s, %s::jsonb)::text"), params).fetchone()[0]
 
     return call
+
+
+@pytest.fixture
+def uncommitted(q, url, call, background):
+    """Makes one of the store's calls on a new connection, and returns that just short of its commit."""
+    q.store.queue_counts()
+    with ExitStack() as stack:
+
+        def uncommitted(*inserts, operation=None, **args):
+            """It is an enqueue if there are `inserts`, and an exchange if no `operation` is named."""
+            if inserts:
+                operation, args = operation or "enqueue", {"inserts": wire.inserts(inserts)}
+            elif not operation:
+                operation, args = "exchange", wire.exchange(Exchange(**args))
+            connection = stack.enter_context(closing(psycopg.connect(url)))
+            assert call(connection, operation, **args).startswith("[null")
+            return connection
+
+        yield uncommitted
+
+
+@pytest.fixture
+def overlap(background, until_blocked):
+    """Starts a call while an `uncommitted` one is open, commits that, and returns the call's result."""
+
+    def overlap(connection, function, *args, **options):
+        until_blocked(started := background(function, *args, **options))
+        connection.commit()
+        return started.result()
+
+    return overlap
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ FUNCTION = re.compile(
 
 def test_every_function_has_a_header_with_its_arguments_and_reply():
     found = [match for path in scripts.function_files() for match in FUNCTION.findall(path.read_text())]
-    assert len(found) == scripts.functions().count("CREATE ")
+    assert len(found) == scripts.functions().count("CREATE ") - scripts.functions().count("CREATE TYPE ")
     for header, name, signature in found:
         arguments = re.findall(
             r"(?:^|,)\s*(?:INOUT |VARIADIC )?(?!OUT )(\w+) ", signature.split("RETURNS")[0]

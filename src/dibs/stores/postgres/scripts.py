@@ -1,9 +1,9 @@
 """Loads the SQL in `sql/`, and fills in the names of a namespace.
 
 In that SQL, `@name` is the namespace's object of that name, `@@name` is the same without its schema, and
-`{NAME}` is a constant of core/records.py or contract.py.
+`{NAME}` is a constant of core/records.py, core/rotation.py or contract.py.
 
-The name of each function ends in a hash of all the functions' text. Two versions of dibs therefore each
+The name of each function and type ends in a hash of all their text. Two versions of dibs therefore each
 install and call a **function set** of their own, over the same tables.
 """
 
@@ -14,7 +14,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from dibs.core import records
+from dibs.core import records, rotation
 from dibs.stores import contract
 
 FOLDER = Path(__file__).with_name("sql")
@@ -30,6 +30,8 @@ class Statements:
         self._prefix = prefix
         self.function_set = hashlib.sha256(functions().encode()).hexdigest()[:8]
         self._functions = set(re.findall(r"CREATE (?:FUNCTION|PROCEDURE) @(\w+)", functions()))
+        types = "|".join(re.findall(r"CREATE TYPE @(\w+)", functions()))
+        self._types = re.compile(rf"(?<!@)@({types})\b")
         self._named = {name: self.fill(text) for name, text in sections("statements.sql").items()}
 
     def __getitem__(self, name: str) -> str:
@@ -41,6 +43,7 @@ class Statements:
         def versioned(call: re.Match[str]) -> str:
             return f"@{call[1]}_{self.function_set}(" if call[1] in self._functions else call[0]
 
+        text = self._types.sub(rf"@\1_{self.function_set}", text)
         text = re.sub(r"@(\w+)\(", versioned, text).replace("{FUNCTION_SET}", self.function_set)
         text = text.replace("@@", f"{self._prefix}__").replace("@", f'"{self.schema}".{self._prefix}__')
         return text.replace("{SCHEMA}", f"'{self.schema}'")
@@ -59,13 +62,15 @@ def schema() -> str:
 
 
 def function_files() -> list[Path]:
-    return sorted(path for path in FOLDER.glob("*.sql") if path.name not in _NOT_FUNCTIONS)
+    """The types come first, since the functions' signatures name them."""
+    paths = (path for path in FOLDER.glob("*.sql") if path.name not in _NOT_FUNCTIONS)
+    return sorted(paths, key=lambda path: (path.name != "types.sql", path))
 
 
 @cache
 def functions() -> str:
     """The SQL that creates the functions. It has no comments, so that rewording one makes no new set."""
-    constants = vars(records) | vars(contract)
+    constants = vars(records) | vars(rotation) | vars(contract)
     text = "\n".join(_without_comments(path.read_text()) for path in function_files())
     return re.sub(r"\{([A-Z_]+)\}", lambda match: _literal(constants[match[1]]), text)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 from dibs.core.records import (
@@ -19,6 +20,8 @@ from dibs.core.records import (
     QueueCounts,
     Record,
     Reply,
+    Rule,
+    Share,
     Status,
     Step,
     Stored,
@@ -34,12 +37,15 @@ from dibs.stores.postgres.transactions import CallerTransactions
 
 T = TypeVar("T")
 
+_MOST_SUBSCRIPTIONS = 1_000  # that one store remembers having sent
+
 
 class PostgresStore:
     def __init__(self, settings: Settings) -> None:
         self._db = Database(settings)
         self._callers = CallerTransactions(self, self._db)
         self._handlers = HandlerTransactions(self._db)
+        self._subscriptions: set[str] = set()  # those whose names and queues the server has been sent
 
     def migrate(self) -> MigrationProgress:
         return self._db.migrate(self._db.deadline())
@@ -64,9 +70,18 @@ class PostgresStore:
         return await self._callers.aenqueue(inserts, connection)
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
-        return cast(
-            Reply, self._db.call("exchange", wire.exchange(request), Reply, self._db.deadline(timeout))
-        )
+        deadline = self._db.deadline(timeout)
+        subscription = request.claim_request.subscription if request.claim_request else ""
+        if subscription in self._subscriptions:
+            with suppress(wire.UnknownSubscription):
+                args = wire.exchange(request, with_names=False)
+                return cast(Reply, self._db.call("exchange", args, Reply, deadline))
+        reply = cast(Reply, self._db.call("exchange", wire.exchange(request), Reply, deadline))
+        if subscription:
+            if len(self._subscriptions) >= _MOST_SUBSCRIPTIONS:
+                self._subscriptions.clear()
+            self._subscriptions.add(subscription)
+        return reply
 
     def await_write_lock(self, timeout: float) -> None:
         """The server queues its callers, so there is no turn to wait for."""
@@ -79,6 +94,12 @@ class PostgresStore:
 
     def pause(self, queue: str, name: str, paused: bool) -> None:
         self._call(bool, "pause", queue=queue, name=name, paused=paused)
+
+    def set_share(self, request: str, key: str, weight: float | None) -> None:
+        self._call(bool, "set_share", request=request, key=key, weight=weight)
+
+    def set_limit(self, request: str, key: str, override: Rule | None) -> None:
+        self._call(bool, "set_limit", request=request, key=key, override=override)
 
     def log(self, task_id: str, token: str | None, request: str, data: bytes) -> Verdict:
         return self._call(Verdict, "log", task_id=task_id, token=token, request=request, data=data)
@@ -127,6 +148,9 @@ class PostgresStore:
 
     def limit_states(self, after: str, limit: int) -> list[LimitState]:
         return self._call(list[LimitState], "limit_states", after=after, limit=limit)
+
+    def shares(self, after: str, limit: int) -> list[Share]:
+        return self._call(list[Share], "shares", after=after, limit=limit)
 
     def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
         return self._call(tuple[int, list[KeyValue]], "key_values", kind=kind)

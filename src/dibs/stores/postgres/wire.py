@@ -12,7 +12,17 @@ import msgspec
 from msgspec.structs import asdict
 
 from dibs.core.fast_paths import allows_fast_insert, is_plain
-from dibs.core.records import Bundle, Exchange, InsertParams, Kind, Record, Step, Stored, Verdict
+from dibs.core.records import (
+    Bundle,
+    ClaimRequest,
+    Exchange,
+    InsertParams,
+    Kind,
+    Record,
+    Step,
+    Stored,
+    Verdict,
+)
 from dibs.errors import InvalidTask, KeyConflict, StoreUnavailable, unknown_parent
 from dibs.stores.contract import Store, read_answers
 
@@ -32,6 +42,10 @@ class Busy(StoreUnavailable):
 
 class Superseded(Exception):
     """The claim ended, or the step was saved, while a handler did its work."""
+
+
+class UnknownSubscription(Exception):
+    """The server has forgotten the names and queues of a claim's subscription. The call was undone."""
 
 
 def encode(args: Args) -> bytes:
@@ -91,8 +105,11 @@ def bundles(exported: Sequence[Bundle]) -> list[Args]:
     return [asdict(bundle) | {"plain": is_plain(bundle.record)} for bundle in exported]
 
 
-def exchange(request: Exchange) -> Args:
-    """The request, with its outcomes in the form that the header of `settle` in the SQL describes."""
+def exchange(request: Exchange, with_names: bool = True) -> Args:
+    """The request, with its outcomes in the form that the header of `settle` in the SQL describes.
+
+    Without `with_names`, its claim names only its subscription, and `UnknownSubscription` may be raised.
+    """
     columns, outcomes = None, request.outcomes
     if outcomes:
         others = {outcome.id for outcome in outcomes if outcome.kind is not Kind.COMPLETED}
@@ -102,7 +119,18 @@ def exchange(request: Exchange) -> Args:
             "results": [None if outcome.id in others else outcome.data for outcome in outcomes],
             "others": {n: asdict(outcome) for n, outcome in enumerate(outcomes) if outcome.id in others},
         }
-    return asdict(request) | {"outcomes": columns}
+    return asdict(request) | {
+        "outcomes": columns,
+        "claim_request": request.claim_request and _claim_request(request.claim_request, with_names),
+        "undelivered": request.undelivered and _claim_request(request.undelivered, with_names=False),
+    }
+
+
+def _claim_request(request: ClaimRequest, with_names: bool) -> Args:
+    fields = asdict(request) | {"subscription": request.subscription_id()}
+    if not with_names:
+        del fields["names"], fields["queues"]
+    return fields
 
 
 def decode(reply: bytes | str, shape: Any) -> Any:
@@ -116,6 +144,8 @@ def decode(reply: bytes | str, shape: Any) -> Any:
             raise unknown_parent(name, parent)
         case ["superseded"]:
             raise Superseded
+        case ["unknown_subscription"]:
+            raise UnknownSubscription
     raise Busy("PostgreSQL kept a lock too long; look for an open transaction with the same key or unique")
 
 

@@ -55,15 +55,11 @@ RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     _answer json := @check_step(_id, _token, _name);
     _answers text[];
-    t @tasks;
     _aliases jsonb;
 BEGIN
     IF _answer IS NULL THEN
         _answers := @enqueue(_inserts, _atomic);
-        -- A handler's transaction cannot be run again, but it may wait: it holds no key and no task.
-        PERFORM FROM @tasks WHERE id = _id AND _atomic FOR NO KEY UPDATE;
-        t := @lock_task(_id);
-        IF @token_verdict(t, _token) = 'ok' THEN
+        IF @wait_for_claim(_id, _token) THEN
             INSERT INTO @steps (at, task, name, aliases, value)
             SELECT @now(), _id, _name, coalesce(jsonb_object_agg(asked, answer), '{}'), _value
             FROM unnest(ARRAY(SELECT id FROM @inserts(_inserts)), _answers) u(asked, answer)

@@ -36,6 +36,7 @@ BEGIN
         IF _refusal->>0 = 'retry' AND @clock() < _until THEN
             _keys := _keys || (_refusal->>1)::text[];
             _ids := _ids || (_refusal->>2)::text[];
+            _args := _args || (_refusal->>3)::jsonb;
         ELSIF _renews THEN
             -- Renewals wait only briefly for the work that came with them, and then go without it.
             _args := _args || '{"urgent": true}';
@@ -48,7 +49,7 @@ BEGIN
     COMMIT;
 END $$;
 
--- Runs the operation `_op` with its `_args`, and writes the counts and limits that it changed. `_clock`
+-- Runs the operation `_op` with its `_args`, and writes the counts that it changed. `_clock`
 -- stands in for the time in tests, and `_lock_timeout` is in milliseconds. It first waits for the `_keys` and
 -- the tasks `_ids`. Returns [refusal, value]; a refusal leaves the surrounding transaction as it was.
 -- A queue's statistics are always out of date, so the settings leave the planner no choice but the indexes.
@@ -65,8 +66,7 @@ DECLARE
     _set text;
 BEGIN
     _set := set_config('lock_timeout', _lock_timeout::text, true) || set_config('dibs.keys', '{}', true)
-        || set_config('dibs.counts', '', true) || set_config('dibs.notify', '', true)
-        || set_config('dibs.limit_states', '', true);
+        || set_config('dibs.counts', '', true) || set_config('dibs.notify', '', true);
     IF _keys IS NOT NULL OR _ids IS NOT NULL THEN
         PERFORM @wait_for_locks(_keys, _ids);
     END IF;
@@ -75,9 +75,6 @@ BEGIN
     END IF;
     _set := set_config('dibs.now', coalesce(_clock, @clock())::text, true);
     _value := @dispatch(_op, _args);
-    IF current_setting('dibs.limit_states') <> '' THEN
-        PERFORM @flush_limit_states();
-    END IF;
     _set := @flush_counts();
     IF current_setting('dibs.notify') <> '' THEN
         _set := @send_notification(_op = 'join');
@@ -105,6 +102,10 @@ BEGIN
         WHEN 'change' THEN RETURN @change(_args->'change');
         WHEN 'signal' THEN RETURN to_json(@signal(_id, _name, @bytes(_args->>'value')));
         WHEN 'pause' THEN RETURN @pause(_args->>'queue', _name, (_args->'paused')::bool);
+        WHEN 'set_share' THEN
+            RETURN @set_share(_args->>'request', _args->>'key', (_args->>'weight')::float8);
+        WHEN 'set_limit' THEN
+            RETURN @set_limit(_args->>'request', _args->>'key', nullif(_args->'override', 'null'));
         WHEN 'log' THEN RETURN to_json(@log(_id, _token, _args->>'request', @bytes(_args->>'data')));
         WHEN 'progress' THEN RETURN to_json(@progress(_id, _token, @bytes(_args->>'data')));
         WHEN 'check_step' THEN RETURN @check_step(_id, _token, _name);
@@ -122,7 +123,7 @@ BEGIN
         );
         WHEN 'key_values' THEN RETURN json_build_array(@now(), @key_values_of(_args->>'kind'));
         -- The other reads must show the tasks that callers' transactions have committed.
-        ELSE PERFORM @admit_arrivals(), @flush_limit_states(), @merge_counts();
+        ELSE PERFORM @admit_arrivals(true), @merge_counts();
     END CASE;
     CASE _op
         WHEN 'statuses' THEN RETURN @statuses(@texts(_args->'ids'));
@@ -135,6 +136,7 @@ BEGIN
         WHEN 'detail' THEN RETURN @detail(_id, (_args->'slim')::bool, (_args->'history')::bool);
         WHEN 'queue_counts' THEN RETURN @queue_counts();
         WHEN 'limit_states' THEN RETURN @limit_states(_args->>'after', (_args->'limit')::bigint);
+        WHEN 'shares' THEN RETURN @shares_after(_args->>'after', (_args->'limit')::bigint);
         WHEN 'dump' THEN RETURN @dump((_args->'after')::bigint, (_args->'limit')::bigint);
     END CASE;
 END $$;

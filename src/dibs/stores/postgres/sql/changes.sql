@@ -5,25 +5,46 @@
 CREATE FUNCTION @change(_change jsonb) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     _key text := 'change:' || (_change->>'request');
+    _action text := _change->>'action';
     _ids text[] := @texts(_change->'ids');
-    _verdicts json;
-    _cancels bigint;
+    _verdicts text[] := '{}';
+    _changed text[];
+    _id text;
+    t @tasks;
 BEGIN
-    PERFORM @lock_namespace();
-    _verdicts := @receipt(_key);
-    IF _verdicts IS NULL THEN
-        PERFORM @admit_arrivals();
-        _ids := @within_change(_ids, _related => _change->>'action' <> 'cancel');
-        _cancels := (SELECT count(*) FROM @cancelled_leases WHERE task = ANY (_ids));
-        _verdicts := to_json(ARRAY(SELECT @change_one(_change, @admit(id)) FROM unnest(_ids) id));
-        _cancels := (SELECT count(*) FROM @cancelled_leases WHERE task = ANY (_ids)) - _cancels;
-        UPDATE @meta SET cancels = cancels + _cancels WHERE _cancels > 0;
-        PERFORM @put_receipt(_key, _verdicts::text), @settle_edges({BATCH_SIZE});
+    -- A resend may overtake the first try.
+    PERFORM @lock_keys(ARRAY['request ' || (_change->>'request')]);
+    IF @receipt(_key) IS NOT NULL THEN
+        RETURN @receipt(_key);
     END IF;
-    RETURN _verdicts;
+    PERFORM @admit_arrivals(true);
+    _ids := @within_change(_ids, _related => _action <> 'cancel');
+    PERFORM @lock_tasks(_ids);
+    IF _action = 'cancel' THEN
+        PERFORM @admit(array_agg(id)) FROM @tasks WHERE id = ANY (_ids) AND place || '' = 'arriving';
+    END IF;
+    FOREACH _id IN ARRAY _ids LOOP
+        t := @lock_task(_id);
+        -- Tasks are cancelled together at the end, so one that is named twice has not ended yet.
+        IF _action = 'cancel' AND _id = ANY (_changed) THEN
+            SELECT 'cancelled', 'final', @now() INTO t.status, t.place, t.finished_at;
+        END IF;
+        _verdicts := _verdicts || @change_one(_change, t);
+        IF _verdicts[cardinality(_verdicts)] = 'ok' THEN
+            _changed := _changed || _id;
+        END IF;
+    END LOOP;
+    IF _action = 'cancel' THEN
+        PERFORM @cancel_all(_changed, 'cancelled', @bytes(_change->>'error'));
+    ELSIF _action <> 'delete' THEN
+        PERFORM @resume(_changed);
+    END IF;
+    PERFORM @put_receipt(_key, to_json(_verdicts)::text), @settle_edges({BATCH_SIZE});
+    RETURN to_json(_verdicts);
 END $$;
 
--- Applies `_change` to the locked task `t`. Returns the Verdict.
+-- Returns the Verdict on `_change` for the locked task `t`. If that is 'ok', it has deleted or reset the
+-- task, or the caller is to cancel it.
 CREATE FUNCTION @change_one(_change jsonb, t @tasks) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     _action text := _change->>'action';
@@ -38,7 +59,6 @@ BEGIN
     ELSIF (t.place = 'final') = (_action = 'cancel') THEN
         RETURN 'wrong_state';
     ELSIF _action = 'cancel' THEN
-        PERFORM @cancel(t, 'cancelled', @bytes(_change->>'error'));
         RETURN 'ok';
     ELSIF _action = 'delete' THEN
         RETURN CASE WHEN @delete(t.id) IS NULL THEN 'needed' ELSE 'ok' END;
@@ -47,16 +67,20 @@ BEGIN
     ) THEN
         RETURN 'needed';
     END IF;
-    RETURN @restart(t, 'replayed', _action = 'replay_fresh' OR t.status = 'completed');
+    RETURN @reset(t, 'replayed', _action = 'replay_fresh' OR t.status = 'completed');
 END $$;
 
 -- Keeps `_value` as the step `_name` of the task `_id`, and wakes the task if it awaits it. Returns the
 -- Verdict.
 CREATE FUNCTION @signal(_id text, _name text, _value bytea) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
-    t @tasks := @admit(_id);
-    _kept bytea := (SELECT value FROM @steps WHERE task = _id AND name = _name);
+    t @tasks;
+    _kept bytea;
 BEGIN
+    -- A task that is arriving may be about to fail with its parent.
+    PERFORM @admit_arrivals(true) FROM @tasks WHERE id = _id AND place || '' = 'arriving';
+    t := @lock_task(_id);
+    _kept := (SELECT value FROM @steps WHERE task = _id AND name = _name);
     IF t.id IS NULL THEN
         RETURN 'missing';
     ELSIF _kept IS NOT NULL THEN
@@ -66,7 +90,7 @@ BEGIN
     END IF;
     INSERT INTO @steps (at, task, name, aliases, value) VALUES (@now(), _id, _name, '{}', _value);
     IF t.place = 'blocked' AND t.awaits = _name THEN
-        PERFORM @unblock(t);
+        PERFORM @schedule(ARRAY[_id]);
     END IF;
     RETURN 'ok';
 END $$;
@@ -76,6 +100,7 @@ CREATE FUNCTION @pause(_queue text, _name text, _paused bool) RETURNS json LANGU
 BEGIN
     IF _paused THEN
         INSERT INTO @pauses (queue, name) VALUES (_queue, _name) ON CONFLICT DO NOTHING;
+        PERFORM @wake_limits_for_pause();
     ELSE
         DELETE FROM @pauses WHERE queue = _queue AND name = _name;
         PERFORM @notify();

@@ -1,114 +1,270 @@
--- Claiming: look at the best ready tasks, lock those that nobody else is taking, and take them.
+-- Claiming: choose the best ready tasks, lock those that nobody else is taking, and take them.
+-- A claim passes over whatever another call has locked.
 
--- Returns a row for each pause that covers the lane of `_queue` and `_name`.
-CREATE FUNCTION @paused(_queue text, _name text) RETURNS TABLE (paused bool) LANGUAGE sql STABLE AS $$
-    SELECT true FROM @pauses p WHERE p.queue IN ('', _queue) AND p.name IN ('', _name)
-$$;
+-- Answers `_claim_request`, from its receipt if it is a resend. The receipt holds the turn, a space and the
+-- ids. Returns the ids of the tasks, their Jobs, and whether to ask again at once. If all that it could take
+-- is locked, it has the call wait and start again, unless the call `_has_outcomes` that this would hold up.
+CREATE FUNCTION @claim(_claim_request jsonb, _has_outcomes bool) RETURNS @claimed LANGUAGE plpgsql AS $$
+DECLARE
+    _key text := 'claim:' || (_claim_request->>'requester');
+    _turn bigint := _claim_request->'turn';
+    _receipt text := @receipt(_key);
+    _done text;
+    sub @subscription;
+    c @claimed := ('{}', '{}', jsonb_array_length(_claim_request->'tokens'), _claim_request->'max_bytes', false, NULL, NULL);
+BEGIN
+    IF split_part(_receipt, ' ', 1)::bigint >= _turn THEN
+        c.ids := @renew_claimed(_claim_request);
+        c.jobs := ARRAY(SELECT (SELECT @job(x) FROM @tasks x WHERE id = i) FROM unnest(c.ids) i);
+        RETURN c;
+    END IF;
+    sub := @subscribe(_claim_request);
+    c := coalesce(@claim_plain(_claim_request, sub, c), @claim_in_turn(_claim_request, sub, c));
+    IF c.room > 0 AND c.bytes_left > 0 AND coalesce(c.busy_task, c.busy_limit) IS NOT NULL THEN
+        IF c.ids = '{}' AND NOT _has_outcomes AND NOT c.more THEN
+            PERFORM @retry(
+                CASE WHEN c.busy_limit IS NOT NULL THEN ARRAY['limit ' || c.busy_limit] END,
+                CASE WHEN c.busy_task IS NOT NULL THEN ARRAY[c.busy_task] END
+            );
+        END IF;
+        c.more := true;
+    END IF;
+    IF c.ids <> '{}' OR (_claim_request->'repeat')::bool THEN
+        _done := @put_receipt(_key, _turn || ' ' || c.ids::text);
+    END IF;
+    RETURN c;
+END $$;
 
--- Claims for `_claim_request` the tasks at `_rows`, in order, until it has `_room` of them or their payloads
--- reach `_bytes_left`. They get the tokens that follow the first `_used`. Without `_checked`, which says that
--- the caller holds the namespace's lock and has looked at their options, it takes only plain tasks.
--- Returns their ids, their Jobs and the bytes that are left.
-CREATE FUNCTION @take(
-    _claim_request jsonb, _rows tid[], _room int, _used int, _checked bool, INOUT _bytes_left bigint,
-    OUT _ids text[], OUT _jobs json[]
-) LANGUAGE plpgsql AS $$
+-- The fast claim, for when no limit is to be reviewed and the first groups have no fair key and no limits.
+-- Their tasks then simply go by priority and age. Returns `c` with the tasks that it took for
+-- `_claim_request` and its subscription `sub`, or null if it leaves the claim to `claim_in_turn`.
+CREATE FUNCTION @claim_plain(_claim_request jsonb, sub @subscription, c @claimed) RETURNS @claimed
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now bigint := @now();
+    _head_count int := 8;
+    _task_count int := c.room; -- It grows while other claims are taking the first tasks.
+    _heads @heads[];
+    _lanes @head_change[];
+    _last @head_entry; -- the last head that was read, if there may be more
+    _best tid[];
+    _unsuited bool;
+    _done text;
+    got record;
+BEGIN
+    IF sub.reviews_due THEN
+        RETURN NULL;
+    END IF;
+    LOOP
+        _heads := @open_heads(sub, @first_gap(), _head_count);
+        IF _heads = '{}' OR c.room = 0 THEN
+            RETURN c;
+        END IF;
+        _last := (_heads[_head_count].rank, 0, _heads[_head_count].run_at, _heads[_head_count].seq, 0, 1);
+        SELECT array_agg((queue, name, 0, NULL, NULL)::@head_change), bool_or(group_id <> 0)
+        INTO _lanes, _unsuited FROM (SELECT DISTINCT queue, name, group_id FROM unnest(_heads)) distinct_groups;
+        IF _unsuited OR _head_count > _task_count + {BATCH_SIZE} THEN
+            RETURN NULL;
+        END IF;
+        -- Only tasks up to the last head are sure to come before those of the groups that were not read.
+        SELECT array_agg(ctid), bool_or(wake_at <= _now) INTO _best, _unsuited FROM (
+            SELECT x.ctid, x.wake_at FROM unnest(_lanes) l, LATERAL (
+                SELECT ctid, priority, run_at, seq, wake_at FROM @tasks
+                WHERE queue = l.queue AND name = l.name AND group_id = 0 AND place = 'ready'
+                    AND (-priority, run_at, seq) <= (
+                        coalesce(_last.rank, 9223372036854775807), coalesce(_last.run_at, 0), coalesce(_last.seq, 0)
+                    )
+                ORDER BY -priority, run_at, seq LIMIT _task_count
+            ) x ORDER BY -x.priority, x.run_at, x.seq LIMIT _task_count
+        ) best;
+        IF _unsuited THEN
+            RETURN NULL;
+        ELSIF _last.rank IS NOT NULL AND coalesce(cardinality(_best), 0) < _task_count THEN
+            -- Read as many heads as would give enough tasks at this rate.
+            _head_count := greatest(
+                _head_count + _head_count / 2, 1 + _head_count * _task_count / greatest(cardinality(_best), _head_count)
+            );
+            CONTINUE;
+        ELSIF _last.rank IS NOT NULL AND (@open_heads(sub, @gap(_last.rank, 1, 1), 1))[1].rank = _last.rank THEN
+            RETURN NULL; -- Fair keys share the turns at that priority.
+        END IF;
+        got := @lock_ready(_best, c.room, c.bytes_left);
+        EXIT WHEN got.filled OR coalesce(cardinality(_best), 0) < _task_count;
+        _task_count := 2 * _task_count;
+    END LOOP;
+
+    IF NOT got.filled AND cardinality(got.addresses) < cardinality(_best) THEN
+        c.busy_task := (SELECT id FROM @tasks WHERE ctid = ANY (_best) AND ctid <> ALL (got.addresses) LIMIT 1);
+        c.more := c.busy_task IS NULL; -- It has changed since it was read.
+    END IF;
+    IF sub.has_cursors THEN
+        _done := @move_cursors_to_no_key(sub, got.addresses);
+    END IF;
+    c.bytes_left := got._bytes_left;
+    c := @take(_claim_request, sub, got.addresses, c);
+    _done := @write_heads(_lanes, _may_have_grown => false);
+    RETURN c;
+END $$;
+
+-- Locks those of the tasks at `_addresses` that are free and still ready, in order, until it has `_room` of
+-- them or their payloads reach `_bytes_left`. Returns their addresses, the bytes that are left, and whether it
+-- met one of those bounds.
+CREATE FUNCTION @lock_ready(_addresses tid[], _room int, INOUT _bytes_left bigint, OUT addresses tid[], OUT filled bool)
+LANGUAGE plpgsql AS $$
+DECLARE
+    _sizes int[];
+    _size bigint;
+BEGIN
+    SELECT coalesce(array_agg(ctid), '{}'), array_agg(size), coalesce(sum(size), 0)
+    INTO addresses, _sizes, _size FROM (
+        SELECT x.* FROM unnest(_addresses) a, LATERAL (
+            SELECT ctid, octet_length(payload) AS size FROM @tasks WHERE ctid = a AND place || '' = 'ready'
+            FOR NO KEY UPDATE SKIP LOCKED
+        ) x LIMIT _room
+    ) free;
+    IF _size >= _bytes_left AND _size > 0 THEN
+        SELECT addresses[:n] INTO addresses
+        FROM (SELECT n, sum(size) OVER (ORDER BY n) FROM unnest(_sizes) WITH ORDINALITY u(size, n)) sums
+        WHERE sum >= _bytes_left ORDER BY n LIMIT 1;
+    END IF;
+    _bytes_left := _bytes_left - _size;
+    filled := cardinality(addresses) = _room OR _bytes_left <= 0;
+END $$;
+
+-- The general claim: reviews the limits that are due, has `choose_tasks` decide, and writes its decisions.
+-- Returns `c` with the tasks that it took for `_claim_request` and its subscription `sub`.
+CREATE FUNCTION @claim_in_turn(_claim_request jsonb, sub @subscription, c @claimed) RETURNS @claimed
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now bigint := @now();
+    _turns record := @lock_cursors(sub);
+    _cursors bigint[] := _turns.cursors;
+    _limits @limits[];
+    _done text;
+    chosen record;
+    review record;
+    lim @limits;
+BEGIN
+    -- Writing the decisions can make other tasks ready, so there may be a few more passes.
+    FOR _pass IN 1 .. 4 LOOP
+        chosen := @choose_tasks(sub, c.room, c.bytes_left, _cursors, ARRAY(
+            SELECT due FROM @limits due WHERE review_at <= _now
+            ORDER BY review_at LIMIT {BATCH_SIZE} FOR UPDATE SKIP LOCKED
+        ));
+        _cursors := chosen._cursors;
+        _limits := chosen._limits;
+        c.bytes_left := chosen._bytes_left;
+        c.busy_limit := chosen.busy_limit;
+        c := @take(_claim_request, sub, chosen.starts, c);
+        IF chosen.backlog IS NOT NULL THEN
+            UPDATE @tasks SET place = 'backlog', gate = b.gate
+            FROM unnest(chosen.backlog, chosen.gates) b(address, gate) WHERE ctid = b.address;
+        END IF;
+        _done := @write_heads(ARRAY(
+            SELECT (queue, name, group_id, waits_at, CASE WHEN limit_keys IS NOT NULL THEN closed END)::@head_change
+            FROM unnest(chosen.visited)
+        ), _may_have_grown => false);
+
+        c.more := chosen.expired IS NOT NULL;
+        FOR i IN 1 .. cardinality(_limits) LOOP
+            lim := _limits[i];
+            IF NOT (lim.has_waiters OR lim.has_backlog) OR NOT @has_slots(lim, 1) THEN
+                lim.review_at := NULL;
+            ELSIF chosen.gave_up OR chosen.busy_limit IS NOT NULL THEN
+                lim.review_at := @review_now(lim, _now); -- Its review may have been cut short.
+            ELSE
+                review := @end_review(lim, chosen.first_waiters[i]);
+                lim := review.lim;
+                c.more := c.more OR review.opened;
+            END IF;
+            _limits[i] := lim;
+        END LOOP;
+        _done := @save_limits(_limits);
+        IF chosen.expired IS NOT NULL THEN
+            PERFORM @cancel_all(ARRAY(SELECT id FROM @tasks WHERE ctid = ANY (chosen.expired)), 'expired', {EXPIRED});
+        END IF;
+        c.more := c.more AND c.room > 0 AND c.bytes_left > 0;
+        EXIT WHEN NOT c.more OR chosen.gave_up OR cardinality(chosen.expired) > {BATCH_SIZE} / 4;
+    END LOOP;
+    _done := @save_cursors(sub, _cursors, _turns.address);
+    c.more := c.more OR chosen.gave_up IS TRUE AND chosen.busy_limit IS NULL;
+
+    IF c.room > 0 AND NOT c.more THEN
+        -- A group that seemed empty may have tasks that were locked, and a review that is due may be another's.
+        c.busy_task := (
+            SELECT t.id FROM unnest(chosen.visited) g, @first_ready(g.queue, g.name, g.group_id) t
+            WHERE g.wanted AND (g.entry).seq IS NULL LIMIT 1
+        );
+        IF c.busy_limit IS NULL THEN
+            c.busy_limit := (SELECT key FROM @limits WHERE review_at <= _now ORDER BY review_at LIMIT 1);
+        END IF;
+    END IF;
+    RETURN c;
+END $$;
+
+-- Starts the locked, ready tasks at `_addresses` for `_claim_request` and its subscription `sub`. They get
+-- the next tokens, in order. Returns `c` with them added.
+CREATE FUNCTION @take(_claim_request jsonb, sub @subscription, _addresses tid[], c @claimed) RETURNS @claimed
+LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
     _worker text := _claim_request->>'worker';
     _lease bigint := _claim_request->'lease';
     _tokens jsonb := _claim_request->'tokens';
-    _max_attempts jsonb := _claim_request->'names';
-    _locked tid[];
-    _statuses text[];
-    _sizes int[];
-    _size bigint;
+    _tokens_used int := cardinality(c.ids);
+    _ids text[];
+    _jobs json[];
+    _counts json;
+    _done text;
 BEGIN
-    SELECT array_agg(ctid), array_agg(status), array_agg(size), sum(size)
-    INTO _locked, _statuses, _sizes, _size FROM (
-        SELECT x.* FROM unnest(_rows) r, LATERAL (
-            SELECT ctid, status, octet_length(payload) AS size FROM @tasks
-            WHERE ctid = r AND place || '' = 'ready' AND (plain OR _checked)
-            FOR NO KEY UPDATE SKIP LOCKED
-        ) x LIMIT _room
-    ) chosen;
-    IF _locked IS NULL THEN
-        RETURN;
+    IF _addresses = '{}' THEN
+        RETURN c;
     END IF;
-    IF _size >= _bytes_left THEN
-        SELECT _locked[:n], _statuses[:n] INTO _locked, _statuses
-        FROM (SELECT n, sum(size) OVER (ORDER BY n) FROM unnest(_sizes) WITH ORDINALITY u(size, n)) sums
-        WHERE sum >= _bytes_left ORDER BY n LIMIT 1;
-    END IF;
-    _bytes_left := _bytes_left - _size;
     WITH chosen AS MATERIALIZED (
-        SELECT u.address, u.status, u.n::int, nextval('@fence') AS fence
-        FROM unnest(_locked, _statuses) WITH ORDINALITY u(address, status, n)
+        SELECT u.address, u.n::int, nextval('@fence') AS fence,
+            (SELECT status = 'queued' FROM @tasks WHERE ctid = u.address) AS was_queued
+        FROM unnest(_addresses) WITH ORDINALITY u(address, n)
     ), taken AS (
         UPDATE @tasks x SET
-            status = 'running', place = 'leased', token = _tokens->>(_used + c.n - 1), fence = c.fence,
+            status = 'running', place = 'leased', token = _tokens->>(_tokens_used + u.n - 1), fence = u.fence,
             worker = _worker, lease = _lease, started_at = _now, wake_at = _now + _lease,
-            attempts = x.attempts + 1, claims = x.claims + 1, gate = NULL, awaits = NULL,
-            max_attempts = coalesce(x.max_attempts, nullif((_max_attempts->>x.name)::bigint, 0))
-        FROM chosen c
-        WHERE x.ctid = c.address AND x.place || '' = 'ready' AND x.status IN ('queued', 'retry_scheduled')
+            attempts = x.attempts + 1, claims = x.claims + 1, awaits = NULL,
+            max_attempts = coalesce(x.max_attempts, nullif((sub.names->>x.name)::bigint, 0))
+        FROM chosen u
+        WHERE x.ctid = u.address AND x.place || '' = 'ready' AND x.status IN ('queued', 'retry_scheduled')
             AND coalesce(x.wake_at > _now, true)
-        RETURNING c.n, c.status, x.id, x.queue, x.name, greatest(0, _now - x.run_at) AS waited, @job(x) AS job
-    ), counted AS MATERIALIZED (
-        SELECT @count(queue, name, status, -count(*)), @count(queue, name, 'running', count(*)),
-            @count(queue, name, '+started', count(*)), @count(queue, name, '+wait_time', sum(waited)::bigint)
-        FROM taken GROUP BY queue, name, status
+        RETURNING u.n, u.was_queued, x.id, x.queue, x.name, greatest(0, _now - x.run_at) AS waited, @job(x) AS job
     )
-    SELECT array_agg(id), array_agg(job) INTO _ids, _jobs FROM (SELECT id, job FROM taken ORDER BY n) ordered
-    WHERE (SELECT count(*) FROM counted) > 0;
-    IF cardinality(_ids) IS DISTINCT FROM cardinality(_locked) THEN
+    SELECT array_agg(id), array_agg(job), (
+        SELECT json_agg(by_lane) FROM (
+            SELECT queue, name, -count(*) FILTER (WHERE was_queued) AS queued,
+                -count(*) FILTER (WHERE NOT was_queued) AS retry_scheduled, count(*) AS running,
+                count(*) AS total_started, sum(waited) AS total_wait_time
+            FROM taken GROUP BY queue, name
+        ) by_lane
+    ) INTO _ids, _jobs, _counts FROM (SELECT id, job FROM taken ORDER BY n) ordered;
+    IF cardinality(_ids) IS DISTINCT FROM cardinality(_addresses) THEN
         RAISE serialization_failure USING MESSAGE = 'a claim changed other tasks than it chose';
     END IF;
-END $$;
-
--- Answers `_claim_request`: by `search`, which is given `_may_wait`, or if it is a resend, from its receipt.
--- The receipt holds the turn, a space and the ids. Returns the same as `search`.
-CREATE FUNCTION @claim(
-    _claim_request jsonb, _may_wait bool, OUT _ids text[], OUT _jobs json[], OUT _stopped bool
-) LANGUAGE plpgsql AS $$
-DECLARE
-    _key text := 'claim:' || (_claim_request->>'requester');
-    _turn bigint := _claim_request->'turn';
-    _receipt text := @receipt(_key);
-    _last_turn bigint := split_part(_receipt, ' ', 1);
-    _done text;
-    got record;
-BEGIN
-    IF _last_turn IS NULL OR _last_turn < _turn THEN
-        got := @search(_claim_request, _may_wait);
-        _ids := got._ids;
-        _jobs := got._jobs;
-        _stopped := got._stopped;
-        IF _ids <> '{}' OR (_claim_request->'repeat')::bool THEN
-            _done := @put_receipt(_key, _turn || ' ' || _ids::text);
-        END IF;
-        RETURN;
-    END IF;
-    _ids := @renew_claimed(_claim_request);
-    _jobs := ARRAY(SELECT (SELECT @job(x) FROM @tasks x WHERE id = i) FROM unnest(_ids) i);
-    _stopped := false;
+    _done := @add_counts(_counts);
+    c.ids := c.ids || _ids;
+    c.jobs := c.jobs || _jobs;
+    c.room := c.room - cardinality(_ids);
+    RETURN c;
 END $$;
 
 -- Renews the tasks that an earlier try of `_claim_request` took and still holds. Returns their ids.
 CREATE FUNCTION @renew_claimed(_claim_request jsonb) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     _receipt text := @receipt('claim:' || (_claim_request->>'requester'));
+    _ids text[] := substr(_receipt, strpos(_receipt, ' ') + 1);
     _held text[] := '{}';
     _id text;
     _token text;
 BEGIN
     IF split_part(_receipt, ' ', 1) = _claim_request->>'turn' THEN
-        PERFORM @lock_namespace();
-        FOR _id, _token IN
-            SELECT id, token FROM unnest(
-                substr(_receipt, strpos(_receipt, ' ') + 1)::text[], @texts(_claim_request->'tokens')
-            ) u(id, token)
-        LOOP
+        PERFORM @lock_tasks(_ids);
+        FOR _id, _token IN SELECT * FROM unnest(_ids, @texts(_claim_request->'tokens')) LOOP
             UPDATE @tasks SET wake_at = @now() + lease
             WHERE id = _id AND token = _token AND place || '' = 'leased';
             IF FOUND THEN
@@ -117,100 +273,4 @@ BEGIN
         END LOOP;
     END IF;
     RETURN _held;
-END $$;
-
--- Claims the best ready tasks for `_claim_request`. With `_may_wait` it waits for a locked task rather than
--- claim none. Returns their ids, their Jobs, and whether it stopped after passing over a whole batch.
-CREATE FUNCTION @search(
-    _claim_request jsonb, _may_wait bool, OUT _ids text[], OUT _jobs json[], OUT _stopped bool
-) LANGUAGE plpgsql AS $$
-DECLARE
-    _now bigint := @now();
-    _wanted int := jsonb_array_length(_claim_request->'tokens');
-    _only_names jsonb := nullif(_claim_request->'names', 'null');
-    _only_queues jsonb := nullif(_claim_request->'queues', 'null');
-    _queues text[];
-    _names text[];
-    _reach int := _wanted; -- how many of the best tasks to look at
-    _passed int := 0; -- tasks found expired, or stopped by a limit
-    _rows tid[];
-    _guarded text[]; -- for each, its id if a limit or an expiry has to be looked at
-    _first text;
-    _unguarded int;
-    _all_plain bool;
-    _bytes_left bigint := _claim_request->'max_bytes';
-    _full_limit text;
-    got record;
-    t @tasks;
-BEGIN
-    _ids := '{}';
-    _jobs := '{}';
-    SELECT array_agg(queue), array_agg(name) INTO _queues, _names
-    FROM (SELECT DISTINCT queue, name FROM @lanes) l
-    WHERE coalesce(_only_names ? name, true) AND coalesce(_only_queues ? queue, true)
-        AND NOT EXISTS (SELECT FROM @paused(queue, name));
-    WHILE cardinality(_ids) < _wanted AND _bytes_left > 0 AND _passed < {BATCH_SIZE} LOOP
-        SELECT array_agg(ctid), array_agg(guarded), bool_and(plain) INTO _rows, _guarded, _all_plain FROM (
-            SELECT x.ctid, x.guarded, x.plain FROM unnest(_queues, _names) l(queue, name), LATERAL (
-                SELECT ctid, priority, run_at, seq, plain,
-                    CASE WHEN gate IS NOT NULL OR wake_at <= _now THEN id END AS guarded
-                FROM @tasks WHERE queue = l.queue AND name = l.name AND place = 'ready'
-                ORDER BY -priority, run_at, seq LIMIT _reach
-            ) x ORDER BY -x.priority, x.run_at, x.seq LIMIT _reach
-        ) best;
-        EXIT WHEN _rows IS NULL;
-        -- The tasks before the first guarded one are taken together, and that one by itself.
-        _first := (array_remove(_guarded, NULL))[1];
-        _unguarded := CASE
-            WHEN _first IS NULL THEN cardinality(_rows) ELSE array_position(_guarded, _first) - 1
-        END;
-        IF NOT _all_plain THEN
-            PERFORM @lock_namespace();
-        END IF;
-        IF _unguarded > 0 THEN
-            got := @take(
-                _claim_request, _rows[:_unguarded], _room => _wanted - cardinality(_ids),
-                _used => cardinality(_ids), _checked => NOT _all_plain, _bytes_left => _bytes_left
-            );
-            _bytes_left := got._bytes_left;
-            _ids := _ids || got._ids;
-            _jobs := _jobs || got._jobs;
-        END IF;
-        EXIT WHEN cardinality(_ids) = _wanted OR _bytes_left <= 0;
-        IF _first IS NULL AND _unguarded < _reach THEN
-            EXIT WHEN _ids <> '{}' OR NOT _may_wait;
-            -- Every task is locked, but perhaps not by a claim. Wait and see, before replying with none.
-            PERFORM @lock_namespace(), @lock_task((SELECT id FROM @tasks WHERE ctid = _rows[1]));
-            CONTINUE;
-        END IF;
-        -- Look further if others are taking these tasks. Look less far at a task behind a limit, because
-        -- taking it can let a better task into the lane.
-        _reach := CASE WHEN _first IS NULL THEN 2 * _reach ELSE _unguarded + 1 END;
-        CONTINUE WHEN _first IS NULL;
-
-        PERFORM @lock_namespace();
-        t := @lock_task(_first);
-        CONTINUE WHEN t.place IS DISTINCT FROM 'ready';
-        IF t.wake_at <= _now THEN
-            _passed := _passed + 1;
-            PERFORM @cancel(t, 'expired', {EXPIRED});
-            CONTINUE;
-        END IF;
-        _full_limit := @spend(t.limits, t.cost);
-        IF _full_limit IS NULL THEN
-            got := @take(
-                _claim_request, ARRAY(SELECT ctid FROM @tasks WHERE id = t.id), _room => 1,
-                _used => cardinality(_ids), _checked => true, _bytes_left => _bytes_left
-            );
-            _bytes_left := got._bytes_left;
-            _ids := _ids || got._ids;
-            _jobs := _jobs || got._jobs;
-        ELSE
-            _passed := _passed + 1;
-            UPDATE @tasks SET place = 'backlog', gate = _full_limit WHERE id = t.id;
-            PERFORM @refresh_head(_full_limit, t.queue, t.name);
-        END IF;
-        PERFORM @refresh_head(nullif(t.gate, _full_limit), t.queue, t.name);
-    END LOOP;
-    _stopped := _passed >= {BATCH_SIZE};
 END $$;

@@ -1,29 +1,29 @@
 -- Counts. A call gathers its changes in a setting, and writes them at its end to rows that nobody else holds.
 
--- Adds `_n` to the count `_what` of the lane of `_queue` and `_name`.
-CREATE FUNCTION @count(_queue text, _name text, _what text, _n bigint) RETURNS void LANGUAGE plpgsql AS $$
+-- Adds the `_changes`, a list of objects that each have a queue, a name, and some columns of `lane_counts`.
+CREATE FUNCTION @add_counts(_changes json) RETURNS void LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    _items text := left(substr(_changes::text, 2), -1);
+    _done text;
 BEGIN
-    IF octet_length(set_config('dibs.counts',
-        current_setting('dibs.counts') || ',' || json_build_array(_queue, _name, _what, _n), true)) > 8000
+    IF _items <> ''
+        AND octet_length(set_config('dibs.counts', current_setting('dibs.counts') || ',' || _items, true)) > 8000
     THEN
-        PERFORM @flush_counts();
+        _done := @flush_counts();
     END IF;
+END $$;
+
+-- Adds `_n` to the column `_what` of the lane of `_queue` and `_name`.
+CREATE FUNCTION @count(_queue text, _name text, _what text, _n bigint) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _done text := @add_counts(json_build_array(json_build_object('queue', _queue, 'name', _name, _what, _n)));
+BEGIN
 END $$;
 
 -- Adds one to the tally `_what` of the lane of the task `t`.
 CREATE FUNCTION @tally(t @tasks, _what text) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM @count(t.queue, t.name, '+' || _what, 1);
-END $$;
-
--- Counts `_n` more tasks in `_status` and `_place` in the lane of `_queue` and `_name`.
-CREATE FUNCTION @count_in(_queue text, _name text, _status text, _place text, _n bigint) RETURNS void
-LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM @count(_queue, _name, _status, _n);
-    IF _place = 'timer' THEN
-        PERFORM @count(_queue, _name, 'timer', _n);
-    END IF;
+    PERFORM @count(t.queue, t.name, 'total_' || _what, 1);
 END $$;
 
 -- Returns the histogram's bucket for a run that `_took` this long.
@@ -31,70 +31,92 @@ CREATE FUNCTION @run_bucket(_took bigint) RETURNS int LANGUAGE sql IMMUTABLE AS 
     SELECT width_bucket(_took - 1, {RUN_BUCKETS})
 $$;
 
--- Tallies for the lane of `_queue` and `_name` `_n` completions in `_bucket`, which together `_took` this
--- long.
-CREATE FUNCTION @tally_runs(_queue text, _name text, _bucket int, _n bigint, _took bigint) RETURNS void
-LANGUAGE plpgsql AS $$
+-- Returns one row for each lane among the `_rows`, with the sums of their counts.
+CREATE FUNCTION @sum_by_lane(_rows @lane_counts[]) RETURNS SETOF @lane_counts LANGUAGE sql IMMUTABLE AS $$
+    SELECT false, queue, name,
+        sum(waiting)::bigint, sum(queued)::bigint, sum(running)::bigint, sum(retry_scheduled)::bigint,
+        sum(completed)::bigint, sum(dead_letter)::bigint, sum(cancelled)::bigint,
+        sum(upstream_failed)::bigint, sum(timer)::bigint, sum(total_started)::bigint,
+        sum(total_wait_time)::bigint, sum(total_completed)::bigint, sum(total_run_time)::bigint,
+        sum(total_retried)::bigint, sum(total_dead_letter)::bigint, sum(total_recovered)::bigint,
+        sum(total_stale)::bigint, sum(total_run_le_0)::bigint, sum(total_run_le_1)::bigint,
+        sum(total_run_le_2)::bigint, sum(total_run_le_3)::bigint, sum(total_run_le_4)::bigint,
+        sum(total_run_le_5)::bigint, sum(total_run_le_6)::bigint
+    FROM unnest(_rows) GROUP BY queue, name
+$$;
+
+-- Returns the counts of every lane, as one row for each.
+CREATE FUNCTION @lane_totals() RETURNS SETOF @lane_counts LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _rows @lane_counts[] := ARRAY(SELECT c FROM @lane_counts c);
 BEGIN
-    PERFORM @count(_queue, _name, '+completed', _n), @count(_queue, _name, '+run_time', _took),
-        @count(_queue, _name, '+run_le_' || _bucket, _n);
+    RETURN QUERY SELECT * FROM @sum_by_lane(_rows);
 END $$;
 
--- Writes the changes that `count` has gathered.
+-- Writes the changes that `add_counts` has gathered.
 CREATE FUNCTION @flush_counts() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _gathered text := current_setting('dibs.counts');
     -- At a stricter isolation level, updating a shared row would fail the caller's transaction.
     _unmerged bool := current_setting('transaction_isolation') <> 'read committed';
-    _rows tid[];
-    _sums bigint[];
-    c record;
+    _changes @lane_counts[];
+    _addresses tid[];
 BEGIN
     IF _gathered = '' THEN
         RETURN;
     END IF;
     _gathered := '[' || substr(_gathered, 2) || ']' || set_config('dibs.counts', '', true);
-    FOR c IN
-        SELECT s.*, (
-            SELECT ctid FROM @counts x
-            WHERE NOT _unmerged AND NOT x.unmerged
-                AND x.queue = s.queue AND x.name = s.name AND x.what = s.what
-            LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
-        ) AS address FROM (
-            SELECT e->>0 AS queue, e->>1 AS name, e->>2 AS what, sum((e->3)::bigint)::bigint AS n
-            FROM jsonb_array_elements(_gathered::jsonb) e GROUP BY 1, 2, 3
-        ) s WHERE s.n <> 0
-    LOOP
-        IF c.address IS NULL THEN
-            INSERT INTO @counts (n, unmerged, queue, name, what)
-            VALUES (c.n, _unmerged, c.queue, c.name, c.what);
-            INSERT INTO @lanes (queue, name) SELECT c.queue, c.name
-            WHERE NOT EXISTS (SELECT FROM @lanes l WHERE l.queue = c.queue AND l.name = c.name);
-        ELSE
-            _rows := _rows || c.address;
-            _sums := _sums || c.n;
-        END IF;
-    END LOOP;
+    _changes := ARRAY(SELECT c FROM jsonb_populate_recordset(NULL::@lane_counts, _gathered::jsonb) c);
+    SELECT array_agg(c), array_agg((
+        SELECT ctid FROM @lane_counts x WHERE NOT _unmerged AND NOT x.unmerged AND x.queue = c.queue AND x.name = c.name
+        LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
+    )) INTO _changes, _addresses FROM @sum_by_lane(_changes) c;
     -- Only a later statement is sure to see the versions that were locked.
-    UPDATE @counts SET n = n + _sums[array_position(_rows, ctid)] WHERE ctid = ANY (_rows);
+    UPDATE @lane_counts x SET
+        waiting = @plus(x.waiting, c.waiting), queued = @plus(x.queued, c.queued),
+        running = @plus(x.running, c.running), retry_scheduled = @plus(x.retry_scheduled, c.retry_scheduled),
+        completed = @plus(x.completed, c.completed), dead_letter = @plus(x.dead_letter, c.dead_letter),
+        cancelled = @plus(x.cancelled, c.cancelled),
+        upstream_failed = @plus(x.upstream_failed, c.upstream_failed), timer = @plus(x.timer, c.timer),
+        total_started = @plus(x.total_started, c.total_started),
+        total_wait_time = @plus(x.total_wait_time, c.total_wait_time),
+        total_completed = @plus(x.total_completed, c.total_completed),
+        total_run_time = @plus(x.total_run_time, c.total_run_time),
+        total_retried = @plus(x.total_retried, c.total_retried),
+        total_dead_letter = @plus(x.total_dead_letter, c.total_dead_letter),
+        total_recovered = @plus(x.total_recovered, c.total_recovered),
+        total_stale = @plus(x.total_stale, c.total_stale),
+        total_run_le_0 = @plus(x.total_run_le_0, c.total_run_le_0),
+        total_run_le_1 = @plus(x.total_run_le_1, c.total_run_le_1),
+        total_run_le_2 = @plus(x.total_run_le_2, c.total_run_le_2),
+        total_run_le_3 = @plus(x.total_run_le_3, c.total_run_le_3),
+        total_run_le_4 = @plus(x.total_run_le_4, c.total_run_le_4),
+        total_run_le_5 = @plus(x.total_run_le_5, c.total_run_le_5),
+        total_run_le_6 = @plus(x.total_run_le_6, c.total_run_le_6)
+    FROM unnest(_changes, _addresses) c WHERE x.ctid = c.unnest;
+    IF array_position(_addresses, NULL) IS NOT NULL THEN
+        INSERT INTO @lane_counts SELECT new.* FROM generate_subscripts(_changes, 1) i,
+            jsonb_populate_record(_changes[i], jsonb_build_object('unmerged', _unmerged)) new
+        WHERE _addresses[i] IS NULL;
+    END IF;
 END $$;
+
+-- Returns the sum of the counts `_a` and `_b`, in which null stands for zero.
+CREATE FUNCTION @plus(_a bigint, _b bigint) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
+    SELECT coalesce(_a + _b, _a, _b)
+$$;
 
 -- Adds one batch of the unmerged rows to the shared ones.
 CREATE FUNCTION @merge_counts() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    c record;
+    _changes json;
 BEGIN
-    IF NOT EXISTS (SELECT FROM @counts WHERE unmerged) THEN
-        RETURN;
-    END IF;
-    FOR c IN
+    IF EXISTS (SELECT FROM @lane_counts WHERE unmerged) THEN
         WITH gone AS (
-            DELETE FROM @counts WHERE ctid = ANY (ARRAY(
-                SELECT ctid FROM @counts WHERE unmerged LIMIT 4 * {BATCH_SIZE} FOR UPDATE SKIP LOCKED
-            )) RETURNING queue, name, what, n
-        ) SELECT queue, name, what, sum(n)::bigint AS n FROM gone GROUP BY 1, 2, 3
-    LOOP
-        PERFORM @count(c.queue, c.name, c.what, c.n);
-    END LOOP;
-    PERFORM @flush_counts();
+            DELETE FROM @lane_counts WHERE ctid = ANY (ARRAY(
+                SELECT ctid FROM @lane_counts WHERE unmerged LIMIT 4 * {BATCH_SIZE} FOR UPDATE SKIP LOCKED
+            )) RETURNING *
+        ) SELECT json_strip_nulls(json_agg(gone)) INTO _changes FROM gone;
+        PERFORM @add_counts(_changes), @flush_counts();
+    END IF;
 END $$;

@@ -1,4 +1,4 @@
--- Deleting final tasks, under the namespace's lock.
+-- Deleting final tasks.
 
 -- Deletes the tasks `_ids`, which must be locked FOR UPDATE and have neither children nor cancelled leases.
 -- The caller deletes the edges into them.
@@ -21,7 +21,7 @@ BEGIN
     -- told that its outcome was refused.
     INSERT INTO @receipts (wake_at, key, value)
     SELECT DISTINCT ON (key) _now + {RESEND_WINDOW}, key, value FROM (
-        SELECT 'stored:' || id || ':' || origin, '', 0 FROM gone WHERE created_at > _since
+        SELECT @stored_receipt(id, origin), '', 0 FROM gone WHERE created_at > _since
         UNION ALL SELECT 'ended:' || id || ':' || token, 'completed', 0 FROM gone
         WHERE token IS NOT NULL AND finished_at > _since
         UNION ALL SELECT 'ended:' || task || ':' || token, kind, n FROM history
@@ -30,7 +30,8 @@ BEGIN
     ON CONFLICT (key) DO UPDATE SET wake_at = excluded.wake_at, value = excluded.value;
 END $$;
 
--- Deletes the final task `_id`. Returns how many edges went with it, or null if something still needs it.
+-- Deletes the locked, final task `_id`. Returns how many edges went with it, or null if something still needs
+-- it.
 CREATE FUNCTION @delete(_id text) RETURNS int LANGUAGE plpgsql AS $$
 DECLARE
     _edges int;
@@ -42,6 +43,9 @@ BEGIN
     THEN
         RETURN NULL;
     END IF;
+    -- A dead letter may be blocking its line.
+    PERFORM @leave_lines(ARRAY[@member(@order_line(order_key), order_position, seq, id)])
+    FROM @tasks WHERE id = _id AND order_position IS NOT NULL;
     PERFORM @erase(ARRAY[_id]);
     DELETE FROM @edges WHERE child = _id;
     GET DIAGNOSTICS _edges = ROW_COUNT;

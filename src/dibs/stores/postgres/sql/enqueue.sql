@@ -1,45 +1,62 @@
--- Storing new tasks. Inserting may wait for an open transaction with the same key, so it comes first and
--- does not take the namespace's lock. What touches other tasks or limits is left to admission.sql.
+-- Storing new tasks. Inserting may wait for an open transaction with the same id, unique string or debounce
+-- line, so it comes first. What needs a lock is left to admission.sql.
 
 -- Stores the new tasks in `_list`. In a caller's transaction (`_joined`) it admits none of them. Returns for
 -- each the id of the task that answers it, or null where `Stored.records` has None.
 CREATE FUNCTION @enqueue(_list jsonb, _joined bool) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
-    _answers text[] := @insert_new(_list, _joined);
-    _arriving text[] := '{}';
+    _lines text[] := ARRAY(
+        SELECT @debounce_line(name, debounce) FROM @inserts(_list) WHERE debounce IS NOT NULL
+    );
+    _answers text[];
+    _arriving text[];
     _answer text;
-    _needs_admission bool;
+    _stored bool;
+    _one jsonb;
     params record;
 BEGIN
+    IF _lines <> '{}' THEN
+        PERFORM @wait_for_keys(ARRAY(SELECT @enqueue_key(l) FROM unnest(_lines) l));
+        PERFORM @apply_replacements(_lines) WHERE NOT _joined;
+    END IF;
+    IF _lines = '{}' OR @may_all_join(_lines) THEN
+        _answers := @insert_new(_list, _joined);
+    END IF;
     IF _answers IS NOT NULL THEN
         RETURN _answers;
     END IF;
-    FOR params IN SELECT * FROM @inserts(_list) LOOP
+    FOR _one IN
+        SELECT jsonb_build_array(to_jsonb(ARRAY[[id], [payload]]) || shared)
+        FROM (SELECT r, r - 0 - 0 AS shared FROM jsonb_array_elements(_list) r OFFSET 0) run,
+            ROWS FROM (jsonb_array_elements(r->0), jsonb_array_elements(r->1)) u(id, payload)
+    LOOP
+        SELECT * INTO params FROM @inserts(_one);
         -- An earlier task in this call may have the unique string, but lose it by failing with its parent.
         IF NOT _joined AND params.uniq IS NOT NULL THEN
             PERFORM FROM @tasks
             WHERE uniq IS NOT NULL AND @index_key(uniq) = @index_key(params.uniq) AND place <> 'final'
                 AND status || '' = 'waiting' AND id || '' = ANY (_arriving);
             IF FOUND THEN
-                PERFORM @admit_all(_arriving);
-                _arriving := '{}';
+                PERFORM @admit_in_turn(_arriving);
+                _arriving := NULL;
             END IF;
         END IF;
-        SELECT * INTO _answer, _needs_admission FROM @insert(params);
+        SELECT * INTO _answer, _stored FROM @insert(params, _one, _joined);
         _answers := _answers || _answer;
-        IF _needs_admission THEN
+        IF _stored THEN
             _arriving := _arriving || params.id;
         END IF;
     END LOOP;
     IF NOT _joined THEN
-        PERFORM @admit_all(_arriving);
+        PERFORM @admit_in_turn(_arriving), @apply_replacements(_lines);
     END IF;
     RETURN _answers;
 END $$;
 
 -- Returns [now, answers] for the `_inserts`, given the `_answers` of `enqueue`. An answer is null, or
 -- [Record, whether its payload is left out because the caller has just sent the same], or past one page just
--- the id. Nobody else could read the tasks of a `_joined` enqueue, so that reply has every Record.
+-- the id. Nobody else could read the tasks of a `_joined` enqueue, so that reply has every Record. There, a
+-- pending task is shown with the payload that it is to take.
 CREATE FUNCTION @enqueue_reply(_inserts jsonb, _answers text[], _joined bool) RETURNS json
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -53,10 +70,13 @@ BEGIN
         END FROM (
             SELECT answer, same, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_before
             FROM (
-                SELECT payload, unnest AS answer FROM ROWS FROM (@inserts(_inserts), unnest(_answers))
+                SELECT payload, unnest AS answer,
+                    _joined AND debounce IS NOT NULL AND id <> unnest AS replaces
+                FROM ROWS FROM (@inserts(_inserts), unnest(_answers))
             ) asked LEFT JOIN LATERAL (
                 SELECT same, @record_size(x, NOT same, true) AS size
-                FROM @tasks x, LATERAL (SELECT x.payload = asked.payload AS same OFFSET 0) compared
+                FROM @tasks x,
+                    LATERAL (SELECT replaces OR x.payload = asked.payload AS same OFFSET 0) compared
                 WHERE x.id = answer OFFSET 0
             ) answered ON true
         ) sized
@@ -73,17 +93,20 @@ CREATE FUNCTION @enqueue_one(
 SET plan_cache_mode = force_generic_plan SET jit = off SET enable_seqscan = off SET enable_bitmapscan = off
 SET lock_timeout = 100 AS $$
 DECLARE
+    _seq bigint;
+    _has_head bool;
     _done text;
 BEGIN
     IF current_setting('transaction_isolation') <> 'read committed' THEN
         RETURN NULL;
     END IF;
     _now := coalesce(_now, @clock());
+    _seq := nextval('@seq');
     INSERT INTO @tasks (
         seq, id, name, queue, status, place, priority, run_at, created_at, max_attempts, keep, digest, origin,
         runs_after_failure, cost, spec, payload, plain
     ) VALUES (
-        nextval('@seq'), _id, _name, _queue, 'queued', 'ready', _priority, _now, _now, _max_attempts, _keep,
+        _seq, _id, _name, _queue, 'queued', 'ready', _priority, _now, _now, _max_attempts, _keep,
         _digest, _origin, false, 1, _spec, _payload, true
     ) ON CONFLICT (id) DO NOTHING;
     IF NOT FOUND THEN
@@ -91,10 +114,15 @@ BEGIN
     END IF;
     -- One statement serves the usual case. It updates nothing if the task has a tombstone, if every row of
     -- the count is locked, or if the row that it locks has only just been written.
-    UPDATE @counts SET n = n + 1 WHERE ctid = (
-        SELECT ctid FROM @counts WHERE NOT unmerged AND queue = _queue AND name = _name AND what = 'queued'
+    UPDATE @lane_counts SET queued = @plus(queued, 1) WHERE ctid = (
+        SELECT ctid FROM @lane_counts WHERE NOT unmerged AND queue = _queue AND name = _name
         LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
-    ) AND NOT EXISTS (SELECT FROM @receipts WHERE key = 'stored:' || _id || ':' || _origin);
+    ) AND NOT EXISTS (SELECT FROM @receipts WHERE key = 'stored:' || _id || ':' || _origin)
+    RETURNING ( -- It also locks a head that is before the task, as groups.sql requires.
+        SELECT true FROM @heads h WHERE h.queue = _queue AND h.name = _name AND h.group_id = 0
+            AND (h.rank + 0, h.run_at, h.seq) < (-_priority, _now, _seq)
+        LIMIT 1 FOR UPDATE SKIP LOCKED
+    ) INTO _has_head;
     IF NOT FOUND THEN
         IF @receipt('stored:' || _id || ':' || _origin) IS NOT NULL THEN
             DELETE FROM @tasks WHERE id = _id;
@@ -102,77 +130,91 @@ BEGIN
         END IF;
         PERFORM set_config('dibs.counts', '', true), @count(_queue, _name, 'queued', 1), @flush_counts();
     END IF;
+    IF _has_head IS NULL THEN
+        INSERT INTO @heads (rank, fair_hash, run_at, seq, group_id, queue, name)
+        VALUES (-_priority, 0, _now, _seq, 0, _queue, _name);
+    END IF;
     _done := @send_notification(false);
     RETURN _now;
 END $$;
 
 -- Stores `_list` in one statement if all of its tasks are new; `_joined` is as for `enqueue`. Nobody sees
--- them before the commit, so each goes straight to the place that admission is likely to give it. Returns the
+-- them before the commit, so most go straight to the place that admission is likely to give them. Returns the
 -- same as `enqueue`, or null if it stored none.
 CREATE FUNCTION @insert_new(_list jsonb, _joined bool) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
-    _ids text[] := '{}'; -- of those that need admitting
-    _have_parents bool := false;
-    _made int := 0;
-    _least_id text COLLATE "C";
-    c record;
+    _done text;
+    made record;
 BEGIN
     IF _list = '[]' THEN
         RETURN '{}';
     END IF;
-    FOR c IN
-        WITH made AS (
-            INSERT INTO @tasks (
-                seq, id, name, queue, status, place, wake_at, gate, open_edges, priority, run_at, created_at,
-                max_attempts, keep, digest, origin, parents, runs_after_failure, uniq, expires, limits, cost,
-                spec, payload, plain, fair, fair_hash, order_key, order_skips_dead, debounce, group_id
-            )
-            SELECT seq, id, name, queue, p.status, CASE WHEN arrives THEN 'arriving' ELSE p.place END,
-                CASE WHEN arrives THEN seq ELSE p.wake_at END, CASE WHEN NOT arrives THEN p.gate END,
-                CASE WHEN arrives THEN 0 ELSE open END, priority, run_at, _now, max_attempts, keep, digest,
-                origin, CASE WHEN open > 0 THEN @texts(parents) END, runs_after_failure, uniq, expires,
-                limits, cost, spec, payload, plain, fair, fair_hash, order_key, order_skips_dead, debounce,
-                group_id
-            FROM (
-                SELECT *, nextval('@seq') AS seq, coalesce(jsonb_array_length(parents), 0) AS open,
-                    _joined AND num_nonnulls(parents, uniq, limits->0) > 0 AS arrives
-                FROM @inserts(_list)
-            ) new_tasks, @first_place(open, run_at, expires, limits, _now) p
-            RETURNING queue, name, status, place, id, num_nonnulls(parents, uniq, limits->0) AS dependencies
+    WITH inserted AS (
+        INSERT INTO @tasks (
+            seq, id, name, queue, status, place, wake_at, open_edges, priority, run_at, created_at,
+            max_attempts, keep, digest, origin, parents, runs_after_failure, uniq, expires, limits, cost,
+            spec, payload, plain, fair, fair_hash, order_key, order_skips_dead, debounce, group_id,
+            debounce_position
         )
-        SELECT queue, name, status, place, count(*) AS n, min(id) AS least_id,
-            array_agg(id) FILTER (WHERE dependencies > 0) AS to_admit
-        FROM made GROUP BY 1, 2, 3, 4
-    LOOP
-        PERFORM @count_in(c.queue, c.name, c.status, c.place, c.n), @notify();
-        _made := _made + c.n;
-        _least_id := least(_least_id, c.least_id);
-        _ids := _ids || c.to_admit;
-        _have_parents := _have_parents OR c.status = 'waiting';
-    END LOOP;
-    -- Look for tombstones after the insert, which may have waited for the very deletion that left one.
-    -- New ids mostly sort after those of all tombstones, and then need not be looked up one by one.
-    IF (SELECT min(key) FROM @receipts WHERE key >= 'stored:' || _least_id) < 'stored;' THEN
+        SELECT seq, id, name, queue, CASE WHEN open > 0 THEN 'waiting' ELSE 'queued' END, place,
+            CASE place
+                WHEN 'arriving' THEN seq WHEN 'timer' THEN run_at WHEN 'ready' THEN run_at + expires
+            END,
+            CASE WHEN place = 'blocked' THEN open ELSE 0 END, priority, run_at, _now, max_attempts, keep,
+            digest, origin, CASE WHEN open > 0 THEN @texts(parents) END, runs_after_failure, uniq, expires,
+            limits, cost, spec, payload, plain, fair, fair_hash, order_key, order_skips_dead, debounce,
+            group_id, CASE WHEN debounce IS NOT NULL THEN seq END
+        FROM (
+            SELECT *, nextval('@seq') AS seq, coalesce(jsonb_array_length(parents), 0) AS open, CASE
+                WHEN _joined AND num_nonnulls(parents, uniq, limits->0) > 0 THEN 'arriving'
+                WHEN parents IS NOT NULL THEN 'blocked' WHEN run_at > _now THEN 'timer'
+                WHEN order_key IS NULL AND debounce IS NULL THEN 'ready' ELSE 'arriving'
+            END AS place FROM @inserts(_list)
+        ) new_tasks
+        RETURNING queue, name, group_id, status, place, id, debounce,
+            place = 'arriving' OR num_nonnulls(parents, uniq, limits->0) > 0 AS admit
+    )
+    SELECT count(*) AS n, min(id) AS least_id, array_agg(id) FILTER (WHERE admit) AS to_admit,
+        array_agg(id) FILTER (WHERE status = 'waiting') AS children,
+        array_agg(id) FILTER (WHERE debounce IS NOT NULL) AS debounced, ARRAY(
+            SELECT (queue, name, group_id)::@group_key FROM inserted WHERE place = 'ready'
+            GROUP BY queue, name, group_id
+        ) AS groups, (
+            SELECT json_agg(@counted(queue, name, status, place, n)) FROM (
+                SELECT queue, name, status, place, count(*) AS n FROM inserted GROUP BY 1, 2, 3, 4
+            ) sums
+        ) AS counts
+    INTO made FROM inserted;
+    -- Look for receipts after the insert, which may have waited for the very deletion that left one.
+    -- New ids mostly sort after those of all receipts, and then need not be looked up one by one.
+    IF (SELECT min(key) FROM @receipts WHERE key >= 'stored:' || made.least_id) < 'stored;' THEN
         IF EXISTS (
             SELECT FROM @receipts
-            WHERE key = ANY (ARRAY(SELECT 'stored:' || id || ':' || origin FROM @inserts(_list)))
+            WHERE key = ANY (ARRAY(SELECT @stored_receipt(id, origin) FROM @inserts(_list)))
         ) THEN
             RAISE unique_violation;
         END IF;
     END IF;
-    IF _have_parents THEN
-        PERFORM @insert_edges(_ids, CASE WHEN _joined THEN 'new' ELSE 'open' END);
+    IF made.children IS NOT NULL THEN
+        PERFORM @insert_edges(made.children, CASE WHEN _joined THEN 'new' ELSE 'open' END);
     END IF;
-    IF _ids <> '{}' AND NOT _joined THEN
-        IF NOT @admit_together(_ids, false) THEN
-            RAISE foreign_key_violation;
-        END IF;
+    IF made.debounced IS NOT NULL THEN
+        INSERT INTO @lines (line_position, seq, line, task)
+        SELECT seq, seq, @debounce_line(name, debounce), id FROM @tasks WHERE id = ANY (made.debounced);
     END IF;
-    IF _have_parents THEN
+    _done := @add_counts(made.counts);
+    _done := @notify();
+    IF _joined THEN
+        _done := @add_heads(made.groups);
+    ELSE
+        _done := @refresh_heads(made.groups);
+        _done := @admit_in_turn(made.to_admit);
+    END IF;
+    IF made.children IS NOT NULL THEN
         RETURN ARRAY(SELECT CASE WHEN parents IS NOT NULL THEN id END FROM @inserts(_list));
     END IF;
-    RETURN array_fill(NULL::text, ARRAY[_made]);
+    RETURN array_fill(NULL::text, ARRAY[made.n::int]);
 EXCEPTION WHEN unique_violation OR foreign_key_violation THEN
     RETURN NULL;
 END $$;
@@ -188,27 +230,27 @@ BEGIN
     ) THEN
         RAISE foreign_key_violation;
     END IF;
-    INSERT INTO @edges (child, parent, gathered, state)
-    SELECT id, p, false, _state FROM @tasks, unnest(parents) p WHERE id = ANY (_ids);
+    INSERT INTO @edges (child, seq, parent, gathered, state)
+    SELECT id, seq, p, false, _state FROM @tasks, unnest(parents) p WHERE id = ANY (_ids);
 END $$;
 
--- Stores one row of `inserts`, `params`, unless a task or a tombstone answers it. Returns its answer, as
--- `enqueue` does, and whether it has yet to be admitted.
-CREATE FUNCTION @insert(params record, OUT _answer text, OUT _arriving bool) LANGUAGE plpgsql AS $$
+-- Stores `params`, the row of `inserts` for `_list`, as an arriving task, unless another task or a receipt
+-- answers it. `_joined` is as for `enqueue`. Returns its answer, as that does, and whether it was stored.
+CREATE FUNCTION @insert(params record, _list jsonb, _joined bool, OUT _answer text, OUT _stored bool)
+LANGUAGE plpgsql AS $$
 DECLARE
-    _tombstone text := 'stored:' || params.id || ':' || params.origin;
+    _receipt text := @stored_receipt(params.id, params.origin);
     _parents text[] := @texts(params.parents);
+    _line text := @debounce_line(params.name, params.debounce);
     _status text := CASE WHEN _parents IS NULL THEN 'queued' ELSE 'waiting' END;
-    _place text := CASE
-        WHEN _parents IS NOT NULL OR params.uniq IS NOT NULL OR params.limits->0 IS NOT NULL THEN 'arriving'
-        WHEN params.run_at > @now() THEN 'timer' ELSE 'ready'
-    END;
     _seq bigint;
     _digest text;
     _parent text;
 BEGIN
     LOOP
-        IF @receipt(_tombstone) IS NOT NULL THEN
+        _answer := @receipt(_receipt);
+        IF _answer IS NOT NULL THEN
+            _answer := nullif(_answer, '');
             RETURN;
         END IF;
         SELECT id, digest INTO _answer, _digest FROM @tasks WHERE id = params.id;
@@ -226,32 +268,39 @@ BEGIN
                 PERFORM @refuse('unknown_parent', params.name, _parent);
             END IF;
         END LOOP;
+        -- The receipt is read again, because this task may have been deleted since it was last read.
+        IF _line IS NOT NULL AND @receipt(_receipt) IS NULL THEN
+            _answer := @record_replacement(_line, params, _list, _joined);
+            IF _answer IS NOT NULL THEN
+                RETURN;
+            END IF;
+        END IF;
         _seq := nextval('@seq');
         INSERT INTO @tasks (
             seq, id, name, queue, status, place, priority, run_at, created_at, wake_at, max_attempts, keep,
             digest, origin, parents, runs_after_failure, uniq, expires, limits, cost, spec, payload, plain,
             fair, fair_hash, order_key, order_skips_dead, debounce, group_id
         ) VALUES (
-            _seq, params.id, params.name, params.queue, _status, _place, params.priority, params.run_at,
-            @now(), CASE _place
-                WHEN 'arriving' THEN _seq WHEN 'timer' THEN params.run_at ELSE params.run_at + params.expires
-            END,
-            params.max_attempts, params.keep, params.digest, params.origin, _parents,
+            _seq, params.id, params.name, params.queue, _status, 'arriving', params.priority, params.run_at,
+            @now(), _seq, params.max_attempts, params.keep, params.digest, params.origin, _parents,
             params.runs_after_failure, params.uniq, params.expires, params.limits, params.cost, params.spec,
             params.payload, params.plain, params.fair, params.fair_hash, params.order_key,
             params.order_skips_dead, params.debounce, params.group_id
         ) ON CONFLICT DO NOTHING;
         EXIT WHEN FOUND;
     END LOOP;
-    IF @receipt(_tombstone) IS NOT NULL THEN
+    IF @receipt(_receipt) IS NOT NULL THEN
         DELETE FROM @tasks WHERE id = params.id;
         RETURN;
     END IF;
+    IF _line IS NOT NULL THEN
+        UPDATE @tasks SET debounce_position = @join_debounce_line(_line, seq, id) WHERE id = params.id;
+    END IF;
     IF _parents IS NOT NULL THEN
-        INSERT INTO @edges (child, parent, gathered, state)
-        SELECT params.id, p, false, 'new' FROM unnest(_parents) p ON CONFLICT DO NOTHING;
+        INSERT INTO @edges (child, seq, parent, gathered, state)
+        SELECT params.id, _seq, p, false, 'new' FROM unnest(_parents) p ON CONFLICT DO NOTHING;
         _answer := params.id;
     END IF;
-    PERFORM @count_in(params.queue, params.name, _status, _place, 1), @notify();
-    _arriving := _place = 'arriving';
+    PERFORM @count(params.queue, params.name, _status, 1), @notify();
+    _stored := true;
 END $$;

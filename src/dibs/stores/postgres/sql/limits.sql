@@ -1,202 +1,246 @@
--- Slots, token buckets and the backlogs behind them, all under the namespace's lock.
--- The arithmetic repeats core/token_bucket.py operation for operation.
+-- The rows of limits. A limit is guarded by the lock on its row, which a claim can pass over, and until it
+-- has a row by the key 'limit ' || its key. Each function reads the rows, changes them in memory, and writes
+-- them together.
 
--- Returns how many tokens the limit `lim` has now.
-CREATE FUNCTION @tokens_now(lim @limits) RETURNS float8 LANGUAGE sql STABLE AS $$
-    SELECT least(lim.burst, lim.tokens + greatest(0, @now() - lim.at) * lim.rate / lim.per)
-$$;
+-- Waits for the rows of the limits among the `_keys` that a call has failed to lock.
+CREATE FUNCTION @wait_for_limits(_keys text[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    PERFORM FROM @limits WHERE @index_key(key) = ANY (ARRAY(
+        SELECT @index_key(substr(k, length('limit ') + 1)) FROM unnest(_keys) k WHERE starts_with(k, 'limit ')
+    )) ORDER BY @index_key(key) FOR UPDATE;
+END $$;
 
--- Returns when the limit `lim` will have `_need` tokens.
-CREATE FUNCTION @refilled_at(lim @limits, _need float8) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+-- Locks the limits with the distinct `_keys`, or undoes the call. Returns their rows in the same order, and
+-- that of an unbounded limit for each that has none.
+CREATE FUNCTION @lock_limits(_keys text[]) RETURNS @limits[] LANGUAGE plpgsql STRICT AS $$
 DECLARE
-    _short float8 := _need - @tokens_now(lim);
+    _limits @limits[];
+    _missing text[];
+    _may_create bool := false;
 BEGIN
-    IF lim.rate = 0 OR _short <= 1e-9 THEN
-        RETURN @now();
-    END IF;
-    RETURN @now() + ceil(least(_short * lim.per / lim.rate, 36500 * {DAY}))::bigint;
-END $$;
-
--- Returns when the limit `lim` has room for a task of `_cost`: now, later, or null until a slot is freed.
-CREATE FUNCTION @opens_at(lim @limits, _cost float8) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF lim.concurrency > 0 AND lim.used >= lim.concurrency THEN
-        RETURN NULL;
-    END IF;
-    RETURN greatest(lim.held_until, @refilled_at(lim, least(_cost, lim.burst)));
-END $$;
-
--- Has maintenance look at the limit `lim` no later than `_at`. Returns whether that is sooner than before.
-CREATE FUNCTION @wake_limit_by(lim @limits, _at bigint) RETURNS bool LANGUAGE plpgsql AS $$
-BEGIN
-    IF lim.wake_at <= _at THEN
-        RETURN false;
-    END IF;
-    lim.wake_at := _at;
-    PERFORM @save_limit_state(lim);
-    RETURN true;
-END $$;
-
--- Adds `_users` users and `_used` slots in use to the limit `_key`.
-CREATE FUNCTION @adjust_limit(_key text, _users int, _used int) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    lim @limits := @limit_state(_key);
-BEGIN
-    lim.users := lim.users + _users;
-    lim.used := lim.used + _used;
-    PERFORM @save_limit_state(lim);
-END $$;
-
--- Counts `_tasks` more users of the limits in `_rules`. With `_define`, these rules replace the stored ones.
-CREATE FUNCTION @add_users(_rules jsonb, _define bool, _tasks bigint = 1) RETURNS void
-LANGUAGE plpgsql STRICT AS $$
-DECLARE
-    lim @limits;
-    r record;
-    _changed bool;
-BEGIN
-    FOR r IN
-        SELECT e->>0 AS key, (e->1)::bigint AS concurrency, (e->2)::float8 AS rate, (e->3)::bigint AS per,
-            (e->4)::float8 AS burst
-        FROM jsonb_array_elements(_rules) e
     LOOP
-        lim := @limit_state(r.key);
-        _changed := (lim.concurrency, lim.rate, lim.per, lim.burst) <> (r.concurrency, r.rate, r.per, r.burst)
-            AND (_define OR (lim.concurrency, lim.rate, lim.per, lim.burst) = (0, 0, {SECOND}, 0));
-        IF _changed THEN
-            lim.tokens := CASE WHEN lim.rate = 0 THEN r.burst ELSE least(@tokens_now(lim), r.burst) END;
-            lim.concurrency := r.concurrency;
-            lim.rate := r.rate;
-            lim.per := r.per;
-            lim.burst := r.burst;
-            lim.at := greatest(lim.at, @now());
+        SELECT coalesce(array_agg(coalesce(lim, (
+            0, 0, {SECOND}, 0, 0, 0, @now(), 0, 0, NULL, k, NULL, false, false, '{}', NULL, NULL
+        )::@limits)), '{}'), array_agg(k) FILTER (WHERE locked IS NULL)
+        INTO _limits, _missing FROM unnest(_keys) k LEFT JOIN LATERAL (
+            SELECT lim, true AS locked FROM @limits lim WHERE @index_key(key) = @index_key(k)
+            FOR UPDATE SKIP LOCKED
+        ) free ON true;
+        EXIT WHEN _missing IS NULL;
+        IF EXISTS (
+            SELECT FROM @limits WHERE @index_key(key) = ANY (ARRAY(SELECT @index_key(k) FROM unnest(_missing) k))
+        ) THEN
+            PERFORM @retry(ARRAY(SELECT 'limit ' || k FROM unnest(_keys) k));
         END IF;
-        lim.users := lim.users + _tasks;
-        PERFORM @save_limit_state(lim);
-        IF _changed THEN
-            PERFORM @reopen(lim.key);
-        END IF;
+        EXIT WHEN _may_create;
+        -- Another call may have made one of them just before this has the keys, so look once more.
+        PERFORM @lock_keys(ARRAY(SELECT 'limit ' || k FROM unnest(_missing) k));
+        _may_create := true;
     END LOOP;
+    RETURN _limits;
 END $$;
 
--- Counts one user fewer of each limit in `_rules`.
-CREATE FUNCTION @remove_user(_rules jsonb) RETURNS void LANGUAGE plpgsql STRICT AS $$
-BEGIN
-    FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
-        PERFORM @adjust_limit(_rules->i->>0, -1, 0), @delete_if_idle(_rules->i->>0);
-    END LOOP;
-END $$;
-
--- Takes a slot and `_cost` tokens from all the limits in `_rules`, or from none. Returns the key of the first
--- that has no room, or null.
-CREATE FUNCTION @spend(_rules jsonb, _cost float8) RETURNS text LANGUAGE plpgsql STRICT AS $$
+-- Locks the limit `_key` unless another call holds it. Returns its row, or else null.
+CREATE FUNCTION @try_lock_limit(_key text) RETURNS @limits LANGUAGE plpgsql AS $$
 DECLARE
     lim @limits;
 BEGIN
-    FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
-        IF @opens_at(@limit_state(_rules->i->>0), _cost) IS DISTINCT FROM @now() THEN
-            RETURN _rules->i->>0;
-        END IF;
-    END LOOP;
-    FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
-        lim := @limit_state(_rules->i->>0);
-        lim.used := lim.used + 1;
-        lim.tokens := @tokens_now(lim) - least(_cost, lim.burst);
-        lim.at := greatest(lim.at, @now());
-        PERFORM @save_limit_state(lim);
-    END LOOP;
-    RETURN NULL;
+    SELECT * INTO lim FROM @limits WHERE @index_key(key) = @index_key(_key) FOR UPDATE SKIP LOCKED;
+    IF FOUND THEN
+        RETURN lim;
+    END IF;
+    -- A head can outlast its group's last task, and so the limit.
+    RETURN (SELECT (@lock_limits(ARRAY[_key]))[1] WHERE NOT EXISTS (
+        SELECT FROM @limits WHERE @index_key(key) = @index_key(_key)
+    ));
 END $$;
 
--- Gives back one slot of each limit in `_rules`.
-CREATE FUNCTION @free_slots(_rules jsonb) RETURNS void LANGUAGE plpgsql STRICT AS $$
+-- Writes the locked `_limits`. One that nothing uses is deleted, as soon as its bucket is full and its hold
+-- is over. Workers are notified of each review that is brought forward.
+CREATE FUNCTION @save_limits(_limits @limits[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    _now bigint := @now();
+    _sooner bool;
+    _done text;
 BEGIN
-    FOR i IN 0 .. jsonb_array_length(_rules) - 1 LOOP
-        PERFORM @adjust_limit(_rules->i->>0, 0, -1), @reopen(_rules->i->>0), @delete_if_idle(_rules->i->>0);
+    IF _limits = '{}' THEN
+        RETURN;
+    END IF;
+    WITH changed AS MATERIALIZED (
+        SELECT l, old.ctid AS address, l.review_at < coalesce(old.review_at, l.review_at + 1) AS sooner,
+            CASE WHEN l.users = 0 AND l.used = 0 AND l.override IS NULL THEN @affords_at(l, l.burst, _now) END
+                AS idle_at
+        FROM unnest(_limits) l LEFT JOIN LATERAL (
+            SELECT ctid, review_at FROM @limits WHERE @index_key(key) = @index_key(l.key) LIMIT 1
+        ) old ON true
+    ), updated AS (
+        UPDATE @limits SET
+            concurrency = (l).concurrency, rate = (l).rate, per = (l).per, burst = (l).burst, used = (l).used,
+            tokens = (l).tokens, at = (l).at, held_until = (l).held_until, users = (l).users, wake_at = idle_at,
+            review_at = (l).review_at, has_waiters = (l).has_waiters, has_backlog = (l).has_backlog,
+            cursors = (l).cursors, override = (l).override, declared = (l).declared
+        FROM changed WHERE ctid = address AND coalesce(idle_at > _now, true)
+    ), added AS (
+        INSERT INTO @limits (
+            concurrency, rate, per, burst, used, tokens, at, held_until, users, wake_at, key, override, declared
+        )
+        SELECT (l).concurrency, (l).rate, (l).per, (l).burst, (l).used, (l).tokens, (l).at, (l).held_until,
+            (l).users, idle_at, (l).key, (l).override, (l).declared
+        FROM changed WHERE address IS NULL AND coalesce(idle_at > _now, true)
+    ), deleted AS (
+        DELETE FROM @limits WHERE ctid = ANY (ARRAY(SELECT address FROM changed WHERE idle_at <= _now))
+    )
+    SELECT bool_or(sooner) INTO _sooner FROM changed;
+    IF _sooner THEN
+        _done := @notify();
+    END IF;
+END $$;
+
+-- Counts new users. `_limits` has the rules of each, or null. With `_define` the rules are declared in that
+-- order, and otherwise only for a limit that has none.
+CREATE FUNCTION @join_limits(_limits jsonb[], _define bool) RETURNS void LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    _now bigint := @now();
+    _keys text[];
+    _users int[];
+    _rules jsonb[]; -- for each key, a list
+    _rows @limits[];
+    lim @limits;
+BEGIN
+    SELECT array_agg(key), array_agg(users), array_agg(rules) INTO _keys, _users, _rules FROM (
+        SELECT r->>0 AS key, count(*) AS users,
+            CASE WHEN min(r::text COLLATE "C") = max(r::text COLLATE "C")
+                THEN jsonb_build_array(min(r::text COLLATE "C")::jsonb) ELSE to_jsonb(array_agg(r ORDER BY n))
+            END AS rules
+        FROM unnest(_limits) WITH ORDINALITY u(limits, n), jsonb_array_elements(limits) r GROUP BY 1
+    ) named;
+    _rows := @lock_limits(_keys);
+    FOR i IN 1 .. coalesce(cardinality(_keys), 0) LOOP
+        lim := _rows[i];
+        lim.users := lim.users + _users[i];
+        FOR j IN 0 .. jsonb_array_length(_rules[i]) - 1 LOOP
+            IF _define OR coalesce(lim.declared, @rule(lim)) - 0 = jsonb_build_array(0, 0, {SECOND}, 0) THEN
+                lim := @declare(lim, _rules[i]->j, _now);
+            END IF;
+        END LOOP;
+        _rows[i] := lim;
+    END LOOP;
+    PERFORM @save_limits(_rows);
+END $$;
+
+-- Frees a slot of each limit in `_freed`, and counts one user fewer of each in `_finished`. Both have the
+-- rules of one task in each item, or null.
+CREATE FUNCTION @leave_limits(_freed jsonb[], _finished jsonb[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _now bigint := @now();
+    _keys text[];
+    _slots int[];
+    _users int[];
+    _rows @limits[];
+    lim @limits;
+BEGIN
+    SELECT array_agg(key), array_agg(slots), array_agg(users) INTO _keys, _slots, _users FROM (
+        SELECT r->>0 AS key, count(*) FILTER (WHERE freed) AS slots,
+            count(*) FILTER (WHERE NOT freed) AS users
+        FROM (SELECT unnest(_freed), true UNION ALL SELECT unnest(_finished), false) u(limits, freed),
+            jsonb_array_elements(limits) r
+        GROUP BY 1
+    ) named;
+    IF _keys IS NULL THEN
+        RETURN;
+    END IF;
+    _rows := @lock_limits(_keys);
+    FOR i IN 1 .. cardinality(_keys) LOOP
+        lim := _rows[i];
+        lim.used := lim.used - _slots[i];
+        lim.users := lim.users - _users[i];
+        IF _slots[i] > 0 AND lim.concurrency > 0 THEN
+            lim.review_at := @review_now(lim, _now);
+        END IF;
+        _rows[i] := lim;
+    END LOOP;
+    PERFORM @save_limits(_rows);
+END $$;
+
+-- Takes a slot of each limit in `_rules`, for a task that is imported while it runs.
+CREATE FUNCTION @occupy_limits(_rules jsonb) RETURNS void LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    lim @limits;
+BEGIN
+    FOREACH lim IN ARRAY @lock_limits(ARRAY(SELECT r->>0 FROM jsonb_array_elements(_rules) r)) LOOP
+        lim.used := lim.used + 1;
+        PERFORM @save_limits(ARRAY[lim]);
     END LOOP;
 END $$;
 
 -- Lets no task start under the limit `_key` before `_until`.
-CREATE FUNCTION @hold(_key text, _until bigint) RETURNS void LANGUAGE plpgsql STRICT AS $$
+CREATE FUNCTION @hold_limit(_key text, _until bigint) RETURNS void LANGUAGE plpgsql STRICT AS $$
 DECLARE
-    lim @limits := @limit_state(_key);
+    lim @limits := (@lock_limits(ARRAY[_key]))[1];
 BEGIN
     lim.held_until := greatest(lim.held_until, _until);
-    PERFORM @save_limit_state(lim), @delete_if_idle(_key);
+    PERFORM @save_limits(ARRAY[lim]);
 END $$;
 
--- Deletes the limit `_key` if nothing uses it, as soon as its bucket is full and its hold is over.
-CREATE FUNCTION @delete_if_idle(_key text) RETURNS void LANGUAGE plpgsql AS $$
+-- Does `token_bucket.override` with the Rule `_override`, or null, at the limit `_key`, once per `_request`.
+-- Returns nothing of use.
+CREATE FUNCTION @set_limit(_request text, _key text, _override jsonb) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
-    lim @limits := @limit_state(_key);
-    _idle_at bigint;
+    lim @limits;
 BEGIN
-    IF lim.users = 0 AND lim.used = 0 THEN
-        _idle_at := greatest(lim.held_until, @refilled_at(lim, lim.burst));
-        IF _idle_at <= @now() THEN
-            PERFORM @save_limit_state(lim, _gone => true);
-        ELSE
-            PERFORM @wake_limit_by(lim, _idle_at);
-        END IF;
+    PERFORM @lock_keys(ARRAY['request ' || _request]);
+    IF @receipt('limit:' || _request) IS NULL THEN
+        lim := (@lock_limits(ARRAY[_key]))[1];
+        lim.override := _override;
+        lim := @declare(lim, coalesce(lim.declared, @rule(lim)), @now());
+        PERFORM @save_limits(ARRAY[lim]), @put_receipt('limit:' || _request);
     END IF;
+    RETURN 'true';
 END $$;
 
--- Returns the best task in `_place` behind the limit `_key`, in the lane of `_queue` and `_name`. The
--- subquery keeps the planner off the ready index.
-CREATE FUNCTION @best_gated(_key text, _queue text, _name text, _place text)
-RETURNS TABLE (id text, priority bigint, run_at bigint, seq bigint, cost float8) LANGUAGE sql STABLE AS $$
-    SELECT x.id, x.priority, x.run_at, x.seq, x.cost FROM @tasks x
-    WHERE x.gate IS NOT NULL AND @index_key(x.gate) = @index_key(_key)
-        AND x.queue = _queue AND x.name = _name AND x.place = (SELECT _place)
-    ORDER BY -x.priority, x.run_at, x.seq LIMIT 1
-$$;
-
--- Lets the best task behind the limit `_key` into the lane of `_queue` and `_name` if there is room, and no
--- other.
-CREATE FUNCTION @refresh_head(_key text, _queue text, _name text) RETURNS void LANGUAGE plpgsql STRICT AS $$
+-- Has the next claim review the limits with these `_keys`, which may repeat.
+CREATE FUNCTION @wake_limits(_keys text[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 DECLARE
-    head record;
-    best record;
-    _opens_at bigint;
-    _admitted text;
+    _rows @limits[] := @lock_limits(ARRAY(SELECT DISTINCT unnest(_keys)));
 BEGIN
-    SELECT * INTO head FROM @best_gated(_key, _queue, _name, 'ready');
-    SELECT * INTO best FROM @best_gated(_key, _queue, _name, 'backlog');
-    IF best.id IS NULL
-        OR (-head.priority, head.run_at, head.seq) < (-best.priority, best.run_at, best.seq)
-    THEN
-        best := head;
-    END IF;
-    IF best.id IS NULL THEN
-        RETURN;
-    END IF;
-    _opens_at := @opens_at(@limit_state(_key), best.cost);
-    _admitted := CASE WHEN _opens_at = @now() THEN best.id END;
-    IF head.id IS DISTINCT FROM _admitted THEN
-        IF head.id IS NOT NULL THEN
-            UPDATE @tasks SET place = 'backlog' WHERE id = head.id;
-        END IF;
-        UPDATE @tasks SET place = 'ready' WHERE id = _admitted;
-        IF FOUND THEN
-            PERFORM @notify();
-        END IF;
-    END IF;
-    IF _opens_at > @now() THEN
-        PERFORM @notify() WHERE @wake_limit_by(@limit_state(_key), _opens_at);
-    END IF;
-END $$;
-
--- Does `refresh_head` in every lane that has tasks behind the limit `_key`.
-CREATE FUNCTION @reopen(_key text) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    _queue text := '';
-    _name text := '';
-BEGIN
-    LOOP
-        SELECT queue, name INTO _queue, _name FROM @tasks
-        WHERE gate IS NOT NULL AND @index_key(gate) = @index_key(_key) AND (queue, name) > (_queue, _name)
-        ORDER BY queue, name LIMIT 1;
-        EXIT WHEN NOT FOUND;
-        PERFORM @refresh_head(_key, _queue, _name);
+    FOR i IN 1 .. cardinality(_rows) LOOP
+        _rows[i].review_at := @review_now(_rows[i], @now());
     END LOOP;
+    PERFORM @save_limits(_rows);
+END $$;
+
+-- Wakes one batch of the limits that may be keeping room for a lane that has just been paused. The others
+-- wake within seconds anyway.
+CREATE FUNCTION @wake_limits_for_pause() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM @wake_limits(ARRAY(
+        SELECT key FROM @limits WHERE review_at > @now() AND review_at <= @now() + {ASKED_LATELY}
+        LIMIT 4 * {BATCH_SIZE} FOR UPDATE SKIP LOCKED
+    ));
+END $$;
+
+-- After the clock has stepped back, does `token_bucket.rewind` at the limits with these `_keys`.
+CREATE FUNCTION @rewind_limits(_keys text[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    _now bigint := @now();
+    _rewound @limits[];
+    lim @limits;
+BEGIN
+    FOREACH lim IN ARRAY @lock_limits(ARRAY(SELECT DISTINCT unnest(_keys))) LOOP
+        CONTINUE WHEN lim.at <= _now;
+        lim.held_until := greatest(lim.held_until - (lim.at - _now), 0);
+        lim.at := _now;
+        lim.review_at := @review_now(lim, _now);
+        _rewound := _rewound || lim;
+    END LOOP;
+    PERFORM @save_limits(_rewound);
+END $$;
+
+-- Deletes one batch of the unused limits whose buckets have filled.
+CREATE FUNCTION @delete_idle_limits() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM @save_limits(ARRAY(
+        SELECT lim FROM @limits lim WHERE wake_at <= @now()
+        ORDER BY wake_at LIMIT {BATCH_SIZE} FOR UPDATE SKIP LOCKED
+    ));
 END $$;

@@ -16,10 +16,13 @@
 --    after the commit.
 -- 5. A call of unbounded size locks running tasks last, so that their renewals do not wait behind it.
 
--- Undoes the call. `serve` then waits for the `_keys` and the tasks `_ids`, and runs it again.
-CREATE FUNCTION @retry(_keys text[] = NULL, _ids text[] = NULL) RETURNS void LANGUAGE plpgsql AS $$
+-- Undoes the call. `serve` then waits for the `_keys` and the tasks `_ids`, and runs it again with the JSON
+-- object `_changes` merged into its arguments.
+CREATE FUNCTION @retry(_keys text[] = NULL, _ids text[] = NULL, _changes jsonb = '{}') RETURNS void
+LANGUAGE plpgsql AS $$
 BEGIN
-    RAISE SQLSTATE 'DB001' USING DETAIL = json_build_array('retry', _keys::text, _ids::text)::text;
+    RAISE SQLSTATE 'DB001'
+    USING DETAIL = json_build_array('retry', _keys::text, _ids::text, _changes::text)::text;
 END $$;
 
 -- Locks the `_keys`, waiting for each in turn. Advisory locks would not do: the server has room for only a
@@ -37,22 +40,27 @@ BEGIN
     ) SELECT array_agg(ctid) INTO _rows FROM held;
     DELETE FROM @locks WHERE ctid = ANY (_rows);
     -- Remember the first few, because a call asks for a shared limit's key again and again.
-    IF cardinality(_rows) <= 8 AND octet_length(current_setting('dibs.keys')) < 2000 THEN
+    IF cardinality(_keys) <= 8 AND octet_length(current_setting('dibs.keys')) < 2000 THEN
         _set := set_config('dibs.keys', (current_setting('dibs.keys')::text[] || _keys)::text, true);
     END IF;
 END $$;
 
+-- Locks all of the `_keys`, or none if one is taken. Returns whether it did.
+CREATE FUNCTION @try_lock_keys(_keys text[]) RETURNS bool LANGUAGE plpgsql SET lock_timeout = 1 AS $$
+BEGIN
+    PERFORM @wait_for_keys(_keys);
+    RETURN true;
+EXCEPTION WHEN lock_not_available THEN
+    RETURN false;
+END $$;
+
 -- Locks the `_keys`, which may include nulls and repeats, or undoes the call. Read what they guard in a later
 -- statement.
-CREATE FUNCTION @lock_keys(_keys text[]) RETURNS void LANGUAGE plpgsql STRICT SET lock_timeout = 1 AS $$
+CREATE FUNCTION @lock_keys(_keys text[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
-    _keys := ARRAY(SELECT DISTINCT k FROM unnest(_keys) k WHERE k IS NOT NULL);
-    IF NOT arraycontained(_keys, current_setting('dibs.keys')::text[]) THEN
-        BEGIN
-            PERFORM @wait_for_keys(_keys);
-        EXCEPTION WHEN lock_not_available THEN
-            PERFORM @retry(_keys);
-        END;
+    _keys := array_remove(_keys, NULL);
+    IF NOT (arraycontained(_keys, current_setting('dibs.keys')::text[]) OR @try_lock_keys(_keys)) THEN
+        PERFORM @retry(_keys);
     END IF;
 END $$;
 
@@ -86,6 +94,14 @@ BEGIN
     RETURN t;
 END $$;
 
+-- Locks the task `_id` if it is running under `_token`, and returns whether it is. This waits in place,
+-- for a call that would lose much by being undone. Whoever holds a running task is about to commit.
+CREATE FUNCTION @wait_for_claim(_id text, _token text) RETURNS bool LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM @tasks WHERE id = _id AND token = _token AND place || '' = 'leased' FOR NO KEY UPDATE;
+    RETURN FOUND;
+END $$;
+
 -- Waits for the `_keys` and the tasks `_ids` that earlier runs of this call could not lock.
 CREATE FUNCTION @wait_for_locks(_keys text[], _ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
@@ -95,6 +111,7 @@ BEGIN
         PERFORM @wait_for_keys(_keys);
     END IF;
     PERFORM FROM @tasks WHERE id = ANY (_ids) ORDER BY id FOR NO KEY UPDATE;
+    PERFORM @wait_for_limits(_keys);
 END $$;
 
 -- Returns the key of the advisory lock on `_what`. Every version of dibs must get the same key.
@@ -107,8 +124,3 @@ CREATE FUNCTION @without(_texts text[], _others text[]) RETURNS text[] LANGUAGE 
 BEGIN
     RETURN ARRAY(SELECT unnest(_texts) EXCEPT SELECT unnest(_others));
 END $$;
-
--- Takes the namespace's lock.
-CREATE FUNCTION @lock_namespace() RETURNS void LANGUAGE sql AS $$
-    SELECT @lock_keys('{namespace}')
-$$;

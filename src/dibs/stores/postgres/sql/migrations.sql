@@ -8,7 +8,8 @@ SELECT to_regclass('@meta') IS NOT NULL
 SELECT to_jsonb(m) FROM @meta m
 
 -- name: count_tasks
-SELECT coalesce(sum(n), 0) FROM @counts WHERE what NOT LIKE '+%' AND what <> 'timer'
+SELECT coalesce(sum(n), 0) FROM @lane_counts,
+    unnest(ARRAY[waiting, queued, running, retry_scheduled, completed, dead_letter, cancelled, upstream_failed]) n
 
 -- name: create
 -- Creates the tables, unless someone else has done so by the time that this has the lock.
@@ -74,6 +75,8 @@ SELECT pg_advisory_xact_lock(hashtextextended('dibs migration @meta', 0));
 DO $install$
 DECLARE
     _schema oid := (SELECT oid FROM pg_namespace WHERE nspname = {SCHEMA});
+    _owner regrole := (SELECT relowner FROM pg_class WHERE oid = '@meta'::regclass);
+    _in_use text[];
     _old_functions oid[];
     _new_functions oid[];
 BEGIN
@@ -87,12 +90,23 @@ BEGIN
     FROM pg_proc WHERE pronamespace = _schema AND proname BETWEEN '@@' AND '@@~';
     {COPY_GRANTS}
     EXECUTE coalesce((
+        SELECT string_agg(format('ALTER TYPE %s OWNER TO %s', oid::regclass, _owner), ';') FROM pg_class
+        WHERE relnamespace = _schema AND relname BETWEEN '@@' AND '@@~' AND relkind = 'c'
+            AND right(relname, 8) = '{FUNCTION_SET}' AND relowner <> _owner AND pg_has_role(_owner, 'USAGE')
+    ), '');
+    _in_use := ARRAY(
+        SELECT name FROM @key_values
+        WHERE kind = 'functions' AND wake_at > extract(epoch FROM clock_timestamp()) * 1000000
+    ) || '{FUNCTION_SET}'::text;
+    EXECUTE coalesce((
         SELECT 'DROP ROUTINE ' || string_agg(oid::regprocedure::text, ',') FROM pg_proc
         WHERE oid = ANY (_old_functions) AND proname ~ '_[0-9a-f]{8}$' AND pg_has_role(proowner, 'USAGE')
-            AND right(proname, 8) NOT IN (
-                SELECT name FROM @key_values
-                WHERE kind = 'functions' AND wake_at > extract(epoch FROM clock_timestamp()) * 1000000
-            )
+            AND right(proname, 8) <> ALL (_in_use)
+    ), '');
+    EXECUTE coalesce((
+        SELECT 'DROP TYPE ' || string_agg(oid::regclass::text, ',') FROM pg_class
+        WHERE relnamespace = _schema AND relname BETWEEN '@@' AND '@@~' AND relkind = 'c'
+            AND pg_has_role(relowner, 'USAGE') AND right(relname, 8) <> ALL (_in_use)
     ), '');
 END $install$
 
@@ -177,7 +191,6 @@ ALTER TABLE @tasks ADD order_skips_dead bool NOT NULL DEFAULT false, ADD group_i
     ADD fair_hash bigint NOT NULL DEFAULT 0, ADD order_position bigint, ADD debounce_position bigint,
     ADD fair text COLLATE "C", ADD order_key text COLLATE "C", ADD debounce text COLLATE "C";
 ALTER TABLE @tasks RENAME tolerant TO runs_after_failure;
-ALTER TABLE @counts RENAME loose TO unmerged;
 ALTER SEQUENCE @armed RENAME TO @@wants_notification;
 ALTER TABLE @ghosts RENAME TO @@cancelled_leases;
 ALTER INDEX @ghosts_pkey RENAME TO @@cancelled_leases_pkey;
@@ -188,8 +201,6 @@ ALTER INDEX @cell_wakes RENAME TO @@key_value_wakes;
 CREATE UNLOGGED TABLE @locks (key bigint PRIMARY KEY)
 WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, vacuum_truncate = off);
 ALTER TABLE @meta REPLICA IDENTITY FULL;
-ALTER TABLE @lanes REPLICA IDENTITY FULL;
-ALTER TABLE @counts REPLICA IDENTITY FULL;
 ALTER TABLE @limits REPLICA IDENTITY FULL;
 
 -- name: drop_old_functions
@@ -205,22 +216,136 @@ CREATE INDEX @@cancelled_lease_holders ON @cancelled_leases (@index_key(uniq) CO
 WHERE uniq IS NOT NULL;
 
 -- name: index_limit_keys
-DROP INDEX @gated;
-CREATE INDEX @@gated ON @tasks (@index_key(gate) COLLATE "C", queue, name, place, (-priority), run_at, seq)
-WHERE gate IS NOT NULL;
 ALTER TABLE @limits DROP CONSTRAINT @@limits_pkey;
 CREATE UNIQUE INDEX @@limit_keys ON @limits (@index_key(key) COLLATE "C");
 
 -- name: mark_plain_tasks
--- Of the options that format 1 has, only parents and limits keep a task from being plain.
+-- Of the options that format 1 has, only parents and limits keep a task from being plain. It keeps the tasks
+-- with limits in backlogs, and these become ready. Each group's head is the best of its tasks so far.
 DECLARE
     _ids text[] := ARRAY(SELECT id FROM @tasks WHERE id > coalesce(_position, '') ORDER BY id LIMIT 1000);
+    t record;
 BEGIN
-    UPDATE @tasks SET plain = false, group_id = @group_id(NULL, limits)
+    UPDATE @tasks SET plain = false, group_id = @group_id(NULL, limits), gate = NULL,
+        place = CASE place WHEN 'backlog' THEN 'ready' ELSE place END
     WHERE id = ANY (_ids) AND (parents IS NOT NULL OR limits IS NOT NULL);
+    FOR t IN
+        SELECT DISTINCT ON (queue, name, group_id) queue, name, group_id, priority, run_at, seq, limits
+        FROM @tasks WHERE id = ANY (_ids) AND place = 'ready'
+        ORDER BY queue, name, group_id, -priority, run_at, seq
+    LOOP
+        DELETE FROM @heads WHERE (queue, name, group_id) = (t.queue, t.name, t.group_id)
+            AND (rank, run_at, seq) > (-t.priority, t.run_at, t.seq);
+        INSERT INTO @heads (rank, fair_hash, run_at, seq, group_id, queue, name, limit_keys)
+        SELECT -t.priority, 0, t.run_at, t.seq, t.group_id, t.queue, t.name,
+            (SELECT array_agg(r->>0) FROM jsonb_array_elements(t.limits) r)
+        WHERE NOT EXISTS (SELECT FROM @heads WHERE (queue, name, group_id) = (t.queue, t.name, t.group_id));
+    END LOOP;
     _position := _ids[1000];
     _done := _done + cardinality(_ids);
 END;
+
+-- name: add_groups
+CREATE TABLE @heads (
+    rank bigint NOT NULL, fair_hash bigint NOT NULL, run_at bigint NOT NULL, seq bigint NOT NULL,
+    group_id bigint NOT NULL, closed bool NOT NULL DEFAULT false,
+    queue text COLLATE "C" NOT NULL, name text COLLATE "C" NOT NULL, waits_at text COLLATE "C",
+    fair text COLLATE "C", limit_keys text[] COLLATE "C"
+) WITH (
+    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500, vacuum_truncate = off,
+    vacuum_index_cleanup = on
+);
+CREATE INDEX @@heads_by_group ON @heads (queue, name, group_id);
+CREATE INDEX @@open_heads ON @heads (rank, fair_hash, run_at, seq) WHERE NOT closed;
+CREATE INDEX @@open_heads_by_lane ON @heads (name, queue, rank, fair_hash, run_at, seq) WHERE NOT closed;
+CREATE INDEX @@waiters ON @heads (@index_key(waits_at) COLLATE "C", rank, fair_hash, run_at, seq)
+WHERE waits_at IS NOT NULL;
+ALTER TABLE @heads REPLICA IDENTITY FULL;
+
+CREATE TABLE @subscriptions (
+    asked_at bigint NOT NULL, id text COLLATE "C" NOT NULL, names jsonb, queues jsonb,
+    row_id uuid PRIMARY KEY DEFAULT gen_random_uuid()
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500, vacuum_truncate = off);
+CREATE INDEX @@subscription_ids ON @subscriptions (id);
+CREATE INDEX @@subscription_times ON @subscriptions (asked_at);
+
+CREATE TABLE @cursors (n bigint NOT NULL, subscription text COLLATE "C" NOT NULL, cursors bigint[] NOT NULL)
+WITH (fillfactor = 30, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
+CREATE INDEX @@cursor_rows ON @cursors (subscription, n);
+ALTER TABLE @cursors REPLICA IDENTITY FULL;
+
+CREATE TABLE @shares (weight float8 NOT NULL, key text COLLATE "C" NOT NULL);
+CREATE UNIQUE INDEX @@share_keys ON @shares (@index_key(key) COLLATE "C");
+ALTER TABLE @shares REPLICA IDENTITY FULL;
+
+ALTER TABLE @limits ADD review_at bigint, ADD has_waiters bool NOT NULL DEFAULT false,
+    ADD has_backlog bool NOT NULL DEFAULT false, ADD cursors bigint[] NOT NULL DEFAULT '{}', ADD override jsonb,
+    ADD declared jsonb, SET (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
+CREATE INDEX @@limit_reviews ON @limits (review_at) WHERE review_at IS NOT NULL;
+DROP INDEX @ready, @gated;
+
+-- name: gather_counts
+-- Format 1 has a row for each count of a lane, and marks the name of a tally with "+".
+CREATE TABLE @lane_counts (
+    unmerged bool NOT NULL, queue text COLLATE "C" NOT NULL, name text COLLATE "C" NOT NULL,
+    waiting bigint, queued bigint, running bigint, retry_scheduled bigint, completed bigint,
+    dead_letter bigint, cancelled bigint, upstream_failed bigint, timer bigint, total_started bigint,
+    total_wait_time bigint, total_completed bigint, total_run_time bigint, total_retried bigint,
+    total_dead_letter bigint, total_recovered bigint, total_stale bigint, total_run_le_0 bigint,
+    total_run_le_1 bigint, total_run_le_2 bigint, total_run_le_3 bigint, total_run_le_4 bigint,
+    total_run_le_5 bigint, total_run_le_6 bigint
+) WITH (fillfactor = 30, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
+CREATE INDEX @@lane_count_rows ON @lane_counts (unmerged, queue, name);
+ALTER TABLE @lane_counts REPLICA IDENTITY FULL;
+INSERT INTO @lane_counts SELECT lane.* FROM (
+    SELECT queue, name, jsonb_object_agg(replace(what, '+', 'total_'), n) AS counts FROM (
+        SELECT queue, name, what, sum(n) AS n FROM @counts GROUP BY 1, 2, 3
+        UNION ALL SELECT queue, name, '', 0 FROM @lanes
+    ) summed GROUP BY 1, 2
+) old, jsonb_populate_record(
+    NULL::@lane_counts, counts || jsonb_build_object('unmerged', false, 'queue', old.queue, 'name', old.name)
+) lane;
+DROP TABLE @counts, @lanes;
+
+-- name: index_ready_tasks
+CREATE INDEX @@ready ON @tasks (queue, name, group_id, (-priority), run_at, seq)
+WITH (deduplicate_items = off) WHERE place = 'ready';
+
+-- name: index_backlogs
+CREATE INDEX @@backlogs ON @tasks (@index_key(gate) COLLATE "C", (-priority), run_at, seq)
+WHERE gate IS NOT NULL;
+
+-- name: add_lines
+-- No task of format 1 has an order key, so its edges need no seq.
+ALTER TABLE @edges ADD seq bigint NOT NULL DEFAULT 0;
+DROP INDEX @edges_out;
+CREATE INDEX @@edges_out ON @edges (parent, state, seq) WHERE state <> '';
+ALTER TABLE @marked DROP CONSTRAINT @@marked_parent_key;
+ALTER TABLE @cancelled_leases ADD order_position bigint, ADD debounce_position bigint;
+CREATE TABLE @lines (
+    line_position bigint, seq bigint, line text COLLATE "C", task text COLLATE "C" NOT NULL,
+    PRIMARY KEY (line, line_position, seq)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 5000, vacuum_index_cleanup = on);
+CREATE TABLE @replacements (
+    n bigint PRIMARY KEY, at bigint NOT NULL, due bigint NOT NULL, max_wait bigint NOT NULL,
+    line text COLLATE "C" NOT NULL, task text COLLATE "C" NOT NULL, inserts jsonb NOT NULL
+);
+CREATE INDEX @@replacement_lines ON @replacements (line);
+
+-- name: index_timers
+CREATE FUNCTION @timer_group(_queue text, _name text, _group_id bigint, _order_key text) RETURNS bigint
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN _order_key IS NOT NULL THEN 0
+        ELSE hashtextextended(_name, hashtextextended(_queue, _group_id)) & 4611686018427387903 | 1
+    END
+$$;
+CREATE INDEX @@timers ON @tasks (
+    @timer_group(queue, name, group_id, order_key), (CASE WHEN order_key IS NULL THEN -priority ELSE 0 END),
+    wake_at, seq
+) WHERE place = 'timer';
+CREATE SEQUENCE @timer_cursor MINVALUE 0;
+_old_functions := ARRAY['@index_key(text)'::regprocedure];
+_new_functions := ARRAY['@timer_group(text, text, bigint, text)'::regprocedure];
 
 -- name: grant_new_tables
 -- Gives the tables that the steps before it have made the owner and the grants of the tasks table.
@@ -233,7 +358,7 @@ BEGIN
         SELECT oid FROM pg_class
         WHERE relnamespace = tasks.relnamespace AND relname BETWEEN '@@' AND '@@~' AND relkind = 'r'
             AND substr(relname, length('@@') + 1) <> ALL (string_to_array(
-                'meta tasks lanes counts pauses entries steps edges marked limits cancelled_leases receipts '
+                'meta tasks pauses entries steps edges marked limits cancelled_leases receipts '
                     || 'key_values', ' '
             ))
     LOOP

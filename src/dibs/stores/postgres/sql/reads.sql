@@ -21,10 +21,13 @@ BEGIN
     RETURN to_json(ARRAY(SELECT (SELECT status FROM @tasks WHERE id = i) FROM unnest(_ids) i));
 END $$;
 
--- Returns every count that is not zero.
-CREATE FUNCTION @totals() RETURNS TABLE (queue text, name text, what text, n numeric)
+-- Returns a row for each lane and status that has tasks.
+CREATE FUNCTION @lane_statuses() RETURNS TABLE (queue text, name text, status text, n bigint)
 LANGUAGE sql STABLE AS $$
-    SELECT c.queue, c.name, c.what, sum(c.n) FROM @counts c GROUP BY 1, 2, 3 HAVING sum(c.n) <> 0
+    SELECT c.queue, c.name, s.status, s.n FROM @lane_totals() c, unnest(
+        '{waiting,queued,running,retry_scheduled,completed,dead_letter,cancelled,upstream_failed}'::text[],
+        ARRAY[waiting, queued, running, retry_scheduled, completed, dead_letter, cancelled, upstream_failed]
+    ) s(status, n) WHERE s.n <> 0
 $$;
 
 -- Returns what the index by_status holds for `_queue`, `_name` and `_status`. Two may collide, so a query
@@ -42,13 +45,13 @@ DECLARE
     _whole bool := NOT (_query->'slim')::bool;
 BEGIN
     RETURN @get(ARRAY(
-        SELECT x.id FROM @totals() f, LATERAL (
+        SELECT x.id FROM @lane_statuses() f, LATERAL (
             SELECT id, seq FROM @tasks
-            WHERE @status_hash(queue, name, status) = @status_hash(f.queue, f.name, f.what)
-                AND queue = f.queue AND name = f.name AND status = f.what AND seq > 0 AND seq < _before
+            WHERE @status_hash(queue, name, status) = @status_hash(f.queue, f.name, f.status)
+                AND queue = f.queue AND name = f.name AND status = f.status AND seq > 0 AND seq < _before
             ORDER BY seq DESC LIMIT _limit
         ) x
-        WHERE f.what NOT LIKE '+%' AND coalesce(f.what = _query->>'status', true)
+        WHERE coalesce(f.status = _query->>'status', true)
             AND coalesce(f.queue = _query->>'queue', true) AND coalesce(f.name = _query->>'name', true)
         ORDER BY x.seq DESC LIMIT _limit
     ), _payloads => _whole, _results => _whole);
@@ -82,6 +85,41 @@ BEGIN
     ));
 END $$;
 
+-- Returns the Shares of the first `_limit` fair keys that sort after `_after`, as `limit_states` finds limits.
+CREATE FUNCTION @shares_after(_after text, _limit bigint) RETURNS json LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _from text := left(_after, 200);
+    _to text := (
+        SELECT max(CASE WHEN length(key) < 200 THEN key ELSE left(key, 200) || 'z' END) FROM (
+            SELECT key FROM @shares WHERE @index_key(key) >= _from AND key > _after
+            ORDER BY @index_key(key) LIMIT _limit
+        ) page
+    );
+BEGIN
+    RETURN to_json(ARRAY(
+        SELECT json_build_array(key, weight) FROM @shares
+        WHERE @index_key(key) BETWEEN _from AND _to AND key > _after ORDER BY key LIMIT _limit
+    ));
+END $$;
+
+-- Returns `Detail.ahead` for the ready task `_id`. Its own group counts, however many others its queue has.
+CREATE FUNCTION @ahead(_id text) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT count(*) FROM (
+        SELECT FROM @tasks t, LATERAL (
+            SELECT t.name, t.group_id, t.fair
+            UNION (SELECT name, group_id, fair FROM @heads WHERE queue = t.queue LIMIT {BACKLOG_HEADS})
+        ) g, LATERAL (
+            SELECT FROM @tasks WHERE queue = t.queue AND name = g.name AND group_id = g.group_id
+                AND place = 'ready' AND (-priority, run_at, seq) < (
+                    -t.priority,
+                    CASE WHEN g.fair IS NOT DISTINCT FROM t.fair THEN t.run_at ELSE -9223372036854775807 END, t.seq
+                )
+            LIMIT 1000
+        ) x WHERE t.id = _id LIMIT 1000
+    ) ahead);
+END $$;
+
 -- Returns the Detail of the task `_id`, or null. With `_slim` it leaves out the payload, the result and the
 -- steps, and without `_history` the history.
 CREATE FUNCTION @detail(_id text, _slim bool, _history bool) RETURNS json LANGUAGE plpgsql STABLE AS $$
@@ -105,62 +143,43 @@ BEGIN
                 WHERE @index_key(key) = @index_key(r->>0) LIMIT 1
             ) defined
         ),
-        'paused', EXISTS (SELECT FROM @paused(t.queue, t.name)),
-        'ahead', (SELECT count(*) FROM (
-            SELECT FROM (SELECT DISTINCT name FROM @lanes WHERE queue = t.queue AND t.place = 'ready') l,
-            LATERAL (
-                SELECT FROM @tasks WHERE queue = t.queue AND name = l.name AND place = 'ready'
-                    AND (-priority, run_at, seq) < (-t.priority, t.run_at, t.seq)
-                LIMIT 1000
-            ) x LIMIT 1000
-        ) ahead)
+        'blocker', @blocker(_id), 'paused', EXISTS (SELECT FROM @paused(t.queue, t.name)),
+        'ahead', CASE WHEN t.place = 'ready' THEN @ahead(t.id) ELSE 0 END,
+        'waits_at', (
+            SELECT waits_at FROM @heads
+            WHERE t.place = 'ready' AND queue = t.queue AND name = t.name AND group_id = t.group_id LIMIT 1
+        )
     ) FROM @tasks t, @history_page(CASE WHEN _history THEN _id END, 0) e,
         @steps_page(CASE WHEN NOT _slim THEN _id END, '') s
     WHERE t.id = _id);
 END $$;
 
--- Returns the earliest due time among the heads of the 16 highest priorities in the lane of `_queue` and
--- `_name`.
-CREATE FUNCTION @oldest(_queue text, _name text) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    _rank bigint := -9223372036854775807;
-    _due bigint;
-    _oldest bigint;
-BEGIN
-    FOR i IN 1 .. 16 LOOP
-        SELECT -priority, run_at INTO _rank, _due FROM @tasks
-        WHERE queue = _queue AND name = _name AND place = 'ready' AND -priority > _rank
-        ORDER BY -priority, run_at LIMIT 1;
-        EXIT WHEN NOT FOUND;
-        _oldest := least(_oldest, _due);
-    END LOOP;
-    RETURN _oldest;
-END $$;
-
--- Returns, for each lane, the earliest due time among the first tasks behind limits. Finding the head of each
--- backlog is one probe of the index. contract.py explains BACKLOG_HEADS and BACKLOG_WINDOW.
-CREATE FUNCTION @oldest_in_backlogs() RETURNS TABLE (queue text, name text, due bigint)
-LANGUAGE sql STABLE AS $$
-    WITH RECURSIVE heads AS (
+-- Returns the lanes and due times of tasks that are ready or in a backlog, among which is each lane's oldest.
+-- The first task of each priority in a group is one probe of the index. contract.py explains BACKLOG_HEADS and
+-- BACKLOG_WINDOW.
+CREATE FUNCTION @oldest_ready() RETURNS TABLE (queue text, name text, due bigint) LANGUAGE sql STABLE AS $$
+    WITH RECURSIVE firsts AS (
         (
-            SELECT @index_key(gate) AS key, queue, name, place, -priority AS rank, run_at FROM @tasks
-            WHERE gate IS NOT NULL ORDER BY 1, 2, 3, 4, 5, 6 LIMIT 1
-        ) UNION ALL SELECT x.* FROM heads h, LATERAL (
-            SELECT @index_key(gate), queue, name, place, -priority, run_at FROM @tasks
-            WHERE gate IS NOT NULL AND (@index_key(gate), queue, name, place, -priority)
-                > (h.key, h.queue, h.name, h.place, h.rank)
-            ORDER BY 1, 2, 3, 4, 5, 6 LIMIT 1
+            SELECT queue, name, group_id, -priority AS rank, run_at FROM @tasks WHERE place = 'ready'
+            ORDER BY 1, 2, 3, 4, 5 LIMIT 1
+        ) UNION ALL SELECT x.* FROM firsts f, LATERAL (
+            SELECT queue, name, group_id, -priority, run_at FROM @tasks
+            WHERE place = 'ready' AND (queue, name, group_id, -priority) > (f.queue, f.name, f.group_id, f.rank)
+            ORDER BY 1, 2, 3, 4, 5 LIMIT 1
         ) x
-    ), probed AS (SELECT queue, name, place, run_at FROM heads LIMIT {BACKLOG_HEADS})
-    SELECT queue, name, min(run_at) FROM (
-        SELECT * FROM probed
-        UNION ALL SELECT x.* FROM (SELECT DISTINCT queue, name FROM @lanes) l, LATERAL (
-            SELECT queue, name, place, run_at FROM @tasks
-            WHERE @status_hash(queue, name, status) = @status_hash(l.queue, l.name, 'queued')
-                AND queue = l.queue AND name = l.name AND status = 'queued' AND seq > 0
-            ORDER BY seq LIMIT {BACKLOG_WINDOW}
-        ) x WHERE (SELECT count(*) FROM probed) = {BACKLOG_HEADS}
-    ) seen WHERE place = 'backlog' GROUP BY queue, name
+    ), seen AS (
+        (SELECT queue, name, run_at FROM firsts LIMIT {BACKLOG_HEADS})
+        UNION ALL (SELECT queue, name, run_at FROM @tasks WHERE gate IS NOT NULL LIMIT {BACKLOG_HEADS})
+    )
+    SELECT * FROM seen
+    UNION ALL SELECT x.queue, x.name, x.run_at FROM @lane_statuses() l, LATERAL (
+        SELECT queue, name, place, run_at FROM @tasks
+        WHERE @status_hash(queue, name, status) = @status_hash(l.queue, l.name, l.status)
+            AND queue = l.queue AND name = l.name AND status = l.status AND seq > 0
+        ORDER BY seq LIMIT {BACKLOG_WINDOW}
+    ) x
+    WHERE (SELECT count(*) FROM seen) >= {BACKLOG_HEADS} AND l.status IN ('queued', 'retry_scheduled')
+        AND x.place IN ('ready', 'backlog')
 $$;
 
 -- Returns the QueueCounts.
@@ -171,14 +190,19 @@ BEGIN
         'pauses', ARRAY(SELECT json_build_array(queue, name) FROM @pauses),
         'lanes', ARRAY(
             SELECT json_build_object(
-                'queue', queue, 'name', name, 'oldest', least(@oldest(queue, name), min(due)),
-                'counts', coalesce(json_object_agg(what, n) FILTER (WHERE what !~ '^([+]|timer|$)'), '{}'),
+                'queue', queue, 'name', name, 'oldest', min(due),
+                'counts', coalesce(json_object_agg(what, n) FILTER (WHERE what !~ '^(total_|timer|$)'), '{}'),
                 'delayed', coalesce(sum(n) FILTER (WHERE what = 'timer'), 0),
-                'tallies', coalesce(json_object_agg(substr(what, 2), n) FILTER (WHERE what LIKE '+%'), '{}')
+                'tallies', coalesce(
+                    json_object_agg(replace(what, 'total_', ''), n) FILTER (WHERE what ~ '^total_'), '{}'
+                )
             ) FROM (
-                SELECT *, NULL::bigint AS due FROM @totals()
-                UNION ALL SELECT queue, name, '', 0, NULL FROM @lanes
-                UNION ALL SELECT queue, name, '', 0, due FROM @oldest_in_backlogs()
+                SELECT queue, name, what, n::bigint, NULL::bigint AS due
+                FROM @lane_totals() c,
+                    jsonb_each_text(jsonb_strip_nulls(to_jsonb(c)) - '{unmerged,queue,name}'::text[]) e(what, n)
+                WHERE n <> '0'
+                UNION ALL SELECT queue, name, '', 0, NULL FROM @lane_counts
+                UNION ALL SELECT queue, name, '', 0, due FROM @oldest_ready()
                 -- Timers that have run out while no worker was there to promote them.
                 UNION ALL SELECT queue, name, 'timer', -1, wake_at FROM @tasks
                 WHERE place = 'timer' AND wake_at <= @now()

@@ -101,27 +101,63 @@ CREATE TABLE @tasks (
 -- The first is on `status_hash` of reads.sql, because a number is compared more quickly than three texts.
 CREATE INDEX @@by_status ON @tasks (hashtextextended(status, hashtextextended(name, hashtext(queue))), seq)
 WITH (deduplicate_items = off) WHERE seq > 0;
-CREATE INDEX @@ready ON @tasks (queue, name, (-priority), run_at, seq) WITH (deduplicate_items = off)
-WHERE place = 'ready';
+CREATE INDEX @@ready ON @tasks (queue, name, group_id, (-priority), run_at, seq)
+WITH (deduplicate_items = off) WHERE place = 'ready';
 CREATE INDEX @@wakes ON @tasks (place, wake_at) WHERE wake_at IS NOT NULL;
-CREATE INDEX @@gated ON @tasks (@index_key(gate) COLLATE "C", queue, name, place, (-priority), run_at, seq)
+CREATE INDEX @@backlogs ON @tasks (@index_key(gate) COLLATE "C", (-priority), run_at, seq)
 WHERE gate IS NOT NULL;
 CREATE UNIQUE INDEX @@holders ON @tasks (@index_key(uniq) COLLATE "C")
 WHERE uniq IS NOT NULL AND place <> 'final';
 
--- A lane may have several rows. If they were unique, a new lane in an open transaction would hold up everyone
--- else who names it.
-CREATE TABLE @lanes (queue text COLLATE "C" NOT NULL, name text COLLATE "C" NOT NULL);
-ALTER TABLE @lanes REPLICA IDENTITY FULL;
-
--- A count is the sum of its rows. `what` is a status, 'timer', or '+' and the name of a tally.
--- A transaction that may not update shared rows adds `unmerged` ones, which `merge_counts` adds up later.
-CREATE TABLE @counts (
-    n bigint NOT NULL, unmerged bool NOT NULL,
-    queue text COLLATE "C" NOT NULL, name text COLLATE "C" NOT NULL, what text COLLATE "C" NOT NULL
+-- A lane's figures are the sums of its rows, in which null stands for zero. If a lane had only one row, an
+-- open transaction would hold up everyone else who uses the lane. A transaction that may not update shared
+-- rows adds `unmerged` ones, which `merge_counts` adds up later. The counts are of tasks in each status, of
+-- timers, and then the tallies.
+CREATE TABLE @lane_counts (
+    unmerged bool NOT NULL, queue text COLLATE "C" NOT NULL, name text COLLATE "C" NOT NULL,
+    waiting bigint, queued bigint, running bigint, retry_scheduled bigint, completed bigint,
+    dead_letter bigint, cancelled bigint, upstream_failed bigint, timer bigint, total_started bigint,
+    total_wait_time bigint, total_completed bigint, total_run_time bigint, total_retried bigint,
+    total_dead_letter bigint, total_recovered bigint, total_stale bigint, total_run_le_0 bigint,
+    total_run_le_1 bigint, total_run_le_2 bigint, total_run_le_3 bigint, total_run_le_4 bigint,
+    total_run_le_5 bigint, total_run_le_6 bigint
 ) WITH (fillfactor = 30, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
-CREATE INDEX @@counters ON @counts (unmerged, queue, name, what);
-ALTER TABLE @counts REPLICA IDENTITY FULL;
+CREATE INDEX @@lane_count_rows ON @lane_counts (unmerged, queue, name);
+ALTER TABLE @lane_counts REPLICA IDENTITY FULL;
+
+-- The heads of groups: see groups.sql. `rank` is minus the priority, and `waits_at` the key of a limit.
+CREATE TABLE @heads (
+    rank bigint NOT NULL, fair_hash bigint NOT NULL, run_at bigint NOT NULL, seq bigint NOT NULL,
+    group_id bigint NOT NULL, closed bool NOT NULL DEFAULT false,
+    queue text COLLATE "C" NOT NULL, name text COLLATE "C" NOT NULL, waits_at text COLLATE "C",
+    fair text COLLATE "C", limit_keys text[] COLLATE "C"
+) WITH (
+    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500, vacuum_truncate = off,
+    vacuum_index_cleanup = on
+);
+CREATE INDEX @@heads_by_group ON @heads (queue, name, group_id);
+CREATE INDEX @@open_heads ON @heads (rank, fair_hash, run_at, seq) WHERE NOT closed;
+CREATE INDEX @@open_heads_by_lane ON @heads (name, queue, rank, fair_hash, run_at, seq) WHERE NOT closed;
+CREATE INDEX @@waiters ON @heads (@index_key(waits_at) COLLATE "C", rank, fair_hash, run_at, seq)
+WHERE waits_at IS NOT NULL;
+ALTER TABLE @heads REPLICA IDENTITY FULL;
+
+-- Claims that overlap do not wait for each other, so a subscription may have several rows in these two.
+CREATE TABLE @subscriptions (
+    asked_at bigint NOT NULL, id text COLLATE "C" NOT NULL, names jsonb, queues jsonb,
+    row_id uuid PRIMARY KEY DEFAULT gen_random_uuid()
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500, vacuum_truncate = off);
+CREATE INDEX @@subscription_ids ON @subscriptions (id);
+CREATE INDEX @@subscription_times ON @subscriptions (asked_at);
+
+CREATE TABLE @cursors (n bigint NOT NULL, subscription text COLLATE "C" NOT NULL, cursors bigint[] NOT NULL)
+WITH (fillfactor = 30, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
+CREATE INDEX @@cursor_rows ON @cursors (subscription, n);
+ALTER TABLE @cursors REPLICA IDENTITY FULL;
+
+CREATE TABLE @shares (weight float8 NOT NULL, key text COLLATE "C" NOT NULL);
+CREATE UNIQUE INDEX @@share_keys ON @shares (@index_key(key) COLLATE "C");
+ALTER TABLE @shares REPLICA IDENTITY FULL;
 
 -- Always empty: see `wait_for_keys`.
 CREATE UNLOGGED TABLE @locks (key bigint PRIMARY KEY)
@@ -144,25 +180,58 @@ CREATE TABLE @steps (
 -- `state` is 'open', 'ok' or 'failed'; or 'new' while the child is arriving, so that the parent is kept.
 CREATE TABLE @edges (
     child text COLLATE "C", parent text COLLATE "C", gathered bool NOT NULL, state text COLLATE "C" NOT NULL,
+    seq bigint NOT NULL DEFAULT 0, -- of the child
     PRIMARY KEY (child, parent)
 );
-CREATE INDEX @@edges_out ON @edges (parent, state) WHERE state <> '';
+CREATE INDEX @@edges_out ON @edges (parent, state, seq) WHERE state <> '';
 
 -- Parents whose status has changed, and whose edges `settle_edges` has yet to update.
-CREATE TABLE @marked (n bigint PRIMARY KEY, parent text COLLATE "C" NOT NULL UNIQUE);
+-- A parent may have several rows, so that no call waits to add one.
+CREATE TABLE @marked (n bigint PRIMARY KEY, parent text COLLATE "C" NOT NULL);
 
+-- The members of order lines and debounce lines: tasks, and the cancelled leases that have their positions.
+CREATE TABLE @lines (
+    line_position bigint, seq bigint, line text COLLATE "C", task text COLLATE "C" NOT NULL,
+    PRIMARY KEY (line, line_position, seq)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 5000, vacuum_index_cleanup = on);
+
+-- Payloads that pending tasks have yet to take: see debounce.sql.
+CREATE TABLE @replacements (
+    n bigint PRIMARY KEY, at bigint NOT NULL, due bigint NOT NULL, max_wait bigint NOT NULL,
+    line text COLLATE "C" NOT NULL, task text COLLATE "C" NOT NULL, inserts jsonb NOT NULL
+);
+CREATE INDEX @@replacement_lines ON @replacements (line);
+
+-- Returns a number for the group that a timer would join. timers.sql explains it and the index.
+CREATE FUNCTION @timer_group(_queue text, _name text, _group_id bigint, _order_key text) RETURNS bigint
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN _order_key IS NOT NULL THEN 0
+        ELSE hashtextextended(_name, hashtextextended(_queue, _group_id)) & 4611686018427387903 | 1
+    END
+$$;
+CREATE INDEX @@timers ON @tasks (
+    @timer_group(queue, name, group_id, order_key), (CASE WHEN order_key IS NULL THEN -priority ELSE 0 END),
+    wake_at, seq
+) WHERE place = 'timer';
+CREATE SEQUENCE @timer_cursor MINVALUE 0;
+
+-- A limit is deleted at `wake_at`, and reviewed at `review_at`. `has_waiters` and `has_backlog` may stay true
+-- until the next review. turns.sql describes `cursors`.
 CREATE TABLE @limits (
     concurrency bigint NOT NULL, rate float8 NOT NULL, per bigint NOT NULL, burst float8 NOT NULL,
     used bigint NOT NULL, tokens float8 NOT NULL, at bigint NOT NULL, held_until bigint NOT NULL,
-    users bigint NOT NULL, wake_at bigint, key text COLLATE "C" NOT NULL
-) WITH (fillfactor = 70);
+    users bigint NOT NULL, wake_at bigint, key text COLLATE "C" NOT NULL, review_at bigint,
+    has_waiters bool NOT NULL DEFAULT false, has_backlog bool NOT NULL DEFAULT false,
+    cursors bigint[] NOT NULL DEFAULT '{}', override jsonb, declared jsonb
+) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
 ALTER TABLE @limits REPLICA IDENTITY FULL;
 CREATE UNIQUE INDEX @@limit_keys ON @limits (@index_key(key) COLLATE "C");
+CREATE INDEX @@limit_reviews ON @limits (review_at) WHERE review_at IS NOT NULL;
 CREATE INDEX @@limit_wakes ON @limits (wake_at) WHERE wake_at IS NOT NULL;
 
 CREATE TABLE @cancelled_leases (
     lease bigint NOT NULL, wake_at bigint NOT NULL, task text COLLATE "C" PRIMARY KEY, token text NOT NULL,
-    uniq text COLLATE "C", limits jsonb
+    uniq text COLLATE "C", limits jsonb, order_position bigint, debounce_position bigint
 );
 CREATE INDEX @@cancelled_lease_wakes ON @cancelled_leases (wake_at);
 CREATE INDEX @@cancelled_lease_holders ON @cancelled_leases (@index_key(uniq) COLLATE "C")

@@ -1,5 +1,17 @@
 -- Ending and renewing attempts, each under its token.
 
+-- Returns a row for each Outcome in the JSON `_list`. Its `later` is when its delay is over.
+CREATE FUNCTION @outcomes(_list jsonb) RETURNS TABLE (
+    id text, kind text, status text, data bytea, later bigint, awaits text, hold text, limits jsonb,
+    stopped_by text, forget jsonb
+) LANGUAGE sql STABLE AS $$
+    SELECT id, kind, status, @bytes(data), @now() + delay, awaits, hold, limits, stopped_by, forget
+    FROM jsonb_to_recordset(_list) o(
+        id text, kind text, status text, data text, delay bigint, awaits text, hold text, limits jsonb,
+        stopped_by text, forget jsonb
+    )
+$$;
+
 -- Applies `_outcomes`, and returns a Verdict for each. Completions come as the columns `ids`, `tokens` and
 -- `results`. Any other outcome has a null id there, and is in `others` under its position. So is a completion
 -- whose task has another kind of outcome in this call.
@@ -10,72 +22,64 @@ DECLARE
     _results jsonb := _outcomes->'results';
     _others jsonb := _outcomes->'others';
     _verdicts text[] := array_fill('ok'::text, ARRAY[jsonb_array_length(_ids)]);
-    _done int[] := @complete_plain(_ids, _tokens, _results);
-    _n int;
+    _done int[] := CASE WHEN _others = '{}' THEN @complete(_ids, _tokens, _results) END;
+    _run jsonb;
+    _outcome jsonb;
 BEGIN
-    IF cardinality(_done) < cardinality(_verdicts) THEN
-        PERFORM @lock_namespace();
-        FOR _n IN SELECT n FROM generate_series(0, cardinality(_verdicts) - 1) n WHERE n <> ALL (_done) LOOP
-            _verdicts[_n + 1] := @settle_one(coalesce(
-                _others->(_n::text),
-                jsonb_build_object(
-                    'id', _ids->_n, 'token', _tokens->_n, 'kind', 'completed', 'data', _results->_n
-                )
-            ));
-        END LOOP;
+    IF cardinality(_done) = cardinality(_verdicts) THEN
+        RETURN _verdicts;
     END IF;
+    -- Neighbouring outcomes are applied together wherever their order cannot matter.
+    FOR _run IN
+        WITH remaining AS MATERIALIZED (
+            SELECT n, jsonb_build_object('n', n) || coalesce(_others->(n::text), jsonb_build_object(
+                'id', _ids->n, 'token', _tokens->n, 'kind', 'completed', 'data', _results->n
+            )) AS o FROM generate_series(0, cardinality(_verdicts) - 1) n
+            WHERE n NOT IN (SELECT unnest(_done))
+        ), sorted AS (
+            SELECT n, o, CASE
+                WHEN count(*) OVER (PARTITION BY o->>'id') > 1 OR o->>'stopped_by' IS NOT NULL THEN n
+                WHEN o->>'hold' IS NULL AND o->>'limits' IS NULL THEN -1
+                WHEN o->>'status' = 'dead_letter' THEN n ELSE -2
+            END AS sort FROM remaining
+        )
+        SELECT jsonb_agg(o ORDER BY n) FROM (
+            SELECT n, o, sort,
+                row_number() OVER (ORDER BY n) - row_number() OVER (PARTITION BY sort ORDER BY n) AS run
+            FROM sorted
+        ) numbered GROUP BY sort, run ORDER BY min(n)
+    LOOP
+        FOREACH _outcome IN ARRAY @settle_together(_run) LOOP
+            _verdicts[(_outcome->'n')::int + 1] := @settle_late(_outcome);
+        END LOOP;
+    END LOOP;
     RETURN _verdicts;
 END $$;
 
--- The fast completion: of the columns `_ids`, `_tokens` and `_results`, completes in one statement the plain
--- tasks that have no edges. Returns their positions.
-CREATE FUNCTION @complete_plain(_ids jsonb, _tokens jsonb, _results jsonb) RETURNS int[]
-LANGUAGE plpgsql AS $$
+-- Locks the tasks of the Outcomes in `_list`, and applies those whose tokens are current. Returns the others.
+CREATE FUNCTION @settle_together(_list jsonb) RETURNS jsonb[] LANGUAGE plpgsql AS $$
 DECLARE
-    _now bigint := @now();
-    _rows tid[];
-    _positions int[];
-    _done int[] := '{}';
-    _edges bool;
     c record;
 BEGIN
-    SELECT array_agg(x.ctid), array_agg(u.n - 1) INTO _rows, _positions
-    FROM jsonb_array_elements_text(_ids) WITH ORDINALITY u(id, n), LATERAL (
-        SELECT ctid FROM @tasks
-        WHERE id = u.id AND token = _tokens->>(u.n::int - 1) AND place || '' = 'leased' AND plain
-        FOR NO KEY UPDATE SKIP LOCKED
-    ) x;
-    IF _rows IS NULL THEN
-        RETURN _done;
-    END IF;
-    -- Read the edges only now, so that one that was added just before the lock is seen.
-    _edges := (SELECT true FROM @edges ORDER BY child LIMIT 1);
-    FOR c IN
-        WITH done AS (
-            UPDATE @tasks x SET
-                status = 'completed', place = 'final', finished_at = _now, error = NULL, suspect = false,
-                wake_at = _now + coalesce(x.keep, {KEEP_COMPLETED}), result = @bytes(_results->>u.n)
-            FROM unnest(_rows, _positions) u(address, n)
-            WHERE x.ctid = u.address AND (_edges IS NULL OR coalesce(
-                (SELECT false FROM @children(x.id) LIMIT 1),
-                (SELECT false FROM @edges WHERE child = x.id LIMIT 1),
-                true
-            ))
-            RETURNING u.n, x.queue, x.name, greatest(0, _now - x.started_at) AS took
-        )
-        SELECT queue, name, @run_bucket(took) AS bucket, count(*) AS n, sum(took)::bigint AS took,
-            array_agg(n) AS positions
-        FROM done GROUP BY 1, 2, 3
-    LOOP
-        PERFORM @count(c.queue, c.name, 'running', -c.n), @count(c.queue, c.name, 'completed', c.n),
-            @tally_runs(c.queue, c.name, c.bucket, c.n, c.took);
-        _done := _done || c.positions;
-    END LOOP;
-    RETURN _done;
+    PERFORM @lock_tasks(ARRAY(SELECT o->>'id' FROM jsonb_array_elements(_list) o));
+    SELECT jsonb_agg(o->'id') FILTER (WHERE completes) AS ids,
+        jsonb_agg(o->'token') FILTER (WHERE completes) AS tokens,
+        jsonb_agg(o->'data') FILTER (WHERE completes) AS results,
+        jsonb_agg(o) FILTER (WHERE NOT completes) AS unfinished,
+        coalesce(array_agg(o) FILTER (WHERE completes IS NULL), '{}') AS late
+    INTO c FROM (
+        SELECT o, (
+            SELECT o->>'kind' = 'completed' FROM @tasks
+            WHERE id = o->>'id' AND token = o->>'token' AND place || '' = 'leased'
+        ) AS completes FROM jsonb_array_elements(_list) o OFFSET 0
+    ) checked;
+    PERFORM @complete(c.ids, c.tokens, c.results), @end_attempts(c.unfinished);
+    RETURN c.late;
 END $$;
 
--- Applies one `_outcome` if its token is current. Returns the Verdict, which for a resend is 'ok' again.
-CREATE FUNCTION @settle_one(_outcome jsonb) RETURNS text LANGUAGE plpgsql AS $$
+-- Returns the Verdict on an `_outcome` whose token is not current, which for a resend is 'ok' again. If the
+-- token is that of a cancelled lease, this ends it.
+CREATE FUNCTION @settle_late(_outcome jsonb) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     _id text := _outcome->>'id';
     _token text := _outcome->>'token';
@@ -83,10 +87,8 @@ DECLARE
     t @tasks := @lock_task(_id);
     _verdict text := @token_verdict(t, _token);
 BEGIN
-    IF _verdict = 'ok' THEN
-        PERFORM @end_attempt(t, _kind, _outcome->>'status', @bytes(_outcome->>'data'), _outcome);
-    ELSIF _verdict = 'cancelled' THEN
-        PERFORM @end_cancelled_lease(_id);
+    IF _verdict = 'cancelled' THEN
+        PERFORM @end_cancelled_leases(ARRAY[_id]);
     ELSIF (CASE WHEN t.token = _token THEN _kind = 'completed' ELSE
         EXISTS (SELECT FROM @entries WHERE task = _id AND token = _token AND kind = _kind)
         OR @receipt('ended:' || _id || ':' || _token) = _kind
@@ -98,101 +100,168 @@ BEGIN
     RETURN _verdict;
 END $$;
 
--- Ends the attempt of the running task `t`, and frees its slots. `_kind`, `_status` and `_data` are fields of
--- `_outcome`, which is null if the lease has expired.
-CREATE FUNCTION @end_attempt(t @tasks, _kind text, _status text, _data bytea, _outcome jsonb) RETURNS void
-LANGUAGE plpgsql AS $$
+-- Of the columns `_ids`, `_tokens` and `_results`, completes the tasks whose tokens are current and that
+-- nobody else holds. Returns their positions.
+CREATE FUNCTION @complete(_ids jsonb, _tokens jsonb, _results jsonb) RETURNS int[]
+LANGUAGE plpgsql STRICT AS $$
 DECLARE
-    _held jsonb := t.limits;
-    _took bigint := greatest(0, @now() - t.started_at);
+    _now bigint := @now();
+    _rows tid[];
+    _positions int[];
+    _done int[];
+    _completed text[];
+    _members @lines[];
+    _limits jsonb[];
+    _counts json;
+    _set text;
 BEGIN
-    IF _kind IN ('completed', 'failed', 'suspended', 'crashed') THEN
-        t.suspect := _kind = 'crashed';
+    SELECT array_agg(x.ctid), array_agg(u.n - 1),
+        array_agg(x.in_order) FILTER (WHERE (x.in_order).line_position IS NOT NULL)
+            || array_agg(x.in_debounce) FILTER (WHERE (x.in_debounce).line_position IS NOT NULL)
+    INTO _rows, _positions, _members
+    FROM jsonb_array_elements_text(_ids) WITH ORDINALITY u(id, n), LATERAL (
+        SELECT ctid, CASE WHEN order_key IS NOT NULL THEN
+            @member(@order_line(order_key), order_position, seq, id)
+        END AS in_order, CASE WHEN debounce IS NOT NULL THEN
+            @member(@debounce_line(name, debounce), debounce_position, seq, id)
+        END AS in_debounce
+        FROM @tasks WHERE id = u.id AND token = _tokens->>(u.n::int - 1) AND place || '' = 'leased'
+        FOR NO KEY UPDATE SKIP LOCKED
+    ) x;
+    WITH done AS (
+        UPDATE @tasks x SET
+            status = 'completed', place = 'final', finished_at = _now, error = NULL, suspect = false,
+            wake_at = _now + coalesce(x.keep, {KEEP_COMPLETED}), result = @bytes(_results->>u.n),
+            open_edges = 0, failed_edges = 0, order_position = NULL, debounce_position = NULL
+        FROM unnest(_rows, _positions) u(address, n) WHERE x.ctid = u.address
+        RETURNING u.n, x.id, x.queue, x.name, x.limits, greatest(0, _now - x.started_at) AS took
+    )
+    SELECT array_agg(n), array_agg(id), array_agg(limits) FILTER (WHERE limits->0 IS NOT NULL), (
+        SELECT json_agg(json_build_object(
+            'queue', queue, 'name', name, 'running', -n, 'completed', n, 'total_completed', n,
+            'total_run_time', took, 'total_run_le_' || bucket, n
+        )) FROM (
+            SELECT queue, name, @run_bucket(took) AS bucket, count(*) AS n, sum(took)::bigint AS took
+            FROM done GROUP BY 1, 2, 3
+        ) sums
+    ) INTO _done, _completed, _limits, _counts FROM done;
+    _set := @add_counts(_counts);
+    IF _limits IS NOT NULL THEN
+        PERFORM @leave_limits(_limits, _limits);
     END IF;
-    IF _kind = 'completed' THEN
-        t.result := _data;
-        t.error := NULL;
-        PERFORM @tally_runs(t.queue, t.name, @run_bucket(_took), 1, _took), @finish(t, 'completed');
-    ELSE
-        PERFORM @add_entry(t, _kind, _data), @end_unfinished(t, _kind, _status, _data, _outcome);
+    IF _members IS NOT NULL THEN
+        PERFORM @leave_lines(_members);
     END IF;
-    PERFORM @free_slots(_held);
+    -- Read the edges only now, so that one that was added just before the lock is seen.
+    IF (SELECT true FROM @edges ORDER BY child LIMIT 1) THEN
+        DELETE FROM @edges WHERE child = ANY (_completed);
+        PERFORM @mark(_completed);
+    END IF;
+    RETURN _done;
 END $$;
 
--- The part of `end_attempt` for any `_kind` but a completion, with its `t`, `_status`, `_data` and
--- `_outcome`.
-CREATE FUNCTION @end_unfinished(t @tasks, _kind text, _status text, _data bytea, _outcome jsonb) RETURNS void
-LANGUAGE plpgsql AS $$
+-- Ends the attempts of locked, running tasks by the Outcomes in `_list`, none of which is a completion.
+CREATE FUNCTION @end_attempts(_list jsonb) RETURNS void LANGUAGE plpgsql STRICT AS $$
 DECLARE
-    _later bigint := @now() + (_outcome->>'delay')::bigint;
-    _limits jsonb := nullif(_outcome->'limits', 'null');
+    _now bigint := @now();
+    c record;
 BEGIN
-    t.token := NULL;
-    t.awaits := _outcome->>'awaits';
-    IF _kind IN ('released', 'suspended', 'unstarted') THEN
-        t.attempts := t.attempts - 1;
-    ELSE
-        t.error := _data;
-    END IF;
-    IF _kind = 'unstarted' THEN
-        t.claims := t.claims - 1;
-        IF t.claims = 0 THEN
-            t.started_at := NULL;
-            t.worker := NULL;
-        END IF;
-    END IF;
-    IF t.limits IS NULL THEN
-        t.limits := _limits;
-        PERFORM @add_users(_limits, true);
-    END IF;
-    PERFORM @hold(_outcome->>'hold', coalesce(_later, @now()));
-    IF _outcome->'forget' <> '[]' THEN
-        DELETE FROM @steps WHERE task = t.id AND _outcome->'forget' ? name;
-    END IF;
-
-    IF _status = 'dead_letter' THEN
-        t.stopped_by := _outcome->>'stopped_by';
-        PERFORM @finish(t, 'dead_letter');
-        -- The task whose failure ended this one may have been replayed while this outcome was on its way.
-        IF @parent_state(t.stopped_by) IN ('open', 'ok') THEN
-            PERFORM @revive(@lock_task(t.id));
-        END IF;
-    ELSIF _status <> 'waiting' THEN
-        t.status := _status;
-        t.run_at := coalesce(_later, least(t.run_at, @now()));
-        IF _status = 'retry_scheduled' THEN
-            PERFORM @tally(t, 'retried');
-        END IF;
-        PERFORM @schedule(t);
-    ELSIF NOT @awaits_signal(t) THEN
-        PERFORM @follow_edges(t);
-    ELSIF EXISTS (SELECT FROM @steps WHERE task = t.id AND name = t.awaits) THEN
-        PERFORM @unblock(t);
-    ELSE
-        PERFORM @block(t, _later);
-    END IF;
+    PERFORM @add_entry(id, kind, data) FROM @outcomes(_list);
+    DELETE FROM @steps WHERE ctid = ANY (ARRAY(
+        SELECT (SELECT ctid FROM @steps WHERE task = o.id AND name = forgotten)
+        FROM @outcomes(_list) o, jsonb_array_elements_text(o.forget) forgotten
+    ));
+    -- A task that is due at once, and a dead letter, stay leased until `schedule` or `finish` moves them.
+    WITH was AS MATERIALIZED (
+        SELECT o.*, x.*, o.kind IN ('released', 'suspended', 'unstarted') AS refunded, CASE
+            WHEN o.status = 'waiting' THEN 'blocked'
+            WHEN o.status <> 'dead_letter' AND o.later > _now THEN 'timer' ELSE 'leased'
+        END AS place
+        FROM @outcomes(_list) o, LATERAL (
+            SELECT ctid AS address, limits AS held, claims - (o.kind = 'unstarted')::int AS claims,
+                CASE WHEN limits IS NULL THEN o.limits END AS attached
+            FROM @tasks WHERE id = o.id OFFSET 0
+        ) x
+    ), ended AS (
+        UPDATE @tasks x SET
+            status = replace(was.status, 'dead_letter', 'running'), place = was.place, token = NULL,
+            awaits = was.awaits, attempts = x.attempts - refunded::int, claims = was.claims,
+            error = CASE WHEN refunded THEN x.error ELSE data END,
+            suspect = kind = 'crashed' OR x.suspect AND kind NOT IN ('failed', 'suspended'),
+            started_at = CASE WHEN was.claims > 0 OR kind <> 'unstarted' THEN x.started_at END,
+            worker = CASE WHEN was.claims > 0 OR kind <> 'unstarted' THEN x.worker END,
+            limits = coalesce(held, attached), plain = x.plain AND attached->0 IS NULL,
+            group_id = CASE WHEN attached IS NULL THEN x.group_id ELSE @group_id(x.fair, attached) END,
+            run_at = CASE
+                WHEN was.status IN ('waiting', 'dead_letter') THEN x.run_at
+                ELSE coalesce(later, least(x.run_at, _now))
+            END,
+            wake_at = CASE WHEN was.place = 'timer' OR @is_signal(was.awaits) THEN later END
+        FROM was WHERE x.ctid = was.address
+        RETURNING x.id, x.queue, x.name, x.status, x.place, x.wake_at, x.error, was.stopped_by, kind, held,
+            attached, CASE
+                WHEN x.place <> 'blocked' THEN x.place = 'leased' AND x.status <> 'running'
+                WHEN NOT @is_signal(x.awaits) THEN x.open_edges <= 0
+                ELSE (SELECT true FROM @steps WHERE task = x.id AND name = x.awaits)
+            END AS due
+    )
+    SELECT array_agg(id) FILTER (WHERE due) AS due,
+        array_agg(held) FILTER (WHERE held->0 IS NOT NULL) AS freed,
+        array_agg(attached) FILTER (WHERE attached->0 IS NOT NULL) AS attached,
+        array_agg(id) FILTER (WHERE status = 'running') AS dead,
+        array_agg(error) FILTER (WHERE status = 'running') AS errors,
+        array_agg(stopped_by) FILTER (WHERE status = 'running') AS stopped_by, count(wake_at) AS timers, (
+            SELECT json_agg(item) FROM (
+                SELECT queue, name, status, place, count(*) AS n,
+                    count(*) FILTER (WHERE kind = 'lost') AS lost
+                FROM ended GROUP BY 1, 2, 3, 4
+            ) sums, unnest(ARRAY[@counted(queue, name, status, place, n), json_build_object(
+                'queue', queue, 'name', name, 'running', -n, 'total_recovered', lost,
+                'total_retried', n * (status = 'retry_scheduled')::int
+            )]) item
+        ) AS counts
+    INTO c FROM ended;
+    PERFORM @add_counts(c.counts), @join_limits(c.attached, true), CASE WHEN c.timers > 0 THEN @notify() END;
+    PERFORM @hold_limit(hold, max(coalesce(later, _now))) FROM @outcomes(_list)
+    WHERE hold IS NOT NULL GROUP BY hold;
+    PERFORM @schedule(c.due), @finish(c.dead, 'dead_letter', c.errors, c.stopped_by);
+    -- The task whose failure ended one of these may have been replayed while the outcome was on its way.
+    PERFORM @revive(ARRAY(
+        SELECT id FROM unnest(c.dead, c.stopped_by) u(id, parent)
+        WHERE @parent_state(parent) IN ('open', 'ok')
+    ));
+    PERFORM @leave_limits(c.freed, NULL);
 END $$;
 
--- Under `_token`, renews the lease of the task `_id` for `_lease`, or for its own length. With `_linger` it
--- renews a cancelled lease too. Returns [Verdict, the new expiry or 0].
-CREATE FUNCTION @renew(_id text, _token text, _lease bigint, _linger bool) RETURNS json LANGUAGE plpgsql AS $$
+-- Applies the `_renewals`, each of which is [id, token, lease]. With `_linger` they renew cancelled leases
+-- too. Returns for each [Verdict, the new expiry or 0].
+CREATE FUNCTION @renew(_renewals jsonb, _linger bool) RETURNS json[] LANGUAGE plpgsql AS $$
 DECLARE
-    t @tasks;
+    _replies json[];
+    _lease bigint;
+    _expiry bigint;
     _verdict text;
-    _expiry bigint := 0;
+    t @tasks;
+    r record;
 BEGIN
-    SELECT * INTO t FROM @tasks WHERE id = _id FOR NO KEY UPDATE SKIP LOCKED;
-    IF @token_verdict(t, _token) <> 'ok' THEN
-        PERFORM @lock_namespace();
-        t := @lock_task(_id);
-    END IF;
-    _verdict := @check_token(t, _token);
-    IF _verdict = 'ok' THEN
-        UPDATE @tasks SET wake_at = @now() + coalesce(_lease, lease) WHERE id = _id
-        RETURNING wake_at INTO _expiry;
-    ELSIF _verdict = 'cancelled' AND _linger THEN
-        UPDATE @cancelled_leases SET wake_at = @now() + coalesce(_lease, lease) WHERE task = _id
-        RETURNING wake_at INTO _expiry;
-    END IF;
-    RETURN json_build_array(_verdict, _expiry);
+    FOR r IN
+        SELECT e->>0 AS id, e->>1 AS token, (e->>2)::bigint AS lease FROM jsonb_array_elements(_renewals) e
+    LOOP
+        -- Only a task that is still ours is locked. Bulk work may hold one that has ended.
+        PERFORM @lock_tasks(ARRAY[id]) FROM @tasks
+        WHERE id = r.id AND token = r.token AND place || '' = 'leased';
+        UPDATE @tasks SET wake_at = @now() + coalesce(r.lease, lease)
+        WHERE id = r.id AND token = r.token AND place || '' = 'leased' RETURNING wake_at INTO _expiry;
+        _verdict := 'ok';
+        IF NOT FOUND THEN
+            SELECT * INTO t FROM @tasks WHERE id = r.id;
+            _verdict := @check_token(t, r.token);
+            SELECT lease INTO _lease FROM @cancelled_leases
+            WHERE task = r.id AND token = r.token AND _linger FOR NO KEY UPDATE SKIP LOCKED;
+            UPDATE @cancelled_leases SET wake_at = @now() + coalesce(r.lease, lease)
+            WHERE task = r.id AND _lease IS NOT NULL RETURNING wake_at INTO _expiry;
+        END IF;
+        _replies := _replies || json_build_array(_verdict, coalesce(_expiry, 0));
+    END LOOP;
+    RETURN _replies;
 END $$;

@@ -30,10 +30,10 @@ BEGIN
         SELECT 'DROP ROUTINE ' || string_agg(oid::regprocedure::text, ',') || ' CASCADE' FROM pg_proc
         WHERE pronamespace = _schema AND proname BETWEEN '@@' AND '@@~' HAVING count(*) > 0
         UNION ALL
-        SELECT CASE relkind WHEN 'r' THEN 'DROP TABLE ' ELSE 'DROP SEQUENCE ' END
+        SELECT CASE relkind WHEN 'r' THEN 'DROP TABLE ' WHEN 'c' THEN 'DROP TYPE ' ELSE 'DROP SEQUENCE ' END
             || string_agg(oid::regclass::text, ',')
         FROM pg_class
-        WHERE relnamespace = _schema AND relname BETWEEN '@@' AND '@@~' AND relkind IN ('r', 'S')
+        WHERE relnamespace = _schema AND relname BETWEEN '@@' AND '@@~' AND relkind IN ('r', 'c', 'S')
         GROUP BY relkind
     LOOP
         EXECUTE _statement;

@@ -4,12 +4,12 @@
 CREATE FUNCTION @dump(_after bigint, _limit bigint) RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _ids text[] := ARRAY(
-        SELECT x.id FROM @totals() f, LATERAL (
+        SELECT x.id FROM @lane_statuses() f, LATERAL (
             SELECT id, seq FROM @tasks
-            WHERE @status_hash(queue, name, status) = @status_hash(f.queue, f.name, f.what)
-                AND queue = f.queue AND name = f.name AND status = f.what AND seq > 0 AND seq > _after
+            WHERE @status_hash(queue, name, status) = @status_hash(f.queue, f.name, f.status)
+                AND queue = f.queue AND name = f.name AND status = f.status AND seq > 0 AND seq > _after
             ORDER BY seq LIMIT _limit
-        ) x WHERE f.what NOT LIKE '+%' ORDER BY x.seq LIMIT _limit
+        ) x ORDER BY x.seq LIMIT _limit
     );
 BEGIN
     _ids := @within(_ids, {PAGE_BYTES}, _payloads => true, _results => true, _related => true);
@@ -30,6 +30,9 @@ DECLARE
 BEGIN
     t.uniq := r->>'unique';
     t.order_key := r->>'order';
+    -- Cancelled leases are not exported, so of the final tasks only a dead letter can hold up a line.
+    t.order_position := CASE WHEN t.place <> 'final' OR t.status = 'dead_letter' THEN t.order_position END;
+    t.debounce_position := CASE WHEN t.place <> 'final' THEN t.debounce_position END;
     t.group_id := @group_id(t.fair, t.limits);
     t.parents := nullif(@texts(r->'after'), '{}');
     t.progress := @bytes(r->>'progress');
@@ -47,11 +50,15 @@ DECLARE
     _verdicts text[];
 BEGIN
     -- The fence's lock shuts out claims, which could pass the new fence between reading it and setting it.
-    PERFORM pg_advisory_xact_lock(@lock_key('fence')), @lock_namespace();
+    PERFORM pg_advisory_xact_lock(@lock_key('fence'));
     PERFORM @raise_fence(_fence);
-    INSERT INTO @limits (key, concurrency, rate, per, burst, used, tokens, at, held_until, users)
+    PERFORM @lock_limits(ARRAY(SELECT DISTINCT s->'rule'->>0 FROM jsonb_array_elements(_limit_states) s));
+    INSERT INTO @limits (
+        key, concurrency, rate, per, burst, used, tokens, at, held_until, users, override, declared
+    )
     SELECT r->>0, (r->1)::bigint, (r->2)::float8, (r->3)::bigint, (r->4)::float8, 0,
-        (state->'tokens')::float8, (state->'at')::bigint, (state->'held_until')::bigint, 0
+        (state->'tokens')::float8, (state->'at')::bigint, (state->'held_until')::bigint, 0,
+        nullif(state->'override', 'null'), nullif(state->'declared', 'null')
     FROM jsonb_array_elements(_limit_states) state, jsonb_extract_path(state, 'rule') r
     ON CONFLICT DO NOTHING;
     _verdicts := ARRAY(SELECT @load_one(b) FROM jsonb_array_elements(_bundles) b);
@@ -71,19 +78,20 @@ BEGIN
         origin, cost, attempts, claims, open_edges, failed_edges, started_at, finished_at, max_attempts, keep,
         expires, runs_after_failure, suspect, replayed, worker, token, digest, awaits, stopped_by, parents,
         limits, progress, error, spec, result, payload, plain, fair, fair_hash, order_key, order_skips_dead,
-        debounce, group_id
+        debounce, group_id, order_position, debounce_position
     ) VALUES (
         t.seq, t.priority, t.run_at, t.wake_at, t.id, t.name, t.queue, t.status, t.place, t.uniq,
         t.created_at, t.fence, t.lease, t.origin, t.cost, t.attempts, t.claims, t.open_edges, t.failed_edges,
         t.started_at, t.finished_at, t.max_attempts, t.keep, t.expires, t.runs_after_failure, t.suspect,
         t.replayed, t.worker, t.token, t.digest, t.awaits, t.stopped_by, t.parents, t.limits, t.progress,
         t.error, t.spec, t.result, t.payload, t.plain, t.fair, t.fair_hash, t.order_key, t.order_skips_dead,
-        t.debounce, t.group_id
+        t.debounce, t.group_id, t.order_position, t.debounce_position
     ) ON CONFLICT DO NOTHING;
     IF NOT FOUND THEN
         RETURN CASE WHEN EXISTS (SELECT FROM @tasks WHERE id = t.id) THEN 'skipped' ELSE 'unique_taken' END;
     END IF;
-    PERFORM @raise_fence(t.fence), @count_in(t.queue, t.name, t.status, t.place, 1);
+    PERFORM @raise_fence(t.fence),
+        @add_counts(json_build_array(@counted(t.queue, t.name, t.status, t.place, 1)));
     PERFORM @append_entry(
         t.id, (e->0)::bigint, e->>1, @bytes(e->>2), (e->3)::int, e->>4, (e->>5)::bigint, e->>6
     ) FROM jsonb_array_elements(_bundle->'entries') e;
@@ -91,22 +99,12 @@ BEGIN
     SELECT (s->2)::bigint, t.id, s->>0, s->3, @bytes(s->>1)
     FROM jsonb_array_elements(_bundle->'steps') s;
     IF t.place <> 'final' THEN
-        PERFORM @add_users(t.limits, false);
+        PERFORM @join_limits(ARRAY[t.limits], false);
     END IF;
-    IF t.status <> 'completed' THEN
-        t := @rebuild_edges(t, @texts(_bundle->'gathered'));
+    IF t.status = 'running' THEN
+        PERFORM @occupy_limits(t.limits);
     END IF;
-    IF t.status IN ('queued', 'retry_scheduled') THEN
-        PERFORM @schedule(t);
-    ELSIF t.status = 'waiting' AND NOT @awaits_signal(t) THEN
-        PERFORM @follow_edges(t, @failed_parent(t));
-    ELSE
-        PERFORM @save(t);
-        IF t.status = 'running' THEN
-            PERFORM @adjust_limit(r->>0, 0, 1) FROM jsonb_array_elements(t.limits) r;
-        END IF;
-    END IF;
-    PERFORM @mark(t.id);
+    PERFORM @admit_loaded(t, @texts(_bundle->'gathered'));
     RETURN 'ok';
 END $$;
 
@@ -126,9 +124,7 @@ END $$;
 CREATE FUNCTION @repair_sequences() RETURNS bool LANGUAGE plpgsql SET lock_timeout = '5s' AS $$
 BEGIN
     PERFORM FROM (
-        SELECT sum(n) FILTER (WHERE what = '+started') AS claims,
-            sum(n) FILTER (WHERE what NOT LIKE '+%' AND what <> 'timer') AS tasks
-        FROM @counts
+        SELECT (SELECT sum(total_started) FROM @lane_counts) AS claims, sum(n) AS tasks FROM @lane_statuses()
     ) total, (
         SELECT max(fence) AS fence, max(seq) AS seq FROM unnest('{leased,timer,final}'::text[]) p, LATERAL (
             SELECT fence, seq FROM @tasks WHERE place = p AND wake_at IS NOT NULL

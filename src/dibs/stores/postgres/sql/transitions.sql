@@ -1,201 +1,189 @@
--- One task: its row, its history, its receipts, and the transitions that every operation is made of.
+-- The transitions that every operation is made of. Each moves a set of tasks, which the caller has locked,
+-- and keeps their counts, groups, limits and lines up to date.
 
--- Writes the changes to the locked task `t`, and updates the counts.
-CREATE FUNCTION @save(t @tasks) RETURNS void LANGUAGE plpgsql AS $$
+-- Returns the item for `add_counts` that counts `_n` more tasks in `_status` and `_place`, in the lane of
+-- `_queue` and `_name`.
+CREATE FUNCTION @counted(_queue text, _name text, _status text, _place text, _n bigint) RETURNS json
+LANGUAGE sql STABLE AS $$
+    SELECT json_build_object(
+        'queue', _queue, 'name', _name, _status, _n, 'timer', CASE WHEN _place = 'timer' THEN _n ELSE 0 END
+    )
+$$;
+
+-- Returns a row if the task `_id` must be parked: a cancelled run of it, or of a task with its unique string
+-- `_uniq`, may not have stopped. Only a `_replayed` task can have such a run of its own.
+CREATE FUNCTION @parked(_id text, _uniq text, _replayed bool) RETURNS TABLE (parked bool)
+LANGUAGE sql STABLE AS $$
+    SELECT true FROM @cancelled_leases WHERE _replayed AND task = _id
+    UNION ALL SELECT true FROM @cancelled_leases
+    WHERE _uniq IS NOT NULL AND uniq IS NOT NULL AND @index_key(uniq) = @index_key(_uniq)
+    LIMIT 1
+$$;
+
+-- Puts the tasks `_ids` where their due times, their lines and any cancelled leases say. A waiting one is
+-- queued first. None is due before `_not_before`. They join their order lines by due time and seq, or
+-- `_by_seq` alone.
+CREATE FUNCTION @schedule(_ids text[], _not_before bigint = NULL, _by_seq bool = false) RETURNS void
+LANGUAGE plpgsql AS $$
 DECLARE
-    was record;
+    _now bigint := @now();
+    _rows tid[];
+    _keys text[];
+    _counts json;
+    _groups @group_key[];
 BEGIN
-    SELECT ctid AS address, status, place INTO STRICT was FROM @tasks WHERE id = t.id;
-    UPDATE @tasks SET
-        status = t.status, place = t.place, run_at = t.run_at, wake_at = t.wake_at,
-        started_at = t.started_at, finished_at = t.finished_at, attempts = t.attempts, claims = t.claims,
-        worker = t.worker, token = t.token, open_edges = t.open_edges, failed_edges = t.failed_edges,
-        awaits = t.awaits, stopped_by = t.stopped_by, limits = t.limits, gate = t.gate, suspect = t.suspect,
-        replayed = t.replayed, progress = t.progress, error = t.error, result = t.result,
-        plain = plain AND t.limits->0 IS NULL, group_id = @group_id(fair, t.limits)
-    WHERE ctid = was.address;
-    IF was.status <> t.status OR (was.place = 'timer') <> (t.place = 'timer') THEN
-        PERFORM @count_in(t.queue, t.name, was.status, was.place, -1),
-            @count_in(t.queue, t.name, t.status, t.place, 1);
+    IF coalesce(_ids, '{}') = '{}' THEN
+        RETURN;
     END IF;
+    -- What holds a task back may be ending in another call, which has not seen this task. Its key is locked,
+    -- and the next statement looks again.
+    SELECT array_agg(ctid),
+        array_agg(@order_line(order_key))
+            FILTER (WHERE order_key IS NOT NULL AND order_position IS NULL AND run_at <= _now)
+        || array_agg(@debounce_line(name, debounce)) FILTER (WHERE debounce IS NOT NULL AND run_at <= _now
+            AND (SELECT true FROM @ahead_in(@debounce_line(x.name, x.debounce), x.debounce_position, x.id)))
+        || array_agg('unique ' || uniq)
+            FILTER (WHERE uniq IS NOT NULL AND (SELECT parked FROM @parked(x.id, x.uniq, false)))
+    INTO _rows, _keys FROM @tasks x WHERE id = ANY (_ids);
+    PERFORM @lock_keys(_keys);
+    WITH was AS MATERIALIZED (
+        SELECT x.ctid AS address, id, seq, status, place, order_position, due, @order_line(order_key) AS line,
+            CASE
+                WHEN greatest(due, _not_before) > _now THEN 'timer'
+                -- It has become due before its admission, and must not overtake older timers.
+                WHEN place = 'arriving' AND status = 'queued' AND run_at > created_at THEN 'timer'
+                WHEN (replayed OR uniq IS NOT NULL) AND (SELECT parked FROM @parked(x.id, x.uniq, x.replayed))
+                    THEN 'parked'
+                WHEN debounce IS NOT NULL AND (
+                    SELECT true FROM @ahead_in(@debounce_line(x.name, x.debounce), x.debounce_position, x.id)
+                ) THEN 'behind'
+            END AS held
+        FROM @tasks x, greatest(run_at, CASE WHEN status = 'waiting' THEN _now END) due
+        WHERE x.ctid = ANY (_rows)
+    ), joining AS MATERIALIZED (
+        SELECT *, coalesce((SELECT line_position FROM @last_in(was.line)), 0) AS last_position,
+            row_number() OVER (PARTITION BY line ORDER BY CASE WHEN NOT _by_seq THEN due END, seq) AS n
+        FROM was WHERE held IS NULL AND line IS NOT NULL AND order_position IS NULL
+    ), joined AS (
+        INSERT INTO @lines (line_position, seq, line, task)
+        SELECT last_position + n, seq, line, id FROM joining
+    ), placed AS MATERIALIZED (
+        SELECT address, status, place, due, last_position + n AS order_position, CASE
+            WHEN n > 1 OR (SELECT true FROM @first_in(joining.line)) THEN 'behind' ELSE 'ready'
+        END AS new_place FROM joining
+        UNION ALL SELECT address, status, place, due, order_position, coalesce(held, CASE
+            WHEN line IS NOT NULL AND (SELECT true FROM @ahead_in(was.line, was.order_position, was.id))
+            THEN 'behind' ELSE 'ready'
+        END) FROM was WHERE held IS NOT NULL OR line IS NULL OR order_position IS NOT NULL
+    ), moved AS (
+        UPDATE @tasks x SET
+            status = replace(p.status, 'waiting', 'queued'), place = p.new_place, run_at = p.due, gate = NULL,
+            order_position = p.order_position, awaits = CASE WHEN p.status <> 'waiting' THEN x.awaits END,
+            open_edges = CASE
+                WHEN p.status = 'waiting' AND NOT @is_signal(x.awaits) THEN 0 ELSE x.open_edges
+            END,
+            wake_at = CASE
+                WHEN p.new_place = 'timer' THEN greatest(p.due, _not_before)
+                WHEN x.claims = 0 THEN p.due + x.expires
+            END
+        FROM placed p WHERE x.ctid = p.address
+        RETURNING x.queue, x.name, x.group_id, p.status AS old_status, p.place AS old_place, x.status, x.place
+    )
+    SELECT (
+        SELECT json_agg(@counted(queue, name, status, place, n)) FROM (
+            SELECT queue, name, v.status, v.place, sum(v.n) AS n FROM moved m,
+                LATERAL (VALUES (old_status, old_place, -1), (m.status, m.place, 1)) v(status, place, n)
+            WHERE old_status <> m.status OR 'timer' IN (old_place, m.place) GROUP BY 1, 2, 3, 4
+        ) sums
+    ), ARRAY(SELECT (queue, name, group_id)::@group_key FROM moved WHERE 'ready' IN (old_place, place))
+    INTO _counts, _groups;
+    PERFORM @add_counts(_counts), @refresh_heads(_groups), @notify();
 END $$;
 
--- Returns the id of the unfinished task that has the unique string `_uniq`, or null.
-CREATE FUNCTION @holder(_uniq text) RETURNS text LANGUAGE plpgsql STABLE STRICT AS $$
+-- Gives the tasks `_ids` a final `_status` other than completed. Each gets its item of `_errors` and, unless
+-- it is cancelled, of `_stopped_by`. If they were running, the caller frees their slots.
+CREATE FUNCTION @finish(_ids text[], _status text, _errors bytea[], _stopped_by text[] = NULL) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now bigint := @now();
+    _counts json;
+    _groups @group_key[];
+    _limits jsonb[];
+    _members @lines[];
 BEGIN
-    RETURN (
-        SELECT id FROM @tasks
-        WHERE uniq IS NOT NULL AND @index_key(uniq) = @index_key(_uniq) AND place <> 'final'
+    IF coalesce(_ids, '{}') = '{}' THEN
+        RETURN;
+    END IF;
+    WITH was AS MATERIALIZED (
+        SELECT u.error, u.stopped_by, x.*
+        FROM unnest(_ids, _errors, _stopped_by) u(id, error, stopped_by), LATERAL (
+            SELECT ctid AS address, queue, name, group_id, status, place, limits,
+                _status = 'dead_letter' AND order_position IS NOT NULL AND NOT order_skips_dead AS blocks,
+                _status = 'cancelled' AND place = 'leased' AS keeps_lease,
+                @member(@order_line(order_key), order_position, seq, id) AS in_order,
+                @member(@debounce_line(name, debounce), debounce_position, seq, id) AS in_debounce
+            FROM @tasks WHERE id = u.id OFFSET 0
+        ) x
+    ), finished AS (
+        UPDATE @tasks x SET
+            status = _status, place = 'final', finished_at = _now, gate = NULL, awaits = NULL, token = NULL,
+            wake_at = CASE WHEN NOT blocks THEN _now + coalesce(x.keep, {KEEP_FAILED}) END, error = was.error,
+            stopped_by = CASE WHEN _status = 'cancelled' THEN x.stopped_by ELSE was.stopped_by END,
+            order_position = CASE WHEN blocks THEN x.order_position END, debounce_position = NULL
+        FROM was WHERE x.ctid = was.address
+    )
+    SELECT (
+        SELECT json_agg(item) FROM (
+            SELECT queue, name, status, place, count(*) AS n FROM was GROUP BY 1, 2, 3, 4
+        ) sums, unnest(ARRAY[@counted(queue, name, status, place, -n), json_build_object(
+            'queue', queue, 'name', name, _status, n, 'total_dead_letter', n * (_status = 'dead_letter')::int
+        )]) item
+    ), array_agg((queue, name, group_id)::@group_key) FILTER (WHERE place = 'ready'),
+        array_agg(limits) FILTER (WHERE limits->0 IS NOT NULL),
+        array_agg(in_order) FILTER (WHERE NOT keeps_lease AND NOT blocks)
+            || array_agg(in_debounce) FILTER (WHERE NOT keeps_lease)
+    INTO _counts, _groups, _limits, _members FROM was;
+    PERFORM @add_counts(_counts), @refresh_heads(_groups), @leave_limits(NULL, _limits),
+        @leave_lines(_members), @mark(_ids);
+END $$;
+
+-- Cancels the tasks `_ids` with `_error` and an entry of `_kind`. The lease of a running one lives on, and
+-- takes over its slots and its positions.
+CREATE FUNCTION @cancel_all(_ids text[], _kind text, _error bytea) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    IF coalesce(_ids, '{}') = '{}' THEN
+        RETURN;
+    END IF;
+    PERFORM @add_entry(id, _kind, _error) FROM unnest(_ids) id;
+    INSERT INTO @cancelled_leases
+        (lease, wake_at, task, token, uniq, limits, order_position, debounce_position)
+    SELECT lease, wake_at, id, token, uniq, limits, order_position, debounce_position FROM @tasks
+    WHERE id = ANY (_ids) AND place || '' = 'leased';
+    IF FOUND THEN
+        PERFORM @lock_keys('{cancels}'), @notify();
+        UPDATE @meta SET cancels = cancels + 1;
+    END IF;
+    PERFORM @finish(_ids, 'cancelled', array_fill(_error, ARRAY[cardinality(_ids)]));
+END $$;
+
+-- Ends the cancelled leases of the tasks `_ids`. That frees their slots and positions, and the tasks that are
+-- parked behind them.
+CREATE FUNCTION @end_cancelled_leases(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _uniques text[];
+    _limits jsonb[];
+    _members @lines[];
+BEGIN
+    WITH ended AS (DELETE FROM @cancelled_leases WHERE task = ANY (_ids) RETURNING *)
+    SELECT array_agg(e.uniq), array_agg(e.limits),
+        array_agg(@member(@order_line(x.order_key), e.order_position, x.seq, e.task))
+            || array_agg(@member(@debounce_line(x.name, x.debounce), e.debounce_position, x.seq, e.task))
+    INTO _uniques, _limits, _members
+    FROM ended e, LATERAL (SELECT order_key, name, debounce, seq FROM @tasks WHERE id = e.task OFFSET 0) x;
+    PERFORM @lock_keys(ARRAY(SELECT 'unique ' || u FROM unnest(_uniques) u)), @leave_limits(_limits, NULL);
+    _ids := _ids || ARRAY(SELECT @holder(u) FROM unnest(_uniques) u);
+    PERFORM @lock_tasks(ARRAY(SELECT id FROM @tasks WHERE id = ANY (_ids) AND place || '' = 'parked'));
+    PERFORM @leave_lines(
+        _members, ARRAY(SELECT id FROM @tasks WHERE id = ANY (_ids) AND place || '' = 'parked')
     );
-END $$;
-
--- Returns whether a task with the unique string `_uniq` was cancelled and may still be running.
-CREATE FUNCTION @unique_is_leased(_uniq text) RETURNS bool LANGUAGE plpgsql STABLE STRICT AS $$
-BEGIN
-    RETURN EXISTS (
-        SELECT FROM @cancelled_leases WHERE uniq IS NOT NULL AND @index_key(uniq) = @index_key(_uniq)
-    );
-END $$;
-
--- Returns the Verdict on whether `_token` proves the current claim on the task `t`.
-CREATE FUNCTION @token_verdict(t @tasks, _token text) RETURNS text LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF t.id IS NULL THEN
-        RETURN 'missing';
-    ELSIF t.place = 'leased' AND t.token = _token THEN
-        RETURN 'ok';
-    END IF;
-    RETURN CASE
-        WHEN (SELECT token FROM @cancelled_leases WHERE task = t.id) = _token THEN 'cancelled' ELSE 'stale'
-    END;
-END $$;
-
--- Returns `token_verdict` of `t` and `_token`, and tallies a stale token.
-CREATE FUNCTION @check_token(t @tasks, _token text) RETURNS text LANGUAGE plpgsql AS $$
-DECLARE
-    _verdict text := @token_verdict(t, _token);
-BEGIN
-    IF _verdict = 'stale' THEN
-        PERFORM @tally(t, 'stale');
-    END IF;
-    RETURN _verdict;
-END $$;
-
--- Adds an Entry of `_at`, `_kind`, `_data`, `_attempt`, `_worker`, `_started_at` and `_token` to the history
--- of the task `_id`, and drops the oldest if the history is full.
-CREATE FUNCTION @append_entry(
-    _id text, _at bigint, _kind text, _data bytea,
-    _attempt int = 0, _worker text = NULL, _started_at bigint = NULL, _token text = NULL
-) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    _n bigint := coalesce((SELECT n FROM @entries WHERE task = _id ORDER BY n DESC LIMIT 1), 0) + 1;
-BEGIN
-    INSERT INTO @entries (n, at, started_at, attempt, task, kind, worker, token, data)
-    VALUES (_n, _at, _started_at, _attempt, _id, _kind, _worker, _token, _data);
-    IF _n > {MAX_ENTRIES} THEN
-        DELETE FROM @entries WHERE task = _id AND n = _n - {MAX_ENTRIES};
-    END IF;
-END $$;
-
--- Adds an entry of `_kind` and `_data` to the history of the task `t`, with its attempt if it is running.
-CREATE FUNCTION @add_entry(t @tasks, _kind text, _data bytea = NULL) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    IF t.place = 'leased' THEN
-        PERFORM @append_entry(t.id, @now(), _kind, _data, t.attempts, t.worker, t.started_at, t.token);
-    ELSE
-        PERFORM @append_entry(t.id, @now(), _kind, _data);
-    END IF;
-END $$;
-
--- Returns the value of the receipt `_key`, or null.
-CREATE FUNCTION @receipt(_key text) RETURNS text LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN (SELECT value FROM @receipts WHERE key = _key);
-END $$;
-
--- Keeps `_value` as the receipt `_key`, for as long as a client may resend.
-CREATE FUNCTION @put_receipt(_key text, _value text = '') RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    INSERT INTO @receipts (wake_at, key, value) VALUES (@now() + {RESEND_WINDOW}, _key, _value)
-    ON CONFLICT (key) DO UPDATE SET wake_at = excluded.wake_at, value = excluded.value;
-END $$;
-
--- Saves the queued or retrying task `t` in the place that its due time, limits and any cancelled lease give
--- it.
-CREATE FUNCTION @schedule(t @tasks) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    t.gate := NULL;
-    IF t.run_at > @now() THEN
-        t.place := 'timer';
-        t.wake_at := t.run_at;
-    ELSE
-        t.wake_at := CASE WHEN t.claims = 0 THEN t.run_at + t.expires END;
-        t.gate := t.limits->0->>0;
-        t.place := CASE WHEN t.gate IS NULL THEN 'ready' ELSE 'backlog' END;
-        IF t.uniq IS NOT NULL OR t.replayed THEN
-            IF EXISTS (SELECT FROM @cancelled_leases WHERE task = t.id) OR @unique_is_leased(t.uniq) THEN
-                t.place := 'parked';
-                t.gate := NULL;
-            END IF;
-        END IF;
-    END IF;
-    PERFORM @save(t), @notify();
-    PERFORM @refresh_head(t.gate, t.queue, t.name);
-END $$;
-
--- Saves the task `t` as waiting, until the time `_until` if that is given.
-CREATE FUNCTION @block(t @tasks, _until bigint = NULL) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    t.status := 'waiting';
-    t.place := 'blocked';
-    t.wake_at := _until;
-    PERFORM @save(t);
-    IF _until IS NOT NULL THEN
-        PERFORM @notify();
-    END IF;
-END $$;
-
--- Queues the waiting task `t`.
-CREATE FUNCTION @unblock(t @tasks) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    t.status := 'queued';
-    t.awaits := NULL;
-    t.run_at := greatest(t.run_at, @now());
-    PERFORM @schedule(t);
-END $$;
-
--- Gives the task `t` the final `_status`. If it was running, the caller frees its slots.
-CREATE FUNCTION @finish(t @tasks, _status text) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    _gate text := t.gate;
-BEGIN
-    t.status := _status;
-    t.place := 'final';
-    t.finished_at := @now();
-    t.gate := NULL;
-    t.awaits := NULL;
-    IF _status = 'completed' THEN
-        t.wake_at := @now() + coalesce(t.keep, {KEEP_COMPLETED});
-        DELETE FROM @edges WHERE child = t.id;
-        t.open_edges := 0;
-        t.failed_edges := 0;
-    ELSE
-        t.wake_at := @now() + coalesce(t.keep, {KEEP_FAILED});
-        t.token := NULL;
-    END IF;
-    IF _status = 'dead_letter' THEN
-        PERFORM @tally(t, 'dead_letter');
-    END IF;
-    PERFORM @save(t), @mark(t.id);
-    PERFORM @refresh_head(_gate, t.queue, t.name), @remove_user(t.limits);
-END $$;
-
--- Cancels the task `t` with `_error` and an entry of `_kind`. If it is running, its lease lives on.
-CREATE FUNCTION @cancel(t @tasks, _kind text, _error bytea) RETURNS void LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM @add_entry(t, _kind, _error);
-    IF t.place = 'leased' THEN
-        INSERT INTO @cancelled_leases (lease, wake_at, task, token, uniq, limits)
-        VALUES (t.lease, t.wake_at, t.id, t.token, t.uniq, t.limits);
-        PERFORM @notify();
-    END IF;
-    t.error := _error;
-    PERFORM @finish(t, 'cancelled');
-END $$;
-
--- Ends the cancelled lease of the task `_id`, frees its slots, and schedules the tasks parked behind it.
-CREATE FUNCTION @end_cancelled_lease(_id text) RETURNS void LANGUAGE plpgsql AS $$
-DECLARE
-    ended @cancelled_leases;
-    t @tasks;
-    _parked text;
-BEGIN
-    DELETE FROM @cancelled_leases WHERE task = _id RETURNING * INTO ended;
-    PERFORM @free_slots(ended.limits);
-    FOREACH _parked IN ARRAY ARRAY[_id, @holder(ended.uniq)] LOOP
-        t := @lock_task(_parked);
-        IF t.place = 'parked' THEN
-            PERFORM @schedule(t);
-        END IF;
-    END LOOP;
 END $$;

@@ -81,6 +81,7 @@ $$;
 CREATE FUNCTION @limit_state_json(lim @limits) RETURNS json LANGUAGE sql STABLE AS $$
     SELECT json_build_object(
         'rule', json_build_array(lim.key, lim.concurrency, lim.rate, lim.per, lim.burst), 'used', lim.used,
-        'tokens', lim.tokens, 'at', lim.at, 'held_until', lim.held_until, 'users', lim.users
+        'tokens', lim.tokens, 'at', lim.at, 'held_until', lim.held_until, 'users', lim.users,
+        'override', lim.override, 'declared', lim.declared
     )
 $$;

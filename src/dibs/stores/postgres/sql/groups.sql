@@ -1,0 +1,131 @@
+-- Groups and their heads. docs/internals/scheduling.md says what they are for.
+--
+-- Nobody waits for a row of `heads`, and yet no group loses its head, because of three rules:
+-- 1. A row says only that its group may have a ready task at that position or later. Claims read the tasks.
+-- 2. A call that makes a task ready also locks a row that is at or before it, or adds one. So a group can
+--    have several rows for a while.
+-- 3. A call moves or deletes only the rows that it has locked, and looks at the tasks after locking them.
+
+-- Returns the keys of the limits that the task `t` must pass, or null if there are none.
+CREATE FUNCTION @limit_keys(t @tasks) RETURNS TABLE (keys text[]) LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN t.limits->0 IS NOT NULL THEN ARRAY(SELECT r->>0 FROM jsonb_array_elements(t.limits) r) END
+$$;
+
+-- Returns what the task `t` costs at the limit `_key`.
+CREATE FUNCTION @cost_at(t @tasks, _key text) RETURNS float8 LANGUAGE sql STABLE AS $$
+    SELECT t.cost
+$$;
+
+-- Returns the first ready task of the group `_group_id` in the lane of `_queue` and `_name`.
+CREATE FUNCTION @first_ready(_queue text, _name text, _group_id bigint) RETURNS SETOF @tasks
+LANGUAGE sql STABLE AS $$
+    SELECT * FROM @tasks WHERE queue = _queue AND name = _name AND group_id = _group_id AND place = 'ready'
+    ORDER BY -priority, run_at, seq LIMIT 1
+$$;
+
+-- Brings the heads of the groups in `_changes` up to date. If others hold all of a group's rows, it adds one
+-- when `_may_have_grown` or when the change says where the group waits. Returns the keys of the limits at
+-- which a waiter now has another head.
+CREATE FUNCTION @write_heads(_changes @head_change[], _may_have_grown bool) RETURNS text[]
+LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    _locked @locked_head[];
+    _limit_keys text[];
+    _opened bool;
+    _done text;
+BEGIN
+    -- Where rows disagree the group is open, which is always safe: the next claim closes it again.
+    _locked := ARRAY(
+        SELECT (
+            c.queue, c.name, c.group_id, CASE WHEN c.closed IS NULL THEN h.waits_at ELSE c.waits_at END,
+            coalesce(c.closed, h.closed, false), h.addresses, h.closed, h.seq
+        )::@locked_head
+        FROM unnest(_changes) c, LATERAL (
+            SELECT array_agg(ctid) AS addresses, max(waits_at) AS waits_at, bool_and(closed) AS closed,
+                min(seq) AS seq
+            FROM (
+                SELECT ctid, waits_at, closed, seq FROM @heads
+                WHERE queue = c.queue AND name = c.name AND group_id = c.group_id
+                LIMIT 2 * {BATCH_SIZE} FOR UPDATE SKIP LOCKED
+            ) free
+        ) h WHERE h.addresses IS NOT NULL OR _may_have_grown OR c.closed IS NOT NULL
+    );
+    WITH firsts AS MATERIALIZED (
+        SELECT l.*, t.* FROM unnest(_locked) l LEFT JOIN LATERAL (
+            SELECT -x.priority AS rank, x.fair_hash, x.run_at, x.seq, x.fair,
+                CASE WHEN l.addresses IS NULL THEN k.keys END AS limit_keys
+            FROM @tasks x, @limit_keys(x) k
+            WHERE x.queue = l.queue AND x.name = l.name AND x.group_id = l.group_id AND x.place = 'ready'
+            ORDER BY -x.priority, x.run_at, x.seq LIMIT 1
+        ) t ON true
+    ), deleted AS (
+        DELETE FROM @heads WHERE ctid = ANY (ARRAY(
+            SELECT unnest(CASE WHEN seq IS NULL THEN addresses ELSE addresses[2:] END) FROM firsts
+        ))
+    ), moved AS (
+        UPDATE @heads h SET rank = f.rank, run_at = f.run_at, seq = f.seq, waits_at = f.waits_at,
+            closed = f.closed
+        FROM firsts f WHERE h.ctid = f.addresses[1] AND f.seq IS NOT NULL
+            AND (h.seq, h.run_at, h.waits_at, h.closed) IS DISTINCT FROM (f.seq, f.run_at, f.waits_at, f.closed)
+    ), added AS (
+        INSERT INTO @heads (
+            rank, fair_hash, run_at, seq, group_id, closed, queue, name, waits_at, fair, limit_keys
+        )
+        SELECT rank, fair_hash, run_at, seq, group_id, closed, queue, name, waits_at, fair, limit_keys
+        FROM firsts WHERE addresses IS NULL AND seq IS NOT NULL
+    )
+    SELECT array_agg(waits_at) FILTER (WHERE waits_at IS NOT NULL AND seq IS DISTINCT FROM was_seq),
+        bool_or(was_closed AND NOT closed AND seq IS NOT NULL)
+    INTO _limit_keys, _opened FROM firsts;
+    IF _opened THEN
+        _done := @notify();
+    END IF;
+    RETURN _limit_keys;
+END $$;
+
+-- Updates the heads of the `_groups`, which tasks have entered or left outside a claim. Repeats are allowed.
+CREATE FUNCTION @refresh_heads(_groups @group_key[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    _done text;
+BEGIN
+    IF _groups <> '{}' THEN
+        _done := @wake_limits(@write_heads(ARRAY(
+            SELECT (queue, name, group_id, NULL, NULL)::@head_change FROM unnest(_groups)
+            WHERE queue IS NOT NULL GROUP BY queue, name, group_id
+        ), _may_have_grown => true));
+    END IF;
+END $$;
+
+-- Does `refresh_heads` for the groups of the tasks `_ids`.
+CREATE FUNCTION @refresh_heads_of(_ids text[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    IF _ids <> '{}' THEN
+        PERFORM @refresh_heads(array_agg((queue, name, group_id)::@group_key)) FROM @tasks WHERE id = ANY (_ids);
+    END IF;
+END $$;
+
+-- As `refresh_heads`, for `_groups` that have gained tasks in a caller's transaction. That may stay open for
+-- long, and a locked head could not move meanwhile, so this only adds rows.
+CREATE FUNCTION @add_heads(_groups @group_key[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    INSERT INTO @heads (rank, fair_hash, run_at, seq, group_id, queue, name, fair)
+    SELECT -t.priority, t.fair_hash, t.run_at, t.seq, t.group_id, t.queue, t.name, t.fair
+    FROM (SELECT DISTINCT * FROM unnest(_groups)) g, @first_ready(g.queue, g.name, g.group_id) t;
+END $$;
+
+-- Locks and returns the next `g.read_size` tasks of the group `g`, passing over those that others hold.
+CREATE FUNCTION @read_tasks(g @claim_group) RETURNS @candidate[] LANGUAGE plpgsql AS $$
+DECLARE
+    _now bigint := @now();
+    _after @head_entry := CASE WHEN g.tasks IS NULL THEN @first_gap() ELSE g.entry END;
+BEGIN
+    RETURN ARRAY(
+        SELECT (
+            -priority, run_at, seq, ctid, octet_length(payload), coalesce(wake_at <= _now, false),
+            CASE WHEN g.limit_keys IS NOT NULL THEN ARRAY(SELECT @cost_at(x, k) FROM unnest(g.limit_keys) k) END
+        )::@candidate
+        FROM @tasks x WHERE queue = g.queue AND name = g.name AND group_id = g.group_id AND place = 'ready'
+            AND (-priority, run_at, seq) > (_after.rank, _after.run_at, _after.seq)
+        ORDER BY -priority, run_at, seq LIMIT g.read_size FOR NO KEY UPDATE SKIP LOCKED
+    );
+END $$;

@@ -1,0 +1,175 @@
+-- What claims ask for, and how they find the open groups of those lanes among all the others.
+
+-- Returns a row for each pause that covers the lane of `_queue` and `_name`.
+CREATE FUNCTION @paused(_queue text, _name text) RETURNS TABLE (paused bool) LANGUAGE sql STABLE AS $$
+    SELECT true FROM @pauses p WHERE p.queue IN ('', _queue) AND p.name IN ('', _name)
+$$;
+
+-- Returns one row, which says whether the subscription `sub` may claim from the lane of `_queue` and `_name`.
+CREATE FUNCTION @wants(sub @subscription, _queue text, _name text) RETURNS TABLE (wanted bool)
+LANGUAGE sql STABLE AS $$
+    SELECT coalesce(sub.names ? _name, true) AND coalesce(sub.queues ? _queue, true)
+        AND (NOT sub.any_paused OR (SELECT true FROM @paused(_queue, _name) LIMIT 1) IS NULL)
+$$;
+
+-- Notes that the subscription of `_claim_request` has asked, and returns it. A request may leave out its
+-- names and queues, and is then refused if they are not stored.
+CREATE FUNCTION @subscribe(_claim_request jsonb) RETURNS @subscription LANGUAGE plpgsql AS $$
+DECLARE
+    _now bigint := @now();
+    _id text := _claim_request->>'subscription';
+    _asked_at bigint;
+    sub @subscription;
+BEGIN
+    -- The empty path unpacks a long list once, instead of at each use.
+    SELECT _id, s.names #> '{}', s.queues #> '{}', (SELECT min(queue) FROM @pauses) IS NOT NULL,
+        EXISTS (SELECT FROM @cursors WHERE subscription = _id), (SELECT min(review_at) FROM @limits) <= _now,
+        s.asked_at
+    INTO sub.id, sub.names, sub.queues, sub.any_paused, sub.has_cursors, sub.reviews_due, _asked_at
+    FROM (SELECT) one LEFT JOIN (SELECT * FROM @subscriptions WHERE id = _id LIMIT 1) s ON true;
+    IF _asked_at IS NULL THEN
+        IF NOT _claim_request ? 'names' THEN
+            PERFORM @refuse('unknown_subscription');
+        END IF;
+        sub.names := nullif(_claim_request->'names', 'null');
+        sub.queues := nullif(_claim_request->'queues', 'null');
+        INSERT INTO @subscriptions (asked_at, id, names, queues) VALUES (_now, _id, sub.names, sub.queues);
+    ELSIF abs(_now - _asked_at) >= {SECOND} THEN
+        UPDATE @subscriptions SET asked_at = _now
+        WHERE ctid = ANY (ARRAY(SELECT ctid FROM @subscriptions WHERE id = _id FOR UPDATE SKIP LOCKED));
+    END IF;
+    RETURN sub;
+END $$;
+
+-- Returns whether the lane of `_queue` and `_name` is unpaused, and some claim has asked for it lately.
+CREATE FUNCTION @is_served(_queue text, _name text) RETURNS bool LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN NOT EXISTS (SELECT FROM @paused(_queue, _name)) AND EXISTS (
+        SELECT FROM @subscriptions WHERE asked_at > @now() - {ASKED_LATELY}
+            AND coalesce(names ? _name, true) AND coalesce(queues ? _queue, true)
+    );
+END $$;
+
+-- Deletes one batch of the subscriptions that have not asked for a day, with their cursors.
+CREATE FUNCTION @prune_subscriptions() RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    WITH deleted AS (
+        DELETE FROM @subscriptions WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM @subscriptions WHERE asked_at <= @now() - {DAY}
+            LIMIT {BATCH_SIZE} FOR UPDATE SKIP LOCKED
+        )) RETURNING id
+    )
+    DELETE FROM @cursors WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM @cursors WHERE subscription = ANY (ARRAY(SELECT id FROM deleted))
+        FOR UPDATE SKIP LOCKED
+    ));
+END $$;
+
+-- Returns the first `_most` lanes, as group keys, that the subscription `sub` names and that may have open
+-- groups. Where it names only tasks or only queues, each lane costs one probe of an index.
+CREATE FUNCTION @named_lanes(sub @subscription, _most int) RETURNS @group_key[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF sub.names IS NOT NULL AND sub.queues IS NOT NULL THEN
+        RETURN ARRAY(
+            SELECT (q, n, 0)::@group_key
+            FROM jsonb_object_keys(sub.names) n, jsonb_array_elements_text(sub.queues) q LIMIT _most
+        );
+    ELSIF sub.queues IS NOT NULL THEN
+        RETURN ARRAY(
+            WITH RECURSIVE lanes(queue, name) AS (
+                SELECT q COLLATE "C", (SELECT min(name) FROM @heads WHERE queue = q)
+                FROM jsonb_array_elements_text(sub.queues) q
+                UNION ALL
+                SELECT l.queue, (SELECT min(name) FROM @heads WHERE queue = l.queue AND name > l.name)
+                FROM lanes l WHERE l.name IS NOT NULL
+            ) SELECT (queue, name, 0)::@group_key FROM lanes LIMIT _most
+        );
+    ELSIF sub.names IS NOT NULL THEN
+        RETURN ARRAY(
+            WITH RECURSIVE lanes(name, queue) AS (
+                SELECT n COLLATE "C", (SELECT min(queue) FROM @heads WHERE NOT closed AND name = n)
+                FROM jsonb_object_keys(sub.names) n
+                UNION ALL
+                SELECT l.name,
+                    (SELECT min(queue) FROM @heads WHERE NOT closed AND name = l.name AND queue > l.queue)
+                FROM lanes l WHERE l.queue IS NOT NULL
+            ) SELECT (queue, name, 0)::@group_key FROM lanes LIMIT _most
+        );
+    END IF;
+    RETURN ARRAY(
+        WITH RECURSIVE lanes AS (
+            (SELECT name, queue FROM @heads WHERE NOT closed ORDER BY name, queue LIMIT 1)
+            UNION ALL SELECT h.* FROM lanes l, LATERAL (
+                SELECT name, queue FROM @heads WHERE NOT closed AND (name, queue) > (l.name, l.queue)
+                ORDER BY name, queue LIMIT 1
+            ) h
+        ) SELECT (queue, name, 0)::@group_key FROM lanes LIMIT _most
+    );
+END $$;
+
+-- Returns, in order, the first `_count` heads at or after `_from` of the open groups that the subscription
+-- `sub` wants. It walks all the open heads, or merges the lanes that it wants, and gives each way a budget
+-- that grows. So it pays about as much as the cheaper one costs.
+CREATE FUNCTION @open_heads(sub @subscription, _from @head_entry, _count int) RETURNS @heads[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _budget int := _count + 32;
+    _found @heads[];
+    _ran_out bool;
+    _lanes @group_key[];
+BEGIN
+    LOOP
+        SELECT array_agg(h) FILTER (WHERE wanted), bool_or(n = _budget) INTO _found, _ran_out FROM (
+            SELECT h, wanted, n FROM (
+                SELECT h, queue, name, row_number() OVER (
+                    ORDER BY rank, fair_hash, run_at, seq ROWS UNBOUNDED PRECEDING
+                ) AS n FROM @heads h
+                WHERE NOT closed
+                    AND (rank, fair_hash, run_at, seq) >= (_from.rank, _from.fair_hash, _from.run_at, _from.seq)
+                ORDER BY rank, fair_hash, run_at, seq LIMIT _budget
+            ) walked, @wants(sub, queue, name) WHERE wanted OR n = _budget LIMIT _count
+        ) kept;
+        IF _ran_out IS NOT TRUE OR cardinality(_found) = _count THEN
+            RETURN coalesce(_found, '{}');
+        END IF;
+        -- Finding and reading a lane costs as much as passing over several heads.
+        _lanes := @named_lanes(sub, _budget / 4);
+        EXIT WHEN cardinality(_lanes) < _budget / 4;
+        _budget := 8 * _budget;
+    END LOOP;
+    RETURN ARRAY(
+        SELECT h FROM (SELECT DISTINCT queue, name FROM unnest(_lanes), @wants(sub, queue, name) WHERE wanted) l,
+        LATERAL (
+            SELECT h, rank, fair_hash, run_at, seq FROM @heads h
+            WHERE NOT closed AND name = l.name AND queue = l.queue
+                AND (rank, fair_hash, run_at, seq) >= (_from.rank, _from.fair_hash, _from.run_at, _from.seq)
+            ORDER BY rank, fair_hash, run_at, seq LIMIT _count
+        ) lane ORDER BY rank, fair_hash, run_at, seq LIMIT _count
+    );
+END $$;
+
+-- Answers the Peek in `_peek`. Returns `Reply.peeked`.
+CREATE FUNCTION @peek(_peek jsonb) RETURNS json LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _queues jsonb := nullif(_peek->'queues', 'null');
+    _any_paused bool := (SELECT min(queue) FROM @pauses) IS NOT NULL;
+BEGIN
+    RETURN coalesce((
+        SELECT json_object_agg(asked.name, json_build_array(found.n, found.earliest))
+        FROM jsonb_each_text(_peek->'names') asked(name, most), LATERAL (
+            SELECT count(*) AS n, min(run_at) AS earliest FROM (
+                -- A group may have several heads, or be empty, so this reads more heads than tasks.
+                SELECT t.run_at FROM (
+                    SELECT DISTINCT queue, group_id FROM unnest(@open_heads(
+                        (NULL, jsonb_build_object(asked.name, NULL), _queues, _any_paused, NULL, NULL),
+                        @first_gap(), asked.most::int + 32
+                    ))
+                ) g, LATERAL (
+                    SELECT run_at FROM @tasks
+                    WHERE queue = g.queue AND name = asked.name AND group_id = g.group_id AND place = 'ready'
+                    ORDER BY -priority, run_at, seq LIMIT asked.most::int
+                ) t LIMIT asked.most::int
+            ) ready
+        ) found WHERE found.n > 0
+    ), '{}');
+END $$;

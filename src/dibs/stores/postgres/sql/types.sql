@@ -1,0 +1,53 @@
+-- The values that functions pass to each other. No table holds them, so they belong to the function set.
+-- A task's `rank` is minus its priority, so that every index is read upwards.
+
+CREATE TYPE @group_key AS (queue text, name text, group_id bigint);
+
+-- What `write_heads` is to do with a group. A null `closed` leaves it a waiter, or not, as it is.
+CREATE TYPE @head_change AS (queue text, name text, group_id bigint, waits_at text, closed bool);
+
+-- The same, with the head's rows that `write_heads` has locked, and what they say.
+CREATE TYPE @locked_head AS (
+    queue text, name text, group_id bigint, waits_at text, closed bool, addresses tid[], was_closed bool,
+    was_seq bigint
+);
+
+-- What a claim asks for. Null `names` or `queues` mean any. The flags save most claims a statement each.
+CREATE TYPE @subscription AS (
+    id text, names jsonb, queues jsonb, any_paused bool, has_cursors bool, reviews_due bool
+);
+
+-- A place in a `head_index`. A positive `number` is that of a `claim_group`. A negative one marks a gap: the
+-- heads from here on have not been read, and that many are to be read next.
+CREATE TYPE @head_entry AS (
+    rank bigint, fair_hash bigint, run_at bigint, seq bigint, number int, weight float8
+);
+
+-- A claim's sorted copy of the part of an index of heads that it has read, and whose turn it is there.
+CREATE TYPE @head_index AS (entries @head_entry[], cursors bigint[]);
+
+-- A ready task that a claim has locked. `costs` has one item for each limit of its group.
+CREATE TYPE @candidate AS (
+    rank bigint, run_at bigint, seq bigint, address tid, size int, expired bool, costs float8[]
+);
+
+-- A group, as a claim sees it.
+CREATE TYPE @claim_group AS (
+    queue text, name text, group_id bigint, limit_keys text[], waits_at text, closed bool,
+    wanted bool, -- by this claim
+    entry @head_entry,
+    -- The rest is set when the claim first comes to the group.
+    limits int[], -- the claim's numbers for `limit_keys`
+    in_open bool, -- whether `entry` is in the index of open groups
+    in_waiters int, -- the number of the limit among whose waiters it is
+    tasks @candidate[], -- those that have been read, and not yet dealt with
+    read_size int -- how many to read next, or 0 if there are no more
+);
+
+-- What a claim has done so far.
+CREATE TYPE @claimed AS (
+    ids text[], jobs json[],
+    room int, bytes_left bigint, -- how much more it may take
+    more bool, -- Another claim should follow at once.
+    busy_task text, busy_limit text -- something that it passed over, because another call holds it
+);
