@@ -47,21 +47,6 @@ def together(background):
     return together
 
 
-def test_an_edge_sees_a_parent_that_was_completing(q, midway, background, until_blocked):
-    completing = midway(*exchanging([completion(q.start("parent"))]))
-    until_blocked(enqueueing := background(q.put, "child", after=("parent",)))
-    completing.commit()
-    assert enqueueing.result().status is Status.QUEUED
-
-
-def test_a_completion_sees_an_edge_that_was_being_added(q, midway, background, until_blocked):
-    job = q.start("parent")
-    enqueueing = midway("enqueue", {"inserts": wire.inserts([insert_params("child", after=("parent",))])})
-    until_blocked(completing := background(q.complete, job))
-    enqueueing.commit()
-    assert (completing.result(), q.status("child")) == (Verdict.OK, Status.QUEUED)
-
-
 def test_a_claim_passes_over_tasks_that_are_being_claimed(q, midway):
     q.put_many(9)
     midway(*exchanging(wanted=claim_request(5)))

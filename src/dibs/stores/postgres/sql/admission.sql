@@ -76,7 +76,7 @@ BEGIN
         INTO c.unplaced FROM was;
         PERFORM @follow_edges(_failing) WHERE _failing <> '{}';
     END IF;
-    PERFORM @schedule(c.unplaced, _by_seq => true), @confirm_open(_open);
+    PERFORM @schedule(c.unplaced, _by_seq => true), @note_open_parents(_open);
 END $$;
 
 -- Admits the locked tasks `_ids`, apart from those that would join an order line ahead of a task that was
@@ -135,7 +135,7 @@ CREATE FUNCTION @admit_loaded(t @tasks, _gathered text[]) RETURNS void LANGUAGE 
 BEGIN
     PERFORM @restore_positions(t);
     IF t.status <> 'completed' AND (t.parents || _gathered <> '{}' OR t.open_edges + t.failed_edges > 0) THEN
-        PERFORM @confirm_open(@rebuild_edges(t, _gathered));
+        PERFORM @note_open_parents(@rebuild_edges(t, _gathered));
     END IF;
     IF t.status = 'waiting' AND NOT @is_signal(t.awaits) THEN
         PERFORM @follow_edges(ARRAY[t.id]);

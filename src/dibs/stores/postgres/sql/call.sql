@@ -66,6 +66,7 @@ DECLARE
     _set text;
 BEGIN
     _set := set_config('lock_timeout', _lock_timeout::text, true) || set_config('dibs.keys', '{}', true)
+        || set_config('dibs.parents', '{}', true)
         || set_config('dibs.counts', '', true) || set_config('dibs.notify', '', true);
     IF _keys IS NOT NULL OR _ids IS NOT NULL THEN
         PERFORM @wait_for_locks(_keys, _ids);
@@ -76,6 +77,9 @@ BEGIN
     _set := set_config('dibs.now', coalesce(_clock, @clock())::text, true);
     _value := @dispatch(_op, _args);
     _set := @flush_counts();
+    IF current_setting('dibs.parents') <> '{}' THEN
+        PERFORM @lock_open_parents();
+    END IF;
     IF current_setting('dibs.notify') <> '' THEN
         _set := @send_notification(_op = 'join');
     END IF;

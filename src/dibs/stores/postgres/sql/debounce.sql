@@ -88,7 +88,8 @@ BEGIN
         FROM unnest(_applied) a, LATERAL (SELECT * FROM @replacements WHERE n = a OFFSET 0) p
         LEFT JOIN LATERAL (
             SELECT run_at, created_at FROM @tasks
-            WHERE id = p.task AND debounce_position IS NOT NULL AND claims = 0 AND NOT replayed OFFSET 0
+            WHERE id = p.task AND (SELECT u.id FROM @unstarted_in(p.line) u WHERE NOT u.replayed) = p.task
+            OFFSET 0
         ) x ON true ORDER BY p.task, p.n
     LOOP
         IF r.run_at IS NULL THEN
@@ -143,15 +144,17 @@ BEGIN
     END IF;
 END $$;
 
--- Returns those of the tasks `_ids` that this call has just claimed, with a fence above `_fence`, but whose
--- payloads someone has replaced or may be replacing.
+-- Returns those of the locked tasks `_ids` whose payloads someone has replaced or may be replacing. The
+-- others keep theirs until the commit. A running task counts only if this call has claimed it, with a fence
+-- above `_fence`.
 CREATE FUNCTION @being_replaced(_ids text[], _fence bigint) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     _lines text[];
     _all_free bool;
 BEGIN
     SELECT array_agg(id), array_agg(@debounce_line(name, debounce)) INTO _ids, _lines FROM @tasks
-    WHERE id = ANY (_ids) AND debounce IS NOT NULL AND claims = 1 AND NOT replayed AND fence > _fence;
+    WHERE id = ANY (_ids) AND debounce_position IS NOT NULL AND NOT replayed
+        AND (claims = 0 OR claims = 1 AND fence > _fence);
     IF _ids IS NULL THEN
         RETURN '{}';
     END IF;
@@ -165,18 +168,19 @@ BEGIN
     );
 END $$;
 
--- Puts off the pending tasks `_ids`, so that claims and order lines go on without them. A replacement that
--- commits ends the delay. Otherwise it is as long as they are overdue, but between 1 s and 30 s.
+-- Puts off those of the pending tasks `_ids` that are still being replaced, so that claims and order lines go
+-- on without them. A replacement that commits ends the delay. Otherwise it is as long as they are overdue,
+-- but between 1 s and 30 s.
 CREATE FUNCTION @hold_back(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _members @lines[];
     _overdue bigint;
 BEGIN
     PERFORM @lock_tasks(_ids);
+    _ids := @being_replaced(_ids, NULL);
     SELECT array_agg(id), array_agg(@member(@order_line(order_key), order_position, seq, id)),
         @now() - max(run_at)
-    INTO _ids, _members, _overdue FROM @tasks
-    WHERE id = ANY (_ids) AND claims = 0 AND place NOT IN ('final', 'arriving');
+    INTO _ids, _members, _overdue FROM @tasks WHERE id = ANY (_ids);
     UPDATE @tasks SET order_position = NULL WHERE id = ANY (_ids) AND order_position IS NOT NULL;
     PERFORM @schedule(_ids, _not_before => @now() + least(greatest(_overdue, {SECOND}), 30 * {SECOND}));
     PERFORM @leave_lines(_members);

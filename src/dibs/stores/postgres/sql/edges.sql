@@ -1,8 +1,8 @@
 -- Edges between tasks. A child's row guards the edges into it.
 --
 -- A call that changes a parent's status holds its row, and then marks it if it has edges. That misses an edge
--- which has not been committed. So a call that adds edges ends with `confirm_open`, which either keeps the
--- parent as it is until the commit, or marks it.
+-- which has not been committed. So a call that adds edges ends with `lock_open_parents`, which either keeps
+-- the parent as it is until the commit, or marks it.
 
 -- Returns the state of an edge whose parent has `_status`.
 CREATE FUNCTION @edge_state(_status text) RETURNS text LANGUAGE sql IMMUTABLE AS $$
@@ -29,8 +29,19 @@ BEGIN
     RETURN _state;
 END $$;
 
--- Follows the adding of open edges from `_parents`. It comes last, because its locks hold up renewals.
-CREATE FUNCTION @confirm_open(_parents text[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
+-- Notes that this call has added open edges from `_parents`.
+CREATE FUNCTION @note_open_parents(_parents text[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    IF _parents <> '{}' THEN
+        PERFORM set_config('dibs.parents', (current_setting('dibs.parents')::text[] || _parents)::text, true);
+    END IF;
+END $$;
+
+-- Keeps the parents that `note_open_parents` has noted open until the commit, and marks those that have
+-- finished or may be finishing. This comes at the end of the call, because its locks hold up renewals.
+CREATE FUNCTION @lock_open_parents() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _parents text[] := current_setting('dibs.parents');
 BEGIN
     _parents := @without(_parents, ARRAY(
         SELECT id FROM @tasks WHERE id = ANY (_parents) AND place <> 'final' FOR SHARE SKIP LOCKED

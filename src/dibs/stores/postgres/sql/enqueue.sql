@@ -168,6 +168,7 @@ BEGIN
         FROM (
             SELECT *, nextval('@seq') AS seq, coalesce(jsonb_array_length(parents), 0) AS open, CASE
                 WHEN _joined AND num_nonnulls(parents, uniq, limits->0) > 0 THEN 'arriving'
+                WHEN parents IS NOT NULL AND order_key IS NOT NULL THEN 'arriving'
                 WHEN parents IS NOT NULL THEN 'blocked' WHEN run_at > _now THEN 'timer'
                 WHEN order_key IS NULL AND debounce IS NULL THEN 'ready' ELSE 'arriving'
             END AS place FROM @inserts(_list)
@@ -197,7 +198,7 @@ BEGIN
         END IF;
     END IF;
     IF made.children IS NOT NULL THEN
-        PERFORM @insert_edges(made.children, CASE WHEN _joined THEN 'new' ELSE 'open' END);
+        PERFORM @insert_edges(made.children);
     END IF;
     IF made.debounced IS NOT NULL THEN
         INSERT INTO @lines (line_position, seq, line, task)
@@ -219,8 +220,8 @@ EXCEPTION WHEN unique_violation OR foreign_key_violation THEN
     RETURN NULL;
 END $$;
 
--- Adds edges in `_state` to the new tasks `_ids`. Raises unless each parent was stored before its children.
-CREATE FUNCTION @insert_edges(_ids text[], _state text) RETURNS void LANGUAGE plpgsql AS $$
+-- Adds edges to the new tasks `_ids`. Raises unless each parent was stored before its children.
+CREATE FUNCTION @insert_edges(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     IF EXISTS (
         SELECT FROM (
@@ -231,7 +232,8 @@ BEGIN
         RAISE foreign_key_violation;
     END IF;
     INSERT INTO @edges (child, seq, parent, gathered, state)
-    SELECT id, seq, p, false, _state FROM @tasks, unnest(parents) p WHERE id = ANY (_ids);
+    SELECT id, seq, p, false, CASE WHEN place = 'arriving' THEN 'new' ELSE 'open' END
+    FROM @tasks, unnest(parents) p WHERE id = ANY (_ids);
 END $$;
 
 -- Stores `params`, the row of `inserts` for `_list`, as an arriving task, unless another task or a receipt

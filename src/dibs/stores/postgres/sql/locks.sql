@@ -6,14 +6,14 @@
 --
 -- 1. A call does not wait while it works. It tries each lock, in any order. If one is taken, the call passes
 --    over that work, or else `retry` undoes the call.
--- 2. A call that was undone waits for all the locks that it has failed to get: the keys in the order of their
---    hashes, and then the tasks in the order of their ids. It runs again while it holds them. So waits never
---    form a cycle, and each run gets further than the last.
--- 3. An insert may still have to wait for a transaction that has the same id or unique string. That wait is
---    cut short after 250 ms, before the server would look for a deadlock, and the client sends the call
---    again.
--- 4. A caller's open transaction takes neither kind of lock. It only inserts, and its tasks are admitted
---    after the commit.
+-- 2. A call that was undone waits for all the locks that it has failed to get: keys, then the rows of limits,
+--    then tasks, each in sorted order. It runs again while it holds them. So waits never form a cycle, and
+--    each run gets further than the last.
+-- 3. Some statements can only wait, such as an insert of an id that another transaction is inserting. Such a
+--    wait is cut short after 250 ms, before the server would look for a deadlock, and the client sends the
+--    call again.
+-- 4. A caller's open transaction holds nothing that a worker waits for. It only inserts, and its tasks are
+--    admitted after the commit.
 -- 5. A call of unbounded size locks running tasks last, so that their renewals do not wait behind it.
 
 -- Undoes the call. `serve` then waits for the `_keys` and the tasks `_ids`, and runs it again with the JSON
@@ -110,8 +110,8 @@ BEGIN
         PERFORM pg_advisory_xact_lock(@lock_key('queue ' || min(k))) FROM unnest(_keys) k;
         PERFORM @wait_for_keys(_keys);
     END IF;
-    PERFORM FROM @tasks WHERE id = ANY (_ids) ORDER BY id FOR NO KEY UPDATE;
     PERFORM @wait_for_limits(_keys);
+    PERFORM FROM @tasks WHERE id = ANY (_ids) ORDER BY id FOR NO KEY UPDATE;
 END $$;
 
 -- Returns the key of the advisory lock on `_what`. Every version of dibs must get the same key.

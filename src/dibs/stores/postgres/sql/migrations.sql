@@ -348,7 +348,8 @@ _old_functions := ARRAY['@index_key(text)'::regprocedure];
 _new_functions := ARRAY['@timer_group(text, text, bigint, text)'::regprocedure];
 
 -- name: grant_new_tables
--- Gives the tables that the steps before it have made the owner and the grants of the tasks table.
+-- Gives the tables that the steps before it have made the owner and the grants of the tasks table. The
+-- new sequence gets those of another that is also set.
 DECLARE
     tasks pg_class := (SELECT c FROM pg_class c WHERE oid = '@tasks'::regclass);
     _table regclass;
@@ -371,4 +372,12 @@ BEGIN
         END LOOP;
         EXECUTE format('ALTER TABLE %s OWNER TO %s', _table, tasks.relowner::regrole);
     END LOOP;
+    FOR _grant IN SELECT a.* FROM pg_class, aclexplode(relacl) a WHERE oid = '@wants_notification'::regclass
+    LOOP
+        EXECUTE format(
+            'GRANT %s ON SEQUENCE @timer_cursor TO %s',
+            _grant.privilege_type, coalesce(nullif(_grant.grantee, 0)::regrole::text, 'PUBLIC')
+        );
+    END LOOP;
+    EXECUTE format('ALTER SEQUENCE @timer_cursor OWNER TO %s', tasks.relowner::regrole);
 END;

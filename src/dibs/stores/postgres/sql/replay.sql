@@ -49,7 +49,7 @@ BEGIN
     WHERE id = t.id;
     PERFORM @append_entry(t.id, @now(), _kind, NULL), @count(t.queue, t.name, t.status, -1),
         @count(t.queue, t.name, 'waiting', 1),
-        @confirm_open(@rebuild_edges(t, CASE WHEN NOT _fresh THEN @gathered(t.id) END));
+        @note_open_parents(@rebuild_edges(t, CASE WHEN NOT _fresh THEN @gathered(t.id) END));
     RETURN 'ok';
 END $$;
 

@@ -19,29 +19,33 @@ BEGIN
     -- That index has the timers of one instant in no order, so those with order keys are chosen again.
     _most := _found - coalesce(cardinality(_ids), 0);
     IF _most > 0 THEN
-        _ordered := ARRAY(
-            SELECT id FROM @timers_of(0, 0) x
-            WHERE (SELECT true FROM @tasks WHERE ctid = x.address FOR NO KEY UPDATE SKIP LOCKED) LIMIT _most
-        );
+        _ordered := @lock_timers(0, 0, _most);
         SELECT wake_at, seq INTO _last FROM @tasks WHERE id = _ordered[cardinality(_ordered)];
         _ids := _ids || @without_overtaking(_ordered, ARRAY(
-            SELECT id FROM @timers_of(0, 0, _last.wake_at, _last.seq)
+            SELECT id FROM @tasks
+            WHERE place = 'timer' AND @timer_group(queue, name, group_id, order_key) = 0
+                AND CASE WHEN order_key IS NULL THEN -priority ELSE 0 END = 0
+                AND (wake_at, seq) <= (_last.wake_at, _last.seq)
+            ORDER BY wake_at, seq
         ));
     END IF;
     PERFORM @schedule(_ids);
     RETURN _found;
 END $$;
 
--- Returns the due timers of `_group` and `_rank`, oldest first, as far as `_wake_at` and `_seq`.
-CREATE FUNCTION @timers_of(_group bigint, _rank bigint, _wake_at bigint = NULL, _seq bigint = NULL)
-RETURNS TABLE (id text, address tid) LANGUAGE sql STABLE AS $$
-    SELECT id, ctid FROM @tasks
-    WHERE place = 'timer' AND @timer_group(queue, name, group_id, order_key) = _group
-        AND CASE WHEN order_key IS NULL THEN -priority ELSE 0 END = _rank
-        AND wake_at <= coalesce(_wake_at, @now())
-        AND (wake_at, seq) <= (coalesce(_wake_at, @now()), coalesce(_seq, 9223372036854775807))
-    ORDER BY wake_at, seq OFFSET 0
-$$;
+-- Locks up to `_most` of the due timers of `_group` and `_rank` that nobody else holds. Returns their ids,
+-- oldest first.
+CREATE FUNCTION @lock_timers(_group bigint, _rank bigint, _most int) RETURNS text[] LANGUAGE plpgsql AS $$
+DECLARE
+    _now bigint := @now();
+BEGIN
+    RETURN ARRAY(
+        SELECT id FROM @tasks
+        WHERE place = 'timer' AND @timer_group(queue, name, group_id, order_key) = _group
+            AND CASE WHEN order_key IS NULL THEN -priority ELSE 0 END = _rank AND wake_at <= _now
+        ORDER BY wake_at, seq LIMIT _most FOR NO KEY UPDATE SKIP LOCKED
+    );
+END $$;
 
 -- Locks up to `_most` due timers of `_group`, from its 16 highest priorities. Returns their ids.
 CREATE FUNCTION @take_timers(_group bigint, _most int) RETURNS text[] LANGUAGE plpgsql AS $$
@@ -55,11 +59,7 @@ BEGIN
             AND CASE WHEN order_key IS NULL THEN -priority ELSE 0 END > _rank
         ORDER BY CASE WHEN order_key IS NULL THEN -priority ELSE 0 END LIMIT 1;
         EXIT WHEN NOT FOUND;
-        _ids := _ids || ARRAY(
-            SELECT id FROM @timers_of(_group, _rank) x
-            WHERE (SELECT true FROM @tasks WHERE ctid = x.address FOR NO KEY UPDATE SKIP LOCKED)
-            LIMIT _most - cardinality(_ids)
-        );
+        _ids := _ids || @lock_timers(_group, _rank, _most - cardinality(_ids));
         EXIT WHEN cardinality(_ids) = _most;
     END LOOP;
     RETURN _ids;

@@ -79,6 +79,6 @@ BEGIN
     FROM unnest(_parents, _states) u(parent, state), LATERAL (
         SELECT ctid AS address, state FROM @edges WHERE child = _id AND parent = u.parent OFFSET 0
     ) e WHERE e.state <> u.state;
-    PERFORM @confirm_open(ARRAY(SELECT p FROM unnest(_parents, _states) u(p, state) WHERE state = 'open'));
+    PERFORM @note_open_parents(array_agg(p)) FROM unnest(_parents, _states) u(p, state) WHERE state = 'open';
     RETURN '["ok", null]';
 END $$;
