@@ -18,6 +18,7 @@ from django.test import Client, override_settings
 from django.utils import timezone
 
 import dibs
+from dibs.contrib.django.interface import InvalidTask
 from shop import tasks
 from shop.interface import backends, exceptions, signals, task
 
@@ -59,7 +60,7 @@ def from_request_to_result():
     ]
 
     split = tasks.split.using(fair="{kwargs.tenant}", order="splits").enqueue(tenant=7)
-    with pytest.raises(exceptions.InvalidTask, match=r"write \{kwargs.tenant\}"):
+    with pytest.raises(InvalidTask, match=r"write \{kwargs.tenant\}"):
         tasks.split.using(fair="{tenant}")
 
     supervisor = work()
