@@ -9,11 +9,32 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from msgspec.structs import replace
 
-from dibs.core.records import DAY, RESEND_WINDOW, SECOND, Exchange, Query, Share, Status
+from dibs.core.records import (
+    DAY,
+    RESEND_WINDOW,
+    SECOND,
+    Action,
+    Change,
+    Exchange,
+    Kind,
+    Outcome,
+    Query,
+    Share,
+    Status,
+)
 from dibs.errors import InvalidTask, KeyConflict
 from tests.stores.machine import checks, claims, waiters
 from tests.stores.machine.model import Model
-from tests.stores.machine.requests import NAMES, PLAIN_QUEUE, QUEUES, SIGNALS, STEPS, Requests
+from tests.stores.machine.requests import (
+    NAMES,
+    ONE_NAME_POOLS,
+    PLAIN_POOLS,
+    PLAIN_QUEUE,
+    QUEUES,
+    SIGNALS,
+    STEPS,
+    Requests,
+)
 from tests.stores.machine.values import FAILED
 
 # One weighted rule, because Hypothesis switches whole rules off, and a run without claims shows little.
@@ -22,6 +43,7 @@ WEIGHTS = {
     "enqueue": 5,
     "drain": 1,
     "contend": 2,
+    "supersede": 2,
     "wait": 4,
     "change": 5,
     "resend": 3,
@@ -82,13 +104,8 @@ class StoreMachine(RuleBasedStateMachine):
 
     def wait(self):
         leap = self.ask.chance(0.05)
-        self.clock.now += (
-            self.ask.pick(3_600 * SECOND, 7 * DAY, 30 * DAY)
-            if leap
-            else self.ask.seconds(0.25, 1, 1, 2, 5, 30)
-        )
-        self.note(f"the clock moves on {(self.clock.now - self.model.now) / SECOND} s")
-        self.model.now = self.clock.now
+        leaps = 3_600 * SECOND, 7 * DAY, 30 * DAY
+        self._pass(self.ask.pick(*leaps) if leap else self.ask.seconds(0.25, 1, 1, 2, 5, 30))
 
     def enqueue(self, inserts=None):
         inserts = inserts or self.ask.inserts(4)
@@ -116,14 +133,26 @@ class StoreMachine(RuleBasedStateMachine):
         """As pools of workers at one limit: each asks in turn, while its slots and tokens come free."""
         ask = self.ask
         self.enqueue(ask.contenders())
-        for _ in range(4):
-            self.clock.now = self.model.now = self.clock.now + ask.seconds(0, 0, 0.5, 1)
-            held = [job for job in self.jobs if job.token in self.model.claims]
-            outcomes = [ask.completion(job) for job in held if not job.has_no_limits and ask.chance(0.6)]
-            self.note(f"the time is {self.clock.now}")
-            self._send_exchange(
-                Exchange(outcomes, claim_request=ask.claim_request(), maintenance=ask.chance(0.5))
-            )
+        for _ in range(5):
+            self._pass(ask.seconds(0, 0, 0.5, 1, 2))
+            held = [job for job in self.jobs if job.token in self.model.claims and not job.has_no_limits]
+            outcomes = [ask.completion(job) for job in held if ask.chance(0.6)]
+            claim_request = ask.claim_request(pool=ask.pick(None, *ONE_NAME_POOLS, *ONE_NAME_POOLS))
+            self._send_exchange(Exchange(outcomes, claim_request=claim_request, maintenance=ask.chance(0.5)))
+
+    def supersede(self):
+        """End a running task, enqueue another with all of its keys, and then replay the first."""
+        ask = self.ask
+        keyed = [c for c in self.model.claims.values() if c.task.lines or c.task.insert_params.unique]
+        for claim in ask.some(keyed, 1):
+            task = claim.task
+            if ask.chance(0.5):
+                self._exchange(Exchange([Outcome(task.id, claim.token, Kind.FAILED, Status.DEAD_LETTER)]))
+            else:
+                self.change(Change(ask.fresh("request"), Action.CANCEL, [task.id]))
+            self.enqueue([replace(task.insert_params, id=ask.fresh("t"), payload=ask.data())])
+            self.agrees_with_the_model()
+            self.change(Change(ask.fresh("request"), Action.REPLAY, [task.id]))
 
     def drain(self):
         """As a worker with a backlog: complete what it holds, claim more, and seldom do maintenance."""
@@ -131,7 +160,7 @@ class StoreMachine(RuleBasedStateMachine):
         for _ in range(2):
             self.enqueue(ask.plain_inserts())
             held = [job for job in self.jobs if job.queue == PLAIN_QUEUE and job.token in self.model.claims]
-            claim_request = replace(ask.claim_request(2, [PLAIN_QUEUE]), repeat=False, full=False)
+            claim_request = replace(ask.claim_request(2, ask.pick(*PLAIN_POOLS)), repeat=False, full=False)
             request = Exchange(
                 [ask.completion(job) for job in held],
                 claim_request=claim_request,
@@ -149,8 +178,8 @@ class StoreMachine(RuleBasedStateMachine):
         later = [record for record in reversed(seen) if record.seq > (start or 0)]
         assert [bundle.record for bundle in self.store.dump(start or 0, limit)] == later[:limit]
 
-    def change(self):
-        change = self.ask.change()
+    def change(self, change=None):
+        change = change or self.ask.change()
         verdicts = self._call("change", change)
         assert verdicts == [self.model.change(change, task_id) for task_id in change.ids]
         self.model.follow_parents()
@@ -242,6 +271,10 @@ class StoreMachine(RuleBasedStateMachine):
             self.clock.now,
             list(self.model.live_key_values().values()),
         )
+
+    def _pass(self, duration):
+        self.note(f"the clock moves on {duration / SECOND} s")
+        self.clock.now = self.model.now = self.clock.now + duration
 
     def _send_exchange(self, request):
         again = replace(

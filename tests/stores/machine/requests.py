@@ -23,6 +23,13 @@ from dibs.core.rotation import fair_hash
 
 NAMES, QUEUES = ["mail", "mail", "sync"], ["main", "main", "main", "slow"]
 PLAIN_QUEUE = "plain"  # its tasks have none of the options that keep a store from its short cuts
+# A pool of workers is the names and the queues that it asks for.
+ONE_NAME_POOLS = [({"mail": None}, None), ({"sync": 4}, None)]
+PLAIN_POOLS = [
+    (None, [PLAIN_QUEUE]),
+    ({"mail": 1, "sync": None}, [PLAIN_QUEUE]),
+    ({"mail": None}, [PLAIN_QUEUE]),
+]
 SIGNALS = [f"{SIGNAL}go", f"{SIGNAL}stop"]
 STEPS = ["one", "two"]
 # Every rate, cost and pause is a binary fraction, so that the model's floats are exact.
@@ -30,6 +37,7 @@ RULES = {
     "slots": [Rule("slots", 1), Rule("slots", 1), Rule("slots", 2)],
     "rate": [Rule("rate", 0, 1.0, SECOND, 2.0), Rule("rate", 0, 1.0, 4 * SECOND, 1.0)],
     "both": [Rule("both", 2, 2.0, 4 * SECOND, 3.0), Rule("both", 1)],
+    "wide": [Rule("wide", 3), Rule("wide", 0, 2.0, SECOND, 4.0)],
 }
 OVERRIDES = [(0, 2.0, SECOND, 1.0), (0, 1.0, SECOND, 4.0), (1,), (3,), (3, 1.0, 2 * SECOND, 4.0)]
 FAIR_KEYS = ["acme", "bolt", "cogs"]
@@ -44,8 +52,9 @@ class Requests:
         self._turns = {"a": count(1), "b": count(1)}
         # Each run leans on a few features, since a deep bug needs many tasks that share one.
         self._odds = {feature: random.choice([0.05, 0.25, 0.7]) for feature in FEATURES}
+        self._contended = self.pick(*RULES, "wide")
         # Most claims come from these few pools of workers, so that each one's cursors get far.
-        self._pools = [(None, None), ({"mail": None}, None), ({"sync": 4}, None), self._pool()]
+        self._pools = [(None, None), *ONE_NAME_POOLS, self._pool()]
 
     def pick(self, *options):
         return self.random.choice(options)
@@ -100,12 +109,12 @@ class Requests:
 
     def contenders(self):
         """Tasks of several lanes, keys and costs that share a limit."""
-        key = self.pick(*RULES)
+        key = self._contended
         shared = self.pick(*RULES[key])
         inserts = []
-        for _ in range(self.pick(1, 3, 4)):
+        for _ in range(self.pick(2, 4, 6)):
             own = [rule for rule in self._limits() if rule.key != key and self.chance(0.3)]
-            insert_params = InsertParams(self.fresh("t"), self.pick(*NAMES), self.pick(*QUEUES), b"")
+            insert_params = InsertParams(self.fresh("t"), self.pick(*NAMES[1:]), self.pick(*QUEUES), b"")
             insert_params.limits, insert_params.cost = (shared, *own), self.pick(0.5, 0.5, 1.0, 2.0)
             insert_params.priority = self.pick(0, 0, 1)
             inserts.append(
@@ -171,7 +180,7 @@ class Requests:
         names = {name: self.pick(None, 1, 4) for name in self.some(NAMES, 2)}
         return self.pick(None, names), self.pick(None, [self.pick(*QUEUES)])
 
-    def claim_request(self, fewest=0, queues=None):
+    def claim_request(self, fewest=0, pool=None):
         requester = self.pick(*self._turns)
         tokens = [
             f"{next(self._numbers):032x}" for _ in range(max(fewest, self.pick(0, 1, 1, 1, 2, 2, 3, 3, 8, 8)))
@@ -179,10 +188,10 @@ class Requests:
         claim_request = ClaimRequest(
             requester, next(self._turns[requester]), f"w{requester}", self.seconds(2, 5, 30), tokens
         )
-        names, usual_queues = self.pick(self._pools[0], self._pools[0], *self._pools, self._pool())
-        claim_request.names, claim_request.queues = names, queues or usual_queues
+        pool = pool or self.pick(self._pools[0], self._pools[0], *self._pools, self._pool())
+        claim_request.names, claim_request.queues = pool
         if self.chance(0.7):
-            claim_request.subscription = subscription_id(names, claim_request.queues)
+            claim_request.subscription = subscription_id(*pool)
         claim_request.repeat, claim_request.full = self.chance(0.1), self.chance(0.2)
         return claim_request
 

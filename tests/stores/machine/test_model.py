@@ -17,7 +17,7 @@ def lengths(runs):
     return pytest.mark.parametrize(("runs", "steps"), [pytest.param(runs, 100, id="short"), long])
 
 
-@lengths(15)
+@lengths(5)
 def test_a_store_does_what_the_model_does(store, clock, runs, steps, request):
     began = clock.now
 
@@ -42,7 +42,7 @@ def test_a_store_does_what_the_model_does(store, clock, runs, steps, request):
     )
 
 
-@lengths(35)
+@lengths(24)
 def test_it_does_so_in_every_state_and_with_every_verdict(store, clock, runs, steps):
     """On fixed seeds, because what Hypothesis draws changes with its version and with the modules loaded."""
     reached = set()

@@ -46,7 +46,7 @@ def excused(model, task, wanted):
         return stuck and not in_backlog and model.asked_for(other, PERHAPS_ASKED, surely=False)
 
     found = task.keys and rivals(model, task)
-    return bool(found) and (too_costly(model, task) or any(map(blocks, found)))
+    return bool(found) and (too_costly(model, task) or (any(map(blocks, found)) and not _ample(model, task)))
 
 
 def check_nobody_is_overtaken(model, task, wanted, late):
@@ -57,7 +57,7 @@ def check_nobody_is_overtaken(model, task, wanted, late):
                 firsts = [
                     first
                     for first in (waiter, *rivals(model, waiter))
-                    if first not in wanted and _room_for_both(model, key, first, task)
+                    if first not in wanted and _has_room(model, key, [first, task])
                 ]
                 assert firsts, f"{task.id} overtook {waiter.id} at the limit {key}"
                 model.reached.add(SHARED_ROOM)
@@ -91,6 +91,12 @@ def wake_times(model, left):
                 yield max(affords_at(model, task), model.now + ASKED_LATELY)
 
 
+def _ample(model, task):
+    """Whether the task's limit has room for it and for all that may come before it, which have no other."""
+    ahead = [t for t in model.ready() if {*t.keys} & {*task.keys} and not surely_before(task, t)]
+    return all(_only_held_by(model, t) for t in ahead) and _has_room(model, task.keys[0], ahead)
+
+
 def _only_held_by(model, task):
     """The key of the task's one limit, if nothing else can be what holds it back."""
     if len(task.keys) != 1 or task.was_too_costly or model.paused(task) or model.overdue(task):
@@ -112,7 +118,7 @@ def _free_slots(model, key):
     return (model.buckets[key].rule.concurrency or float("inf")) - model.used(key)
 
 
-def _room_for_both(model, key, one, other):
+def _has_room(model, key, tasks):
     bucket = model.buckets[key]
-    price = bucket.price(one.cost) + bucket.price(other.cost)
-    return _free_slots(model, key) >= 2 and price <= bucket.level(model.now)
+    price = sum(bucket.price(task.cost) for task in tasks)
+    return _free_slots(model, key) >= len(tasks) and price <= bucket.level(model.now)
