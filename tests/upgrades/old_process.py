@@ -41,6 +41,9 @@ class Commands:
         self.filled = program.fill(self.app)
         return self.filled
 
+    def fill_limits(self):
+        return program.fill_limits(self.app)
+
     def report(self):
         return program.report(self.app.client, self.filled["ids"])
 

@@ -13,6 +13,10 @@ FILLERS = 1_100
 ONE_AT_A_TIME = dibs.Limit("printer", concurrency=1)
 TWO_A_YEAR = dibs.Limit("quota", rate=2, per=365 * DAY)
 PARTNER = dibs.Limit("partner", concurrency=5)
+# For `fill_limits`. Each tenant may run two tasks, and the shared limit has room for fewer than that in all.
+SHARED = dibs.Limit("api", concurrency=5)
+TENANTS, WAITERS = 4, 60
+LANES = [("east", "sync"), ("east", "export"), ("west", "sync")]
 
 
 def make_app(url, namespace, folder):
@@ -126,6 +130,20 @@ def fill(app):
     # SQLite keeps the latest single enqueues in a table of their own.
     add("last")
     return {"ids": ids, "claims": claims}
+
+
+def fill_limits(app):
+    """Put tasks of several lanes behind full limits. Returns the id and token of each one that runs."""
+    client, limits = app.client, [dibs.Limit("tenant:{tenant}", concurrency=2), SHARED]
+    for n in range(WAITERS):
+        queue, name = LANES[n % len(LANES)]
+        client.enqueue(name, {"n": n, "tenant": n % TENANTS}, queue=queue, limit=limits)
+    # These are last in line, and are enough to make the migration take several steps.
+    client.enqueue_many(
+        dibs.NewTask("sync", {"tenant": n % TENANTS}, queue="bulk", priority=-1, limit=limits)
+        for n in range(FILLERS)
+    )
+    return [(claim.task.id, claim.token) for claim in client.claim_many(100, lease=DAY)]
 
 
 def report(client, ids):
