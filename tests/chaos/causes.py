@@ -37,6 +37,8 @@ class Causes:
         raised = self._evidence.raised.get(attempt.token)
         if planned := _INTENDED.get((attempt.kind, attempt.error)):
             return PLANNED if raised and raised.error == planned else None
+        if attempt.kind is Kind.CANCELLED:  # Another rule says which tasks may end so.
+            return PLANNED
         if attempt.kind is Kind.LOST:
             return self._killed(attempt) or self._lapsed(attempt) or self.stepped_past(attempt)
         if attempt.kind is Kind.CRASHED:

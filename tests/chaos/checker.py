@@ -1,15 +1,41 @@
 """The promise, as rules over the evidence. Each yields a sentence for each violation."""
 
+import math
 from collections import Counter
-from itertools import pairwise
+from itertools import pairwise, permutations
 from typing import NamedTuple
 
-from dibs.core.records import SECOND, Kind, Status
+from dibs.core.records import SECOND, Kind, Rule, Status
 from tests.chaos.causes import Causes
 from tests.chaos.evidence import grouped
-from tests.chaos.history import LEASE, Acked, Branched, Received, Started, StepGave, StepRan, Wrote
+from tests.chaos.history import (
+    LEASE,
+    Acked,
+    Branched,
+    Fault,
+    Indexed,
+    LimitChanged,
+    Lingered,
+    Received,
+    Started,
+    StepGave,
+    StepRan,
+    Weighted,
+    Wrote,
+)
 
 RULES = []
+# How far apart two fair keys may be, in rounds. One cursor keeps them within one round. On PostgreSQL each of
+# the three workers may use its own cursor, and have a claim in flight whose stamp is out of order.
+SHARE_BOUND = 6
+_LATEST_ARRIVAL = 3 * LEASE * SECOND
+_ENDS = {
+    "doomed": [Status.DEAD_LETTER],
+    "poisoned": [Status.DEAD_LETTER],
+    "once": [Status.COMPLETED, Status.DEAD_LETTER],
+    "unwanted": [Status.COMPLETED, Status.CANCELLED],
+    "withdrawn": [Status.COMPLETED, Status.CANCELLED],
+}
 
 
 class Violation(NamedTuple):
@@ -30,7 +56,7 @@ def rule(function):
 def no_task_is_lost(evidence):
     for ack in evidence.events[Acked]:
         task = evidence.tasks.get(ack.id)
-        if task is None or task.label != ack.label:
+        if task is None or (task.label != ack.label and not task.debounce):
             yield f"{ack.id} ({ack.label}) was acknowledged, and is gone"
         elif task.status not in _rightful_ends(evidence, task):
             yield f"{task.name} {task.id} is left {task.status}"
@@ -39,8 +65,7 @@ def no_task_is_lost(evidence):
 def _rightful_ends(evidence, task):
     if _failed_parents(evidence, task):
         return [Status.UPSTREAM_FAILED]
-    ends = {"doomed": [Status.DEAD_LETTER], "once": [Status.COMPLETED, Status.DEAD_LETTER]}
-    return ends.get(task.name, [Status.COMPLETED])
+    return _ENDS.get(task.name, [Status.COMPLETED])
 
 
 def _parents(evidence, task):
@@ -53,7 +78,8 @@ def _failed_parents(evidence, task):
 
 @rule
 def no_task_is_doubled(evidence):
-    for label, count in Counter(task.label for task in evidence.tasks.values()).items():
+    # A debounced task has the label of whichever enqueue came last, and other rules cover it.
+    for label, count in Counter(task.label for task in evidence.tasks.values() if not task.debounce).items():
         if label and count > 1:
             yield f"{label} is stored {count} times"
 
@@ -212,6 +238,27 @@ def no_limit_is_exceeded(evidence):
             yield from _too_fast(evidence, limit, [(attempt.began, heard) for _, attempt, heard in group])
 
 
+@rule
+def an_override_outranks_the_declared_limit(evidence):
+    for key, events in grouped(evidence.events[LimitChanged], lambda change: change.key).items():
+        changes = {change.began: change for change in sorted(events, key=lambda change: bool(change.ended))}
+        unanswered = [change.began for change in changes.values() if not change.ended]
+        claims = [
+            (attempt, evidence.grants[attempt.token].at)
+            for task in evidence.tasks.values()
+            if any(limit.key == key for limit in task.limits)
+            for attempt in task.attempts
+            if attempt.token in evidence.grants
+        ]
+        for began, until in pairwise([*sorted(changes), math.inf]):
+            change = changes[began]
+            # A change whose sender was killed or gave up may still arrive after the next one.
+            in_doubt = any(0 <= began - at < _LATEST_ARRIVAL for at in unanswered)
+            if change.concurrency and not in_doubt:
+                spans = [(heard, a.ended) for a, heard in claims if change.ended < a.began and heard < until]
+                yield from _too_many(Rule(key, change.concurrency), spans)
+
+
 def _too_many(limit, spans):
     """Each span is a time in which a claim was surely valid."""
     held = 0
@@ -264,3 +311,93 @@ def no_tick_doubles(evidence):
     for at, count in Counter(task.tick for task in evidence.tasks.values() if task.name == "tick").items():
         if count > 1:
             yield f"the tick at {at} was enqueued {count} times"
+
+
+def _lines(evidence, key):
+    return grouped(filter(key, evidence.tasks.values()), key).items()
+
+
+@rule
+def order_is_never_broken(evidence):
+    # A debounced task joins its order line only when it is due, so its place there is not known.
+    for key, tasks in _lines(evidence, lambda task: not task.debounce and task.order):
+        for earlier, later in permutations(tasks, 2):
+            claimed = min((grant.at for grant in evidence.grants_of[later.id]), default=math.inf)
+            if claimed < _left_its_line(earlier) and evidence.surely_before(earlier.label, later.label):
+                yield f"{later.name} {later.id} overtook {earlier.name} {earlier.id} in {key}"
+
+
+def _left_its_line(task):
+    if task.status is Status.DEAD_LETTER and not task.order_skips_dead:
+        return task.deleted_at or math.inf
+    return task.finished_at if task.status.final else math.inf
+
+
+@rule
+def one_lease_for_each_order_key(evidence):
+    for key, tasks in _lines(evidence, lambda task: task.order):
+        yield from _too_many(Rule(key, concurrency=1), _leases(evidence, tasks))
+
+
+@rule
+def no_successor_runs_beside_its_predecessor(evidence):
+    for key, tasks in _lines(evidence, lambda task: task.debounce):
+        yield from _too_many(Rule(key, concurrency=1), _leases(evidence, tasks))
+
+
+def _leases(evidence, tasks):
+    """The times in which these tasks surely held leases, cancelled ones included."""
+    attempts = (attempt for task in tasks for attempt in task.attempts if attempt.token in evidence.grants)
+    return [(evidence.grants[attempt.token].at, _held_until(evidence, attempt)) for attempt in attempts]
+
+
+def _held_until(evidence, attempt):
+    if attempt.kind is not Kind.CANCELLED:
+        return attempt.ended
+    seen = max((event.at for event in evidence.events[Lingered] if event.token == attempt.token), default=0)
+    until = min(seen, attempt.began + LEASE * SECOND)
+    # A worker that shuts down reports on a handler without waiting for it.
+    stops = (f for f in evidence.events[Fault] if f.kind == "terminate" and f.victim == attempt.worker)
+    cut_short = any(stop.began < until for stop in stops) or evidence.forward_steps(attempt.began, until)
+    return attempt.ended if cut_short else max(attempt.ended, until)
+
+
+@rule
+def the_last_debounced_payload_runs(evidence):
+    given = {(event.id, event.fence): event.label for event in evidence.events[Indexed]}
+    acks = grouped(evidence.events[Acked], lambda ack: ack.id)
+    for key, tasks in _lines(evidence, lambda task: task.debounce):
+        # Another rule requires that every task completes.
+        runs = sorted((task.result[0], task.id) for task in tasks if task.result)
+        for fence, task_id in runs:
+            # A task answers for the enqueues that returned it, and the last one to run answers for them all.
+            answered = [task.id for task in tasks] if fence == runs[-1][0] else [task_id]
+            ran = given[task_id, fence]
+            for ack in (ack for one in answered for ack in acks[one]):
+                if evidence.surely_before(ran, ack.label):
+                    yield f"{task_id} of {key} ran {ran}, and not the later {ack.label}"
+
+
+@rule
+def shares_follow_the_weights(evidence):
+    for flood, lead in leads(evidence).items():
+        if lead > SHARE_BOUND:
+            yield f"one key of {flood} was {lead:.1f} rounds ahead of another"
+
+
+def leads(evidence):
+    """For each flood, the most rounds by which one key led another while all of them had tasks ready."""
+    tasks_of, found = dict(_lines(evidence, lambda task: task.fair)), {}
+    for flood, events in grouped(evidence.events[Weighted], lambda event: event.key.split("/")[0]).items():
+        weights = {event.key: event.weight for event in events}
+        starts = [(a.began, key) for key in weights for task in tasks_of.get(key, []) for a in task.attempts]
+        counts, found[flood] = Counter(), 0
+        for _, claim in sorted(grouped(starts, lambda start: start[0]).items()):
+            # Near a key's end, claims in flight may have taken all that is left of it.
+            if any(counts[key] > 0.75 * len(tasks_of[key]) for key in weights):
+                break
+            counts.update(key for _, key in claim)
+            rounds = [counts[key] / weight for key, weight in weights.items()]
+            if all(counts[key] < len(tasks_of[key]) for key in weights):
+                found[flood] = max(found[flood], max(rounds) - min(rounds))
+    return found

@@ -1,12 +1,13 @@
 """All that is known after a run: the histories, beside what the store has kept."""
 
+import math
 from collections import defaultdict
 
 import msgspec
 
 from dibs.core import codec
 from dibs.core.records import Kind, Rule, Status
-from tests.chaos.history import Fault, Granted, Raised, Started, unstepped
+from tests.chaos.history import Acked, Deleting, Fault, Granted, Raised, Sending, Started, unstepped
 
 UNHEARD = " (unheard)"  # marks the token of a claim that its worker never heard of
 
@@ -37,17 +38,22 @@ class Kept(msgspec.Struct):
     skips: int = 0  # times that it ended as upstream_failed
     limits: tuple[Rule, ...] = ()
     steps: dict[str, int] = {}  # the fence that each was made under
+    fair: str | None = None
+    order: str | None = None
+    order_skips_dead: bool = False
+    debounce: str | None = None
+    deleted_at: int | None = None  # no later than the deletion
 
 
 def kept_in(store):
     tasks, after = [], 0
     while bundles := store.dump(after, 500):
-        tasks += map(_kept, bundles)
+        tasks += map(kept, bundles)
         after = bundles[-1].record.seq
     return tasks
 
 
-def _kept(bundle):
+def kept(bundle):
     task = bundle.record
     attempts = [
         Attempt(e.token, e.worker, e.started_at, e.at, e.kind, e.data and codec.decode_error(e.data).type)
@@ -58,10 +64,11 @@ def _kept(bundle):
         attempts.append(Attempt(task.token, task.worker, task.started_at, task.finished_at, Kind.COMPLETED))
     for attempt in attempts:
         attempt.began, attempt.ended = unstepped(attempt.began), unstepped(attempt.ended)
+    payload = msgspec.json.decode(task.payload)
     return Kept(
         id=task.id,
         name=task.name,
-        label=msgspec.json.decode(task.payload).get("label"),
+        label=payload.get("label") or payload.get("item"),
         status=task.status,
         attempts=attempts,
         result=task.result and [item for item in msgspec.json.decode(task.result) if isinstance(item, int)],
@@ -77,6 +84,10 @@ def _kept(bundle):
             for step in bundle.steps
             if step.name.startswith("step:")
         },
+        fair=task.fair,
+        order=task.order,
+        order_skips_dead=task.order_skips_dead,
+        debounce=task.debounce,
     )
 
 
@@ -95,18 +106,35 @@ class Evidence:
         self.balance = balance
         self.locks = locks
         self.events = grouped(events, type)
+        self._add_deleted_tasks()
         # A resent claim is heard of twice. The first hearing is the one to keep.
         self.grants = {grant.token: grant for grant in sorted(self.events[Granted], key=lambda g: -g.at)}
         self._set_apart_claims_made_twice()
-        self.attempts = {attempt.token: attempt for task in tasks for attempt in task.attempts}
+        self.attempts = {attempt.token: attempt for task in self.tasks.values() for attempt in task.attempts}
         self.grants_of = grouped(self.grants.values(), lambda grant: grant.id)
         self.starts = {start.token: start for start in self.events[Started]}
         self.starts_of = grouped(self.events[Started], lambda start: start.id)
         self.raised = {event.token: event for event in self.events[Raised]}
+        # A batch with a key may be sent many times. It was stored between its first sending and first reply.
+        self._sent = {event.label: event for event in sorted(self.events[Sending], key=lambda e: -e.at)}
+        self._acked = {ack.label: ack.at for ack in sorted(self.events[Acked], key=lambda ack: -ack.at)}
+
+    def surely_before(self, label, other):
+        """Whether the enqueue with the first label must have taken effect before the other."""
+        first, second = self._sent[label], self._sent[other]
+        if first.at == second.at and label.rpartition(".")[0] == other.rpartition(".")[0]:
+            return first.index < second.index
+        return self._acked.get(label, math.inf) < second.at
 
     def forward_steps(self, began, ended):
         steps = (fault for fault in self.events[Fault] if fault.kind == "clock forward")
         return [step for step in steps if step.began <= ended and began <= step.ended]
+
+    def _add_deleted_tasks(self):
+        for event in sorted(self.events[Deleting], key=lambda event: event.at):
+            task = msgspec.json.decode(event.task, type=Kept)
+            task.deleted_at = event.at
+            self.tasks.setdefault(task.id, task)
 
     def _set_apart_claims_made_twice(self):
         """A long forward step expires receipts, so a resent claim may give its tokens to other tasks too.

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import random
 import time
 
 import dibs
-from tests.chaos.history import Branched, Raised, Received, Started, StepGave, StepRan, now
+from tests.chaos.history import Branched, Indexed, Lingered, Raised, Received, Started, StepGave, StepRan, now
 from tests.chaos.member import FOLDER, history
 
 app = dibs.App()
@@ -189,6 +190,72 @@ def credit(label: str) -> Result:
 
         history.write(StepGave(ctx.id, "credit", ctx.atomic("credit", add)[0]))
         return [ctx.fence]
+
+
+@patient
+def mended(label: str) -> Result:
+    """It dies once, and the operator replays it."""
+    with attempt() as ctx:
+        if not (died := FOLDER / f"{ctx.id}.died").exists():
+            died.touch()
+            raise dibs.Fatal("as planned")
+        return [ctx.fence]
+
+
+@patient
+def poisoned(label: str) -> Result:
+    """It dies, and the operator deletes it."""
+    with attempt():
+        raise dibs.Fatal("as planned")
+
+
+@patient
+def unwanted(label: str) -> Result:
+    """The operator cancels it, usually before it starts."""
+    return work(0)
+
+
+@patient
+async def withdrawn(label: str) -> Result:
+    """The operator cancels it while it runs, and it is slow to stop."""
+    with attempt() as ctx:
+        try:
+            await asyncio.sleep(0.6)
+        except asyncio.CancelledError:
+            await asyncio.sleep(0.1)
+            history.write(Lingered(ctx._job.token, now()))
+            raise
+        return [ctx.fence]
+
+
+@app.task(max_attempts=100, backoff=0.05, debounce=dibs.Debounce("{document}", quiet=0.03))
+async def reindex(label: str, document: str) -> Result:
+    with attempt() as ctx:
+        history.write(Indexed(ctx.id, label, ctx.fence))
+        await asyncio.sleep(0.25)  # so that the next edit often finds it running
+        return [ctx.fence]
+
+
+@patient
+async def flooded(label: str) -> Result:
+    with attempt() as ctx:
+        await asyncio.sleep(0.03)
+        return [ctx.fence]
+
+
+@app.bulk_task(size=8, wait=0.05, max_attempts=100, backoff=0.05)
+def bundled(labels: list[str]) -> list[Result | Exception]:
+    """Some tasks of a call fail, and the others complete."""
+    members, results = dibs.context().members, []
+    history.write(*(Started(task.id, task._job.token, os.getpid(), now()) for task in members))
+    time.sleep(0.05)
+    for label, task in zip(labels, members, strict=True):
+        history.write(Received(task.id, "item", json.loads(task._job.payload) == {"item": label}))
+        fails = task.attempt == 1 and label.endswith("3")
+        if fails:
+            history.write(Raised(task._job.token, "Planned", now()))
+        results.append(Planned() if fails else [task.fence])
+    return results
 
 
 @patient

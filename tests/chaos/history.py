@@ -4,6 +4,8 @@ Instants are microseconds on this machine's wall clock. The store's clock is the
 whole number of `STEP`s, so `unstepped` can put any of the store's stamps in its true place.
 """
 
+import functools
+import operator
 import os
 import time
 from pathlib import Path
@@ -37,6 +39,15 @@ class Acked(Event):
 
     id: str
     label: str
+    at: int = 0
+
+
+class Sending(Event):
+    """An enqueue is about to be sent. Tasks that are sent together have the same `at`."""
+
+    label: str
+    at: int
+    index: int = 0  # among those tasks
 
 
 class Granted(Event):
@@ -97,11 +108,49 @@ class Branched(Event):
 
 
 class Received(Event):
-    """A handler was given a large value."""
+    """A handler was given a large value, or one item of a bulk call."""
 
     id: str
     what: str
     intact: bool
+
+
+class Indexed(Event):
+    """A debounced handler was given the payload with this label."""
+
+    id: str
+    label: str
+    fence: int
+
+
+class Lingered(Event):
+    """A handler that had been told to stop was still running."""
+
+    token: str
+    at: int
+
+
+class Deleting(Event):
+    """A task is about to be deleted. `task` is its `evidence.Kept`, as JSON."""
+
+    task: bytes
+    at: int
+
+
+class Weighted(Event):
+    """A fair key has been given this weight. The keys of one flood are the same up to the slash."""
+
+    key: str
+    weight: float
+
+
+class LimitChanged(Event):
+    """An override is about to be set, or with no `concurrency` cleared. It is noted again with `ended`."""
+
+    key: str
+    concurrency: int | None
+    began: int
+    ended: int | None = None
 
 
 class Stalled(Event):
@@ -122,9 +171,7 @@ class Fault(Event):
     pid: int = 0
 
 
-_decoder = msgspec.json.Decoder(
-    Acked | Granted | Started | Raised | Wrote | StepRan | StepGave | Branched | Received | Stalled | Fault
-)
+_decoder = msgspec.json.Decoder(functools.reduce(operator.or_, Event.__subclasses__()))
 
 
 class History:

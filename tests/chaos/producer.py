@@ -11,8 +11,8 @@ import time
 
 import dibs
 from dibs.core.records import SECOND
-from tests.chaos import handlers
-from tests.chaos.history import BYSTANDERS, LEASE, Acked, now
+from tests.chaos import handlers, operating
+from tests.chaos.history import BYSTANDERS, LEASE, Acked, Sending, Weighted, now
 from tests.chaos.member import FOLDER, NAME, history, mark
 from tests.support.waiting import wait_until
 
@@ -31,11 +31,16 @@ _SHAPES = {
     "paced": 1,
     "pay": 8,
     "large": 1,
+    "line": 3,
+    "valve": 2,
+    "bundle": 6,
 }
 _PACE = dibs.Limit("pace", rate=20, per=1, burst=3)
+_FLOOD_EVERY = 19  # batches
+_ROUNDS = 30  # in a flood
 
 
-def enqueue_shape(shape, rng, add):
+def enqueue_shape(shape, rng, add, line):
     def join(*parents):
         return add(handlers.join, [parent.output for parent in parents])
 
@@ -70,6 +75,23 @@ def enqueue_shape(shape, rng, add):
             add(handlers.pay)
         case "large":
             join(*enqueue_large(add, each=2))
+        case "line":
+            enqueue_line(rng, add, line)
+        case "bundle":  # enough for a full call and a partial one
+            for _ in range(11):
+                add(handlers.bundled)
+        case "valve":
+            for _ in range(6):
+                add(handlers.nap.using(limit=operating.VALVE), 0.05)
+
+
+def enqueue_line(rng, add, line):
+    """Tasks with one order key, which leave its line in every way that there is."""
+    names = ["nap", "flaky", "flow", "mended", "poisoned", "unwanted", "withdrawn", "doomed"]
+    # The last cannot end until the operator has dealt with the others, so the run waits for that.
+    for name in [*rng.sample(names, len(names)), "plain"]:
+        order = dibs.Order(line, on_dead="continue") if name == "doomed" else line
+        add(getattr(handlers, name).using(order=order, priority=rng.randrange(3), fair=rng.choice("xyz")))
 
 
 def enqueue_large(add, each):
@@ -96,7 +118,10 @@ def batch(key, prefix):
 
     with handlers.app.batch(key):
         yield add, refs
-    history.write(*(Acked(ref.id, label) for label, ref in refs.items()))
+        sent = now()
+        history.write(*(Sending(label, sent, index) for index, label in enumerate(refs)))
+    acked = now()
+    history.write(*(Acked(ref.id, label, acked) for label, ref in refs.items()))
 
 
 def send_opening():
@@ -116,6 +141,8 @@ def send(seed, index, size, credits, sending):
     """Even batches have a key. Odd ones have none, so each sending of one is new work with new labels."""
     rng = random.Random(f"{seed}:{index}")
     key = None if index % 2 else f"batch-{index}"
+    # Both producers use each of these keys, for two batches each.
+    line, document = f"line-{index // 4}", f"document-{index // 4}"
     with batch(key, key or sending) as (add, refs):
         for number in credits:
             add(handlers.credit.using(key=str(number)), label=f"credit-{number}")
@@ -123,7 +150,30 @@ def send(seed, index, size, credits, sending):
         shapes = list(_SHAPES)[index::4] if index < 4 else []
         while shapes or len(refs) < size:
             shape = shapes.pop() if shapes else rng.choices(list(_SHAPES), list(_SHAPES.values()))[0]
-            enqueue_shape(shape, rng, add)
+            enqueue_shape(shape, rng, add, line)
+    send_edits(f"{sending}.edit", document, line if index // 4 % 2 else None)
+    if index % _FLOOD_EVERY == 2:
+        send_flood(f"flood-{index}", limited=bool(index % 2))
+
+
+def send_edits(prefix, document, line):
+    for label in (f"{prefix}-1", f"{prefix}-2"):
+        history.write(Sending(label, now()))
+        ref = handlers.reindex.using(order=line).enqueue(label, document)
+        history.write(Acked(ref.id, label, now()))
+
+
+def send_flood(name, limited):
+    """Three keys with different weights. Each key's tasks are older than all of the next key's."""
+    weights = {f"{name}/{weight}": weight for weight in (1, 3, 2)}
+    for key, weight in weights.items():
+        handlers.app.client.set_share(key, weight)
+        history.write(Weighted(key, weight))
+    limit = dibs.Limit(name, concurrency=12) if limited else None
+    with batch(name, name) as (add, _):
+        for key, weight in weights.items():
+            for _ in range(_ROUNDS * weight):
+                add(handlers.flooded.using(fair=key, limit=limit))
 
 
 def main(share, shares, seed, tasks, credits, seconds):
@@ -137,6 +187,8 @@ def main(share, shares, seed, tasks, credits, seconds):
         send_opening()
         mark("opened")
     wait_until(begun.exists, math.inf, 0.05)
+    if share == 0:
+        operating.start()
 
     def part(total, index):
         return range(total * index // count, total * (index + 1) // count)

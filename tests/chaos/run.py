@@ -18,7 +18,7 @@ import dibs
 from dibs.core.records import Kind
 from tests.chaos import faults, fleet, history
 from tests.chaos.causes import Causes
-from tests.chaos.checker import Violation, check
+from tests.chaos.checker import Violation, check, leads
 from tests.chaos.evidence import Evidence, kept_in
 from tests.chaos.history import BYSTANDERS, EPOCH, LEASE, SERVER, Fault, History, Wrote, now
 from tests.stores import sql
@@ -28,7 +28,7 @@ from tests.support.wall_clock import WallClock
 
 STORES = ["sqlite", "redis", "postgres"]
 _SECONDS_PER_FAULT = 0.55
-_UNPLANNED = ("tick", "errand")  # these come for as long as the run lasts
+_UNPLANNED = ("tick", "errand", "reindex", "flooded")  # These come on top of the tasks that were asked for.
 
 
 class ResolvedOptions(NamedTuple):
@@ -46,6 +46,7 @@ class Report(NamedTuple):
     repeats: Counter  # starts after a task's first, by what ended the start before
     refused: int
     balance: int | None
+    lead: float | None  # the most rounds by which one fair key led another
     violations: list[Violation]
     seconds: float
 
@@ -65,6 +66,7 @@ class Report(NamedTuple):
                 *parts(self.repeats),
                 *line("stale writes refused", self.refused),
                 *line("balance", self.balance),
+                *line("longest lead in rounds", self.lead and round(self.lead, 1)),
                 *line("violations", len(self.violations)),
                 *(f"  {rule}: {message}" for rule, message in self.violations[:20]),
                 *line("seconds", round(self.seconds)),
@@ -95,6 +97,7 @@ def run(options, folder):
         repeats=_repeats(evidence),
         refused=sum(not write.accepted for write in evidence.events[Wrote]),
         balance=balance,
+        lead=max(leads(evidence).values(), default=None),
         violations=violations + check(evidence),
         seconds=time.monotonic() - began,
     )

@@ -1,10 +1,11 @@
 """Each rule passes a small history that keeps the promise, and objects when one fact in it is changed."""
 
+import msgspec
 import pytest
 
 from dibs.core.records import SECOND, Kind, Rule, Status
 from tests.chaos.causes import PLANNED, Causes
-from tests.chaos.checker import check
+from tests.chaos.checker import SHARE_BOUND, check
 from tests.chaos.evidence import Attempt, Evidence, Kept
 from tests.chaos.history import (
     EPOCH,
@@ -13,14 +14,20 @@ from tests.chaos.history import (
     STEP,
     Acked,
     Branched,
+    Deleting,
     Fault,
     Granted,
+    Indexed,
+    LimitChanged,
+    Lingered,
     Raised,
     Received,
+    Sending,
     Stalled,
     Started,
     StepGave,
     StepRan,
+    Weighted,
     Wrote,
     unstepped,
 )
@@ -61,6 +68,13 @@ class Story:
     def done(self, name="plain", began=0, ended=1, **facts):
         task = self.task(name, **facts)
         self.attempt(task, began, ended)
+        return task
+
+    def sent(self, task, began, ended, label=None):
+        """An enqueue that was in flight for this time returned the task."""
+        label = label or task.label
+        self.events = [event for event in self.events if event != Acked(task.id, task.label)]
+        self.events += [Sending(label, at(began)), Acked(task.id, label, at(ended))]
         return task
 
     def replaced(self, name="plain"):
@@ -394,3 +408,150 @@ def test_a_tick_must_not_double(story):
     assert not story.broken()
     story.done("tick", tick="2")
     assert story.broken() == {"no_tick_doubles"}
+
+
+def test_a_later_task_must_not_overtake_a_retry(story):
+    first, second = (story.sent(story.task(order="key"), began, began + 1) for began in (0, 2))
+    story.attempt(first, 4, 5, Kind.FAILED, "Planned")
+    story.events.append(Raised("token-1", "Planned", at(5)))
+    story.attempt(second, 6, 7)
+    story.attempt(first, 8, 9)
+    assert story.broken() == {"order_is_never_broken"}
+    second.order = "another key"
+    assert not story.broken()
+
+
+def test_enqueues_that_overlap_may_take_either_order(story):
+    first, second = story.sent(story.task(order="key"), 0, 3), story.sent(story.task(order="key"), 2, 4)
+    story.attempt(second, 6, 7)
+    story.attempt(first, 8, 9)
+    assert not story.broken()
+
+
+@pytest.mark.parametrize("starts", [(1, 3), (3, 1)])
+def test_a_batch_must_keep_its_own_order(story, starts):
+    for index, began in enumerate(starts):
+        story.done(began=began, ended=began + 1, label=f"batch.{index}", order="key")
+        story.events.append(Sending(f"batch.{index}", 0, index))
+    assert story.broken() == (set() if starts == (1, 3) else {"order_is_never_broken"})
+
+
+@pytest.mark.parametrize(
+    ("skips_dead", "deleted", "lawful"),
+    [(False, None, False), (False, 7, False), (False, 5, True), (True, None, True)],
+)
+def test_a_dead_letter_must_block_its_key_until_it_is_deleted(story, skips_dead, deleted, lawful):
+    dead = story.sent(story.task("poisoned", order="key", order_skips_dead=skips_dead), 0, 1)
+    dead.status, dead.finished_at = Status.DEAD_LETTER, at(4)
+    story.attempt(story.sent(story.task(order="key"), 2, 3), 6, 8)
+    if deleted:
+        story.tasks.remove(dead)
+        story.events.append(Deleting(msgspec.json.encode(dead), at(deleted)))
+    assert story.broken() == (set() if lawful else {"order_is_never_broken"})
+
+
+def test_two_tasks_of_one_order_key_must_not_hold_leases_at_once(story):
+    first, second = (story.sent(story.task(order="key"), 0, 1) for _ in range(2))
+    attempt = story.attempt(first, 2, 3)
+    story.attempt(second, 3, 4)
+    assert not story.broken()
+    attempt.ended = at(3.5)
+    assert story.broken() == {"one_lease_for_each_order_key"}
+
+
+def test_a_cancelled_lease_must_hold_its_order_key_while_its_handler_runs(story):
+    first = story.sent(story.task("withdrawn", order="key"), 0, 1)
+    story.attempt(first, 4, 4.2, Kind.CANCELLED)
+    first.status, first.finished_at = Status.CANCELLED, at(4.2)
+    story.attempt(story.sent(story.task(order="key"), 2, 3), 4.5, 6)
+    story.events.append(Lingered("token-1", at(4.4)))
+    assert not story.broken()
+    story.events[-1].at = at(4.6)
+    assert story.broken() == {"one_lease_for_each_order_key"}
+
+
+def test_only_a_task_that_the_operator_cancels_may_end_cancelled(story):
+    story.task().status = Status.CANCELLED
+    assert story.broken() == {"no_task_is_lost"}
+
+
+@pytest.fixture
+def edits(story):
+    """Two edits go to one task, and a third that is made while it runs goes to its successor."""
+    first, successor = story.task(debounce="key"), story.task(debounce="key")
+    for task, label, began in [(first, "one", 0), (first, "two", 2), (successor, "three", 5)]:
+        story.sent(task, began, began + 1, label)
+    story.attempt(first, 4, 7)
+    story.attempt(successor, 8, 9)
+    story.events += [Indexed(first.id, "two", 1), Indexed(successor.id, "three", 2)]
+    assert not story.broken()
+    return first, successor
+
+
+def test_a_debounced_task_must_run_its_latest_payload(story, edits):
+    story.events[-2].label = "one"
+    assert story.broken() == {"the_last_debounced_payload_runs"}
+
+
+def test_an_edit_made_during_a_run_must_not_be_dropped(story, edits):
+    story.sent(edits[1], 8.2, 8.4, "four")
+    assert story.broken() == {"the_last_debounced_payload_runs"}
+
+
+def test_an_older_payload_must_not_run_last(story, edits):
+    late = story.task(debounce="key")
+    story.attempt(story.sent(late, 1.2, 1.4, "late"), 10, 11)
+    story.events.append(Indexed(late.id, "late", 3))
+    assert story.broken() == {"the_last_debounced_payload_runs"}
+
+
+def test_a_successor_must_not_run_beside_its_predecessor(story, edits):
+    edits[0].attempts[0].ended = at(8.5)
+    assert story.broken() == {"no_successor_runs_beside_its_predecessor"}
+
+
+@pytest.mark.parametrize(
+    ("turns", "lawful"),
+    [
+        ("abb" * 30, True),
+        ("a" * SHARE_BOUND + "bba" * (30 - SHARE_BOUND) + "bb" * SHARE_BOUND, True),
+        ("a" * (SHARE_BOUND + 1) + "bba" * (29 - SHARE_BOUND) + "bb" * (SHARE_BOUND + 1), False),
+        ("ab" * 30 + "b" * 30, False),
+        ("ab" * 2 + "b" * 60, True),
+    ],
+    ids=["in turn", "at the bound", "past the bound", "weights ignored", "one key runs out"],
+)
+def test_starts_must_be_shared_by_weight(story, turns, lawful):
+    story.events += [Weighted("flood/a", 1), Weighted("flood/b", 2)]
+    for began, key in enumerate(turns):
+        story.done(began=began, ended=began + 1, fair=f"flood/{key}")
+    assert story.broken() == (set() if lawful else {"shares_follow_the_weights"})
+
+
+@pytest.mark.parametrize(
+    ("changes", "lawful"),
+    [
+        ([(1, 1, 2)], False),
+        ([(2, 1, 2)], True),
+        ([(1, 1, 5.5)], True),
+        ([(1, 1, 2), (None, 5.5, 7)], True),
+        ([(1, 1, 2), (None, 9, 10)], False),
+        ([(None, 0, None), (1, 1, 2)], True),
+    ],
+    ids=[
+        "exceeded",
+        "kept",
+        "set too late",
+        "cleared in time",
+        "cleared too late",
+        "a clear may be on its way",
+    ],
+)
+def test_an_override_must_hold_while_it_is_surely_in_force(story, changes, lawful):
+    for began in (5, 6):
+        story.done(began=began, ended=8, limits=(Rule("valve", concurrency=4),))
+    for concurrency, began, ended in changes:
+        story.events.append(LimitChanged("valve", concurrency, at(began)))
+        if ended:
+            story.events.append(LimitChanged("valve", concurrency, at(began), at(ended)))
+    assert story.broken() == (set() if lawful else {"an_override_outranks_the_declared_limit"})

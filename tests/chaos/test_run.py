@@ -29,6 +29,7 @@ def test_the_promise_holds_under_faults(store_kind, tmp_path, tasks, count):
     assert report.tasks >= tasks
     assert report.faults.total() == count
     assert report.balance == (credits or None)
+    assert report.lead is not None, "no flood was sent"
     assert set(report.repeats) & set(report.faults), "no fault found a task running"
 
 
