@@ -209,9 +209,10 @@ def test_no_name_is_cut_short_with_the_longest_namespace(url, admin):
     with closing(open_store(Settings(url, namespace, 30))) as store:
         store.migrate()
         sql = store._db.sql()
-        made = admin.execute(sql.fill("SELECT FROM pg_proc WHERE proname LIKE '@@%_{FUNCTION_SET}'")).rowcount
+        names = "SELECT proname FROM pg_proc UNION ALL SELECT relname FROM pg_class"
+        made = admin.execute(sql.fill(f"SELECT FROM ({names}) n WHERE proname LIKE '@@%_{{FUNCTION_SET}}'"))
         store.drop()
-    assert (len(prefix(namespace)), made) == (33, scripts.functions().count("CREATE "))
+    assert (len(prefix(namespace)), made.rowcount) == (33, scripts.functions().count("CREATE "))
 
 
 def test_a_step_that_outlasts_its_clients_deadline_still_commits(q, url, reach, monkeypatch):

@@ -100,7 +100,7 @@ CREATE FUNCTION @pause(_queue text, _name text, _paused bool) RETURNS json LANGU
 BEGIN
     IF _paused THEN
         INSERT INTO @pauses (queue, name) VALUES (_queue, _name) ON CONFLICT DO NOTHING;
-        PERFORM @wake_limits_for_pause();
+        PERFORM @wake_for_pause();
     ELSE
         DELETE FROM @pauses WHERE queue = _queue AND name = _name;
         PERFORM @notify();

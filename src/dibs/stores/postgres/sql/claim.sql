@@ -98,7 +98,7 @@ BEGIN
         c.more := c.busy_task IS NULL; -- It has changed since it was read.
     END IF;
     IF sub.has_cursors THEN
-        _done := @move_cursors_to_no_key(sub, got.addresses);
+        _done := @pass_turn_to_no_key(sub, got.addresses);
     END IF;
     c.bytes_left := got._bytes_left;
     c := @take(_claim_request, sub, got.addresses, c);

@@ -1,14 +1,14 @@
 -- Counts. A call gathers its changes in a setting, and writes them at its end to rows that nobody else holds.
 
--- Adds the `_changes`, a list of objects that each have a queue, a name, and some columns of `lane_counts`.
+-- Adds the `_changes`, a list of objects. Each has a queue, a name, and some other fields of the type `counts`.
 CREATE FUNCTION @add_counts(_changes json) RETURNS void LANGUAGE plpgsql STRICT AS $$
 DECLARE
     _items text := left(substr(_changes::text, 2), -1);
     _done text;
 BEGIN
-    IF _items <> ''
-        AND octet_length(set_config('dibs.counts', current_setting('dibs.counts') || ',' || _items, true)) > 8000
-    THEN
+    IF _items <> '' AND octet_length(
+        set_config('dibs.counts', current_setting('dibs.counts') || ',' || _items, true)
+    ) > 8000 THEN
         _done := @flush_counts();
     END IF;
 END $$;
@@ -31,9 +31,9 @@ CREATE FUNCTION @run_bucket(_took bigint) RETURNS int LANGUAGE sql IMMUTABLE AS 
     SELECT width_bucket(_took - 1, {RUN_BUCKETS})
 $$;
 
--- Returns one row for each lane among the `_rows`, with the sums of their counts.
-CREATE FUNCTION @sum_by_lane(_rows @lane_counts[]) RETURNS SETOF @lane_counts LANGUAGE sql IMMUTABLE AS $$
-    SELECT false, queue, name,
+-- Returns one row for each lane in `_items`, a list like that of `add_counts`, with the sums of its counts.
+CREATE FUNCTION @sum_by_lane(_items jsonb) RETURNS SETOF @counts LANGUAGE sql STABLE AS $$
+    SELECT queue, name,
         sum(waiting)::bigint, sum(queued)::bigint, sum(running)::bigint, sum(retry_scheduled)::bigint,
         sum(completed)::bigint, sum(dead_letter)::bigint, sum(cancelled)::bigint,
         sum(upstream_failed)::bigint, sum(timer)::bigint, sum(total_started)::bigint,
@@ -42,16 +42,22 @@ CREATE FUNCTION @sum_by_lane(_rows @lane_counts[]) RETURNS SETOF @lane_counts LA
         sum(total_stale)::bigint, sum(total_run_le_0)::bigint, sum(total_run_le_1)::bigint,
         sum(total_run_le_2)::bigint, sum(total_run_le_3)::bigint, sum(total_run_le_4)::bigint,
         sum(total_run_le_5)::bigint, sum(total_run_le_6)::bigint
-    FROM unnest(_rows) GROUP BY queue, name
+    FROM jsonb_populate_recordset(NULL::@counts, _items) GROUP BY queue, name
 $$;
 
--- Returns the counts of every lane, as one row for each.
-CREATE FUNCTION @lane_totals() RETURNS SETOF @lane_counts LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    _rows @lane_counts[] := ARRAY(SELECT c FROM @lane_counts c);
-BEGIN
-    RETURN QUERY SELECT * FROM @sum_by_lane(_rows);
-END $$;
+-- Returns the figures of every lane, as one row for each.
+CREATE FUNCTION @lane_totals() RETURNS SETOF @counts LANGUAGE sql STABLE AS $$
+    SELECT queue, name,
+        sum(waiting)::bigint, sum(queued)::bigint, sum(running)::bigint, sum(retry_scheduled)::bigint,
+        sum(completed)::bigint, sum(dead_letter)::bigint, sum(cancelled)::bigint,
+        sum(upstream_failed)::bigint, sum(timer)::bigint, sum(total_started)::bigint,
+        sum(total_wait_time)::bigint, sum(total_completed)::bigint, sum(total_run_time)::bigint,
+        sum(total_retried)::bigint, sum(total_dead_letter)::bigint, sum(total_recovered)::bigint,
+        sum(total_stale)::bigint, sum(total_run_le_0)::bigint, sum(total_run_le_1)::bigint,
+        sum(total_run_le_2)::bigint, sum(total_run_le_3)::bigint, sum(total_run_le_4)::bigint,
+        sum(total_run_le_5)::bigint, sum(total_run_le_6)::bigint
+    FROM @lane_counts GROUP BY queue, name
+$$;
 
 -- Writes the changes that `add_counts` has gathered.
 CREATE FUNCTION @flush_counts() RETURNS void LANGUAGE plpgsql AS $$
@@ -59,18 +65,19 @@ DECLARE
     _gathered text := current_setting('dibs.counts');
     -- At a stricter isolation level, updating a shared row would fail the caller's transaction.
     _unmerged bool := current_setting('transaction_isolation') <> 'read committed';
-    _changes @lane_counts[];
+    _items jsonb;
+    _changes @counts[];
     _addresses tid[];
 BEGIN
     IF _gathered = '' THEN
         RETURN;
     END IF;
-    _gathered := '[' || substr(_gathered, 2) || ']' || set_config('dibs.counts', '', true);
-    _changes := ARRAY(SELECT c FROM jsonb_populate_recordset(NULL::@lane_counts, _gathered::jsonb) c);
+    _items := '[' || substr(_gathered, 2) || ']' || set_config('dibs.counts', '', true);
     SELECT array_agg(c), array_agg((
-        SELECT ctid FROM @lane_counts x WHERE NOT _unmerged AND NOT x.unmerged AND x.queue = c.queue AND x.name = c.name
+        SELECT ctid FROM @lane_counts x
+        WHERE NOT _unmerged AND NOT x.unmerged AND x.queue = c.queue AND x.name = c.name
         LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
-    )) INTO _changes, _addresses FROM @sum_by_lane(_changes) c;
+    )) INTO _changes, _addresses FROM @sum_by_lane(_items) c;
     -- Only a later statement is sure to see the versions that were locked.
     UPDATE @lane_counts x SET
         waiting = @plus(x.waiting, c.waiting), queued = @plus(x.queued, c.queued),
@@ -95,9 +102,13 @@ BEGIN
         total_run_le_6 = @plus(x.total_run_le_6, c.total_run_le_6)
     FROM unnest(_changes, _addresses) c WHERE x.ctid = c.unnest;
     IF array_position(_addresses, NULL) IS NOT NULL THEN
-        INSERT INTO @lane_counts SELECT new.* FROM generate_subscripts(_changes, 1) i,
-            jsonb_populate_record(_changes[i], jsonb_build_object('unmerged', _unmerged)) new
-        WHERE _addresses[i] IS NULL;
+        INSERT INTO @lane_counts (
+            queue, name, waiting, queued, running, retry_scheduled, completed, dead_letter, cancelled,
+            upstream_failed, timer, total_started, total_wait_time, total_completed, total_run_time,
+            total_retried, total_dead_letter, total_recovered, total_stale, total_run_le_0, total_run_le_1,
+            total_run_le_2, total_run_le_3, total_run_le_4, total_run_le_5, total_run_le_6, unmerged
+        ) SELECT (c).*, _unmerged FROM (SELECT unnest(_changes) AS c, unnest(_addresses) AS address) lanes
+        WHERE address IS NULL;
     END IF;
 END $$;
 

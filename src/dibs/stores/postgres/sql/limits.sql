@@ -10,6 +10,17 @@ BEGIN
     )) ORDER BY @index_key(key) FOR UPDATE;
 END $$;
 
+-- Returns the row for a limit `_key` that has no bounds yet.
+CREATE FUNCTION @new_limit(_key text) RETURNS @limits LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    lim @limits;
+BEGIN
+    SELECT _key, 0, 0, {SECOND}, 0, 0, 0, @now(), 0, 0, false, false, '{}'
+    INTO lim.key, lim.concurrency, lim.rate, lim.per, lim.burst, lim.used, lim.tokens, lim.at, lim.held_until,
+        lim.users, lim.has_waiters, lim.has_backlog, lim.cursors;
+    RETURN lim;
+END $$;
+
 -- Locks the limits with the distinct `_keys`, or undoes the call. Returns their rows in the same order, and
 -- that of an unbounded limit for each that has none.
 CREATE FUNCTION @lock_limits(_keys text[]) RETURNS @limits[] LANGUAGE plpgsql STRICT AS $$
@@ -19,9 +30,8 @@ DECLARE
     _may_create bool := false;
 BEGIN
     LOOP
-        SELECT coalesce(array_agg(coalesce(lim, (
-            0, 0, {SECOND}, 0, 0, 0, @now(), 0, 0, NULL, k, NULL, false, false, '{}', NULL, NULL
-        )::@limits)), '{}'), array_agg(k) FILTER (WHERE locked IS NULL)
+        SELECT coalesce(array_agg(coalesce(lim, @new_limit(k))), '{}'),
+            array_agg(k) FILTER (WHERE locked IS NULL)
         INTO _limits, _missing FROM unnest(_keys) k LEFT JOIN LATERAL (
             SELECT lim, true AS locked FROM @limits lim WHERE @index_key(key) = @index_key(k)
             FOR UPDATE SKIP LOCKED
@@ -211,7 +221,7 @@ END $$;
 
 -- Wakes one batch of the limits that may be keeping room for a lane that has just been paused. The others
 -- wake within seconds anyway.
-CREATE FUNCTION @wake_limits_for_pause() RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @wake_for_pause() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM @wake_limits(ARRAY(
         SELECT key FROM @limits WHERE review_at > @now() AND review_at <= @now() + {ASKED_LATELY}

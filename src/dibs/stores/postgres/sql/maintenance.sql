@@ -34,7 +34,7 @@ BEGIN
         ORDER BY wake_at LIMIT {BATCH_SIZE} FOR UPDATE SKIP LOCKED
     );
     IF _ids <> '{}' THEN
-        PERFORM @end_cancelled_leases(@try_lock_tasks(_ids));
+        PERFORM @end_cancelled_runs(@try_lock_tasks(_ids));
     END IF;
 END $$;
 

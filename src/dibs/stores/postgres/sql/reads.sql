@@ -199,7 +199,7 @@ BEGIN
             ) FROM (
                 SELECT queue, name, what, n::bigint, NULL::bigint AS due
                 FROM @lane_totals() c,
-                    jsonb_each_text(jsonb_strip_nulls(to_jsonb(c)) - '{unmerged,queue,name}'::text[]) e(what, n)
+                    jsonb_each_text(jsonb_strip_nulls(to_jsonb(c)) - '{queue,name}'::text[]) e(what, n)
                 WHERE n <> '0'
                 UNION ALL SELECT queue, name, '', 0, NULL FROM @lane_counts
                 UNION ALL SELECT queue, name, '', 0, due FROM @oldest_ready()

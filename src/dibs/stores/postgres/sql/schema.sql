@@ -28,16 +28,15 @@ $$;
 -- its `_limits`, or 0 if it has neither. Stored rows depend on this function too.
 CREATE FUNCTION @group_id(_fair text, _limits jsonb) RETURNS bigint LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
-    _keys jsonb := jsonb_path_query_array(_limits, '$[*][0]');
+    _keys jsonb := jsonb_path_query_array(coalesce(nullif(_limits, 'null'), '[]'), '$[*][0]');
 BEGIN
     IF _fair IS NULL AND _keys->0 IS NULL THEN
         RETURN 0;
     ELSIF _keys->1 IS NOT NULL THEN
         _keys := (SELECT jsonb_agg(k ORDER BY k COLLATE "C") FROM jsonb_array_elements_text(_keys) k);
     END IF;
-    RETURN ('x' || encode(sha256(convert_to(
-        jsonb_build_array(_fair, coalesce(_keys, '[]'))::text, 'UTF8'
-    )), 'hex'))::bit(64)::bigint;
+    RETURN ('x' || encode(sha256(convert_to(jsonb_build_array(_fair, _keys)::text, 'UTF8')), 'hex'))
+        ::bit(64)::bigint;
 END $$;
 
 -- There is one more place than the contract has: 'arriving', for a task that is stored but not yet admitted.

@@ -88,7 +88,7 @@ DECLARE
     _verdict text := @token_verdict(t, _token);
 BEGIN
     IF _verdict = 'cancelled' THEN
-        PERFORM @end_cancelled_leases(ARRAY[_id]);
+        PERFORM @end_cancelled_runs(ARRAY[_id]);
     ELSIF (CASE WHEN t.token = _token THEN _kind = 'completed' ELSE
         EXISTS (SELECT FROM @entries WHERE task = _id AND token = _token AND kind = _kind)
         OR @receipt('ended:' || _id || ':' || _token) = _kind

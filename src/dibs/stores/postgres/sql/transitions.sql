@@ -168,7 +168,7 @@ END $$;
 
 -- Ends the cancelled leases of the tasks `_ids`. That frees their slots and positions, and the tasks that are
 -- parked behind them.
-CREATE FUNCTION @end_cancelled_leases(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @end_cancelled_runs(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _uniques text[];
     _limits jsonb[];

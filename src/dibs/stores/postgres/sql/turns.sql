@@ -87,7 +87,7 @@ BEGIN
 END $$;
 
 -- Moves the cursors of the subscription `sub` for the start of the tasks at `_addresses`, which have no key.
-CREATE FUNCTION @move_cursors_to_no_key(sub @subscription, _addresses tid[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @pass_turn_to_no_key(sub @subscription, _addresses tid[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _turns record := @lock_cursors(sub);
     _cursors bigint[] := _turns.cursors;

@@ -51,3 +51,13 @@ CREATE TYPE @claimed AS (
     more bool, -- Another claim should follow at once.
     busy_task text, busy_limit text -- something that it passed over, because another call holds it
 );
+
+-- Changes to the figures of a lane, or their sums. The table `lane_counts` has the same columns.
+CREATE TYPE @counts AS (
+    queue text, name text, waiting bigint, queued bigint, running bigint, retry_scheduled bigint,
+    completed bigint, dead_letter bigint, cancelled bigint, upstream_failed bigint, timer bigint,
+    total_started bigint, total_wait_time bigint, total_completed bigint, total_run_time bigint,
+    total_retried bigint, total_dead_letter bigint, total_recovered bigint, total_stale bigint,
+    total_run_le_0 bigint, total_run_le_1 bigint, total_run_le_2 bigint, total_run_le_3 bigint,
+    total_run_le_4 bigint, total_run_le_5 bigint, total_run_le_6 bigint
+);
