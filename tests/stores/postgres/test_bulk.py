@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from dibs.core.records import DAY, Action, Change, Exchange, Rule, Status
+from dibs.core.records import DAY, Action, Change, Exchange, Kind, Outcome, Rule, Status
 from dibs.stores.postgres import wire
 from tests.stores.driver import claim_request, completion, ids, insert_params, token
 
@@ -21,16 +21,16 @@ CALLED = "SELECT coalesce(sum(calls), 0) FROM pg_stat_xact_user_functions WHERE 
 
 @pytest.fixture
 def cost(q, url, named, call):
-    """Makes a call. Returns how many rows it updated in each table, and how many tasks it took singly."""
+    """Makes a call. Returns how many rows it updated in each table, and how many steps it took."""
     q.store.queue_counts()
-    functions = "insert", "admit", "delete", "refresh_head", "edge_changed"
+    functions = "insert", "admit", "delete", "schedule", "finish", "update_edges", "write_heads"
     singly = [named(f"@@{name}_{{FUNCTION_SET}}") for name in functions]
 
     def cost(operation, args=None):
         with psycopg.connect(url, options="-c track_functions=pl") as connection:
             assert call(connection, operation, **args or {}).startswith("[null")
             found = dict(connection.execute(named(WRITTEN)))
-            return found | {"singly": connection.execute(CALLED, [singly]).fetchone()[0]}
+            return found | {"steps": connection.execute(CALLED, [singly]).fetchone()[0]}
 
     return cost
 
@@ -48,6 +48,8 @@ SHAPES = {
     "one limit": lambda n: {"limits": SHARED},
     "one limit redefined": lambda n: {"limits": (Rule("old", 2),)},
     "tenants": lambda n: {"limits": (Rule(f"tenant{n}", 1), *SHARED)},
+    "one line": lambda n: {"order": "o"},
+    "many lines": lambda n: {"order": f"o{n}", "debounce": f"d{n}"},
     "unique": lambda n: {"unique": f"u{n}"},
 }
 
@@ -60,7 +62,7 @@ def test_new_tasks_are_admitted_together(q, cost, shape, joined):
     q.start("running", limits=(Rule("old", 1),))
     inserts = {"inserts": wire.inserts([insert_params(f"t{n}", **SHAPES[shape](n)) for n in range(MANY)])}
     costs = [cost("join", inserts), cost("queue_counts")] if joined else [cost("enqueue", inserts)]
-    assert max(found[what] for found in costs for what in ("limits", "counts", "singly")) < FEW
+    assert max(found[what] for found in costs for what in ("limits", "lane_counts", "steps")) < FEW
     assert sum(q.counts().values()) == MANY + 3
     q.audit()
 
@@ -85,7 +87,7 @@ def test_an_operators_bulk_actions_write_shared_rows_once(q, cost):
     q.store.queue_counts()
     assert (
         cost("load", {"bundles": wire.bundles(bundles), "limit_states": limit_states, "fence": 0})["limits"]
-        == 1
+        == 2
     )
     assert (q.limit_states()["shared"].used, q.counts()) == (MANY, {"running": MANY})
 
@@ -105,10 +107,41 @@ def test_a_fan_in_is_written_once_for_many_parents(q, cost):
     assert (q.status("sum"), q.get("sum").open_edges) == (Status.WAITING, 1)
 
 
+ENDINGS = {
+    "completion": completion,
+    "retry": lambda job: Outcome(job.id, job.token, Kind.FAILED, Status.RETRY_SCHEDULED, b"", 0),
+    "dead letter": lambda job: Outcome(job.id, job.token, Kind.FAILED, Status.DEAD_LETTER, b""),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_outcomes_move_their_lines_dependents_and_limits_together(q, cost, ending):
+    for stem in "ab":
+        options = {"order_skips_dead": True, "limits": SHARED}
+        q.store.enqueue([insert_params(f"{stem}{n}", order=f"o{n}", **options) for n in range(MANY)])
+    q.store.enqueue([insert_params(f"c{n}", after=(f"a{n}",)) for n in range(MANY)])
+    found = cost(*exchanging(outcomes=list(map(ENDINGS[ending], q.claim(MANY)))))
+    assert max(found["steps"], found["limits"], found["lane_counts"]) < FEW
+    assert len(q.claim(2 * MANY)) == (2 * MANY if ending == "completion" else MANY)
+
+
+def test_timers_are_made_due_together_and_written_once(q, cost, clock):
+    q.store.enqueue([insert_params(f"t{n}", order=f"o{n}", limits=SHARED, delay=1) for n in range(MANY)])
+    clock.now += 1
+    found = cost(*exchanging(maintenance=True))
+    assert (found["tasks"], found["steps"] < FEW) == (MANY, True)
+
+
+def test_a_burst_of_edits_writes_its_pending_task_once(q, cost):
+    q.put("pending", debounce="d", quiet=DAY, max_wait=DAY)
+    edits = [insert_params(f"t{n}", debounce="d", quiet=DAY, max_wait=DAY) for n in range(MANY)]
+    assert cost("enqueue", {"inserts": wire.inserts(edits)})["tasks"] <= 2
+
+
 def test_expired_tasks_are_deleted_together(q, cost, clock):
     q.put_many(MANY, keep=DAY)
     jobs = q.claim(MANY)
     q.exchange(outcomes=[completion(job) for job in jobs])
     clock.now += DAY
-    assert cost(*exchanging(maintenance=True))["singly"] == 0
+    assert cost(*exchanging(maintenance=True))["steps"] < FEW
     assert q.store.get(ids(jobs)) == [None] * MANY

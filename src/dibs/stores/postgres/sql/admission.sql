@@ -130,18 +130,19 @@ BEGIN
     RETURN {BATCH_SIZE} IN (cardinality(_ids), cardinality(_lines));
 END $$;
 
--- Gives the imported task `t` its positions, its place, and its edges from its parents and `_gathered`.
-CREATE FUNCTION @admit_loaded(t @tasks, _gathered text[]) RETURNS void LANGUAGE plpgsql AS $$
+-- Admits the imported tasks `_ids`, which have their edges and positions, to their limits and groups.
+CREATE FUNCTION @admit_loaded(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    c record;
 BEGIN
-    PERFORM @restore_positions(t);
-    IF t.status <> 'completed' AND (t.parents || _gathered <> '{}' OR t.open_edges + t.failed_edges > 0) THEN
-        PERFORM @note_open_parents(@rebuild_edges(t, _gathered));
-    END IF;
-    IF t.status = 'waiting' AND NOT @is_signal(t.awaits) THEN
-        PERFORM @follow_edges(ARRAY[t.id]);
-    -- An ordered timer is left to maintenance, so that it joins its line behind those still to be imported.
-    ELSIF t.status IN ('queued', 'retry_scheduled') AND (t.place <> 'timer' OR t.order_key IS NULL) THEN
-        PERFORM @schedule(ARRAY[t.id]);
-    END IF;
-    PERFORM @mark(ARRAY[t.id]), @notify();
+    SELECT array_agg(limits ORDER BY seq) FILTER (WHERE place <> 'final') AS users,
+        array_agg(limits) FILTER (WHERE status = 'running') AS running,
+        array_agg(id) FILTER (WHERE status = 'waiting' AND NOT @is_signal(awaits)) AS waiting,
+        -- An ordered timer is left to maintenance, so that it joins its line behind those still to come.
+        array_agg(id) FILTER (
+            WHERE status IN ('queued', 'retry_scheduled') AND (place <> 'timer' OR order_key IS NULL)
+        ) AS queued
+    INTO c FROM @tasks WHERE id = ANY (_ids);
+    PERFORM @join_limits(c.users, false), @occupy_limits(c.running), @schedule(c.queued, _by_seq => true),
+        @follow_edges(c.waiting), @mark(_ids), @notify();
 END $$;

@@ -172,13 +172,16 @@ BEGIN
     PERFORM @save_limits(_rows);
 END $$;
 
--- Takes a slot of each limit in `_rules`, for a task that is imported while it runs.
-CREATE FUNCTION @occupy_limits(_rules jsonb) RETURNS void LANGUAGE plpgsql STRICT AS $$
+-- Takes slots for tasks that are imported while they run. `_limits` has the rules of each, or null.
+CREATE FUNCTION @occupy_limits(_limits jsonb[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 DECLARE
     lim @limits;
+    c record;
 BEGIN
-    FOREACH lim IN ARRAY @lock_limits(ARRAY(SELECT r->>0 FROM jsonb_array_elements(_rules) r)) LOOP
-        lim.used := lim.used + 1;
+    FOR c IN SELECT r->>0 AS key, count(*) AS n FROM unnest(_limits) l, jsonb_array_elements(l) r GROUP BY 1
+    LOOP
+        lim := (@lock_limits(ARRAY[c.key]))[1];
+        lim.used := lim.used + c.n;
         PERFORM @save_limits(ARRAY[lim]);
     END LOOP;
 END $$;

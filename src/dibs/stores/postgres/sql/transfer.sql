@@ -62,14 +62,18 @@ BEGIN
     FROM jsonb_array_elements(_limit_states) state, jsonb_extract_path(state, 'rule') r
     ON CONFLICT DO NOTHING;
     _verdicts := ARRAY(SELECT @load_one(b) FROM jsonb_array_elements(_bundles) b);
-    PERFORM @settle_edges({BATCH_SIZE});
+    PERFORM @admit_loaded(ARRAY(
+        SELECT _bundles->(n::int - 1)->'record'->>'id'
+        FROM unnest(_verdicts) WITH ORDINALITY u(verdict, n) WHERE verdict = 'ok'
+    )), @settle_edges({BATCH_SIZE});
     RETURN to_json(_verdicts);
 END $$;
 
--- Imports one `_bundle`, which also says whether its task is plain. Returns the Verdict.
+-- Stores one `_bundle`, which also says whether its task is plain. Returns the Verdict.
 CREATE FUNCTION @load_one(_bundle jsonb) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     t @tasks := @from_record(_bundle->'record');
+    _gathered text[] := @texts(_bundle->'gathered');
 BEGIN
     t.seq := nextval('@seq');
     t.plain := _bundle->'plain';
@@ -98,13 +102,10 @@ BEGIN
     INSERT INTO @steps (at, task, name, aliases, value)
     SELECT (s->2)::bigint, t.id, s->>0, s->3, @bytes(s->>1)
     FROM jsonb_array_elements(_bundle->'steps') s;
-    IF t.place <> 'final' THEN
-        PERFORM @join_limits(ARRAY[t.limits], false);
+    PERFORM @restore_positions(t);
+    IF t.status <> 'completed' AND (t.parents || _gathered <> '{}' OR t.open_edges + t.failed_edges > 0) THEN
+        PERFORM @note_open_parents(@rebuild_edges(t, _gathered));
     END IF;
-    IF t.status = 'running' THEN
-        PERFORM @occupy_limits(t.limits);
-    END IF;
-    PERFORM @admit_loaded(t, @texts(_bundle->'gathered'));
     RETURN 'ok';
 END $$;
 
