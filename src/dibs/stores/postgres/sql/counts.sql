@@ -1,6 +1,6 @@
 -- Counts. A call gathers its changes in a setting, and writes them at its end to rows that nobody else holds.
 
--- Adds the `_changes`, a list of objects. Each has a queue, a name, and some other fields of the type `counts`.
+-- Adds the `_changes`, a list of objects. Each has a queue, a name, and some other fields of `lane_figures`.
 CREATE FUNCTION @add_counts(_changes json) RETURNS void LANGUAGE plpgsql STRICT AS $$
 DECLARE
     _items text := left(substr(_changes::text, 2), -1);
@@ -32,7 +32,7 @@ CREATE FUNCTION @run_bucket(_took bigint) RETURNS int LANGUAGE sql IMMUTABLE AS 
 $$;
 
 -- Returns one row for each lane in `_items`, a list like that of `add_counts`, with the sums of its counts.
-CREATE FUNCTION @sum_by_lane(_items jsonb) RETURNS SETOF @counts LANGUAGE sql STABLE AS $$
+CREATE FUNCTION @sum_by_lane(_items jsonb) RETURNS SETOF @lane_figures LANGUAGE sql STABLE AS $$
     SELECT queue, name,
         sum(waiting)::bigint, sum(queued)::bigint, sum(running)::bigint, sum(retry_scheduled)::bigint,
         sum(completed)::bigint, sum(dead_letter)::bigint, sum(cancelled)::bigint,
@@ -42,11 +42,11 @@ CREATE FUNCTION @sum_by_lane(_items jsonb) RETURNS SETOF @counts LANGUAGE sql ST
         sum(total_stale)::bigint, sum(total_run_le_0)::bigint, sum(total_run_le_1)::bigint,
         sum(total_run_le_2)::bigint, sum(total_run_le_3)::bigint, sum(total_run_le_4)::bigint,
         sum(total_run_le_5)::bigint, sum(total_run_le_6)::bigint
-    FROM jsonb_populate_recordset(NULL::@counts, _items) GROUP BY queue, name
+    FROM jsonb_populate_recordset(NULL::@lane_figures, _items) GROUP BY queue, name
 $$;
 
 -- Returns the figures of every lane, as one row for each.
-CREATE FUNCTION @lane_totals() RETURNS SETOF @counts LANGUAGE sql STABLE AS $$
+CREATE FUNCTION @lane_totals() RETURNS SETOF @lane_figures LANGUAGE sql STABLE AS $$
     SELECT queue, name,
         sum(waiting)::bigint, sum(queued)::bigint, sum(running)::bigint, sum(retry_scheduled)::bigint,
         sum(completed)::bigint, sum(dead_letter)::bigint, sum(cancelled)::bigint,
@@ -66,7 +66,7 @@ DECLARE
     -- At a stricter isolation level, updating a shared row would fail the caller's transaction.
     _unmerged bool := current_setting('transaction_isolation') <> 'read committed';
     _items jsonb;
-    _changes @counts[];
+    _changes @lane_figures[];
     _addresses tid[];
 BEGIN
     IF _gathered = '' THEN

@@ -53,7 +53,7 @@ CREATE TYPE @claimed AS (
 );
 
 -- Changes to the figures of a lane, or their sums. The table `lane_counts` has the same columns.
-CREATE TYPE @counts AS (
+CREATE TYPE @lane_figures AS (
     queue text, name text, waiting bigint, queued bigint, running bigint, retry_scheduled bigint,
     completed bigint, dead_letter bigint, cancelled bigint, upstream_failed bigint, timer bigint,
     total_started bigint, total_wait_time bigint, total_completed bigint, total_run_time bigint,
