@@ -27,6 +27,10 @@ def deliver(app, runs, failures):
     return deliver
 
 
+def order_findings(client):
+    return [found.message for found in client.doctor() if found.topic == "order"]
+
+
 def test_tasks_run_in_order_through_retries_and_waits_whatever_their_names(
     queue, app, client, deliver, runs, failures
 ):
@@ -54,7 +58,10 @@ def test_a_dead_letter_blocks_its_key_and_is_kept(queue, client, deliver, runs, 
     assert "Until it is replayed or deleted" in client.explain(dead).message
     why = client.explain(behind)
     assert why.blocker == dead.id and "Replay that dead letter, or delete it" in why.message
+    (warning,) = order_findings(client)
+    assert dead.id in warning and "'customer:1'" in warning
     getattr(client, remedy)(dead)
+    assert not order_findings(client)
     queue.run_until_idle()
     assert runs == ["a", *then]
 
@@ -70,7 +77,7 @@ def test_with_on_dead_continue_the_line_goes_on_and_a_replay_joins_the_back(
         lenient.enqueue(1, "c"),
     )
     queue.run_until_idle()
-    assert "order key" not in client.explain(dead).message
+    assert "order key" not in client.explain(dead).message and not order_findings(client)
     client.replay(dead)
     queue.advance(10)
     assert runs == ["a", "b", "b", "c", "a"]

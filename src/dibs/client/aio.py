@@ -420,7 +420,7 @@ class AsyncClient:
         await self._in_thread(self._client.clear_limit, key, request_id=request_id)
 
     async def doctor(self) -> builtins.list[Finding]:
-        """Check the store's settings and that every unfinished task has a worker, and return the findings."""
+        """Return findings on the store's settings, tasks that no worker serves, and blocked order keys."""
         return await self._in_thread(self._client.doctor)
 
     async def _in_thread(self, method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

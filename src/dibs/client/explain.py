@@ -1,9 +1,11 @@
-"""Working out what a task is doing, or why it is not running, for `Client.explain`."""
+"""Working out what a task is doing, or why it is not running, for `Client.explain` and `Client.doctor`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
+from dibs.client import changes
+from dibs.client.session import StoreSession
 from dibs.core import codec, token_bucket
 from dibs.core.model import Explanation, WorkerInfo
 from dibs.core.records import (
@@ -12,12 +14,16 @@ from dibs.core.records import (
     SIGNAL,
     Detail,
     Edge,
+    Finding,
     LimitState,
     Place,
+    Query,
     Record,
     Status,
 )
 from dibs.core.validation import moment
+
+_MAX_DEAD_LETTERS = 10_000  # `blocked_keys` looks at only this many, newest first.
 
 
 def explain(detail: Detail, workers: Callable[[], list[WorkerInfo]]) -> Explanation:
@@ -210,3 +216,17 @@ def _why_limit_blocks(limit_state: LimitState, cost: float, now: int) -> str | N
     if opens_at > now:
         return f"has spent its rate, and has room again in {span(opens_at - now)}"
     return None
+
+
+def blocked_keys(session: StoreSession) -> list[Finding]:
+    """Return a warning if dead letters block their order keys, for `Client.doctor`."""
+    found = changes.pages(session, Query(Status.DEAD_LETTER, slim=True), None, _MAX_DEAD_LETTERS)
+    blockers = [task for page in found for task in page if task.order_position is not None]
+    if not blockers:
+        return []
+    others = f", and {len(blockers) - 1:,} more block others" if blockers[1:] else ""
+    message = (
+        f"the dead letter {blockers[0].id} blocks the order key {blockers[0].order!r}{others}; no task with "
+        "such a key starts until you replay or delete its dead letter"
+    )
+    return [Finding("warning", "order", message)]

@@ -210,6 +210,8 @@ def to_bundle(task: Task) -> Bundle:
     if task.limits is not None:
         fields["limits"] = tuple(map(_to_rule, task.limits))
     place = Place.FINAL if task.status.final else _PLACES.get(task.status, Place.TIMER)
+    if place is Place.TIMER:
+        fields["wake_at"] = task.run_at
     # Nobody holds this token, so a running task comes back when its lease ends.
     token = new_tokens(1)[0] if task.status in (Status.RUNNING, Status.COMPLETED) else None
     return Bundle(

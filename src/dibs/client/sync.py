@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from dibs.client import changes, claims, history, overrides, producing, reading, registry, results, views
 from dibs.client.claims import as_token, known_id
-from dibs.client.explain import explain
+from dibs.client.explain import blocked_keys, explain
 from dibs.client.session import StoreSession
 from dibs.core import codec, retry, validation
 from dibs.core.ids import new_id
@@ -468,8 +468,9 @@ class Client:
         overrides.set_limit(self._session, key, None, request_id)
 
     def doctor(self) -> builtins.list[Finding]:
-        """Check the store's settings and that every unfinished task has a worker, and return the findings."""
-        return [*self._session.call(lambda store: store.diagnose()), *registry.unserved(self._session)]
+        """Return findings on the store's settings, tasks that no worker serves, and blocked order keys."""
+        settings = self._session.call(lambda store: store.diagnose())
+        return [*settings, *registry.unserved(self._session), *blocked_keys(self._session)]
 
     def _pause(self, queue: str | None, name: str | None, *, paused: bool) -> None:
         wanted = changes.query(None, queue, name)
