@@ -20,6 +20,7 @@ FAST_INSERT_FIELDS = frozenset(
 # With these, a task can still be claimed and completed together with others, without a look at any other row.
 PLAIN_FIELDS = FAST_INSERT_FIELDS | {
     *("delay", "run_at", "expires", "unique", "cost", "runs_after_failure", "fair", "fair_hash"),
+    *("spawned_by", "labels", "on_failure"),
     *("quiet", "max_wait"),  # These mean nothing without `debounce`.
 }
 

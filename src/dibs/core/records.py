@@ -27,6 +27,8 @@ EXCHANGE_ROWS = 2_000
 EXCHANGE_BYTES = 4 << 20
 # A limit keeps room for a waiter only if a claim has asked for the waiter's lane this recently.
 ASKED_LATELY = 5 * SECOND
+# Below this depth in a run, the link of a deleted task with one child is not kept.
+LINKED_DEPTH = 100
 MAX_ENTRIES = 1_000  # A task's history keeps only its newest entries.
 # The upper bounds of the run-time histogram. The tally `run_le_<index>` counts only its own bucket.
 RUN_BUCKETS = (10_000, 100_000, SECOND, 10 * SECOND, 60 * SECOND, 600 * SECOND)
@@ -35,6 +37,7 @@ RUN_BUCKETS = (10_000, 100_000, SECOND, 10 * SECOND, 60 * SECOND, 600 * SECOND)
 LOST = b"lost"
 EXPIRED = b"expired"
 UPSTREAM = b"upstream:"  # followed by the parent's id
+SPAWNER_CANCELLED = b"spawner:"  # followed by the id of the task that was cancelled with its descendants
 
 SIGNAL = "signal:"  # A signal is stored as a step whose name has this prefix.
 
@@ -80,18 +83,19 @@ class Place(StrEnum):
     PARKED = "parked"  # It is due, but a cancelled run of the same work may not have stopped yet.
     TIMER = "timer"  # It is due at `wake_at`.
     LEASED = "leased"  # It is running, and its lease ends at `wake_at`.
-    BLOCKED = "blocked"  # It waits for other tasks, or for a signal that times out at `wake_at`.
+    BLOCKED = "blocked"  # It waits for other tasks, a signal or a message, and times out at `wake_at`.
     FINAL = "final"  # It has ended, and is deleted at `wake_at`, which is None while it blocks its line.
 
 
 class Kind(StrEnum):
-    """What a history entry records. The first six are also the ways that a worker ends an attempt."""
+    """What a history entry records. The first seven are also the ways that a worker ends an attempt."""
 
     COMPLETED = "completed"
     FAILED = "failed"
     CRASHED = "crashed"  # The process that ran it died.
     RELEASED = "released"  # It was given back after it had started, as for a snooze or a shutdown.
     SUSPENDED = "suspended"  # Its handler reached a wait that is not over.
+    CONTINUED = "continued"  # Its handler asked to start afresh with another payload.
     UNSTARTED = "unstarted"  # It was given back before its handler was called.
     LOST = "lost"  # Its lease ran out.
     CANCELLED = "cancelled"
@@ -145,6 +149,30 @@ class Rule(Struct, frozen=True, array_like=True):
     burst: float = 0.0
 
 
+class Permit(Struct, frozen=True, array_like=True):
+    """What a step needs from its limits. Their keys differ from each other and from the task's own."""
+
+    step: str
+    limits: tuple[Rule, ...]
+    cost: float = 1.0
+
+
+class Wait(Struct, frozen=True, array_like=True):
+    """The things that a suspended task waits for. Any one of them wakes it."""
+
+    signals: tuple[str, ...] = ()  # the names of their steps
+    channels: dict[str, int] = {}  # Each maps to the position after which it waits for an entry.
+    tasks: tuple[str, ...] = ()  # It has gathered each of them.
+
+
+class Hook(Struct, frozen=True, array_like=True):
+    """The task to enqueue when another becomes a dead letter."""
+
+    name: str
+    queue: str = "default"
+    priority: int = 0
+
+
 class InsertParams(Struct, gc=False):
     """A new task. `core/fast_paths.py` says which of these fields a store's fast paths may meet."""
 
@@ -176,6 +204,9 @@ class InsertParams(Struct, gc=False):
     # With `debounce`, these two give the due time: see `core/lines.py`.
     quiet: int = 0
     max_wait: int = 0
+    spawned_by: str | None = None
+    labels: tuple[str, ...] = ()  # distinct strings by which `Query.label` finds it
+    on_failure: Hook | None = None
 
 
 class Record(Struct, gc=False):
@@ -229,6 +260,13 @@ class Record(Struct, gc=False):
     # Its positions in its two lines, while it is in them. The lowest position in a line is first.
     order_position: int | None = None
     debounce_position: int | None = None
+    spawned_by: str | None = None
+    labels: tuple[str, ...] = ()
+    on_failure: Hook | None = None
+    cancels_spawned: bool = False  # It was cancelled with its descendants.
+    wait: Wait | None = None  # It is set only while the task is blocked.
+    wanted: Permit | None = None  # the permit that its next claim is to grant
+    permits: tuple[Permit, ...] = ()  # those that it holds while it runs
 
 
 class Stored(Struct):
@@ -237,7 +275,7 @@ class Stored(Struct):
     now: int
     # One item for each new task. It is None if the task was stored as given and queued, or has since been
     # deleted. Otherwise it is the earlier task with its id or its unique string, the pending task that took
-    # its payload, or itself if it has parents.
+    # its payload, or itself if it has parents or was stored as cancelled.
     records: list[Record | None]
 
 
@@ -257,7 +295,8 @@ class Job(Struct, array_like=True, gc=False):
     suspect: bool
     has_no_limits: bool  # The worker must attach the handler's limits, if it declares any.
     cost: float
-    # A store may leave these out of its reply if all three are None.
+    # A store may leave out of its reply any of these that end the job with their defaults.
+    has_steps: bool = False  # False means that it surely has none, apart from signals.
     fair: str | None = None
     order: str | None = None
     debounce: str | None = None
@@ -272,7 +311,7 @@ class Outcome(Struct, array_like=True, gc=False):
     status: Status  # any but running, cancelled and upstream_failed
     data: bytes | None = None  # the result, the error, or why it was given back
     # The time until it is due again. None keeps its due time, and so its place in the queue.
-    # For a task that waits for a signal, it is the time until that wait times out.
+    # For a task that is to wait, it is the time until that wait times out.
     delay: int | None = None
     awaits: str | None = None
     hold: str | None = None  # the key of a limit that is to start no task for `delay`
@@ -280,6 +319,12 @@ class Outcome(Struct, array_like=True, gc=False):
     stopped_by: str | None = None
     # The stored steps to delete with this outcome, by name, so that the next run tries them again.
     forget: tuple[str, ...] = ()
+    # With the status waiting, and in place of what `awaits` would say.
+    wait: Wait | None = None
+    wanted: Permit | None = None  # with the status queued
+    # With the kind continued.
+    payload: bytes | None = None
+    spec: bytes | None = None
 
 
 class Renewal(Struct, array_like=True, gc=False):
@@ -393,6 +438,13 @@ class Step(Struct, array_like=True):
     at: int
     # For each task that the step enqueued whose unique string was taken: its id, and that of the holder.
     aliases: dict[str, str] = {}
+    info: bytes = b""  # when it started, its tries and so on, which only clients read
+    position: int = 0  # Steps sort by this and then by name. A step that is loaded with none takes `at`.
+
+    @property
+    def cursor(self) -> str:
+        """The `start` of the page of steps that follows this one."""
+        return f"{self.position}:{self.name}"
 
 
 class Change(Struct):
@@ -404,6 +456,7 @@ class Change(Struct):
     error: bytes | None = None  # a cancellation's reason
     status: Status | None = None  # Tasks in any other status are skipped.
     older_than: int | None = None  # Tasks that ended less than this long ago are skipped.
+    descendants: bool = False  # A cancel also sets `cancels_spawned`, even of a task that is final.
 
 
 class Query(Struct):
@@ -415,6 +468,7 @@ class Query(Struct):
     before: int | None = None  # only tasks with a lower seq
     limit: int = 100
     slim: bool = False  # Payloads and results are left unread.
+    label: str | None = None  # It cannot be combined with a status, a queue or a name.
 
 
 class Lane(Struct):
@@ -476,7 +530,7 @@ class Detail(Struct):
     now: int
     record: Record
     entries: list[Entry]  # oldest first
-    steps: list[Step]  # by time, then name
+    steps: list[Step]  # by position, then name
     # Up to 100 each. Parents: those that have failed, then unfinished, then completed.
     parents: list[Edge]
     dependents: list[Edge]
@@ -511,6 +565,8 @@ class Bundle(Struct):
     # Where the next page starts, if `entries` or `steps` holds only the first.
     more_entries: str | None = None
     more_steps: str | None = None
+    # The ids that its link leads up through: those of deleted tasks, and last the first that is not one.
+    ancestors: list[str] = []
 
 
 class Finding(Struct, frozen=True):

@@ -22,6 +22,7 @@ These terms recur below.
   edges of marked parents, so a large graph is settled over many calls, and doing so twice is harmless.
 
 docs/internals/scheduling.md has the rules for groups, limits, lines and timers, which every store follows.
+docs/internals/runs.md has those for shared writes, permits, logs, waits, the run tree and failure hooks.
 
 A call that could carry any amount of data returns one **page**: it stops after the item that brings it to
 `PAGE_BYTES`, so it always makes progress and never holds up the store for long. A short page is therefore
@@ -57,6 +58,7 @@ from dibs.core.records import (
     Stored,
     Verdict,
 )
+from dibs.core.writes import LogId, LogPage, LogQuery, NewMessage, Write, WriteBatch, Written
 from dibs.stores.migrations import MigrationProgress
 
 PAGE_BYTES = 2 << 20
@@ -71,8 +73,17 @@ CHANGE_ROWS = 4 * BATCH_SIZE
 BACKLOG_HEADS = 500
 BACKLOG_WINDOW = 50
 
-# Given the open connection, does the handler's writes and returns the step's value and its new tasks.
-Work = Callable[[Any], tuple[bytes, Sequence[InsertParams]]]
+
+class StepWrite(Struct):
+    """A `Write` that has exactly one step, with the tasks and messages that the step made."""
+
+    write: Write
+    inserts: Sequence[InsertParams] = ()
+    messages: Sequence[NewMessage] = ()
+
+
+# Given the open connection, does the handler's own writes and returns what is to be stored with them.
+Work = Callable[[Any], StepWrite]
 
 
 class Settings(Struct, frozen=True):
@@ -141,11 +152,12 @@ class Store(Protocol):
         It stops once it has done `CHANGE_ROWS` of work, so the verdicts may cover only the first ids.
         """
 
-    def signal(self, task_id: str, name: str, value: bytes) -> Verdict:
+    def signal(self, task_id: str, name: str, value: bytes, request: str | None = None) -> Verdict:
         """Keep `value` as the step `name`, and wake the task if it awaits it.
 
         OK if that value is there already, TIMED_OUT if an empty one is, and CONFLICT if another is.
-        Otherwise WRONG_STATE if the task is final.
+        Otherwise WRONG_STATE if the task is final. A `request` that was OK once is OK again and stores
+        nothing, since the task may have read that signal and deleted it.
         """
 
     def pause(self, queue: str, name: str, paused: bool) -> None:
@@ -157,25 +169,54 @@ class Store(Protocol):
     def set_limit(self, request: str, key: str, override: Rule | None) -> None:
         """Do `token_bucket.override`, once per `request`. A limit with an override is never deleted."""
 
-    def log(self, task_id: str, token: str | None, request: str, data: bytes) -> Verdict:
-        """Append a line, once per `request`, under the token if one is given."""
+    def write(self, batch: WriteBatch) -> tuple[int, list[Written]]:
+        """Apply each `Write` whose token holds, and return the time and an answer for each.
 
-    def progress(self, task_id: str, token: str, data: bytes) -> Verdict:
-        """Set the task's progress, under the token."""
+        A resend changes nothing, and gets the first verdicts and permits. A write with no token is
+        WRONG_STATE if it has steps and the task has ever been claimed.
+        """
 
-    def steps(self, task_id: str, start: str = "") -> tuple[int, list[Step], str | None]:
-        """The time, a page of the task's steps, and the `start` of the next page if there may be one.
+    def publish(self, messages: Sequence[NewMessage], connection: Any = None) -> None:
+        """Append all of the messages to their channels, each once per request, and wake their waiters.
 
-        Each page is sorted by time and then name. Pages come in no order, and may repeat a step.
+        With `connection`, the writes join the caller's open transaction, or `Unsupported` is raised.
+        """
+
+    def read_logs(self, queries: Sequence[LogQuery]) -> tuple[int, list[LogPage]]:
+        """The time, and a page of answers, one for each query. The last may have fewer items than asked."""
+
+    def logs(self, after: LogId | None, limit: int) -> list[LogId]:
+        """Every log, for an export, in an order of the store's choosing."""
+
+    def load_log(self, page: LogPage) -> None:
+        """Store an exported page, and wake its waiters. A log's pages come in order, after its task.
+
+        A log that does not exist starts at the page's `dropped`. Items that do not come straight after the
+        log's last position are skipped, and so is a page whose task is not stored.
+        """
+
+    def spawned(self, parents: Sequence[str], after: str = "") -> list[tuple[str, str]]:
+        """Up to `BATCH_SIZE` links as (parent, child), in the order of `parents` and then by child.
+
+        Of the first parent's children, only those whose ids sort after `after` count.
+        """
+
+    def steps(
+        self, task_id: str, start: str = "", limit: int = PAGE_ROWS
+    ) -> tuple[int, list[Step], str | None]:
+        """The time, a page of the task's steps in order, and the `start` of the next if there may be one.
+
+        `start` is empty, or a `Step.cursor`.
         """
 
     def history(self, task_id: str, start: str = "") -> tuple[list[Entry], str | None]:
         """A page of the task's history, oldest first, and the `start` of the next page if there is one."""
 
-    def save_step(
-        self, task_id: str, token: str, name: str, value: bytes, inserts: Sequence[InsertParams] = ()
-    ) -> tuple[Verdict, Step | None]:
-        """Under the token, store the step and enqueue its tasks. If the step exists, only return it."""
+    def save_step(self, step: StepWrite) -> tuple[Verdict, Step | None]:
+        """Under the token, apply the write, enqueue its tasks and publish its messages, all or none.
+
+        If the step exists, only return it.
+        """
 
     def atomic(
         self, task_id: str, token: str, name: str, work: Work, budget: float
@@ -256,8 +297,12 @@ class Store(Protocol):
         `stores/migrations.py` has the rules. Every other method takes such steps when it finds an old store.
         """
 
-    def listen(self) -> Listener:
-        """Make a listener, which connects on its first wait."""
+    def listen(self, readers: bool = False) -> Listener:
+        """Make a listener, which connects on its first wait.
+
+        With `readers`, it is notified instead after each write that makes a task final or appends to a log,
+        for as long as it keeps waiting. While there is no such listener, those writes cost almost no more.
+        """
 
     def diagnose(self) -> list[Finding]:
         """Check the settings that the store's durability depends on, for `dibs doctor`."""

@@ -1,0 +1,20 @@
+"""The payload of a failure hook's task. The stores' Lua and SQL repeat this."""
+
+from __future__ import annotations
+
+import msgspec
+
+from dibs.core.records import LOST, Record
+
+HOOKS = "hook"  # the kind of the key-value entries that hold each handler's hook
+
+
+def failure_payload(dead: Record) -> bytes:
+    """Return the payload for this dead letter's hook. An error of null means that its lease ran out."""
+    error = b"null" if dead.error in (None, LOST) else dead.error
+    return b'{"failure":{"task_id":"%b","name":%b,"payload":%b,"error":%b}}' % (
+        dead.id.encode(),
+        msgspec.json.encode(dead.name),
+        dead.payload,
+        error,
+    )
