@@ -82,7 +82,10 @@ def test_a_call_keeps_its_place_at_a_limit_for_longer_than_a_lane_is_remembered(
     bulk = recording(harness.app, ran, size=1, limit=limit)
     ordinary = harness.app.task(name="ordinary", limit=limit)(lambda label: ran.append(label))
     ordinary.enqueue("first"), bulk.enqueue(1), ordinary.enqueue("last")
-    harness.advance(121)
+    harness.advance(59)
+    harness.jump(1)
+    assert harness.client.claim("another worker", names=["ordinary"]) is None
+    harness.advance(61)
     assert ran == ["first", [1], "last"]
 
 

@@ -226,6 +226,17 @@ def test_steps_and_waits_are_refused_with_the_reason(harness, use):
         job([1])
 
 
+@pytest.mark.filterwarnings("ignore:waiting for a result")
+def test_waiting_for_a_task_behind_any_member_is_refused(harness):
+    @harness.app.bulk_task(size=2, order="{item}", max_attempts=1)
+    def job(keys: list[str]) -> None:
+        behind.result(0.1)
+
+    first, _, behind = job.enqueue("a"), job.enqueue("b"), job.enqueue("b")
+    harness.run_until_idle()
+    assert "cycle" in first.get().error.message
+
+
 def test_a_direct_call_has_a_member_for_each_item():
     @dibs.App().bulk_task(size=2)
     async def ids(items: list[int]) -> list[str]:

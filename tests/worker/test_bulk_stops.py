@@ -6,6 +6,11 @@ import threading
 import pytest
 
 import dibs
+from dibs.core import retry
+from dibs.core.ids import new_tokens
+from dibs.core.records import SECOND, ClaimRequest, Exchange, Job, Kind
+from dibs.worker import bulk_calls
+from dibs.worker.runner import Runner
 from tests.support.waiting import wait_until
 from tests.worker import apps
 
@@ -132,11 +137,30 @@ def test_a_call_that_will_not_stop_is_killed_and_each_task_follows_its_policy(cl
     assert not fleet.alive(fleet.wait("call"))
 
 
-def test_a_task_is_given_back_if_its_handler_has_become_a_bulk_one_on_disk(client, fleet):
-    apps.start(fleet, "@app.task\ndef job(item): return 'ordinary'", "--max-tasks-per-child", 1)
-    wait_until(lambda: [worker for worker in client.workers() if not worker.starting], timeout=60)
-    apps.write(fleet.folder, SOURCE)
-    first, second = enqueue(client, "a", "b")
-    assert client.result(first, 60) == "ordinary"
-    wait_until(lambda: client.get(second).run_at > second.run_at or client.get(second).error, timeout=60)
-    assert (client.get(second).status, client.get(second).attempts) == ("queued", 0)
+@pytest.mark.parametrize("is_bulk_now", [False, True])
+def test_a_job_is_given_back_if_the_code_on_disk_has_changed_its_handlers_kind(is_bulk_now):
+    app, reported = dibs.App(), []
+    handler = (app.bulk_task(size=2, name="job") if is_bulk_now else app.task(name="job"))(lambda item: None)
+    job = Job("id", "token", 1, "job", "default", b'{"item":1}', b"", 1, 3, (), False, True, 1.0)
+    Runner(app, 1, 30, reported.append).start(
+        [job if is_bulk_now else bulk_calls.pack_jobs([job], handler._options)]
+    )
+    assert [outcome.kind for outcome in reported] == ["unstarted"]
+
+
+def test_suspects_run_alone_and_take_no_more_slots_than_there_are(app):
+    calls = []
+
+    @app.bulk_task(size=3, wait=0)
+    def job(items):
+        wait_until(lambda: app.client.count(status="running") == 1, timeout=10)
+        calls.append(items)
+
+    job.enqueue(1), job.enqueue(2)
+    claim = ClaimRequest("gone", 1, "gone", SECOND, new_tokens(2))
+    jobs = app._session.store.exchange(Exchange(claim_request=claim)).jobs
+    crashes = [retry.cut_short(one, dibs.TaskError("WorkerCrashed", ""), Kind.CRASHED) for one in jobs]
+    app._session.store.exchange(Exchange(outcomes=crashes))
+    job.using(priority=1).enqueue(0)
+    dibs.Worker(app, concurrency=1).run(until_idle=True)
+    assert calls == [[0], [1], [2]]

@@ -114,16 +114,22 @@ def _timeout_seconds(timeout: Duration | None) -> float:
 def _is_in_a_line(session: StoreSession) -> bool:
     """Whether the caller is a handler whose task, in this store, has an order key or a debounce key."""
     running = handler_context.get()
-    if running is None or running._over or not (running._job.order or running._job.debounce):
+    if (
+        running is None
+        or running._over
+        or not any(one._job.order or one._job.debounce for one in running.members)
+    ):
         return False
     return session.shares_store_with(running._handler._app._session)
 
 
 def _refuse_cycle(awaited: Record) -> None:
     """A running task is first in its lines, so no other task in them can end before it does."""
-    job = handler_context.get()._job
-    same_order = job.order and job.order == awaited.order
-    same_debounce = job.debounce and (job.name, job.debounce) == (awaited.name, awaited.debounce)
+    jobs = [member._job for member in handler_context.get().members]
+    same_order = awaited.order and any(job.order == awaited.order for job in jobs)
+    same_debounce = awaited.debounce and (awaited.name, awaited.debounce) in [
+        (job.name, job.debounce) for job in jobs
+    ]
     if (same_order or same_debounce) and not awaited.status.final:
         raise InvalidTask(
             f"result: task {awaited.id} has this task's {'order' if same_order else 'debounce'} key, so it "

@@ -93,9 +93,8 @@ class BulkClaims:
                 claimed.setdefault(job.name, []).append(job)
             else:
                 start.append(job)
-        if asked_for and len(start) == len(
-            jobs
-        ):  # The claim for its rest added nothing, so it starts as it is.
+        # If the claim for the rest of a call has added nothing to it, the call starts as it is.
+        if asked_for and len(start) == len(jobs):
             start += claimed.pop(asked_for)
         for name, members in claimed.items():
             over = len(members) % self._bulk[name].size
