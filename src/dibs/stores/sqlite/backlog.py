@@ -38,6 +38,6 @@ def _startable(tx: Tx, limit: Limit, most: int) -> list[tuple[int, int]]:
     """The seqs and sizes of the tasks that fit the burst again, or else of one to take a full bucket."""
     rule = limit.state.rule
     found = tx.all("backlog_costing_up_to", limit.key, rule.burst if rule.rate else math.inf, most)
-    if found or limit.first_waiters or token_bucket.opens_at(limit.state, math.inf, tx.now) != tx.now:
+    if found or limit.has_waiters or token_bucket.opens_at(limit.state, math.inf, tx.now) != tx.now:
         return found
     return tx.all("best_in_backlog", limit.key)

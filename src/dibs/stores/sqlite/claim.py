@@ -12,8 +12,8 @@ from itertools import islice
 
 import msgspec
 
-from dibs.core.records import BATCH_SIZE, DEFAULT_MAX_ATTEMPTS, EXPIRED, ClaimRequest, Job, Kind
-from dibs.stores.sqlite import backlog, heads, limits, transitions, turns, wire
+from dibs.core.records import BATCH_SIZE, DEFAULT_MAX_ATTEMPTS, EXPIRED, ClaimRequest, Job, Kind, Status
+from dibs.stores.sqlite import backlog, limits, transitions, turns, wire
 from dibs.stores.sqlite.groups import Group, Groups, Member
 from dibs.stores.sqlite.subscriptions import Subscription
 from dibs.stores.sqlite.tx import Tx
@@ -22,6 +22,8 @@ from dibs.stores.sqlite.waiters import Waiters
 # A pass can make more tasks ready, by cancelling an expired one that was first in a line or by finding that
 # a backlog is due. Another pass then follows, up to this many.
 _MAX_PASSES = 3
+
+Start = tuple[Group, Member]
 
 
 def claim(tx: Tx, request: ClaimRequest) -> tuple[list[Job], bool]:
@@ -48,7 +50,7 @@ class _Search:
         self._tasks_left = len(request.tokens)
         self._bytes_left = request.max_bytes
         self._patience = BATCH_SIZE
-        self.chosen: list[tuple[Group, list[Member]]] = []  # in the order in which they start
+        self.chosen: list[Start] = []  # in the order in which they start
 
     def run(self) -> bool:
         """Returns whether it gave up before it had found all that could start."""
@@ -85,33 +87,41 @@ class _Search:
         return bool(waiters.set_aside) or still_due or not all_found
 
     def _choose(self, groups: Groups, waiters: Waiters) -> None:
-        """Start the head whose turn it is, again and again. This is the heart of the scheduler."""
+        """Start the head whose turn it is, again and again."""
         cursors = self._subscription.cursors
         waiters.review()
         while self._has_room() and waiters.patience > 0 and (group := turns.next_group(groups.open, cursors)):
             if waiters.admit(group):
                 count = self._run_length(groups, group)
                 turns.count_starts(cursors, group, count)
-                members = groups.pop(group, count)
-                self.chosen.append((group, members))
-                self._tasks_left -= count
-                self._bytes_left -= sum([member.size for member in members])
+                self._start(group, groups.pop(group, count))
                 groups.largest_page = self._tasks_left + 2
             waiters.review()
+
+    def _start(self, group: Group, members: list[Member]) -> None:
+        now, counts = self._tx.now, self._tx.counts[group.queue, group.name]
+        waited = 0
+        for member in members:
+            self.chosen.append((group, member))
+            self._bytes_left -= member.size
+            if member.run_at < now:
+                waited += now - member.run_at
+        self._tasks_left -= len(members)
+        counts["queued"] -= len(members)
+        counts["running"] += len(members)
+        counts["total_started"] += len(members)
+        counts["total_wait_time"] += waited
 
     def _run_length(self, groups: Groups, group: Group) -> int:
         """How many of the group's tasks start in a row. With no limit and no rival, they need no decision."""
         # The test of `removed` spares the search for a rival where each group starts one task.
-        if group.limit_keys or not group.removed or groups.open.first() is not group:
-            return 1
-        rank, rival = group.position[0], groups.open.seek(heads.after(group.position))
-        if rival and rival.position[0] == rank:
+        if group.limit_keys or not group.removed or groups.open.has_rival(group):
             return 1
         groups.read_members(group, self._tasks_left + 1)
         count, bytes_left, now = 0, self._bytes_left, self._tx.now
         for member in islice(group.members, self._tasks_left):
             expired = member.expires_at is not None and member.expires_at <= now
-            if member.rank != rank or expired or bytes_left <= 0:
+            if member.rank != group.position[0] or expired or bytes_left <= 0:
                 break
             count += 1
             bytes_left -= member.size
@@ -136,11 +146,11 @@ class _Search:
                 transitions.cancel(self._tx, task, Kind.EXPIRED, EXPIRED)
 
 
-def _lease(tx: Tx, request: ClaimRequest, chosen: list[tuple[Group, list[Member]]]) -> list[Job]:
+def _lease(tx: Tx, request: ClaimRequest, chosen: list[Start]) -> list[Job]:
     """Give each chosen task the next token and fence, and return the jobs."""
     if not chosen:
         return []
-    seqs = [member.seq for _, members in chosen for member in members]
+    seqs = [member.seq for _, member in chosen]
     jobs = _read_jobs(tx, request, chosen, seqs)
     # SQLite reads a flat JSON object fastest, so each token maps to one number. That holds the task's seq,
     # above 16 bits for its index in the claim, which gives its fence. There is one for each max_attempts.
@@ -159,43 +169,24 @@ def _lease(tx: Tx, request: ClaimRequest, chosen: list[tuple[Group, list[Member]
     return jobs
 
 
-def _read_jobs(
-    tx: Tx, request: ClaimRequest, chosen: list[tuple[Group, list[Member]]], seqs: list[int]
-) -> list[Job]:
-    """Make the jobs of the chosen tasks, and count them as started."""
+def _read_jobs(tx: Tx, request: ClaimRequest, chosen: list[Start], seqs: list[int]) -> list[Job]:
     rows = tx.all("jobs", wire.as_json(seqs))
     tx.check_changed("jobs", chosen=len(seqs), changed=len(rows))
     jobs: list[Job] = []
-    tokens, first_fence, defaults = request.tokens, tx.fence + 1, request.names or {}
-    for group, members in chosen:
-        queue, name, start = group.queue, group.name, len(jobs)
-        counts, default = tx.counts[queue, name], defaults.get(name) or DEFAULT_MAX_ATTEMPTS
-        for at, (task_id, payload, spec, most, rest) in enumerate(rows[start : start + len(members)], start):
-            # The constants describe a first attempt with no options, for which `rest` is NULL. They are
-            # positional because this line runs for every task.
-            job = Job(
-                task_id,
-                tokens[at],
-                first_fence + at,
-                name,
-                queue,
-                payload,
-                spec,
-                1,
-                most or default,
-                (),
-                False,
-                True,
-                1.0,
-            )
-            if rest and wire.fill_in_job(job, rest, members[at - start].cost):
-                counts["retry_scheduled"] -= 1
-                counts["queued"] += 1
-            jobs.append(job)
-        counts["queued"] -= len(members)
-        counts["running"] += len(members)
-        counts["total_started"] += len(members)
-        counts["total_wait_time"] += sum([tx.now - one.run_at for one in members if one.run_at < tx.now])
+    fence, defaults = tx.fence, request.names or {}
+    for (group, member), token, row in zip(chosen, request.tokens, rows, strict=False):
+        task_id, payload, spec, max_attempts, rest = row
+        queue, name = group.queue, group.name
+        most = max_attempts or defaults.get(name) or DEFAULT_MAX_ATTEMPTS
+        fence += 1
+        # The constants describe a first attempt with no options, for which `rest` is NULL. They are
+        # positional because this line runs for every task.
+        job = Job(task_id, token, fence, name, queue, payload, spec, 1, most, (), False, True, 1.0)
+        if rest and wire.fill_in_job(job, rest, member.cost) is Status.RETRY_SCHEDULED:
+            # `_start` has counted every task out of "queued".
+            tx.counts[queue, name]["retry_scheduled"] -= 1
+            tx.counts[queue, name]["queued"] += 1
+        jobs.append(job)
     return jobs
 
 

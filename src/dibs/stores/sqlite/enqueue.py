@@ -17,6 +17,7 @@ def enqueue(tx: Tx, inserts: Sequence[InsertParams]) -> list[str | None]:
     """Store the tasks. For each, returns the id of the task that answers it, or None, as in `Stored`."""
     known = set(tx.column("known_ids", wire.as_json([params.id for params in inserts])))
     receipts = dict(tx.all("known_receipts", wire.as_json([receipt_key(params) for params in inserts])))
+    limits.load(tx, [rule.key for params in inserts if params.limits for rule in params.limits])
     answers: list[str | None] = []
     # These are stored together, but before any later task that takes the general path, to keep the order.
     fast: list[InsertParams] = []

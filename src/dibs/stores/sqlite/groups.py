@@ -6,8 +6,7 @@ changes both through `Groups`. Other writes change `members`, and then call `ref
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 import msgspec
@@ -46,10 +45,11 @@ class Group(Struct, eq=False, gc=False):
     wanted: bool  # The claim in hand asks for its lane, and that is not paused.
     waits_at: str | None  # the key of the limit at which it is a waiter
     closed: bool
-    members: deque[Member]  # those that have been read, head first
+    members: list[Member]  # those that have been read, head first
     all_read: bool
     position: Position  # of its head
     stored: tuple[Position, str | None, bool]  # `position`, `waits_at` and `closed`, as the table has them
+    opened_as_first: bool = False  # A review has opened it for its present head.
     last_removed: Member | None = None
     removed: int = 0
 
@@ -67,29 +67,38 @@ class Groups:
         self._open_heads = OpenHeads(tx, subscription)
         self.largest_page = largest_page  # the most heads that are worth reading at once
         self._loaded: dict[str, Group] = {}
-        self._waiters: dict[tuple[str, bool], HeadIndex] = {}
         self.open = HeadIndex(self._read_open)  # the open groups that the claim wants
+        # These two are by the key of a limit.
+        self._waiters: dict[str, HeadIndex] = {}
+        self._closed_waiters: dict[str, HeadIndex] = {}
 
-    def waiters(self, limit_key: str, *, closed_only: bool = False) -> HeadIndex:
-        index = self._waiters.get((limit_key, closed_only))
+    def waiters(self, limit_key: str) -> HeadIndex:
+        index = self._waiters.get(limit_key)
         if index is None:
-            statement = "closed_waiters" if closed_only else "waiters"
-            index = HeadIndex(partial(self._read_waiters, statement, limit_key))
-            self._waiters[limit_key, closed_only] = index
+            index = self._waiters[limit_key] = HeadIndex(partial(self._read_waiters, "waiters", limit_key))
+        return index
+
+    def closed_waiters(self, limit_key: str) -> HeadIndex:
+        index = self._closed_waiters.get(limit_key)
+        if index is None:
+            index = HeadIndex(partial(self._read_waiters, "closed_waiters", limit_key))
+            self._closed_waiters[limit_key] = index
+            for group in self.waiters(limit_key).in_memory():
+                if group.closed:
+                    index.add(group)
         return index
 
     def load_waiters(self, of_limits: list[Limit]) -> None:
         """Read the first waiters of all these limits at once. Most limits have no others."""
-        self._load(key for limit in of_limits for key in limit.first_waiters)
+        self._load([key for limit in of_limits for key in limit.first_waiters])
         for limit in of_limits:
             if len(limit.first_waiters) < limits.FIRST_WAITERS:
                 self.waiters(limit.key).mark_complete()
-                self.waiters(limit.key, closed_only=True).mark_complete()
 
     def set_waiting(self, group: Group, waits_at: str | None, *, closed: bool) -> None:
-        self._unindex(group)
-        group.waits_at, group.closed = waits_at, closed
-        self._index(group)
+        self._update_indexes(group, HeadIndex.remove)
+        group.waits_at, group.closed, group.opened_as_first = waits_at, closed, False
+        self._update_indexes(group, HeadIndex.add)
 
     def read_members(self, group: Group, count: int) -> None:
         """Bring the group's first `count` members into memory, or all if it has fewer."""
@@ -103,8 +112,11 @@ class Groups:
 
     def pop(self, group: Group, count: int = 1) -> list[Member]:
         """Take members off the front of the group, which must have read that many."""
-        self._unindex(group)
-        removed = [group.members.popleft() for _ in range(count)]
+        self._update_indexes(group, HeadIndex.remove)
+        # The next review opens it again if it is still first. Most often it is not, or no room is left.
+        group.closed, group.opened_as_first = group.closed or group.opened_as_first, False
+        removed = group.members[:count]
+        del group.members[:count]
         group.last_removed = removed[-1]
         group.removed += count
         if not group.members:
@@ -112,10 +124,11 @@ class Groups:
         if group.members:
             head = group.members[0]
             group.position = head.rank, group.fair_hash, head.run_at, head.seq
-            self._index(group)
+            self._update_indexes(group, HeadIndex.add)
         return removed
 
     def write(self) -> None:
+        """Store the changes. This is the last call."""
         removed, emptied, changed = [], [], []
         for group in self._loaded.values():
             if last := group.last_removed:
@@ -130,22 +143,17 @@ class Groups:
         self._tx.many("remove_members_up_to", removed)
         self._tx.many("delete_group", emptied)
         self._tx.many("save_group", changed)
+        # The indexes refer back to this object, which would keep it all until the next garbage collection.
+        del self.open, self._waiters, self._closed_waiters
 
-    def _indexes(self, group: Group) -> list[HeadIndex]:
-        indexes = [self.open] if group.wanted and not group.closed else []
+    def _update_indexes(self, group: Group, change: Callable[[HeadIndex, Group], None]) -> None:
+        """Add the group to each index in which it belongs, or remove it from each."""
+        if group.wanted and not group.closed:
+            change(self.open, group)
         if group.waits_at is not None:
-            indexes.append(self.waiters(group.waits_at))
-            if group.closed:
-                indexes.append(self.waiters(group.waits_at, closed_only=True))
-        return indexes
-
-    def _index(self, group: Group) -> None:
-        for index in self._indexes(group):
-            index.add(group)
-
-    def _unindex(self, group: Group) -> None:
-        for index in self._indexes(group):
-            index.remove(group)
+            change(self.waiters(group.waits_at), group)
+            if group.closed and group.waits_at in self._closed_waiters:
+                change(self._closed_waiters[group.waits_at], group)
 
     def _read_open(self, start: Position, count: int) -> Position:
         keys, end = self._open_heads.read(start, min(count, self.largest_page))
@@ -179,12 +187,12 @@ class Groups:
                 wanted=not paused and self._subscription.wants(queue, name),
                 waits_at=waits_at,
                 closed=bool(closed),
-                members=deque(members),
+                members=members,
                 all_read=len(members) < 2,
                 position=position,
                 stored=(position, waits_at, bool(closed)),
             )
-            self._index(group)
+            self._update_indexes(group, HeadIndex.add)
             all_limit_keys += limit_keys
         limits.load(self._tx, all_limit_keys)
 
@@ -196,6 +204,7 @@ def add_stored_tasks(tx: Tx, seqs_by_lane: Mapping[tuple[str, str], list[int]]) 
         seqs_by_group[wire.group_key(0, *lane, [])] = seqs
         tx.counts[lane]["queued"] += len(seqs)
     tx.run("add_stored_members", wire.as_json(seqs_by_group))
+    tx.lanes_of_new_tasks.update(seqs_by_lane)
     tx.grown_groups.update(seqs_by_group)
 
 

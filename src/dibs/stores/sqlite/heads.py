@@ -49,6 +49,9 @@ class HeadIndex:
         at = bisect_left(self._positions, group.position)
         del self._positions[at], self._groups[at]
 
+    def in_memory(self) -> list[Group]:
+        return self._groups
+
     def mark_complete(self) -> None:
         """Note that every stored group of this index is in memory."""
         self._starts, self._ends = [START], [END]
@@ -56,27 +59,37 @@ class HeadIndex:
     def first(self) -> Group | None:
         if self._positions and self._positions[0] < self._ends[0]:
             return self._groups[0]
-        return self.seek(START)
+        return self._seek(START, END)
+
+    def is_only(self, group: Group) -> bool:
+        """Whether it is known, without a read, that the index has no other group."""
+        return len(self._groups) == 1 and self._ends[0] is END and self._groups[0] is group
 
     def next_key(self, rank: int, fair_hash: int) -> Group | None:
         """The best group of the first key at this rank whose hash is `fair_hash` or higher."""
-        group = self.seek((rank, fair_hash, _LOWEST, 0))
-        return group if group and group.position[0] == rank else None
+        return self._seek((rank, fair_hash, _LOWEST, 0), (rank + 1, 0, _LOWEST, 0))
+
+    def has_rival(self, group: Group) -> bool:
+        """Whether another group comes before this one, or has its priority."""
+        next_rank = (group.position[0] + 1, 0, _LOWEST, 0)
+        return self.first() is not group or self._seek(after(group.position), next_rank) is not None
 
     def has_other_than(self, group: Group) -> bool:
+        if self.is_only(group):
+            return False
         first = self.first()
-        return (self.seek(after(group.position)) if first is group else first) is not None
+        return (self._seek(after(group.position), END) if first is group else first) is not None
 
-    def seek(self, start: Position) -> Group | None:
-        """The first group at or after `start`."""
+    def _seek(self, start: Position, stop: Position) -> Group | None:
+        """The first group from `start` on, if it comes before `stop`."""
         self._searches += 1
         while True:
             known = bisect_right(self._starts, start) - 1
             end = self._ends[known]
             at = bisect_left(self._positions, start)
             if at < len(self._positions) and self._positions[at] < end:
-                return self._groups[at]
-            if end == END:
+                return self._groups[at] if self._positions[at] < stop else None
+            if end >= stop:
                 return None
             if end < start:
                 known += 1
@@ -87,7 +100,7 @@ class HeadIndex:
     def _extend(self, known: int) -> None:
         """Read on from the end of one range, and join it with the ranges that it then reaches."""
         # Pages grow while each serves many searches, and stay small while searches jump from key to key.
-        count, self._searches = self._searches + 1, 0
+        count, self._searches = 2 * self._searches + 1, 0
         end = self._read(self._ends[known], count)
         while known + 1 < len(self._starts) and self._starts[known + 1] <= end:
             del self._starts[known + 1]

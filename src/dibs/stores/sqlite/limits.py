@@ -16,6 +16,8 @@ from dibs.stores.sqlite import turns, wire
 from dibs.stores.sqlite.tx import Tx
 
 FIRST_WAITERS = 2  # how many waiters the statement `limits` lists
+# A row begins with this many columns: the key, and all that starts and completions change.
+_USAGE = 6
 
 
 class Limit(Struct, eq=False, gc=False):
@@ -25,13 +27,17 @@ class Limit(Struct, eq=False, gc=False):
     review_at: int | None = None  # when a claim is next to review it
     delete_at: int | None = None  # when maintenance is to delete it, if it is still unused
     first_waiters: Sequence[str] = ()  # their group keys, as they were when the limit was read
+    has_waiters: bool = False  # This stays set after the last has left.
     has_backlog: bool = False
     stored: tuple[Any, ...] | None = None  # its row, as it was read
     stored_review_at: int | None = None
 
+    def has_no_slot(self) -> bool:
+        return 0 < self.state.rule.concurrency <= self.state.used
+
     def wake(self, now: int) -> None:
         """Have the next claim review the limit, if any task waits for it."""
-        if (self.first_waiters or self.has_backlog) and (self.review_at is None or self.review_at > now):
+        if (self.has_waiters or self.has_backlog) and (self.review_at is None or self.review_at > now):
             self.review_at = now
 
 
@@ -39,18 +45,8 @@ def load(tx: Tx, keys: Sequence[str]) -> list[Limit]:
     """The limits with these keys, read together. One that is not stored has no bounds."""
     if missing := {key for key in keys if key not in tx.limits}:
         for row in tx.all("limits", wire.as_json(missing)):
-            key, (cursors, review_at, delete_at, waiters, has_backlog) = row[0], row[-5:]
-            tx.limits[key] = Limit(
-                key=key,
-                state=wire.to_limit_state(row),
-                cursors=turns.from_column(cursors),
-                review_at=review_at,
-                delete_at=delete_at,
-                first_waiters=wire.ids(waiters),
-                has_backlog=bool(has_backlog),
-                stored=row[:-2],
-                stored_review_at=review_at,
-            )
+            key = row[0]
+            tx.limits[key] = _from_row(row)
             missing.remove(key)
         for key in missing:
             tx.limits[key] = Limit(key, _unbounded(tx, key))
@@ -63,18 +59,21 @@ def get(tx: Tx, key: str) -> Limit:
 
 def write(tx: Tx) -> None:
     """Store the limits that have changed, and drop them all from memory."""
-    changed, deleted = [], []
+    changed, used, deleted = [], [], []
     for key, limit in tx.limits.items():
         if _is_unused(limit.state) and limit.state == _unbounded(tx, key):
             if limit.stored:
                 deleted.append((key,))
             continue
-        row = (*wire.limit_row(limit.state), turns.to_column(limit.cursors), limit.review_at, limit.delete_at)
-        if row != limit.stored:
+        row, stored = _row(limit), limit.stored
+        if not stored or row[_USAGE:] != stored[_USAGE:]:
             changed.append(row)
+        elif row != stored:
+            used.append(row[:_USAGE])
         if limit.review_at is not None:
             tx.notify |= limit.stored_review_at is None or limit.review_at < limit.stored_review_at
     tx.many("save_limit", changed)
+    tx.many("save_usage", used)
     tx.many("delete_limit", deleted)
     tx.limits.clear()
 
@@ -149,6 +148,34 @@ def forget_if_idle(tx: Tx, limit: Limit) -> None:
     limit.delete_at, limit.review_at = token_bucket.idle_at(limit.state, tx.now), None
     if limit.delete_at <= tx.now:
         limit.state, limit.cursors, limit.delete_at = _unbounded(tx, limit.key), {}, None
+
+
+def to_state(row: tuple[Any, ...]) -> LimitState:
+    key, used, tokens, at, users, _, concurrency, rate, per, burst, held_until, override, declared = row[:13]
+    state = LimitState(Rule(key, concurrency, rate, per, burst), used, tokens, at, held_until, users)
+    if override:
+        state.override, state.declared = wire.to_rule(override), wire.to_rule(declared) if declared else None
+    return state
+
+
+def _from_row(row: tuple[Any, ...]) -> Limit:
+    review_at, delete_at, waiters, has_backlog = row[13:]
+    limit = Limit(row[0], to_state(row), turns.from_column(row[5]), review_at, delete_at)
+    limit.has_backlog, limit.stored, limit.stored_review_at = bool(has_backlog), row[:15], review_at
+    if waiters:
+        limit.first_waiters, limit.has_waiters = wire.ids(waiters), True
+    return limit
+
+
+def _row(limit: Limit) -> tuple[Any, ...]:
+    state, rule = limit.state, limit.state.rule
+    override = wire.as_json(state.override) if state.override else ""
+    declared = wire.as_json(state.declared) if state.declared else ""
+    return (
+        *(limit.key, state.used, state.tokens, state.at, state.users, turns.to_column(limit.cursors)),
+        *(rule.concurrency, rule.rate, rule.per, rule.burst, state.held_until, override, declared),
+        *(limit.review_at, limit.delete_at),
+    )
 
 
 def _is_unused(state: LimitState) -> bool:

@@ -122,10 +122,11 @@ def new_firsts(tx: Tx) -> list[Record]:
     return tx.tasks_by_seq([spot[2] for line in lines if (spot := tx.firsts[line])])
 
 
-def join_order_lines(tx: Tx, *, by_seq: bool) -> list[Record]:
+def join_order_lines(tx: Tx, *, by_seq: bool, lowest_position: int) -> list[Record]:
     """Put the tasks that `holds_back` has noted at the back of their order lines, and return them."""
     noted, tx.joining = tx.tasks_by_seq(list(tx.joining)), set()
-    tasks = [task for task in noted if task.place is Place.BEHIND and task.order_position is None]
+    # Since it was noted, a task may have been postponed or cancelled, or an import have put another first.
+    tasks = [task for task in noted if task.place is Place.BEHIND and not blocker(tx, task)]
     if not tasks:
         return []
     tasks.sort(key=attrgetter("seq") if by_seq else attrgetter("run_at", "seq"))
@@ -133,7 +134,7 @@ def join_order_lines(tx: Tx, *, by_seq: bool) -> list[Record]:
     last = dict(tx.all("last_positions", wire.as_json(set(lines))))
     taken = []
     for task, line in zip(tasks, lines, strict=True):
-        task.order_position = last[line] = (last[line] or 0) + 1
+        task.order_position = last[line] = max((last[line] or 0) + 1, lowest_position)
         taken.append((line, last[line], task.seq))
     join(tx, taken)
     read_firsts(tx, last)

@@ -31,7 +31,7 @@ from dibs.core.records import (
 from dibs.core.rotation import fair_hash
 from dibs.stores.contract import PAGE_BYTES, Settings, Work, read_answers
 from dibs.stores.migrations import MigrationProgress
-from dibs.stores.sqlite import attempts, changes, doctor, insert_buffer, limits, reads, transfer, wire
+from dibs.stores.sqlite import attempts, changes, doctor, insert_buffer, limits, reads, transfer
 from dibs.stores.sqlite.enqueue import enqueue
 from dibs.stores.sqlite.exchange import exchange
 from dibs.stores.sqlite.listener import Listener
@@ -165,9 +165,7 @@ class SQLiteStore:
         return self._read(reads.queue_counts)
 
     def limit_states(self, after: str, limit: int) -> list[LimitState]:
-        return self._read(
-            lambda tx: [wire.to_limit_state(row) for row in tx.all("limit_states", after, limit)]
-        )
+        return self._read(lambda tx: [limits.to_state(row) for row in tx.all("limit_states", after, limit)])
 
     def shares(self, after: str, limit: int) -> list[Share]:
         return self._read(lambda tx: [Share(*row) for row in tx.all("shares", after, limit)])

@@ -16,6 +16,7 @@ from dibs.stores.sqlite.tx import Tx
 
 # Looking up one lane costs about as much as walking past this many heads.
 _HEADS_PER_LANE = 8
+_NEXT = "\0"  # Adding this to a text gives the lowest text that sorts after it.
 
 _decode_lanes = msgspec.json.Decoder(tuple[frozenset[str] | None, frozenset[str] | None]).decode
 
@@ -31,20 +32,27 @@ class Lanes:
         return (self.names is None or name in self.names) and (self.queues is None or queue in self.queues)
 
     def search(self, tx: Tx) -> Iterator[tuple[str, str] | None]:
-        """Yield the unpaused lanes that have an open group, and None for each look-up that finds no such."""
-        for name in self._names(tx):
+        """Yield the unpaused lanes that may have an open group, and None for each other look-up."""
+        if self.names is None and self.queues is not None:
+            for queue in self.queues:
+                yield None
+                for name in _distinct(tx, "next_name_in_queue", queue):
+                    yield None if tx.all("paused", queue, name) else (queue, name)
+            return
+        for name in _distinct(tx, "next_open_name") if self.names is None else self.names:
             yield None
-            if not tx.all("paused", "", name):
-                for queue in self.open_queues(tx, name):
-                    yield None if queue is None else (queue, name)
+            for found in self.open_queues(tx, name):
+                yield None if found is None else (found, name)
 
     def open_queues(self, tx: Tx, name: str) -> Iterator[str | None]:
         """As `search`, for one name. It jumps over the queues that are not wanted or have no group."""
+        if tx.all("paused", "", name):
+            return
         start = ""
         while found := tx.one("next_open_queue", name, start):
             queue, paused = found
             yield queue if self.wants(queue, name) and not paused else None
-            start = queue + "\0"  # the lowest text that sorts after it
+            start = queue + _NEXT
             if self.queues is not None:
                 at = bisect_left(self._sorted_queues, start)
                 if at == len(self._sorted_queues):
@@ -55,17 +63,12 @@ class Lanes:
     def _sorted_queues(self) -> list[str]:
         return sorted(self.queues or ())
 
-    def _names(self, tx: Tx) -> Iterator[str]:
-        if self.names is not None:
-            yield from self.names
-        elif self.queues is not None and len(self.queues) == 1:
-            name = ""
-            while name := tx.value("next_name_in_queue", *self.queues, name + "\0"):
-                yield name
-        else:
-            name = ""
-            while name := tx.value("next_open_name", name + "\0"):
-                yield name
+
+def _distinct(tx: Tx, statement: str, *args: str) -> Iterator[str]:
+    """The values of an indexed column, with one probe each. The statement gives the first from a text on."""
+    value = ""
+    while value := tx.value(statement, *args, value + _NEXT):
+        yield value
 
 
 class Subscription(Lanes):
@@ -147,7 +150,7 @@ def peek(tx: Tx, request: Peek) -> dict[str, tuple[int, int]]:
     lanes, peeked = Lanes(request.names, request.queues), {}
     for name, most in request.names.items():
         total, due_times = 0, []
-        for queue in () if tx.all("paused", "", name) else filter(None, lanes.open_queues(tx, name)):
+        for queue in filter(None, lanes.open_queues(tx, name)):
             count, due = tx.one("peek", name, queue, most - total)
             total += count
             due_times.append(due)

@@ -12,6 +12,10 @@ from dibs.stores.sqlite import edges, insert_buffer, limits, lines, reads, trans
 from dibs.stores.sqlite.indexes import limit_keys
 from dibs.stores.sqlite.tx import Tx
 
+# A task that becomes free to join its order line while it is loaded takes at least this position, so that it
+# stays behind the tasks of later pages, which had joined already.
+_BEHIND_RECORDED = 2**40
+
 
 def dump(tx: Tx, after: int, limit: int) -> list[Bundle]:
     ids = [
@@ -41,6 +45,7 @@ def load(tx: Tx, bundles: Sequence[Bundle], limit_states: Sequence[LimitState], 
             limit.state = replace(state, used=0, users=0)
     verdicts = [_load(tx, bundle) for bundle in bundles]
     edges.settle(tx, BATCH_SIZE)
+    transitions.advance_lines(tx, lowest_position=_BEHIND_RECORDED)
     return verdicts
 
 
@@ -64,7 +69,7 @@ def _load(tx: Tx, bundle: Bundle) -> Verdict:
     if task.status is not Status.COMPLETED:
         failed_parent = edges.build(tx, task, tx.statuses([*task.after, *bundle.gathered]), bundle.gathered)
     if task.place is Place.TIMER and task.order is not None and task.order_position is None:
-        # Even if it is due it stays a timer, so that it joins behind the tasks that are yet to be loaded.
+        # Even if it is due it stays a timer, so that it joins by due time with those of later pages.
         tx.notify = True
     elif task.status in (Status.QUEUED, Status.RETRY_SCHEDULED):
         transitions.schedule(tx, task)
@@ -79,10 +84,14 @@ def _load(tx: Tx, bundle: Bundle) -> Verdict:
 def _take_positions(tx: Tx, task: Record) -> None:
     """Put the task where it was in its lines, which may be ahead of a task that was loaded before it."""
     spots = lines.spots(task)
-    displaced = [first[2] for spot in spots if (first := lines.first(tx, spot[0])) and spot < first]
+    displaced = [first for spot in spots if (first := lines.first(tx, spot[0])) and spot < first]
     lines.join(tx, spots)
     if task.place is not Place.FINAL and task.debounce_position is None:
         lines.join_debounce_line(tx, task)
-    for other in tx.tasks_by_seq(displaced):
+    for line, _, seq in displaced:
+        [other] = tx.tasks_by_seq([seq])
+        # It only seemed to be first in its debounce line. If it stayed, the two would wait for each other.
+        if other.order == task.order and line != lines.order_line(task.order or ""):
+            lines.leave_order_line(tx, other)
         if other.place in (Place.READY, Place.BACKLOG):
             transitions.schedule(tx, other)

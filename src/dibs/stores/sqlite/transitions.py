@@ -43,14 +43,14 @@ def schedule_together(tx: Tx, tasks: list[Record]) -> None:
         schedule(tx, task)
 
 
-def advance_lines(tx: Tx, *, by_seq: bool = False) -> None:
+def advance_lines(tx: Tx, *, by_seq: bool = False, lowest_position: int = 1) -> None:
     """Move up the lines that tasks have left, and fill the order lines that tasks are to join."""
     if tx.leaving or tx.shortened_lines:
         for task in lines.new_firsts(tx):
             if task.place is Place.BEHIND:
                 schedule(tx, task)
     if tx.joining:
-        for task in lines.join_order_lines(tx, by_seq=by_seq):
+        for task in lines.join_order_lines(tx, by_seq=by_seq, lowest_position=lowest_position):
             schedule(tx, task)
 
 

@@ -52,8 +52,8 @@ def count_starts(cursors: Cursors, group: Group, starts: int = 1) -> None:
 def next_group(index: HeadIndex, cursors: Cursors) -> Group | None:
     """The group in the index with the lowest `sort_key`. This looks at one head of each key it passes."""
     first = index.first()
-    if first is None:
-        return None
+    if first is None or index.is_only(first):
+        return first
     rank = first.position[0]
     cursor = cursors.get(rank, _NEW)
     resting = []  # the keys that have no start left before the cursor has gone all the way round

@@ -10,6 +10,7 @@ import sqlite3
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from dibs.stores.sqlite.limits import Limit
     from dibs.stores.sqlite.lines import Spot
 
-_NO_COUNTS = dict.fromkeys(wire.COUNTERS, 0)
 _WRITES = (
     *("save_task", "insert_task", "remove_from_members", "remove_from_timers", "remove_from_backlog"),
     *("add_to_members", "add_to_timers", "add_to_backlog"),
@@ -83,7 +83,8 @@ class Tx:
         self.cancels: int = self._meta[3]
         self.notify = False  # whether listeners should hear of this transaction
         # What to add to the counters of each lane.
-        self.counts: defaultdict[tuple[str, str], dict[str, int]] = defaultdict(_NO_COUNTS.copy)
+        self.counts: defaultdict[tuple[str, str], dict[str, int]] = defaultdict(partial(defaultdict, int))
+        self.lanes_of_new_tasks: set[tuple[str, str]] = set()
         self.limits: dict[str, Limit] = {}
         # The keys of the groups whose members have changed since their heads were last refreshed.
         self.grown_groups: set[str] = set()
@@ -189,6 +190,7 @@ class Tx:
         """Give the task its seq. Like `save`, this leaves the writing for later."""
         self.seq += 1
         task.seq = self.seq
+        self.lanes_of_new_tasks.add((task.queue, task.name))
         self._by_id[task.id] = self._by_seq[task.seq] = self._unwritten[task.seq] = task
 
     def save(self, task: Record) -> None:
@@ -236,7 +238,7 @@ class Tx:
 
     def _count(self, task: Record, status: Status, place: Place, step: int) -> None:
         counts = self.counts[task.queue, task.name]
-        counts[status] += step
+        counts[status.value] += step
         if place is Place.TIMER:
             counts["timers"] += step
 
@@ -300,7 +302,14 @@ class Tx:
 
     def write_counts(self) -> None:
         """Write the counts and the meta row."""
-        self.many("count", [(*lane, *counts.values()) for lane, counts in self.counts.items()])
+        self.many("add_lane", list(self.lanes_of_new_tasks))
+        # Lanes in which the same counters have changed share a statement, which sets only those.
+        batches = defaultdict(list)
+        for lane, counts in self.counts.items():
+            batches[tuple(counts)].append((*counts.values(), *lane))
+        for counters, batch in batches.items():
+            sums = ", ".join([f"{counter} = {counter} + ?" for counter in counters])
+            self._cursor.executemany(self._sql["count"].replace("queued = queued + ?", sums), batch)
         meta = [self.seq, self.fence, self.notifications + self.notify, self.cancels]
         if meta != self._meta:
             self.run("save_meta", *meta)

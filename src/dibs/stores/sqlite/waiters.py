@@ -33,7 +33,8 @@ class Waiters:
 
     def meet(self, some_limits: list[Limit]) -> None:
         """Have these limits reviewed."""
-        self._groups.load_waiters([limit for limit in some_limits if limit.key not in self._met])
+        if new := [limit for limit in some_limits if limit.key not in self._met]:
+            self._groups.load_waiters(new)
         for limit in some_limits:
             self._met[limit.key] = self._to_review[limit.key] = limit
 
@@ -41,9 +42,10 @@ class Waiters:
         """At each limit where something has changed, open the first waiter if there is room for it."""
         while self._to_review:
             _, limit = self._to_review.popitem()
-            first = self._first_waiter(limit)
+            first = None if limit.has_no_slot() else self._first_waiter(limit)
             if first and first.closed and self._opens_at(limit, first) == self._now:
                 self._groups.set_waiting(first, limit.key, closed=False)
+                first.opened_as_first = True
 
     def admit(self, group: Group) -> bool:
         """Take what the group's head needs from all of its limits, or else move it out of the claim's way."""
@@ -53,8 +55,9 @@ class Waiters:
         if not group.limit_keys:
             return True
         own_limits = [self._tx.limits[key] for key in group.limit_keys]
-        self.meet(own_limits)
-        in_turn = []
+        if contested := [limit for limit in own_limits if limit.has_waiters or limit.has_backlog]:
+            self.meet(contested)
+        out_of_turn = []
         for limit in own_limits:
             if self._belongs_in_backlog(limit, group):
                 self._set_head_aside(group, limit)
@@ -64,34 +67,33 @@ class Waiters:
                 return False
         # Each limit has room for the group, so looking for their first waiters leaves it as it is.
         for limit in own_limits:
-            first = self._first_waiter(limit)
-            if first is None or first is group or not _comes_before(limit, first, group):
-                in_turn.append(limit)
-            elif first.wanted or self._opens_for_both_at(limit, first, group) != self._now:
-                self._refuse(group, limit)
-                return False
+            first = self._first_waiter(limit) if limit.has_waiters else None
+            if first and first is not group and _comes_before(limit, first, group):
+                if first.wanted or self._opens_for_both_at(limit, first, group) != self._now:
+                    self._refuse(group, limit)
+                    return False
+                out_of_turn.append(limit)
         for limit in own_limits:
             token_bucket.spend(limit.state, group.cost_at(limit), self._now)
-        for limit in in_turn:
-            turns.count_starts(limit.cursors, group)
+            if limit not in out_of_turn:
+                turns.count_starts(limit.cursors, group)
         return True
 
     def open_spare_room(self) -> bool:
         """Open closed waiters for the room that first waiters leave. Returns whether there were any."""
         opened = 0
         for limit in list(self._met.values()):
-            closed = self._groups.waiters(limit.key, closed_only=True)
-            if limit.state.used >= (limit.state.rule.concurrency or math.inf) or not closed.first():
+            group = None if limit.has_no_slot() else self._first_waiter(limit)
+            if group is None or not self._groups.waiters(limit.key).has_other_than(group):
                 continue
             # These copies show how the limit would stand if each waiter that is opened were to start.
             state, cursors = copy(limit.state), dict(limit.cursors)
-            group = self._first_waiter(limit)
             while group and opened < BATCH_SIZE and _spend_if_room(state, group.cost_at(limit), self._now):
                 if group.closed:
                     self._groups.set_waiting(group, limit.key, closed=False)
                     opened += 1
                 turns.count_starts(cursors, group)
-                group = turns.next_group(closed, cursors)
+                group = turns.next_group(self._groups.closed_waiters(limit.key), cursors)
         self.patience -= opened
         return opened > 0
 
@@ -100,7 +102,8 @@ class Waiters:
         self._to_review.update(self._met)
         while self._to_review:
             _, limit = self._to_review.popitem()
-            limit.review_at = self._next_review(limit)
+            # The completion that frees a slot wakes the limit.
+            limit.review_at = None if limit.has_no_slot() else self._next_review(limit)
 
     def _next_review(self, limit: Limit) -> int | None:
         first, now = self._first_waiter(limit), self._now
@@ -110,15 +113,14 @@ class Waiters:
         # The claim may have given up before it found the true first waiter, or before it could open it.
         if self.patience <= 0 or (first.closed and opens_at == now):
             return now
-        if opens_at is None:
-            return None
-        times = [] if opens_at == now else [opens_at]
-        if limit.has_backlog or self._groups.waiters(limit.key).has_other_than(first):
+        times = [opens_at] if opens_at and opens_at > now else []
+        has_others = self._groups.waiters(limit.key).has_other_than(first)
+        if has_others or limit.has_backlog:
             times.append(now + ASKED_LATELY)
-        if opens_at == now:
+        if has_others and opens_at == now:
             cursors = dict(limit.cursors)
             turns.count_starts(cursors, first)
-            second = turns.next_group(self._groups.waiters(limit.key, closed_only=True), cursors)
+            second = turns.next_group(self._groups.closed_waiters(limit.key), cursors)
             if second and (both_at := self._opens_for_both_at(limit, first, second)):
                 times.append(both_at)
         return min(times, default=None)
@@ -150,13 +152,14 @@ class Waiters:
         rule = limit.state.rule
         if not rule.rate or group.cost_at(limit) <= rule.burst:
             return False
-        waiters = self._groups.waiters(limit.key)
-        return self._opens_at(limit, group) != self._now or waiters.has_other_than(group)
+        has_other_waiter = limit.has_waiters and self._groups.waiters(limit.key).has_other_than(group)
+        return has_other_waiter or self._opens_at(limit, group) != self._now
 
     def _refuse(self, group: Group, limit: Limit) -> None:
         self.patience -= 1
         self._review_after_change_of(group, limit)
         self._groups.set_waiting(group, limit.key, closed=True)
+        limit.has_waiters = True
 
     def _set_head_aside(self, group: Group, backlog: Limit | None) -> None:
         self._review_after_change_of(group, backlog)

@@ -13,7 +13,6 @@ from dibs.core.records import (
     Entry,
     Job,
     Kind,
-    LimitState,
     Place,
     Record,
     Rule,
@@ -26,12 +25,13 @@ _PLACE = {place.value: place for place in Place}
 _AT = {field: index for index, field in enumerate(Record.__struct_fields__)}
 _read_json = msgspec.json.Decoder().decode
 _read_ids = msgspec.json.Decoder(tuple[str, ...]).decode
-_read_rule = msgspec.json.Decoder(Rule).decode
 _read_rules = msgspec.json.Decoder(tuple[Rule, ...]).decode
 
+
+to_rule = msgspec.json.Decoder(Rule).decode
 split_group_key = msgspec.json.Decoder(tuple[int, str, str, list[str]]).decode
 
-# The counters of a lane, as the table `lanes` names them.
+# The counters of a lane, in the order in which the statement `lanes` returns them.
 _TOTALS = ("started", "wait_time", "completed", "run_time", "retried", "dead_letter", "recovered", "stale")
 RUN_TOTALS = [f"total_run_le_{index}" for index in range(len(RUN_BUCKETS) + 1)]
 COUNTERS = (*_STATUS, "timers", *(f"total_{name}" for name in _TOTALS), *RUN_TOTALS)
@@ -117,12 +117,12 @@ def to_job(task: Record) -> Job:
     )
 
 
-def fill_in_job(job: Job, column: str, cost: float) -> bool:
-    """Set the fields that the last column of `jobs` holds. Returns whether the task was to be retried."""
+def fill_in_job(job: Job, column: str, cost: float) -> Status:
+    """Set the fields that the last column of `jobs` holds. Returns the status that the task had."""
     status, attempts, parents, suspect, no_limits, job.fair, job.order, job.debounce = _read_json(column)
     job.attempt, job.after, job.cost = attempts + 1, ids(parents), cost
     job.suspect, job.has_no_limits = bool(suspect), bool(no_limits)
-    return bool(status != "queued")
+    return _STATUS[status]
 
 
 def size(record: Record | None) -> int:
@@ -157,25 +157,3 @@ def to_entry(row: tuple[Any, ...]) -> Entry:
 
 def to_step(row: tuple[Any, ...]) -> Step:
     return Step(row[0], row[1], row[2], msgspec.json.decode(row[3]))
-
-
-def to_limit_state(row: tuple[Any, ...]) -> LimitState:
-    state = LimitState(Rule(*row[:5]), *row[5:10])
-    if row[10]:
-        state.override, state.declared = _read_rule(row[10]), _read_rule(row[11]) if row[11] else None
-    return state
-
-
-def limit_row(state: LimitState) -> tuple[Any, ...]:
-    override = as_json(state.override) if state.override else ""
-    declared = as_json(state.declared) if state.declared else ""
-    return (
-        *astuple(state.rule),
-        state.used,
-        state.tokens,
-        state.at,
-        state.held_until,
-        state.users,
-        override,
-        declared,
-    )

@@ -1,27 +1,30 @@
 -- name: limits
--- The listed limits, each with the keys of its first two waiters and whether it has a backlog.
+-- The listed limits, each with the keys of its first two waiters, if any, and whether it has a backlog.
 SELECT
-    l.key, concurrency, rate, per, burst, used, tokens, at, held_until, users, override, declared,
-    cursors, review_at, wake_at,
-    (
+    l.key, used, tokens, at, users, cursors, concurrency, rate, per, burst, held_until, override, declared,
+    review_at, wake_at,
+    CASE WHEN EXISTS (SELECT 1 FROM $groups WHERE waits_at = l.key) THEN (
         SELECT json_group_array(key)
         FROM (SELECT key FROM $groups INDEXED BY $waiters WHERE waits_at = l.key LIMIT 2)
-    ),
+    ) END,
     EXISTS (SELECT 1 FROM $backlog WHERE limit_key = l.key)
 FROM json_each(?) j CROSS JOIN $limits l ON l.key = j.value
 
 -- name: limit_states
-SELECT key, concurrency, rate, per, burst, used, tokens, at, held_until, users, override, declared FROM $limits
-WHERE key > ? ORDER BY key LIMIT 0 + ?
+SELECT key, used, tokens, at, users, cursors, concurrency, rate, per, burst, held_until, override, declared
+FROM $limits WHERE key > ? ORDER BY key LIMIT 0 + ?
 
 -- name: save_limit
 INSERT INTO $limits (
-    key, concurrency, rate, per, burst, used, tokens, at, held_until, users, override, declared,
-    cursors, review_at, wake_at
+    key, used, tokens, at, users, cursors, concurrency, rate, per, burst, held_until, override, declared,
+    review_at, wake_at
 ) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)
 ON CONFLICT (key) DO UPDATE SET
-    concurrency = ?2, rate = ?3, per = ?4, burst = ?5, used = ?6, tokens = ?7, at = ?8, held_until = ?9,
-    users = ?10, override = ?11, declared = ?12, cursors = ?13, review_at = ?14, wake_at = ?15
+    used = ?2, tokens = ?3, at = ?4, users = ?5, cursors = ?6, concurrency = ?7, rate = ?8, per = ?9, burst = ?10,
+    held_until = ?11, override = ?12, declared = ?13, review_at = ?14, wake_at = ?15
+
+-- name: save_usage
+UPDATE $limits SET used = ?2, tokens = ?3, at = ?4, users = ?5, cursors = ?6 WHERE key = ?1
 
 -- name: delete_limit
 DELETE FROM $limits WHERE key = ?

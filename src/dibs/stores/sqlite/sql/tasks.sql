@@ -66,29 +66,12 @@ SELECT json_group_object(t.id, t.status) FROM json_each(?) j CROSS JOIN $tasks t
 -- The unfinished task that has this unique string.
 SELECT id FROM $tasks WHERE unique_key = ? AND place != 'final'
 
+-- name: add_lane
+INSERT OR IGNORE INTO $lanes (queue, name) VALUES (?, ?)
+
 -- name: count
--- Adds to the counters of a lane, which are in the order of `COUNTERS` in wire.py.
-INSERT INTO $lanes (
-    queue, name, waiting, queued, running, retry_scheduled, completed, dead_letter, cancelled, upstream_failed,
-    timers, total_started, total_wait_time, total_completed, total_run_time, total_retried, total_dead_letter,
-    total_recovered, total_stale, total_run_le_0, total_run_le_1, total_run_le_2, total_run_le_3,
-    total_run_le_4, total_run_le_5, total_run_le_6
-) VALUES (
-    ?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18, ?19, ?20, ?21, ?22, ?23,
-    ?24, ?25, ?26
-)
-ON CONFLICT (queue, name) DO UPDATE SET
-    waiting = waiting + ?3, queued = queued + ?4, running = running + ?5,
-    retry_scheduled = retry_scheduled + ?6, completed = completed + ?7, dead_letter = dead_letter + ?8,
-    cancelled = cancelled + ?9, upstream_failed = upstream_failed + ?10, timers = timers + ?11,
-    total_started = total_started + ?12, total_wait_time = total_wait_time + ?13,
-    total_completed = total_completed + ?14, total_run_time = total_run_time + ?15,
-    total_retried = total_retried + ?16, total_dead_letter = total_dead_letter + ?17,
-    total_recovered = total_recovered + ?18, total_stale = total_stale + ?19,
-    total_run_le_0 = total_run_le_0 + ?20, total_run_le_1 = total_run_le_1 + ?21,
-    total_run_le_2 = total_run_le_2 + ?22, total_run_le_3 = total_run_le_3 + ?23,
-    total_run_le_4 = total_run_le_4 + ?24, total_run_le_5 = total_run_le_5 + ?25,
-    total_run_le_6 = total_run_le_6 + ?26
+-- `Tx.write_counts` puts the counters that have changed in place of this one.
+UPDATE $lanes SET queued = queued + ? WHERE queue = ? AND name = ?
 
 -- name: pause
 INSERT OR IGNORE INTO $pauses (queue, name) VALUES (?, ?)
