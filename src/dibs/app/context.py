@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from functools import cached_property
 from typing import Any
 
 from dibs.app.calls import Call, Failure
@@ -41,6 +40,10 @@ class Context(Steps, Waits):
     """The running task, with its steps and waits. `dibs.context()` returns it inside a handler."""
 
     _members: Sequence[Context] | None = None  # This is set in the context of a whole bulk call.
+    # These two caches are kept by hand. Before Python 3.12, `cached_property` has one lock for all instances,
+    # so one task's slow read would block the event loop.
+    _parents: list[Record] | None = None
+    _results: dict[str, Any] | None = None
 
     @classmethod
     def _for_direct_call(cls, handler: Definition) -> Context:
@@ -149,30 +152,42 @@ class Context(Steps, Waits):
         """
         return self._stop
 
-    @cached_property
+    @property
     def results(self) -> dict[str, Any]:
         """The results of the tasks in `after` that completed, by their ids."""
-        return {parent.id: read_result(self._handler._app, parent) for parent in self._completed_parents}
+        if self._results is None:
+            app = self._handler._app
+            self._results = {parent.id: read_result(app, parent) for parent in self._completed_parents}
+        return self._results
 
-    @cached_property
+    @property
     def _completed_parents(self) -> list[Record]:
+        if self._parents is None:
+            self._parents = self._find_completed_parents()
+        return self._parents
+
+    def _find_completed_parents(self) -> list[Record]:
         if not self._job.after:
             return []
-        self._open_journal()
-        log, session = self._failure_log, self._handler._app._session
-        own, *parents = self._journal.ask(lambda: reading.with_results(session, [self.id, *self._job.after]))
+        own, *parents = self._read_own_and_parents()
         completed = [parent for parent in parents if parent and parent.status is Status.COMPLETED]
         if not (own and own.runs_after_failure):
             return completed
         # Once the handler has acted on a parent's failure, later runs must see that failure too, even if the
         # parent has been replayed since.
-        call = Call("after:parents")
+        self._open_journal()
+        call, log = Call("after:parents"), self._failure_log
         if before := log.stored_failure(call):
             return [parent for parent in completed if parent.id not in before.tasks]
         if failed := {p.id: (p.status, "", "") for p in parents if p and p.status is not Status.COMPLETED}:
             message = f"{len(failed):,} of its parents did not complete"
             log.record(call, Failure(tasks=failed, type="TaskFailed", message=message))
         return completed
+
+    def _read_own_and_parents(self) -> list[Record | None]:
+        self._open_journal()
+        session = self._handler._app._session
+        return self._journal.ask(lambda: reading.with_results(session, [self.id, *self._job.after]))
 
     def log(self, /, message: object, level: str = "info", **data: Any) -> None:
         """Add a line to the task's history, with `data` as its fields.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,7 +14,7 @@ from dibs.core import retry
 from dibs.core.model import TaskError
 from dibs.core.records import Job, Kind, Outcome
 from dibs.errors import shown
-from dibs.worker import advice, bulk_calls
+from dibs.worker import advice, bulk_calls, shared_parents
 from dibs.worker.handler_run import HandlerRun
 from dibs.worker.stops import timeout_of
 
@@ -23,8 +22,9 @@ from dibs.worker.stops import timeout_of
 class _Member(HandlerRun):
     """One task of a call. It reads its own payload, and judges its own part of what the handler gave."""
 
-    def __init__(self, call: BulkRun, job: Job) -> None:
+    def __init__(self, call: BulkRun, job: Job, parents: shared_parents.SharedParents | None) -> None:
         super().__init__(call._handler, job, call._lease)
+        self._shared_parents = parents
         self._described = call._described
         if timeout := timeout_of(job, call._handler._options):
             self._deadline = time.monotonic() + timeout
@@ -55,7 +55,9 @@ class BulkRun(HandlerRun):
     def __init__(self, handler: Definition, job: Job, lease: float) -> None:
         super().__init__(handler, job, lease)
         self._described: dict[int, TaskError] = {}  # by the id of the exception
-        self._members = [_Member(self, member) for member in bulk_calls.unpack_jobs(job)]
+        jobs = bulk_calls.unpack_jobs(job)
+        parents = shared_parents.share(handler._app._session, jobs)
+        self._members = [_Member(self, member, parents.get(member.token)) for member in jobs]
         self._left_out: list[Outcome] = []  # of the tasks that could not start
         self._pid = os.getpid()
 
@@ -77,7 +79,7 @@ class BulkRun(HandlerRun):
     def max_attempts(self) -> int:
         return self._members[0].max_attempts
 
-    @cached_property
+    @property
     def results(self) -> dict[str, Any]:
         return {parent: result for member in self._members for parent, result in member.results.items()}
 

@@ -19,9 +19,10 @@ from dibs.client.results import handler_context
 from dibs.client.threads import run_in_thread
 from dibs.core import codec, options, retry, templates
 from dibs.core.model import TaskError
-from dibs.core.records import SECOND, Outcome, Status
+from dibs.core.records import SECOND, Outcome, Record, Status
 from dibs.core.task_spec import read_spec, spec_or_default
 from dibs.errors import ConfigError, InvalidTask, StoreUnavailable, TaskFailed
+from dibs.worker.shared_parents import SharedParents
 from dibs.worker.stops import Stop, stopped
 
 log = logging.getLogger("dibs.worker")
@@ -33,6 +34,7 @@ class HandlerRun(Context):
     _deadline: float | None = None
     _task: asyncio.Task[Any] | None = None  # It is set while the coroutine may be cancelled.
     _threads: tuple[Any, ...] = ()  # futures of the threads that a coroutine has started
+    _shared_parents: SharedParents | None = None
 
     def _execute(self) -> Outcome:
         handler_context.set(self)
@@ -70,7 +72,7 @@ class HandlerRun(Context):
 
     async def _aexecute(self) -> Outcome:
         handler_context.set(self)
-        arguments = await run_in_thread(self._prepare, True) if self._job.after else self._prepare()
+        arguments = await self._aprepare_with_parents() if self._job.after else self._prepare()
         if isinstance(arguments, Outcome):
             return arguments
         handler, value = self._handler, None
@@ -141,6 +143,23 @@ class HandlerRun(Context):
         except Exception as error:
             return retry.dead_letter(job, unreadable(error))
         return arguments if self._stop is None else retry.unstarted(job)
+
+    async def _aprepare_with_parents(self) -> dict[str, Any] | Outcome:
+        """Do `_prepare`, on a thread if it has to call the store."""
+        if shared := self._shared_parents:
+            await shared.aload()
+            if self._stop is not None:
+                return retry.unstarted(self._job)
+            records = shared.records(self._job)
+            # A task that runs after failures also reads its steps.
+            if records and not (records[0] and records[0].runs_after_failure):
+                return self._prepare(prefetch=True)
+        return await run_in_thread(self._prepare, True)
+
+    def _read_own_and_parents(self) -> list[Record | None]:
+        # The shared read is let go of, since it holds the results of other tasks' parents too.
+        shared, self._shared_parents = self._shared_parents, None
+        return (shared and shared.records(self._job)) or super()._read_own_and_parents()
 
     def _why_stopped(self) -> str | None:
         # The runner cannot enforce a timeout while a handler holds the GIL, so it is checked here too.

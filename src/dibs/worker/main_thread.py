@@ -7,7 +7,7 @@ import contextlib
 import inspect
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
 from typing import Any
 
@@ -38,7 +38,7 @@ class MainThreadRunner(Runner):
             else:
                 self._wakeups.get()
 
-    def start(self, jobs: Iterable[Job]) -> None:
+    def start(self, jobs: Sequence[Job]) -> None:
         super().start(jobs)
         if not self._queue.empty():
             self._wake()

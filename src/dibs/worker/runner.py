@@ -11,7 +11,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from queue import SimpleQueue
 from typing import Any, NoReturn
@@ -21,7 +21,7 @@ from dibs.client.results import handler_context
 from dibs.core import codec, retry
 from dibs.core.records import SECOND, Job, Kind, Outcome
 from dibs.errors import ConfigError
-from dibs.worker import advice, bulk_calls, monkeypatching
+from dibs.worker import advice, bulk_calls, monkeypatching, shared_parents
 from dibs.worker.bulk_run import BulkRun
 from dibs.worker.handler_run import HandlerRun
 from dibs.worker.stops import Stop, timeout_of
@@ -93,9 +93,10 @@ class Runner:
             self._stop_loop()
             self._own_loop.join(5)
 
-    def start(self, jobs: Iterable[Job]) -> None:
+    def start(self, jobs: Sequence[Job]) -> None:
         self._restore_directory()
         handlers, coroutines = self._app.handlers, []
+        parents = shared_parents.share(self._app._session, jobs)
         for job in jobs:
             handler = handlers.get(job.name)
             is_call = bulk_calls.is_call(job)
@@ -104,6 +105,8 @@ class Runner:
                 self._report(retry.unstarted(job, 5 * SECOND))
                 continue
             run = self._running[job.token] = (BulkRun if is_call else HandlerRun)(handler, job, self._lease)
+            if job.after and not is_call:
+                run._shared_parents = parents.get(job.token)
             try:
                 if timeout := timeout_of(job, handler._options):
                     run._deadline = time.monotonic() + timeout
