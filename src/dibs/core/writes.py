@@ -19,6 +19,7 @@ class NewStep(Struct, array_like=True, gc=False):
     name: str
     value: bytes
     info: bytes = b""
+    at: int = 0  # For a step that a fork copies: when the original was stored. Its position is still new.
 
 
 class Write(Struct, gc=False, omit_defaults=True):
