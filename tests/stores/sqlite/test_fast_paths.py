@@ -17,7 +17,7 @@ OPTIONS = [
 @pytest.mark.parametrize("options", [{}, *OPTIONS])
 def test_a_field_outside_the_list_keeps_the_task_on_the_general_path(q, monkeypatch, options, count):
     q.put("parent")
-    general, insert = [], enqueue._insert
-    monkeypatch.setattr(enqueue, "_insert", lambda tx, params: general.append(params) or insert(tx, params))
+    general, insert = [], enqueue.insert
+    monkeypatch.setattr(enqueue, "insert", lambda tx, params: general.append(params) or insert(tx, params))
     q.put_many(count, **options)
     assert bool(general) == bool(options)

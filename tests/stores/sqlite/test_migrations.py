@@ -75,7 +75,7 @@ def test_tasks_come_through(q, old):
 @pytest.mark.parametrize("bound", ["EXCHANGE_ROWS", "EXCHANGE_BYTES"])
 def test_steps_are_bounded_and_any_client_can_take_the_next(old, another, namespace, monkeypatch, bound):
     monkeypatch.setattr(migrations, bound, 1)
-    seen = [another(namespace).store.migrate() for _ in range(9)]
+    seen = [another(namespace).store.migrate() for _ in range(10)]
     assert {2, 3, 4} <= {progress.done for progress in seen}
     assert seen[-1].finished
 

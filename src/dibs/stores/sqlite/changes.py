@@ -27,7 +27,16 @@ def change(tx: Tx, request: Change) -> list[Verdict]:
     return verdicts
 
 
-def signal(tx: Tx, task_id: str, name: str, value: bytes) -> Verdict:
+def signal(tx: Tx, task_id: str, name: str, value: bytes, request: str | None) -> Verdict:
+    if request is not None and tx.receipt(f"signal:{request}") is not None:
+        return Verdict.OK
+    verdict = _signal(tx, task_id, name, value)
+    if request is not None and verdict is Verdict.OK:
+        tx.put_receipt(f"signal:{request}")
+    return verdict
+
+
+def _signal(tx: Tx, task_id: str, name: str, value: bytes) -> Verdict:
     task = tx.find(task_id)
     if task is None:
         return Verdict.MISSING
@@ -37,8 +46,9 @@ def signal(tx: Tx, task_id: str, name: str, value: bytes) -> Verdict:
         return Verdict.CONFLICT if step.value else Verdict.TIMED_OUT
     if task.place is Place.FINAL:
         return Verdict.WRONG_STATE
-    tx.add_step(task_id, Step(name, value, tx.now))
-    if task.place is Place.BLOCKED and task.awaits == name:
+    position = max(tx.now, tx.value("highest_step", task.seq) + 1)
+    tx.add_step(task, Step(name, value, tx.now, position=position))
+    if task.place is Place.BLOCKED and name in (task.wait.signals if task.wait else (task.awaits,)):
         transitions.unblock(tx, task)
     return Verdict.OK
 
@@ -51,6 +61,9 @@ def _change(tx: Tx, request: Change, task: Record) -> tuple[Verdict, int]:
     age = None if task.finished_at is None else tx.now - task.finished_at
     if request.older_than is not None and (age is None or age < request.older_than):
         return Verdict.SKIPPED, own
+    if request.action is Action.CANCEL and request.descendants and not task.cancels_spawned:
+        task.cancels_spawned = True
+        tx.save(task)
     if (task.place is Place.FINAL) == (request.action is Action.CANCEL):
         return Verdict.WRONG_STATE, own
     if request.action is Action.CANCEL:

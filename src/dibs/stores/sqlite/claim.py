@@ -12,7 +12,16 @@ from itertools import islice
 
 import msgspec
 
-from dibs.core.records import BATCH_SIZE, DEFAULT_MAX_ATTEMPTS, EXPIRED, ClaimRequest, Job, Kind, Status
+from dibs.core.records import (
+    BATCH_SIZE,
+    DEFAULT_MAX_ATTEMPTS,
+    EXPIRED,
+    ClaimRequest,
+    Job,
+    Kind,
+    Record,
+    Status,
+)
 from dibs.stores.sqlite import backlog, limits, transitions, turns, wire
 from dibs.stores.sqlite.groups import Group, Groups, Member
 from dibs.stores.sqlite.subscriptions import Subscription
@@ -31,7 +40,7 @@ def claim(tx: Tx, request: ClaimRequest) -> tuple[list[Job], bool]:
     subscription = Subscription(tx, request)
     if (resent := renew_earlier_claim(tx, request)) is not None:
         subscription.write()
-        return [wire.to_job(tx.task(task_id)) for task_id in resent], False
+        return [_job_again(tx, tx.task(task_id)) for task_id in resent], False
     search = _Search(tx, request, subscription)
     more = search.run()
     subscription.write()
@@ -175,19 +184,25 @@ def _read_jobs(tx: Tx, request: ClaimRequest, chosen: list[Start], seqs: list[in
     jobs: list[Job] = []
     fence, defaults = tx.fence, request.names or {}
     for (group, member), token, row in zip(chosen, request.tokens, rows, strict=False):
-        task_id, payload, spec, max_attempts, rest = row
+        task_id, payload, spec, max_attempts, has_steps, rest = row
         queue, name = group.queue, group.name
         most = max_attempts or defaults.get(name) or DEFAULT_MAX_ATTEMPTS
         fence += 1
         # The constants describe a first attempt with no options, for which `rest` is NULL. They are
         # positional because this line runs for every task.
         job = Job(task_id, token, fence, name, queue, payload, spec, 1, most, (), False, True, 1.0)
+        if has_steps:
+            job.has_steps = True
         if rest and wire.fill_in_job(job, rest, member.cost) is Status.RETRY_SCHEDULED:
             # `_start` has counted every task out of "queued".
             tx.counts[queue, name]["retry_scheduled"] -= 1
             tx.counts[queue, name]["queued"] += 1
         jobs.append(job)
     return jobs
+
+
+def _job_again(tx: Tx, task: Record) -> Job:
+    return wire.to_job(task, has_steps=bool(tx.all("has_steps", task.seq)))
 
 
 def renew_earlier_claim(tx: Tx, request: ClaimRequest) -> list[str] | None:

@@ -43,14 +43,14 @@ def build(tx: Tx, task: Record, statuses: Mapping[str, Status], gathered: Sequen
     return failed_parent
 
 
-def resolve(tx: Tx, task: Record, failed_parent: str | None) -> None:
+def resolve(tx: Tx, task: Record, failed_parent: str | None, until: int | None = None) -> None:
     """Decide from its edges whether a waiting task fails, goes on waiting or is queued."""
     if failed_parent and not task.runs_after_failure:
         task.error, task.stopped_by = UPSTREAM + failed_parent.encode(), failed_parent
         tx.add_event(task, Kind.UPSTREAM_FAILED, task.error)
         transitions.finish(tx, task, Status.UPSTREAM_FAILED)
     elif task.open_edges:
-        transitions.block(tx, task)
+        transitions.block(tx, task, until)
     else:
         transitions.unblock(tx, task)
 
@@ -67,18 +67,18 @@ def restart(tx: Tx, task: Record, kind: Kind, *, fresh: bool = False, ending: En
     if FAILED in map(_state, statuses.values()) and not task.runs_after_failure:
         return Verdict.PARENT_FAILED
     if fresh:
-        tx.run("delete_steps", task.id)
+        transitions.delete_steps_and_logs(tx, task)
     if ending:
         tx.add_entry(task.id, ending)
     tx.add_event(task, kind)
     task.attempts = task.claims = 0
     task.started_at = task.finished_at = task.worker = task.token = task.stopped_by = None
     task.result = task.error = task.progress = None
-    task.replayed = True
+    task.replayed, task.cancels_spawned = True, False
     # A dependent that never ran keeps the delay it was given; an operator's replay means now.
     if kind is Kind.REPLAYED:
         task.run_at = tx.now
-    limits.add_user(tx, task, define=False)
+    limits.add_user(tx, task.limits, define=False)
     lines.join_debounce_line(tx, task)
     gathered = [] if fresh else tx.column("gathered", task.seq)
     tx.run("delete_edges", wire.as_json([task.seq]))
@@ -124,8 +124,11 @@ def _update_edges(tx: Tx, outdated: list[tuple[str, int, bool, str]], states: di
         _count(task, gathered, before, -1)
         _count(task, gathered, state, 1)
         tx.save(task)
-        if task.place is Place.BLOCKED and not awaits_signal(task):
-            resolve(tx, task, parent if state == FAILED and not gathered else None)
+        if task.wait:
+            if state != OPEN and parent in task.wait.tasks:
+                transitions.unblock(tx, task)
+        elif task.place is Place.BLOCKED and not awaits_signal(task):
+            resolve(tx, task, parent if state == FAILED and not gathered else None, task.wake_at)
         elif state != FAILED and _was_stopped_by(task, parent):
             tx.many("set_edge", updates)
             updates.clear()
@@ -140,8 +143,10 @@ def _was_stopped_by(task: Record, parent: str) -> bool:
     return stopped_upstream or (task.status is Status.DEAD_LETTER and task.stopped_by == parent)
 
 
-def watch(tx: Tx, task: Record, parents: Sequence[str]) -> tuple[Verdict, str | None]:
-    statuses = tx.statuses(parents)
+def watch(tx: Tx, task_id: str, token: str, parents: Sequence[str]) -> tuple[Verdict, str | None]:
+    if (verdict := tx.count_if_stale(task_id, tx.check_token(task_id, token))) is not Verdict.OK:
+        return verdict, None
+    task, statuses = tx.task(task_id), tx.statuses(parents)
     for parent in parents:
         if parent not in statuses:
             return Verdict.PARENT_GONE, parent
@@ -156,6 +161,13 @@ def watch(tx: Tx, task: Record, parents: Sequence[str]) -> tuple[Verdict, str | 
             _count(task, gathered, state, 1)
     tx.save(task)
     return Verdict.OK, None
+
+
+def unwatch(tx: Tx, task: Record, parents: Sequence[str]) -> None:
+    """Delete the edges from those of these parents that the task has gathered."""
+    if were_open := tx.column("delete_gathered_edges", task.seq, wire.as_json(parents)).count(OPEN):
+        task.open_edges -= were_open
+        tx.save(task)
 
 
 def _first_that_waits_for(tx: Tx, task: Record, others: Sequence[str]) -> str | None:

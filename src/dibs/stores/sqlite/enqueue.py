@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from dibs.core.fast_paths import allows_fast_insert
 from dibs.core.lines import first_due, postponed
-from dibs.core.records import InsertParams, Place, Record, Status
+from dibs.core.records import SPAWNER_CANCELLED, InsertParams, Kind, Place, Record, Status
 from dibs.errors import KeyConflict, unknown_parent
-from dibs.stores.sqlite import edges, groups, limits, lines, transitions, wire
+from dibs.stores.sqlite import edges, groups, labels, limits, lines, links, transitions, wire
 from dibs.stores.sqlite.tx import Tx
 
 
@@ -39,9 +39,9 @@ def enqueue(tx: Tx, inserts: Sequence[InsertParams]) -> list[str | None]:
                 receipts[receipt_key(params)] = answer.encode()
                 tx.put_receipt(receipt_key(params), answer.encode())
             if answer is None:
-                _insert(tx, params)
+                task = insert(tx, params)
                 known.add(params.id)
-                answer = params.id if params.after else None
+                answer = params.id if params.after or task.status.final else None
         else:
             fast.append(params)
             known.add(params.id)
@@ -61,7 +61,7 @@ def _give_to_pending_task(tx: Tx, params: InsertParams) -> str | None:
     # A task that was replayed has steps that belong to its own payload.
     if task is None or task.replayed:
         return None
-    tx.replace_payload(task, params.payload)
+    tx.replace_payload(task, params.payload, task.spec)
     run_at = postponed(params, task.created_at, task.run_at, tx.now)
     if run_at != task.run_at:
         task.run_at = run_at
@@ -71,7 +71,8 @@ def _give_to_pending_task(tx: Tx, params: InsertParams) -> str | None:
     return task.id
 
 
-def _insert(tx: Tx, params: InsertParams) -> None:
+def insert(tx: Tx, params: InsertParams) -> Record:
+    """Store a task that no other answers."""
     parents = tx.statuses(params.after)
     for parent in params.after:
         if parent not in parents:
@@ -96,14 +97,23 @@ def _insert(tx: Tx, params: InsertParams) -> None:
         order=params.order,
         order_skips_dead=params.order_skips_dead,
         debounce=params.debounce,
+        spawned_by=params.spawned_by,
+        labels=params.labels,
+        on_failure=params.on_failure,
     )
     tx.insert(task)
-    limits.add_user(tx, task, define=True)
+    limits.add_user(tx, task.limits, define=True)
     lines.join_debounce_line(tx, task)
-    if task.after:
-        edges.resolve(tx, task, edges.build(tx, task, parents))
+    links.add(tx, task)
+    labels.add(tx, task)
+    failed_parent = edges.build(tx, task, parents)
+    if task.spawned_by and (spawner := tx.find(task.spawned_by)) and spawner.cancels_spawned:
+        transitions.cancel(tx, task, Kind.CANCELLED, SPAWNER_CANCELLED + spawner.id.encode())
+    elif task.after:
+        edges.resolve(tx, task, failed_parent)
     else:
         transitions.schedule(tx, task)
+    return task
 
 
 def _insert_fast(tx: Tx, inserts: list[InsertParams]) -> None:

@@ -28,6 +28,7 @@ class Member(Struct, array_like=True, gc=False):
     size: int  # of its payload
     expires_at: int | None
     cost: float
+    permit_costs: dict[str, float] | None  # at the limits of the permit that it wants
 
 
 # It is not strict because a cost is stored as text.
@@ -55,7 +56,8 @@ class Group(Struct, eq=False, gc=False):
 
     def cost_at(self, limit: Limit) -> float:
         """What its head takes from this limit's bucket."""
-        return self.members[0].cost
+        head = self.members[0]
+        return head.permit_costs.get(limit.key, head.cost) if head.permit_costs else head.cost
 
 
 class Groups:

@@ -1,19 +1,28 @@
-"""Which row a task has in `members`, `timers` or `backlog`. `Tx.write_tasks` adds and removes these rows."""
+"""Which rows a task has in the tables that index tasks by place. `Tx.write_tasks` adds and removes them."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
-from dibs.core.records import Place, Record
+from dibs.core.records import Permit, Place, Record, Wait
 from dibs.stores.sqlite import wire
 
 # A table and a row of it. The row's first four values identify it: a key, the rank, the due time and the seq.
 IndexRow = tuple[str, tuple[Any, ...]]
 
 
-def limit_keys(task: Record) -> list[str]:
-    """The keys of the limits that the task needs in order to start, and holds while it runs."""
+def permit_keys(permits: Iterable[Permit]) -> list[str]:
+    return [rule.key for permit in permits for rule in permit.limits]
+
+
+def own_keys(task: Record) -> list[str]:
     return [rule.key for rule in task.limits] if task.limits else []
+
+
+def limit_keys(task: Record) -> list[str]:
+    """The keys of the limits that the task uses, once for each use. A running task holds a slot for each."""
+    return own_keys(task) + permit_keys((task.wanted,) if task.wanted else task.permits)
 
 
 def group_key(task: Record) -> str:
@@ -22,10 +31,17 @@ def group_key(task: Record) -> str:
 
 def index_row(task: Record) -> IndexRow | None:
     common = -task.priority, task.run_at, task.seq, len(task.payload)
+    costs = {rule.key: task.wanted.cost for rule in task.wanted.limits} if task.wanted else {}
     if task.place is Place.READY:
-        return "members", (group_key(task), *common, task.wake_at, repr(task.cost))
+        permit_costs = wire.as_json(costs) if costs else None
+        return "members", (group_key(task), *common, task.wake_at, repr(task.cost), permit_costs)
     if task.place is Place.TIMER and task.order is None:
         return "timers", (group_key(task), *common)
     if task.place is Place.BACKLOG:
-        return "backlog", (task.gate, *common, task.cost)
+        return "backlog", (task.gate, *common, costs.get(task.gate or "", task.cost))
     return None
+
+
+def channel_rows(seq: int, wait: Wait | None) -> list[tuple[str, int, int]]:
+    """A waiting task's rows in `channel_waiters`."""
+    return [(channel, position, seq) for channel, position in wait.channels.items()] if wait else []

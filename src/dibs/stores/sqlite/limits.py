@@ -11,7 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from dibs.core import token_bucket
-from dibs.core.records import ASKED_LATELY, LimitState, Record, Rule
+from dibs.core.records import ASKED_LATELY, LimitState, Rule
 from dibs.stores.sqlite import turns, wire
 from dibs.stores.sqlite.tx import Tx
 
@@ -78,9 +78,9 @@ def write(tx: Tx) -> None:
     tx.limits.clear()
 
 
-def add_user(tx: Tx, task: Record, *, define: bool) -> None:
-    """Count the task as a user of its limits. Without `define`, its rules apply only where there are none."""
-    for rule in task.limits or ():
+def add_user(tx: Tx, rules: Sequence[Rule] | None, *, define: bool) -> None:
+    """Count a user of each of these limits. Without `define`, the rules apply only where there are none."""
+    for rule in rules or ():
         limit = get(tx, rule.key)
         state, before = limit.state, limit.state.rule
         if define or (state.declared or before) == Rule(rule.key):

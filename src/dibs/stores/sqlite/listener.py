@@ -33,6 +33,9 @@ class Listener:
         self._notified = True
         self._wake.set()
 
+    def poll_now(self) -> None:
+        self._wake.set()
+
     def wait(self, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
         while (left := deadline - (now := time.monotonic())) > 0:

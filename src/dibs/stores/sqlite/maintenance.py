@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dibs.core.records import BATCH_SIZE, DAY, EXCHANGE_BYTES, EXPIRED, Kind, Place, Record, Verdict
 from dibs.stores.batching import fitting
-from dibs.stores.sqlite import limits, settle, timers, transitions
+from dibs.stores.sqlite import limits, settle, timers, transitions, waits
 from dibs.stores.sqlite.tx import Tx
 
 _KEEP_SUBSCRIPTION = DAY
@@ -12,7 +12,7 @@ _KEEP_SUBSCRIPTION = DAY
 _EXPIRING = (Place.READY, Place.BACKLOG, Place.BEHIND, Place.PARKED)
 # The columns of `next_wakes`. Those in `_SWEPT` are deleted along with other work, and wake no worker.
 _SWEPT = ("receipts", "key_values", "subscriptions")
-_WAKES = ("leased", "cancelled_leases", "timer", "blocked", *_EXPIRING, "limits", "final", *_SWEPT)
+_WAKES = ("leased", "cancelled_leases", "timer", "blocked", *_EXPIRING, "limits", "logs", "final", *_SWEPT)
 
 
 def next_at(tx: Tx, *, with_reviews: bool) -> int | None:
@@ -61,6 +61,8 @@ def run(tx: Tx) -> None:
     expired += [task for task in run_out if task.wake_at is not None and task.wake_at <= tx.now]
     for task in expired:
         transitions.cancel(tx, task, Kind.EXPIRED, EXPIRED)
+    if "logs" in due:
+        waits.maintain_logs(tx)
     transitions.advance_lines(tx)
     if "limits" in due:
         limits.delete_idle(tx, tx.column("limits_to_delete", tx.now, BATCH_SIZE))

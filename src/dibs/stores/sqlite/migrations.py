@@ -125,6 +125,25 @@ def _move_edges(schema: Schema, position: int) -> int | None:
     return None
 
 
+def _move_steps(schema: Schema, position: int) -> int | None:
+    """Revision 1 names a step's task by its id, and sorts steps by their times."""
+    batch = schema.run(
+        "SELECT length(aliases) + length(value), rowid FROM $old_steps ORDER BY rowid LIMIT ?", EXCHANGE_ROWS
+    )
+    if not batch:
+        schema.run("DROP TABLE $old_steps")
+        return None
+    last = batch[fitting((size for size, _ in batch), EXCHANGE_BYTES) - 1][1]
+    schema.run(
+        "INSERT INTO $steps (task, name, position, at, info, aliases, value) "
+        "SELECT t.seq, s.name, s.at, s.at, x'', s.aliases, s.value "
+        "FROM $old_steps s CROSS JOIN $tasks t ON t.id = s.task WHERE s.rowid <= ?",
+        last,
+    )
+    schema.run("DELETE FROM $old_steps WHERE rowid <= ?", last)
+    return 0
+
+
 def _group_tasks(schema: Schema, position: int) -> int | None:
     """Index the timers and the ready tasks. Those that revision 1 kept behind a limit become ready too."""
     batch = schema.run(
@@ -154,7 +173,7 @@ def _group_tasks(schema: Schema, position: int) -> int | None:
         if place == "timer":
             timers.append((key, *common))
         else:
-            members.append((key, *common, wake_at, repr(cost)))
+            members.append((key, *common, wake_at, repr(cost), None))
             groups[key] = key, 0, queue, name
     schema.many("add_to_timers", timers)
     schema.many("add_to_members", members)
@@ -170,6 +189,7 @@ MIGRATIONS = [
             Step("renaming tables", lambda schema, _: schema.run_script("to_revision_2")),
             Step("moving counts", _move_counts),
             Step("moving edges", _move_edges),
+            Step("ordering steps", _move_steps),
             Step("grouping tasks", _group_tasks),
         ],
     ),

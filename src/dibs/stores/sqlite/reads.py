@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from operator import attrgetter
 from typing import TypeVar
 
 from dibs.core.records import Detail, Edge, Entry, Lane, Place, Query, QueueCounts, Record, Status, Step
+from dibs.errors import Unsupported
+from dibs.stores.batching import fitting
 from dibs.stores.contract import BACKLOG_HEADS, BACKLOG_WINDOW, PAGE_BYTES, PAGE_ROWS
-from dibs.stores.sqlite import insert_buffer, limits, lines, wire
+from dibs.stores.sqlite import insert_buffer, labels, limits, lines, wire
 from dibs.stores.sqlite.indexes import group_key, limit_keys
 from dibs.stores.sqlite.tx import Tx
 
@@ -60,10 +61,13 @@ def answers(tx: Tx, ids: list[str | None], newest: int, room: int) -> list[Recor
     return found
 
 
-def steps(tx: Tx, task_id: str, start: str = "") -> tuple[list[Step], str | None]:
-    count, rest = _cut(tx.all("step_sizes", task_id, start, PAGE_ROWS + 1))
-    found = map(wire.to_step, tx.all("steps", task_id, start, count) if count else ())
-    return sorted(found, key=attrgetter("at", "name")), rest
+def steps(tx: Tx, task_id: str, start: str = "", limit: int = PAGE_ROWS) -> tuple[list[Step], str | None]:
+    position, _, name = start.partition(":")
+    after, limit = (int(position) if start else -_NO_BOUND, name), min(limit, PAGE_ROWS)
+    sizes = tx.column("step_sizes", task_id, *after, limit + 1)
+    count = fitting(sizes[:limit], PAGE_BYTES)
+    found = [wire.to_step(row) for row in (tx.all("steps", task_id, *after, count) if count else ())]
+    return found, found[-1].cursor if 0 < count < len(sizes) else None
 
 
 def history(tx: Tx, task_id: str, start: str = "") -> tuple[list[Entry], str | None]:
@@ -86,7 +90,13 @@ def find(tx: Tx, query: Query) -> list[Record]:
         for task in insert_buffer.tasks(tx)
         if task.status in wanted and task.seq < before and _matches(query, task.queue, task.name)
     ]
-    if query.status is None and query.queue is None and query.name is None:
+    unfiltered = query.status is None and query.queue is None and query.name is None
+    if query.label is not None:
+        if not unfiltered:
+            raise Unsupported("a label cannot be combined with a status, a queue or a name")
+        # No task in the insert buffer has a label.
+        found, seqs = [], labels.newest(tx, query.label, before, query.limit)
+    elif unfiltered:
         seqs = tx.column("newest", before, query.limit)
     else:
         seqs = []

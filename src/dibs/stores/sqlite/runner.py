@@ -27,6 +27,7 @@ T = TypeVar("T")
 class _ThreadState(threading.local):
     # Set while this thread is inside `ctx.atomic`. Its calls on the store then join that transaction.
     handler: HandlerTransaction | None = None
+    has_news_for_readers = False  # They are told once this thread's write has committed.
 
 
 class Runner:
@@ -36,7 +37,7 @@ class Runner:
         self._prefix = namespace_prefix = prefix(settings.namespace)
         self._sql = scripts.statements(self._prefix)
         self._thread = _ThreadState()
-        self.listeners = Listeners()
+        self.listeners, self.readers = Listeners(), Listeners()
         self.database = Database(
             address.parse(settings.url), check=lambda connection: Schema(connection, namespace_prefix).state()
         )
@@ -57,9 +58,11 @@ class Runner:
         if handler := self._thread.handler:
             with self._translating(), handler.use():
                 return transactions.in_savepoint(handler.connection, apply)
-        return self._migrating(
+        result = self._migrating(
             lambda: self.database.write(apply, self._deadline(timeout)), self.migrate, timeout
         )
+        self._tell_readers()
+        return result
 
     def write_on(self, connection: Any, action: Callable[[Tx], T]) -> T:
         """Write on the application's connection. Any migration runs on it too, so it cannot deadlock."""
@@ -120,6 +123,7 @@ class Runner:
             self._thread.handler = None
             with self._translating():
                 handler.end()
+            self._tell_readers()
 
     def migrate(self) -> MigrationProgress:
         self._refuse_in_atomic("migrating the store")
@@ -149,11 +153,19 @@ class Runner:
         insert_buffer.flush(tx)
         result = action(tx)
         transitions.write_all(tx)
+        self._thread.has_news_for_readers |= tx.notify_readers
         # This comes before the commit, but an exchange that it wakes has to wait for the write lock anyway.
         if tx.notify:
             for listener in self.listeners.live():
                 listener.notify(tx.notifications + 1)
         return result
+
+    def _tell_readers(self) -> None:
+        """A reader does not wait for the write lock, so it must not be woken before the commit."""
+        if self._thread.has_news_for_readers:
+            self._thread.has_news_for_readers = False
+            for listener in self.readers.live():
+                listener.poll_now()
 
     def _migrating(
         self, call: Callable[[], T], step: Callable[[], MigrationProgress], timeout: float | None = None

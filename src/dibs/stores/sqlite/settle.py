@@ -23,15 +23,16 @@ from dibs.core.records import (
     Status,
     Verdict,
 )
-from dibs.stores.sqlite import edges, limits, lines, transitions, wire
-from dibs.stores.sqlite.indexes import limit_keys
+from dibs.stores.sqlite import edges, hooks, limits, lines, permits, transitions, waits, wire
+from dibs.stores.sqlite.indexes import own_keys, permit_keys
 from dibs.stores.sqlite.tx import Tx
 
 
 class _Holdings(Struct, array_like=True, gc=False):
     """What a running task has to give up when it completes."""
 
-    limits: str | None  # the column
+    limits: str | None  # These two are the columns, as JSON.
+    permits: str | None
     order: str | None
     order_position: int | None
     debounce: str | None
@@ -101,6 +102,7 @@ def _complete(tx: Tx, tasks: list[_Running], outcomes: Sequence[Outcome]) -> Non
     changed = tx.run("complete_tasks", tx.now, KEEP_COMPLETED, results, wire.as_json(spans))
     tx.check_changed("complete_tasks", chosen=len(tasks), changed=changed)
     tx.forget()
+    tx.notify_readers = True
     _count_completions(tx, tasks)
     _give_up_holdings(tx, tasks)
     if tx.all("any_edges"):
@@ -124,6 +126,8 @@ def _give_up_holdings(tx: Tx, tasks: list[_Running]) -> None:
         if not (held := task.holdings):
             continue
         keys += wire.rule_keys(held.limits)
+        if held.permits:
+            keys += permit_keys(wire.to_permits(held.permits))
         if held.order is not None and held.order_position is not None:
             lines.leave(tx, [(lines.order_line(held.order), held.order_position, task.seq)])
         if held.debounce is not None and held.debounce_position is not None:
@@ -156,17 +160,20 @@ def _is_repeat(tx: Tx, outcome: Outcome) -> bool:
 
 def _apply(tx: Tx, task: Record, outcome: Outcome) -> None:
     """End the attempt in any way but by completion."""
-    held = limit_keys(task)
-    if outcome.kind in (Kind.FAILED, Kind.SUSPENDED, Kind.CRASHED):
+    slots, for_steps, task.permits = own_keys(task), permit_keys(task.permits), ()
+    if outcome.kind in (Kind.FAILED, Kind.SUSPENDED, Kind.CONTINUED, Kind.CRASHED):
         task.suspect = outcome.kind is Kind.CRASHED
     tx.add_event(task, outcome.kind, outcome.data)
     _end_unfinished(tx, task, outcome)
-    limits.free_slots(tx, held)
+    limits.free_slots(tx, slots)
+    permits.give_up(tx, for_steps)
 
 
 def _end_unfinished(tx: Tx, task: Record, outcome: Outcome) -> None:
     task.token = None
-    if outcome.kind in REFUNDED:
+    if outcome.kind is Kind.CONTINUED:
+        _start_afresh(tx, task, outcome)
+    elif outcome.kind in REFUNDED:
         task.attempts -= 1
     else:
         task.error = outcome.data
@@ -176,29 +183,42 @@ def _end_unfinished(tx: Tx, task: Record, outcome: Outcome) -> None:
             task.started_at = task.worker = None
     if outcome.limits is not None and task.limits is None:
         task.limits = outcome.limits
-        limits.add_user(tx, task, define=True)
+        limits.add_user(tx, task.limits, define=True)
     if outcome.hold:
         limits.hold(tx, outcome.hold, tx.now + (outcome.delay or 0))
-    tx.many("delete_step", [(task.id, name) for name in outcome.forget])
+    tx.many("delete_step", [(task.seq, name) for name in outcome.forget])
     task.awaits = outcome.awaits
     later = None if outcome.delay is None else tx.now + outcome.delay
 
     if outcome.status is Status.DEAD_LETTER:
         task.stopped_by = outcome.stopped_by
         transitions.finish(tx, task, Status.DEAD_LETTER)
+        hooks.enqueue_for(tx, task)
         # The task whose failure stopped this one may have been replayed while this outcome was on its way.
         if task.stopped_by and edges.state_of(tx, task.stopped_by) in (edges.OPEN, edges.OK):
             edges.revive(tx, task)
     elif outcome.status is not Status.WAITING:
-        task.status = outcome.status
+        task.status, task.wanted = outcome.status, outcome.wanted
+        limits.add_user(tx, task.wanted.limits if task.wanted else None, define=True)
         # It has run, so a due time in the future only means that the clock has stepped back.
         task.run_at = min(task.run_at, tx.now) if later is None else later
         if task.status is Status.RETRY_SCHEDULED:
             tx.tally(task, "retried")
         transitions.schedule(tx, task)
+    elif outcome.wait:
+        waits.suspend(tx, task, outcome.wait, later)
     elif not edges.awaits_signal(task):
-        edges.resolve(tx, task, None)
+        edges.resolve(tx, task, None, later)
     elif tx.step(task.id, task.awaits or ""):
         transitions.unblock(tx, task)
     else:
         transitions.block(tx, task, later)
+
+
+def _start_afresh(tx: Tx, task: Record, outcome: Outcome) -> None:
+    task.attempts, task.error = 0, None
+    payload = task.payload if outcome.payload is None else outcome.payload
+    tx.replace_payload(task, payload, task.spec if outcome.spec is None else outcome.spec)
+    tx.run("delete_steps_but_signals", task.seq)
+    if gathered := tx.column("gathered", task.seq):
+        edges.unwatch(tx, task, gathered)

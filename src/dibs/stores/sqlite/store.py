@@ -29,9 +29,22 @@ from dibs.core.records import (
     Verdict,
 )
 from dibs.core.rotation import fair_hash
-from dibs.stores.contract import PAGE_BYTES, Settings, Work, read_answers
+from dibs.core.writes import LogId, LogPage, LogQuery, NewMessage, WriteBatch, Written
+from dibs.stores.contract import PAGE_BYTES, PAGE_ROWS, Settings, StepWrite, Work, read_answers
 from dibs.stores.migrations import MigrationProgress
-from dibs.stores.sqlite import attempts, changes, doctor, insert_buffer, limits, reads, transfer
+from dibs.stores.sqlite import (
+    changes,
+    doctor,
+    edges,
+    insert_buffer,
+    limits,
+    links,
+    logs,
+    reads,
+    transfer,
+    waits,
+    writes,
+)
 from dibs.stores.sqlite.enqueue import enqueue
 from dibs.stores.sqlite.exchange import exchange
 from dibs.stores.sqlite.listener import Listener
@@ -81,8 +94,8 @@ class SQLiteStore:
     def change(self, change: Change) -> list[Verdict]:
         return self._write(lambda tx: changes.change(tx, change))
 
-    def signal(self, task_id: str, name: str, value: bytes) -> Verdict:
-        return self._write(lambda tx: changes.signal(tx, task_id, name, value))
+    def signal(self, task_id: str, name: str, value: bytes, request: str | None = None) -> Verdict:
+        return self._write(lambda tx: changes.signal(tx, task_id, name, value, request))
 
     def pause(self, queue: str, name: str, paused: bool) -> None:
         def write(tx: Tx) -> None:
@@ -112,42 +125,58 @@ class SQLiteStore:
 
         self._write(write)
 
-    def log(self, task_id: str, token: str | None, request: str, data: bytes) -> Verdict:
-        return self._write(lambda tx: attempts.log(tx, task_id, token, request, data))
+    def write(self, batch: WriteBatch) -> tuple[int, list[Written]]:
+        return self._write(lambda tx: (tx.now, writes.write(tx, batch)))
 
-    def progress(self, task_id: str, token: str, data: bytes) -> Verdict:
-        return self._write(lambda tx: attempts.progress(tx, task_id, token, data))
+    def publish(self, messages: Sequence[NewMessage], connection: Any = None) -> None:
+        if connection is None:
+            self._write(lambda tx: waits.publish(tx, messages))
+        else:
+            self._runner.write_on(connection, lambda tx: waits.publish(tx, messages))
 
-    def steps(self, task_id: str, start: str = "") -> tuple[int, list[Step], str | None]:
-        return self._read(lambda tx: (tx.now, *reads.steps(tx, task_id, start)))
+    def read_logs(self, queries: Sequence[LogQuery]) -> tuple[int, list[LogPage]]:
+        return self._read(lambda tx: (tx.now, logs.read(tx, queries)))
+
+    def logs(self, after: LogId | None, limit: int) -> list[LogId]:
+        start = after or LogId("", "")
+        return self._read(
+            lambda tx: [LogId(*row) for row in tx.all("log_ids", start.task_id, start.name, limit)]
+        )
+
+    def load_log(self, page: LogPage) -> None:
+        self._write(lambda tx: waits.load_log(tx, page))
+
+    def spawned(self, parents: Sequence[str], after: str = "") -> list[tuple[str, str]]:
+        return self._read(lambda tx: links.spawned(tx, parents, after))
+
+    def steps(
+        self, task_id: str, start: str = "", limit: int = PAGE_ROWS
+    ) -> tuple[int, list[Step], str | None]:
+        return self._read(lambda tx: (tx.now, *reads.steps(tx, task_id, start, limit)))
 
     def history(self, task_id: str, start: str = "") -> tuple[list[Entry], str | None]:
         return self._read(lambda tx: reads.history(tx, task_id, start))
 
-    def save_step(
-        self, task_id: str, token: str, name: str, value: bytes, inserts: Sequence[InsertParams] = ()
-    ) -> tuple[Verdict, Step | None]:
-        return self._write(lambda tx: attempts.save_step(tx, task_id, token, name, value, inserts))
+    def save_step(self, step: StepWrite) -> tuple[Verdict, Step | None]:
+        return self._write(lambda tx: writes.save_step(tx, step))
 
     def atomic(
         self, task_id: str, token: str, name: str, work: Work, budget: float
     ) -> tuple[Verdict, Step | None]:
         with self._runner.handler_transaction(budget) as transaction:
             # Nobody can take the task while this holds the write lock, so a stale claim need not run at all.
-            verdict, step = self._write(
-                lambda tx: (attempts.check(tx, task_id, token), tx.step(task_id, name))
-            )
+            verdict, step = self._write(lambda tx: writes.check_step(tx, task_id, token, name))
             if verdict is not Verdict.OK or step:
                 transaction.commit = True  # A refusal is counted in the tallies.
-                return verdict, step if verdict is Verdict.OK else None
-            value, inserts = work(transaction.guarded)
+                return verdict, step
+            made = work(transaction.guarded)
             transaction.stop_timer()
-            verdict, step = self.save_step(task_id, token, name, value, inserts)
+            verdict, step = self.save_step(made)
             transaction.commit = verdict is Verdict.OK
             return verdict, step
 
     def watch(self, task_id: str, token: str, parents: Sequence[str]) -> tuple[Verdict, str | None]:
-        return self._write(lambda tx: attempts.watch(tx, task_id, token, parents))
+        return self._write(lambda tx: edges.watch(tx, task_id, token, parents))
 
     def statuses(self, ids: Sequence[str]) -> list[Status | None]:
         return self._read(lambda tx: reads.statuses(tx, ids))
@@ -200,7 +229,11 @@ class SQLiteStore:
     ) -> list[Verdict]:
         return self._write(lambda tx: transfer.load(tx, bundles, limit_states, fence))
 
-    def listen(self) -> Listener:
+    def listen(self, readers: bool = False) -> Listener:
+        if readers:
+            listener = Listener(lambda: self._read(lambda tx: tx.reader_notifications))
+            self._runner.readers.add(listener)
+            return listener
         listener = Listener((lambda: self._read(lambda tx: tx.notifications)) if self._db.path else None)
         self._runner.listeners.add(listener)
         return listener

@@ -8,7 +8,18 @@ from msgspec.structs import replace
 
 from dibs.core.records import BATCH_SIZE, Bundle, LimitState, Place, Record, Status, Verdict
 from dibs.stores.contract import ROW_OVERHEAD
-from dibs.stores.sqlite import edges, insert_buffer, limits, lines, reads, transitions, wire
+from dibs.stores.sqlite import (
+    edges,
+    insert_buffer,
+    labels,
+    limits,
+    lines,
+    links,
+    reads,
+    transitions,
+    waits,
+    wire,
+)
 from dibs.stores.sqlite.indexes import limit_keys
 from dibs.stores.sqlite.tx import Tx
 
@@ -28,12 +39,15 @@ def dump(tx: Tx, after: int, limit: int) -> list[Bundle]:
 def _bundle(tx: Tx, task: Record) -> Bundle:
     entries, more_entries = reads.history(tx, task.id)
     steps, more_steps = reads.steps(tx, task.id)
-    return Bundle(task, entries, steps, tx.column("gathered", task.seq), more_entries, more_steps)
+    gathered = tx.column("gathered", task.seq)
+    return Bundle(task, entries, steps, gathered, more_entries, more_steps, links.ancestors(tx, task))
 
 
 def _size(bundle: Bundle) -> int:
     values = [*(entry.data or b"" for entry in bundle.entries), *(step.value for step in bundle.steps)]
-    ids = sum(map(len, bundle.gathered)) + ROW_OVERHEAD * sum(len(step.aliases) for step in bundle.steps)
+    ids = sum(map(len, bundle.gathered + bundle.ancestors)) + ROW_OVERHEAD * sum(
+        len(step.aliases) for step in bundle.steps
+    )
     return wire.size(bundle.record) + sum(ROW_OVERHEAD + len(value) for value in values) + ids
 
 
@@ -62,9 +76,13 @@ def _load(tx: Tx, bundle: Bundle) -> Verdict:
     for entry in bundle.entries:
         tx.add_entry(task.id, entry)
     for step in bundle.steps:
-        tx.add_step(task.id, step)
+        tx.add_step(task, replace(step, position=step.position or step.at))
+    links.load(tx, task, bundle.ancestors)
+    labels.add(tx, task)
     if unfinished:
-        limits.add_user(tx, task, define=False)
+        limits.add_user(tx, task.limits, define=False)
+        for permit in (task.wanted,) if task.wanted else task.permits:
+            limits.add_user(tx, permit.limits, define=False)
     failed_parent = None
     if task.status is not Status.COMPLETED:
         failed_parent = edges.build(tx, task, tx.statuses([*task.after, *bundle.gathered]), bundle.gathered)
@@ -73,8 +91,10 @@ def _load(tx: Tx, bundle: Bundle) -> Verdict:
         tx.notify = True
     elif task.status in (Status.QUEUED, Status.RETRY_SCHEDULED):
         transitions.schedule(tx, task)
+    elif task.wait:
+        waits.suspend(tx, task, task.wait, task.wake_at)
     elif task.status is Status.WAITING and not edges.awaits_signal(task):
-        edges.resolve(tx, task, failed_parent)
+        edges.resolve(tx, task, failed_parent, task.wake_at)
     elif task.status is Status.RUNNING:
         limits.occupy_slots(tx, limit_keys(task))
     tx.run("mark", wire.as_json([task.id]))

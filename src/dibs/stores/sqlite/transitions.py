@@ -15,7 +15,7 @@ from dibs.core.records import (
     Verdict,
 )
 from dibs.stores.contract import ROW_BYTES, ROW_OVERHEAD
-from dibs.stores.sqlite import groups, limits, lines, wire
+from dibs.stores.sqlite import groups, labels, limits, lines, links, wire
 from dibs.stores.sqlite.indexes import limit_keys
 from dibs.stores.sqlite.tx import Tx
 
@@ -74,7 +74,7 @@ def block(tx: Tx, task: Record, until: int | None = None) -> None:
 
 
 def unblock(tx: Tx, task: Record) -> None:
-    task.status, task.awaits = Status.QUEUED, None
+    task.status, task.awaits, task.wait = Status.QUEUED, None, None
     task.run_at = max(task.run_at, tx.now)
     schedule(tx, task)
 
@@ -82,7 +82,10 @@ def unblock(tx: Tx, task: Record) -> None:
 def finish(tx: Tx, task: Record, status: Status) -> None:
     """End the task without a result. If it was running, the caller must free its limits' slots."""
     task.status, task.place, task.finished_at = status, Place.FINAL, tx.now
-    task.gate = task.awaits = task.token = None
+    limits.remove_users(tx, limit_keys(task))
+    task.gate = task.awaits = task.wait = task.wanted = task.token = None
+    task.permits = ()
+    tx.notify_readers = True
     lines.leave_debounce_line(tx, task)
     if status is not Status.DEAD_LETTER or task.order_skips_dead:
         lines.leave_order_line(tx, task)
@@ -93,7 +96,6 @@ def finish(tx: Tx, task: Record, status: Status) -> None:
         tx.tally(task, "dead_letter")
     tx.save(task)
     tx.run("mark", wire.as_json([task.id]))
-    limits.remove_users(tx, limit_keys(task))
 
 
 def cancel(tx: Tx, task: Record, kind: Kind, error: bytes | None) -> None:
@@ -121,7 +123,10 @@ def end_cancelled_lease(tx: Tx, task_id: str) -> None:
 
 def size_in_rows(tx: Tx, task: Record) -> int:
     """The size of the task with its steps and history, in rows."""
-    return int(wire.size(task) + tx.value("steps_and_entries_size", task.id, ROW_OVERHEAD)) // ROW_BYTES
+    return (
+        int(wire.size(task) + tx.value("steps_and_entries_size", task.id, ROW_OVERHEAD, task.seq))
+        // ROW_BYTES
+    )
 
 
 def delete(tx: Tx, task: Record) -> tuple[Verdict, int]:
@@ -138,10 +143,17 @@ def delete(tx: Tx, task: Record) -> tuple[Verdict, int]:
     for token, kind in tx.all("recent_endings", task.id, since):
         tx.put_receipt(f"ended:{task.id}:{token}", kind.encode())
     tx.run("delete_entries", task.id)
-    tx.run("delete_steps", task.id)
+    delete_steps_and_logs(tx, task)
+    labels.remove(tx, task)
     lines.leave_order_line(tx, task)
     tx.delete(task)
+    links.prune(tx, task.id)
     return Verdict.OK, work + tx.run("delete_edges", wire.as_json([task.seq]))
+
+
+def delete_steps_and_logs(tx: Tx, task: Record) -> None:
+    tx.run("delete_steps", task.seq)
+    tx.run("drop_logs", tx.now, task.id)
 
 
 def postpone_deletion(tx: Tx, task: Record) -> None:

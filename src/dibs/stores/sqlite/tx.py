@@ -15,10 +15,21 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from dibs.core.records import MAX_ENTRIES, RESEND_WINDOW, Entry, Kind, Place, Record, Status, Step, Verdict
+from dibs.core.records import (
+    MAX_ENTRIES,
+    RESEND_WINDOW,
+    Entry,
+    Kind,
+    Place,
+    Record,
+    Status,
+    Step,
+    Verdict,
+    Wait,
+)
 from dibs.stores import migrations
 from dibs.stores.sqlite import errors, wire
-from dibs.stores.sqlite.indexes import IndexRow, index_row
+from dibs.stores.sqlite.indexes import IndexRow, channel_rows, index_row
 
 if TYPE_CHECKING:
     from dibs.stores.sqlite.limits import Limit
@@ -26,7 +37,7 @@ if TYPE_CHECKING:
 
 _WRITES = (
     *("save_task", "insert_task", "remove_from_members", "remove_from_timers", "remove_from_backlog"),
-    *("add_to_members", "add_to_timers", "add_to_backlog"),
+    *("add_to_members", "add_to_timers", "add_to_backlog", "remove_channel_waiter", "add_channel_waiter"),
 )
 _read_statuses = msgspec.json.Decoder(dict[str, Status]).decode
 
@@ -63,7 +74,8 @@ class Tx:
         # One object for each task, so that a rule which calls another never saves a stale copy.
         self._by_id: dict[str, Record] = {}
         self._by_seq: dict[int, Record] = {}
-        self._stored: dict[int, tuple[Status, Place, IndexRow | None]] = {}  # as the tables have each of them
+        # How the counts and the other tables have each of them.
+        self._stored: dict[int, tuple[Status, Place, IndexRow | None, Wait | None]] = {}
         self._unwritten: dict[int, Record] = {}
         try:
             oldest_client, revision, buffered, *self._meta = self.one("meta")
@@ -81,6 +93,8 @@ class Tx:
         # Each buffered task counts as a notification. The sum is saved when the buffer is flushed.
         self.notifications: int = self._meta[2] + buffered
         self.cancels: int = self._meta[3]
+        self.reader_notifications: int = self._meta[4]
+        self.notify_readers = False  # whether it has made a task final or appended to a log
         self.notify = False  # whether listeners should hear of this transaction
         # What to add to the counters of each lane.
         self.counts: defaultdict[tuple[str, str], dict[str, int]] = defaultdict(partial(defaultdict, int))
@@ -176,7 +190,7 @@ class Tx:
     def _remember(self, row: tuple[Any, ...]) -> Record:
         task = wire.to_record(row)
         self._by_id[task.id] = self._by_seq[task.seq] = task
-        self._stored[task.seq] = task.status, task.place, index_row(task)
+        self._stored[task.seq] = task.status, task.place, index_row(task), task.wait
         return task
 
     def forget(self) -> None:
@@ -196,10 +210,10 @@ class Tx:
     def save(self, task: Record) -> None:
         self._unwritten[task.seq] = task
 
-    def replace_payload(self, task: Record, payload: bytes) -> None:
-        task.payload = payload
+    def replace_payload(self, task: Record, payload: bytes, spec: bytes) -> None:
+        task.payload, task.spec = payload, spec
         if task.seq in self._stored:
-            self._fetch(self._sql["replace_payload"], payload, task.seq)
+            self._fetch(self._sql["replace_payload"], payload, spec, task.seq)
         self.save(task)
 
     def delete(self, task: Record) -> None:
@@ -214,15 +228,18 @@ class Tx:
         # The statements run in this order, so that an old row is gone before the same key is added again.
         batches: dict[str, list[Sequence[object]]] = {name: [] for name in _WRITES} if tasks else {}
         for seq, task in tasks.items():
-            old_row, new_row = None, index_row(task)
+            old_row, old_wait, new_row = None, None, index_row(task)
             if stored := self._stored.get(seq):
-                status, place, old_row = stored
+                status, place, old_row, old_wait = stored
                 self._count(task, status, place, -1)
                 batches["save_task"].append(wire.changed_columns(task))
             else:
                 batches["insert_task"].append(wire.to_row(task))
             self._count(task, task.status, task.place, 1)
-            self._stored[seq] = task.status, task.place, new_row
+            self._stored[seq] = task.status, task.place, new_row, task.wait
+            if old_wait != task.wait:
+                batches["remove_channel_waiter"] += channel_rows(seq, old_wait)
+                batches["add_channel_waiter"] += channel_rows(seq, task.wait)
             if old_row and old_row != new_row:
                 table, row = old_row
                 batches[f"remove_from_{table}"].append(row[:4])
@@ -283,8 +300,17 @@ class Tx:
         row = self.one("step", task_id, name)
         return wire.to_step(row) if row else None
 
-    def add_step(self, task_id: str, step: Step) -> None:
-        self.run("add_step", task_id, step.name, step.value, step.at, wire.pack(step.aliases))
+    def add_step(self, task: Record, step: Step) -> None:
+        self.run(
+            "add_step",
+            task.seq,
+            step.name,
+            step.position,
+            step.at,
+            step.info,
+            wire.pack(step.aliases),
+            step.value,
+        )
 
     def receipt(self, key: str) -> bytes | None:
         value: bytes | None = self.value("receipt", key)
@@ -311,5 +337,6 @@ class Tx:
             sums = ", ".join([f"{counter} = {counter} + ?" for counter in counters])
             self._cursor.executemany(self._sql["count"].replace("queued = queued + ?", sums), batch)
         meta = [self.seq, self.fence, self.notifications + self.notify, self.cancels]
+        meta.append(self.reader_notifications + self.notify_readers)
         if meta != self._meta:
             self.run("save_meta", *meta)

@@ -11,13 +11,16 @@ from dibs.core.records import (
     DEFAULT_MAX_ATTEMPTS,
     RUN_BUCKETS,
     Entry,
+    Hook,
     Job,
     Kind,
+    Permit,
     Place,
     Record,
     Rule,
     Status,
     Step,
+    Wait,
 )
 
 _STATUS = {status.value: status for status in Status}
@@ -27,7 +30,16 @@ _read_json = msgspec.json.Decoder().decode
 _read_ids = msgspec.json.Decoder(tuple[str, ...]).decode
 _read_rules = msgspec.json.Decoder(tuple[Rule, ...]).decode
 
+# The fields of a record that are stored as JSON, or as NULL if they are empty. Each has its decoder.
+_JSON_FIELDS = {
+    "labels": _read_ids,
+    "on_failure": msgspec.json.Decoder(Hook).decode,
+    "wait": msgspec.json.Decoder(Wait).decode,
+    "wanted": msgspec.json.Decoder(Permit).decode,
+    "permits": msgspec.json.Decoder(tuple[Permit, ...]).decode,
+}
 
+to_permits = msgspec.json.Decoder(tuple[Permit, ...]).decode
 to_rule = msgspec.json.Decoder(Rule).decode
 split_group_key = msgspec.json.Decoder(tuple[int, str, str, list[str]]).decode
 
@@ -77,6 +89,11 @@ def to_record(row: tuple[Any, ...]) -> Record:
     record.order_skips_dead = bool(record.order_skips_dead)
     record.suspect = bool(record.suspect)
     record.replayed = bool(record.replayed)
+    record.cancels_spawned = bool(record.cancels_spawned)
+    record.labels = record.permits = ()
+    for field, decode in _JSON_FIELDS.items():
+        if column := row[_AT[field]]:
+            setattr(record, field, decode(column))
     record.payload = blob(record.payload)
     record.spec = blob(record.spec)
     return record
@@ -95,7 +112,7 @@ def from_buffer(row: tuple[Any, ...]) -> Record:
     )
 
 
-def to_job(task: Record) -> Job:
+def to_job(task: Record, *, has_steps: bool) -> Job:
     """The job of a task that is running."""
     return Job(
         id=task.id,
@@ -111,6 +128,7 @@ def to_job(task: Record) -> Job:
         suspect=task.suspect,
         has_no_limits=task.limits is None,
         cost=task.cost,
+        has_steps=has_steps,
         fair=task.fair,
         order=task.order,
         debounce=task.debounce,
@@ -138,7 +156,13 @@ def to_row(record: Record) -> list[Any]:
     row = list(astuple(record))
     row[_AT["after"]] = pack(record.after) if record.after else None
     row[_AT["limits"]] = rules_column(record.limits)
+    for field in _JSON_FIELDS:
+        row[_AT[field]] = _json_column(row[_AT[field]])
     return row
+
+
+def _json_column(value: object) -> str | None:
+    return as_json(value) if value else None
 
 
 def changed_columns(task: Record) -> tuple[Any, ...]:
@@ -147,7 +171,9 @@ def changed_columns(task: Record) -> tuple[Any, ...]:
         *(task.status, task.place, task.run_at, task.wake_at, task.started_at, task.finished_at),
         *(task.attempts, task.claims, task.worker, task.token, task.open_edges, task.failed_edges),
         *(task.awaits, task.stopped_by, rules_column(task.limits), task.gate, task.suspect, task.replayed),
-        *(task.progress, task.error, task.result, task.order_position, task.debounce_position, task.seq),
+        *(task.progress, task.error, task.result, task.order_position, task.debounce_position),
+        *(task.cancels_spawned, _json_column(task.wait), _json_column(task.wanted)),
+        *(_json_column(task.permits), task.seq),
     )
 
 
@@ -156,4 +182,4 @@ def to_entry(row: tuple[Any, ...]) -> Entry:
 
 
 def to_step(row: tuple[Any, ...]) -> Step:
-    return Step(row[0], row[1], row[2], msgspec.json.decode(row[3]))
+    return Step(row[0], row[1], row[2], msgspec.json.decode(row[3]), row[4], row[5])

@@ -53,3 +53,11 @@ SELECT parent FROM $marked_parents WHERE position >= 0 ORDER BY position LIMIT 0
 
 -- name: unmark
 DELETE FROM $marked_parents WHERE parent IN (SELECT value FROM json_each(?))
+
+-- name: has_any_edge_closed
+-- Whether any of the listed parents has no open edge to the task.
+SELECT 1 FROM json_each(?2) j
+WHERE NOT EXISTS (SELECT 1 FROM $edges WHERE child = ?1 AND parent = j.value AND +state = 'open') LIMIT 1
+
+-- name: delete_gathered_edges
+DELETE FROM $edges WHERE child = ? AND gathered AND parent IN (SELECT value FROM json_each(?)) RETURNING state

@@ -2,8 +2,8 @@
 -- Those of the listed tasks that are running, in the shape of `_Running` in settle.py.
 SELECT json_group_array(json_array(
     j.key, t.token, t.seq, t.queue, t.name, t.started_at,
-    CASE WHEN coalesce(t.limits, t.order_position, t.debounce_position) IS NOT NULL THEN json_array(
-        CAST(t.limits AS TEXT), t.order_key, t.order_position, t.debounce_key, t.debounce_position
+    CASE WHEN coalesce(t.limits, t.permits, t.order_position, t.debounce_position) IS NOT NULL THEN json_array(
+        CAST(t.limits AS TEXT), t.permits, t.order_key, t.order_position, t.debounce_key, t.debounce_position
     ) END
 ))
 FROM json_each(?) j CROSS JOIN $tasks t ON t.id = j.value WHERE t.place = 'leased'
@@ -14,7 +14,7 @@ FROM json_each(?) j CROSS JOIN $tasks t ON t.id = j.value WHERE t.place = 'lease
 UPDATE $tasks SET
     status = 'completed', place = 'final', finished_at = ?1, wake_at = ?1 + coalesce(keep, ?2),
     result = substr(?3, (j.value >> 31) + 1, j.value & 2147483647), error = NULL, suspect = 0,
-    open_edges = 0, failed_edges = 0, order_position = NULL, debounce_position = NULL
+    open_edges = 0, failed_edges = 0, order_position = NULL, debounce_position = NULL, permits = NULL
 FROM json_each(?4) j
 WHERE seq = CAST(j.key AS INTEGER) AND +place = 'leased'
 
@@ -28,6 +28,10 @@ RETURNING wake_at
 -- A column that was edited by hand may hold text, hence the casts.
 SELECT
     t.id, CAST(payload AS BLOB), CAST(spec AS BLOB), max_attempts,
+    -- SQLite evaluates the first test only once, which saves a probe for each task if none has a step.
+    CASE WHEN EXISTS (SELECT 1 FROM $steps WHERE task >= 0) THEN
+        EXISTS (SELECT 1 FROM $steps WHERE task = t.seq AND substr(name, 1, 7) != 'signal:')
+    END,
     CASE
         WHEN attempts OR suspect OR cost != 1 OR status != 'queued'
             OR coalesce(parents, limits, fair, order_key, debounce_key) IS NOT NULL
@@ -39,11 +43,12 @@ FROM json_each(?) j CROSS JOIN $tasks t ON t.seq = j.value
 
 -- name: claim_if_ready
 -- ?1 maps each token to its task: see `_lease` in claim.py. ?2 is the first fence, ?3 the worker, ?4 the lease,
--- ?5 the time, and ?6 the max_attempts to give, or 0.
+-- ?5 the time, and ?6 the max_attempts to give, or 0. The permit that a task wanted becomes the one that it holds.
 UPDATE $tasks SET
     status = 'running', place = 'leased', token = j.key, fence = ?2 + (j.value & 65535), worker = ?3,
     lease = ?4, started_at = ?5, wake_at = ?5 + ?4, attempts = attempts + 1, claims = claims + 1,
-    max_attempts = coalesce(max_attempts, nullif(?6, 0)), awaits = NULL
+    max_attempts = coalesce(max_attempts, nullif(?6, 0)), awaits = NULL,
+    permits = '[' || wanted || ']', wanted = NULL
 FROM json_each(?1) j
 WHERE seq = j.value >> 16 AND +place = 'ready' AND status IN ('queued', 'retry_scheduled')
     AND (wake_at IS NULL OR wake_at > ?5)
@@ -60,6 +65,7 @@ SELECT
     (SELECT min(wake_at) FROM $tasks WHERE place = 'behind' AND wake_at IS NOT NULL),
     (SELECT min(wake_at) FROM $tasks WHERE place = 'parked' AND wake_at IS NOT NULL),
     (SELECT min(wake_at) FROM $limits WHERE wake_at IS NOT NULL),
+    (SELECT min(wake_at) FROM $logs WHERE wake_at IS NOT NULL),
     (SELECT min(wake_at) FROM $tasks WHERE place = 'final' AND wake_at IS NOT NULL),
     (SELECT min(wake_at) FROM $receipts),
     (SELECT min(wake_at) FROM $key_values),

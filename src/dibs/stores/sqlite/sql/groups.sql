@@ -5,20 +5,21 @@
 SELECT
     g.key, g.waits_at, g.closed, (SELECT weight FROM $shares WHERE fair_hash = g.fair_hash), $is_paused,
     (
-        SELECT json_group_array(json_array(rank, run_at, seq, size, expires_at, cost))
+        SELECT json_group_array(json_array(rank, run_at, seq, size, expires_at, cost, json(permit_costs)))
         FROM (SELECT * FROM $members WHERE group_key = g.key ORDER BY rank, run_at, seq LIMIT 2)
     )
 FROM json_each(?) j CROSS JOIN $groups g ON g.key = j.value
 
 -- name: members_from
 -- A group's members from (rank, run_at, seq) on, in the shape of `Member` in groups.py.
-SELECT json_group_array(json_array(rank, run_at, seq, size, expires_at, cost)) FROM (
-    SELECT rank, run_at, seq, size, expires_at, cost FROM $members
+SELECT json_group_array(json_array(rank, run_at, seq, size, expires_at, cost, json(permit_costs))) FROM (
+    SELECT rank, run_at, seq, size, expires_at, cost, permit_costs FROM $members
     WHERE group_key = ? AND (rank, run_at, seq) >= (?, ?, ?) ORDER BY rank, run_at, seq LIMIT 0 + ?
 )
 
 -- name: add_to_members
-INSERT INTO $members (group_key, rank, run_at, seq, size, expires_at, cost) VALUES (?, ?, ?, ?, ?, ?, ?)
+INSERT INTO $members (group_key, rank, run_at, seq, size, expires_at, cost, permit_costs)
+VALUES (?, ?, ?, ?, ?, ?, ?, ?)
 
 -- name: add_stored_members
 -- Takes an object that maps each group's key to a list of seqs.
@@ -69,3 +70,7 @@ SELECT json_group_array(key) FROM (
     WHERE closed = 1 AND waits_at = ? AND (rank, fair_hash, run_at, seq) >= (?, ?, ?, ?)
     ORDER BY rank, fair_hash, run_at, seq LIMIT 0 + ?
 )
+
+-- name: has_waiter_up_to
+-- Whether the limit has a waiter with this rank or a better one.
+SELECT 1 FROM $groups INDEXED BY $waiters WHERE waits_at = ? AND rank <= ? LIMIT 1

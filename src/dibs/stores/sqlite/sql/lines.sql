@@ -15,6 +15,3 @@ SELECT j.value, (SELECT max(position) FROM $lines WHERE line = j.value) FROM jso
 
 -- name: last_in_line
 SELECT position, seq FROM $lines WHERE line = ? ORDER BY position DESC, seq DESC LIMIT 1
-
--- name: replace_payload
-UPDATE $tasks SET payload = ? WHERE seq = ?

@@ -76,18 +76,21 @@ SELECT id, seq, name, queue, status, place, priority, run_at, created_at, wake_a
     attempts, max_attempts, claims, worker, token, fence, lease, keep, digest, origin, parents, runs_after_failure,
     open_edges, failed_edges, awaits, stopped_by, unique_key, expires, limits, cost, gate, suspect, replayed,
     progress, error, spec, CASE WHEN ? THEN result END, CASE WHEN ? THEN payload ELSE x'' END,
-    fair, fair_hash, order_key, order_skips_dead, debounce_key, order_position, debounce_position
+    fair, fair_hash, order_key, order_skips_dead, debounce_key, order_position, debounce_position,
+    spawned_by, labels, on_failure, cancels_spawned, wait, wanted, permits
 FROM $tasks WHERE id = ?
 
 -- name: digest_of
 SELECT digest FROM $tasks WHERE id = ?
 
 -- name: step_sizes
--- The length of a blob is in its row's header, so this reads no values.
-SELECT name, length(aliases) + length(value) FROM $steps WHERE task = ? AND name >= ? ORDER BY name LIMIT 0 + ?
+-- A task's steps after (position, name). The length of a blob is in its row's header, so this reads no values.
+SELECT length(info) + length(aliases) + length(value) FROM $steps
+WHERE task = (SELECT seq FROM $tasks WHERE id = ?) AND (position, name) > (?, ?) ORDER BY position, name LIMIT 0 + ?
 
 -- name: steps
-SELECT name, value, at, aliases FROM $steps WHERE task = ? AND name >= ? ORDER BY name LIMIT 0 + ?
+SELECT name, value, at, aliases, info, position FROM $steps
+WHERE task = (SELECT seq FROM $tasks WHERE id = ?) AND (position, name) > (?, ?) ORDER BY position, name LIMIT 0 + ?
 
 -- name: entry_sizes
 SELECT position, coalesce(length(data), 0) FROM $entries
@@ -98,8 +101,8 @@ SELECT at, kind, data, attempt, worker, started_at, token FROM $entries WHERE ta
 ORDER BY position LIMIT 0 + ?
 
 -- name: steps_and_entries_size
--- In bytes, with ?2 added for each row.
-SELECT (SELECT coalesce(sum(?2 + length(aliases) + length(value)), 0) FROM $steps WHERE task = ?1)
+-- In bytes, with ?2 added for each row, for the task with the id ?1 and the seq ?3.
+SELECT (SELECT coalesce(sum(?2 + length(aliases) + length(value)), 0) FROM $steps WHERE task = ?3)
     + (SELECT coalesce(sum(?2 + coalesce(length(data), 0)), 0) FROM $entries WHERE task = ?1)
 
 -- name: edges_in

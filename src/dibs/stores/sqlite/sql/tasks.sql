@@ -1,13 +1,15 @@
 -- name: meta
 -- Every transaction begins with this. It fails if the tables are missing or at revision 1.
-SELECT version, revision, (SELECT count(*) FROM $insert_buffer), seq, fence, notifications, cancels FROM $meta
+SELECT version, revision, (SELECT count(*) FROM $insert_buffer), seq, fence, notifications, cancels,
+    reader_notifications
+FROM $meta
 
 -- name: take_write_lock
 -- Changes nothing, but waits for the write lock as any write does.
 UPDATE $meta SET version = version WHERE 0
 
 -- name: save_meta
-UPDATE $meta SET seq = ?, fence = ?, notifications = ?, cancels = ?
+UPDATE $meta SET seq = ?, fence = ?, notifications = ?, cancels = ?, reader_notifications = ?
 
 -- name: task
 -- The columns are in the order of Record's fields, here and in the next two statements and `read_task`.
@@ -15,7 +17,8 @@ SELECT id, seq, name, queue, status, place, priority, run_at, created_at, wake_a
     attempts, max_attempts, claims, worker, token, fence, lease, keep, digest, origin, parents, runs_after_failure,
     open_edges, failed_edges, awaits, stopped_by, unique_key, expires, limits, cost, gate, suspect, replayed,
     progress, error, spec, result, payload,
-    fair, fair_hash, order_key, order_skips_dead, debounce_key, order_position, debounce_position
+    fair, fair_hash, order_key, order_skips_dead, debounce_key, order_position, debounce_position,
+    spawned_by, labels, on_failure, cancels_spawned, wait, wanted, permits
 FROM $tasks WHERE id = ?
 
 -- name: tasks_by_seq
@@ -23,7 +26,8 @@ SELECT t.id, seq, name, queue, status, place, priority, run_at, created_at, wake
     attempts, max_attempts, claims, worker, token, fence, lease, keep, digest, origin, parents, runs_after_failure,
     open_edges, failed_edges, awaits, stopped_by, unique_key, expires, limits, cost, gate, suspect, replayed,
     progress, error, spec, result, payload,
-    fair, fair_hash, order_key, order_skips_dead, debounce_key, order_position, debounce_position
+    fair, fair_hash, order_key, order_skips_dead, debounce_key, order_position, debounce_position,
+    spawned_by, labels, on_failure, cancels_spawned, wait, wanted, permits
 FROM json_each(?) j CROSS JOIN $tasks t ON t.seq = j.value
 
 -- name: insert_task
@@ -32,10 +36,12 @@ INSERT INTO $tasks (
     attempts, max_attempts, claims, worker, token, fence, lease, keep, digest, origin, parents, runs_after_failure,
     open_edges, failed_edges, awaits, stopped_by, unique_key, expires, limits, cost, gate, suspect, replayed,
     progress, error, spec, result, payload,
-    fair, fair_hash, order_key, order_skips_dead, debounce_key, order_position, debounce_position
+    fair, fair_hash, order_key, order_skips_dead, debounce_key, order_position, debounce_position,
+    spawned_by, labels, on_failure, cancels_spawned, wait, wanted, permits
 ) VALUES (
     ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
-    ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?
+    ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?,
+    ?, ?, ?, ?, ?, ?, ?
 )
 
 -- name: insert_ready_task
@@ -50,8 +56,11 @@ UPDATE $tasks SET
     status = ?, place = ?, run_at = ?, wake_at = ?, started_at = ?, finished_at = ?, attempts = ?,
     claims = ?, worker = ?, token = ?, open_edges = ?, failed_edges = ?, awaits = ?, stopped_by = ?,
     limits = coalesce(limits, ?), gate = ?, suspect = ?, replayed = ?, progress = ?, error = ?, result = ?,
-    order_position = ?, debounce_position = ?
+    order_position = ?, debounce_position = ?, cancels_spawned = ?, wait = ?, wanted = ?, permits = ?
 WHERE seq = ?
+
+-- name: replace_payload
+UPDATE $tasks SET payload = ?, spec = ? WHERE seq = ?
 
 -- name: delete_task
 DELETE FROM $tasks WHERE id = ?
@@ -100,18 +109,6 @@ SELECT token, kind FROM $entries WHERE task = ? AND token IS NOT NULL AND at > ?
 -- name: delete_entries
 DELETE FROM $entries WHERE task = ?
 
--- name: step
-SELECT name, value, at, aliases FROM $steps WHERE task = ? AND name = ?
-
--- name: add_step
-INSERT INTO $steps (task, name, value, at, aliases) VALUES (?, ?, ?, ?, ?)
-
--- name: delete_step
-DELETE FROM $steps WHERE task = ? AND name = ?
-
--- name: delete_steps
-DELETE FROM $steps WHERE task = ?
-
 -- name: receipt
 SELECT value FROM $receipts WHERE key = ?
 
@@ -148,3 +145,6 @@ SELECT version FROM $key_values WHERE kind = ? AND name = ? AND wake_at > ?
 INSERT INTO $key_values (kind, name, version, at, wake_at, value) VALUES (?, ?, ?, ?, ?, ?)
 ON CONFLICT (kind, name) DO UPDATE SET
     version = excluded.version, at = excluded.at, wake_at = excluded.wake_at, value = excluded.value
+
+-- name: key_value
+SELECT value FROM $key_values WHERE kind = ? AND name = ? AND wake_at > ?

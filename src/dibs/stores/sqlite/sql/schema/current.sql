@@ -12,7 +12,8 @@ CREATE TABLE $meta (
     revision INTEGER NOT NULL DEFAULT 1,
     migration_step INTEGER NOT NULL DEFAULT 0,
     migration_position INTEGER NOT NULL DEFAULT 0,
-    timer_cursor TEXT
+    timer_cursor TEXT,
+    reader_notifications INTEGER NOT NULL DEFAULT 0
 );
 INSERT INTO $meta (version, revision) VALUES (2, 2);
 
@@ -65,7 +66,14 @@ CREATE TABLE $tasks (
     order_skips_dead INTEGER NOT NULL DEFAULT 0,
     debounce_key TEXT,
     order_position INTEGER,
-    debounce_position INTEGER
+    debounce_position INTEGER,
+    spawned_by TEXT,
+    labels TEXT,
+    on_failure TEXT,
+    cancels_spawned INTEGER NOT NULL DEFAULT 0,
+    wait TEXT,
+    wanted TEXT,
+    permits TEXT
 );
 CREATE UNIQUE INDEX $by_id ON $tasks (id);
 -- Running tasks are few and soon move on, so they are listed from their leases instead.
@@ -85,9 +93,10 @@ CREATE TABLE $insert_buffer (
 -- `rank` is the priority, negated, so that every column sorts upwards. `size` is that of the payload.
 
 -- The ready tasks. `cost` is text because a claim reads these rows as JSON, in which SQLite rounds numbers.
+-- `permit_costs` maps the keys of the limits of a wanted permit to its cost.
 CREATE TABLE $members (
     group_key TEXT NOT NULL, rank INTEGER NOT NULL, run_at INTEGER NOT NULL, seq INTEGER NOT NULL,
-    size INTEGER NOT NULL, expires_at INTEGER, cost TEXT NOT NULL DEFAULT '1',
+    size INTEGER NOT NULL, expires_at INTEGER, cost TEXT NOT NULL DEFAULT '1', permit_costs TEXT,
     PRIMARY KEY (group_key, rank, run_at, seq)
 ) WITHOUT ROWID;
 
@@ -156,10 +165,36 @@ CREATE TABLE $entries (
     PRIMARY KEY (task, position)
 );
 
+-- `task` is a seq, so that the steps of the tasks that run together are stored together.
 CREATE TABLE $steps (
-    task TEXT NOT NULL, name TEXT NOT NULL, at INTEGER NOT NULL, aliases BLOB NOT NULL, value BLOB NOT NULL,
-    PRIMARY KEY (task, name)
+    task INTEGER NOT NULL, name TEXT NOT NULL, position INTEGER NOT NULL, at INTEGER NOT NULL,
+    info BLOB NOT NULL, aliases BLOB NOT NULL, value BLOB NOT NULL
 );
+CREATE UNIQUE INDEX $steps_by_name ON $steps (task, name);
+CREATE INDEX $steps_in_order ON $steps (task, position, name);
+
+-- `task` is a task's id, or '' for a channel. See `Log` in logs.py.
+CREATE TABLE $logs (
+    number INTEGER PRIMARY KEY, task TEXT, name TEXT NOT NULL, dropped INTEGER NOT NULL, last INTEGER NOT NULL,
+    last_expires_at INTEGER NOT NULL DEFAULT 0, wake_at INTEGER
+);
+CREATE UNIQUE INDEX $logs_by_name ON $logs (task, name);
+CREATE INDEX $log_wakes ON $logs (wake_at) WHERE wake_at IS NOT NULL;
+
+CREATE TABLE $log_items (
+    log INTEGER NOT NULL, position INTEGER NOT NULL, at INTEGER NOT NULL, expires_at INTEGER, data BLOB NOT NULL,
+    PRIMARY KEY (log, position)
+);
+
+-- The blocked tasks that wait for an entry after a position.
+CREATE TABLE $channel_waiters (
+    channel TEXT NOT NULL, position INTEGER NOT NULL, seq INTEGER NOT NULL, PRIMARY KEY (channel, position, seq)
+) WITHOUT ROWID;
+
+CREATE TABLE $links (child TEXT PRIMARY KEY, parent TEXT NOT NULL, depth INTEGER NOT NULL) WITHOUT ROWID;
+CREATE INDEX $links_by_parent ON $links (parent, child);
+
+CREATE TABLE $labels (label TEXT NOT NULL, seq INTEGER NOT NULL, PRIMARY KEY (label, seq)) WITHOUT ROWID;
 
 -- `child` is a seq, so that a parent's edges sort in enqueue order. `parent` is an id, because an import may bring
 -- it later. `gathered` tells an edge that a running task added from one that `after` declared.

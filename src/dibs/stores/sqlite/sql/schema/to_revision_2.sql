@@ -5,6 +5,7 @@ ALTER TABLE $meta ADD COLUMN revision INTEGER NOT NULL DEFAULT 1;
 ALTER TABLE $meta ADD COLUMN migration_step INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE $meta ADD COLUMN migration_position INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE $meta ADD COLUMN timer_cursor TEXT;
+ALTER TABLE $meta ADD COLUMN reader_notifications INTEGER NOT NULL DEFAULT 0;
 
 ALTER TABLE $tasks RENAME COLUMN tolerant TO runs_after_failure;
 ALTER TABLE $tasks RENAME COLUMN uniq TO unique_key;
@@ -15,6 +16,13 @@ ALTER TABLE $tasks ADD COLUMN order_skips_dead INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE $tasks ADD COLUMN debounce_key TEXT;
 ALTER TABLE $tasks ADD COLUMN order_position INTEGER;
 ALTER TABLE $tasks ADD COLUMN debounce_position INTEGER;
+ALTER TABLE $tasks ADD COLUMN spawned_by TEXT;
+ALTER TABLE $tasks ADD COLUMN labels TEXT;
+ALTER TABLE $tasks ADD COLUMN on_failure TEXT;
+ALTER TABLE $tasks ADD COLUMN cancels_spawned INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE $tasks ADD COLUMN wait TEXT;
+ALTER TABLE $tasks ADD COLUMN wanted TEXT;
+ALTER TABLE $tasks ADD COLUMN permits TEXT;
 
 ALTER TABLE $limits ADD COLUMN override TEXT NOT NULL DEFAULT '';
 ALTER TABLE $limits ADD COLUMN declared TEXT NOT NULL DEFAULT '';
@@ -66,6 +74,7 @@ DROP INDEX $ready;
 DROP INDEX $gated;
 ALTER TABLE $lanes RENAME TO $old_lanes;
 ALTER TABLE $edges RENAME TO $old_edges;
+ALTER TABLE $steps RENAME TO $old_steps;
 
 CREATE TABLE $lanes (
     queue TEXT NOT NULL, name TEXT NOT NULL,
@@ -92,7 +101,7 @@ CREATE INDEX $edges_by_parent ON $edges (parent, state);
 
 CREATE TABLE $members (
     group_key TEXT NOT NULL, rank INTEGER NOT NULL, run_at INTEGER NOT NULL, seq INTEGER NOT NULL,
-    size INTEGER NOT NULL, expires_at INTEGER, cost TEXT NOT NULL DEFAULT '1',
+    size INTEGER NOT NULL, expires_at INTEGER, cost TEXT NOT NULL DEFAULT '1', permit_costs TEXT,
     PRIMARY KEY (group_key, rank, run_at, seq)
 ) WITHOUT ROWID;
 
@@ -129,3 +138,31 @@ CREATE INDEX $shares_by_hash ON $shares (fair_hash);
 CREATE TABLE $subscriptions (id TEXT PRIMARY KEY, asked_at INTEGER NOT NULL, cursors TEXT NOT NULL) WITHOUT ROWID;
 CREATE INDEX $subscription_times ON $subscriptions (asked_at);
 CREATE TABLE $subscribed_lanes (subscription TEXT PRIMARY KEY, lanes TEXT NOT NULL);
+
+CREATE TABLE $steps (
+    task INTEGER NOT NULL, name TEXT NOT NULL, position INTEGER NOT NULL, at INTEGER NOT NULL,
+    info BLOB NOT NULL, aliases BLOB NOT NULL, value BLOB NOT NULL
+);
+CREATE UNIQUE INDEX $steps_by_name ON $steps (task, name);
+CREATE INDEX $steps_in_order ON $steps (task, position, name);
+
+CREATE TABLE $logs (
+    number INTEGER PRIMARY KEY, task TEXT, name TEXT NOT NULL, dropped INTEGER NOT NULL, last INTEGER NOT NULL,
+    last_expires_at INTEGER NOT NULL DEFAULT 0, wake_at INTEGER
+);
+CREATE UNIQUE INDEX $logs_by_name ON $logs (task, name);
+CREATE INDEX $log_wakes ON $logs (wake_at) WHERE wake_at IS NOT NULL;
+
+CREATE TABLE $log_items (
+    log INTEGER NOT NULL, position INTEGER NOT NULL, at INTEGER NOT NULL, expires_at INTEGER, data BLOB NOT NULL,
+    PRIMARY KEY (log, position)
+);
+
+CREATE TABLE $channel_waiters (
+    channel TEXT NOT NULL, position INTEGER NOT NULL, seq INTEGER NOT NULL, PRIMARY KEY (channel, position, seq)
+) WITHOUT ROWID;
+
+CREATE TABLE $links (child TEXT PRIMARY KEY, parent TEXT NOT NULL, depth INTEGER NOT NULL) WITHOUT ROWID;
+CREATE INDEX $links_by_parent ON $links (parent, child);
+
+CREATE TABLE $labels (label TEXT NOT NULL, seq INTEGER NOT NULL, PRIMARY KEY (label, seq)) WITHOUT ROWID;

@@ -1,0 +1,8 @@
+-- name: add_label
+INSERT OR IGNORE INTO $labels (label, seq) VALUES (?, ?)
+
+-- name: remove_label
+DELETE FROM $labels WHERE label = ? AND seq = ?
+
+-- name: newest_labelled
+SELECT seq FROM $labels WHERE label = ? AND seq < ? ORDER BY seq DESC LIMIT 0 + ?
