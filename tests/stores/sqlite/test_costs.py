@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from dibs.core.records import SECOND, Action, Change, Peek
+from dibs.core.writes import NewStep, Write, WriteBatch
 from tests.stores.driver import claim_request, completion, insert_params, slots, token
 
 pytestmark = pytest.mark.stores("memory")
@@ -167,3 +168,16 @@ def test_a_burst_of_timers_over_many_groups_is_shared_at_a_flat_cost(q, clock):
         return counts["statements"]
 
     assert steps(MANY) <= steps(100)
+
+
+def test_a_batch_of_writes_reads_its_tasks_together_and_leaves_their_rows_alone(q):
+    q.put_many(100)
+    parts = {"lines": [b"l"], "appends": [("stream", b"c")], "steps": [NewStep("s", b"1")]}
+    batch = WriteBatch("w", 1, [Write(job.id, job.token, **parts) for job in q.claim()])
+    seen = []
+    q.store._db._writer.set_trace_callback(seen.append)
+    q.store.write(batch)
+    q.store._db._writer.set_trace_callback(None)
+    assert sum(sql.startswith("SELECT") for sql in seen) < 10
+    assert [sql for sql in seen if "payload" in sql or "__tasks SET" in sql] == []
+    assert q.steps("t99") == {"s": b"1"}

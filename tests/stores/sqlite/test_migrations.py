@@ -97,6 +97,8 @@ INSERT INTO $edges SELECT id, 'l0', 0, 'open' FROM $tasks WHERE name = 'child';
 INSERT INTO $tasks (
     id, seq, name, queue, status, place, priority, run_at, created_at, wake_at, spec, payload
 ) VALUES ('timer', 11, 'child', 'q0', 'queued', 'timer', 0, 9e15, 1, 9e15, x'', x'31');
+INSERT INTO $steps VALUES ('l0', 'b', 5, CAST('{}' AS BLOB), x'31'),
+    ('l0', 'a', 6, CAST('{}' AS BLOB), x'32');
 INSERT INTO $lanes VALUES ('limited', 'q0'), ('limited', 'q1'), ('child', 'q0');
 INSERT INTO $counts VALUES ('q0', 'limited', 'queued', 2), ('q1', 'limited', 'queued', 2),
     ('q0', 'child', 'waiting', 3), ('q0', 'child', 'queued', 1), ('q0', 'child', 'timer', 1),
@@ -105,15 +107,16 @@ INSERT INTO $counts VALUES ('q0', 'limited', 'queued', 2), ('q1', 'limited', 'qu
 
 
 @pytest.mark.parametrize("batch", [1, 500])
-def test_backlogs_edges_timers_and_counts_come_through(q, old, own, namespace, monkeypatch, batch):
+def test_backlogs_edges_steps_timers_and_counts_come_through(q, old, own, namespace, monkeypatch, batch):
     own.executescript(BUSY.replace("$", f"{prefix(namespace)}__"))
     monkeypatch.setattr(migrations, "EXCHANGE_ROWS", batch)
     monkeypatch.setattr(migrations, "BATCH_SIZE", batch)
     q.audit()
     assert q.tallies() == {"run_le_6": 7, "dead_letter": 5}
     assert {(task.place, task.gate) for task in q.everything() if task.limits} == {(Place.READY, None)}
-    assert definitions(old).keys().isdisjoint({"old_lanes", "old_edges", "counts"})
+    assert definitions(old).keys().isdisjoint({"old_lanes", "old_edges", "old_steps", "counts"})
     assert old.run("SELECT seq FROM $timers") == [(11,)]
+    assert [step.cursor for step in q.store.steps("l0")[1]] == ["5:b", "6:a"]
     for task_id in ("l0", "l1", "l2", "l3"):
         [job] = q.claim(names={"limited": None})
         assert (job.id, q.complete(job)) == (task_id, Verdict.OK)

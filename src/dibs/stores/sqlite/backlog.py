@@ -20,6 +20,8 @@ def let_back(tx: Tx, due: list[Limit]) -> list[Limit]:
     """Return to their groups the tasks that can now start. Returns the limits that have more such tasks."""
     found: list[tuple[int, int, Limit]] = []
     with_backlog = [limit for limit in due if limit.has_backlog]
+    if not with_backlog:
+        return []
     for limit in with_backlog:
         # One more than a batch is read, to learn whether any is left over.
         found += [(*row, limit) for row in _startable(tx, limit, max(1, BATCH_SIZE + 1 - len(found)))]
@@ -28,8 +30,8 @@ def let_back(tx: Tx, due: list[Limit]) -> list[Limit]:
         task.place, task.gate = Place.READY, None
         tx.save(task)
         tx.notify = True
+    tx.write_tasks()
     for limit in with_backlog:
-        tx.write_tasks()
         limit.has_backlog = bool(tx.all("best_in_backlog", limit.key))
     return [limit for _, _, limit in found[count:]]
 

@@ -8,7 +8,8 @@ whole transaction is rolled back unless that is all of them.
 
 from __future__ import annotations
 
-from itertools import islice
+from collections import defaultdict
+from itertools import islice, repeat
 
 import msgspec
 
@@ -109,12 +110,13 @@ class _Search:
 
     def _start(self, group: Group, members: list[Member]) -> None:
         now, counts = self._tx.now, self._tx.counts[group.queue, group.name]
-        waited = 0
+        waited = size = 0
         for member in members:
-            self.chosen.append((group, member))
-            self._bytes_left -= member.size
+            size += member.size
             if member.run_at < now:
                 waited += now - member.run_at
+        self.chosen += zip(repeat(group), members)
+        self._bytes_left -= size
         self._tasks_left -= len(members)
         counts["queued"] -= len(members)
         counts["running"] += len(members)
@@ -127,10 +129,13 @@ class _Search:
         if group.limit_keys or not group.removed or groups.open.has_rival(group):
             return 1
         groups.read_members(group, self._tasks_left + 1)
-        count, bytes_left, now = 0, self._bytes_left, self._tx.now
+        count, rank, bytes_left, now = 0, group.position[0], self._bytes_left, self._tx.now
         for member in islice(group.members, self._tasks_left):
-            expired = member.expires_at is not None and member.expires_at <= now
-            if member.rank != group.position[0] or expired or bytes_left <= 0:
+            if (
+                member.rank != rank
+                or bytes_left <= 0
+                or (member.expires_at is not None and member.expires_at <= now)
+            ):
                 break
             count += 1
             bytes_left -= member.size
@@ -163,10 +168,10 @@ def _lease(tx: Tx, request: ClaimRequest, chosen: list[Start]) -> list[Job]:
     jobs = _read_jobs(tx, request, chosen, seqs)
     # SQLite reads a flat JSON object fastest, so each token maps to one number. That holds the task's seq,
     # above 16 bits for its index in the claim, which gives its fence. There is one for each max_attempts.
-    by_default: dict[int, dict[str, int]] = {}
-    defaults = request.names or {}
-    for index, (job, seq) in enumerate(zip(jobs, seqs, strict=True)):
-        by_default.setdefault(defaults.get(job.name) or 0, {})[job.token] = seq << 16 | index
+    by_default: defaultdict[int | None, dict[str, int]] = defaultdict(dict)
+    default_of = (request.names or {}).get
+    for index, job in enumerate(jobs):
+        by_default[default_of(job.name)][job.token] = seqs[index] << 16 | index
     terms = tx.fence + 1, request.worker, request.lease, tx.now
     changed = sum(
         tx.run("claim_if_ready", wire.as_json(packed), *terms, max_attempts)

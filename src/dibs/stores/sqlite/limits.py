@@ -43,6 +43,8 @@ class Limit(Struct, eq=False, gc=False):
 
 def load(tx: Tx, keys: Sequence[str]) -> list[Limit]:
     """The limits with these keys, read together. One that is not stored has no bounds."""
+    if not keys:
+        return []
     if missing := {key for key in keys if key not in tx.limits}:
         for row in tx.all("limits", wire.as_json(missing)):
             key = row[0]
@@ -59,6 +61,8 @@ def get(tx: Tx, key: str) -> Limit:
 
 def write(tx: Tx) -> None:
     """Store the limits that have changed, and drop them all from memory."""
+    if not tx.limits:
+        return
     changed, used, deleted = [], [], []
     for key, limit in tx.limits.items():
         if _is_unused(limit.state) and limit.state == _unbounded(tx, key):

@@ -49,8 +49,10 @@ def append(tx: Tx, entries: Mapping[LogId, list[NewItem]]) -> list[Log]:
     """Add the entries, making any log that does not exist. Returns the logs."""
     if not entries:
         return []
-    tx.many("add_log", [(log_id.task_id, log_id.name, tx.now - 1) for log_id in entries])
     found = find(tx, list(entries))
+    if new := [log_id for log_id in entries if log_id not in found]:
+        tx.many("add_log", [(log_id.task_id, log_id.name, tx.now - 1) for log_id in new])
+        found |= find(tx, new)
     streamed, messages = [], []
     for log_id, log in found.items():
         for data, keep in entries[log_id]:
@@ -61,7 +63,8 @@ def append(tx: Tx, entries: Mapping[LogId, list[NewItem]]) -> list[Log]:
                 messages.append((log.number, log.last, tx.now, _expire_last(log, tx.now + keep), data))
     tx.many("add_stream_item", streamed)
     tx.many("add_log_item", messages)
-    save(tx, list(found.values()))
+    tx.many("save_last", [(log.last, log.number) for log in found.values() if log.task_id])
+    save(tx, [log for log in found.values() if not log.task_id])
     tx.notify_readers = True
     return list(found.values())
 

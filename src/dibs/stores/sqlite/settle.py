@@ -86,8 +86,9 @@ def recover(tx: Tx, task: Record) -> None:
 def _find_completions(tx: Tx, outcomes: Sequence[Outcome]) -> list[_Running]:
     """The running tasks whose first outcome with the right token is a completion."""
     running = _read_running(tx.value("running_tasks", wire.as_json([outcome.id for outcome in outcomes])))
+    completed = Kind.COMPLETED  # Looking up a member of an enum is slow.
     first = {task.seq: task for task in reversed(running) if outcomes[task.outcome].token == task.token}
-    return [task for task in reversed(first.values()) if outcomes[task.outcome].kind is Kind.COMPLETED]
+    return [task for task in reversed(first.values()) if outcomes[task.outcome].kind is completed]
 
 
 def _complete(tx: Tx, tasks: list[_Running], outcomes: Sequence[Outcome]) -> None:

@@ -142,9 +142,8 @@ class Tx:
     def run(self, name: str, *args: object) -> int:
         return self._cursor.execute(self._statement(name), args).rowcount
 
-    def many(self, name: str, batch: Sequence[Sequence[object]]) -> None:
-        if batch:
-            self._cursor.executemany(self._statement(name), batch)
+    def many(self, name: str, batch: Sequence[Sequence[object]]) -> int:
+        return self._cursor.executemany(self._statement(name), batch).rowcount if batch else 0
 
     @staticmethod
     def check_changed(name: str, *, chosen: int, changed: int) -> None:
@@ -224,9 +223,11 @@ class Tx:
 
     def write_tasks(self) -> None:
         """Write the tasks that have changed, with their rows in the tables that index them by place."""
+        if not self._unwritten:
+            return
         tasks, self._unwritten = self._unwritten, {}
         # The statements run in this order, so that an old row is gone before the same key is added again.
-        batches: dict[str, list[Sequence[object]]] = {name: [] for name in _WRITES} if tasks else {}
+        batches: dict[str, list[Sequence[object]]] = {name: [] for name in _WRITES}
         for seq, task in tasks.items():
             old_row, old_wait, new_row = None, None, index_row(task)
             if stored := self._stored.get(seq):

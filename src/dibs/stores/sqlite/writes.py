@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import msgspec
 
 from dibs.core.records import MAX_ENTRIES, Step, Verdict
-from dibs.core.writes import LogId, Write, WriteBatch, Written
+from dibs.core.writes import LogId, NewStep, Write, WriteBatch, Written
 from dibs.stores.contract import StepWrite
 from dibs.stores.sqlite import edges, logs, permits, waits, wire
 from dibs.stores.sqlite.enqueue import enqueue
@@ -133,15 +133,28 @@ def _append(tx: Tx, writes: list[Write]) -> None:
 def _add_steps(tx: Tx, accepted: list[_Accepted], aliases: bytes) -> None:
     if not accepted:
         return
-    names = {seq: [new.name for new in one.steps] for one, seq, _ in accepted}
-    found = msgspec.json.decode(tx.value("highest_steps", wire.as_json(names)))
-    rows = []
-    for (one, seq, answer), (highest, existing) in zip(accepted, found, strict=True):
-        answer.existing = [step for name in existing if (step := tx.step(one.task_id, name))]
-        taken = set(existing)
-        for new in one.steps:
-            if new.name not in taken:
-                taken.add(new.name)
-                highest = max(tx.now, highest + 1)
-                rows.append((seq, new.name, highest, new.at or tx.now, new.info, aliases, new.value))
-    tx.many("add_step", rows)
+    seqs = [seq for _, seq, _ in accepted]
+    highest = msgspec.json.decode(tx.value("highest_steps", wire.as_json(seqs)))
+    rows = _step_rows(tx, seqs, [one.steps for one, _, _ in accepted], highest, aliases)
+    if tx.many("add_step", rows) == len(rows):
+        return
+    # Some of the steps existed, which is rare. Undo the others, so that their positions leave no gaps.
+    tx.many("delete_steps_after", list(zip(seqs, highest, strict=True)))
+    missing = []
+    for one, _, answer in accepted:
+        by_name = {new.name: new for new in reversed(one.steps)}
+        answer.existing = [step for name in reversed(by_name) if (step := tx.step(one.task_id, name))]
+        taken = {step.name for step in answer.existing}
+        missing.append([new for new in one.steps if by_name[new.name] is new and new.name not in taken])
+    tx.many("add_step", _step_rows(tx, seqs, missing, highest, aliases))
+
+
+def _step_rows(
+    tx: Tx, seqs: list[int], steps: list[list[NewStep]], highest: list[int], aliases: bytes
+) -> list[tuple[object, ...]]:
+    now = tx.now
+    return [
+        (seq, new.name, position, new.at or now, new.info, aliases, new.value)
+        for seq, new_steps, last in zip(seqs, steps, highest, strict=True)
+        for position, new in enumerate(new_steps, max(now, last + 1))
+    ]

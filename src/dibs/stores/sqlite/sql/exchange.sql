@@ -43,11 +43,11 @@ FROM json_each(?) j CROSS JOIN $tasks t ON t.seq = j.value
 
 -- name: claim_if_ready
 -- ?1 maps each token to its task: see `_lease` in claim.py. ?2 is the first fence, ?3 the worker, ?4 the lease,
--- ?5 the time, and ?6 the max_attempts to give, or 0. The permit that a task wanted becomes the one that it holds.
+-- ?5 the time, and ?6 the max_attempts to give, if any. The permit that a task wanted becomes the one that it holds.
 UPDATE $tasks SET
     status = 'running', place = 'leased', token = j.key, fence = ?2 + (j.value & 65535), worker = ?3,
     lease = ?4, started_at = ?5, wake_at = ?5 + ?4, attempts = attempts + 1, claims = claims + 1,
-    max_attempts = coalesce(max_attempts, nullif(?6, 0)), awaits = NULL,
+    max_attempts = coalesce(max_attempts, ?6), awaits = NULL,
     permits = '[' || wanted || ']', wanted = NULL
 FROM json_each(?1) j
 WHERE seq = j.value >> 16 AND +place = 'ready' AND status IN ('queued', 'retry_scheduled')

@@ -18,6 +18,9 @@ SELECT task, name FROM $logs WHERE (task, name) > (?, ?) ORDER BY task, name LIM
 -- name: save_log
 UPDATE $logs SET dropped = ?, last = ?, last_expires_at = ?, wake_at = nullif(?, 0) WHERE number = ?
 
+-- name: save_last
+UPDATE $logs SET last = ? WHERE number = ?
+
 -- name: drop_logs
 -- Makes a task's logs vanish, and leaves their entries to maintenance.
 UPDATE $logs SET task = NULL, wake_at = ? WHERE task = ?

@@ -13,15 +13,8 @@ INSERT INTO $entries (task, position, at, kind, attempt, data) VALUES (?, ?, ?, 
 UPDATE $tasks SET progress = ? WHERE seq = ?
 
 -- name: highest_steps
--- Takes an object that maps seqs to names of steps. For each task, returns the highest position of its steps,
--- and which of those names it has.
-SELECT json_group_array(json_array(
-    (SELECT coalesce(max(position), 0) FROM $steps WHERE task = CAST(j.key AS INTEGER)),
-    json((
-        SELECT json_group_array(k.value) FROM json_each(j.value) k
-        WHERE EXISTS (SELECT 1 FROM $steps WHERE task = CAST(j.key AS INTEGER) AND name = k.value)
-    ))
-)) FROM json_each(?) j
+-- The highest position among the steps of each task with a listed seq.
+SELECT json_group_array((SELECT coalesce(max(position), 0) FROM $steps WHERE task = j.value)) FROM json_each(?) j
 
 -- name: highest_step
 SELECT coalesce(max(position), 0) FROM $steps WHERE task = ?
@@ -31,13 +24,16 @@ SELECT name, value, at, aliases, info, position FROM $steps
 WHERE task = (SELECT seq FROM $tasks WHERE id = ?) AND name = ?
 
 -- name: add_step
-INSERT INTO $steps (task, name, position, at, info, aliases, value) VALUES (?, ?, ?, ?, ?, ?, ?)
+INSERT OR IGNORE INTO $steps (task, name, position, at, info, aliases, value) VALUES (?, ?, ?, ?, ?, ?, ?)
 
 -- name: delete_step
 DELETE FROM $steps WHERE task = ? AND name = ?
 
 -- name: delete_steps
 DELETE FROM $steps WHERE task = ?
+
+-- name: delete_steps_after
+DELETE FROM $steps WHERE task = ? AND position > ?
 
 -- name: delete_steps_but_signals
 DELETE FROM $steps WHERE task = ? AND substr(name, 1, 7) != 'signal:'
