@@ -14,8 +14,8 @@ do
   end
 
   local function new_search(subscription)
-    local search
-    search = turns.search(subscription.state, is_open, function(found)
+    local search = turns.search(subscription.state, is_open)
+    function search.filter(found)
       local their_lanes, wanted, keys = {}, {}, {}
       for n = 1, #found do
         their_lanes[n] = found[n].lane
@@ -37,7 +37,7 @@ do
         end
       end
       return wanted
-    end)
+    end
     turns.add_index(search, OPEN)
     return search
   end
@@ -90,10 +90,6 @@ do
     save(task)
   end
 
-  local function lane_of(key)
-    return lanes[key]
-  end
-
   -- Leases the chosen tasks, and returns their Jobs and ids. It leaves out any that is lost or unreadable.
   local function lease(request, heads, used)
     local ids = {}
@@ -105,7 +101,7 @@ do
       -- What Redis holds is out of date for a task that this script has read.
       found[n] = tasks[ids[n]] == nil and packed[n]
     end
-    return lease_tasks(request, ids, found, used, lane_of, function(n, token, fence, payload, spec)
+    return lease_tasks(request, ids, found, used, lanes, function(n, token, fence, payload, spec)
       remember_task(ids[n], packed[n])
       local task = take_from_group(ids[n])
       if task then

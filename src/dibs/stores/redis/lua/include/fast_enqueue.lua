@@ -20,7 +20,7 @@ local function fast_enqueue(inserts)
   end
   local name, queue, seq, best, best_rank = first[NAME], first[QUEUE], meta.seq, nil, NONE
   local lane, ids, seen, specs = pair(queue, name), {}, {}, {}
-  local states, payloads, live, ready = {}, {}, {}, {}
+  local states, payloads, live, ready = small_array(), small_array(), small_array(), small_array()
   local check_tombstones = meta.tombstones_until >= now
   for n = 1, count do
     local params = inserts[n]

@@ -7,7 +7,7 @@ local MAX_INLINE_RESULT = 64
 
 -- Returns the verdicts by position, with gaps for the outcomes that need settle.lua, and how many those are.
 local function fast_settle(ids, tokens, data, non_completions)
-  local count, verdicts = #ids, {}
+  local count, verdicts = #ids, small_array()
   if count == 0 or count > CHUNK then
     return verdicts, count
   end

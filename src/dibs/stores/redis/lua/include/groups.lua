@@ -38,24 +38,23 @@ do
     return (string.byte(a, at) or -1) < (string.byte(b, at) or -1)
   end
 
-  -- The keys of the limits that must agree before the task starts, as the end of a GROUP.
-  local function limits_part(task)
+  -- This is the one place that says which limits must agree before a task starts.
+  function groups.id_of(task)
+    local lane, rules = task.lane, task.limits or NO_KEYS
+    if not (task.fair or rules[1]) then
+      lane.group_id = lane.group_id or pair(lane.key, '')
+      return lane.group_id
+    end
     local keys = {}
-    for n, rule in ipairs(task.limits or NO_KEYS) do
-      keys[n] = rule[$RULE_KEY]
+    for n = 1, #rules do
+      keys[n] = rules[n][$RULE_KEY]
     end
     table.sort(keys, bytes_before)
+    local id = pair(lane.key, pair(task.fair or '', ''))
     for n = 1, #keys do
-      keys[n] = pair(keys[n], '')
+      id = id .. pair(keys[n], '')
     end
-    return table.concat(keys)
-  end
-
-  function groups.id_of(task)
-    if task.fair or (task.limits and task.limits[1]) then
-      return pair(task.lane.key, pair(task.fair or '', limits_part(task)))
-    end
-    return pair(task.lane.key, '')
+    return id
   end
 
   function groups.member(task, run_at, expires_at)
@@ -159,8 +158,10 @@ do
   -- Makes the group a waiter at the limit with this key, or frees it if the key is false.
   function groups.set_state(group, waits_at, closed)
     if group.waits_at then
-      note_change(group)
       limits.count(limits.get(group.waits_at), group.closed and 'closed' or 'open', -1)
+      if group.waits_at ~= waits_at then
+        note_change(group)
+      end
     end
     group.waits_at, group.closed = waits_at, closed
     if waits_at then
@@ -191,15 +192,16 @@ do
     return group.head
   end
 
-  function groups.add(group, member)
-    remove_taken(group)
+  function groups.add(group, task)
+    local member, head = groups.member(task, task.run_at, task.wake_at), group.head
+    if group.members then
+      remove_taken(group)
+    end
     write('ZADD', group.key, '0', member)
-    if group.head ~= nil then
-      local head = parse(group, member, 1)
-      if not group.head or precedes(head, group.head) then
-        group.head = head
-        note_change(group)
-      end
+    local rank = TOP_RANK - task.priority
+    if head == false or (head and precedes({ rank = rank, run_at = task.run_at, seq = task.seq }, head)) then
+      group.head = parse(group, member, 1)
+      note_change(group)
     end
   end
 
@@ -234,20 +236,29 @@ do
     set_head(group, members[taken + 1])
   end
 
-  local function write_entries(command, score, group, head, waits_at, closed)
+  -- The members of `heads` for a group with this head and state.
+  local function entries(group, head, waits_at, closed)
     local lane, entry = group.lane, head_entry(head.member, group.hash, group.id)
-    local function put(prefix)
-      write(command, HEADS, score or prefix .. entry, score and prefix .. entry)
-    end
+    lane.prefix = lane.prefix or sub(lane_prefix(false, lane.queue, lane.name), 2)
+    local as_waiter = waits_at and groups.waiters_prefix(waits_at, closed) .. entry
     if closed then
-      put(lane_prefix(true, lane.queue, lane.name))
-    else
-      lane.prefix = lane.prefix or lane_prefix(false, lane.queue, lane.name)
-      put(OPEN)
-      put(lane.prefix)
+      return 'c' .. lane.prefix .. entry, as_waiter
     end
-    if waits_at then
-      put(groups.waiters_prefix(waits_at, closed))
+    return 'l' .. lane.prefix .. entry, OPEN .. entry, as_waiter
+  end
+
+  local function remove_entries(first, second, third)
+    write('ZREM', HEADS, first, second)
+    if third then
+      write('ZREM', HEADS, third)
+    end
+  end
+
+  local function add_entries(first, second, third)
+    write('ZADD', HEADS, '0', first)
+    write('ZADD', HEADS, '0', second)
+    if third then
+      write('ZADD', HEADS, '0', third)
     end
   end
 
@@ -257,7 +268,7 @@ do
       remove_taken(group)
       groups.head(group)
       if group.was_head then
-        write_entries('ZREM', nil, group, group.was_head, group.was_waits_at, group.was_closed)
+        remove_entries(entries(group, group.was_head, group.was_waits_at, group.was_closed))
       end
       if group.was_waits_at and not group.waits_at then
         write('HDEL', WAITERS, group.id)
@@ -267,7 +278,7 @@ do
       local group = dirty[n]
       local head, waits_at, closed = group.head, group.waits_at, group.closed
       if head then
-        write_entries('ZADD', '0', group, head, waits_at, closed)
+        add_entries(entries(group, head, waits_at, closed))
         meta.notify = meta.notify or (group.was_closed and not closed)
       end
       if waits_at and (waits_at ~= group.was_waits_at or closed ~= group.was_closed) then

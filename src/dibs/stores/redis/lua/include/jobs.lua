@@ -7,11 +7,6 @@ local EMPTY_ARRAY = '\144' -- in msgpack
 -- Beyond this, the sum of a batch's durations could pass what a Lua number holds exactly.
 local MAX_DURATION = 2 ^ 53 / CHUNK
 
--- An empty array with room for a small batch, since growing one from nothing is slow.
-local function small_array()
-  return { nil, nil, nil, nil, nil, nil, nil, nil }
-end
-
 -- Whether a completion can ignore these optional fields. The fast completion never reads them.
 local function is_simple(optional)
   for field in pairs(optional) do

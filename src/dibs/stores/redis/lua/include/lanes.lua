@@ -3,7 +3,11 @@
 
 local lanes = memo(function(key)
   local queue, name = unpair(key)
-  return { key = key, queue = queue, name = name, tallies = false, wanted = nil, paused = nil }
+  -- The rest are filled in as they are needed. Naming them here saves growing the table.
+  return {
+    key = key, queue = queue, name = name, tallies = false, wanted = nil, default_attempts = nil, prefix = nil,
+    taken = nil,
+  }
 end)
 
 local function status_index(lane, status)

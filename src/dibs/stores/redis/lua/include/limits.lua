@@ -24,7 +24,7 @@ do
       or { rule = unbounded(key), used = 0, tokens = 0, at = now, held_until = 0, users = 0 }
     local limit = {
       key = key, state = state, exists = packed ~= false, existed = packed ~= false, changed = false,
-      was_review_at = state.review_at, woken = false, reviewed = false,
+      was_review_at = state.review_at, woken = false, reviewed = false, search = false, served = false,
     }
     known[key] = limit
     return limit

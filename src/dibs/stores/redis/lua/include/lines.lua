@@ -89,7 +89,7 @@ do
 
   -- Puts a due task BEHIND until the next `advance`. The caller saves it.
   function lines.hold(task)
-    task.place, task.gate, candidates[#candidates + 1] = 'behind', nil, task
+    task.place, candidates[#candidates + 1] = 'behind', task
   end
 
   -- Gives an imported task the position that it had. That may be ahead of one that was imported before it.
@@ -103,6 +103,7 @@ do
         -- Otherwise each of the two could be ahead of the other in one line.
         lines.leave(former, 'order')
       end
+      former.gate = nil
       lines.hold(former)
       save(former)
     end

@@ -11,8 +11,10 @@ local function has_pauses()
 end
 
 local function is_paused(lane)
-  if lane.paused == nil then
-    lane.paused = has_pauses() and 1 == max(unpack(
+  if not has_pauses() then
+    return false
+  elseif lane.paused == nil then
+    lane.paused = 1 == max(unpack(
       call('SMISMEMBER', NS .. 'pauses', lane.key, pair(lane.queue, ''), pair('', lane.name), '0:')
     ))
   end

@@ -94,7 +94,21 @@ if oldest_client ~= '$OLDEST_CLIENT' or stored_revision ~= '$REVISION' or not st
   end
 end
 
+-- An empty array with room for a small batch, since growing one from nothing is slow.
+local function small_array()
+  return { nil, nil, nil, nil, nil, nil, nil, nil }
+end
+
+-- Formatting a number is slow, and most strings share a few sizes.
+local size_prefixes = {}
+
 -- Joins two strings so that no other two give the same result.
 local function pair(first, second)
-  return format('%d:', #first) .. first .. second
+  local size = #first
+  local prefix = size_prefixes[size]
+  if not prefix then
+    prefix = format('%d:', size)
+    size_prefixes[size] = prefix
+  end
+  return prefix .. first .. second
 end

@@ -19,9 +19,6 @@ do
   end
 
   local function starts(weight, round, hash)
-    if weight == 1 then
-      return 1
-    end
     round = round + hash % 1000
     return floor((round + 1) * weight) - floor(round * weight)
   end
@@ -41,7 +38,9 @@ do
   -- The round of the key's next start, and how many starts it will then have had in that round.
   local function next_turn(cursors, rank, hash, weight)
     local round, current, taken = cursor(cursors, rank)
-    if hash == current and taken < starts(weight, round, hash) then
+    if weight == 1 then
+      return hash <= current and round + 1 or round, 1
+    elseif hash == current and taken < starts(weight, round, hash) then
       return round, taken + 1
     elseif hash <= current then
       round = round + 1

@@ -49,7 +49,7 @@ end
 
 -- For each of up to BATCH_SIZE lanes: false if it is not asked for, or else its name's max_attempts or NONE.
 function subscriptions.match(subscription, some_lanes)
-  local state, fields, matches, count = subscription.state, {}, {}, #some_lanes
+  local state, fields, matches, count = subscription.state, small_array(), small_array(), #some_lanes
   local queues_at = state.by_name and count or 0
   for n = 1, queues_at do
     fields[n] = 'n' .. some_lanes[n].name

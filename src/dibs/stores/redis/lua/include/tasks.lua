@@ -57,7 +57,9 @@ local function decode(id, packed, shallow)
         task[field] = value
       end
     end
-    task.was_gate = task.gate
+    if task.gate then
+      task.was_gate = task.gate
+    end
   end
   return task
 end
@@ -65,7 +67,14 @@ end
 local function encode(t)
   local map = t.optional or {}
   for field, default in pairs(OPTIONAL) do
-    map[field] = t[field] ~= default and t[field] or nil
+    local value = t[field]
+    -- Even storing nil makes a table grow, so a field is assigned only if it changes.
+    if value == default then
+      value = nil
+    end
+    if value ~= map[field] then
+      map[field] = value or nil
+    end
   end
   local first = next(map)
   local optional = first and pack(map) or ''
@@ -155,7 +164,7 @@ end
 local function enter_place(task)
   local place = task.place
   if place == 'ready' then
-    groups.add(groups.of(task), groups.member(task, task.run_at, task.wake_at))
+    groups.add(groups.of(task), task)
   elseif place == 'backlog' then
     backlog.add(task.gate, groups.member(task, task.run_at, task.wake_at), task.cost)
   elseif place == 'timer' then
@@ -208,7 +217,9 @@ local function save(task)
     end
     enter_place(task)
     task.was_place, task.was_wake_at, task.was_run_at = place, task.wake_at, task.run_at
-    task.was_gate = task.gate
+    if task.gate ~= task.was_gate then
+      task.was_gate = task.gate
+    end
   end
   if not task.dirty then
     task.dirty = true

@@ -19,10 +19,14 @@ function bucket.refilled_at(state, need)
   return now + math.ceil(min(short * rule[$RULE_PER] / rule[$RULE_RATE], 36500 * $DAY))
 end
 
+function bucket.has_slot(state)
+  return state.rule[$RULE_CONCURRENCY] == 0 or state.used < state.rule[$RULE_CONCURRENCY]
+end
+
 -- The time from which a task of this cost fits, or NONE if it must wait for a slot.
 function bucket.opens_at(state, cost)
   local rule = state.rule
-  if rule[$RULE_CONCURRENCY] > 0 and state.used >= rule[$RULE_CONCURRENCY] then
+  if not bucket.has_slot(state) then
     return NONE
   end
   local at = rule[$RULE_RATE] == 0 and now or bucket.refilled_at(state, min(cost, rule[$RULE_BURST]))

@@ -12,7 +12,10 @@ end
 
 -- Puts a queued or retrying task in its place: on a timer, parked, in its lines, or ready.
 function transitions.schedule(task)
-  task.gate, meta.notify = nil, true
+  meta.notify = true
+  if task.gate then
+    task.gate = nil
+  end
   if task.run_at > now then
     task.place, task.wake_at = 'timer', task.run_at
   else

@@ -24,10 +24,14 @@ do
     return a.hash < b.hash
   end
 
-  -- `owner` has the cursors. `holds(group)` says whether a group still belongs in the search. If there is a
-  -- `filter(groups)`, it is given each page, and returns the groups that the search is to see.
-  function turns.search(owner, holds, filter)
-    return { owner = owner, holds = holds, filter = filter, turns = {}, keys = {}, offered = {}, skipped = 0 }
+  -- `owner` has the cursors. `holds(group, limit_key)` says whether a group still belongs in the search.
+  -- If the caller sets `filter`, that is given the groups of each page, and returns those that the search is to see.
+  -- If it sets `abandoned` to a prefix, no more of that index is read.
+  function turns.search(owner, holds, limit_key)
+    return {
+      owner = owner, holds = holds, limit_key = limit_key, turns = { nil }, keys = {}, offered = {}, skipped = 0,
+      caught_up = 0, joined = false,
+    }
   end
 
   function turns.add_index(search, prefix)
@@ -49,7 +53,7 @@ do
     if not key then
       local weight = weight_of(group.fair)
       local round = next_turn(search.owner.cursors, rank, hash, weight)
-      key = { rank = rank, round = round, hash = hash, weight = weight }
+      key = { nil, nil, rank = rank, round = round, hash = hash, weight = weight }
       keys[hash] = key
       push(search.turns, key, has_earlier_turn)
     end
@@ -59,7 +63,7 @@ do
   -- Adds the group's present head. One that it had before is dropped when it comes to the top.
   local function offer(search, group)
     local head = group.head
-    if head and not search.offered[head] and search.holds(group) then
+    if head and not search.offered[head] and search.holds(group, search.limit_key) then
       search.offered[head] = true
       push(heads_of(search, head.rank, group), head, precedes)
     end
@@ -132,12 +136,13 @@ do
       elseif not head then
         pop(items, has_earlier_turn)
         search.keys[top.rank][top.hash] = nil
-      elseif not head.prefix and not (head.group.head == head and search.holds(head.group)) then
+      elseif not head.prefix and not (head.group.head == head and search.holds(head.group, search.limit_key)) then
         pop(top, precedes)
         search.offered[head] = nil
       else
         -- The key's turn moves on when it has had its starts.
-        local round = next_turn(search.owner.cursors, top.rank, top.hash, top.weight)
+        local cursors = search.owner.cursors
+        local round = cursors and next_turn(cursors, top.rank, top.hash, top.weight) or top.round
         if round ~= top.round then
           top.round = round
           heap.replace_first(items, top, has_earlier_turn)

@@ -18,13 +18,20 @@ do
     waiters.more = meta.review_at <= now and limits.wake_until(now, $BATCH_SIZE)
   end
 
-  -- The search of a limit's waiters. `search.joined` has those that the indexes do not show as they are now.
+  local function waits_here(group, key)
+    return group.waits_at == key
+  end
+
+  local function is_closed_here(group, key)
+    return group.waits_at == key and group.closed
+  end
+
+  -- The search of a limit's waiters. `search.joined` lists those that have changed in memory. They are offered
+  -- to it only when it is next used, which for a full limit may be never.
   local function search_of(limit)
     local search, key = limit.search, limit.key
     if not search then
-      search = turns.search(limit.state, function(group)
-        return group.waits_at == key
-      end)
+      search = turns.search(limit.state, waits_here, key)
       limit.search, search.joined = search, {}
       if limit.state.open then
         turns.add_index(search, groups.waiters_prefix(key, false))
@@ -46,8 +53,7 @@ do
       group.changed, changed[#changed] = false, nil
       if head and group.waits_at then
         local search = search_of(limits.get(group.waits_at))
-        search.joined[group] = true
-        turns.offer(search, group)
+        search.joined[#search.joined + 1] = group
       end
       if head and not group.closed and wanted_lanes.has(group.lane) then
         turns.offer(claim_search, group)
@@ -72,7 +78,8 @@ do
       end
       return true
     end
-    for _, key in ipairs(group.limit_keys) do
+    for n = 1, #group.limit_keys do
+      local key = group.limit_keys[n]
       local state = limits.get(key).state
       local cost = cost_at(head, key)
       if bucket.exceeds_burst(state, cost) then
@@ -114,7 +121,14 @@ do
   -- The head of the search's first waiter. It is nil if there is none, or if the claim has given up.
   local function first_in(search, limit)
     while waiters.passed < $BATCH_SIZE do
-      offer_changes()
+      if groups.changed[1] then
+        offer_changes()
+      end
+      local joined = limit.search.joined
+      for n = search.caught_up + 1, #joined do
+        turns.offer(search, joined[n])
+      end
+      search.caught_up = #joined
       local head = turns.first(search)
       if not head or not drop(limit, head) then
         return head
@@ -123,8 +137,10 @@ do
     end
   end
 
+  -- While a limit has no free slot, it does not matter who is first, so this does not look.
   local function first_waiter(limit)
-    return (limit.state.open or limit.state.closed) and first_in(search_of(limit), limit)
+    local state = limit.state
+    return (state.open or state.closed) and bucket.has_slot(state) and first_in(search_of(limit), limit)
   end
 
   -- Returns to their groups the tasks that fit the burst again, or else one for a bucket that is full.
@@ -158,7 +174,12 @@ do
     if first and first.group.closed and opens_at(limit.state, cost_at(first, limit.key)) == now then
       groups.set_state(first.group, limit.key, false)
     end
-    limit.woken = false
+    local served = limit.served
+    if served and served.waits_at == limit.key and first and not wanted_lanes.has(first.group.lane) then
+      -- It may start beside a first waiter that is for other workers.
+      groups.set_state(served, limit.key, false)
+    end
+    limit.woken, limit.served = false, false
     if not limit.reviewed then
       limit.reviewed, reviewed[#reviewed + 1] = true, limit
     end
@@ -167,12 +188,16 @@ do
   -- Reviews the limits that have been woken, and brings the claim's search up to date.
   function waiters.review_woken()
     local woken, n = limits.woken, 1
-    offer_changes()
-    while woken[n] and waiters.passed < $BATCH_SIZE do
-      review(woken[n])
-      offer_changes()
+    repeat
+      if groups.changed[1] then
+        offer_changes()
+      end
+      local limit = waiters.passed < $BATCH_SIZE and woken[n]
+      if limit then
+        review(limit)
+      end
       n = n + 1
-    end
+    until not limit
     for at = 1, #woken do
       woken[at] = nil
     end
@@ -183,18 +208,13 @@ do
   local function open_others(limit, first)
     local key, first_cost = limit.key, cost_at(first, limit.key)
     local state = bucket.after(limit.state, first_cost)
-    if opens_at(state, 0) == NONE then
+    if not bucket.has_slot(state) then
       return NONE
     end
     local owner = { cursors = { unpack(limit.state.cursors or {}) } }
-    local search = turns.search(owner, function(group)
-      return group.waits_at == key and group.closed
-    end)
+    local search = turns.search(owner, is_closed_here, key)
     rotation.after_start(owner, first)
     turns.add_index(search, groups.waiters_prefix(key, true))
-    for group in pairs(limit.search.joined) do
-      turns.offer(search, group)
-    end
     for _ = 1, $BATCH_SIZE do
       local head = first_in(search, limit)
       local cost = head and cost_at(head, key)
@@ -214,7 +234,6 @@ do
     local state, first, at = limit.state, first_waiter(limit), NONE
     if first then
       at = opens_at(state, cost_at(first, limit.key))
-      local waits_for_slot = at == NONE
       if at == now then
         if first.group.closed then
           groups.set_state(first.group, limit.key, false)
@@ -222,7 +241,7 @@ do
         at = state.closed and open_others(limit, first) or NONE
       end
       -- The first waiter's workers may go away, and then it must not hold back the others for long.
-      if not waits_for_slot and (state.backlog or (state.open or 0) + (state.closed or 0) > 1) then
+      if state.backlog or (state.open or 0) + (state.closed or 0) > 1 then
         at = min(at, now + $ASKED_LATELY)
       end
     elseif state.backlog then
@@ -287,6 +306,11 @@ do
         rotation.after_start(limit.state, head)
       end
       limits.wake(limit)
+      -- A waiter that has had its turn would now be refused. Closing it at once saves finding it again.
+      if group.waits_at == limit.key and (limit.state.closed or not bucket.has_slot(limit.state)) then
+        groups.set_state(group, limit.key, true)
+        limit.served = group
+      end
     end
     return true
   end
