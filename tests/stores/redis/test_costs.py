@@ -1,0 +1,125 @@
+"""The work of a claim does not grow with the number of lanes, keys, limits or waiters."""
+
+import pytest
+
+from dibs.core.records import Verdict, subscription_id
+from tests.stores.driver import claim_request, completion, ids, insert_params, slots
+
+FEW, MANY = 60, 1_500
+# The options of task number `n`, which give it a group of its own.
+SPREADS = {
+    "queues": lambda n: {"queue": f"q{n}"},
+    "fair keys": lambda n: {"fair": f"f{n}"},
+    "order keys": lambda n: {"order": f"o{n}"},
+    "limits": lambda n: {"limits": slots(1, f"k{n}")},
+    "waiters": lambda n: {"queue": f"q{n}", "limits": slots(10)},
+    "fair waiters": lambda n: {"fair": f"f{n}", "limits": slots(10)},
+}
+
+
+@pytest.fixture
+def work(admin):
+    """Runs an action, and returns the commands that it took and the members that it read from indexes."""
+    admin.connection_pool.connection_kwargs["encoding_errors"] = "replace"
+
+    def work(action):
+        with admin.monitor() as monitor:
+            action()
+            admin.echo("done")
+            heard = list(iter(lambda: monitor.next_command()["command"], "ECHO done"))
+        pages = [command.rpartition(" ")[2] for command in heard if command.startswith("ZRANGEBYLEX")]
+        return len(heard) + sum(map(int, pages))
+
+    return work
+
+
+def complete_and_claim(q, held, **options):
+    reply = q.exchange(outcomes=[completion(job) for job in held], claim_request=claim_request(10, **options))
+    assert len(reply.jobs) == 10
+    return reply.jobs
+
+
+@pytest.mark.parametrize("spread", SPREADS)
+def test_an_exchange_costs_the_same_among_many_groups_as_among_few(q, admin, work, spread):
+    def cost(groups):
+        admin.flushall()
+        q.store.enqueue([insert_params(f"t{n}", **SPREADS[spread](n)) for n in range(groups)])
+        held = q.claim_all() if "waiters" in spread else q.claim(10)
+        held = complete_and_claim(q, held)
+        return work(lambda: complete_and_claim(q, held))
+
+    assert cost(MANY) <= 1.2 * cost(FEW)
+
+
+@pytest.mark.parametrize("state", ["unwanted", "paused", "purged"])
+def test_lanes_that_a_claim_cannot_use_cost_it_nothing(q, admin, work, state):
+    def cost(lanes):
+        admin.flushall()
+        others = [insert_params(f"o{n}", "other", f"q{n}", priority=1) for n in range(lanes)]
+        q.store.enqueue(others)
+        q.put_many(40)
+        options = {"names": {"job": None}} if state == "unwanted" else {}
+        if state == "paused":
+            q.store.pause("", "other", True)
+        elif state == "purged":
+            q.exchange(outcomes=[completion(job) for job in q.claim(lanes)])
+        held = complete_and_claim(q, complete_and_claim(q, [], **options), **options)
+        return work(lambda: complete_and_claim(q, held, **options))
+
+    assert cost(MANY) <= 1.2 * cost(FEW)
+
+
+def test_a_claim_that_merges_its_lanes_sees_a_new_lane_and_a_resumed_one(q):
+    q.store.enqueue([insert_params(f"o{n}", "other", f"q{n}", priority=1) for n in range(FEW)])
+    q.put("resumed", queue="paused")
+    q.store.pause("paused", "", True)
+    assert q.claim(names={"job": None}) == []
+    q.put("new", queue="new")
+    assert ids(q.claim(names={"job": None})) == ["new"]
+    q.store.pause("paused", "", False)
+    assert ids(q.claim(names={"job": None})) == ["resumed"]
+
+
+def test_names_are_sent_once_and_again_if_the_store_has_lost_them(q, admin):
+    names = {f"name{n}": None for n in range(2_000)}
+    options = {"names": names, "subscription": subscription_id(names, None)}
+
+    def bytes_sent(task_id):
+        q.put(task_id, name="name7")
+        before = admin.info("stats")["total_net_input_bytes"]
+        q.take(task_id, **options)
+        return admin.info("stats")["total_net_input_bytes"] - before
+
+    assert bytes_sent("a") > 10_000 > 1_000 > bytes_sent("b")
+    admin.delete(*admin.keys("{dibs}:subscription:*"))
+    assert bytes_sent("c") > 10_000 > 1_000 > bytes_sent("d")
+
+
+def test_limits_lines_and_turns_work_when_memory_is_full(q, admin):
+    q.store.enqueue(
+        [insert_params(f"t{n}", fair=f"f{n % 3}", order=f"o{n % 4}", limits=slots(1)) for n in range(12)]
+    )
+    admin.config_set("maxmemory", 1)
+    q.set_share("f0", 2.0)
+    q.set_limit(slots(2))
+    q.run(12, 5)
+    assert q.counts() == {"completed": 12}
+
+
+def test_a_damaged_task_gives_back_its_slot_and_its_place_in_line(q, admin):
+    q.put_many(2, "limited", limits=slots(1))
+    q.put_many(3, "ordered", order="o")
+    admin.hdel("{dibs}:tasks", "limited0", "ordered1")
+    jobs = q.claim()
+    assert ids(jobs) == ["ordered0", "limited1"]
+    assert q.complete(jobs[0]) is Verdict.OK
+    assert ids(q.claim()) == ["ordered2"]
+
+
+def test_a_head_that_a_failed_script_left_behind_starts_no_task_twice(q, admin):
+    q.put_many(3, fair="f")
+    stale = admin.zrange("{dibs}:heads", 0, -1)
+    q.take("t0")
+    admin.delete("{dibs}:heads")
+    admin.zadd("{dibs}:heads", dict.fromkeys(stale, 0))
+    assert ids(q.claim()) == ["t1", "t2"]
