@@ -67,7 +67,7 @@ DECLARE
     _latest bigint[]; -- the replacement whose payload each task takes
     _orphans bigint[]; -- the last of each line, if its task has ended or started
     _applied bigint[];
-    _members @lines[];
+    _members @line_member[];
     _moved text[];
     _wanted bigint;
     i int := 0;
@@ -173,7 +173,7 @@ END $$;
 -- but between 1 s and 30 s.
 CREATE FUNCTION @hold_back(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    _members @lines[];
+    _members @line_member[];
     _overdue bigint;
 BEGIN
     PERFORM @lock_tasks(_ids);

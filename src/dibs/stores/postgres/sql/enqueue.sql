@@ -5,9 +5,7 @@
 -- each the id of the task that answers it, or null where `Stored.records` has None.
 CREATE FUNCTION @enqueue(_list jsonb, _joined bool) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
-    _lines text[] := ARRAY(
-        SELECT @debounce_line(name, debounce) FROM @inserts(_list) WHERE debounce IS NOT NULL
-    );
+    _lines text[] := '{}';
     _answers text[];
     _arriving text[];
     _answer text;
@@ -15,7 +13,10 @@ DECLARE
     _one jsonb;
     params record;
 BEGIN
-    IF _lines <> '{}' THEN
+    IF @any_debounced(_list) THEN
+        _lines := ARRAY(
+            SELECT @debounce_line(name, debounce) FROM @inserts(_list) WHERE debounce IS NOT NULL
+        );
         PERFORM @wait_for_keys(ARRAY(SELECT @enqueue_key(l) FROM unnest(_lines) l));
         PERFORM @apply_replacements(_lines) WHERE NOT _joined;
     END IF;
@@ -173,20 +174,19 @@ BEGIN
                 WHEN order_key IS NULL AND debounce IS NULL THEN 'ready' ELSE 'arriving'
             END AS place FROM @inserts(_list)
         ) new_tasks
-        RETURNING queue, name, group_id, status, place, id, debounce,
+        RETURNING queue, name, group_id, status, place, id, debounce IS NOT NULL AS debounced,
             place = 'arriving' OR num_nonnulls(parents, uniq, limits->0) > 0 AS admit
     )
-    SELECT count(*) AS n, min(id) AS least_id, array_agg(id) FILTER (WHERE admit) AS to_admit,
+    SELECT sum(n) AS n, min(id) AS least_id, array_agg(id) FILTER (WHERE admit) AS to_admit,
         array_agg(id) FILTER (WHERE status = 'waiting') AS children,
-        array_agg(id) FILTER (WHERE debounce IS NOT NULL) AS debounced, ARRAY(
-            SELECT (queue, name, group_id)::@group_key FROM inserted WHERE place = 'ready'
-            GROUP BY queue, name, group_id
-        ) AS groups, (
-            SELECT json_agg(@counted(queue, name, status, place, n)) FROM (
-                SELECT queue, name, status, place, count(*) AS n FROM inserted GROUP BY 1, 2, 3, 4
-            ) sums
-        ) AS counts
-    INTO made FROM inserted;
+        array_agg(id) FILTER (WHERE debounced) AS debounced,
+        array_agg((queue, name, group_id)::@group_key) FILTER (WHERE place = 'ready') AS groups,
+        json_agg(@counted(queue, name, status, place, n)) AS counts
+    INTO made FROM (
+        -- Tasks that need no more work shrink to one row for each group.
+        SELECT queue, name, group_id, status, place, admit, debounced, count(*) AS n, min(id) AS id
+        FROM inserted GROUP BY 1, 2, 3, 4, 5, 6, 7, CASE WHEN admit OR debounced THEN id END
+    ) sums;
     -- Look for receipts after the insert, which may have waited for the very deletion that left one.
     -- New ids mostly sort after those of all receipts, and then need not be looked up one by one.
     IF (SELECT min(key) FROM @receipts WHERE key >= 'stored:' || made.least_id) < 'stored;' THEN

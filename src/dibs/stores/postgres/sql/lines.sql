@@ -25,9 +25,9 @@ CREATE FUNCTION @last_in(_line text) RETURNS SETOF @lines LANGUAGE sql STABLE AS
 $$;
 
 -- Returns the member of `_line` that the task `_id` with `_seq` is, if it has a `_position` there.
-CREATE FUNCTION @member(_line text, _position bigint, _seq bigint, _id text) RETURNS @lines
+CREATE FUNCTION @member(_line text, _position bigint, _seq bigint, _id text) RETURNS @line_member
 LANGUAGE sql IMMUTABLE AS $$
-    SELECT ROW(_position, _seq, _line, _id)::@lines
+    SELECT ROW(_position, _seq, _line, _id)::@line_member
 $$;
 
 -- Returns the first member of `_line`, unless that is the task `_id` at `_position`.
@@ -39,7 +39,7 @@ $$;
 
 -- Takes the `_members` out of their lines, and schedules the tasks that this makes first, together with the
 -- locked tasks `_others`. Members with no position are ignored.
-CREATE FUNCTION @leave_lines(_members @lines[], _others text[] = NULL) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @leave_lines(_members @line_member[], _others text[] = NULL) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _firsts text[];
 BEGIN
@@ -83,7 +83,7 @@ END $$;
 -- Gives the loaded task `t` its recorded positions. The task that it displaces as first goes behind it.
 CREATE FUNCTION @restore_positions(t @tasks) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    m @lines;
+    m @line_member;
     _displaced text;
 BEGIN
     FOREACH m IN ARRAY ARRAY[

@@ -108,26 +108,26 @@ DECLARE
     _now bigint := @now();
     _rows tid[];
     _positions int[];
+    _in_lines tid[];
     _done int[];
     _completed text[];
-    _members @lines[];
+    _members @line_member[];
     _limits jsonb[];
     _counts json;
     _set text;
 BEGIN
-    SELECT array_agg(x.ctid), array_agg(u.n - 1),
-        array_agg(x.in_order) FILTER (WHERE (x.in_order).line_position IS NOT NULL)
-            || array_agg(x.in_debounce) FILTER (WHERE (x.in_debounce).line_position IS NOT NULL)
-    INTO _rows, _positions, _members
+    SELECT array_agg(x.ctid), array_agg(u.n - 1), array_agg(x.ctid) FILTER (WHERE x.in_line)
+    INTO _rows, _positions, _in_lines
     FROM jsonb_array_elements_text(_ids) WITH ORDINALITY u(id, n), LATERAL (
-        SELECT ctid, CASE WHEN order_key IS NOT NULL THEN
-            @member(@order_line(order_key), order_position, seq, id)
-        END AS in_order, CASE WHEN debounce IS NOT NULL THEN
-            @member(@debounce_line(name, debounce), debounce_position, seq, id)
-        END AS in_debounce
-        FROM @tasks WHERE id = u.id AND token = _tokens->>(u.n::int - 1) AND place || '' = 'leased'
+        SELECT ctid, num_nonnulls(order_position, debounce_position) > 0 AS in_line FROM @tasks
+        WHERE id = u.id AND token = _tokens->>(u.n::int - 1) AND place || '' = 'leased'
         FOR NO KEY UPDATE SKIP LOCKED
     ) x;
+    IF _in_lines IS NOT NULL THEN
+        SELECT array_agg(@member(@order_line(order_key), order_position, seq, id))
+            || array_agg(@member(@debounce_line(name, debounce), debounce_position, seq, id))
+        INTO _members FROM @tasks WHERE ctid = ANY (_in_lines);
+    END IF;
     WITH done AS (
         UPDATE @tasks x SET
             status = 'completed', place = 'final', finished_at = _now, error = NULL, suspect = false,

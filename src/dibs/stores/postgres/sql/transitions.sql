@@ -109,7 +109,7 @@ DECLARE
     _counts json;
     _groups @group_key[];
     _limits jsonb[];
-    _members @lines[];
+    _members @line_member[];
 BEGIN
     IF coalesce(_ids, '{}') = '{}' THEN
         RETURN;
@@ -172,7 +172,7 @@ CREATE FUNCTION @end_cancelled_runs(_ids text[]) RETURNS void LANGUAGE plpgsql A
 DECLARE
     _uniques text[];
     _limits jsonb[];
-    _members @lines[];
+    _members @line_member[];
 BEGIN
     WITH ended AS (DELETE FROM @cancelled_leases WHERE task = ANY (_ids) RETURNING *)
     SELECT array_agg(e.uniq), array_agg(e.limits),

@@ -52,6 +52,9 @@ CREATE TYPE @claimed AS (
     busy_task text, busy_limit text -- something that it passed over, because another call holds it
 );
 
+-- A row of the table `lines`.
+CREATE TYPE @line_member AS (line_position bigint, seq bigint, line text, task text);
+
 -- Changes to the figures of a lane, or their sums. The table `lane_counts` has the same columns.
 CREATE TYPE @lane_figures AS (
     queue text, name text, waiting bigint, queued bigint, running bigint, retry_scheduled bigint,

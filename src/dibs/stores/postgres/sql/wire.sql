@@ -68,6 +68,11 @@ CREATE FUNCTION @inserts(_list jsonb) RETURNS TABLE (
     ) run, ROWS FROM (jsonb_array_elements_text(r->0), jsonb_array_elements_text(r->1)) u(id, payload)
 $$;
 
+-- Returns whether a new task in `_list`, which is as for `inserts`, has a debounce key.
+CREATE FUNCTION @any_debounced(_list jsonb) RETURNS bool LANGUAGE sql IMMUTABLE AS $$
+    SELECT jsonb_path_query_array(_list, '$[*][23].type()') ? 'string'
+$$;
+
 -- Returns the claimed task `t` as a Job.
 CREATE FUNCTION @job(t @tasks) RETURNS json LANGUAGE sql STABLE AS $$
     SELECT json_build_array(
