@@ -185,6 +185,7 @@ def test_lines_shares_and_overrides_hold_after_an_import(cli, client, tmp_path):
 
     cli("import", input=cli("export", *where).stdout)
     assert client.enqueue("index", debounce=dibs.Debounce("d", 600)).id == pending.id
+    assert client.shares() == [dibs.ShareInfo("a", 3), dibs.ShareInfo("b", 1)]
     assert sorted(claim.task.fair for claim in client.claim_many(4, names=["job"])) == list("aaab")
     assert [(limit.key, limit.concurrency) for limit in client.limits()] == [("a", 7), ("b", 7)]
     assert client.claim(names=["hook"]) is None

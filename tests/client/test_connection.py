@@ -168,3 +168,22 @@ def test_a_debounced_enqueue_replaces_the_payload_only_on_commit(app, echo, conn
         refs = [debounced.enqueue(n) for n in (3, 4)]
     connection.commit()
     assert (refs, seen()) == ([pending] * 2, [4])
+
+
+@on_postgres
+def test_a_debounce_key_in_an_open_transaction_holds_up_no_other_coroutine(url, app, echo, seen):
+    debounced = echo.using(debounce=dibs.Debounce("k", 600))
+
+    async def main(connection):
+        first = debounced.using(connection=connection).enqueue(1)
+        held, free = asyncio.create_task(debounced.aenqueue(2)), asyncio.create_task(echo.aenqueue(3))
+        try:
+            await asyncio.wait_for(free, 4)
+            assert not held.done()
+        finally:
+            connection.commit()
+        assert await held == first
+
+    with psycopg.connect(url) as connection:
+        asyncio.run(main(connection))
+    assert seen() == [2, 3]

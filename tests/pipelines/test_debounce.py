@@ -138,3 +138,14 @@ def test_it_cannot_be_a_parent_within_its_batch(app, client, reindex):
     with pytest.raises(dibs.InvalidTask, match="debounced or unique task cannot be a parent"), app.batch():
         client.enqueue("child", after=reindex.enqueue(1, "a"))
     assert client.count() == 0
+
+
+@pytest.mark.stores("memory", "sqlite", "postgres")
+def test_an_atomic_step_returns_the_pending_task(queue, app, reindex):
+    @app.task
+    def edit() -> dibs.TaskRef[str]:
+        return dibs.context().atomic("edit", lambda connection: reindex.enqueue(1, "edited"))
+
+    pending = reindex.enqueue(1, "first")
+    assert queue.finish(edit.enqueue()) == pending
+    assert queue.finish(pending) == "edited"
