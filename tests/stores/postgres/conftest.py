@@ -1,6 +1,7 @@
 import shutil
 import socket
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -101,6 +102,20 @@ def overlap(background, until_blocked):
 def background():
     with ThreadPoolExecutor(8) as pool:
         yield pool.submit
+
+
+@pytest.fixture
+def together(background):
+    def together(size, call):
+        barrier = threading.Barrier(size, timeout=60)
+
+        def race(n):
+            barrier.wait()
+            return call(n)
+
+        return [future.result() for future in [background(race, n) for n in range(size)]]
+
+    return together
 
 
 @pytest.fixture

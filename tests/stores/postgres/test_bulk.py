@@ -85,10 +85,7 @@ def test_an_operators_bulk_actions_write_shared_rows_once(q, cost):
         assert (found["limits"], found["meta"]) == (1, action is Action.CANCEL)
     q.store.drop()
     q.store.queue_counts()
-    assert (
-        cost("load", {"bundles": wire.bundles(bundles), "limit_states": limit_states, "fence": 0})["limits"]
-        == 2
-    )
+    assert cost("load", {"bundles": bundles, "limit_states": limit_states, "fence": 0})["limits"] == 2
     assert (q.limit_states()["shared"].used, q.counts()) == (MANY, {"running": MANY})
 
 

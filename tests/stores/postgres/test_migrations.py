@@ -79,8 +79,9 @@ def test_a_namespace_that_was_migrated_through_a_pooler_equals_a_new_one(
 ):
     fill_format_1(url)
     assert len(reach(pooled).everything()) == 3
-    marks = dict(admin.execute(named("SELECT name, plain FROM @tasks")))
-    assert marks == {"plain": True, "child": False, "limited": False}
+    places = dict(admin.execute(named("SELECT name, place FROM @tasks")))
+    assert places == {"plain": "ready", "child": "blocked", "limited": "ready"}
+    assert [job.name for job in q.claim()] == ["plain", "limited"]
     migrated = set(admin.execute(named(SCHEMA)))
     q.store.drop()
     assert q.store.migrate().finished

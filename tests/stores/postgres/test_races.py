@@ -1,6 +1,5 @@
 """The races that READ COMMITTED allows. Most are staged by leaving one side's transaction open."""
 
-import threading
 from contextlib import closing
 
 import psycopg
@@ -31,20 +30,6 @@ def midway(q, url, call, background):
 
 def exchanging(outcomes=(), wanted=None):
     return "exchange", wire.exchange(Exchange(list(outcomes), claim_request=wanted))
-
-
-@pytest.fixture
-def together(background):
-    def together(size, call):
-        barrier = threading.Barrier(size, timeout=60)
-
-        def race(n):
-            barrier.wait()
-            return call(n)
-
-        return [future.result() for future in [background(race, n) for n in range(size)]]
-
-    return together
 
 
 def test_a_claim_passes_over_tasks_that_are_being_claimed(q, midway):
@@ -199,7 +184,7 @@ def test_the_holder_of_the_lock_gives_way_to_an_open_transaction(q, url, call, c
     q.store.enqueue([insert_params("theirs", origin=1)], connection)
     twins = [insert_params("first", after=("parent",), unique="u"), insert_params("second", unique="u")]
     inserts = wire.inserts([*twins, insert_params("theirs", origin=2)])
-    args = {"bundles": wire.bundles(bundles), "limit_states": [], "fence": 0, "inserts": inserts}
+    args = {"bundles": bundles, "limit_states": [], "fence": 0, "inserts": inserts}
     # The lock timeout is an hour, so the call ends only if it shortens its own wait.
     with psycopg.connect(url, options="-c statement_timeout=20s") as other:
         assert call(other, operation, lock_timeout=3_600_000, **args) == '[["busy"], null]'

@@ -55,7 +55,7 @@ MIGRATIONS = [
             Step("adding lines", _SQL["add_lines"]),
             Step("indexing timers", _SQL["index_timers"] + _SQL["copy_grants"]),
             Step("granting the use of new tables", _SQL["grant_new_tables"]),
-            Step("marking tasks", _SQL["mark_plain_tasks"]),
+            Step("putting tasks in groups", _SQL["group_tasks"]),
             Step("indexing ready tasks", _SQL["index_ready_tasks"]),
             Step("indexing backlogs", _SQL["index_backlogs"]),
         ],

@@ -174,7 +174,7 @@ class PostgresStore:
         self, bundles: Sequence[Bundle], limit_states: Sequence[LimitState] = (), fence: int = 0
     ) -> list[Verdict]:
         return self._call(
-            list[Verdict], "load", bundles=wire.bundles(bundles), limit_states=list(limit_states), fence=fence
+            list[Verdict], "load", bundles=list(bundles), limit_states=list(limit_states), fence=fence
         )
 
     def listen(self) -> Listener:

@@ -11,9 +11,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from dibs.core.fast_paths import allows_fast_insert, is_plain
+from dibs.core.fast_paths import allows_fast_insert
 from dibs.core.records import (
-    Bundle,
     ClaimRequest,
     Exchange,
     InsertParams,
@@ -58,10 +57,7 @@ def encode(args: Args) -> bytes:
 def inserts(tasks: Sequence[InsertParams]) -> list[tuple[Any, ...]]:
     """New tasks, in runs that differ only in id and payload, so that the other fields are sent once."""
     runs = ((shared, list(run)) for shared, run in groupby(tasks, _shared))
-    return [
-        ([task.id for task in run], [task.payload for task in run], is_plain(run[0]), *shared)
-        for shared, run in runs
-    ]
+    return [([task.id for task in run], [task.payload for task in run], *shared) for shared, run in runs]
 
 
 def fast_insert(now: int | None, task: InsertParams) -> list[bytes | None] | None:
@@ -99,10 +95,6 @@ def saved_step(reply: StepReply, value: bytes = b"") -> tuple[Verdict, Step | No
     if step and written:
         step.value = value
     return verdict, step
-
-
-def bundles(exported: Sequence[Bundle]) -> list[Args]:
-    return [asdict(bundle) | {"plain": is_plain(bundle.record)} for bundle in exported]
 
 
 def exchange(request: Exchange, with_names: bool = True) -> Args:

@@ -41,8 +41,9 @@ END $$;
 -- Returns what is to become of the group `g`, which is first in turn among the waiters of the limit number
 -- `_reviewed` of `_limits`. If it is the first waiter, that is 'open' or 'stay'. If it should block nobody,
 -- that is 'free', or 'wait' or 'backlog' and the number of the limit.
-CREATE FUNCTION @review_waiter(g @claim_group, _reviewed int, _limits @limits[], OUT action text, OUT at_limit int)
-LANGUAGE plpgsql STABLE AS $$
+CREATE FUNCTION @review_waiter(
+    g @claim_group, _reviewed int, _limits @limits[], OUT action text, OUT at_limit int
+) LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _now bigint := @now();
     _costs float8[] := g.tasks[1].costs;
@@ -76,10 +77,10 @@ END $$;
 CREATE FUNCTION @choose_tasks(
     sub @subscription, _room int, INOUT _bytes_left bigint, INOUT _cursors bigint[], INOUT _limits @limits[],
     OUT starts tid[], OUT expired tid[], OUT backlog tid[],
-    OUT gates text[], -- for each task in `backlog`, the key of the limit
+    OUT gates text[], -- the key of the limit for each task in `backlog`
     OUT visited @claim_group[],
     OUT first_waiters @claim_group[], -- for each limit
-    OUT busy_limit text, -- one that it passed over, because another call holds it
+    OUT busy_limit text, -- one that it passed over because another call holds it
     OUT gave_up bool -- It has passed over too many groups and tasks.
 ) LANGUAGE plpgsql AS $$
 DECLARE
@@ -106,12 +107,13 @@ DECLARE
     got record;
 BEGIN
     starts := '{}';
+    gave_up := false;
+    IF cardinality(_limits) > 0 THEN
+        SELECT indexes, groups INTO _indexes, _groups FROM @waiter_indexes(sub, _limits);
+        SELECT array_agg(key), array_agg(ordinality) INTO _keys, _reviews
+        FROM unnest(_limits) WITH ORDINALITY;
+    END IF;
     _indexes[0] := (ARRAY[@first_gap()], _cursors);
-    FOREACH lim IN ARRAY _limits LOOP
-        _keys := _keys || lim.key;
-        _indexes[cardinality(_keys)] := (ARRAY[@first_gap()], lim.cursors);
-        _reviews := _reviews || cardinality(_keys);
-    END LOOP;
     LOOP
         -- 1. Find the group whose turn it is. A limit with no free slot has nothing to review.
         _reviewed := coalesce(_reviews[1], 0);
@@ -154,8 +156,9 @@ BEGIN
                     _limits := _limits || lim;
                     _keys := _keys || _key;
                     _at := cardinality(_keys);
-                    _indexes[_at] := (CASE WHEN lim.has_waiters THEN ARRAY[@first_gap()] ELSE '{}' END, lim.cursors);
+                    _indexes[_at] := ('{}', lim.cursors);
                     IF lim.has_waiters THEN
+                        _indexes[_at].entries := ARRAY[@first_gap()];
                         _reviews := _reviews || _at;
                     END IF;
                 END IF;
@@ -170,7 +173,10 @@ BEGIN
             _numbers := _numbers || e.number;
             g.in_open := _reviewed = 0;
             g.in_waiters := nullif(_reviewed, 0);
-            g.read_size := CASE WHEN e.fair_hash = 0 THEN 2 ELSE 1 END;
+            -- Unless the turn passes on or the limit fills, its second task is looked at straight away.
+            g.read_size := CASE WHEN e.fair_hash = 0 AND @has_slots(_limits[g.limits[1]], 2) IS NOT FALSE
+                THEN 2 ELSE 1
+            END;
         END IF;
 
         -- 3. Decide. A head may be out of date, so the group must first prove to be at its entry.
@@ -182,10 +188,9 @@ BEGIN
             END LOOP;
         END IF;
         IF _action IS NULL AND g.tasks[1] IS NULL AND g.read_size > 0 THEN
+            g.read_size := greatest(1, least(g.read_size, _room - cardinality(starts)));
             g.tasks := @read_tasks(g);
-            g.read_size := CASE WHEN cardinality(g.tasks) < g.read_size THEN 0
-                ELSE greatest(1, least(2 * g.read_size, _room - cardinality(starts)))
-            END;
+            g.read_size := CASE WHEN cardinality(g.tasks) < g.read_size THEN 0 ELSE 2 * g.read_size END;
         END IF;
         t := g.tasks[1];
         IF _action IS NULL AND t.seq = e.seq AND t.run_at = e.run_at AND t.rank = e.rank
@@ -273,7 +278,8 @@ BEGIN
             );
         END IF;
         IF _in_waiters IS DISTINCT FROM g.in_waiters OR _in_waiters > 0 AND g.entry <> e THEN
-            FOREACH _at IN ARRAY array_remove(ARRAY[g.in_waiters, nullif(_in_waiters, g.in_waiters)], NULL) LOOP
+            FOREACH _at IN ARRAY ARRAY[g.in_waiters, nullif(_in_waiters, g.in_waiters)] LOOP
+                CONTINUE WHEN _at IS NULL;
                 _indexes[_at].entries := @replace_entry(
                     _indexes[_at].entries, CASE WHEN _at = g.in_waiters THEN e END,
                     CASE WHEN _at = _in_waiters THEN g.entry END

@@ -1,5 +1,5 @@
--- Claiming: choose the best ready tasks, lock those that nobody else is taking, and take them.
--- A claim passes over whatever another call has locked.
+-- Claiming: choose the best ready tasks, lock those that nobody else is taking, and take them. A claim passes
+-- over whatever another call has locked. choose.sql makes the choice, or claim_plain.sql where that is easy.
 
 -- Answers `_claim_request`, from its receipt if it is a resend. The receipt holds the turn, a space and the
 -- ids. Returns the ids of the tasks, their Jobs, and whether to ask again at once. If all that it could take
@@ -11,7 +11,10 @@ DECLARE
     _receipt text := @receipt(_key);
     _done text;
     sub @subscription;
-    c @claimed := ('{}', '{}', jsonb_array_length(_claim_request->'tokens'), _claim_request->'max_bytes', false, NULL, NULL);
+    c @claimed := (
+        '{}', '{}', jsonb_array_length(_claim_request->'tokens'), _claim_request->'max_bytes', false,
+        NULL, NULL
+    );
 BEGIN
     IF split_part(_receipt, ' ', 1)::bigint >= _turn THEN
         c.ids := @renew_claimed(_claim_request);
@@ -35,102 +38,6 @@ BEGIN
     RETURN c;
 END $$;
 
--- The fast claim, for when no limit is to be reviewed and the first groups have no fair key and no limits.
--- Their tasks then simply go by priority and age. Returns `c` with the tasks that it took for
--- `_claim_request` and its subscription `sub`, or null if it leaves the claim to `claim_in_turn`.
-CREATE FUNCTION @claim_plain(_claim_request jsonb, sub @subscription, c @claimed) RETURNS @claimed
-LANGUAGE plpgsql AS $$
-DECLARE
-    _now bigint := @now();
-    _head_count int := 8;
-    _task_count int := c.room; -- It grows while other claims are taking the first tasks.
-    _heads @heads[];
-    _lanes @head_change[];
-    _last @head_entry; -- the last head that was read, if there may be more
-    _best tid[];
-    _unsuited bool;
-    _done text;
-    got record;
-BEGIN
-    IF sub.reviews_due THEN
-        RETURN NULL;
-    END IF;
-    LOOP
-        _heads := @open_heads(sub, @first_gap(), _head_count);
-        IF _heads = '{}' OR c.room = 0 THEN
-            RETURN c;
-        END IF;
-        _last := (_heads[_head_count].rank, 0, _heads[_head_count].run_at, _heads[_head_count].seq, 0, 1);
-        SELECT array_agg((queue, name, 0, NULL, NULL)::@head_change), bool_or(group_id <> 0)
-        INTO _lanes, _unsuited FROM (SELECT DISTINCT queue, name, group_id FROM unnest(_heads)) distinct_groups;
-        IF _unsuited OR _head_count > _task_count + {BATCH_SIZE} THEN
-            RETURN NULL;
-        END IF;
-        -- Only tasks up to the last head are sure to come before those of the groups that were not read.
-        SELECT array_agg(ctid), bool_or(wake_at <= _now) INTO _best, _unsuited FROM (
-            SELECT x.ctid, x.wake_at FROM unnest(_lanes) l, LATERAL (
-                SELECT ctid, priority, run_at, seq, wake_at FROM @tasks
-                WHERE queue = l.queue AND name = l.name AND group_id = 0 AND place = 'ready'
-                    AND (-priority, run_at, seq) <= (
-                        coalesce(_last.rank, 9223372036854775807), coalesce(_last.run_at, 0), coalesce(_last.seq, 0)
-                    )
-                ORDER BY -priority, run_at, seq LIMIT _task_count
-            ) x ORDER BY -x.priority, x.run_at, x.seq LIMIT _task_count
-        ) best;
-        IF _unsuited THEN
-            RETURN NULL;
-        ELSIF _last.rank IS NOT NULL AND coalesce(cardinality(_best), 0) < _task_count THEN
-            -- Read as many heads as would give enough tasks at this rate.
-            _head_count := greatest(
-                _head_count + _head_count / 2, 1 + _head_count * _task_count / greatest(cardinality(_best), _head_count)
-            );
-            CONTINUE;
-        ELSIF _last.rank IS NOT NULL AND (@open_heads(sub, @gap(_last.rank, 1, 1), 1))[1].rank = _last.rank THEN
-            RETURN NULL; -- Fair keys share the turns at that priority.
-        END IF;
-        got := @lock_ready(_best, c.room, c.bytes_left);
-        EXIT WHEN got.filled OR coalesce(cardinality(_best), 0) < _task_count;
-        _task_count := 2 * _task_count;
-    END LOOP;
-
-    IF NOT got.filled AND cardinality(got.addresses) < cardinality(_best) THEN
-        c.busy_task := (SELECT id FROM @tasks WHERE ctid = ANY (_best) AND ctid <> ALL (got.addresses) LIMIT 1);
-        c.more := c.busy_task IS NULL; -- It has changed since it was read.
-    END IF;
-    IF sub.has_cursors THEN
-        _done := @pass_turn_to_no_key(sub, got.addresses);
-    END IF;
-    c.bytes_left := got._bytes_left;
-    c := @take(_claim_request, sub, got.addresses, c);
-    _done := @write_heads(_lanes, _may_have_grown => false);
-    RETURN c;
-END $$;
-
--- Locks those of the tasks at `_addresses` that are free and still ready, in order, until it has `_room` of
--- them or their payloads reach `_bytes_left`. Returns their addresses, the bytes that are left, and whether it
--- met one of those bounds.
-CREATE FUNCTION @lock_ready(_addresses tid[], _room int, INOUT _bytes_left bigint, OUT addresses tid[], OUT filled bool)
-LANGUAGE plpgsql AS $$
-DECLARE
-    _sizes int[];
-    _size bigint;
-BEGIN
-    SELECT coalesce(array_agg(ctid), '{}'), array_agg(size), coalesce(sum(size), 0)
-    INTO addresses, _sizes, _size FROM (
-        SELECT x.* FROM unnest(_addresses) a, LATERAL (
-            SELECT ctid, octet_length(payload) AS size FROM @tasks WHERE ctid = a AND place || '' = 'ready'
-            FOR NO KEY UPDATE SKIP LOCKED
-        ) x LIMIT _room
-    ) free;
-    IF _size >= _bytes_left AND _size > 0 THEN
-        SELECT addresses[:n] INTO addresses
-        FROM (SELECT n, sum(size) OVER (ORDER BY n) FROM unnest(_sizes) WITH ORDINALITY u(size, n)) sums
-        WHERE sum >= _bytes_left ORDER BY n LIMIT 1;
-    END IF;
-    _bytes_left := _bytes_left - _size;
-    filled := cardinality(addresses) = _room OR _bytes_left <= 0;
-END $$;
-
 -- The general claim: reviews the limits that are due, has `choose_tasks` decide, and writes its decisions.
 -- Returns `c` with the tasks that it took for `_claim_request` and its subscription `sub`.
 CREATE FUNCTION @claim_in_turn(_claim_request jsonb, sub @subscription, c @claimed) RETURNS @claimed
@@ -139,6 +46,7 @@ DECLARE
     _now bigint := @now();
     _turns record := @lock_cursors(sub);
     _cursors bigint[] := _turns.cursors;
+    _due @limits[];
     _limits @limits[];
     _done text;
     chosen record;
@@ -147,10 +55,11 @@ DECLARE
 BEGIN
     -- Writing the decisions can make other tasks ready, so there may be a few more passes.
     FOR _pass IN 1 .. 4 LOOP
-        chosen := @choose_tasks(sub, c.room, c.bytes_left, _cursors, ARRAY(
+        _due := ARRAY(
             SELECT due FROM @limits due WHERE review_at <= _now
             ORDER BY review_at LIMIT {BATCH_SIZE} FOR UPDATE SKIP LOCKED
-        ));
+        );
+        chosen := @choose_tasks(sub, c.room, c.bytes_left, _cursors, _due);
         _cursors := chosen._cursors;
         _limits := chosen._limits;
         c.bytes_left := chosen._bytes_left;
@@ -161,8 +70,9 @@ BEGIN
             FROM unnest(chosen.backlog, chosen.gates) b(address, gate) WHERE ctid = b.address;
         END IF;
         _done := @write_heads(ARRAY(
-            SELECT (queue, name, group_id, waits_at, CASE WHEN limit_keys IS NOT NULL THEN closed END)::@head_change
-            FROM unnest(chosen.visited)
+            SELECT (
+                queue, name, group_id, waits_at, CASE WHEN limit_keys IS NOT NULL THEN closed END
+            )::@head_change FROM unnest(chosen.visited)
         ), _may_have_grown => false);
 
         c.more := chosen.expired IS NOT NULL;
@@ -181,16 +91,18 @@ BEGIN
         END LOOP;
         _done := @save_limits(_limits);
         IF chosen.expired IS NOT NULL THEN
-            PERFORM @cancel_all(ARRAY(SELECT id FROM @tasks WHERE ctid = ANY (chosen.expired)), 'expired', {EXPIRED});
+            PERFORM @cancel_all(array_agg(id), 'expired', {EXPIRED})
+            FROM @tasks WHERE ctid = ANY (chosen.expired);
         END IF;
         c.more := c.more AND c.room > 0 AND c.bytes_left > 0;
         EXIT WHEN NOT c.more OR chosen.gave_up OR cardinality(chosen.expired) > {BATCH_SIZE} / 4;
     END LOOP;
     _done := @save_cursors(sub, _cursors, _turns.address);
-    c.more := c.more OR chosen.gave_up IS TRUE AND chosen.busy_limit IS NULL;
+    c.more := c.more OR chosen.gave_up AND chosen.busy_limit IS NULL
+        OR c.room > 0 AND cardinality(_due) = {BATCH_SIZE};
 
     IF c.room > 0 AND NOT c.more THEN
-        -- A group that seemed empty may have tasks that were locked, and a review that is due may be another's.
+        -- A group that seemed empty may have locked tasks, and a limit that is still due was locked too.
         c.busy_task := (
             SELECT t.id FROM unnest(chosen.visited) g, @first_ready(g.queue, g.name, g.group_id) t
             WHERE g.wanted AND (g.entry).seq IS NULL LIMIT 1
@@ -233,7 +145,8 @@ BEGIN
         FROM chosen u
         WHERE x.ctid = u.address AND x.place || '' = 'ready' AND x.status IN ('queued', 'retry_scheduled')
             AND coalesce(x.wake_at > _now, true)
-        RETURNING u.n, u.was_queued, x.id, x.queue, x.name, greatest(0, _now - x.run_at) AS waited, @job(x) AS job
+        RETURNING u.n, u.was_queued, x.id, x.queue, x.name, greatest(0, _now - x.run_at) AS waited,
+            @job(x) AS job
     )
     SELECT array_agg(id), array_agg(job), (
         SELECT json_agg(by_lane) FROM (

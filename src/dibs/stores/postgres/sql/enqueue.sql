@@ -105,10 +105,10 @@ BEGIN
     _seq := nextval('@seq');
     INSERT INTO @tasks (
         seq, id, name, queue, status, place, priority, run_at, created_at, max_attempts, keep, digest, origin,
-        runs_after_failure, cost, spec, payload, plain
+        runs_after_failure, cost, spec, payload
     ) VALUES (
         _seq, _id, _name, _queue, 'queued', 'ready', _priority, _now, _now, _max_attempts, _keep,
-        _digest, _origin, false, 1, _spec, _payload, true
+        _digest, _origin, false, 1, _spec, _payload
     ) ON CONFLICT (id) DO NOTHING;
     IF NOT FOUND THEN
         RETURN NULL;
@@ -155,7 +155,7 @@ BEGIN
         INSERT INTO @tasks (
             seq, id, name, queue, status, place, wake_at, open_edges, priority, run_at, created_at,
             max_attempts, keep, digest, origin, parents, runs_after_failure, uniq, expires, limits, cost,
-            spec, payload, plain, fair, fair_hash, order_key, order_skips_dead, debounce, group_id,
+            spec, payload, fair, fair_hash, order_key, order_skips_dead, debounce, group_id,
             debounce_position
         )
         SELECT seq, id, name, queue, CASE WHEN open > 0 THEN 'waiting' ELSE 'queued' END, place,
@@ -164,7 +164,7 @@ BEGIN
             END,
             CASE WHEN place = 'blocked' THEN open ELSE 0 END, priority, run_at, _now, max_attempts, keep,
             digest, origin, CASE WHEN open > 0 THEN @texts(parents) END, runs_after_failure, uniq, expires,
-            limits, cost, spec, payload, plain, fair, fair_hash, order_key, order_skips_dead, debounce,
+            limits, cost, spec, payload, fair, fair_hash, order_key, order_skips_dead, debounce,
             group_id, CASE WHEN debounce IS NOT NULL THEN seq END
         FROM (
             SELECT *, nextval('@seq') AS seq, coalesce(jsonb_array_length(parents), 0) AS open, CASE
@@ -280,13 +280,13 @@ BEGIN
         _seq := nextval('@seq');
         INSERT INTO @tasks (
             seq, id, name, queue, status, place, priority, run_at, created_at, wake_at, max_attempts, keep,
-            digest, origin, parents, runs_after_failure, uniq, expires, limits, cost, spec, payload, plain,
+            digest, origin, parents, runs_after_failure, uniq, expires, limits, cost, spec, payload,
             fair, fair_hash, order_key, order_skips_dead, debounce, group_id
         ) VALUES (
             _seq, params.id, params.name, params.queue, _status, 'arriving', params.priority, params.run_at,
             @now(), _seq, params.max_attempts, params.keep, params.digest, params.origin, _parents,
             params.runs_after_failure, params.uniq, params.expires, params.limits, params.cost, params.spec,
-            params.payload, params.plain, params.fair, params.fair_hash, params.order_key,
+            params.payload, params.fair, params.fair_hash, params.order_key,
             params.order_skips_dead, params.debounce, params.group_id
         ) ON CONFLICT DO NOTHING;
         EXIT WHEN FOUND;

@@ -8,7 +8,7 @@
 
 -- Returns the keys of the limits that the task `t` must pass, or null if there are none.
 CREATE FUNCTION @limit_keys(t @tasks) RETURNS TABLE (keys text[]) LANGUAGE sql STABLE AS $$
-    SELECT CASE WHEN t.limits->0 IS NOT NULL THEN ARRAY(SELECT r->>0 FROM jsonb_array_elements(t.limits) r) END
+    SELECT (SELECT array_agg(r->>0) FROM jsonb_array_elements(t.limits) r)
 $$;
 
 -- Returns what the task `t` costs at the limit `_key`.
@@ -66,7 +66,8 @@ BEGIN
         UPDATE @heads h SET rank = f.rank, run_at = f.run_at, seq = f.seq, waits_at = f.waits_at,
             closed = f.closed
         FROM firsts f WHERE h.ctid = f.addresses[1] AND f.seq IS NOT NULL
-            AND (h.seq, h.run_at, h.waits_at, h.closed) IS DISTINCT FROM (f.seq, f.run_at, f.waits_at, f.closed)
+            AND (h.seq, h.run_at, h.waits_at, h.closed)
+                IS DISTINCT FROM (f.seq, f.run_at, f.waits_at, f.closed)
     ), added AS (
         INSERT INTO @heads (
             rank, fair_hash, run_at, seq, group_id, closed, queue, name, waits_at, fair, limit_keys
@@ -96,21 +97,14 @@ BEGIN
     END IF;
 END $$;
 
--- Does `refresh_heads` for the groups of the tasks `_ids`.
-CREATE FUNCTION @refresh_heads_of(_ids text[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
-BEGIN
-    IF _ids <> '{}' THEN
-        PERFORM @refresh_heads(array_agg((queue, name, group_id)::@group_key)) FROM @tasks WHERE id = ANY (_ids);
-    END IF;
-END $$;
-
 -- As `refresh_heads`, for `_groups` that have gained tasks in a caller's transaction. That may stay open for
 -- long, and a locked head could not move meanwhile, so this only adds rows.
 CREATE FUNCTION @add_heads(_groups @group_key[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
-    INSERT INTO @heads (rank, fair_hash, run_at, seq, group_id, queue, name, fair)
-    SELECT -t.priority, t.fair_hash, t.run_at, t.seq, t.group_id, t.queue, t.name, t.fair
-    FROM (SELECT DISTINCT * FROM unnest(_groups)) g, @first_ready(g.queue, g.name, g.group_id) t;
+    INSERT INTO @heads (rank, fair_hash, run_at, seq, group_id, queue, name, fair, limit_keys)
+    SELECT -t.priority, t.fair_hash, t.run_at, t.seq, t.group_id, t.queue, t.name, t.fair, k.keys
+    FROM (SELECT DISTINCT * FROM unnest(_groups)) g, @first_ready(g.queue, g.name, g.group_id) t,
+        @limit_keys(t) k;
 END $$;
 
 -- Locks and returns the next `g.read_size` tasks of the group `g`, passing over those that others hold.
@@ -122,7 +116,9 @@ BEGIN
     RETURN ARRAY(
         SELECT (
             -priority, run_at, seq, ctid, octet_length(payload), coalesce(wake_at <= _now, false),
-            CASE WHEN g.limit_keys IS NOT NULL THEN ARRAY(SELECT @cost_at(x, k) FROM unnest(g.limit_keys) k) END
+            CASE WHEN g.limit_keys IS NOT NULL THEN
+                ARRAY(SELECT @cost_at(x, k) FROM unnest(g.limit_keys) k)
+            END
         )::@candidate
         FROM @tasks x WHERE queue = g.queue AND name = g.name AND group_id = g.group_id AND place = 'ready'
             AND (-priority, run_at, seq) > (_after.rank, _after.run_at, _after.seq)

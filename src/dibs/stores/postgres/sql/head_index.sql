@@ -78,6 +78,46 @@ LANGUAGE sql STABLE AS $$
     ORDER BY rank, fair_hash, run_at, seq LIMIT _count
 $$;
 
+-- Returns the groups of the `_heads` as a claim for the subscription `sub` sees them, numbered from
+-- `_last_number` + 1.
+CREATE FUNCTION @as_groups(sub @subscription, _heads @heads[], _last_number int) RETURNS @claim_group[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT (queue, name, group_id, limit_keys, waits_at, closed, wanted, (
+            rank, fair_hash, run_at, seq, _last_number + ordinality,
+            coalesce((SELECT weight FROM @shares WHERE @index_key(key) = @index_key(h.fair)), 1)
+        )::@head_entry, NULL, NULL, NULL, NULL, NULL)::@claim_group
+        FROM unnest(_heads) WITH ORDINALITY h, @wants(sub, queue, name)
+    );
+END $$;
+
+-- Returns an index of the waiters of each of the `_limits`, and the groups that are in those, for the
+-- subscription `sub`. A tenant's own limit often has one waiter, so all such waiters are read together.
+CREATE FUNCTION @waiter_indexes(
+    sub @subscription, _limits @limits[], OUT indexes @head_index[], OUT groups @claim_group[]
+) LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _counts int[];
+    _lone @heads[];
+    _number int := 0;
+BEGIN
+    SELECT array_agg(cardinality(waiters)), array_agg(waiters[1]) FILTER (WHERE cardinality(waiters) = 1)
+    INTO _counts, _lone FROM unnest(_limits) lim, LATERAL (
+        SELECT ARRAY(SELECT h FROM @waiters(lim.key, @first_gap(), 2) h) AS waiters OFFSET 0
+    ) waiting;
+    groups := @as_groups(sub, _lone, 0);
+    FOR i IN 1 .. cardinality(_limits) LOOP
+        _number := _number + (_counts[i] = 1)::int;
+        indexes[i] := (
+            CASE _counts[i]
+                WHEN 0 THEN '{}' WHEN 1 THEN ARRAY[groups[_number].entry] ELSE ARRAY[@first_gap()]
+            END,
+            _limits[i].cursors
+        );
+    END LOOP;
+END $$;
+
 -- Reads the heads at the gap `_gap` of `_index`, which holds the waiters of the limit `_key`, or if that is
 -- null the open groups of the subscription `sub`. Returns the new index and the groups, which it numbers from
 -- `_last_number` + 1.
@@ -87,38 +127,40 @@ CREATE FUNCTION @read_gap(
 ) LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _count int := -_gap.number;
-    _open @heads[] := CASE WHEN _key IS NULL THEN @open_heads(sub, _gap, _count) END;
+    _heads @heads[];
     _entries @head_entry[] := _index.entries;
     _from int := width_bucket(_gap, _entries);
     _to int := cardinality(_entries);
-    _read @head_entry[];
+    _read @head_entry[] := '{}';
     _last @head_entry;
     _cursor bigint[];
 BEGIN
-    SELECT coalesce(array_agg((
-        queue, name, group_id, limit_keys, waits_at, closed, wanted, entry, NULL, NULL, NULL, NULL, NULL
-    )::@claim_group), '{}'), coalesce(array_agg(entry), '{}')
-    INTO _groups, _read FROM (
-        SELECT h.*, (
-            rank, fair_hash, run_at, seq, _last_number + row_number() OVER (ROWS UNBOUNDED PRECEDING),
-            coalesce((SELECT weight FROM @shares WHERE @index_key(key) = @index_key(h.fair)), 1)
-        )::@head_entry AS entry
-        FROM (SELECT * FROM unnest(_open) UNION ALL SELECT * FROM @waiters(_key, _gap, _count)) h
-    ) numbered, @wants(sub, queue, name);
+    IF _key IS NULL THEN
+        _heads := @open_heads(sub, _gap, _count);
+    ELSE
+        _heads := ARRAY(SELECT h FROM @waiters(_key, _gap, _count) h);
+    END IF;
+    _groups := @as_groups(sub, _heads, _last_number);
+    FOR i IN 1 .. cardinality(_groups) LOOP
+        _read := _read || _groups[i].entry;
+    END LOOP;
     _last := _read[_count];
     IF _last.rank IS NOT NULL THEN
         _to := greatest(_from, width_bucket(_last, _entries));
     END IF;
     IF _to > _from THEN
-        _read := ARRAY(SELECT e FROM unnest(_entries[_from + 1 : _to] || _read) e WHERE number > 0 ORDER BY e);
+        _read := ARRAY(
+            SELECT e FROM unnest(_entries[_from + 1 : _to] || _read) e WHERE number > 0 ORDER BY e
+        );
     END IF;
     _entries := _entries[:_from - 1] || _read || _entries[_to + 1:];
     IF _last.rank IS NOT NULL THEN
-        -- More heads may follow. A turn can go on to the last key's next group, to the next key, or to the key
-        -- at the cursor, so each needs a gap. The more of what was read is likely to be used, the more is
+        -- More heads may follow. A turn can go on to the last key's next group, to the next key, or to the
+        -- key at the cursor, so each needs a gap. The more of what was read is likely to be used, the more is
         -- read next.
         _entries := @replace_entry(
-            _entries, NULL, (_last.rank, _last.fair_hash, _last.run_at, _last.seq + 1, -least(2 * _count, 256), 1)
+            _entries, NULL,
+            (_last.rank, _last.fair_hash, _last.run_at, _last.seq + 1, -least(2 * _count, 256), 1)
         );
         IF _gap.seq = 0 OR (_gap.rank, _gap.fair_hash) <> (_last.rank, _last.fair_hash) THEN
             _count := (SELECT least(2 * count(DISTINCT fair_hash) + 2, 64) FROM unnest(_read));

@@ -38,7 +38,8 @@ BEGIN
         ) free ON true;
         EXIT WHEN _missing IS NULL;
         IF EXISTS (
-            SELECT FROM @limits WHERE @index_key(key) = ANY (ARRAY(SELECT @index_key(k) FROM unnest(_missing) k))
+            SELECT FROM @limits
+            WHERE @index_key(key) = ANY (ARRAY(SELECT @index_key(k) FROM unnest(_missing) k))
         ) THEN
             PERFORM @retry(ARRAY(SELECT 'limit ' || k FROM unnest(_keys) k));
         END IF;
@@ -86,13 +87,15 @@ BEGIN
     ), updated AS (
         UPDATE @limits SET
             concurrency = (l).concurrency, rate = (l).rate, per = (l).per, burst = (l).burst, used = (l).used,
-            tokens = (l).tokens, at = (l).at, held_until = (l).held_until, users = (l).users, wake_at = idle_at,
-            review_at = (l).review_at, has_waiters = (l).has_waiters, has_backlog = (l).has_backlog,
-            cursors = (l).cursors, override = (l).override, declared = (l).declared
+            tokens = (l).tokens, at = (l).at, held_until = (l).held_until, users = (l).users,
+            wake_at = idle_at, review_at = (l).review_at, has_waiters = (l).has_waiters,
+            has_backlog = (l).has_backlog, cursors = (l).cursors, override = (l).override,
+            declared = (l).declared
         FROM changed WHERE ctid = address AND coalesce(idle_at > _now, true)
     ), added AS (
         INSERT INTO @limits (
-            concurrency, rate, per, burst, used, tokens, at, held_until, users, wake_at, key, override, declared
+            concurrency, rate, per, burst, used, tokens, at, held_until, users, wake_at, key,
+            override, declared
         )
         SELECT (l).concurrency, (l).rate, (l).per, (l).burst, (l).used, (l).tokens, (l).at, (l).held_until,
             (l).users, idle_at, (l).key, (l).override, (l).declared

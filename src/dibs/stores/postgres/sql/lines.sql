@@ -39,7 +39,8 @@ $$;
 
 -- Takes the `_members` out of their lines, and schedules the tasks that this makes first, together with the
 -- locked tasks `_others`. Members with no position are ignored.
-CREATE FUNCTION @leave_lines(_members @line_member[], _others text[] = NULL) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @leave_lines(_members @line_member[], _others text[] = NULL) RETURNS void
+LANGUAGE plpgsql AS $$
 DECLARE
     _firsts text[];
 BEGIN

@@ -8,8 +8,9 @@ SELECT to_regclass('@meta') IS NOT NULL
 SELECT to_jsonb(m) FROM @meta m
 
 -- name: count_tasks
-SELECT coalesce(sum(n), 0) FROM @lane_counts,
-    unnest(ARRAY[waiting, queued, running, retry_scheduled, completed, dead_letter, cancelled, upstream_failed]) n
+SELECT coalesce(sum(n), 0) FROM @lane_counts, unnest(ARRAY[
+    waiting, queued, running, retry_scheduled, completed, dead_letter, cancelled, upstream_failed
+]) n
 
 -- name: create
 -- Creates the tables, unless someone else has done so by the time that this has the lock.
@@ -183,9 +184,7 @@ _new_functions := ARRAY['@index_key(text)', '@group_id(text, jsonb)']::regproced
 ALTER TABLE @meta ADD revision int NOT NULL DEFAULT 1, ADD step int NOT NULL DEFAULT 0, ADD position text,
     ADD done bigint NOT NULL DEFAULT 0;
 ALTER TABLE @meta ALTER revision DROP DEFAULT;
--- Most tasks are plain, so the existing rows start as that, which rewrites none of them.
-ALTER TABLE @tasks ADD plain bool NOT NULL DEFAULT true;
-ALTER TABLE @tasks ALTER plain SET DEFAULT false;
+-- These defaults rewrite no row, and are right for every task that has no limits.
 ALTER TABLE @tasks ADD order_skips_dead bool NOT NULL DEFAULT false, ADD group_id bigint NOT NULL DEFAULT 0,
     ADD fair_hash bigint NOT NULL DEFAULT 0, ADD order_position bigint, ADD debounce_position bigint,
     ADD fair text COLLATE "C", ADD order_key text COLLATE "C", ADD debounce text COLLATE "C";
@@ -218,16 +217,16 @@ WHERE uniq IS NOT NULL;
 ALTER TABLE @limits DROP CONSTRAINT @@limits_pkey;
 CREATE UNIQUE INDEX @@limit_keys ON @limits (@index_key(key) COLLATE "C");
 
--- name: mark_plain_tasks
--- Of the options that format 1 has, only parents and limits keep a task from being plain. It keeps the tasks
--- with limits in backlogs, and these become ready. Each group's head is the best of its tasks so far.
+-- name: group_tasks
+-- Format 1 keeps the tasks with limits in backlogs, and these become ready. Each group's head is the best of
+-- its tasks so far.
 DECLARE
     _ids text[] := ARRAY(SELECT id FROM @tasks WHERE id > coalesce(_position, '') ORDER BY id LIMIT 1000);
     t record;
 BEGIN
-    UPDATE @tasks SET plain = false, group_id = @group_id(NULL, limits), gate = NULL,
+    UPDATE @tasks SET group_id = @group_id(NULL, limits), gate = NULL,
         place = CASE place WHEN 'backlog' THEN 'ready' ELSE place END
-    WHERE id = ANY (_ids) AND (parents IS NOT NULL OR limits IS NOT NULL);
+    WHERE id = ANY (_ids) AND limits->0 IS NOT NULL;
     FOR t IN
         SELECT DISTINCT ON (queue, name, group_id) queue, name, group_id, priority, run_at, seq, limits
         FROM @tasks WHERE id = ANY (_ids) AND place = 'ready'
@@ -278,8 +277,9 @@ CREATE UNIQUE INDEX @@share_keys ON @shares (@index_key(key) COLLATE "C");
 ALTER TABLE @shares REPLICA IDENTITY FULL;
 
 ALTER TABLE @limits ADD review_at bigint, ADD has_waiters bool NOT NULL DEFAULT false,
-    ADD has_backlog bool NOT NULL DEFAULT false, ADD cursors bigint[] NOT NULL DEFAULT '{}', ADD override jsonb,
-    ADD declared jsonb, SET (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
+    ADD has_backlog bool NOT NULL DEFAULT false, ADD cursors bigint[] NOT NULL DEFAULT '{}',
+    ADD override jsonb, ADD declared jsonb,
+    SET (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
 CREATE INDEX @@limit_reviews ON @limits (review_at) WHERE review_at IS NOT NULL;
 DROP INDEX @ready, @gated;
 

@@ -85,7 +85,7 @@ BEGIN
     ));
 END $$;
 
--- Returns the Shares of the first `_limit` fair keys that sort after `_after`, as `limit_states` finds limits.
+-- Returns the Shares of the first `_limit` fair keys that sort after `_after`. It works as `limit_states`.
 CREATE FUNCTION @shares_after(_after text, _limit bigint) RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _from text := left(_after, 200);
@@ -113,7 +113,8 @@ BEGIN
             SELECT FROM @tasks WHERE queue = t.queue AND name = g.name AND group_id = g.group_id
                 AND place = 'ready' AND (-priority, run_at, seq) < (
                     -t.priority,
-                    CASE WHEN g.fair IS NOT DISTINCT FROM t.fair THEN t.run_at ELSE -9223372036854775807 END, t.seq
+                    CASE WHEN g.fair IS NOT DISTINCT FROM t.fair THEN t.run_at ELSE -9223372036854775807 END,
+                    t.seq
                 )
             LIMIT 1000
         ) x WHERE t.id = _id LIMIT 1000
@@ -155,8 +156,8 @@ BEGIN
 END $$;
 
 -- Returns the lanes and due times of tasks that are ready or in a backlog, among which is each lane's oldest.
--- The first task of each priority in a group is one probe of the index. contract.py explains BACKLOG_HEADS and
--- BACKLOG_WINDOW.
+-- The first task of each priority in a group is one probe of the index. contract.py explains BACKLOG_HEADS
+-- and BACKLOG_WINDOW.
 CREATE FUNCTION @oldest_ready() RETURNS TABLE (queue text, name text, due bigint) LANGUAGE sql STABLE AS $$
     WITH RECURSIVE firsts AS (
         (
@@ -164,7 +165,8 @@ CREATE FUNCTION @oldest_ready() RETURNS TABLE (queue text, name text, due bigint
             ORDER BY 1, 2, 3, 4, 5 LIMIT 1
         ) UNION ALL SELECT x.* FROM firsts f, LATERAL (
             SELECT queue, name, group_id, -priority, run_at FROM @tasks
-            WHERE place = 'ready' AND (queue, name, group_id, -priority) > (f.queue, f.name, f.group_id, f.rank)
+            WHERE place = 'ready'
+                AND (queue, name, group_id, -priority) > (f.queue, f.name, f.group_id, f.rank)
             ORDER BY 1, 2, 3, 4, 5 LIMIT 1
         ) x
     ), seen AS (

@@ -62,9 +62,8 @@ BEGIN
             _cost := (SELECT @cost_at(t, lim.key) FROM @first_ready(h.queue, h.name, h.group_id) t);
             CONTINUE WHEN _cost IS NULL OR @exceeds_burst(lim, _cost);
             IF @opens_for_both_at(lim, _need, _cost, _now) IS DISTINCT FROM _now THEN
-                again_at := greatest(@opens_for_both_at(lim, _first_cost, _cost, _now), _now);
-                -- If it lacks room only because of those just opened, look again once they could have started.
-                again_at := nullif(again_at, _now);
+                -- If it lacks room only because of those just opened, their starts bring the next review.
+                again_at := nullif(@opens_for_both_at(lim, _first_cost, _cost, _now), _now);
                 EXIT;
             END IF;
             _need := _need + _cost;

@@ -82,7 +82,6 @@ CREATE TABLE @tasks (
     spec bytea NOT NULL,
     result bytea,
     payload bytea NOT NULL,
-    plain bool NOT NULL DEFAULT false, -- See core/fast_paths.py.
     order_skips_dead bool NOT NULL DEFAULT false,
     group_id bigint NOT NULL DEFAULT 0, -- from the function of that name
     fair_hash bigint NOT NULL DEFAULT 0,

@@ -190,7 +190,7 @@ BEGIN
             suspect = kind = 'crashed' OR x.suspect AND kind NOT IN ('failed', 'suspended'),
             started_at = CASE WHEN was.claims > 0 OR kind <> 'unstarted' THEN x.started_at END,
             worker = CASE WHEN was.claims > 0 OR kind <> 'unstarted' THEN x.worker END,
-            limits = coalesce(held, attached), plain = x.plain AND attached->0 IS NULL,
+            limits = coalesce(held, attached),
             group_id = CASE WHEN attached IS NULL THEN x.group_id ELSE @group_id(x.fair, attached) END,
             run_at = CASE
                 WHEN was.status IN ('waiting', 'dead_letter') THEN x.run_at

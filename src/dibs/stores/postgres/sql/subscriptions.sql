@@ -124,8 +124,8 @@ BEGIN
                 SELECT h, queue, name, row_number() OVER (
                     ORDER BY rank, fair_hash, run_at, seq ROWS UNBOUNDED PRECEDING
                 ) AS n FROM @heads h
-                WHERE NOT closed
-                    AND (rank, fair_hash, run_at, seq) >= (_from.rank, _from.fair_hash, _from.run_at, _from.seq)
+                WHERE NOT closed AND (rank, fair_hash, run_at, seq)
+                    >= (_from.rank, _from.fair_hash, _from.run_at, _from.seq)
                 ORDER BY rank, fair_hash, run_at, seq LIMIT _budget
             ) walked, @wants(sub, queue, name) WHERE wanted OR n = _budget LIMIT _count
         ) kept;
@@ -138,14 +138,37 @@ BEGIN
         _budget := 8 * _budget;
     END LOOP;
     RETURN ARRAY(
-        SELECT h FROM (SELECT DISTINCT queue, name FROM unnest(_lanes), @wants(sub, queue, name) WHERE wanted) l,
-        LATERAL (
+        SELECT h FROM (
+            SELECT DISTINCT queue, name FROM unnest(_lanes), @wants(sub, queue, name) WHERE wanted
+        ) l, LATERAL (
             SELECT h, rank, fair_hash, run_at, seq FROM @heads h
             WHERE NOT closed AND name = l.name AND queue = l.queue
                 AND (rank, fair_hash, run_at, seq) >= (_from.rank, _from.fair_hash, _from.run_at, _from.seq)
             ORDER BY rank, fair_hash, run_at, seq LIMIT _count
         ) lane ORDER BY rank, fair_hash, run_at, seq LIMIT _count
     );
+END $$;
+
+-- Returns how many ready tasks the subscription `sub` would find, up to `_most`, and the earliest due time
+-- among those.
+CREATE FUNCTION @count_ready(sub @subscription, _most int, OUT n bigint, OUT earliest bigint)
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _count int;
+    _heads @heads[];
+BEGIN
+    -- A head can outlast its group's tasks, so it may take more heads than tasks.
+    FOREACH _count IN ARRAY ARRAY[_most, _most + 4 * {BATCH_SIZE}] LOOP
+        _heads := @open_heads(sub, @first_gap(), _count);
+        SELECT count(*), min(run_at) INTO n, earliest FROM (
+            SELECT t.run_at FROM (SELECT DISTINCT queue, name, group_id FROM unnest(_heads)) g, LATERAL (
+                SELECT run_at FROM @tasks
+                WHERE queue = g.queue AND name = g.name AND group_id = g.group_id AND place = 'ready'
+                ORDER BY -priority, run_at, seq LIMIT _most
+            ) t LIMIT _most
+        ) ready;
+        EXIT WHEN n = _most OR cardinality(_heads) < _count;
+    END LOOP;
 END $$;
 
 -- Answers the Peek in `_peek`. Returns `Reply.peeked`.
@@ -155,21 +178,9 @@ DECLARE
     _any_paused bool := (SELECT min(queue) FROM @pauses) IS NOT NULL;
 BEGIN
     RETURN coalesce((
-        SELECT json_object_agg(asked.name, json_build_array(found.n, found.earliest))
-        FROM jsonb_each_text(_peek->'names') asked(name, most), LATERAL (
-            SELECT count(*) AS n, min(run_at) AS earliest FROM (
-                -- A group may have several heads, or be empty, so this reads more heads than tasks.
-                SELECT t.run_at FROM (
-                    SELECT DISTINCT queue, group_id FROM unnest(@open_heads(
-                        (NULL, jsonb_build_object(asked.name, NULL), _queues, _any_paused, NULL, NULL),
-                        @first_gap(), asked.most::int + 32
-                    ))
-                ) g, LATERAL (
-                    SELECT run_at FROM @tasks
-                    WHERE queue = g.queue AND name = asked.name AND group_id = g.group_id AND place = 'ready'
-                    ORDER BY -priority, run_at, seq LIMIT asked.most::int
-                ) t LIMIT asked.most::int
-            ) ready
-        ) found WHERE found.n > 0
+        SELECT json_object_agg(name, json_build_array(n, earliest))
+        FROM jsonb_each_text(_peek->'names') asked(name, most),
+            @count_ready((NULL, jsonb_build_object(name, NULL), _queues, _any_paused, NULL, NULL), most::int)
+        WHERE n > 0
     ), '{}');
 END $$;

@@ -6,7 +6,8 @@ CREATE FUNCTION @level(lim @limits, _now bigint) RETURNS float8 LANGUAGE sql IMM
 $$;
 
 -- Returns when the limit `lim` will have `_need` tokens and no hold, which is `_now` at the earliest.
-CREATE FUNCTION @affords_at(lim @limits, _need float8, _now bigint) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
+CREATE FUNCTION @affords_at(lim @limits, _need float8, _now bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE AS $$
     SELECT greatest(lim.held_until, CASE WHEN lim.rate = 0 OR _need - @level(lim, _now) <= 1e-9 THEN _now
         ELSE _now + ceil(least((_need - @level(lim, _now)) * lim.per / lim.rate, 36500 * {DAY}))::bigint
     END)
@@ -44,7 +45,8 @@ $$;
 
 -- Returns the limit `lim` with the Rule `_rule` in force from `_now`, except for the bounds that an operator
 -- has set. If that changes anything, its waiters are to be reviewed.
-CREATE FUNCTION @declare(lim @limits, _rule jsonb, _now bigint) RETURNS @limits LANGUAGE plpgsql IMMUTABLE AS $$
+CREATE FUNCTION @declare(lim @limits, _rule jsonb, _now bigint) RETURNS @limits
+LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     _rated jsonb := CASE WHEN lim.override->2 <> '0' THEN lim.override ELSE _rule END;
     _concurrency bigint := coalesce(nullif(lim.override->1, '0'), _rule->1);

@@ -69,26 +69,25 @@ BEGIN
     RETURN to_json(_verdicts);
 END $$;
 
--- Stores one `_bundle`, which also says whether its task is plain. Returns the Verdict.
+-- Stores one `_bundle`. Returns the Verdict.
 CREATE FUNCTION @load_one(_bundle jsonb) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     t @tasks := @from_record(_bundle->'record');
     _gathered text[] := @texts(_bundle->'gathered');
 BEGIN
     t.seq := nextval('@seq');
-    t.plain := _bundle->'plain';
     INSERT INTO @tasks (
         seq, priority, run_at, wake_at, id, name, queue, status, place, uniq, created_at, fence, lease,
         origin, cost, attempts, claims, open_edges, failed_edges, started_at, finished_at, max_attempts, keep,
         expires, runs_after_failure, suspect, replayed, worker, token, digest, awaits, stopped_by, parents,
-        limits, progress, error, spec, result, payload, plain, fair, fair_hash, order_key, order_skips_dead,
+        limits, progress, error, spec, result, payload, fair, fair_hash, order_key, order_skips_dead,
         debounce, group_id, order_position, debounce_position
     ) VALUES (
         t.seq, t.priority, t.run_at, t.wake_at, t.id, t.name, t.queue, t.status, t.place, t.uniq,
         t.created_at, t.fence, t.lease, t.origin, t.cost, t.attempts, t.claims, t.open_edges, t.failed_edges,
         t.started_at, t.finished_at, t.max_attempts, t.keep, t.expires, t.runs_after_failure, t.suspect,
         t.replayed, t.worker, t.token, t.digest, t.awaits, t.stopped_by, t.parents, t.limits, t.progress,
-        t.error, t.spec, t.result, t.payload, t.plain, t.fair, t.fair_hash, t.order_key, t.order_skips_dead,
+        t.error, t.spec, t.result, t.payload, t.fair, t.fair_hash, t.order_key, t.order_skips_dead,
         t.debounce, t.group_id, t.order_position, t.debounce_position
     ) ON CONFLICT DO NOTHING;
     IF NOT FOUND THEN

@@ -4,7 +4,8 @@
 -- array, with a rank and then its cursor for each, the most recently moved first.
 
 -- Returns how many starts a key with `_weight` and `_hash` has in `_round`.
-CREATE FUNCTION @starts(_weight float8, _round bigint, _hash bigint) RETURNS float8 LANGUAGE sql IMMUTABLE AS $$
+CREATE FUNCTION @starts(_weight float8, _round bigint, _hash bigint) RETURNS float8
+LANGUAGE sql IMMUTABLE AS $$
     SELECT floor((_round + _hash % 1000 + 1) * _weight) - floor((_round + _hash % 1000) * _weight)
 $$;
 
@@ -35,7 +36,8 @@ BEGIN
 END $$;
 
 -- Returns the `_cursors` after a start of the task at `e`.
-CREATE FUNCTION @after_start(_cursors bigint[], e @head_entry) RETURNS bigint[] LANGUAGE plpgsql IMMUTABLE AS $$
+CREATE FUNCTION @after_start(_cursors bigint[], e @head_entry) RETURNS bigint[]
+LANGUAGE plpgsql IMMUTABLE AS $$
 DECLARE
     _cursor bigint[] := '{0, 0, 1}';
     _others bigint[] := _cursors;

@@ -41,29 +41,29 @@ CREATE FUNCTION @record(t @tasks, _payloads bool, _results bool) RETURNS json LA
 $$;
 
 -- Returns a row for each new task in the `_list` that `wire.inserts` makes. That holds runs of tasks: their
--- ids, their payloads, whether they are plain, and then the other fields of InsertParams, which they share.
+-- ids, their payloads, and then the other fields of InsertParams, which they share.
 CREATE FUNCTION @inserts(_list jsonb) RETURNS TABLE (
-    id text, payload bytea, plain bool, name text, queue text, spec bytea, priority bigint, run_at bigint,
+    id text, payload bytea, name text, queue text, spec bytea, priority bigint, run_at bigint,
     max_attempts bigint, keep bigint, digest text, origin bigint, parents jsonb, runs_after_failure bool,
     uniq text, expires bigint, limits jsonb, cost float8, fair text, fair_hash bigint, order_key text,
     order_skips_dead bool, debounce text, quiet bigint, max_wait bigint, group_id bigint
 ) LANGUAGE sql STABLE AS $$
-    SELECT u.id, @bytes(u.payload), plain, name, queue, spec, priority, run_at, max_attempts, keep, digest,
+    SELECT u.id, @bytes(u.payload), name, queue, spec, priority, run_at, max_attempts, keep, digest,
         origin, parents, runs_after_failure, uniq, expires, limits, cost, fair, fair_hash, order_key,
         order_skips_dead, debounce, quiet, max_wait, group_id
     FROM (
-        SELECT r, (r->2)::bool AS plain, r->>3 AS name, r->>4 AS queue, @bytes(r->>5) AS spec,
-            (r->6)::bigint AS priority,
+        SELECT r, r->>2 AS name, r->>3 AS queue, @bytes(r->>4) AS spec,
+            (r->5)::bigint AS priority,
             greatest( -- as `lines.first_due`
-                coalesce((r->>8)::bigint, @now() + (r->7)::bigint),
-                CASE WHEN r->>23 IS NOT NULL THEN @now() + (r->24)::bigint END
+                coalesce((r->>7)::bigint, @now() + (r->6)::bigint),
+                CASE WHEN r->>22 IS NOT NULL THEN @now() + (r->23)::bigint END
             ) AS run_at,
-            (r->>9)::bigint AS max_attempts, (r->>10)::bigint AS keep, r->>11 AS digest,
-            (r->12)::bigint AS origin, nullif(r->13, '[]') AS parents, (r->14)::bool AS runs_after_failure,
-            r->>15 AS uniq, (r->>16)::bigint AS expires, nullif(r->17, 'null') AS limits,
-            (r->18)::float8 AS cost, r->>19 AS fair, (r->20)::bigint AS fair_hash, r->>21 AS order_key,
-            (r->22)::bool AS order_skips_dead, r->>23 AS debounce, (r->24)::bigint AS quiet,
-            (r->25)::bigint AS max_wait, @group_id(r->>19, r->17) AS group_id
+            (r->>8)::bigint AS max_attempts, (r->>9)::bigint AS keep, r->>10 AS digest,
+            (r->11)::bigint AS origin, nullif(r->12, '[]') AS parents, (r->13)::bool AS runs_after_failure,
+            r->>14 AS uniq, (r->>15)::bigint AS expires, nullif(r->16, 'null') AS limits,
+            (r->17)::float8 AS cost, r->>18 AS fair, (r->19)::bigint AS fair_hash, r->>20 AS order_key,
+            (r->21)::bool AS order_skips_dead, r->>22 AS debounce, (r->23)::bigint AS quiet,
+            (r->24)::bigint AS max_wait, @group_id(r->>18, r->16) AS group_id
         FROM jsonb_array_elements(_list) r OFFSET 0 -- The offset makes it work these out once for each run.
     ) run, ROWS FROM (jsonb_array_elements_text(r->0), jsonb_array_elements_text(r->1)) u(id, payload)
 $$;
