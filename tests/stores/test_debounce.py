@@ -203,6 +203,12 @@ def test_a_resend_brings_back_no_older_payload_and_moves_no_start(q, clock):
     assert runs(q) == [("a", "c")]
 
 
+def test_a_resend_with_a_derived_id_is_answered_by_the_task_that_took_its_payload(q):
+    derived = {"digest": "digest", "origin": 7}
+    assert [edit(q, "a"), edit(q, "b", **derived), edit(q, "c"), edit(q, "b", **derived)] == ["a"] * 4
+    assert q.get("a").payload == b"c"
+
+
 def test_a_resend_makes_no_successor(q):
     for task_id in "ab":
         edit(q, task_id, quiet=0, keep=0)

@@ -113,6 +113,14 @@ def test_a_new_weight_applies_to_tasks_already_queued(q):
     assert shares(q.run(4)) == {"a": 2, "b": 2}
 
 
+def test_the_starts_of_a_key_that_was_alone_count_towards_its_turn(q):
+    q.set_share("a", 6.0)
+    q.put_many(30, fair="a")
+    q.claim(10)
+    flood(q, 5, "b")
+    assert [job.fair for job in q.claim(3)] == ["a", "a", "b"]
+
+
 def test_a_lower_weight_ends_a_turn_that_has_begun(q):
     q.set_share("a", 1_000.0)
     flood(q, 20, "a")

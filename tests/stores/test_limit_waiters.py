@@ -154,7 +154,7 @@ class TestAWaiterBlocksNobody:
         clock.advance(9)
         assert ids(q.claim(**only("costly"))) == ["costly"]
 
-    def test_that_has_a_higher_priority(self, q):
+    def test_who_has_a_higher_priority_than_it(self, q):
         q.put("urgent", limits=TEN, priority=1)
         assert ids(q.claim()) == ["urgent"]
 
@@ -167,6 +167,14 @@ def test_a_waiter_that_has_expired_blocks_nobody(q, clock):
     q.put("cheap", limits=TEN)
     assert ids(q.exchange(claim_request=claim_request(9)).jobs) == ["cheap"]
     assert q.status("costly") is Status.CANCELLED
+
+
+def test_a_slot_that_was_kept_for_a_task_that_expires_goes_to_the_next(q, clock):
+    theirs = insert_params("theirs", "other", limits=slots(1), expires=2 * SECOND)
+    wait_behind_a_holder(q, [theirs, insert_params("ours", limits=slots(1))], {})
+    assert q.claim(**only("job")) == []
+    clock.advance(2)
+    assert ids(q.exchange(claim_request=claim_request(9)).jobs) == ["ours"]
 
 
 def test_a_slot_that_is_kept_for_a_pool_that_has_gone_is_given_up(q, clock):
@@ -308,6 +316,18 @@ class TestTheBacklog:
         target = q.copy_to(another())
         clock.advance(2)
         assert ids(target.claim_all()) == ["big0"]
+
+
+def test_a_task_that_costs_more_than_the_burst_lets_every_waiter_go_first(q, clock):
+    limits = rate(1, burst=2)
+    empty_the_bucket(q, limits)
+    q.put("small", name="other", limits=limits)
+    assert q.claim() == []
+    clock.advance(2)
+    q.put("big", limits=limits, cost=8.0, priority=1)
+    assert ids(q.claim_all()) == ["small"]
+    clock.advance(1)
+    assert ids(q.claim_all()) == ["big"]
 
 
 def test_a_task_that_costs_more_than_two_bursts_starts_when_both_are_full(q, clock):

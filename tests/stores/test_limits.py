@@ -180,8 +180,8 @@ def test_a_hold_may_come_before_the_limits_first_task(q):
 
 def test_the_latest_definition_wins(q):
     q.put_many(4, limits=slots(1))
-    first = q.take("t0")
-    q.put("wider", limits=slots(3), name="other")
+    (first,) = q.claim()
+    q.put("wider", limits=slots(3), delay=99 * SECOND)
     assert ids(q.claim()) == ["t1", "t2"]
     q.put("narrower", limits=slots(2))
     q.complete(first)
