@@ -21,7 +21,7 @@ from tests.support.format_one import COMMIT
 
 WORKERS = 4
 ROWS = ["plain", "retries", "timers", "tenants", "full-tenants", "parents"]
-KINDS = ["the namespace's lock", "another advisory lock", "a row", "another lock"]
+KINDS = ["the namespace's lock", "another advisory lock", "a row or a key", "another lock"]
 
 # One row for each session that is in a call, with the lock that it waits for, if any.
 _SESSIONS = """
@@ -33,12 +33,12 @@ WHERE session.datname = current_database() AND session.backend_type = 'client ba
 """
 _KEY_FUNCTION = """
 SELECT nspname, proname FROM pg_proc JOIN pg_namespace ON pg_namespace.oid = pronamespace
-WHERE proname ~ 'lock_key' AND pronargs = 1
+WHERE proname ~ 'lock_key' AND prorettype = 'bigint'::regtype
 """
 
 
 def namespace_key(connection: psycopg.Connection) -> int:
-    """Ask the installed version for the key of its advisory lock on the whole namespace."""
+    """Ask the installed version for the key that an advisory lock on the whole namespace would have."""
     [function] = connection.execute(_KEY_FUNCTION).fetchall()
     return connection.execute(sql.SQL("SELECT {}('namespace')").format(sql.Identifier(*function))).fetchone()[
         0
