@@ -51,8 +51,17 @@ class Causes:
             return self._lapsed(attempt)
         if attempt.error == "TimeoutError" and raised:  # ctx.atomic gets at least a third of the lease
             overdue = raised.at - self._evidence.starts[attempt.token].at >= _LEASE / 3
-            return self._blame(attempt) if overdue else None
+            return (overdue and self._blame(attempt)) or self._stepped_back(raised.at)
         return None
+
+    def _stepped_back(self, instant):
+        """PostgreSQL times an idle transaction in a signal handler, where libfaketime can give the true time.
+
+        While the clock is a day behind, the server then takes the transaction to have been idle for a day.
+        """
+        steps = [f for f in self._faults if f.kind == "clock back" and f.began <= instant]
+        undone = [f for f in self._faults if f.kind == "clock forward" and f.ended + _WAKE < instant]
+        return "clock back" if len(steps) > len(undone) else None
 
     def _upon(self, attempt, kinds):
         return [f for f in self._faults if f.victim == attempt.worker and f.kind in kinds]

@@ -229,6 +229,8 @@ STEPS = [fault("clock back", 9, victim=SERVER), fault("clock forward", 11.5, vic
         ((Kind.SUSPENDED, None), [], None),
         ((Kind.FAILED, "KeyError"), [fault("freeze tree", 10, 13)], None),
         ((Kind.FAILED, "TimeoutError"), [Raised("token-1", "TimeoutError", at(11))], None),
+        ((Kind.FAILED, "TimeoutError"), [Raised("token-1", "TimeoutError", at(10.1)), *STEPS], "clock back"),
+        ((Kind.FAILED, "TimeoutError"), [Raised("token-1", "TimeoutError", at(12)), *STEPS], None),
         (
             (Kind.FAILED, "TimeoutError"),
             [Raised("token-1", "TimeoutError", at(11)), fault("delay", 10, 12)],
