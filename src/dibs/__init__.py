@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from dibs.app.app import App, TaskDecorator
 from dibs.app.bulk import BulkHandler, BulkTaskDecorator
-from dibs.app.context import Context, context
+from dibs.app.context import Context, context, current
 from dibs.app.control import Fatal, Retry, Snooze
 from dibs.app.definition import RetryOn
 from dibs.app.handler import Handler
@@ -132,4 +132,5 @@ __all__ = [
     "Worker",
     "WorkerInfo",
     "context",
+    "current",
 ]

@@ -228,8 +228,8 @@ def test_a_result_that_holds_a_ref_is_decoded_once(app):
 
 def test_a_coroutine_reports_progress_without_blocking_its_loop(app, monkeypatch):
     store, writers = app._session.store, []
-    write = store.progress
-    monkeypatch.setattr(store, "progress", lambda *args: writers.append(get_ident()) or write(*args))
+    write = store.write
+    monkeypatch.setattr(store, "write", lambda *args: writers.append(get_ident()) or write(*args))
 
     @app.task(max_attempts=1)
     async def work():

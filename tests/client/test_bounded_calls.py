@@ -8,7 +8,9 @@ import pytest
 import dibs
 from dibs import NewTask
 from dibs.client import export
+from dibs.client.writer import alone
 from dibs.core.codec import Output
+from dibs.core.writes import NewStep, Write
 from dibs.stores.contract import Store
 from dibs.testing import Harness
 
@@ -62,7 +64,8 @@ def with_steps_and_lines(client, steps=COUNT, lines=0, value=LARGE):
     client.enqueue("agent", {"blob": LARGE})
     claim = client.claim(names=["agent"])
     for n in range(steps):
-        client._session.store.save_step(claim.task.id, claim.token, f"step:{n}", msgspec.json.encode(value))
+        step = NewStep(f"step:{n}", msgspec.json.encode(value))
+        client._session.store.write(alone(Write(claim.task.id, claim.token, steps=[step])))
     for n in range(lines):
         client.log(claim.task.id, f"{n} {'m' * 3_000}", text="d" * 16_000)
     return claim

@@ -2,6 +2,8 @@ import pytest
 
 import dibs
 from dibs import InvalidState, NewTask
+from dibs.client.writer import alone
+from dibs.core.writes import NewStep, Write
 
 
 def bury(client, task):
@@ -75,7 +77,7 @@ def test_replay_resets_the_attempts_and_revives_what_was_stopped(client):
 def test_replay_keeps_steps_unless_fresh_or_completed(client, end, fresh, kept):
     task = client.enqueue("job", max_attempts=1)
     token = client.claim().token
-    client._session.store.save_step(task.id, token, "step:outline", b"1")
+    client._session.store.write(alone(Write(task.id, token, steps=[NewStep("step:outline", b"1")])))
     getattr(client, end)(task, token, "said")
     client.replay(task, fresh=fresh)
     assert [(step.name, step.value) for step in client.inspect(task).steps] == [("outline", 1)] * kept

@@ -28,7 +28,7 @@ def queue(url, request):
 
     with Harness(url=url, concurrency=16, timeout=None) as harness:
         store = harness.app._session.store
-        for name in ("enqueue", "exchange", "change", "save_step", "watch", "get"):
+        for name in ("enqueue", "exchange", "change", "write", "save_step", "watch", "get"):
             setattr(store, name, timed(name, getattr(store, name)))
         yield harness
     print(f"\n{request.node.name}: longest calls in ms: {dict(longest.most_common())}")

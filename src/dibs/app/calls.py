@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from dibs.app import causes
 from dibs.app.stored_exceptions import StoredException
-from dibs.core.records import Status
+from dibs.core.records import SECOND, Status
+from dibs.core.step_info import StepDetails, encode_info
 
 if TYPE_CHECKING:
     import asyncio
@@ -36,26 +38,48 @@ class Failure(Struct, omit_defaults=True):
     inner: list[str] = []  # The `failure_name` of each nested step whose failure caused this one.
 
 
-@dataclass(eq=False)
 class Call:
     """One call of a step or wait. If it fails, the handler may make another call under the same name."""
 
-    name: str  # This includes the kind, as in "step:card".
-    tries: int = 0  # How many calls of this name had failed before.
-    outer: Call | None = None  # The step that this call is nested in.
-    task: asyncio.Task[object] | None = None
-    cancel_requests: int = 0  # How many times `task` had been cancelled when the call began.
-    thread: int = field(default_factory=threading.get_ident)
-    in_coroutine: bool = False  # Its function is a coroutine that is being awaited.
-    nested: list[Call] = field(default_factory=list)
+    # Most calls return at once, so what they do not need is left to these defaults.
+    began = 0.0  # When its function was first called, by `time.monotonic`. It stays 0 if it was not.
+    in_coroutine = False  # Its function is a coroutine that is being awaited.
     failure: Failure | None = None
-    errors: list[BaseException] = field(default_factory=list)  # The exceptions that stand for the failure.
-    # For a cancelled call, these two suggest why: the exception that the handler was handling at its next
-    # call, and the exceptions that other calls raised while this one was running.
+    info = b""  # This is stored with its failure, as `Step.info`.
+    # For a cancelled call, this and `sibling_errors` suggest why. It is the exception that the handler was
+    # handling at its next call.
     handled: BaseException | None = None
-    sibling_errors: list[BaseException] = field(default_factory=list)
-    # How the exception that was rebuilt from the store differs from the original.
-    differences: list[str] = field(default_factory=list)
+    differences: Sequence[str] = ()  # How the exception rebuilt from the store differs from the original.
+
+    def __init__(
+        self, name: str, tries: int = 0, outer: Call | None = None, task: asyncio.Task[object] | None = None
+    ) -> None:
+        self.name = name  # This includes the kind, as in "step:card".
+        self.tries = tries  # How many calls of this name had failed before.
+        self.outer = outer  # The step that this call is nested in.
+        self.task = task
+        self.cancel_requests = task.cancelling() if task else 0  # as of when the call began
+        self.thread = threading.get_ident()
+
+    @cached_property
+    def nested(self) -> list[Call]:
+        return []
+
+    @cached_property
+    def errors(self) -> list[BaseException]:
+        """The exceptions that stand for the failure."""
+        return []
+
+    @cached_property
+    def sibling_errors(self) -> list[BaseException]:
+        """The exceptions that other calls raised while this one was running."""
+        return []
+
+    def details(self, error: tuple[str, str] | None = None) -> bytes:
+        """Return the `Step.info` of a call that has just ended."""
+        if not self.began:
+            return b""
+        return encode_info(StepDetails(int((time.monotonic() - self.began) * SECOND), 1, error))
 
     @property
     def failure_name(self) -> str:

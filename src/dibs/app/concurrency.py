@@ -6,9 +6,10 @@ import contextlib
 import heapq
 import inspect
 import itertools
+import sys
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dibs.client.threads import run_in_thread
 
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     import asyncio
 
 T = TypeVar("T")
-ThreadCall: TypeAlias = "asyncio.Future[tuple[T, Any]]"  # It gives the value and any exception.
 
 # How many iterations of the event loop a handler gets to react to the end of a step. The result passes
 # through a task and a future for each layer of asyncio.wait, gather or wait_for, and each takes one.
@@ -27,21 +27,27 @@ _ITERATIONS_TO_REACT = 8
 Position = tuple[int, int]
 
 
+def current_task() -> asyncio.Task[Any]:
+    # A coroutine is running, so asyncio is loaded. This is faster than an import statement.
+    task: asyncio.Task[Any] = sys.modules["asyncio"].current_task()
+    return task
+
+
 async def in_thread(function: Callable[..., T], *args: Any, owner: object) -> T:
     """Call a blocking function. A cancellation waits for it, since it is still the attempt's code."""
-    return await join(start_in_thread(function, *args, owner=owner))
+    value, cancellation = await finish_in_thread(function, *args, owner=owner)
+    if cancellation:
+        raise cancellation
+    return value
 
 
-def start_in_thread(function: Callable[..., T], *args: Any, owner: object) -> ThreadCall[T]:
+async def finish_in_thread(
+    function: Callable[..., T], *args: Any, owner: object
+) -> tuple[T, asyncio.CancelledError | None]:
+    """Return the function's value, and any cancellation that came meanwhile for the caller to raise."""
     import asyncio
 
-    return asyncio.ensure_future(run_in_thread(_capture, function, args, owner=owner))
-
-
-async def join(running: ThreadCall[T]) -> T:
-    """Wait for the call to end, even if this is cancelled meanwhile. Several coroutines may share a call."""
-    import asyncio
-
+    running = asyncio.ensure_future(run_in_thread(_capture, function, args, owner=owner))
     cancellation = None
     while not running.done():
         try:
@@ -49,9 +55,9 @@ async def join(running: ThreadCall[T]) -> T:
         except asyncio.CancelledError as error:
             cancellation = error
     value, raised = running.result()
-    if cancellation or raised:
+    if raised:
         raise cancellation or raised
-    return value
+    return value, cancellation
 
 
 def _capture(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, Any]:
@@ -81,17 +87,23 @@ class StoredOrder:
         self._reached = -1
         self._last_task: object = None
 
-    async def wait_until_next(self, position: Position) -> None:
-        import asyncio
-
-        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    def take_if_next(self, position: Position, task: object) -> bool:
+        """Take this turn if nothing can come before it, and return whether it was taken."""
         if self._waiting or position > (self._reached + 1, 0) or self._last_task not in (None, task):
+            return False
+        self._reached, self._last_task = position[0], task
+        return True
+
+    async def wait_until_next(self, position: Position) -> None:
+        task = current_task()
+        if not self.take_if_next(position, task):
+            loop = task.get_loop()
             if not self._waiting:
                 loop.call_soon(self._release_next, loop, _ITERATIONS_TO_REACT)
             released = loop.create_future()
             heapq.heappush(self._waiting, (position, next(self._arrivals), released))
             await released
-        self._reached, self._last_task = position[0], task
+            self._reached, self._last_task = position[0], task
 
     def _release_next(self, loop: asyncio.AbstractEventLoop, left: int) -> None:
         if not left:

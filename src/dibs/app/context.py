@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
 from dibs.app.calls import Call, Failure
 from dibs.app.definition import Definition
+from dibs.app.notes import Notes
 from dibs.app.refs import read_result
 from dibs.app.steps import Steps
 from dibs.app.waits import Waits
-from dibs.client import history, reading
+from dibs.client import reading
 from dibs.client.results import handler_context, inherited_fair
-from dibs.core import codec, validation
+from dibs.core import validation
 from dibs.core.ids import derive, new_id
-from dibs.core.records import Job, Record, Status, Verdict
+from dibs.core.records import Job, Record, Status
 from dibs.core.task_spec import spec_or_default
-from dibs.errors import ConfigError, InvalidState, StoreUnavailable
-from dibs.stores.contract import Store
+from dibs.errors import InvalidState
 
 
 def context() -> Context:
@@ -36,7 +35,13 @@ def context() -> Context:
     return found
 
 
-class Context(Steps, Waits):
+def current() -> Context | None:
+    """Return the context of the handler that is running, or None where `context` would raise."""
+    found: Context | None = handler_context.get()
+    return found
+
+
+class Context(Steps, Waits, Notes):
     """The running task, with its steps and waits. `dibs.context()` returns it inside a handler."""
 
     _members: Sequence[Context] | None = None  # This is set in the context of a whole bulk call.
@@ -188,47 +193,3 @@ class Context(Steps, Waits):
         self._open_journal()
         session = self._handler._app._session
         return self._journal.ask(lambda: reading.with_results(session, [self.id, *self._job.after]))
-
-    def log(self, /, message: object, level: str = "info", **data: Any) -> None:
-        """Add a line to the task's history, with `data` as its fields.
-
-        Each call is one write, which is dropped if the store cannot be reached. Raises `InvalidTask` unless
-        `level` is "debug", "info", "warning", "error" or "critical".
-        """
-        line, request = history.encode_line(message, level, data), new_id()
-        self._note(lambda store: store.log(self.id, self._job.token, request, line))
-
-    def progress(self, done: float, total: float | None = None) -> None:
-        """Report how far the task has got, which `Task.progress` then shows.
-
-        Each call is one write, which is dropped if the store cannot be reached, so report a long loop only
-        now and then. Raises `InvalidTask` for a number that is negative or not finite.
-        """
-        validation.number("done", done)
-        if total is not None:
-            validation.number("total", total)
-        data = codec.PLAIN.encode([done, total], "progress", 1_000)
-        self._note(lambda store: store.progress(self.id, self._job.token, data))
-
-    async def alog(self, /, message: object, level: str = "info", **data: Any) -> None:
-        """Add a line to the task's history, with `data` as its fields.
-
-        Each call is one write, which is dropped if the store cannot be reached. Raises `InvalidTask` unless
-        `level` is "debug", "info", "warning", "error" or "critical".
-        """
-        await self._in_store_thread(lambda: self.log(message, level, **data))
-
-    async def aprogress(self, done: float, total: float | None = None) -> None:
-        """Report how far the task has got, which `Task.progress` then shows.
-
-        Each call is one write, which is dropped if the store cannot be reached, so report a long loop only
-        now and then. Raises `InvalidTask` for a number that is negative or not finite.
-        """
-        await self._in_store_thread(self.progress, done, total)
-
-    def _note(self, write: Callable[[Store], Verdict]) -> None:
-        """Write a log line or progress. It is tried only twice, so that it cannot hold up the task."""
-        for _ in range(2 if self._holds_slot and not self._refused else 0):
-            with contextlib.suppress(StoreUnavailable, ConfigError):
-                self._refused = write(self._handler._app._session.store) is not Verdict.OK
-                return

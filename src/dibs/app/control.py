@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dibs.core import validation
-from dibs.core.records import Status
+from dibs.core.records import Status, Wait
 from dibs.core.validation import Duration
-from dibs.errors import DibsError, InvalidState, InvalidTask
+from dibs.errors import DibsError, InvalidState, InvalidTask, TooLarge
 
 
 class Retry(DibsError):
@@ -40,6 +40,10 @@ class Unstorable(InvalidTask):
     """A step's value cannot be stored or read. There is no retry, since that would repeat the effect."""
 
 
+class TooManySteps(TooLarge):
+    """The task cannot store another step, and could not in a retry either."""
+
+
 class Diverged(InvalidState):
     """A resumed run cannot take the branch that an earlier run took, and neither could a retry."""
 
@@ -47,9 +51,9 @@ class Diverged(InvalidState):
 class Suspend(BaseException):
     """Ends the claim while the task waits. It is not an `Exception`, so that handlers do not swallow it."""
 
-    def __init__(self, status: Status, awaits: str, delay: int | None) -> None:
+    def __init__(self, status: Status, awaits: str, delay: int | None, wait: Wait | None = None) -> None:
         super().__init__(awaits)
-        self.status, self.awaits, self.delay = status, awaits, delay
+        self.status, self.awaits, self.delay, self.wait = status, awaits, delay, wait
 
 
 class GiveBack(Suspend):

@@ -3,7 +3,7 @@
 A failure goes through up to four stages:
 
 1. `raised` notes it in memory. If the handler then simply ends, nothing is stored.
-2. `store` saves it as a step named `failed:<tries>:<name>`, once the handler has shown that it carries on, by
+2. `post` saves it as a step named `failed:<tries>:<name>`, once the handler has shown that it carries on, by
    calling another step or wait.
 3. On a later run, `stored_failure` finds it, and `adopt_stored_failure` gives its exception without calling
    the function.
@@ -13,7 +13,6 @@ A failure goes through up to four stages:
 
 from __future__ import annotations
 
-import itertools
 import sys
 import threading
 import time
@@ -25,7 +24,9 @@ from dibs.app import causes, stored_exceptions
 from dibs.app.calls import Call, Failure, blamed_for, failure_names
 from dibs.app.control import Diverged
 from dibs.app.journal import Journal
+from dibs.client.write_batches import PendingWrite
 from dibs.core import codec
+from dibs.core.writes import NewStep
 from dibs.errors import InvalidTask
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class FailureLog:
         self._attempt = attempt
         self._began = time.monotonic()
         self._lock = threading.RLock()
-        self._storing = threading.Lock()
+        self._storing: PendingWrite | None = None  # the latest write of a failure
         self._names_in_use: dict[str, Call] = {}
         # The `failure_name` of each try that has failed in this run. A new call takes the next number.
         self._past_tries: set[str] = set()
@@ -54,21 +55,26 @@ class FailureLog:
         self._just_failed: dict[Call | None, list[Call]] = {}
         self._last_returned = ""
         self.in_flight: set[Call] = set()
+        # The async steps whose functions have been called. The attempt does not end before they do.
+        self.running: set[Call] = set()
 
     def open(self, name: str, outer: Call | None, task: asyncio.Task[object] | None) -> Call:
         """Begin a call and reserve its name. Raises `Diverged` if the handler has left its earlier branch."""
         with self._lock:
-            tries = next(n for n in itertools.count() if f"failed:{n}:{name}" not in self._past_tries)
-            call = Call(name, tries, outer, task, cancel_requests=task.cancelling() if task else 0)
+            tries = 0
+            while self._past_tries and f"failed:{tries}:{name}" in self._past_tries:
+                tries += 1
+            call = Call(name, tries, outer, task)
             if self._names_in_use.setdefault(name, call) is not call:
                 raise InvalidTask(f"name: {call.label} is used twice in one run; give each its own name")
             # The handler is carrying on, unless this call only cleans up inside a cancelled step.
-            if not (outer and outer.is_being_cancelled):
+            if self._just_failed and not (outer and outer.is_being_cancelled):
                 for failed in self._just_failed.pop(outer, ()):
                     failed.add_replacement_errors()
-            self._awaiting_next_call = [
-                failed for failed in self._awaiting_next_call if not _note_next_call(failed, call)
-            ]
+            if self._awaiting_next_call:
+                self._awaiting_next_call = [
+                    failed for failed in self._awaiting_next_call if not _note_next_call(failed, call)
+                ]
             self.in_flight.add(call)
             if outer:
                 outer.nested.append(call)
@@ -76,7 +82,7 @@ class FailureLog:
 
     def stored_failure(self, call: Call) -> Failure | None:
         """Return how the same call failed in an earlier run, if it did."""
-        step = self._journal.find(call.failure_name)
+        step = self._journal.find(call.failure_name) if self._journal.has_failures else None
         try:
             return msgspec.json.decode(step.value, type=Failure) if step else None
         except codec.UNREADABLE as error:
@@ -102,6 +108,7 @@ class FailureLog:
         with self._lock:
             failure.after, failure.index = self._last_returned, len(self._failed)
             failure.attempt = self._attempt
+            call.info = call.details((failure.type, failure.message))
             self._add(call, failure)
             self._unstored.append(call)
 
@@ -149,15 +156,18 @@ class FailureLog:
 
     @property
     def has_unstored(self) -> bool:
-        return bool(self._unstored)
+        return bool(self._unstored) or (self._storing is not None and not self._storing.done)
 
-    def store(self) -> None:
-        """Store the failures noted so far. A concurrent caller also waits until they are stored."""
-        with self._storing:
-            for call in list(self._unstored):
-                self._journal.save(call.failure_name, msgspec.json.encode(call.failure))
-                with self._lock:
-                    self._unstored = [other for other in self._unstored if other is not call]
+    def post(self) -> PendingWrite | None:
+        """Start to store the failures noted so far. Once the write that this returns is done, all are."""
+        with self._lock:
+            for call in self._unstored:
+                write = self._journal.new_write()
+                write.steps.append(NewStep(call.failure_name, msgspec.json.encode(call.failure), call.info))
+                self._storing = self._journal.writer.post(write)
+                self._journal.remember_failure(write.steps[0])
+            self._unstored = []
+            return self._storing
 
     def discard_unstored(self) -> None:
         with self._lock:

@@ -2,89 +2,194 @@
 
 from __future__ import annotations
 
-import threading
 import time
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar, cast
 
-from dibs.app.control import Suspend
+from dibs.app.control import Suspend, TooManySteps
+from dibs.app.repeats import Repeats
 from dibs.client import reading, results
 from dibs.client.claims import require
-from dibs.client.collector import open_collector
+from dibs.client.collector import Collector, open_collector
 from dibs.client.session import StoreSession
-from dibs.core.records import SIGNAL, InsertParams, Record, Status, Step, Verdict
+from dibs.client.write_batches import PendingWrite
+from dibs.client.writer import SharedWriter, TaskWriter
+from dibs.core.records import SIGNAL, Job, Record, Status, Step, Verdict
+from dibs.core.writes import NewStep, Write, Written
 from dibs.errors import ConfigError, InvalidState, InvalidTask, StoreUnavailable, TaskNotFound, Unsupported
-from dibs.stores.contract import Work
+from dibs.stores.contract import StepWrite, Store, Work
 
 T = TypeVar("T")
 
+# Every run reads all of its task's steps, so their number has to be bounded.
+MAX_STEPS = 250_000
 _RETRY_PAUSE = 0.1  # Seconds between tries, for a store that fails at once.
 _WATCHED_PER_CALL = 1_000
+_UNUSED_WRITER = SharedWriter(cast(Store, None))  # A direct call must not need a store.
 
 
 class Journal:
-    """Reads the task's steps once, and writes new ones under the claim's token."""
+    """Holds the task's stored steps, and writes under the claim's token.
 
-    def __init__(
-        self, session: StoreSession, task_id: str, token: str, lease: float, is_stopped: Callable[[], bool]
-    ) -> None:
+    A method that waits for the store raises `LeaseLost` if the token is refused. If the store stays
+    unavailable, it raises that error and notes it in `outage`.
+    """
+
+    # The store error that ends this run. It must not be recorded as the failure of a step.
+    outage: Exception | None = None
+    outage_uses_attempt = False
+    count = 0  # about how many steps the task has
+    now = 0  # the store's time at the latest read of the steps, or the latest start of a wait
+    has_failures = False  # Some are among its steps.
+    _has_read_signals = False
+
+    def __init__(self, session: StoreSession, job: Job, lease: float, is_stopped: Callable[[], bool]) -> None:
         self._session = session
-        self._id = task_id
-        self._token = token
+        self._id = job.id
+        self._token = job.token
         self._lease = lease
-        self._is_stopped = is_stopped
-        self._loading = threading.Lock()
         self._steps: dict[str, Step] = {}
         self._positions: dict[str, int] = {}
-        self._now = 0
-        self.loaded = False
-        self.refused = False  # The store has refused this claim's token.
-        # The store error that ends this run. It must not be recorded as the failure of a step.
-        self.outage: Exception | None = None
-        self.outage_uses_attempt = False
+        self.writer = self._new_writer(is_stopped)
+        self.repeats = Repeats()
+        self.signals_read: set[str] = set()  # the stored names of the signals that the handler has been given
+
+    def _new_writer(self, is_stopped: Callable[[], bool]) -> TaskWriter:
+        return TaskWriter(self._session.writer, self._lease, is_stopped)
 
     def load(self) -> None:
-        with self._loading:
-            if not self.loaded:
-                self._read_steps()
-                values = (name for name in self._steps if name.startswith("step:"))
-                self._positions = {name: position for position, name in enumerate(values)}
-                self.loaded = True
-
-    def _read_steps(self) -> None:
-        self._now, steps = self.ask(lambda: reading.steps(self._session, self._id))
+        """Read the steps of earlier runs. This comes before the handler starts, if there may be any."""
+        self.now, steps = reading.steps(self._session, self._id)
         self._steps = {step.name: step for step in steps}
+        values = [name for name in self._steps if name.startswith("step:")]
+        self._positions = dict(zip(values, range(len(values)), strict=True))
+        self.has_failures = len(values) < len(steps) and any(n.startswith("failed:") for n in self._steps)
+        self.count, self._has_read_signals = len(steps), True
+        self.repeats.resume(steps)
+
+    def read_signals(self) -> None:
+        """Read the store's time, and the signals that have come."""
+        self.now, steps = self.ask(lambda: reading.steps(self._session, self._id))
+        self._steps.update((step.name, step) for step in steps if step.name.startswith(SIGNAL))
+        self._has_read_signals = True
 
     def find(self, name: str) -> Step | None:
-        if not self.loaded:
-            self.load()
         return self._steps.get(name)
+
+    def signal(self, name: str) -> Step | None:
+        """Return the signal of this name. One that comes after the run's first look wakes the task."""
+        if not self._has_read_signals:
+            self.read_signals()
+        return self._steps.get(SIGNAL + name)
 
     def position(self, name: str) -> int:
         """Return where a step comes in the order that earlier runs stored theirs, or -1 if they did not."""
         return self._positions.get(name, -1)
 
     def release(self, name: str) -> None:
-        """Free the memory of a step that this run cannot ask for again."""
+        """Free the memory of a step that this run cannot ask for again, or that is being deleted."""
         self._steps.pop(name, None)
 
-    def save(self, name: str, value: bytes, inserts: Sequence[InsertParams] = ()) -> Step:
-        def send() -> tuple[Verdict, Step | None]:
-            return self._session.call(
-                lambda store: store.save_step(self._id, self._token, name, value, inserts)
+    def remember_failure(self, new: NewStep) -> None:
+        """Keep a failure that is being stored, since another try of an enclosing step may ask for it."""
+        self._steps[new.name] = Step(new.name, new.value, 0)
+        self.has_failures = True
+        self.count += 1
+
+    def check_room(self) -> None:
+        """Raise unless the task may store another step."""
+        if self.count >= MAX_STEPS:
+            raise TooManySteps(
+                f"this task has reached the limit of {MAX_STEPS:,} stored steps and waits. Have its handler "
+                "raise dibs.Continue(payload) now and then, which drops them and starts the task afresh"
             )
 
-        # If a step's value is lost, its function runs again. Using an attempt bounds the repeats.
-        return self._accepted(*self.ask(send, uses_attempt=name.startswith("step:")))
+    def new_write(self) -> Write:
+        return Write(self._id, self._token)
+
+    def post(self, write: Write, *, optional: bool = False) -> None:
+        """Queue a write that needs no answer. This waits only while the writer is full."""
+        part = self.writer.post(write, optional=optional)
+        if self.writer.shared.is_full:
+            self.writer.wait(part)
+
+    async def apost(self, write: Write, *, optional: bool = False) -> None:
+        part = self.writer.post(write, optional=optional)
+        if self.writer.shared.is_full and (cancellation := await self.writer.shared.await_done(part)):
+            raise cancellation
+
+    def write(self, write: Write) -> PendingWrite:
+        return self.checked(self.writer.send(write))
+
+    async def awrite(self, write: Write) -> PendingWrite:
+        return await self.await_checked(self.writer.post(write))
+
+    async def await_checked(self, part: PendingWrite) -> PendingWrite:
+        """Wait for a write that was posted. A cancellation is raised only once the write is done."""
+        if cancellation := await self.writer.shared.await_done(part):
+            raise cancellation
+        return self.checked(part)
+
+    def checked(self, part: PendingWrite) -> PendingWrite:
+        """Return a write that is done, or raise if it was not stored."""
+        if part.error:
+            # If a value or a chunk is lost, the code that made it runs again. Using an attempt bounds that.
+            write = part.write
+            is_work = bool(write.appends) or any(step.name.startswith("step:") for step in write.steps)
+            raise self.fail(part.error, uses_attempt=is_work)
+        if part.written.verdict is not Verdict.OK:
+            require(part.written.verdict, self._id)
+        return part
+
+    def lost_write(self) -> Exception | None:
+        """Return the error that ends this run, if a write has been given up or the store has failed it."""
+        if self.writer.error and not self.outage:
+            self.fail(self.writer.error, uses_attempt=True)
+        return self.outage
+
+    def save(self, name: str, value: bytes, write: Write | None = None) -> Step:
+        """Store a wait's record, along with what `write` holds. If it exists, return that one."""
+        self.check_room()
+        write = write or self.new_write()
+        write.steps.append(NewStep(name, value))
+        return self.save_step(write)
+
+    def save_step(self, write: Write, made: Collector | None = None) -> Step:
+        """Store the last step of the write, with the tasks and messages that it made."""
+        if made is None or not (made.inserts or made.messages):
+            return self._saved(write.steps[-1], self.writer.send(write))
+        step = StepWrite(write, made.inserts, made.messages)
+        self._flush()
+        return self._accepted(
+            *self.ask(lambda: self._session.call(lambda store: store.save_step(step)), uses_attempt=True)
+        )
+
+    async def asave_step(self, write: Write) -> Step:
+        """Store the last step of the write. A cancellation is raised only once that is done."""
+        new, part = write.steps[-1], self.writer.post(write)
+        cancellation = await self.writer.shared.await_done(part)
+        try:
+            return self._saved(new, part)
+        finally:
+            if cancellation:
+                raise cancellation
 
     def atomic(self, name: str, work: Work) -> Step:
         budget = self._lease / 3
+        self._flush()
         try:
-            reply = self._session.call(lambda store: store.atomic(self._id, self._token, name, work, budget))
+            with self.writer.bypassed():
+                reply = self._session.call(lambda s: s.atomic(self._id, self._token, name, work, budget))
         except (StoreUnavailable, ConfigError) as error:
             # The transaction may have committed, which only a later run can find out.
             raise self.fail(error, uses_attempt=True) from None
         return self._accepted(*reply)
+
+    def _flush(self) -> None:
+        """Keep a call that does not go through the writer from overtaking the run's earlier writes."""
+        self.writer.flush()
+        if self.writer.error:
+            raise self.fail(self.writer.error, uses_attempt=True)
 
     def ask(self, request: Callable[[], T], *, uses_attempt: bool = False) -> T:
         """Retry a store request for as long as a lease, since giving up ends the run."""
@@ -93,7 +198,7 @@ class Journal:
             try:
                 return request()
             except (StoreUnavailable, ConfigError) as error:
-                if self._is_stopped() or time.monotonic() >= deadline:
+                if self.writer.is_stopped() or time.monotonic() >= deadline:
                     raise self.fail(error, uses_attempt=uses_attempt) from None
             time.sleep(_RETRY_PAUSE)
 
@@ -103,12 +208,21 @@ class Journal:
         self.outage_uses_attempt |= uses_attempt
         return error
 
+    def _saved(self, new: NewStep, part: PendingWrite) -> Step:
+        self.checked(part)
+        step = (part.written.existing and part.existing(new.name)) or Step(new.name, new.value, part.at)
+        # The handler may ask for it again, if this call was cancelled or an enclosing step fails.
+        self._steps[new.name] = step
+        self.count += 1
+        return step
+
     def _accepted(self, verdict: Verdict, step: Step | None) -> Step:
-        self.refused |= verdict is not Verdict.OK
+        if verdict is not Verdict.OK:
+            self.writer.verdict = verdict
         require(verdict, self._id)
         assert step is not None
-        # The handler may ask for it again, if this call was cancelled or an enclosing step fails.
         self._steps[step.name] = step
+        self.count += 1
         return step
 
     def _time_left(self, name: str, length: int) -> int:
@@ -116,10 +230,10 @@ class Journal:
         began = self.find(name)
         if began is None:
             began = self.save(name, b"%d" % length)
-            self._now = began.at
-        elif began.at + int(began.value) > self._now:
-            self._read_steps()
-        return began.at + int(began.value) - self._now
+            self.now = began.at
+        elif began.at + int(began.value) > self.now:
+            self.read_signals()
+        return began.at + int(began.value) - self.now
 
     def sleep(self, name: str, length: int) -> None:
         if (left := self._time_left(f"sleep:{name}", length)) > 0:
@@ -127,13 +241,15 @@ class Journal:
 
     def receive(self, name: str, timeout: int | None) -> bytes:
         """Return the signal's value, or empty bytes if the wait timed out. Raises `Suspend` until then."""
-        if signal := self.find(SIGNAL + name):
-            return signal.value
-        left = None if timeout is None else self._time_left(f"wait:{name}", timeout)
-        if left is None or left > 0:
-            raise Suspend(Status.WAITING, SIGNAL + name, left)
-        # The timeout is stored as an empty signal. Whichever is stored first holds for every later run.
-        return self.save(SIGNAL + name, b"").value
+        signal = self.signal(name)
+        if signal is None:
+            left = None if timeout is None else self._time_left(f"wait:{name}", timeout)
+            if left is None or left > 0:
+                raise Suspend(Status.WAITING, SIGNAL + name, left)
+            # The timeout is stored as an empty signal. Whichever is stored first holds for every later run.
+            signal = self.save(SIGNAL + name, b"")
+        self.signals_read.add(signal.name)
+        return signal.value
 
     def gather(self, name: str, ids: list[str], failed_before: Collection[str]) -> list[Record]:
         """Return the tasks' records, or raise `Suspend` if one outside `failed_before` is unfinished."""
@@ -168,19 +284,39 @@ class Journal:
         require(verdict, self._id)
 
 
+class _NoWriter(TaskWriter):
+    """Answers every write at once, and stores nothing."""
+
+    def post(self, write: Write, *, optional: bool = False, send_here: bool = False) -> PendingWrite:
+        part = PendingWrite(self, write, 0)
+        self.answered(part, 0, Written(Verdict.OK, permits=[0] * len(write.acquire)))
+        return part
+
+
 class DirectCallJournal(Journal):
     """The journal of a direct call, which has no task. It stores no step and never suspends."""
 
-    def load(self) -> None:
-        self.loaded = True
+    _has_read_signals = True
 
-    def save(self, name: str, value: bytes, inserts: Sequence[InsertParams] = ()) -> Step:
-        if outer := open_collector(self._session):
-            outer.add(inserts)
-        if outer or not inserts:
-            return Step(name, value, 0)
-        answers = zip(inserts, self._session.call(lambda store: store.enqueue(inserts)).records, strict=True)
-        return Step(name, value, 0, {params.id: record.id for params, record in answers if record})
+    def _new_writer(self, is_stopped: Callable[[], bool]) -> TaskWriter:
+        return _NoWriter(_UNUSED_WRITER, 0, is_stopped)
+
+    def check_room(self) -> None:
+        return
+
+    def save_step(self, write: Write, made: Collector | None = None) -> Step:
+        new, aliases = write.steps[-1], {}
+        if made and (outer := open_collector(self._session)):
+            outer.add(made.inserts)
+            outer.messages += made.messages
+        elif made:
+            inserts, messages = made.inserts, made.messages
+            if inserts:
+                records = self._session.call(lambda store: store.enqueue(inserts)).records
+                aliases = {one.id: record.id for one, record in zip(inserts, records, strict=True) if record}
+            if messages:
+                self._session.call(lambda store: store.publish(messages))
+        return Step(new.name, new.value, 0, aliases)
 
     def atomic(self, name: str, work: Any) -> Step:
         raise Unsupported("atomic: a direct call has no claim to commit under; enqueue the task")

@@ -15,20 +15,24 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from dibs.app import concurrency, failures
 from dibs.app.calls import Call, Failure
-from dibs.app.control import Diverged, Suspend
+from dibs.app.control import Diverged, Suspend, TooManySteps
 from dibs.app.definition import Definition
 from dibs.app.failures import FailureLog
 from dibs.app.journal import DirectCallJournal, Journal
+from dibs.app.repeats import encode_reached
+from dibs.client.write_batches import PendingWrite
 from dibs.core import validation
-from dibs.core.records import Job
-from dibs.errors import InvalidState, LeaseLost, StoreUnavailable
+from dibs.core.records import Job, Outcome, Verdict
+from dibs.core.step_info import REACHED
+from dibs.core.writes import NewStep, Write
+from dibs.errors import InvalidState, LeaseLost
 
 if TYPE_CHECKING:
     import asyncio
@@ -49,7 +53,7 @@ class Run:
     _stop: str | None = None  # Why the worker has told the handler to stop.
     _draining = False  # The worker is shutting down, and under half of its grace is left.
     _noticed = False  # The handler has read `cancelled` as true.
-    _refused = False  # The store has refused this claim's token.
+    _has_coroutines = False  # A coroutine has called a step or wait.
     _over = False  # The handler has ended, though coroutines that it started may not have.
     # These two decide the outcome even if the handler catches them.
     _suspended: tuple[Suspend, int] | None = None  # The int is the thread that it was raised on.
@@ -74,16 +78,10 @@ class Run:
             return
         with _opening:
             if not self._journal_is_open:
-                kind, job = Journal if self._holds_slot else DirectCallJournal, self._job
-                session = self._handler._app._session
-                self._journal = kind(session, job.id, job.token, self._lease, lambda: self._stop is not None)
-                self._failure_log = FailureLog(self._journal, job.attempt)
+                kind = Journal if self._holds_slot else DirectCallJournal
+                self._journal = kind(self._handler._app._session, self._job, self._lease, self._is_stopped)
+                self._failure_log = FailureLog(self._journal, self._job.attempt)
                 self._journal_is_open = True
-
-    @cached_property
-    def _loading(self) -> dict[asyncio.AbstractEventLoop, concurrency.ThreadCall[None]]:
-        """The read of the stored steps that each event loop has started."""
-        return {}
 
     @cached_property
     def _suspending(self) -> set[Call]:
@@ -94,8 +92,44 @@ class Run:
         step = current_step.get()
         return step[1] if step and step[0] is self else None
 
+    def _is_stopped(self) -> bool:
+        return self._stop is not None
+
+    @property
+    def _refused(self) -> bool:
+        """Whether the store has refused this claim's token."""
+        return self._journal_is_open and self._journal.writer.verdict is not Verdict.OK
+
     def _is_told_to_stop(self) -> bool:
-        return self._stop is not None or self._refused or self._journal.refused
+        return self._stop is not None or self._journal.writer.verdict is not Verdict.OK
+
+    def _is_repeat(self) -> bool:
+        """Whether output that the handler makes here was made by an earlier run too. See `repeats.py`."""
+        if not self._journal_is_open:
+            self._open_journal()
+        if self._enclosing_step():
+            return False
+        repeats = self._journal.repeats
+        if not repeats.is_repeating:
+            repeats.has_output = True
+        return repeats.is_repeating
+
+    def _try_began(self, call: Call) -> None:
+        """This is called before each call of a step's function."""
+
+    def _try_failed(self, call: Call) -> None:
+        """This is called when that try has ended with no value to store. It must not wait for the store."""
+
+    def _checkpoint(self, step: Call | None, write: Write) -> None:
+        """Add to the write that stores a checkpoint: the value of `step`, or else the record `reached:`."""
+        self._journal.repeats.has_output = False
+
+    def _run_ending(self, outcome: Outcome) -> None:
+        """This is the last chance to post a write, if the journal is open."""
+
+    def _carried_over(self) -> dict[str, Any]:
+        """Return the fields of `Spec` to change as the task continues."""
+        return {}
 
     def _abort(self, error: Exception) -> Exception:
         """Return the error to raise, which makes a dead letter even if the handler catches it."""
@@ -105,35 +139,63 @@ class Run:
     @contextlib.contextmanager
     def _call(self, kind: str, name: str, task: asyncio.Task[Any] | None = None) -> Iterator[Call]:
         """Surround one call of a step or wait, and note how it ends."""
+        call = self._begin(kind, name, task)
+        try:
+            yield call
+        except BaseException as error:
+            self._end_raised(call, error)
+            raise
+        self._end_returned(call)
+        if self._journal.repeats.has_output:
+            self._store_reached([call])
+
+    def _begin(self, kind: str, name: str, task: asyncio.Task[Any] | None = None) -> Call:
+        """Begin a call, which the caller must end with `_end_returned` or `_end_raised`."""
         if self._handler._bulk:
             raise InvalidState(
                 f"{kind}: a bulk handler has no steps or waits, since the tasks of this call may not meet "
                 "again in a later run; enqueue an ordinary task for that work"
             )
-        self._open_journal()
+        if not self._journal_is_open:
+            self._open_journal()
         full = f"{kind}:{validation.text('name', name)}"
         log, outer = self._failure_log, self._enclosing_step()
         if outer and kind != "step":
             raise InvalidState(f"{kind}: cannot wait inside the {outer.name!r}; call it after the step")
-        if error := self._aborted or self._journal.outage:
+        if error := self._aborted or self._journal.lost_write():
             raise error
         if self._over and not outer:
             raise LeaseLost(f"the handler of task {self._job.id} has ended, so {full!r} is not started")
         if kind == "step":  # The handler has acted on how those waits ended, so their records must stay.
             self._timed_out = self._undecodable_signals = ()
-        if not self._suspended:  # A task group answers a suspension by cancelling the other waits.
+        if task:
+            self._has_coroutines = True
+        # A task group answers a suspension by cancelling the other waits.
+        if log.in_flight and not self._suspended:
             log.note_cancellations(outer)
-        call = None
         try:
-            call = log.open(full, outer, task)
-            yield call
-        except BaseException as error:
-            if isinstance(error, Diverged):
-                self._abort(error)
-            if call:
-                log.raised(call, error, record=self._is_own_failure(call, error))
-            raise
-        log.returned(call)
+            return log.open(full, outer, task)
+        except Diverged as error:
+            raise self._abort(error) from None
+
+    def _end_returned(self, call: Call) -> None:
+        self._failure_log.returned(call)
+        self._journal.repeats.ended(call)
+
+    def _end_raised(self, call: Call, error: BaseException) -> None:
+        if isinstance(error, Diverged | TooManySteps):
+            self._abort(error)
+        self._failure_log.raised(call, error, record=self._is_own_failure(call, error))
+        if not (self._suspended or isinstance(error, Suspend)):
+            self._journal.repeats.ended(call)
+
+    def _store_reached(self, calls: Collection[Call]) -> None:
+        """Store a checkpoint at these calls, in place of any earlier one of its kind."""
+        write = self._journal.new_write()
+        write.forget.append(REACHED)
+        write.steps.append(NewStep(REACHED, encode_reached(calls)))
+        self._checkpoint(None, write)
+        self._journal.writer.post(write)
 
     async def _wait_for_cancellations(self) -> None:
         """Give pending cancellations a moment to arrive.
@@ -161,40 +223,17 @@ class Run:
 
     def _store_failures(self) -> None:
         """Store the failures that the handler has carried on from. Each call does this before it begins."""
-        if self._failure_log.has_unstored and not self._is_told_to_stop():
-            self._failure_log.store()
+        if part := self._post_failures():
+            self._journal.writer.wait(part)
+            self._journal.checked(part)
 
     async def _astore_failures(self) -> None:
-        if self._failure_log.has_unstored:
-            await self._in_store_thread(self._store_failures)
+        if part := self._post_failures():
+            await self._journal.await_checked(part)
 
-    async def _aload_journal(self, call: Call) -> None:
-        """Read the stored steps on a thread, so that looking one up does not block the event loop."""
-        import asyncio
-
-        # Coroutines share one read, so that all of them go on in the same iteration of their loop.
-        loop = asyncio.get_running_loop()
-        if not (self._journal.loaded or loop in self._loading):
-            self._loading[loop] = concurrency.start_in_thread(
-                self._journal.load, owner=self._handler._app._session
-            )
-        if loop in self._loading:
-            try:
-                await concurrency.join(self._loading[loop])
-            except asyncio.CancelledError:
-                self._check_early_cancellation(call)
-                raise
-
-    def _check_early_cancellation(self, call: Call) -> None:
-        """End the run if a slow read of the steps has tripped a timeout that an earlier run did not.
-
-        The handler would otherwise take a new branch only because the store was slow.
-        """
-        if self._journal.loaded:
-            failure = self._failure_log.stored_failure(call)
-            if failure.cancelled_after is None if failure else self._journal.find(call.name):
-                late = f"{call.label} had ended, but was cancelled before the store could say how"
-                self._journal.fail(StoreUnavailable(late), uses_attempt=True)
+    def _post_failures(self) -> PendingWrite | None:
+        log = self._failure_log
+        return log.post() if log.has_unstored and not self._is_told_to_stop() else None
 
     async def _in_store_thread(self, function: Callable[..., T], *args: Any) -> T:
         return await concurrency.in_thread(function, *args, owner=self._handler._app._session)
@@ -211,8 +250,12 @@ class Run:
         await asyncio.sleep(allowed)
         raise asyncio.CancelledError if self._over else failures.never_cancelled(call, allowed)
 
-    def _suspend(self, suspension: Suspend) -> NoReturn:
-        self._suspended = self._suspended or (suspension, threading.get_ident())
+    def _suspend(self, call: Call, suspension: Suspend) -> NoReturn:
+        if not self._suspended:
+            self._suspended = suspension, threading.get_ident()
+            calls = {call, *self._suspending}
+            if not self._over and self._journal.repeats.needs_checkpoint(calls):
+                self._store_reached(calls)
         raise suspension
 
     async def _asuspend(self, call: Call, suspension: Suspend) -> NoReturn:
@@ -226,17 +269,17 @@ class Run:
                 if not self._failure_log.in_flight <= self._suspending:
                     await asyncio.sleep(0.005)
                 elif self._failure_log.has_unstored and not self._is_told_to_stop():
-                    await self._in_store_thread(self._failure_log.store)
+                    await self._astore_failures()
                 else:
                     break
         finally:
             self._suspending.discard(call)
-        self._suspend(suspension)
+        self._suspend(call, suspension)
 
     def _stay_suspended(self) -> None:
         """Raise the suspension again, so that a `finally` or `except` cannot get past an unfinished wait."""
         if self._suspended:
             suspension, thread = self._suspended
             # A synchronous handler's other threads may go on, unless they only serve its coroutines.
-            if self._handler._is_async or self._loading or thread == threading.get_ident():
+            if self._handler._is_async or self._has_coroutines or thread == threading.get_ident():
                 raise suspension

@@ -86,6 +86,7 @@ def returned_by(
     scope: Mapping[str, Any],
     what: str,
     part: Callable[[Any], Any] = lambda whole: whole,
+    on_unresolved: Callable[[Exception], object] = lambda error: None,
 ) -> codec.Shape:
     """Return the shape of the function's results. Without an annotation, they are kept in their JSON form.
 
@@ -107,6 +108,7 @@ def returned_by(
         return shape_of(annotation, what, codec.LenientShape if interface.changes_result else codec.Shape)
     except Unresolved as error:
         warnings.warn(f"{error}. Until then, the value is read as plain JSON", stacklevel=2)
+        on_unresolved(error)
         return codec.JSON_FORM
 
 
@@ -136,6 +138,7 @@ class Signature:
         # The fewest positional arguments that leave none missing.
         self._fewest_positional = len(self.required) if self.required <= set(self._positional) else math.inf
         self._shapes: dict[str, codec.Shape] = {}
+        self.step_shapes: dict[object, codec.Shape] = {}  # See `step_functions.py`.
 
     def _task_interface(self, interface: Interface) -> Interface:
         """Return the interface that a task's payload must fit, given the function's own."""

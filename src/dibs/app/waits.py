@@ -170,7 +170,7 @@ class Waits(Run):
             try:
                 return check(call, self._failure_log.stored_failure(call))
             except Suspend as suspension:
-                self._suspend(suspension)
+                self._suspend(call, suspension)
 
     async def _await(self, kind: str, name: str, check: Callable[[Call, Failure | None], T]) -> T:
         import asyncio
@@ -178,7 +178,6 @@ class Waits(Run):
         await self._wait_for_cancellations()
         with self._call(kind, name, asyncio.current_task()) as call:
             self._refuse_race(call)
-            await self._aload_journal(call)
             await self._astore_failures()
             failure = self._failure_log.stored_failure(call)
             if failure and failure.cancelled_after is not None:

@@ -191,7 +191,8 @@ def change_many(
 
 
 def signal(session: StoreSession, task_id: str, name: str, value: bytes) -> None:
-    verdict = session.call(lambda store: store.signal(task_id, SIGNAL + name, value))
+    request = new_id()
+    verdict = session.call(lambda store: store.signal(task_id, SIGNAL + name, value, request))
     if verdict is Verdict.CONFLICT:
         raise InvalidState(
             f"task {task_id} already has another value for {name!r}, and a signal can be sent only once; "

@@ -16,6 +16,7 @@ from dibs.client.session import StoreSession
 from dibs.core.ids import derive
 from dibs.core.options import MAX_BATCH
 from dibs.core.records import InsertParams
+from dibs.core.writes import NewMessage
 from dibs.errors import InvalidTask, TooLarge
 
 # The most payload bytes in one store call. A larger call could block the store until leases expire.
@@ -44,6 +45,7 @@ class Collector:
         self.is_open = False
         self.outer: Collector | None = None
         self.inserts: list[InsertParams] = []
+        self.messages: list[NewMessage] = []  # A step publishes these as it is stored.
         self.members: list[InsertParams] = []  # These are the tasks whose ids derive from `key`.
         self.id_setters: dict[str, list[Callable[[str], None]]] = {}
         self._provisional_ids: set[str] = set()

@@ -10,6 +10,7 @@ import msgspec
 from dibs.core import codec
 from dibs.core.model import Attempt, LogEntry, StepInfo
 from dibs.core.records import Detail, Entry, Kind, Status
+from dibs.core.step_info import is_bookkeeping
 from dibs.core.validation import moment
 from dibs.errors import InvalidTask, shown
 
@@ -136,6 +137,8 @@ def _event(entry: Entry) -> LogEntry:
 def steps(detail: Detail) -> list[StepInfo]:
     found = []
     for step in detail.steps:
+        if is_bookkeeping(step.name):
+            continue
         kind, _, name = step.name.partition(":")
         value = codec.decode_or_none(step.value)
         if kind == "signal" and not step.value:

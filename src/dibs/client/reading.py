@@ -62,7 +62,7 @@ def results_of(session: StoreSession, ids: Iterable[str]) -> dict[str, bytes | N
 def steps(
     session: StoreSession, task_id: str, start: str = "", known: Iterable[Step] = ()
 ) -> tuple[int, list[Step]]:
-    """The store's time, and all of the task's steps, by time and then name.
+    """The store's time, and all of the task's steps, in the order that they were stored.
 
     To go on from a page that was read already, pass its steps as `known`, and the `start` of the next.
     """
@@ -71,7 +71,7 @@ def steps(
         now, page, rest = session.call(methodcaller("steps", task_id, start))
         found.update((step.name, step) for step in page)
         if rest is None:
-            return now, sorted(found.values(), key=attrgetter("at", "name"))
+            return now, sorted(found.values(), key=attrgetter("position", "name"))
         start = rest
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
+from dibs.client.writer import SharedWriter
 from dibs.core import codec, validation
 from dibs.core.records import RESEND_WINDOW, SECOND
 from dibs.core.validation import Duration
@@ -41,6 +42,7 @@ class StoreSession:
         self._written_url = ""
         self._namespace: str | None = None
         self._opened: tuple[Settings, Store] | None = None
+        self._writer: SharedWriter | None = None
         self.timeout = DEFAULT_TIMEOUT
         self.max_payload = self.max_result = codec.MAX_SIZE
         self.clock: Callable[[], int] | None = None
@@ -119,6 +121,17 @@ class StoreSession:
     @property
     def store(self) -> Store:
         return (self._opened or self._open())[1]
+
+    @property
+    def writer(self) -> SharedWriter:
+        """The writer that this process's running handlers share."""
+        store, writer = self.store, self._writer
+        if writer is None or writer.store is not store:
+            with _opening:
+                if self._writer is None or self._writer.store is not store:
+                    self._writer = SharedWriter(store)
+                writer = self._writer
+        return writer
 
     @property
     def private(self) -> bool:

@@ -15,8 +15,8 @@ from dibs.client import changes, claims, history, overrides, producing, reading,
 from dibs.client.claims import as_token, known_id
 from dibs.client.explain import blocked_keys, explain
 from dibs.client.session import StoreSession
+from dibs.client.writer import alone
 from dibs.core import codec, retry, validation
-from dibs.core.ids import new_id
 from dibs.core.model import (
     Claim,
     Explanation,
@@ -35,6 +35,7 @@ from dibs.core.model import (
 from dibs.core.options import NewTask, Options, TaskLike
 from dibs.core.records import Action, Finding, Renewal, Status
 from dibs.core.validation import Duration
+from dibs.core.writes import Write
 from dibs.errors import InvalidTask, shown
 from dibs.stores.urls import redact
 
@@ -273,8 +274,9 @@ class Client:
 
         Raises `TaskNotFound` if the task is not kept.
         """
-        wanted, request, line = known_id(task_id), new_id(), history.encode_line(message, level, data)
-        claims.require(self._session.call(lambda store: store.log(wanted, None, request, line)), wanted)
+        wanted = known_id(task_id)
+        batch = alone(Write(wanted, None, lines=[history.encode_line(message, level, data)]))
+        claims.require(self._session.call(lambda store: store.write(batch))[1][0].verdict, wanted)
 
     def cancel(self, task_id: TaskLike, reason: str | None = None, *, request_id: str | None = None) -> Task:
         """Cancel an unfinished task at once, and return it. If it is running, its handler is told to stop.

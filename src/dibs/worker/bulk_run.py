@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from dibs.app.definition import Definition
+from dibs.client.writer import TaskWriter
 from dibs.core import retry
 from dibs.core.model import TaskError
 from dibs.core.records import Job, Kind, Outcome
@@ -83,13 +84,11 @@ class BulkRun(HandlerRun):
     def results(self) -> dict[str, Any]:
         return {parent: result for member in self._members for parent, result in member.results.items()}
 
-    def log(self, /, message: object, level: str = "info", **data: Any) -> None:
-        for member in self._members:
-            member.log(message, level, **data)
+    def _noted_tasks(self) -> Sequence[_Member]:
+        return self._members
 
-    def progress(self, done: float, total: float | None = None) -> None:
-        for member in self._members:
-            member.progress(done, total)
+    def _unfinished_writers(self, outcome: Outcome) -> Sequence[TaskWriter]:
+        return [writer for member in self._members for writer in member._unfinished_writers(outcome)]
 
     def _stop_members(self, tokens: Iterable[str], why: str) -> None:
         stopped = set(tokens)

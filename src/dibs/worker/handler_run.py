@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,9 +17,10 @@ from dibs.app.control import Diverged, Fatal, GiveBack, Retry, Snooze, Suspend, 
 from dibs.client.claims import unreadable
 from dibs.client.results import handler_context
 from dibs.client.threads import run_in_thread
+from dibs.client.writer import TaskWriter
 from dibs.core import codec, options, retry, templates
 from dibs.core.model import TaskError
-from dibs.core.records import SECOND, Outcome, Record, Status
+from dibs.core.records import SECOND, Kind, Outcome, Record, Status
 from dibs.core.task_spec import read_spec, spec_or_default
 from dibs.errors import ConfigError, InvalidTask, StoreUnavailable, TaskFailed
 from dibs.worker.shared_parents import SharedParents
@@ -49,8 +50,12 @@ class HandlerRun(Context):
             elif (value := handler._function(**arguments)) is not None:
                 value = self._finish_awaitable(value)
         except BaseException as error:
-            return self._raised(error)
-        return self._returned(value)
+            outcome = self._raised(error)
+        else:
+            outcome = self._returned(value)
+        for writer in self._unfinished_writers(outcome):
+            writer.flush()
+        return self._after_writes(outcome) if self._journal_is_open else outcome
 
     def _finish_awaitable(self, value: Any) -> Any:
         """A decorator can hide that its handler is a coroutine function. Run such a coroutine here."""
@@ -72,7 +77,8 @@ class HandlerRun(Context):
 
     async def _aexecute(self) -> Outcome:
         handler_context.set(self)
-        arguments = await self._aprepare_with_parents() if self._job.after else self._prepare()
+        job = self._job
+        arguments = await self._aprepare() if job.after or job.has_steps else self._prepare()
         if isinstance(arguments, Outcome):
             return arguments
         handler, value = self._handler, None
@@ -92,24 +98,44 @@ class HandlerRun(Context):
         finally:
             self._task = None
         self._over = True
-        if self._journal_is_open:
+        if self._journal_is_open and (self._failure_log.running or self._failure_log.has_unstored):
             await self._wait_for_steps()
         if self._stop is not None:
             # Cancelling a coroutine does not stop the threads that it was waiting for.
             while any(not thread.done() for thread in self._threads):
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.sleep(0.01)
-        return outcome
+        for writer in self._unfinished_writers(outcome):
+            if last := writer.last:
+                await writer.shared.await_done(last)
+        return self._after_writes(outcome) if self._journal_is_open else outcome
+
+    def _unfinished_writers(self, outcome: Outcome) -> Sequence[TaskWriter]:
+        """Return the writers to wait for. The outcome ends the claim, so it must not overtake a write."""
+        if not self._journal_is_open:
+            return ()
+        self._run_ending(outcome)
+        return (self._journal.writer,)
+
+    def _after_writes(self, outcome: Outcome) -> Outcome:
+        """Return the outcome, unless it counts on a write that was given up after the handler had ended."""
+        journal = self._journal
+        # This also frees the run at once, where a cycle of references would leave it to the collector.
+        journal.writer.is_stopped = _always
+        if journal.outage or outcome.kind is Kind.FAILED or self._stop or not (error := journal.lost_write()):
+            return outcome
+        return retry.cut_short(self._job, _describe(error))
 
     async def _wait_for_steps(self) -> None:
         """When one coroutine raises, `asyncio.gather` lets the others run on. No retry may overlap them."""
         self._over, cancelled = True, False
-        if self._journal_is_open:
-            self._failure_log.discard_unstored()
-        while self._running_steps:
+        if not self._journal_is_open:
+            return
+        self._failure_log.discard_unstored()
+        while running := self._failure_log.running:
             if self._stop is not None and not cancelled:
                 cancelled = True
-                for task in {call.task for call in self._running_steps if call.task}:
+                for task in {call.task for call in running.copy() if call.task}:
                     task.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.sleep(0.005)
@@ -125,6 +151,9 @@ class HandlerRun(Context):
         """Return the handler's arguments, or the outcome if the handler must not start."""
         handler, job = self._handler, self._job
         try:
+            if job.has_steps and not handler._bulk:
+                self._open_journal()
+                self._journal.load()
             payload = job.payload
             if job.spec and read_spec(job.spec).outputs:
                 results = dict.fromkeys(job.after) | {r.id: r.result for r in self._completed_parents}
@@ -136,7 +165,8 @@ class HandlerRun(Context):
             if prefetch:  # Otherwise reading `ctx.results` would block the event loop.
                 _ = self._completed_parents
         except (StoreUnavailable, ConfigError) as error:
-            log.warning("%s %s is given back, since its parents cannot be read: %s", job.name, job.id, error)
+            what = "steps or parents" if job.has_steps else "parents"
+            log.warning("%s %s is given back, since its %s cannot be read: %s", job.name, job.id, what, error)
             return retry.unstarted(job, SECOND)
         except InvalidTask as error:
             return retry.dead_letter(job, TaskError("InvalidTask", str(error)))
@@ -144,17 +174,16 @@ class HandlerRun(Context):
             return retry.dead_letter(job, unreadable(error))
         return arguments if self._stop is None else retry.unstarted(job)
 
-    async def _aprepare_with_parents(self) -> dict[str, Any] | Outcome:
+    async def _aprepare(self) -> dict[str, Any] | Outcome:
         """Do `_prepare`, on a thread if it has to call the store."""
         if shared := self._shared_parents:
             await shared.aload()
             if self._stop is not None:
                 return retry.unstarted(self._job)
             records = shared.records(self._job)
-            # A task that runs after failures also reads its steps.
-            if records and not (records[0] and records[0].runs_after_failure):
+            if records and not self._job.has_steps:
                 return self._prepare(prefetch=True)
-        return await run_in_thread(self._prepare, True)
+        return await run_in_thread(self._prepare, True, owner=self._handler._app._session)
 
     def _read_own_and_parents(self) -> list[Record | None]:
         # The shared read is let go of, since it holds the results of other tasks' parents too.
@@ -193,7 +222,9 @@ class HandlerRun(Context):
         if isinstance(error, GiveBack):
             return retry.interrupted(job)
         if isinstance(error, Suspend):
-            return retry.suspended(job, error.status, error.awaits, error.delay)
+            outcome = retry.suspended(job, error.status, error.awaits, error.delay)
+            outcome.wait = error.wait
+            return outcome
         if isinstance(error, Snooze):
             outcome = retry.released(job.id, job.token, error._delay, self._limit_key(error.hold))
         else:
@@ -228,7 +259,7 @@ class HandlerRun(Context):
             self._abort(error)
         if self._aborted:
             return retry.dead_letter(self._job, _describe(self._aborted))
-        outage = self._journal.outage
+        outage = self._journal.lost_write()
         if outage is None:
             return None
         failed = raised is not None and not isinstance(_deciding_error(raised), Suspend | Snooze)
@@ -267,6 +298,10 @@ class HandlerRun(Context):
         except BaseException:
             log.exception("retry_on of %r raised, so the task is retried as usual", self.name)
             return True
+
+
+def _always() -> bool:
+    return True
 
 
 def _is_retryable(error: BaseException, rule: Any) -> bool:

@@ -1,0 +1,120 @@
+"""How the writes of running handlers are gathered into batches. `client/writer.py` sends them."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING
+
+from dibs.core.records import EXCHANGE_BYTES, Step, Verdict
+from dibs.core.writes import WRITE_ROWS, Write, WriteBatch, Written
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from dibs.client.writer import TaskWriter
+
+_UNANSWERED = Written(Verdict.OK)
+
+
+class PendingWrite:
+    """One task's part of a batch, which may hold several of its writes, and in the end the store's answer."""
+
+    __slots__ = ("_names", "at", "deadline", "done", "error", "futures", "locks", "owner", "write", "written")
+
+    def __init__(self, owner: TaskWriter, write: Write, deadline: float) -> None:
+        self.owner = owner
+        self.write = write
+        self.deadline = deadline  # Until then it is resent. This is 0 if all of it may be dropped.
+        self.done = False
+        self.error: Exception | None = None  # Why it was given up. It may have been stored all the same.
+        self.at = 0  # the store's time
+        self.written = _UNANSWERED
+        # The threads and the coroutines that wait for it.
+        self.locks: tuple[threading.Lock, ...] = ()
+        self.futures: list[asyncio.Future[None]] = []
+        self._names: set[str] | None = None
+
+    def existing(self, name: str) -> Step | None:
+        """Return the step of this name, if the store had one already."""
+        for step in self.written.existing:
+            if step.name == name:
+                return step
+        return None
+
+    def permit(self, step: str) -> int | None:
+        """Return the store's answer about this step's permit, as in `Written.permits`."""
+        return self.written.permits[[permit.step for permit in self.write.acquire].index(step)]
+
+    def merge(self, later: Write) -> bool:
+        """Add a later write, unless the order in which a store applies the fields would change its effect."""
+        write = self.write
+        if write.acquire and (later.release or later.acquire):
+            asked = {permit.step for permit in write.acquire}
+            if not asked.isdisjoint([*later.release, *(permit.step for permit in later.acquire)]):
+                return False
+        if later.steps or later.forget:
+            if self._names is None:
+                self._names = {step.name for step in write.steps}
+            names = [step.name for step in later.steps]
+            if not self._names.isdisjoint(name for name in names if name not in later.forget):
+                return False
+            if not self._names.isdisjoint(later.forget):
+                write.steps = [step for step in write.steps if step.name not in later.forget]
+                self._names.difference_update(later.forget)
+            self._names.update(names)
+            write.forget += later.forget
+            write.steps += later.steps
+        write.lines += later.lines
+        write.progress = later.progress or write.progress
+        write.appends += later.appends
+        write.unwatch += later.unwatch
+        write.corrections += later.corrections
+        write.release += later.release
+        write.acquire += later.acquire
+        return True
+
+
+class Batch:
+    """The writes that go to the store in one call. Once it has been sent, it never changes."""
+
+    def __init__(self) -> None:
+        self.parts: dict[str, PendingWrite] = {}  # by task id
+        self.sent: WriteBatch | None = None
+        self._rows = 0
+        self._size = 0
+
+    def close(self) -> None:
+        """Take no more writes."""
+        self._rows = WRITE_ROWS + 1
+
+    def add(self, owner: TaskWriter, write: Write, deadline: float) -> PendingWrite | None:
+        """Return the part that now holds the write, or None if it has to go in the next batch."""
+        rows, size = _measure(write)
+        rows, size = rows + self._rows, size + self._size
+        if self.sent or (self.parts and (rows > WRITE_ROWS or size > EXCHANGE_BYTES)):
+            return None
+        part = self.parts.get(write.task_id)
+        if part is None:
+            part = self.parts[write.task_id] = PendingWrite(owner, write, deadline)
+        elif part.owner is owner and part.merge(write):
+            part.deadline = part.deadline or deadline
+        else:
+            return None
+        self._rows, self._size = rows, size
+        return part
+
+
+def _measure(write: Write) -> tuple[int, int]:
+    """Return the rows and the bytes of a write."""
+    rows = size = 0
+    for line in write.lines:
+        rows, size = rows + 1, size + len(line)
+    for step in write.steps:
+        rows, size = rows + 1, size + len(step.name) + len(step.value) + len(step.info)
+    for _, entry in write.appends:
+        rows, size = rows + 1, size + len(entry)
+    if write.forget or write.unwatch or write.corrections or write.release or write.acquire:
+        rows += (
+            len(write.forget + write.unwatch + write.release) + len(write.corrections) + len(write.acquire)
+        )
+    return rows + (write.progress is not None), size
