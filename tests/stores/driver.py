@@ -17,8 +17,11 @@ from dibs.core.records import (
     Rule,
     Status,
     Verdict,
+    Wait,
 )
 from dibs.core.rotation import fair_hash
+from dibs.core.writes import LogId, LogQuery, NewMessage, NewStep, Write, WriteBatch
+from dibs.stores.contract import StepWrite
 
 LEASE = 30
 
@@ -52,6 +55,14 @@ def claim_request(count=1, requester=None, turn=1, worker="w", lease=LEASE, **op
 
 def completion(job, result=b"1"):
     return Outcome(job.id, job.token, Kind.COMPLETED, Status.COMPLETED, result)
+
+
+def step_write(task_id, token, name, value, inserts=(), messages=()):
+    return StepWrite(Write(task_id, token, steps=[NewStep(name, value)]), inserts, messages)
+
+
+def message(channel, data, **options):
+    return NewMessage(token(), channel, data, **options)
 
 
 def ids(tasks):
@@ -128,6 +139,34 @@ class Driver:
 
     def suspend(self, job, awaits, **fields):
         return self.end(job, Kind.SUSPENDED, Status.WAITING, awaits=awaits, **fields)
+
+    def wait_for(self, job, delay=None, **things):
+        return self.suspend(job, "select", wait=Wait(**things), delay=delay and delay * SECOND)
+
+    def write_all(self, *writes):
+        return self.store.write(WriteBatch(token(), 1, list(writes)))[1]
+
+    def write(self, job, **parts):
+        return self.write_all(Write(job.id, job.token, **parts))[0]
+
+    def log(self, task_id, token, line):
+        return self.write_all(Write(task_id, token, lines=[line]))[0].verdict
+
+    def progress(self, task_id, token, data):
+        return self.write_all(Write(task_id, token, progress=data))[0].verdict
+
+    def save_step(self, *args, **options):
+        return self.store.save_step(step_write(*args, **options))
+
+    def publish(self, channel, *values, **options):
+        self.store.publish([message(channel, data, **options) for data in values])
+
+    def read(self, name, task_id="", **options):
+        """A page of a channel, or of a task's log."""
+        return self.store.read_logs([LogQuery(LogId(task_id, name), **options)])[1][0]
+
+    def messages(self, name, task_id="", **options):
+        return [item.data for item in self.read(name, task_id, **options).items]
 
     def renew(self, job, lease=None, linger=False):
         renewal = Renewal(job.id, job.token, lease and lease * SECOND)
@@ -209,6 +248,8 @@ class Driver:
         while bundles := self.store.dump(after, page):
             assert target.store.load(bundles) == [Verdict.OK] * len(bundles)
             after = bundles[-1].record.seq
+        for log in self.store.logs(None, 99):
+            target.store.load_log(self.read(log.name, log.task_id))
         return target
 
     def audit(self):
@@ -224,7 +265,9 @@ class Driver:
             if task.status in (Status.QUEUED, Status.RETRY_SCHEDULED) and task.run_at > queue_counts.now
         ]
         assert sum(lane.delayed for lane in queue_counts.lanes) == len(due_later)
-        users = Counter(rule.key for task in tasks if not task.status.final for rule in task.limits or ())
+        unfinished = [task for task in tasks if not task.status.final]
+        permits = [permit for task in unfinished for permit in (task.wanted, *task.permits) if permit]
+        users = Counter(rule.key for user in (*unfinished, *permits) for rule in user.limits or ())
         assert {
             key: limit_state.users for key, limit_state in self.limit_states().items() if limit_state.users
         } == users

@@ -3,7 +3,7 @@
 import pytest
 
 from dibs.core.records import SECOND, UPSTREAM, Kind, Query, Rule, Status, Verdict
-from tests.stores.driver import ids, insert_params, token
+from tests.stores.driver import ids, insert_params
 
 TEXTS = [
     "'; DROP TABLE tasks; --",
@@ -32,7 +32,7 @@ def test_any_text_can_name_anything(q, text):
 
     job = q.take(text, names={text: 2}, queues=[text], worker=text, requester=text)
     assert (job.name, job.queue, job.max_attempts, q.get(text).worker) == (text, text, 2, text)
-    assert q.store.save_step(text, job.token, text, b"v")[1].name == text
+    assert q.save_step(text, job.token, text, b"v")[1].name == text
     q.suspend(job, f"signal:{text}")
     q.store.signal(text, f"signal:{text}", b"v")
     q.bury(q.take(text))
@@ -41,6 +41,16 @@ def test_any_text_can_name_anything(q, text):
     assert ids(q.store.find(Query(queue=text, name=text))) == ["second", text]
     assert list(q.limit_states()) == [text]
     q.take("second")
+    spawner = q.start("spawner", name="spawner", priority=1, spawned_by=text, labels=(text,))
+    assert (q.store.spawned([text]), ids(q.store.find(Query(label=text)))) == (
+        [(text, "spawner")],
+        ["spawner"],
+    )
+    q.write(spawner, appends=[(text, b"chunk")])
+    q.wait_for(spawner, channels={text: 0})
+    q.publish(text, b"message")
+    assert (q.messages(text), q.messages(text, "spawner")) == ([b"message"], [b"chunk"])
+    assert q.status("spawner") is Status.QUEUED
     q.store.put_key_value(text, text, b"v", SECOND)
     assert [key_value.name for key_value in q.store.key_values(text)[1]] == [text]
 
@@ -63,9 +73,12 @@ def test_case_matters(q):
 def test_any_bytes_come_back_as_they_went(q, data):
     job = q.start("a", payload=data, spec=data)
     assert (job.payload, job.spec) == (data, data)
-    q.store.log("a", job.token, token(), data)
-    q.store.progress("a", job.token, data)
-    q.store.save_step("a", job.token, "s", data)
+    q.log("a", job.token, data)
+    q.progress("a", job.token, data)
+    q.save_step("a", job.token, "s", data)
+    q.write(job, appends=[("stream", data)])
+    q.publish("channel", data)
+    assert q.messages("stream", "a") == q.messages("channel") == [data]
     assert [q.store.signal("a", "signal:go", data) for _ in range(2)] == [Verdict.OK] * 2
     q.end(job, Kind.FAILED, Status.RETRY_SCHEDULED, data)
     detail = q.store.detail("a")

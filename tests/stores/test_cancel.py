@@ -3,7 +3,7 @@
 import pytest
 
 from dibs.core.records import SECOND, Kind, Place, Rule, Status, Verdict
-from tests.stores.driver import LEASE, ids, insert_params, token
+from tests.stores.driver import LEASE, ids, insert_params
 
 ONE = (Rule("k", 1),)
 
@@ -49,9 +49,9 @@ def test_the_holder_of_a_cancelled_task_is_told_and_can_write_nothing(q):
 
     assert q.exchange().cancels > cancels
     assert q.renew(job) == (Verdict.CANCELLED, 0)
-    assert q.store.progress("a", job.token, b"p") is Verdict.CANCELLED
-    assert q.store.log("a", job.token, token(), b"l") is Verdict.CANCELLED
-    assert q.store.save_step("a", job.token, "s", b"v", [insert_params("b")]) == (Verdict.CANCELLED, None)
+    assert q.progress("a", job.token, b"p") is Verdict.CANCELLED
+    assert q.log("a", job.token, b"l") is Verdict.CANCELLED
+    assert q.save_step("a", job.token, "s", b"v", [insert_params("b")]) == (Verdict.CANCELLED, None)
     assert q.complete(job) is Verdict.CANCELLED
     assert q.complete(job) in (Verdict.CANCELLED, Verdict.STALE)
     assert q.store.dump(0, 9) == before

@@ -260,7 +260,7 @@ def test_a_replayed_task_takes_no_payload_since_its_steps_belong_to_its_own(q):
 def test_a_step_records_which_task_took_its_payload(q):
     edit(q, "a")
     job = q.start("parent")
-    _, step = q.store.save_step("parent", job.token, "spawn", b"v", [edit_params("b")])
+    _, step = q.save_step("parent", job.token, "spawn", b"v", [edit_params("b")])
     assert (step.aliases, q.get("a").payload) == ({"b": "a"}, b"b")
 
 

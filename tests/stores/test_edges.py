@@ -184,7 +184,7 @@ def test_a_gather_that_cannot_end_is_refused_whole(q):
 @pytest.mark.parametrize("blamed", ["a", None])
 def test_a_gatherer_is_revived_with_the_task_it_died_of(q, blamed):
     job = q.start("job")
-    q.store.save_step("job", job.token, "spawn", b"v", [insert_params("a")])
+    q.save_step("job", job.token, "spawn", b"v", [insert_params("a")])
     q.gather(job, "a")
     q.bury(q.take("a"))
     q.bury(q.take("job"), stopped_by=blamed)

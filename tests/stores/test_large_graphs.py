@@ -40,7 +40,7 @@ def test_fan_in(q, size):
 def test_a_gather_of_many(q, size):
     job = q.start("job")
     children = [insert_params(f"t{n}") for n in range(size)]
-    q.store.save_step("job", job.token, "spawn", b"v", children)
+    q.save_step("job", job.token, "spawn", b"v", children)
     q.gather(job, *[child.id for child in children])
     q.exchange(outcomes=[completion(child) for child in q.claim(size)])
     settle(q, size)

@@ -1,8 +1,10 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
-from dibs.core.records import SECOND, Rule
+from dibs.core.records import SECOND, Hook, Rule
+from tests.stores.driver import message
 from tests.support.waiting import wait_until
 
 ONE = (Rule("k", 1),)
@@ -17,6 +19,8 @@ WRITES = {
     "resume": lambda q, jobs: q.store.pause("other", "", False),
     "cancel": lambda q, jobs: q.cancel("holder"),
     "override": lambda q, jobs: q.set_limit((Rule("k", 2),)),
+    "message": lambda q, jobs: q.publish("channel", b"1"),
+    "hook": lambda q, jobs: q.bury(jobs["hooked"]),
     "line": lambda q, jobs: q.complete(jobs["first"]),
 }
 
@@ -43,6 +47,8 @@ def test_a_notification_follows_a_write_that_a_worker_must_hear_of(q, listener, 
     q.suspend(q.start("listening"), "signal:go")
     jobs = {"parent": q.start("parent"), "holder": q.start("holder", limits=ONE)}
     jobs["first"] = q.start("first", order="o")
+    jobs["hooked"] = q.start("hooked", on_failure=Hook("alert"))
+    q.wait_for(q.start("reader"), channels={"channel": 0})
     q.put("second", order="o")
     q.put("child", after=("parent",))
     q.put("limited", limits=ONE)
@@ -85,6 +91,27 @@ def test_idle_exchanges_do_not_wake_each_other(q, listener):
     q.claim()
     q.renew(job)
     assert not listener.wait(0.1)
+
+
+def test_a_reader_is_notified_of_each_ending_and_each_append(q):
+    jobs = {task_id: q.start(task_id) for task_id in ("streams", "completes", "dies")}
+    q.put("cancelled")
+    writes = {
+        "chunk": lambda: q.write(jobs["streams"], appends=[("stream", b"chunk")]),
+        "message": lambda: q.publish("channel", b"1"),
+        "message of a step": lambda: q.save_step(
+            "streams", jobs["streams"].token, "s", b"", [], [message("c", b"")]
+        ),
+        "completion": lambda: q.complete(jobs["completes"]),
+        "death": lambda: q.bury(jobs["dies"]),
+        "cancel": lambda: q.cancel("cancelled"),
+    }
+    with closing(q.store.listen(readers=True)) as listener:
+        listener.wait(0.02)
+        for name, write in writes.items():
+            wait_until(lambda: not listener.wait(0.02))
+            write()
+            assert listener.wait(20), name
 
 
 def test_closing_ends_a_wait_in_another_thread(q, listener):

@@ -300,7 +300,7 @@ def test_waiting_for_a_finished_task_of_the_same_key_is_no_cycle(q):
 def test_the_tasks_of_a_step_join_in_order(q):
     job = q.start("parent")
     inserts = [insert_params(task_id, order="o") for task_id in "cba"]
-    q.store.save_step("parent", job.token, "spawn", b"v", inserts)
+    q.save_step("parent", job.token, "spawn", b"v", inserts)
     assert drain(q) == ["c", "b", "a"]
 
 

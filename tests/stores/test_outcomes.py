@@ -1,7 +1,8 @@
 import pytest
 
 from dibs.core.records import KEEP_COMPLETED, MAX_ENTRIES, SECOND, Entry, Kind, Outcome, Rule, Status, Verdict
-from tests.stores.driver import completion, token
+from dibs.core.writes import Write
+from tests.stores.driver import completion
 
 
 @pytest.mark.parametrize("options", [{}, {"limits": (Rule("k", 1),)}], ids=["plain", "limited"])
@@ -78,24 +79,24 @@ def test_of_two_outcomes_for_one_attempt_the_first_stands(q):
 
 def test_lines_stand_among_the_endings_in_order(q):
     job = q.start("a")
-    q.store.log("a", job.token, token(), b"one")
+    q.log("a", job.token, b"one")
     q.retry(job)
-    assert q.store.log("a", None, token(), b"two") is Verdict.OK
+    assert q.log("a", None, b"two") is Verdict.OK
     assert [entry.data for entry in q.store.detail("a").entries] == [b"one", b"oops", b"two"]
-    assert q.store.log("nobody", None, token(), b"three") is Verdict.MISSING
+    assert q.log("nobody", None, b"three") is Verdict.MISSING
 
 
 def test_history_keeps_only_the_newest_entries(q):
     q.put("a")
     lines = [b"%d" % n for n in range(MAX_ENTRIES + 3)]
-    for line in lines:
-        q.store.log("a", None, token(), line)
+    for part in (lines[:2], lines[2:-1], lines[-1:]):
+        q.write_all(Write("a", None, lines=part))
     assert [entry.data for entry in q.store.detail("a").entries] == lines[3:]
 
 
 def test_the_latest_progress_is_kept(q):
     job = q.start("a")
-    q.store.progress("a", job.token, b"1/3")
-    q.store.progress("a", job.token, b"2/3")
+    q.progress("a", job.token, b"1/3")
+    q.progress("a", job.token, b"2/3")
     q.complete(job)
     assert q.get("a").progress == b"2/3"

@@ -32,14 +32,14 @@ def test_many_small_steps_come_in_pages(q):
         _, page, start = q.store.steps(task_id, start)
         assert len(page) < 1_100
         found += page
-    assert sorted(found, key=lambda step: step.at) == steps
+    assert found == [replace(step, position=step.at) for step in steps]
 
 
 def test_a_full_history_that_moves_between_pages_loses_no_entry(q):
     (task_id,) = load_copies(q, 1, entries=lines(MAX_ENTRIES, 3_000))
     first, start = q.store.history(task_id)
     for n in range(MAX_ENTRIES, MAX_ENTRIES + 3):
-        q.store.log(task_id, None, token(), b"%d" % n)
+        q.log(task_id, None, b"%d" % n)
     second, start = q.store.history(task_id, start)
     assert [int(entry.data) for entry in first + second] == list(range(MAX_ENTRIES + 3))
     assert start is None

@@ -6,7 +6,7 @@ from tests.stores.driver import ids
 
 def test_a_replay_starts_the_task_over(q, clock):
     job = q.start("a", priority=3)
-    q.store.progress("a", job.token, b"half")
+    q.progress("a", job.token, b"half")
     q.bury(job)
     clock.advance(5)
     assert q.replay("a") is Verdict.OK
@@ -38,7 +38,7 @@ def test_a_replay_is_due_now_and_is_no_longer_up_for_deletion(q):
 )
 def test_steps_survive_a_replay_unless_it_is_fresh_or_the_task_completed(q, ending, fresh, kept):
     job = q.start("a")
-    q.store.save_step("a", job.token, "s", b"v")
+    q.save_step("a", job.token, "s", b"v")
     getattr(q, ending)(job)
     q.replay("a", fresh)
     assert q.steps("a") == ({"s": b"v"} if kept else {})
@@ -53,7 +53,7 @@ def test_only_a_final_task_can_be_replayed(q):
 
 def test_a_replay_needs_its_unique_string_back(q):
     job = q.start("a", unique="u")
-    q.store.save_step("a", job.token, "s", b"v")
+    q.save_step("a", job.token, "s", b"v")
     q.complete(job)
     successor = q.start("b", unique="u")
     before = q.store.dump(0, 9)

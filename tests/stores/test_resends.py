@@ -135,12 +135,3 @@ def test_a_resent_cancellation_spares_the_replayed_task(q):
     q.replay("a")
     assert q.store.change(cancel) == [Verdict.OK]
     assert q.status("a") is Status.QUEUED
-
-
-def test_a_resent_line_is_logged_once_even_after_the_attempt(q):
-    job = q.start("a")
-    assert q.store.log("a", job.token, "request", b"line") is Verdict.OK
-    assert q.store.log("a", job.token, "request", b"line") is Verdict.OK
-    q.complete(job)
-    assert q.store.log("a", job.token, "request", b"line") is Verdict.OK
-    assert q.kinds("a") == [Kind.LINE]

@@ -14,7 +14,7 @@ from dibs.core.records import (
     Status,
     Verdict,
 )
-from tests.stores.driver import claim_request, ids, token
+from tests.stores.driver import claim_request, ids
 
 
 def test_expiry_counts_from_the_due_time(q, clock):
@@ -94,8 +94,8 @@ def test_a_final_task_is_kept_for_its_time(q, clock, ending, keep, kept):
 
 def test_deletion_takes_history_and_steps_along(q):
     job = q.start("a")
-    q.store.save_step("a", job.token, "s", b"v")
-    q.store.log("a", None, token(), b"line")
+    q.save_step("a", job.token, "s", b"v")
+    q.log("a", None, b"line")
     q.bury(job)
     q.delete("a")
     q.put("a", origin=1)

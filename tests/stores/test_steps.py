@@ -11,22 +11,22 @@ GO = "signal:go"
 
 def test_the_first_value_of_a_step_stands_with_its_tasks(q, clock):
     job = q.start("a")
-    saved = (Verdict.OK, Step("s", b"first", clock.now))
-    assert q.store.save_step("a", job.token, "s", b"first", [insert_params("child")]) == saved
+    saved = (Verdict.OK, Step("s", b"first", clock.now, position=clock.now))
+    assert q.save_step("a", job.token, "s", b"first", [insert_params("child")]) == saved
     q.retry(job)
     clock.advance(1)
     job = q.take("a")
-    assert q.store.save_step("a", job.token, "s", b"second", [insert_params("twin")]) == saved
+    assert q.save_step("a", job.token, "s", b"second", [insert_params("twin")]) == saved
     assert ids(q.claim()) == ["child"]
 
 
-def test_steps_come_by_time_then_name(q, clock):
+def test_steps_come_in_the_order_in_which_they_were_stored(q, clock):
     job = q.start("a")
     for name, wait in (("z", 0), ("m", 1), ("a", 0)):
-        q.store.save_step("a", job.token, name, b"")
+        q.save_step("a", job.token, name, b"")
         clock.advance(wait)
     now, steps, _ = q.store.steps("a")
-    assert (now, [step.name for step in steps]) == (clock.now, ["m", "z", "a"])
+    assert (now, [step.name for step in steps]) == (clock.now, ["z", "m", "a"])
     assert q.store.detail("a").steps == steps
     assert q.store.steps("nobody") == (clock.now, [], None)
 
@@ -39,7 +39,7 @@ def test_a_step_remembers_who_answered_for_its_duplicates(q):
         insert_params("keyed", digest="d"),
         insert_params("child", after=("holder",)),
     ]
-    _, step = q.store.save_step("a", job.token, "s", b"v", inserts)
+    _, step = q.save_step("a", job.token, "s", b"v", inserts)
     assert step.aliases == {"duplicate": "holder"}
     assert q.store.steps("a")[1] == [step]
 
@@ -51,7 +51,7 @@ def test_a_step_remembers_who_answered_for_its_duplicates(q):
 def test_a_refused_task_takes_its_step_or_entry_with_it(q, bad, error):
     job = q.start("a")
     with pytest.raises(error):
-        q.store.save_step("a", job.token, "s", b"v", [insert_params("good"), bad])
+        q.save_step("a", job.token, "s", b"v", [insert_params("good"), bad])
     with pytest.raises(error):
         q.store.put_key_value("cron", "c", b"v", SECOND, 0, [insert_params("good"), bad])
     assert (q.steps("a"), q.store.key_values("cron")[1], q.get("good")) == ({}, [], None)
@@ -60,7 +60,7 @@ def test_a_refused_task_takes_its_step_or_entry_with_it(q, bad, error):
 def test_an_outcome_may_forget_steps(q):
     job = q.start("a")
     for name in ("kept", "dropped"):
-        q.store.save_step("a", job.token, name, b"v")
+        q.save_step("a", job.token, name, b"v")
     q.end(job, Kind.FAILED, Status.RETRY_SCHEDULED, b"e", forget=("dropped", "never saved"))
     assert list(q.steps("a")) == ["kept"]
 
@@ -123,6 +123,14 @@ def test_a_signal_has_one_value(q):
     assert q.store.signal("a", "signal:late", b"1") is Verdict.WRONG_STATE
     assert q.store.signal("nobody", GO, b"1") is Verdict.MISSING
     assert q.steps("a") == {GO: b"1"}
+
+
+def test_a_resent_signal_does_not_come_back_once_it_has_been_read_and_deleted(q):
+    job = q.start("a")
+    assert q.store.signal("a", GO, b"1", "request") is Verdict.OK
+    q.write(job, forget=[GO])
+    assert (q.store.signal("a", GO, b"1", "request"), q.steps("a")) == (Verdict.OK, {})
+    assert (q.store.signal("a", GO, b"2", "another"), q.steps("a")) == (Verdict.OK, {GO: b"2"})
 
 
 def test_an_entry_moves_with_its_tasks_only_from_the_version_expected(q, clock):

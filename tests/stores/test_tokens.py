@@ -3,9 +3,16 @@
 import pytest
 from msgspec.structs import replace
 
-from dibs.core.records import Kind, Rule, Status, Verdict
+from dibs.core.records import Kind, Permit, Rule, Status, Verdict
+from dibs.core.writes import NewStep
 from tests.stores.driver import LEASE, completion, insert_params, token
 
+EVERY_KIND_OF_WRITE = {
+    "appends": [("stream", b"chunk")],
+    "forget": ["kept"],
+    "steps": [NewStep("new", b"v")],
+    "acquire": [Permit("new", (Rule("for the step", 1),))],
+}
 WRITES = {
     "complete": lambda q, job: q.complete(job),
     "retry": lambda q, job: q.retry(job),
@@ -15,20 +22,22 @@ WRITES = {
     "unstarted": lambda q, job: q.end(job, Kind.UNSTARTED, Status.QUEUED, limits=(Rule("new", 1),)),
     "suspend": lambda q, job: q.suspend(job, "signal:go"),
     "renew": lambda q, job: q.renew(job, 999, linger=True)[0],
-    "log": lambda q, job: q.store.log(job.id, job.token, token(), b"line"),
-    "progress": lambda q, job: q.store.progress(job.id, job.token, b"half"),
-    "step": lambda q, job: q.store.save_step(job.id, job.token, "s", b"v", [insert_params("spawn")])[0],
-    "old step": lambda q, job: q.store.save_step(job.id, job.token, "kept", b"v")[0],
+    "log": lambda q, job: q.log(job.id, job.token, b"line"),
+    "progress": lambda q, job: q.progress(job.id, job.token, b"half"),
+    "step": lambda q, job: q.save_step(job.id, job.token, "s", b"v", [insert_params("spawn")])[0],
+    "old step": lambda q, job: q.save_step(job.id, job.token, "kept", b"v")[0],
+    "shared write": lambda q, job: q.write(job, **EVERY_KIND_OF_WRITE).verdict,
+    "continue": lambda q, job: q.end(job, Kind.CONTINUED, Status.QUEUED, payload=b"next", spec=b""),
     "watch": lambda q, job: q.store.watch(job.id, job.token, ["other"])[0],
 }
 
 
 def assert_all_refused(q, job, verdict=Verdict.STALE, but=None):
-    before = q.store.dump(0, 10), q.limit_states(), q.counts()
+    before = q.store.dump(0, 10), q.limit_states(), q.counts(), q.store.logs(None, 9)
     for name, write in WRITES.items():
         if name != but:
             assert write(q, job) is verdict, name
-            assert (q.store.dump(0, 10), q.limit_states(), q.counts()) == before, name
+            assert (q.store.dump(0, 10), q.limit_states(), q.counts(), q.store.logs(None, 9)) == before, name
 
 
 @pytest.fixture
@@ -42,7 +51,7 @@ def job(q, other, request):
     job = q.start("a", **({"unique": "u", "limits": (Rule("k", 1),)} if entangled else {}))
     if entangled:
         q.put("child", after=("a",))
-    q.store.save_step("a", job.token, "kept", b"v")
+    q.save_step("a", job.token, "kept", b"v")
     return job
 
 

@@ -4,18 +4,18 @@ import pytest
 
 from dibs.core.records import Rule, Status, Verdict
 from dibs.errors import InvalidTask, Unsupported
-from tests.stores.driver import LEASE, ids, insert_params, token
+from tests.stores.driver import LEASE, ids, insert_params, message, step_write
 
 on_sql = pytest.mark.stores("sqlite", "postgres")
 
 
 @pytest.fixture
 def credit(q, ledger):
-    def credit(job, entry, then=lambda connection: None, inserts=()):
+    def credit(job, entry, then=lambda connection: None, inserts=(), messages=()):
         def work(connection):
             ledger.add(connection, entry)
             then(connection)
-            return b"%d" % entry, inserts
+            return step_write(job.id, job.token, "credit", b"%d" % entry, inserts, messages)
 
         return q.store.atomic(job.id, job.token, "credit", work, 60)
 
@@ -80,8 +80,8 @@ def test_the_work_may_call_the_store(q, ledger, credit):
     job = q.start("a")
 
     def calls(connection):
-        assert q.store.log("a", job.token, token(), b"line") is Verdict.OK
-        assert q.store.progress("a", job.token, b"half") is Verdict.OK
+        assert q.log("a", job.token, b"line") is Verdict.OK
+        assert q.progress("a", job.token, b"half") is Verdict.OK
         with pytest.raises(InvalidTask):
             q.put("refused", after=("nobody",))
         q.store.enqueue([insert_params("b")], connection)
@@ -129,6 +129,38 @@ def test_a_refused_enqueue_leaves_the_callers_transaction_whole(q, ledger, conne
 
 
 @on_sql
+def test_a_message_commits_with_its_step_or_not_at_all(q, credit):
+    job = q.start("a")
+    with pytest.raises(InvalidTask):
+        credit(job, 1, inserts=[insert_params("x", after=("nobody",))], messages=[message("c", b"refused")])
+    for entry in (2, 3):
+        credit(job, entry, messages=[message("c", b"%d" % entry)])
+    assert q.messages("c") == [b"2"]
+
+
+@on_sql
+def test_a_message_appears_and_wakes_with_the_callers_commit_or_never(q, connection):
+    q.wait_for(q.start("reader"), channels={"c": 0})
+    q.store.publish([message("c", b"undone")], connection)
+    connection.rollback()
+    q.store.publish([message("c", b"kept")], connection)
+    assert (q.messages("c"), q.status("reader")) == ([], Status.WAITING)
+    connection.commit()
+    assert (ids(q.claim()), q.messages("c")) == (["reader"], [b"kept"])
+
+
+@pytest.mark.stores("postgres")
+def test_positions_follow_commit_order_and_an_open_transaction_holds_up_nobody(q, connection):
+    q.publish("c", b"first")
+    q.store.publish([message("c", b"slow")], connection)
+    q.publish("c", b"quick")
+    cursor = q.read("c").last
+    connection.commit()
+    q.tick()
+    assert [(item.position, item.data) for item in q.read("c", after=cursor).items] == [(cursor + 1, b"slow")]
+
+
+@on_sql
 def test_what_is_not_an_open_connection_is_refused(q, connection):
     connection.close()
     for wrong in (connection, "a string"):
@@ -141,7 +173,9 @@ def test_what_is_not_an_open_connection_is_refused(q, connection):
 def test_a_store_that_no_transaction_can_include_says_so(q):
     with pytest.raises(Unsupported, match="connection"):
         q.store.enqueue([insert_params("a")], object())
-    assert q.everything() == []
+    with pytest.raises(Unsupported, match="connection"):
+        q.store.publish([message("c", b"v")], object())
+    assert (q.everything(), q.messages("c")) == ([], [])
 
 
 @pytest.mark.stores("redis")

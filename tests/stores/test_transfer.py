@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from dibs.core.records import SECOND, Rule, Status, Verdict
-from tests.stores.driver import LEASE, ids, insert_params, token
+from tests.stores.driver import LEASE, ids, insert_params
 
 ONE = (Rule("slot", 1),)
 SLOW = (Rule("rate", rate=1.0, per=20 * SECOND, burst=1.0),)
@@ -19,9 +19,9 @@ def running(q):
     q.suspend(q.start("listening"), "signal:go", delay=10 * SECOND)
     gatherer = q.start("gatherer")
     running = q.start("running", limits=ONE, unique="u")
-    q.store.log("running", running.token, token(), b"line")
-    q.store.progress("running", running.token, b"half")
-    q.store.save_step(
+    q.log("running", running.token, b"line")
+    q.progress("running", running.token, b"half")
+    q.save_step(
         "gatherer", gatherer.token, "s", b"v", [insert_params("spawned"), insert_params("twin", unique="u")]
     )
     q.gather(gatherer, "spawned", "done")
