@@ -138,10 +138,11 @@ BEGIN
     SELECT array_agg(limits ORDER BY seq) FILTER (WHERE place <> 'final') AS users,
         array_agg(limits) FILTER (WHERE status = 'running') AS running,
         array_agg(id) FILTER (WHERE status = 'waiting' AND NOT @is_signal(awaits)) AS waiting,
-        -- An ordered timer is left to maintenance, so that it joins its line behind those still to come.
-        array_agg(id) FILTER (
-            WHERE status IN ('queued', 'retry_scheduled') AND (place <> 'timer' OR order_key IS NULL)
-        ) AS queued
+        -- A timer that has yet to join its order line is left to maintenance, so that it goes behind the
+        -- members that are still to be imported.
+        array_agg(id) FILTER (WHERE status IN ('queued', 'retry_scheduled') AND (
+            place <> 'timer' OR wake_at IS NULL OR order_key IS NULL OR order_position IS NOT NULL
+        )) AS queued
     INTO c FROM @tasks WHERE id = ANY (_ids);
     PERFORM @join_limits(c.users, false), @occupy_limits(c.running), @schedule(c.queued, _by_seq => true),
         @follow_edges(c.waiting), @mark(_ids), @notify();

@@ -42,6 +42,7 @@ $$;
 
 -- Returns a row for each new task in the `_list` that `wire.inserts` makes. That holds runs of tasks: their
 -- ids, their payloads, and then the other fields of InsertParams, which they share.
+-- The table `replacements` stores such lists, so a new field goes at the end, and may be missing.
 CREATE FUNCTION @inserts(_list jsonb) RETURNS TABLE (
     id text, payload bytea, name text, queue text, spec bytea, priority bigint, run_at bigint,
     max_attempts bigint, keep bigint, digest text, origin bigint, parents jsonb, runs_after_failure bool,
