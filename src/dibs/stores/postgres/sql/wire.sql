@@ -71,7 +71,7 @@ $$;
 
 -- Returns whether a new task in `_list`, which is as for `inserts`, has a debounce key.
 CREATE FUNCTION @any_debounced(_list jsonb) RETURNS bool LANGUAGE sql IMMUTABLE AS $$
-    SELECT jsonb_path_query_array(_list, '$[*][23].type()') ? 'string'
+    SELECT jsonb_path_query_array(_list, '$[*][22].type()') ? 'string'
 $$;
 
 -- Returns the claimed task `t` as a Job.
