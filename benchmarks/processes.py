@@ -42,7 +42,15 @@ class Tree:
             self.process = subprocess.Popen(command, start_new_session=True, **streams | more)
 
     def members(self) -> dict[int, list[str]]:
-        return {pid: fields for pid, fields in _live().items() if int(fields[3]) == self.process.pid}
+        """The processes of its session, and their descendants, which may have sessions of their own."""
+        live, found = _live(), {}
+        more = {pid: fields for pid, fields in live.items() if int(fields[3]) == self.process.pid}
+        while more:
+            found |= more
+            more = {
+                pid: fields for pid, fields in live.items() if int(fields[1]) in found and pid not in found
+            }
+        return found
 
     def memory(self) -> int:
         """Resident bytes."""
