@@ -42,6 +42,7 @@ $$;
 
 -- Returns a row for each new task in the `_list` that `wire.inserts` makes. That holds runs of tasks: their
 -- ids, their payloads, and then the other fields of InsertParams, which they share.
+-- The table `replacements` stores such lists, so a new field goes at the end, and may be missing.
 CREATE FUNCTION @inserts(_list jsonb) RETURNS TABLE (
     id text, payload bytea, name text, queue text, spec bytea, priority bigint, run_at bigint,
     max_attempts bigint, keep bigint, digest text, origin bigint, parents jsonb, runs_after_failure bool,
@@ -70,7 +71,7 @@ $$;
 
 -- Returns whether a new task in `_list`, which is as for `inserts`, has a debounce key.
 CREATE FUNCTION @any_debounced(_list jsonb) RETURNS bool LANGUAGE sql IMMUTABLE AS $$
-    SELECT jsonb_path_query_array(_list, '$[*][23].type()') ? 'string'
+    SELECT jsonb_path_query_array(_list, '$[*][22].type()') ? 'string'
 $$;
 
 -- Returns the claimed task `t` as a Job.
