@@ -68,8 +68,8 @@ def template(servers: Servers, store: str, options: Options, name: str) -> str:
     return servers.template(name, prepare) if store == "postgres" else ""
 
 
-def drain(who: Contender, place: Place, options: Options, size: int) -> Cost:
-    total = round(size * WORKLOADS[who.settings["workload"]].measured)
+def drain(who: Contender, place: Place, options: Options, size: int, total: int) -> Cost:
+    """Store a workload of this `size`, and run it until `total` tasks have completed."""
     with Rig(who, place.url, options, total) as rig:
         worker = rig.start_worker()
         before = place.cpu()
@@ -96,10 +96,11 @@ def measure(
         # The order alternates, so that a slow minute falls on all alike.
         for name in list(samples)[:: -1 if turn % 2 else 1]:
             old = name == RELEASE
-            own = replace(options, source=release) if old else options
+            own, workload = (replace(options, source=release), "plain") if old else (options, name)
+            total = round(size * WORKLOADS[workload].measured)
             try:
                 with servers.fresh(store, template(servers, store, own, "old" if old else "new")) as place:
-                    cost = drain(contender(store, "plain" if old else name), place, own, size)
+                    cost = drain(contender(store, workload), place, own, size, total)
             except Failed as failure:
                 say(f"{STORES[store]}, {name}: failed: {failure}")
                 del samples[name]

@@ -27,14 +27,19 @@ def wait_for_the_clock() -> None:
         time.sleep(0.002)
 
 
-async def work(fails: bool = False) -> int:
-    if fails and dibs.context().attempt == 1:
-        raise dibs.Retry
+def count_run() -> int:
+    """Note that a handler is about to end, and return its number."""
     number = next(_runs)
     if number == _TOTAL:
         _LAST.write_text(dibs.context().id)
         mark("last", time.time())
-    elif number > _TOTAL > 0:
+    return number
+
+
+async def work(fails: bool = False) -> int:
+    if fails and dibs.context().attempt == 1:
+        raise dibs.Retry
+    if count_run() > _TOTAL > 0:
         # The rest of a large workload is not measured, so it must not keep the worker busy.
         await asyncio.sleep(3_600)
     return 1
@@ -87,7 +92,7 @@ def go() -> float:
 
 def last_is_recorded() -> bool:
     """A worker reports outcomes in order, and one task is cheaper to read than the counts of many lanes."""
-    return client.get(_LAST.read_text()).result == 1
+    return client.get(_LAST.read_text()).result is not None
 
 
 def completed() -> int:
