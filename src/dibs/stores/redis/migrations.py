@@ -33,6 +33,7 @@ MIGRATIONS = [
             Step("renaming keys", "migrations/2_rename_keys"),
             Step("marking tasks", "migrations/2_mark_tasks"),
             Step("listing lanes", "migrations/2_list_lanes"),
+            Step("ordering steps", "migrations/2_order_steps"),
         ],
     ),
 ]

@@ -15,12 +15,13 @@ from string import Template
 
 from msgspec import Struct
 
-from dibs.core import records, rotation
+from dibs.core import hooks, records, rotation, writes
 from dibs.stores import contract, migrations
 from dibs.stores.redis.migrations import leading_to
 
 # The channel for notifications. Users' ACLs name it, so it cannot be renamed.
 CHANNEL = "hints"
+READERS_CHANNEL = "readers"
 
 # Every command that the scripts need, with placeholder arguments. Each new connection checks its ACL by them.
 COMMANDS = (
@@ -30,7 +31,7 @@ COMMANDS = (
     *(f"{name} KEY 0" for name in ("HSCAN", "HSTRLEN", "SRANDMEMBER", "SREM", "ZREM", "ZSCORE")),
     *(f"{name} KEY 0 0" for name in ("HINCRBY", "HSET", "LRANGE", "LTRIM", "ZADD", "ZCOUNT", "ZRANGE")),
     *(f"{name} KEY 0 0" for name in ("ZRANGEBYLEX", "ZRANGEBYSCORE", "ZREMRANGEBYRANK", "ZREVRANGEBYSCORE")),
-    "ZLEXCOUNT KEY 0 0",
+    *("HSETNX KEY 0 0", "LINDEX KEY 0", "LLEN KEY", "ZLEXCOUNT KEY 0 0"),
 )
 
 _INCLUDE = re.compile(r"^--#include (\w+)\n", re.MULTILINE)
@@ -56,6 +57,12 @@ _CONSTANTS = {
     "STATUSES": ", ".join(repr(status.value) for status in records.Status),
     "COMMANDS": ", ".join(map(repr, COMMANDS)),
     **{f"RULE_{name.upper()}": index for index, name in enumerate(records.Rule.__struct_fields__, 1)},
+    **{f"PERMIT_{name.upper()}": index for index, name in enumerate(records.Permit.__struct_fields__, 1)},
+    **{f"WAIT_{name.upper()}": index for index, name in enumerate(records.Wait.__struct_fields__, 1)},
+    "HOOKS": hooks.HOOKS,
+    "LOST_AS_JSON": hooks.LOST_AS_JSON.decode(),
+    "KEEP_EMPTY_CHANNEL": writes.KEEP_EMPTY_CHANNEL,
+    "READERS_CHANNEL": READERS_CHANNEL,
     "CHANNEL": CHANNEL,
     "MAX_CURSORS": rotation.MAX_CURSORS,
     "JOB_FIELDS": len(records.Job.__struct_fields__),

@@ -33,13 +33,14 @@ from dibs.core.records import (
     Stored,
     Verdict,
 )
+from dibs.core.writes import LogId, LogPage, LogQuery, NewMessage, WriteBatch, Written
 from dibs.errors import ConfigError, Unsupported
-from dibs.stores.contract import Settings, Work, read_answers
+from dibs.stores.contract import PAGE_ROWS, Settings, StepWrite, Work, read_answers
 from dibs.stores.migrations import MigrationProgress, finish
 from dibs.stores.redis import address, doctor, migrations, wire
 from dibs.stores.redis.errors import NeedsMigration, UnknownSubscription
 from dibs.stores.redis.listener import Listener
-from dibs.stores.redis.scripts import CHANNEL, Mode, script
+from dibs.stores.redis.scripts import CHANNEL, READERS_CHANNEL, Mode, script
 from dibs.stores.redis.server import Server
 from dibs.stores.urls import prefix
 
@@ -54,6 +55,9 @@ _DETAIL: Decoder[Detail | None] = Decoder(Detail | None)
 _FOUND = Decoder(list[Record])
 _LIMIT_STATES = Decoder(list[LimitState])
 _HISTORY = Decoder(tuple[list[Entry], str | None])
+_LINKS = Decoder(list[tuple[str, str]])
+_LOG_IDS = Decoder(list[LogId])
+_LOG_PAGES = Decoder(tuple[int, list[LogPage]])
 _POSITION = Decoder(migrations.Position)
 _RECORDS = Decoder(list[Record | None])
 _Peeked = dict[str, tuple[int, int]] | None
@@ -70,12 +74,10 @@ _STORED = Decoder(tuple[int, list[Record | str | None]])
 _VERDICT = Decoder(Verdict)
 _VERDICTS = Decoder(list[Verdict])
 _WATCHED = Decoder(tuple[Verdict, str | None])
+_WRITTEN = Decoder(tuple[int, list[Written]])
 
 # A store remembers that it has sent the names of up to this many subscriptions.
 _MAX_SUBSCRIPTIONS = 1_000
-
-# Text is sorted here, because Lua would sort it by the server's locale.
-_STEP_ORDER = attrgetter("at", "name")
 
 
 class RedisStore:
@@ -127,12 +129,11 @@ class RedisStore:
 
     def change(self, change: Change) -> list[Verdict]:
         arguments = (change.request, change.action, change.ids, wire.opaque(change.error))
-        return self._run(
-            "changes/change", Mode.WRITES, _VERDICTS, *arguments, change.status, change.older_than
-        )
+        filters = (change.status, change.older_than)
+        return self._run("changes/change", Mode.WRITES, _VERDICTS, *arguments, *filters, change.descendants)
 
-    def signal(self, task_id: str, name: str, value: bytes) -> Verdict:
-        return self._run("changes/signal", Mode.WRITES, _VERDICT, task_id, name, wire.opaque(value))
+    def signal(self, task_id: str, name: str, value: bytes, request: str | None = None) -> Verdict:
+        return self._run("changes/signal", Mode.WRITES, _VERDICT, task_id, name, wire.opaque(value), request)
 
     def pause(self, queue: str, name: str, paused: bool) -> None:
         self._run("changes/pause", Mode.WRITES, _ANY, queue, name, paused)
@@ -144,27 +145,45 @@ class RedisStore:
     def set_limit(self, request: str, key: str, override: Rule | None) -> None:
         self._run("changes/set_limit", Mode.WRITES, _ANY, request, key, override)
 
-    def log(self, task_id: str, token: str | None, request: str, data: bytes) -> Verdict:
-        return self._run("attempts/log", Mode.WRITES, _VERDICT, task_id, token, request, wire.opaque(data))
+    def write(self, batch: WriteBatch) -> tuple[int, list[Written]]:
+        writes = list(map(wire.write, batch.writes))
+        return self._run("attempts/write", Mode.WRITES, _WRITTEN, batch.writer, batch.number, writes)
 
-    def progress(self, task_id: str, token: str, data: bytes) -> Verdict:
-        return self._run("attempts/progress", Mode.WRITES, _VERDICT, task_id, token, wire.opaque(data))
+    def publish(self, messages: Sequence[NewMessage], connection: Any = None) -> None:
+        if connection is not None:
+            raise Unsupported(
+                "connection: Redis cannot join a SQL transaction; publish after your commit, "
+                "or keep the queue in SQLite or PostgreSQL"
+            )
+        self._run("logs/publish", Mode.ADDS, _ANY, wire.messages(messages))
 
-    def steps(self, task_id: str, start: str = "") -> tuple[int, list[Step], str | None]:
-        now, steps, rest = self._run("reads/steps", Mode.READS, _STEPS, task_id, start)
-        return now, sorted(steps, key=_STEP_ORDER), rest
+    def read_logs(self, queries: Sequence[LogQuery]) -> tuple[int, list[LogPage]]:
+        return self._run("logs/read", Mode.READS, _LOG_PAGES, list(queries))
+
+    def logs(self, after: LogId | None, limit: int) -> list[LogId]:
+        return self._run("logs/list", Mode.READS, _LOG_IDS, after, limit)
+
+    def load_log(self, page: LogPage) -> None:
+        self._run("logs/load", Mode.ADDS, _ANY, *wire.log_page(page))
+
+    def spawned(self, parents: Sequence[str], after: str = "") -> list[tuple[str, str]]:
+        return self._run("reads/spawned", Mode.READS, _LINKS, list(parents), after)
+
+    def steps(
+        self, task_id: str, start: str = "", limit: int = PAGE_ROWS
+    ) -> tuple[int, list[Step], str | None]:
+        return self._run("reads/steps", Mode.READS, _STEPS, task_id, start, min(limit, PAGE_ROWS))
 
     def history(self, task_id: str, start: str = "") -> tuple[list[Entry], str | None]:
         return self._run("reads/history", Mode.READS, _HISTORY, task_id, start)
 
-    def save_step(
-        self, task_id: str, token: str, name: str, value: bytes, inserts: Sequence[InsertParams] = ()
-    ) -> tuple[Verdict, Step | None]:
-        arguments = (task_id, token, name, wire.opaque(value), wire.inserts(inserts))
-        verdict, step, written = self._run("attempts/save_step", _mode_with(inserts), _SAVED, *arguments)
-        if step and written:
-            step.value = value
-        return verdict, step
+    def save_step(self, step: StepWrite) -> tuple[Verdict, Step | None]:
+        arguments = (wire.write(step.write), wire.inserts(step.inserts), wire.messages(step.messages))
+        mode = Mode.ADDS if step.messages else _mode_with(step.inserts)
+        verdict, stored, is_new = self._run("attempts/save_step", mode, _SAVED, *arguments)
+        if stored and is_new:
+            stored.value = step.write.steps[0].value
+        return verdict, stored
 
     def atomic(
         self, task_id: str, token: str, name: str, work: Work, budget: float
@@ -187,13 +206,11 @@ class RedisStore:
         return self._run("reads/find", Mode.READS, _FOUND, query)
 
     def detail(self, task_id: str, slim: bool = False, history: bool = True) -> Detail | None:
-        detail = self._run("reads/detail", Mode.READS, _DETAIL, task_id, slim, history)
-        if detail:
-            detail.steps.sort(key=_STEP_ORDER)
-        return detail
+        return self._run("reads/detail", Mode.READS, _DETAIL, task_id, slim, history)
 
     def queue_counts(self) -> QueueCounts:
         queue_counts = self._run("reads/queue_counts", Mode.READS, _QUEUE_COUNTS)
+        # Text is sorted here, because Lua would sort it by the server's locale.
         queue_counts.lanes.sort(key=attrgetter("name", "queue"))
         queue_counts.pauses.sort()
         return queue_counts
@@ -223,10 +240,7 @@ class RedisStore:
         )
 
     def dump(self, after: int, limit: int) -> list[Bundle]:
-        bundles = self._run("transfer/dump", Mode.READS, _BUNDLES, after, limit)
-        for bundle in bundles:
-            bundle.steps.sort(key=_STEP_ORDER)
-        return bundles
+        return self._run("transfer/dump", Mode.READS, _BUNDLES, after, limit)
 
     def load(
         self, bundles: Sequence[Bundle], limit_states: Sequence[LimitState] = (), fence: int = 0
@@ -238,8 +252,9 @@ class RedisStore:
     def migrate(self) -> MigrationProgress:
         return migrations.take_step(lambda name, *given: self._run(name, Mode.WRITES, _POSITION, *given))
 
-    def listen(self) -> Listener:
-        return Listener(self._server, f"{{{self._tag}}}:{CHANNEL}", self._timeout)
+    def listen(self, readers: bool = False) -> Listener:
+        channel = READERS_CHANNEL if readers else CHANNEL
+        return Listener(self._server, f"{{{self._tag}}}:{channel}", self._timeout)
 
     def diagnose(self) -> list[Finding]:
         schema = doctor.schema(*self._run("reads/schema", Mode.READS, _ANY))

@@ -12,10 +12,12 @@ from msgspec import Raw
 from msgspec.structs import asdict, fields
 
 from dibs.core.fast_paths import FAST_INSERT_FIELDS, is_plain
-from dibs.core.records import Bundle, ClaimRequest, Exchange, InsertParams, Kind, Outcome
+from dibs.core.records import Bundle, ClaimRequest, Exchange, InsertParams, Kind, Outcome, Step
+from dibs.core.writes import LogPage, NewMessage, Write
 
 _COMPLETED = Kind.COMPLETED
 _GENERAL_FIELDS = [(f.name, f.default) for f in fields(InsertParams) if f.name not in FAST_INSERT_FIELDS]
+_RARE_WRITE_FIELDS = ("forget", "unwatch", "corrections", "release", "acquire")
 _USERS_BYTES = ("payload", "spec", "result", "error", "progress")
 
 
@@ -100,6 +102,10 @@ def _non_completion(outcome: Outcome) -> tuple[Any, ...]:
         "limits": outcome.limits,
         "stopped_by": outcome.stopped_by,
         "forget": outcome.forget,
+        "wait": outcome.wait,
+        "wanted": outcome.wanted,
+        "payload": opaque(outcome.payload),
+        "spec": opaque(outcome.spec or None),
     }
     return outcome.kind, outcome.status, details
 
@@ -118,13 +124,43 @@ def _as_map(queues: list[str] | None) -> dict[str, int] | None:
     return None if queues is None else dict.fromkeys(queues, 1)
 
 
+def write(one: Write) -> tuple[Any, ...]:
+    """A write as include/writes.lua takes it. The fields that few writes have go in a map at the end."""
+    rest = None
+    if one.forget or one.unwatch or one.corrections or one.release or one.acquire:
+        rest = {name: value for name in _RARE_WRITE_FIELDS if (value := getattr(one, name))}
+    return (
+        one.task_id,
+        one.token,
+        [(s.name, opaque(s.value), opaque(s.info or None), s.at or None) for s in one.steps] or None,
+        [opaque(line) for line in one.lines] or None,
+        [part for name, data in one.appends for part in (name, opaque(data))] or None,
+        opaque(one.progress),
+        rest,
+    )
+
+
+def messages(given: Sequence[NewMessage]) -> list[tuple[Any, ...]]:
+    return [(m.request, m.channel, opaque(m.data), m.keep) for m in given]
+
+
+def log_page(page: LogPage) -> tuple[Any, ...]:
+    """The arguments of logs/load.lua."""
+    items = [(item.position, item.at, item.expires_at, opaque(item.data)) for item in page.items]
+    return page.log.task_id, page.log.name, page.dropped, items
+
+
+def _step(step: Step) -> dict[str, Any]:
+    data = {"value": opaque(step.value), "info": opaque(step.info or None)}
+    return asdict(step) | data | {"position": step.position or step.at}
+
+
 def bundle(given: Bundle) -> tuple[Any, ...]:
     """An exported task as transfer/load.lua takes it."""
     task = {field: value for field, value in asdict(given.record).items() if value is not False}
     task["plain"] = is_plain(given.record)
-    task["after"] = task["after"] or None
-    task["spec"] = task["spec"] or None
+    for field in ("after", "spec", "labels", "permits"):
+        task[field] = task[field] or None
     data = {field: opaque(task.pop(field)) for field in _USERS_BYTES}
     entries = [asdict(entry) | {"data": opaque(entry.data)} for entry in given.entries]
-    steps = [asdict(step) | {"value": opaque(step.value)} for step in given.steps]
-    return task, data, entries, steps, given.gathered
+    return task, data, entries, list(map(_step, given.steps)), given.gathered, given.ancestors

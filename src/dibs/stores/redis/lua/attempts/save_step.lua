@@ -1,32 +1,34 @@
--- Saves a step of a running task together with the tasks that the step enqueues, unless the step exists.
+-- Applies a write that has one step, together with that step's tasks and messages, unless the step exists.
 --
--- Keys: steps:ID, and those of an enqueue.
--- Arguments: task id, token, step name, value, new tasks.
+-- Keys: those of a write, an enqueue and a publish.
+-- Arguments: the Write (see wire.write), new tasks, NewMessages.
 -- Reply: [Verdict, Step or nil, whether it was written now]. Refuses with 'conflict' or 'orphan'.
 --#include enqueue
---#include attempts
+--#include waits
+--#include writes
 --#include wire
 
-local id, token, name, value, inserts = unpack(args)
-local verdict = check_token(id, token)
-if verdict ~= 'ok' then
-  return commit(list({ pack(verdict), NIL, pack(false) }))
+local one, inserts, messages = unpack(args)
+local id, name = one[WRITE_ID], one[WRITE_STEPS][1][1]
+local verdict = writes.check(one, call('HGET', TASKS, id))
+local stored = verdict == 'ok' and steps.find(id, name)
+if verdict ~= 'ok' or stored then
+  return commit(list({ pack(verdict), stored and step_piece(stored) or NIL, pack(false) }))
 end
-local step = history.step(id, name)
-if not step then
-  local answers, refusal = enqueue(inserts)
-  if refusal then
-    return refusal
-  end
-  step = { name = name, value = value, at = now, aliases = {} }
-  for n, answer in pairs(answers) do
-    if answer ~= inserts[n][ID] then
-      step.aliases[inserts[n][ID]] = answer
-    end
-  end
-  history.add_step(id, step)
-  -- The caller has the value, so it is not sent back.
-  step.value = ''
-  return commit(list({ pack(verdict), step_piece(step), pack(true) }))
+
+local answers, refusal = enqueue(inserts)
+if refusal then
+  return refusal
 end
-return commit(list({ pack(verdict), step_piece(step), pack(false) }))
+local aliases = {}
+for n, answer in pairs(answers) do
+  if answer ~= inserts[n][ID] then
+    aliases[inserts[n][ID]] = answer
+  end
+end
+writes.apply(one, next(aliases) and aliases)
+waits.publish(messages)
+stored = steps.find(id, name)
+-- The caller has the value, so it is not sent back.
+stored.value = ''
+return commit(list({ pack(verdict), step_piece(stored), pack(true) }))

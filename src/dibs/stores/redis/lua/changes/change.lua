@@ -1,13 +1,13 @@
 -- Cancels, replays or deletes tasks, until it has done CHANGE_ROWS of work. A resend gets the first reply.
 --
 -- Keys: any in the namespace (see include/prelude.lua).
--- Arguments: request id, Action, task ids, the reason for a cancellation, and the filters status and
---   older_than.
+-- Arguments: request id, Action, task ids, the reason for a cancellation, the filters status and
+--   older_than, and whether a cancellation is for descendants too.
 -- Reply: a Verdict for each task that it reached.
 --#include edges
 --#include changes
 
-local request, action, ids, reason, status, older_than = unpack(args, 1, 6)
+local request, action, ids, reason, status, older_than, descendants = unpack(args, 1, 7)
 
 local function replay(task)
   if task.status ~= 'completed' then
@@ -30,7 +30,12 @@ local function change(task)
     return 'skipped'
   elseif older_than and (not task.finished_at or now - task.finished_at < older_than) then
     return 'skipped'
-  elseif (task.place == 'final') == (action == 'cancel') then
+  end
+  if descendants and action == 'cancel' and not task.cancels_spawned then
+    task.cancels_spawned = true
+    save(task)
+  end
+  if (task.place == 'final') == (action == 'cancel') then
     return 'wrong_state'
   elseif action == 'cancel' then
     changes.cancel(task, 'cancelled', reason)

@@ -14,9 +14,14 @@ function backlog.add(key, member, cost)
   limits.wake(limits.get(key))
 end
 
-function backlog.remove(key, member, cost)
+-- `other_cost` is for a damaged task, when it is not known which of its two costs applied.
+function backlog.remove(key, member, cost, other_cost)
   write('ZREM', NS .. 'backlog', pair(key, member))
-  write('ZREM', NS .. 'backlog_costs', pair(key, spack('>dc0', cost, member)))
+  for _, one in ipairs({ cost, other_cost }) do
+    if one then
+      write('ZREM', NS .. 'backlog_costs', pair(key, spack('>dc0', one, member)))
+    end
+  end
   limits.count(limits.get(key), 'backlog', -1)
 end
 

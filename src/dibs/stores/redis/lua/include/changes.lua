@@ -1,6 +1,9 @@
 -- Cancelling and deleting tasks. A task that is cancelled while it runs leaves a cancelled lease, which keeps
 -- its limit slots, its places in lines and its unique string until the worker reports or the lease expires.
 --#include attempts
+--#include labels
+--#include links
+--#include logs
 --#include transitions
 
 local changes = {}
@@ -8,7 +11,8 @@ local changes = {}
 function changes.cancel(task, kind, reason)
   history.note(task, kind, reason)
   if task.place == 'leased' then
-    local lease = { token = task.token, lease = task.lease, unique = task.unique, slots = task.limits or {} }
+    local slots = permits.surrender(task) or {}
+    local lease = { token = task.token, lease = task.lease, unique = task.unique, slots = slots }
     for _, kind_of_line in ipairs({ 'order', 'debounce' }) do
       local line, member = lines.detach(task, kind_of_line)
       lease[kind_of_line] = line and { line, member }
@@ -73,8 +77,11 @@ function changes.delete(task)
     end
   end
   -- UNLINK frees a long hash or list in the background.
-  run('UNLINK', NS .. 'steps:' .. id, NS .. 'entries:' .. id)
+  run('UNLINK', NS .. 'step_order:' .. id, NS .. 'steps:' .. id, NS .. 'entries:' .. id)
+  logs.delete_streams(id)
+  labels.remove(task)
   lines.leave(task, 'order')
   erase(task)
+  links.prune(id)
   return 'ok', math.floor(bytes / $ROW_BYTES) + graph.remove_edges(task)
 end

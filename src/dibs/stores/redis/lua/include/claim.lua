@@ -85,6 +85,10 @@ do
     if task.awaits then
       task.awaits = nil
     end
+    if task.wanted then
+      -- The claim has taken from the permit's limits along with the task's own.
+      task.permits, task.wanted = { task.wanted }, nil
+    end
     tally(task.lane, 'started', 1)
     tally(task.lane, 'wait_time', max(0, now - task.run_at))
     save(task)
@@ -156,6 +160,7 @@ do
     local ids = still_held(request, taken)
     local jobs, specs = fetch(BYTES.payload, ids), fetch(BYTES.spec, ids)
     for n, id in ipairs(ids) do
+      tasks[id].has_steps = steps.any(id)
       jobs[n] = job_of(tasks[id], jobs[n] or '', specs[n] or '')
     end
     return jobs, ids, false

@@ -1,15 +1,15 @@
 -- Passing a parent's outcome on to its dependents, which run after it, fail with it, or revive with its replay.
---#include transitions
+--#include waits
 
 local edges = {}
 -- The tasks whose edges have been rebuilt since `edges.settle` read its batch.
 local restarted = {}
 
 function edges.awaits_signal(task)
-  return task.awaits ~= nil and string.find(task.awaits, '$SIGNAL', 1, true) == 1
+  return task.awaits ~= nil and is_signal(task.awaits)
 end
 
--- Begins a new run of a final task, and returns a Verdict. `fresh` discards its steps and gathered parents,
+-- Begins a new run of a final task, and returns a Verdict. `fresh` discards its steps, logs and gathered parents,
 -- and `ending` is a history entry for its last run.
 function edges.restart(task, kind, fresh, ending)
   if task.unique and holder_of(task.unique) then
@@ -28,13 +28,15 @@ function edges.restart(task, kind, fresh, ending)
     return 'parent_failed'
   end
   if fresh then
-    run('UNLINK', NS .. 'steps:' .. task.id)
+    steps.delete_all(task.id)
+    logs.delete_streams(task.id)
   end
   if ending then
     history.append(task.id, ending)
   end
   history.note(task, kind)
   task.attempts, task.claims, task.replayed = 0, 0, true
+  task.has_steps, task.cancels_spawned = steps.any(task.id), nil
   task.started_at, task.finished_at, task.worker, task.token, task.stopped_by = nil, nil, nil, nil, nil
   for _, field in ipairs({ 'result', 'error', 'progress' }) do
     set_bytes(task, field, nil)
@@ -43,7 +45,7 @@ function edges.restart(task, kind, fresh, ending)
   if kind == 'replayed' then
     task.run_at = now
   end
-  limits.join(task, false)
+  limits.join(task.limits, false)
   if task.debounce then
     lines.join(task, 'debounce')
   end
@@ -64,8 +66,12 @@ end
 -- Changes one edge's state, and lets the dependent run, fail or revive as a result.
 local function update_edge(task, parent, gathered, before, state)
   graph.put(task, parent, gathered, before, state)
-  if task.place == 'blocked' and not edges.awaits_signal(task) then
-    return transitions.follow_edges(task, state == 'failed' and not gathered and parent or nil)
+  if task.wait then
+    if state ~= 'open' and waits.lists(task, $WAIT_TASKS, parent) then
+      return transitions.unblock(task)
+    end
+  elseif task.place == 'blocked' and not edges.awaits_signal(task) then
+    return transitions.follow_edges(task, state == 'failed' and not gathered and parent or nil, task.wake_at)
   end
   save(task)
   -- A revival that another failed parent refused is tried again when that one is replayed in turn.

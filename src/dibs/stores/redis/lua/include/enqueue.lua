@@ -1,6 +1,6 @@
 -- The general enqueue. It checks every new task before it writes any, since Redis rolls nothing back.
 --#include fast_enqueue
---#include transitions
+--#include changes
 
 local function new_task(params, lane)
   local task = {
@@ -41,7 +41,7 @@ end
 
 -- Returns the tasks to store and the answers, both by position, or else a refusal as the third value.
 -- An answer is the id of the task to report for a new one: a duplicate, a unique holder, the pending task
--- that takes its payload, or itself if it has parents.
+-- that takes its payload, or itself if it has parents or is stored as cancelled.
 local function prepare(inserts)
   local ids, receipts = {}, {}
   for n = 1, #inserts do
@@ -59,7 +59,7 @@ local function prepare(inserts)
     local pending = pending_in[line] or lines.pending(task)
     -- A replayed task has the steps of its old payload.
     pending = pending and not pending.replayed and pending or nil
-    pending_in[line] = pending or task
+    pending_in[line] = pending or (not task.spawner_is_cancelled and task)
     return pending
   end
 
@@ -78,10 +78,17 @@ local function prepare(inserts)
     if answers[n] then
       return
     end
+    local spawner = task.spawned_by and find(task.spawned_by)
+    if spawner and spawner.cancels_spawned then
+      task.spawner_is_cancelled = true
+    end
     local pending = task.debounce and pending_for(task)
     if pending then
       to_store[n], answers[n], given_to[id] = task, pending.id, pending.id
       return
+    end
+    if task.spawner_is_cancelled then
+      answers[n], fails_at_once[id] = id, true
     end
     if task.after then
       preload(task.after)
@@ -119,6 +126,11 @@ local function enqueue(inserts)
   if refusal then
     return nil, refusal
   end
+  local spawned = {}
+  for _, task in pairs(to_store) do
+    spawned[#spawned + 1] = task.spawned_by and task.id
+  end
+  links.preload(spawned)
   for n = 1, #inserts do
     local task = to_store[n]
     if task and answers[n] and answers[n] ~= task.id then
@@ -134,9 +146,18 @@ local function enqueue(inserts)
         task.spec = nil
       end
       if task.limits then
-        limits.join(task, true)
+        limits.join(task.limits, true)
       end
-      if task.after then
+      if task.spawned_by then
+        links.add(task)
+      end
+      if task.labels then
+        labels.add(task)
+      end
+      if task.spawner_is_cancelled then
+        transitions.rebuild_edges(task, {})
+        changes.cancel(task, 'cancelled', '$SPAWNER_CANCELLED' .. task.spawned_by)
+      elseif task.after then
         transitions.follow_edges(task, transitions.rebuild_edges(task, {}))
       else
         transitions.schedule(task)

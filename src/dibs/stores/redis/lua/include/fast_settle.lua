@@ -73,6 +73,7 @@ local function fast_settle(ids, tokens, data, non_completions)
       try_call('HINCRBY', tallies, bucket, some == lane.count and amount or format('%d', some))
     end
   end
+  meta.notify_readers = true
   meta.maintenance_at, meta.next_wake_at = min(meta.maintenance_at, earliest), min(meta.next_wake_at, earliest)
   return verdicts, count - done
 end

@@ -91,6 +91,19 @@ do
     return #found / 2
   end
 
+  -- Deletes the edges from those of these parents that the task has gathered. The caller saves the task.
+  function graph.unwatch(task, parents)
+    for _, parent in ipairs(parents) do
+      if run('ZREM', NS .. 'gathered:' .. task.id, parent) == 1 then
+        local state = run('HGET', NS .. 'in:' .. task.id, parent)
+        write('HDEL', NS .. 'in:' .. task.id, parent)
+        write('ZREM', graph.out_key(state, parent), task.id)
+        count_in(FANOUT, parent, -1)
+        count(task, true, state, -1)
+      end
+    end
+  end
+
   function graph.mark(id)
     changed[#changed + 1] = id
   end

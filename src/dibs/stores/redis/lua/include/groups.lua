@@ -11,8 +11,8 @@
 local groups = { changed = {} }
 
 -- What a task costs at one of its limits.
-local function cost_at(head, _)
-  return head.cost
+local function cost_at(head, key)
+  return head.permit_cost and head.group.permit_keys[key] and head.permit_cost or head.cost
 end
 
 -- Whether head `a` is to be claimed before `b`, if they have one fair key. This compares their numbers and not
@@ -38,27 +38,34 @@ do
     return (string.byte(a, at) or -1) < (string.byte(b, at) or -1)
   end
 
-  -- This is the one place that says which limits must agree before a task starts.
-  function groups.id_of(task)
-    local lane, rules = task.lane, task.limits or NO_KEYS
-    if not (task.fair or rules[1]) then
-      lane.group_id = lane.group_id or pair(lane.key, '')
-      return lane.group_id
-    end
-    local keys = {}
+  local function sorted_keys(rules)
+    local keys, text = {}, ''
     for n = 1, #rules do
       keys[n] = rules[n][$RULE_KEY]
     end
     table.sort(keys, bytes_before)
-    local id = pair(lane.key, pair(task.fair or '', ''))
     for n = 1, #keys do
-      id = id .. pair(keys[n], '')
+      text = text .. pair(keys[n], '')
     end
-    return id
+    return text
+  end
+
+  -- This is the one place that says which limits must agree before a task starts.
+  function groups.id_of(task)
+    local lane, rules = task.lane, task.limits or NO_KEYS
+    if not (task.fair or rules[1] or task.wanted) then
+      lane.group_id = lane.group_id or pair(lane.key, '')
+      return lane.group_id
+    end
+    local id = pair(lane.key, pair(task.fair or '', sorted_keys(rules)))
+    return task.wanted and id .. pair('', sorted_keys(task.wanted[$PERMIT_LIMITS])) or id
   end
 
   function groups.member(task, run_at, expires_at)
-    local terms = (expires_at or task.cost ~= 1) and spack(TERMS, task.cost, expires_at or NONE) or ''
+    local terms = (expires_at or task.cost ~= 1 or task.wanted) and spack(TERMS, task.cost, expires_at or NONE) or ''
+    if task.wanted then
+      terms = terms .. spack('>d', task.wanted[$PERMIT_COST])
+    end
     return spack(
       READY_MEMBER, TOP_RANK - task.priority, run_at < 0 and 0 or 1, run_at, task.seq, task.payload_size,
       #terms, terms, #task.id, task.id
@@ -73,7 +80,9 @@ do
       member = at == 1 and text or sub(text, at, after - 1),
     }
     if terms ~= '' then
-      head.cost, head.expires_at = sunpack(TERMS, terms)
+      local permit_at
+      head.cost, head.expires_at, permit_at = sunpack(TERMS, terms)
+      head.permit_cost = permit_at < #terms and sunpack('>d', terms, permit_at)
     end
     return head, after
   end
@@ -81,19 +90,27 @@ do
 
   local function remember(id, hash, head)
     local lane, rest = unpair(id)
-    local fair, keys = '', NO_KEYS
+    local fair, keys, permit_keys, key = '', NO_KEYS, false, nil
     if rest ~= '' then
       fair, rest = unpair(rest)
       keys = rest ~= '' and {} or keys
-      while rest ~= '' do
-        keys[#keys + 1], rest = unpair(rest)
+    end
+    while rest ~= '' do
+      key, rest = unpair(rest)
+      if key == '' then
+        permit_keys = {}
+      else
+        keys[#keys + 1] = key
+        if permit_keys then
+          permit_keys[key] = true
+        end
       end
     end
     -- A claim has taken the first `taken` of `members`, which are the first that it has read.
     local group = {
       id = id, key = NS .. 'group:' .. id, lane = lanes[lane], fair = fair, hash = hash, limit_keys = keys,
       head = head, was_head = head, waits_at = false, was_waits_at = false, closed = false, was_closed = false,
-      members = false, taken = 0, changed = false, dirty = false,
+      members = false, taken = 0, changed = false, dirty = false, permit_keys = permit_keys,
     }
     known[id] = group
     if head then

@@ -1,4 +1,4 @@
--- A task's history entries and steps, and the receipts of requests.
+-- A task's history entries, and the receipts of requests.
 --#include tasks
 
 local history = {}
@@ -13,6 +13,16 @@ end
 function history.append(id, entry)
   local key = NS .. 'entries:' .. id
   if call('RPUSH', key, pack(entry)) > $MAX_ENTRIES then
+    call('LTRIM', key, -$MAX_ENTRIES, -1)
+  end
+end
+
+function history.add_lines(id, lines)
+  local key, first, packed = NS .. 'entries:' .. id, max(1, #lines - $MAX_ENTRIES + 1), {}
+  for n = first, #lines do
+    packed[n - first + 1] = pack({ at = now, kind = 'line', data = lines[n] })
+  end
+  if call('RPUSH', key, unpack(packed)) > $MAX_ENTRIES then
     call('LTRIM', key, -$MAX_ENTRIES, -1)
   end
 end
@@ -32,15 +42,6 @@ end
 
 function history.entries(id)
   return unpack_each(call('LRANGE', NS .. 'entries:' .. id, 0, -1))
-end
-
-function history.step(id, name)
-  local packed = run('HGET', NS .. 'steps:' .. id, name)
-  return packed and cmsgpack.unpack(packed)
-end
-
-function history.add_step(id, step)
-  write('HSET', NS .. 'steps:' .. id, step.name, pack(step))
 end
 
 function history.receipt(key)

@@ -10,7 +10,7 @@ local MAX_DURATION = 2 ^ 53 / CHUNK
 -- Whether a completion can ignore these optional fields. The fast completion never reads them.
 local function is_simple(optional)
   for field in pairs(optional) do
-    if field ~= 'digest' and field ~= 'fair' and field ~= 'fair_hash' then
+    if not string.find(' digest fair fair_hash spawned_by labels on_failure has_steps ', ' ' .. field .. ' ', 1, true) then
       return false
     end
   end
@@ -29,13 +29,15 @@ end
 
 -- The packed fields of a Job from `after` on, for a task or for the map of its optional fields.
 local function job_rest(t)
-  return pack(t.after or {}, t.suspect or false, not t.limits, t.cost or 1, t.fair, t.order, t.debounce)
+  return pack(
+    t.after or {}, t.suspect or false, not t.limits, t.cost or 1, t.has_steps or false, t.fair, t.order, t.debounce
+  )
 end
 
 -- For a task's packed optional fields: its `job_rest`, or nil if a claim must change them; and `is_simple`.
 local function job_options(packed)
   local optional = packed ~= '' and cmsgpack.unpack(packed) or {}
-  return not optional.awaits and job_rest(optional) or nil, is_simple(optional)
+  return not (optional.awaits or optional.wanted) and job_rest(optional) or nil, is_simple(optional)
 end
 
 -- The fields of a Job from `spec` on, which most tasks of a batch share. `rest` is those from `after` on,

@@ -14,7 +14,7 @@ local function lease_tasks(request, ids, found, used, their_lanes, lease_other)
   local score, count, size, specs = format('%d', now + lease), 0, 0, nil
   local layout = BASE_START .. 'I4c0'
   -- Neighbouring tasks usually share their lane and options, so what follows from those is remembered.
-  local last_optional, rest, simple = '', pack({}, false, true, 1, nil, nil, nil), true
+  local last_optional, rest, simple = '', pack({}, false, true, 1, false, nil, nil, nil), true
   local lane, last_key, last_max_attempts, last_spec, suffix, last_attempts, attempt
   for n = 1, #found do
     local id, token, fence, job = ids[n], tokens[used + count + 1], first_fence + count, nil

@@ -51,7 +51,7 @@ do
   -- Has the limit written when the script commits.
   local function save(limit)
     if not limit.changed then
-      limit.changed, changed[#changed + 1] = true, limit
+      limit.changed, limits.any_changed, changed[#changed + 1] = true, true, limit
     end
   end
   limits.save = save
@@ -113,9 +113,9 @@ do
     end
   end
 
-  -- Counts the task as a user of its limits. With `define`, its rules replace theirs.
-  function limits.join(task, define)
-    for _, rule in ipairs(task.limits or {}) do
+  -- Counts one more user of each of these limits. With `define`, the rules replace theirs.
+  function limits.join(rules, define)
+    for _, rule in ipairs(rules or {}) do
       local limit = edit(rule[$RULE_KEY])
       local state = limit.state
       state.users = state.users + 1
@@ -126,8 +126,8 @@ do
     end
   end
 
-  function limits.leave(task)
-    for _, rule in ipairs(task.limits) do
+  function limits.leave(rules)
+    for _, rule in ipairs(rules) do
       local limit = edit(rule[$RULE_KEY])
       limit.state.users = limit.state.users - 1
       retire(limit)
@@ -135,8 +135,8 @@ do
   end
 
   -- Takes slots for an imported task that is running, whether or not there is room.
-  function limits.occupy(task)
-    for _, rule in ipairs(task.limits or {}) do
+  function limits.occupy(rules)
+    for _, rule in ipairs(rules or {}) do
       local state = edit(rule[$RULE_KEY]).state
       state.used = state.used + 1
     end
@@ -159,6 +159,18 @@ do
     local limit = edit(key)
     limit.state.held_until = max(limit.state.held_until, held_until)
     retire(limit)
+  end
+
+  -- Takes tokens from a limit that has a rate, or returns them if the amount is negative.
+  function limits.correct(key, amount)
+    local limit = limits.get(key)
+    local state = limit.state
+    if state.rule[$RULE_RATE] ~= 0 then
+      state.tokens, state.at = min(state.rule[$RULE_BURST], bucket.level(state) - amount), max(state.at, now)
+      save(limit)
+      wake(limit)
+      retire(limit)
+    end
   end
 
   -- Applies the bounds that an operator sets. With no rule, the declared ones apply again.

@@ -68,6 +68,11 @@ do
     end
   end
 
+  local function prune_link(id)
+    write('ZREM', WAKE.links, id)
+    links.prune(id)
+  end
+
   local function sweep_receipt(key)
     write('HDEL', RECEIPTS, key)
     write('ZREM', WAKE.receipts, key)
@@ -94,6 +99,7 @@ do
   function maintenance.run(subscription_id)
     fire_timers()
     each(due_tasks('blocked'), transitions.unblock)
+    waits.maintain(due('logs'))
     lines.advance()
     -- A task may come off its timer already expired.
     for _, place in ipairs({ 'backlog', 'ready', 'behind', 'parked' }) do
@@ -102,6 +108,7 @@ do
     lines.advance()
     each(due('limits'), limits.delete_if_idle)
     delete_old()
+    each(due('links'), prune_link)
     each(due('receipts', 4 * $BATCH_SIZE), sweep_receipt)
     each(due('key_values'), sweep_key_value)
     for _, id in ipairs(due('subscriptions')) do
@@ -122,7 +129,7 @@ do
   -- The next time at which a worker should wake, leases aside, and the next at which maintenance has any work.
   -- Receipts, key-value entries and subscriptions count only for the second, since deleting them can wait.
   function maintenance.next_times()
-    local at = earliest('cancelled_leases timer blocked ready backlog behind parked limits final')
+    local at = earliest('cancelled_leases timer blocked ready backlog behind parked limits logs links final')
     return at, min(at, earliest('receipts key_values subscriptions'))
   end
 end

@@ -17,17 +17,20 @@ end
 --   review_at            The earliest time at which a claim is to review a limit.
 --   position             The latest that was given out in any line.
 --   pause_changes        How often a pause has been added or removed.
+--   step_position        The highest position of any step.
 -- A script sets `notify` if it makes work for workers, and `request_notification` if a worker sent it.
-local META = '<dddBBBdddddd'
+-- It sets `notify_readers` if it makes a task final or appends to a log.
+local META = '<dddBBBddddddd'
 local meta = {
   seq = 0, fence = 0, cancels = 0, notification_wanted = 0, no_pauses_or_marks = 1, has_edges = 0,
   maintenance_at = -NONE, next_wake_at = NONE, tombstones_until = -NONE,
-  review_at = NONE, position = 0, pause_changes = 0, notify = false, request_notification = false,
+  review_at = NONE, position = 0, pause_changes = 0, step_position = 0,
+  notify = false, request_notification = false, notify_readers = false,
 }
 if stored_state then
   meta.seq, meta.fence, meta.cancels, meta.notification_wanted, meta.no_pauses_or_marks, meta.has_edges,
     meta.maintenance_at, meta.next_wake_at, meta.tombstones_until, meta.review_at, meta.position,
-    meta.pause_changes = sunpack(META, stored_state)
+    meta.pause_changes, meta.step_position = sunpack(META, stored_state)
 end
 
 local function save_meta()
@@ -36,7 +39,7 @@ local function save_meta()
   local state = spack(
     META, meta.seq, meta.fence, meta.cancels, wanted and 1 or 0, meta.no_pauses_or_marks, meta.has_edges,
     meta.maintenance_at, meta.next_wake_at, meta.tombstones_until, meta.review_at, meta.position,
-    meta.pause_changes
+    meta.pause_changes, meta.step_position
   )
   if not stored_state then
     call('HSET', KEYS[1], 'version', '$OLDEST_CLIENT', 'revision', '$REVISION', 'state', state)
@@ -46,6 +49,9 @@ local function save_meta()
   if meta.notify and (wanted or meta.notification_wanted == 1) then
     -- An ACL may forbid the channel. Workers then find the work when they poll.
     try_call('PUBLISH', NS .. '$CHANNEL', '')
+  end
+  if meta.notify_readers then
+    try_call('PUBLISH', NS .. '$READERS_CHANNEL', '')
   end
 end
 

@@ -33,6 +33,15 @@
 --   holders              hash  unique string: the id of the unfinished task that has it
 --   entries:ID           list  the task's history
 --   steps:ID             hash  name: step
+--   step_order:ID        zset  the same steps by position (see steps.lua)
+--   logs                 hash  LOG: its header (see logs.lua)
+--   log_ids              zset  the same LOGs, for listing them in order
+--   log:LOG              list  the log's entries
+--   waiting:LOG          zset  the ids of the tasks that wait on a channel, by the position that they have read
+--   wake:logs            zset  channels, by when maintenance has work there
+--   links, spawned       hash and zset  which task spawned which (see links.lua)
+--   wake:links           zset  the deleted tasks whose links maintenance is to remove
+--   label:LABEL          zset  ids by seq
 --   in:ID                hash  parent: the state of the edge from it
 --   gathered:ID          zset  the parents that `watch` added
 --   out:STATE:ID         zset  the dependents whose edge from this task is in that state, by seq
@@ -74,7 +83,7 @@ local function fixed_keys()
     holders fanout marked limit_states limits backlog backlog_costs cancelled_leases cancelled_uniques
     receipts damaged wake:leased wake:timer wake:blocked wake:ready wake:backlog wake:behind wake:parked
     wake:final wake:cancelled_leases wake:limits wake:reviews wake:receipts wake:key_values
-    wake:subscriptions]], '%S+') do
+    wake:subscriptions logs log_ids wake:logs links spawned wake:links]], '%S+') do
     keys[#keys + 1] = NS .. name
   end
   return keys

@@ -1,4 +1,5 @@
 -- Reads that stop once they have filled a page, so that no script holds up the server for long.
+--#include steps
 --#include wire
 
 local reads = {}
@@ -26,18 +27,25 @@ function reads.peek(id)
   return intact and task, packed and #packed or 0
 end
 
--- A page of steps as a piece, and the start of the next page. HSCAN returns every step that is there
--- throughout. COUNT is 1 because each step may be large.
-function reads.steps(id, start)
-  local pieces, room, cursor = {}, $PAGE_BYTES, start ~= '' and start or '0'
-  repeat
-    local found
-    cursor, found = unpack(call('HSCAN', NS .. 'steps:' .. id, cursor, 'COUNT', 1))
-    for n = 2, #found, 2 do
-      pieces[#pieces + 1], room = step_piece(cmsgpack.unpack(found[n])), room - #found[n]
+-- A page of steps as a piece, and the start of the next page. A start is a `Step.cursor`, or "".
+function reads.steps(id, start, limit)
+  local position, name = string.match(start, '^(%d+):(.*)$$')
+  local from = position and '(' .. spack(STEP_MEMBER, tonumber(position), name) or '-'
+  local members = call('ZRANGEBYLEX', NS .. 'step_order:' .. id, from, '(' .. SIGNALS_AT, 'LIMIT', 0, limit + 1)
+  local pieces, room = {}, $PAGE_BYTES
+  for n, member in ipairs(members) do
+    if n > limit or room <= 0 then
+      return list(pieces), position and digits(position) .. ':' .. name
     end
-  until cursor == '0' or room <= 0 or #pieces >= $PAGE_ROWS
-  return list(pieces), cursor ~= '0' and cursor or nil
+    position, name = sunpack('>I8', member), string.sub(member, 9)
+    -- They are read one at a time, because each may be large.
+    local step = steps.find(id, name)
+    if step then
+      pieces[#pieces + 1] = step_piece(step)
+      room = room - #pieces[#pieces]
+    end
+  end
+  return list(pieces), nil
 end
 
 -- A page of history as a piece, and the start of the next page. A full history loses its oldest entry

@@ -18,11 +18,23 @@ do
     transitions.finish(task, 'completed')
   end
 
+  local function start_afresh(task, details)
+    set_bytes(task, 'payload', details.payload)
+    set_bytes(task, 'spec', details.spec)
+    set_bytes(task, 'error', nil)
+    steps.keep_only_signals(task.id)
+    graph.unwatch(task, graph.gathered(task.id))
+    task.attempts, task.has_spec, task.spec = 0, details.spec and 1 or 0, nil
+  end
+
   -- Ends an attempt that did not complete, and gives the task the status that the worker chose.
   local function end_without_result(task, kind, status, data, details)
     history.note(task, kind, data)
     task.token = nil
-    if kind == 'released' or kind == 'suspended' or kind == 'unstarted' then
+    steps.forget(task.id, details.forget or {})
+    if kind == 'continued' then
+      start_afresh(task, details)
+    elseif kind == 'released' or kind == 'suspended' or kind == 'unstarted' then
       task.attempts = task.attempts - 1
     else
       set_bytes(task, 'error', data)
@@ -35,14 +47,17 @@ do
     end
     if details.limits and not task.limits then
       task.limits, task.plain = details.limits, false
-      limits.join(task, true)
+      limits.join(task.limits, true)
     end
     if details.hold then
       limits.hold(details.hold, now + (details.delay or 0))
     end
-    for _, name in ipairs(details.forget or {}) do
-      write('HDEL', NS .. 'steps:' .. task.id, name)
+    if details.wanted and status == 'queued' then
+      task.wanted = details.wanted
+      limits.join(task.wanted[$PERMIT_LIMITS], true)
     end
+    -- A write does not touch its task, so this is where a task learns that it has steps.
+    task.has_steps = steps.any(task.id)
     task.awaits = details.awaits
     local later = details.delay and now + details.delay
 
@@ -61,9 +76,11 @@ do
         tally(task.lane, 'retried', 1)
       end
       transitions.schedule(task)
+    elseif details.wait then
+      waits.suspend(task, details.wait, later)
     elseif not edges.awaits_signal(task) then
-      transitions.follow_edges(task)
-    elseif history.step(task.id, task.awaits) then
+      transitions.follow_edges(task, nil, later)
+    elseif steps.find(task.id, task.awaits) then
       transitions.unblock(task)
     else
       transitions.block(task, later)
@@ -71,10 +88,11 @@ do
   end
 
   local function apply(task, kind, status, data, details)
-    local held = task.limits
+    local held = permits.surrender(task)
     if kind == 'crashed' then
       task.suspect = true
-    elseif task.suspect and (kind == 'completed' or kind == 'failed' or kind == 'suspended') then
+    elseif task.suspect and (kind == 'completed' or kind == 'failed' or kind == 'suspended'
+      or kind == 'continued') then
       task.suspect = nil
     end
     if kind == 'completed' then

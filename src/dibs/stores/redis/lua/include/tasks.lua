@@ -14,6 +14,8 @@ local OPTIONAL = {
   unique = false, expires = false, limits = false, gate = false, suspect = false, replayed = false,
   has_edges = false, open_edges = 0, failed_edges = 0, cost = 1, fair = false, fair_hash = 0, order = false,
   order_skips_dead = false, debounce = false, order_position = false, debounce_position = false,
+  spawned_by = false, labels = false, on_failure = false, cancels_spawned = false, wait = false, wanted = false,
+  permits = false, has_steps = false,
 }
 
 -- With `shallow`, the optional fields are left out, since `after` can be long.
@@ -145,13 +147,24 @@ local function set_aside(id, index, member)
   report_damaged(id)
 end
 
+-- What the task costs at one of its limits, or at one of the permit that it wants.
+local function cost_of(task, key)
+  for _, rule in ipairs(task.wanted and task.wanted[$PERMIT_LIMITS] or {}) do
+    if rule[$RULE_KEY] == key then
+      return task.wanted[$PERMIT_COST]
+    end
+  end
+  return task.cost
+end
+
 -- Takes the task out of the indexes of the place that it was last saved in. The next `save` puts it in others.
 local function leave_place(task, has_left_group)
   local place = task.was_place
   if place == 'ready' and not has_left_group then
     groups.remove(groups.of(task), groups.member(task, task.was_run_at, task.was_wake_at))
   elseif place == 'backlog' then
-    backlog.remove(task.was_gate, groups.member(task, task.was_run_at, task.was_wake_at), task.cost)
+    local member = groups.member(task, task.was_run_at, task.was_wake_at)
+    backlog.remove(task.was_gate, member, cost_of(task, task.was_gate))
   elseif place == 'timer' then
     timers.remove(task)
   end
@@ -166,7 +179,7 @@ local function enter_place(task)
   if place == 'ready' then
     groups.add(groups.of(task), task)
   elseif place == 'backlog' then
-    backlog.add(task.gate, groups.member(task, task.run_at, task.wake_at), task.cost)
+    backlog.add(task.gate, groups.member(task, task.run_at, task.wake_at), cost_of(task, task.gate))
   elseif place == 'timer' then
     timers.add(task)
   end

@@ -2,6 +2,9 @@
 --#include history
 --#include lines
 --#include graph
+--#include hooks
+--#include permits
+--#include steps
 
 local transitions = {}
 
@@ -37,14 +40,28 @@ function transitions.block(task, wake_at)
   save(task)
 end
 
+local function stop_waiting(task)
+  if task.wait then
+    for channel in pairs(task.wait[$WAIT_CHANNELS]) do
+      write('ZREM', NS .. 'waiting:' .. pair('', channel), task.id)
+    end
+    task.wait = nil
+  end
+end
+
 function transitions.unblock(task)
+  stop_waiting(task)
   task.status, task.awaits, task.run_at = 'queued', nil, max(task.run_at, now)
   transitions.schedule(task)
 end
 
 -- Makes the task final. If it was running, the caller must free its limit slots.
 function transitions.finish(task, status)
-  task.status, task.place, task.finished_at = status, 'final', now
+  stop_waiting(task)
+  if task.wanted then
+    permits.stop_wanting(task)
+  end
+  task.status, task.place, task.finished_at, meta.notify_readers = status, 'final', now, true
   if task.gate or task.awaits then
     task.gate, task.awaits = nil, nil
   end
@@ -69,7 +86,11 @@ function transitions.finish(task, status)
   save(task)
   graph.mark(task.id)
   if task.limits then
-    limits.leave(task)
+    limits.leave(task.limits)
+  end
+  local hook = status == 'dead_letter' and hooks.insert_for(task)
+  if hook then
+    transitions.schedule(hook)
   end
 end
 
@@ -90,14 +111,14 @@ function transitions.rebuild_edges(task, gathered)
 end
 
 -- Fails the task if a parent has failed, keeps it waiting if any is unfinished, and otherwise queues it.
-function transitions.follow_edges(task, failed_parent)
+function transitions.follow_edges(task, failed_parent, times_out_at)
   if failed_parent and not task.runs_after_failure then
     task.stopped_by = failed_parent
     set_bytes(task, 'error', '$UPSTREAM' .. failed_parent)
     history.note(task, 'upstream_failed', '$UPSTREAM' .. failed_parent)
     transitions.finish(task, 'upstream_failed')
   elseif task.open_edges > 0 then
-    transitions.block(task)
+    transitions.block(task, times_out_at)
   else
     transitions.unblock(task)
   end

@@ -158,7 +158,7 @@ do
       if task then
         transitions.schedule(task)
       else
-        backlog.remove(limit.key, member, cost_at(head, limit.key))
+        backlog.remove(limit.key, member, head.cost, head.permit_cost)
         report_damaged(head.id)
       end
     end

@@ -48,6 +48,11 @@ local function record_piece(task, slim, with_result)
       values[field] = value
     end
   end
+  if task.wait then
+    local signals, channels, gathered = unpack(task.wait)
+    -- An empty table would be packed as an array.
+    values.wait, pieces.wait = nil, list({ pack(signals), object(channels, {}), pack(gathered) })
+  end
   for _, field in ipairs(BYTE_FIELDS) do
     local unread = slim and (field == 'payload' or (field == 'result' and not with_result))
     local bytes = not unread and (task[field] or run('HGET', NS .. field, task.id))
@@ -69,7 +74,6 @@ local function entry_piece(entry)
 end
 
 local function step_piece(step)
-  -- An empty table would be packed as an array, so empty aliases are left out.
-  local aliases = next(step.aliases) and pack(step.aliases) or nil
-  return list({ pack(step.name), bin(step.value), pack(step.at), aliases })
+  local aliases, position = object(step.aliases or {}, {}), pack(step.position or step.at)
+  return list({ pack(step.name), bin(step.value), pack(step.at), aliases, bin(step.info or ''), position })
 end

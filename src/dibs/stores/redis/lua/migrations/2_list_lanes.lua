@@ -33,7 +33,7 @@ end
 
 return take_step(function()
   if #stored_state == OLD_STATE_SIZE then
-    call('HSET', KEYS[1], 'state', stored_state .. spack('<ddd', NONE, 0, 0))
+    call('HSET', KEYS[1], 'state', stored_state .. spack('<dddd', NONE, 0, 0, 0))
   end
   local some, budget = call('SRANDMEMBER', NS .. 'lanes', $BATCH_SIZE), $BATCH_SIZE
   for _, lane in ipairs(some) do

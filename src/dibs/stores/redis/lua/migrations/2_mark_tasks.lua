@@ -3,8 +3,8 @@
 -- spelt out here, since layouts.lua will move on. A task is written after its indexes, so a batch that is cut
 -- short does the same again.
 --
--- Keys: tasks, payload, group:GROUP, heads, timers, wake:ready, wake:backlog, damaged, and from format 1,
---   ready:LANE, gated:KEY and gate:PLACE:KEY,LANE.
+-- Keys: tasks, payload, group:GROUP, heads, timers, wake:ready, wake:backlog, damaged, unordered_steps, and from
+--   format 1, ready:LANE, gated:KEY and gate:PLACE:KEY,LANE.
 -- Arguments: see include/migrating.lua.
 -- Reply: a Position of migrations.py.
 --#include migrating
@@ -50,7 +50,7 @@ local function ready_state(state)
 end
 
 -- The task in format 2, with the fields that its indexes need. Nil if it is in that format already.
-local function convert(id, packed, size)
+local function convert(id, packed, size, has_steps)
   local at = string.byte(packed) == COMPLETED and select(-1, sunpack(COMPLETION, packed)) or 1
   local place, wake_at, _ = 'ready', NONE
   if string.byte(packed, at) ~= OLD_NEW and string.byte(packed, at) ~= NEW then
@@ -70,6 +70,8 @@ local function convert(id, packed, size)
   for _, count in ipairs({ 'open_edges', 'failed_edges' }) do
     map[count] = map[count] ~= 0 and map[count] or nil
   end
+  -- A running or final task gets this when its attempt ends or it is replayed. Signals count here, which is safe.
+  map.has_steps = has_steps and place ~= 'leased' and place ~= 'final' and front ~= '' or nil
   if front ~= '' and (place == 'ready' or place == 'backlog') then
     front = ready_state(front)
   end
@@ -119,7 +121,11 @@ end
 return take_step(function()
   position.total = call('HLEN', TASKS)
   return scan_batch(TASKS, function(id, packed)
-    local intact, task = pcall(convert, id, packed, call('HSTRLEN', NS .. 'payload', id))
+    local has_steps = call('EXISTS', NS .. 'steps:' .. id) == 1
+    local intact, task = pcall(convert, id, packed, call('HSTRLEN', NS .. 'payload', id), has_steps)
+    if has_steps then
+      call('SADD', NS .. 'unordered_steps', id)
+    end
     if not intact then
       call('SADD', NS .. 'damaged', id)
     elseif task then

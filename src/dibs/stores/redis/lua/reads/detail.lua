@@ -105,6 +105,6 @@ if with_history then
   pieces.entries, detail.more_entries = reads.history(task.id, '')
 end
 if not slim then
-  pieces.steps, detail.more_steps = reads.steps(task.id, '')
+  pieces.steps, detail.more_steps = reads.steps(task.id, '', $PAGE_ROWS)
 end
 return object(detail, pieces)

@@ -1,9 +1,9 @@
--- Reads one page of a task's steps.
+-- Reads one page of a task's steps, in order.
 --
--- Keys: steps:ID.
--- Arguments: task id, the start of the page or "".
+-- Keys: steps:ID, step_order:ID.
+-- Arguments: task id, the start of the page or "", the most to return.
 -- Reply: [time, Steps, the start of the next page or nil].
 --#include reads
 
-local steps, rest = reads.steps(args[1], args[2])
-return list({ pack(now), steps, pack(rest) })
+local page, rest = reads.steps(unpack(args))
+return list({ pack(now), page, pack(rest) })

@@ -4,10 +4,12 @@
 -- Arguments: the tasks (see wire.bundle), LimitStates, the lowest fence to go on from.
 -- Reply: a Verdict for each task.
 --#include edges
+--#include labels
+--#include links
 
 local bundles, limit_states, fence = unpack(args)
 
-local function load_one(task, bytes, entries, steps, gathered)
+local function load_one(task, bytes, entries, stored_steps, gathered, ancestors)
   local unfinished = task.place ~= 'final'
   if find(task.id) then
     return 'skipped'
@@ -25,11 +27,15 @@ local function load_one(task, bytes, entries, steps, gathered)
   for _, entry in ipairs(entries) do
     history.append(task.id, entry)
   end
-  for _, step in ipairs(steps) do
-    history.add_step(task.id, step)
+  for _, step in ipairs(stored_steps) do
+    steps.add(task.id, step)
   end
+  task.has_steps = stored_steps[1] and steps.any(task.id)
+  links.load(task, ancestors)
+  labels.add(task)
+  permits.load(task)
   if unfinished then
-    limits.join(task, false)
+    limits.join(task.limits, false)
   end
   if task.debounce_position then
     lines.restore(task, 'debounce')
@@ -42,12 +48,14 @@ local function load_one(task, bytes, entries, steps, gathered)
   local failed_parent = task.status ~= 'completed' and transitions.rebuild_edges(task, gathered)
   if task.status == 'queued' or task.status == 'retry_scheduled' then
     transitions.schedule(task)
+  elseif task.status == 'waiting' and task.wait then
+    waits.suspend(task, task.wait, task.wake_at)
   elseif task.status == 'waiting' and not edges.awaits_signal(task) then
-    transitions.follow_edges(task, failed_parent)
+    transitions.follow_edges(task, failed_parent, task.wake_at)
   else
     save(task)
     if task.status == 'running' then
-      limits.occupy(task)
+      limits.occupy(task.limits)
       -- It runs without having been counted as started here.
       tally(task.lane, 'not_completed', -1)
     end
