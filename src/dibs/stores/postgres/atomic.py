@@ -11,7 +11,7 @@ from psycopg import pq
 
 from dibs.core.records import Step, Verdict
 from dibs.errors import DibsError, InvalidState, StoreUnavailable
-from dibs.stores.contract import Work
+from dibs.stores.contract import StepWrite, Work
 from dibs.stores.postgres import errors, wire
 from dibs.stores.postgres.connection import Connection, lock_timeout
 from dibs.stores.postgres.database import Database
@@ -55,9 +55,9 @@ class HandlerTransactions:
         idle = 3 * budget
         try:
             with self._transaction(idle) as connection:
-                value, inserts = self._run_handler(connection, work, idle)
-                reply = self._commit(connection, {**args, "value": value, "inserts": wire.inserts(inserts)})
-                return wire.saved_step(reply, value)
+                step = self._run_handler(connection, work, idle)
+                reply = self._commit(connection, wire.step_write(step))
+                return wire.saved_step(reply, step.write.steps[0].value)
         except wire.Superseded:
             if answer := check():
                 return answer
@@ -81,7 +81,7 @@ class HandlerTransactions:
                     connection.run(self._db.deadline(), "ROLLBACK")
                 raise
 
-    def _run_handler(self, connection: Connection, work: Work, idle: float) -> Any:
+    def _run_handler(self, connection: Connection, work: Work, idle: float) -> StepWrite:
         guarded = GuardedConnection(connection.raw)
         guarded.prepare_threshold = None  # a pooler may not keep prepared statements
         try:

@@ -23,8 +23,9 @@ class NotDelivered(StoreUnavailable):
 
 
 class Listener:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, readers: bool = False) -> None:
         self._db = database
+        self._readers = readers
         self._connection: Connection | None = None
         self._pid = os.getpid()
         self._ping_at = self._retry_at = 0.0
@@ -83,7 +84,11 @@ class Listener:
         if not received:
             self._retry_at = time.monotonic() + _RETRY_AFTER
             raise NotDelivered
-        connection.run(deadline, f"LISTEN {self._db.prefix}__notifications")
+        connection.run(
+            deadline, f"LISTEN {self._db.prefix}__{'readers' if self._readers else 'notifications'}"
+        )
+        if self._readers:
+            connection.run(deadline, self._db.sql(deadline)["join_readers"])
         self._ping_at = time.monotonic() + _PING_AFTER
 
     def _disconnect(self) -> None:

@@ -54,6 +54,8 @@ MIGRATIONS = [
             Step("gathering the counts of each lane", _SQL["gather_counts"]),
             Step("adding lines", _SQL["add_lines"]),
             Step("indexing timers", _SQL["index_timers"] + _SQL["copy_grants"]),
+            Step("ordering steps", _SQL["order_steps"]),
+            Step("adding labels", _SQL["add_labels"]),
             Step("granting the use of new tables", _SQL["grant_new_tables"]),
             Step("putting tasks in groups", _SQL["group_tasks"]),
             Step("indexing ready tasks", _SQL["index_ready_tasks"]),

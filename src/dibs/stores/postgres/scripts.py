@@ -1,7 +1,7 @@
 """Loads the SQL in `sql/`, and fills in the names of a namespace.
 
 In that SQL, `@name` is the namespace's object of that name, `@@name` is the same without its schema, and
-`{NAME}` is a constant of core/records.py, core/rotation.py or contract.py.
+`{NAME}` is a constant of contract.py or of a module of core.
 
 The name of each function and type ends in a hash of all their text. Two versions of dibs therefore each
 install and call a **function set** of their own, over the same tables.
@@ -14,7 +14,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from dibs.core import records, rotation
+from dibs.core import hooks, records, rotation, writes
 from dibs.stores import contract
 
 FOLDER = Path(__file__).with_name("sql")
@@ -70,7 +70,7 @@ def function_files() -> list[Path]:
 @cache
 def functions() -> str:
     """The SQL that creates the functions. It has no comments, so that rewording one makes no new set."""
-    constants = vars(records) | vars(rotation) | vars(contract)
+    constants = vars(records) | vars(rotation) | vars(hooks) | vars(writes) | vars(contract)
     text = "\n".join(_without_comments(path.read_text()) for path in function_files())
     return re.sub(r"\{([A-Z_]+)\}", lambda match: _literal(constants[match[1]]), text)
 

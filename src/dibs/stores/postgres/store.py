@@ -27,7 +27,8 @@ from dibs.core.records import (
     Stored,
     Verdict,
 )
-from dibs.stores.contract import Settings, Work
+from dibs.core.writes import WriteBatch, Written
+from dibs.stores.contract import PAGE_ROWS, Settings, StepWrite, Work
 from dibs.stores.migrations import MigrationProgress
 from dibs.stores.postgres import doctor, wire
 from dibs.stores.postgres.atomic import HandlerTransactions
@@ -89,8 +90,8 @@ class PostgresStore:
     def change(self, change: Change) -> list[Verdict]:
         return self._call(list[Verdict], "change", change=change)
 
-    def signal(self, task_id: str, name: str, value: bytes) -> Verdict:
-        return self._call(Verdict, "signal", task_id=task_id, name=name, value=value)
+    def signal(self, task_id: str, name: str, value: bytes, request: str | None = None) -> Verdict:
+        return self._call(Verdict, "signal", task_id=task_id, name=name, value=value, request=request)
 
     def pause(self, queue: str, name: str, paused: bool) -> None:
         self._call(bool, "pause", queue=queue, name=name, paused=paused)
@@ -101,24 +102,22 @@ class PostgresStore:
     def set_limit(self, request: str, key: str, override: Rule | None) -> None:
         self._call(bool, "set_limit", request=request, key=key, override=override)
 
-    def log(self, task_id: str, token: str | None, request: str, data: bytes) -> Verdict:
-        return self._call(Verdict, "log", task_id=task_id, token=token, request=request, data=data)
+    def write(self, batch: WriteBatch) -> tuple[int, list[Written]]:
+        return self._call(tuple[int, list[Written]], "write", batch=batch)
 
-    def progress(self, task_id: str, token: str, data: bytes) -> Verdict:
-        return self._call(Verdict, "progress", task_id=task_id, token=token, data=data)
-
-    def steps(self, task_id: str, start: str = "") -> tuple[int, list[Step], str | None]:
-        return self._call(tuple[int, list[Step], str | None], "steps", task_id=task_id, start=start)
+    def steps(
+        self, task_id: str, start: str = "", limit: int = PAGE_ROWS
+    ) -> tuple[int, list[Step], str | None]:
+        return self._call(
+            tuple[int, list[Step], str | None], "steps", task_id=task_id, start=start, limit=limit
+        )
 
     def history(self, task_id: str, start: str = "") -> tuple[list[Entry], str | None]:
         return self._call(tuple[list[Entry], str | None], "history", task_id=task_id, start=int(start or 0))
 
-    def save_step(
-        self, task_id: str, token: str, name: str, value: bytes, inserts: Sequence[InsertParams] = ()
-    ) -> tuple[Verdict, Step | None]:
-        step = {"task_id": task_id, "token": token, "name": name, "value": value}
-        reply = self._db.call("save_step", {**step, "inserts": wire.inserts(inserts)}, wire.StepReply)
-        return wire.saved_step(reply, value)
+    def save_step(self, step: StepWrite) -> tuple[Verdict, Step | None]:
+        reply = self._db.call("save_step", wire.step_write(step), wire.StepReply)
+        return wire.saved_step(reply, step.write.steps[0].value)
 
     def atomic(
         self, task_id: str, token: str, name: str, work: Work, budget: float
@@ -177,8 +176,8 @@ class PostgresStore:
             list[Verdict], "load", bundles=list(bundles), limit_states=list(limit_states), fence=fence
         )
 
-    def listen(self) -> Listener:
-        return Listener(self._db)
+    def listen(self, readers: bool = False) -> Listener:
+        return Listener(self._db, readers)
 
     def diagnose(self) -> list[Finding]:
         return doctor.diagnose(self._db)

@@ -23,7 +23,7 @@ from dibs.core.records import (
     Verdict,
 )
 from dibs.errors import InvalidTask, KeyConflict, StoreUnavailable, unknown_parent
-from dibs.stores.contract import Store, read_answers
+from dibs.stores.contract import StepWrite, Store, read_answers
 
 Args = Mapping[str, object]
 # The headers of `enqueue_reply` and `save_step` in the SQL describe these two.
@@ -87,6 +87,10 @@ def stored(store: Store, tasks: Sequence[InsertParams], reply: EnqueueReply) -> 
         else:
             records.append(answer)
     return Stored(now, read_answers(store, records))
+
+
+def step_write(step: StepWrite) -> Args:
+    return {"write": step.write, "inserts": inserts(step.inserts), "messages": list(step.messages)}
 
 
 def saved_step(reply: StepReply, value: bytes = b"") -> tuple[Verdict, Step | None]:

@@ -135,8 +135,9 @@ CREATE FUNCTION @admit_loaded(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     c record;
 BEGIN
-    SELECT array_agg(limits ORDER BY seq) FILTER (WHERE place <> 'final') AS users,
-        array_agg(limits) FILTER (WHERE status = 'running') AS running,
+    SELECT array_agg(@all_limits(limits, wanted, permits) ORDER BY seq)
+            FILTER (WHERE place <> 'final') AS users,
+        array_agg(@all_limits(limits, NULL, permits)) FILTER (WHERE status = 'running') AS running,
         array_agg(id) FILTER (WHERE status = 'waiting' AND NOT @is_signal(awaits)) AS waiting,
         -- A timer that has yet to join its order line is left to maintenance, so that it goes behind the
         -- members that are still to be imported.

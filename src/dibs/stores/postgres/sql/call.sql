@@ -83,6 +83,9 @@ BEGIN
     IF current_setting('dibs.notify') <> '' THEN
         _set := @send_notification(_op = 'join');
     END IF;
+    IF current_setting('dibs.notify_readers', true) <> '' THEN
+        _set := @send_to_readers(_op = 'join');
+    END IF;
     RETURN json_build_array(NULL, _value);
 EXCEPTION
     WHEN SQLSTATE 'DB001' OR SQLSTATE 'DB002' THEN -- from `retry` and `refuse`
@@ -104,17 +107,16 @@ BEGIN
         WHEN 'enqueue', 'join' THEN
             RETURN @enqueue_reply(_args->'inserts', @enqueue(_args->'inserts', _op = 'join'), _op = 'join');
         WHEN 'change' THEN RETURN @change(_args->'change');
-        WHEN 'signal' THEN RETURN to_json(@signal(_id, _name, @bytes(_args->>'value')));
+        WHEN 'signal' THEN RETURN to_json(@signal(_id, _name, @bytes(_args->>'value'), _args->>'request'));
         WHEN 'pause' THEN RETURN @pause(_args->>'queue', _name, (_args->'paused')::bool);
         WHEN 'set_share' THEN
             RETURN @set_share(_args->>'request', _args->>'key', (_args->>'weight')::float8);
         WHEN 'set_limit' THEN
             RETURN @set_limit(_args->>'request', _args->>'key', nullif(_args->'override', 'null'));
-        WHEN 'log' THEN RETURN to_json(@log(_id, _token, _args->>'request', @bytes(_args->>'data')));
-        WHEN 'progress' THEN RETURN to_json(@progress(_id, _token, @bytes(_args->>'data')));
+        WHEN 'write' THEN RETURN @write(_args->'batch');
         WHEN 'check_step' THEN RETURN @check_step(_id, _token, _name);
         WHEN 'save_step', 'end_atomic' THEN RETURN @save_step(
-            _id, _token, _name, @bytes(_args->>'value'), _args->'inserts', _atomic => _op = 'end_atomic'
+            _args->'write', _args->'inserts', _args->'messages', _atomic => _op = 'end_atomic'
         );
         WHEN 'watch' THEN RETURN @watch(_id, _token, @texts(_args->'parents'));
         WHEN 'load' THEN RETURN @load(_args->'bundles', _args->'limit_states', (_args->'fence')::bigint);
@@ -123,7 +125,8 @@ BEGIN
             (_args->>'expect')::bigint, _args->'inserts'
         ));
         WHEN 'steps' THEN RETURN (
-            SELECT json_build_array(@now(), items, next_start) FROM @steps_page(_id, _args->>'start')
+            SELECT json_build_array(@now(), items, next_start)
+            FROM @steps_page(_id, _args->>'start', (_args->'limit')::bigint)
         );
         WHEN 'key_values' THEN RETURN json_build_array(@now(), @key_values_of(_args->>'kind'));
         -- The other reads must show the tasks that callers' transactions have committed.

@@ -71,8 +71,9 @@ BEGIN
 END $$;
 
 -- Keeps `_value` as the step `_name` of the task `_id`, and wakes the task if it awaits it. Returns the
--- Verdict.
-CREATE FUNCTION @signal(_id text, _name text, _value bytea) RETURNS text LANGUAGE plpgsql AS $$
+-- Verdict, which stays 'ok' for a `_request` that got that once.
+CREATE FUNCTION @signal(_id text, _name text, _value bytea, _request text) RETURNS text
+LANGUAGE plpgsql AS $$
 DECLARE
     t @tasks;
     _kept bytea;
@@ -80,15 +81,21 @@ BEGIN
     -- A task that is arriving may be about to fail with its parent.
     PERFORM @admit_arrivals(true) FROM @tasks WHERE id = _id AND place || '' = 'arriving';
     t := @lock_task(_id);
+    IF @receipt('signal:' || _request) IS NOT NULL THEN
+        RETURN 'ok';
+    END IF;
     _kept := (SELECT value FROM @steps WHERE task = _id AND name = _name);
     IF t.id IS NULL THEN
         RETURN 'missing';
     ELSIF _kept IS NOT NULL THEN
+        PERFORM @put_receipt('signal:' || _request) WHERE _kept = _value AND _request IS NOT NULL;
         RETURN CASE WHEN _kept = _value THEN 'ok' WHEN _kept = '' THEN 'timed_out' ELSE 'conflict' END;
     ELSIF t.place = 'final' THEN
         RETURN 'wrong_state';
     END IF;
-    INSERT INTO @steps (at, task, name, aliases, value) VALUES (@now(), _id, _name, '{}', _value);
+    INSERT INTO @steps (at, position, task, name, aliases, value)
+    SELECT @now(), position, _id, _name, '{}', _value FROM @next_position(_id);
+    PERFORM @put_receipt('signal:' || _request) WHERE _request IS NOT NULL;
     IF t.place = 'blocked' AND t.awaits = _name THEN
         PERFORM @schedule(ARRAY[_id]);
     END IF;

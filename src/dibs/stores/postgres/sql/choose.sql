@@ -219,10 +219,7 @@ BEGIN
             END IF;
             FOR i IN 1 .. cardinality(g.limits) LOOP
                 _at := g.limits[i];
-                lim := _limits[_at];
-                lim.used := lim.used + 1;
-                lim.tokens := @level(lim, _now) - least(t.costs[i], lim.burst);
-                lim.at := greatest(lim.at, _now);
+                lim := @spend(_limits[_at], t.costs[i], _now);
                 IF (e.fair_hash <> 0 OR lim.cursors <> '{}') AND (
                     _firsts[_at] IS NULL OR NOT @goes_before(lim.cursors, _groups[_firsts[_at]].entry, e)
                 ) THEN

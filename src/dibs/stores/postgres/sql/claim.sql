@@ -141,6 +141,10 @@ BEGIN
             status = 'running', place = 'leased', token = _tokens->>(_tokens_used + u.n - 1), fence = u.fence,
             worker = _worker, lease = _lease, started_at = _now, wake_at = _now + _lease,
             attempts = x.attempts + 1, claims = x.claims + 1, awaits = NULL,
+            may_have_steps = x.may_have_steps OR x.fence > 0,
+            -- The permit that it wanted becomes the one that it holds.
+            wanted = NULL, permits = CASE WHEN x.wanted IS NOT NULL THEN jsonb_build_array(x.wanted) END,
+            group_id = CASE WHEN x.wanted IS NULL THEN x.group_id ELSE @group_id(x.fair, x.limits) END,
             max_attempts = coalesce(x.max_attempts, nullif((sub.names->>x.name)::bigint, 0))
         FROM chosen u
         WHERE x.ctid = u.address AND x.place || '' = 'ready' AND x.status IN ('queued', 'retry_scheduled')

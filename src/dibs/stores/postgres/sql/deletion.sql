@@ -11,7 +11,12 @@ BEGIN
     GROUP BY status, name, queue;
     WITH gone AS (
         DELETE FROM @tasks WHERE id = ANY (_ids)
-        RETURNING id, origin, token, created_at, finished_at
+        RETURNING id, seq, origin, token, created_at, finished_at, labels
+    ), labels AS (
+        DELETE FROM @labels WHERE ctid = ANY (ARRAY(
+            SELECT (SELECT ctid FROM @labels WHERE label = @index_key(l) AND seq = gone.seq)
+            FROM gone, jsonb_array_elements_text(gone.labels) l
+        ))
     ), history AS (
         DELETE FROM @entries WHERE task = ANY (_ids) RETURNING task, token, kind, at, n
     ), steps AS (

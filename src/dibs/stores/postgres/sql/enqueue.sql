@@ -156,7 +156,7 @@ BEGIN
             seq, id, name, queue, status, place, wake_at, open_edges, priority, run_at, created_at,
             max_attempts, keep, digest, origin, parents, runs_after_failure, uniq, expires, limits, cost,
             spec, payload, fair, fair_hash, order_key, order_skips_dead, debounce, group_id,
-            debounce_position
+            debounce_position, spawned_by, labels, on_failure
         )
         SELECT seq, id, name, queue, CASE WHEN open > 0 THEN 'waiting' ELSE 'queued' END, place,
             CASE place
@@ -165,7 +165,7 @@ BEGIN
             CASE WHEN place = 'blocked' THEN open ELSE 0 END, priority, run_at, _now, max_attempts, keep,
             digest, origin, CASE WHEN open > 0 THEN @texts(parents) END, runs_after_failure, uniq, expires,
             limits, cost, spec, payload, fair, fair_hash, order_key, order_skips_dead, debounce,
-            group_id, CASE WHEN debounce IS NOT NULL THEN seq END
+            group_id, CASE WHEN debounce IS NOT NULL THEN seq END, spawned_by, labels, on_failure
         FROM (
             SELECT *, nextval('@seq') AS seq, coalesce(jsonb_array_length(parents), 0) AS open, CASE
                 WHEN _joined AND num_nonnulls(parents, uniq, limits->0) > 0 THEN 'arriving'
@@ -203,6 +203,9 @@ BEGIN
     IF made.debounced IS NOT NULL THEN
         INSERT INTO @lines (line_position, seq, line, task)
         SELECT seq, seq, @debounce_line(name, debounce), id FROM @tasks WHERE id = ANY (made.debounced);
+    END IF;
+    IF @any_labelled(_list) THEN
+        PERFORM @add_labels(ARRAY(SELECT id FROM @inserts(_list) WHERE labels IS NOT NULL));
     END IF;
     _done := @add_counts(made.counts);
     _done := @notify();
@@ -281,13 +284,14 @@ BEGIN
         INSERT INTO @tasks (
             seq, id, name, queue, status, place, priority, run_at, created_at, wake_at, max_attempts, keep,
             digest, origin, parents, runs_after_failure, uniq, expires, limits, cost, spec, payload,
-            fair, fair_hash, order_key, order_skips_dead, debounce, group_id
+            fair, fair_hash, order_key, order_skips_dead, debounce, group_id, spawned_by, labels, on_failure
         ) VALUES (
             _seq, params.id, params.name, params.queue, _status, 'arriving', params.priority, params.run_at,
             @now(), _seq, params.max_attempts, params.keep, params.digest, params.origin, _parents,
             params.runs_after_failure, params.uniq, params.expires, params.limits, params.cost, params.spec,
             params.payload, params.fair, params.fair_hash, params.order_key,
-            params.order_skips_dead, params.debounce, params.group_id
+            params.order_skips_dead, params.debounce, params.group_id, params.spawned_by, params.labels,
+            params.on_failure
         ) ON CONFLICT DO NOTHING;
         EXIT WHEN FOUND;
     END LOOP;
@@ -302,6 +306,9 @@ BEGIN
         INSERT INTO @edges (child, seq, parent, gathered, state)
         SELECT params.id, _seq, p, false, 'new' FROM unnest(_parents) p ON CONFLICT DO NOTHING;
         _answer := params.id;
+    END IF;
+    IF params.labels IS NOT NULL THEN
+        PERFORM @add_labels(ARRAY[params.id]);
     END IF;
     PERFORM @count(params.queue, params.name, _status, 1), @notify();
     _stored := true;

@@ -6,14 +6,16 @@
 --    have several rows for a while.
 -- 3. A call moves or deletes only the rows that it has locked, and looks at the tasks after locking them.
 
--- Returns the keys of the limits that the task `t` must pass, or null if there are none.
+-- Returns the keys of the limits that the task `t` must pass, for itself or a permit, or null if none.
 CREATE FUNCTION @limit_keys(t @tasks) RETURNS TABLE (keys text[]) LANGUAGE sql STABLE AS $$
-    SELECT (SELECT array_agg(r->>0) FROM jsonb_array_elements(t.limits) r)
+    SELECT (SELECT array_agg(r->>0) FROM jsonb_array_elements(@all_limits(t.limits, t.wanted, NULL)) r)
 $$;
 
 -- Returns what the task `t` costs at the limit `_key`.
 CREATE FUNCTION @cost_at(t @tasks, _key text) RETURNS float8 LANGUAGE sql STABLE AS $$
-    SELECT t.cost
+    SELECT CASE WHEN jsonb_path_query_array(t.wanted, 'strict $[1][*][0]') ? _key
+        THEN (t.wanted->2)::float8 ELSE t.cost
+    END
 $$;
 
 -- Returns the first ready task of the group `_group_id` in the lane of `_queue` and `_name`.

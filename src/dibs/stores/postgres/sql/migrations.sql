@@ -188,6 +188,9 @@ ALTER TABLE @meta ALTER revision DROP DEFAULT;
 ALTER TABLE @tasks ADD order_skips_dead bool NOT NULL DEFAULT false, ADD group_id bigint NOT NULL DEFAULT 0,
     ADD fair_hash bigint NOT NULL DEFAULT 0, ADD order_position bigint, ADD debounce_position bigint,
     ADD fair text COLLATE "C", ADD order_key text COLLATE "C", ADD debounce text COLLATE "C";
+ALTER TABLE @tasks ADD may_have_steps bool NOT NULL DEFAULT false,
+    ADD cancels_spawned bool NOT NULL DEFAULT false, ADD spawned_by text COLLATE "C", ADD labels jsonb,
+    ADD on_failure jsonb, ADD wait jsonb, ADD wanted jsonb, ADD permits jsonb;
 ALTER TABLE @tasks RENAME tolerant TO runs_after_failure;
 ALTER SEQUENCE @armed RENAME TO @@wants_notification;
 ALTER TABLE @ghosts RENAME TO @@cancelled_leases;
@@ -345,6 +348,15 @@ CREATE INDEX @@timers ON @tasks (
 CREATE SEQUENCE @timer_cursor MINVALUE 0;
 _old_functions := ARRAY['@index_key(text)'::regprocedure];
 _new_functions := ARRAY['@timer_group(text, text, bigint, text)'::regprocedure];
+
+-- name: order_steps
+ALTER TABLE @steps ADD position bigint, ADD info bytea NOT NULL DEFAULT '';
+CREATE INDEX @@step_positions ON @steps (task, coalesce(position, at), name);
+
+-- name: add_labels
+CREATE TABLE @labels (
+    seq bigint, label text COLLATE "C", task text COLLATE "C" NOT NULL, PRIMARY KEY (label, seq)
+);
 
 -- name: grant_new_tables
 -- Gives the tables that the steps before it have made the owner and the grants of the tasks table. The

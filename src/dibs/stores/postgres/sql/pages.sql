@@ -12,7 +12,7 @@ $$;
 
 -- Returns about how many bytes the step `s` has. Its aliases have no cheap length, and are stored compressed.
 CREATE FUNCTION @step_size(s @steps) RETURNS int LANGUAGE sql STABLE AS $$
-    SELECT octet_length(s.value) + 4 * pg_column_size(s.aliases)
+    SELECT octet_length(s.value) + octet_length(s.info) + 4 * pg_column_size(s.aliases)
 $$;
 
 -- Returns the first of the `_ids`, up to the task that brings their size to `_budget`, and reads no further.
@@ -48,18 +48,26 @@ CREATE FUNCTION @within_change(_ids text[], _related bool) RETURNS text[] LANGUA
     SELECT @within(_ids, {CHANGE_ROWS} * {ROW_BYTES}, true, true, _related, _row_bytes => {ROW_BYTES})
 $$;
 
--- Returns a page of the steps of the task `_id`, from the name `_start`, and where the next page starts.
-CREATE FUNCTION @steps_page(_id text, _start text) RETURNS TABLE (items json, next_start text)
+-- Returns a page of at most `_limit` steps of the task `_id`, after the `Step.cursor` `_start` if that is not
+-- empty, and the cursor of the last if more follow.
+CREATE FUNCTION @steps_page(_id text, _start text, _limit bigint) RETURNS TABLE (items json, next_start text)
 LANGUAGE sql STABLE AS $$
     SELECT coalesce(
-        json_agg(json_build_array(name, @base64(value), at, aliases) ORDER BY at, name) FILTER (WHERE fits),
+        json_agg(json_build_array(name, @base64(value), at, aliases, @base64(info), position) ORDER BY n)
+            FILTER (WHERE fits),
         '[]'
-    ), min(name) FILTER (WHERE NOT fits)
+    ), (array_agg(previous ORDER BY n) FILTER (WHERE NOT fits))[1]
     FROM (
-        SELECT *, row_number() OVER w <= {PAGE_ROWS} AND sum(size) OVER w - size < {PAGE_BYTES} AS fits FROM (
-            SELECT name, value, at, aliases, @step_size(s) AS size FROM @steps s
-            WHERE task = _id AND name >= _start ORDER BY name LIMIT {PAGE_ROWS} + 1
-        ) candidates WINDOW w AS (ORDER BY name)
+        SELECT *, row_number() OVER w AS n, lag(position || ':' || name) OVER w AS previous,
+            row_number() OVER w <= least(_limit, {PAGE_ROWS})
+                AND sum(size) OVER w - size < {PAGE_BYTES} AS fits
+        FROM (
+            SELECT name, value, at, aliases, info, coalesce(position, at) AS position, @step_size(s) AS size
+            FROM @steps s WHERE task = _id AND (coalesce(position, at), name) > (
+                coalesce(nullif(split_part(_start, ':', 1), '')::bigint, -9223372036854775807),
+                substr(_start, strpos(_start, ':') + 1)
+            ) ORDER BY coalesce(position, at), name LIMIT least(_limit, {PAGE_ROWS}) + 1
+        ) candidates WINDOW w AS (ORDER BY position, name)
     ) sized
 $$;
 

@@ -44,6 +44,9 @@ DECLARE
     _limit bigint := _query->'limit';
     _whole bool := NOT (_query->'slim')::bool;
 BEGIN
+    IF _query->>'label' IS NOT NULL THEN
+        RETURN @get(@labelled(_query->>'label', _before, _limit), _payloads => _whole, _results => _whole);
+    END IF;
     RETURN @get(ARRAY(
         SELECT x.id FROM @lane_statuses() f, LATERAL (
             SELECT id, seq FROM @tasks
@@ -139,7 +142,7 @@ BEGIN
             FROM @children(_id) c LIMIT 100
         ),
         'limit_states', ARRAY(
-            SELECT state FROM jsonb_array_elements(t.limits) r, LATERAL (
+            SELECT state FROM jsonb_array_elements(@all_limits(t.limits, t.wanted, NULL)) r, LATERAL (
                 SELECT @limit_state_json(lim) AS state FROM @limits lim
                 WHERE @index_key(key) = @index_key(r->>0) LIMIT 1
             ) defined
@@ -151,7 +154,7 @@ BEGIN
             WHERE t.place = 'ready' AND queue = t.queue AND name = t.name AND group_id = t.group_id LIMIT 1
         )
     ) FROM @tasks t, @history_page(CASE WHEN _history THEN _id END, 0) e,
-        @steps_page(CASE WHEN NOT _slim THEN _id END, '') s
+        @steps_page(CASE WHEN NOT _slim THEN _id END, '', {PAGE_ROWS}) s
     WHERE t.id = _id);
 END $$;
 

@@ -89,7 +89,15 @@ CREATE TABLE @tasks (
     debounce_position bigint,
     fair text COLLATE "C",
     order_key text COLLATE "C",
-    debounce text COLLATE "C"
+    debounce text COLLATE "C",
+    may_have_steps bool NOT NULL DEFAULT false, -- as of its latest claim, or from an import or an operator
+    cancels_spawned bool NOT NULL DEFAULT false,
+    spawned_by text COLLATE "C",
+    labels jsonb,
+    on_failure jsonb,
+    wait jsonb,
+    wanted jsonb,
+    permits jsonb
 ) WITH (
     autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 5000,
     autovacuum_vacuum_cost_delay = 1, autovacuum_vacuum_cost_limit = 1000,
@@ -169,10 +177,17 @@ CREATE TABLE @entries (
     PRIMARY KEY (task, n)
 );
 
+-- A step from format 1 has no `position`, and its time serves.
 CREATE TABLE @steps (
     at bigint NOT NULL, task text COLLATE "C", name text COLLATE "C", aliases jsonb NOT NULL,
-    value bytea NOT NULL,
+    value bytea NOT NULL, position bigint, info bytea NOT NULL DEFAULT '',
     PRIMARY KEY (task, name)
+);
+CREATE INDEX @@step_positions ON @steps (task, coalesce(position, at), name);
+
+-- `label` is the `index_key` of one of the task's labels.
+CREATE TABLE @labels (
+    seq bigint, label text COLLATE "C", task text COLLATE "C" NOT NULL, PRIMARY KEY (label, seq)
 );
 
 -- `state` is 'open', 'ok' or 'failed'; or 'new' while the child is arriving, so that the parent is kept.

@@ -3,12 +3,13 @@
 -- Returns a row for each Outcome in the JSON `_list`. Its `later` is when its delay is over.
 CREATE FUNCTION @outcomes(_list jsonb) RETURNS TABLE (
     id text, kind text, status text, data bytea, later bigint, awaits text, hold text, limits jsonb,
-    stopped_by text, forget jsonb
+    stopped_by text, forget jsonb, wanted jsonb
 ) LANGUAGE sql STABLE AS $$
-    SELECT id, kind, status, @bytes(data), @now() + delay, awaits, hold, limits, stopped_by, forget
+    SELECT id, kind, status, @bytes(data), @now() + delay, awaits, hold, limits, stopped_by, forget,
+        CASE WHEN status = 'queued' THEN wanted END
     FROM jsonb_to_recordset(_list) o(
         id text, kind text, status text, data text, delay bigint, awaits text, hold text, limits jsonb,
-        stopped_by text, forget jsonb
+        stopped_by text, forget jsonb, wanted jsonb
     )
 $$;
 
@@ -39,7 +40,7 @@ BEGIN
         ), sorted AS (
             SELECT n, o, CASE
                 WHEN count(*) OVER (PARTITION BY o->>'id') > 1 OR o->>'stopped_by' IS NOT NULL THEN n
-                WHEN o->>'hold' IS NULL AND o->>'limits' IS NULL THEN -1
+                WHEN o->>'hold' IS NULL AND o->>'limits' IS NULL AND o->>'wanted' IS NULL THEN -1
                 WHEN o->>'status' = 'dead_letter' THEN n ELSE -2
             END AS sort FROM remaining
         )
@@ -109,6 +110,7 @@ DECLARE
     _rows tid[];
     _positions int[];
     _in_lines tid[];
+    _permitted jsonb[]; -- the rules of the permits that each holds
     _done int[];
     _completed text[];
     _members @line_member[];
@@ -116,10 +118,11 @@ DECLARE
     _counts json;
     _set text;
 BEGIN
-    SELECT array_agg(x.ctid), array_agg(u.n - 1), array_agg(x.ctid) FILTER (WHERE x.in_line)
-    INTO _rows, _positions, _in_lines
+    SELECT array_agg(x.ctid), array_agg(u.n - 1), array_agg(x.ctid) FILTER (WHERE x.in_line),
+        array_agg(@permit_rules(x.permits)) FILTER (WHERE x.permits IS NOT NULL)
+    INTO _rows, _positions, _in_lines, _permitted
     FROM jsonb_array_elements_text(_ids) WITH ORDINALITY u(id, n), LATERAL (
-        SELECT ctid, num_nonnulls(order_position, debounce_position) > 0 AS in_line FROM @tasks
+        SELECT ctid, num_nonnulls(order_position, debounce_position) > 0 AS in_line, permits FROM @tasks
         WHERE id = u.id AND token = _tokens->>(u.n::int - 1) AND place || '' = 'leased'
         FOR NO KEY UPDATE SKIP LOCKED
     ) x;
@@ -132,7 +135,7 @@ BEGIN
         UPDATE @tasks x SET
             status = 'completed', place = 'final', finished_at = _now, error = NULL, suspect = false,
             wake_at = _now + coalesce(x.keep, {KEEP_COMPLETED}), result = @bytes(_results->>u.n),
-            open_edges = 0, failed_edges = 0, order_position = NULL, debounce_position = NULL
+            open_edges = 0, failed_edges = 0, order_position = NULL, debounce_position = NULL, permits = NULL
         FROM unnest(_rows, _positions) u(address, n) WHERE x.ctid = u.address
         RETURNING u.n, x.id, x.queue, x.name, x.limits, greatest(0, _now - x.started_at) AS took
     )
@@ -146,6 +149,8 @@ BEGIN
         ) sums
     ) INTO _done, _completed, _limits, _counts FROM done;
     _set := @add_counts(_counts);
+    _set := CASE WHEN _done IS NOT NULL THEN @notify_readers() END;
+    _limits := _limits || _permitted;
     IF _limits IS NOT NULL THEN
         PERFORM @leave_limits(_limits, _limits);
     END IF;
@@ -179,7 +184,7 @@ BEGIN
         END AS place
         FROM @outcomes(_list) o, LATERAL (
             SELECT ctid AS address, limits AS held, claims - (o.kind = 'unstarted')::int AS claims,
-                CASE WHEN limits IS NULL THEN o.limits END AS attached
+                CASE WHEN limits IS NULL THEN o.limits END AS attached, @permit_rules(permits) AS permitted
             FROM @tasks WHERE id = o.id OFFSET 0
         ) x
     ), ended AS (
@@ -191,7 +196,10 @@ BEGIN
             started_at = CASE WHEN was.claims > 0 OR kind <> 'unstarted' THEN x.started_at END,
             worker = CASE WHEN was.claims > 0 OR kind <> 'unstarted' THEN x.worker END,
             limits = coalesce(held, attached),
-            group_id = CASE WHEN attached IS NULL THEN x.group_id ELSE @group_id(x.fair, attached) END,
+            wanted = was.wanted, permits = NULL, group_id = CASE
+                WHEN attached IS NULL AND was.wanted IS NULL THEN x.group_id
+                ELSE @group_id(x.fair, @all_limits(coalesce(held, attached), was.wanted, NULL))
+            END,
             run_at = CASE
                 WHEN was.status IN ('waiting', 'dead_letter') THEN x.run_at
                 ELSE coalesce(later, least(x.run_at, _now))
@@ -199,7 +207,7 @@ BEGIN
             wake_at = CASE WHEN was.place = 'timer' OR @is_signal(was.awaits) THEN later END
         FROM was WHERE x.ctid = was.address
         RETURNING x.id, x.queue, x.name, x.status, x.place, x.wake_at, x.error, was.stopped_by, kind, held,
-            attached, CASE
+            @all_limits(attached, x.wanted, NULL) AS attached, permitted, CASE
                 WHEN x.place <> 'blocked' THEN x.place = 'leased' AND x.status <> 'running'
                 WHEN NOT @is_signal(x.awaits) THEN x.open_edges <= 0
                 ELSE (SELECT true FROM @steps WHERE task = x.id AND name = x.awaits)
@@ -207,6 +215,7 @@ BEGIN
     )
     SELECT array_agg(id) FILTER (WHERE due) AS due,
         array_agg(held) FILTER (WHERE held->0 IS NOT NULL) AS freed,
+        array_agg(permitted) FILTER (WHERE permitted IS NOT NULL) AS permitted,
         array_agg(attached) FILTER (WHERE attached->0 IS NOT NULL) AS attached,
         array_agg(id) FILTER (WHERE status = 'running') AS dead,
         array_agg(error) FILTER (WHERE status = 'running') AS errors,
@@ -230,7 +239,7 @@ BEGIN
         SELECT id FROM unnest(c.dead, c.stopped_by) u(id, parent)
         WHERE @parent_state(parent) IN ('open', 'ok')
     ));
-    PERFORM @leave_limits(c.freed, NULL);
+    PERFORM @leave_limits(c.freed || c.permitted, c.permitted);
 END $$;
 
 -- Applies the `_renewals`, each of which is [id, token, lease]. With `_linger` they renew cancelled leases

@@ -54,6 +54,9 @@ SELECT convert_to(
 -- name: repair_sequences
 SELECT @repair_sequences()
 
+-- name: join_readers
+SELECT @join_readers()
+
 -- name: begin_atomic
 -- A cursor WITH HOLD is run by COMMIT, so this one makes a handler's own COMMIT fail.
 BEGIN ISOLATION LEVEL READ COMMITTED;

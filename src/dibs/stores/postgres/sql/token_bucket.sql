@@ -38,6 +38,16 @@ CREATE FUNCTION @exceeds_burst(lim @limits, _cost float8) RETURNS bool LANGUAGE 
     SELECT lim.rate > 0 AND _cost > lim.burst
 $$;
 
+-- Returns the limit `lim` after a task of `_cost` has taken a slot and its tokens at `_now`.
+CREATE FUNCTION @spend(lim @limits, _cost float8, _now bigint) RETURNS @limits
+LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    lim.used := lim.used + 1;
+    lim.tokens := @level(lim, _now) - least(_cost, lim.burst);
+    lim.at := greatest(lim.at, _now);
+    RETURN lim;
+END $$;
+
 -- Returns the Rule that is in force at the limit `lim`.
 CREATE FUNCTION @rule(lim @limits) RETURNS jsonb LANGUAGE sql STABLE AS $$
     SELECT jsonb_build_array(lim.key, lim.concurrency, lim.rate, lim.per, lim.burst)

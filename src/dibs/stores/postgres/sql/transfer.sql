@@ -17,7 +17,7 @@ BEGIN
         SELECT json_build_object(
             'record', (SELECT @record(x, true, true) FROM @tasks x WHERE id = i), 'gathered', @gathered(i),
             'entries', e.items, 'more_entries', e.next_start, 'steps', s.items, 'more_steps', s.next_start
-        ) FROM unnest(_ids) i, @history_page(i, 0) e, @steps_page(i, '') s
+        ) FROM unnest(_ids) i, @history_page(i, 0) e, @steps_page(i, '', {PAGE_ROWS}) s
     ));
 END $$;
 
@@ -33,7 +33,9 @@ BEGIN
     -- Cancelled leases are not exported, so of the final tasks only a dead letter can hold up a line.
     t.order_position := CASE WHEN t.place <> 'final' OR t.status = 'dead_letter' THEN t.order_position END;
     t.debounce_position := CASE WHEN t.place <> 'final' THEN t.debounce_position END;
-    t.group_id := @group_id(t.fair, t.limits);
+    t.labels := nullif(t.labels, '[]');
+    t.permits := nullif(t.permits, '[]');
+    t.group_id := @group_id(t.fair, @all_limits(t.limits, t.wanted, NULL));
     t.parents := nullif(@texts(r->'after'), '{}');
     t.progress := @bytes(r->>'progress');
     t.error := @bytes(r->>'error');
@@ -81,14 +83,16 @@ BEGIN
         origin, cost, attempts, claims, open_edges, failed_edges, started_at, finished_at, max_attempts, keep,
         expires, runs_after_failure, suspect, replayed, worker, token, digest, awaits, stopped_by, parents,
         limits, progress, error, spec, result, payload, fair, fair_hash, order_key, order_skips_dead,
-        debounce, group_id, order_position, debounce_position
+        debounce, group_id, order_position, debounce_position, may_have_steps, cancels_spawned, spawned_by,
+        labels, on_failure, wait, wanted, permits
     ) VALUES (
         t.seq, t.priority, t.run_at, t.wake_at, t.id, t.name, t.queue, t.status, t.place, t.uniq,
         t.created_at, t.fence, t.lease, t.origin, t.cost, t.attempts, t.claims, t.open_edges, t.failed_edges,
         t.started_at, t.finished_at, t.max_attempts, t.keep, t.expires, t.runs_after_failure, t.suspect,
         t.replayed, t.worker, t.token, t.digest, t.awaits, t.stopped_by, t.parents, t.limits, t.progress,
         t.error, t.spec, t.result, t.payload, t.fair, t.fair_hash, t.order_key, t.order_skips_dead,
-        t.debounce, t.group_id, t.order_position, t.debounce_position
+        t.debounce, t.group_id, t.order_position, t.debounce_position, _bundle->'steps' <> '[]',
+        t.cancels_spawned, t.spawned_by, t.labels, t.on_failure, t.wait, t.wanted, t.permits
     ) ON CONFLICT DO NOTHING;
     IF NOT FOUND THEN
         RETURN CASE WHEN EXISTS (SELECT FROM @tasks WHERE id = t.id) THEN 'skipped' ELSE 'unique_taken' END;
@@ -98,9 +102,12 @@ BEGIN
     PERFORM @append_entry(
         t.id, (e->0)::bigint, e->>1, @bytes(e->>2), (e->3)::int, e->>4, (e->>5)::bigint, e->>6
     ) FROM jsonb_array_elements(_bundle->'entries') e;
-    INSERT INTO @steps (at, task, name, aliases, value)
-    SELECT (s->2)::bigint, t.id, s->>0, s->3, @bytes(s->>1)
+    INSERT INTO @steps (at, task, name, aliases, value, info, position)
+    SELECT (s->2)::bigint, t.id, s->>0, s->3, @bytes(s->>1), @bytes(s->>4), nullif((s->5)::bigint, 0)
     FROM jsonb_array_elements(_bundle->'steps') s;
+    IF t.labels IS NOT NULL THEN
+        PERFORM @add_labels(ARRAY[t.id]);
+    END IF;
     PERFORM @restore_positions(t);
     IF t.status <> 'completed' AND (t.parents || _gathered <> '{}' OR t.open_edges + t.failed_edges > 0) THEN
         PERFORM @note_open_parents(@rebuild_edges(t, _gathered));

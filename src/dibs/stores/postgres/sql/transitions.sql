@@ -117,7 +117,8 @@ BEGIN
     WITH was AS MATERIALIZED (
         SELECT u.error, u.stopped_by, x.*
         FROM unnest(_ids, _errors, _stopped_by) u(id, error, stopped_by), LATERAL (
-            SELECT ctid AS address, queue, name, group_id, status, place, limits,
+            SELECT ctid AS address, queue, name, group_id, status, place,
+                @all_limits(limits, wanted, permits) AS limits,
                 _status = 'dead_letter' AND order_position IS NOT NULL AND NOT order_skips_dead AS blocks,
                 _status = 'cancelled' AND place = 'leased' AS keeps_lease,
                 @member(@order_line(order_key), order_position, seq, id) AS in_order,
@@ -129,7 +130,9 @@ BEGIN
             status = _status, place = 'final', finished_at = _now, gate = NULL, awaits = NULL, token = NULL,
             wake_at = CASE WHEN NOT blocks THEN _now + coalesce(x.keep, {KEEP_FAILED}) END, error = was.error,
             stopped_by = CASE WHEN _status = 'cancelled' THEN x.stopped_by ELSE was.stopped_by END,
-            order_position = CASE WHEN blocks THEN x.order_position END, debounce_position = NULL
+            order_position = CASE WHEN blocks THEN x.order_position END, debounce_position = NULL,
+            wanted = NULL, permits = NULL,
+            group_id = CASE WHEN x.wanted IS NULL THEN x.group_id ELSE @group_id(x.fair, x.limits) END
         FROM was WHERE x.ctid = was.address
     )
     SELECT (
@@ -144,7 +147,10 @@ BEGIN
             || array_agg(in_debounce) FILTER (WHERE NOT keeps_lease)
     INTO _counts, _groups, _limits, _members FROM was;
     PERFORM @add_counts(_counts), @refresh_heads(_groups), @leave_limits(NULL, _limits),
-        @leave_lines(_members), @mark(_ids);
+        @leave_lines(_members), @mark(_ids), @notify_readers();
+    IF _status = 'dead_letter' THEN
+        PERFORM @enqueue_hooks(_ids);
+    END IF;
 END $$;
 
 -- Cancels the tasks `_ids` with `_error` and an entry of `_kind`. The lease of a running one lives on, and
@@ -157,8 +163,9 @@ BEGIN
     PERFORM @add_entry(id, _kind, _error) FROM unnest(_ids) id;
     INSERT INTO @cancelled_leases
         (lease, wake_at, task, token, uniq, limits, order_position, debounce_position)
-    SELECT lease, wake_at, id, token, uniq, limits, order_position, debounce_position FROM @tasks
-    WHERE id = ANY (_ids) AND place || '' = 'leased';
+    SELECT lease, wake_at, id, token, uniq, @all_limits(limits, NULL, permits), order_position,
+        debounce_position
+    FROM @tasks WHERE id = ANY (_ids) AND place || '' = 'leased';
     IF FOUND THEN
         PERFORM @lock_keys('{cancels}'), @notify();
         UPDATE @meta SET cancels = cancels + 1;

@@ -64,3 +64,16 @@ CREATE TYPE @lane_figures AS (
     total_run_le_0 bigint, total_run_le_1 bigint, total_run_le_2 bigint, total_run_le_3 bigint,
     total_run_le_4 bigint, total_run_le_5 bigint, total_run_le_6 bigint
 );
+
+-- The fields of a Record, which are more than `json_build_object` can take.
+CREATE TYPE @task_record AS (
+    id text, seq bigint, name text, queue text, status text, place text, priority bigint, run_at bigint,
+    created_at bigint, wake_at bigint, started_at bigint, finished_at bigint, attempts int,
+    max_attempts bigint, claims int, worker text, token text, fence bigint, lease bigint, keep bigint,
+    digest text, origin bigint, after text[], runs_after_failure bool, open_edges int, failed_edges int,
+    awaits text, stopped_by text, "unique" text, expires bigint, limits jsonb, cost float8, gate text,
+    suspect bool, replayed bool, progress text, error text, spec text, result text, payload text, fair text,
+    fair_hash bigint, "order" text, order_skips_dead bool, debounce text, order_position bigint,
+    debounce_position bigint, spawned_by text, labels jsonb, on_failure jsonb, cancels_spawned bool,
+    wait jsonb, wanted jsonb, permits jsonb
+);
