@@ -17,6 +17,7 @@ from dibs.core.model import (
     Claim,
     Durations,
     Explanation,
+    Failure,
     Figures,
     Inspection,
     LaneFigures,
@@ -31,12 +32,23 @@ from dibs.core.model import (
     ShareInfo,
     Stats,
     StepInfo,
+    StepPage,
     Task,
     TaskError,
     Totals,
     WorkerInfo,
 )
-from dibs.core.options import Backoff, Debounce, HasId, Limit, NewTask, Options, Order, TaskLike
+from dibs.core.options import (
+    Backoff,
+    Debounce,
+    FailureHandler,
+    HasId,
+    Limit,
+    NewTask,
+    Options,
+    Order,
+    TaskLike,
+)
 from dibs.core.records import Finding, Status
 from dibs.core.validation import Duration
 from dibs.errors import (
@@ -87,6 +99,8 @@ __all__ = [
     "Duration",
     "Durations",
     "Explanation",
+    "Failure",
+    "FailureHandler",
     "Fatal",
     "Figures",
     "Finding",
@@ -117,6 +131,7 @@ __all__ = [
     "Stats",
     "Status",
     "StepInfo",
+    "StepPage",
     "StoreFull",
     "StoreUnavailable",
     "Task",

@@ -101,7 +101,7 @@ def test_an_agent_works_a_task_from_enqueue_to_result_over_stdio(client, url, na
 def test_an_older_client_gets_a_read_only_server(tmp_path):
     async def script(agent):
         tools = await agent.tools()
-        assert set(tools) == {"inspect", "wait", "list", "stats", "shares", "limits"}
+        assert set(tools) == {"inspect", "steps", "wait", "list", "stats", "shares", "limits"}
         assert all(tool.annotations.read_only_hint for tool in tools.values())
         with pytest.raises(mcp.MCPError, match="there is no tool 'enqueue'"):
             await agent("enqueue", name="job")
@@ -281,5 +281,33 @@ def test_an_agent_orders_tasks_and_sets_shares_and_limits(app):
         assert [limit["key"] for limit in (await agent("limits"))["limits"]] == ["llm"]
         await agent("clear_limit", key="llm")
         assert not any(limit.override for limit in app.client.limits())
+
+    converse(make_server(app), script)
+
+
+@pytest.mark.stores("memory")
+def test_an_agent_learns_of_a_signal_and_gets_answers_that_it_can_take(app):
+    @app.task
+    def draft():
+        ctx = dibs.context()
+        ctx.step("spawn", lambda: app.client.enqueue("leaf").id)
+        for number in range(60):
+            ctx.step(f"page {number}", lambda: "x" * 20_000)
+        ctx.receive("approval")
+
+    task_id = draft.enqueue().id
+    dibs.Worker(app).run(until_idle=True)
+
+    async def script(agent):
+        assert "'approval'" in (await agent("wait", id=task_id, timeout=50))["explanation"]["message"]
+        seen = await agent("inspect", id=task_id)
+        assert len(json.dumps(seen)) < 20_000
+        assert (seen["omitted"], seen["steps"][-1]["name"]) == ({"steps": 41}, "page 59")
+        assert (await agent("steps", id=task_id, after="page 58"))["items"][0]["value"] == "x" * 20_000
+        assert (await agent("fork", id=task_id, from_step="page 0"))["status"] == "queued"
+        await agent("cancel", id=task_id, descendants=True)
+        assert [task["status"] for task in (await agent("list", root_id=task_id))["items"]] == [
+            "cancelled"
+        ] * 2
 
     converse(make_server(app), script)

@@ -200,3 +200,16 @@ def test_shares_and_limits_are_set_and_listed(api, client):
     assert api("/limits/clear", key="llm")["rate"] is None
     assert [limit["key"] for limit in api.http.get("/api/v1/limits").json()] == ["llm"]
     assert "template" in api("/limits", 422, key="{tenant}", concurrency=1)["message"]
+
+
+@one_store
+def test_a_run_is_listed_forked_and_cancelled(app):
+    api = Api(visit(create_app(app)))
+    app.task(name="plan")(lambda: dibs.context().step("spawn", lambda: app.client.enqueue("leaf").id))
+    root = api("/tasks", name="plan", on_failure="alert")["id"]
+    dibs.Worker(app).run(until_idle=True)
+    (step,) = api.http.get(f"/api/v1/tasks/{root}/steps").json()["items"]
+    assert api(f"/tasks/{root}/fork", from_step="spawn")["on_failure"] == "alert"
+    api(f"/tasks/{root}/cancel", descendants=True)
+    leaf, _ = api.http.get("/api/v1/tasks", params={"root_id": root}).json()["items"]
+    assert (leaf["id"], leaf["status"]) == (step["value"], "cancelled")

@@ -244,6 +244,7 @@ class App:
                 self, function, chosen, resolved, scope, module=module, **traits
             )
             handler._checked(resolved)
+            handler._refuse_hook_loop()
             self._handlers[chosen] = handler
             return handler
 

@@ -13,8 +13,10 @@ from dibs.app.refs import read_result
 from dibs.app.steps import Steps
 from dibs.app.waits import Waits
 from dibs.client import reading
-from dibs.client.results import handler_context, inherited_fair
+from dibs.client.results import handler_context
+from dibs.client.session import StoreSession
 from dibs.core import validation
+from dibs.core.building import NOTHING_INHERITED, Inherited
 from dibs.core.ids import derive, new_id
 from dibs.core.records import Job, Record, Status
 from dibs.core.task_spec import spec_or_default
@@ -44,6 +46,7 @@ def current() -> Context | None:
 class Context(Steps, Waits, Notes):
     """The running task, with its steps and waits. `dibs.context()` returns it inside a handler."""
 
+    _caller: Context | None = None  # For a direct call: the handler that made it, if one did.
     _members: Sequence[Context] | None = None  # This is set in the context of a whole bulk call.
     # These two caches are kept by hand. Before Python 3.12, `cached_property` has one lock for all instances,
     # so one task's slow read would block the event loop.
@@ -53,6 +56,7 @@ class Context(Steps, Waits, Notes):
     @classmethod
     def _for_direct_call(cls, handler: Definition) -> Context:
         """Return a context that belongs to no stored task, for a handler that is called directly."""
+        caller = handler_context.get()
         job = Job(
             id=new_id(),
             token="",
@@ -67,11 +71,20 @@ class Context(Steps, Waits, Notes):
             suspect=False,
             has_no_limits=False,
             cost=1,
-            fair=inherited_fair(),
+            fair=None if caller is None else caller.fair,
         )
         made = cls(handler, job, lease=0)
-        made._holds_slot = False
+        made._holds_slot, made._caller = False, caller
         return made
+
+    def _passed_on(self, session: StoreSession) -> Inherited:
+        """Return what the tasks that this handler enqueues on that store inherit."""
+        if not self._holds_slot:
+            return self._caller._passed_on(session) if self._caller else NOTHING_INHERITED
+        # A bulk call has many tasks, and an id means nothing in another store.
+        if self._members is not None or not self._handler._app._session.shares_store_with(session):
+            return Inherited(self.fair)
+        return Inherited(self.fair, self.id, self.root_id)
 
     def __repr__(self) -> str:
         return f"<context of {self.name!r} {self.id}, attempt {self.attempt}>"
@@ -90,6 +103,11 @@ class Context(Steps, Waits, Notes):
     def queue(self) -> str:
         """The queue that the task is on."""
         return self._job.queue
+
+    @property
+    def root_id(self) -> str:
+        """The id of the task at the top of this run, which is the task's own if no handler enqueued it."""
+        return spec_or_default(self._job.spec).root or self.id
 
     @property
     def fair(self) -> str | None:

@@ -14,10 +14,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol, cast
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from dibs.app.refs import TaskSource
 from dibs.app.signature import Signature
-from dibs.core.options import ResolvedOptions
+from dibs.core.options import ResolvedOptions, hook_loop
+from dibs.core.records import Hook
 from dibs.errors import InvalidTask
 
 RetryOn = type[BaseException] | tuple[type[BaseException], ...] | Callable[[BaseException], bool]
@@ -35,6 +37,10 @@ class Owner(TaskSource, Protocol):
     """What a handler needs from the `App` that it is registered on."""
 
     _middleware: list[Callable[[Any], Any]]
+
+    @property
+    def handlers(self) -> Mapping[str, Definition]:
+        """The registered handlers by name."""
 
 
 class Definition:
@@ -82,6 +88,34 @@ class Definition:
 
     def __repr__(self) -> str:
         return f"<handler {self.name!r}>"
+
+    def _as_hook(self) -> Hook:
+        """Return this handler as another's `on_failure`, or raise `InvalidTask` if it cannot be one."""
+        signature = self._signature
+        if signature.required - {"failure"} or not ("failure" in signature.shapes or signature.others):
+            raise InvalidTask(f"on_failure: {self.name!r} must take one argument, `failure: dibs.Failure`")
+        if unfilled := list(self._options.key_templates()):
+            raise InvalidTask(
+                f"on_failure: the store enqueues {self.name!r} by itself, and cannot fill its {unfilled[0]} "
+                "key; have the hook enqueue a task with that option"
+            )
+        return Hook(self.name, self._options.queue, self._options.priority)
+
+    def _with_known_hook(self, resolved: ResolvedOptions) -> ResolvedOptions:
+        """Give an `on_failure` that is only a name the queue and priority of the app's handler."""
+        hook = resolved.on_failure
+        if hook and hook == Hook(hook.name) and (handler := self._app.handlers.get(hook.name)):
+            return replace(resolved, on_failure=handler._as_hook())
+        return resolved
+
+    def _refuse_hook_loop(self) -> None:
+        """Call this before the handler is registered, when those that are have no loop among them."""
+        hook = self._options.on_failure
+        while hook:
+            if hook.name == self.name:
+                raise hook_loop(self.name)
+            handler = self._app.handlers.get(hook.name)
+            hook = handler._options.on_failure if handler else None
 
     @functools.cached_property
     def _function(self) -> Callable[..., Any]:

@@ -15,7 +15,7 @@ from dibs.app.definition import Definition
 from dibs.app.refs import TaskRef
 from dibs.client.claims import known_id
 from dibs.client.collector import Collector, open_collector
-from dibs.client.results import handler_context, inherited_fair
+from dibs.client.results import handler_context, inherited
 from dibs.client.sending import send
 from dibs.core import building, codec, options, templates
 from dibs.core.options import NewTask, Options, ResolvedOptions, TaskLike
@@ -122,6 +122,7 @@ class Handler(Definition, Generic[P, R, C]):
         data, _ = signature.encode(signature.decode(app, data), app._session.max_payload)
         task = NewTask(self.name, codec.decode(data))
         task._options = self._checked(options.resolve(changes, self._options))
+        task._options = self._with_known_hook(task._options)
         task._defaults = signature.defaults if task._options.has_templates else None
         if task._options.limit:
             # The defaults that limit keys name also go in the payload. Stored tasks have them there, and a
@@ -133,11 +134,13 @@ class Handler(Definition, Generic[P, R, C]):
 
     def _params(self, kwargs: Mapping[str, Any], args: tuple[Any, ...] = ()) -> InsertParams:
         session, resolved = self._app._session, self._options
+        if resolved.on_failure:
+            resolved = self._with_known_hook(resolved)
         payload, outputs = self._signature.encode(kwargs, session.max_payload, args)
         defaults = self._signature.defaults if resolved.has_templates else None
         meta = session.meta(self.name, resolved.queue) if session.enqueue_hooks else None
         return building.insert_params(
-            self.name, payload, resolved, outputs, meta, defaults, inherited_fair=inherited_fair()
+            self.name, payload, resolved, outputs, meta, defaults, inherited=inherited(session)
         )
 
     def _checked(self, resolved: ResolvedOptions) -> ResolvedOptions:

@@ -82,12 +82,14 @@ class TaskRef(codec.Portable, Generic[R]):
         """
         return self._read(results.wait(self._app._session, self.id, timeout))
 
-    def cancel(self, reason: str | None = None) -> Task:
+    def cancel(self, reason: str | None = None, *, descendants: bool = False) -> Task:
         """Cancel the task at once, and return it. If it is running, its handler is told to stop.
 
-        Raises `InvalidState` if it has ended in another way, and `TaskNotFound` if it is not kept.
+        With `descendants`, it also cancels every unfinished task that this one has spawned, at any depth, and
+        the task itself may have ended. Raises `InvalidState` if it has ended in another way, and
+        `TaskNotFound` if it is not kept.
         """
-        return self._app.client.cancel(self.id, reason)
+        return self._app.client.cancel(self.id, reason, descendants=descendants)
 
     async def aget(self) -> Task:
         """Return the task as it is now. Raises `TaskNotFound` if the task is not kept."""
@@ -102,12 +104,14 @@ class TaskRef(codec.Portable, Generic[R]):
         """
         return self._read(await results.await_end(self._app._session, self.id, timeout))
 
-    async def acancel(self, reason: str | None = None) -> Task:
+    async def acancel(self, reason: str | None = None, *, descendants: bool = False) -> Task:
         """Cancel the task at once, and return it. If it is running, its handler is told to stop.
 
-        Raises `InvalidState` if it has ended in another way, and `TaskNotFound` if it is not kept.
+        With `descendants`, it also cancels every unfinished task that this one has spawned, at any depth, and
+        the task itself may have ended. Raises `InvalidState` if it has ended in another way, and
+        `TaskNotFound` if it is not kept.
         """
-        return await self._app.aclient.cancel(self.id, reason)
+        return await self._app.aclient.cancel(self.id, reason, descendants=descendants)
 
     def _read(self, ended: Record) -> R:
         return cast(R, read_result(self._app, ended, self._shape))

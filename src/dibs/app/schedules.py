@@ -32,7 +32,7 @@ class Schedule(Struct, frozen=True):
 
     def params(self, tick: int) -> InsertParams:
         """Return the task to enqueue for one tick."""
-        resolved = self.handler._options
+        resolved = self.handler._with_known_hook(self.handler._options)
         defaults = self.handler._signature.defaults
         params = building.insert_params(
             self.handler.name, self.payload, resolved, (), {"tick": str(tick)}, defaults

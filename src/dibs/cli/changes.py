@@ -34,12 +34,14 @@ class NotConfirmed(click.ClickException):
 @_key
 @click.option("--all", "everything", is_flag=True, help="Every unfinished task.")
 @click.option("--reason", metavar="TEXT", help="Kept as each task's error.")
+@click.option("--descendants", is_flag=True, help="With ids: all that those tasks have spawned, too.")
 @_yes
 @store_options
 def cancel(
     ids: tuple[str, ...],
     everything: bool,
     reason: str | None,
+    descendants: bool,
     yes: bool,
     url: str | None,
     namespace: str | None,
@@ -48,9 +50,12 @@ def cancel(
 ) -> None:
     """Cancel unfinished tasks, by id or by filter. A running handler is told."""
     _check_choice(ids, everything, wanted.values())
+    if descendants and not ids:
+        raise click.UsageError("--descendants needs the ids of the tasks to start from")
     client = connect(url, namespace)
     if ids:
-        _each(ids, lambda task_id: client.cancel(task_id, reason), "Cancelled", as_json)
+        said = "Cancelled what was unfinished in and below" if descendants else "Cancelled"
+        _each(ids, lambda task_id: client.cancel(task_id, reason, descendants=descendants), said, as_json)
         return
     statuses = _among(wanted["status"], _UNFINISHED, "cancelled")
     agreed = yes or _confirm(client, "Cancel", _count(client, statuses, wanted), statuses)

@@ -38,6 +38,7 @@ _COMPOSITES: dict[str, tuple[Callable[..., object], tuple[str, ...]]] = {
 @click.option("--unique", metavar="TEXT", help="At most one unfinished task holds this string.")
 @click.option("--after", metavar="ID", multiple=True, help="A task that must complete first. Repeatable.")
 @click.option("--on-upstream-failure", type=click.Choice(["skip", "run"]), help="[default: skip]")
+@click.option("--on-failure", metavar="NAME", help="A handler to enqueue if it becomes a dead letter.")
 @click.option("--expires", type=DURATION, help="Cancel it if not started this long after it is due.")
 @click.option("--keep", type=DURATION, help="How long to keep it once it has ended.")
 @click.option("--limit", metavar="KEY", help="A limit shared by all workers, defined by the next four.")

@@ -19,6 +19,7 @@ _PAGE = 500
 @click.command("list", short_help="List tasks, newest first.")
 @filter_options
 @click.option("--key", metavar="KEY", help="Only tasks with this idempotency key.")
+@click.option("--root", "root_id", metavar="ID", help="Only this task, and those that descend from it.")
 @click.option("--limit", type=click.IntRange(1, 100_000), default=100, show_default=True, help="Page size.")
 @click.option("--cursor", metavar="CURSOR", help="Go on from where the last page ended.")
 @click.option("--ids", is_flag=True, help="Print only ids, one a line, of every page.")

@@ -28,6 +28,7 @@ from dibs.core.model import (
     ScheduleInfo,
     ShareInfo,
     Stats,
+    StepPage,
     Task,
     TaskError,
     WorkerInfo,
@@ -224,12 +225,17 @@ class AsyncClient:
         key: str | None = None,
         limit: int = 100,
         cursor: str | None = None,
+        *,
+        root_id: TaskLike | None = None,
     ) -> Page:
         """Return a page of up to `limit` tasks that match every filter given, newest first.
 
-        To get the next page, pass the page's `cursor` with the same filters.
+        `root_id` gives a whole run: that task, and all that descend from it. To get the next page, pass the
+        page's `cursor` with the same filters.
         """
-        return await self._in_thread(self._client.list, status, queue, name, key, limit, cursor)
+        return await self._in_thread(
+            self._client.list, status, queue, name, key, limit, cursor, root_id=root_id
+        )
 
     async def count(
         self,
@@ -237,9 +243,11 @@ class AsyncClient:
         queue: str | None = None,
         name: str | None = None,
         key: str | None = None,
+        *,
+        root_id: TaskLike | None = None,
     ) -> int:
         """Return how many tasks match every filter given."""
-        return await self._in_thread(self._client.count, status, queue, name, key)
+        return await self._in_thread(self._client.count, status, queue, name, key, root_id=root_id)
 
     async def logs(self, task_id: TaskLike) -> builtins.list[LogEntry]:
         """Return the task's history, oldest first: each claim and ending, among the lines written by `log`.
@@ -256,14 +264,22 @@ class AsyncClient:
         await self._in_thread(self._client.log, task_id, message, level, **data)
 
     async def cancel(
-        self, task_id: TaskLike, reason: str | None = None, *, request_id: str | None = None
+        self,
+        task_id: TaskLike,
+        reason: str | None = None,
+        *,
+        descendants: bool = False,
+        request_id: str | None = None,
     ) -> Task:
         """Cancel an unfinished task at once, and return it. If it is running, its handler is told to stop.
 
-        Calls with the same `request_id` take effect once. Raises `InvalidState` if it has ended in another
-        way, and `TaskNotFound` if it is not kept.
+        With `descendants`, it also cancels every unfinished task that this one has spawned, at any depth, and
+        the task itself may have ended. Calls with the same `request_id` take effect once. Raises
+        `InvalidState` if it has ended in another way, and `TaskNotFound` if it is not kept.
         """
-        return await self._in_thread(self._client.cancel, task_id, reason, request_id=request_id)
+        return await self._in_thread(
+            self._client.cancel, task_id, reason, descendants=descendants, request_id=request_id
+        )
 
     async def replay(self, task_id: TaskLike, fresh: bool = False, *, request_id: str | None = None) -> Task:
         """Queue a final task again with its attempts reset, revive the tasks that its failure stopped, and
@@ -274,6 +290,26 @@ class AsyncClient:
         run again yet, and `TaskNotFound` if it is not kept.
         """
         return await self._in_thread(self._client.replay, task_id, fresh, request_id=request_id)
+
+    async def fork(
+        self,
+        task_id: TaskLike,
+        from_step: str | None = None,
+        payload: Mapping[str, Any] | None = None,
+        steps: Mapping[str, Any] | None = None,
+        *,
+        request_id: str | None = None,
+    ) -> Task:
+        """Make a new task that has this one's steps from before `from_step`, by default all, and return it.
+
+        `payload` replaces the whole payload, and `steps` the values of the steps that it names. The fork has
+        new idempotency keys and a run of its own, and the original is untouched. Calls with the same
+        `request_id` make one fork. Raises `InvalidTask` for a name that is not among the steps,
+        `InvalidState` if the task's parents would not let it run, and `TaskNotFound` if it is not kept.
+        """
+        return await self._in_thread(
+            self._client.fork, task_id, from_step, payload, steps, request_id=request_id
+        )
 
     async def cancel_many(
         self,
@@ -342,6 +378,14 @@ class AsyncClient:
         task has ended. Raises `TaskNotFound` if the task is not kept.
         """
         await self._in_thread(self._client.signal, task_id, name, value)
+
+    async def steps(self, task_id: TaskLike, after: str | None = None, limit: int = 100) -> StepPage:
+        """Return a page of up to `limit` of the task's stored steps and waits, in the order that they ended.
+
+        `after` is the `cursor` of a page or of a step, or a step's name. Raises `TaskNotFound` if the task is
+        not kept.
+        """
+        return await self._in_thread(self._client.steps, task_id, after, limit)
 
     async def explain(self, task_id: TaskLike) -> Explanation:
         """Return what the task is doing, or why it is not running.

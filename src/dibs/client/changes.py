@@ -9,13 +9,14 @@ from operator import methodcaller
 
 from msgspec.structs import replace
 
-from dibs.client.claims import finish_cascades, require
+from dibs.client.claims import as_id, finish_cascades, require
 from dibs.client.reading import fetch
 from dibs.client.session import StoreSession
 from dibs.core import codec, validation
 from dibs.core.ids import derive, keyed_id, new_id
 from dibs.core.model import TaskError
-from dibs.core.records import BATCH_SIZE, SIGNAL, Action, Change, Query, Record, Status, Verdict
+from dibs.core.options import TaskLike
+from dibs.core.records import BATCH_SIZE, ROOT, SIGNAL, Action, Change, Query, Record, Status, Verdict
 from dibs.errors import InvalidState, InvalidTask, TaskNotFound, shown
 
 _REFUSALS = {
@@ -28,11 +29,12 @@ _REFUSALS = {
 _REPLAYS = (Action.REPLAY, Action.REPLAY_FRESH)
 
 
-def query(status: object, queue: str | None, name: str | None) -> Query:
+def query(status: object, queue: str | None, name: str | None, root: TaskLike | None = None) -> Query:
     return Query(
         None if status is None else validation.status(status),
         None if queue is None else validation.text("queue", queue),
         None if name is None else validation.text("name", name),
+        label=None if root is None else ROOT + as_id(root),
     )
 
 
@@ -47,7 +49,7 @@ def read_cursor(cursor: str | None) -> int | None:
 def find(session: StoreSession, wanted: Query, key: str | None) -> list[Record]:
     """Return a page of the matching tasks, newest first. Only an empty page shows that there are no more."""
     if key is None:
-        return session.call(lambda store: store.find(wanted))
+        return _find_in_run(session, wanted) if wanted.label else session.call(lambda s: s.find(wanted))
     # An id derives from name and key, so no index is needed: try the key under each name.
     validation.text("key", key, validation.MAX_KEY)
     names = (
@@ -55,15 +57,37 @@ def find(session: StoreSession, wanted: Query, key: str | None) -> list[Record]:
         if wanted.name
         else {lane.name for lane in session.call(lambda store: store.queue_counts()).lanes}
     )
-    found = [
+    found = _matching(fetch(session, [keyed_id(name, key) for name in names], wanted.slim), wanted)
+    return sorted(found, key=lambda record: -record.seq)
+
+
+def _matching(records: Iterable[Record | None], wanted: Query) -> list[Record]:
+    return [
         record
-        for record in fetch(session, [keyed_id(name, key) for name in names], wanted.slim)
+        for record in records
         if record
         and wanted.status in (None, record.status)
         and wanted.queue in (None, record.queue)
+        and wanted.name in (None, record.name)
+        and wanted.label in (None, *(record.labels if record.spawned_by else [ROOT + record.id]))
         and (wanted.before is None or record.seq < wanted.before)
     ]
-    return sorted(found, key=lambda record: -record.seq)
+
+
+def _find_in_run(session: StoreSession, wanted: Query) -> list[Record]:
+    """A store searches by a label alone, so the other filters are applied here."""
+    assert wanted.label
+    filtered = bool(wanted.status or wanted.queue or wanted.name)
+    size = BATCH_SIZE if filtered else wanted.limit
+    by_label = Query(before=wanted.before, limit=size, slim=wanted.slim or filtered, label=wanted.label)
+    found: list[Record] = []
+    while not found and (page := session.call(lambda store: store.find(by_label))):
+        found = _matching(page, wanted)[: wanted.limit]
+        if filtered and not wanted.slim:
+            found = _matching(fetch(session, [record.id for record in found]), wanted)
+        by_label.before = page[-1].seq
+    # The root has no label, and is older than all that it spawned.
+    return found or _matching(fetch(session, [wanted.label.removeprefix(ROOT)], wanted.slim), wanted)
 
 
 def pages(

@@ -10,6 +10,7 @@ from dibs.core import codec, token_bucket
 from dibs.core.model import Explanation, WorkerInfo
 from dibs.core.records import (
     DEFAULT_MAX_ATTEMPTS,
+    FORKING,
     SECOND,
     SIGNAL,
     Detail,
@@ -101,6 +102,12 @@ def _running(detail: Detail) -> Explanation:
 
 def _waiting(detail: Detail) -> Explanation:
     task = detail.record
+    if task.awaits == FORKING:
+        return Explanation(
+            "forking",
+            "It is a fork, and its steps are being copied. If that has stopped, repeat the fork with the "
+            "same request_id, or cancel this task.",
+        )
     if task.awaits and task.awaits.startswith(SIGNAL):
         limit = f"; the wait times out {_when(task.wake_at, detail.now)}" if task.wake_at else ""
         return Explanation("signal", f"It waits for the signal {task.awaits.removeprefix(SIGNAL)!r}{limit}.")

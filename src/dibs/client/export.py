@@ -12,8 +12,10 @@ import msgspec
 from dibs.client import export_format, overrides, reading, registry
 from dibs.client.claims import finish_cascades
 from dibs.client.session import StoreSession
-from dibs.core.records import BATCH_SIZE, Bundle, LimitState, Rule, Share, Verdict
-from dibs.stores.contract import PAGE_BYTES, ROW_OVERHEAD
+from dibs.core.hooks import HOOKS, KEEP_HOOKS
+from dibs.core.records import BATCH_SIZE, Bundle, Hook, LimitState, Rule, Share, Verdict
+from dibs.core.writes import LogId, LogPage, LogQuery
+from dibs.stores.contract import PAGE_BYTES, PAGE_ROWS, ROW_OVERHEAD
 
 _PAGE = 200
 
@@ -25,6 +27,9 @@ def export(session: StoreSession) -> Iterator[export_format.Line]:
     for key_value in session.call(lambda store: store.key_values(registry.SCHEDULE))[1]:
         yield export_format.Schedule(key_value.name, export_format.as_text(key_value.value))
     yield from (export_format.Share(share.key, float(share.weight)) for share in _shares(session))
+    for key_value in session.call(lambda store: store.key_values(HOOKS))[1]:
+        hook = msgspec.json.decode(key_value.value, type=Hook)
+        yield export_format.HandlerHook(key_value.name, export_format.from_hook(hook))
     key, seq, tasks = "", 0, 0
     while limit_states := session.call(lambda store: store.limit_states(key, BATCH_SIZE)):  # noqa: B023 (called at once)
         yield from map(export_format.from_limit_state, limit_states)
@@ -34,7 +39,22 @@ def export(session: StoreSession) -> Iterator[export_format.Line]:
             reading.read_the_rest(session, bundle)
             yield export_format.from_bundle(bundle)
         seq, tasks = bundles[-1].record.seq, tasks + len(bundles)
+    yield from map(export_format.from_log_page, _log_pages(session))
     yield export_format.End(tasks)
+
+
+def _log_pages(session: StoreSession) -> Iterator[LogPage]:
+    last: LogId | None = None
+    while logs := session.call(methodcaller("logs", last, _PAGE)):
+        last = logs[-1]
+        queries = [LogQuery(log, 0, PAGE_ROWS) for log in logs]
+        while queries:
+            _, pages = session.call(methodcaller("read_logs", queries))
+            # A log with no position was deleted after it was listed.
+            yield from (page for page in pages if page.last)
+            unfinished = [page for page in pages if page.items and page.items[-1].position < page.last]
+            rest = [LogQuery(page.log, page.items[-1].position, PAGE_ROWS) for page in unfinished]
+            queries = rest + queries[len(pages) :]
 
 
 def _shares(session: StoreSession) -> Iterator[Share]:
@@ -75,6 +95,13 @@ class Import:
         elif isinstance(line, export_format.Share):
             if line.key not in self._shares_here:
                 overrides.set_share(self._session, line.key, line.weight, None)
+        elif isinstance(line, export_format.Log):
+            if self._bundles:  # A task has to be there before its logs.
+                self._flush()
+            self._session.call(lambda store: store.load_log(export_format.to_log_page(line)))
+        elif isinstance(line, export_format.HandlerHook):
+            hook = msgspec.json.encode(export_format.to_hook(line.hook))
+            self._session.call(lambda store: store.put_key_value(HOOKS, line.name, hook, KEEP_HOOKS, 0))
         elif isinstance(line, export_format.Header):
             self._fence = line.fence
         elif isinstance(line, export_format.Pause):

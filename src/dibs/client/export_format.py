@@ -14,8 +14,22 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
 from dibs.core.ids import new_tokens
-from dibs.core.records import Bundle, Entry, Kind, LimitState, Place, Record, Rule, Status, Step
+from dibs.core.records import (
+    Bundle,
+    Entry,
+    Hook,
+    Kind,
+    LimitState,
+    Permit,
+    Place,
+    Record,
+    Rule,
+    Status,
+    Step,
+    Wait,
+)
 from dibs.core.rotation import MAX_WEIGHT, MIN_WEIGHT, fair_hash
+from dibs.core.writes import LogId, LogItem, LogPage
 from dibs.errors import InvalidTask, shown
 
 VERSION = 2
@@ -27,6 +41,7 @@ _Name = Annotated[str, Meta(pattern="^[^\0\ud800-\udfff]{1,1100}\\Z")]
 _Any = Annotated[str, Meta(pattern="^[^\0\ud800-\udfff]{0,1100}\\Z")]
 _Count = Annotated[int, Meta(ge=0, lt=2**31)]
 _Micros = Annotated[int, Meta(ge=0, lt=2**53)]
+_Priority = Annotated[int, Meta(gt=-(2**31), lt=2**31)]
 _Position = Annotated[int, Meta(gt=-(2**53), lt=2**53)]
 _Amount = Annotated[float, Meta(ge=0, le=1e15)]
 
@@ -94,6 +109,52 @@ class _Step(_Strict):
     value: str
     at: _Micros
     aliases: dict[_Id, _Id] = {}
+    info: str = ""
+    position: _Micros = 0
+
+
+class _Permit(_Strict):
+    step: _Name
+    limits: list[_Rule]
+    cost: _Amount
+
+
+class _Wait(_Strict):
+    signals: tuple[_Name, ...] = ()
+    channels: dict[_Name, _Micros] = {}
+    tasks: tuple[_Id, ...] = ()
+
+
+class _Hook(_Strict):
+    name: _Name
+    queue: _Name
+    priority: _Priority
+
+
+class HandlerHook(_Strict):
+    """The hook for the tasks of this name that have none of their own."""
+
+    name: _Name
+    hook: _Hook
+
+
+class _LogItem(_Strict):
+    at: _Micros
+    data: str
+    expires_at: _Micros | None = None
+
+
+class Log(_Strict):
+    """A page of a channel, or of a task's log. Its items have the positions that follow `after`."""
+
+    name: _Name
+    after: _Micros
+    items: list[_LogItem]
+    task: _Id | None = None
+
+    def __post_init__(self) -> None:
+        if any((item.expires_at is None) == (self.task is None) for item in self.items):
+            raise ValueError("the items of a channel need expires_at, and those of a task's log have none")
 
 
 class Task(_Strict):
@@ -104,7 +165,7 @@ class Task(_Strict):
     payload: str
     run_at: _Micros
     created_at: _Micros
-    priority: Annotated[int, Meta(gt=-(2**31), lt=2**31)] = 0
+    priority: _Priority = 0
     wake_at: _Micros | None = None
     started_at: _Micros | None = None
     finished_at: _Micros | None = None
@@ -132,6 +193,14 @@ class Task(_Strict):
     order_position: _Position | None = None
     debounce: _Name | None = None
     debounce_position: _Position | None = None
+    spawned_by: _Id | None = None
+    ancestors: list[_Id] = []
+    labels: tuple[_Name, ...] = ()
+    cancels_spawned: bool = False
+    on_failure: _Hook | None = None
+    wait: _Wait | None = None
+    wanted: _Permit | None = None
+    permits: list[_Permit] = []
     suspect: bool = False
     replayed: bool = False
     progress: str | None = None
@@ -153,12 +222,12 @@ class Task(_Strict):
         if self.status is Status.RUNNING and None in (self.started_at, self.wake_at, self.worker):
             raise ValueError("a running task needs started_at, wake_at and worker")
         keys = [rule.key for rule in self.limits or ()]
-        for names in (self.after, self.gathered, keys, [step.name for step in self.steps]):
+        for names in (self.after, self.gathered, self.labels, keys, [step.name for step in self.steps]):
             if len(set(names)) < len(names):
-                raise ValueError("a parent, limit or step is given twice")
+                raise ValueError("a parent, label, limit or step is given twice")
 
 
-Line = Header | Pause | Share | Limit | Schedule | Task | End
+Line = Header | Pause | Share | Limit | Schedule | HandlerHook | Task | Log | End
 
 _KINDS: dict[str, type[Line]] = {
     "dibs_export": Header,
@@ -166,7 +235,9 @@ _KINDS: dict[str, type[Line]] = {
     "share": Share,
     "limit": Limit,
     "schedule": Schedule,
+    "hook": HandlerHook,
     "task": Task,
+    "log": Log,
     "end": End,
 }
 _KEYS = {kind: key for key, kind in _KINDS.items()}
@@ -194,12 +265,22 @@ def from_bundle(bundle: Bundle) -> Task:
         fields["order_position"] = fields["debounce_position"] = None
     if record.limits is not None:
         fields["limits"] = [_from_rule(rule) for rule in record.limits]
+    fields["on_failure"] = record.on_failure and from_hook(record.on_failure)
+    fields["wait"] = record.wait and _Wait(**asdict(record.wait))
+    fields["wanted"] = record.wanted and _from_permit(record.wanted)
+    fields["permits"] = list(map(_from_permit, record.permits))
     return Task(
         **fields,
+        ancestors=bundle.ancestors,
         history=[
             _Entry(e.at, e.kind, as_text(e.data), e.attempt, e.worker, e.started_at) for e in bundle.entries
         ],
-        steps=[_Step(s.name, as_text(s.value), s.at, dict(sorted(s.aliases.items()))) for s in bundle.steps],
+        steps=[
+            _Step(
+                s.name, as_text(s.value), s.at, dict(sorted(s.aliases.items())), as_text(s.info), s.position
+            )
+            for s in bundle.steps
+        ],
         gathered=bundle.gathered,
     )
 
@@ -209,6 +290,10 @@ def to_bundle(task: Task) -> Bundle:
     fields.update({name: as_bytes(fields[name]) for name in _OPAQUE})
     if task.limits is not None:
         fields["limits"] = tuple(map(_to_rule, task.limits))
+    fields["on_failure"] = task.on_failure and to_hook(task.on_failure)
+    fields["wait"] = task.wait and Wait(**asdict(task.wait))
+    fields["wanted"] = task.wanted and _to_permit(task.wanted)
+    fields["permits"] = tuple(map(_to_permit, task.permits))
     place = Place.FINAL if task.status.final else _PLACES.get(task.status, Place.TIMER)
     if place is Place.TIMER:
         fields["wake_at"] = task.run_at
@@ -217,9 +302,40 @@ def to_bundle(task: Task) -> Bundle:
     return Bundle(
         Record(**fields, seq=0, place=place, token=token, fair_hash=fair_hash(task.fair)),
         [Entry(e.at, e.kind, as_bytes(e.data), e.attempt, e.worker, e.started_at) for e in task.history],
-        [Step(s.name, as_bytes(s.value), s.at, s.aliases) for s in task.steps],
+        [Step(s.name, as_bytes(s.value), s.at, s.aliases, as_bytes(s.info), s.position) for s in task.steps],
         task.gathered,
+        ancestors=task.ancestors,
     )
+
+
+def from_hook(hook: Hook) -> _Hook:
+    return _Hook(**asdict(hook))
+
+
+def to_hook(hook: _Hook) -> Hook:
+    return Hook(**asdict(hook))
+
+
+def _from_permit(permit: Permit) -> _Permit:
+    return _Permit(permit.step, list(map(_from_rule, permit.limits)), float(permit.cost))
+
+
+def _to_permit(permit: _Permit) -> Permit:
+    return Permit(permit.step, tuple(map(_to_rule, permit.limits)), permit.cost)
+
+
+def from_log_page(page: LogPage) -> Log:
+    items = [_LogItem(item.at, as_text(item.data), item.expires_at) for item in page.items]
+    after = page.items[0].position - 1 if page.items else page.dropped
+    return Log(page.log.name, after, items, page.log.task_id or None)
+
+
+def to_log_page(log: Log) -> LogPage:
+    items = [
+        LogItem(position, item.at, item.expires_at, as_bytes(item.data))
+        for position, item in enumerate(log.items, log.after + 1)
+    ]
+    return LogPage(LogId(log.task or "", log.name), items, dropped=log.after, last=log.after + len(items))
 
 
 def _from_rule(rule: Rule) -> _Rule:
@@ -293,7 +409,10 @@ def _parse(text: str, first: bool) -> Line:
 
 
 def _opaque_texts(line: Line) -> list[str | None]:
+    if isinstance(line, Log):
+        return [item.data for item in line.items]
     if not isinstance(line, Task):
         return [line.cursor] if isinstance(line, Schedule) else []
     own = [getattr(line, name) for name in _OPAQUE]
-    return [*own, *(entry.data for entry in line.history), *(step.value for step in line.steps)]
+    steps = [text for step in line.steps for text in (step.value, step.info)]
+    return [*own, *(entry.data for entry in line.history), *steps]

@@ -1,4 +1,4 @@
-"""A task's history: its handler's lines, its attempts and its steps."""
+"""A task's history: its handler's lines and its attempts."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from typing import Any
 import msgspec
 
 from dibs.core import codec
-from dibs.core.model import Attempt, LogEntry, StepInfo
+from dibs.core.model import Attempt, LogEntry
 from dibs.core.records import Detail, Entry, Kind, Status
-from dibs.core.step_info import is_bookkeeping
 from dibs.core.validation import moment
 from dibs.errors import InvalidTask, shown
 
@@ -132,21 +131,3 @@ def _event(entry: Entry) -> LogEntry:
         message += f": {error if entry.kind in (Kind.FAILED, Kind.CRASHED) else error.message}"
         data["error"] = error.type
     return LogEntry(moment(entry.at), level, message, data, entry.kind.value)
-
-
-def steps(detail: Detail) -> list[StepInfo]:
-    found = []
-    for step in detail.steps:
-        if is_bookkeeping(step.name):
-            continue
-        kind, _, name = step.name.partition(":")
-        value = codec.decode_or_none(step.value)
-        if kind == "signal" and not step.value:
-            kind = "timeout"
-        elif kind == "failed":  # Its stored name is failed:<tries>:<kind>:<name>.
-            name = name.split(":", 2)[-1]
-            value = (
-                {key: value.get(key, "") for key in ("type", "message")} if isinstance(value, dict) else None
-            )
-        found.append(StepInfo(name, kind, moment(step.at), value))
-    return found

@@ -11,7 +11,7 @@ from msgspec.structs import force_setattr
 
 from dibs.client import views
 from dibs.client.collector import MAX_BYTES, open_collector
-from dibs.client.results import inherited_fair
+from dibs.client.results import inherited
 from dibs.client.sending import send
 from dibs.client.session import StoreSession
 from dibs.core import building, validation
@@ -35,7 +35,7 @@ def prepare(
     """Check and encode the tasks. This does not call the store."""
     if not isinstance(tasks, Iterable):
         raise InvalidTask(f"tasks: expected a list of dibs.NewTask objects, got {shown(tasks)}")
-    given, made, limit, fair = list(tasks), [], session.max_payload, inherited_fair()
+    given, made, limit, passed_on = list(tasks), [], session.max_payload, inherited(session)
     for task, task_id in zip(given, new_ids(len(given)), strict=True):
         if not isinstance(task, NewTask):
             raise InvalidTask(f"tasks: expected dibs.NewTask objects, got {shown(task)}")
@@ -47,7 +47,7 @@ def prepare(
         meta = session.meta(task.name, task._options.queue) if session.enqueue_hooks else None
         made.append(
             building.insert_params(
-                task.name, payload, task._options, outputs, meta, task._defaults, task_id, fair
+                task.name, payload, task._options, outputs, meta, task._defaults, task_id, passed_on
             )
         )
     if request_id is not None and made[0].digest is None:

@@ -15,6 +15,7 @@ from dibs.client.collector import open_collector
 from dibs.client.session import StoreSession
 from dibs.client.threads import call_store
 from dibs.core import codec, validation
+from dibs.core.building import NOTHING_INHERITED, Inherited
 from dibs.core.records import Record, Status
 from dibs.core.validation import Duration
 from dibs.errors import InvalidState, InvalidTask, TaskFailed, TaskNotFound
@@ -26,10 +27,10 @@ handler_context: ContextVar[Any] = ContextVar("dibs_context", default=None)
 _GRACE = 1.0
 
 
-def inherited_fair() -> str | None:
-    """Return the fair key of the handler that is running, which the tasks that it enqueues inherit."""
+def inherited(session: StoreSession) -> Inherited:
+    """Return what a task that is enqueued on this store takes from the handler that is running."""
     running = handler_context.get()
-    return None if running is None else running.fair
+    return NOTHING_INHERITED if running is None else running._passed_on(session)
 
 
 def record(session: StoreSession, task_id: str, slim: bool = False) -> Record:

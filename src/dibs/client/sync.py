@@ -11,10 +11,23 @@ from typing import Any, Self, Unpack
 
 from msgspec.structs import replace
 
-from dibs.client import changes, claims, history, overrides, producing, reading, registry, results, views
+from dibs.client import (
+    changes,
+    claims,
+    history,
+    overrides,
+    producing,
+    reading,
+    registry,
+    results,
+    tree,
+    views,
+)
 from dibs.client.claims import as_token, known_id
 from dibs.client.explain import blocked_keys, explain
+from dibs.client.fork import fork
 from dibs.client.session import StoreSession
+from dibs.client.steps import step_info, step_page
 from dibs.client.writer import alone
 from dibs.core import codec, retry, validation
 from dibs.core.model import (
@@ -28,6 +41,7 @@ from dibs.core.model import (
     ScheduleInfo,
     ShareInfo,
     Stats,
+    StepPage,
     Task,
     TaskError,
     WorkerInfo,
@@ -236,13 +250,16 @@ class Client:
         key: str | None = None,
         limit: int = 100,
         cursor: str | None = None,
+        *,
+        root_id: TaskLike | None = None,
     ) -> Page:
         """Return a page of up to `limit` tasks that match every filter given, newest first.
 
-        To get the next page, pass the page's `cursor` with the same filters.
+        `root_id` gives a whole run: that task, and all that descend from it. To get the next page, pass the
+        page's `cursor` with the same filters.
         """
         size = validation.integer("limit", limit, 1, _MAX_PAGE)
-        wanted = replace(changes.query(status, queue, name), before=changes.read_cursor(cursor))
+        wanted = replace(changes.query(status, queue, name, root_id), before=changes.read_cursor(cursor))
         found = changes.find_up_to(self._session, wanted, key, size + 1)
         return Page([views.task(r) for r in found[:size]], str(found[size - 1].seq) if found[size:] else None)
 
@@ -252,11 +269,13 @@ class Client:
         queue: str | None = None,
         name: str | None = None,
         key: str | None = None,
+        *,
+        root_id: TaskLike | None = None,
     ) -> int:
         """Return how many tasks match every filter given."""
-        wanted = changes.query(status, queue, name)
-        if key is not None:
-            return len(changes.find(self._session, replace(wanted, slim=True), key))
+        wanted = changes.query(status, queue, name, root_id)
+        if key is not None or root_id is not None:
+            return sum(map(len, changes.pages(self._session, replace(wanted, slim=True), key)))
         lanes = [
             lane for lane in self.stats().lanes if queue in (None, lane.queue) and name in (None, lane.name)
         ]
@@ -278,17 +297,25 @@ class Client:
         batch = alone(Write(wanted, None, lines=[history.encode_line(message, level, data)]))
         claims.require(self._session.call(lambda store: store.write(batch))[1][0].verdict, wanted)
 
-    def cancel(self, task_id: TaskLike, reason: str | None = None, *, request_id: str | None = None) -> Task:
+    def cancel(
+        self,
+        task_id: TaskLike,
+        reason: str | None = None,
+        *,
+        descendants: bool = False,
+        request_id: str | None = None,
+    ) -> Task:
         """Cancel an unfinished task at once, and return it. If it is running, its handler is told to stop.
 
-        Calls with the same `request_id` take effect once. Raises `InvalidState` if it has ended in another
-        way, and `TaskNotFound` if it is not kept.
+        With `descendants`, it also cancels every unfinished task that this one has spawned, at any depth, and
+        the task itself may have ended. Calls with the same `request_id` take effect once. Raises
+        `InvalidState` if it has ended in another way, and `TaskNotFound` if it is not kept.
         """
         error = changes.cancellation(reason)
-        record = changes.change_one(
-            self._session, Action.CANCEL, known_id(task_id), error, _request(request_id)
-        )
-        return views.task(record)
+        wanted, request = known_id(task_id), _request(request_id)
+        if descendants:
+            return views.task(tree.cancel_with_descendants(self._session, wanted, error, request))
+        return views.task(changes.change_one(self._session, Action.CANCEL, wanted, error, request))
 
     def replay(self, task_id: TaskLike, fresh: bool = False, *, request_id: str | None = None) -> Task:
         """Queue a final task again with its attempts reset, revive the tasks that its failure stopped, and
@@ -302,6 +329,25 @@ class Client:
         return views.task(
             changes.change_one(self._session, action, known_id(task_id), None, _request(request_id))
         )
+
+    def fork(
+        self,
+        task_id: TaskLike,
+        from_step: str | None = None,
+        payload: Mapping[str, Any] | None = None,
+        steps: Mapping[str, Any] | None = None,
+        *,
+        request_id: str | None = None,
+    ) -> Task:
+        """Make a new task that has this one's steps from before `from_step`, by default all, and return it.
+
+        `payload` replaces the whole payload, and `steps` the values of the steps that it names. The fork has
+        new idempotency keys and a run of its own, and the original is untouched. Calls with the same
+        `request_id` make one fork. Raises `InvalidTask` for a name that is not among the steps,
+        `InvalidState` if the task's parents would not let it run, and `TaskNotFound` if it is not kept.
+        """
+        start = None if from_step is None else validation.text("from_step", from_step)
+        return views.task(fork(self._session, known_id(task_id), start, payload, steps, _request(request_id)))
 
     def cancel_many(
         self,
@@ -387,6 +433,15 @@ class Client:
         data = codec.PLAIN.encode(value, f"value of signal {name!r}", self._session.max_result)
         changes.signal(self._session, task, name, data)
 
+    def steps(self, task_id: TaskLike, after: str | None = None, limit: int = 100) -> StepPage:
+        """Return a page of up to `limit` of the task's stored steps and waits, in the order that they ended.
+
+        `after` is the `cursor` of a page or of a step, or a step's name. Raises `TaskNotFound` if the task is
+        not kept.
+        """
+        size = validation.integer("limit", limit, 1, _MAX_PAGE)
+        return step_page(self._session, known_id(task_id), after, size)
+
     def explain(self, task_id: TaskLike) -> Explanation:
         """Return what the task is doing, or why it is not running.
 
@@ -408,7 +463,7 @@ class Client:
             explanation=explain(detail, self.workers),
             attempts=history.attempts(detail),
             logs=history.logs(detail),
-            steps=history.steps(detail),
+            steps=[info for step in detail.steps if (info := step_info(step))],
             parents=[Relative(edge.id, edge.name, edge.status) for edge in detail.parents],
             dependents=[Relative(edge.id, edge.name, edge.status) for edge in detail.dependents],
             limits=[views.limit(limit_state, detail.now) for limit_state in detail.limit_states],

@@ -43,7 +43,7 @@ def maybe_moment(micros: int | None) -> datetime | None:
 
 
 def task(record: Record) -> Task:
-    progress = codec.decode_or_none(record.progress)
+    progress, spec = codec.decode_or_none(record.progress), spec_or_default(record.spec)
     return Task(
         id=record.id,
         name=record.name,
@@ -63,11 +63,14 @@ def task(record: Record) -> Task:
         result=codec.decode_or_none(record.result),
         error=codec.decode_error(record.error),
         progress=Progress(*progress) if isinstance(progress, list) and len(progress) == 2 else None,
-        key=spec_or_default(record.spec).key,
+        key=spec.key,
         unique=record.unique,
         fair=record.fair,
         order=record.order,
         debounce=record.debounce,
+        spawned_by=record.spawned_by,
+        root_id=spec.root or record.id,
+        on_failure=record.on_failure.name if record.on_failure else None,
     )
 
 
@@ -92,12 +95,17 @@ def new_tasks(inserts: Iterable[InsertParams], records: Iterable[Record | None],
             params.max_attempts or DEFAULT_MAX_ATTEMPTS,
             created_at if due == now else moment(due),
             created_at,
+            root_id=params.id,
         )
         if params.after or params.digest or params.unique:
             key = spec_or_default(params.spec).key if params.digest else None
             new = replace(new, after=params.after, key=key, unique=params.unique)
         if params.fair or params.order or params.debounce:
             new = replace(new, fair=params.fair, order=params.order, debounce=params.debounce)
+        if params.spawned_by:
+            new = replace(new, spawned_by=params.spawned_by, root_id=spec_or_default(params.spec).root)
+        if params.on_failure:
+            new = replace(new, on_failure=params.on_failure.name)
         tasks.append(new)
     return tasks
 

@@ -4,18 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from dibs.core import codec, options, rotation, templates, validation
 from dibs.core.ids import digest, keyed_id, new_id, new_origin
 from dibs.core.options import MAX_BATCH, ResolvedOptions
-from dibs.core.records import InsertParams
+from dibs.core.records import ROOT, InsertParams
 from dibs.core.task_spec import Spec
 from dibs.errors import InvalidTask, shown
 
 _encode = msgspec.json.Encoder().encode
+
+
+class Inherited(NamedTuple):
+    """What a task takes from the handler that enqueues it."""
+
+    fair: str | None = None
+    spawned_by: str | None = None
+    root: str | None = None
+
+
+NOTHING_INHERITED = Inherited()
 
 
 def encode_payload(name: str, payload: Any, limit: int) -> tuple[bytes, list[str]]:
@@ -59,7 +70,7 @@ def insert_params(
     meta: dict[str, str] | None = None,
     defaults: Mapping[str, Any] | None = None,
     task_id: str = "",
-    inherited_fair: str | None = None,
+    inherited: Inherited = NOTHING_INHERITED,
 ) -> InsertParams:
     """Build one task. `defaults` are the handler's, for key templates that name an omitted argument."""
     task = InsertParams(
@@ -72,10 +83,15 @@ def insert_params(
         resolved.delay,
         resolved.run_at,
     )
-    if inherited_fair is not None:
-        task.fair, task.fair_hash = inherited_fair, rotation.fair_hash(inherited_fair)
-    if resolved is options.DEFAULT and not outputs and not meta:
+    if resolved is options.DEFAULT and inherited is NOTHING_INHERITED and not outputs and not meta:
         return task
+    if inherited.fair is not None:
+        task.fair, task.fair_hash = inherited.fair, rotation.fair_hash(inherited.fair)
+    if inherited.root is not None:
+        task.spawned_by, task.labels = inherited.spawned_by, (ROOT + inherited.root,)
+    task.on_failure = resolved.on_failure
+    if task.on_failure and task.on_failure.name == name:
+        raise options.hook_loop(name)
     task.max_attempts, task.keep, task.cost = resolved.max_attempts, resolved.keep, resolved.cost
     task.unique, task.expires = resolved.unique, resolved.expires
     task.runs_after_failure = resolved.on_upstream_failure == "run"
@@ -88,10 +104,10 @@ def insert_params(
         _fill_keys(task, resolved, {**(defaults or {}), **codec.decode(payload)})
     if resolved.key is not None:
         task.id, task.digest, task.origin = keyed_id(name, resolved.key), digest(payload), new_origin()
-    if resolved.key or resolved.backoff or resolved.timeout or outputs or meta:
+    if resolved.key or resolved.backoff or resolved.timeout or outputs or meta or inherited.root:
         backoff = msgspec.structs.astuple(resolved.backoff) if resolved.backoff else None
         task.spec = msgspec.json.encode(
-            Spec(resolved.key, backoff, resolved.timeout, bool(outputs), meta or {})
+            Spec(resolved.key, backoff, resolved.timeout, bool(outputs), meta or {}, inherited.root)
         )
     return task
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import msgspec
 
-from dibs.core.records import LOST, Record
+from dibs.core.records import DAY, LOST, Record
 
 HOOKS = "hook"  # the kind of the key-value entries that hold each handler's hook
+KEEP_HOOKS = 3_650 * DAY
 # What `LOST` stands for, as the JSON of a `TaskError`.
 LOST_AS_JSON = (
     b'{"type":"LeaseExpired",'

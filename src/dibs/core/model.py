@@ -25,6 +25,19 @@ class TaskError(Struct, frozen=True):
         return f"{self.type}: {self.message}" if self.message else self.type
 
 
+class Failure(Struct, frozen=True):
+    """A task as it was when it became a dead letter. Its `on_failure` handler gets this as `failure`."""
+
+    task_id: str
+    """The id of the task."""
+    name: str
+    """The name of its handler."""
+    payload: Any
+    """Its keyword arguments as JSON values."""
+    error: TaskError
+    """Why its last attempt ended."""
+
+
 class Progress(NamedTuple):
     """What a handler last reported through `Context.progress`."""
 
@@ -83,6 +96,12 @@ class Task(Struct, frozen=True):
     """Its order key, filled in."""
     debounce: str | None = None
     """Its debounce key, filled in."""
+    spawned_by: str | None = None
+    """The id of the task whose handler enqueued it, if one did."""
+    root_id: str = ""
+    """The id of the task at the top of its run, which is its own id if no handler enqueued it."""
+    on_failure: str | None = None
+    """The name of the handler that it was told to enqueue if it becomes a dead letter."""
 
 
 class Claim(Struct, frozen=True):
@@ -135,9 +154,9 @@ class Explanation(Struct, frozen=True):
     """What a task is doing, or why it is not running."""
 
     reason: str
-    """A word for programs: a final status, or one of "running", "lease_expired", "signal", "parents",
-    "backoff", "sleeping", "delayed", "debounce", "order", "paused", "stopping", "limit", "no_worker",
-    "worker_starting", "ahead" and "ready".
+    """A word for programs: a final status, or one of "running", "lease_expired", "forking", "signal",
+    "parents", "backoff", "sleeping", "delayed", "debounce", "order", "paused", "stopping", "limit",
+    "no_worker", "worker_starting", "ahead" and "ready".
     """
     message: str
     """The same for people, with the remedy if there is one."""
@@ -254,12 +273,40 @@ class StepInfo(Struct, frozen=True):
     """The name that the handler, or the sender of the signal, gave it."""
     kind: str
     """One of "step", "signal", "sleep", "wait" (a `receive` with a timeout began), "timeout" (that timeout
-    passed) and "failed" (a step or wait raised, or was cancelled).
+    passed), "trying" (a step is between its tries) and "failed" (a step or wait raised, or was cancelled).
     """
     at: datetime
     """When it was stored."""
     value: Any
     """The stored JSON value. For "failed", this is a dict of the exception's `type` and `message`."""
+    started_at: datetime | None = None
+    """When the first try of its function began. This is None for a signal or a wait."""
+    duration: float | None = None
+    """The seconds from then until it was stored."""
+    tries: int = 1
+    """How many times its function was tried."""
+    error: TaskError | None = None
+    """The error of its latest try that failed."""
+    cursor: str = ""
+    """What to pass as `after` to `Client.steps` to get the steps that follow it."""
+
+
+class StepPage(Struct, frozen=True):
+    """One page of `Client.steps`. Iterating over it, or indexing it, gives its steps."""
+
+    items: list[StepInfo]
+    """The steps, in the order that they ended."""
+    cursor: str | None
+    """What to pass as `after` to get the next page, or None if this is the last."""
+
+    def __iter__(self) -> Iterator[StepInfo]:
+        return iter(self.items)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> StepInfo:
+        return self.items[index]
 
 
 class Relative(Struct, frozen=True):

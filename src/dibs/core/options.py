@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
 from dibs.core import templates, validation
-from dibs.core.records import SECOND, Rule
+from dibs.core.records import SECOND, Hook, Rule
 from dibs.core.validation import MAX_KEY, Duration
 from dibs.errors import InvalidTask, shown, unknown_parent
 
@@ -162,6 +162,12 @@ TaskLike = str | HasId
 """A task's id, or an object that has it, such as a `Task` or a `TaskRef`."""
 
 
+class FailureHandler(Protocol):
+    """A handler that takes one argument, `failure`, which is a `Failure`."""
+
+    def _as_hook(self) -> Hook: ...
+
+
 class Options(TypedDict, total=False):
     """The keywords that `App.task`, `Handler.using`, `Client.enqueue` and `NewTask` share.
 
@@ -204,6 +210,8 @@ class Options(TypedDict, total=False):
     """A key template, or an `Order`. Tasks with the same key run one at a time, in enqueue order."""
     debounce: Debounce | None
     """While a task with this name and key has yet to start, give it the new arguments and return it."""
+    on_failure: FailureHandler | str | None
+    """A handler, or its name, to enqueue with a `Failure` each time that the task becomes a dead letter."""
     connection: Any
     """Your own connection to the store's SQL database. The task is stored only if you commit."""
 
@@ -230,6 +238,7 @@ class ResolvedOptions(Struct, frozen=True):
     fair: str | None = None
     order: Order | None = None
     debounce: Debounce | None = None
+    on_failure: Hook | None = None
 
     @property
     def has_templates(self) -> bool:
@@ -277,6 +286,11 @@ def not_with_debounce(what: str) -> InvalidTask:
         f"debounce: it cannot be combined with {what}, since a later enqueue replaces the task's arguments; "
         "leave one of them out"
     )
+
+
+def hook_loop(name: str) -> InvalidTask:
+    """Return the error for failure hooks that lead back to their own handler."""
+    return InvalidTask(f"on_failure: it leads back to {name!r}, so one failure could make tasks for ever")
 
 
 def _suggestion(name: str) -> str:
@@ -336,6 +350,15 @@ def _debounce(field: str, value: Any) -> Debounce:
     return value
 
 
+def _hook(field: str, value: Any) -> Hook:
+    if isinstance(value, str):
+        return Hook(validation.text(field, value))
+    if not hasattr(value, "_as_hook"):
+        raise InvalidTask(f"{field}: expected a function marked @app.task, or its name, got {shown(value)}")
+    hook: Hook = value._as_hook()
+    return hook
+
+
 def _policy(field: str, value: Any) -> str:
     if value not in ("skip", "run"):
         raise InvalidTask(f"{field}: must be 'skip' or 'run', got {shown(value)}")
@@ -361,6 +384,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "fair": templates.check,
     "order": _order,
     "debounce": _debounce,
+    "on_failure": _hook,
     "connection": lambda _, value: value,
 }
 

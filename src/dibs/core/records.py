@@ -40,6 +40,8 @@ UPSTREAM = b"upstream:"  # followed by the parent's id
 SPAWNER_CANCELLED = b"spawner:"  # followed by the id of the task that was cancelled with its descendants
 
 SIGNAL = "signal:"  # A signal is stored as a step whose name has this prefix.
+FORKING = SIGNAL + "$fork"  # A fork waits for this signal until its steps have been copied.
+ROOT = "root:"  # The label of a spawned task is this prefix and the id of its root.
 
 
 class Status(StrEnum):

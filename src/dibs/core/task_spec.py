@@ -20,6 +20,7 @@ class Spec(Struct, frozen=True, omit_defaults=True):
     timeout: float | None = None
     outputs: bool = False  # The payload has placeholders for its parents' results.
     meta: dict[str, str] = {}
+    root: str | None = None  # the id of the top of its run, if a handler enqueued it
 
     def backoff_or(self, declared: Backoff | None) -> Backoff:
         if self.backoff:

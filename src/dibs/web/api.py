@@ -25,6 +25,7 @@ from dibs import (
     Pause,
     ShareInfo,
     Stats,
+    StepPage,
     Task,
     TaskError,
 )
@@ -103,6 +104,12 @@ def inspect_task(service: Service, id: str) -> Inspection:
     return service.client.inspect(id)
 
 
+@_operation("GET", "/tasks/{id}/steps")
+def list_steps(service: Service, id: str, given: messages.StepSearch) -> StepPage:
+    """List a task's steps in the order that they ended. For the next page, pass the cursor as after."""
+    return service.client.steps(id, given.after, given.limit)
+
+
 @_operation("POST", "/claims")
 async def claim(request: Request, given: messages.Demand) -> messages.Claims:
     """Take the best tasks that are due, waiting for one if asked to."""
@@ -157,8 +164,14 @@ def release(service: Service, id: str, given: messages.Release) -> Task | None:
 
 @_operation("POST", "/tasks/{id}/cancel")
 def cancel(service: Service, id: str, given: messages.Cancel) -> Task:
-    """Cancel an unfinished task."""
-    return service.client.cancel(id, given.reason, request_id=given.request_id)
+    """Cancel an unfinished task. With descendants, also all that it has spawned, even if it has ended."""
+    return service.client.cancel(id, **asdict(given))
+
+
+@_operation("POST", "/tasks/{id}/fork")
+def fork(service: Service, id: str, given: messages.Fork) -> Task:
+    """Make a new task that has this one's steps from before from_step. Gives the new task."""
+    return service.client.fork(id, **asdict(given))
 
 
 @_operation("POST", "/tasks/{id}/replay")

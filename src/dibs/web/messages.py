@@ -81,6 +81,7 @@ class Enqueue(Write):
     fair: Key | None = None
     order: Key | Order | None = None
     debounce: Debounce | None = None
+    on_failure: Name | None = None
 
 
 class Search(Strict):
@@ -90,6 +91,12 @@ class Search(Strict):
     key: Key | None = None
     limit: Batch = 100
     cursor: Annotated[str, Meta(pattern="^[0-9]{1,15}$")] | None = None
+    root_id: Name | None = None
+
+
+class StepSearch(Strict):
+    after: str | None = None
+    limit: Batch = 100
 
 
 # The names and docstrings of these classes are published in the OpenAPI document, so they must not change.
@@ -133,6 +140,15 @@ class Release(Held):
 
 class Cancel(Write):
     reason: str | None = None
+    descendants: bool = False
+
+
+class Fork(Write):
+    """payload replaces the whole payload, and steps the values of the steps that it names."""
+
+    from_step: Name | None = None
+    payload: dict[str, Any] | None = None
+    steps: dict[str, Any] | None = None
 
 
 class Replay(Write):

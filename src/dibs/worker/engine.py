@@ -21,6 +21,7 @@ from dibs.worker.bulk_claims import BulkClaims
 from dibs.worker.bulk_executor import BulkExecutor
 from dibs.worker.config import Subscription, WorkerConfig
 from dibs.worker.executor import Executor
+from dibs.worker.failure_hooks import FailureHooks
 from dibs.worker.leases import Leases
 from dibs.worker.missing_keys import MissingKeys
 from dibs.worker.pacing import FAST_POLL, POLL, Pacing, Part, Pending
@@ -59,6 +60,7 @@ class Engine:
     def _configure(self, config: WorkerConfig) -> None:
         self._config = config
         self._missing_keys = MissingKeys(config.handlers)
+        self._failure_hooks = FailureHooks(config)
         self._bulk = BulkClaims(config, self._slots, self._PEEK_LIFE) if config.bulk else None
         if isinstance(self._executor, BulkExecutor):
             self._executor.handlers = config.handlers
@@ -161,10 +163,12 @@ class Engine:
         if claim_request:
             self._leases.undelivered = claim_request
         try:
+            self._failure_hooks.declare(self._session.store)
             reply = self._session.store.exchange(request, pacing.timeout(parts))
         except Exception as error:
             if pacing.answered_at is None and isinstance(error, ConfigError):
                 raise
+            self._failure_hooks.declare_again()
             self._failed(parts, batch, claim_request, error, asked_at)
             if self._bulk:
                 self._start(self._bulk.release(), leases_are_fresh=False)

@@ -16,9 +16,11 @@ from dibs import App, InvalidTask, NewTask, Status, TaskError, TaskFailed, TaskN
 from dibs.app.introspection import HandlerDescription
 from dibs.client import admin
 from dibs.contrib.mcp import schemas
+from dibs.contrib.mcp.brief import brief
 from dibs.errors import shown
 
 _POLL = 0.1
+_SIGNAL_POLL = 0.25  # Seconds between looks at whether a task that is waited for needs a signal.
 
 Id = Annotated[str, Meta(description="The task's id.")]
 Token = Annotated[str, Meta(description="The token that claim gave for this task.")]
@@ -83,6 +85,7 @@ class Enqueue(Tool, kw_only=True):
     fair: Annotated[str, Meta(description="Fair keys, such as tenants, take turns to start.")] | None = None
     order: Template | Order | None = None
     debounce: Debounce | None = None
+    on_failure: Annotated[str, Meta(description="A handler to enqueue if it fails for good.")] | None = None
 
     async def run(self, context: ToolContext) -> Any:
         given = {name: getattr(self, name) for name in self.__struct_fields__[2:]}
@@ -201,30 +204,55 @@ async def _settled(context: ToolContext, task_id: str) -> Any:
 
 
 class Inspect(Tool, kw_only=True):
-    """A task with why it is not running, and its attempts, logs, steps, parents, dependents and limits."""
+    """A task with why it is not running, and its attempts, logs, steps, parents, dependents and limits.
+
+    Long values and lists are cut, and `omitted` says how many items were. steps gives whole values.
+    """
 
     read_only = True
     id: Id
+    full: Annotated[bool, Meta(description="Cut nothing. The answer can be megabytes.")] = False
 
     async def run(self, context: ToolContext) -> Any:
-        return await context.app.aclient.inspect(self.id)
+        inspection = await context.app.aclient.inspect(self.id)
+        return inspection if self.full else brief(inspection)
+
+
+class Steps(Tool, kw_only=True):
+    """A task's stored steps with their whole values, in the order that they ended."""
+
+    read_only = True
+    id: Id
+    after: Annotated[str, Meta(description="A page's cursor, or the name of a step.")] | None = None
+    limit: Annotated[int, Meta(ge=1, le=200)] = 5
+
+    async def run(self, context: ToolContext) -> Any:
+        return await context.app.aclient.steps(self.id, self.after, self.limit)
 
 
 class Wait(Tool, kw_only=True):
-    """Wait for a task to end, and return it with its result or error. If time runs out, as it stands."""
+    """Wait for a task to end, and return it with its result or error. If time runs out, as it stands.
+
+    It also returns as soon as the task needs a signal, and `explanation` then names that.
+    """
 
     read_only = True
     id: Id
     timeout: WaitSeconds = 30
 
     async def run(self, context: ToolContext) -> Any:
-        try:
-            await context.app.aclient.result(self.id, self.timeout)
-        except TaskFailed as failure:
-            return failure.task
-        except TimeoutError:
-            pass
-        return await context.app.aclient.get(self.id)
+        client, deadline = context.app.aclient, time.monotonic() + self.timeout
+        while (explanation := await client.explain(self.id)).reason != "signal":
+            left = max(deadline - time.monotonic(), 0)
+            try:
+                await client.result(self.id, min(left, _SIGNAL_POLL))
+            except TaskFailed as failure:
+                return failure.task
+            except TimeoutError:
+                if left > _SIGNAL_POLL:
+                    continue
+            return await client.get(self.id)
+        return {**asdict(await client.get(self.id)), "explanation": explanation}
 
 
 class List(Tool, kw_only=True):
@@ -237,11 +265,10 @@ class List(Tool, kw_only=True):
     key: str | None = None
     limit: Annotated[int, Meta(ge=1, le=200)] = 20
     cursor: str | None = None
+    root_id: Annotated[str, Meta(description="Only this task, and those that descend from it.")] | None = None
 
     async def run(self, context: ToolContext) -> Any:
-        return await context.app.aclient.list(
-            self.status, self.queue, self.name, self.key, self.limit, self.cursor
-        )
+        return await context.app.aclient.list(**asdict(self))
 
 
 class Stats(Tool, kw_only=True):
@@ -275,9 +302,23 @@ class Cancel(Tool, kw_only=True):
     destructive = True
     id: Id
     reason: str | None = None
+    descendants: Annotated[bool, Meta(description="Also all that it spawned, even if it has ended.")] = False
 
     async def run(self, context: ToolContext) -> Any:
-        return await context.app.aclient.cancel(self.id, self.reason)
+        return await context.app.aclient.cancel(self.id, self.reason, descendants=self.descendants)
+
+
+class Fork(Tool, kw_only=True):
+    """Make a new task with this one's steps from before `from_step`. The later steps' effects repeat."""
+
+    destructive = True
+    id: Id
+    from_step: str | None = None
+    payload: Annotated[dict[str, Any], Meta(description="Replaces the whole payload.")] | None = None
+    steps: Annotated[dict[str, Any], Meta(description="New values for kept steps, by name.")] | None = None
+
+    async def run(self, context: ToolContext) -> Any:
+        return await context.app.aclient.fork(self.id, self.from_step, self.payload, self.steps)
 
 
 class Replay(Tool, kw_only=True):
@@ -385,12 +426,14 @@ _ALL = (
     Fail,
     Release,
     Inspect,
+    Steps,
     Wait,
     List,
     Stats,
     Handlers,
     Cancel,
     Replay,
+    Fork,
     Delete,
     Signal,
     Shares,

@@ -7,8 +7,9 @@ import traceback
 import msgspec
 
 from dibs.core.codec.values import UNREADABLE, encode
+from dibs.core.hooks import LOST_AS_JSON
 from dibs.core.model import TaskError
-from dibs.core.records import EXPIRED, LOST, UPSTREAM
+from dibs.core.records import EXPIRED, LOST, SPAWNER_CANCELLED, UPSTREAM
 from dibs.errors import printable
 
 _MAX_TRACEBACK = 16_000
@@ -39,9 +40,7 @@ def decode_error(data: bytes | None) -> TaskError | None:
     if data is None:
         return None
     if data == LOST:
-        return TaskError(
-            "LeaseExpired", "its worker stopped renewing the lease: it crashed, froze or was cut off"
-        )
+        data = LOST_AS_JSON
     if data == EXPIRED:
         return TaskError("Expired", "it expired before any worker started it")
     try:
@@ -49,6 +48,9 @@ def decode_error(data: bytes | None) -> TaskError | None:
             return TaskError(
                 "UpstreamFailed", f"its parent {data[len(UPSTREAM) :].decode()} did not complete"
             )
+        if data[: len(SPAWNER_CANCELLED)] == SPAWNER_CANCELLED:
+            spawner = data[len(SPAWNER_CANCELLED) :].decode()
+            return TaskError("Cancelled", f"its spawner {spawner} was cancelled with its descendants")
         return msgspec.json.decode(data, type=TaskError)
     except (*UNREADABLE, TypeError):
         return TaskError("Unreadable", "the stored error cannot be read")

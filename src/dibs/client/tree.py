@@ -1,0 +1,50 @@
+"""Cancelling a task together with all that descends from it."""
+
+from __future__ import annotations
+
+from collections import deque
+from operator import methodcaller
+
+from dibs.client import changes, reading
+from dibs.client.claims import finish_cascades
+from dibs.client.session import StoreSession
+from dibs.core.ids import derive, new_id
+from dibs.core.records import BATCH_SIZE, Action, Change, Record, Verdict
+from dibs.errors import TaskNotFound
+
+
+def cancel_with_descendants(
+    session: StoreSession, task_id: str, error: bytes, request_id: str | None
+) -> Record:
+    """Cancel the task if it is unfinished, and then each generation below it. Return the task."""
+    (before,) = reading.fetch(session, [task_id])
+    cancelled, seen, pending = 0, {task_id}, deque([task_id])
+    while pending:
+        ids = [pending.popleft() for _ in range(min(len(pending), BATCH_SIZE))]
+        request = new_id() if request_id is None else derive("descendants", request_id, *ids)
+        # This marks each task before its children are read, so the store itself cancels any later child.
+        verdicts = changes.send(session, Change(request, Action.CANCEL, ids, error, descendants=True))
+        cancelled += verdicts.count(Verdict.OK)
+        children = [child for child in _children(session, ids) if child not in seen]
+        seen.update(children)
+        pending += children
+    finish_cascades(session)
+    # With a short `keep`, the task may have been deleted meanwhile.
+    if record := reading.fetch(session, [task_id])[0] or before:
+        return record
+    missing = TaskNotFound(task_id)
+    if cancelled:
+        missing.add_note(f"Its unfinished descendants were still found, and {cancelled:,} were cancelled.")
+    raise missing
+
+
+def _children(session: StoreSession, parents: list[str]) -> list[str]:
+    children: list[str] = []
+    after = ""
+    while True:
+        links = session.call(methodcaller("spawned", parents, after))
+        children += [child for _, child in links]
+        if len(links) < BATCH_SIZE:
+            return children
+        parent, after = links[-1]
+        parents = parents[parents.index(parent) :]
