@@ -8,6 +8,7 @@ import pytest
 
 from dibs.core.records import Verdict
 from dibs.errors import InvalidState
+from tests.stores.driver import step_write
 
 pytestmark = pytest.mark.stores("memory", "sqlite")
 
@@ -23,7 +24,7 @@ class Handler:
     def atomic(self, function, budget=60, name="pay"):
         def work(connection):
             function(connection)
-            return b"", []
+            return step_write("a", self.job.token, name, b"")
 
         return self._store.atomic("a", self.job.token, name, work, budget)[0]
 

@@ -83,8 +83,12 @@ def test_the_doctor_warns_of_what_a_power_cut_would_lose(url):
 def test_commits_are_synced_as_the_url_says(spawn, options, setting):
     reporter = spawn(
         """
-        work = lambda connection: (b"%d" % connection.execute("PRAGMA synchronous").fetchone(), [])
-        print(int(store.atomic("a", q.start("a").token, "s", work, 60)[1].value))
+        from tests.stores.driver import step_write
+        job = q.start("a")
+        def work(connection):
+            setting = connection.execute("PRAGMA synchronous").fetchone()
+            return step_write("a", job.token, "s", b"%d" % setting)
+        print(int(store.atomic("a", job.token, "s", work, 60)[1].value))
         """,
         options,
     )

@@ -7,7 +7,7 @@ import pytest
 
 from dibs.core.records import Exchange, Status
 from dibs.errors import StoreUnavailable
-from tests.stores.driver import LEASE, ids, insert_params
+from tests.stores.driver import LEASE, ids, insert_params, step_write
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.stores("sqlite")
@@ -133,7 +133,7 @@ def test_an_enqueue_on_the_callers_connection_waits_for_the_write_lock(q, connec
             pending.append(pool.submit(q.store.enqueue, [insert_params("b")], connection))
             with pytest.raises(TimeoutError):
                 pending[0].result(0.2)
-            return b"", []
+            return step_write("a", job.token, "s", b"")
 
         q.store.atomic("a", job.token, "s", work, 60)
         pending[0].result()

@@ -14,7 +14,7 @@ from dibs.errors import StoreUnavailable
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
 from dibs.stores.sqlite.files import OpenFiles
-from tests.stores.driver import Driver, ids, insert_params
+from tests.stores.driver import Driver, ids, insert_params, step_write
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.stores("sqlite")
@@ -148,7 +148,7 @@ def test_a_write_during_which_the_file_goes_is_not_acknowledged(live, path):
 
     def work(_):
         remove(path, "", "-wal", "-shm")
-        return b"1", []
+        return step_write(job.id, job.token, "step", b"1")
 
     with pytest.raises(StoreUnavailable, match="during a write"):
         q.store.atomic(job.id, job.token, "step", work, 60)
