@@ -1,7 +1,10 @@
 """What a store shows, set beside what the model says it should."""
 
 from collections import Counter
+from itertools import pairwise
 from operator import attrgetter
+
+from msgspec.structs import replace
 
 from dibs.core.records import Edge, Kind, Place, Status
 from tests.stores.driver import ids
@@ -9,12 +12,13 @@ from tests.stores.machine import waiters
 from tests.stores.machine.values import FAILED, OPEN, Bucket
 
 FROM_INSERT_PARAMS = (
-    "name queue priority keep digest origin after runs_after_failure unique expires cost spec "
-    "fair fair_hash order order_skips_dead debounce"
+    "name queue priority keep digest origin after runs_after_failure unique expires cost "
+    "fair fair_hash order order_skips_dead debounce spawned_by labels on_failure"
 )
 FROM_TASK = (
     "status run_at created_at started_at finished_at attempts max_attempts claims worker token awaits "
-    "stopped_by limits suspect replayed progress error result payload"
+    "stopped_by limits suspect replayed progress error result payload spec "
+    "cancels_spawned wait wanted"
 )
 _of_insert_params, _of_task = attrgetter(*FROM_INSERT_PARAMS.split()), attrgetter(*FROM_TASK.split())
 
@@ -33,6 +37,7 @@ def records(model):
             task.id
         )
         assert task.spared_at is not None or record.wake_at == wake_at(model, task), task.id
+        assert record.permits == task.permits or model.has_cancelled_lease(task), task.id
         assert record.place in _places(model, task), task.id
         assert record.place is not Place.BACKLOG or record.gate in task.keys, task.id
 
@@ -85,12 +90,33 @@ def page(model, query, found):
     matching = [
         record
         for record in model.seen.values()
-        if record.status is query.status
+        if query.status in (None, record.status)
+        and query.label in (None, *record.labels)
         and query.queue in (None, record.queue)
         and query.name in (None, record.name)
         and (query.before is None or record.seq < query.before)
     ]
     assert found == matching[: query.limit], query
+
+
+def unplaced(step):
+    """The step as the model has it, which keeps the order of steps but not their positions."""
+    return step and replace(step, position=0)
+
+
+def logs(model, queries, found):
+    tasks = [model.tasks.get(query.log.task_id) for query in queries]
+    pages = [
+        model.logs.page(query, model.now, task and task.status)
+        for query, task in zip(queries, tasks, strict=True)
+    ]
+    assert found == (model.now, pages)
+
+
+def links(model, parents, found):
+    assert found == [
+        (parent, child) for parent in parents for child in sorted(model.links) if model.links[child] == parent
+    ]
 
 
 def queue_counts(model, found):
@@ -124,7 +150,8 @@ def limit_states(model, found):
 def detail(model, task, found):
     # How often a revival is tried in vain depends on the order in which edges are settled.
     assert [entry.kind for entry in found.entries if entry.kind is not Kind.NOT_REVIVED] == task.history
-    assert found.steps == sorted(task.steps.values(), key=lambda step: (step.at, step.name))
+    assert list(map(unplaced, found.steps)) == list(task.steps.values())
+    assert all(one.position < other.position for one, other in pairwise(found.steps))
     assert {edge.id for edge in found.dependents} == {child.id for child in model.children(task)}
     assert {edge.id for edge in found.parents} == {
         *task.parents,

@@ -1,7 +1,8 @@
 """Whether a claim took what it should: only tasks that may run, the best of them first, and all of them."""
 
-from dibs.core.records import DAY, DEFAULT_MAX_ATTEMPTS, EXPIRED, SECOND, Job, Kind, Place, Renewal
+from dibs.core.records import DAY, DEFAULT_MAX_ATTEMPTS, EXPIRED, SECOND, SIGNAL, Job, Kind, Place, Renewal
 from dibs.core.rotation import Cursor, after_start, fair_hash, next_turn
+from tests.stores.driver import ids
 from tests.stores.machine import waiters
 from tests.stores.machine.values import Subscription
 
@@ -19,7 +20,8 @@ def follow_claim(model, claim_request, reply):
     if claim_request.turn <= turn:
         held = [model.claims[t] for t in tokens if t in model.claims and claim_request.turn == turn]
         held = [claim for claim in held if not claim.cancelled_lease]
-        assert jobs == [_job(claim) for claim in held], "a resend gets what it still holds"
+        assert ids(jobs) == ids(claim.task for claim in held), "a resend gets what it still holds"
+        assert jobs == [_job(claim, job.has_steps) for claim, job in zip(held, jobs, strict=True)]
         for claim in held:
             model.renew(Renewal(claim.task.id, claim.token), linger=False)
         _follow_expiries(model)
@@ -34,7 +36,10 @@ def follow_claim(model, claim_request, reply):
         assert job.fence > model.fence, "fences grow"
         model.start(task, token, claim_request)
         model.fence = model.claims[token].fence = job.fence
-        assert job == _job(model.claims[token])
+        assert job == _job(model.claims[token], job.has_steps)
+        assert job.has_steps or all(name.startswith(SIGNAL) for name in task.steps), (
+            "its steps would run again"
+        )
     if jobs or claim_request.repeat:
         model.turns[claim_request.requester] = claim_request.turn, claim_request.tokens[: len(jobs)]
     if len(jobs) == len(claim_request.tokens) or reply.more:
@@ -121,10 +126,18 @@ def _wanted(model, subscription):
     ]
 
 
-def _job(claim):
+def _job(claim, has_steps):
     task, params = claim.task, claim.task.insert_params
     return Job(
-        *(task.id, claim.token, claim.fence, params.name, params.queue, task.payload, params.spec),
+        *(task.id, claim.token, claim.fence, params.name, params.queue, task.payload, task.spec),
         *(task.attempts, task.max_attempts or DEFAULT_MAX_ATTEMPTS, params.after),
-        *(task.suspect, task.limits is None, params.cost, params.fair, params.order, params.debounce),
+        *(
+            task.suspect,
+            task.limits is None,
+            params.cost,
+            has_steps,
+            params.fair,
+            params.order,
+            params.debounce,
+        ),
     )

@@ -2,13 +2,17 @@
 
 from collections import Counter
 from copy import deepcopy
+from itertools import count
+from operator import attrgetter
 from random import Random
 
+import msgspec
 import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from msgspec.structs import replace
 
+from dibs.core.hooks import HOOKS
 from dibs.core.records import (
     DAY,
     RESEND_WINDOW,
@@ -22,7 +26,9 @@ from dibs.core.records import (
     Share,
     Status,
 )
+from dibs.core.writes import LogQuery, NewStep, WriteBatch
 from dibs.errors import InvalidTask, KeyConflict
+from dibs.stores.contract import StepWrite
 from tests.stores.machine import checks, claims, waiters
 from tests.stores.machine.model import Model
 from tests.stores.machine.requests import (
@@ -31,10 +37,9 @@ from tests.stores.machine.requests import (
     PLAIN_POOLS,
     PLAIN_QUEUE,
     QUEUES,
-    SIGNALS,
-    STEPS,
     Requests,
 )
+from tests.stores.machine.run_requests import HOOK_CHOICES, LABELS, SIGNALS, STEPS
 from tests.stores.machine.values import FAILED
 
 # One weighted rule, because Hypothesis switches whole rules off, and a run without claims shows little.
@@ -49,7 +54,8 @@ WEIGHTS = {
     "resend": 3,
     "watch": 2,
     "save_step": 1,
-    "report": 1,
+    "write": 3,
+    "publish": 2,
     "signal": 1,
     "pause": 1,
     "set_share": 1,
@@ -72,6 +78,8 @@ class StoreMachine(RuleBasedStateMachine):
         self.jobs = []  # every job handed out, whether or not its token still holds
         self.resends = []  # (when first sent, how to send it again)
         self.cancels, self.cancelled_leases, self.detailed = 0, set(), {}
+        self.batches, self.latest_batch = count(1), None
+        self.spawners = set()  # every id that a link has ever pointed to
 
     @initialize(seed=SEEDS)
     def begin(self, seed):
@@ -93,6 +101,11 @@ class StoreMachine(RuleBasedStateMachine):
         checks.lines(model)
         checks.queue_counts(model, store.queue_counts())
         checks.limit_states(model, store.limit_states("", 100))
+        if queries := [LogQuery(log) for log in model.logs.items]:
+            checks.logs(model, queries, store.read_logs(queries))
+        self.spawners |= {*model.links.values()}
+        if spawners := sorted(self.spawners):
+            checks.links(model, spawners, store.spawned(spawners))
         children = Counter(parent for task in model.tasks.values() for parent in task.parents)
         for task in model.tasks.values():
             state = model.seen[task.id], len(task.history), list(task.steps), children[task.id]
@@ -143,6 +156,9 @@ class StoreMachine(RuleBasedStateMachine):
     def supersede(self):
         """End a running task, enqueue another with all of its keys, and then replay the first."""
         ask = self.ask
+        if ask.chance(0.4):
+            self.enqueue([replace(ask.plain_inserts()[0], order=ask.fresh("order"), priority=1)])
+            self._send_exchange(Exchange(claim_request=ask.claim_request(2, PLAIN_POOLS[0])))
         keyed = [c for c in self.model.claims.values() if c.task.lines or c.task.insert_params.unique]
         for claim in ask.some(keyed, 1):
             task = claim.task
@@ -175,6 +191,11 @@ class StoreMachine(RuleBasedStateMachine):
         for status in (Status.QUEUED, Status.RUNNING, ask.pick(*Status)):
             query = Query(status, ask.pick(None, None, *QUEUES), ask.pick(None, None, *NAMES), start, limit)
             checks.page(self.model, query, self.store.find(query))
+        query = Query(label=ask.pick(*LABELS), before=start, limit=limit)
+        checks.page(self.model, query, self.store.find(query))
+        queries = [ask.log_query(), ask.log_query()]
+        checks.logs(self.model, queries, self.store.read_logs(queries))
+        assert {*self.store.logs(None, 1_000)} == self.model.logs.items.keys()
         later = [record for record in reversed(seen) if record.seq > (start or 0)]
         assert [bundle.record for bundle in self.store.dump(start or 0, limit)] == later[:limit]
 
@@ -213,16 +234,43 @@ class StoreMachine(RuleBasedStateMachine):
                 self._exchange(Exchange([ask.outcome(job)]))
 
     def save_step(self):
+        ask = self.ask
         for job in self._some_jobs(1):
-            inserts = self.ask.pick([], self.ask.inserts(2))
-            args = job.id, job.token, self.ask.pick(*STEPS), self.ask.data(), inserts
-            self._send(lambda args=args: self._agree("save_step", args))
+            write = replace(ask.write(job), steps=[NewStep(ask.pick(*STEPS), ask.data())], forget=[])
+            step = StepWrite(write, ask.pick([], ask.inserts(2)), ask.pick([], ask.messages()))
 
-    def report(self):
-        for job in self._some_jobs(1):
-            self._agree("progress", (job.id, job.token, self.ask.data()))
-            line = job.id, job.token, self.ask.fresh("line"), self.ask.data()
-            self._agree("log", line, lambda model, job=job: model.log(job.id, job.token))
+            def send(step=step):
+                if answers := self._both("save_step", (step,), lambda model: model.save_step(step)):
+                    (verdict, stored), expected = answers
+                    assert (verdict, checks.unplaced(stored)) == expected
+
+            self._send(send)
+
+    def write(self):
+        ask, model = self.ask, self.model
+        # Only the first asks for permits, since a store may serve those of one batch in any order.
+        writes = [ask.write(job, with_permits=not n) for n, job in enumerate(self._some_jobs(3))]
+        writes += [ask.operators_write()] * ask.chance(0.3)
+        batch = WriteBatch("writer", next(self.batches), list({one.task_id: one for one in writes}.values()))
+        now, answers = self._call("write", batch)
+        self.latest_batch = batch
+        assert now == model.now
+        for write, answer in zip(batch.writes, answers, strict=True):
+            expected = model.write(write, answer)
+            assert (answer.verdict, answer.permits) == (expected.verdict, expected.permits)
+            existing = sorted(map(checks.unplaced, answer.existing), key=attrgetter("name"))
+            assert existing == sorted(expected.existing, key=attrgetter("name"))
+
+        def resend():
+            again = self._call("write", batch)[1]
+            gist = attrgetter("verdict", "permits")
+            assert batch is not self.latest_batch or list(map(gist, again)) == list(map(gist, answers))
+
+        self.resends.append((now, resend))
+
+    def publish(self):
+        messages = self.ask.messages()
+        self._send(lambda: self._agree("publish", (messages,)))
 
     def signal(self):
         (task_id,) = self.ask.task_ids(
@@ -263,6 +311,10 @@ class StoreMachine(RuleBasedStateMachine):
 
     def put_key_value(self):
         ask = self.ask
+        if ask.chance(0.3):
+            name, hook, ttl = ask.pick(*NAMES), ask.pick(*HOOK_CHOICES), ask.seconds(2, 600)
+            self._call("put_key_value", HOOKS, name, msgspec.json.encode(hook), ttl)
+            self.model.handlers_hooks[name] = hook, self.clock.now + ttl
         args = ask.pick("x", "y"), ask.data(), ask.seconds(2, 600), ask.pick(None, 0, 1, 2), ask.inserts(2)
         self._send(
             lambda: self._agree("put_key_value", ("cursor", *args), lambda model: model.put_key_value(*args))
@@ -303,8 +355,10 @@ class StoreMachine(RuleBasedStateMachine):
         self.cancels, self.cancelled_leases = reply.cancels, self._cancelled_leases()
         if request.recover:
             model.recover()
+        model.store_hooks()
         if request.maintenance:
             model.maintenance()
+            self._follow_deleted_channels()
         model.follow_parents()
         left = claims.follow_claim(model, claim_request, reply) if claim_request else []
         assert claim_request or not reply.jobs
@@ -316,6 +370,12 @@ class StoreMachine(RuleBasedStateMachine):
         model.follow_parents()
         self.jobs += [job for job in reply.jobs if job not in self.jobs]
         return reply
+
+    def _follow_deleted_channels(self):
+        """A store may keep an empty channel for longer than it has to, but never for less."""
+        for log in self.model.logs.long_empty(self.clock.now):
+            if not self.model.waiting_on(log.name) and not self.store.read_logs([LogQuery(log)])[1][0].last:
+                del self.model.logs.items[log]
 
     def _cancelled_leases(self):
         return {token for token, claim in self.model.claims.items() if claim.cancelled_lease}

@@ -12,6 +12,7 @@ from dibs.core.records import (
     RUN_BUCKETS,
     SECOND,
     SIGNAL,
+    SPAWNER_CANCELLED,
     UPSTREAM,
     Action,
     KeyValue,
@@ -20,20 +21,24 @@ from dibs.core.records import (
     Place,
     Rule,
     Status,
-    Step,
     Verdict,
+    Wait,
 )
 from dibs.errors import InvalidTask, KeyConflict
 from tests.stores.machine.lines import Lines
+from tests.stores.machine.runs import Runs
 from tests.stores.machine.values import FAILED, OPEN, Bucket, Claim, Task, debounce_line
 
 LONGEST_REPRIEVE = 3_600 * SECOND
 ABSORBED = "an enqueue replaced the payload of a pending task"
+BORN_CANCELLED = "a task was stored as cancelled, like its spawner"
+GRANTED_BY_A_CLAIM = "a claim granted the permit that its task wanted"
 KEPT_ITS_PLACE = "a dead letter was replayed ahead of others in its line"
 
 
-class Model:
+class Model(Runs):
     def __init__(self, now, reached):
+        super().__init__()
         self.now = now
         self.reached = reached  # what the runs came across, so that a test can tell they went deep
         self.seen = {}  # the store's records after the call that is being followed
@@ -89,10 +94,13 @@ class Model:
         return bool(self.children(task)) or any(claim.task is task for claim in self.claims.values())
 
     def used(self, key):
-        return sum(key in claim.slots for claim in self.claims.values())
+        return sum(claim.slots.count(key) for claim in self.claims.values())
+
+    def free_slots(self, key):
+        return (self.buckets[key].rule.concurrency or float("inf")) - self.used(key)
 
     def users(self, key):
-        return sum(key in task.keys for task in self.unfinished())
+        return sum(task.used_keys.count(key) for task in self.unfinished())
 
     def guard(self, task_id, token):
         if task_id not in self.tasks:
@@ -109,14 +117,17 @@ class Model:
 
     def start(self, task, token, claim_request):
         for key in task.keys:
-            self.buckets[key].spend(task.insert_params.cost, self.now)
+            self.buckets[key].spend(task.cost_at(key), self.now)
         self.claims[token] = Claim(
             task, token, claim_request.lease, self.now + claim_request.lease, task.keys
         )
         self.tallies[task.lane].update(started=1, wait_time=self.now - task.run_at)
         task.status, task.token, task.awaits = Status.RUNNING, token, None
         task.worker, task.started_at = claim_request.worker, self.now
-        task.is_waiter = task.was_too_costly = False
+        task.was_claimed, task.is_waiter, task.was_too_costly = True, False, False
+        if task.wanted:
+            task.permits, task.wanted = (task.wanted,), None
+            self.reached.add(GRANTED_BY_A_CLAIM)
         task.attempts += 1
         task.claims += 1
         task.max_attempts = task.max_attempts or (claim_request.names or {}).get(task.insert_params.name)
@@ -151,7 +162,8 @@ class Model:
             if task.sleeping and not task.debounce_line:
                 task.cause = "its timer", task.age
             task.sleeping = task.run_at > self.now
-            if task.timeout_at is not None and task.timeout_at <= self.now:
+            timed_out = task.timeout_at is not None and task.timeout_at <= self.now
+            if timed_out or (task.wait and self._was_woken_in_vain(task)):
                 self._wake(task)
             if self.overdue(task):
                 self.cancel(task, Kind.EXPIRED, EXPIRED)
@@ -175,7 +187,10 @@ class Model:
             # Two tasks may come back wanting one unique string; either may win it.
             task, parent = min(behind, key=lambda pair: self._seen_final(pair[0]))
             state = task.parents[parent] = self.tasks[parent].state
-            if task.status is Status.WAITING and not (task.awaits or "").startswith(SIGNAL):
+            if task.wait:
+                if parent in task.wait.tasks and state != OPEN:
+                    self._wake(task)
+            elif task.status is Status.WAITING and not (task.awaits or "").startswith(SIGNAL):
                 self._judge(task)
                 task.cause = (parent, task.seq) if len(task.parents) == 1 else None
             elif state != FAILED and (task.status is Status.UPSTREAM_FAILED or task.stopped_by == parent):
@@ -204,6 +219,7 @@ class Model:
         if change.status not in (None, task.status) or (change.older_than is not None and young):
             return Verdict.SKIPPED
         if change.action is Action.CANCEL:
+            task.cancels_spawned |= change.descendants
             return (
                 Verdict.WRONG_STATE if task.status.final else self.cancel(task, Kind.CANCELLED, change.error)
             )
@@ -224,39 +240,6 @@ class Model:
         task.error = error
         self._finish(task, Status.CANCELLED)
         return Verdict.OK
-
-    def signal(self, task_id, name, value):
-        task = self.tasks.get(task_id)
-        if task is None:
-            return Verdict.MISSING
-        if name in task.steps:
-            kept = task.steps[name].value
-            return Verdict.OK if kept == value else Verdict.CONFLICT if kept else Verdict.TIMED_OUT
-        if task.status.final:
-            return Verdict.WRONG_STATE
-        task.steps[name] = Step(name, value, self.now)
-        if task.status is Status.WAITING and task.awaits == name:
-            self._wake(task)
-        return Verdict.OK
-
-    def log(self, task_id, token):
-        if (verdict := self.guard(task_id, token)) is Verdict.OK:
-            self.tasks[task_id].history.append(Kind.LINE)
-        return verdict
-
-    def progress(self, task_id, token, data):
-        if (verdict := self.guard(task_id, token)) is Verdict.OK:
-            self.tasks[task_id].progress = data
-        return verdict
-
-    def save_step(self, task_id, token, name, value, inserts):
-        if (verdict := self.guard(task_id, token)) is not Verdict.OK:
-            return verdict, None
-        steps = self.tasks[task_id].steps
-        if name not in steps:
-            answers = zip(inserts, self.enqueue(inserts), strict=True)
-            steps[name] = Step(name, value, self.now, {d.id: a for d, a in answers if a not in (None, d.id)})
-        return verdict, steps[name]
 
     def watch(self, task_id, token, parents, answer):
         if (verdict := self.guard(task_id, token)) is not Verdict.OK:
@@ -314,16 +297,23 @@ class Model:
             if (last := self.lines.last(line)) and not last.claims and not last.replayed:
                 return self._absorb(last, insert_params, run_at)
         self.stored += 1
-        given = insert_params.max_attempts, insert_params.limits, insert_params.payload
+        given = insert_params.max_attempts, insert_params.limits, insert_params.payload, insert_params.spec
         task = Task(insert_params, self.stored, self.now, run_at, *given, cause=("its enqueue", self.stored))
         self.tasks[task.id] = task
         self.lines.join(task, line)
-        self._define_limits(task)
-        if not insert_params.after:
+        self._define_limits(task.limits)
+        task.parents = self._states(insert_params.after)
+        if spawner := insert_params.spawned_by:
+            self.links[task.id] = spawner
+            self._prune_links()
+        if spawner in self.tasks and self.tasks[spawner].cancels_spawned:
+            self.reached.add(BORN_CANCELLED)
+            self.cancel(task, Kind.CANCELLED, SPAWNER_CANCELLED + spawner.encode())
+        elif task.parents:
+            self._judge(task)
+        else:
             self._queue(task, Status.QUEUED)
             return None
-        task.parents = self._states(insert_params.after)
-        self._judge(task)
         return task.id
 
     def _absorb(self, task, insert_params, wanted_at):
@@ -344,6 +334,7 @@ class Model:
         self.lines.leave(claim, *claim.task.lines)
         if not claim.cancelled_lease:
             self.endings[claim.token] = outcome.kind, self.now
+            claim.task.permits = ()
             self._apply(claim.task, outcome)
         del self.claims[claim.token]
         self._forget_limits(claim.slots)
@@ -363,6 +354,8 @@ class Model:
         task.token, task.awaits = None, outcome.awaits
         if kind in (Kind.FAILED, Kind.CRASHED, Kind.LOST):
             task.error = outcome.data
+        elif kind is Kind.CONTINUED:
+            self._continue(task, outcome)
         else:
             task.attempts -= 1
         task.claims -= kind is Kind.UNSTARTED
@@ -370,7 +363,7 @@ class Model:
             task.started_at = task.worker = None
         if task.limits is None and outcome.limits is not None:
             task.limits = outcome.limits
-            self._define_limits(task)
+            self._define_limits(task.limits)
         later = None if outcome.delay is None else self.now + outcome.delay
         if outcome.hold:
             bucket = self._bucket(outcome.hold)
@@ -382,18 +375,22 @@ class Model:
             tallies["dead_letter"] += 1
             task.stopped_by = outcome.stopped_by
             self._finish(task, Status.DEAD_LETTER)
+            self._owe_hook(task)
             if task.stopped_by and self.tasks[task.stopped_by].state != FAILED:
                 self._restart(task, Kind.REVIVED)
         elif outcome.status is not Status.WAITING:
             tallies["retried"] += outcome.status is Status.RETRY_SCHEDULED
             task.run_at = later or min(task.run_at, self.now)
             self._queue(task, outcome.status)
-        elif not outcome.awaits.startswith(SIGNAL):
-            self._judge(task)
-        elif outcome.awaits in task.steps:
-            self._wake(task)
+            task.wanted = outcome.wanted
+            self._define_limits(task.wanted and task.wanted.limits)
+        elif outcome.wait or outcome.awaits.startswith(SIGNAL):
+            task.status, task.wait, task.timeout_at = Status.WAITING, outcome.wait, later
+            if self._wait_is_over(task, outcome.wait or Wait((outcome.awaits,))):
+                self._wake(task)
         else:
-            task.status, task.timeout_at = Status.WAITING, later
+            task.timeout_at = later
+            self._judge(task)
 
     def _judge(self, task):
         failed = [parent for parent in task.insert_params.after if task.parents[parent] == FAILED]
@@ -423,21 +420,24 @@ class Model:
             return Verdict.PARENT_FAILED
         task.history += [Kind.COMPLETED, kind] if task.status is Status.COMPLETED else [kind]
         task.parents = self._states(task.insert_params.after if fresh else task.parents)
-        task.steps = {} if fresh else task.steps
+        if fresh:
+            task.steps = {}
+            self.logs.delete_all_of(task.id)
         if task.blocks and len(self.lines.members[task.order_line]) > 1:
             self.reached.add(KEPT_ITS_PLACE)
         self.lines.join(task, task.debounce_line)
-        task.attempts, task.claims, task.replayed = 0, 0, True
+        task.attempts, task.claims, task.replayed, task.cancels_spawned = 0, 0, True, False
         task.started_at = task.finished_at = task.spared_at = task.worker = task.token = None
         task.result = task.error = task.progress = task.stopped_by = None
         if kind is Kind.REPLAYED:
             task.run_at = self.now
-        self._define_limits(task, only_forgotten=True)
+        self._define_limits(task.limits, only_forgotten=True)
         self._judge(task)
         return Verdict.OK
 
     def _wake(self, task):
-        task.run_at, task.awaits, task.timeout_at = max(task.run_at, self.now), None, None
+        task.run_at = max(task.run_at, self.now)
+        task.awaits = task.wait = task.timeout_at = None
         self._queue(task, Status.QUEUED)
 
     def _queue(self, task, status):
@@ -447,10 +447,13 @@ class Model:
         task.status, task.finished_at, task.awaits, task.timeout_at = status, self.now, None, None
         task.token = task.token if status is Status.COMPLETED else None
         self.lines.leave(task, *([task.debounce_line] if task.blocks else task.lines))
-        self._forget_limits(task.keys)
+        keys, task.wait, task.wanted, task.permits = task.used_keys, None, None, ()
+        self._forget_limits(keys)
 
     def _delete(self, task):
         del self.tasks[task.id]
+        self.logs.delete_all_of(task.id)
+        self._prune_links()
         self.lines.leave(task, task.order_line)
         self.deleted.add((task.id, task.insert_params.origin))
         return Verdict.OK
@@ -468,14 +471,14 @@ class Model:
     def _bucket(self, key):
         return self.buckets.setdefault(key, Bucket(Rule(key), self.now))
 
-    def _define_limits(self, task, only_forgotten=False):
-        for rule in task.limits or ():
+    def _define_limits(self, rules, only_forgotten=False):
+        for rule in rules or ():
             bucket = self._bucket(rule.key)
             if not only_forgotten or bucket.declared == Rule(rule.key):
                 bucket.define(rule, bucket.override, self.now)
 
     def _forget_limits(self, keys):
-        for key in keys:
+        for key in {*keys}:
             bucket = self.buckets[key]
             idle = bucket.affords_at(bucket.rule.burst, self.now) <= self.now
             if idle and not bucket.override and not self.used(key) and not self.users(key):

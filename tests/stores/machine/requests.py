@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from dibs.core.records import (
     SECOND,
-    SIGNAL,
     Action,
     Change,
     ClaimRequest,
@@ -20,6 +19,7 @@ from dibs.core.records import (
     subscription_id,
 )
 from dibs.core.rotation import fair_hash
+from tests.stores.machine.run_requests import HOOK_CHOICES, LABELS, SIGNALS, STEPS, RunRequests
 
 NAMES, QUEUES = ["mail", "mail", "sync"], ["main", "main", "main", "slow"]
 PLAIN_QUEUE = "plain"  # its tasks have none of the options that keep a store from its short cuts
@@ -30,8 +30,6 @@ PLAIN_POOLS = [
     ({"mail": 1, "sync": None}, [PLAIN_QUEUE]),
     ({"mail": None}, [PLAIN_QUEUE]),
 ]
-SIGNALS = [f"{SIGNAL}go", f"{SIGNAL}stop"]
-STEPS = ["one", "two"]
 # Every rate, cost and pause is a binary fraction, so that the model's floats are exact.
 RULES = {
     "slots": [Rule("slots", 1), Rule("slots", 1), Rule("slots", 2)],
@@ -42,9 +40,10 @@ RULES = {
 OVERRIDES = [(0, 2.0, SECOND, 1.0), (0, 1.0, SECOND, 4.0), (1,), (3,), (3, 1.0, 2 * SECOND, 4.0)]
 FAIR_KEYS = ["acme", "bolt", "cogs"]
 FEATURES = ["delay", "key", "after", "unique", "expires", "limits", "keep", "fair", "order", "debounce"]
+FEATURES += ["spawned", "hook"]
 
 
-class Requests:
+class Requests(RunRequests):
     def __init__(self, model, random):
         self.model = model
         self.random = random
@@ -113,7 +112,7 @@ class Requests:
         shared = self.pick(*RULES[key])
         inserts = []
         for _ in range(self.pick(2, 4, 6)):
-            own = [rule for rule in self._limits() if rule.key != key and self.chance(0.3)]
+            own = [rule for rule in self.limits() if rule.key != key and self.chance(0.3)]
             insert_params = InsertParams(self.fresh("t"), self.pick(*NAMES[1:]), self.pick(*QUEUES), b"")
             insert_params.limits, insert_params.cost = (shared, *own), self.pick(0.5, 0.5, 1.0, 2.0)
             insert_params.priority = self.pick(0, 0, 1)
@@ -142,17 +141,17 @@ class Requests:
             insert_params.run_at = self.pick(None, None, self.model.now + self.seconds(-2, 0, 1))
         if "key" in uses and self.chance(0.5):
             insert_params.id, insert_params.origin = self.pick("k1", "k2", "k3"), next(self._numbers)
-            insert_params.digest = "other" if self.chance(0.1) else "same"
+            insert_params.digest = "other" if self.chance(0.25) else "same"
         if "after" in uses:
             parents = self.task_ids(2, lambda task: not task.status.final)
-            insert_params.after = tuple(self.some(sorted({*parents, *siblings}), 2))
+            insert_params.after = tuple(self.some(dict.fromkeys([*parents, *siblings]), 2))
             insert_params.runs_after_failure = self.chance(0.25)
         if "unique" in uses:
             insert_params.unique = self.pick("u1", "u2", "u3")
         if "expires" in uses:
             insert_params.expires = self.seconds(1, 5, 60)
         if "limits" in uses:
-            insert_params.limits, insert_params.cost = self._limits(), self.pick(1.0, 1.0, 0.5, 2.0)
+            insert_params.limits, insert_params.cost = self.limits(), self.pick(1.0, 1.0, 0.5, 2.0)
         if "keep" in uses:
             insert_params.keep = self.seconds(0, 2, 30)
         if "order" in uses:
@@ -164,6 +163,12 @@ class Requests:
             insert_params.debounce = self.pick("d1", "d1", "d2")
             insert_params.quiet = self.seconds(0, 0, 0.25, 1, 2)
             insert_params.max_wait = insert_params.quiet + self.seconds(0, 1, 30)
+        if "spawned" in uses:
+            (spawner,) = self.task_ids(1, lambda task: task.cancels_spawned or self.chance(0.3))
+            insert_params.spawned_by = None if spawner == insert_params.id else spawner
+            insert_params.labels = tuple(self.some(LABELS, 2))
+        if "hook" in uses:
+            insert_params.on_failure = self.pick(*HOOK_CHOICES)
         return self._with_fair_key(insert_params) if "fair" in uses else insert_params
 
     def _with_fair_key(self, insert_params):
@@ -171,7 +176,10 @@ class Requests:
         insert_params.fair_hash = fair_hash(insert_params.fair)
         return insert_params
 
-    def _limits(self):
+    def limit_keys(self):
+        return list(RULES)
+
+    def limits(self):
         return tuple(
             self.pick(*RULES[key]) for key in self.random.sample(list(RULES), self.pick(0, 1, 1, 1, 2, 2))
         )
@@ -222,23 +230,28 @@ class Requests:
         def end(kind, status, **fields):
             return Outcome(job.id, job.token, kind, status, self.data(), **fields)
 
-        claim = self.model.claims.get(job.token)
-        watched = [p for p in claim.task.parents if p not in job.after] if claim else []
+        watched = self.watched(job)
         failure, delay = self.pick(Kind.FAILED, Kind.FAILED, Kind.CRASHED), self.seconds(None, 0, 1, 5)
         forget = tuple(self.some(STEPS + SIGNALS, 2)) if self.chance(0.2) else ()
-        gather = end(Kind.SUSPENDED, Status.WAITING, awaits="gather")
+        gather = end(Kind.SUSPENDED, Status.WAITING, awaits="gather", delay=self.seconds(None, None, 2))
+        select = end(Kind.SUSPENDED, Status.WAITING, awaits="select", delay=delay, wait=self.wait(job))
         if watched and self.chance(0.7):
-            return self.pick(gather, end(Kind.FAILED, Status.DEAD_LETTER, stopped_by=self.pick(*watched)))
+            return self.pick(
+                gather, select, end(Kind.FAILED, Status.DEAD_LETTER, stopped_by=self.pick(*watched))
+            )
         return self.pick(
-            *[self.completion(job)] * 5,
-            *[end(failure, Status.DEAD_LETTER, forget=forget)] * 2,
+            *[self.completion(job)] * 6,
+            *[end(failure, Status.DEAD_LETTER, forget=forget)] * 3,
             end(failure, Status.RETRY_SCHEDULED, delay=delay, forget=forget),
             end(Kind.RELEASED, Status.QUEUED, delay=delay),
             end(Kind.RELEASED, Status.QUEUED, delay=self.seconds(1, 5), hold=self.pick(*RULES)),
-            end(Kind.UNSTARTED, Status.QUEUED, limits=self.pick(None, self._limits())),
+            end(Kind.UNSTARTED, Status.QUEUED, limits=self.pick(None, self.limits())),
             end(Kind.SUSPENDED, Status.QUEUED, delay=self.seconds(1, 5), awaits="sleep"),
             end(Kind.SUSPENDED, Status.WAITING, delay=delay, awaits=self.pick(*SIGNALS)),
+            *[end(Kind.SUSPENDED, Status.QUEUED, delay=delay, wanted=self.permit(job, STEPS[0]))] * 2,
+            end(Kind.CONTINUED, Status.QUEUED, payload=self.data(), spec=self.data(), forget=forget),
             gather,
+            *[select] * 2,
         )
 
     def change(self):
@@ -253,6 +266,7 @@ class Requests:
         culprits = [task.stopped_by for task in self.model.tasks.values() if task.stopped_by]
         if culprits and action is Action.REPLAY and self.chance(0.5):
             change.ids = [self.pick(*culprits)]
+        change.descendants = action is Action.CANCEL and self.chance(0.4)
         change.error = self.data() if action is Action.CANCEL else None
         if self.chance(0.1):
             change.status = self.pick(*statuses)

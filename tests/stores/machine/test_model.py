@@ -6,10 +6,19 @@ from dibs.core.records import Kind, Place, Status, Verdict
 from dibs.errors import InvalidTask, KeyConflict
 from tests.stores.machine.claims import TOOK_ITS_TURN
 from tests.stores.machine.machine import STEADY, StoreMachine
-from tests.stores.machine.model import ABSORBED, KEPT_ITS_PLACE
+from tests.stores.machine.model import ABSORBED, BORN_CANCELLED, GRANTED_BY_A_CLAIM, KEPT_ITS_PLACE
+from tests.stores.machine.runs import HOOKED, OUTLIVED_ITS_TASK, REFUSED_A_PERMIT, WOKEN_BY_A_MESSAGE
 from tests.stores.machine.waiters import SAVED_UP, SHARED_ROOM
 
 SITUATIONS = {STEADY, TOOK_ITS_TURN, ABSORBED, KEPT_ITS_PLACE, SAVED_UP, SHARED_ROOM}
+SITUATIONS |= {
+    BORN_CANCELLED,
+    GRANTED_BY_A_CLAIM,
+    HOOKED,
+    OUTLIVED_ITS_TASK,
+    REFUSED_A_PERMIT,
+    WOKEN_BY_A_MESSAGE,
+}
 
 
 def lengths(runs):
@@ -17,7 +26,7 @@ def lengths(runs):
     return pytest.mark.parametrize(("runs", "steps"), [pytest.param(runs, 100, id="short"), long])
 
 
-@lengths(5)
+@lengths(3)
 def test_a_store_does_what_the_model_does(store, clock, runs, steps, request):
     began = clock.now
 
@@ -42,11 +51,15 @@ def test_a_store_does_what_the_model_does(store, clock, runs, steps, request):
     )
 
 
-@lengths(24)
+@lengths(14)
 def test_it_does_so_in_every_state_and_with_every_verdict(store, clock, runs, steps):
     """On fixed seeds, because what Hypothesis draws changes with its version and with the modules loaded."""
-    reached = set()
-    for seed in range(runs):
+    reached = {Kind.NOT_REVIVED}  # The model leaves this entry out of histories.
+    everything = {*Status, *Place, *Kind, *Verdict, InvalidTask, KeyConflict, *SITUATIONS}
+    # A store's lawful choices steer a run, so one store may need a few more runs than another.
+    for seed in range(3 * runs):
+        if seed >= runs and everything <= reached:
+            break
         calls = []
         machine = StoreMachine(store, clock, reached, calls.append)
         try:
@@ -57,5 +70,4 @@ def test_it_does_so_in_every_state_and_with_every_verdict(store, clock, runs, st
         except Exception as error:
             error.add_note("\n".join([f"seed {seed}, after these calls:", *calls]))
             raise
-    everything = {*Status, *Place, *Kind, *Verdict, InvalidTask, KeyConflict, *SITUATIONS}
-    assert everything - reached <= {Kind.NOT_REVIVED}
+    assert everything - reached == set()

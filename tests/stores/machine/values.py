@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from dibs.core.records import KEEP_COMPLETED, KEEP_FAILED, InsertParams, Rule, Status
+from dibs.core.records import KEEP_COMPLETED, KEEP_FAILED, InsertParams, Permit, Rule, Status, Wait
 
 OPEN, OK, FAILED = "open", "ok", "failed"
 
@@ -22,6 +22,7 @@ class Task:
     max_attempts: int | None
     limits: tuple[Rule, ...] | None
     payload: bytes
+    spec: bytes
     status: Status = Status.WAITING
     started_at: int | None = None
     finished_at: int | None = None
@@ -33,11 +34,16 @@ class Task:
     stopped_by: str | None = None
     suspect: bool = False
     replayed: bool = False
+    was_claimed: bool = False
+    cancels_spawned: bool = False
+    wait: Wait | None = None
+    wanted: Permit | None = None
+    permits: tuple[Permit, ...] = ()
     progress: bytes | None = None
     result: bytes | None = None
     error: bytes | None = None
     sleeping: bool = False  # its due time had not come when the store last looked
-    timeout_at: int | None = None  # of the wait for a signal
+    timeout_at: int | None = None  # of its wait
     spared_at: int | None = None  # when maintenance last found it old enough to delete, but needed
     cause: tuple | None = None  # what made it due in this call, and its rank among those that this did
     is_waiter: bool = False  # Its one limit is known to have refused it, and not to have freed it.
@@ -66,9 +72,8 @@ class Task:
     def age(self):
         return self.run_at, self.seq
 
-    @property
-    def cost(self):
-        return self.insert_params.cost
+    def cost_at(self, key):
+        return self.insert_params.cost if key in self.own_keys else self.wanted.cost
 
     @property
     def order_line(self):
@@ -89,8 +94,17 @@ class Task:
         return self.status is Status.DEAD_LETTER and bool(params.order) and not params.order_skips_dead
 
     @property
-    def keys(self):
+    def own_keys(self):
         return [rule.key for rule in self.limits or ()]
+
+    @property
+    def keys(self):
+        """Those of the limits from which its next claim takes."""
+        return [*self.own_keys, *(rule.key for rule in self.wanted.limits)] if self.wanted else self.own_keys
+
+    @property
+    def used_keys(self):
+        return [*self.keys, *(rule.key for permit in self.permits for rule in permit.limits)]
 
     @property
     def state(self):
@@ -171,7 +185,10 @@ class Bucket:
         return max(self.held_until, now + (short * self.rule.per / self.rule.rate if short > 0 else 0))
 
     def spend(self, cost, now):
-        self.tokens, self.at = self.level(now) - self.price(cost), now
+        self.take(self.price(cost), now)
+
+    def take(self, amount, now):
+        self.tokens, self.at = min(self.rule.burst, self.level(now) - amount), now
 
     def define(self, declared, override, now):
         level = self.level(now) if self.rule.rate else None

@@ -18,15 +18,17 @@ def fits(model, task):
 
 
 def has_slots(model, task):
-    return all(_free_slots(model, key) >= 1 for key in task.keys)
+    return all(model.free_slots(key) >= 1 for key in task.keys)
 
 
 def affords_at(model, task):
-    return max((model.buckets[key].affords_at(task.cost, model.now) for key in task.keys), default=model.now)
+    return max(
+        (model.buckets[key].affords_at(task.cost_at(key), model.now) for key in task.keys), default=model.now
+    )
 
 
 def too_costly(model, task):
-    return any(model.buckets[key].exceeded_by(task.cost) for key in task.keys)
+    return any(model.buckets[key].exceeded_by(task.cost_at(key)) for key in task.keys)
 
 
 def rivals(model, task):
@@ -41,7 +43,9 @@ def excused(model, task, wanted):
     """Whether a claim with tokens to spare may leave this task, for which there is room."""
 
     def blocks(other):
-        in_backlog = all(model.buckets[key].exceeded_by(other.cost) for key in {*other.keys} & {*task.keys})
+        in_backlog = all(
+            model.buckets[key].exceeded_by(other.cost_at(key)) for key in {*other.keys} & {*task.keys}
+        )
         stuck = other not in wanted or not fits(model, other) or too_costly(model, other)
         return stuck and not in_backlog and model.asked_for(other, PERHAPS_ASKED, surely=False)
 
@@ -114,11 +118,7 @@ def _same_group(task, other):
     return (task.lane, task.fair, {*task.keys}) == (other.lane, other.fair, {*other.keys})
 
 
-def _free_slots(model, key):
-    return (model.buckets[key].rule.concurrency or float("inf")) - model.used(key)
-
-
 def _has_room(model, key, tasks):
     bucket = model.buckets[key]
-    price = sum(bucket.price(task.cost) for task in tasks)
-    return _free_slots(model, key) >= len(tasks) and price <= bucket.level(model.now)
+    price = sum(bucket.price(task.cost_at(key)) for task in tasks)
+    return model.free_slots(key) >= len(tasks) and price <= bucket.level(model.now)
