@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING
 from dibs.app.app import App, TaskDecorator
 from dibs.app.bulk import BulkHandler, BulkTaskDecorator
 from dibs.app.context import Context, context, current
-from dibs.app.control import Fatal, Retry, Snooze
+from dibs.app.control import Continue, Fatal, Retry, Snooze, StepInterrupted
 from dibs.app.definition import RetryOn
 from dibs.app.handler import Handler
 from dibs.app.refs import TaskRef
+from dibs.app.step_options import StepOptions
+from dibs.app.steps import StepRunner
 from dibs.client.aio import AsyncClient
 from dibs.client.batch import Batch
 from dibs.client.sync import Client
@@ -94,6 +96,7 @@ __all__ = [
     "Client",
     "ConfigError",
     "Context",
+    "Continue",
     "Debounce",
     "DibsError",
     "Duration",
@@ -131,7 +134,10 @@ __all__ = [
     "Stats",
     "Status",
     "StepInfo",
+    "StepInterrupted",
+    "StepOptions",
     "StepPage",
+    "StepRunner",
     "StoreFull",
     "StoreUnavailable",
     "Task",

@@ -8,13 +8,14 @@ import sys
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from contextlib import AbstractContextManager
 from types import MappingProxyType
-from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, cast, get_args, overload
+from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, cast, overload
 
-from dibs.app import callables, schedules
+from dibs.app import schedules
 from dibs.app.bulk import BulkHandler, BulkTaskDecorator
 from dibs.app.context import Context
 from dibs.app.definition import BulkOptions, RetryOn
 from dibs.app.handler import Handler
+from dibs.app.retry_on import checked_retry_on
 from dibs.client.aio import AsyncClient
 from dibs.client.batch import Batch
 from dibs.core import codec, options, validation
@@ -152,7 +153,7 @@ class App:
         other error makes a dead letter at once. The other keywords are the `Options` of its tasks. Raises
         `InvalidTask` if the name is taken, or if the function's arguments cannot be stored by name.
         """
-        retry_on = _checked_retry_on(retry_on)
+        retry_on = checked_retry_on(retry_on)
         return self._register(function, name, declared, local=True, isolate=isolate, retry_on=retry_on)
 
     def bulk_task(
@@ -174,7 +175,7 @@ class App:
         bulk = BulkOptions(
             validation.integer("size", size, 1, EXCHANGE_ROWS), validation.duration("wait", wait)
         )
-        traits = {"isolate": isolate, "retry_on": _checked_retry_on(retry_on), "bulk": bulk}
+        traits = {"isolate": isolate, "retry_on": checked_retry_on(retry_on), "bulk": bulk}
         return cast(BulkTaskDecorator, self._register(None, name, declared, local=True, **traits))
 
     @overload
@@ -319,24 +320,3 @@ class App:
 def _may_annotate(value: Any) -> bool:
     from_typing = type(value).__module__ in ("typing", "typing_extensions", "types")
     return from_typing or isinstance(value, type) or inspect.ismodule(value)
-
-
-def _checked_retry_on(rule: Any) -> RetryOn | None:
-    """Return the rule as one exception class, a flat tuple of them, or a predicate."""
-    if rule is None or (isinstance(rule, type) and issubclass(rule, BaseException)):
-        return rule
-    if isinstance(rule, tuple | list | set | frozenset) or get_args(rule):
-        members = tuple(map(_checked_retry_on, get_args(rule) or rule))
-        if all(isinstance(member, type | tuple) for member in members):
-            return tuple(kind for one in members for kind in (one if isinstance(one, tuple) else [one]))  # type: ignore[misc]
-    elif callable(rule) and not isinstance(rule, type):
-        if inspect.iscoroutinefunction(rule):
-            raise InvalidTask("retry_on: the predicate is never awaited; write a plain def")
-        try:
-            callables.signature_of(rule, follow_wrapped=False).bind(None)
-        except TypeError:
-            raise InvalidTask("retry_on: the predicate must take one argument, the exception") from None
-        except ValueError:  # Some built-in functions have no signature to check.
-            pass
-        return cast(RetryOn, rule)
-    raise InvalidTask(f"retry_on: expected exception classes or one predicate, got {shown(rule)}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ from msgspec import Struct
 
 from dibs.app import causes
 from dibs.app.stored_exceptions import StoredException
-from dibs.core.records import SECOND, Status
+from dibs.core.records import SECOND, Permit, Status
 from dibs.core.step_info import StepDetails, encode_info
 
 if TYPE_CHECKING:
@@ -50,6 +51,14 @@ class Call:
     # handling at its next call.
     handled: BaseException | None = None
     differences: Sequence[str] = ()  # How the exception rebuilt from the store differs from the original.
+    # The rest is for a step that has options.
+    own_tries = 1  # How often its function has been called, in this run and earlier ones.
+    latest_error: tuple[str, str] | None = None  # the type and message
+    trying = ""  # the name of the record that counts those tries
+    permit: Permit | None = None  # the one that it holds, with its cost as corrected
+    timeout: float | None = None
+    deadline = math.inf  # when the current try times out
+    noticed_timeout = False  # Its function has read `cancelled` as true, so it may have returned early.
 
     def __init__(
         self, name: str, tries: int = 0, outer: Call | None = None, task: asyncio.Task[object] | None = None
@@ -79,7 +88,12 @@ class Call:
         """Return the `Step.info` of a call that has just ended."""
         if not self.began:
             return b""
-        return encode_info(StepDetails(int((time.monotonic() - self.began) * SECOND), 1, error))
+        duration = int((time.monotonic() - self.began) * SECOND)
+        return encode_info(StepDetails(duration, self.own_tries, error or self.latest_error))
+
+    def is_past_timeout(self) -> bool:
+        """Whether the current try of this step, or of one that it is nested in, has timed out."""
+        return time.monotonic() >= self.deadline or (self.outer is not None and self.outer.is_past_timeout())
 
     @property
     def failure_name(self) -> str:

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from dibs.app.calls import Call, Failure
+from dibs.app.costs import Costs
 from dibs.app.definition import Definition
 from dibs.app.notes import Notes
 from dibs.app.refs import read_result
@@ -43,11 +44,11 @@ def current() -> Context | None:
     return found
 
 
-class Context(Steps, Waits, Notes):
+class Context(Steps, Waits, Notes, Costs):
     """The running task, with its steps and waits. `dibs.context()` returns it inside a handler."""
 
     _caller: Context | None = None  # For a direct call: the handler that made it, if one did.
-    _members: Sequence[Context] | None = None  # This is set in the context of a whole bulk call.
+    _members: Sequence[Context] | None = None
     # These two caches are kept by hand. Before Python 3.12, `cached_property` has one lock for all instances,
     # so one task's slow read would block the event loop.
     _parents: list[Record] | None = None
@@ -125,6 +126,11 @@ class Context(Steps, Waits, Notes):
         return self._job.max_attempts
 
     @property
+    def generation(self) -> int:
+        """How many times this task has started afresh with `Continue`."""
+        return spec_or_default(self._job.spec).generation
+
+    @property
     def fence(self) -> int:
         """A number that grows with every claim in the namespace, so another system can refuse a lower one."""
         return self._job.fence
@@ -144,8 +150,8 @@ class Context(Steps, Waits, Notes):
     def idempotency_key(self) -> str:
         """A key to send to other systems, which is the same on every attempt and replay of this task.
 
-        Inside a step, it is that step's own key. Raises `InvalidState` in a bulk call, whose `members` each
-        have their own.
+        Inside a step, it is that step's own key. After `Continue`, all of the keys are new. Raises
+        `InvalidState` in a bulk call, whose `members` each have their own.
         """
         if self._members is not None:
             raise InvalidState(
@@ -154,15 +160,20 @@ class Context(Steps, Waits, Notes):
             )
         step = self._enclosing_step()
         namespace = self._handler._app._session.namespace
-        return derive("effect", namespace, self.id, *([step.name] if step else []))
+        owner = f"{self.id}:{self.generation}" if self.generation else self.id
+        return derive("effect", namespace, owner, *([step.name] if step else []))
 
     @property
     def cancelled(self) -> bool:
         """Whether the handler should stop: after a cancellation, a timeout, a lost lease or a shutdown's
-        grace.
+        grace. Inside a step, that includes the step's own timeout.
         """
         if self._stop is None and not self._refused:
-            return False
+            step = self._enclosing_step()
+            if not (step and step.is_past_timeout()):
+                return False
+            step.noticed_timeout = True
+            return True
         self._noticed = True
         return True
 

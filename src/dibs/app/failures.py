@@ -42,7 +42,7 @@ class FailureLog:
         self._journal = journal
         self._attempt = attempt
         self._began = time.monotonic()
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._storing: PendingWrite | None = None  # the latest write of a failure
         self._names_in_use: dict[str, Call] = {}
         # The `failure_name` of each try that has failed in this run. A new call takes the next number.
@@ -60,7 +60,7 @@ class FailureLog:
 
     def open(self, name: str, outer: Call | None, task: asyncio.Task[object] | None) -> Call:
         """Begin a call and reserve its name. Raises `Diverged` if the handler has left its earlier branch."""
-        with self._lock:
+        with self.lock:
             tries = 0
             while self._past_tries and f"failed:{tries}:{name}" in self._past_tries:
                 tries += 1
@@ -105,7 +105,7 @@ class FailureLog:
 
     def record(self, call: Call, failure: Failure) -> None:
         """Note a new failure, to be stored if the handler carries on."""
-        with self._lock:
+        with self.lock:
             failure.after, failure.index = self._last_returned, len(self._failed)
             failure.attempt = self._attempt
             call.info = call.details((failure.type, failure.message))
@@ -113,14 +113,14 @@ class FailureLog:
             self._unstored.append(call)
 
     def returned(self, call: Call) -> None:
-        with self._lock:
+        with self.lock:
             self.in_flight.discard(call)
             if call.name.startswith("step:"):
                 self._last_returned = call.name
 
     def raised(self, call: Call, error: BaseException, *, record: bool) -> None:
         """End a call that raised. If that counts as a failure, note it and free the name for another try."""
-        with self._lock:
+        with self.lock:
             self.in_flight.discard(call)
             if not (record or call.failure):
                 return
@@ -135,22 +135,40 @@ class FailureLog:
                 for other in self.in_flight:
                     other.sibling_errors.append(error)
             self._just_failed.setdefault(call.outer, []).append(call)
-            # Another try of this step is like a retry. It runs again the nested steps that made it fail, and
-            # gets the stored failures of those that it had recovered from.
-            self._past_tries.difference_update(nested.failure_name for nested in call.descendants())
+            self._free_nested(call)
             self._past_tries.update(failure_names([call]))
-            for ended in (call, *call.descendants()):
-                if self._names_in_use.get(ended.name) is ended:
-                    del self._names_in_use[ended.name]
+            if self._names_in_use.get(call.name) is call:
+                del self._names_in_use[call.name]
+
+    def restart(self, call: Call, error: BaseException) -> list[str]:
+        """Prepare for another try within one call, and return the names of the failures to delete."""
+        with self.lock:
+            nested = call.descendants()
+            names = failure_names(blamed_for(error, nested) + self._just_failed.pop(call, []))
+            self._unstored = [other for other in self._unstored if other.failure_name not in names]
+            self._awaiting_next_call = [other for other in self._awaiting_next_call if other not in nested]
+            self._free_nested(call)
+            call.nested.clear()
+        for name in names:
+            self._journal.release(name)
+        return names
+
+    def _free_nested(self, call: Call) -> None:
+        # Another try of this step is like a retry. It runs again the nested steps that made it fail, and gets
+        # the stored failures of those that it had recovered from.
+        for nested in call.descendants():
+            self._past_tries.discard(nested.failure_name)
+            if self._names_in_use.get(nested.name) is nested:
+                del self._names_in_use[nested.name]
 
     def being_cancelled(self, outer: Call | None) -> list[Call]:
         """Return the calls directly inside `outer` that have been cancelled but have not ended yet."""
-        with self._lock:
+        with self.lock:
             return [c for c in self.in_flight if c.is_being_cancelled and c.outer is outer and not c.failure]
 
     def note_cancellations(self, outer: Call | None) -> None:
         """Record cancellations early, since a handler can go on before the cancelled call has ended."""
-        with self._lock:
+        with self.lock:
             for call in self.being_cancelled(outer):
                 self.record(call, self._cancellation())
 
@@ -160,7 +178,7 @@ class FailureLog:
 
     def post(self) -> PendingWrite | None:
         """Start to store the failures noted so far. Once the write that this returns is done, all are."""
-        with self._lock:
+        with self.lock:
             for call in self._unstored:
                 write = self._journal.new_write()
                 write.steps.append(NewStep(call.failure_name, msgspec.json.encode(call.failure), call.info))
@@ -170,7 +188,7 @@ class FailureLog:
             return self._storing
 
     def discard_unstored(self) -> None:
-        with self._lock:
+        with self.lock:
             self._unstored = []
 
     def failures_to_forget(self, error: BaseException) -> tuple[str, ...]:
@@ -189,7 +207,7 @@ class FailureLog:
                 raise _took_another_branch(failed) from error
 
     def _add(self, call: Call, failure: Failure) -> None:
-        with self._lock:
+        with self.lock:
             call.failure = failure
             self._failed.append(call)
             self._awaiting_next_call.append(call)

@@ -14,7 +14,7 @@ from dibs.client.collector import Collector, open_collector
 from dibs.client.session import StoreSession
 from dibs.client.write_batches import PendingWrite
 from dibs.client.writer import SharedWriter, TaskWriter
-from dibs.core.records import SIGNAL, Job, Record, Status, Step, Verdict
+from dibs.core.records import SECOND, SIGNAL, Job, Record, Status, Step, Verdict
 from dibs.core.writes import NewStep, Write, Written
 from dibs.errors import ConfigError, InvalidState, InvalidTask, StoreUnavailable, TaskNotFound, Unsupported
 from dibs.stores.contract import StepWrite, Store, Work
@@ -40,6 +40,7 @@ class Journal:
     outage_uses_attempt = False
     count = 0  # about how many steps the task has
     now = 0  # the store's time at the latest read of the steps, or the latest start of a wait
+    _loaded_at = (0, 0.0)  # the store's time and this process's
     has_failures = False  # Some are among its steps.
     _has_read_signals = False
 
@@ -64,8 +65,15 @@ class Journal:
         values = [name for name in self._steps if name.startswith("step:")]
         self._positions = dict(zip(values, range(len(values)), strict=True))
         self.has_failures = len(values) < len(steps) and any(n.startswith("failed:") for n in self._steps)
+        self._loaded_at = self.now, time.monotonic()
         self.count, self._has_read_signals = len(steps), True
         self.repeats.resume(steps)
+
+    def time(self) -> int:
+        """Estimate the store's time, in a run that has loaded its steps. This is never too late."""
+        if self._session.clock:
+            return self._session.clock()
+        return self._loaded_at[0] + int((time.monotonic() - self._loaded_at[1]) * SECOND)
 
     def read_signals(self) -> None:
         """Read the store's time, and the signals that have come."""

@@ -25,6 +25,7 @@ class Repeats:
 
     is_repeating = False
     has_output = False  # There has been new output since the last checkpoint.
+    has_branches = False  # Calls have overlapped, so one branch may get ahead of another's stored steps.
     # The calls at the latest checkpoint, until the run passes one of them. A step goes by its name, and a
     # call that `reached:` names goes by its `failure_name`, which tells its tries apart.
     _ahead: Collection[str] = ()
@@ -54,7 +55,10 @@ class Repeats:
         """Whether `reached:` should name these calls, at which the task is being suspended."""
         if self.is_repeating:  # Without a new one, a changed handler could stay silent for ever.
             return not any(call.failure_name in self._ahead for call in suspended)
-        return self.has_output
+        return self.has_output or self.has_branches
+
+    def is_at_checkpoint(self, wait: Call) -> bool:
+        return wait.failure_name in self._ahead
 
 
 def encode_reached(calls: Collection[Call]) -> bytes:

@@ -4,127 +4,88 @@ from __future__ import annotations
 
 import inspect
 import time
-from collections import defaultdict
-from collections.abc import Awaitable, Callable
-from functools import cached_property, partial
-from typing import Any, NoReturn, TypeVar, overload
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Any, NoReturn, TypeVar, Unpack
 
 import msgspec
+from msgspec.structs import replace
 
+from dibs.app import step_options
 from dibs.app.calls import Call, Failure
-from dibs.app.concurrency import StoredOrder, current_task, finish_in_thread, in_thread
+from dibs.app.concurrency import current_task, finish_in_thread, in_thread
 from dibs.app.control import GiveBack, Unstorable
 from dibs.app.failures import cannot_be_cancelled
+from dibs.app.permits import Permits
 from dibs.app.refs import decode
 from dibs.app.run import Run, current_step
 from dibs.app.step_functions import is_async, step_shape
+from dibs.app.step_methods import StepMethods
+from dibs.app.step_options import ResolvedStepOptions, StepOptions
+from dibs.app.tries import Tries
 from dibs.client.collector import Collector
+from dibs.core import codec
 from dibs.core.codec import Shape
+from dibs.core.options import rules
 from dibs.core.records import Step
 from dibs.core.writes import NewStep, Write
 from dibs.errors import InvalidTask, LeaseLost
 from dibs.stores.contract import StepWrite
 
 T = TypeVar("T")
-# Calls a step's function with its arguments, and stores the value in the given shape.
-Try = Callable[[Call, Shape, Callable[..., Any], Any, Any], T]
 
 
-class Steps(Run):
+class Steps(StepMethods, Run):
     """The methods of `Context` that run steps."""
 
-    @overload
-    def step(self, name: str, fn: Callable[..., Any], /, *args: Any, type: type[T], **kwargs: Any) -> T:
-        """Call `fn(*args, **kwargs)`, store its value and return it. Later runs return the stored value.
+    _permits: Permits | None = None
+    _step_limit_keys: frozenset[str] = frozenset()  # as they were declared
+    _arguments: dict[str, Any] | None = None
 
-        The value is decoded as `type`, or else by `fn`'s return annotation. What `fn` raises is raised here.
-        If that error ends the attempt, it is forgotten, and the retry calls `fn` again. If the handler
-        catches it and goes on to another step or wait, later runs raise it again without calling `fn`.
-        Raises `InvalidTask` if `name` is used twice in a run, and `LeaseLost` if the task was told to stop.
+    def using(self, **options: Unpack[StepOptions]) -> StepRunner:
+        """Return an object whose `step`, `astep`, `atomic` and `aatomic` have these options.
+
+        A step's tries use none of the task's attempts, and share one idempotency key. A long backoff or a
+        full limit holds no slot, as in `sleep`. When the tries are spent, the last error is raised as any
+        step's is. Raises `InvalidTask` for an unknown option or a bad value.
         """
+        return StepRunner(self, options)
 
-    @overload
-    def step(self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any) -> T:
-        """Call `fn(*args, **kwargs)`, store its value and return it. Later runs return the stored value.
+    def _json_arguments(self) -> dict[str, Any]:
+        """The task's arguments as JSON values, which key templates are filled from."""
+        if self._arguments is None:
+            self._arguments = {**self._handler._signature.defaults, **codec.decode(self._job.payload)}
+        return self._arguments
 
-        The value is decoded as `type`, or else by `fn`'s return annotation. What `fn` raises is raised here.
-        If that error ends the attempt, it is forgotten, and the retry calls `fn` again. If the handler
-        catches it and goes on to another step or wait, later runs raise it again without calling `fn`.
-        Raises `InvalidTask` if `name` is used twice in a run, and `LeaseLost` if the task was told to stop.
-        """
+    def _resolve(self, given: Mapping[str, Any]) -> ResolvedStepOptions:
+        resolved = step_options.resolve(given)
+        if not (resolved.limits and self._holds_slot):
+            return resolved
+        filled = rules(resolved.limits, resolved.cost, self._json_arguments())
+        if own := self._handler._options.limit:
+            held = {rule.key for rule in rules(own, 0, self._json_arguments())}
+            if shared := held.intersection(rule.key for rule in filled):
+                raise InvalidTask(
+                    f"limit: this task already holds {min(shared)!r}, so its step could wait for ever; give "
+                    "that limit to the task or to its steps"
+                )
+        self._step_limit_keys |= {limit.key for limit in resolved.limits}
+        return replace(resolved, rules=filled)
 
-    def step(self, name: str, fn: Callable[..., Any], /, *args: Any, type: Any = None, **kwargs: Any) -> Any:
-        """Call `fn(*args, **kwargs)`, store its value and return it. Later runs return the stored value.
-
-        The value is decoded as `type`, or else by `fn`'s return annotation. What `fn` raises is raised here.
-        If that error ends the attempt, it is forgotten, and the retry calls `fn` again. If the handler
-        catches it and goes on to another step or wait, later runs raise it again without calling `fn`.
-        Raises `InvalidTask` if `name` is used twice in a run, and `LeaseLost` if the task was told to stop.
-        """
-        return self._step(name, self._try, fn, args, kwargs, type)
-
-    @overload
-    async def astep(
-        self, name: str, fn: Callable[..., Any], /, *args: Any, type: type[T], **kwargs: Any
-    ) -> T:
-        """Run a `step` from a coroutine and return its value. Raises as `step` does.
-
-        `fn` is a coroutine function, or a synchronous one that is called in a thread. If the handler cancels
-        the step and goes on, later runs wait here until it cancels the step again.
-        """
-
-    @overload
-    async def astep(
-        self, name: str, fn: Callable[..., Awaitable[T]], /, *args: Any, type: Any = None, **kwargs: Any
-    ) -> T:
-        """Run a `step` from a coroutine and return its value. Raises as `step` does.
-
-        `fn` is a coroutine function, or a synchronous one that is called in a thread. If the handler cancels
-        the step and goes on, later runs wait here until it cancels the step again.
-        """
-
-    @overload
-    async def astep(
-        self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any
-    ) -> T:
-        """Run a `step` from a coroutine and return its value. Raises as `step` does.
-
-        `fn` is a coroutine function, or a synchronous one that is called in a thread. If the handler cancels
-        the step and goes on, later runs wait here until it cancels the step again.
-        """
-
-    async def astep(
-        self, name: str, fn: Callable[..., Any], /, *args: Any, type: Any = None, **kwargs: Any
-    ) -> Any:
-        """Run a `step` from a coroutine and return its value. Raises as `step` does.
-
-        `fn` is a coroutine function, or a synchronous one that is called in a thread. If the handler cancels
-        the step and goes on, later runs wait here until it cancels the step again.
-        """
-        return await self._astep(name, self._atry, fn, args, kwargs, type)
-
-    def atomic(self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any) -> T:
-        """Run a `step` that calls `fn(connection, *args, **kwargs)` in a transaction, and return its value.
-
-        The connection is to the queue's own database. What `fn` writes commits together with the step, and
-        only while the claim holds. `fn` must not commit or roll back. Raises as `step` does, `Unsupported` on
-        Redis or in a direct call, and on SQLite `TimeoutError` after a third of the lease.
-        """
-        value: T = self._step(name, self._commit, fn, args, kwargs, type)
-        return value
-
-    async def aatomic(
-        self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any
-    ) -> T:
-        """Run an `atomic` step from a coroutine and return its value. Raises as `atomic` does.
-
-        `fn` must still be synchronous, and is called in a thread.
-        """
-        value: T = await self._astep(name, self._acommit, fn, args, kwargs, type)
-        return value
+    def _tries(self, call: Call, options: ResolvedStepOptions) -> Tries:
+        with self._failure_log.lock:
+            self._permits = self._permits or Permits(self)
+        return Tries(self, self._permits, call, options)
 
     def _step(
-        self, name: str, run: Try[Step], fn: Callable[..., Any], args: Any, kwargs: Any, annotation: Any
+        self,
+        name: str,
+        atomic: bool,
+        fn: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        annotation: Any,
+        options: ResolvedStepOptions | None = None,
     ) -> Any:
         shape = step_shape(self._handler, name, fn, annotation)
         call = self._begin("step", name)
@@ -139,7 +100,8 @@ class Steps(Run):
                 if self._must_give_back(call):
                     self._suspend(call, GiveBack())
                 self._journal.check_room()
-                step = run(call, shape, fn, args, kwargs)
+                try_once = partial(self._commit if atomic else self._try, call, shape, fn, args, kwargs)
+                step = self._tries(call, options).run(try_once) if options else try_once()
             value = self._read(call, step, shape)
         except BaseException as error:
             self._end_raised(call, error)
@@ -150,11 +112,12 @@ class Steps(Run):
     async def _astep(
         self,
         name: str,
-        run: Try[Awaitable[Step]],
+        atomic: bool,
         fn: Callable[..., Any],
         args: Any,
         kwargs: Any,
         annotation: Any,
+        options: ResolvedStepOptions | None = None,
     ) -> Any:
         shape = step_shape(self._handler, name, fn, annotation)
         if self._journal_is_open and self._failure_log.in_flight:
@@ -175,9 +138,10 @@ class Steps(Run):
                 await self._asuspend(call, GiveBack())
             else:
                 journal.check_room()
+                try_once = partial(self._acommit if atomic else self._atry, call, shape, fn, args, kwargs)
                 log.running.add(call)
                 try:
-                    step = await run(call, shape, fn, args, kwargs)
+                    step = await (self._tries(call, options).arun(try_once) if options else try_once())
                 finally:
                     log.running.discard(call)
             value = self._read(call, step, shape)
@@ -193,16 +157,6 @@ class Steps(Run):
         order = self._stored_orders[current_task().get_loop()]
         await order.wait_until_next((self._journal.position(failure.after), 1 + failure.index))
         raise self._failure_log.adopt_stored_failure(call, failure) or cannot_be_cancelled(call)
-
-    @cached_property
-    def _stored_orders(self) -> dict[object, StoredOrder]:
-        """One for each event loop, since a synchronous handler's threads may each run their own."""
-        return defaultdict(StoredOrder)
-
-    def _must_give_back(self, call: Call) -> bool:
-        # Giving the task back from inside a step would repeat that step. A task with max_attempts=1 must not
-        # start twice, so it is never given back.
-        return self._draining and call.outer is None and self._job.max_attempts > 1
 
     def _try(self, call: Call, shape: Shape, fn: Callable[..., Any], args: Any, kwargs: Any) -> Step:
         """Call a step's function once, and store its value."""
@@ -231,7 +185,7 @@ class Steps(Run):
                         raise cancellation
                     call.in_coroutine = True
                     try:
-                        value = await value
+                        value = await (_within_timeout(call, value) if call.timeout else value)
                     finally:
                         call.in_coroutine = False
             write = self._write_of(call, shape, value)
@@ -267,13 +221,9 @@ class Steps(Run):
     def _start_try(self, call: Call) -> None:
         self._check_may_start(call)
         call.began = call.began or time.monotonic()
+        if call.timeout:
+            call.deadline, call.noticed_timeout = time.monotonic() + call.timeout, False
         self._try_began(call)
-
-    def _check_may_start(self, call: Call) -> None:
-        if self._is_told_to_stop() or (self._over and not call.outer):
-            raise LeaseLost(f"task {self._job.id} was told to stop, so {call.name!r} is not started")
-        if self._suspended and not call.outer:
-            self._stay_suspended()
 
     def _write_of(self, call: Call, shape: Shape, value: Any) -> Write:
         """Return the write that stores the value of a step."""
@@ -283,12 +233,16 @@ class Steps(Run):
             raise LeaseLost(
                 f"task {self._job.id} was told to stop, so {call.name!r} is not recorded as finished"
             )
+        if call.noticed_timeout or (call.timeout and time.monotonic() >= call.deadline):
+            raise _timed_out(call)
         try:
             data = shape.encode(value, f"value of {call.name!r}", self._handler._app._session.max_result)
         except InvalidTask as error:
             # The function succeeded, so the handler must not catch this and act as if it had failed.
             raise self._abort(Unstorable(str(error))) from None
         write = self._journal.new_write()
+        if call.trying:
+            write.forget.append(call.trying)
         self._checkpoint(call, write)
         write.steps.append(NewStep(call.name, data, call.details()))
         return write
@@ -311,6 +265,29 @@ class Steps(Run):
             raise self._abort(Unstorable(f"{problem}; replay afresh")) from None
 
 
+class StepRunner(StepMethods):
+    """Runs steps with the options that `Context.using` was given. It serves only the run that made it."""
+
+    def __init__(self, context: Steps, options: Mapping[str, Any]) -> None:
+        self._context = context
+        self._options = context._resolve(options)
+        self._given = {**options, "limit": self._options.limits}
+
+    def using(self, **changes: Unpack[StepOptions]) -> StepRunner:
+        """Return a copy with these options in place of its own. Raises as `Context.using` does."""
+        return StepRunner(self._context, {**self._given, **changes})
+
+    def _step(
+        self, name: str, atomic: bool, fn: Callable[..., Any], args: Any, kwargs: Any, annotation: Any
+    ) -> Any:
+        return self._context._step(name, atomic, fn, args, kwargs, annotation, self._options)
+
+    def _astep(
+        self, name: str, atomic: bool, fn: Callable[..., Any], args: Any, kwargs: Any, annotation: Any
+    ) -> Awaitable[Any]:
+        return self._context._astep(name, atomic, fn, args, kwargs, annotation, self._options)
+
+
 class _Inside:
     """Surrounds a step's function, and collects the tasks and messages that it makes."""
 
@@ -328,6 +305,23 @@ class _Inside:
     def __exit__(self, *_: object) -> None:
         self._collector.__exit__()
         current_step.reset(self._reset)
+
+
+async def _within_timeout(call: Call, running: Awaitable[T]) -> T:
+    import asyncio
+
+    try:
+        async with asyncio.timeout(call.deadline - time.monotonic()) as scope:
+            return await running
+    except TimeoutError as error:
+        if scope.expired():
+            raise _timed_out(call) from error.__cause__
+        raise
+
+
+def _timed_out(call: Call) -> TimeoutError:
+    limit = f"its timeout of {call.timeout:g} s" if call.timeout else "the timeout of the step around it"
+    return TimeoutError(f"{call.label} ran past {limit}")
 
 
 def _not_awaitable(value: T, kind: str, advice: str) -> T:

@@ -188,6 +188,7 @@ class Waits(Run):
                 self._refuse_race(call)
                 await self._asuspend(call, suspension)
             self._refuse_race(call)
+            await self._after_stored_steps(call)
             return value
 
     @cached_property

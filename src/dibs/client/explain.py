@@ -128,6 +128,8 @@ def _not_due(detail: Detail) -> Explanation:
             f"It is backing off after attempt {task.attempts} of {task.max_attempts or DEFAULT_MAX_ATTEMPTS} "
             f"({codec.decode_error(task.error)}), and is due again {when}.",
         )
+    if task.awaits and task.awaits.startswith("step:"):
+        return Explanation("backoff", f"Its step {task.awaits[5:]!r} has failed, and is tried again {when}.")
     if task.awaits:
         return Explanation("sleeping", f"It sleeps in {task.awaits.partition(':')[2]!r}, and wakes {when}.")
     if task.debounce and not (task.claims or task.replayed):
@@ -199,18 +201,22 @@ def _waits_at(detail: Detail) -> str | None:
 def _held_by_limit(detail: Detail) -> str | None:
     """Return which limit has no room for the task, and why. The one at which it waits comes first."""
     task, waits_at = detail.record, _waits_at(detail)
+    wanted = {rule.key for rule in task.wanted.limits} if task.wanted else ()
     for limit_state in sorted(detail.limit_states, key=lambda one: one.rule.key != waits_at):
-        rule, cause = limit_state.rule, _why_limit_blocks(limit_state, task.cost, detail.now)
+        rule, subject, cost = limit_state.rule, "It", task.cost
+        if task.wanted and rule.key in wanted:
+            subject, cost = f"Its step {task.wanted.step[5:]!r}", task.wanted.cost
+        cause = _why_limit_blocks(limit_state, cost, detail.now)
         set_by = " An operator has set that limit." if limit_state.override else ""
         in_backlog = task.place is Place.BACKLOG and rule.key == waits_at
-        if rule.rate and task.cost > rule.burst and (cause or in_backlog):
+        if rule.rate and cost > rule.burst and (cause or in_backlog):
             return (
-                f"It costs {task.cost:g}, which is more than the burst of the limit {rule.key!r}, now "
+                f"{subject} costs {cost:g}, which is more than the burst of the limit {rule.key!r}, now "
                 f"{rule.burst:g}. So it starts only when the bucket is full and no other task waits there."
                 f"{set_by} Raise the burst to let it take its turn."
             )
         if cause:
-            return f"It waits for the limit {rule.key!r}, which {cause}.{set_by}"
+            return f"{subject} waits for the limit {rule.key!r}, which {cause}.{set_by}"
     return None
 
 

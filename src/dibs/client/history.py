@@ -24,6 +24,7 @@ _EVENTS = {
     Kind.LOST: ("warning", "recovered after its lease expired"),
     Kind.RELEASED: ("info", "released, with no attempt used"),
     Kind.SUSPENDED: ("info", "suspended, with no attempt used"),
+    Kind.CONTINUED: ("info", "continued: its steps are dropped, and it starts afresh"),
     Kind.CANCELLED: ("warning", "cancelled"),
     Kind.EXPIRED: ("warning", "cancelled"),
     Kind.UPSTREAM_FAILED: ("error", "skipped"),

@@ -261,7 +261,9 @@ class Attempt(Struct, frozen=True):
     ended_at: datetime | None
     """When the claim ended, or None while it is running."""
     outcome: str
-    """One of "running", "completed", "failed", "crashed", "lost", "released", "suspended" and "cancelled"."""
+    """One of "running", "completed", "failed", "crashed", "lost", "released", "suspended", "continued" and
+    "cancelled".
+    """
     error: TaskError | None = None
     """Why it ended without a result, if a reason was recorded."""
 

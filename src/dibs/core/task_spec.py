@@ -21,6 +21,7 @@ class Spec(Struct, frozen=True, omit_defaults=True):
     outputs: bool = False  # The payload has placeholders for its parents' results.
     meta: dict[str, str] = {}
     root: str | None = None  # the id of the top of its run, if a handler enqueued it
+    generation: int = 0  # how many times its handler has raised `Continue`
 
     def backoff_or(self, declared: Backoff | None) -> Backoff:
         if self.backoff:

@@ -156,7 +156,9 @@ class _Channel:
     def send_reports(self, report_memory: bool) -> None:
         while True:
             outcomes = self._outbox.take(None)
-            while count := fitting((len(outcome.data or b"") for outcome in outcomes), _REPORT_BYTES):
+            while count := fitting(
+                (len(outcome.data or outcome.payload or b"") for outcome in outcomes), _REPORT_BYTES
+            ):
                 self.send(wire.frame(wire.Report(outcomes[:count], _memory() if report_memory else 0)))
                 del outcomes[:count]
 

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 
 from dibs.app import causes
 from dibs.app.context import Context
-from dibs.app.control import Diverged, Fatal, GiveBack, Retry, Snooze, Suspend, Unstorable
+from dibs.app.control import Continue, Diverged, Fatal, GiveBack, Retry, Snooze, Suspend, Unstorable
+from dibs.app.retry_on import may_retry
 from dibs.client.claims import unreadable
 from dibs.client.results import handler_context
 from dibs.client.threads import run_in_thread
@@ -22,7 +23,8 @@ from dibs.core import codec, options, retry, templates
 from dibs.core.model import TaskError
 from dibs.core.records import SECOND, Kind, Outcome, Record, Status
 from dibs.core.task_spec import read_spec, spec_or_default
-from dibs.errors import ConfigError, InvalidTask, StoreUnavailable, TaskFailed
+from dibs.errors import ConfigError, InvalidState, InvalidTask, StoreUnavailable, TaskFailed
+from dibs.worker import continuing
 from dibs.worker.shared_parents import SharedParents
 from dibs.worker.stops import Stop, stopped
 
@@ -145,7 +147,13 @@ class HandlerRun(Context):
         with contextlib.ExitStack() as stack:
             for around in self._handler._app._middleware:
                 stack.enter_context(around(self))
-            yield
+            try:
+                yield
+            except Continue as raised:  # The run has succeeded, so a middleware sees it end normally.
+                continued = raised
+            else:
+                return
+        raise continued
 
     def _prepare(self, prefetch: bool = False) -> dict[str, Any] | Outcome:
         """Return the handler's arguments, or the outcome if the handler must not start."""
@@ -219,11 +227,16 @@ class HandlerRun(Context):
         if self._journal_is_open and (forced := self._forced_outcome(raised)):
             return forced
         error = _deciding_error(raised)
+        if isinstance(error, Continue):
+            # A wait that is not over comes first, even if the handler has swallowed its suspension.
+            error = self._suspended[0] if self._suspended else error
+        if isinstance(error, Continue):
+            return self._continued(error)
         if isinstance(error, GiveBack):
             return retry.interrupted(job)
         if isinstance(error, Suspend):
             outcome = retry.suspended(job, error.status, error.awaits, error.delay)
-            outcome.wait = error.wait
+            outcome.wait, outcome.wanted = error.wait, error.wanted
             return outcome
         if isinstance(error, Snooze):
             outcome = retry.released(job.id, job.token, error._delay, self._limit_key(error.hold))
@@ -236,9 +249,22 @@ class HandlerRun(Context):
                 self._prepare_replay(outcome, causes.chain(raised))
         return outcome
 
+    def _continued(self, raised: Continue) -> Outcome:
+        self._open_journal()
+        signals_read = self._journal.signals_read
+        try:
+            return continuing.outcome(
+                self._handler, self._job, raised.payload, signals_read, self._carried_over()
+            )
+        except (InvalidTask, InvalidState) as error:
+            # Nothing has been dropped, so a replay passes the stored steps and comes here again.
+            return retry.dead_letter(self._job, self._describe(error.with_traceback(raised.__traceback__)))
+
     def _failed(self, error: BaseException, raised: BaseException) -> Outcome:
         job, described = self._job, self._describe(error)
-        if isinstance(error, Fatal | Unstorable) or not self._may_retry(error):
+        if isinstance(error, Fatal | Unstorable) or not may_retry(
+            error, self._handler._retry_on, repr(self.name)
+        ):
             return retry.dead_letter(job, described)
         delay = error._delay if isinstance(error, Retry) else None
         # Suppose that ten concurrent steps failed, and the handler raised only the first error. The retry
@@ -285,43 +311,15 @@ class HandlerRun(Context):
 
     def _limit_key(self, hold: str | None) -> str | None:
         """A limit may be named as it was declared, with its `{argument}` still to fill."""
-        if hold is not None and any(limit.key == hold for limit in self._handler._options.limit or ()):
+        declared = (limit.key for limit in self._handler._options.limit or ())
+        if hold is not None and (hold in self._step_limit_keys or hold in declared):
             with contextlib.suppress(InvalidTask):
-                given = {**self._handler._signature.defaults, **codec.decode(self._job.payload)}
-                return templates.fill("hold", hold, given)
+                return templates.fill("hold", hold, self._json_arguments())
         return hold
-
-    def _may_retry(self, error: BaseException) -> bool:
-        rule = self._handler._retry_on
-        try:
-            return rule is None or _is_retryable(error, rule)
-        except BaseException:
-            log.exception("retry_on of %r raised, so the task is retried as usual", self.name)
-            return True
 
 
 def _always() -> bool:
     return True
-
-
-def _is_retryable(error: BaseException, rule: Any) -> bool:
-    """A class also matches what the error was raised `from`. A group needs each of its members to match."""
-    if isinstance(error, Retry | Snooze | Suspend):
-        return True
-    is_group = isinstance(error, BaseExceptionGroup)
-    if isinstance(rule, type | tuple):
-        if isinstance(error, rule):
-            return True
-        cause = error.__cause__
-        # The last test ends a chain of causes that leads back to the error.
-        if cause and not causes.overlap([error], causes.explicit(cause)) and not is_group:
-            return not isinstance(cause, Retry | Snooze | Suspend) and _is_retryable(cause, rule)
-    else:
-        # A predicate that was written for single errors may read an attribute that a group lacks.
-        with contextlib.suppress(AttributeError) if is_group else contextlib.nullcontext():
-            if rule(error):
-                return True
-    return isinstance(error, BaseExceptionGroup) and all(_is_retryable(one, rule) for one in error.exceptions)
 
 
 def _describe(error: BaseException) -> TaskError:

@@ -64,6 +64,8 @@ def _describe(job: Job, outcome: Outcome, verdict: Verdict) -> tuple[int, str, s
         return logging.DEBUG, kind, "was given back unstarted"
     if kind is Kind.SUSPENDED:
         return logging.INFO, kind, f"waits for {outcome.awaits}"
+    if kind is Kind.CONTINUED:
+        return logging.INFO, kind, "continues afresh"
     if kind is Kind.RELEASED:
         return logging.INFO, kind, "was given back, with no attempt used"
     error = codec.decode_error(outcome.data)

@@ -40,7 +40,10 @@ class Unrecorded:
         """The outcomes to send next. They stay here until `remove` is called."""
         jobs, outcomes = self.jobs[: self._max_rows], self._outcomes[: self._max_rows]
         # The payload counts too, because SQLite writes it again when it stores the outcome.
-        sizes = [len(job.payload) + len(ended.data or b"") for job, ended in zip(jobs, outcomes, strict=True)]
+        sizes = [
+            len(job.payload) + len(ended.data or ended.payload or b"")
+            for job, ended in zip(jobs, outcomes, strict=True)
+        ]
         count = len(sizes) if sum(sizes) < max_bytes else fitting(sizes, max_bytes)
         return Batch(jobs[:count], outcomes[:count])
 
