@@ -53,6 +53,7 @@ MIGRATIONS = [
             Step("adding groups", _SQL["add_groups"]),
             Step("gathering the counts of each lane", _SQL["gather_counts"]),
             Step("adding lines", _SQL["add_lines"]),
+            Step("adding logs and links", _SQL["add_logs"]),
             Step("indexing timers", _SQL["index_timers"] + _SQL["copy_grants"]),
             Step("ordering steps", _SQL["order_steps"]),
             Step("adding labels", _SQL["add_labels"]),

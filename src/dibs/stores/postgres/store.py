@@ -27,7 +27,7 @@ from dibs.core.records import (
     Stored,
     Verdict,
 )
-from dibs.core.writes import WriteBatch, Written
+from dibs.core.writes import LogId, LogPage, LogQuery, NewMessage, WriteBatch, Written
 from dibs.stores.contract import PAGE_ROWS, Settings, StepWrite, Work
 from dibs.stores.migrations import MigrationProgress
 from dibs.stores.postgres import doctor, wire
@@ -128,6 +128,28 @@ class PostgresStore:
         return self._call(
             tuple[Verdict, str | None], "watch", task_id=task_id, token=token, parents=list(parents)
         )
+
+    def publish(self, messages: Sequence[NewMessage], connection: Any = None) -> None:
+        if connection is None:
+            self._call(bool, "publish", messages=list(messages))
+        else:
+            self._callers.enqueue([], connection, messages)
+
+    async def apublish(self, messages: Sequence[NewMessage], connection: Any) -> None:
+        """As `publish`, on an asynchronous connection of the caller's."""
+        await self._callers.aenqueue([], connection, messages)
+
+    def read_logs(self, queries: Sequence[LogQuery]) -> tuple[int, list[LogPage]]:
+        return self._call(tuple[int, list[LogPage]], "read_logs", queries=list(queries))
+
+    def logs(self, after: LogId | None, limit: int) -> list[LogId]:
+        return self._call(list[LogId], "logs", after=after, limit=limit)
+
+    def load_log(self, page: LogPage) -> None:
+        self._call(bool, "load_log", page=page)
+
+    def spawned(self, parents: Sequence[str], after: str = "") -> list[tuple[str, str]]:
+        return self._call(list[tuple[str, str]], "spawned", parents=list(parents), after=after)
 
     def statuses(self, ids: Sequence[str]) -> list[Status | None]:
         return self._call(list[Status | None], "statuses", ids=list(ids))

@@ -1,4 +1,4 @@
-"""Enqueueing on a connection of the caller's, inside whatever transaction it has open."""
+"""Enqueueing and publishing on a connection of the caller's, inside whatever transaction it has open."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from psycopg import pq
 from psycopg.rows import tuple_row
 
 from dibs.core.records import InsertParams, Stored
+from dibs.core.writes import NewMessage
 from dibs.errors import InvalidTask
 from dibs.stores.contract import Store
 from dibs.stores.postgres import errors, wire
@@ -25,7 +26,9 @@ class CallerTransactions:
         self._db = database
         self._identity = b""
 
-    def enqueue(self, inserts: Sequence[InsertParams], connection: Any) -> Stored:
+    def enqueue(
+        self, inserts: Sequence[InsertParams], connection: Any, messages: Sequence[NewMessage] = ()
+    ) -> Stored:
         if isinstance(connection, psycopg.AsyncConnection):
             raise InvalidTask("connection: it is asynchronous; pass it to AsyncClient.enqueue or aenqueue")
         self._check(connection, psycopg.Connection)
@@ -34,10 +37,12 @@ class CallerTransactions:
             identity, name = cursor.execute(sql["identify"]).fetchall()[0]
             if identity != self._identity:
                 self._check_identity(identity, name)
-            reply = cursor.execute(sql["join"], self._params(inserts)).fetchall()[0][0]
+            reply = cursor.execute(sql["join"], self._params(inserts, messages)).fetchall()[0][0]
         return wire.stored(self._store, inserts, wire.decode(reply, wire.EnqueueReply))
 
-    async def aenqueue(self, inserts: Sequence[InsertParams], connection: Any) -> Stored:
+    async def aenqueue(
+        self, inserts: Sequence[InsertParams], connection: Any, messages: Sequence[NewMessage] = ()
+    ) -> Stored:
         self._check(connection, psycopg.AsyncConnection)
         sql = await run_in_thread(self._db.sql, owner=self._db)
         with self._translated():
@@ -46,7 +51,7 @@ class CallerTransactions:
                 identity, name = (await cursor.fetchall())[0]
                 if identity != self._identity:
                     await run_in_thread(self._check_identity, identity, name, owner=self._db)
-                await cursor.execute(sql["join"], self._params(inserts))
+                await cursor.execute(sql["join"], self._params(inserts, messages))
                 reply = (await cursor.fetchall())[0][0]
         return wire.stored(self._store, inserts, wire.decode(reply, wire.EnqueueReply))
 
@@ -73,8 +78,12 @@ class CallerTransactions:
                 f"{self._db.address.shown}"
             )
 
-    def _params(self, inserts: Sequence[InsertParams]) -> tuple[int | None, int, bytes]:
-        args = wire.encode({"inserts": wire.inserts(inserts)})
+    def _params(
+        self, inserts: Sequence[InsertParams], messages: Sequence[NewMessage]
+    ) -> tuple[int | None, int, bytes]:
+        args = wire.encode(
+            {"inserts": wire.inserts(inserts)} | ({"messages": list(messages)} if messages else {})
+        )
         return self._db.now(), lock_timeout(self._db.deadline()), args
 
     @contextmanager

@@ -66,7 +66,7 @@ DECLARE
     _set text;
 BEGIN
     _set := set_config('lock_timeout', _lock_timeout::text, true) || set_config('dibs.keys', '{}', true)
-        || set_config('dibs.parents', '{}', true)
+        || set_config('dibs.parents', '{}', true) || set_config('dibs.spawners', '{}', true)
         || set_config('dibs.counts', '', true) || set_config('dibs.notify', '', true);
     IF _keys IS NOT NULL OR _ids IS NOT NULL THEN
         PERFORM @wait_for_locks(_keys, _ids);
@@ -77,6 +77,9 @@ BEGIN
     _set := set_config('dibs.now', coalesce(_clock, @clock())::text, true);
     _value := @dispatch(_op, _args);
     _set := @flush_counts();
+    IF current_setting('dibs.spawners') <> '{}' THEN
+        PERFORM @lock_spawners();
+    END IF;
     IF current_setting('dibs.parents') <> '{}' THEN
         PERFORM @lock_open_parents();
     END IF;
@@ -105,7 +108,12 @@ BEGIN
     CASE _op
         WHEN 'exchange' THEN RETURN @exchange(_args);
         WHEN 'enqueue', 'join' THEN
+            IF _args ? 'messages' THEN
+                PERFORM @publish(_args->'messages', true);
+            END IF;
             RETURN @enqueue_reply(_args->'inserts', @enqueue(_args->'inserts', _op = 'join'), _op = 'join');
+        WHEN 'publish' THEN RETURN @publish(_args->'messages', false);
+        WHEN 'load_log' THEN RETURN @load_log(_args->'page');
         WHEN 'change' THEN RETURN @change(_args->'change');
         WHEN 'signal' THEN RETURN to_json(@signal(_id, _name, @bytes(_args->>'value'), _args->>'request'));
         WHEN 'pause' THEN RETURN @pause(_args->>'queue', _name, (_args->'paused')::bool);
@@ -141,6 +149,9 @@ BEGIN
             SELECT json_build_array(items, next_start) FROM @history_page(_id, (_args->'start')::bigint)
         );
         WHEN 'detail' THEN RETURN @detail(_id, (_args->'slim')::bool, (_args->'history')::bool);
+        WHEN 'read_logs' THEN RETURN @read_logs(_args->'queries');
+        WHEN 'logs' THEN RETURN @list_logs(nullif(_args->'after', 'null'), (_args->'limit')::bigint);
+        WHEN 'spawned' THEN RETURN @spawned(@texts(_args->'parents'), _args->>'after');
         WHEN 'queue_counts' THEN RETURN @queue_counts();
         WHEN 'limit_states' THEN RETURN @limit_states(_args->>'after', (_args->'limit')::bigint);
         WHEN 'shares' THEN RETURN @shares_after(_args->>'after', (_args->'limit')::bigint);

@@ -56,7 +56,11 @@ BEGIN
         OR coalesce(@now() - t.finished_at, _older_than - 1) < _older_than
     THEN
         RETURN 'skipped';
-    ELSIF (t.place = 'final') = (_action = 'cancel') THEN
+    END IF;
+    IF _action = 'cancel' AND (_change->'descendants')::bool THEN
+        UPDATE @tasks SET cancels_spawned = true WHERE id = t.id AND NOT cancels_spawned;
+    END IF;
+    IF (t.place = 'final') = (_action = 'cancel') THEN
         RETURN 'wrong_state';
     ELSIF _action = 'cancel' THEN
         RETURN 'ok';
@@ -96,7 +100,7 @@ BEGIN
     INSERT INTO @steps (at, position, task, name, aliases, value)
     SELECT @now(), position, _id, _name, '{}', _value FROM @next_position(_id);
     PERFORM @put_receipt('signal:' || _request) WHERE _request IS NOT NULL;
-    IF t.place = 'blocked' AND t.awaits = _name THEN
+    IF t.place = 'blocked' AND coalesce(t.wait->0 ? _name, t.awaits = _name) THEN
         PERFORM @schedule(ARRAY[_id]);
     END IF;
     RETURN 'ok';

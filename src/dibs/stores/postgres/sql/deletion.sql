@@ -33,6 +33,7 @@ BEGIN
         WHERE token IS NOT NULL AND at > _since
     ) tombstones(key, value, n) ORDER BY key, n DESC
     ON CONFLICT (key) DO UPDATE SET wake_at = excluded.wake_at, value = excluded.value;
+    PERFORM @drop_logs(_ids), @prune_links(_ids);
 END $$;
 
 -- Deletes the locked, final task `_id`. Returns how many edges went with it, or null if something still needs

@@ -143,11 +143,13 @@ BEGIN
         SELECT child, sum(@count_change('open', was, state)) AS open,
             sum(CASE WHEN gathered THEN 0 ELSE @count_change('failed', was, state) END) AS failed,
             min(parent) FILTER (WHERE state = 'failed' AND NOT gathered) AS failed_parent,
-            array_agg(parent) FILTER (WHERE state <> 'failed') AS recovered
+            array_agg(parent) FILTER (WHERE state <> 'failed') AS recovered,
+            array_agg(parent) FILTER (WHERE state <> 'open') AS ended
         FROM updated GROUP BY child
     ), judged AS MATERIALIZED (
         SELECT d.child, d.failed_parent, d.failed <> 0 AS failed_changed, x.* FROM changes d, LATERAL (
             SELECT ctid AS address, seq, open_edges + d.open AS open, failed_edges + d.failed AS failed, CASE
+                WHEN wait IS NOT NULL THEN CASE WHEN wait->2 ?| d.ended THEN 'wake' END
                 WHEN place = 'blocked' AND NOT @is_signal(awaits) THEN CASE
                     WHEN d.failed_parent IS NOT NULL AND NOT runs_after_failure THEN 'fail'
                     WHEN open_edges + d.open <= 0 THEN 'queue'
@@ -163,11 +165,13 @@ BEGIN
         WHERE x.ctid = j.address AND (j.action IS DISTINCT FROM 'queue' OR j.failed_changed)
     )
     SELECT array_agg(child) FILTER (WHERE action = 'queue') AS free,
+        array_agg(child) FILTER (WHERE action = 'wake') AS woken,
         array_agg(child) FILTER (WHERE action = 'fail') AS failing,
         array_agg(failed_parent) FILTER (WHERE action = 'fail') AS parents,
         array_agg(child ORDER BY seq) FILTER (WHERE action = 'revive') AS reviving
     INTO c FROM judged;
-    PERFORM @fail_with(c.failing, c.parents), @schedule(c.free), @revive(c.reviving);
+    PERFORM @fail_with(c.failing, c.parents), @schedule(c.free, _edges_closed => true), @schedule(c.woken),
+        @revive(c.reviving);
 END $$;
 
 -- Updates up to `_budget` edges of marked parents, oldest mark first. It passes over a parent that someone

@@ -46,12 +46,29 @@ BEGIN
         _answers := _answers || _answer;
         IF _stored THEN
             _arriving := _arriving || params.id;
+            -- A task that is stored as cancelled must not answer for a later one.
+            IF NOT _joined AND num_nonnulls(params.uniq, params.debounce) > 0
+                AND EXISTS (SELECT FROM @cancels_spawned(params.spawned_by))
+            THEN
+                PERFORM @admit_in_turn(_arriving);
+                _arriving := NULL;
+            END IF;
         END IF;
     END LOOP;
     IF NOT _joined THEN
         PERFORM @admit_in_turn(_arriving), @apply_replacements(_lines);
     END IF;
-    RETURN _answers;
+    RETURN @with_cancelled(_list, _answers);
+END $$;
+
+-- Returns the `_answers` for `_list`, in which each task that was stored as cancelled now answers itself.
+CREATE FUNCTION @with_cancelled(_list jsonb, _answers text[]) RETURNS text[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT coalesce(n.unnest, CASE WHEN n.spawned_by IS NOT NULL THEN (
+            SELECT id FROM @tasks WHERE id = n.id AND origin = n.origin AND place || '' = 'final'
+        ) END) FROM ROWS FROM (@inserts(_list), unnest(_answers)) n
+    );
 END $$;
 
 -- Returns [now, answers] for the `_inserts`, given the `_answers` of `enqueue`. An answer is null, or
@@ -168,24 +185,25 @@ BEGIN
             group_id, CASE WHEN debounce IS NOT NULL THEN seq END, spawned_by, labels, on_failure
         FROM (
             SELECT *, nextval('@seq') AS seq, coalesce(jsonb_array_length(parents), 0) AS open, CASE
-                WHEN _joined AND num_nonnulls(parents, uniq, limits->0) > 0 THEN 'arriving'
+                WHEN _joined AND num_nonnulls(parents, uniq, limits->0, spawned_by) > 0 THEN 'arriving'
                 WHEN parents IS NOT NULL AND order_key IS NOT NULL THEN 'arriving'
                 WHEN parents IS NOT NULL THEN 'blocked' WHEN run_at > _now THEN 'timer'
                 WHEN order_key IS NULL AND debounce IS NULL THEN 'ready' ELSE 'arriving'
             END AS place FROM @inserts(_list)
         ) new_tasks
         RETURNING queue, name, group_id, status, place, id, debounce IS NOT NULL AS debounced,
-            place = 'arriving' OR num_nonnulls(parents, uniq, limits->0) > 0 AS admit
+            spawned_by IS NOT NULL AS spawned,
+            place = 'arriving' OR num_nonnulls(parents, uniq, limits->0, spawned_by) > 0 AS admit
     )
     SELECT sum(n) AS n, min(id) AS least_id, array_agg(id) FILTER (WHERE admit) AS to_admit,
         array_agg(id) FILTER (WHERE status = 'waiting') AS children,
-        array_agg(id) FILTER (WHERE debounced) AS debounced,
+        array_agg(id) FILTER (WHERE debounced) AS debounced, array_agg(id) FILTER (WHERE spawned) AS spawned,
         array_agg((queue, name, group_id)::@group_key) FILTER (WHERE place = 'ready') AS groups,
         json_agg(@counted(queue, name, status, place, n)) AS counts
     INTO made FROM (
         -- Tasks that need no more work shrink to one row for each group.
-        SELECT queue, name, group_id, status, place, admit, debounced, count(*) AS n, min(id) AS id
-        FROM inserted GROUP BY 1, 2, 3, 4, 5, 6, 7, CASE WHEN admit OR debounced THEN id END
+        SELECT queue, name, group_id, status, place, admit, debounced, spawned, count(*) AS n, min(id) AS id
+        FROM inserted GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, CASE WHEN admit OR debounced THEN id END
     ) sums;
     -- Look for receipts after the insert, which may have waited for the very deletion that left one.
     -- New ids mostly sort after those of all receipts, and then need not be looked up one by one.
@@ -199,6 +217,10 @@ BEGIN
     END IF;
     IF made.children IS NOT NULL THEN
         PERFORM @insert_edges(made.children);
+    END IF;
+    IF made.spawned IS NOT NULL THEN
+        PERFORM @add_links(array_agg(id ORDER BY seq), array_agg(spawned_by ORDER BY seq), _joined)
+        FROM @tasks WHERE id = ANY (made.spawned);
     END IF;
     IF made.debounced IS NOT NULL THEN
         INSERT INTO @lines (line_position, seq, line, task)
@@ -215,8 +237,10 @@ BEGIN
         _done := @refresh_heads(made.groups);
         _done := @admit_in_turn(made.to_admit);
     END IF;
-    IF made.children IS NOT NULL THEN
-        RETURN ARRAY(SELECT CASE WHEN parents IS NOT NULL THEN id END FROM @inserts(_list));
+    IF made.children || made.spawned IS NOT NULL THEN
+        RETURN @with_cancelled(
+            _list, ARRAY(SELECT CASE WHEN parents IS NOT NULL THEN id END FROM @inserts(_list))
+        );
     END IF;
     RETURN array_fill(NULL::text, ARRAY[made.n::int]);
 EXCEPTION WHEN unique_violation OR foreign_key_violation THEN
@@ -301,6 +325,9 @@ BEGIN
     END IF;
     IF _line IS NOT NULL THEN
         UPDATE @tasks SET debounce_position = @join_debounce_line(_line, seq, id) WHERE id = params.id;
+    END IF;
+    IF params.spawned_by IS NOT NULL THEN
+        PERFORM @add_links(ARRAY[params.id], ARRAY[params.spawned_by], _joined);
     END IF;
     IF _parents IS NOT NULL THEN
         INSERT INTO @edges (child, seq, parent, gathered, state)

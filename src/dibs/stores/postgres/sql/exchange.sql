@@ -75,7 +75,7 @@ BEGIN
         SELECT least(
             min(w.at), (SELECT min(wake_at) FROM @cancelled_leases), (SELECT min(wake_at) FROM @limits),
             (SELECT min(review_at) FROM @limits WHERE _claim_request IS NOT NULL),
-            CASE WHEN _may_be_missed THEN @now() + 5000 END
+            (SELECT min(wake_at) FROM @logs), CASE WHEN _may_be_missed THEN @now() + 5000 END
         ) INTO _next_at FROM @next_wakes() w;
     END IF;
     SELECT cancels, _more OR EXISTS (SELECT FROM @marked WHERE n > 0),

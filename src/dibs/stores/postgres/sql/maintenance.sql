@@ -47,6 +47,7 @@ BEGIN
     -- Most exchanges have no maintenance to do, and find that out in this one statement.
     SELECT ARRAY(SELECT place FROM @next_wakes() WHERE place <> 'leased' AND at <= _now) AS places,
         (SELECT min(wake_at) FROM @limits) <= _now AS limits,
+        (SELECT min(wake_at) FROM @logs) <= _now AS logs,
         least(
             (SELECT min(wake_at) FROM @receipts), (SELECT min(wake_at) FROM @key_values),
             (SELECT min(asked_at) FROM @subscriptions) + {DAY}
@@ -61,6 +62,9 @@ BEGIN
             @due('backlog') || @due('ready') || @due('behind') || @due('parked'), 'expired', {EXPIRED}
         );
         PERFORM @delete_old(@within_change(@due('final'), _related => true));
+    END IF;
+    IF due.logs THEN
+        PERFORM @maintain_logs();
     END IF;
     IF due.limits THEN
         PERFORM @delete_idle_limits();

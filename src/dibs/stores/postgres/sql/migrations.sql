@@ -334,6 +334,33 @@ CREATE TABLE @replacements (
 );
 CREATE INDEX @@replacement_lines ON @replacements (line);
 
+-- name: add_logs
+CREATE TABLE @logs (
+    number bigint PRIMARY KEY, dropped bigint NOT NULL, last bigint NOT NULL,
+    last_expires_at bigint,
+    wake_at bigint,
+    task text COLLATE "C", name text COLLATE "C" NOT NULL
+) WITH (fillfactor = 70);
+CREATE UNIQUE INDEX @@log_names ON @logs (task, @index_key(name) COLLATE "C");
+CREATE INDEX @@log_wakes ON @logs (wake_at) WHERE wake_at IS NOT NULL;
+CREATE TABLE @log_items (
+    log bigint, log_position bigint, at bigint NOT NULL, expires_at bigint, data bytea NOT NULL,
+    PRIMARY KEY (log, log_position)
+);
+CREATE TABLE @new_messages (
+    n bigint PRIMARY KEY, at bigint NOT NULL, expires_at bigint NOT NULL, channel text COLLATE "C" NOT NULL,
+    data bytea NOT NULL
+);
+CREATE INDEX @@new_by_channel ON @new_messages (@index_key(channel) COLLATE "C", n);
+CREATE TABLE @channel_waiters (
+    after bigint NOT NULL, task text COLLATE "C", channel text COLLATE "C", PRIMARY KEY (task, channel)
+);
+CREATE INDEX @@by_channel ON @channel_waiters (channel, after);
+CREATE TABLE @links (
+    depth int NOT NULL, child text COLLATE "C" PRIMARY KEY, parent text COLLATE "C" NOT NULL
+);
+CREATE INDEX @@links_by_parent ON @links (parent, child) WHERE parent <> '';
+
 -- name: index_timers
 CREATE FUNCTION @timer_group(_queue text, _name text, _group_id bigint, _order_key text) RETURNS bigint
 LANGUAGE sql IMMUTABLE AS $$

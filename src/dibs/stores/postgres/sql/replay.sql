@@ -32,6 +32,7 @@ BEGIN
     END IF;
     IF _fresh THEN
         DELETE FROM @steps WHERE task = t.id;
+        PERFORM @drop_logs(ARRAY[t.id]);
     END IF;
     -- A completion is recorded only on the task, so copy it to the history before the task is reset.
     IF t.status = 'completed' THEN
@@ -43,7 +44,8 @@ BEGIN
     UPDATE @tasks SET
         status = 'waiting', place = 'blocked', wake_at = NULL, attempts = 0, claims = 0, replayed = true,
         started_at = NULL, finished_at = NULL, worker = NULL, token = NULL, stopped_by = NULL, result = NULL,
-        error = NULL, progress = NULL, debounce_position = @join_debounce_line(_line, seq, id),
+        error = NULL, progress = NULL, cancels_spawned = false,
+        debounce_position = @join_debounce_line(_line, seq, id),
         -- A dependent that never ran keeps the delay it was given; an operator's replay means now.
         run_at = CASE WHEN _kind = 'replayed' THEN @now() ELSE run_at END
     WHERE id = t.id;

@@ -3,13 +3,14 @@
 -- Returns a row for each Outcome in the JSON `_list`. Its `later` is when its delay is over.
 CREATE FUNCTION @outcomes(_list jsonb) RETURNS TABLE (
     id text, kind text, status text, data bytea, later bigint, awaits text, hold text, limits jsonb,
-    stopped_by text, forget jsonb, wanted jsonb
+    stopped_by text, wait jsonb, payload text, spec text, forget jsonb, wanted jsonb
 ) LANGUAGE sql STABLE AS $$
-    SELECT id, kind, status, @bytes(data), @now() + delay, awaits, hold, limits, stopped_by, forget,
+    SELECT id, kind, status, @bytes(data), @now() + delay, awaits, hold, limits, stopped_by, wait, payload,
+        spec, forget,
         CASE WHEN status = 'queued' THEN wanted END
     FROM jsonb_to_recordset(_list) o(
         id text, kind text, status text, data text, delay bigint, awaits text, hold text, limits jsonb,
-        stopped_by text, forget jsonb, wanted jsonb
+        stopped_by text, wait jsonb, payload text, spec text, forget jsonb, wanted jsonb
     )
 $$;
 
@@ -176,6 +177,7 @@ BEGIN
         SELECT (SELECT ctid FROM @steps WHERE task = o.id AND name = forgotten)
         FROM @outcomes(_list) o, jsonb_array_elements_text(o.forget) forgotten
     ));
+    PERFORM @start_afresh(_list);
     -- A task that is due at once, and a dead letter, stay leased until `schedule` or `finish` moves them.
     WITH was AS MATERIALIZED (
         SELECT o.*, x.*, o.kind IN ('released', 'suspended', 'unstarted') AS refunded, CASE
@@ -191,8 +193,9 @@ BEGIN
         UPDATE @tasks x SET
             status = replace(was.status, 'dead_letter', 'running'), place = was.place, token = NULL,
             awaits = was.awaits, attempts = x.attempts - refunded::int, claims = was.claims,
-            error = CASE WHEN refunded THEN x.error ELSE data END,
-            suspect = kind = 'crashed' OR x.suspect AND kind NOT IN ('failed', 'suspended'),
+            error = CASE WHEN refunded THEN x.error WHEN kind <> 'continued' THEN data END,
+            wait = CASE WHEN was.place = 'blocked' THEN was.wait END,
+            suspect = kind = 'crashed' OR x.suspect AND kind NOT IN ('failed', 'suspended', 'continued'),
             started_at = CASE WHEN was.claims > 0 OR kind <> 'unstarted' THEN x.started_at END,
             worker = CASE WHEN was.claims > 0 OR kind <> 'unstarted' THEN x.worker END,
             limits = coalesce(held, attached),
@@ -204,16 +207,17 @@ BEGIN
                 WHEN was.status IN ('waiting', 'dead_letter') THEN x.run_at
                 ELSE coalesce(later, least(x.run_at, _now))
             END,
-            wake_at = CASE WHEN was.place = 'timer' OR @is_signal(was.awaits) THEN later END
+            wake_at = CASE WHEN was.place <> 'leased' THEN later END
         FROM was WHERE x.ctid = was.address
         RETURNING x.id, x.queue, x.name, x.status, x.place, x.wake_at, x.error, was.stopped_by, kind, held,
             @all_limits(attached, x.wanted, NULL) AS attached, permitted, CASE
                 WHEN x.place <> 'blocked' THEN x.place = 'leased' AND x.status <> 'running'
+                WHEN x.wait IS NOT NULL THEN false
                 WHEN NOT @is_signal(x.awaits) THEN x.open_edges <= 0
                 ELSE (SELECT true FROM @steps WHERE task = x.id AND name = x.awaits)
-            END AS due
+            END AS due, x.wait IS NOT NULL AS has_wait
     )
-    SELECT array_agg(id) FILTER (WHERE due) AS due,
+    SELECT array_agg(id) FILTER (WHERE due) AS due, array_agg(id) FILTER (WHERE has_wait) AS waiters,
         array_agg(held) FILTER (WHERE held->0 IS NOT NULL) AS freed,
         array_agg(permitted) FILTER (WHERE permitted IS NOT NULL) AS permitted,
         array_agg(attached) FILTER (WHERE attached->0 IS NOT NULL) AS attached,
@@ -233,13 +237,35 @@ BEGIN
     PERFORM @add_counts(c.counts), @join_limits(c.attached, true), CASE WHEN c.timers > 0 THEN @notify() END;
     PERFORM @hold_limit(hold, max(coalesce(later, _now))) FROM @outcomes(_list)
     WHERE hold IS NOT NULL GROUP BY hold;
-    PERFORM @schedule(c.due), @finish(c.dead, 'dead_letter', c.errors, c.stopped_by);
+    PERFORM @schedule(c.due || @begin_waits(c.waiters)),
+        @finish(c.dead, 'dead_letter', c.errors, c.stopped_by);
     -- The task whose failure ended one of these may have been replayed while the outcome was on its way.
     PERFORM @revive(ARRAY(
         SELECT id FROM unnest(c.dead, c.stopped_by) u(id, parent)
         WHERE @parent_state(parent) IN ('open', 'ok')
     ));
     PERFORM @leave_limits(c.freed || c.permitted, c.permitted);
+END $$;
+
+-- Gives a new payload to each locked task whose Outcome in `_list` is 'continued', and drops its gathered
+-- edges and its steps apart from signals.
+CREATE FUNCTION @start_afresh(_list jsonb) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _ids text[];
+BEGIN
+    WITH continued AS (
+        UPDATE @tasks x SET
+            attempts = 0, payload = coalesce(@bytes(o.payload), x.payload),
+            spec = coalesce(@bytes(o.spec), x.spec)
+        FROM @outcomes(_list) o
+        WHERE o.kind = 'continued' AND x.ctid = (SELECT ctid FROM @tasks WHERE id = o.id)
+        RETURNING x.id
+    ) SELECT array_agg(id) INTO _ids FROM continued;
+    IF _ids IS NOT NULL THEN
+        DELETE FROM @steps WHERE task = ANY (_ids) AND NOT @is_signal(name);
+        PERFORM @unwatch(array_agg(child), array_agg(parent))
+        FROM @edges WHERE child = ANY (_ids) AND gathered;
+    END IF;
 END $$;
 
 -- Applies the `_renewals`, each of which is [id, token, lease]. With `_linger` they renew cancelled leases

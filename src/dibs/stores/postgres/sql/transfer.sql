@@ -16,7 +16,8 @@ BEGIN
     RETURN to_json(ARRAY(
         SELECT json_build_object(
             'record', (SELECT @record(x, true, true) FROM @tasks x WHERE id = i), 'gathered', @gathered(i),
-            'entries', e.items, 'more_entries', e.next_start, 'steps', s.items, 'more_steps', s.next_start
+            'entries', e.items, 'more_entries', e.next_start, 'steps', s.items, 'more_steps', s.next_start,
+            'ancestors', @ancestors(i)
         ) FROM unnest(_ids) i, @history_page(i, 0) e, @steps_page(i, '', {PAGE_ROWS}) s
     ));
 END $$;
@@ -108,7 +109,7 @@ BEGIN
     IF t.labels IS NOT NULL THEN
         PERFORM @add_labels(ARRAY[t.id]);
     END IF;
-    PERFORM @restore_positions(t);
+    PERFORM @restore_positions(t), @load_links(t, @texts(_bundle->'ancestors'));
     IF t.status <> 'completed' AND (t.parents || _gathered <> '{}' OR t.open_edges + t.failed_edges > 0) THEN
         PERFORM @note_open_parents(@rebuild_edges(t, _gathered));
     END IF;

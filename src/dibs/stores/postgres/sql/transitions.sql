@@ -22,13 +22,15 @@ $$;
 
 -- Puts the tasks `_ids` where their due times, their lines and any cancelled leases say. A waiting one is
 -- queued first. None is due before `_not_before`. They join their order lines by due time and seq, or
--- `_by_seq` alone.
-CREATE FUNCTION @schedule(_ids text[], _not_before bigint = NULL, _by_seq bool = false) RETURNS void
-LANGUAGE plpgsql AS $$
+-- `_by_seq` alone. With `_edges_closed`, their counts of open edges are cleared in the same write.
+CREATE FUNCTION @schedule(
+    _ids text[], _not_before bigint = NULL, _by_seq bool = false, _edges_closed bool = false
+) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
     _rows tid[];
     _keys text[];
+    _waiters text[];
     _counts json;
     _groups @group_key[];
 BEGIN
@@ -37,15 +39,15 @@ BEGIN
     END IF;
     -- What holds a task back may be ending in another call, which has not seen this task. Its key is locked,
     -- and the next statement looks again.
-    SELECT array_agg(ctid),
+    SELECT array_agg(ctid), array_agg(id) FILTER (WHERE wait IS NOT NULL),
         array_agg(@order_line(order_key))
             FILTER (WHERE order_key IS NOT NULL AND order_position IS NULL AND run_at <= _now)
         || array_agg(@debounce_line(name, debounce)) FILTER (WHERE debounce IS NOT NULL AND run_at <= _now
             AND (SELECT true FROM @ahead_in(@debounce_line(x.name, x.debounce), x.debounce_position, x.id)))
         || array_agg('unique ' || uniq)
             FILTER (WHERE uniq IS NOT NULL AND (SELECT parked FROM @parked(x.id, x.uniq, false)))
-    INTO _rows, _keys FROM @tasks x WHERE id = ANY (_ids);
-    PERFORM @lock_keys(_keys);
+    INTO _rows, _waiters, _keys FROM @tasks x WHERE id = ANY (_ids);
+    PERFORM @lock_keys(_keys), @end_waits(_waiters);
     WITH was AS MATERIALIZED (
         SELECT x.ctid AS address, id, seq, status, place, order_position, due, @order_line(order_key) AS line,
             CASE
@@ -79,9 +81,7 @@ BEGIN
         UPDATE @tasks x SET
             status = replace(p.status, 'waiting', 'queued'), place = p.new_place, run_at = p.due, gate = NULL,
             order_position = p.order_position, awaits = CASE WHEN p.status <> 'waiting' THEN x.awaits END,
-            open_edges = CASE
-                WHEN p.status = 'waiting' AND NOT @is_signal(x.awaits) THEN 0 ELSE x.open_edges
-            END,
+            open_edges = CASE WHEN _edges_closed THEN 0 ELSE x.open_edges END, wait = NULL,
             wake_at = CASE
                 WHEN p.new_place = 'timer' THEN greatest(p.due, _not_before)
                 WHEN x.claims = 0 THEN p.due + x.expires
@@ -131,6 +131,7 @@ BEGIN
             wake_at = CASE WHEN NOT blocks THEN _now + coalesce(x.keep, {KEEP_FAILED}) END, error = was.error,
             stopped_by = CASE WHEN _status = 'cancelled' THEN x.stopped_by ELSE was.stopped_by END,
             order_position = CASE WHEN blocks THEN x.order_position END, debounce_position = NULL,
+            wait = NULL,
             wanted = NULL, permits = NULL,
             group_id = CASE WHEN x.wanted IS NULL THEN x.group_id ELSE @group_id(x.fair, x.limits) END
         FROM was WHERE x.ctid = was.address
@@ -147,7 +148,7 @@ BEGIN
             || array_agg(in_debounce) FILTER (WHERE NOT keeps_lease)
     INTO _counts, _groups, _limits, _members FROM was;
     PERFORM @add_counts(_counts), @refresh_heads(_groups), @leave_limits(NULL, _limits),
-        @leave_lines(_members), @mark(_ids), @notify_readers();
+        @leave_lines(_members), @end_waits(_ids), @mark(_ids), @notify_readers();
     IF _status = 'dead_letter' THEN
         PERFORM @enqueue_hooks(_ids);
     END IF;
