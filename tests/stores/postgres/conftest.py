@@ -9,12 +9,13 @@ import psycopg
 import pytest
 
 from dibs.core.records import Exchange
+from dibs.core.writes import Write, WriteBatch
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
 from dibs.stores.postgres import wire
 from dibs.stores.postgres.scripts import Statements
 from dibs.stores.urls import prefix
-from tests.stores.driver import Driver
+from tests.stores.driver import Driver, token
 from tests.support.postgres_server import private_folder, program, unprivileged
 from tests.support.waiting import free_port, wait_until
 
@@ -84,6 +85,14 @@ def uncommitted(q, url, call, background):
             return connection
 
         yield uncommitted
+
+
+@pytest.fixture
+def holding(uncommitted):
+    """Locks a task, as any call that is at work on it would, by adding a line to its history."""
+    return lambda task_id: uncommitted(
+        operation="write", batch=WriteBatch(token(), 1, [Write(task_id, None, lines=[b"line"])])
+    )
 
 
 @pytest.fixture

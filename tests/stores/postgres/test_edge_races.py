@@ -40,11 +40,11 @@ def test_a_gather_sees_a_task_that_was_completing(q, uncommitted):
     assert ids(q.claim()) == ["job"]
 
 
-def test_a_replayed_child_does_not_wait_for_a_busy_parent_but_looks_at_it_again(q, uncommitted):
+def test_a_replayed_child_does_not_wait_for_a_busy_parent_but_looks_at_it_again(q, holding):
     job = q.start("parent")
     q.put("child", after=("parent",))
     q.cancel("child")
-    logging = uncommitted(operation="log", task_id="parent", request=token(), data=b"line")
+    logging = holding("parent")
     assert q.replay("child") is Verdict.OK
     assert q.exchange().more
     logging.commit()
@@ -92,10 +92,10 @@ def test_an_edge_reaches_a_task_that_was_being_suspended(q, uncommitted):
     assert ids(q.claim()) == ["job"]
 
 
-def test_a_replay_undoes_a_failure_that_was_being_passed_on(q, uncommitted, overlap):
+def test_a_replay_undoes_a_failure_that_was_being_passed_on(q, uncommitted, holding, overlap):
     job = q.start("parent")
     q.put("child", after=("parent",))
-    logging = uncommitted(operation="log", task_id="child", request=token(), data=b"line")
+    logging = holding("child")
     q.bury(job)
     logging.commit()
     assert overlap(uncommitted(), q.replay, "parent") is Verdict.OK

@@ -3,16 +3,10 @@
 import pytest
 
 from dibs.core.records import BATCH_SIZE, SECOND, Action, Change, Place, Status, Verdict
-from tests.stores.driver import claim_request, completion, ids, insert_params, slots, token
+from tests.stores.driver import claim_request, completion, ids, insert_params, slots, step_write, token
 from tests.stores.test_debounce import begin, edit, edit_params, runs
 
 pytestmark = pytest.mark.stores("postgres")
-
-
-@pytest.fixture
-def holding(uncommitted):
-    """Locks a task, as any call that is at work on it would."""
-    return lambda task_id: uncommitted(operation="log", task_id=task_id, request=token(), data=b"line")
 
 
 def test_a_task_does_not_stay_behind_one_that_was_completing(q, uncommitted, overlap):
@@ -211,7 +205,7 @@ def test_a_handlers_transaction_joins_lines_only_with_its_step(q, lost):
         q.store.enqueue([insert_params("first", order="o"), edit_params("b")], connection)
         if lost:
             q.release(job)
-        return b"v", [insert_params("second", order="o"), edit_params("c")]
+        return step_write("job", job.token, "s", b"v", [insert_params("second", order="o"), edit_params("c")])
 
     verdict, step = q.store.atomic("job", job.token, "s", work, 60)
     assert (verdict, step and step.aliases) == ((Verdict.STALE, None) if lost else (Verdict.OK, {"c": "a"}))

@@ -113,9 +113,9 @@ def test_an_outcome_that_overtakes_its_first_try_counts_once(q, uncommitted, ove
     assert ([state.used for state in q.limit_states().values()], q.tallies()["completed"]) == ([1], 1)
 
 
-def test_a_line_and_an_outcome_at_once_both_enter_the_history(q, uncommitted, overlap):
+def test_a_line_and_an_outcome_at_once_both_enter_the_history(q, holding, overlap):
     job = q.start("a")
-    logging = uncommitted(operation="log", task_id="a", request=token(), data=b"line")
+    logging = holding("a")
     assert (overlap(logging, q.retry, job), q.kinds("a")) == (Verdict.OK, [Kind.LINE, Kind.FAILED])
 
 

@@ -4,7 +4,6 @@ import pytest
 
 from dibs.core.records import BATCH_SIZE, Action, Change, Kind, Outcome, Status, Verdict, Wait
 from dibs.core.writes import KEEP_EMPTY_CHANNEL, Write, WriteBatch
-from dibs.stores.postgres import wire
 from tests.stores.driver import claim_request, ids, insert_params, message, token
 
 pytestmark = pytest.mark.stores("postgres")
@@ -89,7 +88,7 @@ def test_an_empty_channel_is_kept_for_a_task_that_was_being_suspended(q, uncommi
 def test_a_task_does_not_end_before_a_chunk_that_was_being_written(q, uncommitted, background, until_blocked):
     job = q.start("a")
     batch = WriteBatch(token(), 1, [Write("a", job.token, appends=[("out", b"chunk")])])
-    writing = uncommitted(operation="write", **wire.write_batch(batch))
+    writing = uncommitted(operation="write", batch=batch)
     until_blocked(completing := background(q.complete, job))
     assert q.read("out", "a").status is Status.RUNNING
     writing.commit()

@@ -8,13 +8,14 @@ from random import Random
 import psycopg
 import pytest
 
-from dibs.core.records import DAY, SECOND, Action, Kind, Outcome, Renewal, Rule, Status, Verdict
+from dibs.core.records import DAY, SECOND, Action, Kind, Outcome, Renewal, Rule, Status, Verdict, Wait
 from dibs.errors import InvalidTask
-from tests.stores.driver import LEASE, claim_request, completion, insert_params
+from tests.stores.driver import LEASE, claim_request, completion, insert_params, message
 
 pytestmark = pytest.mark.stores("postgres")
 
 WORKERS, PRODUCERS = 4, 2
+CHANNELS = ["left", "right"]
 LIMITS = [Rule("one", 1), Rule("three", 3), Rule("rate", 0, 500.0, SECOND, 50.0)]
 TABLES = "SELECT (SELECT count(*) FROM @lines), (SELECT count(*) FROM @marked), (SELECT count(*) FROM @locks)"
 
@@ -56,10 +57,12 @@ class Run:
     def produce(self, producer, url, rounds):
         random = Random(producer)
         with psycopg.connect(url) as connection:
-            for _ in range(rounds):
+            for n in range(rounds):
                 inserts = [self.new_task(random, producer) for _ in range(random.randint(1, 8))]
                 # Two callers' transactions can deadlock over their own unique strings, so only one has any.
                 joined = producer == 0 and random.random() < 0.6
+                sent = [message(channel, b"%d %d" % (producer, n)) for channel in random.sample(CHANNELS, 2)]
+                self.q.store.publish(sent, connection if joined else None)
                 try:
                     self.q.store.enqueue(inserts, connection if joined else None)
                 except InvalidTask:  # A parent has been deleted.
@@ -69,7 +72,8 @@ class Run:
                 self.made += [task.id for task in inserts if task.id[0] == "t" and not task.unique]
                 self.last_sent |= {task.debounce: task.payload for task in inserts if task.debounce}
                 if self.made:
-                    self.q.change(random.choice(list(Action)), random.choice(self.made[-30:]))
+                    action, task_id = random.choice(list(Action)), random.choice(self.made[-30:])
+                    self.q.change(action, task_id, descendants=random.random() < 0.5)
                 self.q.clock.advance(0.25)
 
     def bounds(self, job, record):
@@ -89,10 +93,18 @@ class Run:
         if kind < 0.25:
             return end(Kind.SUSPENDED, Status.WAITING, awaits="signal:go", delay=SECOND)
         if kind < 0.35:
-            child = insert_params(f"child{next(self.numbers)}")
-            self.q.store.save_step(job.id, job.token, child.id, b"v", [child])
+            child = insert_params(f"child{next(self.numbers)}", spawned_by=job.id, keep=0)
+            self.q.save_step(job.id, job.token, child.id, b"v", [child], [message("steps", b"")])
             self.q.store.watch(job.id, job.token, [child.id])
             return end(Kind.SUSPENDED, Status.WAITING, awaits="gather")
+        if kind < 0.45:
+            # The wait has no timeout, so a lost wake would leave the task unfinished.
+            channel = random.choice(CHANNELS)
+            wait = Wait(channels={channel: self.q.read(channel, limit=0).last})
+            return end(Kind.SUSPENDED, Status.WAITING, wait=wait)
+        if kind < 0.5:
+            self.q.write(job, appends=[("out", b"chunk")])
+            return end(Kind.CONTINUED, Status.QUEUED, payload=job.payload)
         return completion(job)
 
     def work(self, random, outcomes):
@@ -137,6 +149,11 @@ def test_every_task_ends_and_nothing_deadlocks(
         run.done = True
         for worker in workers:
             worker.result()
+    for channel in CHANNELS:
+        received = [data.split() for data in q.messages(channel, limit=2_000)]
+        for producer in range(PRODUCERS):
+            assert [int(n) for sender, n in received if int(sender) == producer] == list(range(rounds))
+        q.publish(channel, b"last")
     for _ in range(1_000):
         if all(Status(status).final for status in q.counts()):
             break
