@@ -7,7 +7,7 @@ import msgspec
 from dibs.core.hooks import HOOKS, failure_payload
 from dibs.core.records import SECOND, Hook, Kind, Status
 from dibs.core.rotation import fair_hash
-from tests.stores.driver import LEASE, only
+from tests.stores.driver import LEASE, claim_request, only
 
 ALERT = Hook("alert", "alerts", 3)
 
@@ -39,11 +39,12 @@ def test_each_death_has_one_hook_whatever_its_cause(q):
     assert [job.has_no_limits for job in q.claim(**only("alert"))] == [True] * 4
 
 
-def test_tasks_that_die_together_each_have_their_own(q):
-    q.put_many(20, on_failure=ALERT, max_attempts=1)
+def test_tasks_that_die_together_each_have_their_own_which_the_same_exchange_can_claim(q, clock):
+    made = q.put_many(20, on_failure=ALERT, max_attempts=1)
     q.claim()
-    q.tick(LEASE)
-    assert len({task.payload for task in hooks(q)}) == 20
+    clock.advance(LEASE)
+    jobs = q.exchange(recover=True, claim_request=claim_request(99)).jobs
+    assert sorted(job.payload for job in jobs) == sorted(map(failure_payload, q.store.get(made)))
 
 
 def test_no_other_ending_has_one_and_nor_has_a_load(q, another):
