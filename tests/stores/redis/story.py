@@ -11,7 +11,7 @@ WORKER_TTL = 60 * SECOND
 PLAIN_TASKS = 1_200
 
 
-def tell(store, records, new_task, claim_request, put_key_value):
+def tell(store, records, new_task, claim_request, put_key_value, save_step):
     def put(task_id, name="other", **options):
         store.enqueue([new_task(task_id, name, "default", b"\xffpayload", **options)])
 
@@ -40,8 +40,10 @@ def tell(store, records, new_task, claim_request, put_key_value):
     put("timer", delay=900 * SECOND, limits=shared)
     put("unique", unique="other")
     start("retried", limits=(records.Rule("retried", 1),))
+    save_step("retried", "retried", "step", b"\xffvalue")
     end("retried", "failed", "retry_scheduled")
     start("running", digest="d")
+    store.signal("running", "signal:go", b"1")
     start("done")
     end("done", "completed", "completed")
     start("dead")
@@ -61,4 +63,4 @@ if __name__ == "__main__":
     from dibs import records
 
     old = open_store(Settings(sys.argv[1], "dibs", 30, lambda: NOW))
-    tell(old, records, records.Draft, records.Demand, old.put_cell)
+    tell(old, records, records.Draft, records.Demand, old.put_cell, old.save_step)

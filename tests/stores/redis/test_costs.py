@@ -2,7 +2,8 @@
 
 import pytest
 
-from dibs.core.records import Verdict, subscription_id
+from dibs.core.records import Hook, Verdict, subscription_id
+from dibs.core.writes import NewStep, Write
 from tests.stores.driver import claim_request, completion, ids, insert_params, slots
 
 FEW, MANY = 60, 1_500
@@ -93,6 +94,33 @@ def test_names_are_sent_once_and_again_if_the_store_has_lost_them(q, admin):
     assert bytes_sent("a") > 10_000 > 1_000 > bytes_sent("b")
     admin.delete(*admin.keys("{dibs}:subscription:*"))
     assert bytes_sent("c") > 10_000 > 1_000 > bytes_sent("d")
+
+
+@pytest.mark.parametrize(
+    ("part", "most"),
+    [({"steps": [NewStep("s", b"v")]}, 2), ({"lines": [b"a", b"b"]}, 1), ({"appends": [("s", b"a")]}, 1)],
+    ids=["step", "lines", "chunk"],
+)
+def test_a_shared_write_takes_few_commands_for_each_task_and_leaves_the_tasks_alone(
+    q, admin, work, part, most
+):
+    q.put_many(100)
+    writes = [Write(job.id, job.token, **part) for job in q.claim()]
+    before = admin.hgetall("{dibs}:tasks")
+    assert work(lambda: q.write_all(*writes)) <= 100 * most + 20
+    assert admin.hgetall("{dibs}:tasks") == before
+
+
+def test_a_task_of_a_run_completes_with_as_few_commands_as_a_plain_one(q, work):
+    def cost(stem, **options):
+        q.put_many(50, stem, **options)
+        q.exchange(maintenance=True)
+        return work(lambda: q.exchange(outcomes=[completion(job) for job in q.claim()]))
+
+    cost("first")
+    assert (
+        cost("spawned", spawned_by="first0", labels=("run",), on_failure=Hook("alert")) <= cost("plain") + 2
+    )
 
 
 def test_limits_lines_and_turns_work_when_memory_is_full(q, admin):

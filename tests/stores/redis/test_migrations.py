@@ -70,6 +70,8 @@ def everything(q):
 def assert_works(q):
     assert [len(job.payload) for job in q.claim(names={"job": None}, max_bytes=250)] == [100] * 3
     assert ids(q.claim(names={"backlog0": None, "backlog1": None})) == ["backlog4", "backlog5"]
+    assert q.take("retried", names={"retried": None}).has_steps
+    assert (q.steps("retried"), q.steps("running")) == ({"step": b"\xffvalue"}, {"signal:go": b"1"})
     assert q.get("child").runs_after_failure
     assert q.claim(names={"parked": None}) == []
     assert q.complete(records.Renewal("cancelled", "cancelled")) is Verdict.CANCELLED
@@ -80,14 +82,22 @@ def assert_works(q):
 
 def test_a_migrated_namespace_equals_a_new_one(old_server, open_at, admin):
     new = open_at(f"{old_server.url}/1", story.NOW)
-    story.tell(new.store, records, records.InsertParams, records.ClaimRequest, new.store.put_key_value)
+    story.tell(
+        new.store, records, records.InsertParams, records.ClaimRequest, new.store.put_key_value, new.save_step
+    )
     migrated = open_at(old_server.url)
     assert everything(migrated) == everything(open_at(f"{old_server.url}/1"))
     with administer(old_server, db=1) as other:
         # Format 1 kept no subscriptions.
         subscriptions = {*other.keys("*subscription*"), *other.keys("*wanted_lanes*")}
         assert set(admin.keys()) == set(other.keys()) - subscriptions
-        for key in [*admin.keys("{dibs}:group:*"), "{dibs}:heads", "{dibs}:timers", "{dibs}:wake:ready"]:
+        for key in [
+            *admin.keys("{dibs}:group:*"),
+            *admin.keys("{dibs}:step_order:*"),
+            "{dibs}:heads",
+            "{dibs}:timers",
+            "{dibs}:wake:ready",
+        ]:
             assert admin.zrange(key, 0, -1, withscores=True) == other.zrange(key, 0, -1, withscores=True)
         assert admin.hgetall("{dibs}:meta") == other.hgetall("{dibs}:meta")
         # The order of a map's fields may differ, so the bytes are compared in any order.
@@ -147,6 +157,21 @@ def test_a_damaged_task_does_not_stop_the_migration(old_server, open_at, admin):
     q = open_at(old_server.url)
     assert ids(q.claim(1, names={"job": None})) == ["t2"]
     assert q.store.diagnose()[0].level == "danger"
+
+
+def test_the_steps_of_one_task_are_ordered_over_several_batches(old_server, open_at, admin):
+    steps = {
+        f"s{n}": {"name": f"s{n}", "value": "v", "at": story.NOW - n, "aliases": []} for n in range(1_200)
+    }
+    admin.hset(
+        "{dibs}:steps:t0", mapping={name: msgspec.msgpack.encode(step) for name, step in steps.items()}
+    )
+    q, batches = open_at(old_server.url), 0
+    while not (progress := q.store.migrate()).finished:
+        batches += progress.activity == "ordering steps"
+    _, first, rest = q.store.steps("t0")
+    assert [step.name for step in first + q.store.steps("t0", rest)[1]] == list(steps)[::-1]
+    assert batches >= 3
 
 
 def test_migrating_creates_an_empty_namespace(q, admin):

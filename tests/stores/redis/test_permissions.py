@@ -9,7 +9,7 @@ import dibs
 from dibs.core.records import DAY, SECOND, Query, Rule, Status, Verdict
 from dibs.errors import ConfigError, StoreUnavailable
 from dibs.stores.redis import listener as listening
-from tests.stores.driver import insert_params, token
+from tests.stores.driver import insert_params
 from tests.stores.redis.manual import permissions
 from tests.stores.redis.workers import worker
 from tests.support.redis_groups import tell
@@ -36,10 +36,10 @@ def test_the_manuals_permissions_allow_every_kind_of_call(stack, tmp_path, conne
     assert listener.wait(30)
     q.put("limited", limits=(Rule("k", 1),), expires=DAY)
     q.put("child", after=("a",))
-    store.save_step("a", job.token, "s", b"v", [insert_params("later", delay=DAY)])
+    q.save_step("a", job.token, "s", b"v", [insert_params("later", delay=DAY)])
     store.watch("a", job.token, ["later"])
-    store.progress("a", job.token, b"half")
-    store.log("a", job.token, token(), b"line")
+    q.progress("a", job.token, b"half")
+    q.log("a", job.token, b"line")
     store.signal("a", "go", b"1")
     store.put_key_value("kind", "name", b"v", SECOND)
     for paused in (True, False):

@@ -23,7 +23,7 @@ def test_neither_a_write_nor_its_resend_is_acknowledged_before_the_replica_has_i
         lambda q: q.put("new"),
         lambda q: q.exchange(claim_request=asked),
         lambda q: q.send(completion(done)),
-        lambda q: q.store.save_step("running", running.token, "s", b"v"),
+        lambda q: q.save_step("running", running.token, "s", b"v"),
         lambda q: q.store.change(Change("request", Action.CANCEL, ["doomed"])),
     ]
     with frozen(replica):

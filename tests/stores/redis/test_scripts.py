@@ -12,10 +12,12 @@ from dibs.core.records import (
     RESEND_WINDOW,
     SECOND,
     ClaimRequest,
+    Permit,
     Query,
     Rule,
     Status,
     Verdict,
+    Wait,
 )
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
@@ -217,11 +219,15 @@ def busy(server, admin, stack, clock):
     job = q.start("a", unique="u", spec=b"s", limits=(Rule("k", 1, 1.0, SECOND, 1.0),))
     q.put("b", limits=(Rule("k", 1),), expires=DAY)
     q.put("c", after=("a",))
-    q.store.save_step("a", job.token, "s", b"v", [insert_params("d", delay=DAY)])
+    q.save_step("a", job.token, "s", b"v", [insert_params("d", delay=DAY)])
     q.store.watch("a", job.token, ["d"])
-    q.store.progress("a", job.token, b"half")
+    q.progress("a", job.token, b"half")
     q.store.put_key_value("kind", "name", b"v", SECOND)
-    q.complete(q.start("e"))
+    q.write(job, lines=[b"line"], appends=[("stream", b"chunk")], acquire=[Permit("s", (Rule("p", 1),))])
+    q.publish("channel", b"message")
+    q.suspend(q.start("reader", priority=1), None, wait=Wait(channels={"quiet": 0}))
+    q.complete(q.start("e", spawned_by="a", labels=("run",)))
+    q.put("grandchild", name="other", spawned_by="e")
     q.put("costly", limits=(Rule("k", 1, 1.0, SECOND, 1.0),), cost=2.0, fair="f")
     q.put("debounced", name="other", order="o", debounce="d")
     q.put_many(9, "ordered", name="other", order="o")
@@ -242,7 +248,7 @@ def test_keys_share_one_hash_tag_never_expire_and_go_with_a_drop(busy, admin):
 def test_nothing_of_a_task_is_left_once_it_is_forgotten(busy, admin):
     for task in busy.everything():
         busy.cancel(task.id)
-    for seconds in (31 * DAY / SECOND, 3_600, 3_600, RESEND_WINDOW / SECOND):
+    for seconds in (38 * DAY / SECOND, 3_600, 3_600, RESEND_WINDOW / SECOND):
         busy.tick(seconds)
     assert sorted(admin.keys()) == [b"{dibs}:known_lanes", b"{dibs}:meta", b"{dibs}:tallies:7:defaultjob"]
 

@@ -8,7 +8,7 @@ import redis
 
 from dibs.core.records import SECOND, Status, Verdict
 from dibs.errors import StoreFull, StoreUnavailable
-from tests.stores.driver import ids, insert_params, token
+from tests.stores.driver import ids, insert_params
 from tests.support.redis_groups import administer
 from tests.support.waiting import free_port, wait_until
 
@@ -89,15 +89,15 @@ def test_a_full_server_refuses_new_tasks_and_goes_on_with_the_rest(q, admin):
     admin.config_set("maxmemory", 1)
     for adding in (
         lambda: q.put("new"),
-        lambda: q.store.save_step("t0", job.token, "spawn", b"v", [insert_params("new")]),
+        lambda: q.save_step("t0", job.token, "spawn", b"v", [insert_params("new")]),
         lambda: q.store.put_key_value("cron", "tick", b"v", SECOND, 0, [insert_params("new")]),
     ):
         with pytest.raises(StoreFull, match="maxmemory"):
             adding()
 
     q.store.close()
-    assert q.renew(job)[0] is q.store.log("t0", job.token, token(), b"line") is Verdict.OK
-    assert q.store.save_step("t0", job.token, "s", b"v")[0] is Verdict.OK
+    assert q.renew(job)[0] is q.log("t0", job.token, b"line") is Verdict.OK
+    assert q.save_step("t0", job.token, "s", b"v")[0] is Verdict.OK
     assert q.store.put_key_value("worker", "w", b"v", SECOND)
     assert q.complete(job) is q.retry(q.take("t1"), 99) is q.cancel("t2") is q.delete("t0") is Verdict.OK
     assert (ids(q.everything()), q.store.key_values("cron")[1]) == (["t2", "t1"], [])

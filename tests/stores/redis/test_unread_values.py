@@ -27,6 +27,6 @@ def test_a_write_is_not_sent_back(connect, relay):
     q = connect(relay.url)
     job = q.start("a")
     before = relay.bytes_to_clients
-    assert q.store.save_step(job.id, job.token, "s", LARGE)[1].value == LARGE
+    assert q.save_step(job.id, job.token, "s", LARGE)[1].value == LARGE
     assert q.store.enqueue([insert_params("b", payload=LARGE, after=("a",))]).records[0].payload == LARGE
     assert relay.bytes_to_clients - before < 5_000

@@ -17,7 +17,8 @@ local function signal()
     return 'wrong_state'
   end
   steps.add(id, { name = name, value = value, at = now })
-  if waits.lists(task, $WAIT_SIGNALS, name) or (task.place == 'blocked' and not task.wait and task.awaits == name) then
+  local awaits_it = task.place == 'blocked' and not task.wait and task.awaits == name
+  if awaits_it or waits.lists(task, $WAIT_SIGNALS, name) then
     transitions.unblock(task)
   end
   return 'ok'

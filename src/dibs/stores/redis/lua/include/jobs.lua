@@ -10,7 +10,8 @@ local MAX_DURATION = 2 ^ 53 / CHUNK
 -- Whether a completion can ignore these optional fields. The fast completion never reads them.
 local function is_simple(optional)
   for field in pairs(optional) do
-    if not string.find(' digest fair fair_hash spawned_by labels on_failure has_steps ', ' ' .. field .. ' ', 1, true) then
+    if field ~= 'digest' and field ~= 'fair' and field ~= 'fair_hash' and field ~= 'spawned_by'
+      and field ~= 'labels' and field ~= 'on_failure' and field ~= 'has_steps' then
       return false
     end
   end

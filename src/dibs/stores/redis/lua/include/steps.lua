@@ -20,7 +20,8 @@ do
   local function next_position(id)
     local last = highest[id]
     if not last and now <= latest_before then
-      local member = run('ZRANGE', NS .. 'step_order:' .. id, '(' .. SIGNALS_AT, '-', 'BYLEX', 'REV', 'LIMIT', '0', '1')[1]
+      local order = NS .. 'step_order:' .. id
+      local member = run('ZRANGE', order, '(' .. SIGNALS_AT, '-', 'BYLEX', 'REV', 'LIMIT', '0', '1')[1]
       last = member and sunpack('>I8', member)
     end
     return last and last >= now and last + 1 or now
@@ -54,7 +55,8 @@ do
       local step = steps.find(id, name)
       if step then
         -- A step from format 1 has its time as its position.
-        write('ZREM', NS .. 'step_order:' .. id, spack(STEP_MEMBER, step.position or step.at, name), SIGNALS_AT .. name)
+        local member = spack(STEP_MEMBER, step.position or step.at, name)
+        write('ZREM', NS .. 'step_order:' .. id, member, SIGNALS_AT .. name)
         call('HDEL', NS .. 'steps:' .. id, name)
       end
     end

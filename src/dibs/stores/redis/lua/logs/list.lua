@@ -6,7 +6,8 @@
 --#include buffer
 
 local after, limit = unpack(args, 1, 2)
-local found = call('ZRANGEBYLEX', NS .. 'log_ids', after and '(' .. pair(unpack(after)) or '-', '+', 'LIMIT', 0, limit)
+local from = after and '(' .. pair(unpack(after)) or '-'
+local found = call('ZRANGEBYLEX', NS .. 'log_ids', from, '+', 'LIMIT', 0, limit)
 for n, id in ipairs(found) do
   found[n] = { unpair(id) }
 end
