@@ -18,7 +18,8 @@ GROW = """
     INSERT INTO @links SELECT 1, n, 'root' FROM generate_series(1, 1000) n
 """
 READ = """
-    SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE starts_with(relname, '@@')
+    SELECT relname FROM pg_class WHERE starts_with(relname, '@@')
+        AND pg_stat_get_xact_tuples_returned(oid) > 200
 """
 
 
@@ -36,7 +37,7 @@ def test_no_call_reads_the_crowd(store, reach, url, admin, named, call, clock, a
     def check(operation, **args):
         with psycopg.connect(url) as connection:
             assert call(connection, operation, **args).startswith("[null")
-            assert connection.execute(named(READ)).fetchone()[0] < 300, (operation, args)
+            assert connection.execute(named(READ)).fetchall() == [], (operation, args)
 
     def end(job, kind, status, **fields):
         outcome = Outcome(job.id, job.token, kind, status, **fields)

@@ -62,7 +62,7 @@ BEGIN
         WHERE (SELECT true FROM @passed_waiters(c, l.last) LIMIT 1)
     );
     UPDATE @logs SET wake_at = least(wake_at, @now())
-    WHERE task = '' AND @index_key(name) = ANY (ARRAY(SELECT @index_key(c) FROM unnest(_channels) c));
+    WHERE number = ANY (ARRAY(SELECT l.number FROM unnest(_channels) c, @find_log('', c) l));
     PERFORM @notify();
     RETURN _channels;
 END $$;
