@@ -5,6 +5,7 @@ import pytest
 
 from dibs.core.records import Verdict
 from dibs.errors import InvalidState
+from tests.stores.driver import step_write
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.stores("postgres")
@@ -18,7 +19,7 @@ def credit(q, ledger):
         def work(connection):
             ledger.add(connection, 1)
             then(connection)
-            return b"it's 100%", []
+            return step_write("a", job.token, "it's \\ %s", b"it's 100%")
 
         return q.store.atomic("a", job.token, "it's \\ %s", work, budget)[0]
 

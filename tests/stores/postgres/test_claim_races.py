@@ -5,7 +5,8 @@ from collections import Counter
 import pytest
 
 from dibs.core.records import BATCH_SIZE, Status
-from tests.stores.driver import claim_request, completion, ids, insert_params, only, slots, token
+from tests.stores.driver import claim_request, completion, ids, insert_params, only, slots
+from tests.stores.postgres.batches import batch_of
 
 pytestmark = pytest.mark.stores("postgres")
 
@@ -78,7 +79,7 @@ def test_a_lone_claim_waits_for_a_waiter_that_is_locked(q, uncommitted, overlap,
     if locked == "limit":
         other = uncommitted(insert_params("later", limits=slots(1), delay=1))
     else:
-        other = uncommitted(operation="log", task_id="waiter", request=token(), data=b"line")
+        other = uncommitted(operation="write", batch=batch_of("waiter"))
     assert ids(overlap(other, q.claim)) == ["waiter"]
 
 

@@ -26,7 +26,7 @@ def test_slim_reads_fetch_no_large_value(q, connection, call, named):
         return connection.execute(named(CHUNKS_READ)).fetchone()[0] - before
 
     job = q.start("a", payload=os.urandom(50_000))
-    q.store.save_step(job.id, job.token, "s", os.urandom(50_000))
+    q.save_step(job.id, job.token, "s", os.urandom(50_000))
     q.complete(job, os.urandom(10_000))
     assert chunks_read("get", ids=["a"], payloads=True, results=True) > 25
     assert 0 < chunks_read("get", ids=["a"], payloads=False, results=True) < 10

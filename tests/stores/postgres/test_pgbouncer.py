@@ -8,7 +8,7 @@ import pytest
 import dibs
 from dibs.core.records import Rule, Verdict
 from dibs.errors import StoreUnavailable
-from tests.stores.driver import insert_params
+from tests.stores.driver import insert_params, step_write
 
 pytestmark = pytest.mark.stores("postgres")
 
@@ -26,7 +26,7 @@ def test_everything_works_and_nothing_is_left_on_the_servers_connections(
 
             def credit(connection, job=job):
                 ledger.add(connection, int(job.id[1:]))
-                return b"v", []
+                return step_write(job.id, job.token, "s", b"v")
 
             assert far.store.atomic(job.id, job.token, "s", credit, 60)[0] is far.complete(job) is Verdict.OK
 

@@ -4,8 +4,10 @@ import psycopg
 import pytest
 
 from dibs.core.records import DAY, Action, Change, Exchange, Query, Renewal, Reply, Rule
+from dibs.core.writes import NewStep
 from dibs.stores.postgres import wire
 from tests.stores.driver import claim_request, completion, insert_params, token
+from tests.stores.postgres.batches import batch_of
 
 pytestmark = pytest.mark.stores("postgres")
 
@@ -16,6 +18,7 @@ GROW = f"""
     ) twin WHERE x.id LIKE 'crowd%';
     INSERT INTO @edges SELECT id, 'anchor', false, 'open' FROM @tasks WHERE id LIKE 'crowd-waiting_%';
     INSERT INTO @entries SELECT n, 0, 0, 0, 'anchor', 'line' FROM generate_series(9, {CROWD}) n;
+    INSERT INTO @steps SELECT n, 'anchor', n, '{{}}', '' FROM generate_series(1, {CROWD}) n;
     INSERT INTO @receipts SELECT 2 ^ 60, n, '' FROM generate_series(1, {CROWD}) n;
     INSERT INTO @limits SELECT 1, 0, 1, 0, 0, 0, 0, 0, 0, NULL, n FROM generate_series(1, {CROWD}) n
 """
@@ -70,7 +73,9 @@ def test_no_call_costs_more_behind_a_crowd(store, reach, url, admin, named, call
         )
         clock.now += 1
         jobs = exchange(claim_request=claim_request(3, names={"job": None}))
-        measure("log", task_id=jobs[0].id, token=jobs[0].token, request=token(), data=b"line")
+        measure(
+            "write", batch=batch_of(jobs[0].id, jobs[0].token, lines=[b"line"], steps=[NewStep("s", b"v")])
+        )
         measure("watch", task_id=jobs[2].id, token=jobs[2].token, parents=[jobs[1].id])
         exchange(renewals=[Renewal(job.id, job.token) for job in jobs])
         exchange(outcomes=[completion(job) for job in jobs])

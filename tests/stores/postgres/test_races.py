@@ -8,7 +8,8 @@ import pytest
 from dibs.core.records import Action, Change, Exchange, Rule, Status, Verdict
 from dibs.errors import InvalidTask, StoreUnavailable
 from dibs.stores.postgres import wire
-from tests.stores.driver import LEASE, claim_request, completion, ids, insert_params, token
+from tests.stores.driver import LEASE, claim_request, completion, ids, insert_params, step_write, token
+from tests.stores.postgres.batches import batch_of
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.stores("postgres")
@@ -40,7 +41,7 @@ def test_a_claim_passes_over_tasks_that_are_being_claimed(q, midway):
 
 def test_a_claim_does_not_miss_the_only_task_for_its_being_locked(q, midway, background, until_blocked):
     q.put("a")
-    logging = midway("log", {"task_id": "a", "request": token(), "data": b"line"})
+    logging = midway("write", {"batch": batch_of("a")})
     until_blocked(claiming := background(q.claim))
     logging.commit()
     assert ids(claiming.result()) == ["a"]
@@ -168,7 +169,7 @@ def test_waiting_for_an_open_transactions_key_holds_up_no_other_task(
     assert q.replay("dead") is Verdict.UNIQUE_TAKEN
 
     inserts = [insert_params("limited", limits=ONE), insert_params("ours", unique="u")]
-    until_blocked(saving := background(q.store.save_step, "job", job.token, "s", b"v", inserts))
+    until_blocked(saving := background(q.save_step, "job", job.token, "s", b"v", inserts))
     assert q.renew(job)[0] is q.cancel("job") is Verdict.OK
     connection.commit()
     assert (saving.result(), q.get("limited")) == ((Verdict.CANCELLED, None), None)
@@ -198,7 +199,7 @@ def test_a_handlers_transaction_holds_up_nothing_and_its_token_is_checked_last(q
         assert q.renew(job)[0] is Verdict.OK
         q.tick(LEASE)
         q.take("a")
-        return b"v", [insert_params("spawned")]
+        return step_write("a", job.token, "s", b"v", [insert_params("spawned")])
 
     assert q.store.atomic("a", job.token, "s", work, 60) == (Verdict.STALE, None)
     assert (ledger.entries(), q.get("spawned")) == ([], None)

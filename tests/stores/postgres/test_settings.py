@@ -8,7 +8,7 @@ import pytest
 
 from dibs.core.records import Rule, Verdict
 from dibs.errors import ConfigError
-from tests.stores.driver import ids, insert_params
+from tests.stores.driver import ids, insert_params, step_write
 
 pytestmark = pytest.mark.stores("postgres")
 
@@ -31,9 +31,8 @@ def test_session_settings_change_nothing(q, reach, url, settings, capfd):
             [insert_params("b", AWKWARD, after=("a",), unique=AWKWARD, limits=(rule,))], connection
         )
     job = far.take("a")
-    verdict, step = far.store.atomic(
-        job.id, job.token, AWKWARD, lambda _: (b"\\", [insert_params("c", AWKWARD)]), 60
-    )
+    saved = step_write(job.id, job.token, AWKWARD, b"\\", [insert_params("c", AWKWARD)])
+    verdict, step = far.store.atomic(job.id, job.token, AWKWARD, lambda _: saved, 60)
     assert (job.name, job.payload, verdict, step.name) == (AWKWARD, b"\\\0\xff'", Verdict.OK, AWKWARD)
     far.complete(job)
     assert sorted(ids(far.claim())) == ["b", "c"]
