@@ -6,7 +6,7 @@ import psycopg
 import pytest
 
 from dibs.core.records import Action, Change, Permit, Verdict
-from dibs.core.writes import NewStep, Write
+from dibs.core.writes import NewStep, Write, WriteBatch
 from dibs.stores.contract import StepWrite
 from tests.stores.driver import completion, insert_params, slots, token
 from tests.stores.postgres.batches import batch_of
@@ -21,6 +21,13 @@ def test_a_resend_that_overtakes_its_first_try_writes_nothing_more(q, uncommitte
     batch = batch_of("a")
     overlap(uncommitted(operation="write", batch=batch), q.store.write, batch)
     assert q.kinds("a") == ["line"]
+
+
+def test_a_batch_that_arrives_late_does_not_slip_in_beside_the_next(q, uncommitted, overlap):
+    q.put_many(2)
+    late, following = (WriteBatch("writer", n + 1, [Write(f"t{n}", None, lines=[b"line"])]) for n in range(2))
+    _, [written] = overlap(uncommitted(operation="write", batch=following), q.store.write, late)
+    assert (written.verdict, q.kinds("t0")) == (Verdict.STALE, [])
 
 
 def test_a_write_that_overlaps_a_cancel_stores_nothing(q, uncommitted, overlap):
