@@ -14,6 +14,7 @@ from dibs.app.steps import StepRunner
 from dibs.client.aio import AsyncClient
 from dibs.client.batch import Batch
 from dibs.client.sync import Client
+from dibs.core.events import Chunk, Message, Selected
 from dibs.core.model import (
     Attempt,
     Claim,
@@ -60,6 +61,7 @@ from dibs.errors import (
     InvalidTask,
     KeyConflict,
     LeaseLost,
+    MessagesExpired,
     StoreFull,
     StoreUnavailable,
     TaskFailed,
@@ -92,6 +94,7 @@ __all__ = [
     "Batch",
     "BulkHandler",
     "BulkTaskDecorator",
+    "Chunk",
     "Claim",
     "Client",
     "ConfigError",
@@ -119,6 +122,8 @@ __all__ = [
     "LimitBounds",
     "LimitInfo",
     "LogEntry",
+    "Message",
+    "MessagesExpired",
     "NewTask",
     "Options",
     "Order",
@@ -129,6 +134,7 @@ __all__ = [
     "Retry",
     "RetryOn",
     "ScheduleInfo",
+    "Selected",
     "ShareInfo",
     "Snooze",
     "Stats",

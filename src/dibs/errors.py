@@ -70,6 +70,23 @@ class InvalidState(DibsError):
     """The task's status, or the place that the call was made from, does not allow the call."""
 
 
+class MessagesExpired(InvalidState):
+    """Messages expired before this reader came to them. This is also an `InvalidState`."""
+
+    def __init__(self, channel: str, cursor: str) -> None:
+        super().__init__(channel, cursor)
+        self.channel = channel
+        """The channel's name."""
+        self.cursor = cursor
+        """The cursor of the last message that was missed. Reading after it gives the oldest that is kept."""
+
+    def __str__(self) -> str:
+        return (
+            f"messages of the channel {self.channel!r} expired before they were read, up to the cursor "
+            f"{self.cursor}; go on from there, and publish with a longer keep="
+        )
+
+
 class TaskFailed(DibsError):
     """The task ended without a result: as a dead letter, cancelled, or because a parent failed."""
 

@@ -10,7 +10,7 @@ from dibs import AsyncClient, Client
 MEMBERS = ["__init__", *(name for name in vars(Client) if not name.startswith("_"))]
 METHODS = [name for name in MEMBERS[1:] if inspect.isfunction(getattr(Client, name))]
 # These do not call the blocking method, so that they need no thread for each caller.
-NATIVE = {"enqueue", "enqueue_many", "result"}
+NATIVE = {"enqueue", "enqueue_many", "publish", "read", "result", "stream"}
 
 
 def test_both_clients_have_the_same_members_and_docstrings():
@@ -22,8 +22,11 @@ def test_both_clients_have_the_same_members_and_docstrings():
 def test_each_method_is_a_coroutine_with_the_same_signature():
     for name in ["__init__", *METHODS]:
         method = getattr(AsyncClient, name)
-        assert inspect.signature(method) == inspect.signature(getattr(Client, name)), name
-        assert inspect.iscoroutinefunction(method) or name == "__init__"
+        expected = inspect.signature(getattr(Client, name))
+        if name == "stream":
+            expected = expected.replace(return_annotation="AsyncIterator[Chunk]")
+        assert inspect.signature(method) == expected, name
+        assert inspect.iscoroutinefunction(method) or name in ("__init__", "stream")
 
 
 @pytest.mark.parametrize("name", [name for name in METHODS if name not in NATIVE])

@@ -30,7 +30,7 @@ def test_two_raced_waits_are_refused_with_the_remedy(queue, app, client, rival, 
     ref = job.enqueue()
     if sent:
         client.signal(ref, "yes")
-    with pytest.raises(dibs.TaskFailed, match=r"FIRST_COMPLETED.*one signal"):
+    with pytest.raises(dibs.TaskFailed, match=r"FIRST_COMPLETED.*aselect"):
         queue.finish(ref, within=0)
 
 

@@ -138,5 +138,5 @@ class Races:
 
 _AS_COMPLETED = (
     "asyncio.as_completed gets nothing from dibs's waits until all of them are over; to act on the first of "
-    "several events, receive one signal whose value says which it was"
+    "several events, use ctx.aselect"
 )

@@ -9,10 +9,11 @@ from typing import Any
 from dibs.app.calls import Call, Failure
 from dibs.app.costs import Costs
 from dibs.app.definition import Definition
+from dibs.app.emitting import Emitting
 from dibs.app.notes import Notes
 from dibs.app.refs import read_result
+from dibs.app.selecting import Selecting
 from dibs.app.steps import Steps
-from dibs.app.waits import Waits
 from dibs.client import reading
 from dibs.client.results import handler_context
 from dibs.client.session import StoreSession
@@ -44,7 +45,7 @@ def current() -> Context | None:
     return found
 
 
-class Context(Steps, Waits, Notes, Costs):
+class Context(Steps, Selecting, Emitting, Notes, Costs):
     """The running task, with its steps and waits. `dibs.context()` returns it inside a handler."""
 
     _caller: Context | None = None  # For a direct call: the handler that made it, if one did.

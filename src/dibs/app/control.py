@@ -66,6 +66,14 @@ class Suspend(BaseException):
         self.status, self.awaits, self.delay, self.wait = status, awaits, delay, wait
 
 
+class Gathering(Suspend):
+    """Ends the claim until the tasks of a gather have ended. `unfinished` is one that has not."""
+
+    def __init__(self, awaits: str, unfinished: str) -> None:
+        super().__init__(Status.WAITING, awaits, None)
+        self.unfinished = unfinished
+
+
 class GiveBack(Suspend):
     """Returns the task to the queue before a step that a worker's shutdown might interrupt."""
 

@@ -127,7 +127,7 @@ class FailureLog:
             call.errors.append(error)
             if call.failure is None:
                 cancelled = causes.is_cancellation(error) and call.is_being_cancelled
-                failure = self._cancellation() if cancelled else _failure_of(error)
+                failure = self._cancellation() if cancelled else failure_of(error)
                 inner = blamed_for(error, call.descendants()) + self._just_failed.pop(call, [])
                 failure.inner = failure_names(inner)
                 self.record(call, failure)
@@ -216,7 +216,7 @@ class FailureLog:
         return Failure(cancelled_after=time.monotonic() - self._began, type="CancelledError")
 
 
-def _failure_of(error: BaseException) -> Failure:
+def failure_of(error: BaseException) -> Failure:
     stored = stored_exceptions.store(error)
     return Failure(stored, type=type(error).__name__, message=stored.message)
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from operator import methodcaller
 from typing import Any, TypeVar, cast
 
-from dibs.app.control import Suspend, TooManySteps
+from dibs.app.control import Gathering, Suspend, TooManySteps
 from dibs.app.repeats import Repeats
-from dibs.client import reading, results
+from dibs.client import channels, reading, results
 from dibs.client.claims import require
 from dibs.client.collector import Collector, open_collector
 from dibs.client.session import StoreSession
@@ -43,6 +45,7 @@ class Journal:
     _loaded_at = (0, 0.0)  # the store's time and this process's
     has_failures = False  # Some are among its steps.
     _has_read_signals = False
+    _cursor = ""  # where the latest read of the steps ended
 
     def __init__(self, session: StoreSession, job: Job, lease: float, is_stopped: Callable[[], bool]) -> None:
         self._session = session
@@ -62,11 +65,12 @@ class Journal:
         """Read the steps of earlier runs. This comes before the handler starts, if there may be any."""
         self.now, steps = reading.steps(self._session, self._id)
         self._steps = {step.name: step for step in steps}
-        values = [name for name in self._steps if name.startswith("step:")]
+        values = [name for name in self._steps if name.startswith(("step:", "read:", "select:"))]
         self._positions = dict(zip(values, range(len(values)), strict=True))
         self.has_failures = len(values) < len(steps) and any(n.startswith("failed:") for n in self._steps)
         self._loaded_at = self.now, time.monotonic()
         self.count, self._has_read_signals = len(steps), True
+        self._cursor = steps[-1].cursor if steps else ""
         self.repeats.resume(steps)
 
     def time(self) -> int:
@@ -77,12 +81,17 @@ class Journal:
 
     def read_signals(self) -> None:
         """Read the store's time, and the signals that have come."""
-        self.now, steps = self.ask(lambda: reading.steps(self._session, self._id))
+        self.now, steps = self.ask(lambda: reading.steps(self._session, self._id, self._cursor))
+        self._cursor = steps[-1].cursor if steps else self._cursor
         self._steps.update((step.name, step) for step in steps if step.name.startswith(SIGNAL))
         self._has_read_signals = True
 
     def find(self, name: str) -> Step | None:
         return self._steps.get(name)
+
+    def records(self, *prefixes: str) -> list[Step]:
+        """Return the records whose names begin with one of these, in the order that they were stored."""
+        return [step for step in list(self._steps.values()) if step.name.startswith(prefixes)]
 
     def signal(self, name: str) -> Step | None:
         """Return the signal of this name. One that comes after the run's first look wakes the task."""
@@ -259,37 +268,42 @@ class Journal:
         self.signals_read.add(signal.name)
         return signal.value
 
-    def gather(self, name: str, ids: list[str], failed_before: Collection[str]) -> list[Record]:
-        """Return the tasks' records, or raise `Suspend` if one outside `failed_before` is unfinished."""
+    def gather(
+        self, wait: str, ids: list[str], failed_before: Collection[str], timeout: int | None = None
+    ) -> list[Record]:
+        """Return the tasks' records, or raise `Gathering` if one outside `failed_before` is unfinished.
+
+        Only a direct call, which blocks instead, uses `timeout` here.
+        """
         pending = [task_id for task_id in dict.fromkeys(ids) if task_id not in failed_before]
-        for start in range(0, len(pending), _WATCHED_PER_CALL):
-            self._watch(pending[start : start + _WATCHED_PER_CALL])
-        if any(
-            status and not status.final
-            for status in self.ask(lambda: reading.statuses(self._session, pending))
-        ):
-            raise Suspend(Status.WAITING, f"gather:{name}", None)
+        self.watch("gather", pending)
+        statuses = self.ask(lambda: reading.statuses(self._session, pending))
+        for task_id, status in zip(reversed(pending), reversed(statuses), strict=True):
+            if status and not status.final:
+                raise Gathering(wait, task_id)
         records = []
         for task_id, record in zip(ids, self.ask(lambda: reading.outcomes(self._session, ids)), strict=True):
             if record is None:
                 raise TaskNotFound(task_id)
             if not (record.status.final or task_id in failed_before):  # It was replayed meanwhile.
-                raise Suspend(Status.WAITING, f"gather:{name}", None)
+                raise Gathering(wait, task_id)
             records.append(record)
         return records
 
-    def _watch(self, ids: list[str]) -> None:
-        verdict, other_id = self.ask(
-            lambda: self._session.call(lambda s: s.watch(self._id, self._token, ids))
-        )
-        if verdict is Verdict.PARENT_GONE:
-            raise TaskNotFound(other_id or "")
-        if verdict is Verdict.CYCLE:
-            raise InvalidTask(
-                f"gather: task {other_id} is this task or waits for it, so neither could end. That cycle may "
-                "run through an order or debounce key that they share; if so, give that task another key"
-            )
-        require(verdict, self._id)
+    def watch(self, kind: str, ids: Sequence[str]) -> None:
+        """Add an edge from each of these tasks, so that its end can wake this one."""
+        for start in range(0, len(ids), _WATCHED_PER_CALL):
+            request = methodcaller("watch", self._id, self._token, ids[start : start + _WATCHED_PER_CALL])
+            verdict, other_id = self.ask(partial(self._session.call, request))
+            if verdict is Verdict.PARENT_GONE:
+                raise TaskNotFound(other_id or "")
+            if verdict is Verdict.CYCLE:
+                raise InvalidTask(
+                    f"{kind}: task {other_id} is this task or waits for it, so neither could end. That cycle "
+                    "may run through an order or debounce key that they share; if so, give that task another "
+                    "key"
+                )
+            require(verdict, self._id)
 
 
 class _NoWriter(TaskWriter):
@@ -316,14 +330,11 @@ class DirectCallJournal(Journal):
         new, aliases = write.steps[-1], {}
         if made and (outer := open_collector(self._session)):
             outer.add(made.inserts)
-            outer.messages += made.messages
-        elif made:
-            inserts, messages = made.inserts, made.messages
-            if inserts:
-                records = self._session.call(lambda store: store.enqueue(inserts)).records
-                aliases = {one.id: record.id for one, record in zip(inserts, records, strict=True) if record}
-            if messages:
-                self._session.call(lambda store: store.publish(messages))
+        elif made and (inserts := made.inserts):
+            records = self._session.call(lambda store: store.enqueue(inserts)).records
+            aliases = {one.id: record.id for one, record in zip(inserts, records, strict=True) if record}
+        for message in made.messages if made else ():
+            channels.publish(self._session, message, None)
         return Step(new.name, new.value, 0, aliases)
 
     def atomic(self, name: str, work: Any) -> Step:
@@ -337,5 +348,10 @@ class DirectCallJournal(Journal):
             raise InvalidState(f"receive: nothing can send {name!r} to a direct call; enqueue the task")
         return b""
 
-    def gather(self, name: str, ids: list[str], failed_before: Collection[str]) -> list[Record]:
-        return [results.wait(self._session, task_id, None) for task_id in ids]
+    def gather(
+        self, wait: str, ids: list[str], failed_before: Collection[str], timeout: int | None = None
+    ) -> list[Record]:
+        if timeout is None:
+            return [results.wait(self._session, task_id, None) for task_id in ids]
+        deadline = time.monotonic() + timeout / SECOND
+        return [results.wait(self._session, one, max(deadline - time.monotonic(), 0)) for one in ids]

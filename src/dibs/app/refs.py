@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import typing
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Generic, Protocol, TypeVar, cast
 
@@ -12,6 +12,7 @@ from dibs.client.aio import AsyncClient
 from dibs.client.session import StoreSession
 from dibs.client.sync import Client
 from dibs.core import codec
+from dibs.core.events import Chunk
 from dibs.core.model import Task
 from dibs.core.options import is_id
 from dibs.core.records import Record
@@ -82,6 +83,14 @@ class TaskRef(codec.Portable, Generic[R]):
         """
         return self._read(results.wait(self._app._session, self.id, timeout))
 
+    def stream(self, after: str | None = None) -> Iterator[Chunk]:
+        """Return an iterator of the chunks that the task emits, from its first or after the cursor `after`.
+
+        It waits for new chunks, and ends when the task does, in whatever way. A chunk whose `reset` is true
+        withdraws earlier ones. Iterating raises `TaskNotFound` if the task is not kept.
+        """
+        return self._app.client.stream(self.id, after)
+
     def cancel(self, reason: str | None = None, *, descendants: bool = False) -> Task:
         """Cancel the task at once, and return it. If it is running, its handler is told to stop.
 
@@ -103,6 +112,14 @@ class TaskRef(codec.Portable, Generic[R]):
         annotation.
         """
         return self._read(await results.await_end(self._app._session, self.id, timeout))
+
+    def astream(self, after: str | None = None) -> AsyncIterator[Chunk]:
+        """Return an iterator of the chunks that the task emits, from its first or after the cursor `after`.
+
+        It waits for new chunks, and ends when the task does, in whatever way. A chunk whose `reset` is true
+        withdraws earlier ones. Iterating raises `TaskNotFound` if the task is not kept.
+        """
+        return self._app.aclient.stream(self.id, after)
 
     async def acancel(self, reason: str | None = None, *, descendants: bool = False) -> Task:
         """Cancel the task at once, and return it. If it is running, its handler is told to stop.

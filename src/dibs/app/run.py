@@ -131,6 +131,15 @@ class Run:
             repeats.has_output = True
         return repeats.is_repeating
 
+    def _resumed(self) -> None:
+        """This is called once the steps of earlier runs have been read, before the handler starts."""
+
+    def _before_transaction(self) -> None:
+        """This is called before an atomic step opens its transaction."""
+
+    def _transaction_began(self, call: Call) -> None:
+        """This is called in that transaction, before the step's function. A resend may call it again."""
+
     def _try_began(self, call: Call) -> None:
         """This is called before each call of a step's function."""
 
@@ -183,7 +192,8 @@ class Run:
             raise error
         if self._over and not outer:
             raise LeaseLost(f"the handler of task {self._job.id} has ended, so {full!r} is not started")
-        if kind == "step":  # The handler has acted on how those waits ended, so their records must stay.
+        # The handler has acted on how those waits ended, so their records must stay.
+        if kind in ("step", "read", "select"):
             self._timed_out = self._undecodable_signals = ()
         if task:
             self._has_coroutines = True
@@ -381,13 +391,17 @@ class Run:
         assert own
         self._suspend(call, combined(own, [idle.suspension for idle in waiting.values() if idle.suspension]))
 
+    def _is_leaving(self) -> bool:
+        """Whether the calling code is on its way out of a handler that has been suspended."""
+        # A synchronous handler's other threads may go on, unless they only serve its coroutines.
+        return self._suspended is not None and (
+            self._handler._is_async or self._has_coroutines or self._suspended[1] == threading.get_ident()
+        )
+
     def _stay_suspended(self) -> None:
         """Raise the suspension again, so that a `finally` or `except` cannot get past an unfinished wait."""
-        if self._suspended:
-            suspension, thread = self._suspended
-            # A synchronous handler's other threads may go on, unless they only serve its coroutines.
-            if self._handler._is_async or self._has_coroutines or thread == threading.get_ident():
-                raise suspension
+        if self._suspended and self._is_leaving():
+            raise self._suspended[0]
 
 
 def _never() -> bool:

@@ -202,11 +202,13 @@ class Steps(StepMethods, Run):
 
     def _commit(self, call: Call, shape: Shape, fn: Callable[..., Any], args: Any, kwargs: Any) -> Step:
         def work(connection: Any) -> StepWrite:
+            self._transaction_began(call)
             with _Inside(self, call, connection) as collector:
                 value = _not_awaitable(fn(connection, *args, **kwargs), "atomic", "give it a plain def")
             return StepWrite(self._write_of(call, shape, value), collector.inserts, collector.messages)
 
         self._start_try(call)
+        self._before_transaction()
         try:
             return self._journal.atomic(call.name, work)
         except BaseException:

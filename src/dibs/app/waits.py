@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, NoReturn, TypeVar, overload
 
 from msgspec.structs import replace
 
 from dibs.app.calls import Call, Failure
 from dibs.app.concurrency import Races
-from dibs.app.control import Suspend
+from dibs.app.control import Gathering, Suspend
+from dibs.app.events import Events
 from dibs.app.refs import TaskRef, decode, read_result
 from dibs.app.run import Run
 from dibs.app.signature import shape_of
 from dibs.core import codec, options, validation
 from dibs.core.model import TaskError
 from dibs.core.options import TaskLike
-from dibs.core.records import SIGNAL, Record, Status
+from dibs.core.records import SIGNAL, Kind, Outcome, Record, Status, Wait
+from dibs.core.task_spec import spec_or_default
 from dibs.core.validation import Duration
 from dibs.errors import InvalidState, InvalidTask, TaskFailed, shown
 
@@ -26,12 +29,16 @@ T = TypeVar("T")
 # The characters of error messages that one gather's stored failure may hold.
 _MESSAGE_ROOM = 200_000
 
+_opening = threading.Lock()
+
 
 class Waits(Run):
     """The methods of `Context` that wait."""
 
     # The gathered tasks that failed. If this task fails because of one, replaying that one revives it.
     _gathered: frozenset[str] = frozenset()
+    _unfinished_waits: tuple[Suspend, ...] = ()
+    _made_events: Events | None = None
 
     def sleep(self, name: str, duration: Duration) -> None:
         """Wait for `duration` without holding a worker's slot or using an attempt.
@@ -99,68 +106,96 @@ class Waits(Run):
 
     @overload
     def gather(
-        self, name: str, refs: Iterable[TaskRef[T]], return_exceptions: Literal[False] = False
+        self,
+        name: str,
+        refs: Iterable[TaskRef[T]],
+        return_exceptions: Literal[False] = False,
+        timeout: Duration | None = None,
     ) -> list[T]:
         """Return the results of the tasks in order. Until all have ended, this task waits as in `sleep`.
 
         Raises `TaskFailed` for the first that has no result, unless `return_exceptions` puts that error in
         the list. Raises `TaskNotFound` for one that is not kept, and `InvalidTask` for one that waits for
-        this task.
+        this task. Raises the built-in `TimeoutError` if they have not all ended within `timeout`.
         """
 
     @overload
-    def gather(self, name: str, refs: Iterable[TaskLike], return_exceptions: bool = False) -> list[Any]:
+    def gather(
+        self,
+        name: str,
+        refs: Iterable[TaskLike],
+        return_exceptions: bool = False,
+        timeout: Duration | None = None,
+    ) -> list[Any]:
         """Return the results of the tasks in order. Until all have ended, this task waits as in `sleep`.
 
         Raises `TaskFailed` for the first that has no result, unless `return_exceptions` puts that error in
         the list. Raises `TaskNotFound` for one that is not kept, and `InvalidTask` for one that waits for
-        this task.
+        this task. Raises the built-in `TimeoutError` if they have not all ended within `timeout`.
         """
 
-    def gather(self, name: str, refs: Iterable[TaskLike], return_exceptions: bool = False) -> list[Any]:
+    def gather(
+        self,
+        name: str,
+        refs: Iterable[TaskLike],
+        return_exceptions: bool = False,
+        timeout: Duration | None = None,
+    ) -> list[Any]:
         """Return the results of the tasks in order. Until all have ended, this task waits as in `sleep`.
 
         Raises `TaskFailed` for the first that has no result, unless `return_exceptions` puts that error in
         the list. Raises `TaskNotFound` for one that is not kept, and `InvalidTask` for one that waits for
-        this task.
+        this task. Raises the built-in `TimeoutError` if they have not all ended within `timeout`.
         """
         return self._wait(
-            "gather", name, lambda *ending: self._gather(name, refs, return_exceptions, *ending)
+            "gather", name, lambda *ending: self._gather(name, refs, return_exceptions, timeout, *ending)
         )
 
     @overload
     async def agather(
-        self, name: str, refs: Iterable[TaskRef[T]], return_exceptions: Literal[False] = False
+        self,
+        name: str,
+        refs: Iterable[TaskRef[T]],
+        return_exceptions: Literal[False] = False,
+        timeout: Duration | None = None,
     ) -> list[T]:
         """Return the results of the tasks in order. Until all have ended, this task waits as in `sleep`.
 
         Raises `TaskFailed` for the first that has no result, unless `return_exceptions` puts that error in
         the list. Raises `TaskNotFound` for one that is not kept, and `InvalidTask` for one that waits for
-        this task.
+        this task. Raises the built-in `TimeoutError` if they have not all ended within `timeout`.
         """
 
     @overload
     async def agather(
-        self, name: str, refs: Iterable[TaskLike], return_exceptions: bool = False
+        self,
+        name: str,
+        refs: Iterable[TaskLike],
+        return_exceptions: bool = False,
+        timeout: Duration | None = None,
     ) -> list[Any]:
         """Return the results of the tasks in order. Until all have ended, this task waits as in `sleep`.
 
         Raises `TaskFailed` for the first that has no result, unless `return_exceptions` puts that error in
         the list. Raises `TaskNotFound` for one that is not kept, and `InvalidTask` for one that waits for
-        this task.
+        this task. Raises the built-in `TimeoutError` if they have not all ended within `timeout`.
         """
 
     async def agather(
-        self, name: str, refs: Iterable[TaskLike], return_exceptions: bool = False
+        self,
+        name: str,
+        refs: Iterable[TaskLike],
+        return_exceptions: bool = False,
+        timeout: Duration | None = None,
     ) -> list[Any]:
         """Return the results of the tasks in order. Until all have ended, this task waits as in `sleep`.
 
         Raises `TaskFailed` for the first that has no result, unless `return_exceptions` puts that error in
         the list. Raises `TaskNotFound` for one that is not kept, and `InvalidTask` for one that waits for
-        this task.
+        this task. Raises the built-in `TimeoutError` if they have not all ended within `timeout`.
         """
         return await self._await(
-            "gather", name, lambda *ending: self._gather(name, refs, return_exceptions, *ending)
+            "gather", name, lambda *ending: self._gather(name, refs, return_exceptions, timeout, *ending)
         )
 
     def _wait(self, kind: str, name: str, check: Callable[[Call, Failure | None], T]) -> T:
@@ -170,6 +205,7 @@ class Waits(Run):
             try:
                 return check(call, self._failure_log.stored_failure(call))
             except Suspend as suspension:
+                self._unfinished_waits += (suspension,)
                 self._suspend(call, suspension)
 
     async def _await(self, kind: str, name: str, check: Callable[[Call, Failure | None], T]) -> T:
@@ -182,14 +218,55 @@ class Waits(Run):
             failure = self._failure_log.stored_failure(call)
             if failure and failure.cancelled_after is not None:
                 await self._await_cancellation(call, failure)
-            try:
-                value = await self._in_store_thread(check, call, failure)
-            except Suspend as suspension:
+            if kind in ("read", "select") and self._journal.find(call.name):
+                order = self._stored_orders[asyncio.get_running_loop()]
+                await order.wait_until_next((self._journal.position(call.name), 0))
                 self._refuse_race(call)
-                await self._asuspend(call, suspension)
-            self._refuse_race(call)
-            await self._after_stored_steps(call)
+                await self._after_stored_steps(call)
+                return check(call, failure)
+            try:
+                value = await self._check_in_thread(call, check, failure)
+                await self._after_stored_steps(call)
+            except asyncio.CancelledError:
+                if self._made_events and not (self._suspended or self._is_told_to_stop()):
+                    await self._in_store_thread(self._made_events.cancelled, call)
+                raise
             return value
+
+    async def _check_in_thread(
+        self, call: Call, check: Callable[[Call, Failure | None], T], failure: Failure | None
+    ) -> T:
+        try:
+            value = await self._in_store_thread(check, call, failure)
+        except Suspend as suspension:
+            self._refuse_race(call)
+            self._unfinished_waits += (suspension,)
+            await self._asuspend(call, suspension)
+        self._refuse_race(call)
+        return value
+
+    @property
+    def _events(self) -> Events:
+        if self._made_events is None:
+            carried_over = spec_or_default(self._job.spec).channels
+            with _opening:
+                made = Events(self._handler._app._session, self._journal, carried_over)
+                self._made_events = self._made_events or made
+        return self._made_events
+
+    def _carried_over(self) -> dict[str, Any]:
+        positions = self._events.positions
+        return super()._carried_over() | ({"channels": positions} if positions else {})
+
+    def _run_ending(self, outcome: Outcome) -> None:
+        super()._run_ending(outcome)
+        waits = self._unfinished_waits
+        if len(waits) > 1 and outcome.kind is Kind.SUSPENDED:
+            _wake_on_any(outcome, waits)
+
+    def _time_out(self, call: Call) -> NoReturn:
+        self._timed_out += (call.name,)
+        raise TimeoutError(f"{call.label} timed out")
 
     @cached_property
     def _races(self) -> Races:
@@ -200,8 +277,8 @@ class Waits(Run):
             raise self._abort(
                 InvalidState(
                     f"{call.label} is raced against another wait with FIRST_COMPLETED, but a suspended task "
-                    "is woken by only one. Receive one signal whose value says what happened, and give that "
-                    "receive a timeout= in place of a sleep"
+                    "cannot tell asyncio which came first. Use ctx.aselect, which takes signals, channels "
+                    "and tasks, and give it a timeout= in place of a sleep"
                 )
             )
 
@@ -210,9 +287,7 @@ class Waits(Run):
 
     def _receive(self, name: str, annotation: Any, timeout: Duration | None) -> Any:
         shape = shape_of(annotation, f"signal {name!r}")
-        data = self._journal.receive(
-            name, None if timeout is None else validation.duration("timeout", timeout)
-        )
+        data = self._journal.receive(name, length_of(timeout))
         if not data:
             self._timed_out += (SIGNAL + name, f"wait:{name}")
             raise TimeoutError(f"the signal {name!r} did not come in time")
@@ -225,7 +300,13 @@ class Waits(Run):
             ) from None
 
     def _gather(
-        self, name: str, refs: Iterable[TaskLike], return_exceptions: bool, call: Call, before: Failure | None
+        self,
+        name: str,
+        refs: Iterable[TaskLike],
+        return_exceptions: bool,
+        timeout: Duration | None,
+        call: Call,
+        before: Failure | None,
     ) -> list[Any]:
         if isinstance(refs, str) or not isinstance(refs, Iterable):
             raise InvalidTask(f"gather: expected a list of refs, tasks or ids, got {shown(refs)}")
@@ -233,7 +314,12 @@ class Waits(Run):
         # Once the handler has acted on a task's failure, later runs must see that failure too, even if the
         # task has been replayed since.
         failed_before = before.tasks if before else {}
-        records = self._journal.gather(name, options.task_ids("gather", wanted), failed_before)
+        with self._events.lock:
+            records = self._events.gather(
+                call, options.task_ids("gather", wanted), failed_before, length_of(timeout)
+            )
+        if records is None:
+            self._time_out(call)
         records = [_as_it_failed(r, *failed_before[r.id]) if r.id in failed_before else r for r in records]
         failed = {record.id: record for record in records if record.status is not Status.COMPLETED}
         self._gathered |= failed.keys()
@@ -251,6 +337,38 @@ class Waits(Run):
                     raise
                 found.append(error)
         return found
+
+
+def length_of(timeout: Duration | None) -> int | None:
+    return None if timeout is None else validation.duration("timeout", timeout)
+
+
+def _wake_on_any(outcome: Outcome, waits: Sequence[Suspend]) -> None:
+    """Have any of these concurrent waits wake the task, if one is a read, a select or a timed gather.
+
+    Otherwise a branch that loops over a channel would stall behind the others, and a gather would also wait
+    for the tasks of a wait that has yet to drop its edges.
+    """
+    if not any(one.wait or (isinstance(one, Gathering) and one.delay) for one in waits):
+        return
+    if outcome.awaits not in [one.awaits for one in waits]:  # A step has suspended the task.
+        return
+    signals: list[str] = []
+    tasks: list[str] = []
+    channels: dict[str, int] = {}
+    for one in waits:
+        if one.wait:
+            signals += one.wait.signals
+            tasks += one.wait.tasks
+            channels |= {name: min(at, channels.get(name, at)) for name, at in one.wait.channels.items()}
+        elif isinstance(one, Gathering):
+            tasks.append(one.unfinished)
+        elif one.awaits.startswith(SIGNAL):
+            signals.append(one.awaits)
+    outcome.status = Status.WAITING
+    outcome.wait = Wait(tuple(dict.fromkeys(signals)), channels, tuple(dict.fromkeys(tasks)))
+    delays = [outcome.delay, *(one.delay for one in waits)]
+    outcome.delay = min((delay for delay in delays if delay is not None), default=None)
 
 
 def _failure_of(failed: dict[str, Record]) -> Failure:

@@ -15,7 +15,18 @@ from typing import Any, Literal, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.client import changes, claims, export, export_format, metrics, overrides, reading, threads, views
+from dibs.client import (
+    changes,
+    claims,
+    export,
+    export_format,
+    metrics,
+    notifications,
+    overrides,
+    reading,
+    threads,
+    views,
+)
 from dibs.client.aio import AsyncClient
 from dibs.client.manual_clock import ManualClock
 from dibs.client.preparing import PreparedTask, TaskTemplate
@@ -301,4 +312,5 @@ def temporary_store(client: Client, url: str, clock: ManualClock) -> Iterator[No
         session.configure(url, f"test{os.urandom(6).hex()}", timeout=None, max_payload=None, max_result=None)
         undo.callback(session.store.close)
         undo.callback(session.store.drop)
+        undo.callback(notifications.close, session.store)
         yield

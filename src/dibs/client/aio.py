@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import builtins
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack
 
-from dibs.client import producing, results, views
+from dibs.client import channels, producing, results, streams, views
 from dibs.client.claims import known_id
 from dibs.client.sending import asend
 from dibs.client.sync import Client
 from dibs.client.threads import call_store, run_in_thread
 from dibs.core import codec
+from dibs.core.events import Chunk, Message
 from dibs.core.model import (
     Claim,
     Explanation,
@@ -372,10 +373,11 @@ class AsyncClient:
         await self._in_thread(self._client.resume, queue, name)
 
     async def signal(self, task_id: TaskLike, name: str, value: Any = None) -> None:
-        """Send the JSON value that the task's `ctx.receive(name)` returns. One that comes early is kept.
+        """Send the value that the task's `ctx.receive(name)` returns. One that comes early is kept.
 
-        Raises `InvalidState` if the signal already has another value, if the wait has timed out, or if the
-        task has ended. Raises `TaskNotFound` if the task is not kept.
+        `value` is a JSON value, a dataclass or a model. Raises `InvalidState` if the signal already has
+        another value, if the wait has timed out, or if the task has ended.
+        Raises `TaskNotFound` if the task is not kept.
         """
         await self._in_thread(self._client.signal, task_id, name, value)
 
@@ -386,6 +388,45 @@ class AsyncClient:
         not kept.
         """
         return await self._in_thread(self._client.steps, task_id, after, limit)
+
+    async def publish(
+        self,
+        channel: str,
+        value: Any = None,
+        keep: Duration | None = None,
+        connection: Any = None,
+        *,
+        request_id: str | None = None,
+    ) -> None:
+        """Add a message to a channel, and wake the tasks that wait for one. It is kept for `keep` (7 days).
+
+        `value` is a JSON value, a dataclass or a model. In a step, the message is stored with the step, once.
+        With `connection`, it is stored in your own SQL transaction, which Redis refuses with `Unsupported`.
+        Calls with the same channel and `request_id` within five minutes take effect once. Raises `TooLarge`
+        if the value is over `max_result`.
+        """
+        session = self._client._session
+        await channels.apublish(
+            session, channels.prepare(session, channel, value, keep, request_id), connection
+        )
+
+    async def read(
+        self, channel: str, after: str | None = None, limit: int = 100, wait: Duration = 0
+    ) -> builtins.list[Message]:
+        """Return up to `limit` of a channel's messages, from the oldest kept or after the cursor `after`.
+
+        If there is none, it waits up to `wait` for one, and then returns an empty list. Reading removes
+        nothing. Raises `MessagesExpired` if messages that came after `after` have expired.
+        """
+        return await channels.aread(self._client._session, channels.prepare_read(channel, after, limit, wait))
+
+    def stream(self, task_id: TaskLike, after: str | None = None) -> AsyncIterator[Chunk]:
+        """Return an iterator of the chunks that the task emits, from its first or after the cursor `after`.
+
+        It waits for new chunks, and ends when the task does, in whatever way. A chunk whose `reset` is true
+        withdraws earlier ones. Iterating raises `TaskNotFound` if the task is not kept.
+        """
+        return streams.afollow(streams.StreamReader(self._client._session, task_id, after))
 
     async def explain(self, task_id: TaskLike) -> Explanation:
         """Return what the task is doing, or why it is not running.

@@ -30,7 +30,7 @@ class Batch:
         key = None if key is None else validation.text("key", key, validation.MAX_KEY)
         self._session = session
         self._connection = connection
-        self._tasks = Collector(session, key=key, connection=connection)
+        self._tasks = Collector(session, key=key, connection=connection, is_batch=True)
 
     def __enter__(self) -> None:
         self._tasks.__enter__()

@@ -21,16 +21,21 @@ from dibs.errors import InvalidTask, TooLarge
 
 # The most payload bytes in one store call. A larger call could block the store until leases expire.
 MAX_BYTES = 64 << 20
+MAX_MESSAGES = 10_000
 
 _REF = re.compile(rb'"\$task":"(\w+)"')
 
 _current: ContextVar[Collector | None] = ContextVar("dibs_collector", default=None)
 
 
-def open_collector(session: StoreSession) -> Collector | None:
+def open_collector(session: StoreSession, *, of_step: bool = False) -> Collector | None:
     """Return the innermost collector that is open for this store, if there is one."""
     collector = _current.get()
-    while collector and not (collector.is_open and collector.session.shares_store_with(session)):
+    while collector and not (
+        collector.is_open
+        and not (of_step and collector.is_batch)
+        and collector.session.shares_store_with(session)
+    ):
         collector = collector.outer
     return collector
 
@@ -38,10 +43,13 @@ def open_collector(session: StoreSession) -> Collector | None:
 class Collector:
     """Receives the tasks that are enqueued inside its `with` block. Whoever opened it stores them."""
 
-    def __init__(self, session: StoreSession, *, key: str | None = None, connection: Any = None) -> None:
+    def __init__(
+        self, session: StoreSession, *, key: str | None = None, connection: Any = None, is_batch: bool = False
+    ) -> None:
         self.session = session
         self.key = key
         self.connection = connection
+        self.is_batch = is_batch  # A batch holds only tasks, while a step holds messages too.
         self.is_open = False
         self.outer: Collector | None = None
         self.inserts: list[InsertParams] = []
@@ -72,6 +80,20 @@ class Collector:
                     self._provisional_ids.add(params.id)
                 self._size += len(params.payload)
                 self.inserts.append(params)
+
+    def add_message(self, message: NewMessage, connection: Any = None) -> None:
+        if connection is not None and connection is not self.connection:
+            raise InvalidTask(
+                "connection: a step stores its messages itself; use ctx.atomic and its connection"
+            )
+        size = len(message.data)
+        with self._lock:
+            if len(self.messages) >= MAX_MESSAGES:
+                raise TooLarge(f"publish: a step can publish at most {MAX_MESSAGES:,} messages; split it")
+            if self._size and self._size + size > MAX_BYTES:
+                raise TooLarge(f"publish: what this step stores is over {MAX_BYTES >> 20} MB; split it")
+            self._size += size
+            self.messages.append(message)
 
     def on_duplicate(self, params: InsertParams, set_id: Callable[[str], None]) -> None:
         """Call `set_id` with the existing task's id, if one turns out to answer for this task."""

@@ -21,6 +21,7 @@ from dibs.core.records import (
     Query,
     Record,
     Status,
+    Wait,
 )
 from dibs.core.validation import moment
 
@@ -108,14 +109,34 @@ def _waiting(detail: Detail) -> Explanation:
             "It is a fork, and its steps are being copied. If that has stopped, repeat the fork with the "
             "same request_id, or cancel this task.",
         )
+    limit = f"; the wait times out {_when(task.wake_at, detail.now)}" if task.awaits and task.wake_at else ""
+    if task.wait:
+        return _waiting_for_any(task.wait, detail.parents, limit)
     if task.awaits and task.awaits.startswith(SIGNAL):
-        limit = f"; the wait times out {_when(task.wake_at, detail.now)}" if task.wake_at else ""
         return Explanation("signal", f"It waits for the signal {task.awaits.removeprefix(SIGNAL)!r}{limit}.")
     unfinished = [edge for edge in detail.parents if not edge.status.final]
     if not unfinished:
         return Explanation("parents", "Its parents have ended; the next worker to poll passes that on.")
     return Explanation(
-        "parents", f"It waits for {_named(unfinished, max(task.open_edges, len(unfinished)))}."
+        "parents", f"It waits for {_named(unfinished, max(task.open_edges, len(unfinished)))}{limit}."
+    )
+
+
+def _waiting_for_any(wait: Wait, parents: list[Edge], limit: str) -> Explanation:
+    known = {edge.id: f"{edge.name} {edge.id} ({edge.status})" for edge in parents}
+    kinds = [
+        [f"the signal {name.removeprefix(SIGNAL)!r}" for name in wait.signals],
+        [f"a message on the channel {name!r}" for name in wait.channels],
+        [f"the end of {known.get(task_id) or f'task {task_id}'}" for task_id in wait.tasks],
+    ]
+    named = [thing for kind in kinds for thing in kind[:3]]
+    rest = sum(map(len, kinds)) - len(named)
+    things = ", ".join(named) + (f" and {rest:,} more" if rest else "")
+    reasons = [reason for reason, kind in zip(("signal", "channel", "parents"), kinds, strict=True) if kind]
+    first = "the first of: " if named[1:] else ""
+    return Explanation(
+        reasons[0] if len(reasons) == 1 else "select",
+        f"It waits for {first}{things or 'a signal whose wait has timed out'}{limit}.",
     )
 
 

@@ -1,4 +1,4 @@
-"""Enqueueing inside a transaction that the caller holds. Stores know only their own driver's connections."""
+"""Writing inside a transaction that the caller holds. Stores know only their own driver's connections."""
 
 from __future__ import annotations
 
@@ -15,12 +15,23 @@ _ASYNC = "sqlalchemy.ext.asyncio"
 
 
 def enqueue(store: Store, inserts: Sequence[InsertParams], connection: Any) -> Stored:
-    if _is(connection, _ASYNC, "AsyncConnection", "AsyncSession", "async_scoped_session"):
-        raise InvalidTask("connection: it is asynchronous; pass it to AsyncClient.enqueue or aenqueue")
-    return store.enqueue(inserts, _unwrapped(connection))
+    return store.enqueue(inserts, unwrapped(connection, "AsyncClient.enqueue or aenqueue"))
 
 
 async def aenqueue(store: Store, inserts: Sequence[InsertParams], connection: Any) -> Stored:
+    stored: Stored = await acall(store, "enqueue", inserts, connection)
+    return stored
+
+
+def unwrapped(connection: Any, async_method: str) -> Any:
+    """Return the driver's connection for a blocking call. `async_method` is named if it is asynchronous."""
+    if _is(connection, _ASYNC, "AsyncConnection", "AsyncSession", "async_scoped_session"):
+        raise InvalidTask(f"connection: it is asynchronous; pass it to {async_method}")
+    return _unwrapped(connection)
+
+
+async def acall(store: Store, method: str, items: Sequence[object], connection: Any) -> Any:
+    """Call the store's method in the transaction, or its coroutine form if the connection needs that."""
     if _is(connection, _ASYNC, "AsyncSession", "async_scoped_session"):
         connection = await connection.connection()
     if _is(connection, _ASYNC, "AsyncConnection"):
@@ -29,11 +40,10 @@ async def aenqueue(store: Store, inserts: Sequence[InsertParams], connection: An
         connection = await connection.run_sync(_unwrapped)
     else:
         connection = _unwrapped(connection)
-    if inspect.iscoroutinefunction(getattr(connection, "commit", None)) and hasattr(store, "aenqueue"):
-        stored: Stored = await store.aenqueue(inserts, connection)
-        return stored
+    if inspect.iscoroutinefunction(getattr(connection, "commit", None)) and hasattr(store, f"a{method}"):
+        return await getattr(store, f"a{method}")(items, connection)
     # This blocks the event loop, because a synchronous connection may only be usable on its own thread.
-    return store.enqueue(inserts, connection)
+    return getattr(store, method)(items, connection)
 
 
 def _unwrapped(connection: Any) -> Any:

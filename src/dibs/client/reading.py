@@ -13,6 +13,7 @@ from typing import TypeVar
 from dibs.client.session import StoreSession
 from dibs.core.model import Relative
 from dibs.core.records import BATCH_SIZE, Bundle, Detail, Record, Status, Step
+from dibs.core.writes import LogPage, LogQuery
 from dibs.errors import TaskNotFound
 from dibs.stores.contract import Store
 
@@ -57,6 +58,22 @@ def results_of(session: StoreSession, ids: Iterable[str]) -> dict[str, bytes | N
     wanted = list(ids)
     found = zip(wanted, with_results(session, wanted), strict=True)
     return {task_id: record.result if record else None for task_id, record in found}
+
+
+def logs(session: StoreSession, queries: Sequence[LogQuery]) -> list[LogPage]:
+    """Return a page for each query. Any of them may have fewer items than were asked for."""
+    return timed_logs(session, queries)[1]
+
+
+def timed_logs(session: StoreSession, queries: Sequence[LogQuery]) -> tuple[int, list[LogPage]]:
+    """Return the store's time as the reading began, and what `logs` returns."""
+    began = 0
+    found: list[LogPage] = []
+    while some := queries[len(found) : len(found) + BATCH_SIZE]:
+        now, pages = session.call(methodcaller("read_logs", some))
+        began = began or now
+        found += pages
+    return began, found
 
 
 def steps(

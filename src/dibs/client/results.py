@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import threading
 import time
 import warnings
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -14,6 +12,7 @@ from dibs.client import reading, views, watch
 from dibs.client.collector import open_collector
 from dibs.client.session import StoreSession
 from dibs.client.threads import call_store
+from dibs.client.waiters import TaskWaiter
 from dibs.core import codec, validation
 from dibs.core.building import NOTHING_INHERITED, Inherited
 from dibs.core.records import Record, Status
@@ -22,9 +21,6 @@ from dibs.errors import InvalidState, InvalidTask, TaskFailed, TaskNotFound
 
 # The context of the handler that is running, kept here so that a wait can tell that it holds a slot.
 handler_context: ContextVar[Any] = ContextVar("dibs_context", default=None)
-
-# Seconds that a wait may outlast its timeout, if the store is slow to answer the read made at the deadline.
-_GRACE = 1.0
 
 
 def inherited(session: StoreSession) -> Inherited:
@@ -36,7 +32,7 @@ def inherited(session: StoreSession) -> Inherited:
 def record(session: StoreSession, task_id: str, slim: bool = False) -> Record:
     (found,) = reading.fetch(session, [task_id], slim)
     if found is None:
-        raise _missing(session, task_id)
+        raise missing(session, task_id)
     return found
 
 
@@ -46,49 +42,26 @@ def wait(session: StoreSession, task_id: str, timeout: Duration | None) -> Recor
     # The first read is made on this thread, so a task that has already ended costs only one store call.
     (found,) = reading.outcomes(session, [task_id])
     if found is None or found.status.final:
-        return _ended(session, task_id, limit, found)
+        return _ended(session, task_id, found)
     if not limit:
         raise _timed_out(task_id, limit)
     if _is_in_a_line(session):
         _refuse_cycle(found)
-    answered = threading.Event()
-    waiter = watch.Waiter(task_id, began, limit, answered.set, seen=True)
-    try:
-        watch.add(session, waiter)
-        while not answered.wait(_until_next_check(waiter)):
-            _check_deadline(waiter, limit)
-    finally:
-        waiter.done = True
-    return _ended(session, task_id, limit, waiter.answer)
+    waiter = TaskWaiter(task_id, limit - (time.monotonic() - began), read_at=began)
+    if not watch.wait(session, waiter):
+        raise _timed_out(task_id, limit)
+    return _ended(session, task_id, waiter.record)
 
 
 async def await_end(session: StoreSession, task_id: str, timeout: Duration | None) -> Record:
     """Do the same as `wait` from a coroutine, without a thread for each caller."""
-    import asyncio
-
-    limit, loop, answered = _timeout_seconds(timeout), asyncio.get_running_loop(), asyncio.Event()
-
+    limit = _timeout_seconds(timeout)
     if limit and _is_in_a_line(session):
         _refuse_cycle(await call_store(session, record, session, task_id, True))
-
-    def wake() -> None:
-        with suppress(RuntimeError):  # The loop may have been closed.
-            loop.call_soon_threadsafe(answered.set)
-
-    waiter = watch.Waiter(task_id, time.monotonic(), limit, wake, gone=loop.is_closed)
-    try:
-        watch.add(session, waiter)
-        while not waiter.done:
-            alarm = loop.call_later(_until_next_check(waiter), answered.set)
-            try:
-                await answered.wait()
-            finally:
-                alarm.cancel()
-            answered.clear()
-            _check_deadline(waiter, limit)
-    finally:
-        waiter.done = True
-    return _ended(session, task_id, limit, waiter.answer)
+    waiter = TaskWaiter(task_id, limit)
+    if not await watch.await_answer(session, waiter):
+        raise _timed_out(task_id, limit)
+    return _ended(session, task_id, waiter.record)
 
 
 def read(ended: Record, shape: codec.Shape) -> Any:
@@ -138,32 +111,17 @@ def _refuse_cycle(awaited: Record) -> None:
         )
 
 
-def _until_next_check(waiter: watch.Waiter) -> float:
-    """Return the seconds until the caller checks its own deadline. Locks refuse very long timeouts."""
-    return min(max(waiter.deadline - time.monotonic(), 0) + _GRACE, 3_600)
-
-
-def _check_deadline(waiter: watch.Waiter, limit: float) -> None:
-    """The watch normally reports a timeout, but it cannot while an outage holds up its read."""
-    if waiter.unfinished and not waiter.done and time.monotonic() > waiter.deadline:
-        raise _timed_out(waiter.task_id, limit)
-
-
-def _ended(
-    session: StoreSession, task_id: str, limit: float, answer: Record | BaseException | None
-) -> Record:
-    if answer is None:
-        raise _missing(session, task_id)
-    if isinstance(answer, BaseException):
-        raise _timed_out(task_id, limit) if isinstance(answer, TimeoutError) else answer
-    return answer
+def _ended(session: StoreSession, task_id: str, found: Record | None) -> Record:
+    if found is None:
+        raise missing(session, task_id)
+    return found
 
 
 def _timed_out(task_id: str, limit: float) -> TimeoutError:
     return TimeoutError(f"task {task_id} did not end within {limit:g} s; explain() says why")
 
 
-def _missing(session: StoreSession, task_id: str) -> Exception:
+def missing(session: StoreSession, task_id: str) -> Exception:
     if (collector := open_collector(session)) and any(params.id == task_id for params in collector.inserts):
         return InvalidState(f"task {task_id} is stored only when its batch or step ends; read it after that")
     return TaskNotFound(task_id)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
+from dibs.client import notifications
 from dibs.client.writer import SharedWriter
 from dibs.core import codec, validation
 from dibs.core.records import RESEND_WINDOW, SECOND
@@ -168,6 +169,7 @@ class StoreSession:
 
     def close(self) -> None:
         if self._opened:
+            notifications.close(self._opened[1])
             self._opened[1].close()
 
 

@@ -5,7 +5,7 @@ work.
 from __future__ import annotations
 
 import builtins
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, Self, Unpack
 
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from dibs.client import (
     changes,
+    channels,
     claims,
     history,
     overrides,
@@ -20,6 +21,7 @@ from dibs.client import (
     reading,
     registry,
     results,
+    streams,
     tree,
     views,
 )
@@ -30,6 +32,7 @@ from dibs.client.session import StoreSession
 from dibs.client.steps import step_info, step_page
 from dibs.client.writer import alone
 from dibs.core import codec, retry, validation
+from dibs.core.events import Chunk, Message
 from dibs.core.model import (
     Claim,
     Explanation,
@@ -424,13 +427,14 @@ class Client:
                 self._pause(pause.queue, pause.name, paused=False)
 
     def signal(self, task_id: TaskLike, name: str, value: Any = None) -> None:
-        """Send the JSON value that the task's `ctx.receive(name)` returns. One that comes early is kept.
+        """Send the value that the task's `ctx.receive(name)` returns. One that comes early is kept.
 
-        Raises `InvalidState` if the signal already has another value, if the wait has timed out, or if the
-        task has ended. Raises `TaskNotFound` if the task is not kept.
+        `value` is a JSON value, a dataclass or a model. Raises `InvalidState` if the signal already has
+        another value, if the wait has timed out, or if the task has ended.
+        Raises `TaskNotFound` if the task is not kept.
         """
         task, name = known_id(task_id), validation.text("name", name)
-        data = codec.PLAIN.encode(value, f"value of signal {name!r}", self._session.max_result)
+        data = codec.encode_sent(value, f"value of signal {name!r}", self._session.max_result)
         changes.signal(self._session, task, name, data)
 
     def steps(self, task_id: TaskLike, after: str | None = None, limit: int = 100) -> StepPage:
@@ -441,6 +445,43 @@ class Client:
         """
         size = validation.integer("limit", limit, 1, _MAX_PAGE)
         return step_page(self._session, known_id(task_id), after, size)
+
+    def publish(
+        self,
+        channel: str,
+        value: Any = None,
+        keep: Duration | None = None,
+        connection: Any = None,
+        *,
+        request_id: str | None = None,
+    ) -> None:
+        """Add a message to a channel, and wake the tasks that wait for one. It is kept for `keep` (7 days).
+
+        `value` is a JSON value, a dataclass or a model. In a step, the message is stored with the step, once.
+        With `connection`, it is stored in your own SQL transaction, which Redis refuses with `Unsupported`.
+        Calls with the same channel and `request_id` within five minutes take effect once. Raises `TooLarge`
+        if the value is over `max_result`.
+        """
+        message = channels.prepare(self._session, channel, value, keep, request_id)
+        channels.publish(self._session, message, connection)
+
+    def read(
+        self, channel: str, after: str | None = None, limit: int = 100, wait: Duration = 0
+    ) -> builtins.list[Message]:
+        """Return up to `limit` of a channel's messages, from the oldest kept or after the cursor `after`.
+
+        If there is none, it waits up to `wait` for one, and then returns an empty list. Reading removes
+        nothing. Raises `MessagesExpired` if messages that came after `after` have expired.
+        """
+        return channels.read(self._session, channels.prepare_read(channel, after, limit, wait))
+
+    def stream(self, task_id: TaskLike, after: str | None = None) -> Iterator[Chunk]:
+        """Return an iterator of the chunks that the task emits, from its first or after the cursor `after`.
+
+        It waits for new chunks, and ends when the task does, in whatever way. A chunk whose `reset` is true
+        withdraws earlier ones. Iterating raises `TaskNotFound` if the task is not kept.
+        """
+        return streams.follow(streams.StreamReader(self._session, task_id, after))
 
     def explain(self, task_id: TaskLike) -> Explanation:
         """Return what the task is doing, or why it is not running.

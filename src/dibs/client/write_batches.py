@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from dibs.client.writer import TaskWriter
 
+_JOINED_BYTES = 32 << 10
 _UNANSWERED = Written(Verdict.OK)
 
 
@@ -66,7 +67,8 @@ class PendingWrite:
             write.steps += later.steps
         write.lines += later.lines
         write.progress = later.progress or write.progress
-        write.appends += later.appends
+        if later.appends:
+            append_joined(write, later.appends)
         write.unwatch += later.unwatch
         write.corrections += later.corrections
         write.release += later.release
@@ -102,6 +104,16 @@ class Batch:
             return None
         self._rows, self._size = rows, size
         return part
+
+
+def append_joined(write: Write, appends: list[tuple[str, bytes]]) -> None:
+    """Add entries to the write, and join small ones of one log. Each is whole lines, which readers split."""
+    entries = write.appends
+    for log, entry in appends:
+        if entries and entries[-1][0] == log and len(entries[-1][1]) + len(entry) <= _JOINED_BYTES:
+            entries[-1] = log, entries[-1][1] + entry
+        else:
+            entries.append((log, entry))
 
 
 def _measure(write: Write) -> tuple[int, int]:

@@ -221,6 +221,11 @@ class TaskWriter:
         if last := self.last:
             self.wait(last)
 
+    @property
+    def is_bypassed(self) -> bool:
+        """Whether this thread is inside `bypassed`."""
+        return threading.get_ident() in self._in_transaction
+
     @contextlib.contextmanager
     def bypassed(self) -> Iterator[None]:
         """Make this thread's writes go straight to the store, since it is in a transaction of that store.

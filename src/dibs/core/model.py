@@ -155,8 +155,8 @@ class Explanation(Struct, frozen=True):
 
     reason: str
     """A word for programs: a final status, or one of "running", "lease_expired", "forking", "signal",
-    "parents", "backoff", "sleeping", "delayed", "debounce", "order", "paused", "stopping", "limit",
-    "no_worker", "worker_starting", "ahead" and "ready".
+    "channel", "select", "parents", "backoff", "sleeping", "delayed", "debounce", "order", "paused",
+    "stopping", "limit", "no_worker", "worker_starting", "ahead" and "ready".
     """
     message: str
     """The same for people, with the remedy if there is one."""

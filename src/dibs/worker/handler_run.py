@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -23,7 +24,7 @@ from dibs.core import codec, options, retry, templates
 from dibs.core.model import TaskError
 from dibs.core.records import SECOND, Kind, Outcome, Record, Status
 from dibs.core.task_spec import read_spec, spec_or_default
-from dibs.errors import ConfigError, InvalidState, InvalidTask, StoreUnavailable, TaskFailed
+from dibs.errors import ConfigError, InvalidState, InvalidTask, MessagesExpired, StoreUnavailable, TaskFailed
 from dibs.worker import continuing
 from dibs.worker.shared_parents import SharedParents
 from dibs.worker.stops import Stop, stopped
@@ -35,12 +36,12 @@ class HandlerRun(Context):
     """The context that a handler sees, plus the worker's methods to run it and judge how it ended."""
 
     _deadline: float | None = None
-    _task: asyncio.Task[Any] | None = None  # It is set while the coroutine may be cancelled.
     _threads: tuple[Any, ...] = ()  # futures of the threads that a coroutine has started
     _shared_parents: SharedParents | None = None
 
     def _execute(self) -> Outcome:
         handler_context.set(self)
+        self._thread = threading.get_ident()
         arguments = self._prepare()
         if isinstance(arguments, Outcome):
             return arguments
@@ -162,6 +163,7 @@ class HandlerRun(Context):
             if job.has_steps and not handler._bulk:
                 self._open_journal()
                 self._journal.load()
+                self._resumed()
             payload = job.payload
             if job.spec and read_spec(job.spec).outputs:
                 results = dict.fromkeys(job.after) | {r.id: r.result for r in self._completed_parents}
@@ -262,7 +264,7 @@ class HandlerRun(Context):
 
     def _failed(self, error: BaseException, raised: BaseException) -> Outcome:
         job, described = self._job, self._describe(error)
-        if isinstance(error, Fatal | Unstorable) or not may_retry(
+        if isinstance(error, Fatal | Unstorable | MessagesExpired) or not may_retry(
             error, self._handler._retry_on, repr(self.name)
         ):
             return retry.dead_letter(job, described)

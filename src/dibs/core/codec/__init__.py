@@ -19,6 +19,7 @@ from dibs.core.codec.shapes import (
     UNANNOTATED_STEP,
     LenientShape,
     Shape,
+    encode_sent,
     too_large,
 )
 from dibs.core.codec.values import MAX_DEPTH, UNREADABLE, decode, decode_or_none, fill_outputs
@@ -40,6 +41,7 @@ __all__ = [
     "decode_or_none",
     "describe",
     "encode_error",
+    "encode_sent",
     "fill_outputs",
     "is_field",
     "message_of",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Annotated, Any, get_origin
@@ -131,3 +132,22 @@ class _StepShape(LenientShape):
 PLAIN = Shape()
 JSON_FORM = LenientShape()
 UNANNOTATED_STEP = _StepShape()
+
+
+def encode_sent(value: Any, what: str, limit: int) -> bytes:
+    """Encode a signal, a message or a chunk, for a receiver that states the type itself.
+
+    An object with fields is checked against its own class, which refuses one that would lose a secret.
+    """
+    if PLAIN.is_plain(value, limit):
+        return encode(value)
+    shape = JSON_FORM if values.fields_of(value) is None else _shape_of_class(value.__class__)
+    return shape.encode(value, what, limit)
+
+
+@functools.lru_cache(maxsize=1_000)
+def _shape_of_class(kind: Any) -> Shape:
+    try:
+        return Shape(kind)
+    except (TypeError, NameError):  # Its annotations cannot be read here, though its values may have JSON.
+        return JSON_FORM

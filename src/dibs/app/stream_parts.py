@@ -1,0 +1,184 @@
+"""The parts of one run's stream: which chunks count, which are withdrawn, and which are repeats.
+
+"Streams" in docs/internals/runs.md has the rules, and `client/streams.py` the format of an entry.
+"""
+
+from __future__ import annotations
+
+import threading
+from hashlib import blake2b
+
+import msgspec
+
+from dibs.app.calls import Call
+from dibs.app.journal import Journal
+from dibs.client.streams import RESETS, STREAM
+from dibs.client.write_batches import append_joined
+from dibs.core.writes import NewStep, Write
+from dibs.errors import TooLarge
+
+MAX_CHUNKS = 1_000_000
+MAX_BYTES = 256 << 20
+MAX_HELD_BYTES = 16 << 20
+
+# A part that has chunks but does not count yet. Its value is its reset.
+OPEN = "own:part:"
+# A part outside steps that counts. Its value is a `_Counted`.
+_COUNTED = "own:sent:"
+_MAX_DIGESTS = 20_000  # A part outside steps counts once it has this many, which bounds that record.
+
+_encode = msgspec.json.Encoder().encode
+
+
+class _Counted(msgspec.Struct, omit_defaults=True):
+    """What later runs need in order to leave out the chunks of a part."""
+
+    digests: dict[str, int] = {}  # how many chunks have each
+    # A stretch is the handler's own code between two of its calls, and goes by the first of those. These are
+    # the stretches whose chunks have all been emitted.
+    stretches: set[str] = set()
+
+
+class _Part:
+    __slots__ = ("head", "id", "is_sealed")
+
+    def __init__(self, part_id: str, step: Call | None) -> None:
+        self.id = part_id
+        # How each of its lines begins.
+        self.head = b'["%b",%b' % (
+            part_id.encode(),
+            _encode(step.name.partition(":")[2]) if step else b"null",
+        )
+        self.is_sealed = False  # The write that makes it count has been made, but may yet be refused.
+
+
+class StreamParts:
+    """It is thread-safe, and no method waits for the store."""
+
+    def __init__(self, journal: Journal, fence: int) -> None:
+        self._journal = journal
+        self._fence = fence  # It differs for each run of the task, so it keeps the ids of their parts apart.
+        self._lock = threading.RLock()
+        self._parts = self._chunks = self._size = self._held_size = 0
+        self._open: dict[Call | None, _Part] = {}  # by step, with None for the part outside steps
+        self._outside = _Counted()  # of the open part outside steps
+        self._held: dict[Call, list[bytes]] = {}  # the values that each atomic step has emitted
+        self._failed: list[tuple[str, bytes]] = []  # the record and the reset of each part to be withdrawn
+        self._earlier = _Counted()  # what earlier runs emitted and this one has not come to
+        if journal.count:
+            self._failed = [(step.name, step.value) for step in journal.records(OPEN)]
+            for step in journal.records(_COUNTED):
+                counted = msgspec.json.decode(step.value, type=_Counted)
+                self._earlier.stretches |= counted.stretches
+                for digest, count in counted.digests.items():
+                    self._earlier.digests[digest] = self._earlier.digests.get(digest, 0) + count
+
+    def emit_in_step(self, step: Call, value: bytes) -> None:
+        with self._lock:
+            self._count(value)
+            if self._held and step in self._held:
+                self._held_size += len(value)
+                if self._held_size > MAX_HELD_BYTES:
+                    raise TooLarge(f"emit: an atomic step can emit at most {MAX_HELD_BYTES >> 20} MB")
+                self._held[step].append(value)
+            else:
+                self._append(step, value)
+
+    def emit_outside(self, value: bytes, stretch: str | None, *, is_same_branch: bool) -> bool:
+        """Add a chunk unless an earlier run's already counts for it, and return whether it was added.
+
+        `stretch` is None for code that runs beside the handler's own, in another thread or asyncio task.
+        """
+        # The stretch is part of the digest, so that a value which is not emitted again mutes no later one.
+        digest = blake2b(b"%b\0%b" % ((stretch or "").encode(), value), digest_size=8).hexdigest()
+        with self._lock:
+            earlier, outside = self._earlier, self._outside
+            if earlier.digests.get(digest):
+                earlier.digests[digest] -= 1
+                return False
+            if is_same_branch and stretch in earlier.stretches:
+                return False
+            self._count(value)
+            self._append(None, value)
+            outside.digests[digest] = outside.digests.get(digest, 0) + 1
+            if stretch is not None:
+                outside.stretches.add(stretch)
+            if len(outside.digests) >= _MAX_DIGESTS:
+                self.settle(stretch)
+            return True
+
+    def hold(self, step: Call) -> None:
+        """Keep an atomic step's chunks for its own transaction. Any that were held for it are dropped."""
+        with self._lock:
+            self._held[step], self._held_size = [], 0
+
+    def seal(self, step: Call, write: Write) -> None:
+        """Make the step's chunks count in the write that stores it."""
+        with self._lock:
+            if values := self._held.pop(step, None):
+                head = self._new_part(step).head
+                append_joined(write, [(STREAM, b"%b,%b]\n" % (head, value)) for value in values])
+            elif part := self._open.get(step):
+                write.forget.append(OPEN + part.id)
+                part.is_sealed = True
+
+    def stored(self, step: Call) -> None:
+        with self._lock:
+            self._open.pop(step, None)
+
+    def failed(self, step: Call) -> None:
+        """Note that the step's latest try does not count. Its chunks stay until the handler goes on."""
+        with self._lock:
+            self._held.pop(step, None)
+            if part := self._open.pop(step, None):
+                self._failed.append((OPEN + part.id, part.head + b"]\n"))
+
+    def fail_unfinished_steps(self) -> None:
+        with self._lock:
+            for step in [step for step, part in self._open.items() if step and not part.is_sealed]:
+                self.failed(step)
+
+    def withdraw_failed(self) -> None:
+        with self._lock:
+            for record, reset in reversed(self._failed):
+                write = self._journal.new_write()
+                write.appends += [(RESETS, reset), (STREAM, reset)]
+                write.forget.append(record)
+                self._journal.writer.post(write)
+            self._failed = []
+
+    def settle(self, unfinished_stretch: str | None) -> None:
+        """Withdraw the parts that failed, and make the one outside steps count."""
+        with self._lock:
+            if self._failed:
+                self.withdraw_failed()
+            if part := self._open.pop(None, None):
+                write = self._journal.new_write()
+                write.forget.append(OPEN + part.id)
+                self._outside.stretches.discard(unfinished_stretch)
+                write.steps.append(NewStep(_COUNTED + part.id, _encode(self._outside)))
+                self._journal.writer.post(write)
+                self._outside = _Counted()
+
+    def _append(self, step: Call | None, value: bytes) -> None:
+        if self._failed:
+            self.withdraw_failed()
+        write, part = self._journal.new_write(), self._open.get(step)
+        if part is None:
+            part = self._open[step] = self._new_part(step)
+            write.steps.append(NewStep(OPEN + part.id, part.head + b"]\n"))
+        write.appends.append((STREAM, b"%b,%b]\n" % (part.head, value)))
+        self._journal.writer.post(write)
+
+    def _new_part(self, step: Call | None) -> _Part:
+        self._parts += 1
+        return _Part(f"{self._fence}.{self._parts}", step)
+
+    def _count(self, value: bytes) -> None:
+        if self._chunks >= MAX_CHUNKS or self._size + len(value) > MAX_BYTES:
+            raise TooLarge(
+                f"emit: a handler's run can emit at most {MAX_CHUNKS:,} chunks and {MAX_BYTES >> 20} MB; "
+                "store the data elsewhere, and emit its address"
+            )
+        self._chunks += 1
+        self._size += len(value)
