@@ -56,8 +56,12 @@ class Diverged(InvalidState):
     """A resumed run cannot take the branch that an earlier run took, and neither could a retry."""
 
 
-class Suspend(BaseException):
-    """Ends the claim while the task waits. It is not an `Exception`, so that handlers do not swallow it."""
+class EndRun(BaseException):
+    """Ends a run that has not failed. It is not an `Exception`, so that handlers do not swallow it."""
+
+
+class Suspend(EndRun):
+    """Ends the claim while the task waits."""
 
     wanted: Permit | None = None
 
@@ -96,7 +100,7 @@ class WantsPermit(Suspend):
         self.wanted = permit
 
 
-class Continue(Suspend):
+class Continue(EndRun):
     """Raise this in a handler to start the same task afresh, so that a long run does not pile up steps.
 
     The task keeps its id, its history, its stream, its positions in channels, its unread signals and its
@@ -111,7 +115,7 @@ class Continue(Suspend):
         """
         if not (payload is None or isinstance(payload, Mapping)):
             raise InvalidTask(f"Continue: expected a dict of the handler's arguments, got {shown(payload)}")
-        super().__init__(Status.QUEUED, "its next generation", None)
+        super().__init__("the handler asked to start afresh")
         self.payload = payload
         """The arguments of the next generation, or None if they stay the same."""
 

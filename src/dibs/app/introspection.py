@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from dibs.app.context import Context
-from dibs.app.control import Snooze, Suspend
+from dibs.app.control import EndRun, Snooze
 from dibs.app.handler import Handler
 from dibs.app.loading import load_app
 from dibs.client.preparing import TaskTemplate
@@ -73,4 +73,4 @@ def is_suspension(raised: BaseException) -> bool:
     """
     if isinstance(raised, BaseExceptionGroup):
         return all(map(is_suspension, raised.exceptions))
-    return isinstance(raised, Snooze | Suspend)
+    return isinstance(raised, Snooze | EndRun)

@@ -8,7 +8,7 @@ import logging
 from typing import Any, cast, get_args
 
 from dibs.app import callables, causes
-from dibs.app.control import Retry, Snooze, Suspend
+from dibs.app.control import EndRun, Retry, Snooze
 from dibs.app.definition import RetryOn
 from dibs.errors import InvalidTask, shown
 
@@ -47,7 +47,7 @@ def may_retry(error: BaseException, rule: RetryOn | None, owner: str) -> bool:
 
 def _is_retryable(error: BaseException, rule: Any) -> bool:
     """A class also matches what the error was raised `from`. A group needs each of its members to match."""
-    if isinstance(error, Retry | Snooze | Suspend):
+    if isinstance(error, Retry | Snooze | EndRun):
         return True
     is_group = isinstance(error, BaseExceptionGroup)
     if isinstance(rule, type | tuple):
@@ -56,7 +56,7 @@ def _is_retryable(error: BaseException, rule: Any) -> bool:
         cause = error.__cause__
         # The last test ends a chain of causes that leads back to the error.
         if cause and not causes.overlap([error], causes.explicit(cause)) and not is_group:
-            return not isinstance(cause, Retry | Snooze | Suspend) and _is_retryable(cause, rule)
+            return not isinstance(cause, Retry | Snooze | EndRun) and _is_retryable(cause, rule)
     else:
         # A predicate that was written for single errors may read an attribute that a group lacks.
         with contextlib.suppress(AttributeError) if is_group else contextlib.nullcontext():

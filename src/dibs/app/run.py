@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 from dibs.app import concurrency, failures
 from dibs.app.calls import Call, Failure
-from dibs.app.control import BackingOff, Diverged, Suspend, TooManySteps, combined
+from dibs.app.control import BackingOff, Diverged, EndRun, Suspend, TooManySteps, combined
 from dibs.app.definition import Definition
 from dibs.app.failures import FailureLog
 from dibs.app.journal import DirectCallJournal, Journal
@@ -242,7 +242,7 @@ class Run:
     def _is_own_failure(self, call: Call, error: BaseException) -> bool:
         """Whether the call itself failed or the handler cancelled it. dibs's own endings are not recorded."""
         ended_by_dibs = self._is_told_to_stop() or self._aborted or self._journal.outage
-        if ended_by_dibs or isinstance(error, Suspend | GeneratorExit):
+        if ended_by_dibs or isinstance(error, EndRun | GeneratorExit):
             return False
         if call.is_being_cancelled:
             return not self._suspended

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from dibs.app import causes
 from dibs.app.context import Context
-from dibs.app.control import Continue, Diverged, Fatal, GiveBack, Retry, Snooze, Suspend, Unstorable
+from dibs.app.control import Continue, Diverged, EndRun, Fatal, GiveBack, Retry, Snooze, Suspend, Unstorable
 from dibs.app.retry_on import may_retry
 from dibs.client.claims import unreadable
 from dibs.client.results import handler_context
@@ -290,7 +290,7 @@ class HandlerRun(Context):
         outage = self._journal.lost_write()
         if outage is None:
             return None
-        failed = raised is not None and not isinstance(_deciding_error(raised), Suspend | Snooze)
+        failed = raised is not None and not isinstance(_deciding_error(raised), EndRun | Snooze)
         if raised is not None and failed and not causes.overlap([outage], causes.chain(raised)):
             return None
         if self._journal.outage_uses_attempt:
@@ -328,7 +328,7 @@ def _describe(error: BaseException) -> TaskError:
     """The error, with the real reason added where its own message would not give one."""
     described = codec.describe(_without_own_frames(error))
     if isinstance(error, BaseExceptionGroup):
-        reasons = [leaf for leaf in causes.leaves(error) if not isinstance(leaf, Suspend | Snooze)]
+        reasons = [leaf for leaf in causes.leaves(error) if not isinstance(leaf, EndRun | Snooze)]
     elif isinstance(error, Retry) or (isinstance(error, Fatal) and not described.message):
         reason = error.__cause__ if error.__suppress_context__ else error.__context__
         reasons = causes.leaves(reason) if reason is not None else []
@@ -344,7 +344,7 @@ def _deciding_error(error: BaseException) -> BaseException:
     leaves = causes.leaves(error)
     if fatal := [leaf for leaf in leaves if isinstance(leaf, Fatal | Unstorable)]:
         return fatal[0]
-    failures = [leaf for leaf in leaves if not isinstance(leaf, Suspend | Snooze)]
+    failures = [leaf for leaf in leaves if not isinstance(leaf, EndRun | Snooze)]
     if not failures:
         return next((leaf for leaf in leaves if isinstance(leaf, Snooze)), leaves[0])
     return failures[0] if all(isinstance(leaf, Retry | TaskFailed) for leaf in failures) else error
