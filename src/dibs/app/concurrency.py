@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import heapq
 import inspect
 import itertools
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dibs.client.threads import run_in_thread
+from dibs.stores import threads
 
 if TYPE_CHECKING:
     import asyncio
@@ -21,6 +23,7 @@ T = TypeVar("T")
 # How many iterations of the event loop a handler gets to react to the end of a step. The result passes
 # through a task and a future for each layer of asyncio.wait, gather or wait_for, and each takes one.
 _ITERATIONS_TO_REACT = 8
+_THREADS_PER_RUN = 32
 
 # Where a step's ending comes in the order of a run. The nth stored value is at (n, 0), and the failures that
 # followed it are at (n, 1), (n, 2) and so on.
@@ -35,16 +38,6 @@ def current_task() -> asyncio.Task[Any]:
 
 async def in_thread(function: Callable[..., T], *args: Any, owner: object) -> T:
     """Call a blocking function. A cancellation waits for it, since it is still the attempt's code."""
-    value, cancellation = await finish_in_thread(function, *args, owner=owner)
-    if cancellation:
-        raise cancellation
-    return value
-
-
-async def finish_in_thread(
-    function: Callable[..., T], *args: Any, owner: object
-) -> tuple[T, asyncio.CancelledError | None]:
-    """Return the function's value, and any cancellation that came meanwhile for the caller to raise."""
     import asyncio
 
     running = asyncio.ensure_future(run_in_thread(_capture, function, args, owner=owner))
@@ -54,10 +47,42 @@ async def finish_in_thread(
             await asyncio.wait([running])
         except asyncio.CancelledError as error:
             cancellation = error
+    value: T
     value, raised = running.result()
-    if raised:
+    if cancellation or raised:
         raise cancellation or raised
-    return value, cancellation
+    return value
+
+
+class StepThreads:
+    """Calls the blocking functions of one run's async steps, on threads that all runs share."""
+
+    def __init__(self) -> None:
+        self._free: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
+
+    async def finish(self, function: Callable[[], T]) -> tuple[T, asyncio.CancelledError | None]:
+        """Return the function's value, and any cancellation that came meanwhile for the caller to raise."""
+        import asyncio
+
+        loop, done, endings = asyncio.get_running_loop(), asyncio.Event(), []
+
+        def call() -> None:
+            endings.append(_capture(function, ()))
+            with contextlib.suppress(RuntimeError):  # The loop's owner has closed it.
+                loop.call_soon_threadsafe(done.set)
+
+        cancellation = None
+        async with self._free.get(loop) or self._free.setdefault(loop, asyncio.Semaphore(_THREADS_PER_RUN)):
+            threads.start(contextvars.copy_context().run, call)
+            while not done.is_set():
+                try:
+                    await done.wait()
+                except asyncio.CancelledError as error:
+                    cancellation = error
+        value, raised = endings.pop()
+        if raised:
+            raise cancellation or raised
+        return value, cancellation
 
 
 def _capture(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, Any]:

@@ -32,6 +32,7 @@ from dibs.errors import InvalidTask
 if TYPE_CHECKING:
     import asyncio
 
+_PASSED = Call("")  # It holds the name of each step that needed no call of its own.
 _REPLAY_FRESH = "replay it with fresh=True to run every step again"
 
 
@@ -79,6 +80,20 @@ class FailureLog:
             if outer:
                 outer.nested.append(call)
         return call
+
+    def can_pass(self, name: str) -> bool:
+        """Whether a stored step needs no `Call`, since no other call and no failure bears on it."""
+        return not (
+            self.in_flight
+            or self._awaiting_next_call
+            or self._just_failed
+            or self._unstored
+            or name in self._names_in_use
+            or (self._journal.has_failures and self._journal.find(f"failed:0:{name}"))
+        )
+
+    def passed(self, name: str) -> None:
+        self._names_in_use[name], self._last_returned = _PASSED, name
 
     def stored_failure(self, call: Call) -> Failure | None:
         """Return how the same call failed in an earlier run, if it did."""

@@ -32,7 +32,7 @@ class Notes(Run):
         `InvalidTask` unless `level` is "debug", "info", "warning", "error" or "critical".
         """
         line = history.encode_line(message, level, data)
-        if part := self._post_line(line, may_block=not _is_on_event_loop()):
+        if part := self._post_line(line, is_async=False):
             part.owner.wait(part)
 
     async def alog(self, /, message: object, level: str = "info", **data: Any) -> None:
@@ -42,7 +42,7 @@ class Notes(Run):
         reached. A resumed run does not repeat the lines that came before its stored steps and waits. Raises
         `InvalidTask` unless `level` is "debug", "info", "warning", "error" or "critical".
         """
-        if part := self._post_line(history.encode_line(message, level, data), may_block=True, is_async=True):
+        if part := self._post_line(history.encode_line(message, level, data), is_async=True):
             await _await(part)
 
     def progress(self, done: float, total: float | None = None) -> None:
@@ -67,7 +67,7 @@ class Notes(Run):
         """The tasks that a line or progress is written to. A bulk call has several."""
         return (self,)
 
-    def _post_line(self, line: bytes, may_block: bool, is_async: bool = False) -> PendingWrite | None:
+    def _post_line(self, line: bytes, is_async: bool) -> PendingWrite | None:
         """Queue a line, and return the write if the caller should wait for it.
 
         A caller that finds the writer idle waits. So where a task runs alone, as one does after a crash, its
@@ -79,9 +79,12 @@ class Notes(Run):
                 run._held_lines = run._held_lines or deque(maxlen=_MAX_HELD_LINES)
                 run._held_lines.append(line)
                 continue
-            writer, write = run._journal.writer, run._journal.new_write()
+            writer = run._journal.writer
+            if writer.last and writer.extend_last(line):
+                continue
+            write = run._journal.new_write()
             write.lines.append(line)
-            waits = may_block and not writer.shared.is_busy
+            waits = not writer.shared.is_busy and (is_async or self._job.suspect or not _is_on_event_loop())
             part = writer.post(write, optional=True, send_here=waits and not is_async)
             if waits or writer.shared.is_full:
                 awaited = part

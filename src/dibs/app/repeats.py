@@ -51,6 +51,12 @@ class Repeats:
             # or a changed handler may never come to it.
             self.is_repeating = not call.began
 
+    def passed(self, step: str) -> None:
+        """Do as `ended` does for a stored step."""
+        if step in self._ahead:
+            self._ahead = ()
+        self.is_repeating = bool(self._ahead)
+
     def needs_checkpoint(self, suspended: Collection[Call]) -> bool:
         """Whether `reached:` should name these calls, at which the task is being suspended."""
         if self.is_repeating:  # Without a new one, a changed handler could stay silent for ever.

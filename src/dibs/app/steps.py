@@ -5,15 +5,15 @@ from __future__ import annotations
 import inspect
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
-from typing import Any, NoReturn, TypeVar, Unpack
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, Unpack
 
 import msgspec
 from msgspec.structs import replace
 
 from dibs.app import step_options
 from dibs.app.calls import Call, Failure
-from dibs.app.concurrency import current_task, finish_in_thread, in_thread
+from dibs.app.concurrency import StepThreads, current_task
 from dibs.app.control import GiveBack, Unstorable
 from dibs.app.failures import cannot_be_cancelled
 from dibs.app.permits import Permits
@@ -31,6 +31,9 @@ from dibs.core.records import Step
 from dibs.core.writes import NewStep, Write
 from dibs.errors import InvalidTask, LeaseLost
 from dibs.stores.contract import StepWrite
+
+if TYPE_CHECKING:
+    import asyncio
 
 T = TypeVar("T")
 
@@ -88,6 +91,8 @@ class Steps(StepMethods, Run):
         options: ResolvedStepOptions | None = None,
     ) -> Any:
         shape = step_shape(self._handler, name, fn, annotation)
+        if self._job.has_steps and (step := self._pass_stored(name, None)):
+            return self._read(step, shape)
         call = self._begin("step", name)
         log = self._failure_log
         try:
@@ -102,7 +107,7 @@ class Steps(StepMethods, Run):
                 self._journal.check_room()
                 try_once = partial(self._commit if atomic else self._try, call, shape, fn, args, kwargs)
                 step = self._tries(call, options).run(try_once) if options else try_once()
-            value = self._read(call, step, shape)
+            value = self._read(step, shape, call.outer)
         except BaseException as error:
             self._end_raised(call, error)
             raise
@@ -120,9 +125,11 @@ class Steps(StepMethods, Run):
         options: ResolvedStepOptions | None = None,
     ) -> Any:
         shape = step_shape(self._handler, name, fn, annotation)
+        task = current_task()
+        if self._job.has_steps and (step := self._pass_stored(name, task)):
+            return self._read(step, shape)
         if self._journal_is_open and self._failure_log.in_flight:
             await self._wait_for_cancellations()
-        task = current_task()
         call = self._begin("step", name, task)
         journal, log = self._journal, self._failure_log
         try:
@@ -144,12 +151,29 @@ class Steps(StepMethods, Run):
                     step = await (self._tries(call, options).arun(try_once) if options else try_once())
                 finally:
                     log.running.discard(call)
-            value = self._read(call, step, shape)
+            value = self._read(step, shape, call.outer)
         except BaseException as error:
             self._end_raised(call, error)
             raise
         self._end_returned(call)
         return value
+
+    def _pass_stored(self, name: str, task: asyncio.Task[Any] | None) -> Step | None:
+        """Return a stored step if all that is left is to read it, as for most steps of a resumed run."""
+        if type(name) is not str or not self._journal_is_open:
+            return None
+        journal, full = self._journal, "step:" + name
+        step = journal.find(full)
+        if not (step and self._failure_log.can_pass(full)) or self._aborted or self._over or journal.outage:
+            return None
+        if task:
+            self._has_coroutines = True
+            if not self._stored_orders[task.get_loop()].take_if_next((journal.position(full), 0), task):
+                return None
+        self._timed_out = self._undecodable_signals = ()
+        self._failure_log.passed(full)
+        journal.repeats.passed(full)
+        return step
 
     async def _repeat_failure(self, call: Call, failure: Failure) -> NoReturn:
         if failure.cancelled_after is not None:
@@ -179,7 +203,7 @@ class Steps(StepMethods, Run):
                     value = fn(*args, **kwargs)
                 else:
                     # A thread cannot be cancelled, so it may make a value that the handler will not see.
-                    value, cancellation = await finish_in_thread(partial(fn, *args, **kwargs), owner=self)
+                    value, cancellation = await self._step_threads.finish(partial(fn, *args, **kwargs))
                 if inspect.isawaitable(value):
                     if cancellation:
                         raise cancellation
@@ -218,7 +242,16 @@ class Steps(StepMethods, Run):
     async def _acommit(
         self, call: Call, shape: Shape, fn: Callable[..., Any], args: Any, kwargs: Any
     ) -> Step:
-        return await in_thread(self._commit, call, shape, fn, args, kwargs, owner=self)
+        step, cancellation = await self._step_threads.finish(
+            partial(self._commit, call, shape, fn, args, kwargs)
+        )
+        if cancellation:
+            raise cancellation
+        return step
+
+    @cached_property
+    def _step_threads(self) -> StepThreads:
+        return StepThreads()
 
     def _start_try(self, call: Call) -> None:
         self._check_may_start(call)
@@ -254,9 +287,9 @@ class Steps(StepMethods, Run):
         collector.replace_ids(step.aliases)
         return step
 
-    def _read(self, call: Call, step: Step, shape: Shape) -> Any:
-        if not call.outer:
-            self._journal.release(call.name)
+    def _read(self, step: Step, shape: Shape, outer: Call | None = None) -> Any:
+        if not outer:
+            self._journal.release(step.name)
         data = step.value
         for proposed_id, holder in step.aliases.items():
             data = data.replace(proposed_id.encode(), holder.encode())

@@ -16,6 +16,8 @@ from dibs.errors import InvalidTask, shown
 _LEVELS = ("debug", "info", "warning", "error", "critical")
 _MAX_DATA = 16_384
 _MAX_FIELDS = 100
+_MAX_PLAIN_TEXT = 1_000
+_encode = msgspec.json.Encoder().encode
 
 _EVENTS = {
     Kind.COMPLETED: ("info", "completed"),
@@ -44,6 +46,8 @@ def encode_line(message: object, level: str, data: dict[str, Any]) -> bytes:
     """Encode a log line. It is never refused for its content: what JSON cannot hold is kept as its repr."""
     if not isinstance(level, str) or level.lower() not in _LEVELS:
         raise InvalidTask(f"level: must be one of {', '.join(_LEVELS)}, got {shown(level)}")
+    if type(message) is str and len(message) <= _MAX_PLAIN_TEXT and message.isascii() and _are_plain(data):
+        return _encode(_Line(level.lower(), message, data))
     kept: dict[str, Any] = {}
     room = _MAX_DATA
     for name, value in islice(data.items(), _MAX_FIELDS):
@@ -56,6 +60,14 @@ def encode_line(message: object, level: str, data: dict[str, Any]) -> bytes:
     if len(data) > _MAX_FIELDS:
         kept["..."] = f"{len(data) - _MAX_FIELDS:,} fields left out"
     return msgspec.json.encode(_Line(level.lower(), codec.printable(codec.message_of(message)), kept))
+
+
+def _are_plain(data: dict[str, Any]) -> bool:
+    """Whether these are a few small scalars, which can be encoded as they are."""
+    for name, value in data.items():
+        if not (len(name) <= 200 and name.isascii() and codec.PLAIN.is_plain(value, _MAX_DATA // 10)):
+            return False
+    return len(data) <= 10
 
 
 def _entries(detail: Detail) -> list[Entry]:

@@ -86,6 +86,8 @@ def steps(
     found = {step.name: step for step in known}
     while True:
         now, page, rest = session.call(methodcaller("steps", task_id, start))
+        if rest is None and not found:
+            return now, page
         found.update((step.name, step) for step in page)
         if rest is None:
             return now, sorted(found.values(), key=attrgetter("position", "name"))

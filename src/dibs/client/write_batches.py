@@ -105,6 +105,15 @@ class Batch:
         self._rows, self._size = rows, size
         return part
 
+    def add_line(self, part: PendingWrite, line: bytes) -> bool:
+        """Add a line to a part, if that is in this batch and there is room. This is quicker than `add`."""
+        is_open = not self.sent and self._rows < WRITE_ROWS and self._size + len(line) <= EXCHANGE_BYTES
+        if is_open := is_open and self.parts.get(part.write.task_id) is part:
+            part.write.lines.append(line)
+            self._rows += 1
+            self._size += len(line)
+        return is_open
+
 
 def append_joined(write: Write, appends: list[tuple[str, bytes]]) -> None:
     """Add entries to the write, and join small ones of one log. Each is whole lines, which readers split."""

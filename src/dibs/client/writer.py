@@ -178,7 +178,7 @@ class SharedWriter:
         """In a forked child, leave the queued writes to the parent, which is still sending them."""
         for batch in self._batches:
             for part in batch.parts.values():
-                part.done = True
+                part.done, part.owner.last = True, None
         self._reset()
 
 
@@ -204,6 +204,13 @@ class TaskWriter:
         if self._in_transaction and threading.get_ident() in self._in_transaction:
             return self._send_alone(write, optional)
         return self.shared.add(self, write, 0 if optional else time.monotonic() + self._patience, send_here)
+
+    def extend_last(self, line: bytes) -> bool:
+        """Add a line to this run's latest write if that is still gathering, and return whether it was."""
+        shared = self.shared
+        with shared._lock:
+            last = self.last
+            return last is not None and not self._in_transaction and shared._batches[-1].add_line(last, line)
 
     def send(self, write: Write, *, optional: bool = False) -> PendingWrite:
         """Queue the write, and return once it is done."""

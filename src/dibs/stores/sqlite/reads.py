@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TypeVar
 
+import msgspec
+
 from dibs.core.records import Detail, Edge, Entry, Lane, Place, Query, QueueCounts, Record, Status, Step
 from dibs.errors import Unsupported
 from dibs.stores.batching import fitting
@@ -19,6 +21,9 @@ T = TypeVar("T")
 _NO_BOUND = 2**62
 _MAX_RELATIVES = 100
 _MAX_AHEAD = 1_000
+# Each row that is fetched gives up the GIL, which is slow to get back in a busy worker. So steps of under
+# this many bytes are fetched as one row, although that doubles their size.
+_SMALL_STEP = 4_096
 
 
 def page(items: Iterable[T], size: Callable[[T], int]) -> list[T]:
@@ -64,9 +69,12 @@ def answers(tx: Tx, ids: list[str | None], newest: int, room: int) -> list[Recor
 def steps(tx: Tx, task_id: str, start: str = "", limit: int = PAGE_ROWS) -> tuple[list[Step], str | None]:
     position, _, name = start.partition(":")
     after, limit = (int(position) if start else -_NO_BOUND, name), min(limit, PAGE_ROWS)
-    sizes = tx.column("step_sizes", task_id, *after, limit + 1)
+    sizes = msgspec.json.decode(tx.value("step_sizes", task_id, *after, limit + 1))
     count = fitting(sizes[:limit], PAGE_BYTES)
-    found = [wire.to_step(row) for row in (tx.all("steps", task_id, *after, count) if count else ())]
+    if sum(sizes[:count]) < count * _SMALL_STEP:
+        found = wire.to_steps(tx.value("small_steps", task_id, *after, count))
+    else:
+        found = [wire.to_step(row) for row in (tx.all("steps", task_id, *after, count) if count else ())]
     return found, found[-1].cursor if 0 < count < len(sizes) else None
 
 

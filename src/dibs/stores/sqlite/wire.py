@@ -181,5 +181,21 @@ def to_entry(row: tuple[Any, ...]) -> Entry:
     return Entry(row[0], Kind(row[1]), *row[2:])
 
 
+def to_steps(packed: str) -> list[Step]:
+    """Read the reply to `small_steps`."""
+    unhex, no_aliases = bytes.fromhex, b"{}".hex().upper()
+    return [
+        Step(
+            name,
+            unhex(value),
+            at,
+            {} if ids == no_aliases else msgspec.json.decode(unhex(ids)),
+            unhex(info),
+            position,
+        )
+        for name, value, at, ids, info, position in msgspec.json.decode(packed)
+    ]
+
+
 def to_step(row: tuple[Any, ...]) -> Step:
     return Step(row[0], row[1], row[2], msgspec.json.decode(row[3]), row[4], row[5])

@@ -85,8 +85,17 @@ SELECT digest FROM $tasks WHERE id = ?
 
 -- name: step_sizes
 -- A task's steps after (position, name). The length of a blob is in its row's header, so this reads no values.
-SELECT length(info) + length(aliases) + length(value) FROM $steps
-WHERE task = (SELECT seq FROM $tasks WHERE id = ?) AND (position, name) > (?, ?) ORDER BY position, name LIMIT 0 + ?
+SELECT json_group_array(size) FROM (
+  SELECT length(info) + length(aliases) + length(value) AS size FROM $steps
+  WHERE task = (SELECT seq FROM $tasks WHERE id = ?) AND (position, name) > (?, ?) ORDER BY position, name LIMIT 0 + ?
+)
+
+-- name: small_steps
+-- The rows of `steps` as one JSON array, with their blobs in hex.
+SELECT json_group_array(json_array(name, hex(value), at, hex(aliases), hex(info), position)) FROM (
+  SELECT name, value, at, aliases, info, position FROM $steps
+  WHERE task = (SELECT seq FROM $tasks WHERE id = ?) AND (position, name) > (?, ?) ORDER BY position, name LIMIT 0 + ?
+)
 
 -- name: steps
 SELECT name, value, at, aliases, info, position FROM $steps
