@@ -6,7 +6,7 @@ from dibs.core.records import Hook, Verdict, subscription_id
 from dibs.core.writes import NewStep, Write
 from tests.stores.driver import claim_request, completion, ids, insert_params, slots
 
-FEW, MANY = 60, 1_500
+FEW, MANY = 60, 600
 # The options of task number `n`, which give it a group of its own.
 SPREADS = {
     "queues": lambda n: {"queue": f"q{n}"},

@@ -12,6 +12,8 @@ from dibs.core.records import (
     RESEND_WINDOW,
     SECOND,
     ClaimRequest,
+    Kind,
+    Outcome,
     Permit,
     Query,
     Rule,
@@ -121,6 +123,13 @@ def test_a_claim_that_is_not_all_plain_reads_its_payloads_once(q, admin):
         admin.echo("done")
         heard = list(iter(lambda: monitor.next_command()["command"], "ECHO done"))
     assert sum(command.startswith("HMGET {dibs}:payload") for command in heard) == 1
+
+
+def test_a_task_that_continues_is_claimed_in_the_same_exchange_with_its_new_bytes(q):
+    job = q.start("a", spec=b"old")
+    outcome = Outcome("a", job.token, Kind.CONTINUED, Status.QUEUED, payload=b"next", spec=b"new")
+    [again] = q.exchange(outcomes=[outcome], claim_request=claim_request()).jobs
+    assert (again.payload, again.spec) == (b"next", b"new")
 
 
 def test_exchanges_without_maintenance_heed_a_pause(q):

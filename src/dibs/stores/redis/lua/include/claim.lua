@@ -105,6 +105,9 @@ do
       -- What Redis holds is out of date for a task that this script has read.
       found[n] = tasks[ids[n]] == nil and packed[n]
     end
+    -- These are read directly, and this script may have just made a hook's task or continued another.
+    flush(BYTES.payload)
+    flush(BYTES.spec)
     return lease_tasks(request, ids, found, used, lanes, function(n, token, fence, payload, spec)
       remember_task(ids[n], packed[n])
       local task = take_from_group(ids[n])
