@@ -41,6 +41,7 @@ def test_a_resent_message_is_published_once_even_after_it_has_expired(q):
 def test_messages_expire_oldest_first_and_a_reader_can_tell_what_it_missed(q, clock):
     began = clock.now
     q.store.publish([message("c", b"%d" % keep, keep=keep * SECOND) for keep in (1, 3, 2, 4)])
+    assert [(item.expires_at - began) / SECOND for item in q.read("c").items] == [1, 3, 3, 4]
     assert q.exchange(maintenance=True).next_at <= began + SECOND
     for dropped, kept in [(0, [b"3", b"2", b"4"]), (0, [b"3", b"2", b"4"]), (2, [b"4"]), (3, [])]:
         clock.advance(1)

@@ -92,8 +92,8 @@ def test_an_endless_chain_keeps_a_bounded_number_of_links(q):
 
 
 def test_a_task_with_a_deleted_ones_id_takes_over_its_link_and_a_cycle_stops_nothing(q):
-    spawn(q, root=None, a="root", b="a")
-    remove(q, "a")
+    spawn(q, root=None, between="root", a="between", b="a")
+    remove(q, "between", "a")
     q.put("a", spawned_by="b", origin=1)
     assert (descendants(q, "root"), descendants(q, "a")) == ([], ["b", "a"])
     remove(q, "b")
