@@ -311,3 +311,17 @@ def test_an_agent_learns_of_a_signal_and_gets_answers_that_it_can_take(app):
         ] * 2
 
     converse(make_server(app), script)
+
+
+@pytest.mark.stores("memory")
+def test_an_agent_answers_a_task_that_waits_on_a_channel(app):
+    ref = app.task(name="job")(lambda: dibs.context().read("answer", "box")).enqueue()
+
+    async def script(agent):
+        assert "'box'" in (await agent("wait", id=ref.id))["explanation"]["message"]
+        await agent("publish", channel="box", value={"ok": True})
+        assert [one["value"] for one in (await agent("read", channel="box"))["messages"]] == [{"ok": True}]
+
+    with dibs.Worker(app):
+        converse(make_server(app), script)
+        assert ref.result(30) == {"ok": True}

@@ -35,6 +35,11 @@ def say(*lines: str) -> None:
     print("".join(f"{plain(line)}\n" for line in lines), end="", flush=True)
 
 
+def write(text: str) -> None:
+    """Print running text, keeping its line breaks and adding none."""
+    print("\n".join(map(plain, text.split("\n"))), end="", flush=True)
+
+
 def say_on_stderr(*lines: str) -> None:
     print("".join(f"{plain(line, sys.stderr)}\n" for line in lines), end="", file=sys.stderr, flush=True)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
@@ -24,12 +24,14 @@ from dibs.client import (
     notifications,
     overrides,
     reading,
+    streams,
     threads,
     views,
 )
 from dibs.client.aio import AsyncClient
 from dibs.client.manual_clock import ManualClock
 from dibs.client.preparing import PreparedTask, TaskTemplate
+from dibs.client.streams import StreamPage
 from dibs.client.sync import Client
 from dibs.core import codec, options, rotation, validation
 from dibs.core.ids import derive, new_id
@@ -51,8 +53,10 @@ __all__ = [
     "MigrationProgress",
     "PreparedTask",
     "SizeLimits",
+    "StreamPage",
     "TaskTemplate",
     "add_enqueue_hook",
+    "async_client",
     "awaiting_signal",
     "call_in_thread",
     "check_export",
@@ -71,6 +75,7 @@ __all__ = [
     "replay_dead_letters",
     "size_limits",
     "sqlite_path",
+    "stream_pages",
     "sync_client",
     "temporary_store",
 ]
@@ -116,6 +121,13 @@ def size_limits(client: Client) -> SizeLimits:
 def sync_client(client: Client | AsyncClient) -> Client:
     """Return the `Client` that shares an `AsyncClient`'s store and settings. A `Client` is returned as is."""
     return client._client if isinstance(client, AsyncClient) else client
+
+
+def async_client(client: Client) -> AsyncClient:
+    """Return an `AsyncClient` that shares this client's store and settings."""
+    made = AsyncClient()
+    made._client = client
+    return made
 
 
 def sqlite_path(client: Client) -> str | None:
@@ -209,7 +221,17 @@ def awaiting_signal(
     awaited = SIGNAL + validation.text("signal", signal)
     query = replace(changes.query(Status.WAITING, queue, name), slim=True)
     pages = changes.pages(client._session, query, key)
-    return (record.id for page in pages for record in page if record.awaits == awaited)
+    return (
+        record.id
+        for page in pages
+        for record in page
+        if awaited in (record.wait.signals if record.wait else [record.awaits])
+    )
+
+
+def stream_pages(client: Client, task_id: str, after: str | None = None) -> AsyncIterator[StreamPage]:
+    """Return what `AsyncClient.stream` does, a page at a time. The first page does not wait for a chunk."""
+    return streams.pages(streams.StreamReader(client._session, task_id, after))
 
 
 def relatives(client: Client, task_id: str, side: Literal["parents", "dependents"]) -> list[Relative]:

@@ -11,6 +11,8 @@ import re
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
+from msgspec import Struct
+
 from dibs.client import watch
 from dibs.client.claims import known_id
 from dibs.client.results import missing
@@ -18,6 +20,7 @@ from dibs.client.session import StoreSession
 from dibs.client.waiters import LogWaiter
 from dibs.core import codec
 from dibs.core.events import Chunk
+from dibs.core.records import Status
 from dibs.core.writes import LogId, LogPage, LogQuery
 from dibs.errors import InvalidState, InvalidTask, shown
 
@@ -29,6 +32,15 @@ _ENTRIES_PER_READ = 1_000
 _CURSOR = re.compile(r"([0-9]{1,18})(?:-([1-9][0-9]{0,8}))?")
 
 
+class StreamPage(Struct, frozen=True):
+    """The chunks of a stream that were read together."""
+
+    chunks: list[Chunk]
+    """There may be none."""
+    ended_as: Status | None
+    """The task's final status if this is the last page, and otherwise None."""
+
+
 class StreamReader:
     """One reader's place in a stream. Whoever drives it waits for `waiter()`, and passes that to `chunks`."""
 
@@ -38,7 +50,8 @@ class StreamReader:
             raise InvalidTask(f"after: expected the cursor of a chunk, got {shown(after)}")
         self.session = session
         self.task_id = known_id(task)
-        self.has_ended = False
+        self.ended_as: Status | None = None  # This is set once there are no more chunks.
+        self.has_begun = False  # It has read the stream itself.
         self._position = int(cursor[1]) if cursor else 0
         self._lines_read = int(cursor[2] or 0) if cursor else 0
         self._began_with_none = not self._position
@@ -64,11 +77,12 @@ class StreamReader:
             self._withdrawn.update(line[0] for item in page.items for line in self._lines(item.data))
             self._resets_position = None if is_all else page.items[-1].position
             return []
+        self.has_begun = True
         if self._was_restarted(page):
             self._position, self._lines_read, self._read_at = 0, 0, None
             return [Chunk("0", None, reset=True)]
         self._read_at = waiter.read_at if is_all else None
-        self.has_ended = is_all and page.status.final
+        self.ended_as = page.status if is_all and page.status.final else None
         found = []
         for item in page.items:
             lines = self._lines(item.data)
@@ -81,7 +95,8 @@ class StreamReader:
         return found
 
     def _is_news(self, page: LogPage) -> bool:
-        return bool(page.items) or page.status is None or page.status.final or self._was_restarted(page)
+        is_over = page.status is None or page.status.final
+        return bool(page.items) or is_over or not self.has_begun or self._was_restarted(page)
 
     def _was_restarted(self, page: LogPage) -> bool:
         """Whether the reader's place is in an earlier stream, which a fresh replay has deleted."""
@@ -95,13 +110,20 @@ class StreamReader:
 
 
 def follow(reader: StreamReader) -> Iterator[Chunk]:
-    while not reader.has_ended:
+    while reader.ended_as is None:
         watch.wait(reader.session, waiter := reader.waiter())
         yield from reader.chunks(waiter)
 
 
 async def afollow(reader: StreamReader) -> AsyncIterator[Chunk]:
-    while not reader.has_ended:
-        await watch.await_answer(reader.session, waiter := reader.waiter())
-        for chunk in reader.chunks(waiter):
+    async for page in pages(reader):
+        for chunk in page.chunks:
             yield chunk
+
+
+async def pages(reader: StreamReader) -> AsyncIterator[StreamPage]:
+    while reader.ended_as is None:
+        await watch.await_answer(reader.session, waiter := reader.waiter())
+        chunks = reader.chunks(waiter)
+        if reader.has_begun:
+            yield StreamPage(chunks, reader.ended_as)

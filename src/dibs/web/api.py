@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import inspect
 from collections.abc import Callable
@@ -192,6 +193,32 @@ def signal(service: Service, id: str, given: messages.Signal) -> Task | None:
     """Send the value that the task's handler waits for."""
     service.client.signal(id, given.name, given.value)
     return service.client.get_many([id])[0]
+
+
+@_operation("POST", "/messages")
+def publish(service: Service, given: messages.Publish) -> messages.Published:
+    """Add a message to a channel, and wake the tasks that wait for one."""
+    service.client.publish(**asdict(given))
+    return messages.Published(given.channel)
+
+
+@_operation("GET", "/messages")
+async def read(request: Request, given: messages.ChannelQuery) -> messages.Messages:
+    """Read a channel's messages, oldest first, waiting for one if asked to."""
+    service = service_of(request)
+    client = admin.async_client(service.client)
+    found = await client.read(given.channel, given.after, given.limit)
+    if found or not given.wait:
+        return messages.Messages(found)
+    wait = min(given.wait, messages.MAX_WAIT)
+    reading = asyncio.ensure_future(client.read(given.channel, given.after, given.limit, wait))
+    try:
+        while not (service.long_poll.is_closed or await request.is_disconnected()):
+            if (await asyncio.wait([reading], timeout=0.5))[0]:
+                return messages.Messages(reading.result())
+    finally:
+        reading.cancel()
+    return messages.Messages([])
 
 
 @_operation("POST", "/pause", needs_receipt=True)

@@ -23,7 +23,7 @@ class _Waiters:
 class LongPoll:
     def __init__(self) -> None:
         self._groups: WeakValueDictionary[Hashable, _Waiters] = WeakValueDictionary()
-        self._closed = False
+        self.is_closed = False
 
     def notify(self) -> None:
         """Poll at once, since a task may have become ready."""
@@ -32,7 +32,7 @@ class LongPoll:
 
     def close(self) -> None:
         """End every wait, so that a shutdown is not held up. This is safe in a signal handler."""
-        self._closed = True
+        self.is_closed = True
 
     async def wait(
         self,
@@ -55,7 +55,7 @@ class LongPoll:
                 break
             # A turn is one poll. A repeated request id may never get a task, and must not block the others.
             try:
-                if self._closed or await disconnected():
+                if self.is_closed or await disconnected():
                     break
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_POLL):

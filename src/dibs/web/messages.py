@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from dibs import Claim, Status
+from dibs import Claim, Message, Status
 from dibs.client.admin import MAX_KEY, MAX_NAME, MAX_WEIGHT, MIN_WEIGHT
 
 MAX_WAIT = 60
@@ -158,6 +158,31 @@ class Replay(Write):
 class Signal(Write):
     name: Name
     value: Any = None
+
+
+class Publish(Write):
+    channel: Key
+    value: Any = None
+    keep: Span | None = None
+
+
+class Published(Struct):
+    channel: str
+
+
+class ChannelQuery(Strict):
+    channel: Key
+    after: Annotated[str, Meta(pattern="^[0-9]{1,18}$", description="A message's cursor.")] | None = None
+    limit: Batch = 100
+    wait: Annotated[int, Meta(ge=0, description=f"Seconds to wait for one, {MAX_WAIT} at most.")] = 0
+
+
+class Messages(Struct):
+    messages: list[Message]
+
+
+class StreamQuery(Strict):
+    after: Annotated[str, Meta(description="A chunk's cursor.")] | None = None
 
 
 class Lane(Write):

@@ -233,7 +233,7 @@ class Steps(Tool, kw_only=True):
 class Wait(Tool, kw_only=True):
     """Wait for a task to end, and return it with its result or error. If time runs out, as it stands.
 
-    It also returns as soon as the task needs a signal, and `explanation` then names that.
+    It also returns as soon as the task needs a signal or a message, and `explanation` then names that.
     """
 
     read_only = True
@@ -242,7 +242,7 @@ class Wait(Tool, kw_only=True):
 
     async def run(self, context: ToolContext) -> Any:
         client, deadline = context.app.aclient, time.monotonic() + self.timeout
-        while (explanation := await client.explain(self.id)).reason != "signal":
+        while (explanation := await client.explain(self.id)).reason not in ("signal", "channel", "select"):
             left = max(deadline - time.monotonic(), 0)
             try:
                 await client.result(self.id, min(left, _SIGNAL_POLL))
@@ -355,6 +355,32 @@ class Signal(Tool, kw_only=True):
         return await _settled(context, self.id)
 
 
+class Publish(Tool, kw_only=True):
+    """Add a message to a channel, and wake the tasks that wait for one. Each call adds another."""
+
+    channel: Annotated[str, Meta(description="The channel's name, which inspect shows for a waiting task.")]
+    value: Annotated[Any, Meta(description="Any JSON value.")] = None
+    keep: Seconds | None = None
+    request_id: Annotated[str, Meta(description="A repeat with this id adds nothing.")] | None = None
+
+    async def run(self, context: ToolContext) -> Any:
+        await context.app.aclient.publish(**asdict(self))
+        return {"channel": self.channel}
+
+
+class Read(Tool, kw_only=True):
+    """A channel's messages, oldest first. Reading removes nothing."""
+
+    read_only = True
+    channel: str
+    after: Annotated[str, Meta(description="The cursor of the last message that you have.")] | None = None
+    limit: Annotated[int, Meta(ge=1, le=200)] = 20
+    wait: WaitSeconds = 0
+
+    async def run(self, context: ToolContext) -> Any:
+        return {"messages": await context.app.aclient.read(**asdict(self))}
+
+
 class _KeyPage(Tool, kw_only=True):
     read_only = True
     limit: Annotated[int, Meta(ge=1, le=1_000)] = 100
@@ -436,6 +462,8 @@ _ALL = (
     Fork,
     Delete,
     Signal,
+    Publish,
+    Read,
     Shares,
     SetShare,
     Limits,
