@@ -188,7 +188,8 @@ class Events:
         if began:
             write.forget.append(began.name)
             self._journal.release(began.name)
-        if not keep_edges and (self._edges.pop(call.name, None) or began):
+        watched = None if keep_edges else self._edges.pop(call.name, None)
+        if watched or began:
             unneeded = sorted(set(tasks).difference(*self._edges.values()))
             for start in range(0, len(unneeded), _UNWATCHED_PER_WRITE):
                 part = self._journal.new_write()
