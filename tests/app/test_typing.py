@@ -44,6 +44,10 @@ async def sizes(urls: list[str]) -> list[int]:
     return []
 
 async def main() -> None:
+    ask = dibs.context().using(max_attempts=5, retry_on=OSError, limit=dibs.Limit("llm", 1)).using(cost=2)
+    assert_type(ask.step("charge", charge, 1, 2), str)
+    assert_type(await ask.astep("mail", mail, "a"), int)
+    assert_type(dibs.current(), dibs.Context | None)
     assert_type(embed.using(priority=1).enqueue("a"), dibs.TaskRef[list[float]])
     assert_type(embed(["a"]), list[list[float]])
     assert_type(store.enqueue(parse.enqueue("a").output), dibs.TaskRef[None])

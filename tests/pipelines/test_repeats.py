@@ -27,8 +27,10 @@ def test_lines_are_written_once_across_waits_that_have_no_record(queue, app, cli
         ctx.gather("child", [ref])
         ctx.receive("second")
         ctx.log("got second")
-        ctx.sleep("nap", 5)
-        ctx.log("end")
+        try:
+            ctx.sleep("nap", 5)
+        finally:
+            ctx.log("end")
 
     ref = work.enqueue()
     for name in ("first", "second"):

@@ -8,6 +8,7 @@ import pytest
 
 import dibs
 from dibs.core.step_info import read_info
+from tests.support.waiting import wait_until
 
 only_memory = pytest.mark.stores("memory")
 ONE = dibs.Limit("one:{tenant}", concurrency=1)
@@ -111,6 +112,25 @@ def test_a_try_that_is_cut_short_counts(queue, app):
 
     assert "try 2 was cut short" in queue.finish(work.enqueue())
     assert calls == [1, 2]
+
+
+@only_memory
+def test_a_try_that_a_shutdown_cancels_is_not_counted(url):
+    app, began = dibs.App(url), []
+
+    async def ask():
+        began.append(True)
+        await asyncio.sleep(60 if len(began) == 1 else 0)
+
+    @app.task
+    async def work():
+        await dibs.context().using(max_attempts=2).astep("ask", ask)
+
+    ref = work.enqueue()
+    with dibs.Worker(app, grace=0.05):
+        wait_until(lambda: began)
+    dibs.Worker(app).run(until_idle=True)
+    assert (len(began), stored(app.client, ref)["step:ask"].tries, ref.get().attempts) == (2, 1, 1)
 
 
 @only_memory

@@ -111,7 +111,8 @@ class Continue(EndRun):
     def __init__(self, payload: Mapping[str, Any] | None = None) -> None:
         """Start again with these keyword arguments, by default the same ones.
 
-        If they do not fit the handler, the task becomes a dead letter and keeps its steps.
+        If they do not fit the handler, the task becomes a dead letter and keeps its steps. Raises
+        `InvalidTask` if `payload` is not a mapping.
         """
         if not (payload is None or isinstance(payload, Mapping)):
             raise InvalidTask(f"Continue: expected a dict of the handler's arguments, got {shown(payload)}")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from dibs.app.calls import Call
 from dibs.app.concurrency import current_task
 from dibs.app.control import WantsPermit
-from dibs.app.run import Run
+from dibs.app.suspending import Suspending
 from dibs.client.write_batches import PendingWrite
 from dibs.core.records import SECOND, Permit
 from dibs.core.writes import Write
@@ -32,7 +32,7 @@ class Permits:
     thousand parallel steps under one limit cost a few writes each.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Suspending) -> None:
         self._run = run
         self._releases = 0  # This changes whenever one of the run's steps may have made room.
         self._thread_queues: dict[object, threading.Lock] = {}

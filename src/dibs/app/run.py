@@ -5,7 +5,7 @@ Four words are easy to confuse here:
 - A *run* is one call of the handler, from its first line. Each claim of a task leads to one.
 - An *attempt* is what `max_attempts` counts. It lasts until the task completes or fails, so an attempt that
   waits or snoozes has several runs. A retry is the next attempt.
-- A *try* is one call of a step or wait. A handler that catches a step's error may try that step again.
+- A *try* is one call of a step or wait. A step's options, or a handler that catches its error, may try again.
 - A *replay* is an operator's request to queue a final task again, with all its attempts.
 
 A stored step outlives all four: every later run gets its value, unless a replay asks to start afresh.
@@ -15,23 +15,22 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from dibs.app import concurrency, failures
 from dibs.app.calls import Call, Failure
-from dibs.app.control import BackingOff, Diverged, EndRun, Suspend, TooManySteps, combined
+from dibs.app.control import Diverged, EndRun, Suspend, TooManySteps
 from dibs.app.definition import Definition
 from dibs.app.failures import FailureLog
 from dibs.app.journal import DirectCallJournal, Journal
 from dibs.app.repeats import encode_reached
 from dibs.client.write_batches import PendingWrite
 from dibs.core import validation
-from dibs.core.records import SECOND, Job, Outcome, Verdict
+from dibs.core.records import Job, Outcome, Verdict
 from dibs.core.step_info import REACHED
 from dibs.core.writes import NewStep, Write
 from dibs.errors import InvalidState, LeaseLost
@@ -45,16 +44,7 @@ T = TypeVar("T")
 current_step: ContextVar[tuple[Run, Call] | None] = ContextVar("dibs_step", default=None)
 
 _opening = threading.RLock()
-_IDLE_PAUSE = 0.005
 _CANCELLATION_PAUSES = (0.0,) * 8 + (0.01,) * 100  # A few loop iterations, then up to a second.
-
-
-class _Idle(NamedTuple):
-    """A call that is waiting in place."""
-
-    suspension: Suspend | None  # None if it only waits behind another call
-    is_over: Callable[[], bool]  # whether it can go on after all
-    since: float
 
 
 class Run:
@@ -96,11 +86,6 @@ class Run:
                 self._journal_is_open = True
 
     @cached_property
-    def _suspending(self) -> dict[Call, _Idle]:
-        """The calls that will suspend the task once the others have ended."""
-        return {}
-
-    @cached_property
     def _stored_orders(self) -> dict[object, concurrency.StoredOrder]:
         """One for each event loop, since a synchronous handler's threads may each run their own."""
         return defaultdict(concurrency.StoredOrder)
@@ -120,12 +105,21 @@ class Run:
     def _is_told_to_stop(self) -> bool:
         return self._stop is not None or self._journal.writer.verdict is not Verdict.OK
 
+    def _is_leaving(self) -> bool:
+        """Whether the calling code is on its way out of a handler that has been suspended."""
+        # A synchronous handler's other threads may go on, unless they only serve its coroutines.
+        return self._suspended is not None and (
+            self._handler._is_async or self._has_coroutines or self._suspended[1] == threading.get_ident()
+        )
+
     def _is_repeat(self) -> bool:
-        """Whether output that the handler makes here was made by an earlier run too. See `repeats.py`."""
+        """Whether output that the handler makes here is made by another run too. See `repeats.py`."""
         if not self._journal_is_open:
             self._open_journal()
         if self._enclosing_step():
             return False
+        if self._suspended and self._is_leaving():  # The run that resumes will come here too.
+            return True
         repeats = self._journal.repeats
         if not repeats.is_repeating:
             repeats.has_output = True
@@ -249,18 +243,6 @@ class Run:
         # A wait's timeout is already stored in the signal's place.
         return call.name.startswith("step:")
 
-    def _must_give_back(self, call: Call) -> bool:
-        # Giving the task back from inside a step would repeat that step. A task with max_attempts=1 must not
-        # start twice, so it is never given back.
-        return self._draining and call.outer is None and self._job.max_attempts > 1
-
-    def _check_may_start(self, call: Call) -> None:
-        """Raise unless a step's function may be called now."""
-        if self._is_told_to_stop() or (self._over and not call.outer):
-            raise LeaseLost(f"task {self._job.id} was told to stop, so {call.name!r} is not started")
-        if self._suspended and not call.outer:
-            self._stay_suspended()
-
     def _store_failures(self) -> None:
         """Store the failures that the handler has carried on from. Each call does this before it begins."""
         if part := self._post_failures():
@@ -295,114 +277,3 @@ class Run:
         allowed = 1.5 * failure.cancelled_after + 3
         await asyncio.sleep(allowed)
         raise asyncio.CancelledError if self._over else failures.never_cancelled(call, allowed)
-
-    def _suspend(self, call: Call, suspension: Suspend) -> NoReturn:
-        if not self._suspended:
-            self._suspended = suspension, threading.get_ident()
-            calls = {call, *self._suspending.copy()}
-            if not self._over and self._journal.repeats.needs_checkpoint(calls):
-                self._store_reached(calls)
-        raise suspension
-
-    async def _asuspend(self, call: Call, suspension: Suspend) -> NoReturn:
-        """Suspend once no other call is under way, since a task group would cancel those half-way."""
-        while True:
-            await self._await_or_suspend(call, suspension, _never)
-
-    def _may_wait_in_place(self, seconds: float, longest: float) -> bool:
-        # A harness's clock does not move while a task runs.
-        return seconds <= longest and self._handler._app._session.clock is None
-
-    async def _await_or_suspend(
-        self, call: Call, suspension: Suspend | None, is_over: Callable[[], bool]
-    ) -> None:
-        """Return once `is_over` is true, unless all of the run's calls have to wait before that.
-
-        The slot is kept if there is no suspension, or if suspending would repeat an enclosing step.
-        """
-        import asyncio
-
-        if suspension is None or call.outer:
-            while not is_over():
-                self._check_may_start(call)
-                await asyncio.sleep(_IDLE_PAUSE)
-            return
-        with self._idle(call, is_over, suspension):
-            while not self._suspended:
-                await concurrency.let_handler_react()
-                is_stuck = self._are_idle(self._failure_log.in_flight)
-                if is_over():
-                    return
-                if not is_stuck:
-                    await asyncio.sleep(_IDLE_PAUSE)
-                elif self._failure_log.has_unstored and not self._is_told_to_stop():
-                    await self._astore_failures()
-                else:
-                    self._suspend_all(call)
-        raise self._suspended[0]
-
-    def _wait_or_suspend(self, call: Call, suspension: Suspend | None, is_over: Callable[[], bool]) -> None:
-        """Do as `_await_or_suspend` does, where the other calls are those of other threads."""
-        if suspension is None or call.outer:
-            while not is_over():
-                self._check_may_start(call)
-                time.sleep(_IDLE_PAUSE)
-            return
-        with self._idle(call, is_over, suspension):
-            while not self._suspended:
-                self._check_may_start(call)
-                others = [
-                    other for other in self._failure_log.in_flight.copy() if other.thread != call.thread
-                ]
-                is_stuck = self._are_idle(others)
-                if is_over():
-                    return
-                if is_stuck:
-                    self._store_failures()
-                    self._suspend_all(call)
-                time.sleep(_IDLE_PAUSE)
-        raise self._suspended[0]
-
-    @contextlib.contextmanager
-    def _idle(
-        self, call: Call, is_over: Callable[[], bool], suspension: Suspend | None = None
-    ) -> Iterator[None]:
-        """Surround a wait in place which need not keep the task from being suspended."""
-        if not call.outer:
-            self._suspending[call] = _Idle(suspension, is_over, time.monotonic())
-        try:
-            yield
-        finally:
-            self._suspending.pop(call, None)
-
-    def _are_idle(self, calls: Collection[Call]) -> bool:
-        waiting = self._suspending
-        return len(calls) <= len(waiting) and all(
-            (idle := waiting.get(call)) and not idle.is_over() for call in list(calls)
-        )
-
-    def _suspend_all(self, call: Call) -> NoReturn:
-        """Suspend the task on behalf of all of its waiting calls."""
-        waiting = self._suspending.copy()
-        for suspension, _, since in waiting.values():
-            if isinstance(suspension, BackingOff) and suspension.delay and self._may_wait_in_place(0, 0):
-                suspension.delay = max(suspension.delay - int((time.monotonic() - since) * SECOND), 0)
-        own = waiting.pop(call).suspension
-        assert own
-        self._suspend(call, combined(own, [idle.suspension for idle in waiting.values() if idle.suspension]))
-
-    def _is_leaving(self) -> bool:
-        """Whether the calling code is on its way out of a handler that has been suspended."""
-        # A synchronous handler's other threads may go on, unless they only serve its coroutines.
-        return self._suspended is not None and (
-            self._handler._is_async or self._has_coroutines or self._suspended[1] == threading.get_ident()
-        )
-
-    def _stay_suspended(self) -> None:
-        """Raise the suspension again, so that a `finally` or `except` cannot get past an unfinished wait."""
-        if self._suspended and self._is_leaving():
-            raise self._suspended[0]
-
-
-def _never() -> bool:
-    return False

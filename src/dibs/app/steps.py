@@ -22,6 +22,7 @@ from dibs.app.run import Run, current_step
 from dibs.app.step_functions import is_async, step_shape
 from dibs.app.step_methods import StepMethods
 from dibs.app.step_options import ResolvedStepOptions, StepOptions
+from dibs.app.suspending import Suspending
 from dibs.app.tries import Tries
 from dibs.client.collector import Collector
 from dibs.core import codec
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Steps(StepMethods, Run):
+class Steps(StepMethods, Suspending):
     """The methods of `Context` that run steps."""
 
     _permits: Permits | None = None
@@ -52,7 +53,7 @@ class Steps(StepMethods, Run):
         full limit holds no slot, as in `sleep`. When the tries are spent, the last error is raised as any
         step's is. Raises `InvalidTask` for an unknown option or a bad value.
         """
-        return StepRunner(self, options)
+        return StepRunner._of(self, options)
 
     def _json_arguments(self) -> dict[str, Any]:
         """The task's arguments as JSON values, which key templates are filled from."""
@@ -303,14 +304,20 @@ class Steps(StepMethods, Run):
 class StepRunner(StepMethods):
     """Runs steps with the options that `Context.using` was given. It serves only the run that made it."""
 
-    def __init__(self, context: Steps, options: Mapping[str, Any]) -> None:
-        self._context = context
-        self._options = context._resolve(options)
-        self._given = {**options, "limit": self._options.limits}
+    _context: Steps
+    _options: ResolvedStepOptions
+    _given: dict[str, Any]
+
+    @classmethod
+    def _of(cls, context: Steps, options: Mapping[str, Any]) -> StepRunner:
+        made = cls()
+        made._context, made._options = context, context._resolve(options)
+        made._given = {**options, "limit": made._options.limits}  # An iterator could not be read again.
+        return made
 
     def using(self, **changes: Unpack[StepOptions]) -> StepRunner:
         """Return a copy with these options in place of its own. Raises as `Context.using` does."""
-        return StepRunner(self._context, {**self._given, **changes})
+        return StepRunner._of(self._context, {**self._given, **changes})
 
     def _step(
         self, name: str, atomic: bool, fn: Callable[..., Any], args: Any, kwargs: Any, annotation: Any

@@ -15,8 +15,8 @@ from dibs.app.calls import Call
 from dibs.app.control import BackingOff, Fatal, GiveBack, Retry, Snooze, StepInterrupted
 from dibs.app.permits import Permits
 from dibs.app.retry_on import may_retry
-from dibs.app.run import Run
 from dibs.app.step_options import ResolvedStepOptions
+from dibs.app.suspending import Suspending
 from dibs.core import codec
 from dibs.core.records import SECOND, Permit, Step
 from dibs.core.step_info import TRYING, read_info
@@ -32,7 +32,7 @@ _RUNNING = b"null"  # The record's value during a try. After one, it is the back
 class Tries:
     """Runs one call of a step until it has a value, or an error for the handler."""
 
-    def __init__(self, run: Run, permits: Permits, call: Call, options: ResolvedStepOptions) -> None:
+    def __init__(self, run: Suspending, permits: Permits, call: Call, options: ResolvedStepOptions) -> None:
         self._run = run
         self._permits = permits
         self._call = call

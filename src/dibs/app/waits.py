@@ -14,8 +14,8 @@ from dibs.app.concurrency import Races
 from dibs.app.control import Gathering, Suspend
 from dibs.app.events import Events
 from dibs.app.refs import TaskRef, decode, read_result
-from dibs.app.run import Run
 from dibs.app.signature import shape_of
+from dibs.app.suspending import Suspending
 from dibs.core import codec, options, validation
 from dibs.core.model import TaskError
 from dibs.core.options import TaskLike
@@ -32,7 +32,7 @@ _MESSAGE_ROOM = 200_000
 _opening = threading.Lock()
 
 
-class Waits(Run):
+class Waits(Suspending):
     """The methods of `Context` that wait."""
 
     # The gathered tasks that failed. If this task fails because of one, replaying that one revives it.
