@@ -21,8 +21,10 @@ from benchmarks.workloads import SLOTS
 
 # DBOS's best differs between machines, so each of these is measured, and the quickest counts.
 DBOS_SETTINGS = [
-    {"handler": handler, "slots": slots, "poll": poll}
-    for handler, slots, poll in [("function", 4, 0.002), ("function", 16, 0.01), ("coroutine", 32, 0.01)]
+    {"handler": "function", "slots": 2, "poll": 0.002},
+    {"handler": "function", "slots": 8, "poll": 0.01},
+    {"handler": "function", "slots": 32, "poll": 0.01},
+    {"handler": "coroutine", "slots": 16, "poll": 0.01},
 ]
 
 
@@ -105,7 +107,7 @@ def latency(store: str, place: Place, options: Options, size: int) -> dict[str, 
 
 
 def dbos(settings: dict, store: str, place: Place, options: Options, size: int) -> dict[str, Figure]:
-    who = Contender("DBOS", "dbos", store, "", (), size // 5, settings=settings)
+    who = Contender("DBOS", "dbos", store, "", (), size // 10, settings=settings)
     name = "dbos, {handler}, {slots} slots".format_map(settings)
     return {name: Figure(1 / races.drain(who, place.url, replace(options, here=False)))}
 

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -43,3 +45,12 @@ def test_the_scheduling_table_has_ratios_for_a_row_and_says_when_one_failed():
     late = subprocess.run([*command, "--timeout", "0.001"], cwd=ROOT, capture_output=True, text=True)
     assert late.returncode == 1
     assert "**failed**" in late.stdout
+
+
+@pytest.mark.long
+def test_the_table_of_runs_has_ratios_for_a_drain_a_resume_and_a_latency():
+    tiny = ["--store", "sqlite", "--only", "chunks", "resume", "stream", "--size", "10", "--repeat", "1"]
+    command = [sys.executable, "-m", "benchmarks.runs", *tiny]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert len(re.findall(r"\| SQLite \| [\d,.]+ / [\d,.]+ \| [\d.]+x \|", done.stdout)) == 3
