@@ -41,6 +41,9 @@ class Commands:
         self.filled = program.fill(self.app)
         return self.filled
 
+    def suspend_trip(self):
+        return program.suspend_trip(self.app)
+
     def fill_limits(self):
         return program.fill_limits(self.app)
 

@@ -53,6 +53,20 @@ def make_app(url, namespace, folder):
         return ctx.gather("parts", parts)
 
     @app.task(queue="flows")
+    def trip():
+        ctx = dibs.context()
+
+        def book(place):
+            return ctx.step(place, note, f"book {place}")
+
+        # The steps' names are not in the order that they run.
+        plan = [book("zoo"), book("aquarium"), ctx.receive("early")]
+        plan.append(ctx.gather("tickets", ctx.step("buy", lambda: [work.enqueue("ticket").id])))
+        plan += [book("museum"), ctx.receive("approval")]
+        book("home")
+        return plan
+
+    @app.task(queue="flows")
     def nap():
         dibs.context().sleep("nap", DAY)
 
@@ -130,6 +144,16 @@ def fill(app):
     # SQLite keeps the latest single enqueues in a table of their own.
     add("last")
     return {"ids": ids, "claims": claims}
+
+
+def suspend_trip(app):
+    """Run a task through steps, a signal and a gather, until it waits for another signal. Returns its id."""
+    trip = app.handlers["trip"].enqueue().id
+    app.client.signal(trip, "early", "sent early")
+    with dibs.Worker(app, queues=["flows", "default"]):
+        while app.client.explain(trip).reason != "signal":
+            time.sleep(0.02)
+    return trip
 
 
 def fill_limits(app):
