@@ -20,6 +20,7 @@ _INTENDED = {
     (Kind.FAILED, "Planned"): "Planned",
     (Kind.FAILED, "Fatal"): "Fatal",
     (Kind.SUSPENDED, None): "Suspend",
+    (Kind.CONTINUED, None): "Continue",
 }
 _KILLS = ("kill supervisor", "kill worker")
 _FREEZES = ("freeze supervisor", "freeze tree", "freeze inline", "freeze claimer")

@@ -6,6 +6,7 @@ from itertools import pairwise, permutations
 from typing import NamedTuple
 
 from dibs.core.records import SECOND, Kind, Rule, Status
+from tests.chaos import durable_rules  # noqa: F401 (It adds its rules to the list.)
 from tests.chaos.causes import Causes
 from tests.chaos.evidence import grouped
 from tests.chaos.history import (
@@ -23,8 +24,8 @@ from tests.chaos.history import (
     Weighted,
     Wrote,
 )
+from tests.chaos.rules import RULES, rule, too_many
 
-RULES = []
 # How far apart two fair keys may be, in rounds. One cursor keeps them within one round. On PostgreSQL each of
 # the three workers may use its own cursor, and have a claim in flight whose stamp is out of order.
 SHARE_BOUND = 6
@@ -33,6 +34,7 @@ _ENDS = {
     "doomed": [Status.DEAD_LETTER],
     "poisoned": [Status.DEAD_LETTER],
     "once": [Status.COMPLETED, Status.DEAD_LETTER],
+    "trunk": [Status.COMPLETED, Status.CANCELLED],
     "unwanted": [Status.COMPLETED, Status.CANCELLED],
     "withdrawn": [Status.COMPLETED, Status.CANCELLED],
 }
@@ -45,11 +47,6 @@ class Violation(NamedTuple):
 
 def check(evidence):
     return [Violation(rule.__name__, message) for rule in RULES for message in rule(evidence)]
-
-
-def rule(function):
-    RULES.append(function)
-    return function
 
 
 @rule
@@ -233,7 +230,7 @@ def no_limit_is_exceeded(evidence):
     )
     for limit, group in grouped(claims, lambda claim: claim[0]).items():
         if limit.concurrency:
-            yield from _too_many(limit, [(heard, attempt.ended) for _, attempt, heard in group])
+            yield from too_many(limit, [(heard, attempt.ended) for _, attempt, heard in group])
         if limit.rate:
             yield from _too_fast(evidence, limit, [(attempt.began, heard) for _, attempt, heard in group])
 
@@ -256,16 +253,7 @@ def an_override_outranks_the_declared_limit(evidence):
             in_doubt = any(0 <= began - at < _LATEST_ARRIVAL for at in unanswered)
             if change.concurrency and not in_doubt:
                 spans = [(heard, a.ended) for a, heard in claims if change.ended < a.began and heard < until]
-                yield from _too_many(Rule(key, change.concurrency), spans)
-
-
-def _too_many(limit, spans):
-    """Each span is a time in which a claim was surely valid."""
-    held = 0
-    for at, change in sorted(edge for a, b in spans if a < b for edge in ((a, 1), (b, -1))):
-        held += change
-        if change > 0 and held > limit.concurrency:
-            yield f"{held} claims held {limit.key} at {at}"
+                yield from too_many(Rule(key, change.concurrency), spans)
 
 
 def _too_fast(evidence, limit, spans):
@@ -336,13 +324,13 @@ def _left_its_line(task):
 @rule
 def one_lease_for_each_order_key(evidence):
     for key, tasks in _lines(evidence, lambda task: task.order):
-        yield from _too_many(Rule(key, concurrency=1), _leases(evidence, tasks))
+        yield from too_many(Rule(key, concurrency=1), _leases(evidence, tasks))
 
 
 @rule
 def no_successor_runs_beside_its_predecessor(evidence):
     for key, tasks in _lines(evidence, lambda task: task.debounce):
-        yield from _too_many(Rule(key, concurrency=1), _leases(evidence, tasks))
+        yield from too_many(Rule(key, concurrency=1), _leases(evidence, tasks))
 
 
 def _leases(evidence, tasks):

@@ -43,6 +43,11 @@ class Kept(msgspec.Struct):
     order_skips_dead: bool = False
     debounce: str | None = None
     deleted_at: int | None = None  # no later than the deletion
+    has_hook: bool = False
+    hook_for: str | None = None  # the id of the task whose death enqueued it
+    replays: int = 0
+    channel: str | None = None
+    says: tuple[int, ...] = ()  # the messages that it is to publish there
 
 
 def kept_in(store):
@@ -88,6 +93,11 @@ def kept(bundle):
         order=task.order,
         order_skips_dead=task.order_skips_dead,
         debounce=task.debounce,
+        has_hook=task.name in ("once", "doomed", "mended", "poisoned"),
+        hook_for=payload.get("failure", {}).get("task_id"),
+        replays=sum(entry.kind is Kind.REPLAYED for entry in bundle.entries),
+        channel=payload.get("channel"),
+        says=tuple(payload.get("messages", ())),
     )
 
 

@@ -29,7 +29,15 @@ def commands(seed, tasks, credits, seconds):
     def worker(processes, concurrency):
         options = {"processes": processes, "concurrency": concurrency, "lease": LEASE, "grace": GRACE}
         flags = [f"--{name}={value}" for name, value in options.items()]
-        return ["-m", "dibs", "worker", "tests.chaos.handlers:app", "--quiet", "--name={name}", *flags]
+        return [
+            "-m",
+            "dibs",
+            "worker",
+            "tests.chaos.durable_handlers:app",
+            "--quiet",
+            "--name={name}",
+            *flags,
+        ]
 
     def producer(share):
         return ["-m", "tests.chaos.producer", json.dumps([share, 2, seed, tasks, credits, seconds])]

@@ -8,6 +8,7 @@ import random
 import time
 
 import dibs
+from dibs.app.control import Suspend
 from tests.chaos.history import Branched, Indexed, Lingered, Raised, Received, Started, StepGave, StepRan, now
 from tests.chaos.member import FOLDER, history
 
@@ -31,7 +32,8 @@ def attempt():
     try:
         yield ctx
     except BaseException as error:
-        history.write(Raised(ctx._job.token, type(error).__name__, now()))
+        name = "Suspend" if isinstance(error, Suspend) else type(error).__name__
+        history.write(Raised(ctx._job.token, name, now()))
         raise
 
 
@@ -54,7 +56,15 @@ async def nap(label: str, seconds: float = 0) -> Result:
         return [ctx.fence]
 
 
-@app.task(max_attempts=1)
+@patient
+def alert(failure: dibs.Failure) -> Result:
+    return work(0)
+
+
+mortal = app.task(max_attempts=100, backoff=0.05, on_failure=alert)
+
+
+@app.task(max_attempts=1, on_failure=alert)
 def once(label: str, seconds: float) -> Result:
     return work(seconds)
 
@@ -67,7 +77,7 @@ def flaky(label: str) -> Result:
         return [ctx.fence]
 
 
-@patient
+@mortal
 def doomed(label: str) -> Result:
     with attempt():
         raise dibs.Fatal("as planned")
@@ -192,7 +202,7 @@ def credit(label: str) -> Result:
         return [ctx.fence]
 
 
-@patient
+@mortal
 def mended(label: str) -> Result:
     """It dies once, and the operator replays it."""
     with attempt() as ctx:
@@ -202,7 +212,7 @@ def mended(label: str) -> Result:
         return [ctx.fence]
 
 
-@patient
+@mortal
 def poisoned(label: str) -> Result:
     """It dies, and the operator deletes it."""
     with attempt():

@@ -16,6 +16,9 @@ LEASE = 2.0
 GRACE = 0.3
 STEP = 86_400  # The size of a clock step in seconds. A run must take less than half of this.
 BYSTANDERS = 4
+BOOTH_SLOTS = 2  # of the limit that steps use
+STEP_TRIES = 3
+STORY = list(range(9))  # the chunks of a finished stream
 SERVER = "server"
 # A member may start while its clock is stepped, so it is told the true time.
 EPOCH = int(os.environ.get("CHAOS_EPOCH") or time.time_ns() // 1_000)
@@ -79,7 +82,7 @@ class Wrote(Event):
 
     id: str
     token: str
-    what: str  # "renewal", "step", or the kind of outcome
+    what: str  # "renewal", the kind of outcome, or "step" for any other write
     accepted: bool
     sent: int
     expiry: int = 0
@@ -151,6 +154,52 @@ class LimitChanged(Event):
     concurrency: int | None
     began: int
     ended: int | None = None
+
+
+class Published(Event):
+    """A producer is about to publish a message, or has been answered."""
+
+    channel: str
+    message: int
+    at: int
+    answered: bool
+
+
+class Logged(Event):
+    """What a channel holds at the end of the run."""
+
+    channel: str
+    messages: list[int]
+
+
+class Streamed(Event):
+    """What a reader was left with when a stream ended. A `live` one began before the task did."""
+
+    id: str
+    chunks: list[int | None]
+    live: bool
+
+
+class Felled(Event):
+    """A cancel of this task and its descendants returned."""
+
+    id: str
+    at: int
+
+
+class Tried(Event):
+    """A try of a step began, with this idempotency key."""
+
+    id: str
+    key: str
+
+
+class Held(Event):
+    """A step with a limit was running for this time."""
+
+    token: str
+    began: int
+    ended: int
 
 
 class Stalled(Event):

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import traceback
 from pathlib import Path
 
 from dibs.client import session
@@ -17,6 +18,19 @@ history = History(FOLDER)
 
 def mark(state):
     (FOLDER / f"{NAME}.{state}").touch()
+
+
+def start_thread(function, *arguments):
+    """If the function raises, the process ends. The run notices that, and would not notice a thread."""
+
+    def run():
+        try:
+            function(*arguments)
+        except Exception:
+            traceback.print_exc()
+            os._exit(1)
+
+    threading.Thread(target=run, daemon=True).start()
 
 
 def _open_witnessed(settings):

@@ -1,14 +1,11 @@
-"""What a person would do during a run: cancel tasks, deal with dead letters, and change a limit.
+"""What a person would do during a run: cancel tasks and trees, deal with dead letters, and change a limit.
 
 It is a thread of the first producer, so it is killed and cut off with that.
 """
 
 import contextlib
 import itertools
-import os
-import threading
 import time
-import traceback
 
 import msgspec
 
@@ -16,8 +13,8 @@ import dibs
 from dibs.core.records import Query, Status
 from tests.chaos.evidence import kept
 from tests.chaos.handlers import app
-from tests.chaos.history import Deleting, LimitChanged, now
-from tests.chaos.member import history
+from tests.chaos.history import Deleting, Felled, LimitChanged, now
+from tests.chaos.member import FOLDER, history
 
 VALVE = dibs.Limit("valve", concurrency=4)
 # Each is below what is declared, so the rule for declared limits still applies.
@@ -25,26 +22,26 @@ _OVERRIDES = [1, 2, 1, None]
 _ROUNDS_PER_OVERRIDE = 5
 
 
-def start():
-    threading.Thread(target=_operate, daemon=True).start()
-
-
-def _operate():
+def operate():
     overrides = itertools.cycle(_OVERRIDES)
-    try:
-        for number in itertools.count():
-            with contextlib.suppress(dibs.StoreUnavailable):
-                if number % _ROUNDS_PER_OVERRIDE == 0:
-                    _change_limit(next(overrides))
-                app.client.cancel_many("running", name="withdrawn")
-                app.client.cancel_many("queued", name="unwanted")
-                app.client.replay_many("dead_letter", name="mended")
-                _delete_dead_letters()
-            time.sleep(0.15)
-    except Exception:
-        # The run notices a process that ends, and would not notice a thread.
-        traceback.print_exc()
-        os._exit(1)
+    for number in itertools.count():
+        with contextlib.suppress(dibs.StoreUnavailable):
+            if number % _ROUNDS_PER_OVERRIDE == 0:
+                _change_limit(next(overrides))
+            app.client.cancel_many("running", name="withdrawn")
+            app.client.cancel_many("queued", name="unwanted")
+            app.client.replay_many("dead_letter", name="mended")
+            _delete_dead_letters()
+            _cancel_trees()
+        time.sleep(0.15)
+
+
+def _cancel_trees():
+    for root in app.client.list("completed", name="trunk", limit=20):
+        if not (done := FOLDER / f"{root.id}.felled").exists():
+            app.client.cancel(root, descendants=True)
+            history.write(Felled(root.id, now()))
+            done.touch()
 
 
 def _change_limit(concurrency):

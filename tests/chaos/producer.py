@@ -11,9 +11,9 @@ import time
 
 import dibs
 from dibs.core.records import SECOND
-from tests.chaos import handlers, operating
-from tests.chaos.history import BYSTANDERS, LEASE, Acked, Sending, Weighted, now
-from tests.chaos.member import FOLDER, NAME, history, mark
+from tests.chaos import durable_handlers, handlers, operating
+from tests.chaos.history import BYSTANDERS, LEASE, Acked, Published, Sending, Streamed, Weighted, now
+from tests.chaos.member import FOLDER, NAME, history, mark, start_thread
 from tests.support.waiting import wait_until
 
 _BATCH = 50
@@ -34,9 +34,14 @@ _SHAPES = {
     "line": 3,
     "valve": 2,
     "bundle": 6,
+    "narrator": 8,
+    "stubborn": 6,
+    "callers": 3,
+    "trunk": 4,
 }
 _PACE = dibs.Limit("pace", rate=20, per=1, burst=3)
 _FLOOD_EVERY = 19  # batches
+_CHANNEL_EVERY = 7
 _ROUNDS = 30  # in a flood
 
 
@@ -80,6 +85,11 @@ def enqueue_shape(shape, rng, add, line):
         case "bundle":  # enough for a full call and a partial one
             for _ in range(11):
                 add(handlers.bundled)
+        case "narrator" | "stubborn" | "trunk":
+            add(getattr(durable_handlers, shape))
+        case "callers":
+            for _ in range(4):
+                add(durable_handlers.caller)
         case "valve":
             for _ in range(6):
                 add(handlers.nap.using(limit=operating.VALVE), 0.05)
@@ -151,9 +161,36 @@ def send(seed, index, size, credits, sending):
         while shapes or len(refs) < size:
             shape = shapes.pop() if shapes else rng.choices(list(_SHAPES), list(_SHAPES.values()))[0]
             enqueue_shape(shape, rng, add, line)
+    for ref in refs.values():
+        if ref.name == "narrator":
+            start_thread(follow, ref)
+    if index % _CHANNEL_EVERY == 0:
+        send_channel(f"channel-{index}")
     send_edits(f"{sending}.edit", document, line if index // 4 % 2 else None)
     if index % _FLOOD_EVERY == 2:
         send_flood(f"flood-{index}", limited=bool(index % 2))
+
+
+def follow(ref):
+    """Read a stream as it is written, and go on from the last cursor after an outage."""
+    kept, cursor = [], None
+    while True:
+        with contextlib.suppress(dibs.StoreUnavailable):
+            for chunk in ref.stream(after=cursor):
+                kept = [old for old in kept if not chunk.withdraws(old)] if chunk.reset else [*kept, chunk]
+                cursor = chunk.cursor
+            return history.write(Streamed(ref.id, [chunk.value for chunk in kept], live=True))
+
+
+def send_channel(channel):
+    """One message that comes early, and two tasks that publish more while two others read."""
+    history.write(Published(channel, 0, now(), answered=False))
+    handlers.app.client.publish(channel, 0, request_id=channel)
+    history.write(Published(channel, 0, now(), answered=True))
+    with batch(channel, channel) as (add, _):
+        for selects, messages in [(False, [1, 2, 3]), (True, [4, 5, 6])]:
+            add(durable_handlers.reader, channel, 7, selects, [])
+            add(durable_handlers.announcer, channel, messages)
 
 
 def send_edits(prefix, document, line):
@@ -188,7 +225,7 @@ def main(share, shares, seed, tasks, credits, seconds):
         mark("opened")
     wait_until(begun.exists, math.inf, 0.05)
     if share == 0:
-        operating.start()
+        start_thread(operating.operate)
 
     def part(total, index):
         return range(total * index // count, total * (index + 1) // count)

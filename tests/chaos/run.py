@@ -20,7 +20,19 @@ from tests.chaos import faults, fleet, history
 from tests.chaos.causes import Causes
 from tests.chaos.checker import Violation, check, leads
 from tests.chaos.evidence import Evidence, kept_in
-from tests.chaos.history import BYSTANDERS, EPOCH, LEASE, SERVER, Fault, History, Wrote, now
+from tests.chaos.history import (
+    BYSTANDERS,
+    EPOCH,
+    LEASE,
+    SERVER,
+    Fault,
+    History,
+    Logged,
+    Published,
+    Streamed,
+    Wrote,
+    now,
+)
 from tests.stores import sql
 from tests.support.postgres_server import DURABLE, PostgresServer
 from tests.support.redis_server import RedisServer
@@ -28,7 +40,8 @@ from tests.support.wall_clock import WallClock
 
 STORES = ["sqlite", "redis", "postgres"]
 _SECONDS_PER_FAULT = 0.55
-_UNPLANNED = ("tick", "errand", "reindex", "flooded")  # These come on top of the tasks that were asked for.
+# These come on top of the tasks that were asked for.
+_UNPLANNED = ("tick", "errand", "reindex", "flooded", "alert", "branch", "reader", "announcer")
 
 
 class ResolvedOptions(NamedTuple):
@@ -89,8 +102,9 @@ def run(options, folder):
             except AssertionError as error:
                 violations.append(Violation("the_fleet_keeps_working", str(error)))
             balance = _ask(url, "SELECT balance FROM account") if options.credits else None
-            tasks = kept_in(client._session.store)
-    evidence = Evidence(tasks, history.read(folder), balance, locks=options.store != "redis")
+            tasks, events = kept_in(client._session.store), history.read(folder)
+            events += _read_logs(client, tasks, events)
+    evidence = Evidence(tasks, events, balance, locks=options.store != "redis")
     return Report(
         tasks=len(tasks),
         faults=Counter(struck),
@@ -101,6 +115,16 @@ def run(options, folder):
         violations=violations + check(evidence),
         seconds=time.monotonic() - began,
     )
+
+
+def _read_logs(client, tasks, events):
+    """Return what each channel and each finished stream holds, as events."""
+    channels = {event.channel for event in events if isinstance(event, Published)}
+    narrators = [task for task in tasks if task.name == "narrator" and task.status.final]
+    return [
+        *(Logged(channel, [message.value for message in client.read(channel)]) for channel in channels),
+        *(Streamed(t.id, [chunk.value for chunk in client.stream(t.id)], live=False) for t in narrators),
+    ]
 
 
 def _server(store, folder, clock):

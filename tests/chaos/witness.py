@@ -28,6 +28,7 @@ class Witness(_Around):
         self._history = history
         self._worker = worker
         self._waiting = {}  # by thread, since when its exchange has been in flight
+        self._batches = {}  # by writer, the number of its latest batch and when that was first sent
         self._failing_since = None
         self.answered = threading.Event()
 
@@ -57,15 +58,29 @@ class Witness(_Around):
         self.answered.set()
         return reply
 
-    def save_step(self, *arguments):
-        return self._step(self._store.save_step, *arguments)
+    def write(self, batch):
+        # A resend gets the first answers, so the time that counts is that of the first try.
+        if self._batches.get(batch.writer, (None,))[0] != batch.number:
+            self._batches[batch.writer] = batch.number, now()
+        sent = self._batches[batch.writer][1]
+        at, answers = self._store.write(batch)
+        self._history.write(
+            *(
+                Wrote(write.task_id, write.token, "step", answer.verdict is Verdict.OK, sent)
+                for write, answer in zip(batch.writes, answers, strict=True)
+            )
+        )
+        return at, answers
 
-    def atomic(self, *arguments):
-        return self._step(self._store.atomic, *arguments)
+    def save_step(self, step):
+        return self._step(step.write.task_id, step.write.token, lambda: self._store.save_step(step))
 
-    def _step(self, write, task_id, token, *rest):
+    def atomic(self, task_id, token, *rest):
+        return self._step(task_id, token, lambda: self._store.atomic(task_id, token, *rest))
+
+    def _step(self, task_id, token, write):
         sent = now()
-        verdict, step = write(task_id, token, *rest)
+        verdict, step = write()
         self._history.write(Wrote(task_id, token, "step", verdict is Verdict.OK, sent))
         return verdict, step
 
@@ -93,8 +108,14 @@ class Unguarded(_Around):
         )
         return self._store.exchange(replace(request, outcomes=outcomes, renewals=renewals), timeout)
 
-    def save_step(self, task_id, token, *rest):
-        return self._store.save_step(task_id, self._current(task_id, token), *rest)
+    def write(self, batch):
+        return self._store.write(replace(batch, writes=list(map(self._with_current_token, batch.writes))))
+
+    def save_step(self, step):
+        return self._store.save_step(replace(step, write=self._with_current_token(step.write)))
+
+    def _with_current_token(self, write):
+        return replace(write, token=self._current(write.task_id, write.token))
 
     def _current(self, task_id, token):
         (record,) = self._store.get([task_id], slim=True)
