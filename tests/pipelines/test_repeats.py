@@ -45,6 +45,8 @@ def test_a_retry_writes_the_lines_of_the_code_that_failed(queue, app, client):
     @app.task(max_attempts=4)
     def work():
         ctx = dibs.context()
+        ctx.log("once")
+        ctx.step("zeroth", int)
         ctx.log(f"top {ctx.attempt}")
         if ctx.attempt == 3:
             raise OSError("it did not come to the stored step")
@@ -54,7 +56,7 @@ def test_a_retry_writes_the_lines_of_the_code_that_failed(queue, app, client):
 
     ref = work.enqueue()
     queue.finish(ref)
-    failed = ["top 1", "after 1", "inside 1", "after 2", "inside 2", "top 3"]
+    failed = ["once", "top 1", "after 1", "inside 1", "after 2", "inside 2", "top 3"]
     assert lines(client, ref) == [*failed, "after 4", "inside 4"]
 
 

@@ -140,6 +140,11 @@ class Emitting(Run):
         if self._parts:
             self._parts.stored(call)
 
+    def _passed(self, step: str, task: asyncio.Task[Any] | None) -> None:
+        super()._passed(step, task)
+        if self._is_own_code(task, threading.get_ident()):
+            self._stretch = step
+
     def _end_raised(self, call: Call, error: BaseException) -> None:
         super()._end_raised(call, error)
         if not call.outer and self._is_own_code(call.task, call.thread):

@@ -108,6 +108,10 @@ class Notes(Run):
         self._held_lines = None
         super()._end_returned(call)
 
+    def _passed(self, step: str, task: Any) -> None:
+        self._held_lines = None
+        super()._passed(step, task)
+
     def _run_ending(self, outcome: Outcome) -> None:
         went_another_way = self._journal.repeats.is_repeating and outcome.kind is not Kind.SUSPENDED
         if self._held_lines and went_another_way and self._stop is None:

@@ -204,6 +204,11 @@ class Run:
         self._failure_log.returned(call)
         self._journal.repeats.ended(call)
 
+    def _passed(self, step: str, task: asyncio.Task[Any] | None) -> None:
+        """This takes the place of `_end_returned` for a stored step that needed no `Call`."""
+        self._failure_log.passed(step)
+        self._journal.repeats.passed(step)
+
     def _end_raised(self, call: Call, error: BaseException) -> None:
         if isinstance(error, Diverged | TooManySteps):
             self._abort(error)

@@ -172,8 +172,7 @@ class Steps(StepMethods, Suspending):
             if not self._stored_orders[task.get_loop()].take_if_next((journal.position(full), 0), task):
                 return None
         self._timed_out = self._undecodable_signals = ()
-        self._failure_log.passed(full)
-        journal.repeats.passed(full)
+        self._passed(full, task)
         return step
 
     async def _repeat_failure(self, call: Call, failure: Failure) -> NoReturn:
