@@ -204,3 +204,20 @@ def test_a_step_that_is_cancelled_during_its_write_is_stored_and_lines_precede_t
     dibs.Worker(app).run(until_idle=True)
     assert (ref.result(0), calls) == ([True, 7], ["paid"])
     assert "last" in [line.message for line in app.client.logs(ref)]
+
+
+def test_a_task_does_not_complete_without_the_chunks_that_it_emitted(url, monkeypatch):
+    app = dibs.App(url)
+    gate = Gate(app._session.store)
+    monkeypatch.setattr(app._session.store, "write", gate.write)
+
+    @app.task
+    def work():
+        gate.errors += [dibs.InvalidTask("refused")] * (dibs.context().attempt == 1)
+        gate.open.clear()
+        dibs.context().emit("text")
+        threading.Timer(0.05, gate.open.set).start()
+
+    ref = work.enqueue()
+    dibs.Worker(app).run(until_idle=True)
+    assert (ref.get().attempts, [chunk.value for chunk in ref.stream()]) == (2, ["text"])

@@ -90,9 +90,15 @@ detail.paused = is_paused(task.lane)
 for n, child in ipairs(graph.children(task.id, MAX_RELATIVES)) do
   detail.dependents[n] = edge(reads.peek(child) or must_find(child))
 end
-for _, rule in ipairs(task.limits or {}) do
-  local limit = limits.get(rule[$RULE_KEY])
-  detail.limit_states[#detail.limit_states + 1] = limit.exists and limit.state or nil
+local function add_limit_states(rules)
+  for _, rule in ipairs(rules or {}) do
+    local limit = limits.get(rule[$RULE_KEY])
+    detail.limit_states[#detail.limit_states + 1] = limit.exists and limit.state or nil
+  end
+end
+add_limit_states(task.limits)
+for _, permit in ipairs(task.wanted and { task.wanted } or task.permits or {}) do
+  add_limit_states(permit[$PERMIT_LIMITS])
 end
 if task.place == 'ready' then
   detail.ahead, detail.waits_at = count_ahead(), groups.of(task).waits_at or nil
