@@ -8,6 +8,7 @@ import pytest
 
 import dibs
 from dibs.client import notifications, watch
+from tests.support.relay import Relay
 from tests.support.waiting import wait_until
 
 
@@ -70,3 +71,17 @@ def test_waiters_share_reads_and_a_busy_namespace_causes_few(app, no_poll, monke
 
     assert {found[0].value for found in asyncio.run(main())} == {1}
     assert set(reads) == {1}
+
+
+@pytest.mark.stores("redis")
+def test_the_listener_comes_back_after_an_outage(client, namespace, redis_server, no_poll):
+    with (
+        Relay(redis_server.port) as relay,
+        dibs.Client(f"redis://127.0.0.1:{relay.port}", namespace=namespace) as reader,
+        ThreadPoolExecutor() as pool,
+    ):
+        message = pool.submit(reader.read, "box", wait=60)
+        wait_until(lambda: listener_of(reader).is_listening)
+        relay.cut()
+        client.publish("box", 1)
+        assert message.result(20)[0].value == 1

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 import dibs
+from dibs.client import admin
 
 pytestmark = pytest.mark.stores("memory")
 
@@ -194,9 +195,16 @@ def test_a_resumed_select_that_lacks_its_winner_is_a_dead_letter(queue, app, cli
 
 
 def test_a_signal_that_does_not_fit_can_be_sent_again(queue, app, client):
-    ref = app.task(name="job")(lambda: dibs.context().select("first", {"go": int}).value).enqueue()
+    @app.task
+    def job():
+        with pytest.raises(dibs.InvalidTask, match="the signal 'go' is 'seven', which does not fit"):
+            dibs.context().select("first", {"go": int})
+        return dibs.context().select("first", {"go": int}).value
+
+    ref = job.enqueue()
     client.signal(ref, "go", "seven")
-    queue.advance(60)
+    queue.run_until_idle()
+    assert list(admin.awaiting_signal(client, "go")) == [ref.id]
     client.signal(ref, "go", 7)
     assert queue.finish(ref) == 7
 

@@ -70,7 +70,7 @@ class Emitting(Run):
         if self._over or (self._suspended and self._is_leaving()):
             return
         stretch = self._stretch if self._is_own_code(_current_task(), threading.get_ident()) else None
-        if parts.emit_outside(data, stretch, is_same_branch=not self._has_gone_on):
+        if parts.emit_outside(data, stretch, not self._has_gone_on):
             self._journal.repeats.has_output = True
 
     def _is_own_code(self, task: object, thread: int) -> bool:
@@ -158,8 +158,7 @@ class Emitting(Run):
         super()._run_ending(outcome)
         # No later run will find the records of these parts.
         if self._parts and outcome.kind in (Kind.COMPLETED, Kind.CONTINUED):
-            self._parts.fail_unfinished_steps()
-            self._parts.withdraw_failed()
+            self._parts.withdraw_unfinished()
 
 
 def _running_loop() -> Any:
@@ -169,5 +168,5 @@ def _running_loop() -> Any:
 
 
 def _current_task() -> object:
-    loop = _running_loop()
-    return loop and sys.modules["asyncio"].current_task(loop)
+    module = sys.modules.get("asyncio")
+    return module and (loop := module._get_running_loop()) and module.current_task(loop)

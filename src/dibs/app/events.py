@@ -122,21 +122,22 @@ class Events:
         self._latest_taken.pop(channel, None)
         self.positions[channel] = position
 
-    def drop_edges(self, call: Call, tasks: Sequence[str]) -> None:
-        """End a wait that has no event to store. Its edges would hold up a later gather."""
-        self._journal.write(self._end(call, tasks))
+    def abandon(self, call: Call, tasks: Sequence[str], forget: Sequence[str] = ()) -> None:
+        """End a wait that has no event to store, since its edges would hold up a later gather."""
+        write = self._end(call, tasks)
+        write.forget += forget
+        self._journal.write(write)
+        for name in forget:
+            self._journal.release(name)
 
     def cancelled(self, call: Call) -> None:
         """Undo a wait that the handler has cancelled. A message that it took goes to the next read."""
         with self.lock:
             if tasks := self._edges.get(call.name):
-                self.drop_edges(call, tasks)
+                self.abandon(call, tasks)
             for channel, (taker, position) in list(self._latest_taken.items()):
                 if taker is call:
-                    write = self._journal.new_write()
-                    write.forget.append(call.name)
-                    self._journal.write(write)
-                    self._journal.release(call.name)
+                    self.abandon(call, (), [call.name])
                     self.positions[channel] = position
                     del self._latest_taken[channel]
 

@@ -230,9 +230,9 @@ class Selecting(Waits):
         if event.kind == "channel":
             self._events.skip(call, event.source, event.position, str(error), wanted.tasks)
         else:
-            self._events.drop_edges(call, wanted.tasks)
-        if event.kind == "signal":
-            self._undecodable_signals += (SIGNAL + event.source,)
+            # A signal is discarded so that another can be sent, unless an earlier wait was given it.
+            is_unread = event.kind == "signal" and SIGNAL + event.source not in self._journal.signals_read
+            self._events.abandon(call, wanted.tasks, [SIGNAL + event.source] if is_unread else [])
         raise error from None
 
     def _repeat(self, call: Call, choice: _Choice, event: Event) -> Selected:

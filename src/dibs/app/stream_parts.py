@@ -14,6 +14,7 @@ from dibs.app.calls import Call
 from dibs.app.journal import Journal
 from dibs.client.streams import RESETS, STREAM
 from dibs.client.write_batches import append_joined
+from dibs.core.records import Step
 from dibs.core.writes import NewStep, Write
 from dibs.errors import TooLarge
 
@@ -26,6 +27,7 @@ OPEN = "own:part:"
 # A part outside steps that counts. Its value is a `_Counted`.
 _COUNTED = "own:sent:"
 _MAX_DIGESTS = 20_000  # A part outside steps counts once it has this many, which bounds that record.
+_MAX_UNDIGESTED = 32
 
 _encode = msgspec.json.Encoder().encode
 
@@ -55,55 +57,50 @@ class _Part:
 class StreamParts:
     """It is thread-safe, and no method waits for the store."""
 
+    _parts = _chunks = _size = _held_size = 0
+    _earlier: _Counted | None = None  # what earlier runs emitted and this one has not come to
+    # The chunks of the open part outside steps are in `_undigested`, each with its stretch, until they are
+    # added to `_outside`. A run that ends with no checkpoint then pays for no digest.
+    _outside: _Counted | None = None
+
     def __init__(self, journal: Journal, fence: int) -> None:
         self._journal = journal
         self._fence = fence  # It differs for each run of the task, so it keeps the ids of their parts apart.
         self._lock = threading.RLock()
-        self._parts = self._chunks = self._size = self._held_size = 0
         self._open: dict[Call | None, _Part] = {}  # by step, with None for the part outside steps
-        self._outside = _Counted()  # of the open part outside steps
+        self._undigested: list[tuple[str | None, bytes]] = []
         self._held: dict[Call, list[bytes]] = {}  # the values that each atomic step has emitted
         self._failed: list[tuple[str, bytes]] = []  # the record and the reset of each part to be withdrawn
-        self._earlier = _Counted()  # what earlier runs emitted and this one has not come to
         if journal.count:
             self._failed = [(step.name, step.value) for step in journal.records(OPEN)]
-            for step in journal.records(_COUNTED):
-                counted = msgspec.json.decode(step.value, type=_Counted)
-                self._earlier.stretches |= counted.stretches
-                for digest, count in counted.digests.items():
-                    self._earlier.digests[digest] = self._earlier.digests.get(digest, 0) + count
+            self._earlier = _sum_of(journal.records(_COUNTED))
 
     def emit_in_step(self, step: Call, value: bytes) -> None:
         with self._lock:
-            self._count(value)
             if self._held and step in self._held:
                 self._held_size += len(value)
                 if self._held_size > MAX_HELD_BYTES:
                     raise TooLarge(f"emit: an atomic step can emit at most {MAX_HELD_BYTES >> 20} MB")
+                self._count(value)
                 self._held[step].append(value)
             else:
                 self._append(step, value)
 
-    def emit_outside(self, value: bytes, stretch: str | None, *, is_same_branch: bool) -> bool:
+    def emit_outside(self, value: bytes, stretch: str | None, is_same_branch: bool) -> bool:
         """Add a chunk unless an earlier run's already counts for it, and return whether it was added.
 
         `stretch` is None for code that runs beside the handler's own, in another thread or asyncio task.
         """
-        # The stretch is part of the digest, so that a value which is not emitted again mutes no later one.
-        digest = blake2b(b"%b\0%b" % ((stretch or "").encode(), value), digest_size=8).hexdigest()
         with self._lock:
-            earlier, outside = self._earlier, self._outside
-            if earlier.digests.get(digest):
-                earlier.digests[digest] -= 1
-                return False
-            if is_same_branch and stretch in earlier.stretches:
-                return False
-            self._count(value)
+            if earlier := self._earlier:
+                if earlier.digests.get(digest := _digest(stretch, value)):
+                    earlier.digests[digest] -= 1
+                    return False
+                if is_same_branch and stretch in earlier.stretches:
+                    return False
             self._append(None, value)
-            outside.digests[digest] = outside.digests.get(digest, 0) + 1
-            if stretch is not None:
-                outside.stretches.add(stretch)
-            if len(outside.digests) >= _MAX_DIGESTS:
+            self._undigested.append((stretch, value))
+            if len(self._undigested) >= _MAX_UNDIGESTED and len(self._digested().digests) >= _MAX_DIGESTS:
                 self.settle(stretch)
             return True
 
@@ -133,10 +130,14 @@ class StreamParts:
             if part := self._open.pop(step, None):
                 self._failed.append((OPEN + part.id, part.head + b"]\n"))
 
-    def fail_unfinished_steps(self) -> None:
+    def withdraw_unfinished(self) -> None:
+        """Withdraw the parts that failed, and those of steps that the handler has left running."""
         with self._lock:
-            for step in [step for step, part in self._open.items() if step and not part.is_sealed]:
-                self.failed(step)
+            for step, part in list(self._open.items()):
+                if step and not part.is_sealed:
+                    self.failed(step)
+            if self._failed:
+                self.withdraw_failed()
 
     def withdraw_failed(self) -> None:
         with self._lock:
@@ -155,20 +156,36 @@ class StreamParts:
             if part := self._open.pop(None, None):
                 write = self._journal.new_write()
                 write.forget.append(OPEN + part.id)
-                self._outside.stretches.discard(unfinished_stretch)
-                write.steps.append(NewStep(_COUNTED + part.id, _encode(self._outside)))
+                counted = self._digested()
+                self._outside = None
+                counted.stretches.discard(unfinished_stretch)
+                write.steps.append(NewStep(_COUNTED + part.id, _encode(counted)))
                 self._journal.writer.post(write)
-                self._outside = _Counted()
+
+    def _digested(self) -> _Counted:
+        counted = self._outside = self._outside or _Counted()
+        for stretch, value in self._undigested:
+            digest = _digest(stretch, value)
+            counted.digests[digest] = counted.digests.get(digest, 0) + 1
+            if stretch is not None:
+                counted.stretches.add(stretch)
+        self._undigested.clear()
+        return counted
 
     def _append(self, step: Call | None, value: bytes) -> None:
+        self._count(value)
         if self._failed:
             self.withdraw_failed()
-        write, part = self._journal.new_write(), self._open.get(step)
-        if part is None:
-            part = self._open[step] = self._new_part(step)
+        journal, opened = self._journal, self._open.get(step)
+        part = opened or self._open.setdefault(step, self._new_part(step))
+        line = b"%b,%b]\n" % (part.head, value)
+        if opened and journal.writer.extend_entry(STREAM, line):
+            return
+        write = journal.new_write()
+        if not opened:
             write.steps.append(NewStep(OPEN + part.id, part.head + b"]\n"))
-        write.appends.append((STREAM, b"%b,%b]\n" % (part.head, value)))
-        self._journal.writer.post(write)
+        write.appends.append((STREAM, line))
+        journal.writer.post(write)
 
     def _new_part(self, step: Call | None) -> _Part:
         self._parts += 1
@@ -182,3 +199,18 @@ class StreamParts:
             )
         self._chunks += 1
         self._size += len(value)
+
+
+def _digest(stretch: str | None, value: bytes) -> str:
+    # The stretch is part of it, so that a value which is not emitted again mutes none in another.
+    return blake2b(b"%b\0%b" % ((stretch or "").encode(), value), digest_size=8).hexdigest()
+
+
+def _sum_of(records: list[Step]) -> _Counted | None:
+    total = _Counted()
+    for record in records:
+        counted = msgspec.json.decode(record.value, type=_Counted)
+        total.stretches |= counted.stretches
+        for digest, count in counted.digests.items():
+            total.digests[digest] = total.digests.get(digest, 0) + count
+    return total if records else None

@@ -114,6 +114,18 @@ class Batch:
             self._size += len(line)
         return is_open
 
+    def extend_entry(self, part: PendingWrite, log: str, lines: bytes) -> bool:
+        """Add to a part's last entry, if that is of this log, in this batch and small. This is quick too."""
+        entries = part.write.appends
+        if self.sent or not entries or self.parts.get(part.write.task_id) is not part:
+            return False
+        name, entry = entries[-1]
+        if name != log or len(entry) + len(lines) > _JOINED_BYTES or self._size > EXCHANGE_BYTES:
+            return False
+        entries[-1] = log, entry + lines
+        self._size += len(lines)
+        return True
+
 
 def append_joined(write: Write, appends: list[tuple[str, bytes]]) -> None:
     """Add entries to the write, and join small ones of one log. Each is whole lines, which readers split."""

@@ -212,6 +212,15 @@ class TaskWriter:
             last = self.last
             return last is not None and not self._in_transaction and shared._batches[-1].add_line(last, line)
 
+    def extend_entry(self, log: str, lines: bytes) -> bool:
+        """Do as `extend_last` does, for lines that follow that write's last entry in this log."""
+        shared = self.shared
+        with shared._lock:
+            last = self.last
+            if last is None or self._in_transaction:
+                return False
+            return shared._batches[-1].extend_entry(last, log, lines)
+
     def send(self, write: Write, *, optional: bool = False) -> PendingWrite:
         """Queue the write, and return once it is done."""
         part = self.post(write, optional=optional, send_here=True)
