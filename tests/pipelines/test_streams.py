@@ -125,13 +125,13 @@ def test_a_step_that_the_store_refuses_is_withdrawn(run, client):
 
 
 def test_each_try_of_a_step_is_a_part(run):
-    tries = iter([True, True, False])
+    tries, headings = iter([True, True, False]), iter("xyz")
 
     def job():
-        emit("a")
+        emit(next(headings))
         dibs.context().using(max_attempts=3, backoff=30).step("ask", lambda: emit("b", fails=next(tries)))
 
-    assert run(job) == ("a b !ask b !ask b", "a b")
+    assert run(job) == ("x b !ask b !ask b", "x b")
 
 
 def test_a_nested_step_that_was_stored_keeps_its_chunks(run):
@@ -191,6 +191,21 @@ def test_a_fallback_of_an_earlier_attempt_silences_nothing(run):
         emit("done")
 
     assert run(job)[1] == "done"
+
+
+@pytest.mark.parametrize("has_step", [True, False])
+def test_a_deploy_that_removes_a_wait_loses_no_chunk(run, has_step):
+    versions = iter(["old", "new"])
+
+    def job():
+        emit("a")
+        if next(versions) == "old":
+            dibs.context().sleep("nap", 1)
+        emit("b")
+        if has_step:
+            dibs.context().step("say", emit, "c")
+
+    assert run(job)[1] == ("a b c" if has_step else "a b")
 
 
 def test_a_library_thread_emits_for_the_step_that_is_running(run):

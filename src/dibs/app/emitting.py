@@ -77,10 +77,16 @@ class Emitting(Run):
         """Whether this is the handler itself, as opposed to a thread or an asyncio task that it started."""
         return task is self._task if task else thread == self._thread
 
+    def _is_own_call(self, call: Call) -> bool:
+        return not call.outer and self._is_own_code(call.task, call.thread)
+
     def _settle(self, parts: StreamParts) -> None:
-        calls = self._failure_log.in_flight.copy()
-        is_in_call = any(self._is_own_code(call.task, call.thread) for call in calls)
-        parts.settle(None if is_in_call else self._stretch)
+        for call in self._failure_log.in_flight.copy():
+            if self._is_own_call(call):
+                parts.ends_at(self._stretch, call.name)
+                parts.settle(None)
+                return
+        parts.settle(self._stretch)
 
     def _open_parts(self) -> StreamParts:
         if self._handler._bulk:
@@ -111,6 +117,9 @@ class Emitting(Run):
         if self._parts:
             self._parts.failed(call)
             self._parts.withdraw_failed()
+            if self._is_own_call(call):
+                self._parts.add_doubtful(self._stretch, call.name)
+                self._parts.ends_at(self._stretch, call.name)
 
     def _try_failed(self, call: Call) -> None:
         if self._parts:
@@ -135,7 +144,7 @@ class Emitting(Run):
 
     def _end_returned(self, call: Call) -> None:
         super()._end_returned(call)
-        if not call.outer and self._is_own_code(call.task, call.thread):
+        if self._is_own_call(call):
             self._stretch = call.name
         if self._parts:
             self._parts.stored(call)
@@ -147,7 +156,7 @@ class Emitting(Run):
 
     def _end_raised(self, call: Call, error: BaseException) -> None:
         super()._end_raised(call, error)
-        if not call.outer and self._is_own_code(call.task, call.thread):
+        if self._is_own_call(call):
             self._stretch = call.failure_name
         if self._parts:
             # The store may have refused the step, or have stored it just as it was cancelled.
@@ -159,6 +168,7 @@ class Emitting(Run):
         # No later run will find the records of these parts.
         if self._parts and outcome.kind in (Kind.COMPLETED, Kind.CONTINUED):
             self._parts.withdraw_unfinished()
+            self._parts.add_doubtful(self._stretch, "return")
 
 
 def _running_loop() -> Any:

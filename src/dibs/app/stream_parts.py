@@ -37,8 +37,8 @@ class _Counted(msgspec.Struct, omit_defaults=True):
 
     digests: dict[str, int] = {}  # how many chunks have each
     # A stretch is the handler's own code between two of its calls, and goes by the first of those. These are
-    # the stretches whose chunks have all been emitted.
-    stretches: set[str] = set()
+    # the stretches whose chunks have all been emitted, each with the second call if that is known.
+    stretches: dict[str, str] = {}
 
 
 class _Part:
@@ -62,6 +62,8 @@ class StreamParts:
     # The chunks of the open part outside steps are in `_undigested`, each with its stretch, until they are
     # added to `_outside`. A run that ends with no checkpoint then pays for no digest.
     _outside: _Counted | None = None
+    # A stretch, and the chunks that were left out of it only because an earlier run had finished it.
+    _doubtful: tuple[str, list[bytes]] | None = None
 
     def __init__(self, journal: Journal, fence: int) -> None:
         self._journal = journal
@@ -96,13 +98,40 @@ class StreamParts:
                 if earlier.digests.get(digest := _digest(stretch, value)):
                     earlier.digests[digest] -= 1
                     return False
-                if is_same_branch and stretch in earlier.stretches:
+                if is_same_branch and stretch and stretch in earlier.stretches:
+                    if not self._doubtful or self._doubtful[0] != stretch:
+                        self._doubtful = stretch, []
+                    self._count(value)
+                    self._doubtful[1].append(value)
                     return False
             self._append(None, value)
             self._undigested.append((stretch, value))
             if len(self._undigested) >= _MAX_UNDIGESTED and len(self._digested().digests) >= _MAX_DIGESTS:
                 self.settle(stretch)
             return True
+
+    def ends_at(self, stretch: str, call: str) -> None:
+        """Note the call that ends a stretch, where that call has no stored ending."""
+        with self._lock:
+            if None in self._open and stretch in self._digested().stretches:
+                self._digested().stretches[stretch] = call
+
+    def add_doubtful(self, stretch: str, call: str) -> None:
+        """Add the chunks left out of a stretch, if it now ends at a call that the earlier run did not make.
+
+        The handler has then been changed, and they were no repeats.
+        """
+        with self._lock:
+            doubtful, self._doubtful = self._doubtful, None
+            if (
+                doubtful
+                and doubtful[0] == stretch
+                and self._earlier
+                and self._earlier.stretches[stretch] != call
+            ):
+                for value in doubtful[1]:
+                    self._append(None, value)
+                    self._undigested.append((stretch, value))
 
     def hold(self, step: Call) -> None:
         """Keep an atomic step's chunks for its own transaction. Any that were held for it are dropped."""
@@ -158,7 +187,7 @@ class StreamParts:
                 write.forget.append(OPEN + part.id)
                 counted = self._digested()
                 self._outside = None
-                counted.stretches.discard(unfinished_stretch)
+                counted.stretches.pop(unfinished_stretch or "", None)
                 write.steps.append(NewStep(_COUNTED + part.id, _encode(counted)))
                 self._journal.writer.post(write)
 
@@ -168,7 +197,7 @@ class StreamParts:
             digest = _digest(stretch, value)
             counted.digests[digest] = counted.digests.get(digest, 0) + 1
             if stretch is not None:
-                counted.stretches.add(stretch)
+                counted.stretches.setdefault(stretch, "")
         self._undigested.clear()
         return counted
 
