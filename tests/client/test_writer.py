@@ -11,7 +11,7 @@ import dibs
 from dibs.client import write_batches
 from dibs.client.writer import SharedWriter, TaskWriter
 from dibs.core.records import Verdict
-from dibs.core.writes import NewStep, Write
+from dibs.core.writes import LogId, LogQuery, NewStep, Write
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.stores("sqlite")
@@ -141,6 +141,32 @@ def test_a_line_gets_two_tries_and_losing_it_stops_nothing(gate, running):
     gate.errors = [dibs.StoreUnavailable("down")] * 2
     assert task.writer.send(task.write(lines=[b"1"]), optional=True).error
     assert (task.writer.send(task.write("step")).error, task.steps) == (None, ["step"])
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_outcome_waits_for_a_chunk_although_a_later_line_is_dropped(url, monkeypatch, is_async):
+    app = dibs.App(url)
+    gate = Gate(app._session.store)
+    monkeypatch.setattr(app._session.store, "write", gate.write)
+
+    def write_in_an_outage():
+        ctx = dibs.context()
+        ctx._open_journal()
+        gate.open.clear()
+        gate.errors = [dibs.StoreUnavailable("down")] * 8
+        ctx._journal.writer.post(Write(ctx._job.id, ctx._job.token, appends=[("log", b"chunk")]))
+        wait_until(lambda: gate.batches)
+        ctx.log("line")
+        gate.open.set()
+
+    async def coroutine():
+        write_in_an_outage()
+
+    task = app.task(name="work")(coroutine if is_async else write_in_an_outage).enqueue()
+    with app, dibs.Worker(app):
+        task.result(timeout=30)
+        _, (page,) = app._session.store.read_logs([LogQuery(LogId(task.id, "log"))])
+    assert [item.data for item in page.items] == [b"chunk"]
 
 
 def test_a_write_that_the_store_refuses_fails_alone(client, gate, running):

@@ -234,8 +234,18 @@ class TaskWriter:
 
     def flush(self) -> None:
         """Wait for every write so far."""
-        if last := self.last:
+        while last := self.last:
             self.wait(last)
+            # An optional write may be given up while an earlier one is still being resent.
+            if not last.error:
+                return
+
+    async def aflush(self) -> None:
+        """Do as `flush` does, in a run that has ended. A cancellation does not stop it."""
+        while last := self.last:
+            await self.shared.await_done(last)
+            if not last.error:
+                return
 
     @property
     def is_bypassed(self) -> bool:

@@ -109,8 +109,8 @@ class HandlerRun(Context):
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.sleep(0.01)
         for writer in self._unfinished_writers(outcome):
-            if last := writer.last:
-                await writer.shared.await_done(last)
+            if writer.last:
+                await writer.aflush()
         return self._after_writes(outcome) if self._journal_is_open else outcome
 
     def _unfinished_writers(self, outcome: Outcome) -> Sequence[TaskWriter]:
