@@ -6,6 +6,7 @@ import pytest
 
 import dibs
 from dibs.client import tree
+from dibs.core.records import LINKED_DEPTH
 
 one_store = pytest.mark.stores("memory")
 
@@ -159,3 +160,19 @@ def test_an_enqueue_that_an_existing_task_answers_adopts_nothing(queue, app, cli
     assert queue.finish(root) == shared.id
     root.cancel(descendants=True)
     assert (client.get(shared).status, client.count(root_id=root)) == ("queued", 1)
+
+
+@one_store
+def test_a_cancel_finds_a_task_whose_link_moves_up_during_the_search(queue, client, spawn, monkeypatch):
+    root = spawn.enqueue(LINKED_DEPTH + 3)
+    queue.advance(0)
+    leaf, children = client.list("waiting").items[0], tree._children
+
+    def delete_and_read(session, parents):
+        if parents == [leaf.spawned_by]:
+            client.delete(leaf.spawned_by)
+        return children(session, parents)
+
+    monkeypatch.setattr(tree, "_children", delete_and_read)
+    root.cancel(descendants=True)
+    assert client.get(leaf.id).status == "cancelled"

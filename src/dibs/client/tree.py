@@ -18,7 +18,8 @@ def cancel_with_descendants(
 ) -> Record:
     """Cancel the task if it is unfinished, and then each generation below it. Return the task."""
     (before,) = reading.fetch(session, [task_id])
-    cancelled, seen, pending = 0, {task_id}, deque([task_id])
+    cancelled, pending, any_deleted = 0, deque([task_id]), False
+    seen = {task_id: None}  # in the order that they were found
     while pending:
         ids = [pending.popleft() for _ in range(min(len(pending), BATCH_SIZE))]
         request = new_id() if request_id is None else derive("descendants", request_id, *ids)
@@ -26,7 +27,15 @@ def cancel_with_descendants(
         verdicts = changes.send(session, Change(request, Action.CANCEL, ids, error, descendants=True))
         cancelled += verdicts.count(Verdict.OK)
         children = [child for child in _children(session, ids) if child not in seen]
-        seen.update(children)
+        any_deleted = any_deleted or None in reading.statuses(session, ids)
+        if any_deleted and not (pending or children):
+            # Deep in a chain, a deleted task's child is linked to a task above, which may have been read
+            # already. Links move only upwards, so a search from the bottom cannot miss one.
+            any_deleted, upwards = False, list(reversed(seen))
+            for start in range(0, len(upwards), BATCH_SIZE):
+                found = _children(session, upwards[start : start + BATCH_SIZE])
+                children += [child for child in found if child not in seen]
+        seen.update(dict.fromkeys(children))
         pending += children
     finish_cascades(session)
     # With a short `keep`, the task may have been deleted meanwhile.
