@@ -1,8 +1,8 @@
 """A step with limits takes a permit, which holds their slots until it is given up."""
 
-from dibs.core.records import SECOND, Kind, Permit, Status
+from dibs.core.records import SECOND, Kind, Permit, Status, Verdict
 from dibs.core.writes import Write, WriteBatch
-from tests.stores.driver import LEASE, ids, rate, slots
+from tests.stores.driver import LEASE, completion, ids, rate, slots
 
 ONE = Permit("step", slots(1))
 
@@ -140,3 +140,11 @@ def test_a_copy_keeps_the_permits_that_are_held_and_wanted(q, another):
     target.complete(holder)
     assert (ids(target.claim()), usage(target)) == (["other"], (1, 1))
     target.audit()
+
+
+def test_a_completion_that_is_sent_twice_in_one_exchange_gives_up_its_permit_once(q):
+    jobs = [q.start("a"), q.start("b")]
+    for job in jobs:
+        q.write(job, acquire=[Permit("s", slots(2))])
+    assert q.exchange(outcomes=[completion(jobs[0])] * 2).settled == [Verdict.OK] * 2
+    assert [(state.used, state.users) for state in q.limit_states().values()] == [(1, 1)]

@@ -111,6 +111,7 @@ DECLARE
     _rows tid[];
     _positions int[];
     _in_lines tid[];
+    _with_permits tid[];
     _permitted jsonb[]; -- the rules of the permits that each holds
     _done int[];
     _completed text[];
@@ -120,8 +121,8 @@ DECLARE
     _set text;
 BEGIN
     SELECT array_agg(x.ctid), array_agg(u.n - 1), array_agg(x.ctid) FILTER (WHERE x.in_line),
-        array_agg(@permit_rules(x.permits)) FILTER (WHERE x.permits IS NOT NULL)
-    INTO _rows, _positions, _in_lines, _permitted
+        array_agg(x.ctid) FILTER (WHERE x.permits IS NOT NULL)
+    INTO _rows, _positions, _in_lines, _with_permits
     FROM jsonb_array_elements_text(_ids) WITH ORDINALITY u(id, n), LATERAL (
         SELECT ctid, num_nonnulls(order_position, debounce_position) > 0 AS in_line, permits FROM @tasks
         WHERE id = u.id AND token = _tokens->>(u.n::int - 1) AND place || '' = 'leased'
@@ -131,6 +132,10 @@ BEGIN
         SELECT array_agg(@member(@order_line(order_key), order_position, seq, id))
             || array_agg(@member(@debounce_line(name, debounce), debounce_position, seq, id))
         INTO _members FROM @tasks WHERE ctid = ANY (_in_lines);
+    END IF;
+    -- These are read by address too, so that a task that is named twice counts once.
+    IF _with_permits IS NOT NULL THEN
+        _permitted := ARRAY(SELECT @permit_rules(permits) FROM @tasks WHERE ctid = ANY (_with_permits));
     END IF;
     WITH done AS (
         UPDATE @tasks x SET
