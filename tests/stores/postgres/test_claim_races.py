@@ -132,3 +132,17 @@ def test_workers_and_producers_together_keep_to_every_limit_and_finish_everythin
 
     together(4, lambda n: work() if n else produce())
     assert (exceeded, q.tallies()["started"], q.limit_states()) == ([], 80, {})
+
+
+def test_a_closed_head_that_outlasts_its_limit_hides_no_later_task(q, connection, named):
+    holder = q.start("holder", limits=slots(1))
+    q.put("waiter", limits=slots(1))
+    assert q.claim() == []
+    q.complete(holder)
+    # An enqueue holds the head in this way until it finds the limit busy, and is undone.
+    connection.execute(named("SELECT FROM @heads FOR UPDATE"))
+    q.cancel("waiter")
+    connection.rollback()
+    assert q.limit_states() == {}
+    q.put("later", limits=slots(1))
+    assert ids(q.claim()) == ["later"]

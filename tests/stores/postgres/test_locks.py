@@ -178,3 +178,61 @@ def test_a_task_is_parked_behind_a_cancellation_that_was_being_written(q, uncomm
     cancelling = uncommitted(operation="change", change=Change(token(), Action.CANCEL, ["old"]))
     overlap(cancelling, q.put, "new", unique="u")
     assert (q.status("new"), q.claim()) == (Status.QUEUED, [])
+
+
+@pytest.mark.parametrize("busy", ["task", "limit", "line", "fence"])
+def test_a_renewal_goes_without_the_claim_that_needs_a_lock(q, uncommitted, holding, clock, busy):
+    job = q.start("healthy")
+    q.put("next", limits=slots(1), order="o", expires=SECOND if busy == "line" else None)
+    clock.advance(1)
+    other = {
+        "task": lambda: holding("next"),
+        "limit": lambda: uncommitted(insert_params("bulk", limits=slots(1))),
+        "line": lambda: uncommitted(insert_params("bulk", order="o")),
+        "fence": lambda: uncommitted(operation="load", bundles=[], limit_states=[], fence=99),
+    }[busy]()
+    reply = q.exchange(renewals=[Renewal(job.id, job.token)], claim_request=claim_request())
+    assert (reply.renewed[0][0], reply.jobs, reply.more) == (Verdict.OK, [], True)
+    other.commit()
+    assert ids(q.claim()) == ["bulk" if busy == "line" else "next"]
+
+
+@pytest.mark.parametrize("link", [{"after": ("parent",)}, {"spawned_by": "parent"}], ids=["after", "spawned"])
+def test_enqueues_that_overlap_do_not_starve_the_renewal_of_their_parent(
+    q, uncommitted, background, until_blocked, link
+):
+    job = q.start("parent")
+    first = uncommitted(insert_params("first", **link))
+    until_blocked(renewal := background(q.renew, job))
+    second = uncommitted(insert_params("second", **link))
+    first.commit()
+    assert renewal.result(10)[0] is Verdict.OK
+    q.complete(job)
+    second.commit()
+    assert ids(q.claim()) == ["first", "second"]
+
+
+def test_a_load_that_does_not_raise_the_fence_holds_up_no_claim(q, uncommitted):
+    q.put("a")
+    uncommitted(operation="load", bundles=[], limit_states=[], fence=0)
+    assert ids(q.claim()) == ["a"]
+
+
+def test_a_task_that_is_committed_during_its_cancellation_is_admitted_first(
+    q, connection, admin, named, overlap
+):
+    q.put("first")
+    q.put("user", limits=slots(1))
+    # This stops a cancellation between its first task and its second, until the caller commits.
+    admin.execute(
+        named("""
+        CREATE FUNCTION @@pause() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0
+        AS 'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NULL; END';
+        CREATE TRIGGER pause AFTER UPDATE OF cancels_spawned ON @tasks FOR EACH ROW EXECUTE FUNCTION @@pause()
+        """)
+    )
+    connection.execute("SELECT pg_advisory_xact_lock(1)")
+    q.store.enqueue([insert_params("late", limits=slots(1))], connection)
+    change = Change(token(), Action.CANCEL, ["first", "late"], descendants=True)
+    assert overlap(connection, q.store.change, change) == [Verdict.OK] * 2
+    q.audit()

@@ -40,6 +40,13 @@ def test_everything_works_and_nothing_is_left_on_the_servers_connections(
             assert set(changed) <= {("application_name",), ("transaction_isolation",)}
 
 
+def test_a_readers_listener_leaves_no_lock_on_the_servers_connections(q, reach, pooled, admin):
+    with closing(reach(pooled).store.listen(readers=True)) as listener:
+        with pytest.raises(StoreUnavailable, match="pooler"):
+            listener.wait(0)
+        assert not admin.execute("SELECT FROM pg_locks WHERE locktype = 'advisory'").rowcount
+
+
 def test_a_listener_that_receives_nothing_says_so_and_a_worker_polls(q, reach, pooled, namespace):
     far = reach(pooled)
     with closing(far.store.listen()) as listener, pytest.raises(StoreUnavailable, match="pooler"):

@@ -25,6 +25,10 @@ BEGIN
     END IF;
     FOREACH _id IN ARRAY _ids LOOP
         t := @lock_task(_id);
+        -- It was committed after the others were admitted, and its limits have yet to count it.
+        IF _action = 'cancel' AND t.place = 'arriving' THEN
+            PERFORM @retry();
+        END IF;
         -- Tasks are cancelled together at the end, so one that is named twice has not ended yet.
         IF _action = 'cancel' AND _id = ANY (_changed) THEN
             SELECT 'cancelled', 'final', @now() INTO t.status, t.place, t.finished_at;
@@ -40,6 +44,9 @@ BEGIN
         PERFORM @resume(_changed);
     END IF;
     PERFORM @put_receipt(_key, to_json(_verdicts)::text), @settle_edges({BATCH_SIZE});
+    IF (_change->'descendants')::bool THEN
+        PERFORM pg_advisory_xact_lock(@lock_key('spawning')); -- See `lock_spawners`.
+    END IF;
     RETURN to_json(_verdicts);
 END $$;
 

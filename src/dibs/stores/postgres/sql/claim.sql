@@ -4,7 +4,9 @@
 -- Answers `_claim_request`, from its receipt if it is a resend. The receipt holds the turn, a space and the
 -- ids. Returns the ids of the tasks, their Jobs, and whether to ask again at once. If all that it could take
 -- is locked, it has the call wait and start again, unless the call `_has_outcomes` that this would hold up.
-CREATE FUNCTION @claim(_claim_request jsonb, _has_outcomes bool) RETURNS @claimed LANGUAGE plpgsql AS $$
+-- An `_urgent` call has renewals that have waited long enough, so it takes nothing new.
+CREATE FUNCTION @claim(_claim_request jsonb, _urgent bool, _has_outcomes bool) RETURNS @claimed
+LANGUAGE plpgsql AS $$
 DECLARE
     _key text := 'claim:' || (_claim_request->>'requester');
     _turn bigint := _claim_request->'turn';
@@ -22,7 +24,9 @@ BEGIN
         RETURN c;
     END IF;
     sub := @subscribe(_claim_request);
-    c := coalesce(@claim_plain(_claim_request, sub, c), @claim_in_turn(_claim_request, sub, c));
+    IF NOT _urgent THEN
+        c := coalesce(@claim_plain(_claim_request, sub, c), @claim_in_turn(_claim_request, sub, c));
+    END IF;
     IF c.room > 0 AND c.bytes_left > 0 AND coalesce(c.busy_task, c.busy_limit) IS NOT NULL THEN
         IF c.ids = '{}' AND NOT _has_outcomes AND NOT c.more THEN
             PERFORM @retry(

@@ -38,13 +38,14 @@ BEGIN
 END $$;
 
 -- Keeps the parents that `note_open_parents` has noted open until the commit, and marks those that have
--- finished or may be finishing. This comes at the end of the call, because its locks hold up renewals.
+-- finished or may be finishing. This comes at the end of the call, because its locks hold up renewals. They
+-- are not shared, because calls that overlap could pass a shared lock on, and keep a renewal out for good.
 CREATE FUNCTION @lock_open_parents() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _parents text[] := current_setting('dibs.parents');
 BEGIN
     _parents := @without(_parents, ARRAY(
-        SELECT id FROM @tasks WHERE id = ANY (_parents) AND place <> 'final' FOR SHARE SKIP LOCKED
+        SELECT id FROM @tasks WHERE id = ANY (_parents) AND place <> 'final' FOR NO KEY UPDATE SKIP LOCKED
     ));
     -- A claim may pass over the parents while they are locked, so workers are told to look again.
     PERFORM @mark(_parents), @notify();

@@ -30,7 +30,9 @@ BEGIN
         _done := pg_advisory_xact_lock(@lock_key('requester ' || (_claim_request->>'requester')));
         -- Claims share this lock. An import or a repair takes it alone while it reads the sequence of fences
         -- and then sets it. A fence that was drawn in between could otherwise be given out again.
-        _done := pg_advisory_xact_lock_shared(@lock_key('fence'));
+        IF NOT _urgent THEN
+            _done := pg_advisory_xact_lock_shared(@lock_key('fence'));
+        END IF;
         _fence := coalesce(pg_sequence_last_value('@fence'), 0);
     END IF;
     IF _maintenance THEN
@@ -62,11 +64,11 @@ BEGIN
         END IF;
         _done := @settle_edges({BATCH_SIZE} + cardinality(_settled));
     END IF;
-    IF _request ? 'held' THEN
+    IF _request ? 'held' AND NOT _urgent THEN
         PERFORM @hold_back(@texts(_request->'held'));
     END IF;
     IF _claim_request IS NOT NULL THEN
-        got := @claim(_claim_request, _has_outcomes => _settled <> '{}');
+        got := @claim(_claim_request, _urgent, _has_outcomes => _settled <> '{}');
         _ids := got.ids;
         _jobs := got.jobs;
         _more := _more OR got.more;

@@ -66,6 +66,13 @@ BEGIN
     ));
 END $$;
 
+-- Returns one row with the columns `has_waiters` and `review_at` for a new row of the limit `_key`. A closed
+-- head that was locked when its group emptied outlasts the limit, and would hide the group's next tasks.
+CREATE FUNCTION @left_waiting(_key text) RETURNS TABLE (has_waiters bool, review_at bigint)
+LANGUAGE sql STABLE AS $$
+    SELECT count(*) > 0, max(@now()) FROM @waiters(_key, @first_gap(), 1)
+$$;
+
 -- Writes the locked `_limits`. One that nothing uses is deleted, as soon as its bucket is full and its hold
 -- is over. Workers are notified of each review that is brought forward.
 CREATE FUNCTION @save_limits(_limits @limits[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
@@ -95,11 +102,11 @@ BEGIN
     ), added AS (
         INSERT INTO @limits (
             concurrency, rate, per, burst, used, tokens, at, held_until, users, wake_at, key,
-            override, declared
+            override, declared, has_waiters, review_at
         )
         SELECT (l).concurrency, (l).rate, (l).per, (l).burst, (l).used, (l).tokens, (l).at, (l).held_until,
-            (l).users, idle_at, (l).key, (l).override, (l).declared
-        FROM changed WHERE address IS NULL AND coalesce(idle_at > _now, true)
+            (l).users, idle_at, (l).key, (l).override, (l).declared, w.has_waiters, w.review_at
+        FROM changed, @left_waiting((l).key) w WHERE address IS NULL AND coalesce(idle_at > _now, true)
     ), deleted AS (
         DELETE FROM @limits WHERE ctid = ANY (ARRAY(SELECT address FROM changed WHERE idle_at <= _now))
     )

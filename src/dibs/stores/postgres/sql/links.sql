@@ -30,13 +30,15 @@ BEGIN
 END $$;
 
 -- Keeps the spawners that `add_links` has noted from being marked before the commit, or undoes the call if
--- one has been. Otherwise a cancellation could miss the new tasks. A spawner is usually running, so this
--- comes at the end of the call, and waits in place as `wait_for_claim` does.
+-- one has been. Otherwise a cancellation could miss the new tasks. A spawner is usually running, and a lock
+-- on its row would hold up its renewals. So these calls share one advisory lock, which a cancellation of
+-- descendants takes alone. Both take it last and wait in place, since whoever has it is about to commit.
 CREATE FUNCTION @lock_spawners() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    IF true = ANY (ARRAY(
-        SELECT cancels_spawned FROM @tasks WHERE id = ANY (current_setting('dibs.spawners')::text[]) FOR SHARE
-    )) THEN
+    PERFORM pg_advisory_xact_lock_shared(@lock_key('spawning'));
+    IF EXISTS (
+        SELECT FROM @tasks WHERE id = ANY (current_setting('dibs.spawners')::text[]) AND cancels_spawned
+    ) THEN
         PERFORM @retry();
     END IF;
 END $$;

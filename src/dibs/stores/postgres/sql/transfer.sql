@@ -52,17 +52,17 @@ CREATE FUNCTION @load(_bundles jsonb, _limit_states jsonb, _fence bigint) RETURN
 DECLARE
     _verdicts text[];
 BEGIN
-    -- The fence's lock shuts out claims, which could pass the new fence between reading it and setting it.
-    PERFORM pg_advisory_xact_lock(@lock_key('fence'));
     PERFORM @raise_fence(_fence);
     PERFORM @lock_limits(ARRAY(SELECT DISTINCT s->'rule'->>0 FROM jsonb_array_elements(_limit_states) s));
     INSERT INTO @limits (
-        key, concurrency, rate, per, burst, used, tokens, at, held_until, users, override, declared
+        key, concurrency, rate, per, burst, used, tokens, at, held_until, users, override, declared,
+        has_waiters, review_at
     )
     SELECT r->>0, (r->1)::bigint, (r->2)::float8, (r->3)::bigint, (r->4)::float8, 0,
         (state->'tokens')::float8, (state->'at')::bigint, (state->'held_until')::bigint, 0,
-        nullif(state->'override', 'null'), nullif(state->'declared', 'null')
-    FROM jsonb_array_elements(_limit_states) state, jsonb_extract_path(state, 'rule') r
+        nullif(state->'override', 'null'), nullif(state->'declared', 'null'), w.has_waiters, w.review_at
+    FROM jsonb_array_elements(_limit_states) state, jsonb_extract_path(state, 'rule') r,
+        @left_waiting(r->>0) w
     ON CONFLICT DO NOTHING;
     _verdicts := ARRAY(SELECT @load_one(b) FROM jsonb_array_elements(_bundles) b);
     PERFORM @admit_loaded(ARRAY(
@@ -121,10 +121,14 @@ CREATE FUNCTION @last_fence() RETURNS bigint LANGUAGE sql AS $$
     SELECT CASE WHEN is_called THEN last_value ELSE 0 END FROM @fence
 $$;
 
--- Makes every later fence higher than `_fence`. The caller holds the fence's lock.
+-- Makes every later fence higher than `_fence`.
 CREATE FUNCTION @raise_fence(_fence bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM setval('@fence', _fence) WHERE _fence > @last_fence();
+    IF _fence > @last_fence() THEN
+        -- This shuts out claims, which could pass the new fence between reading it and setting it.
+        PERFORM pg_advisory_xact_lock(@lock_key('fence'));
+        PERFORM setval('@fence', _fence) WHERE _fence > @last_fence();
+    END IF;
 END $$;
 
 -- Logical replication copies rows but not sequences. This moves them ahead if they are behind the rows, and
