@@ -21,3 +21,9 @@ def test_a_signal_is_kept_once(cli, client):
     cli("signal", task.id, "approval", '{"by": "ann"}')
     assert [(step.name, step.value) for step in client.inspect(task).steps] == [("approval", {"by": "ann"})]
     assert cli.error("signal", task.id, "approval", "false")["type"] == "InvalidState"
+
+
+def test_an_exact_resume_leaves_narrower_pauses(cli, client):
+    client.pause("mail")
+    client.pause("mail", "send")
+    assert cli.json("resume", "--queue", "mail", "--exact") == {"pauses": [{"queue": "mail", "name": "send"}]}

@@ -176,6 +176,14 @@ def test_a_pause_holds_its_lanes_until_resumed(client, pause, left):
     assert len(client.claim_many(9)) == 4 - len(left)
 
 
+def test_an_exact_resume_lifts_that_one_pause(client):
+    for pause in ({}, {"queue": "x"}, {"queue": "x", "name": "a"}):
+        client.pause(**pause)
+    client.resume(exact=True)
+    client.resume("x", exact=True)
+    assert [(pause.queue, pause.name) for pause in client.stats().pauses] == [("x", "a")]
+
+
 def test_a_signal_is_kept_and_can_be_sent_once(client):
     task = client.enqueue("job")
     for _ in range(2):

@@ -213,3 +213,9 @@ def test_a_run_is_listed_forked_and_cancelled(app):
     api(f"/tasks/{root}/cancel", descendants=True)
     leaf, _ = api.http.get("/api/v1/tasks", params={"root_id": root}).json()["items"]
     assert (leaf["id"], leaf["status"]) == (step["value"], "cancelled")
+
+
+def test_an_exact_resume_leaves_narrower_pauses(api, client):
+    client.pause("mail")
+    client.pause("mail", "send")
+    assert api("/resume", queue="mail", exact=True) == [{"queue": "mail", "name": "send"}]

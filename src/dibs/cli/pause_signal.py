@@ -31,14 +31,15 @@ def pause(queue: str | None, name: str | None, url: str | None, namespace: str |
 
 @click.command(short_help="Lift pauses.")
 @lane_options
+@click.option("--exact", is_flag=True, help="Lift only the pause that was set with this queue and name.")
 @store_options
 def resume(
-    queue: str | None, name: str | None, url: str | None, namespace: str | None, as_json: bool
+    queue: str | None, name: str | None, exact: bool, url: str | None, namespace: str | None, as_json: bool
 ) -> None:
     """Lift every pause that lies within a queue, a name or both; with neither, all."""
     client = connect(url, namespace)
     before = client.stats().pauses
-    client.resume(queue, name)
+    client.resume(queue, name, exact=exact)
     left = client.stats().pauses
     if as_json:
         terminal.emit({"pauses": left})

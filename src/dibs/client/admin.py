@@ -24,6 +24,7 @@ from dibs.client import (
     notifications,
     overrides,
     reading,
+    selection,
     streams,
     threads,
     views,
@@ -31,6 +32,7 @@ from dibs.client import (
 from dibs.client.aio import AsyncClient
 from dibs.client.manual_clock import ManualClock
 from dibs.client.preparing import PreparedTask, TaskTemplate
+from dibs.client.selection import BulkProgress, Scan, Selection
 from dibs.client.streams import StreamPage
 from dibs.client.sync import Client
 from dibs.core import codec, options, rotation, validation
@@ -48,19 +50,25 @@ __all__ = [
     "MAX_WEIGHT",
     "METRICS_CONTENT_TYPE",
     "MIN_WEIGHT",
+    "BulkProgress",
     "ImportResult",
     "ManualClock",
     "MigrationProgress",
     "PreparedTask",
+    "Scan",
+    "Selection",
     "SizeLimits",
     "StreamPage",
     "TaskTemplate",
     "add_enqueue_hook",
     "async_client",
+    "awaited_signals",
     "awaiting_signal",
     "call_in_thread",
+    "cancel_selected",
     "check_export",
     "check_result",
+    "checkpoint",
     "describe_error",
     "drop_namespace",
     "export_tasks",
@@ -70,9 +78,14 @@ __all__ = [
     "migrate",
     "once",
     "prometheus_metrics",
+    "recall",
     "redact_url",
     "relatives",
+    "remember",
     "replay_dead_letters",
+    "replay_selected",
+    "scan",
+    "signal_selected",
     "size_limits",
     "sqlite_path",
     "stream_pages",
@@ -200,7 +213,80 @@ def replay_dead_letters(client: Client, task_ids: Iterable[str]) -> int:
     return verdicts.count(Verdict.OK)
 
 
+def remember(client: Client, key: str, value: bytes, seconds: float, *, replace: bool = True) -> None:
+    """Keep a small value in the store for `seconds`, where any client of the namespace can `recall` it.
+
+    Without `replace`, a value that the key already has is left as it is.
+    """
+    kind, keep = _note(key), validation.duration("seconds", seconds, positive=True)
+    client._session.call(
+        lambda store: store.put_key_value(kind, "value", value, keep, None if replace else 0)
+    )
+
+
+def recall(client: Client, key: str) -> bytes | None:
+    """Return the value that `remember` has kept under this key, or None if it has none any more."""
+    kind = _note(key)
+    _, found = client._session.call(lambda store: store.key_values(kind))
+    return found[0].value if found else None
+
+
+def _note(key: str) -> str:
+    return f"note:{derive(validation.text('key', key, MAX_KEY))}"
+
+
+# Selections: count the tasks, have the count confirmed, and change no others
+
+
+def checkpoint(client: Client) -> str:
+    """Return a mark of the present for `Selection.as_of`. Take it before counting the tasks."""
+    return selection.checkpoint(client._session)
+
+
+def scan(
+    client: Client,
+    wanted: Selection,
+    *,
+    limit: int = 100,
+    examine: int = 5_000,
+    cursor: str | None = None,
+    slim: bool = False,
+) -> Scan:
+    """Return up to `limit` of the selected tasks, newest first, having looked at no more than `examine`.
+
+    So an empty page need not be the last. With `slim`, payloads and results are left unread.
+    """
+    limit, examine = validation.integer("limit", limit, 1), validation.integer("examine", examine, 1)
+    return selection.scan(client._session, wanted, limit, examine, cursor, slim)
+
+
+def cancel_selected(client: Client, wanted: Selection, reason: str | None = None) -> Iterator[BulkProgress]:
+    """Return an iterator that cancels the selected tasks in batches, and gives the totals so far."""
+    return selection.change(client._session, "cancel", wanted, reason)
+
+
+def replay_selected(client: Client, wanted: Selection) -> Iterator[BulkProgress]:
+    """Return an iterator that replays the selected tasks in batches, and gives the totals so far.
+
+    The status defaults to "dead_letter".
+    """
+    return selection.change(client._session, "replay", wanted, None)
+
+
+def signal_selected(client: Client, wanted: Selection, name: str, value: Any) -> Iterator[BulkProgress]:
+    """Return an iterator that signals the selected tasks that wait for `name`, and gives the totals."""
+    name = validation.text("signal", name)
+    data = codec.encode_sent(value, f"value of signal {name!r}", client._session.max_result)
+    return selection.signal(client._session, wanted, name, data)
+
+
 # Reads that leave out payloads and results
+
+
+def awaited_signals(client: Client, task_id: str) -> list[str]:
+    """Return the names of the signals that the task waits for now. A `select` may wait for several."""
+    (record,) = reading.fetch(client._session, [claims.known_id(task_id)], slim=True)
+    return selection.awaited_signals(record) if record else []
 
 
 def list_slim(

@@ -368,9 +368,12 @@ class AsyncClient:
         """Start no more tasks of this queue, name, or both; with neither, of any. Running tasks go on."""
         await self._in_thread(self._client.pause, queue, name)
 
-    async def resume(self, queue: str | None = None, name: str | None = None) -> None:
-        """Lift every pause that lies within this queue, this name, or both; with neither, every pause."""
-        await self._in_thread(self._client.resume, queue, name)
+    async def resume(self, queue: str | None = None, name: str | None = None, *, exact: bool = False) -> None:
+        """Lift every pause that lies within this queue, this name, or both; with neither, every pause.
+
+        With `exact`, it lifts only the pause that `pause` set with the same arguments.
+        """
+        await self._in_thread(self._client.resume, queue, name, exact=exact)
 
     async def signal(self, task_id: TaskLike, name: str, value: Any = None) -> None:
         """Send the value that the task's `ctx.receive(name)` returns. One that comes early is kept.

@@ -19,7 +19,7 @@ from dibs.core.options import TaskLike
 from dibs.core.records import BATCH_SIZE, ROOT, SIGNAL, Action, Change, Query, Record, Status, Verdict
 from dibs.errors import InvalidState, InvalidTask, TaskNotFound, shown
 
-_REFUSALS = {
+REFUSALS = {
     Verdict.UNIQUE_TAKEN: "another unfinished task holds its unique string; wait for that one, or cancel it",
     Verdict.SUCCESSOR_PENDING: "a task with its debounce key is pending; let that one run, or cancel it",
     Verdict.NEEDED: "an unfinished task needs its present result; wait for that one, or cancel it",
@@ -139,7 +139,7 @@ def change_one(
             f"letter blocks the order key {record.order!r}; delete it to let that one run, or cancel that one"
         )
     state = f"it is {record.status} already" if verb == "cancel" else f"it is {record.status}, not final"
-    raise InvalidState(f"cannot {verb} task {task_id}: {_REFUSALS.get(verdict, state)}")
+    raise InvalidState(f"cannot {verb} task {task_id}: {REFUSALS.get(verdict, state)}")
 
 
 def delete(session: StoreSession, task_id: str, request_id: str | None) -> None:

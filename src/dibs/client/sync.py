@@ -419,8 +419,14 @@ class Client:
         """Start no more tasks of this queue, name, or both; with neither, of any. Running tasks go on."""
         self._pause(queue, name, paused=True)
 
-    def resume(self, queue: str | None = None, name: str | None = None) -> None:
-        """Lift every pause that lies within this queue, this name, or both; with neither, every pause."""
+    def resume(self, queue: str | None = None, name: str | None = None, *, exact: bool = False) -> None:
+        """Lift every pause that lies within this queue, this name, or both; with neither, every pause.
+
+        With `exact`, it lifts only the pause that `pause` set with the same arguments.
+        """
+        if exact:
+            self._pause(queue, name, paused=False)
+            return
         wanted = changes.query(None, queue, name)
         for pause in self.stats().pauses:
             if wanted.queue in (None, pause.queue) and wanted.name in (None, pause.name):

@@ -229,9 +229,9 @@ def pause(service: Service, given: messages.Lane) -> list[Pause]:
 
 
 @_operation("POST", "/resume", needs_receipt=True)
-def resume(service: Service, given: messages.Lane) -> list[Pause]:
+def resume(service: Service, given: messages.Resume) -> list[Pause]:
     """Lift the pauses on these tasks. Gives those still in force."""
-    service.client.resume(given.queue, given.name)
+    service.client.resume(given.queue, given.name, exact=given.exact)
     return service.stats().pauses
 
 

@@ -94,7 +94,7 @@ def _pause(client: Client, given: FormValues) -> int:
 
 
 def _resume(client: Client, given: FormValues) -> int:
-    client.resume(given["queue"], given["name"])
+    client.resume(given["queue"], given["name"], exact=True)
     return 1
 
 

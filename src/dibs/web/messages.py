@@ -192,6 +192,12 @@ class Lane(Write):
     name: Name | None = None
 
 
+class Resume(Lane):
+    """With exact, only the pause that was set with this queue and name is lifted, and none within it."""
+
+    exact: bool = False
+
+
 class Delete(Write):
     pass
 

@@ -1,0 +1,56 @@
+import pytest
+
+import dibs
+from dibs.client import admin
+from dibs.client.admin import Selection
+
+
+def kill(client, error="no"):
+    claim = client.claim()
+    client.fail(claim.task, claim.token, error, retry=False)
+    return claim.task.id
+
+
+def test_a_change_spares_what_was_enqueued_or_ended_after_its_checkpoint(frozen, clock):
+    frozen.enqueue_many(dibs.NewTask("job") for _ in range(3))
+    first = kill(frozen)
+    counted = Selection(as_of=admin.checkpoint(frozen))
+    clock.advance(1)
+    second, late = kill(frozen), frozen.enqueue("job")
+    assert list(admin.cancel_selected(frozen, counted))[-1] == admin.BulkProgress(1)
+    assert list(admin.replay_selected(frozen, counted))[-1] == admin.BulkProgress(1)
+    assert [frozen.get(task).status for task in (first, second, late)] == ["queued", "dead_letter", "queued"]
+
+
+def test_a_replay_says_why_it_left_tasks_alone(client):
+    client.enqueue("job", unique="u")
+    kill(client)
+    for _ in range(2):
+        client.enqueue("job", debounce=dibs.Debounce("d", 0))
+        kill(client)
+    client.enqueue("job", unique="u")
+    *_, last = admin.replay_selected(client, Selection())
+    assert last.changed == 1 and list(last.refused.values()) == [1, 1]
+    assert "debounce key" in str(last.refused) and "unique string" in str(last.refused)
+
+
+def test_a_scan_stops_at_its_bound_and_goes_on_from_there(client):
+    later = client.enqueue("job", {"n": 1}, delay=999)
+    client.enqueue_many(dibs.NewTask(name) for name in ["job"] * 3 + ["other"] * 9)
+    first = admin.scan(client, Selection(due=False), examine=3)
+    last = admin.scan(client, Selection(due=False), examine=3, cursor=first.cursor)
+    assert (first.tasks, first.examined, last.tasks, last.cursor) == ([], 3, [later], None)
+
+
+def test_a_bad_selection_is_refused_before_anything_changes(client):
+    for wanted in (Selection(status="completed"), Selection(as_of="yesterday"), Selection(status="x")):
+        with pytest.raises(dibs.InvalidTask):
+            admin.cancel_selected(client, wanted)
+
+
+def test_a_value_is_remembered_until_it_expires(frozen, clock):
+    admin.remember(frozen, "k", b"first", 60)
+    admin.remember(frozen, "k", b"second", 60, replace=False)
+    assert (admin.recall(frozen, "k"), admin.recall(frozen, "other")) == (b"first", None)
+    clock.advance(61)
+    assert admin.recall(frozen, "k") is None
