@@ -263,6 +263,10 @@ class Requests(RunRequests):
         blockers = [task.id for task in self.model.tasks.values() if task.blocks]
         if blockers and action is not Action.CANCEL and self.chance(0.5):
             change.ids = [self.pick(*blockers)]
+        related = [task.id for task in self.model.tasks.values() if task.status is Status.UPSTREAM_FAILED]
+        related += [task.stopped_by for task in self.model.tasks.values() if task.stopped_by]
+        if related and action is not Action.CANCEL and self.chance(0.6):
+            change.ids = self.some(dict.fromkeys(related), 2)
         culprits = [task.stopped_by for task in self.model.tasks.values() if task.stopped_by]
         if culprits and action is Action.REPLAY and self.chance(0.5):
             change.ids = [self.pick(*culprits)]

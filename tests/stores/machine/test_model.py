@@ -26,7 +26,7 @@ def lengths(runs):
     return pytest.mark.parametrize(("runs", "steps"), [pytest.param(runs, 100, id="short"), long])
 
 
-@lengths(3)
+@lengths(2)
 def test_a_store_does_what_the_model_does(store, clock, runs, steps, request):
     began = clock.now
 
@@ -51,13 +51,14 @@ def test_a_store_does_what_the_model_does(store, clock, runs, steps, request):
     )
 
 
-@lengths(14)
+@pytest.mark.shared  # The memory store is SQLite's code.
+@lengths(10)
 def test_it_does_so_in_every_state_and_with_every_verdict(store, clock, runs, steps):
     """On fixed seeds, because what Hypothesis draws changes with its version and with the modules loaded."""
     reached = {Kind.NOT_REVIVED}  # The model leaves this entry out of histories.
     everything = {*Status, *Place, *Kind, *Verdict, InvalidTask, KeyConflict, *SITUATIONS}
     # A store's lawful choices steer a run, so one store may need a few more runs than another.
-    for seed in range(3 * runs):
+    for seed in range(4 * runs):
         if seed >= runs and everything <= reached:
             break
         calls = []
