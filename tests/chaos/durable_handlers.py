@@ -83,7 +83,7 @@ async def stubborn(label: str) -> Result:
             await asyncio.sleep(0.03)
             raise Planned
 
-        with contextlib.suppress(Planned):
+        with contextlib.suppress(Planned, dibs.StepInterrupted):
             await ctx.using(max_attempts=STEP_TRIES, backoff=0.05).astep("call", fail)
         await ctx.asleep("rest", 0.05)
         return [ctx.fence]

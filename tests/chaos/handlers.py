@@ -9,7 +9,19 @@ import time
 
 import dibs
 from dibs.app.control import Suspend
-from tests.chaos.history import Branched, Indexed, Lingered, Raised, Received, Started, StepGave, StepRan, now
+from dibs.core.records import SECOND
+from tests.chaos.history import (
+    STEP,
+    Branched,
+    Indexed,
+    Lingered,
+    Raised,
+    Received,
+    Started,
+    StepGave,
+    StepRan,
+    now,
+)
 from tests.chaos.member import FOLDER, history
 
 app = dibs.App()
@@ -31,9 +43,15 @@ def attempt():
     history.write(Started(ctx.id, ctx._job.token, os.getpid(), now()))
     try:
         yield ctx
+    except Suspend as suspension:
+        history.write(Raised(ctx._job.token, "Suspend", now()))
+        # A sleep that resumes while the clock is a day back asks for another day. If the step is undone
+        # before that is recorded, it stays late, as docs/reference/guarantee.md says. A run cannot wait.
+        if (suspension.delay or 0) > STEP * SECOND / 2:
+            suspension.delay = SECOND // 2
+        raise
     except BaseException as error:
-        name = "Suspend" if isinstance(error, Suspend) else type(error).__name__
-        history.write(Raised(ctx._job.token, name, now()))
+        history.write(Raised(ctx._job.token, type(error).__name__, now()))
         raise
 
 

@@ -84,11 +84,11 @@ def test_a_descendant_must_not_outlive_a_cancel(story):
 
 
 @pytest.mark.parametrize("faults", [0, 1])
-@pytest.mark.parametrize("extra", [-1, 0, 1, 2])
-def test_only_a_fault_may_add_a_try_to_a_step(story, faults, extra):
+@pytest.mark.parametrize("extra", [-2, -1, 0, 1])
+def test_a_step_never_gains_a_try_and_loses_one_only_to_a_fault(story, faults, extra):
     task = story.replaced("stubborn") if faults else story.done("stubborn")
     story.events += [Tried(task.id, "key")] * (STEP_TRIES + extra)
-    assert story.broken() == (set() if 0 <= extra <= faults else {"a_step_keeps_count_of_its_tries"})
+    assert story.broken() == (set() if -faults <= extra <= 0 else {"a_step_keeps_count_of_its_tries"})
 
 
 def test_the_tries_of_a_step_must_share_a_key(story):
