@@ -43,7 +43,8 @@ def claim(tx: Tx, request: ClaimRequest) -> tuple[list[Job], bool]:
         subscription.write()
         return [_job_again(tx, tx.task(task_id)) for task_id in resent], False
     search = _Search(tx, request, subscription)
-    more = search.run()
+    # A task that the claim found expired may have dependents.
+    more = search.run() or (search.cancelled_any and bool(tx.all("marked", 1)))
     subscription.write()
     jobs = _lease(tx, request, search.chosen)
     if jobs or request.repeat:
@@ -61,6 +62,7 @@ class _Search:
         self._bytes_left = request.max_bytes
         self._patience = BATCH_SIZE
         self.chosen: list[Start] = []  # in the order in which they start
+        self.cancelled_any = False
 
     def run(self) -> bool:
         """Returns whether it gave up before it had found all that could start."""
@@ -92,7 +94,8 @@ class _Search:
         for limit in left_in_backlog:
             limit.review_at = tx.now
         still_due = any(limit.review_at == tx.now for limit in tx.limits.values())
-        self._move_aside(waiters.set_aside)
+        if waiters.set_aside:
+            self._move_aside(waiters.set_aside)
         limits.write(tx)
         return bool(waiters.set_aside) or still_due or not all_found
 
@@ -158,6 +161,7 @@ class _Search:
                 backlog.add(self._tx, task, limit_key)
             else:
                 transitions.cancel(self._tx, task, Kind.EXPIRED, EXPIRED)
+                self.cancelled_any = True
 
 
 def _lease(tx: Tx, request: ClaimRequest, chosen: list[Start]) -> list[Job]:

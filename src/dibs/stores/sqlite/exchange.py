@@ -13,7 +13,8 @@ def exchange(tx: Tx, request: Exchange, *, recover: bool) -> Reply:
     renewed = [settle.renew(tx, renewal, linger=request.linger) for renewal in request.renewals]
     if request.undelivered:
         renew_earlier_claim(tx, request.undelivered)
-    limits.rewind(tx, request.rewind or ())
+    if request.rewind:
+        limits.rewind(tx, request.rewind)
     if recover and tx.now <= (request.recover_until or tx.now):
         maintenance.recover_leases(tx)
     if request.maintenance:
@@ -21,9 +22,8 @@ def exchange(tx: Tx, request: Exchange, *, recover: bool) -> Reply:
     more = edges.settle(tx, BATCH_SIZE + len(request.outcomes))
     jobs: list[Job] = []
     if request.claim_request:
-        jobs, gave_up = claim(tx, request.claim_request)
-        # A task that the claim found expired may have dependents.
-        more = more or gave_up or bool(tx.all("marked", 1))
+        jobs, unfinished = claim(tx, request.claim_request)
+        more = more or unfinished
     transitions.write_indexes(tx)
     limits.write(tx)
     records = (

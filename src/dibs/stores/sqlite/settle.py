@@ -135,8 +135,9 @@ def _give_up_holdings(tx: Tx, tasks: list[_Running]) -> None:
             lines.leave(
                 tx, [(lines.debounce_line(task.name, held.debounce), held.debounce_position, task.seq)]
             )
-    limits.remove_users(tx, keys)
-    limits.free_slots(tx, keys)
+    if keys:
+        limits.remove_users(tx, keys)
+        limits.free_slots(tx, keys)
 
 
 def _settle(tx: Tx, outcome: Outcome) -> Verdict:

@@ -56,8 +56,9 @@ def advance_lines(tx: Tx, *, by_seq: bool = False, lowest_position: int = 1) -> 
 
 def write_indexes(tx: Tx) -> None:
     """Make the lines and groups show every transition so far, as a claim needs them to."""
-    advance_lines(tx)
-    groups.refresh_heads(tx)
+    if tx.has_unindexed_changes():
+        advance_lines(tx)
+        groups.refresh_heads(tx)
 
 
 def write_all(tx: Tx) -> None:

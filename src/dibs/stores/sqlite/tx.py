@@ -109,6 +109,11 @@ class Tx:
         self.shortened_lines: set[str] = set()  # those whose new first may have to be made ready
         self.joining: set[int] = set()  # the seqs of the tasks that are to join their order lines
 
+    def has_unindexed_changes(self) -> bool:
+        """Whether `transitions.write_indexes` has any work."""
+        lines = self.leaving or self.shortened_lines or self.joining
+        return bool(self._unwritten or self.grown_groups or self.shrunk_groups or lines)
+
     def _statement(self, name: str) -> str:
         """The statement's text. If it uses the tasks table, that is first brought up to date."""
         sql = self._sql[name]
@@ -116,7 +121,7 @@ class Tx:
             self.write_tasks()
         return sql
 
-    def _fetch(self, sql: str, *args: object) -> list[Any]:
+    def _fetch(self, sql: str, args: Sequence[object]) -> list[Any]:
         try:
             return self._cursor.execute(sql, args).fetchall()
         except BaseException:
@@ -126,18 +131,18 @@ class Tx:
             raise
 
     def all(self, name: str, *args: object) -> list[Any]:
-        return self._fetch(self._statement(name), *args)
+        return self._fetch(self._statement(name), args)
 
     def one(self, name: str, *args: object) -> Any:
-        found = self.all(name, *args)
+        found = self._fetch(self._statement(name), args)
         return found[0] if found else None
 
     def value(self, name: str, *args: object) -> Any:
-        found = self.all(name, *args)
+        found = self._fetch(self._statement(name), args)
         return found[0][0] if found else None
 
     def column(self, name: str, *args: object) -> list[Any]:
-        return [row[0] for row in self.all(name, *args)]
+        return [row[0] for row in self._fetch(self._statement(name), args)]
 
     def run(self, name: str, *args: object) -> int:
         return self._cursor.execute(self._statement(name), args).rowcount
@@ -155,7 +160,7 @@ class Tx:
         if task := self._by_id.get(task_id):
             return task
         # A task that is not in memory has no unwritten changes, so this and the next reads write nothing.
-        if rows := self._fetch(self._sql["task"], task_id):
+        if rows := self._fetch(self._sql["task"], [task_id]):
             return self._remember(rows[0])
         if self.buffered and (row := self.one("buffered_task", task_id)):
             return wire.from_buffer(row)
@@ -169,7 +174,7 @@ class Tx:
 
     def tasks_by_seq(self, seqs: Sequence[int]) -> list[Record]:
         if missing := {seq for seq in seqs if seq not in self._by_seq}:
-            rows = self._fetch(self._sql["tasks_by_seq"], wire.as_json(sorted(missing)))
+            rows = self._fetch(self._sql["tasks_by_seq"], [wire.as_json(sorted(missing))])
             if len(rows) < len(missing):
                 raise sqlite3.IntegrityError("a task is indexed but not stored")
             for row in rows:
@@ -180,7 +185,7 @@ class Tx:
         """The statuses of those of these tasks that exist."""
         found = {task_id: task.status for task_id in ids if (task := self._by_id.get(task_id))}
         if missing := [task_id for task_id in ids if task_id not in found]:
-            found |= _read_statuses(self._fetch(self._sql["statuses"], wire.as_json(missing))[0][0])
+            found |= _read_statuses(self._fetch(self._sql["statuses"], [wire.as_json(missing)])[0][0])
         return found
 
     def in_memory(self, task_id: str) -> Record | None:
@@ -212,7 +217,7 @@ class Tx:
     def replace_payload(self, task: Record, payload: bytes, spec: bytes) -> None:
         task.payload, task.spec = payload, spec
         if task.seq in self._stored:
-            self._fetch(self._sql["replace_payload"], payload, spec, task.seq)
+            self._fetch(self._sql["replace_payload"], [payload, spec, task.seq])
         self.save(task)
 
     def delete(self, task: Record) -> None:
