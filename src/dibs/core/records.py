@@ -293,11 +293,11 @@ class Job(Struct, array_like=True, gc=False):
     spec: bytes
     attempt: int
     max_attempts: int  # DEFAULT_MAX_ATTEMPTS where the task has none
-    after: tuple[str, ...]
-    suspect: bool
-    has_no_limits: bool  # The worker must attach the handler's limits, if it declares any.
-    cost: float
     # A store may leave out of its reply any of these that end the job with their defaults.
+    after: tuple[str, ...] = ()
+    suspect: bool = False
+    has_no_limits: bool = True  # The worker must attach the handler's limits, if it declares any.
+    cost: float = 1.0
     has_steps: bool = False  # False means that it surely has none, apart from signals.
     fair: str | None = None
     order: str | None = None

@@ -23,6 +23,25 @@ def test_a_claim_that_empties_a_group_keeps_the_head_of_a_task_on_its_way(q, unc
     assert ids(q.claim()) == ["second"]
 
 
+@kinds
+def test_a_claim_keeps_the_older_head_that_a_task_on_its_way_relies_on(q, uncommitted, options):
+    q.put("first", **options)
+    q.tick(1)
+    other = uncommitted(insert_params("second", **options), operation="enqueue")
+    assert (ids(q.claim()), q.claim()) == (["first"], [])
+    other.commit()
+    assert ids(q.claim()) == ["second"]
+
+
+@pytest.mark.parametrize("ahead", [{"priority": 1}, {"run_at": 1}], ids=["urgent", "overdue"])
+def test_a_head_moves_to_a_new_task_that_comes_before_it(q, ahead):
+    q.put("other", name="other", fair="key")
+    q.put("first", fair="key")
+    q.tick(1)
+    q.store.enqueue([insert_params("last", fair="key"), insert_params("ahead", fair="key", **ahead)])
+    assert ids(q.claim()) == ["ahead", "other", "first", "last"]
+
+
 def test_a_claim_that_empties_a_group_keeps_the_head_of_a_fast_insert(q, named, connection):
     q.put("first")
     insert = "SELECT @enqueue_one(%s, 'second', 'job', 'default', '', '', 0, NULL, NULL, NULL, 0)"

@@ -127,7 +127,7 @@ DECLARE
     _worker text := _claim_request->>'worker';
     _lease bigint := _claim_request->'lease';
     _tokens jsonb := _claim_request->'tokens';
-    _tokens_used int := cardinality(c.ids);
+    _last_token int := cardinality(c.ids) - 1; -- the position of the last that has been used
     _ids text[];
     _jobs json[];
     _counts json;
@@ -136,13 +136,10 @@ BEGIN
     IF _addresses = '{}' THEN
         RETURN c;
     END IF;
-    WITH chosen AS MATERIALIZED (
-        SELECT u.address, u.n::int, nextval('@fence') AS fence,
-            (SELECT status = 'queued' FROM @tasks WHERE ctid = u.address) AS was_queued
-        FROM unnest(_addresses) WITH ORDINALITY u(address, n)
-    ), taken AS (
+    WITH taken AS (
         UPDATE @tasks x SET
-            status = 'running', place = 'leased', token = _tokens->>(_tokens_used + u.n - 1), fence = u.fence,
+            status = 'running', place = 'leased', token = _tokens->>(u.n::int + _last_token),
+            fence = nextval('@fence'),
             worker = _worker, lease = _lease, started_at = _now, wake_at = _now + _lease,
             attempts = x.attempts + 1, claims = x.claims + 1, awaits = NULL,
             may_have_steps = x.may_have_steps OR x.fence > 0,
@@ -150,11 +147,13 @@ BEGIN
             wanted = NULL, permits = CASE WHEN x.wanted IS NOT NULL THEN jsonb_build_array(x.wanted) END,
             group_id = CASE WHEN x.wanted IS NULL THEN x.group_id ELSE @group_id(x.fair, x.limits) END,
             max_attempts = coalesce(x.max_attempts, nullif((sub.names->>x.name)::bigint, 0))
-        FROM chosen u
+        FROM unnest(_addresses) WITH ORDINALITY u(address, n)
         WHERE x.ctid = u.address AND x.place || '' = 'ready' AND x.status IN ('queued', 'retry_scheduled')
             AND coalesce(x.wake_at > _now, true)
-        RETURNING u.n, u.was_queued, x.id, x.queue, x.name, greatest(0, _now - x.run_at) AS waited,
-            @job(x) AS job
+        RETURNING u.n, x.id, x.queue, x.name, greatest(0, _now - x.run_at) AS waited, @job(x) AS job,
+            -- A subquery sees the rows as they were before the statement.
+            u.address NOT IN (SELECT ctid FROM @tasks WHERE ctid = ANY (_addresses) AND status <> 'queued')
+                AS was_queued
     )
     SELECT array_agg(id), array_agg(job), (
         SELECT json_agg(by_lane) FROM (

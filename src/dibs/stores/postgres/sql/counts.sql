@@ -73,11 +73,19 @@ BEGIN
         RETURN;
     END IF;
     _items := '[' || substr(_gathered, 2) || ']' || set_config('dibs.counts', '', true);
-    SELECT array_agg(c), array_agg((
-        SELECT ctid FROM @lane_counts x
-        WHERE NOT _unmerged AND NOT x.unmerged AND x.queue = c.queue AND x.name = c.name
-        LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
-    )) INTO _changes, _addresses FROM @sum_by_lane(_items) c;
+    -- Setting up the sums would be a fifth of the cost of a small call.
+    IF _items->1 IS NULL THEN
+        _changes := ARRAY[jsonb_populate_record(NULL::@lane_figures, _items->0)];
+    ELSE
+        _changes := ARRAY(SELECT c FROM @sum_by_lane(_items) c);
+    END IF;
+    _addresses := ARRAY(
+        SELECT (
+            SELECT ctid FROM @lane_counts x
+            WHERE NOT _unmerged AND NOT x.unmerged AND x.queue = (c).queue AND x.name = (c).name
+            LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
+        ) FROM (SELECT unnest(_changes) AS c) lanes
+    );
     -- Only a later statement is sure to see the versions that were locked.
     UPDATE @lane_counts x SET
         waiting = @plus(x.waiting, c.waiting), queued = @plus(x.queued, c.queued),

@@ -227,7 +227,7 @@ BEGIN
         _budget := _budget - greatest(edges.found, cardinality(marks.addresses));
         _after := marks.last;
     END LOOP;
-    IF _after > 0 AND EXISTS (SELECT FROM @marked WHERE n > 0) THEN
-        PERFORM @notify();
+    IF _after > 0 THEN
+        PERFORM @notify() WHERE EXISTS (SELECT FROM @marked WHERE n > 0);
     END IF;
 END $$;

@@ -168,43 +168,64 @@ BEGIN
     IF _list = '[]' THEN
         RETURN '{}';
     END IF;
-    WITH inserted AS (
+    -- Whatever tasks share is worked out once for each run.
+    WITH runs AS MATERIALIZED (
+        SELECT *, CASE WHEN parents IS NULL THEN 'queued' ELSE 'waiting' END AS status, CASE
+            WHEN _joined AND num_nonnulls(parents, uniq, limits->0, spawned_by) > 0 THEN 'arriving'
+            WHEN parents IS NOT NULL AND order_key IS NOT NULL THEN 'arriving'
+            WHEN parents IS NOT NULL THEN 'blocked' WHEN run_at > _now THEN 'timer'
+            WHEN order_key IS NULL AND debounce IS NULL THEN 'ready' ELSE 'arriving'
+        END AS place FROM @insert_runs(_list)
+    ), inserted AS (
         INSERT INTO @tasks (
             seq, id, name, queue, status, place, wake_at, open_edges, priority, run_at, created_at,
             max_attempts, keep, digest, origin, parents, runs_after_failure, uniq, expires, limits, cost,
             spec, payload, fair, fair_hash, order_key, order_skips_dead, debounce, group_id,
             debounce_position, spawned_by, labels, on_failure
         )
-        SELECT seq, id, name, queue, CASE WHEN open > 0 THEN 'waiting' ELSE 'queued' END, place,
+        SELECT seq, id, name, queue, status, place,
             CASE place
-                WHEN 'arriving' THEN seq WHEN 'timer' THEN run_at WHEN 'ready' THEN run_at + expires
+                WHEN 'ready' THEN run_at + expires WHEN 'arriving' THEN seq WHEN 'timer' THEN run_at
             END,
-            CASE WHEN place = 'blocked' THEN open ELSE 0 END, priority, run_at, _now, max_attempts, keep,
-            digest, origin, CASE WHEN open > 0 THEN @texts(parents) END, runs_after_failure, uniq, expires,
-            limits, cost, spec, payload, fair, fair_hash, order_key, order_skips_dead, debounce,
-            group_id, CASE WHEN debounce IS NOT NULL THEN seq END, spawned_by, labels, on_failure
-        FROM (
-            SELECT *, nextval('@seq') AS seq, coalesce(jsonb_array_length(parents), 0) AS open, CASE
-                WHEN _joined AND num_nonnulls(parents, uniq, limits->0, spawned_by) > 0 THEN 'arriving'
-                WHEN parents IS NOT NULL AND order_key IS NOT NULL THEN 'arriving'
-                WHEN parents IS NOT NULL THEN 'blocked' WHEN run_at > _now THEN 'timer'
-                WHEN order_key IS NULL AND debounce IS NULL THEN 'ready' ELSE 'arriving'
-            END AS place FROM @inserts(_list)
-        ) new_tasks
-        RETURNING queue, name, group_id, status, place, id, debounce IS NOT NULL AS debounced,
-            spawned_by IS NOT NULL AS spawned,
-            place = 'arriving' OR num_nonnulls(parents, uniq, limits->0, spawned_by) > 0 AS admit
+            CASE WHEN place = 'blocked' THEN jsonb_array_length(parents) ELSE 0 END, priority, run_at, _now,
+            max_attempts, keep, digest, origin, CASE WHEN parents IS NOT NULL THEN @texts(parents) END,
+            runs_after_failure, uniq, expires, limits, cost, spec, @bytes(payload), fair, fair_hash,
+            order_key, order_skips_dead, debounce, group_id, CASE WHEN debounce IS NOT NULL THEN seq END,
+            spawned_by, labels, on_failure
+        FROM runs, LATERAL (
+            SELECT jsonb_array_elements_text(ids) AS id, jsonb_array_elements_text(payloads) AS payload,
+                nextval('@seq') AS seq
+        ) u
+        RETURNING id, place, parents, uniq, limits, debounce, spawned_by, labels
     )
-    SELECT sum(n) AS n, min(id) AS least_id, array_agg(id) FILTER (WHERE admit) AS to_admit,
-        array_agg(id) FILTER (WHERE status = 'waiting') AS children,
-        array_agg(id) FILTER (WHERE debounced) AS debounced, array_agg(id) FILTER (WHERE spawned) AS spawned,
-        array_agg((queue, name, group_id)::@group_key) FILTER (WHERE place = 'ready') AS groups,
-        json_agg(@counted(queue, name, status, place, n)) AS counts
-    INTO made FROM (
-        -- Tasks that need no more work shrink to one row for each group.
-        SELECT queue, name, group_id, status, place, admit, debounced, spawned, count(*) AS n, min(id) AS id
-        FROM inserted GROUP BY 1, 2, 3, 4, 5, 6, 7, 8, CASE WHEN admit OR debounced THEN id END
-    ) sums;
+    SELECT * INTO made FROM (
+        SELECT count(*) AS n, min(id) AS least_id,
+            array_agg(id) FILTER (
+                WHERE place = 'arriving' OR num_nonnulls(parents, uniq, limits->0) > 0
+            ) AS to_admit,
+            array_agg(id) FILTER (WHERE parents IS NOT NULL) AS children,
+            array_agg(id) FILTER (WHERE debounce IS NOT NULL) AS debounced,
+            array_agg(id) FILTER (WHERE labels IS NOT NULL) AS labelled,
+            array_agg(id) FILTER (WHERE spawned_by IS NOT NULL) AS spawned,
+            array_agg(spawned_by) FILTER (WHERE spawned_by IS NOT NULL) AS spawners
+        FROM inserted
+    ) tasks, (
+        SELECT json_agg(@counted(queue, name, status, place, n)) AS counts,
+            -- A group needs no more work if a head before its new tasks can be locked: see groups.sql.
+            -- That of a waiter does not count, because if it was out of date, the limit has to be woken.
+            array_agg((queue, name, group_id)::@group_key) FILTER (WHERE place = 'ready' AND (
+                SELECT true FROM @heads h
+                WHERE NOT _joined AND h.queue = sums.queue AND h.name = sums.name
+                    AND h.group_id = sums.group_id AND (h.rank + 0, h.run_at) < (sums.rank, sums.run_at)
+                    AND h.waits_at IS NULL
+                LIMIT 1 FOR UPDATE SKIP LOCKED
+            ) IS NULL) AS groups
+        FROM (
+            SELECT queue, name, group_id, status, place, sum(jsonb_array_length(ids)) AS n,
+                min(-priority) AS rank, min(run_at) AS run_at
+            FROM runs GROUP BY 1, 2, 3, 4, 5
+        ) sums
+    ) groups;
     -- Look for receipts after the insert, which may have waited for the very deletion that left one.
     -- New ids mostly sort after those of all receipts, and then need not be looked up one by one.
     IF (SELECT min(key) FROM @receipts WHERE key >= 'stored:' || made.least_id) < 'stored;' THEN
@@ -218,17 +239,14 @@ BEGIN
     IF made.children IS NOT NULL THEN
         PERFORM @insert_edges(made.children);
     END IF;
-    IF made.spawned IS NOT NULL THEN
-        PERFORM @add_links(array_agg(id ORDER BY seq), array_agg(spawned_by ORDER BY seq), _joined)
-        FROM @tasks WHERE id = ANY (made.spawned);
+    IF NOT @add_links(made.spawned, made.spawners, _joined) THEN
+        made.to_admit := @without(made.to_admit || made.spawned, NULL);
     END IF;
     IF made.debounced IS NOT NULL THEN
         INSERT INTO @lines (line_position, seq, line, task)
         SELECT seq, seq, @debounce_line(name, debounce), id FROM @tasks WHERE id = ANY (made.debounced);
     END IF;
-    IF @any_labelled(_list) THEN
-        PERFORM @add_labels(ARRAY(SELECT id FROM @inserts(_list) WHERE labels IS NOT NULL));
-    END IF;
+    _done := @add_labels(made.labelled);
     _done := @add_counts(made.counts);
     _done := @notify();
     IF _joined THEN
@@ -237,7 +255,7 @@ BEGIN
         _done := @refresh_heads(made.groups);
         _done := @admit_in_turn(made.to_admit);
     END IF;
-    IF made.children || made.spawned IS NOT NULL THEN
+    IF made.children IS NOT NULL OR made.spawned IS NOT NULL AND made.to_admit IS NOT NULL THEN
         RETURN @with_cancelled(
             _list, ARRAY(SELECT CASE WHEN parents IS NOT NULL THEN id END FROM @inserts(_list))
         );

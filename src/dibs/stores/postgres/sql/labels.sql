@@ -1,7 +1,7 @@
 -- Labels: an index from a string to the tasks that have it. `erase` deletes a task's labels with it.
 
 -- Indexes the labels of the new tasks `_ids`.
-CREATE FUNCTION @add_labels(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @add_labels(_ids text[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
     INSERT INTO @labels (seq, label, task)
     SELECT DISTINCT seq, @index_key(l), id FROM @tasks, jsonb_array_elements_text(labels) l

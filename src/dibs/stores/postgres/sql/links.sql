@@ -5,28 +5,37 @@
 -- adds a link takes no key, but keeps its spawner and the spawner's link from being deleted.
 
 -- Links each of the new tasks `_ids` to its item of `_spawners`, unless its id still has a link. Outside a
--- caller's transaction (`_joined`), it has the spawners checked again at the end of the call.
-CREATE FUNCTION @add_links(_ids text[], _spawners text[], _joined bool) RETURNS void
+-- caller's transaction (`_joined`), it has the spawners checked again at the end of the call. Returns true if
+-- that leaves nothing for `admit` to do: every link is new, and no spawner cancels what it spawns.
+CREATE FUNCTION @add_links(_ids text[], _spawners text[], _joined bool) RETURNS bool
 LANGUAGE plpgsql STRICT AS $$
 DECLARE
-    _distinct text[] := ARRAY(SELECT DISTINCT unnest(_spawners));
     _noted text[] := current_setting('dibs.spawners');
     _unmarked text[];
+    _any_marked bool;
+    _added int;
+    _set text;
 BEGIN
     -- A task's depth follows from that of its spawner, so if that is new too, they go in turn.
-    IF cardinality(_ids) > 1 AND cardinality(@without(_distinct, _ids)) < cardinality(_distinct) THEN
-        PERFORM @add_links(ARRAY[id], ARRAY[spawner], _joined) FROM unnest(_ids, _spawners) u(id, spawner);
-        RETURN;
+    IF cardinality(_ids) > 1 THEN
+        IF EXISTS (SELECT unnest(_spawners) INTERSECT SELECT unnest(_ids)) THEN
+            PERFORM @add_links(ARRAY[id], ARRAY[spawner], _joined)
+            FROM unnest(_ids, _spawners) u(id, spawner);
+            RETURN false;
+        END IF;
     END IF;
-    SELECT array_agg(id) FILTER (WHERE NOT cancels_spawned) INTO _unmarked
-    FROM (SELECT id, cancels_spawned FROM @tasks WHERE id = ANY (_distinct) FOR KEY SHARE) spawners;
-    PERFORM FROM @links WHERE child = ANY (_distinct || _ids) FOR KEY SHARE;
+    SELECT array_agg(id) FILTER (WHERE NOT cancels_spawned), bool_or(cancels_spawned)
+    INTO _unmarked, _any_marked
+    FROM (SELECT id, cancels_spawned FROM @tasks WHERE id = ANY (_spawners) FOR KEY SHARE) spawners;
+    PERFORM FROM @links WHERE child = ANY (_spawners || _ids) FOR KEY SHARE;
     INSERT INTO @links (depth, child, parent)
     SELECT 1 + coalesce((SELECT depth FROM @links WHERE child = u.spawner), 0), u.id, u.spawner
     FROM unnest(_ids, _spawners) u(id, spawner) ON CONFLICT DO NOTHING;
+    GET DIAGNOSTICS _added = ROW_COUNT;
     IF NOT _joined AND NOT arraycontained(_unmarked, _noted) THEN
-        PERFORM set_config('dibs.spawners', (_noted || _unmarked)::text, true);
+        _set := set_config('dibs.spawners', (_noted || _unmarked)::text, true);
     END IF;
+    RETURN _added = cardinality(_ids) AND _any_marked IS NOT TRUE;
 END $$;
 
 -- Keeps the spawners that `add_links` has noted from being marked before the commit, or undoes the call if

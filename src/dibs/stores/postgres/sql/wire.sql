@@ -33,9 +33,30 @@ CREATE FUNCTION @record(t @tasks, _payloads bool, _results bool) RETURNS json LA
     )::@task_record)
 $$;
 
--- Returns a row for each new task in the `_list` that `wire.inserts` makes. That holds runs of tasks: their
--- ids, their payloads, and then the other fields of InsertParams, which they share.
+-- Returns a row for each run of new tasks in the `_list` that `wire.inserts` makes. A run has their ids,
+-- their payloads, and then the other fields of InsertParams, which they share.
 -- The table `replacements` stores such lists, so a new field goes at the end, and may be missing.
+CREATE FUNCTION @insert_runs(_list jsonb) RETURNS TABLE (
+    ids jsonb, payloads jsonb, name text, queue text, spec bytea, priority bigint, run_at bigint,
+    max_attempts bigint, keep bigint, digest text, origin bigint, parents jsonb, runs_after_failure bool,
+    uniq text, expires bigint, limits jsonb, cost float8, fair text, fair_hash bigint, order_key text,
+    order_skips_dead bool, debounce text, quiet bigint, max_wait bigint, group_id bigint, spawned_by text,
+    labels jsonb, on_failure jsonb
+) LANGUAGE sql STABLE AS $$
+    SELECT r->0, r->1, r->>2, r->>3, @bytes(r->>4), (r->5)::bigint,
+        greatest( -- as `lines.first_due`
+            coalesce((r->>7)::bigint, @now() + (r->6)::bigint),
+            CASE WHEN r->>22 IS NOT NULL THEN @now() + (r->23)::bigint END
+        ),
+        (r->>8)::bigint, (r->>9)::bigint, r->>10, (r->11)::bigint, nullif(r->12, '[]'), (r->13)::bool, r->>14,
+        (r->>15)::bigint, nullif(r->16, 'null'), (r->17)::float8, r->>18, (r->19)::bigint, r->>20,
+        (r->21)::bool, r->>22, (r->23)::bigint, (r->24)::bigint,
+        CASE WHEN r->>18 IS NULL AND r->>16 IS NULL THEN 0 ELSE @group_id(r->>18, r->16) END, r->>25,
+        nullif(r->26, '[]'), nullif(r->27, 'null')
+    FROM jsonb_array_elements(_list) r OFFSET 0 -- The offset makes it work these out once for each run.
+$$;
+
+-- Returns a row for each new task in `_list`, which is as for `insert_runs`.
 CREATE FUNCTION @inserts(_list jsonb) RETURNS TABLE (
     id text, payload bytea, name text, queue text, spec bytea, priority bigint, run_at bigint,
     max_attempts bigint, keep bigint, digest text, origin bigint, parents jsonb, runs_after_failure bool,
@@ -46,32 +67,13 @@ CREATE FUNCTION @inserts(_list jsonb) RETURNS TABLE (
     SELECT u.id, @bytes(u.payload), name, queue, spec, priority, run_at, max_attempts, keep, digest,
         origin, parents, runs_after_failure, uniq, expires, limits, cost, fair, fair_hash, order_key,
         order_skips_dead, debounce, quiet, max_wait, group_id, spawned_by, labels, on_failure
-    FROM (
-        SELECT r, r->>2 AS name, r->>3 AS queue, @bytes(r->>4) AS spec,
-            (r->5)::bigint AS priority,
-            greatest( -- as `lines.first_due`
-                coalesce((r->>7)::bigint, @now() + (r->6)::bigint),
-                CASE WHEN r->>22 IS NOT NULL THEN @now() + (r->23)::bigint END
-            ) AS run_at,
-            (r->>8)::bigint AS max_attempts, (r->>9)::bigint AS keep, r->>10 AS digest,
-            (r->11)::bigint AS origin, nullif(r->12, '[]') AS parents, (r->13)::bool AS runs_after_failure,
-            r->>14 AS uniq, (r->>15)::bigint AS expires, nullif(r->16, 'null') AS limits,
-            (r->17)::float8 AS cost, r->>18 AS fair, (r->19)::bigint AS fair_hash, r->>20 AS order_key,
-            (r->21)::bool AS order_skips_dead, r->>22 AS debounce, (r->23)::bigint AS quiet,
-            (r->24)::bigint AS max_wait, @group_id(r->>18, r->16) AS group_id, r->>25 AS spawned_by,
-            nullif(r->26, '[]') AS labels, nullif(r->27, 'null') AS on_failure
-        FROM jsonb_array_elements(_list) r OFFSET 0 -- The offset makes it work these out once for each run.
-    ) run, ROWS FROM (jsonb_array_elements_text(r->0), jsonb_array_elements_text(r->1)) u(id, payload)
+    FROM @insert_runs(_list),
+        ROWS FROM (jsonb_array_elements_text(ids), jsonb_array_elements_text(payloads)) u(id, payload)
 $$;
 
 -- Returns whether a new task in `_list`, which is as for `inserts`, has a debounce key.
 CREATE FUNCTION @any_debounced(_list jsonb) RETURNS bool LANGUAGE sql IMMUTABLE AS $$
     SELECT jsonb_path_query_array(_list, '$[*][22].type()') ? 'string'
-$$;
-
--- Returns whether a new task in `_list`, which is as for `inserts`, has a label.
-CREATE FUNCTION @any_labelled(_list jsonb) RETURNS bool LANGUAGE sql IMMUTABLE AS $$
-    SELECT jsonb_path_exists(_list, '$[*][26][0]')
 $$;
 
 -- Returns the step `s` as a Step.
@@ -81,13 +83,19 @@ CREATE FUNCTION @step(s @steps) RETURNS json LANGUAGE sql STABLE AS $$
     )
 $$;
 
--- Returns the claimed task `t` as a Job.
+-- Returns the claimed task `t` as a Job. Each field costs a look-up of its type, so the last ones are left
+-- out when they all have their defaults.
 CREATE FUNCTION @job(t @tasks) RETURNS json LANGUAGE sql STABLE AS $$
-    SELECT json_build_array(
+    SELECT CASE WHEN num_nonnulls(t.parents, t.limits, t.fair, t.order_key, t.debounce) = 0 AND t.cost = 1
+        AND NOT (t.suspect OR t.may_have_steps)
+    THEN json_build_array(
+        t.id, t.token, t.fence, t.name, t.queue, @base64(t.payload), @base64(t.spec), t.attempts,
+        coalesce(t.max_attempts, {DEFAULT_MAX_ATTEMPTS})
+    ) ELSE json_build_array(
         t.id, t.token, t.fence, t.name, t.queue, @base64(t.payload), @base64(t.spec), t.attempts,
         coalesce(t.max_attempts, {DEFAULT_MAX_ATTEMPTS}), coalesce(t.parents, '{}'), t.suspect,
         t.limits IS NULL, t.cost, t.may_have_steps, t.fair, t.order_key, t.debounce
-    )
+    ) END
 $$;
 
 -- Returns the limit `lim` as a LimitState.
