@@ -153,3 +153,13 @@ def test_a_copy_keeps_links_through_deleted_tasks_labels_and_marks(q, another):
     remove(target, "c", "d")
     assert descendants(target, "root") == []
     assert target.put("late", spawned_by="root").status is Status.CANCELLED
+
+
+def test_a_late_resend_of_a_deleted_task_leaves_no_link(q):
+    q.start("root")
+    child = insert_params("child", spawned_by="root", labels=("label",))
+    q.store.enqueue([child])
+    q.complete(q.take("child"))
+    assert q.delete("child") is Verdict.OK
+    q.store.enqueue([child])
+    assert (q.claim(), q.store.spawned(["root"])) == ([], [])

@@ -1,7 +1,7 @@
 """Which tasks a store may handle on its fast paths.
 
-Both choices are made from allow-lists of the fields of `InsertParams`. A field that is added later is on
-neither list, so a task that sets it takes the general path until someone decides otherwise here.
+Each choice is made from an allow-list of the fields of `InsertParams`. A field that is added later is on
+no list, so a task that sets it takes the general path until someone decides otherwise here.
 """
 
 from __future__ import annotations
@@ -17,10 +17,12 @@ from dibs.core.records import InsertParams, Record
 FAST_INSERT_FIELDS = frozenset(
     {"id", "name", "queue", "payload", "spec", "priority", "max_attempts", "keep", "digest", "origin"}
 )
+# A task has these when a handler spawns it or declares a hook. They have no bearing on when it starts.
+RUN_FIELDS = frozenset({"spawned_by", "labels", "on_failure"})
 # With these, a task can still be claimed and completed together with others, without a look at any other row.
 PLAIN_FIELDS = FAST_INSERT_FIELDS | {
     *("delay", "run_at", "expires", "unique", "cost", "runs_after_failure", "fair", "fair_hash"),
-    *("spawned_by", "labels", "on_failure"),
+    *RUN_FIELDS,
     *("quiet", "max_wait"),  # These mean nothing without `debounce`.
 }
 
@@ -33,6 +35,8 @@ def _sets_only(allowed: Collection[str]) -> Callable[[InsertParams | Record], bo
 
 # Whether a store may insert the task on its fast path.
 allows_fast_insert: Callable[[InsertParams], bool] = _sets_only(FAST_INSERT_FIELDS)
+# The same, for a store whose fast insert also writes links and labels.
+allows_fast_insert_in_run: Callable[[InsertParams], bool] = _sets_only(FAST_INSERT_FIELDS | RUN_FIELDS)
 
 # Whether a store may claim and complete the task on its fast paths. The store keeps the answer with the task,
 # and withdraws it if the task later gains a limit. It must also check that no other task waits for this one.

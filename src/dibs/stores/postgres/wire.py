@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from dibs.core.fast_paths import allows_fast_insert
+from dibs.core.fast_paths import allows_fast_insert_in_run
 from dibs.core.records import (
     ClaimRequest,
     Exchange,
@@ -62,7 +62,12 @@ def inserts(tasks: Sequence[InsertParams]) -> list[tuple[Any, ...]]:
 
 def fast_insert(now: int | None, task: InsertParams) -> list[bytes | None] | None:
     """The arguments of `enqueue_one`, or None if the task needs the general call."""
-    if not allows_fast_insert(task) or len(task.payload) + len(task.spec) > _FAST_INSERT_BYTES:
+    if not allows_fast_insert_in_run(task):
+        return None
+    run = None
+    if task.spawned_by is not None or task.labels or task.on_failure:
+        run = encode({"spawned_by": task.spawned_by, "labels": task.labels or None, "hook": task.on_failure})
+    if len(task.payload) + len(task.spec) + len(run or b"") > _FAST_INSERT_BYTES:
         return None
     # libpq would cut a text short at a NUL.
     if not f"{task.id}{task.name}{task.queue}{task.digest}".isprintable():
@@ -71,7 +76,7 @@ def fast_insert(now: int | None, task: InsertParams) -> list[bytes | None] | Non
         *(now, task.id, task.name, task.queue, "\\x" + task.payload.hex(), "\\x" + task.spec.hex()),
         *(task.priority, task.max_attempts, task.keep, task.digest, task.origin),
     )
-    return [None if value is None else str(value).encode() for value in values]
+    return [*(None if value is None else str(value).encode() for value in values), run]
 
 
 def stored(store: Store, tasks: Sequence[InsertParams], reply: EnqueueReply) -> Stored:

@@ -101,12 +101,13 @@ BEGIN
     ));
 END $$;
 
--- The fast insert: stores one task that `allows_fast_insert`, in the fewest statements. `_now` stands in for
--- the time in tests. `_id`, `_name`, `_queue`, `_payload`, `_spec`, `_priority`, `_max_attempts`, `_keep`,
--- `_digest` and `_origin` are its InsertParams. Returns the time, or null if it leaves the task to `enqueue`.
+-- The fast insert: stores one task that `allows_fast_insert_in_run`, in the fewest statements. `_now` stands
+-- in for the time in tests. `_id`, `_name`, `_queue`, `_payload`, `_spec`, `_priority`, `_max_attempts`,
+-- `_keep`, `_digest` and `_origin` are its InsertParams, and `_run` has its `spawned_by`, `labels` and `hook`
+-- unless it has none. Returns the time, or null if it leaves the task to `enqueue`.
 CREATE FUNCTION @enqueue_one(
     _now bigint, _id text, _name text, _queue text, _payload bytea, _spec bytea, _priority bigint,
-    _max_attempts bigint, _keep bigint, _digest text, _origin bigint
+    _max_attempts bigint, _keep bigint, _digest text, _origin bigint, _run jsonb = NULL
 ) RETURNS bigint LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET jit = off SET enable_seqscan = off SET enable_bitmapscan = off
 SET lock_timeout = 100 AS $$
@@ -122,13 +123,19 @@ BEGIN
     _seq := nextval('@seq');
     INSERT INTO @tasks (
         seq, id, name, queue, status, place, priority, run_at, created_at, max_attempts, keep, digest, origin,
-        runs_after_failure, cost, spec, payload
+        runs_after_failure, cost, spec, payload, spawned_by, labels, on_failure
     ) VALUES (
         _seq, _id, _name, _queue, 'queued', 'ready', _priority, _now, _now, _max_attempts, _keep,
-        _digest, _origin, false, 1, _spec, _payload
+        _digest, _origin, false, 1, _spec, _payload, _run->>'spawned_by', nullif(_run->'labels', 'null'),
+        nullif(_run->'hook', 'null')
     ) ON CONFLICT (id) DO NOTHING;
     IF NOT FOUND THEN
         RETURN NULL;
+    ELSIF _run IS NOT NULL THEN
+        IF NOT @join_run(_id, _origin, _run) THEN
+            DELETE FROM @tasks WHERE id = _id;
+            RETURN NULL;
+        END IF;
     END IF;
     -- One statement serves the usual case. It updates nothing if the task has a tombstone, if every row of
     -- the count is locked, or if the row that it locks has only just been written.
@@ -154,6 +161,30 @@ BEGIN
     END IF;
     _done := @send_notification(false);
     RETURN _now;
+END $$;
+
+-- Adds the labels and the link of the task `_id`, which `enqueue_one` has inserted with `_origin` and `_run`.
+-- Returns false, and adds nothing, if the task has a tombstone or has to be admitted.
+CREATE FUNCTION @join_run(_id text, _origin bigint, _run jsonb) RETURNS bool LANGUAGE plpgsql AS $$
+DECLARE
+    _done text;
+BEGIN
+    IF @receipt(@stored_receipt(_id, _origin)) IS NOT NULL THEN
+        RETURN false;
+    END IF;
+    IF _run->'labels' <> 'null' THEN
+        _done := @add_labels(ARRAY[_id]);
+    END IF;
+    IF _run->'spawned_by' <> 'null' THEN
+        _done := set_config('dibs.spawners', '{}', true);
+        IF NOT @add_links(ARRAY[_id], ARRAY[_run->>'spawned_by'], _joined => false) THEN
+            PERFORM @retry();
+        END IF;
+        _done := @lock_spawners();
+    END IF;
+    RETURN true;
+EXCEPTION WHEN SQLSTATE 'DB001' THEN -- from `retry`
+    RETURN false;
 END $$;
 
 -- Stores `_list` in one statement if all of its tasks are new; `_joined` is as for `enqueue`. Nobody sees

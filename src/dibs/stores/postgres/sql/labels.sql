@@ -4,7 +4,8 @@
 CREATE FUNCTION @add_labels(_ids text[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
     INSERT INTO @labels (seq, label, task)
-    SELECT DISTINCT seq, @index_key(l), id FROM @tasks, jsonb_array_elements_text(labels) l
+    SELECT seq, @index_key(l), id
+    FROM @tasks, LATERAL (SELECT DISTINCT jsonb_array_elements_text(labels)) u(l)
     WHERE id = ANY (_ids);
 END $$;
 

@@ -44,7 +44,7 @@ END $$
 CALL @serve($1, $2, $3, $4, NULL)
 
 -- name: enqueue_one
-SELECT @enqueue_one($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
+SELECT @enqueue_one($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
 
 -- name: join
 SELECT convert_to(
