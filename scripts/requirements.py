@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 EXTRAS = PYPROJECT["project"]["optional-dependencies"]
 # Each of these must match the version of a direct dependency, so pip is left to choose it.
-COMPANIONS = {"opentelemetry-sdk", "psycopg-binary"}
+COMPANIONS = {"opentelemetry-sdk", "psycopg-binary", "pydantic-graph"}
 
 
 def name_of(requirement):

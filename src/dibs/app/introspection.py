@@ -2,19 +2,36 @@
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import msgspec
 
 from dibs.app.context import Context
 from dibs.app.control import EndRun, Snooze
+from dibs.app.definition import RetryOn
 from dibs.app.handler import Handler
 from dibs.app.loading import load_app
+from dibs.app.retry_on import checked_retry_on, may_retry
 from dibs.client.preparing import TaskTemplate
 from dibs.core.task_spec import spec_or_default
 from dibs.errors import InvalidTask
 
-__all__ = ["HandlerDescription", "enqueue_metadata", "is_suspension", "load_app"]
+__all__ = [
+    "SUSPENSIONS",
+    "HandlerDescription",
+    "RunningStep",
+    "enqueue_metadata",
+    "is_suspension",
+    "load_app",
+    "occurrence",
+    "retry_predicate",
+    "running_step",
+]
+
+SUSPENSIONS: tuple[type[BaseException], ...] = (Snooze, EndRun)
+"""The classes of the exceptions that only pause a task, for a framework that must let them through."""
 
 
 class HandlerDescription:
@@ -73,4 +90,36 @@ def is_suspension(raised: BaseException) -> bool:
     """
     if isinstance(raised, BaseExceptionGroup):
         return all(map(is_suspension, raised.exceptions))
-    return isinstance(raised, Snooze | EndRun)
+    return isinstance(raised, SUSPENSIONS)
+
+
+def retry_predicate(retry_on: RetryOn | None) -> Callable[[BaseException], bool]:
+    """Return the test that dibs applies to an error for this option. Raises `InvalidTask` if it is bad."""
+    rule = checked_retry_on(retry_on)
+    return lambda error: may_retry(error, rule, "a step")
+
+
+class RunningStep(NamedTuple):
+    """A step whose function is being called."""
+
+    name: str
+    """The name that the handler gave it."""
+    tries: int
+    """The number of this try, counted from 1, of those that the step's `max_attempts` allows."""
+
+
+def running_step(ctx: Context) -> RunningStep | None:
+    """Return the innermost step that the caller is in, or None outside steps."""
+    step = ctx._enclosing_step()
+    return step and RunningStep(step.name.partition(":")[2], step.own_tries)
+
+
+def occurrence(ctx: Context, name: str) -> int:
+    """Count one more use of `name`, and return its number, from 1. This is for naming steps by their order.
+
+    Each try of a step counts for itself, and so does each run of the handler outside its steps. So the
+    numbers are the same when code runs again, though the stored steps before it are skipped.
+    """
+    step = ctx._enclosing_step()
+    key = (step, step.own_tries if step else 0, name)
+    return next(ctx._occurrences.setdefault(key, itertools.count(1)))

@@ -90,6 +90,11 @@ class Run:
         """One for each event loop, since a synchronous handler's threads may each run their own."""
         return defaultdict(concurrency.StoredOrder)
 
+    @cached_property
+    def _occurrences(self) -> dict[tuple[Call | None, int, str], Iterator[int]]:
+        """The counters of `introspection.occurrence`, by enclosing step, try and name."""
+        return {}
+
     def _enclosing_step(self) -> Call | None:
         step = current_step.get()
         return step[1] if step and step[0] is self else None
