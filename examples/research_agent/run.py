@@ -1,7 +1,9 @@
-"""Run the agent on two workers through 429s, a dead branch and a kill: python run.py [--url URL]"""
+"""Take the agent through a reconnect, a deploy, a kill and a fork: python run.py [--url URL]"""
 
 import argparse
 import contextlib
+import http.client
+import json
 import os
 import secrets
 import subprocess
@@ -9,56 +11,96 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-from agent import app, start
-from fake_api import FakeApi
+from agent import app, research
+from browser import Browser
+from fake_model import FakeModel
 
 import dibs
 
-
-@contextlib.contextmanager
-def worker(name: str) -> Iterator[subprocess.Popen[bytes]]:
-    command = [sys.executable, "-m", "dibs", "worker", "agent:app", "--name", name, "--quiet"]
-    with subprocess.Popen([*command, "--lease", "3", "--grace", "0"], cwd=Path(__file__).parent) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
+ORDER = 1042
+Process = subprocess.Popen[bytes]
 
 
-def play(api: FakeApi, workers: dict[str, subprocess.Popen[bytes]]) -> None:
-    client, post = app.client, start("How many lighthouses does the archipelago have?")
+def start(stack: contextlib.ExitStack, *arguments: str) -> Process:
+    command = [sys.executable, "-m", "dibs", *arguments]
+    process = stack.enter_context(
+        subprocess.Popen(command, cwd=Path(__file__).parent, stdout=subprocess.PIPE)
+    )
+    stack.callback(process.terminate)
+    return process
+
+
+def start_worker(stack: contextlib.ExitStack, name: str, lease: int = 120) -> Process:
+    return start(stack, "worker", "agent:app", "--quiet", "--grace=0", f"--name={name}", f"--lease={lease}")
+
+
+def start_server(stack: contextlib.ExitStack) -> tuple[Process, str]:
+    process = start(stack, "serve", "--port=0", "--json")
+    assert process.stdout
+    return process, json.loads(process.stdout.readline())["address"].removeprefix("http://").rstrip("/")
+
+
+def webhook(server: str, order: int) -> None:
+    """This is all that the shop does when an order is paid."""
+    with contextlib.closing(http.client.HTTPConnection(server, timeout=120)) as connection:
+        message = {"channel": f"payment:{order}", "value": {"payer": "Ada"}}
+        connection.request("POST", "/api/v1/messages", json.dumps(message))
+        if (response := connection.getresponse()).status != 200:
+            sys.exit(f"The webhook was refused: {response.read().decode()}")
+
+
+def play(model: FakeModel, stack: contextlib.ExitStack) -> None:
+    client, run = app.client, research.enqueue(ORDER, "a count of the lighthouses.")
 
     def wait_for(condition: Callable[[], object]) -> None:
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 120
         while not condition():
             if time.monotonic() > deadline:
-                sys.exit(f"The pipeline is stuck. {client.explain(post)}")
+                sys.exit(f"The agent is stuck. {client.explain(run)}")
             time.sleep(0.05)
 
-    print("1. Planning, and searching each island.")
-    wait_for(lambda: post.get().status == "upstream_failed")
-    (dead,) = client.list("dead_letter", name="search")
-    print(f"2. One branch died, and stopped the pipeline: {dead.error}")
+    old_worker = start_worker(stack, "old")
+    old_server, address = start_server(stack)
+    browser = Browser(run.id)
+    browser.connect(address)
+    browser.read_until(lambda: browser.text == "I will")
+    browser.connect(address)
+    print(f"1. Reconnected in the middle of the plan, at: {browser.text}")
+    model.may_finish["Plan"].set()
 
-    api.forbidden.clear()
-    client.replay(dead)
-    wait_for(lambda: client.explain(post).reason == "signal")
-    print(f"3. Bought the licence and replayed that one task. Now: {client.explain(post)}")
+    wait_for(lambda: client.explain(run).reason == "channel")
+    done, cancelled = (client.count(status, root_id=run.id) for status in ("completed", "cancelled"))
+    print(f"2. {done} sub-agents answered, and {cancelled} were cancelled. {client.explain(run)}")
 
-    client.signal(post, "approval", "the editor")
-    wait_for(lambda: api.posts and post.get().status == "running")
-    victim = str(post.get().worker)
-    workers[victim].kill()
-    workers[victim].wait()
-    print(f"4. Approved. Killed {victim} after it had posted, and before it could record that.")
+    webhook(address, ORDER)
+    browser.read_until(lambda: browser.text.endswith("Dear Ada:"))
+    print(f"3. Order {ORDER} was paid, and the report has begun: {browser.text}")
 
-    api.may_confirm.set()
-    wait_for(lambda: post.get().status.final)
-    print(f"5. {post.get().worker} took over: {post.result(0)}")
-    print(f"plans: {api.calls['/plan']}, 429s: {api.refused}, posts: {len(api.posts)}")
+    old_worker.terminate()
+    old_server.terminate()
+    old_worker.wait()
+    doomed = start_worker(stack, "doomed", lease=2)  # A short lease keeps the wait after the kill short.
+    _, address = start_server(stack)
+    browser.connect(address)
+    browser.read_until(lambda: browser.resets and browser.text.endswith("Dear Ada:"))
+    print(f"4. A deploy replaced the worker and the server, and the report began again: {browser.text}")
+
+    doomed.kill()
+    doomed.wait()
+    start_worker(stack, "new")
+    wait_for(lambda: run.get().worker == "new")
+    model.may_finish["Write"].set()
+    browser.read_until(lambda: browser.has_ended)
+    print(f"5. That worker was killed, and another finished: {browser.text}")
+
+    fork = Browser(client.fork(run, from_step="report", steps={"prompt": "Sing to Ada:"}).id)
+    fork.connect(address)
+    fork.read_until(lambda: fork.has_ended)
+    print(f"6. A fork with another prompt wrote only the report again: {fork.text}")
+    print(f"Calls to the model: {json.dumps(model.calls)}")
 
 
 def main() -> None:
@@ -72,17 +114,16 @@ def main() -> None:
         url = options.url or f"sqlite:///{stack.enter_context(tempfile.TemporaryDirectory())}/queue.db"
         if url.startswith("sqlite:///") and not url.startswith("sqlite:////"):
             url = f"sqlite:///{Path.cwd()}/{url.removeprefix('sqlite:///')}"  # the workers start elsewhere
-        api = stack.enter_context(FakeApi())
-        threading.Thread(target=api.serve_forever, daemon=True).start()
-        stack.callback(api.shutdown)
-        stack.callback(api.may_confirm.set)
+        model = stack.enter_context(FakeModel())
+        threading.Thread(target=model.serve_forever, args=[0.05], daemon=True).start()
+        stack.callback(model.shutdown)
         os.environ.update(
-            DIBS_URL=url, DIBS_NAMESPACE=options.namespace, RESEARCH_API=f"127.0.0.1:{api.server_port}"
+            DIBS_URL=url, DIBS_NAMESPACE=options.namespace, MODEL_PORT=str(model.server_address[1])
         )
         stack.enter_context(app)
         if app.client.count():
             parser.error("--namespace: it holds tasks already; choose an empty one")
-        play(api, {name: stack.enter_context(worker(name)) for name in ("worker-a", "worker-b")})
+        play(model, stack)
         if options.url:
             print(f"The tasks are kept in the namespace {options.namespace}.")
 

@@ -1,0 +1,49 @@
+"""A stand-in for a model, on loopback. It reads a prompt, and answers with one token on each line."""
+
+import contextlib
+import threading
+from collections import Counter
+from socketserver import StreamRequestHandler, ThreadingTCPServer
+
+QUICK_SOURCES = {"1": "Arn has 3.", "4": "Brae has 9.", "6": "Calf has 1."}
+
+
+class FakeModel(ThreadingTCPServer):
+    daemon_threads = True
+    request_queue_size = 64
+
+    def __init__(self) -> None:
+        super().__init__(("127.0.0.1", 0), Call)
+        self.lock = threading.Lock()
+        self.calls: Counter[str] = Counter()
+        # These answers stop after two tokens until their event is set, so that things can go wrong meanwhile.
+        self.may_finish = {verb: threading.Event() for verb in ("Plan", "Write", "Search")}
+
+    def answer(self, prompt: str) -> tuple[str, threading.Event | None]:
+        verb, _, rest = prompt.partition(" ")
+        if verb == "Search" and (finding := QUICK_SOURCES.get(rest.removeprefix("source ").rstrip("."))):
+            verb, text = "Find", finding
+        elif verb == "Search":
+            text = "Still looking for it."
+        elif verb == "Plan":
+            text = "I will ask fifty sources."
+        else:
+            text = f"{'Ahoy' if verb == 'Sing' else 'Dear'} {rest.removeprefix('to ')}"
+        with self.lock:
+            self.calls[verb] += 1
+        return text, self.may_finish.get(verb)
+
+
+class Call(StreamRequestHandler):
+    server: FakeModel
+
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):  # The caller has been cancelled or killed.
+            if not (prompt := self.rfile.readline().decode().strip()):
+                return
+            text, may_finish = self.server.answer(prompt)
+            for count, word in enumerate(text.split()):
+                if count == 2 and may_finish:
+                    may_finish.wait()
+                self.wfile.write(f"{word} \n".encode())
+            self.wfile.write(b"\n")
