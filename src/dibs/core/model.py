@@ -274,8 +274,9 @@ class StepInfo(Struct, frozen=True):
     name: str
     """The name that the handler, or the sender of the signal, gave it."""
     kind: str
-    """One of "step", "signal", "sleep", "wait" (a `receive` with a timeout began), "timeout" (that timeout
-    passed), "trying" (a step is between its tries) and "failed" (a step or wait raised, or was cancelled).
+    """One of "step", "signal", "sleep", "read", "select", "gather" (if it has a timeout), "wait" (a `receive`
+    with a timeout began), "timeout" (that timeout passed), "trying" (a step is between its tries) and
+    "failed" (a step or wait raised, or was cancelled).
     """
     at: datetime
     """When it was stored."""
