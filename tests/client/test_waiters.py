@@ -122,7 +122,9 @@ def test_threads_that_wait_leave_the_polling_to_one_other_thread(app, calls):
     calls.clear()
     with ThreadPoolExecutor(10, "waiter") as pool:
         waits = [pool.submit(app.client.result, task, 30) for task in tasks]
-        wait_until(lambda: len(calls) > 40)
+        wait_until(lambda: sum(thread.name.startswith("waiter") for thread in calls) >= 10)
+        polls = len(calls) + 2
+        wait_until(lambda: len(calls) > polls)
         complete_all(app.client)
         assert [wait.result() for wait in waits] == list(range(10))
     assert sum(thread.name.startswith("waiter") for thread in calls) == 10
