@@ -1,4 +1,6 @@
 import contextlib
+import html
+import re
 import socket
 import subprocess
 import threading
@@ -7,7 +9,7 @@ import pytest
 import uvicorn
 from starlette.testclient import TestClient
 
-from dibs.web import create_app
+from dibs.web import bulk, create_app
 from tests.support.waiting import wait_until
 
 HERE = "http://localhost"
@@ -16,6 +18,11 @@ HERE = "http://localhost"
 def visit(site, peer="127.0.0.1", **headers):
     """A client that calls the app directly, as if from this address."""
     return TestClient(site, HERE, headers=headers, client=(peer, 1), follow_redirects=False)
+
+
+@pytest.fixture(autouse=True)
+def _bulk_changes_end_within_their_request(monkeypatch):
+    monkeypatch.setattr(bulk, "_WAIT", 60)
 
 
 @pytest.fixture
@@ -87,3 +94,30 @@ def make_dead_letters(client, name, error, payload=None, **options):
     claim = client.claim(worker="w1", names=[name])
     client.fail(claim.task, claim.token, error, retry=False)
     return claim.task.id
+
+
+def text_of(response):
+    """What a page says, without its markup."""
+    body = response.text.partition("<main>")[2].replace("<wbr>", "")
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", body)).split())
+
+
+def link(response, label):
+    """The address of the page's first link whose text starts with this label."""
+    return html.unescape(
+        re.search(rf'href="([^"]*)"[^>]*>\s*(?:<[^>]*>)*{re.escape(label)}', response.text)[1]
+    )
+
+
+def press(http, response, label, **typed):
+    """Sends the first form that has this button, as a browser would, and gives the page that follows."""
+    form = next(
+        form for form in re.findall("(?s)<form.*?</form>", response.text) if f">{label}</button>" in form
+    )
+    button = re.search(f"<button([^>]*)>{re.escape(label)}</button>", form)[1]
+    action = re.search('formaction="([^"]*)"', button) or re.search(' action="([^"]*)"', form)
+    fields = re.findall(r'<input[^>]* name="(\w+)"[^>]* value="([^"]*)"', form)
+    fields += re.findall(r'(?s)<textarea[^>]* name="(\w+)"[^>]*>\n?(.*?)</textarea>', form)
+    fields += re.findall(r'name="(\w+)" value="([^"]*)"', button)
+    data = {name: html.unescape(value) for name, value in fields} | typed
+    return http.post(html.unescape(action[1]), data=data, follow_redirects=True)

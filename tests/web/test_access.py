@@ -123,6 +123,16 @@ def test_a_session_opens_the_dashboard_until_it_ends(client, monkeypatch):
     assert visit(http.app, cookie=pair).get("/").status_code == 401
 
 
+def test_signing_out_ends_that_session_on_every_server_and_no_other(client):
+    here, there = (visit(create_app(client, token=TOKEN), origin=HERE) for _ in range(2))
+    pair = here.post("/sign-in", data={"token": TOKEN}).headers["set-cookie"].partition(";")[0]
+    there.post("/sign-in", data={"token": TOKEN})
+    here.post("/sign-out")
+    for server in (here, there):
+        assert statuses(visit(server.app, origin=HERE, cookie=pair), routes(server.app)) == {401}
+    assert there.get("/").status_code == 200
+
+
 @pytest.mark.parametrize("back", ["//other.test", "http://other.test", "/\\other.test", "/\r\nx: y", "x:y"])
 def test_a_form_never_leads_to_another_site(http, back):
     assert http.post("/resume", params={"back": back}).headers["location"].startswith("/?done=")

@@ -34,6 +34,8 @@ def browser():
 def open_page(browser, serve, client):
     faults = []
     with browser.new_context() as context:
+        # Pages refresh four times as often, so that the tests spend less time waiting.
+        context.add_init_script("{ const set = setTimeout; setTimeout = (call, ms) => set(call, ms / 4); }")
 
         def open_page(path, **settings):
             home = serve(Starlette(routes=[Mount("/ops", create_app(client, **settings))])) + "/ops"
@@ -127,3 +129,38 @@ def test_the_overview_is_live_follows_the_theme_and_says_when_it_is_stale(open_p
         expect(page.locator("body")).to_have_css("background-color", colour)
     page.context.set_offline(True)
     expect(page.get_by_role("alert")).to_contain_text("out of date")
+
+
+def test_a_page_stays_live_under_the_pointer_and_true_to_its_filter(open_page, client):
+    names = [f"acme.billing.tasks.reconciliation.send_{thing}" for thing in ("invoice", "receipt")]
+    task, _ = (client.enqueue(name, queue="mail") for name in names)
+    page = open_page(f"/tasks/{task.id}")
+    page.locator("code.id").click()
+    client.cancel(task)
+    expect(page.locator("h1 .status")).to_have_text("cancelled")
+    assert page.evaluate("() => getSelection().toString()") == task.id
+
+    page.set_viewport_size({"width": 390, "height": 1400})
+    page.goto(page.home + "/tasks")
+    page.get_by_label("Any name").select_option(names[1])
+    expect(page.locator(".tasks tbody tr")).to_have_count(1)
+    page.go_back()
+    expect(page.locator(".tasks tbody tr")).to_have_count(2)
+    expect(page.get_by_label("Any name")).to_have_value("")
+
+    # Each line of each name lies inside its cell, so no part of it is cut off.
+    fits = """names => names.map(name => [...name.getClientRects()].every(
+        line => line.right <= name.closest("td, th").getBoundingClientRect().right))"""
+    assert page.locator(".tasks td:first-child .name").evaluate_all(fits) == [True] * 2
+    page.goto(page.home + "/")
+    assert page.locator(".queues .lane .name").evaluate_all(fits) == [True] * 2
+
+    page.get_by_role("button", name="Pause").first.hover()
+    client.enqueue(names[1], queue="mail")
+    expect(page.locator(".lead [data-label=Ready]")).to_have_text("2")
+    # A new queue would put its own Pause under the pointer, so the table waits, and says so.
+    client.enqueue("job", queue="alerts")
+    expect(page.locator("#held")).to_be_visible()
+    press(page, "Pause")
+    expect(page.get_by_role("status")).to_contain_text("Paused")
+    assert client.stats().pauses == [dibs.Pause("mail", None)]

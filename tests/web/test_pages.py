@@ -1,14 +1,16 @@
 import html
 import re
 from functools import partial
+from urllib.parse import urlsplit
 
 import pytest
 
 import dibs
-from dibs.web import create_app
+from dibs.web import create_app, formats, pages
 from dibs.web.throughput import Rate, Throughput
+from tests.support.relay import Relay
 from tests.support.waiting import wait_until
-from tests.web.conftest import HERE, make_dead_letters, visit
+from tests.web.conftest import HERE, link, make_dead_letters, press, text_of, visit
 
 
 def test_search_finds_an_id_a_name_or_a_key(http, client):
@@ -22,19 +24,15 @@ def test_search_finds_an_id_a_name_or_a_key(http, client):
     assert found(q="", queue="", name="") == [other.id, keyed.id]
 
 
-def test_a_group_of_dead_letters_is_replayed_alone_and_once(http, client):
-    alike = [make_dead_letters(client, "charge", f"502 for order {n}") for n in (7, 81)]
-    other = make_dead_letters(client, "charge", "card declined")
-    groups = re.findall('name="ids" value="([^"]*)"', http.get("/dead-letters").text)
-    assert [group.split() for group in groups] == [alike[::-1], [other]]
-    assert "count=2" in http.post("/dead-letters/replay", data={"ids": groups[0]}).headers["location"]
-    for claim in client.claim_many(2):
-        client.complete(claim.task, claim.token)
-
-    # The same forms, sent again from pages that are out of date.
-    assert "count=0" in http.post("/dead-letters/replay", data={"ids": groups[0]}).headers["location"]
-    assert http.post(f"/tasks/{alike[0]}/replay?status=dead_letter").status_code == 409
-    assert (client.count("completed"), client.count("dead_letter")) == (2, 1)
+def test_an_old_page_does_not_replay_a_task_that_has_completed_since(http, client):
+    dead = make_dead_letters(client, "charge", "no")
+    assert "count=1" in http.post("/dead-letters/replay", data={"ids": dead}).headers["location"]
+    claim = client.claim()
+    client.complete(claim.task, claim.token)
+    again = http.post("/dead-letters/replay", data={"ids": dead}, follow_redirects=True)
+    assert '"banner paused" role="status">Replayed 0 tasks' in again.text
+    assert http.post(f"/tasks/{dead}/replay?status=dead_letter").status_code == 409
+    assert client.count("completed") == 1
 
 
 def test_acting_by_filter_shows_a_count_first_and_touches_only_those(http, client):
@@ -93,14 +91,11 @@ def test_no_page_reads_more_as_tasks_pile_up(http, client, monkeypatch):
 
 
 @pytest.mark.stores("memory")
-def test_dead_letters_tasks_and_limits_come_a_page_at_a_time(http, client):
+def test_tasks_and_limits_come_a_page_at_a_time(http, client):
     limit = dibs.Limit("tenant:{n}", concurrency=1)
-    client.enqueue_many(dibs.NewTask("job") for _ in range(501))
-    for claim in client.claim_many(501):
-        client.fail(claim.task, claim.token, "no", retry=False)
     client.enqueue_many(dibs.NewTask("job", {"n": n}, limit=limit) for n in range(51))
     for path, mark, sizes in [
-        ("/dead-letters", r"\b[0-9a-f]{32}(?=[ \"].*>\n *<button)", [500, 1]),
+        ("/tasks?due=now", r"/tasks/\w+", [50, 1]),
         ("/tasks?status=queued", r"/tasks/\w+", [50, 1]),
         ("/limits", r"tenant:\d+<", [50, 1]),
     ]:
@@ -113,7 +108,13 @@ def test_dead_letters_tasks_and_limits_come_a_page_at_a_time(http, client):
 @pytest.mark.stores("memory")
 def test_a_bad_address_or_field_gets_a_page_that_says_why(http, client):
     task = client.enqueue("job")
-    for path in ("/tasks?status=x", "/tasks?cursor=x", "/tasks?q=%00", "/confirm/cancel?status=completed"):
+    for path in (
+        "/tasks?status=x",
+        "/tasks?cursor=x",
+        "/tasks?q=%00",
+        "/tasks?due=x",
+        "/confirm/cancel?status=completed",
+    ):
         assert http.get(path).status_code == 422
     assert "no task has the id" in http.get("/tasks/0").text
     assert "double quotes" in http.post(f"/tasks/{task.id}/signal", data={"signal": "a", "value": "yes"}).text
@@ -148,3 +149,95 @@ def test_a_tasks_page_shows_its_keys_as_text_and_links_to_its_blocker(http, clie
     page = http.get(f"/tasks/{task.id}").text
     assert all(f"<bdi>&lt;b&gt;{key}</bdi>" in page for key in "fod")
     assert f'Waits behind<dd><a href="/tasks/{blocker.id}">' in page
+
+
+def test_ready_and_due_later_each_list_and_cancel_just_their_tasks(frozen, clock):
+    http = visit(create_app(frozen), origin=HERE)
+    due_retry, later_retry = (frozen.enqueue("job", backoff=wait).id for wait in (1, 9_999))
+    for claim in frozen.claim_many(2):
+        frozen.fail(claim.task, claim.token, "no")
+    ready, later = frozen.enqueue("job").id, frozen.enqueue("job", delay=9_999).id
+    clock.advance(5)
+    for tile, ids in [("Ready", [ready, due_retry]), ("Due later", [later, later_retry])]:
+        listed = http.get(link(http.get("/"), tile))
+        assert re.findall(r'href="/tasks/(\w+)"', listed.text) == ids
+    press(http, http.get(link(listed, "Cancel all that match")), "Cancel 2 tasks")
+    assert [task.id for task in frozen.list("cancelled")] == [later, later_retry]
+
+
+@pytest.mark.stores("memory")
+def test_a_list_says_when_it_looked_at_only_the_newest_tasks(http, client, monkeypatch):
+    monkeypatch.setattr(pages, "EXAMINED", 3)
+    later = client.enqueue("job", delay=999)
+    client.enqueue_many(dibs.NewTask("job") for _ in range(4))
+    first = http.get("/tasks?due=later")
+    assert "only the newest 3 tasks" in text_of(first) and "No task matches" not in text_of(first)
+    assert later.id in http.get(link(first, "Older")).text
+
+
+@pytest.mark.stores("memory")
+def test_resuming_a_queue_leaves_its_names_paused(http, client):
+    client.enqueue("job", queue="q")
+    client.pause("q", "job")
+    assert "/pause?back=%2F&amp;queue=q" in http.get("/").text
+    press(http, press(http, http.get("/"), "Pause"), "Resume")
+    assert client.stats().pauses == [dibs.Pause("q", "job")] and client.claim() is None
+
+
+@pytest.mark.stores("memory")
+def test_every_queue_has_its_pause_however_many_names_there_are(http, client):
+    client.enqueue_many(dibs.NewTask(f"busy{n // 2}", queue="a") for n in range(220))
+    client.enqueue_many(dibs.NewTask(name, queue=queue) for name, queue in ["xb", "yb", "zc"])
+    page = http.get("/")
+    assert re.findall(r'action="/pause\?back=%2F&amp;queue=(\w)"', page.text) == ["a", "b", "c"]
+    assert "10 less busy names" in text_of(page) and "2 less busy names" in text_of(page)
+
+
+@pytest.mark.parametrize(
+    ("seconds", "text"),
+    [(150, "150 s"), (120, "2 min"), (5_400, "90 min"), (86_400, "1 day"), (0.25, "0.25 s")],
+)
+def test_a_period_is_never_rounded(seconds, text):
+    assert formats.period(seconds) == text
+
+
+@pytest.mark.stores("memory")
+@pytest.mark.parametrize("bounds", [{}, {"concurrency": 9}, {"rate": 100, "burst": 2}])
+def test_a_limit_whose_rate_is_spent_has_a_full_meter(frozen, bounds):
+    limit = dibs.Limit("api", **{"rate": 2, "per": 150, **bounds})
+    frozen.enqueue_many(dibs.NewTask("job", limit=limit) for _ in range(3))
+    assert len(frozen.claim_many(3)) == 2
+    for path in ("/", "/limits"):
+        page = visit(create_app(frozen)).get(path).text
+        assert re.search(r'"meter paused".*<rect width="100(.0)?%".*\s*<span>\d+ per 150 s', page)
+
+
+@pytest.mark.stores("memory")
+def test_a_limit_and_a_share_are_set_and_cleared(http, client):
+    client.enqueue("job", limit=dibs.Limit("llm", concurrency=1))
+    form = http.get(link(http.get("/limits"), "Set…"))
+    refused = press(http, form, "Set limit", concurrency="lots", rate="7")
+    assert refused.status_code == 422 and "concurrency: write a number" in text_of(refused)
+    page = press(http, refused, "Try again", concurrency="5")
+    assert [(limit.concurrency, limit.rate) for limit in client.limits()] == [(5, 7)]
+    page = press(http, http.get(link(page, "Set…")), "Clear")
+    assert [(limit.concurrency, limit.rate) for limit in client.limits()] == [(1, None)]
+    page = press(http, page, "Set share", key="acme", weight="2.5")
+    assert client.shares() == [dibs.ShareInfo("acme", 2.5)]
+    press(http, page, "Reset")
+    assert client.shares() == []
+
+
+@pytest.mark.stores("redis")
+def test_a_page_soon_says_that_the_store_is_down_and_then_recovers(url, namespace):
+    port = urlsplit(url).port
+    with Relay(port) as relay:
+        client = dibs.Client(url.replace(f":{port}", f":{relay.port}"), namespace=namespace, timeout=150)
+        with client, visit(create_app(client)) as http:
+            relay.silence()
+            # The client itself would not give up for 150 s, and would then say so in other words.
+            down = http.get("/tasks")
+            assert (down.status_code, down.headers["refresh"]) == (503, "2")
+            assert "the store does not answer" in down.text
+            relay.heal()
+            wait_until(lambda: http.get("/tasks").status_code == 200)

@@ -6,6 +6,7 @@ import hashlib
 import hmac
 import ipaddress
 import re
+import secrets
 import time
 from collections.abc import Iterable
 
@@ -65,15 +66,18 @@ class Access:
 
     def new_session(self) -> str:
         """Return a session cookie, which any server with the same token accepts. It omits the token."""
-        return self._signed(str(int(time.time()) + SESSION_SECONDS))
+        return self._signed(f"{int(time.time()) + SESSION_SECONDS}.{secrets.token_hex(8)}")
 
     def is_session(self, cookie: str) -> bool:
-        if self._key is None or not (found := re.fullmatch(r"([0-9]{1,12})\.[0-9a-f]{64}", cookie)):
+        if self._key is None or not (
+            found := re.fullmatch(r"(([0-9]{1,12})\.[0-9a-f]{16})\.[0-9a-f]{64}", cookie)
+        ):
             return False
-        return hmac.compare_digest(cookie, self._signed(found[1])) and time.time() < int(found[1])
+        return hmac.compare_digest(cookie, self._signed(found[1])) and time.time() < int(found[2])
 
-    def _signed(self, ends: str) -> str:
-        return f"{ends}.{hmac.new(self._key or b'', f'session until {ends}'.encode(), 'sha256').hexdigest()}"
+    def _signed(self, session: str) -> str:
+        """Sign a session, which is its end and a random id. The id lets one session be ended alone."""
+        return f"{session}.{hmac.new(self._key or b'', f'session {session}'.encode(), 'sha256').hexdigest()}"
 
 
 def _digest(token: str) -> bytes:

@@ -17,7 +17,7 @@ from starlette.responses import Response
 from dibs import App, AsyncClient, Client, ConfigError, DibsError
 from dibs.client import admin
 from dibs.errors import shown
-from dibs.web import api, errors, events, forms, monitoring, openapi, pages
+from dibs.web import api, errors, events, forms, monitoring, openapi, pages, sessions, task_pages
 from dibs.web.access import Access
 from dibs.web.middleware import SecurityMiddleware
 from dibs.web.rendering import error_response
@@ -49,7 +49,16 @@ def create_app(
         token = os.environ.get("DIBS_TOKEN") or None
     access = Access(token, hosts=hosts, trust_all=trust_all, read_only=read_only)
     site = Starlette(
-        routes=[*api.ROUTES, events.ROUTE, openapi.ROUTE, *monitoring.ROUTES, *pages.ROUTES, *forms.ROUTES],
+        routes=[
+            *api.ROUTES,
+            events.ROUTE,
+            openapi.ROUTE,
+            *monitoring.ROUTES,
+            *pages.ROUTES,
+            *task_pages.ROUTES,
+            *forms.ROUTES,
+            *sessions.ROUTES,
+        ],
         middleware=[Middleware(SecurityMiddleware, access)],
         exception_handlers=dict.fromkeys((DibsError, HTTPException, ClientDisconnect), _refuse),
         lifespan=_sampling,

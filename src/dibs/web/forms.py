@@ -6,31 +6,46 @@ The names that a form acts on travel in its address, since browsers rewrite line
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
+import hashlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from dibs import Client, InvalidState, InvalidTask, TaskNotFound
+from dibs import Client, DibsError, InvalidState, InvalidTask, TaskNotFound
 from dibs.client import admin
-from dibs.web import bodies, formats
-from dibs.web.access import SESSION_SECONDS
-from dibs.web.errors import unauthorized
-from dibs.web.middleware import SIGN_IN, SIGN_OUT, cookie_name
-from dibs.web.pages import DEAD_LETTER_PAGE, filters
-from dibs.web.rendering import return_path
+from dibs.web import bodies, bulk, errors, filters, formats
+from dibs.web.rendering import address, form_again, go_back, return_path
 from dibs.web.service import prefix, service_of
 
 FormValues = dict[str, Any]  # the filters, the address's other parameters, and the form's fields
 
 _REASON = "cancelled from the dashboard"
-_SIGN_IN_LIMIT = 16_384
+_MAX_IDS = 500
 
 
-def _replay(client: Client, given: FormValues) -> int:
+class Redirect(NamedTuple):
+    """The page to show after a form, in place of the one that the form was on."""
+
+    path: str
+    query: dict[str, Any]
+
+
+Outcome = int | Redirect  # An integer is the number of tasks that were changed.
+
+
+class UnclearValue(InvalidTask):
+    """A signal's value is missing or is not JSON. The form asks whether it was meant in another way."""
+
+    def __init__(self, message: str, meaning: str) -> None:
+        super().__init__(message)
+        self.meaning = meaning
+
+
+def _replay(client: Client, given: FormValues) -> Outcome:
     # An old page must not rerun a task that has completed since it was drawn.
     status = client.get(given["id"]).status
     if status != given["status"]:
@@ -41,112 +56,164 @@ def _replay(client: Client, given: FormValues) -> int:
     return 1
 
 
-def _cancel(client: Client, given: FormValues) -> int:
+def _cancel(client: Client, given: FormValues) -> Outcome:
     client.cancel(given["id"], given.get("reason", _REASON))
     return 1
 
 
-def _value(given: FormValues) -> Any:
+def _stop_run(client: Client, given: FormValues) -> Outcome:
+    root_id = client.get(given["id"]).root_id
+    # The rest of a run is cancelled even if its first task is no longer kept.
+    with contextlib.suppress(TaskNotFound):
+        client.cancel(root_id, "its run was stopped from the dashboard", descendants=True)
+    return 1
+
+
+def _delete(client: Client, given: FormValues) -> Outcome:
+    client.delete(given["id"])
+    return Redirect("/tasks", {"done": "delete"})
+
+
+def _fork(client: Client, given: FormValues) -> Outcome:
     try:
-        return msgspec.json.decode(given.get("value", "null").encode())
+        payload = msgspec.json.decode(given.get("payload", "").encode(), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise InvalidTask(
-            f'value: write JSON, such as true, 12 or "text" in double quotes ({error})'
+        raise InvalidTask(f"payload: write a JSON object of the handler's arguments ({error})") from None
+    # A payload that was not edited is left to the client, which keeps its references to other tasks' results.
+    edited = msgspec.json.encode(payload) != msgspec.json.encode(client.get(given["id"]).payload)
+    # The same form with another payload, after Back, is another fork.
+    request_id = _digest(given["request"], payload) if "request" in given else None
+    fork = client.fork(given["id"], given.get("step"), payload if edited else None, request_id=request_id)
+    return Redirect(f"/tasks/{fork.id}", {"done": "fork"})
+
+
+def _value(given: FormValues) -> Any:
+    text = given.get("value", "")
+    if not text.strip():
+        if given.get("meaning") == "null":
+            return None
+        raise UnclearValue("The value is empty, and a signal can be sent only once. Send null?", "null")
+    if given.get("meaning") == "text":
+        return text.replace("\r\n", "\n")
+    try:
+        return msgspec.json.decode(text.encode())
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise UnclearValue(
+            f'value: write JSON, such as true, 12 or "text" in double quotes ({error})', "text"
         ) from None
 
 
-def _signal(client: Client, given: FormValues) -> int:
+def _signal(client: Client, given: FormValues) -> Outcome:
     client.signal(given["id"], given.get("signal", ""), _value(given))
     return 1
 
 
-def _signal_matching(client: Client, given: FormValues) -> int:
-    # Only tasks that wait for the signal get it. Others would keep it, and so be approved in advance.
-    name = given.get("signal", "")
-    waiting = admin.awaiting_signal(client, name, queue=given["queue"], name=given["name"], key=given["key"])
-    value, sent = _value(given), 0
-    for task_id in waiting:
-        with contextlib.suppress(InvalidState, TaskNotFound):
-            client.signal(task_id, name, value)
-            sent += 1
-    return sent
-
-
-def _replay_group(client: Client, given: FormValues) -> int:
+def _replay_ids(client: Client, given: FormValues) -> Outcome:
     ids = given.get("ids", "").split()
-    if not 0 < len(ids) <= DEAD_LETTER_PAGE:
-        raise InvalidTask(f"ids: give from 1 to {DEAD_LETTER_PAGE}")
+    if not 0 < len(ids) <= _MAX_IDS:
+        raise InvalidTask(f"ids: give from 1 to {_MAX_IDS}")
     return admin.replay_dead_letters(client, ids)
 
 
-def _replay_matching(client: Client, given: FormValues) -> int:
-    return client.replay_many(given["status"], given["queue"], given["name"], given["key"])
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
-def _cancel_matching(client: Client, given: FormValues) -> int:
-    reason = given.get("reason", _REASON)
-    return client.cancel_many(given["status"], given["queue"], given["name"], given["key"], reason=reason)
+def _bulk(action: str) -> Callable[[Client, FormValues], Outcome]:
+    def act(client: Client, given: FormValues) -> Outcome:
+        as_of = given.get("as_of") or admin.checkpoint(client)
+        wanted = filters.selection(given, as_of)
+        batches: Iterator[admin.BulkProgress]
+        signal = (given.get("signal", ""), _value(given)) if action == "signal" else None
+        if signal:
+            batches = admin.signal_selected(client, wanted, *signal)
+        elif action == "replay":
+            batches = admin.replay_selected(client, wanted)
+        else:
+            batches = admin.cancel_selected(client, wanted, given.get("reason", _REASON))
+        change_id = _digest(action, as_of, filters.read(given), signal)
+        change = bulk.start(client, change_id, action, batches)
+        if change and change.succeeded:
+            return change.progress.changed
+        return Redirect("/changes", {"id": change_id, "back": given["back"]})
+
+    return act
 
 
-def _pause(client: Client, given: FormValues) -> int:
+def _pause(client: Client, given: FormValues) -> Outcome:
     client.pause(given["queue"], given["name"])
     return 1
 
 
-def _resume(client: Client, given: FormValues) -> int:
+def _resume(client: Client, given: FormValues) -> Outcome:
     client.resume(given["queue"], given["name"], exact=True)
     return 1
 
 
-def _back(request: Request, notice: str = "") -> Response:
-    back = return_path(request)
-    joint = ("&" if "?" in back else "?") if notice else ""
-    return RedirectResponse(f"{prefix(request)}{back}{joint}{notice}", 303)
+def _number(given: FormValues, field: str) -> Any:
+    """Return the field as an int or a float, or None if it is empty. The client checks its range."""
+    if not (text := given.get(field, "").strip()):
+        return None
+    try:
+        return msgspec.json.decode(text.encode(), type=int | float)
+    except (msgspec.DecodeError, UnicodeError):
+        raise InvalidTask(f"{field}: write a number, such as 20 or 0.5") from None
 
 
-def _form(path: str, done: str, act: Callable[[Client, FormValues], int]) -> Route:
+def _set_limit(client: Client, given: FormValues) -> Outcome:
+    bounds = {field: _number(given, field) for field in ("concurrency", "rate", "per", "burst")}
+    client.set_limit(given["key"] or "", **bounds)
+    return 1
+
+
+def _clear_limit(client: Client, given: FormValues) -> Outcome:
+    client.clear_limit(given["key"] or "")
+    return 1
+
+
+def _set_share(client: Client, given: FormValues) -> Outcome:
+    client.set_share(given["key"] or "", _number(given, "weight"))
+    return 1
+
+
+def _form(path: str, done: str, act: Callable[[Client, FormValues], Outcome], *fields: str) -> Route:
+    """Return a form's route. `fields` are those that one types, which a refusal shows again as they were."""
+
     async def endpoint(request: Request) -> Response:
-        service = service_of(request)
-        data = await bodies.read(request, bodies.body_limit(service.client))
-        given = {**request.query_params, **filters(request), **bodies.form(data), **request.path_params}
-        count = await service.call(act, service.client, given)
+        service, query = service_of(request), request.query_params
+        typed = bodies.form(await bodies.read(request, bodies.body_limit(service.client)))
+        given = {**query, **filters.read(query), **typed, **request.path_params, "back": return_path(request)}
+        try:
+            outcome = await service.call(act, service.client, given)
+        except DibsError as error:
+            if not fields:
+                raise
+            shown = {field: typed.pop(field, "") for field in fields if field not in query}
+            typed.pop("meaning", None)
+            meaning = error.meaning if isinstance(error, UnclearValue) else None
+            return form_again(request, errors.from_exception(error), shown, typed, meaning)
         service.long_poll.notify()
-        return _back(request, f"done={done}&count={count}")
+        if isinstance(outcome, Redirect):
+            return RedirectResponse(prefix(request) + address(*outcome), 303)
+        return go_back(request, f"done={done}&count={outcome}")
 
     return Route(path, endpoint, methods=["POST"])
-
-
-async def _sign_in(request: Request) -> Response:
-    access = service_of(request).access
-    offered = bodies.form(await bodies.read(request, _SIGN_IN_LIMIT)).get("token", "")
-    if access.needs_token and not access.is_token(offered):
-        raise unauthorized("That is not the token.")
-    return _with_cookie(request, access.new_session(), SESSION_SECONDS)
-
-
-async def _sign_out(request: Request) -> Response:
-    return _with_cookie(request, "", 0)
-
-
-def _with_cookie(request: Request, value: str, seconds: int) -> Response:
-    response = _back(request)
-    secure = request.scope["scheme"] == "https" or request.headers.get("origin", "").startswith("https:")
-    response.set_cookie(
-        cookie_name(request), value, seconds, path=prefix(request) or "/", secure=secure, httponly=True
-    )
-    return response
 
 
 ROUTES = [
     _form("/tasks/{id}/replay", "replay", _replay),
     _form("/tasks/{id}/cancel", "cancel", _cancel),
-    _form("/tasks/{id}/signal", "signal", _signal),
-    _form("/dead-letters/replay", "replay", _replay_group),
-    _form("/replay", "replay", _replay_matching),
-    _form("/cancel", "cancel", _cancel_matching),
-    _form("/signal", "signal", _signal_matching),
+    _form("/tasks/{id}/stop-run", "stop", _stop_run),
+    _form("/tasks/{id}/delete", "delete", _delete),
+    _form("/tasks/{id}/fork", "fork", _fork, "payload"),
+    _form("/tasks/{id}/signal", "signal", _signal, "signal", "value"),
+    _form("/dead-letters/replay", "replay", _replay_ids),
+    _form("/replay", "replay", _bulk("replay")),
+    _form("/cancel", "cancel", _bulk("cancel"), "reason"),
+    _form("/signal", "signal", _bulk("signal"), "signal", "value"),
     _form("/pause", "pause", _pause),
     _form("/resume", "resume", _resume),
-    Route(SIGN_IN, _sign_in, methods=["POST"]),
-    Route(SIGN_OUT, _sign_out, methods=["POST"]),
+    _form("/limits/set", "set_limit", _set_limit, "key", "concurrency", "rate", "per", "burst"),
+    _form("/limits/clear", "clear_limit", _clear_limit),
+    _form("/shares/set", "set_share", _set_share, "key", "weight"),
 ]

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
-
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from dibs import DibsError
 from dibs.errors import shown
 from dibs.web.access import Access, bearer, is_loopback
-from dibs.web.errors import HttpError, forbidden, unauthorized
+from dibs.web.errors import HttpError, forbidden, from_exception, unauthorized
 from dibs.web.rendering import STYLE_HASH, error_response
-from dibs.web.service import API, prefix, route_path
+from dibs.web.service import API, route_path
+from dibs.web.sessions import SIGN_IN, SIGN_OUT, is_signed_in
 
-SIGN_IN, SIGN_OUT = "/sign-in", "/sign-out"
 _HEADERS = {
     "Content-Security-Policy": (
         f"default-src 'none'; script-src 'self'; style-src 'self' '{STYLE_HASH}'; img-src 'self'; "
@@ -27,12 +26,6 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
-
-
-def cookie_name(request: Request) -> str:
-    # Browsers share cookies between the ports of a host, where two dashboards would sign each other out.
-    place = request.headers.get("host", "") + prefix(request)
-    return f"dibs_{hashlib.sha256(place.encode()).hexdigest()[:8]}"
 
 
 class SecurityMiddleware:
@@ -54,12 +47,12 @@ class SecurityMiddleware:
 
         request, answer = Request(scope), self._app
         try:
-            self._admit(request)
-        except HttpError as refused:
-            answer = error_response(request, refused)
+            await self._admit(request)
+        except DibsError as error:
+            answer = error_response(request, from_exception(error))
         await answer(scope, receive, send_with_headers)
 
-    def _admit(self, request: Request) -> None:
+    async def _admit(self, request: Request) -> None:
         access, path = self._access, route_path(request)
         if path == "/healthz":
             return
@@ -75,16 +68,16 @@ class SecurityMiddleware:
         if path in (SIGN_IN, SIGN_OUT):
             return
         if access.needs_token:
-            self._authenticate(request, cookie_counts=not (writes and to_api))
+            await self._authenticate(request, cookie_counts=not (writes and to_api))
         if writes and access.read_only:
             raise HttpError(403, "ReadOnly", "this server is read-only; send changes to one that is not")
 
-    def _authenticate(self, request: Request, cookie_counts: bool) -> None:
+    async def _authenticate(self, request: Request, cookie_counts: bool) -> None:
         offered = bearer(request.headers.get("authorization", ""))
         if offered is not None:
             if not self._access.is_token(offered):
                 raise unauthorized("the bearer token is wrong; send the server's DIBS_TOKEN")
-        elif not (cookie_counts and self._access.is_session(request.cookies.get(cookie_name(request), ""))):
+        elif not (cookie_counts and await is_signed_in(request)):
             raise unauthorized("this server needs its token; send the header Authorization: Bearer TOKEN")
 
 

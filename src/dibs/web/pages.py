@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import ast
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -12,25 +11,31 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from dibs import Explanation, InvalidTask, Stats, Status, Task
+from dibs import InvalidTask, LaneFigures, Stats, Status
 from dibs.client import admin
-from dibs.web import formats, layout
-from dibs.web.rendering import ASSETS, page
+from dibs.web import bulk, error_groups, filters, formats, layout
+from dibs.web.filters import EXAMINED
+from dibs.web.rendering import ASSETS, address, page, return_path
 from dibs.web.service import prefix, service_of
 from dibs.web.throughput import BARS, STEP
 
 _PAGE = 50
-DEAD_LETTER_PAGE = 500
+_QUEUES, _NAMES = 500, 100  # on one page of the overview
+_GROUPS = 100
 _PREVIEW_ROWS = 5  # rows of each list on the overview
-# Numbers and hexadecimal ids are ignored when errors are grouped.
-_VARYING = re.compile(r"\b[0-9a-f-]{8,}\b|\d+")
 # A notice comes in the address, so it is chosen from these and never carries a visitor's words.
 _NOTICES = {
     "replay": "Replayed {tasks}.",
     "cancel": "Cancelled {tasks}.",
     "signal": "Sent the signal to {tasks}.",
     "pause": "Paused. Tasks that are running will finish.",
-    "resume": "Resumed.",
+    "resume": "That pause is lifted.",
+    "stop": "Stopped the run. Its unfinished tasks are cancelled.",
+    "delete": "Deleted the task.",
+    "fork": "This is the fork. The original is untouched.",
+    "set_limit": "The limit is set, and stays so until it is cleared.",
+    "clear_limit": "The limit is as the code declares it again.",
+    "set_share": "The share is set.",
 }
 _ACTS_ON = {
     "cancel": [status for status in Status if not status.final],
@@ -39,29 +44,39 @@ _ACTS_ON = {
 }
 
 
-def filters(request: Request) -> dict[str, Any]:
-    return {name: request.query_params.get(name) or None for name in ("status", "queue", "name", "key")}
-
-
-def _show(request: Request, template: str, stats: Stats, /, **values: Any) -> Response:
-    count = request.query_params.get("count", "")
-    tasks = formats.counted(int(count) if re.fullmatch("[0-9]{1,12}", count) else 1, "task")
-    notice = _NOTICES.get(request.query_params.get("done", ""), "").format(tasks=tasks)
+def show(request: Request, template: str, stats: Stats, /, **values: Any) -> Response:
+    given = request.query_params.get("count", "")
+    count = int(given) if re.fullmatch("[0-9]{1,12}", given) else 1
+    notice = _NOTICES.get(request.query_params.get("done", ""), "").format(
+        tasks=formats.counted(count, "task")
+    )
     client = service_of(request).client
     place = {"namespace": client.namespace, "store": re.split("[:+]", client.url)[0]}
-    return page(request, template, stats=stats, now=stats.at, notice=notice, **place, **values)
+    return page(request, template, stats=stats, now=stats.at, notice=notice, changed=count, **place, **values)
 
 
 def _overview(request: Request) -> Response:
-    service = service_of(request)
+    service, after = service_of(request), request.query_params.get("after", "")
     stats, workers = service.stats(), service.client.workers()
-    busiest = sorted(stats.lanes, key=lambda lane: (-lane.ready, -sum(lane.counts.values())))[: 2 * _PAGE]
-    lanes = sorted(busiest, key=lambda lane: (lane.queue, lane.name))
-    return _show(
+    following = sorted(queue for queue in stats.queues if queue > after)
+    lanes: dict[str, list[LaneFigures]] = {queue: [] for queue in following[:_QUEUES]}
+    for lane in stats.lanes:
+        if lane.queue in lanes:
+            lanes[lane.queue].append(lane)
+    # Every queue has a row. A queue's only name is on that row, and the other names compete for the rest.
+    rivals = [lane for some in lanes.values() if some[1:] for lane in some]
+    busiest = sorted(rivals, key=lambda lane: (-lane.ready, -sum(lane.counts.values())))[:_NAMES]
+    listed: dict[str, list[LaneFigures]] = {}
+    for lane in sorted(busiest, key=lambda lane: lane.name):
+        listed.setdefault(lane.queue, []).append(lane)
+    return show(
         request,
         "overview.html",
         stats,
         lanes=lanes,
+        listed=listed,
+        after=after,
+        last=following[_QUEUES - 1] if following[_QUEUES:] else None,
         throughput=service.throughput,
         axis_maximum=layout.axis_maximum,
         window=STEP * BARS,
@@ -73,87 +88,120 @@ def _overview(request: Request) -> Response:
 
 
 def _tasks(request: Request) -> Response:
-    service, wanted = service_of(request), filters(request)
-    stats = service.stats()
+    service, wanted = service_of(request), filters.read(request.query_params)
+    client, stats = service.client, service.stats()
     # One box finds a task by its id, its name or its key.
     if sought := request.query_params.get("q", "").strip():
-        if (task := service.client.get_many([sought])[0]) is not None:
+        if (task := client.get_many([sought])[0]) is not None:
             return RedirectResponse(f"{prefix(request)}/tasks/{task.id}", 303)
         wanted["name" if any(lane.name == sought for lane in stats.lanes) else "key"] = sought
     cursor = request.query_params.get("cursor")
-    found = service.client.list(**wanted, limit=_PAGE, cursor=cursor)
-    lanes = [
-        x for x in stats.lanes if wanted["queue"] in (None, x.queue) and wanted["name"] in (None, x.name)
-    ]
-    counts = {status: sum(lane.counts[status] for lane in lanes) for status in stats.counts}
-    return _show(request, "tasks.html", stats, found=found, wanted=wanted, counts=counts, cursor=cursor)
-
-
-def _task(request: Request) -> Response:
-    service = service_of(request)
-    seen = service.client.inspect(request.path_params["id"])
-    stats = service.stats()
-    return _show(
+    if wanted["due"] or wanted["root"] or wanted["error"]:
+        scan = admin.scan(client, filters.selection(wanted), limit=_PAGE, examine=EXAMINED, cursor=cursor)
+        tasks, older, cut_short = scan.tasks, scan.cursor, bool(scan.cursor) and scan.examined == EXAMINED
+    else:
+        indexed = {name: wanted[name] for name in ("status", "queue", "name", "key")}
+        found = client.list(**indexed, limit=_PAGE, cursor=cursor)
+        tasks, older, cut_short = found.items, found.cursor, False
+    return show(
         request,
-        "task.html",
+        "tasks.html",
         stats,
-        seen=seen,
-        task=seen.task,
-        timeline=layout.timeline(seen, stats.at),
-        graph=layout.graph(service.client, seen),
-        awaited=_awaited(seen.explanation),
+        tasks=tasks,
+        wanted=wanted,
+        counts=filters.maintained_counts(stats, wanted),
+        cursor=cursor,
+        older=older,
+        examined=EXAMINED if cut_short else None,
     )
-
-
-def _awaited(explanation: Explanation) -> str | None:
-    """Return the name of the signal that the task waits for, which the explanation quotes."""
-    quoted = re.search(r"""(['"])(?:\\.|(?!\1)[^\\])*\1""", explanation.message)
-    return str(ast.literal_eval(quoted[0])) if quoted and explanation.reason == "signal" else None
 
 
 def _dead_letters(request: Request) -> Response:
     service, cursor = service_of(request), request.query_params.get("cursor")
-    found = admin.list_slim(service.client, Status.DEAD_LETTER, limit=DEAD_LETTER_PAGE, cursor=cursor)
-    return _show(request, "dead.html", service.stats(), found=found, groups=_by_error(found), cursor=cursor)
-
-
-def _by_error(tasks: Iterable[Task]) -> list[list[Task]]:
-    groups: dict[tuple[str, str, str], list[Task]] = {}
-    for task in tasks:
-        kind, message = (task.error.type, task.error.message) if task.error else ("", "")
-        groups.setdefault((task.name, kind, _VARYING.sub("#", message[:200])), []).append(task)
-    return sorted(groups.values(), key=len, reverse=True)
+    as_of = admin.checkpoint(service.client)
+    wanted = admin.Selection(Status.DEAD_LETTER, as_of=as_of)
+    found = admin.scan(service.client, wanted, limit=EXAMINED, examine=EXAMINED, cursor=cursor, slim=True)
+    if cursor and not found.tasks:
+        # This page has been emptied, but newer dead letters may remain.
+        first = address("/dead-letters", {**request.query_params, "cursor": None})
+        return RedirectResponse(prefix(request) + first, 303)
+    groups = error_groups.by_error(found.tasks)
+    return show(
+        request,
+        "dead.html",
+        service.stats(),
+        found=found,
+        groups=groups[:_GROUPS],
+        more_groups=len(groups[_GROUPS:]),
+        cursor=cursor,
+        as_of=as_of,
+    )
 
 
 def _workers(request: Request) -> Response:
     service = service_of(request)
-    return _show(request, "workers.html", service.stats(), workers=service.client.workers())
+    return show(request, "workers.html", service.stats(), workers=service.client.workers())
 
 
 def _limits(request: Request) -> Response:
-    service, after = service_of(request), request.query_params.get("after") or None
-    found = service.client.limits(_PAGE + 1, after)
-    older = found[_PAGE - 1].key if found[_PAGE:] else None
-    return _show(request, "limits.html", service.stats(), limits=found[:_PAGE], after=after, older=older)
+    service, query = service_of(request), request.query_params
+    after, shares_after = query.get("after") or None, query.get("shares_after") or None
+    limits, shares = service.client.limits(_PAGE + 1, after), service.client.shares(_PAGE + 1, shares_after)
+    return show(
+        request,
+        "limits.html",
+        service.stats(),
+        limits=limits[:_PAGE],
+        after=after,
+        last=limits[_PAGE - 1].key if limits[_PAGE:] else None,
+        shares=shares[:_PAGE],
+        shares_after=shares_after,
+        last_share=shares[_PAGE - 1].key if shares[_PAGE:] else None,
+    )
+
+
+def _edit_limit(request: Request) -> Response:
+    service, key = service_of(request), request.query_params.get("key") or None
+    limit = admin.limit_info(service.client, key) if key else None
+    return show(request, "edit_limit.html", service.stats(), key=key, limit=limit)
 
 
 def _schedules(request: Request) -> Response:
     service = service_of(request)
-    return _show(request, "schedules.html", service.stats(), schedules=service.client.schedules())
+    return show(request, "schedules.html", service.stats(), schedules=service.client.schedules())
 
 
 def _confirm(request: Request) -> Response:
-    service, wanted, action = service_of(request), filters(request), request.path_params["action"]
+    service, action = service_of(request), request.path_params["action"]
+    wanted = filters.read(request.query_params)
     if action not in _ACTS_ON:
         raise HTTPException(404)
     allowed = _ACTS_ON[action]
     if action != "cancel":
+        if wanted["due"]:
+            raise InvalidTask(f"due: to {action} tasks, choose them by status")
         wanted["status"] = wanted["status"] or allowed[0]
     if wanted["status"] not in (None, *allowed):
         raise InvalidTask(f"status: to {action} tasks, choose from {', '.join(allowed)}")
     statuses = [wanted["status"]] if wanted["status"] else allowed
-    count = sum(service.client.count(**{**wanted, "status": status}) for status in statuses)
-    return _show(request, "confirm.html", service.stats(), action=action, wanted=wanted, count=count)
+    as_of, stats = admin.checkpoint(service.client), service.stats()
+    return show(
+        request,
+        "confirm.html",
+        stats,
+        action=action,
+        wanted=wanted,
+        count=filters.count(service.client, stats, wanted, statuses, as_of),
+        examined=EXAMINED,
+        as_of=as_of,
+        pattern=error_groups.pattern,
+    )
+
+
+def _change(request: Request) -> Response:
+    service = service_of(request)
+    change = bulk.find(service.client, request.query_params.get("id", "")[:64])
+    return show(request, "change.html", service.stats(), change=change, back=return_path(request))
 
 
 async def _asset(request: Request) -> Response:
@@ -164,21 +212,22 @@ async def _asset(request: Request) -> Response:
     return Response(text, headers={"Cache-Control": "private, max-age=86400"}, media_type=kind)
 
 
-def _page(path: str, draw: Callable[[Request], Response]) -> Route:
+def page_route(path: str, draw: Callable[[Request], Response]) -> Route:
     async def endpoint(request: Request) -> Response:
-        return await service_of(request).call(draw, request)
+        return await service_of(request).read(draw, request)
 
     return Route(path, endpoint, name=draw.__name__)
 
 
 ROUTES = [
-    _page("/", _overview),
-    _page("/tasks", _tasks),
-    _page("/tasks/{id}", _task),
-    _page("/dead-letters", _dead_letters),
-    _page("/workers", _workers),
-    _page("/limits", _limits),
-    _page("/schedules", _schedules),
-    _page("/confirm/{action}", _confirm),
+    page_route("/", _overview),
+    page_route("/tasks", _tasks),
+    page_route("/dead-letters", _dead_letters),
+    page_route("/workers", _workers),
+    page_route("/limits", _limits),
+    page_route("/limits/edit", _edit_limit),
+    page_route("/changes", _change),
+    page_route("/schedules", _schedules),
+    page_route("/confirm/{action}", _confirm),
     Route("/static/{name}", _asset),
 ]

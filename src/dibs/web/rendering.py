@@ -14,7 +14,7 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from dibs import Status
 from dibs.errors import printable
@@ -31,6 +31,7 @@ ASSETS = {
         ("icon.svg", "image/svg+xml"),
     )
 }
+_RETRY_SECONDS = 2
 _ASSETS_VERSION = hashlib.sha256(repr(ASSETS).encode()).hexdigest()[:10]
 # A refused visitor can fetch no stylesheet, so that page carries its own.
 _STYLE = ASSETS["style.css"][0]
@@ -45,12 +46,22 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 _templates.globals.update(Status=Status, assets_version=_ASSETS_VERSION)
-_templates.filters.update(
-    {
-        name: getattr(formats, name)
-        for name in ("as_json", "clip", "counted", "label", "number", "relative", "span")
-    }
+_FILTERS = (
+    formats.as_json,
+    formats.breakable,
+    formats.clip,
+    formats.clip_middle,
+    formats.counted,
+    formats.editable,
+    formats.exact,
+    formats.label,
+    formats.number,
+    formats.period,
+    formats.readable,
+    formats.relative,
+    formats.span,
 )
+_templates.filters.update({function.__name__: function for function in _FILTERS})
 
 
 def address(path: str, query: Mapping[str, Any]) -> str:
@@ -62,6 +73,12 @@ def return_path(request: Request) -> str:
     """Return the page that a form was on. It is never on another site."""
     back = request.query_params.get("back", "")
     return back if re.fullmatch(r"/(?!/)[\w%&=?+.~/-]*", back, re.ASCII) else "/"
+
+
+def go_back(request: Request, notice: str = "") -> Response:
+    back = return_path(request)
+    joint = ("&" if "?" in back else "?") if notice else ""
+    return RedirectResponse(f"{prefix(request)}{back}{joint}{notice}", 303)
 
 
 def page(request: Request, template: str, code: int = 200, /, **values: Any) -> HTMLResponse:
@@ -91,4 +108,23 @@ def error_response(request: Request, refused: HttpError) -> Response:
         back=return_path(request),
     )
     response.headers.update(refused.headers or {})
+    if refused.status == 503 and request.method == "GET":
+        response.headers["Refresh"] = str(_RETRY_SECONDS)
     return response
+
+
+def form_again(
+    request: Request, refused: HttpError, fields: dict[str, str], hidden: dict[str, str], meaning: str | None
+) -> Response:
+    """Return a refused form with what was typed in it. It reads nothing, since the store may be down."""
+    return page(
+        request,
+        "form_again.html",
+        refused.status,
+        message=printable(str(refused)),
+        style=Markup(_STYLE),
+        back=return_path(request),
+        fields=fields,
+        hidden=hidden,
+        meaning=meaning,
+    )

@@ -2,26 +2,41 @@
 
 const INTERVAL = 2000;
 const stale = document.getElementById("stale");
-const drawn = new Map([...document.querySelectorAll("[data-live]")].map((part) => [part.id, part.innerHTML]));
+const held = document.getElementById("held");
+const drawn = new Map([...document.querySelectorAll("[data-live]")].map((part) => [part.id, part.outerHTML]));
 let pressing = false;
 
-// Replacing a part would take away what someone is typing, selecting or about to press.
-function inUse(part) {
+// Returns whether an update would put something else where someone is pointing, selecting or typing.
+function wouldDisturb(part, fresh) {
+  const differ = (selector, name) => {
+    const list = (within) => [...within.querySelectorAll(selector)].map((each) => each.getAttribute(name));
+    const after = list(fresh);
+    return list(part).some((value, index) => value !== after[index]);
+  };
   const selection = getSelection();
-  return (
-    part.querySelector(":focus-visible, input:focus, input:checked, details[open], button:hover") ||
-    [...part.querySelectorAll("input:not([type])")].some((input) => input.value) ||
-    (!selection.isCollapsed && selection.containsNode(part, true))
-  );
+  const reading = part.querySelector("details[open]") || (!selection.isCollapsed && selection.containsNode(part, true));
+  const acting =
+    part.querySelector("button:hover, .button:hover, form :focus-visible, input:checked") ||
+    [...part.querySelectorAll("input:not([type]), textarea")].some((field) => field.value);
+  return ((reading || acting) && differ("[data-key]", "data-key")) || (acting && differ("form", "action"));
 }
 
-function replace(part, fresh) {
-  const scrollers = (within) => [...within.querySelectorAll(".scroll, pre")];
-  const offsets = scrollers(part).map((each) => [each.scrollLeft, each.scrollTop]);
-  drawn.set(part.id, fresh.innerHTML);
-  part.className = fresh.className;
-  part.replaceChildren(...fresh.childNodes);
-  scrollers(part).forEach((each, index) => offsets[index] && each.scrollTo(...offsets[index]));
+// Changes only what differs, so that selections, typed text, scroll positions and open details survive.
+function update(node, fresh) {
+  if (node.nodeName !== fresh.nodeName) return node.replaceWith(fresh);
+  if (node.nodeType !== Node.ELEMENT_NODE) {
+    if (node.data !== fresh.data) node.data = fresh.data;
+    return;
+  }
+  for (const name of node.getAttributeNames()) {
+    if (name !== "open" && !fresh.hasAttribute(name)) node.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+  }
+  const [children, wanted] = [[...node.childNodes], [...fresh.childNodes]];
+  wanted.forEach((child, index) => (children[index] ? update(children[index], child) : node.append(child)));
+  children.slice(wanted.length).forEach((child) => child.remove());
 }
 
 async function refresh() {
@@ -30,23 +45,35 @@ async function refresh() {
   if (response.status === 401) return location.reload();
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   if (!response.ok) throw new Error(page.getElementById("cause")?.textContent ?? `status ${response.status}`);
+  let holding = false;
   for (const [id, html] of drawn) {
     const [part, fresh] = [document.getElementById(id), page.getElementById(id)];
-    if (fresh && fresh.innerHTML !== html && !pressing && !inUse(part)) replace(part, fresh);
+    if (!fresh || fresh.outerHTML === html || pressing) continue;
+    if (wouldDisturb(part, fresh)) {
+      holding = true;
+    } else {
+      drawn.set(id, fresh.outerHTML);
+      update(part, fresh);
+    }
   }
+  held.hidden = !holding;
 }
 
 async function keepFresh() {
+  let wait = INTERVAL;
   if (!document.hidden) {
     try {
+      const began = performance.now();
       await refresh();
+      // A page that is costly to draw is drawn less often.
+      wait = Math.min(Math.max(wait, 5 * (performance.now() - began)), 5 * INTERVAL);
       stale.hidden = true;
     } catch (error) {
       stale.textContent = `This page is out of date: ${error.message}`;
       stale.hidden = false;
     }
   }
-  setTimeout(keepFresh, INTERVAL);
+  setTimeout(keepFresh, wait);
 }
 
 addEventListener("pointerdown", () => (pressing = true));
@@ -60,6 +87,9 @@ addEventListener("submit", (event) => {
   dataset.sentAt = event.timeStamp;
 });
 
+// After Back, a browser restores the filter that was chosen last, beside the list from before that choice.
+addEventListener("pageshow", () => setTimeout(() => document.querySelector("form[role=search]")?.reset()));
+
 // A reload or a shared link should not repeat the notice.
 const address = new URL(location);
 for (const name of ["done", "count"]) address.searchParams.delete(name);
@@ -72,4 +102,5 @@ for (const current of document.querySelectorAll("[aria-current], .graph .current
   scroller.scrollLeft = box.x + box.width / 2 - frame.x - frame.width / 2;
 }
 
-setTimeout(keepFresh, INTERVAL);
+// A page with nothing live of its own, such as a count to confirm, is not drawn again.
+if (document.querySelector("main [data-live]:not(#pauses)")) setTimeout(keepFresh, INTERVAL);
