@@ -41,10 +41,10 @@ def test_a_handlers_template_checks_without_hooks_and_keeps_the_options(app):
 
 def test_a_slim_listing_pages_without_payloads(app):
     ids = [app.client.enqueue("mail", {"n": n}).id for n in range(3)]
-    first = admin.list_slim(app.client, limit=2)
-    last = admin.list_slim(app.client, limit=2, cursor=first.cursor)
-    assert [task.id for task in (*first, *last)] == ids[::-1]
-    assert last.cursor is None and not any(task.payload for task in first)
+    first = admin.scan(app.client, admin.Selection(), limit=2, slim=True)
+    last = admin.scan(app.client, admin.Selection(), limit=2, cursor=first.cursor)
+    assert [task.id for task in (*first.tasks, *last.tasks)] == ids[::-1]
+    assert last.cursor is None and not any(task.payload for task in first.tasks)
 
 
 def test_a_manual_worker_runs_a_task_when_the_clock_reaches_it_with_its_metadata(app):

@@ -54,3 +54,17 @@ def test_a_value_is_remembered_until_it_expires(frozen, clock):
     assert (admin.recall(frozen, "k"), admin.recall(frozen, "other")) == (b"first", None)
     clock.advance(61)
     assert admin.recall(frozen, "k") is None
+
+
+def test_a_scan_reads_no_more_as_tasks_pile_up(client, monkeypatch):
+    client.enqueue("job", delay=999)
+    store, read = client._session.store, []
+    find = store.find
+    monkeypatch.setattr(store, "find", lambda query: read.extend(found := find(query)) or found)
+    sizes = []
+    for _ in range(2):
+        client.enqueue_many(dibs.NewTask("job") for _ in range(520))
+        read.clear()
+        assert admin.scan(client, Selection(due=False), limit=5, examine=10).cursor
+        sizes.append(len(read))
+    assert sizes[0] == sizes[1] < 520

@@ -204,7 +204,7 @@ def test_a_signal_that_does_not_fit_can_be_sent_again(queue, app, client):
     ref = job.enqueue()
     client.signal(ref, "go", "seven")
     queue.run_until_idle()
-    assert list(admin.awaiting_signal(client, "go")) == [ref.id]
+    assert "go" in admin.awaited_signals(client, ref.id)
     client.signal(ref, "go", 7)
     assert queue.finish(ref) == 7
 

@@ -27,6 +27,15 @@ def routes(site, task_id="0"):
     ]
 
 
+def answerable(site, task):
+    """Every route, in a form that gets a whole answer. A stream ends only when its task does."""
+    return [
+        (method, f"{path}?channel=c" if path.endswith("/messages") else path)
+        for method, path in routes(site, task.id)
+        if task.status.final or not path.endswith("/stream")
+    ]
+
+
 def statuses(http, requests):
     return {http.request(*request).status_code for request in requests}
 
@@ -99,7 +108,7 @@ def test_read_only_refuses_every_write_and_offers_none(client):
     client.pause("default")
     http = visit(site, origin=HERE)
     for task_id in (dead, client.enqueue("job").id):
-        for method, path in routes(site, task_id):
+        for method, path in answerable(site, client.get(task_id)):
             response = http.request(method, path)
             assert response.status_code == (403 if method == "POST" else 200), path
             assert 'method="post"' not in response.text or path == "/confirm/cancel"
@@ -143,7 +152,7 @@ def test_a_claims_token_is_in_no_other_answer(http, client):
     client.enqueue("job")
     claim = client.claim()
     for _ in ("running", "completed"):
-        for method, path in routes(http.app, claim.task.id):
+        for method, path in answerable(http.app, client.get(claim.task)):
             if method == "GET":
                 response = http.get(path)
                 assert response.status_code == 200 and claim.token not in response.text

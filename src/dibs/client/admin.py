@@ -13,7 +13,6 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from dibs.client import (
     changes,
@@ -27,7 +26,6 @@ from dibs.client import (
     selection,
     streams,
     threads,
-    views,
 )
 from dibs.client.aio import AsyncClient
 from dibs.client.manual_clock import ManualClock
@@ -37,8 +35,8 @@ from dibs.client.streams import StreamPage
 from dibs.client.sync import Client
 from dibs.core import codec, options, rotation, validation
 from dibs.core.ids import derive, new_id
-from dibs.core.model import LimitInfo, Page, Relative, TaskError
-from dibs.core.records import RESEND_WINDOW, SIGNAL, Action, Change, Status, Verdict
+from dibs.core.model import LimitInfo, Relative, TaskError
+from dibs.core.records import RESEND_WINDOW, Action, Change, Status, Verdict
 from dibs.stores import urls
 from dibs.stores.migrations import MigrationProgress
 
@@ -63,7 +61,6 @@ __all__ = [
     "add_enqueue_hook",
     "async_client",
     "awaited_signals",
-    "awaiting_signal",
     "call_in_thread",
     "cancel_selected",
     "check_export",
@@ -74,7 +71,6 @@ __all__ = [
     "export_tasks",
     "import_tasks",
     "limit_info",
-    "list_slim",
     "migrate",
     "once",
     "prometheus_metrics",
@@ -287,32 +283,6 @@ def awaited_signals(client: Client, task_id: str) -> list[str]:
     """Return the names of the signals that the task waits for now. A `select` may wait for several."""
     (record,) = reading.fetch(client._session, [claims.known_id(task_id)], slim=True)
     return selection.awaited_signals(record) if record else []
-
-
-def list_slim(
-    client: Client, status: Status | str | None = None, *, limit: int = 100, cursor: str | None = None
-) -> Page:
-    """Return a page as `Client.list` does, but without payloads and results, which could fill the memory."""
-    size = validation.integer("limit", limit, 1)
-    query = replace(changes.query(status, None, None), before=changes.read_cursor(cursor), slim=True)
-    found = changes.find_up_to(client._session, query, None, size + 1)
-    next_cursor = str(found[size - 1].seq) if found[size:] else None
-    return Page([views.task(record) for record in found[:size]], next_cursor)
-
-
-def awaiting_signal(
-    client: Client, signal: str, *, queue: str | None = None, name: str | None = None, key: str | None = None
-) -> Iterator[str]:
-    """Return the ids of the matching tasks that wait for this signal now, newest first."""
-    awaited = SIGNAL + validation.text("signal", signal)
-    query = replace(changes.query(Status.WAITING, queue, name), slim=True)
-    pages = changes.pages(client._session, query, key)
-    return (
-        record.id
-        for page in pages
-        for record in page
-        if awaited in (record.wait.signals if record.wait else [record.awaits])
-    )
 
 
 def stream_pages(client: Client, task_id: str, after: str | None = None) -> AsyncIterator[StreamPage]:
