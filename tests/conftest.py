@@ -1,4 +1,4 @@
-"""Every test that asks for `url` runs on every store, in a namespace of its own."""
+"""Every test that asks for `url` runs on every store, in an empty namespace."""
 
 import secrets
 
@@ -7,6 +7,7 @@ import pytest
 import dibs
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
+from tests.support import reused_namespace
 from tests.support.postgres_server import PostgresServer
 from tests.support.redis_server import RedisServer
 from tests.support.waiting import Clock
@@ -23,6 +24,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "stores(*names): the only stores that this test is about")
     config.addinivalue_line("markers", "shared: needs a store that other processes can reach")
+    config.addinivalue_line("markers", "drops: is about making or dropping a namespace, so it gets a new one")
     config.addinivalue_line("markers", "long: runs only with --long")
 
 
@@ -35,12 +37,17 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("store_kind", kinds)
 
 
+def _kind_of(item):
+    return item.callspec.params.get("store_kind") if hasattr(item, "callspec") else None
+
+
 def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("--store") or STORES
 
     def wanted(item):
-        kind = item.callspec.params.get("store_kind") if hasattr(item, "callspec") else None
-        return kind in (None, *chosen) and (config.getoption("--long") or not item.get_closest_marker("long"))
+        return _kind_of(item) in (None, *chosen) and (
+            config.getoption("--long") or not item.get_closest_marker("long")
+        )
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
@@ -94,7 +101,11 @@ def stepped_url(store_kind, wall_clock, tmp_path):
 
 
 @pytest.fixture
-def namespace():
+def namespace(request, monkeypatch):
+    # Only these folders' tests leave the tables as they are, and no process running.
+    reusable = request.path.parent.name in ("stores", "machine", "client")
+    if reusable and _kind_of(request.node) == "postgres" and not request.node.get_closest_marker("drops"):
+        return reused_namespace.reuse(request.getfixturevalue("url"), monkeypatch)
     return f"t{secrets.token_hex(6)}"
 
 

@@ -4,10 +4,13 @@ import pytest
 
 from dibs.testing import Harness
 from tests.pipelines.gateway import Gateway
+from tests.support.reused_namespace import reuse_for_harness
 
 
 @pytest.fixture
-def queue(url):
+def queue(url, store_kind, monkeypatch):
+    if store_kind == "postgres":
+        reuse_for_harness(url, monkeypatch)
     with Harness(url=url, start=datetime(2030, 1, 1, tzinfo=UTC)) as harness:
         yield harness
 

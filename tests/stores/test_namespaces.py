@@ -4,6 +4,8 @@ from dibs.core.records import SECOND, Rule, Status
 from dibs.errors import StoreUnavailable
 from tests.stores.driver import ids
 
+pytestmark = pytest.mark.drops
+
 ONE = (Rule("k", 1),)
 
 

@@ -14,6 +14,7 @@ def peek(q, queues=None, **names):
     return q.exchange(peek=Peek(names, queues)).peeked
 
 
+@pytest.mark.drops
 @pytest.mark.parametrize("forgotten", ["never", "after a day", "by a drop"])
 def test_a_subscription_means_the_same_each_time(q, forgotten):
     wanted = subscribed({"a": 7, "b": None}, ["x"])

@@ -71,7 +71,6 @@ class StoreMachine(RuleBasedStateMachine):
     def __init__(self, store, clock, reached, note):
         super().__init__()
         store.drop()
-        store.close()  # a PostgreSQL connection grows slower with each schema that it has outlived
         self.store, self.clock, self.note = store, clock, note
         self.reached = reached
         self.model = Model(clock.now, reached)
