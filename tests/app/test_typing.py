@@ -43,10 +43,13 @@ async def gathered(urls: list[str]) -> list[bytes | BaseException]:
 async def sizes(urls: list[str]) -> list[int]:
     return []
 
+async def count(text: str) -> int:
+    return 1
+
 async def main() -> None:
     ask = dibs.context().using(max_attempts=5, retry_on=OSError, limit=dibs.Limit("llm", 1)).using(cost=2)
     assert_type(ask.step("charge", charge, 1, 2), str)
-    assert_type(await ask.astep("mail", mail, "a"), int)
+    assert_type(await ask.astep("count", count, "a"), int)
     assert_type(dibs.current(), dibs.Context | None)
     assert_type(embed.using(priority=1).enqueue("a"), dibs.TaskRef[list[float]])
     assert_type(embed(["a"]), list[list[float]])

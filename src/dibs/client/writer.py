@@ -49,7 +49,7 @@ class SharedWriter:
         self._number = 0
         self._lock = threading.Lock()
         self._batches: deque[Batch] = deque()  # The first may be in flight, and the last is gathering.
-        self._failures = 0  # how many tries in a row have failed
+        self._failures = 0  # how many tries in a row have found the store unavailable
         self.is_busy = False  # Some thread is sending, and will see to every batch.
 
     @property
@@ -157,7 +157,7 @@ class SharedWriter:
                 self._batches[0].parts[task_id] = part
                 self._batches[0].close()
             return []
-        self._failures += 1
+        self._failures = self._failures + 1 if is_outage else 0  # Only an outage is worth a pause.
         for batch in self._batches:
             for task_id, part in list(batch.parts.items()):
                 if is_outage:
