@@ -204,13 +204,14 @@ class Context(Steps, Selecting, Emitting, Notes, Costs):
     def _find_completed_parents(self) -> list[Record]:
         if not self._job.after:
             return []
-        own, *parents = self._read_own_and_parents()
+        self._open_journal()
+        session = self._handler._app._session
+        own, *parents = self._journal.ask(lambda: reading.with_results(session, [self.id, *self._job.after]))
         completed = [parent for parent in parents if parent and parent.status is Status.COMPLETED]
         if not (own and own.runs_after_failure):
             return completed
         # Once the handler has acted on a parent's failure, later runs must see that failure too, even if the
         # parent has been replayed since.
-        self._open_journal()
         call, log = Call("after:parents"), self._failure_log
         if before := log.stored_failure(call):
             return [parent for parent in completed if parent.id not in before.tasks]
@@ -218,8 +219,3 @@ class Context(Steps, Selecting, Emitting, Notes, Costs):
             message = f"{len(failed):,} of its parents did not complete"
             log.record(call, Failure(tasks=failed, type="TaskFailed", message=message))
         return completed
-
-    def _read_own_and_parents(self) -> list[Record | None]:
-        self._open_journal()
-        session = self._handler._app._session
-        return self._journal.ask(lambda: reading.with_results(session, [self.id, *self._job.after]))

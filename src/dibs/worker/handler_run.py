@@ -190,15 +190,14 @@ class HandlerRun(Context):
             await shared.aload()
             if self._stop is not None:
                 return retry.unstarted(self._job)
-            records = shared.records(self._job)
-            if records and not self._job.has_steps:
+            if shared.completed(self._job):
                 return self._prepare(prefetch=True)
         return await run_in_thread(self._prepare, True, owner=self._handler._app._session)
 
-    def _read_own_and_parents(self) -> list[Record | None]:
+    def _find_completed_parents(self) -> list[Record]:
         # The shared read is let go of, since it holds the results of other tasks' parents too.
         shared, self._shared_parents = self._shared_parents, None
-        return (shared and shared.records(self._job)) or super()._read_own_and_parents()
+        return (shared and shared.completed(self._job)) or super()._find_completed_parents()
 
     def _why_stopped(self) -> str | None:
         # The runner cannot enforce a timeout while a handler holds the GIL, so it is checked here too.

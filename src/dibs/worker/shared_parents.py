@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dibs.client import reading
 from dibs.client.session import StoreSession
 from dibs.client.threads import run_in_thread
-from dibs.core.records import Job, Record
+from dibs.core.records import Job, Record, Status
 
 _MAX_PARENTS = 16  # A task with more reads them by itself, so that it does not hold up the others.
 
@@ -21,32 +21,34 @@ class SharedParents:
     def __init__(self, session: StoreSession) -> None:
         self._session = session
         self._ids: dict[str, None] = {}
-        self._records: dict[str, Record | None] | None = None
+        self._records: dict[str, Record] | None = None  # of the parents that have completed
         self._lock = threading.Lock()
-        self._loading: asyncio.Future[None] | None = None
+        self._loading: asyncio.Future[object] | None = None
 
     def add(self, job: Job) -> None:
-        self._ids.update(dict.fromkeys((job.id, *job.after)))
+        self._ids.update(dict.fromkeys(job.after))
 
-    def records(self, job: Job) -> list[Record | None] | None:
-        """Return the task's own record and then its parents', or None if it must read them itself."""
-        self._load()
-        return [self._records[task_id] for task_id in (job.id, *job.after)] if self._records else None
+    def completed(self, job: Job) -> list[Record] | None:
+        """Return the task's parents if all have completed. Otherwise it must read them itself."""
+        records = self._load()
+        parents = [records[parent] for parent in job.after if parent in records]
+        return parents if len(parents) == len(job.after) else None
 
     async def aload(self) -> None:
-        """Read on a thread, so that `records` does not block. The runs must all be on one event loop."""
+        """Read on a thread, so that `completed` does not block. The runs must all be on one event loop."""
         if self._records is None:
             self._loading = self._loading or asyncio.ensure_future(run_in_thread(self._load))
             await asyncio.shield(self._loading)
 
-    def _load(self) -> None:
+    def _load(self) -> dict[str, Record]:
         with self._lock:
             if self._records is None:
-                ids, records = list(self._ids), {}
+                found: list[Record | None] = []
                 # After an error each task reads for itself, so that only those which it concerns meet it.
                 with contextlib.suppress(Exception):
-                    records = dict(zip(ids, reading.with_results(self._session, ids), strict=True))
-                self._records = records
+                    found = reading.with_results(self._session, list(self._ids))
+                self._records = {r.id: r for r in found if r and r.status is Status.COMPLETED}
+            return self._records
 
 
 def share(session: StoreSession, jobs: Iterable[Job]) -> dict[str, SharedParents]:
@@ -54,7 +56,8 @@ def share(session: StoreSession, jobs: Iterable[Job]) -> dict[str, SharedParents
     by_name: dict[str, SharedParents] = {}
     by_token = {}
     for job in jobs:
-        if 0 < len(job.after) <= _MAX_PARENTS:
+        # A task with steps may have stored a parent's failure, which outranks the parent's present status.
+        if 0 < len(job.after) <= _MAX_PARENTS and not job.has_steps:
             if job.name not in by_name:
                 by_name[job.name] = SharedParents(session)
             by_token[job.token] = by_name[job.name]
