@@ -4,7 +4,7 @@ import pytest
 
 from dibs.core.records import Verdict
 from dibs.stores.redis import store, wire
-from tests.stores.driver import claim_request, completion, insert_params
+from tests.stores.driver import claim_request, completion, insert_params, slots
 
 
 def paths_taken(admin, q, store_task):
@@ -54,3 +54,25 @@ def test_the_lists_alone_decide(q, admin, connect, server, monkeypatch, imported
         assert paths_taken(admin, q, lambda: q.store.load(source.dump(0, 1)))[1:] == (False, False)
     else:
         assert paths_taken(admin, q, lambda: q.store.enqueue([task])) == (False, False, False)
+
+
+@pytest.mark.parametrize(
+    ("options", "fast"),
+    [
+        ({"limits": slots(1)}, True),
+        ({"order": "o"}, True),
+        ({"after": ("parent",)}, True),
+        ({"order": "o", "unique": "u"}, False),
+    ],
+    ids=["limits", "order", "parents", "unlisted"],
+)
+def test_a_first_attempt_with_something_to_release_is_completed_without_a_rewrite(q, admin, options, fast):
+    q.put("parent")
+    q.send(completion(q.take("parent")))
+    q.put("a", **options)
+    assert q.send(completion(q.take("a"))) is Verdict.OK
+    # Only the general path keeps a short result outside the packed task.
+    assert admin.hexists("{dibs}:result", "a") is not fast
+    [record] = q.store.get(["a"])
+    assert (record.result, record.order_position) == (b"1", None)
+    assert not admin.exists("{dibs}:order:o", "{dibs}:limit_states", "{dibs}:fanout", "{dibs}:holders")

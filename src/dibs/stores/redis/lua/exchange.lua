@@ -52,9 +52,9 @@ local function finish(settled, renewed, more, peeked, packed_records, jobs)
   return { jobs, spack('>BI4c0c0BI4', $ARRAY32, 9, values, packed_records, $ARRAY32, #jobs) }
 end
 
-local settled, unsettled_count = fast_settle(outcome_ids, outcome_tokens, outcome_data, non_completions)
+local settled, unsettled_count, to_release = fast_settle(outcome_ids, outcome_tokens, outcome_data, non_completions)
 local maintenance_due = run_maintenance and meta.maintenance_at <= now
-local only_claim_remains = unsettled_count == 0 and meta.no_pauses_or_marks == 1
+local only_claim_remains = unsettled_count == 0 and not to_release and meta.no_pauses_or_marks == 1
   and not (recover or renewals[1] or undelivered_fields or limits_to_rewind or maintenance_due)
 if only_claim_remains and not peek_fields then
   local jobs = not request and {} or fast_claim(request)
@@ -71,7 +71,7 @@ end
 
 local renewed, more = {}, false
 if not only_claim_remains then
-  settle.outcomes(outcome_ids, outcome_tokens, outcome_data, non_completions, settled)
+  settle.outcomes(outcome_ids, outcome_tokens, outcome_data, non_completions, settled, to_release or {})
   renewed = settle.renewals(renewals, linger)
   if undelivered_fields then
     claim.renew_undelivered(as_request(undelivered_fields))

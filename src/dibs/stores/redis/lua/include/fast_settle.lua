@@ -1,11 +1,28 @@
--- The fast completion, for a task that has the form FIRST_RUN and no dependents.
--- It does what settle.lua would, without making a table for each task.
+-- The fast completion, for a task on its first claim. It does what settle.lua would, without decoding the task.
+-- If the task has limits, lines or edges, settle.lua releases those afterwards.
 --#include jobs
 
 -- The longest result that is kept in a COMPLETION.
 local MAX_INLINE_RESULT = 64
 
+-- The optional fields that are packed in `state` from `at` on, if a COMPLETION can end their task. It can if
+-- the task is plain, or would be but for its limits, lines and parents.
+local function releasable_fields(state, at, is_plain)
+  local packed = sunpack('<I4c0', state, at)
+  local optional = packed ~= '' and cmsgpack.unpack(packed) or {}
+  for field in pairs(optional) do
+    if not (is_simple_field(field) or field == 'limits' or field == 'cost' or field == 'after'
+      or field == 'has_edges' or field == 'order' or field == 'order_position' or field == 'order_skips_dead'
+      or field == 'debounce' or field == 'debounce_position') then
+      return nil
+    end
+  end
+  return (is_plain or optional.limits or optional.after or optional.order or optional.debounce) and optional
+end
+
 -- Returns the verdicts by position, with gaps for the outcomes that need settle.lua, and how many those are.
+-- If some completed tasks have something to release, it also returns their optional fields by position, with
+-- `id`, `seq`, `lane_key` and `has_dependents` added.
 local function fast_settle(ids, tokens, data, non_completions)
   local count, verdicts = #ids, small_array()
   if count == 0 or count > CHUNK then
@@ -16,13 +33,26 @@ local function fast_settle(ids, tokens, data, non_completions)
   local states, leased, final, results = small_array(), small_array(), small_array(), {}
   local layout, by_lane, seen = STATE .. BASE_START, {}, {}
   -- Neighbouring tasks usually share their lane, `keep` and result, so the last of each is remembered.
-  local done, earliest, lane, last_key, last_keep, score, last_inline, completion = 0, NONE
+  local done, earliest, to_release, lane, last_key, last_keep, score, last_inline, completion = 0, NONE
   for n = 1, count do
     local id, state = ids[n], found[n]
-    local intact, form, _, token, _, _, _, _, _, _, started_at, _, _, _, _, _, _, seq, _, _, keep, _, key =
-      pcall(sunpack, layout, state)
-    if intact and form == FIRST_RUN and token == tokens[n] and data[n] and now - started_at < MAX_DURATION
-      and not (non_completions[n] or fanout[n] or seen[id]) then
+    local intact, form, _, token, _, place, _, _, claims, _, started_at, _, _, _, _, _, _, seq, _, _, keep, _, key,
+      optional_at = pcall(sunpack, layout, state)
+    local completes = intact and token == tokens[n] and data[n] and now - started_at < MAX_DURATION
+      and not (non_completions[n] or seen[id])
+    if completes and (form ~= FIRST_RUN or fanout[n]) then
+      local task
+      if (form == FIRST_RUN or form == GENERAL) and place == 'leased' and claims == 1 and started_at ~= NONE then
+        intact, task = pcall(releasable_fields, state, optional_at, form == FIRST_RUN)
+      end
+      completes = intact and task
+      if completes then
+        task.id, task.seq, task.lane_key, task.has_dependents = id, seq, key, fanout[n] or nil
+        to_release = to_release or {}
+        to_release[n] = task
+      end
+    end
+    if completes then
       if keep ~= last_keep then
         local wake_at = now + (keep ~= NONE and keep or $KEEP_COMPLETED)
         last_keep, score, earliest = keep, format('%d', wake_at), min(earliest, wake_at)
@@ -75,5 +105,5 @@ local function fast_settle(ids, tokens, data, non_completions)
   end
   meta.notify_readers = true
   meta.maintenance_at, meta.next_wake_at = min(meta.maintenance_at, earliest), min(meta.next_wake_at, earliest)
-  return verdicts, count - done
+  return verdicts, count - done, to_release
 end

@@ -8,6 +8,8 @@ do
   local FANOUT, MARKED = NS .. 'fanout', NS .. 'marked'
   -- Most tasks have no dependents, so those that changed are looked up together.
   local changed = {}
+  -- The parents that the fast path has completed, which need not be read.
+  local completed = {}
 
   function graph.out_key(state, parent)
     return NS .. 'out:' .. state .. ':' .. parent
@@ -15,6 +17,9 @@ do
 
   -- The state that an edge from this task should have, or nil if there is no such task.
   function graph.state_of(id)
+    if completed[id] and tasks[id] == nil then
+      return 'ok'
+    end
     local task = find(id)
     if task then
       return task.status == 'completed' and 'ok' or task.place == 'final' and 'failed' or 'open'
@@ -80,13 +85,13 @@ do
     if not task.has_edges then
       return 0
     end
-    local found = run('HGETALL', NS .. 'in:' .. task.id)
+    local parents, gathered = NS .. 'in:' .. task.id, NS .. 'gathered:' .. task.id
+    local found = run('HGETALL', parents)
     for n = 1, #found, 2 do
       write('ZREM', graph.out_key(found[n + 1], found[n]), task.id)
       count_in(FANOUT, found[n], -1)
     end
-    run('DEL', NS .. 'in:' .. task.id)
-    run('DEL', NS .. 'gathered:' .. task.id)
+    run('DEL', gathered, parents)
     task.has_edges, task.open_edges, task.failed_edges = nil, 0, 0
     return #found / 2
   end
@@ -106,6 +111,11 @@ do
 
   function graph.mark(id)
     changed[#changed + 1] = id
+  end
+
+  function graph.mark_completed(id)
+    completed[id] = true
+    graph.mark(id)
   end
 
   local function write_marks()

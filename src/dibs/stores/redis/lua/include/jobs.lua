@@ -7,11 +7,15 @@ local EMPTY_ARRAY = '\144' -- in msgpack
 -- Beyond this, the sum of a batch's durations could pass what a Lua number holds exactly.
 local MAX_DURATION = 2 ^ 53 / CHUNK
 
--- Whether a completion can ignore these optional fields. The fast completion never reads them.
+-- Whether a completion can ignore this optional field.
+local function is_simple_field(field)
+  return field == 'digest' or field == 'fair' or field == 'fair_hash' or field == 'spawned_by'
+    or field == 'labels' or field == 'on_failure' or field == 'has_steps'
+end
+
 local function is_simple(optional)
   for field in pairs(optional) do
-    if field ~= 'digest' and field ~= 'fair' and field ~= 'fair_hash' and field ~= 'spawned_by'
-      and field ~= 'labels' and field ~= 'on_failure' and field ~= 'has_steps' then
+    if not is_simple_field(field) then
       return false
     end
   end

@@ -5,7 +5,7 @@
 -- A task is stored as [COMPLETION] [STATE] BASE, so a first claim and the fast completion each only put
 -- one part in front. The first byte of each part is its form:
 --   NEW        A BASE. With nothing in front, the task is ready and has never been claimed.
---   FIRST_RUN  The STATE of a plain task on its first claim, which the fast completion may end.
+--   FIRST_RUN  The STATE of a plain task on its first claim, whose optional fields a completion can ignore.
 --   GENERAL    Any other STATE.
 --   COMPLETED  A COMPLETION.
 local FIRST_RUN, GENERAL, COMPLETED, NEW = 2, 3, 4, 5

@@ -132,15 +132,34 @@ do
     return tally_if_stale(id, verdict)
   end
 
-  -- Settles the outcomes that the fast path left, which are the gaps in `verdicts`.
-  function settle.outcomes(ids, tokens, data, non_completions, verdicts)
+  -- Does the rest of `transitions.finish` for a task that the fast path has completed, and frees its slots.
+  local function release(task)
+    graph.remove_edges(task)
+    if task.debounce_position then
+      task.lane = lanes[task.lane_key]
+      lines.leave(task, 'debounce')
+    end
+    lines.leave(task, 'order')
+    if task.has_dependents then
+      graph.mark_completed(task.id)
+    end
+    if task.limits then
+      limits.leave(task.limits)
+      limits.free(task.limits)
+    end
+  end
+
+  -- Settles the outcomes that the fast path left, which are the gaps in `verdicts`, and releases what the tasks
+  -- in `to_release` held.
+  function settle.outcomes(ids, tokens, data, non_completions, verdicts, to_release)
     local unsettled, limit_keys = {}, {}
     for n = 1, #ids do
       unsettled[#unsettled + 1] = not verdicts[n] and ids[n] or nil
     end
     preload(unsettled)
-    for n = 1, #unsettled do
-      local rules = tasks[unsettled[n]] and tasks[unsettled[n]].limits
+    for n = 1, #ids do
+      local task = to_release[n] or tasks[ids[n]]
+      local rules = task and task.limits
       for at = 1, rules and #rules or 0 do
         limit_keys[#limit_keys + 1] = rules[at][$RULE_KEY]
       end
@@ -148,7 +167,9 @@ do
     limits.preload(limit_keys)
     for n = 1, #ids do
       local other = non_completions[n]
-      if other then
+      if to_release[n] then
+        release(to_release[n])
+      elseif other then
         verdicts[n] = settle_one(ids[n], tokens[n], data[n], unpack(other))
       else
         verdicts[n] = verdicts[n] or settle_one(ids[n], tokens[n], data[n])

@@ -62,6 +62,10 @@ local function decode(id, packed, shallow)
     if task.gate then
       task.was_gate = task.gate
     end
+    if completed_at then
+      -- The fast completion gave these up without rewriting the BASE.
+      task.has_edges, task.order_position, task.debounce_position = nil, nil, nil
+    end
   end
   return task
 end

@@ -37,6 +37,12 @@ local function object(values, pieces)
   return table.concat(parts)
 end
 
+-- The fields of a task's table that are not sent as they are. A client ignores any others that it does not know.
+local NOT_SENT = {
+  lane = true, result = true, optional = true, dirty = true, plain = true, has_spec = true, payload_size = true,
+  was_status = true, was_place = true, was_run_at = true, was_wake_at = true, was_gate = true,
+}
+
 -- A packed Record. With `slim`, the payload is left unread, and so is the result unless `with_result` is set.
 local function record_piece(task, slim, with_result)
   if not task then
@@ -44,7 +50,7 @@ local function record_piece(task, slim, with_result)
   end
   local values, pieces = { queue = task.lane.queue, name = task.lane.name }, {}
   for field, value in pairs(task) do
-    if field ~= 'lane' and field ~= 'result' and field ~= 'optional' and not string.find(field, '^was_') then
+    if not NOT_SENT[field] then
       values[field] = value
     end
   end
@@ -54,7 +60,8 @@ local function record_piece(task, slim, with_result)
     values.wait, pieces.wait = nil, list({ pack(signals), object(channels, {}), pack(gathered) })
   end
   for _, field in ipairs(BYTE_FIELDS) do
-    local unread = slim and (field == 'payload' or (field == 'result' and not with_result))
+    local unread = (slim and (field == 'payload' or (field == 'result' and not with_result)))
+      or (field == 'spec' and task.has_spec == 0)
     local bytes = not unread and (task[field] or run('HGET', NS .. field, task.id))
     pieces[field] = bytes and bin(bytes) or nil
   end
