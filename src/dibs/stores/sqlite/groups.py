@@ -26,9 +26,9 @@ class Member(Struct, array_like=True, gc=False):
     run_at: int
     seq: int
     size: int  # of its payload
-    expires_at: int | None
-    cost: float
-    permit_costs: dict[str, float] | None  # at the limits of the permit that it wants
+    expires_at: int | None = None
+    cost: float = 1.0
+    permit_costs: dict[str, float] | None = None  # at the limits of the permit that it wants
 
 
 # It is not strict because a cost is stored as text.

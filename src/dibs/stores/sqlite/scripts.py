@@ -19,6 +19,11 @@ _IS_PAUSED = """(EXISTS (SELECT 1 FROM $pauses) AND (
     EXISTS (SELECT 1 FROM $pauses p WHERE p.queue = g.queue AND p.name IN ('', g.name))
     OR EXISTS (SELECT 1 FROM $pauses p WHERE p.queue = '' AND p.name IN ('', g.name))
 ))"""
+# A row of `members` in the shape of `Member` in groups.py, less any defaults at its end.
+_AS_MEMBER = """CASE WHEN expires_at IS NULL AND permit_costs IS NULL AND cost IN ('1', '1.0')
+    THEN json_array(rank, run_at, seq, size)
+    ELSE json_array(rank, run_at, seq, size, expires_at, cost, json(permit_costs))
+END"""
 
 
 @cache
@@ -32,6 +37,7 @@ def _templates() -> dict[str, str]:
 
 def _render(template: str, prefix: str) -> str:
     text = re.sub(r"--.*", "", template).strip().replace("$is_paused", _IS_PAUSED)
+    text = text.replace("$as_member", _AS_MEMBER)
     return "$".join(part.replace("$", f"{prefix}__") for part in text.split("$$"))
 
 

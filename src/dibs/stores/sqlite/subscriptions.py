@@ -120,7 +120,7 @@ class OpenHeads:
 
     def read(self, start: Position, count: int) -> tuple[list[str], Position | None]:
         """Up to `count` keys, and where the reading stopped. None means just after the last of them."""
-        if not self._found_all:
+        if self._skipped and not self._found_all:
             self._list_more_lanes()
         keys, end = self._merge(start, count) if self._found_all else self._walk(start, count)
         return (keys[:count], None) if len(keys) >= count else (keys, end)

@@ -10,7 +10,7 @@ import sqlite3
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -64,6 +64,12 @@ def cursor_on(connection: sqlite3.Connection) -> sqlite3.Cursor:
     cursor = connection.cursor(_CURSOR)
     cursor.row_factory = None  # the connection may be the caller's, with a factory of its own
     return cursor
+
+
+@lru_cache(maxsize=256)
+def _adding_to(counters: tuple[str, ...], count: str) -> str:
+    """The statement `count`, made to add to these counters."""
+    return count.replace("queued = queued + ?", ", ".join(f"{name} = {name} + ?" for name in counters))
 
 
 class Tx:
@@ -340,8 +346,7 @@ class Tx:
         for lane, counts in self.counts.items():
             batches[tuple(counts)].append((*counts.values(), *lane))
         for counters, batch in batches.items():
-            sums = ", ".join([f"{counter} = {counter} + ?" for counter in counters])
-            self._cursor.executemany(self._sql["count"].replace("queued = queued + ?", sums), batch)
+            self._cursor.executemany(_adding_to(counters, self._sql["count"]), batch)
         meta = [self.seq, self.fence, self.notifications + self.notify, self.cancels]
         meta.append(self.reader_notifications + self.notify_readers)
         if meta != self._meta:

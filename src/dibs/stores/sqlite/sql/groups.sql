@@ -5,14 +5,14 @@
 SELECT
     g.key, g.waits_at, g.closed, (SELECT weight FROM $shares WHERE fair_hash = g.fair_hash), $is_paused,
     (
-        SELECT json_group_array(json_array(rank, run_at, seq, size, expires_at, cost, json(permit_costs)))
+        SELECT json_group_array($as_member)
         FROM (SELECT * FROM $members WHERE group_key = g.key ORDER BY rank, run_at, seq LIMIT 2)
     )
 FROM json_each(?) j CROSS JOIN $groups g ON g.key = j.value
 
 -- name: members_from
 -- A group's members from (rank, run_at, seq) on, in the shape of `Member` in groups.py.
-SELECT json_group_array(json_array(rank, run_at, seq, size, expires_at, cost, json(permit_costs))) FROM (
+SELECT json_group_array($as_member) FROM (
     SELECT rank, run_at, seq, size, expires_at, cost, permit_costs FROM $members
     WHERE group_key = ? AND (rank, run_at, seq) >= (?, ?, ?) ORDER BY rank, run_at, seq LIMIT 0 + ?
 )
