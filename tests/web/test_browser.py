@@ -119,7 +119,7 @@ def test_hostile_text_stays_text_and_fits_a_phone(open_page, client, app):
         assert ref.result(30) == "yes"
 
 
-def test_the_overview_is_live_follows_the_theme_and_says_when_it_is_stale(open_page, client):
+def test_pages_are_live_follow_the_theme_and_say_when_they_are_stale(open_page, client):
     page = open_page("/")
     expect(page.locator("#queues")).to_contain_text("No tasks yet")
     client.enqueue_many(dibs.NewTask("job") for _ in range(1_200))
@@ -127,6 +127,10 @@ def test_the_overview_is_live_follows_the_theme_and_says_when_it_is_stale(open_p
     for scheme, colour in {"dark": "rgb(13, 16, 23)", "light": "rgb(246, 247, 249)"}.items():
         page.emulate_media(color_scheme=scheme)
         expect(page.locator("body")).to_have_css("background-color", colour)
+    page.goto(page.home + "/dead-letters")
+    expect(page.locator("#groups")).to_contain_text("No dead letters")
+    make_dead_letters(client, "mail", "bounced")
+    expect(page.get_by_role("button", name="Replay 1")).to_be_visible()
     page.context.set_offline(True)
     expect(page.get_by_role("alert")).to_contain_text("out of date")
 

@@ -213,6 +213,13 @@ def test_a_limit_whose_rate_is_spent_has_a_full_meter(frozen, bounds):
 
 
 @pytest.mark.stores("memory")
+def test_a_rates_meter_measures_its_burst(frozen):
+    frozen.enqueue("job", limit=dibs.Limit("api", rate=1, burst=4))
+    frozen.claim()
+    assert '<rect width="25.0%"' in visit(create_app(frozen)).get("/limits").text
+
+
+@pytest.mark.stores("memory")
 def test_a_limit_and_a_share_are_set_and_cleared(http, client):
     client.enqueue("job", limit=dibs.Limit("llm", concurrency=1))
     form = http.get(link(http.get("/limits"), "Set…"))

@@ -124,6 +124,7 @@ def form_again(
         message=printable(str(refused)),
         style=Markup(_STYLE),
         back=return_path(request),
+        signal=request.query_params.get("signal"),
         fields=fields,
         hidden=hidden,
         meaning=meaning,
