@@ -18,27 +18,21 @@ from dibs.core.events import Chunk, Message, Selected
 from dibs.core.model import (
     Attempt,
     Claim,
-    Durations,
     Explanation,
     Failure,
-    Figures,
     Inspection,
-    LaneFigures,
     LimitBounds,
     LimitInfo,
     LogEntry,
     Page,
-    Pause,
     Progress,
     Relative,
     ScheduleInfo,
     ShareInfo,
-    Stats,
     StepInfo,
     StepPage,
     Task,
     TaskError,
-    Totals,
     WorkerInfo,
 )
 from dibs.core.options import (
@@ -53,6 +47,7 @@ from dibs.core.options import (
     TaskLike,
 )
 from dibs.core.records import Finding, Status
+from dibs.core.statistics import Durations, Figures, LaneFigures, Pause, Stats, Totals
 from dibs.core.validation import Duration
 from dibs.errors import (
     ConfigError,

@@ -4,8 +4,9 @@ import pytest
 from dibs import Limit, NewTask, Status
 from dibs.client import claims, registry
 from dibs.core import retry
+from dibs.core.exchange import Outcome
 from dibs.core.model import WorkerInfo
-from dibs.core.records import SECOND, Kind, Outcome
+from dibs.core.records import SECOND, Kind
 from dibs.core.validation import moment
 
 

@@ -3,22 +3,8 @@
 import secrets
 from collections import Counter
 
-from dibs.core.records import (
-    SECOND,
-    Action,
-    Change,
-    ClaimRequest,
-    Exchange,
-    InsertParams,
-    Kind,
-    Outcome,
-    Query,
-    Renewal,
-    Rule,
-    Status,
-    Verdict,
-    Wait,
-)
+from dibs.core.exchange import ClaimRequest, Exchange, Outcome, Renewal
+from dibs.core.records import SECOND, Action, Change, InsertParams, Kind, Query, Rule, Status, Verdict, Wait
 from dibs.core.rotation import fair_hash
 from dibs.core.writes import LogId, LogQuery, NewMessage, NewStep, Write, WriteBatch
 from dibs.stores.contract import StepWrite

@@ -1,6 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from dibs.core.records import BATCH_SIZE, DAY, DEFAULT_MAX_ATTEMPTS, SECOND, Job, Place, Rule, Status
+from dibs.core.exchange import Job
+from dibs.core.records import BATCH_SIZE, DAY, DEFAULT_MAX_ATTEMPTS, SECOND, Place, Rule, Status
 from tests.stores.driver import LEASE, claim_request, completion, ids, insert_params
 
 

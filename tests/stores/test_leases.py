@@ -1,6 +1,7 @@
 import pytest
 
-from dibs.core.records import BATCH_SIZE, DEFAULT_MAX_ATTEMPTS, LOST, SECOND, Kind, Renewal, Status, Verdict
+from dibs.core.exchange import Renewal
+from dibs.core.records import BATCH_SIZE, DEFAULT_MAX_ATTEMPTS, LOST, SECOND, Kind, Status, Verdict
 from tests.stores.driver import LEASE, claim_request, completion, ids
 
 

@@ -1,6 +1,7 @@
 import pytest
 
-from dibs.core.records import KEEP_COMPLETED, MAX_ENTRIES, SECOND, Entry, Kind, Outcome, Rule, Status, Verdict
+from dibs.core.exchange import Outcome
+from dibs.core.records import KEEP_COMPLETED, MAX_ENTRIES, SECOND, Entry, Kind, Rule, Status, Verdict
 from dibs.core.writes import Write
 from tests.stores.driver import completion
 

@@ -7,7 +7,8 @@ from random import Random
 
 import pytest
 
-from dibs.core.records import Kind, Outcome, Status
+from dibs.core.exchange import Outcome
+from dibs.core.records import Kind, Status
 from tests.stores.driver import claim_request, completion, insert_params, only, slots
 
 POOLS = [{}, only("a"), only("b")]

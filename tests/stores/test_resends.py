@@ -3,7 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from dibs.core.records import RESEND_WINDOW, SECOND, Action, Change, Kind, Outcome, Rule, Status, Verdict
+from dibs.core.exchange import Outcome
+from dibs.core.records import RESEND_WINDOW, SECOND, Action, Change, Kind, Rule, Status, Verdict
 from tests.stores.driver import LEASE, claim_request, completion, ids
 
 ENDINGS = [

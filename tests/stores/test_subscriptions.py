@@ -2,7 +2,8 @@
 
 import pytest
 
-from dibs.core.records import DAY, SECOND, Peek, subscription_id
+from dibs.core.exchange import Peek, subscription_id
+from dibs.core.records import DAY, SECOND
 from tests.stores.driver import claim_request, ids, insert_params, only, slots
 
 

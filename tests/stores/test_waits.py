@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dibs.core.records import BATCH_SIZE, SECOND, Kind, Outcome, Status, Wait
+from dibs.core.exchange import Outcome
+from dibs.core.records import BATCH_SIZE, SECOND, Kind, Status, Wait
 from tests.stores.driver import ids, message
 
 GO = "signal:go"

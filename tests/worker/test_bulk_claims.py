@@ -7,7 +7,7 @@ import pytest
 
 import dibs
 from dibs.client.clock import StoreClock
-from dibs.core.records import Job
+from dibs.core.exchange import Job
 from dibs.errors import StoreUnavailable
 from dibs.testing import Harness
 from dibs.worker.leases import Leases

@@ -7,8 +7,9 @@ import pytest
 
 import dibs
 from dibs.core import retry
+from dibs.core.exchange import ClaimRequest, Exchange, Job
 from dibs.core.ids import new_tokens
-from dibs.core.records import SECOND, ClaimRequest, Exchange, Job, Kind
+from dibs.core.records import SECOND, Kind
 from dibs.worker import bulk_calls
 from dibs.worker.runner import Runner
 from tests.support.waiting import wait_until

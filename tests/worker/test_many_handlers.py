@@ -3,7 +3,7 @@
 import pytest
 
 import dibs
-from dibs.core import records
+from dibs.core import exchange
 from dibs.core.records import SECOND
 from dibs.worker import config
 from dibs.worker.announcer import Announcer
@@ -21,8 +21,8 @@ def large(app):
 
 @pytest.mark.stores("memory")
 def test_the_subscription_is_worked_out_once_for_each_set_of_names(large, monkeypatch):
-    made, make = [], records.subscription_id
-    for module in (records, config):
+    made, make = [], exchange.subscription_id
+    for module in (exchange, config):
         monkeypatch.setattr(module, "subscription_id", lambda *given: made.append(given) or make(*given))
     bulk = large.bulk_task(size=2, wait=0, name="bulk", queue=QUEUES[0])(lambda items: None)
     for number in range(20):

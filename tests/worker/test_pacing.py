@@ -1,6 +1,7 @@
 """The pacing rules by themselves, on a made-up clock."""
 
-from dibs.core.records import EXCHANGE_BYTES, ClaimRequest, Job, Reply
+from dibs.core.exchange import ClaimRequest, Job, Reply
+from dibs.core.records import EXCHANGE_BYTES
 from dibs.worker.pacing import POLL, Pacing, Part, Pending
 
 TOGETHER = [Part.OUTCOMES, Part.CLAIM, Part.MAINTENANCE]

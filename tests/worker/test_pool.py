@@ -9,7 +9,8 @@ import pytest
 
 import dibs
 from dibs.core import codec
-from dibs.core.records import SECOND, Job
+from dibs.core.exchange import Job
+from dibs.core.records import SECOND
 from dibs.worker import pool as pools
 from dibs.worker import wire
 from dibs.worker.stops import Stop

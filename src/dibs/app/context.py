@@ -19,8 +19,9 @@ from dibs.client.results import handler_context
 from dibs.client.session import StoreSession
 from dibs.core import validation
 from dibs.core.building import NOTHING_INHERITED, Inherited
+from dibs.core.exchange import Job
 from dibs.core.ids import derive, new_id
-from dibs.core.records import Job, Record, Status
+from dibs.core.records import Record, Status
 from dibs.core.task_spec import spec_or_default
 from dibs.errors import InvalidState
 

@@ -11,7 +11,8 @@ from dibs.app.run import Run
 from dibs.app.stream_parts import OPEN, StreamParts
 from dibs.client.results import handler_context
 from dibs.core import codec
-from dibs.core.records import Kind, Outcome
+from dibs.core.exchange import Outcome
+from dibs.core.records import Kind
 from dibs.core.writes import Write
 from dibs.errors import InvalidState
 

@@ -111,7 +111,7 @@ class RunningStep(NamedTuple):
 def running_step(ctx: Context) -> RunningStep | None:
     """Return the innermost step that the caller is in, or None outside steps."""
     step = ctx._enclosing_step()
-    return step and RunningStep(step.name.partition(":")[2], step.own_tries)
+    return RunningStep(step.name.partition(":")[2], step.own_tries) if step else None
 
 
 def occurrence(ctx: Context, name: str) -> int:

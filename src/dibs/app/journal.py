@@ -16,7 +16,8 @@ from dibs.client.collector import Collector, open_collector
 from dibs.client.session import StoreSession
 from dibs.client.write_batches import PendingWrite
 from dibs.client.writer import SharedWriter, TaskWriter
-from dibs.core.records import SECOND, SIGNAL, Job, Record, Status, Step, Verdict
+from dibs.core.exchange import Job
+from dibs.core.records import SECOND, SIGNAL, Record, Status, Step, Verdict
 from dibs.core.writes import NewStep, Write, Written
 from dibs.errors import ConfigError, InvalidState, InvalidTask, StoreUnavailable, TaskNotFound, Unsupported
 from dibs.stores.contract import StepWrite, Store, Work

@@ -12,7 +12,8 @@ from dibs.app.run import Run
 from dibs.client import history
 from dibs.client.write_batches import PendingWrite
 from dibs.core import codec, validation
-from dibs.core.records import Kind, Outcome
+from dibs.core.exchange import Outcome
+from dibs.core.records import Kind
 
 _MAX_HELD_LINES = 100
 

@@ -30,7 +30,8 @@ from dibs.app.journal import DirectCallJournal, Journal
 from dibs.app.repeats import encode_reached
 from dibs.client.write_batches import PendingWrite
 from dibs.core import validation
-from dibs.core.records import Job, Outcome, Verdict
+from dibs.core.exchange import Job, Outcome
+from dibs.core.records import Verdict
 from dibs.core.step_info import REACHED
 from dibs.core.writes import NewStep, Write
 from dibs.errors import InvalidState, LeaseLost

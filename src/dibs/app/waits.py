@@ -17,9 +17,10 @@ from dibs.app.refs import TaskRef, decode, read_result
 from dibs.app.signature import shape_of
 from dibs.app.suspending import Suspending
 from dibs.core import codec, options, validation
+from dibs.core.exchange import Outcome
 from dibs.core.model import TaskError
 from dibs.core.options import TaskLike
-from dibs.core.records import SIGNAL, Kind, Outcome, Record, Status, Wait
+from dibs.core.records import SIGNAL, Kind, Record, Status, Wait
 from dibs.core.task_spec import spec_or_default
 from dibs.core.validation import Duration
 from dibs.errors import InvalidState, InvalidTask, TaskFailed, shown

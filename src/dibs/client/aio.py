@@ -28,7 +28,6 @@ from dibs.core.model import (
     Page,
     ScheduleInfo,
     ShareInfo,
-    Stats,
     StepPage,
     Task,
     TaskError,
@@ -36,6 +35,7 @@ from dibs.core.model import (
 )
 from dibs.core.options import NewTask, Options, TaskLike
 from dibs.core.records import Finding, InsertParams, Status, Stored
+from dibs.core.statistics import Stats
 from dibs.core.validation import Duration
 
 if TYPE_CHECKING:

@@ -18,23 +18,11 @@ from dibs.client.reading import fetch, results_of
 from dibs.client.recovery import Recovery
 from dibs.client.session import StoreSession
 from dibs.core import codec, retry, validation
+from dibs.core.exchange import ClaimRequest, Exchange, Job, Outcome, Renewal, Reply
 from dibs.core.ids import derive, new_id, new_tokens
 from dibs.core.model import Claim, TaskError
 from dibs.core.options import is_id
-from dibs.core.records import (
-    DEFAULT_MAX_ATTEMPTS,
-    EXCHANGE_ROWS,
-    RESEND_WINDOW,
-    SECOND,
-    ClaimRequest,
-    Exchange,
-    Job,
-    Outcome,
-    Record,
-    Renewal,
-    Reply,
-    Verdict,
-)
+from dibs.core.records import DEFAULT_MAX_ATTEMPTS, EXCHANGE_ROWS, RESEND_WINDOW, SECOND, Record, Verdict
 from dibs.core.task_spec import read_spec, spec_or_default
 from dibs.errors import LeaseLost, StoreUnavailable, TaskNotFound, shown
 

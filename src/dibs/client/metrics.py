@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 
 from dibs.client.sync import Client
-from dibs.core.model import LaneFigures
+from dibs.core.statistics import LaneFigures
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -6,8 +6,9 @@ import time
 
 from dibs.client import clock
 from dibs.client.session import StoreSession
+from dibs.core.exchange import ClaimRequest, Exchange, Renewal, Reply
 from dibs.core.model import Claim
-from dibs.core.records import EXCHANGE_ROWS, SECOND, ClaimRequest, Exchange, Renewal, Reply
+from dibs.core.records import EXCHANGE_ROWS, SECOND
 from dibs.stores.contract import Store
 
 _PAUSE = 0.05

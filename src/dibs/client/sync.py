@@ -33,6 +33,7 @@ from dibs.client.steps import step_info, step_page
 from dibs.client.writer import alone
 from dibs.core import codec, retry, validation
 from dibs.core.events import Chunk, Message
+from dibs.core.exchange import Renewal
 from dibs.core.model import (
     Claim,
     Explanation,
@@ -43,14 +44,14 @@ from dibs.core.model import (
     Relative,
     ScheduleInfo,
     ShareInfo,
-    Stats,
     StepPage,
     Task,
     TaskError,
     WorkerInfo,
 )
 from dibs.core.options import NewTask, Options, TaskLike
-from dibs.core.records import Action, Finding, Renewal, Status
+from dibs.core.records import Action, Finding, Status
+from dibs.core.statistics import Stats
 from dibs.core.validation import Duration
 from dibs.core.writes import Write
 from dibs.errors import InvalidTask, shown

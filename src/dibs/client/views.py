@@ -10,18 +10,7 @@ from itertools import accumulate
 from msgspec.structs import replace
 
 from dibs.core import codec, lines, token_bucket
-from dibs.core.model import (
-    Durations,
-    Figures,
-    LaneFigures,
-    LimitBounds,
-    LimitInfo,
-    Pause,
-    Progress,
-    Stats,
-    Task,
-    Totals,
-)
+from dibs.core.model import LimitBounds, LimitInfo, Progress, Task
 from dibs.core.records import (
     DEFAULT_MAX_ATTEMPTS,
     RUN_BUCKETS,
@@ -34,6 +23,7 @@ from dibs.core.records import (
     Rule,
     Status,
 )
+from dibs.core.statistics import Durations, Figures, LaneFigures, Pause, Stats, Totals
 from dibs.core.task_spec import spec_or_default
 from dibs.core.validation import moment
 

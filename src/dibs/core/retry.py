@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Protocol
 
 from dibs.core.codec import encode_error
+from dibs.core.exchange import Outcome
 from dibs.core.model import TaskError
 from dibs.core.options import Backoff
-from dibs.core.records import SECOND, Kind, Outcome, Rule, Status
+from dibs.core.records import SECOND, Kind, Rule, Status
 
 _SHUT_DOWN = TaskError("Interrupted", "its worker shut down before it finished")
 

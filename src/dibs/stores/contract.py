@@ -36,13 +36,13 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
+from dibs.core.exchange import Exchange, Reply
 from dibs.core.records import (
     BATCH_SIZE,
     Bundle,
     Change,
     Detail,
     Entry,
-    Exchange,
     Finding,
     InsertParams,
     KeyValue,
@@ -50,7 +50,6 @@ from dibs.core.records import (
     Query,
     QueueCounts,
     Record,
-    Reply,
     Rule,
     Share,
     Status,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from dibs.core import codec
-from dibs.core.records import Outcome
+from dibs.core.exchange import Outcome
 
 _NO_INPUT = "this process has no input; run `dibs worker --processes 0` in a terminal"
 _NOT_MAIN = (

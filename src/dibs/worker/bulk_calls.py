@@ -10,8 +10,9 @@ import msgspec
 from msgspec.structs import replace
 
 from dibs.core import codec, retry
+from dibs.core.exchange import Job, Outcome
 from dibs.core.options import ResolvedOptions
-from dibs.core.records import Job, Kind, Outcome
+from dibs.core.records import Kind
 from dibs.core.task_spec import spec_or_default
 from dibs.worker.stops import Stop, stopped, timeout_of
 

@@ -13,7 +13,8 @@ from __future__ import annotations
 import functools
 import math
 
-from dibs.core.records import EXCHANGE_ROWS, Job, Peek, Reply
+from dibs.core.exchange import Job, Peek, Reply
+from dibs.core.records import EXCHANGE_ROWS
 from dibs.worker.config import Subscription, WorkerConfig
 from dibs.worker.pacing import POLL
 

@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from dibs.app.definition import Definition
 from dibs.core import retry
+from dibs.core.exchange import Job, Outcome
 from dibs.core.options import ResolvedOptions
-from dibs.core.records import Job, Outcome
 from dibs.worker import bulk_calls
 from dibs.worker.executor import Executor
 from dibs.worker.stops import Stop

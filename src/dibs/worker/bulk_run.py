@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from dibs.app.definition import Definition
 from dibs.client.writer import TaskWriter
 from dibs.core import retry
+from dibs.core.exchange import Job, Outcome
 from dibs.core.model import TaskError
-from dibs.core.records import Job, Kind, Outcome
+from dibs.core.records import Kind
 from dibs.errors import shown
 from dibs.worker import advice, bulk_calls, shared_parents
 from dibs.worker.handler_run import HandlerRun

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from dibs.app.loading import load_app
-from dibs.core.records import Outcome
+from dibs.core.exchange import Outcome
 from dibs.errors import ConfigError
 from dibs.stores.batching import fitting
 from dibs.worker import exiting, log_setup, streams, wire

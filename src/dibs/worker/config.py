@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from dibs.app.app import App
 from dibs.app.definition import BulkOptions, Definition
-from dibs.core.records import subscription_id
+from dibs.core.exchange import subscription_id
 
 
 class Subscription(Struct, frozen=True):

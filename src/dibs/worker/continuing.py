@@ -9,7 +9,8 @@ import msgspec
 
 from dibs.app.definition import Definition
 from dibs.core import building, codec
-from dibs.core.records import Job, Kind, Outcome, Status
+from dibs.core.exchange import Job, Outcome
+from dibs.core.records import Kind, Status
 from dibs.core.task_spec import read_spec
 from dibs.errors import InvalidState, InvalidTask
 

@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from dibs.client import clock
 from dibs.client.session import StoreSession
 from dibs.core import retry
+from dibs.core.exchange import ClaimRequest, Exchange, Job, Reply
 from dibs.core.ids import new_id, new_tokens
 from dibs.core.model import TaskError
-from dibs.core.records import SECOND, ClaimRequest, Exchange, Job, Kind, Reply
+from dibs.core.records import SECOND, Kind
 from dibs.errors import ConfigError, StoreUnavailable
 from dibs.worker import idleness, logs
 from dibs.worker.bulk_claims import BulkClaims

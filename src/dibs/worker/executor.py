@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from dibs.app.app import App
-from dibs.core.records import Job, Outcome
+from dibs.core.exchange import Job, Outcome
 from dibs.worker.outbox import Outbox
 from dibs.worker.runner import Runner
 from dibs.worker.stops import Stop

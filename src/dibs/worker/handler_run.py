@@ -21,8 +21,9 @@ from dibs.client.results import handler_context
 from dibs.client.threads import run_in_thread
 from dibs.client.writer import TaskWriter
 from dibs.core import codec, options, retry, templates
+from dibs.core.exchange import Outcome
 from dibs.core.model import TaskError
-from dibs.core.records import SECOND, Kind, Outcome, Record, Status
+from dibs.core.records import SECOND, Kind, Record, Status
 from dibs.core.task_spec import read_spec, spec_or_default
 from dibs.errors import ConfigError, InvalidState, InvalidTask, MessagesExpired, StoreUnavailable, TaskFailed
 from dibs.worker import continuing

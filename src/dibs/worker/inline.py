@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from dibs.app.app import App
 from dibs.client import registry
 from dibs.core import validation
+from dibs.core.exchange import Reply
 from dibs.core.model import WorkerInfo
-from dibs.core.records import DAY, SECOND, Reply
+from dibs.core.records import DAY, SECOND
 from dibs.worker.config import WorkerConfig, local_handlers
 from dibs.worker.engine import Engine
 from dibs.worker.executor import Local

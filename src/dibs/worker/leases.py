@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from dibs.client.clock import StoreClock
 from dibs.client.session import StoreSession
-from dibs.core.records import EXCHANGE_BYTES, EXCHANGE_ROWS, ClaimRequest, Exchange, Job, Renewal, Verdict
+from dibs.core.exchange import ClaimRequest, Exchange, Job, Renewal
+from dibs.core.records import EXCHANGE_BYTES, EXCHANGE_ROWS, Verdict
 from dibs.stores.batching import fitting
 from dibs.worker.stops import Stop
 

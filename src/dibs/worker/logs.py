@@ -7,7 +7,8 @@ import logging
 from collections.abc import Sequence
 
 from dibs.core import codec
-from dibs.core.records import SECOND, Job, Kind, Outcome, Status, Verdict
+from dibs.core.exchange import Job, Outcome
+from dibs.core.records import SECOND, Kind, Status, Verdict
 
 log = logging.getLogger("dibs.worker")
 

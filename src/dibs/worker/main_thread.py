@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
 from typing import Any
 
-from dibs.core.records import Job, Outcome
+from dibs.core.exchange import Job, Outcome
 from dibs.worker.handler_run import HandlerRun
 from dibs.worker.runner import Runner, close_loop, run_loop_until
 

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterable, Mapping
 
 from dibs.app.definition import Definition
-from dibs.core.records import Job
+from dibs.core.exchange import Job
 
 log = logging.getLogger("dibs.worker")
 

@@ -12,7 +12,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from dibs.core.records import EXCHANGE_BYTES, EXCHANGE_ROWS, SECOND, ClaimRequest, Reply
+from dibs.core.exchange import ClaimRequest, Reply
+from dibs.core.records import EXCHANGE_BYTES, EXCHANGE_ROWS, SECOND
 
 POLL = 1.0  # Seconds between polls. Notifications can be lost, so the worker also polls.
 FAST_POLL = 0.1  # The same, when there are no notifications or no free slot to answer one with.

@@ -16,8 +16,9 @@ from msgspec.structs import replace
 
 from dibs.app.app import App
 from dibs.core import retry
+from dibs.core.exchange import Job, Outcome
 from dibs.core.model import TaskError
-from dibs.core.records import SECOND, Job, Kind, Outcome
+from dibs.core.records import SECOND, Kind
 from dibs.errors import ConfigError
 from dibs.worker import exiting, monkeypatching, wire
 from dibs.worker.processes import Child, RestartBackoff, Watchdog

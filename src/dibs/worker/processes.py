@@ -17,7 +17,7 @@ from typing import Any
 
 import msgspec
 
-from dibs.core.records import Job, Outcome
+from dibs.core.exchange import Job, Outcome
 from dibs.worker import watchdog, wire
 from dibs.worker.child import SUPERVISORS_SIGNALS
 from dibs.worker.stops import Stop

@@ -19,7 +19,8 @@ from typing import Any, NoReturn
 from dibs.app.app import App
 from dibs.client.results import handler_context
 from dibs.core import codec, retry
-from dibs.core.records import SECOND, Job, Kind, Outcome
+from dibs.core.exchange import Job, Outcome
+from dibs.core.records import SECOND, Kind
 from dibs.errors import ConfigError
 from dibs.worker import advice, bulk_calls, monkeypatching, shared_parents
 from dibs.worker.bulk_run import BulkRun

@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from dibs.client import reading
 from dibs.client.session import StoreSession
 from dibs.client.threads import run_in_thread
-from dibs.core.records import Job, Record, Status
+from dibs.core.exchange import Job
+from dibs.core.records import Record, Status
 
 _MAX_PARENTS = 16  # A task with more reads them by itself, so that it does not hold up the others.
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from enum import StrEnum
 
 from dibs.core import retry
+from dibs.core.exchange import Job, Outcome
 from dibs.core.model import TaskError
 from dibs.core.options import ResolvedOptions
-from dibs.core.records import Job, Outcome
 from dibs.core.task_spec import spec_or_default
 
 

@@ -6,7 +6,8 @@ from collections import deque
 
 from msgspec import Struct
 
-from dibs.core.records import EXCHANGE_ROWS, Job, Outcome
+from dibs.core.exchange import Job, Outcome
+from dibs.core.records import EXCHANGE_ROWS
 from dibs.stores.batching import fitting
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Struct
 
-from dibs.core.records import Job, Outcome
+from dibs.core.exchange import Job, Outcome
 
 
 class _Message(Struct, tag=True, array_like=True, gc=False):

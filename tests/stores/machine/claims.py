@@ -1,6 +1,7 @@
 """Whether a claim took what it should: only tasks that may run, the best of them first, and all of them."""
 
-from dibs.core.records import DAY, DEFAULT_MAX_ATTEMPTS, EXPIRED, SECOND, SIGNAL, Job, Kind, Place, Renewal
+from dibs.core.exchange import Job, Renewal
+from dibs.core.records import DAY, DEFAULT_MAX_ATTEMPTS, EXPIRED, SECOND, SIGNAL, Kind, Place
 from dibs.core.rotation import Cursor, after_start, fair_hash, next_turn
 from tests.stores.driver import ids
 from tests.stores.machine import waiters

@@ -12,20 +12,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from msgspec.structs import replace
 
+from dibs.core.exchange import Exchange, Outcome
 from dibs.core.hooks import HOOKS
-from dibs.core.records import (
-    DAY,
-    RESEND_WINDOW,
-    SECOND,
-    Action,
-    Change,
-    Exchange,
-    Kind,
-    Outcome,
-    Query,
-    Share,
-    Status,
-)
+from dibs.core.records import DAY, RESEND_WINDOW, SECOND, Action, Change, Kind, Query, Share, Status
 from dibs.core.writes import LogQuery, NewStep, WriteBatch
 from dibs.errors import InvalidTask, KeyConflict
 from dibs.stores.contract import StepWrite

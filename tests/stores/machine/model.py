@@ -5,6 +5,7 @@ Where the contract leaves a choice, the model takes the store's from `seen` if i
 
 from collections import Counter, defaultdict
 
+from dibs.core.exchange import Outcome
 from dibs.core.records import (
     DEFAULT_MAX_ATTEMPTS,
     EXPIRED,
@@ -17,7 +18,6 @@ from dibs.core.records import (
     Action,
     KeyValue,
     Kind,
-    Outcome,
     Place,
     Rule,
     Status,

@@ -4,20 +4,8 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from dibs.core.records import (
-    SECOND,
-    Action,
-    Change,
-    ClaimRequest,
-    InsertParams,
-    Kind,
-    Outcome,
-    Peek,
-    Renewal,
-    Rule,
-    Status,
-    subscription_id,
-)
+from dibs.core.exchange import ClaimRequest, Outcome, Peek, Renewal, subscription_id
+from dibs.core.records import SECOND, Action, Change, InsertParams, Kind, Rule, Status
 from dibs.core.rotation import fair_hash
 from tests.stores.machine.run_requests import HOOK_CHOICES, LABELS, SIGNALS, STEPS, RunRequests
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 import psycopg
 import pytest
 
-from dibs.core.records import Exchange
+from dibs.core.exchange import Exchange
 from dibs.core.writes import Write, WriteBatch
 from dibs.stores import open_store
 from dibs.stores.contract import Settings

@@ -3,7 +3,8 @@
 import psycopg
 import pytest
 
-from dibs.core.records import DAY, Action, Change, Exchange, Kind, Outcome, Rule, Status
+from dibs.core.exchange import Exchange, Outcome
+from dibs.core.records import DAY, Action, Change, Kind, Rule, Status
 from dibs.stores.postgres import wire
 from tests.stores.driver import claim_request, completion, ids, insert_params, token
 

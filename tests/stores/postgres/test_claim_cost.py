@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from dibs.core.records import Exchange, Reply
+from dibs.core.exchange import Exchange, Reply
 from dibs.stores.postgres import wire
 from tests.stores.driver import claim_request, completion, insert_params, slots
 from tests.stores.postgres.test_plans import READ

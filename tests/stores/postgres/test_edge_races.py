@@ -2,7 +2,8 @@
 
 import pytest
 
-from dibs.core.records import Action, Change, Kind, Outcome, Status, Verdict
+from dibs.core.exchange import Outcome
+from dibs.core.records import Action, Change, Kind, Status, Verdict
 from tests.stores.driver import completion, ids, insert_params, token
 
 pytestmark = pytest.mark.stores("postgres")

@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from dibs.core.records import DAY, Exchange, Query
+from dibs.core.exchange import Exchange
+from dibs.core.records import DAY, Query
 from dibs.stores.contract import PAGE_BYTES
 from dibs.stores.postgres import wire
 from tests.stores.driver import completion, insert_params

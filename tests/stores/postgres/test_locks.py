@@ -2,7 +2,8 @@
 
 import pytest
 
-from dibs.core.records import SECOND, Action, Change, Kind, Outcome, Renewal, Status, Verdict
+from dibs.core.exchange import Outcome, Renewal
+from dibs.core.records import SECOND, Action, Change, Kind, Status, Verdict
 from tests.stores.driver import LEASE, claim_request, completion, ids, insert_params, slots, token
 
 pytestmark = pytest.mark.stores("postgres")

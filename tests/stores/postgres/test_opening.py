@@ -3,7 +3,8 @@ import time
 
 import pytest
 
-from dibs.core.records import Exchange, Status
+from dibs.core.exchange import Exchange
+from dibs.core.records import Status
 from dibs.errors import ConfigError, InvalidTask, StoreFull, StoreUnavailable
 from dibs.stores.postgres import wire
 from dibs.stores.postgres.connection import Connection

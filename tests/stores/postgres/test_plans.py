@@ -3,7 +3,8 @@
 import psycopg
 import pytest
 
-from dibs.core.records import DAY, Action, Change, Exchange, Query, Renewal, Reply, Rule
+from dibs.core.exchange import Exchange, Renewal, Reply
+from dibs.core.records import DAY, Action, Change, Query, Rule
 from dibs.core.writes import NewStep
 from dibs.stores.postgres import wire
 from tests.stores.driver import claim_request, completion, insert_params, token

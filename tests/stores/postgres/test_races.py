@@ -5,7 +5,8 @@ from contextlib import closing
 import psycopg
 import pytest
 
-from dibs.core.records import Action, Change, Exchange, Rule, Status, Verdict
+from dibs.core.exchange import Exchange
+from dibs.core.records import Action, Change, Rule, Status, Verdict
 from dibs.errors import InvalidTask, StoreUnavailable
 from dibs.stores.postgres import wire
 from tests.stores.driver import LEASE, claim_request, completion, ids, insert_params, step_write, token

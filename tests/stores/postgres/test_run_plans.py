@@ -3,7 +3,8 @@
 import psycopg
 import pytest
 
-from dibs.core.records import SECOND, Action, Change, Exchange, Kind, Outcome, Status, Wait
+from dibs.core.exchange import Exchange, Outcome
+from dibs.core.records import SECOND, Action, Change, Kind, Status, Wait
 from dibs.core.writes import LogId, LogQuery, Write, WriteBatch
 from dibs.stores.postgres import wire
 from tests.stores.driver import insert_params, message, token

@@ -2,7 +2,8 @@
 
 import pytest
 
-from dibs.core.records import BATCH_SIZE, Action, Change, Kind, Outcome, Status, Verdict, Wait
+from dibs.core.exchange import Outcome
+from dibs.core.records import BATCH_SIZE, Action, Change, Kind, Status, Verdict, Wait
 from dibs.core.writes import KEEP_EMPTY_CHANNEL, Write, WriteBatch
 from tests.stores.driver import claim_request, ids, insert_params, message, token
 

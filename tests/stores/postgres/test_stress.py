@@ -8,7 +8,8 @@ from random import Random
 import psycopg
 import pytest
 
-from dibs.core.records import DAY, SECOND, Action, Kind, Outcome, Renewal, Rule, Status, Verdict, Wait
+from dibs.core.exchange import Outcome, Renewal
+from dibs.core.records import DAY, SECOND, Action, Kind, Rule, Status, Verdict, Wait
 from dibs.errors import InvalidTask
 from tests.stores.driver import LEASE, claim_request, completion, insert_params, message
 

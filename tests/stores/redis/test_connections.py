@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from dibs.core.records import Exchange, Status, Verdict
+from dibs.core.exchange import Exchange
+from dibs.core.records import Status, Verdict
 from dibs.errors import StoreUnavailable
 from dibs.stores.redis import listener as listening
 from tests.stores.driver import claim_request, ids

@@ -2,7 +2,8 @@
 
 import pytest
 
-from dibs.core.records import Hook, Verdict, subscription_id
+from dibs.core.exchange import subscription_id
+from dibs.core.records import Hook, Verdict
 from dibs.core.writes import NewStep, Write
 from tests.stores.driver import claim_request, completion, ids, insert_params, slots
 

@@ -3,12 +3,13 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 
 import dibs
-from dibs.core import records
+from dibs.core import exchange, records
 from dibs.core.records import SECOND, Rule, Status, Verdict
 from dibs.errors import StoreUnavailable
 from dibs.stores import migrations, open_store
@@ -74,8 +75,8 @@ def assert_works(q):
     assert (q.steps("retried"), q.steps("running")) == ({"step": b"\xffvalue"}, {"signal:go": b"1"})
     assert q.get("child").runs_after_failure
     assert q.claim(names={"parked": None}) == []
-    assert q.complete(records.Renewal("cancelled", "cancelled")) is Verdict.CANCELLED
-    assert q.bury(records.Renewal("running", "running")) is Verdict.OK
+    assert q.complete(exchange.Renewal("cancelled", "cancelled")) is Verdict.CANCELLED
+    assert q.bury(exchange.Renewal("running", "running")) is Verdict.OK
     assert sorted(ids(q.claim(names={"parked": None, "child": None}))) == ["child", "parked"]
     q.audit()
 
@@ -83,7 +84,12 @@ def assert_works(q):
 def test_a_migrated_namespace_equals_a_new_one(old_server, open_at, admin):
     new = open_at(f"{old_server.url}/1", story.NOW)
     story.tell(
-        new.store, records, records.InsertParams, records.ClaimRequest, new.store.put_key_value, new.save_step
+        new.store,
+        SimpleNamespace(**vars(records) | vars(exchange)),
+        records.InsertParams,
+        exchange.ClaimRequest,
+        new.store.put_key_value,
+        new.save_step,
     )
     migrated = open_at(old_server.url)
     assert everything(migrated) == everything(open_at(f"{old_server.url}/1"))

@@ -6,14 +6,13 @@ from importlib.resources import files
 import pytest
 from msgspec.structs import replace
 
+from dibs.core.exchange import ClaimRequest, Outcome
 from dibs.core.records import (
     BATCH_SIZE,
     DAY,
     RESEND_WINDOW,
     SECOND,
-    ClaimRequest,
     Kind,
-    Outcome,
     Permit,
     Query,
     Rule,

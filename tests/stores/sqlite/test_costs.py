@@ -4,7 +4,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from dibs.core.records import SECOND, Action, Change, Peek
+from dibs.core.exchange import Peek
+from dibs.core.records import SECOND, Action, Change
 from dibs.core.writes import NewStep, Write, WriteBatch
 from tests.stores.driver import claim_request, completion, insert_params, slots, token
 

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dibs.core.records import Exchange, Status
+from dibs.core.exchange import Exchange
+from dibs.core.records import Status
 from dibs.errors import StoreUnavailable
 from tests.stores.driver import LEASE, ids, insert_params, step_write
 from tests.support.waiting import wait_until

@@ -7,7 +7,8 @@ from itertools import product
 
 import pytest
 
-from dibs.core.records import Kind, Outcome, Rule, Status, Verdict
+from dibs.core.exchange import Outcome
+from dibs.core.records import Kind, Rule, Status, Verdict
 from dibs.errors import StoreUnavailable
 from dibs.stores.sqlite.migrations import Schema
 from dibs.stores.sqlite.scripts import statements

@@ -17,7 +17,8 @@ from mcp.server.stdio import stdio_server
 
 from dibs import App, DibsError, InvalidTask
 from dibs.contrib.mcp import schemas
-from dibs.contrib.mcp.tools import TOOLS, Enqueue, Tool, ToolContext
+from dibs.contrib.mcp.base import Tool, ToolContext
+from dibs.contrib.mcp.tools import TOOLS, Enqueue
 from dibs.errors import shown
 
 _INSTRUCTIONS = (

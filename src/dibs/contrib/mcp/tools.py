@@ -1,33 +1,25 @@
-"""The tools. Each is a struct of its arguments, and its docstring is what the agent reads."""
+"""The tools with which an agent enqueues, reads and changes tasks, and the list of all tools."""
 
 from __future__ import annotations
 
-import asyncio
 import re
 import time
 from datetime import datetime
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
 import dibs
-from dibs import App, InvalidTask, NewTask, Status, TaskError, TaskFailed, TaskNotFound
-from dibs.app.introspection import HandlerDescription
+from dibs import InvalidTask, NewTask, Status, TaskFailed
 from dibs.client import admin
 from dibs.contrib.mcp import schemas
+from dibs.contrib.mcp.base import Id, Seconds, Tool, ToolContext, WaitSeconds, settled
 from dibs.contrib.mcp.brief import brief
+from dibs.contrib.mcp.claim_tools import Claim, Complete, Fail, Release, Renew
 from dibs.errors import shown
 
-_POLL = 0.1
 _SIGNAL_POLL = 0.25  # Seconds between looks at whether a task that is waited for needs a signal.
-
-Id = Annotated[str, Meta(description="The task's id.")]
-Token = Annotated[str, Meta(description="The token that claim gave for this task.")]
-Seconds = Annotated[float, Meta(ge=0, description="In seconds.")]
-Lease = Annotated[float, Meta(gt=0, description="Seconds until another worker may take the task.")]
-# Clients commonly give up on a call after a minute.
-WaitSeconds = Annotated[float, Meta(ge=0, le=50, description="Seconds to wait, at most.")]
 Key = Annotated[str, Meta(description="The same name and key give the same task, so a repeat adds no twin.")]
 Template = Annotated[str, Meta(description="A key. {argument} in it is filled from the payload.")]
 LimitKey = Annotated[str, Meta(description="The limit's key, filled in, as limits shows it.")]
@@ -48,26 +40,11 @@ class Debounce(Struct, forbid_unknown_fields=True):
     max_wait: Seconds | None = None
 
 
-class ToolContext(Struct, frozen=True):
-    """What the tools work on. `typed` is set if only the app's handlers may be enqueued."""
-
-    app: App
-    typed: bool
-
-
-class Tool(Struct, kw_only=True, forbid_unknown_fields=True):
-    read_only: ClassVar[bool] = False
-    destructive: ClassVar[bool] = False
-
-    async def run(self, context: ToolContext) -> Any:
-        raise NotImplementedError
-
-
 class Enqueue(Tool, kw_only=True):
     """Store a task for a worker to run. Returns the task; wait gives its result."""
 
     name: Annotated[str, Meta(description="The handler that is to run it.")]
-    payload: Annotated[dict[str, Any], Meta(description="The handler's keyword arguments.")] = {}
+    payload: Annotated[dict[str, Any], Meta(description="The handler's keyword arguments.")] = {}  # noqa: RUF012
     key: Key | None = None
     queue: str | None = None
     priority: Annotated[int, Meta(description="Higher runs first.")] | None = None
@@ -104,103 +81,6 @@ class Enqueue(Tool, kw_only=True):
         else:
             task = NewTask(self.name, self.payload, **options)
         return (await context.app.aclient.enqueue_many([task]))[0]
-
-
-class Claim(Tool, kw_only=True):
-    """Take the best task that is due, to do it yourself. `claim` is null if there is none.
-
-    Keep the token. End with complete, fail or release, and call renew before `expires_at` if you need longer.
-    """
-
-    names: Annotated[list[str], Meta(min_length=1, description="Only tasks of these names.")] | None = None
-    queues: Annotated[list[str], Meta(min_length=1, description="Only these queues.")] | None = None
-    worker: Annotated[str, Meta(description="Who you are, for the task's history.")] | None = None
-    lease: Lease = 300
-    wait: WaitSeconds = 0
-
-    async def run(self, context: ToolContext) -> Any:
-        deadline = time.monotonic() + self.wait
-        client = context.app.aclient
-        while True:
-            asking = asyncio.ensure_future(client.claim(self.worker, self.lease, self.names, self.queues))
-            try:
-                claim = await asyncio.shield(asking)
-            except asyncio.CancelledError:
-                # The agent will never see this token, and the task should not wait out the lease.
-                _pending_releases.add(late := asyncio.ensure_future(_release_claim(context.app, asking)))
-                late.add_done_callback(_pending_releases.discard)
-                raise
-            if claim or time.monotonic() >= deadline:
-                return {"claim": claim}
-            await asyncio.sleep(_POLL)
-
-
-_pending_releases: set[asyncio.Future[None]] = set()  # The loop keeps only weak references.
-
-
-async def _release_claim(app: App, asking: asyncio.Future[Any]) -> None:
-    if claim := await asking:
-        await app.aclient.release(claim.task, claim.token)
-
-
-class Renew(Tool, kw_only=True):
-    """Extend your claim's lease, from now. On LeaseLost, stop: the task is no longer yours."""
-
-    id: Id
-    token: Token
-    lease: Lease | None = None
-
-    async def run(self, context: ToolContext) -> Any:
-        return {"id": self.id, "expires_at": await context.app.aclient.renew(self.id, self.token, self.lease)}
-
-
-class Complete(Tool, kw_only=True):
-    """Record the result of a task that you claimed. Repeating this is harmless."""
-
-    id: Id
-    token: Token
-    result: Annotated[Any, Meta(description="Any JSON value.")] = None
-
-    async def run(self, context: ToolContext) -> Any:
-        client = context.app.aclient
-        (task,) = await client.get_many([self.id]) if context.typed else [None]
-        if task and (handler := context.app.handlers.get(task.name)):
-            HandlerDescription(handler).check_result(self.result)
-        await client.complete(self.id, self.token, self.result)
-        return await _settled(context, self.id)
-
-
-class Fail(Tool, kw_only=True):
-    """End your attempt with an error. The task runs again if `retry` is true and it has attempts left."""
-
-    destructive = True  # It can make a dead letter, and so stop the task's dependents.
-    id: Id
-    token: Token
-    error: Annotated[str, Meta(description="What went wrong.")]
-    retry: bool = True
-
-    async def run(self, context: ToolContext) -> Any:
-        await context.app.aclient.fail(self.id, self.token, TaskError("Error", self.error), self.retry)
-        return await _settled(context, self.id)
-
-
-class Release(Tool, kw_only=True):
-    """Give back a task that you claimed, with no attempt used."""
-
-    id: Id
-    token: Token
-    delay: Seconds = 0
-
-    async def run(self, context: ToolContext) -> Any:
-        await context.app.aclient.release(self.id, self.token, self.delay)
-        return await _settled(context, self.id)
-
-
-async def _settled(context: ToolContext, task_id: str) -> Any:
-    try:
-        return await context.app.aclient.get(task_id)
-    except TaskNotFound:
-        return {"id": task_id}  # The write took effect, and the task's `keep` has run out since.
 
 
 class Inspect(Tool, kw_only=True):
@@ -352,7 +232,7 @@ class Signal(Tool, kw_only=True):
 
     async def run(self, context: ToolContext) -> Any:
         await context.app.aclient.signal(self.id, self.name, self.value)
-        return await _settled(context, self.id)
+        return await settled(context, self.id)
 
 
 class Publish(Tool, kw_only=True):

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
+from dibs.core.exchange import Exchange, Reply
 from dibs.core.records import (
     Bundle,
     Change,
     Detail,
     Entry,
-    Exchange,
     Finding,
     InsertParams,
     KeyValue,
@@ -19,7 +19,6 @@ from dibs.core.records import (
     Query,
     QueueCounts,
     Record,
-    Reply,
     Rule,
     Share,
     Status,

@@ -16,6 +16,7 @@ from string import Template
 from msgspec import Struct
 
 from dibs.core import hooks, records, rotation, writes
+from dibs.core.exchange import Job
 from dibs.stores import contract, migrations
 from dibs.stores.redis.migrations import leading_to
 
@@ -65,7 +66,7 @@ _CONSTANTS = {
     "READERS_CHANNEL": READERS_CHANNEL,
     "CHANNEL": CHANNEL,
     "MAX_CURSORS": rotation.MAX_CURSORS,
-    "JOB_FIELDS": len(records.Job.__struct_fields__),
+    "JOB_FIELDS": len(Job.__struct_fields__),
 }
 
 

@@ -10,22 +10,20 @@ from typing import Any, TypeVar
 from msgspec import DecodeError
 from msgspec.msgpack import Decoder, Encoder
 
+from dibs.core.exchange import Exchange, Job, Reply
 from dibs.core.fast_paths import allows_fast_insert
 from dibs.core.records import (
     Bundle,
     Change,
     Detail,
     Entry,
-    Exchange,
     Finding,
     InsertParams,
-    Job,
     KeyValue,
     LimitState,
     Query,
     QueueCounts,
     Record,
-    Reply,
     Rule,
     Share,
     Status,

@@ -11,8 +11,9 @@ from typing import Any
 from msgspec import Raw
 from msgspec.structs import asdict, fields
 
+from dibs.core.exchange import ClaimRequest, Exchange, Outcome
 from dibs.core.fast_paths import FAST_INSERT_FIELDS, is_plain
-from dibs.core.records import Bundle, ClaimRequest, Exchange, InsertParams, Kind, Outcome, Step
+from dibs.core.records import Bundle, InsertParams, Kind, Step
 from dibs.core.writes import LogPage, NewMessage, Write
 
 _COMPLETED = Kind.COMPLETED

@@ -13,16 +13,8 @@ from itertools import islice, repeat
 
 import msgspec
 
-from dibs.core.records import (
-    BATCH_SIZE,
-    DEFAULT_MAX_ATTEMPTS,
-    EXPIRED,
-    ClaimRequest,
-    Job,
-    Kind,
-    Record,
-    Status,
-)
+from dibs.core.exchange import ClaimRequest, Job
+from dibs.core.records import BATCH_SIZE, DEFAULT_MAX_ATTEMPTS, EXPIRED, Kind, Record, Status
 from dibs.stores.sqlite import backlog, limits, transitions, turns, wire
 from dibs.stores.sqlite.groups import Group, Groups, Member
 from dibs.stores.sqlite.subscriptions import Subscription

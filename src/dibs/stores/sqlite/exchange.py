@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dibs.core.records import BATCH_SIZE, Exchange, Job, Reply
+from dibs.core.exchange import Exchange, Job, Reply
+from dibs.core.records import BATCH_SIZE
 from dibs.stores.sqlite import edges, limits, maintenance, settle, subscriptions, transitions
 from dibs.stores.sqlite.claim import claim, renew_earlier_claim
 from dibs.stores.sqlite.tx import Tx

@@ -10,6 +10,7 @@ from operator import attrgetter
 import msgspec
 from msgspec import Struct
 
+from dibs.core.exchange import Outcome, Renewal
 from dibs.core.records import (
     DEFAULT_MAX_ATTEMPTS,
     KEEP_COMPLETED,
@@ -17,9 +18,7 @@ from dibs.core.records import (
     REFUNDED,
     RUN_BUCKETS,
     Kind,
-    Outcome,
     Record,
-    Renewal,
     Status,
     Verdict,
 )

@@ -7,12 +7,12 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from dibs.core.exchange import Exchange, Reply
 from dibs.core.records import (
     Bundle,
     Change,
     Detail,
     Entry,
-    Exchange,
     Finding,
     InsertParams,
     KeyValue,
@@ -20,7 +20,6 @@ from dibs.core.records import (
     Query,
     QueueCounts,
     Record,
-    Reply,
     Rule,
     Share,
     Status,

@@ -9,7 +9,8 @@ from itertools import islice
 
 import msgspec
 
-from dibs.core.records import ASKED_LATELY, SECOND, ClaimRequest, Peek
+from dibs.core.exchange import ClaimRequest, Peek
+from dibs.core.records import ASKED_LATELY, SECOND
 from dibs.stores.sqlite import heads, turns, wire
 from dibs.stores.sqlite.heads import Position
 from dibs.stores.sqlite.tx import Tx

@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 from msgspec.structs import astuple
 
+from dibs.core.exchange import Job
 from dibs.core.records import (
     DEFAULT_MAX_ATTEMPTS,
     RUN_BUCKETS,
     Entry,
     Hook,
-    Job,
     Kind,
     Permit,
     Place,
