@@ -26,6 +26,7 @@ def handlers(app, ran):
     def report(first: int) -> list[int]:
         ctx = dibs.context()
         ctx.log("é \0 planning", n=1)
+        ctx.emit("planning")
         parts = ctx.step("plan", lambda: [part.enqueue(n) for n in (2, 3)])
         return [first, *ctx.gather("parts", parts), ctx.receive("approval", int)]
 
@@ -39,6 +40,12 @@ def fill(app):
     app.schedule(part, "0 0 1 1 *", payload={"n": 0})
     with app.batch("graph"):
         report.using(key="report").enqueue(part.enqueue(1).output)
+    select = app.task(name="select", on_failure="alert")(
+        lambda: dibs.context().select("next", signals=["stop"], channels=["mail"], timeout=3e9)
+    )
+    select.enqueue()
+    for n in range(3):
+        client.publish("news", {"n": n}, keep=3e9)
     dibs.Worker(app, name="w").run(until_idle=True)
     for name in ("dead", "retry", "running"):
         client.enqueue(name, backoff=3600, keep=3e9, limit=dibs.Limit("l", concurrency=5, rate=3, per=9e8))
@@ -73,6 +80,11 @@ def test_an_export_taken_round_every_store_comes_back_equal(local_cli, request, 
         assert local_cli("export", *where).stdout == export
         with dibs.Client(url, namespace=namespace) as client:
             after = [client.inspect(task) for task in client.list()]
+            assert [message.value for message in client.read("news")] == [{"n": n} for n in range(3)]
+            assert next(client.stream(client.list(name="report").items[0])).value == "planning"
+            assert client.count(root_id=client.list(name="report").items[0]) == 3
+            client.publish("mail", 1)
+            assert client.count("queued", name="select") == 1
             client._session.store.drop()
         assert [(i.task, i.logs, i.steps, i.parents) for i in after] == [
             (i.task, i.logs, i.steps, i.parents) for i in before
