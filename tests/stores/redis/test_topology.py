@@ -177,12 +177,14 @@ def test_an_open_connection_follows_a_slot_that_has_moved(stack, tmp_path, conne
     cluster = Cluster(stack, tmp_path)
     q = connect(cluster.url)
     assert q.counts() == {}
+    # With a lower epoch, the new owner would lose the slot to a message still on its way from the old one.
+    tell(cluster.others[0], "CLUSTER", "BUMPEPOCH")
     for node in (*cluster.others, cluster.primary):
         tell(node, "CLUSTER", "SETSLOT", cluster.slot, "NODE", cluster.name(cluster.others[0]))
     with pytest.raises(StoreUnavailable, match="MOVED"):
         q.put("a")
-    q.put("a")
-    assert connect(cluster.others[0].url).status("a") is Status.QUEUED
+    once_available(lambda: q.put_many(1, "a"))
+    assert connect(cluster.others[0].url).status("a0") is Status.QUEUED
 
 
 def test_a_cluster_that_gives_no_hosts_is_usable_once_it_has_slots(serve, connect):
