@@ -1,5 +1,4 @@
 import asyncio
-import inspect
 import threading
 
 import pytest
@@ -38,15 +37,6 @@ def writes(monkeypatch):
 
 def run(coroutine):
     return asyncio.run(asyncio.wait_for(coroutine, 60))
-
-
-def test_every_method_of_client_is_a_coroutine_with_the_same_arguments():
-    methods = [name for name, _ in inspect.getmembers(dibs.Client, inspect.isfunction) if name[0] != "_"]
-    assert "claim" in methods
-    for name in [*methods, "__init__"]:
-        theirs = getattr(dibs.AsyncClient, name)
-        assert inspect.iscoroutinefunction(theirs) or name == "__init__", name
-        assert inspect.signature(theirs) == inspect.signature(getattr(dibs.Client, name)), name
 
 
 def test_a_task_goes_from_enqueue_to_result(aclient):

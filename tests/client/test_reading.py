@@ -4,6 +4,8 @@ import pytest
 
 import dibs
 from dibs import NewTask, Status
+from dibs.client.writer import alone
+from dibs.core.writes import Write
 
 
 @pytest.mark.parametrize(
@@ -156,7 +158,7 @@ def test_a_log_line_is_never_refused_for_its_content_and_stays_small(client):
 
 def test_progress_shows_on_the_task(client):
     task = client.enqueue("job")
-    client._session.store.progress(task.id, client.claim().token, b"[3,10]")
+    client._session.store.write(alone(Write(task.id, client.claim().token, progress=b"[3,10]")))
     assert (client.get(task).progress.done, client.get(task).progress.total) == (3, 10)
 
 

@@ -27,6 +27,7 @@ BAD = {
     "fair": [*TEXTS, "{}", "{a!r}", "{a"],
     "order": [*TEXTS, "{0}", ["a"]],
     "debounce": [5, "doc:{doc}"],
+    "on_failure": [*TEXTS, print],
     "cost": [-1, NAN, "1"],
 }
 

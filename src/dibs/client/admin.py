@@ -28,6 +28,7 @@ from dibs.client import (
     threads,
 )
 from dibs.client.aio import AsyncClient
+from dibs.client.changes import signal_value
 from dibs.client.manual_clock import ManualClock
 from dibs.client.preparing import PreparedTask, TaskTemplate
 from dibs.client.selection import BulkProgress, Scan, Selection
@@ -272,7 +273,7 @@ def replay_selected(client: Client, wanted: Selection) -> Iterator[BulkProgress]
 def signal_selected(client: Client, wanted: Selection, name: str, value: Any) -> Iterator[BulkProgress]:
     """Return an iterator that signals the selected tasks that wait for `name`, and gives the totals."""
     name = validation.text("signal", name)
-    data = codec.encode_sent(value, f"value of signal {name!r}", client._session.max_result)
+    data = signal_value(client._session, name, value)
     return selection.signal(client._session, wanted, name, data)
 
 

@@ -214,6 +214,14 @@ def change_many(
     return changed
 
 
+def signal_value(session: StoreSession, name: str, value: object) -> bytes:
+    what = f"value of signal {name!r}"
+    # A repeated signal is recognised by its JSON, and two processes may list one set in different orders.
+    if isinstance(value, set | frozenset):
+        raise InvalidTask(f"{what} is a set, which has no order; send a sorted list")
+    return codec.encode_sent(value, what, session.max_result)
+
+
 def signal(session: StoreSession, task_id: str, name: str, value: bytes) -> None:
     request = new_id()
     verdict = session.call(lambda store: store.signal(task_id, SIGNAL + name, value, request))

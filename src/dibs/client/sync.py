@@ -441,8 +441,7 @@ class Client:
         Raises `TaskNotFound` if the task is not kept.
         """
         task, name = known_id(task_id), validation.text("name", name)
-        data = codec.encode_sent(value, f"value of signal {name!r}", self._session.max_result)
-        changes.signal(self._session, task, name, data)
+        changes.signal(self._session, task, name, changes.signal_value(self._session, name, value))
 
     def steps(self, task_id: TaskLike, after: str | None = None, limit: int = 100) -> StepPage:
         """Return a page of up to `limit` of the task's stored steps and waits, in the order that they ended.

@@ -85,7 +85,6 @@ def new_tasks(inserts: Iterable[InsertParams], records: Iterable[Record | None],
             params.max_attempts or DEFAULT_MAX_ATTEMPTS,
             created_at if due == now else moment(due),
             created_at,
-            root_id=params.id,
         )
         if params.after or params.digest or params.unique:
             key = spec_or_default(params.spec).key if params.digest else None

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 from dibs.core.records import Status
 
@@ -102,6 +103,10 @@ class Task(Struct, frozen=True):
     """The id of the task at the top of its run, which is its own id if no handler enqueued it."""
     on_failure: str | None = None
     """The name of the handler that it was told to enqueue if it becomes a dead letter."""
+
+    def __post_init__(self) -> None:
+        if not self.root_id:
+            force_setattr(self, "root_id", self.id)
 
 
 class Claim(Struct, frozen=True):
