@@ -25,6 +25,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "stores(*names): the only stores that this test is about")
     config.addinivalue_line("markers", "shared: needs a store that other processes can reach")
     config.addinivalue_line("markers", "drops: is about making or dropping a namespace, so it gets a new one")
+    config.addinivalue_line("markers", "usually(*names): runs on the other stores only with --long")
+    config.addinivalue_line("markers", "alone: scripts/test runs it with no other test beside it")
     config.addinivalue_line("markers", "long: runs only with --long")
 
 
@@ -34,7 +36,13 @@ def pytest_generate_tests(metafunc):
         kinds = [kind for kind in STORES if not only or kind in only.args]
         if metafunc.definition.get_closest_marker("shared"):
             kinds = [kind for kind in kinds if kind != "memory"]
-        metafunc.parametrize("store_kind", kinds)
+        # The memory store is SQLite's code, so it is enough to try one of the two each time.
+        usual = set(kinds) - {"memory"} if "sqlite" in kinds else kinds
+        if marker := metafunc.definition.get_closest_marker("usually"):
+            usual = marker.args
+        named = metafunc.config.getoption("--store") or ()
+        marks = {kind: () if kind in (*usual, *named) else pytest.mark.long for kind in kinds}
+        metafunc.parametrize("store_kind", [pytest.param(kind, marks=marks[kind]) for kind in kinds])
 
 
 def _kind_of(item):

@@ -17,6 +17,7 @@ from tests.chaos.witness import Unguarded, Witness
 pytestmark = pytest.mark.shared
 
 
+@pytest.mark.alone  # Other tests can stall a server for most of a lease, which the checker does not excuse.
 @pytest.mark.parametrize(
     ("tasks", "count"),
     [(2_000, 16), pytest.param(100_000, 200, marks=[pytest.mark.long, pytest.mark.timeout(1_800)])],

@@ -60,6 +60,7 @@ def test_a_waiting_claim_outlasts_a_file_that_is_not_there_yet(local_cli):
 
 
 @pytest.mark.parametrize("command", [["renew"], ["complete"], ["fail", "boom"], ["release"]])
+@pytest.mark.usually("sqlite")
 def test_a_replaced_token_changes_nothing(cli, client, command):
     client.enqueue("add")
     task_id, stale = held(cli, "--lease", "1ms")

@@ -25,6 +25,7 @@ def workers_in(folder):
 
 
 @pytest.mark.shared
+@pytest.mark.usually("sqlite")
 def test_the_demo_counts_its_faults_and_leaves_the_store_as_it_was(cli, client, url, namespace, tmp_path):
     mine = client.enqueue("charge", {"number": 1})
     (scratch := tmp_path / "scratch").mkdir()

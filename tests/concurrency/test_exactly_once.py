@@ -36,6 +36,7 @@ class Races:
         race(4, racers.drain, tally, batch)
         assert_exactly_once(app, tally, 400)
 
+    @pytest.mark.usually("postgres")
     def test_clients_that_all_enqueue_the_same_keys_run_each_once(self, app, race, tally):
         race(4, racers.enqueue_and_drain, tally, 100)
         assert_exactly_once(app, tally, 100)
@@ -105,6 +106,7 @@ def test_worker_commands_with_several_children_run_each_task_once(app, commands,
 
 
 @pytest.mark.shared
+@pytest.mark.usually("postgres")
 def test_eight_worker_commands_race_over_twenty_thousand_tasks(app, commands, tally):
     enqueue(app, tally, 20_000, crowd=8 * SLOTS, names=["count"])
     commands(8)

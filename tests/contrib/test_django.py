@@ -34,6 +34,7 @@ def run_scenario(client, url, namespace, tmp_path):
 
 
 @pytest.mark.shared
+@pytest.mark.usually("sqlite")
 def test_a_views_tasks_run_in_a_workers_child_and_no_other_name_does(run_scenario):
     run_scenario("from_request_to_result")
 

@@ -62,6 +62,7 @@ def command(folder, *flags):
 
 
 @pytest.mark.shared
+@pytest.mark.usually("sqlite")
 def test_an_agent_works_a_task_from_enqueue_to_result_over_stdio(client, url, namespace, tmp_path):
     (tmp_path / "shop.py").write_text(SHOP)
 

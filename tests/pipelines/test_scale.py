@@ -47,6 +47,7 @@ def total(app):
 
 @SIZES
 @pytest.mark.parametrize("shape", ["fan", "chain"])
+@pytest.mark.usually("sqlite")
 def test_a_large_graph_fails_and_is_revived_whole(queue, app, client, total, size, shape):
     with app.batch():
         last = first = total.enqueue([1])

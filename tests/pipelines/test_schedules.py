@@ -89,6 +89,7 @@ def test_a_failing_tick_does_not_stop_the_next(queue, app, client):
         ("Australia/Lord_Howe", "2030-10-05", "15 2 * * *", ["02:15+1030", "02:30+1100", "02:15+1100"]),
     ],
 )
+@pytest.mark.usually("sqlite")
 def test_a_skipped_time_runs_next_and_a_repeated_one_once(url, tz, day, cron, local):
     with Harness(url=url, start=datetime.fromisoformat(day).replace(tzinfo=ZoneInfo(tz))) as queue:
         queue.app.schedule(queue.app.task(name="tick")(lambda: None), cron, tz=tz)

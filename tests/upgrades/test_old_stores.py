@@ -24,7 +24,9 @@ def test_it_opens_whole_and_drains(old, new, tmp_path):
     assert_drains(new, filled, tmp_path)
 
 
-@pytest.mark.parametrize("mode", ["killed after steps", "killed within steps", "together"])
+@pytest.mark.parametrize(
+    "mode", ["killed after steps", "together", pytest.param("killed within steps", marks=pytest.mark.long)]
+)
 def test_nothing_is_lost_when_migrating_processes_are(mode, old, new, url, namespace, tmp_path):
     filled, before = old.fill(), old.report()
     command = [sys.executable, "-m", "tests.upgrades.migrators", mode, url, namespace]

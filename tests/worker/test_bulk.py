@@ -49,6 +49,7 @@ def finish_beside_a_rival(client, tasks):
     ("direction", "count", "size"),
     [("results", 12, 50_000), ("payloads", 12, 50_000), ("payloads", 1, 600_000)],
 )
+@pytest.mark.usually("postgres")
 def test_values_that_take_longer_than_a_lease_to_cross_cost_no_lease(client, slow, direction, count, size):
     ran, done = [], threading.Event()
 

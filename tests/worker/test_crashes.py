@@ -72,6 +72,7 @@ def test_a_handler_that_blocks_for_five_leases_runs_once(client, fleet, name):
     assert (len(fleet.pids(name)), client.get(task).attempts) == (1, 1)
 
 
+@pytest.mark.usually("sqlite")
 def test_only_the_task_that_kills_its_process_keeps_dying(client, fleet):
     guilty = client.enqueue("suicide")
     neighbours = [client.enqueue("stubborn") for _ in range(2)]

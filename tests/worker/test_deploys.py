@@ -28,6 +28,7 @@ def test_a_signal_to_every_process_lets_running_tasks_finish(client, fleet, numb
     assert fleet.pids("shutdown") == [child]
 
 
+@pytest.mark.usually("redis")
 def test_deploys_use_no_attempts(client, fleet):
     task = client.enqueue("stubborn", max_attempts=2)
     for deploy in (1, 2, 3):

@@ -151,6 +151,7 @@ def test_a_worker_cut_off_at_any_call_of_a_claim_leaves_the_task_whole(app, monk
     assert {task.status for task in app.client.get_many(refs)} == {"completed"}
 
 
+@pytest.mark.usually("redis")
 def test_a_worker_that_starts_or_stops_without_its_store_does_not_hang(client, route, remote):
     release = threading.Event()
     remote.task(name="work")(lambda: release.wait(60))

@@ -38,6 +38,7 @@ def terminal():
 
 
 @pytest.mark.parametrize("flags", [[], ["--processes=0"], ["--reload"]])
+@pytest.mark.usually("sqlite")
 def test_closing_the_terminal_drains_and_leaves_no_process(client, fleet, terminal, flags):
     keys, prefix = terminal
     running = client.enqueue("work")

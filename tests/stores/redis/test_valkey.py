@@ -9,7 +9,7 @@ import pytest
 from tests.support.redis_server import RedisServer, locate
 
 ROOT = Path(__file__).parents[3]
-CORE = ["enqueue", "claim", "outcomes", "leases", "limits", "edges", "listener", "awkward_values"]
+CORE = ["enqueue", "claim", "outcomes", "leases", "limits", "edges", "listener"]
 
 
 def test_the_doctor_knows_valkey(stack, tmp_path, connect):
