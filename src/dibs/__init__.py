@@ -3,38 +3,51 @@
 from typing import TYPE_CHECKING
 
 from dibs.app.app import App, TaskDecorator
-from dibs.app.context import Context, context
-from dibs.app.control import Fatal, Retry, Snooze
+from dibs.app.bulk import BulkHandler, BulkTaskDecorator
+from dibs.app.context import Context, context, current
+from dibs.app.control import Continue, Fatal, Retry, Snooze, StepInterrupted
 from dibs.app.definition import RetryOn
 from dibs.app.handler import Handler
 from dibs.app.refs import TaskRef
+from dibs.app.step_options import StepOptions
+from dibs.app.steps import StepRunner
 from dibs.client.aio import AsyncClient
 from dibs.client.batch import Batch
 from dibs.client.sync import Client
+from dibs.core.events import Chunk, Message, Selected
 from dibs.core.model import (
     Attempt,
     Claim,
-    Durations,
     Explanation,
-    Figures,
+    Failure,
     Inspection,
-    LaneFigures,
+    LimitBounds,
     LimitInfo,
     LogEntry,
     Page,
-    Pause,
     Progress,
     Relative,
     ScheduleInfo,
-    Stats,
+    ShareInfo,
     StepInfo,
+    StepPage,
     Task,
     TaskError,
-    Totals,
     WorkerInfo,
 )
-from dibs.core.options import Backoff, HasId, Limit, NewTask, Options, TaskLike
+from dibs.core.options import (
+    Backoff,
+    Debounce,
+    FailureHandler,
+    HasId,
+    Limit,
+    NewTask,
+    Options,
+    Order,
+    TaskLike,
+)
 from dibs.core.records import Finding, Status
+from dibs.core.statistics import Durations, Figures, LaneFigures, Pause, Stats, Totals
 from dibs.core.validation import Duration
 from dibs.errors import (
     ConfigError,
@@ -43,6 +56,7 @@ from dibs.errors import (
     InvalidTask,
     KeyConflict,
     LeaseLost,
+    MessagesExpired,
     StoreFull,
     StoreUnavailable,
     TaskFailed,
@@ -73,14 +87,21 @@ __all__ = [
     "Attempt",
     "Backoff",
     "Batch",
+    "BulkHandler",
+    "BulkTaskDecorator",
+    "Chunk",
     "Claim",
     "Client",
     "ConfigError",
     "Context",
+    "Continue",
+    "Debounce",
     "DibsError",
     "Duration",
     "Durations",
     "Explanation",
+    "Failure",
+    "FailureHandler",
     "Fatal",
     "Figures",
     "Finding",
@@ -93,10 +114,14 @@ __all__ = [
     "LaneFigures",
     "LeaseLost",
     "Limit",
+    "LimitBounds",
     "LimitInfo",
     "LogEntry",
+    "Message",
+    "MessagesExpired",
     "NewTask",
     "Options",
+    "Order",
     "Page",
     "Pause",
     "Progress",
@@ -104,10 +129,16 @@ __all__ = [
     "Retry",
     "RetryOn",
     "ScheduleInfo",
+    "Selected",
+    "ShareInfo",
     "Snooze",
     "Stats",
     "Status",
     "StepInfo",
+    "StepInterrupted",
+    "StepOptions",
+    "StepPage",
+    "StepRunner",
     "StoreFull",
     "StoreUnavailable",
     "Task",
@@ -123,4 +154,5 @@ __all__ = [
     "Worker",
     "WorkerInfo",
     "context",
+    "current",
 ]

@@ -4,6 +4,8 @@ Instants are microseconds on this machine's wall clock. The store's clock is the
 whole number of `STEP`s, so `unstepped` can put any of the store's stamps in its true place.
 """
 
+import functools
+import operator
 import os
 import time
 from pathlib import Path
@@ -14,6 +16,9 @@ LEASE = 2.0
 GRACE = 0.3
 STEP = 86_400  # The size of a clock step in seconds. A run must take less than half of this.
 BYSTANDERS = 4
+BOOTH_SLOTS = 2  # of the limit that steps use
+STEP_TRIES = 3
+STORY = list(range(9))  # the chunks of a finished stream
 SERVER = "server"
 # A member may start while its clock is stepped, so it is told the true time.
 EPOCH = int(os.environ.get("CHAOS_EPOCH") or time.time_ns() // 1_000)
@@ -37,6 +42,15 @@ class Acked(Event):
 
     id: str
     label: str
+    at: int = 0
+
+
+class Sending(Event):
+    """An enqueue is about to be sent. Tasks that are sent together have the same `at`."""
+
+    label: str
+    at: int
+    index: int = 0  # among those tasks
 
 
 class Granted(Event):
@@ -68,7 +82,7 @@ class Wrote(Event):
 
     id: str
     token: str
-    what: str  # "renewal", "step", or the kind of outcome
+    what: str  # "renewal", the kind of outcome, or "step" for any other write
     accepted: bool
     sent: int
     expiry: int = 0
@@ -97,11 +111,95 @@ class Branched(Event):
 
 
 class Received(Event):
-    """A handler was given a large value."""
+    """A handler was given a large value, or one item of a bulk call."""
 
     id: str
     what: str
     intact: bool
+
+
+class Indexed(Event):
+    """A debounced handler was given the payload with this label."""
+
+    id: str
+    label: str
+    fence: int
+
+
+class Lingered(Event):
+    """A handler that had been told to stop was still running."""
+
+    token: str
+    at: int
+
+
+class Deleting(Event):
+    """A task is about to be deleted. `task` is its `evidence.Kept`, as JSON."""
+
+    task: bytes
+    at: int
+
+
+class Weighted(Event):
+    """A fair key has been given this weight. The keys of one flood are the same up to the slash."""
+
+    key: str
+    weight: float
+
+
+class LimitChanged(Event):
+    """An override is about to be set, or with no `concurrency` cleared. It is noted again with `ended`."""
+
+    key: str
+    concurrency: int | None
+    began: int
+    ended: int | None = None
+
+
+class Published(Event):
+    """A producer is about to publish a message, or has been answered."""
+
+    channel: str
+    message: int
+    at: int
+    answered: bool
+
+
+class Logged(Event):
+    """What a channel holds at the end of the run."""
+
+    channel: str
+    messages: list[int]
+
+
+class Streamed(Event):
+    """What a reader was left with when a stream ended. A `live` one began before the task did."""
+
+    id: str
+    chunks: list[int | None]
+    live: bool
+
+
+class Felled(Event):
+    """A cancel of this task and its descendants returned."""
+
+    id: str
+    at: int
+
+
+class Tried(Event):
+    """A try of a step began, with this idempotency key."""
+
+    id: str
+    key: str
+
+
+class Held(Event):
+    """A step with a limit was running for this time."""
+
+    token: str
+    began: int
+    ended: int
 
 
 class Stalled(Event):
@@ -122,9 +220,7 @@ class Fault(Event):
     pid: int = 0
 
 
-_decoder = msgspec.json.Decoder(
-    Acked | Granted | Started | Raised | Wrote | StepRan | StepGave | Branched | Received | Stalled | Fault
-)
+_decoder = msgspec.json.Decoder(functools.reduce(operator.or_, Event.__subclasses__()))
 
 
 class History:

@@ -17,6 +17,7 @@ from tests.chaos.witness import Unguarded, Witness
 pytestmark = pytest.mark.shared
 
 
+@pytest.mark.alone  # Other tests can stall a server for most of a lease, which the checker does not excuse.
 @pytest.mark.parametrize(
     ("tasks", "count"),
     [(2_000, 16), pytest.param(100_000, 200, marks=[pytest.mark.long, pytest.mark.timeout(1_800)])],
@@ -29,6 +30,7 @@ def test_the_promise_holds_under_faults(store_kind, tmp_path, tasks, count):
     assert report.tasks >= tasks
     assert report.faults.total() == count
     assert report.balance == (credits or None)
+    assert report.lead is not None, "no flood was sent"
     assert set(report.repeats) & set(report.faults), "no fault found a task running"
 
 

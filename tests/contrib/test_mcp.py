@@ -62,6 +62,7 @@ def command(folder, *flags):
 
 
 @pytest.mark.shared
+@pytest.mark.usually("sqlite")
 def test_an_agent_works_a_task_from_enqueue_to_result_over_stdio(client, url, namespace, tmp_path):
     (tmp_path / "shop.py").write_text(SHOP)
 
@@ -101,7 +102,7 @@ def test_an_agent_works_a_task_from_enqueue_to_result_over_stdio(client, url, na
 def test_an_older_client_gets_a_read_only_server(tmp_path):
     async def script(agent):
         tools = await agent.tools()
-        assert set(tools) == {"inspect", "wait", "list", "stats"}
+        assert set(tools) == {"inspect", "steps", "wait", "list", "read", "stats", "shares", "limits"}
         assert all(tool.annotations.read_only_hint for tool in tools.values())
         with pytest.raises(mcp.MCPError, match="there is no tool 'enqueue'"):
             await agent("enqueue", name="job")
@@ -260,3 +261,68 @@ def test_a_missing_extra_says_what_to_install():
     code = "import sys; sys.modules['mcp'] = None; from dibs.cli import main; main(['mcp'])"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 1 and "dibs[mcp]" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.stores("memory")
+def test_an_agent_orders_tasks_and_sets_shares_and_limits(app):
+    async def script(agent):
+        keys = {"fair": "a", "order": {"key": "o", "on_dead": "block"}, "debounce": {"key": "d", "quiet": 0}}
+        first, second = [await agent("enqueue", name="job", **keys) for _ in range(2)]
+        assert (second["id"], second["fair"], second["order"]) == (first["id"], "a", "o")
+        behind = await agent("enqueue", name="job", order="o")
+        token = (await agent("claim"))["claim"]["token"]
+        await agent("fail", id=first["id"], token=token, error="no", retry=False)
+        await agent("delete", id=first["id"])
+        assert (await agent("claim"))["claim"]["task"]["id"] == behind["id"]
+
+        await agent("set_share", key="a", weight=3)
+        assert await agent("shares") == {"shares": [{"key": "a", "weight": 3}]}
+        assert "weight" in await agent.refused("set_share", key="a", weight=0)
+        assert (await agent("set_limit", key="llm", rate=5, per=60))["limit"]["override"]["rate"] == 5
+        assert [limit["key"] for limit in (await agent("limits"))["limits"]] == ["llm"]
+        await agent("clear_limit", key="llm")
+        assert not any(limit.override for limit in app.client.limits())
+
+    converse(make_server(app), script)
+
+
+@pytest.mark.stores("memory")
+def test_an_agent_learns_of_a_signal_and_gets_answers_that_it_can_take(app):
+    @app.task
+    def draft():
+        ctx = dibs.context()
+        ctx.step("spawn", lambda: app.client.enqueue("leaf").id)
+        for number in range(60):
+            ctx.step(f"page {number}", lambda: "x" * 20_000)
+        ctx.receive("approval")
+
+    task_id = draft.enqueue().id
+    dibs.Worker(app).run(until_idle=True)
+
+    async def script(agent):
+        assert "'approval'" in (await agent("wait", id=task_id, timeout=50))["explanation"]["message"]
+        seen = await agent("inspect", id=task_id)
+        assert len(json.dumps(seen)) < 20_000
+        assert (seen["omitted"], seen["steps"][-1]["name"]) == ({"steps": 41}, "page 59")
+        assert (await agent("steps", id=task_id, after="page 58"))["items"][0]["value"] == "x" * 20_000
+        assert (await agent("fork", id=task_id, from_step="page 0"))["status"] == "queued"
+        await agent("cancel", id=task_id, descendants=True)
+        assert [task["status"] for task in (await agent("list", root_id=task_id))["items"]] == [
+            "cancelled"
+        ] * 2
+
+    converse(make_server(app), script)
+
+
+@pytest.mark.stores("memory")
+def test_an_agent_answers_a_task_that_waits_on_a_channel(app):
+    ref = app.task(name="job")(lambda: dibs.context().read("answer", "box")).enqueue()
+
+    async def script(agent):
+        assert "'box'" in (await agent("wait", id=ref.id))["explanation"]["message"]
+        await agent("publish", channel="box", value={"ok": True})
+        assert [one["value"] for one in (await agent("read", channel="box"))["messages"]] == [{"ok": True}]
+
+    with dibs.Worker(app):
+        converse(make_server(app), script)
+        assert ref.result(30) == {"ok": True}

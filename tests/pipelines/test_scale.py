@@ -28,7 +28,7 @@ def queue(url, request):
 
     with Harness(url=url, concurrency=16, timeout=None) as harness:
         store = harness.app._session.store
-        for name in ("enqueue", "exchange", "change", "save_step", "watch", "get"):
+        for name in ("enqueue", "exchange", "change", "write", "save_step", "watch", "get"):
             setattr(store, name, timed(name, getattr(store, name)))
         yield harness
     print(f"\n{request.node.name}: longest calls in ms: {dict(longest.most_common())}")
@@ -47,6 +47,7 @@ def total(app):
 
 @SIZES
 @pytest.mark.parametrize("shape", ["fan", "chain"])
+@pytest.mark.usually("sqlite")
 def test_a_large_graph_fails_and_is_revived_whole(queue, app, client, total, size, shape):
     with app.batch():
         last = first = total.enqueue([1])

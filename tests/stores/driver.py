@@ -3,20 +3,11 @@
 import secrets
 from collections import Counter
 
-from dibs.core.records import (
-    SECOND,
-    Action,
-    Change,
-    ClaimRequest,
-    Exchange,
-    InsertParams,
-    Kind,
-    Outcome,
-    Query,
-    Renewal,
-    Status,
-    Verdict,
-)
+from dibs.core.exchange import ClaimRequest, Exchange, Outcome, Renewal
+from dibs.core.records import SECOND, Action, Change, InsertParams, Kind, Query, Rule, Status, Verdict, Wait
+from dibs.core.rotation import fair_hash
+from dibs.core.writes import LogId, LogQuery, NewMessage, NewStep, Write, WriteBatch
+from dibs.stores.contract import StepWrite
 
 LEASE = 30
 
@@ -26,7 +17,20 @@ def token():
 
 
 def insert_params(task_id, name="job", queue="default", payload=b"{}", **options):
-    return InsertParams(task_id, name, queue, payload, **options)
+    return InsertParams(task_id, name, queue, payload, fair_hash=fair_hash(options.get("fair")), **options)
+
+
+def slots(count, key="k"):
+    return (Rule(key, concurrency=count),)
+
+
+def rate(amount, per=1, burst=None, key="k"):
+    return (Rule(key, rate=float(amount), per=per * SECOND, burst=float(burst or amount)),)
+
+
+def only(*names):
+    """The options of a claim that asks for these names."""
+    return {"names": dict.fromkeys(names)}
 
 
 def claim_request(count=1, requester=None, turn=1, worker="w", lease=LEASE, **options):
@@ -37,6 +41,14 @@ def claim_request(count=1, requester=None, turn=1, worker="w", lease=LEASE, **op
 
 def completion(job, result=b"1"):
     return Outcome(job.id, job.token, Kind.COMPLETED, Status.COMPLETED, result)
+
+
+def step_write(task_id, token, name, value, inserts=(), messages=()):
+    return StepWrite(Write(task_id, token, steps=[NewStep(name, value)]), inserts, messages)
+
+
+def message(channel, data, **options):
+    return NewMessage(token(), channel, data, **options)
 
 
 def ids(tasks):
@@ -61,6 +73,27 @@ class Driver:
 
     def claim(self, count=100, **options):
         return self.exchange(claim_request=claim_request(count, **options), maintenance=True).jobs
+
+    def claim_all(self, **options):
+        """Claim all that can start, as a worker does: it asks again while the store says `more`."""
+        jobs = []
+        for _ in range(20):
+            reply = self.exchange(claim_request=claim_request(100, **options), maintenance=True)
+            jobs += reply.jobs
+            if not reply.more and len(reply.jobs) < 100:
+                return jobs
+        raise AssertionError("the claims never come to rest")
+
+    def run(self, count, size=1, **options):
+        """Start `count` tasks, up to `size` at a time. Each exchange completes those of the one before."""
+        jobs, held = [], []
+        while len(jobs) < count:
+            asked = claim_request(min(size, count - len(jobs)), **options)
+            held = self.exchange(outcomes=[completion(job) for job in held], claim_request=asked).jobs
+            assert held, f"only {ids(jobs)} started"
+            jobs += held
+        self.exchange(outcomes=[completion(job) for job in held])
+        return jobs
 
     def take(self, task_id, **options):
         """Claim the best task, which must be this one."""
@@ -93,6 +126,34 @@ class Driver:
     def suspend(self, job, awaits, **fields):
         return self.end(job, Kind.SUSPENDED, Status.WAITING, awaits=awaits, **fields)
 
+    def wait_for(self, job, delay=None, **things):
+        return self.suspend(job, "select", wait=Wait(**things), delay=delay and delay * SECOND)
+
+    def write_all(self, *writes):
+        return self.store.write(WriteBatch(token(), 1, list(writes)))[1]
+
+    def write(self, job, **parts):
+        return self.write_all(Write(job.id, job.token, **parts))[0]
+
+    def log(self, task_id, token, line):
+        return self.write_all(Write(task_id, token, lines=[line]))[0].verdict
+
+    def progress(self, task_id, token, data):
+        return self.write_all(Write(task_id, token, progress=data))[0].verdict
+
+    def save_step(self, *args, **options):
+        return self.store.save_step(step_write(*args, **options))
+
+    def publish(self, channel, *values, **options):
+        self.store.publish([message(channel, data, **options) for data in values])
+
+    def read(self, name, task_id="", **options):
+        """A page of a channel, or of a task's log."""
+        return self.store.read_logs([LogQuery(LogId(task_id, name), **options)])[1][0]
+
+    def messages(self, name, task_id="", **options):
+        return [item.data for item in self.read(name, task_id, **options).items]
+
     def renew(self, job, lease=None, linger=False):
         renewal = Renewal(job.id, job.token, lease and lease * SECOND)
         return tuple(self.exchange(renewals=[renewal], linger=linger).renewed[0])
@@ -108,6 +169,15 @@ class Driver:
 
     def delete(self, task_id, **fields):
         return self.change(Action.DELETE, task_id, **fields)
+
+    def set_share(self, key, weight):
+        self.store.set_share(token(), key, weight)
+
+    def set_limit(self, limits):
+        self.store.set_limit(token(), limits[0].key, limits[0])
+
+    def clear_limit(self, key="k"):
+        self.store.set_limit(token(), key, None)
 
     def gather(self, job, *parents):
         assert self.store.watch(job.id, job.token, parents) == (Verdict.OK, None)
@@ -128,6 +198,13 @@ class Driver:
     def status(self, *task_ids):
         found = [task and task.status for task in self.store.get(task_ids)]
         return found[0] if len(found) == 1 else found
+
+    def place(self, task_id):
+        return self.get(task_id).place
+
+    def blocker(self, task_id):
+        blocker = self.store.detail(task_id).blocker
+        return blocker and blocker.id
 
     def kinds(self, task_id):
         return [entry.kind for entry in self.store.detail(task_id).entries]
@@ -150,6 +227,17 @@ class Driver:
             found += page
         return found
 
+    def copy_to(self, target, page=99):
+        """Dump this store and load it into another, `page` tasks at a time."""
+        after = 0
+        target.store.load([], self.store.limit_states("", 99), self.store.queue_counts().fence)
+        while bundles := self.store.dump(after, page):
+            assert target.store.load(bundles) == [Verdict.OK] * len(bundles)
+            after = bundles[-1].record.seq
+        for log in self.store.logs(None, 99):
+            target.store.load_log(self.read(log.name, log.task_id))
+        return target
+
     def audit(self):
         """The figures that a store keeps up must equal a recount."""
         tasks, queue_counts = self.everything(), self.store.queue_counts()
@@ -163,7 +251,9 @@ class Driver:
             if task.status in (Status.QUEUED, Status.RETRY_SCHEDULED) and task.run_at > queue_counts.now
         ]
         assert sum(lane.delayed for lane in queue_counts.lanes) == len(due_later)
-        users = Counter(rule.key for task in tasks if not task.status.final for rule in task.limits or ())
+        unfinished = [task for task in tasks if not task.status.final]
+        permits = [permit for task in unfinished for permit in (task.wanted, *task.permits) if permit]
+        users = Counter(rule.key for user in (*unfinished, *permits) for rule in user.limits or ())
         assert {
             key: limit_state.users for key, limit_state in self.limit_states().items() if limit_state.users
         } == users

@@ -3,7 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from dibs.core.records import RESEND_WINDOW, SECOND, Action, Change, Kind, Outcome, Rule, Status, Verdict
+from dibs.core.exchange import Outcome
+from dibs.core.records import RESEND_WINDOW, SECOND, Action, Change, Kind, Rule, Status, Verdict
 from tests.stores.driver import LEASE, claim_request, completion, ids
 
 ENDINGS = [
@@ -135,12 +136,3 @@ def test_a_resent_cancellation_spares_the_replayed_task(q):
     q.replay("a")
     assert q.store.change(cancel) == [Verdict.OK]
     assert q.status("a") is Status.QUEUED
-
-
-def test_a_resent_line_is_logged_once_even_after_the_attempt(q):
-    job = q.start("a")
-    assert q.store.log("a", job.token, "request", b"line") is Verdict.OK
-    assert q.store.log("a", job.token, "request", b"line") is Verdict.OK
-    q.complete(job)
-    assert q.store.log("a", job.token, "request", b"line") is Verdict.OK
-    assert q.kinds("a") == [Kind.LINE]

@@ -27,6 +27,15 @@ def routes(site, task_id="0"):
     ]
 
 
+def answerable(site, task):
+    """Every route, in a form that gets a whole answer. A stream ends only when its task does."""
+    return [
+        (method, f"{path}?channel=c" if path.endswith("/messages") else path)
+        for method, path in routes(site, task.id)
+        if task.status.final or not path.endswith("/stream")
+    ]
+
+
 def statuses(http, requests):
     return {http.request(*request).status_code for request in requests}
 
@@ -99,7 +108,7 @@ def test_read_only_refuses_every_write_and_offers_none(client):
     client.pause("default")
     http = visit(site, origin=HERE)
     for task_id in (dead, client.enqueue("job").id):
-        for method, path in routes(site, task_id):
+        for method, path in answerable(site, client.get(task_id)):
             response = http.request(method, path)
             assert response.status_code == (403 if method == "POST" else 200), path
             assert 'method="post"' not in response.text or path == "/confirm/cancel"
@@ -123,6 +132,16 @@ def test_a_session_opens_the_dashboard_until_it_ends(client, monkeypatch):
     assert visit(http.app, cookie=pair).get("/").status_code == 401
 
 
+def test_signing_out_ends_that_session_on_every_server_and_no_other(client):
+    here, there = (visit(create_app(client, token=TOKEN), origin=HERE) for _ in range(2))
+    pair = here.post("/sign-in", data={"token": TOKEN}).headers["set-cookie"].partition(";")[0]
+    there.post("/sign-in", data={"token": TOKEN})
+    here.post("/sign-out")
+    for server in (here, there):
+        assert statuses(visit(server.app, origin=HERE, cookie=pair), routes(server.app)) == {401}
+    assert there.get("/").status_code == 200
+
+
 @pytest.mark.parametrize("back", ["//other.test", "http://other.test", "/\\other.test", "/\r\nx: y", "x:y"])
 def test_a_form_never_leads_to_another_site(http, back):
     assert http.post("/resume", params={"back": back}).headers["location"].startswith("/?done=")
@@ -133,7 +152,7 @@ def test_a_claims_token_is_in_no_other_answer(http, client):
     client.enqueue("job")
     claim = client.claim()
     for _ in ("running", "completed"):
-        for method, path in routes(http.app, claim.task.id):
+        for method, path in answerable(http.app, client.get(claim.task)):
             if method == "GET":
                 response = http.get(path)
                 assert response.status_code == 200 and claim.token not in response.text

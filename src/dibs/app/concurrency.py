@@ -3,55 +3,86 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import heapq
 import inspect
 import itertools
+import sys
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dibs.client.threads import run_in_thread
+from dibs.stores import threads
 
 if TYPE_CHECKING:
     import asyncio
 
 T = TypeVar("T")
-ThreadCall: TypeAlias = "asyncio.Future[tuple[T, Any]]"  # It gives the value and any exception.
 
 # How many iterations of the event loop a handler gets to react to the end of a step. The result passes
 # through a task and a future for each layer of asyncio.wait, gather or wait_for, and each takes one.
 _ITERATIONS_TO_REACT = 8
+_THREADS_PER_RUN = 32
 
 # Where a step's ending comes in the order of a run. The nth stored value is at (n, 0), and the failures that
 # followed it are at (n, 1), (n, 2) and so on.
 Position = tuple[int, int]
 
 
+def current_task() -> asyncio.Task[Any]:
+    # A coroutine is running, so asyncio is loaded. This is faster than an import statement.
+    task: asyncio.Task[Any] = sys.modules["asyncio"].current_task()
+    return task
+
+
 async def in_thread(function: Callable[..., T], *args: Any, owner: object) -> T:
     """Call a blocking function. A cancellation waits for it, since it is still the attempt's code."""
-    return await join(start_in_thread(function, *args, owner=owner))
-
-
-def start_in_thread(function: Callable[..., T], *args: Any, owner: object) -> ThreadCall[T]:
     import asyncio
 
-    return asyncio.ensure_future(run_in_thread(_capture, function, args, owner=owner))
-
-
-async def join(running: ThreadCall[T]) -> T:
-    """Wait for the call to end, even if this is cancelled meanwhile. Several coroutines may share a call."""
-    import asyncio
-
+    running = asyncio.ensure_future(run_in_thread(_capture, function, args, owner=owner))
     cancellation = None
     while not running.done():
         try:
             await asyncio.wait([running])
         except asyncio.CancelledError as error:
             cancellation = error
+    value: T
     value, raised = running.result()
     if cancellation or raised:
         raise cancellation or raised
     return value
+
+
+class StepThreads:
+    """Calls the blocking functions of one run's async steps, on threads that all runs share."""
+
+    def __init__(self) -> None:
+        self._free: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
+
+    async def finish(self, function: Callable[[], T]) -> tuple[T, asyncio.CancelledError | None]:
+        """Return the function's value, and any cancellation that came meanwhile for the caller to raise."""
+        import asyncio
+
+        loop, done, endings = asyncio.get_running_loop(), asyncio.Event(), []
+
+        def call() -> None:
+            endings.append(_capture(function, ()))
+            with contextlib.suppress(RuntimeError):  # The loop's owner has closed it.
+                loop.call_soon_threadsafe(done.set)
+
+        cancellation = None
+        async with self._free.get(loop) or self._free.setdefault(loop, asyncio.Semaphore(_THREADS_PER_RUN)):
+            threads.start(contextvars.copy_context().run, call)
+            while not done.is_set():
+                try:
+                    await done.wait()
+                except asyncio.CancelledError as error:
+                    cancellation = error
+        value, raised = endings.pop()
+        if raised:
+            raise cancellation or raised
+        return value, cancellation
 
 
 def _capture(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, Any]:
@@ -81,17 +112,23 @@ class StoredOrder:
         self._reached = -1
         self._last_task: object = None
 
-    async def wait_until_next(self, position: Position) -> None:
-        import asyncio
-
-        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    def take_if_next(self, position: Position, task: object) -> bool:
+        """Take this turn if nothing can come before it, and return whether it was taken."""
         if self._waiting or position > (self._reached + 1, 0) or self._last_task not in (None, task):
+            return False
+        self._reached, self._last_task = position[0], task
+        return True
+
+    async def wait_until_next(self, position: Position) -> None:
+        task = current_task()
+        if not self.take_if_next(position, task):
+            loop = task.get_loop()
             if not self._waiting:
                 loop.call_soon(self._release_next, loop, _ITERATIONS_TO_REACT)
             released = loop.create_future()
             heapq.heappush(self._waiting, (position, next(self._arrivals), released))
             await released
-        self._reached, self._last_task = position[0], task
+            self._reached, self._last_task = position[0], task
 
     def _release_next(self, loop: asyncio.AbstractEventLoop, left: int) -> None:
         if not left:
@@ -126,5 +163,5 @@ class Races:
 
 _AS_COMPLETED = (
     "asyncio.as_completed gets nothing from dibs's waits until all of them are over; to act on the first of "
-    "several events, receive one signal whose value says which it was"
+    "several events, use ctx.aselect"
 )

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Sequence
 from datetime import datetime
-from functools import cached_property
 from typing import Any
 
 from dibs.app.calls import Call, Failure
+from dibs.app.costs import Costs
 from dibs.app.definition import Definition
+from dibs.app.emitting import Emitting
+from dibs.app.notes import Notes
 from dibs.app.refs import read_result
+from dibs.app.selecting import Selecting
 from dibs.app.steps import Steps
-from dibs.app.waits import Waits
-from dibs.client import history, reading
+from dibs.client import reading
 from dibs.client.results import handler_context
-from dibs.core import codec, validation
+from dibs.client.session import StoreSession
+from dibs.core import validation
+from dibs.core.building import NOTHING_INHERITED, Inherited
+from dibs.core.exchange import Job
 from dibs.core.ids import derive, new_id
-from dibs.core.records import Job, Record, Status, Verdict
+from dibs.core.records import Record, Status
 from dibs.core.task_spec import spec_or_default
-from dibs.errors import ConfigError, InvalidState, StoreUnavailable
-from dibs.stores.contract import Store
+from dibs.errors import InvalidState
 
 
 def context() -> Context:
@@ -37,12 +40,26 @@ def context() -> Context:
     return found
 
 
-class Context(Steps, Waits):
+def current() -> Context | None:
+    """Return the context of the handler that is running, or None where `context` would raise."""
+    found: Context | None = handler_context.get()
+    return found
+
+
+class Context(Steps, Selecting, Emitting, Notes, Costs):
     """The running task, with its steps and waits. `dibs.context()` returns it inside a handler."""
+
+    _caller: Context | None = None  # For a direct call: the handler that made it, if one did.
+    _members: Sequence[Context] | None = None
+    # These two caches are kept by hand. Before Python 3.12, `cached_property` has one lock for all instances,
+    # so one task's slow read would block the event loop.
+    _parents: list[Record] | None = None
+    _results: dict[str, Any] | None = None
 
     @classmethod
     def _for_direct_call(cls, handler: Definition) -> Context:
         """Return a context that belongs to no stored task, for a handler that is called directly."""
+        caller = handler_context.get()
         job = Job(
             id=new_id(),
             token="",
@@ -57,10 +74,20 @@ class Context(Steps, Waits):
             suspect=False,
             has_no_limits=False,
             cost=1,
+            fair=None if caller is None else caller.fair,
         )
         made = cls(handler, job, lease=0)
-        made._holds_slot = False
+        made._holds_slot, made._caller = False, caller
         return made
+
+    def _passed_on(self, session: StoreSession) -> Inherited:
+        """Return what the tasks that this handler enqueues on that store inherit."""
+        if not self._holds_slot:
+            return self._caller._passed_on(session) if self._caller else NOTHING_INHERITED
+        # A bulk call has many tasks, and an id means nothing in another store.
+        if self._members is not None or not self._handler._app._session.shares_store_with(session):
+            return Inherited(self.fair)
+        return Inherited(self.fair, self.id, self.root_id)
 
     def __repr__(self) -> str:
         return f"<context of {self.name!r} {self.id}, attempt {self.attempt}>"
@@ -81,6 +108,16 @@ class Context(Steps, Waits):
         return self._job.queue
 
     @property
+    def root_id(self) -> str:
+        """The id of the task at the top of this run, which is the task's own if no handler enqueued it."""
+        return spec_or_default(self._job.spec).root or self.id
+
+    @property
+    def fair(self) -> str | None:
+        """The task's fair key, which the tasks that it enqueues inherit unless they have their own."""
+        return self._job.fair
+
+    @property
     def attempt(self) -> int:
         """The number of this attempt, counted from 1."""
         return self._job.attempt
@@ -91,9 +128,19 @@ class Context(Steps, Waits):
         return self._job.max_attempts
 
     @property
+    def generation(self) -> int:
+        """How many times this task has started afresh with `Continue`."""
+        return spec_or_default(self._job.spec).generation
+
+    @property
     def fence(self) -> int:
         """A number that grows with every claim in the namespace, so another system can refuse a lower one."""
         return self._job.fence
+
+    @property
+    def members(self) -> Sequence[Context]:
+        """In a bulk call, the context of each task, in the order of the items. Otherwise, only this one."""
+        return (self,) if self._members is None else tuple(self._members)
 
     @property
     def tick(self) -> datetime | None:
@@ -105,19 +152,30 @@ class Context(Steps, Waits):
     def idempotency_key(self) -> str:
         """A key to send to other systems, which is the same on every attempt and replay of this task.
 
-        Inside a step, it is that step's own key.
+        Inside a step, it is that step's own key. After `Continue`, all of the keys are new. Raises
+        `InvalidState` in a bulk call, whose `members` each have their own.
         """
+        if self._members is not None:
+            raise InvalidState(
+                "idempotency_key: a retry may put these tasks in other calls, so the call has no key; use "
+                "that of each task, from ctx.members"
+            )
         step = self._enclosing_step()
         namespace = self._handler._app._session.namespace
-        return derive("effect", namespace, self.id, *([step.name] if step else []))
+        owner = f"{self.id}:{self.generation}" if self.generation else self.id
+        return derive("effect", namespace, owner, *([step.name] if step else []))
 
     @property
     def cancelled(self) -> bool:
         """Whether the handler should stop: after a cancellation, a timeout, a lost lease or a shutdown's
-        grace.
+        grace. Inside a step, that includes the step's own timeout.
         """
         if self._stop is None and not self._refused:
-            return False
+            step = self._enclosing_step()
+            if not (step and step.is_past_timeout()):
+                return False
+            step.noticed_timeout = True
+            return True
         self._noticed = True
         return True
 
@@ -130,71 +188,35 @@ class Context(Steps, Waits):
         """
         return self._stop
 
-    @cached_property
+    @property
     def results(self) -> dict[str, Any]:
         """The results of the tasks in `after` that completed, by their ids."""
-        return {parent.id: read_result(self._handler._app, parent) for parent in self._completed_parents}
+        if self._results is None:
+            app = self._handler._app
+            self._results = {parent.id: read_result(app, parent) for parent in self._completed_parents}
+        return self._results
 
-    @cached_property
+    @property
     def _completed_parents(self) -> list[Record]:
+        if self._parents is None:
+            self._parents = self._find_completed_parents()
+        return self._parents
+
+    def _find_completed_parents(self) -> list[Record]:
         if not self._job.after:
             return []
         self._open_journal()
-        log, session = self._failure_log, self._handler._app._session
+        session = self._handler._app._session
         own, *parents = self._journal.ask(lambda: reading.with_results(session, [self.id, *self._job.after]))
         completed = [parent for parent in parents if parent and parent.status is Status.COMPLETED]
         if not (own and own.runs_after_failure):
             return completed
         # Once the handler has acted on a parent's failure, later runs must see that failure too, even if the
         # parent has been replayed since.
-        call = Call("after:parents")
+        call, log = Call("after:parents"), self._failure_log
         if before := log.stored_failure(call):
             return [parent for parent in completed if parent.id not in before.tasks]
         if failed := {p.id: (p.status, "", "") for p in parents if p and p.status is not Status.COMPLETED}:
             message = f"{len(failed):,} of its parents did not complete"
             log.record(call, Failure(tasks=failed, type="TaskFailed", message=message))
         return completed
-
-    def log(self, /, message: object, level: str = "info", **data: Any) -> None:
-        """Add a line to the task's history, with `data` as its fields.
-
-        Each call is one write, which is dropped if the store cannot be reached. Raises `InvalidTask` unless
-        `level` is "debug", "info", "warning", "error" or "critical".
-        """
-        line, request = history.encode_line(message, level, data), new_id()
-        self._note(lambda store: store.log(self.id, self._job.token, request, line))
-
-    def progress(self, done: float, total: float | None = None) -> None:
-        """Report how far the task has got, which `Task.progress` then shows.
-
-        Each call is one write, which is dropped if the store cannot be reached, so report a long loop only
-        now and then. Raises `InvalidTask` for a number that is negative or not finite.
-        """
-        validation.number("done", done)
-        if total is not None:
-            validation.number("total", total)
-        data = codec.PLAIN.encode([done, total], "progress", 1_000)
-        self._note(lambda store: store.progress(self.id, self._job.token, data))
-
-    async def alog(self, /, message: object, level: str = "info", **data: Any) -> None:
-        """Add a line to the task's history, with `data` as its fields.
-
-        Each call is one write, which is dropped if the store cannot be reached. Raises `InvalidTask` unless
-        `level` is "debug", "info", "warning", "error" or "critical".
-        """
-        await self._in_store_thread(lambda: self.log(message, level, **data))
-
-    async def aprogress(self, done: float, total: float | None = None) -> None:
-        """Report how far the task has got, which `Task.progress` then shows.
-
-        Each call is one write, which is dropped if the store cannot be reached, so report a long loop only
-        now and then. Raises `InvalidTask` for a number that is negative or not finite.
-        """
-        await self._in_store_thread(self.progress, done, total)
-
-    def _note(self, write: Callable[[Store], Verdict]) -> None:
-        """Write a log line or progress. It is tried only twice, so that it cannot hold up the task."""
-        for _ in range(2 if self._holds_slot and not self._refused else 0):
-            with contextlib.suppress(StoreUnavailable, ConfigError):
-                self._refused = write(self._handler._app._session.store) is not Verdict.OK
-                return

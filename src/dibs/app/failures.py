@@ -3,7 +3,7 @@
 A failure goes through up to four stages:
 
 1. `raised` notes it in memory. If the handler then simply ends, nothing is stored.
-2. `store` saves it as a step named `failed:<tries>:<name>`, once the handler has shown that it carries on, by
+2. `post` saves it as a step named `failed:<tries>:<name>`, once the handler has shown that it carries on, by
    calling another step or wait.
 3. On a later run, `stored_failure` finds it, and `adopt_stored_failure` gives its exception without calling
    the function.
@@ -13,7 +13,6 @@ A failure goes through up to four stages:
 
 from __future__ import annotations
 
-import itertools
 import sys
 import threading
 import time
@@ -25,12 +24,15 @@ from dibs.app import causes, stored_exceptions
 from dibs.app.calls import Call, Failure, blamed_for, failure_names
 from dibs.app.control import Diverged
 from dibs.app.journal import Journal
+from dibs.client.write_batches import PendingWrite
 from dibs.core import codec
+from dibs.core.writes import NewStep
 from dibs.errors import InvalidTask
 
 if TYPE_CHECKING:
     import asyncio
 
+_PASSED = Call("")  # It holds the name of each step that needed no call of its own.
 _REPLAY_FRESH = "replay it with fresh=True to run every step again"
 
 
@@ -41,8 +43,8 @@ class FailureLog:
         self._journal = journal
         self._attempt = attempt
         self._began = time.monotonic()
-        self._lock = threading.RLock()
-        self._storing = threading.Lock()
+        self.lock = threading.RLock()
+        self._storing: PendingWrite | None = None  # the latest write of a failure
         self._names_in_use: dict[str, Call] = {}
         # The `failure_name` of each try that has failed in this run. A new call takes the next number.
         self._past_tries: set[str] = set()
@@ -54,29 +56,48 @@ class FailureLog:
         self._just_failed: dict[Call | None, list[Call]] = {}
         self._last_returned = ""
         self.in_flight: set[Call] = set()
+        # The async steps whose functions have been called. The attempt does not end before they do.
+        self.running: set[Call] = set()
 
     def open(self, name: str, outer: Call | None, task: asyncio.Task[object] | None) -> Call:
         """Begin a call and reserve its name. Raises `Diverged` if the handler has left its earlier branch."""
-        with self._lock:
-            tries = next(n for n in itertools.count() if f"failed:{n}:{name}" not in self._past_tries)
-            call = Call(name, tries, outer, task, cancel_requests=task.cancelling() if task else 0)
+        with self.lock:
+            tries = 0
+            while self._past_tries and f"failed:{tries}:{name}" in self._past_tries:
+                tries += 1
+            call = Call(name, tries, outer, task)
             if self._names_in_use.setdefault(name, call) is not call:
                 raise InvalidTask(f"name: {call.label} is used twice in one run; give each its own name")
             # The handler is carrying on, unless this call only cleans up inside a cancelled step.
-            if not (outer and outer.is_being_cancelled):
+            if self._just_failed and not (outer and outer.is_being_cancelled):
                 for failed in self._just_failed.pop(outer, ()):
                     failed.add_replacement_errors()
-            self._awaiting_next_call = [
-                failed for failed in self._awaiting_next_call if not _note_next_call(failed, call)
-            ]
+            if self._awaiting_next_call:
+                self._awaiting_next_call = [
+                    failed for failed in self._awaiting_next_call if not _note_next_call(failed, call)
+                ]
             self.in_flight.add(call)
             if outer:
                 outer.nested.append(call)
         return call
 
+    def can_pass(self, name: str) -> bool:
+        """Whether a stored step needs no `Call`, since no other call and no failure bears on it."""
+        return not (
+            self.in_flight
+            or self._awaiting_next_call
+            or self._just_failed
+            or self._unstored
+            or name in self._names_in_use
+            or (self._journal.has_failures and self._journal.find(f"failed:0:{name}"))
+        )
+
+    def passed(self, name: str) -> None:
+        self._names_in_use[name], self._last_returned = _PASSED, name
+
     def stored_failure(self, call: Call) -> Failure | None:
         """Return how the same call failed in an earlier run, if it did."""
-        step = self._journal.find(call.failure_name)
+        step = self._journal.find(call.failure_name) if self._journal.has_failures else None
         try:
             return msgspec.json.decode(step.value, type=Failure) if step else None
         except codec.UNREADABLE as error:
@@ -99,28 +120,29 @@ class FailureLog:
 
     def record(self, call: Call, failure: Failure) -> None:
         """Note a new failure, to be stored if the handler carries on."""
-        with self._lock:
+        with self.lock:
             failure.after, failure.index = self._last_returned, len(self._failed)
             failure.attempt = self._attempt
+            call.info = call.details((failure.type, failure.message))
             self._add(call, failure)
             self._unstored.append(call)
 
     def returned(self, call: Call) -> None:
-        with self._lock:
+        with self.lock:
             self.in_flight.discard(call)
             if call.name.startswith("step:"):
                 self._last_returned = call.name
 
     def raised(self, call: Call, error: BaseException, *, record: bool) -> None:
         """End a call that raised. If that counts as a failure, note it and free the name for another try."""
-        with self._lock:
+        with self.lock:
             self.in_flight.discard(call)
             if not (record or call.failure):
                 return
             call.errors.append(error)
             if call.failure is None:
                 cancelled = causes.is_cancellation(error) and call.is_being_cancelled
-                failure = self._cancellation() if cancelled else _failure_of(error)
+                failure = self._cancellation() if cancelled else failure_of(error)
                 inner = blamed_for(error, call.descendants()) + self._just_failed.pop(call, [])
                 failure.inner = failure_names(inner)
                 self.record(call, failure)
@@ -128,39 +150,60 @@ class FailureLog:
                 for other in self.in_flight:
                     other.sibling_errors.append(error)
             self._just_failed.setdefault(call.outer, []).append(call)
-            # Another try of this step is like a retry. It runs again the nested steps that made it fail, and
-            # gets the stored failures of those that it had recovered from.
-            self._past_tries.difference_update(nested.failure_name for nested in call.descendants())
+            self._free_nested(call)
             self._past_tries.update(failure_names([call]))
-            for ended in (call, *call.descendants()):
-                if self._names_in_use.get(ended.name) is ended:
-                    del self._names_in_use[ended.name]
+            if self._names_in_use.get(call.name) is call:
+                del self._names_in_use[call.name]
+
+    def restart(self, call: Call, error: BaseException) -> list[str]:
+        """Prepare for another try within one call, and return the names of the failures to delete."""
+        with self.lock:
+            nested = call.descendants()
+            names = failure_names(blamed_for(error, nested) + self._just_failed.pop(call, []))
+            self._unstored = [other for other in self._unstored if other.failure_name not in names]
+            self._awaiting_next_call = [other for other in self._awaiting_next_call if other not in nested]
+            self._free_nested(call)
+            call.nested.clear()
+        for name in names:
+            self._journal.release(name)
+        return names
+
+    def _free_nested(self, call: Call) -> None:
+        # Another try of this step is like a retry. It runs again the nested steps that made it fail, and gets
+        # the stored failures of those that it had recovered from.
+        for nested in call.descendants():
+            self._past_tries.discard(nested.failure_name)
+            if self._names_in_use.get(nested.name) is nested:
+                del self._names_in_use[nested.name]
 
     def being_cancelled(self, outer: Call | None) -> list[Call]:
         """Return the calls directly inside `outer` that have been cancelled but have not ended yet."""
-        with self._lock:
+        with self.lock:
             return [c for c in self.in_flight if c.is_being_cancelled and c.outer is outer and not c.failure]
 
     def note_cancellations(self, outer: Call | None) -> None:
         """Record cancellations early, since a handler can go on before the cancelled call has ended."""
-        with self._lock:
+        with self.lock:
             for call in self.being_cancelled(outer):
                 self.record(call, self._cancellation())
 
     @property
     def has_unstored(self) -> bool:
-        return bool(self._unstored)
+        return bool(self._unstored) or (self._storing is not None and not self._storing.done)
 
-    def store(self) -> None:
-        """Store the failures noted so far. A concurrent caller also waits until they are stored."""
-        with self._storing:
-            for call in list(self._unstored):
-                self._journal.save(call.failure_name, msgspec.json.encode(call.failure))
-                with self._lock:
-                    self._unstored = [other for other in self._unstored if other is not call]
+    def post(self) -> PendingWrite | None:
+        """Start to store the failures noted so far. Once the write that this returns is done, all are."""
+        with self.lock:
+            for call in self._unstored:
+                write = self._journal.new_write()
+                write.steps.append(NewStep(call.failure_name, msgspec.json.encode(call.failure), call.info))
+                self._storing = self._journal.writer.post(write)
+                self._journal.remember_failure(write.steps[0])
+            self._unstored = []
+            return self._storing
 
     def discard_unstored(self) -> None:
-        with self._lock:
+        with self.lock:
             self._unstored = []
 
     def failures_to_forget(self, error: BaseException) -> tuple[str, ...]:
@@ -179,7 +222,7 @@ class FailureLog:
                 raise _took_another_branch(failed) from error
 
     def _add(self, call: Call, failure: Failure) -> None:
-        with self._lock:
+        with self.lock:
             call.failure = failure
             self._failed.append(call)
             self._awaiting_next_call.append(call)
@@ -188,7 +231,7 @@ class FailureLog:
         return Failure(cancelled_after=time.monotonic() - self._began, type="CancelledError")
 
 
-def _failure_of(error: BaseException) -> Failure:
+def failure_of(error: BaseException) -> Failure:
     stored = stored_exceptions.store(error)
     return Failure(stored, type=type(error).__name__, message=stored.message)
 

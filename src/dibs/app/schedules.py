@@ -32,7 +32,7 @@ class Schedule(Struct, frozen=True):
 
     def params(self, tick: int) -> InsertParams:
         """Return the task to enqueue for one tick."""
-        resolved = self.handler._options
+        resolved = self.handler._with_known_hook(self.handler._options)
         defaults = self.handler._signature.defaults
         params = building.insert_params(
             self.handler.name, self.payload, resolved, (), {"tick": str(tick)}, defaults
@@ -77,5 +77,5 @@ def declare(
         validation.integer("catch_up", catch_up, 0, 1_000),
         skip_if_running,
     )
-    schedule.params(0)  # This refuses a limit whose key cannot be filled now, and not at the first tick.
+    schedule.params(0)  # This refuses a key that cannot be filled now, and not at the first tick.
     return schedule

@@ -2,266 +2,294 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from functools import cached_property
-from typing import Any, TypeVar, overload
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, Unpack
 
 import msgspec
+from msgspec.structs import replace
 
-from dibs.app.calls import Call
-from dibs.app.concurrency import StoredOrder, in_thread
+from dibs.app import step_options
+from dibs.app.calls import Call, Failure
+from dibs.app.concurrency import StepThreads, current_task
 from dibs.app.control import GiveBack, Unstorable
 from dibs.app.failures import cannot_be_cancelled
+from dibs.app.permits import Permits
 from dibs.app.refs import decode
 from dibs.app.run import Run, current_step
-from dibs.app.signature import returned_by, shape_of
+from dibs.app.step_functions import is_async, step_shape
+from dibs.app.step_methods import StepMethods
+from dibs.app.step_options import ResolvedStepOptions, StepOptions
+from dibs.app.suspending import Suspending
+from dibs.app.tries import Tries
 from dibs.client.collector import Collector
 from dibs.core import codec
-from dibs.core.records import InsertParams, Step
-from dibs.errors import InvalidTask, LeaseLost, shown
+from dibs.core.codec import Shape
+from dibs.core.options import rules
+from dibs.core.records import Step
+from dibs.core.writes import NewStep, Write
+from dibs.errors import InvalidTask, LeaseLost
+from dibs.stores.contract import StepWrite
+
+if TYPE_CHECKING:
+    import asyncio
 
 T = TypeVar("T")
 
 
-class Steps(Run):
+class Steps(StepMethods, Suspending):
     """The methods of `Context` that run steps."""
 
-    @overload
-    def step(self, name: str, fn: Callable[..., Any], /, *args: Any, type: type[T], **kwargs: Any) -> T:
-        """Call `fn(*args, **kwargs)`, store its value and return it. Later runs return the stored value.
+    _permits: Permits | None = None
+    _step_limit_keys: frozenset[str] = frozenset()  # as they were declared
+    _arguments: dict[str, Any] | None = None
 
-        The value is decoded as `type`, or else by `fn`'s return annotation. What `fn` raises is raised here.
-        If that error ends the attempt, it is forgotten, and the retry calls `fn` again. If the handler
-        catches it and goes on to another step or wait, later runs raise it again without calling `fn`.
-        Raises `InvalidTask` if `name` is used twice in a run, and `LeaseLost` if the task was told to stop.
+    def using(self, **options: Unpack[StepOptions]) -> StepRunner:
+        """Return an object whose `step`, `astep`, `atomic` and `aatomic` have these options.
+
+        A step's tries use none of the task's attempts, and share one idempotency key. A long backoff or a
+        full limit holds no slot, as in `sleep`. When the tries are spent, the last error is raised as any
+        step's is. Raises `InvalidTask` for an unknown option or a bad value.
         """
+        return StepRunner._of(self, options)
 
-    @overload
-    def step(self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any) -> T:
-        """Call `fn(*args, **kwargs)`, store its value and return it. Later runs return the stored value.
+    def _json_arguments(self) -> dict[str, Any]:
+        """The task's arguments as JSON values, which key templates are filled from."""
+        if self._arguments is None:
+            self._arguments = {**self._handler._signature.defaults, **codec.decode(self._job.payload)}
+        return self._arguments
 
-        The value is decoded as `type`, or else by `fn`'s return annotation. What `fn` raises is raised here.
-        If that error ends the attempt, it is forgotten, and the retry calls `fn` again. If the handler
-        catches it and goes on to another step or wait, later runs raise it again without calling `fn`.
-        Raises `InvalidTask` if `name` is used twice in a run, and `LeaseLost` if the task was told to stop.
-        """
+    def _resolve(self, given: Mapping[str, Any]) -> ResolvedStepOptions:
+        resolved = step_options.resolve(given)
+        if not (resolved.limits and self._holds_slot):
+            return resolved
+        filled = rules(resolved.limits, resolved.cost, self._json_arguments())
+        if own := self._handler._options.limit:
+            held = {rule.key for rule in rules(own, 0, self._json_arguments())}
+            if shared := held.intersection(rule.key for rule in filled):
+                raise InvalidTask(
+                    f"limit: this task already holds {min(shared)!r}, so its step could wait for ever; give "
+                    "that limit to the task or to its steps"
+                )
+        self._step_limit_keys |= {limit.key for limit in resolved.limits}
+        return replace(resolved, rules=filled)
 
-    def step(self, name: str, fn: Callable[..., Any], /, *args: Any, type: Any = None, **kwargs: Any) -> Any:
-        """Call `fn(*args, **kwargs)`, store its value and return it. Later runs return the stored value.
+    def _tries(self, call: Call, options: ResolvedStepOptions) -> Tries:
+        with self._failure_log.lock:
+            self._permits = self._permits or Permits(self)
+        return Tries(self, self._permits, call, options)
 
-        The value is decoded as `type`, or else by `fn`'s return annotation. What `fn` raises is raised here.
-        If that error ends the attempt, it is forgotten, and the retry calls `fn` again. If the handler
-        catches it and goes on to another step or wait, later runs raise it again without calling `fn`.
-        Raises `InvalidTask` if `name` is used twice in a run, and `LeaseLost` if the task was told to stop.
-        """
-        shape = self._shape(name, fn, type)
-
-        def run(call: Call) -> Step:
-            with self._inside(call) as collector:
-                value = _not_awaitable(fn(*args, **kwargs), "step", "use `await ctx.astep(...)`")
-            return self._save(call, shape, value, collector)
-
-        return self._step(name, shape, run)
-
-    @overload
-    async def astep(
-        self, name: str, fn: Callable[..., Any], /, *args: Any, type: type[T], **kwargs: Any
-    ) -> T:
-        """Run a `step` from a coroutine and return its value. Raises as `step` does.
-
-        `fn` is a coroutine function, or a synchronous one that is called in a thread. If the handler cancels
-        the step and goes on, later runs wait here until it cancels the step again.
-        """
-
-    @overload
-    async def astep(
-        self, name: str, fn: Callable[..., Awaitable[T]], /, *args: Any, type: Any = None, **kwargs: Any
-    ) -> T:
-        """Run a `step` from a coroutine and return its value. Raises as `step` does.
-
-        `fn` is a coroutine function, or a synchronous one that is called in a thread. If the handler cancels
-        the step and goes on, later runs wait here until it cancels the step again.
-        """
-
-    @overload
-    async def astep(
-        self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any
-    ) -> T:
-        """Run a `step` from a coroutine and return its value. Raises as `step` does.
-
-        `fn` is a coroutine function, or a synchronous one that is called in a thread. If the handler cancels
-        the step and goes on, later runs wait here until it cancels the step again.
-        """
-
-    async def astep(
-        self, name: str, fn: Callable[..., Any], /, *args: Any, type: Any = None, **kwargs: Any
+    def _step(
+        self,
+        name: str,
+        atomic: bool,
+        fn: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        annotation: Any,
+        options: ResolvedStepOptions | None = None,
     ) -> Any:
-        """Run a `step` from a coroutine and return its value. Raises as `step` does.
-
-        `fn` is a coroutine function, or a synchronous one that is called in a thread. If the handler cancels
-        the step and goes on, later runs wait here until it cancels the step again.
-        """
-        shape = self._shape(name, fn, type)
-        is_async = inspect.iscoroutinefunction(fn) or getattr(fn, "_is_async", False)
-
-        async def run(call: Call) -> Step:
-            returned: list[Any] = []
-
-            def start() -> None:
-                returned.append(fn(*args, **kwargs))
-
-            try:
-                with self._inside(call) as collector:
-                    start() if is_async else await in_thread(start, owner=self)
-                    if inspect.isawaitable(returned[0]):
-                        call.in_coroutine = True
-                        returned.append(await returned.pop())
-            finally:
-                call.in_coroutine = False
-                # A thread cannot be cancelled, so it may have made a value that the handler will not see.
-                if returned and not inspect.isawaitable(returned[0]):
-                    saved = await self._in_store_thread(self._save, call, shape, returned[0], collector)
-            return saved
-
-        return await self._astep(name, shape, run)
-
-    def atomic(self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any) -> T:
-        """Run a `step` that calls `fn(connection, *args, **kwargs)` in a transaction, and return its value.
-
-        The connection is to the queue's own database. What `fn` writes commits together with the step, and
-        only while the claim holds. `fn` must not commit or roll back. Raises as `step` does, `Unsupported` on
-        Redis or in a direct call, and on SQLite `TimeoutError` after a third of the lease.
-        """
-        shape = self._shape(name, fn, type)
-        value: T = self._step(name, shape, lambda call: self._commit(call, shape, fn, args, kwargs))
-        return value
-
-    async def aatomic(
-        self, name: str, fn: Callable[..., T], /, *args: Any, type: Any = None, **kwargs: Any
-    ) -> T:
-        """Run an `atomic` step from a coroutine and return its value. Raises as `atomic` does.
-
-        `fn` must still be synchronous, and is called in a thread.
-        """
-        shape = self._shape(name, fn, type)
-        value: T = await self._astep(
-            name, shape, lambda call: in_thread(self._commit, call, shape, fn, args, kwargs, owner=self)
-        )
-        return value
-
-    def _step(self, name: str, shape: codec.Shape, run: Callable[[Call], Step]) -> Any:
-        with self._call("step", name) as call:
-            self._store_failures()
-            if failure := self._failure_log.stored_failure(call):
-                raise self._failure_log.adopt_stored_failure(call, failure) or cannot_be_cancelled(call)
+        shape = step_shape(self._handler, name, fn, annotation)
+        if self._job.has_steps and (step := self._pass_stored(name, None)):
+            return self._read(step, shape)
+        call = self._begin("step", name)
+        log = self._failure_log
+        try:
+            if log.has_unstored:
+                self._store_failures()
+            if failure := log.stored_failure(call):
+                raise log.adopt_stored_failure(call, failure) or cannot_be_cancelled(call)
             step = self._journal.find(call.name)
             if step is None:
                 if self._must_give_back(call):
-                    self._suspend(GiveBack())
-                step = run(call)
-            return self._read(call, step, shape)
+                    self._suspend(call, GiveBack())
+                self._journal.check_room()
+                try_once = partial(self._commit if atomic else self._try, call, shape, fn, args, kwargs)
+                step = self._tries(call, options).run(try_once) if options else try_once()
+            value = self._read(step, shape, call.outer)
+        except BaseException as error:
+            self._end_raised(call, error)
+            raise
+        self._end_returned(call)
+        return value
 
-    async def _astep(self, name: str, shape: codec.Shape, run: Callable[[Call], Awaitable[Step]]) -> Any:
-        import asyncio
-
-        order = self._stored_orders[asyncio.get_running_loop()]
-        await self._wait_for_cancellations()
-        with self._call("step", name, asyncio.current_task()) as call:
-            await self._aload_journal(call)
-            await self._astore_failures()
-            if failure := self._failure_log.stored_failure(call):
-                if failure.cancelled_after is not None:
-                    await self._await_cancellation(call, failure)
-                await order.wait_until_next((self._journal.position(failure.after), 1 + failure.index))
-                raise self._failure_log.adopt_stored_failure(call, failure) or cannot_be_cancelled(call)
-            if step := self._journal.find(call.name):
-                await order.wait_until_next((self._journal.position(call.name), 0))
+    async def _astep(
+        self,
+        name: str,
+        atomic: bool,
+        fn: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        annotation: Any,
+        options: ResolvedStepOptions | None = None,
+    ) -> Any:
+        shape = step_shape(self._handler, name, fn, annotation)
+        task = current_task()
+        if self._job.has_steps and (step := self._pass_stored(name, task)):
+            return self._read(step, shape)
+        if self._journal_is_open and self._failure_log.in_flight:
+            await self._wait_for_cancellations()
+        call = self._begin("step", name, task)
+        journal, log = self._journal, self._failure_log
+        try:
+            if log.has_unstored:
+                await self._astore_failures()
+            if failure := log.stored_failure(call):
+                await self._repeat_failure(call, failure)
+            if step := journal.find(call.name):
+                order, position = self._stored_orders[task.get_loop()], (journal.position(call.name), 0)
+                if not order.take_if_next(position, task):
+                    await order.wait_until_next(position)
             elif self._must_give_back(call):
                 await self._asuspend(call, GiveBack())
             else:
-                self._running_steps.add(call)
+                journal.check_room()
+                try_once = partial(self._acommit if atomic else self._atry, call, shape, fn, args, kwargs)
+                log.running.add(call)
                 try:
-                    step = await run(call)
+                    step = await (self._tries(call, options).arun(try_once) if options else try_once())
                 finally:
-                    self._running_steps.discard(call)
-            return self._read(call, step, shape)
+                    log.running.discard(call)
+            value = self._read(step, shape, call.outer)
+        except BaseException as error:
+            self._end_raised(call, error)
+            raise
+        self._end_returned(call)
+        return value
 
-    @cached_property
-    def _stored_orders(self) -> dict[object, StoredOrder]:
-        """One for each event loop, since a synchronous handler's threads may each run their own."""
-        return defaultdict(StoredOrder)
+    def _pass_stored(self, name: str, task: asyncio.Task[Any] | None) -> Step | None:
+        """Return a stored step if all that is left is to read it, as for most steps of a resumed run."""
+        if type(name) is not str or not self._journal_is_open:
+            return None
+        journal, full = self._journal, "step:" + name
+        step = journal.find(full)
+        if not (step and self._failure_log.can_pass(full)) or self._aborted or self._over or journal.outage:
+            return None
+        if task:
+            self._has_coroutines = True
+            if not self._stored_orders[task.get_loop()].take_if_next((journal.position(full), 0), task):
+                return None
+        self._timed_out = self._undecodable_signals = ()
+        self._passed(full, task)
+        return step
 
-    @cached_property
-    def _running_steps(self) -> set[Call]:
-        """The async steps whose functions have been called. The attempt does not end before they do."""
-        return set()
+    async def _repeat_failure(self, call: Call, failure: Failure) -> NoReturn:
+        if failure.cancelled_after is not None:
+            await self._await_cancellation(call, failure)
+        order = self._stored_orders[current_task().get_loop()]
+        await order.wait_until_next((self._journal.position(failure.after), 1 + failure.index))
+        raise self._failure_log.adopt_stored_failure(call, failure) or cannot_be_cancelled(call)
 
-    def _must_give_back(self, call: Call) -> bool:
-        # Giving the task back from inside a step would repeat that step. A task with max_attempts=1 must not
-        # start twice, so it is never given back.
-        return self._draining and call.outer is None and self._job.max_attempts > 1
-
-    def _commit(
-        self, call: Call, shape: codec.Shape, fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]
-    ) -> Step:
-        def work(connection: Any) -> tuple[bytes, Sequence[InsertParams]]:
-            with self._inside(call, connection) as collector:
-                value = _not_awaitable(fn(connection, *args, **kwargs), "atomic", "give it a plain def")
-            return self._encode(call, shape, value), collector.inserts
-
-        return self._journal.atomic(call.name, work)
-
-    def _shape(self, name: str, fn: Callable[..., Any], annotation: Any) -> codec.Shape:
-        what = f"step {shown(name)}"
-        if not callable(fn):
-            raise InvalidTask(f"{what}: expected a function to call, got {shown(fn)}")
-        if annotation is not None:
-            return shape_of(annotation, what)
-        # A handler's `enqueue` is annotated with a type variable, and its ref needs no annotation.
-        if getattr(fn, "__module__", "") == "dibs.app.handler":
-            return codec.PLAIN
-        shape = returned_by(fn, self._handler._signature.scope, what)
-        return codec.UNANNOTATED_STEP if shape is codec.JSON_FORM else shape
-
-    @contextlib.contextmanager
-    def _inside(self, call: Call, connection: Any = None) -> Iterator[Collector]:
-        """Surround a step's function, and collect the tasks that it enqueues."""
-        if self._is_told_to_stop() or (self._over and not call.outer):
-            raise LeaseLost(f"task {self._job.id} was told to stop, so {call.name!r} is not started")
-        if not call.outer:
-            self._stay_suspended()
-        collector = Collector(self._handler._app._session, connection=connection)
-        reset = current_step.set((self, call))
+    def _try(self, call: Call, shape: Shape, fn: Callable[..., Any], args: Any, kwargs: Any) -> Step:
+        """Call a step's function once, and store its value."""
+        self._start_try(call)
         try:
-            with collector:
-                yield collector
-        finally:
-            current_step.reset(reset)
+            with _Inside(self, call) as collector:
+                value = _not_awaitable(fn(*args, **kwargs), "step", "use `await ctx.astep(...)`")
+            write = self._write_of(call, shape, value)
+        except BaseException:
+            self._try_failed(call)
+            raise
+        return self._save(write, collector)
 
-    def _encode(self, call: Call, shape: codec.Shape, value: Any) -> bytes:
+    async def _atry(self, call: Call, shape: Shape, fn: Callable[..., Any], args: Any, kwargs: Any) -> Step:
+        self._start_try(call)
+        cancellation = None
+        try:
+            with _Inside(self, call) as collector:
+                if is_async(fn):
+                    value = fn(*args, **kwargs)
+                else:
+                    # A thread cannot be cancelled, so it may make a value that the handler will not see.
+                    value, cancellation = await self._step_threads.finish(partial(fn, *args, **kwargs))
+                if inspect.isawaitable(value):
+                    if cancellation:
+                        raise cancellation
+                    call.in_coroutine = True
+                    try:
+                        value = await (_within_timeout(call, value) if call.timeout else value)
+                    finally:
+                        call.in_coroutine = False
+            write = self._write_of(call, shape, value)
+        except BaseException:
+            self._try_failed(call)
+            raise
+        if collector.inserts or collector.messages:
+            step = await self._in_store_thread(self._save, write, collector)
+        else:
+            step = await self._journal.asave_step(write)
+        if cancellation:
+            raise cancellation
+        return step
+
+    def _commit(self, call: Call, shape: Shape, fn: Callable[..., Any], args: Any, kwargs: Any) -> Step:
+        def work(connection: Any) -> StepWrite:
+            self._transaction_began(call)
+            with _Inside(self, call, connection) as collector:
+                value = _not_awaitable(fn(connection, *args, **kwargs), "atomic", "give it a plain def")
+            return StepWrite(self._write_of(call, shape, value), collector.inserts, collector.messages)
+
+        self._start_try(call)
+        self._before_transaction()
+        try:
+            return self._journal.atomic(call.name, work)
+        except BaseException:
+            self._try_failed(call)
+            raise
+
+    async def _acommit(
+        self, call: Call, shape: Shape, fn: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Step:
+        step, cancellation = await self._step_threads.finish(
+            partial(self._commit, call, shape, fn, args, kwargs)
+        )
+        if cancellation:
+            raise cancellation
+        return step
+
+    @cached_property
+    def _step_threads(self) -> StepThreads:
+        return StepThreads()
+
+    def _start_try(self, call: Call) -> None:
+        self._check_may_start(call)
+        call.began = call.began or time.monotonic()
+        if call.timeout:
+            call.deadline, call.noticed_timeout = time.monotonic() + call.timeout, False
+        self._try_began(call)
+
+    def _write_of(self, call: Call, shape: Shape, value: Any) -> Write:
+        """Return the write that stores the value of a step."""
         # A function that saw `cancelled` may have returned early, so its value is not stored. One that never
         # looked has finished its work.
         if self._noticed:
             raise LeaseLost(
                 f"task {self._job.id} was told to stop, so {call.name!r} is not recorded as finished"
             )
+        if call.noticed_timeout or (call.timeout and time.monotonic() >= call.deadline):
+            raise _timed_out(call)
         try:
-            return shape.encode(value, f"value of {call.name!r}", self._handler._app._session.max_result)
+            data = shape.encode(value, f"value of {call.name!r}", self._handler._app._session.max_result)
         except InvalidTask as error:
             # The function succeeded, so the handler must not catch this and act as if it had failed.
             raise self._abort(Unstorable(str(error))) from None
+        write = self._journal.new_write()
+        if call.trying:
+            write.forget.append(call.trying)
+        self._checkpoint(call, write)
+        write.steps.append(NewStep(call.name, data, call.details()))
+        return write
 
-    def _save(self, call: Call, shape: codec.Shape, value: Any, collector: Collector) -> Step:
-        step = self._journal.save(call.name, self._encode(call, shape, value), collector.inserts)
+    def _save(self, write: Write, collector: Collector) -> Step:
+        step = self._journal.save_step(write, collector)
         collector.replace_ids(step.aliases)
         return step
 
-    def _read(self, call: Call, step: Step, shape: codec.Shape) -> Any:
-        if not call.outer:
-            self._journal.release(call.name)
+    def _read(self, step: Step, shape: Shape, outer: Call | None = None) -> Any:
+        if not outer:
+            self._journal.release(step.name)
         data = step.value
         for proposed_id, holder in step.aliases.items():
             data = data.replace(proposed_id.encode(), holder.encode())
@@ -270,6 +298,71 @@ class Steps(Run):
         except msgspec.DecodeError as error:
             problem = f"the stored value of {step.name!r} no longer fits its annotation: {error}"
             raise self._abort(Unstorable(f"{problem}; replay afresh")) from None
+
+
+class StepRunner(StepMethods):
+    """Runs steps with the options that `Context.using` was given. It serves only the run that made it."""
+
+    _context: Steps
+    _options: ResolvedStepOptions
+    _given: dict[str, Any]
+
+    @classmethod
+    def _of(cls, context: Steps, options: Mapping[str, Any]) -> StepRunner:
+        made = cls()
+        made._context, made._options = context, context._resolve(options)
+        made._given = {**options, "limit": made._options.limits}  # An iterator could not be read again.
+        return made
+
+    def using(self, **changes: Unpack[StepOptions]) -> StepRunner:
+        """Return a copy with these options in place of its own. Raises as `Context.using` does."""
+        return StepRunner._of(self._context, {**self._given, **changes})
+
+    def _step(
+        self, name: str, atomic: bool, fn: Callable[..., Any], args: Any, kwargs: Any, annotation: Any
+    ) -> Any:
+        return self._context._step(name, atomic, fn, args, kwargs, annotation, self._options)
+
+    def _astep(
+        self, name: str, atomic: bool, fn: Callable[..., Any], args: Any, kwargs: Any, annotation: Any
+    ) -> Awaitable[Any]:
+        return self._context._astep(name, atomic, fn, args, kwargs, annotation, self._options)
+
+
+class _Inside:
+    """Surrounds a step's function, and collects the tasks and messages that it makes."""
+
+    __slots__ = ("_collector", "_reset", "_step")
+
+    def __init__(self, run: Run, call: Call, connection: Any = None) -> None:
+        self._step = run, call
+        self._collector = Collector(run._handler._app._session, connection=connection)
+
+    def __enter__(self) -> Collector:
+        self._reset = current_step.set(self._step)
+        self._collector.__enter__()
+        return self._collector
+
+    def __exit__(self, *_: object) -> None:
+        self._collector.__exit__()
+        current_step.reset(self._reset)
+
+
+async def _within_timeout(call: Call, running: Awaitable[T]) -> T:
+    import asyncio
+
+    try:
+        async with asyncio.timeout(call.deadline - time.monotonic()) as scope:
+            return await running
+    except TimeoutError as error:
+        if scope.expired():
+            raise _timed_out(call) from error.__cause__
+        raise
+
+
+def _timed_out(call: Call) -> TimeoutError:
+    limit = f"its timeout of {call.timeout:g} s" if call.timeout else "the timeout of the step around it"
+    return TimeoutError(f"{call.label} ran past {limit}")
 
 
 def _not_awaitable(value: T, kind: str, advice: str) -> T:

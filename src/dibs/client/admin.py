@@ -9,21 +9,35 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from dibs.client import changes, claims, export, export_format, metrics, reading, threads, views
+from dibs.client import (
+    changes,
+    claims,
+    export,
+    export_format,
+    metrics,
+    notifications,
+    overrides,
+    reading,
+    selection,
+    streams,
+    threads,
+)
 from dibs.client.aio import AsyncClient
+from dibs.client.changes import signal_value
 from dibs.client.manual_clock import ManualClock
 from dibs.client.preparing import PreparedTask, TaskTemplate
+from dibs.client.selection import BulkProgress, Scan, Selection
+from dibs.client.streams import StreamPage
 from dibs.client.sync import Client
-from dibs.core import codec, options, validation
+from dibs.core import codec, options, rotation, validation
 from dibs.core.ids import derive, new_id
-from dibs.core.model import Page, Relative, TaskError
-from dibs.core.records import RESEND_WINDOW, SIGNAL, Action, Change, Status, Verdict
+from dibs.core.model import LimitInfo, Relative, TaskError
+from dibs.core.records import RESEND_WINDOW, Action, Change, Status, Verdict
 from dibs.stores import urls
 from dibs.stores.migrations import MigrationProgress
 
@@ -32,31 +46,46 @@ __all__ = [
     "MAX_DEPTH",
     "MAX_KEY",
     "MAX_NAME",
+    "MAX_WEIGHT",
     "METRICS_CONTENT_TYPE",
+    "MIN_WEIGHT",
+    "BulkProgress",
     "ImportResult",
     "ManualClock",
     "MigrationProgress",
     "PreparedTask",
+    "Scan",
+    "Selection",
     "SizeLimits",
+    "StreamPage",
     "TaskTemplate",
     "add_enqueue_hook",
-    "awaiting_signal",
+    "async_client",
+    "awaited_signals",
     "call_in_thread",
+    "cancel_selected",
     "check_export",
     "check_result",
+    "checkpoint",
     "describe_error",
     "drop_namespace",
     "export_tasks",
     "import_tasks",
-    "list_slim",
+    "limit_info",
     "migrate",
     "once",
     "prometheus_metrics",
+    "recall",
     "redact_url",
     "relatives",
+    "remember",
     "replay_dead_letters",
+    "replay_selected",
+    "scan",
+    "signal_selected",
     "size_limits",
     "sqlite_path",
+    "stream_pages",
     "sync_client",
     "temporary_store",
 ]
@@ -68,9 +97,13 @@ MAX_BATCH: int = options.MAX_BATCH
 MAX_DEPTH: int = codec.MAX_DEPTH
 """How deeply a payload or a result may be nested."""
 MAX_KEY: int = validation.MAX_KEY
-"""The most characters in an idempotency key, a unique string or a limit's key."""
+"""The most characters in an idempotency key, a unique string or a key template."""
 MAX_NAME: int = validation.MAX_NAME
 """The most characters in the name of a task, queue, worker or signal."""
+MIN_WEIGHT: float = rotation.MIN_WEIGHT
+"""The lowest weight that `Client.set_share` takes."""
+MAX_WEIGHT: float = rotation.MAX_WEIGHT
+"""The highest weight that `Client.set_share` takes."""
 METRICS_CONTENT_TYPE: str = metrics.CONTENT_TYPE
 """The Content-Type with which to serve `prometheus_metrics`."""
 
@@ -98,6 +131,13 @@ def size_limits(client: Client) -> SizeLimits:
 def sync_client(client: Client | AsyncClient) -> Client:
     """Return the `Client` that shares an `AsyncClient`'s store and settings. A `Client` is returned as is."""
     return client._client if isinstance(client, AsyncClient) else client
+
+
+def async_client(client: Client) -> AsyncClient:
+    """Return an `AsyncClient` that shares this client's store and settings."""
+    made = AsyncClient()
+    made._client = client
+    return made
 
 
 def sqlite_path(client: Client) -> str | None:
@@ -162,39 +202,103 @@ def replay_dead_letters(client: Client, task_ids: Iterable[str]) -> int:
 
     The status is checked in the write itself, so an old list cannot rerun a task that has since completed.
     """
-    ids = [claims.known_id(task_id) for task_id in task_ids]
+    found = reading.fetch(client._session, [claims.known_id(task_id) for task_id in task_ids], slim=True)
+    newest_first = sorted(filter(None, found), key=lambda record: -record.seq)
+    ids = [task_id for some in changes.replay_order([newest_first]) for task_id in some]
     verdicts = changes.send(client._session, Change(new_id(), Action.REPLAY, ids, status=Status.DEAD_LETTER))
     claims.finish_cascades(client._session)
     return verdicts.count(Verdict.OK)
 
 
+def remember(client: Client, key: str, value: bytes, seconds: float, *, replace: bool = True) -> None:
+    """Keep a small value in the store for `seconds`, where any client of the namespace can `recall` it.
+
+    Without `replace`, a value that the key already has is left as it is.
+    """
+    kind, keep = _note(key), validation.duration("seconds", seconds, positive=True)
+    client._session.call(
+        lambda store: store.put_key_value(kind, "value", value, keep, None if replace else 0)
+    )
+
+
+def recall(client: Client, key: str) -> bytes | None:
+    """Return the value that `remember` has kept under this key, or None if it has none any more."""
+    kind = _note(key)
+    _, found = client._session.call(lambda store: store.key_values(kind))
+    return found[0].value if found else None
+
+
+def _note(key: str) -> str:
+    return f"note:{derive(validation.text('key', key, MAX_KEY))}"
+
+
+# Selections: count the tasks, have the count confirmed, and change no others
+
+
+def checkpoint(client: Client) -> str:
+    """Return a mark of the present for `Selection.as_of`. Take it before counting the tasks."""
+    return selection.checkpoint(client._session)
+
+
+def scan(
+    client: Client,
+    wanted: Selection,
+    *,
+    limit: int = 100,
+    examine: int = 5_000,
+    cursor: str | None = None,
+    slim: bool = False,
+) -> Scan:
+    """Return up to `limit` of the selected tasks, newest first, having looked at no more than `examine`.
+
+    So an empty page need not be the last. With `slim`, payloads and results are left unread.
+    """
+    limit, examine = validation.integer("limit", limit, 1), validation.integer("examine", examine, 1)
+    return selection.scan(client._session, wanted, limit, examine, cursor, slim)
+
+
+def cancel_selected(client: Client, wanted: Selection, reason: str | None = None) -> Iterator[BulkProgress]:
+    """Return an iterator that cancels the selected tasks in batches, and gives the totals so far."""
+    return selection.change(client._session, "cancel", wanted, reason)
+
+
+def replay_selected(client: Client, wanted: Selection) -> Iterator[BulkProgress]:
+    """Return an iterator that replays the selected tasks in batches, and gives the totals so far.
+
+    The status defaults to "dead_letter".
+    """
+    return selection.change(client._session, "replay", wanted, None)
+
+
+def signal_selected(client: Client, wanted: Selection, name: str, value: Any) -> Iterator[BulkProgress]:
+    """Return an iterator that signals the selected tasks that wait for `name`, and gives the totals."""
+    name = validation.text("signal", name)
+    data = signal_value(client._session, name, value)
+    return selection.signal(client._session, wanted, name, data)
+
+
 # Reads that leave out payloads and results
 
 
-def list_slim(
-    client: Client, status: Status | str | None = None, *, limit: int = 100, cursor: str | None = None
-) -> Page:
-    """Return a page as `Client.list` does, but without payloads and results, which could fill the memory."""
-    size = validation.integer("limit", limit, 1)
-    query = replace(changes.query(status, None, None), before=changes.read_cursor(cursor), slim=True)
-    found = changes.find_up_to(client._session, query, None, size + 1)
-    next_cursor = str(found[size - 1].seq) if found[size:] else None
-    return Page([views.task(record) for record in found[:size]], next_cursor)
+def awaited_signals(client: Client, task_id: str) -> list[str]:
+    """Return the names of the signals that the task waits for now. A `select` may wait for several."""
+    (record,) = reading.fetch(client._session, [claims.known_id(task_id)], slim=True)
+    return selection.awaited_signals(record) if record else []
 
 
-def awaiting_signal(
-    client: Client, signal: str, *, queue: str | None = None, name: str | None = None, key: str | None = None
-) -> Iterator[str]:
-    """Return the ids of the matching tasks that wait for this signal now, newest first."""
-    awaited = SIGNAL + validation.text("signal", signal)
-    query = replace(changes.query(Status.WAITING, queue, name), slim=True)
-    pages = changes.pages(client._session, query, key)
-    return (record.id for page in pages for record in page if record.awaits == awaited)
+def stream_pages(client: Client, task_id: str, after: str | None = None) -> AsyncIterator[StreamPage]:
+    """Return what `AsyncClient.stream` does, a page at a time. The first page does not wait for a chunk."""
+    return streams.pages(streams.StreamReader(client._session, task_id, after))
 
 
 def relatives(client: Client, task_id: str, side: Literal["parents", "dependents"]) -> list[Relative]:
     """Return that field of `Client.inspect` alone. The list is empty if the task is no longer kept."""
     return reading.relatives(client._session, task_id, side)
+
+
+def limit_info(client: Client, key: str) -> LimitInfo | None:
+    """Return what `Client.limits` gives for this filled key, or None if no such limit is in use."""
+    return overrides.limit(client._session, key)
 
 
 def prometheus_metrics(client: Client) -> str:
@@ -287,4 +391,5 @@ def temporary_store(client: Client, url: str, clock: ManualClock) -> Iterator[No
         session.configure(url, f"test{os.urandom(6).hex()}", timeout=None, max_payload=None, max_result=None)
         undo.callback(session.store.close)
         undo.callback(session.store.drop)
+        undo.callback(notifications.close, session.store)
         yield

@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import builtins
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack
 
-from dibs.client import producing, results, views
+from dibs.client import channels, producing, results, streams, views
 from dibs.client.claims import known_id
 from dibs.client.sending import asend
 from dibs.client.sync import Client
 from dibs.client.threads import call_store, run_in_thread
 from dibs.core import codec
+from dibs.core.events import Chunk, Message
 from dibs.core.model import (
     Claim,
     Explanation,
@@ -26,13 +27,15 @@ from dibs.core.model import (
     LogEntry,
     Page,
     ScheduleInfo,
-    Stats,
+    ShareInfo,
+    StepPage,
     Task,
     TaskError,
     WorkerInfo,
 )
 from dibs.core.options import NewTask, Options, TaskLike
 from dibs.core.records import Finding, InsertParams, Status, Stored
+from dibs.core.statistics import Stats
 from dibs.core.validation import Duration
 
 if TYPE_CHECKING:
@@ -99,11 +102,14 @@ class AsyncClient:
         """Store a task for the handler `name`, with `payload` as its keyword arguments, and return it.
 
         A repeated `key` or `request_id` returns the existing task. So does a `unique` string that an
-        unfinished task has, and the new payload is then discarded. Raises `TooLarge` if the payload is over
-        `max_payload`, and `KeyConflict` if the key already names a task with another payload.
+        unfinished task has, and the new payload is then discarded. With `debounce`, a pending task takes the
+        payload and is returned. Raises `TooLarge` if the payload is over `max_payload`, and `KeyConflict` if
+        the key already names a task with another payload.
         """
         task = NewTask(name, payload, **options)
-        return (await self._submit(producing.order(self._client._session, [task], request_id=request_id)))[0]
+        return (await self._submit(producing.prepare(self._client._session, [task], request_id=request_id)))[
+            0
+        ]
 
     async def enqueue_many(self, tasks: Iterable[NewTask], *, connection: Any = None) -> builtins.list[Task]:
         """Check all of the tasks, store them, and return them in order. Raises as `enqueue` does.
@@ -111,7 +117,7 @@ class AsyncClient:
         Up to 20,000 tasks and 64 MB are stored together or not at all, and more than that is stored in parts.
         With `connection`, they are stored in your own SQL transaction.
         """
-        return await self._submit(producing.order(self._client._session, tasks, connection))
+        return await self._submit(producing.prepare(self._client._session, tasks, connection))
 
     async def result(self, task_id: TaskLike, timeout: Duration | None = None) -> Any:
         """Wait for the task to end, and return its result as JSON values.
@@ -220,12 +226,17 @@ class AsyncClient:
         key: str | None = None,
         limit: int = 100,
         cursor: str | None = None,
+        *,
+        root_id: TaskLike | None = None,
     ) -> Page:
         """Return a page of up to `limit` tasks that match every filter given, newest first.
 
-        To get the next page, pass the page's `cursor` with the same filters.
+        `root_id` gives a whole run: that task, and all that descend from it. To get the next page, pass the
+        page's `cursor` with the same filters.
         """
-        return await self._in_thread(self._client.list, status, queue, name, key, limit, cursor)
+        return await self._in_thread(
+            self._client.list, status, queue, name, key, limit, cursor, root_id=root_id
+        )
 
     async def count(
         self,
@@ -233,9 +244,11 @@ class AsyncClient:
         queue: str | None = None,
         name: str | None = None,
         key: str | None = None,
+        *,
+        root_id: TaskLike | None = None,
     ) -> int:
         """Return how many tasks match every filter given."""
-        return await self._in_thread(self._client.count, status, queue, name, key)
+        return await self._in_thread(self._client.count, status, queue, name, key, root_id=root_id)
 
     async def logs(self, task_id: TaskLike) -> builtins.list[LogEntry]:
         """Return the task's history, oldest first: each claim and ending, among the lines written by `log`.
@@ -252,14 +265,22 @@ class AsyncClient:
         await self._in_thread(self._client.log, task_id, message, level, **data)
 
     async def cancel(
-        self, task_id: TaskLike, reason: str | None = None, *, request_id: str | None = None
+        self,
+        task_id: TaskLike,
+        reason: str | None = None,
+        *,
+        descendants: bool = False,
+        request_id: str | None = None,
     ) -> Task:
         """Cancel an unfinished task at once, and return it. If it is running, its handler is told to stop.
 
-        Calls with the same `request_id` take effect once. Raises `InvalidState` if it has ended in another
-        way, and `TaskNotFound` if it is not kept.
+        With `descendants`, it also cancels every unfinished task that this one has spawned, at any depth, and
+        the task itself may have ended. Calls with the same `request_id` take effect once. Raises
+        `InvalidState` if it has ended in another way, and `TaskNotFound` if it is not kept.
         """
-        return await self._in_thread(self._client.cancel, task_id, reason, request_id=request_id)
+        return await self._in_thread(
+            self._client.cancel, task_id, reason, descendants=descendants, request_id=request_id
+        )
 
     async def replay(self, task_id: TaskLike, fresh: bool = False, *, request_id: str | None = None) -> Task:
         """Queue a final task again with its attempts reset, revive the tasks that its failure stopped, and
@@ -270,6 +291,26 @@ class AsyncClient:
         run again yet, and `TaskNotFound` if it is not kept.
         """
         return await self._in_thread(self._client.replay, task_id, fresh, request_id=request_id)
+
+    async def fork(
+        self,
+        task_id: TaskLike,
+        from_step: str | None = None,
+        payload: Mapping[str, Any] | None = None,
+        steps: Mapping[str, Any] | None = None,
+        *,
+        request_id: str | None = None,
+    ) -> Task:
+        """Make a new task that has this one's steps from before `from_step`, by default all, and return it.
+
+        `payload` replaces the whole payload, and `steps` the values of the steps that it names. The fork has
+        new idempotency keys and a run of its own, and the original is untouched. Calls with the same
+        `request_id` make one fork. Raises `InvalidTask` for a name that is not among the steps,
+        `InvalidState` if the task's parents would not let it run, and `TaskNotFound` if it is not kept.
+        """
+        return await self._in_thread(
+            self._client.fork, task_id, from_step, payload, steps, request_id=request_id
+        )
 
     async def cancel_many(
         self,
@@ -315,29 +356,80 @@ class AsyncClient:
         """
         return await self._in_thread(self._client.purge, status, older_than, queue=queue, name=name)
 
-    async def delete(self, task_id: TaskLike) -> None:
-        """Delete one final task, with its history and steps.
+    async def delete(self, task_id: TaskLike, *, request_id: str | None = None) -> None:
+        """Delete one final task, with its history and steps. If it blocks an order key, the next task starts.
 
-        Raises `InvalidState` if it has not ended or a dependent may still need it, and `TaskNotFound` if it
-        is not kept.
+        Calls with the same `request_id` take effect once. Raises `InvalidState` if it has not ended or a
+        dependent may still need it, and `TaskNotFound` if it is not kept.
         """
-        await self._in_thread(self._client.delete, task_id)
+        await self._in_thread(self._client.delete, task_id, request_id=request_id)
 
     async def pause(self, queue: str | None = None, name: str | None = None) -> None:
         """Start no more tasks of this queue, name, or both; with neither, of any. Running tasks go on."""
         await self._in_thread(self._client.pause, queue, name)
 
-    async def resume(self, queue: str | None = None, name: str | None = None) -> None:
-        """Lift every pause that lies within this queue, this name, or both; with neither, every pause."""
-        await self._in_thread(self._client.resume, queue, name)
+    async def resume(self, queue: str | None = None, name: str | None = None, *, exact: bool = False) -> None:
+        """Lift every pause that lies within this queue, this name, or both; with neither, every pause.
+
+        With `exact`, it lifts only the pause that `pause` set with the same arguments.
+        """
+        await self._in_thread(self._client.resume, queue, name, exact=exact)
 
     async def signal(self, task_id: TaskLike, name: str, value: Any = None) -> None:
-        """Send the JSON value that the task's `ctx.receive(name)` returns. One that comes early is kept.
+        """Send the value that the task's `ctx.receive(name)` returns. One that comes early is kept.
 
-        Raises `InvalidState` if the signal already has another value, if the wait has timed out, or if the
-        task has ended. Raises `TaskNotFound` if the task is not kept.
+        `value` is a JSON value, a dataclass or a model. Raises `InvalidState` if the signal already has
+        another value, if the wait has timed out, or if the task has ended.
+        Raises `TaskNotFound` if the task is not kept.
         """
         await self._in_thread(self._client.signal, task_id, name, value)
+
+    async def steps(self, task_id: TaskLike, after: str | None = None, limit: int = 100) -> StepPage:
+        """Return a page of up to `limit` of the task's stored steps and waits, in the order that they ended.
+
+        `after` is the `cursor` of a page or of a step, or a step's name. Raises `TaskNotFound` if the task is
+        not kept.
+        """
+        return await self._in_thread(self._client.steps, task_id, after, limit)
+
+    async def publish(
+        self,
+        channel: str,
+        value: Any = None,
+        keep: Duration | None = None,
+        connection: Any = None,
+        *,
+        request_id: str | None = None,
+    ) -> None:
+        """Add a message to a channel, and wake the tasks that wait for one. It is kept for `keep` (7 days).
+
+        `value` is a JSON value, a dataclass or a model. In a step, the message is stored with the step, once.
+        With `connection`, it is stored in your own SQL transaction, which Redis refuses with `Unsupported`.
+        Calls with the same channel and `request_id` within five minutes take effect once. Raises `TooLarge`
+        if the value is over `max_result`.
+        """
+        session = self._client._session
+        await channels.apublish(
+            session, channels.prepare(session, channel, value, keep, request_id), connection
+        )
+
+    async def read(
+        self, channel: str, after: str | None = None, limit: int = 100, wait: Duration = 0
+    ) -> builtins.list[Message]:
+        """Return up to `limit` of a channel's messages, from the oldest kept or after the cursor `after`.
+
+        If there is none, it waits up to `wait` for one, and then returns an empty list. Reading removes
+        nothing. Raises `MessagesExpired` if messages that came after `after` have expired.
+        """
+        return await channels.aread(self._client._session, channels.prepare_read(channel, after, limit, wait))
+
+    def stream(self, task_id: TaskLike, after: str | None = None) -> AsyncIterator[Chunk]:
+        """Return an iterator of the chunks that the task emits, from its first or after the cursor `after`.
+
+        It waits for new chunks, and ends when the task does, in whatever way. A chunk whose `reset` is true
+        withdraws earlier ones. Iterating raises `TaskNotFound` if the task is not kept.
+        """
+        return streams.afollow(streams.StreamReader(self._client._session, task_id, after))
 
     async def explain(self, task_id: TaskLike) -> Explanation:
         """Return what the task is doing, or why it is not running.
@@ -370,19 +462,64 @@ class AsyncClient:
         """Return up to `limit` of the limits in use, sorted by key and starting after the key `after`."""
         return await self._in_thread(self._client.limits, limit, after)
 
+    async def set_share(self, key: str, weight: float | None, *, request_id: str | None = None) -> None:
+        """Give a fair key `weight` starts in each round, from 0.01 to 1,000,000. None restores 1.
+
+        It takes the filled key, and applies to tasks that are already queued. Calls with the same
+        `request_id` take effect once.
+        """
+        await self._in_thread(self._client.set_share, key, weight, request_id=request_id)
+
+    async def shares(self, limit: int = 100, after: str | None = None) -> builtins.list[ShareInfo]:
+        """Return up to `limit` of the weights that are set, sorted by key and starting after `after`."""
+        return await self._in_thread(self._client.shares, limit, after)
+
+    async def set_limit(
+        self,
+        key: str,
+        *,
+        concurrency: int | None = None,
+        rate: float | None = None,
+        per: Duration | None = None,
+        burst: float | None = None,
+        request_id: str | None = None,
+    ) -> None:
+        """Set bounds on the limit with this filled key, which outrank the declared ones until `clear_limit`.
+
+        It replaces any earlier call's bounds. Without `concurrency`, or without `rate`, that bound stays as
+        the code declares it. `per` and `burst` belong to `rate`, and default as in `Limit`. Calls with the
+        same `request_id` take effect once.
+        """
+        await self._in_thread(
+            self._client.set_limit,
+            key,
+            concurrency=concurrency,
+            rate=rate,
+            per=per,
+            burst=burst,
+            request_id=request_id,
+        )
+
+    async def clear_limit(self, key: str, *, request_id: str | None = None) -> None:
+        """Undo `set_limit`, so that the limit is as the code declares it. If it was not set, do nothing.
+
+        Calls with the same `request_id` take effect once.
+        """
+        await self._in_thread(self._client.clear_limit, key, request_id=request_id)
+
     async def doctor(self) -> builtins.list[Finding]:
-        """Check the store's settings and that every unfinished task has a worker, and return the findings."""
+        """Return findings on the store's settings, tasks that no worker serves, and blocked order keys."""
         return await self._in_thread(self._client.doctor)
 
     async def _in_thread(self, method: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return await call_store(self._client._session, lambda: method(*args, **kwargs))
 
-    async def _submit(self, order: producing.Order) -> builtins.list[Task]:
-        tasks = producing.collected(self._client._session, order)
+    async def _submit(self, wanted: producing.Submission) -> builtins.list[Task]:
+        tasks = producing.collected(self._client._session, wanted)
         if tasks is None:
             tasks = []
-            for part in producing.parts(order.inserts):
-                stored = await self._send(part, order.connection)
+            for part in producing.parts(wanted.inserts):
+                stored = await self._send(part, wanted.connection)
                 tasks += views.new_tasks(part, stored.records, stored.now)
         return tasks
 

@@ -1,7 +1,7 @@
 """Holding back the tasks that are enqueued inside a batch or a step, so that one write stores them all.
 
 A caller gets its ref or `Task` before that write. If the store then finds that an existing task has the same
-`unique` string, it keeps that task instead, and the id that the caller was given has to be replaced.
+`unique` string or debounce key, it keeps that task instead, and the caller's id has to be replaced.
 """
 
 from __future__ import annotations
@@ -16,20 +16,26 @@ from dibs.client.session import StoreSession
 from dibs.core.ids import derive
 from dibs.core.options import MAX_BATCH
 from dibs.core.records import InsertParams
+from dibs.core.writes import NewMessage
 from dibs.errors import InvalidTask, TooLarge
 
 # The most payload bytes in one store call. A larger call could block the store until leases expire.
 MAX_BYTES = 64 << 20
+MAX_MESSAGES = 10_000
 
 _REF = re.compile(rb'"\$task":"(\w+)"')
 
 _current: ContextVar[Collector | None] = ContextVar("dibs_collector", default=None)
 
 
-def open_collector(session: StoreSession) -> Collector | None:
+def open_collector(session: StoreSession, *, of_step: bool = False) -> Collector | None:
     """Return the innermost collector that is open for this store, if there is one."""
     collector = _current.get()
-    while collector and not (collector.is_open and collector.session.shares_store_with(session)):
+    while collector and not (
+        collector.is_open
+        and not (of_step and collector.is_batch)
+        and collector.session.shares_store_with(session)
+    ):
         collector = collector.outer
     return collector
 
@@ -37,16 +43,20 @@ def open_collector(session: StoreSession) -> Collector | None:
 class Collector:
     """Receives the tasks that are enqueued inside its `with` block. Whoever opened it stores them."""
 
-    def __init__(self, session: StoreSession, *, key: str | None = None, connection: Any = None) -> None:
+    def __init__(
+        self, session: StoreSession, *, key: str | None = None, connection: Any = None, is_batch: bool = False
+    ) -> None:
         self.session = session
         self.key = key
         self.connection = connection
+        self.is_batch = is_batch  # A batch holds only tasks, while a step holds messages too.
         self.is_open = False
         self.outer: Collector | None = None
         self.inserts: list[InsertParams] = []
+        self.messages: list[NewMessage] = []  # A step publishes these as it is stored.
         self.members: list[InsertParams] = []  # These are the tasks whose ids derive from `key`.
         self.id_setters: dict[str, list[Callable[[str], None]]] = {}
-        self._unique_ids: set[str] = set()
+        self._provisional_ids: set[str] = set()
         self._size = 0
         self._lock = threading.Lock()  # Threads that copy the context share the collector.
 
@@ -66,14 +76,28 @@ class Collector:
                 if self.key is not None and params.digest is None:
                     params.id = derive("batch", self.key, str(len(self.inserts)))
                     self.members.append(params)
-                if params.unique:
-                    self._unique_ids.add(params.id)
+                if params.unique or params.debounce:
+                    self._provisional_ids.add(params.id)
                 self._size += len(params.payload)
                 self.inserts.append(params)
 
+    def add_message(self, message: NewMessage, connection: Any = None) -> None:
+        if connection is not None and connection is not self.connection:
+            raise InvalidTask(
+                "connection: a step stores its messages itself; use ctx.atomic and its connection"
+            )
+        size = len(message.data)
+        with self._lock:
+            if len(self.messages) >= MAX_MESSAGES:
+                raise TooLarge(f"publish: a step can publish at most {MAX_MESSAGES:,} messages; split it")
+            if self._size and self._size + size > MAX_BYTES:
+                raise TooLarge(f"publish: what this step stores is over {MAX_BYTES >> 20} MB; split it")
+            self._size += size
+            self.messages.append(message)
+
     def on_duplicate(self, params: InsertParams, set_id: Callable[[str], None]) -> None:
-        """Call `set_id` with the existing task's id, if this task turns out to duplicate a unique one."""
-        if params.unique:
+        """Call `set_id` with the existing task's id, if one turns out to answer for this task."""
+        if params.unique or params.debounce:
             self.id_setters.setdefault(params.id, []).append(set_id)
 
     def replace_ids(self, aliases: dict[str, str]) -> None:
@@ -92,14 +116,14 @@ class Collector:
             raise TooLarge(f"batch: over the limit of {MAX_BATCH:,} tasks; split it")
         if count > 1 and self._size + sum(len(params.payload) for params in tasks) > MAX_BYTES:
             raise TooLarge(f"batch: its payloads are over the limit of {MAX_BYTES >> 20} MB; split it")
-        new_unique_ids: set[str] = set()
+        added: set[str] = set()
         for params in tasks:
-            if self._unique_ids or new_unique_ids:
+            if self._provisional_ids or added:
                 named = [*params.after, *map(bytes.decode, _REF.findall(params.payload))]
-                if not (self._unique_ids.isdisjoint(named) and new_unique_ids.isdisjoint(named)):
+                if not (self._provisional_ids.isdisjoint(named) and added.isdisjoint(named)):
                     raise InvalidTask(
-                        "after: a unique task cannot be a parent or an argument within its batch, since "
-                        "another task may answer for it; enqueue it first"
+                        "after: a debounced or unique task cannot be a parent or an argument within its "
+                        "batch, since another task may answer for it; enqueue it first"
                     )
-            if params.unique:
-                new_unique_ids.add(params.id)
+            if params.unique or params.debounce:
+                added.add(params.id)

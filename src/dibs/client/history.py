@@ -1,4 +1,4 @@
-"""A task's history: its handler's lines, its attempts and its steps."""
+"""A task's history: its handler's lines and its attempts."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from dibs.core import codec
-from dibs.core.model import Attempt, LogEntry, StepInfo
+from dibs.core.model import Attempt, LogEntry
 from dibs.core.records import Detail, Entry, Kind, Status
 from dibs.core.validation import moment
 from dibs.errors import InvalidTask, shown
@@ -16,6 +16,8 @@ from dibs.errors import InvalidTask, shown
 _LEVELS = ("debug", "info", "warning", "error", "critical")
 _MAX_DATA = 16_384
 _MAX_FIELDS = 100
+_MAX_PLAIN_TEXT = 1_000
+_encode = msgspec.json.Encoder().encode
 
 _EVENTS = {
     Kind.COMPLETED: ("info", "completed"),
@@ -24,12 +26,13 @@ _EVENTS = {
     Kind.LOST: ("warning", "recovered after its lease expired"),
     Kind.RELEASED: ("info", "released, with no attempt used"),
     Kind.SUSPENDED: ("info", "suspended, with no attempt used"),
+    Kind.CONTINUED: ("info", "continued: its steps are dropped, and it starts afresh"),
     Kind.CANCELLED: ("warning", "cancelled"),
     Kind.EXPIRED: ("warning", "cancelled"),
     Kind.UPSTREAM_FAILED: ("error", "skipped"),
     Kind.REPLAYED: ("info", "replayed"),
     Kind.REVIVED: ("info", "revived by the replay of a task that had stopped it"),
-    Kind.NOT_REVIVED: ("warning", "not revived, since another task holds its unique string"),
+    Kind.NOT_REVIVED: ("warning", "not revived, since another task has its unique string or debounce key"),
 }
 
 
@@ -43,6 +46,8 @@ def encode_line(message: object, level: str, data: dict[str, Any]) -> bytes:
     """Encode a log line. It is never refused for its content: what JSON cannot hold is kept as its repr."""
     if not isinstance(level, str) or level.lower() not in _LEVELS:
         raise InvalidTask(f"level: must be one of {', '.join(_LEVELS)}, got {shown(level)}")
+    if type(message) is str and len(message) <= _MAX_PLAIN_TEXT and message.isascii() and _are_plain(data):
+        return _encode(_Line(level.lower(), message, data))
     kept: dict[str, Any] = {}
     room = _MAX_DATA
     for name, value in islice(data.items(), _MAX_FIELDS):
@@ -55,6 +60,14 @@ def encode_line(message: object, level: str, data: dict[str, Any]) -> bytes:
     if len(data) > _MAX_FIELDS:
         kept["..."] = f"{len(data) - _MAX_FIELDS:,} fields left out"
     return msgspec.json.encode(_Line(level.lower(), codec.printable(codec.message_of(message)), kept))
+
+
+def _are_plain(data: dict[str, Any]) -> bool:
+    """Whether these are a few small scalars, which can be encoded as they are."""
+    for name, value in data.items():
+        if not (len(name) <= 200 and name.isascii() and codec.PLAIN.is_plain(value, _MAX_DATA // 10)):
+            return False
+    return len(data) <= 10
 
 
 def _entries(detail: Detail) -> list[Entry]:
@@ -131,19 +144,3 @@ def _event(entry: Entry) -> LogEntry:
         message += f": {error if entry.kind in (Kind.FAILED, Kind.CRASHED) else error.message}"
         data["error"] = error.type
     return LogEntry(moment(entry.at), level, message, data, entry.kind.value)
-
-
-def steps(detail: Detail) -> list[StepInfo]:
-    found = []
-    for step in detail.steps:
-        kind, _, name = step.name.partition(":")
-        value = codec.decode_or_none(step.value)
-        if kind == "signal" and not step.value:
-            kind = "timeout"
-        elif kind == "failed":  # Its stored name is failed:<tries>:<kind>:<name>.
-            name = name.split(":", 2)[-1]
-            value = (
-                {key: value.get(key, "") for key in ("type", "message")} if isinstance(value, dict) else None
-            )
-        found.append(StepInfo(name, kind, moment(step.at), value))
-    return found

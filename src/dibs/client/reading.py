@@ -13,6 +13,7 @@ from typing import TypeVar
 from dibs.client.session import StoreSession
 from dibs.core.model import Relative
 from dibs.core.records import BATCH_SIZE, Bundle, Detail, Record, Status, Step
+from dibs.core.writes import LogPage, LogQuery
 from dibs.errors import TaskNotFound
 from dibs.stores.contract import Store
 
@@ -59,19 +60,37 @@ def results_of(session: StoreSession, ids: Iterable[str]) -> dict[str, bytes | N
     return {task_id: record.result if record else None for task_id, record in found}
 
 
+def logs(session: StoreSession, queries: Sequence[LogQuery]) -> list[LogPage]:
+    """Return a page for each query. Any of them may have fewer items than were asked for."""
+    return timed_logs(session, queries)[1]
+
+
+def timed_logs(session: StoreSession, queries: Sequence[LogQuery]) -> tuple[int, list[LogPage]]:
+    """Return the store's time as the reading began, and what `logs` returns."""
+    began = 0
+    found: list[LogPage] = []
+    while some := queries[len(found) : len(found) + BATCH_SIZE]:
+        now, pages = session.call(methodcaller("read_logs", some))
+        began = began or now
+        found += pages
+    return began, found
+
+
 def steps(
     session: StoreSession, task_id: str, start: str = "", known: Iterable[Step] = ()
 ) -> tuple[int, list[Step]]:
-    """The store's time, and all of the task's steps, by time and then name.
+    """The store's time, and all of the task's steps, in the order that they were stored.
 
     To go on from a page that was read already, pass its steps as `known`, and the `start` of the next.
     """
     found = {step.name: step for step in known}
     while True:
         now, page, rest = session.call(methodcaller("steps", task_id, start))
+        if rest is None and not found:
+            return now, page
         found.update((step.name, step) for step in page)
         if rest is None:
-            return now, sorted(found.values(), key=attrgetter("at", "name"))
+            return now, sorted(found.values(), key=attrgetter("position", "name"))
         start = rest
 
 

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
+from dibs.client import notifications
+from dibs.client.writer import SharedWriter
 from dibs.core import codec, validation
 from dibs.core.records import RESEND_WINDOW, SECOND
 from dibs.core.validation import Duration
@@ -41,6 +43,7 @@ class StoreSession:
         self._written_url = ""
         self._namespace: str | None = None
         self._opened: tuple[Settings, Store] | None = None
+        self._writer: SharedWriter | None = None
         self.timeout = DEFAULT_TIMEOUT
         self.max_payload = self.max_result = codec.MAX_SIZE
         self.clock: Callable[[], int] | None = None
@@ -121,6 +124,17 @@ class StoreSession:
         return (self._opened or self._open())[1]
 
     @property
+    def writer(self) -> SharedWriter:
+        """The writer that this process's running handlers share."""
+        store, writer = self.store, self._writer
+        if writer is None or writer.store is not store:
+            with _opening:
+                if self._writer is None or self._writer.store is not store:
+                    self._writer = SharedWriter(store)
+                writer = self._writer
+        return writer
+
+    @property
     def private(self) -> bool:
         """Whether the store is in memory, where no other process or session can reach it."""
         return self.settings.url.startswith("memory:")
@@ -155,6 +169,7 @@ class StoreSession:
 
     def close(self) -> None:
         if self._opened:
+            notifications.close(self._opened[1])
             self._opened[1].close()
 
 

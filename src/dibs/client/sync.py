@@ -5,18 +5,35 @@ work.
 from __future__ import annotations
 
 import builtins
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, Self, Unpack
 
 from msgspec.structs import replace
 
-from dibs.client import changes, claims, history, producing, reading, registry, results, views
+from dibs.client import (
+    changes,
+    channels,
+    claims,
+    history,
+    overrides,
+    producing,
+    reading,
+    registry,
+    results,
+    streams,
+    tree,
+    views,
+)
 from dibs.client.claims import as_token, known_id
-from dibs.client.explain import explain
+from dibs.client.explain import blocked_keys, explain
+from dibs.client.fork import fork
 from dibs.client.session import StoreSession
+from dibs.client.steps import step_info, step_page
+from dibs.client.writer import alone
 from dibs.core import codec, retry, validation
-from dibs.core.ids import new_id
+from dibs.core.events import Chunk, Message
+from dibs.core.exchange import Renewal
 from dibs.core.model import (
     Claim,
     Explanation,
@@ -26,14 +43,17 @@ from dibs.core.model import (
     Page,
     Relative,
     ScheduleInfo,
-    Stats,
+    ShareInfo,
+    StepPage,
     Task,
     TaskError,
     WorkerInfo,
 )
 from dibs.core.options import NewTask, Options, TaskLike
-from dibs.core.records import Action, Finding, Renewal, Status
+from dibs.core.records import Action, Finding, Status
+from dibs.core.statistics import Stats
 from dibs.core.validation import Duration
+from dibs.core.writes import Write
 from dibs.errors import InvalidTask, shown
 from dibs.stores.urls import redact
 
@@ -100,11 +120,14 @@ class Client:
         """Store a task for the handler `name`, with `payload` as its keyword arguments, and return it.
 
         A repeated `key` or `request_id` returns the existing task. So does a `unique` string that an
-        unfinished task has, and the new payload is then discarded. Raises `TooLarge` if the payload is over
-        `max_payload`, and `KeyConflict` if the key already names a task with another payload.
+        unfinished task has, and the new payload is then discarded. With `debounce`, a pending task takes the
+        payload and is returned. Raises `TooLarge` if the payload is over `max_payload`, and `KeyConflict` if
+        the key already names a task with another payload.
         """
-        order = producing.order(self._session, [NewTask(name, payload, **options)], request_id=request_id)
-        return producing.submit(self._session, order)[0]
+        prepared = producing.prepare(
+            self._session, [NewTask(name, payload, **options)], request_id=request_id
+        )
+        return producing.submit(self._session, prepared)[0]
 
     def enqueue_many(self, tasks: Iterable[NewTask], *, connection: Any = None) -> builtins.list[Task]:
         """Check all of the tasks, store them, and return them in order. Raises as `enqueue` does.
@@ -112,7 +135,7 @@ class Client:
         Up to 20,000 tasks and 64 MB are stored together or not at all, and more than that is stored in parts.
         With `connection`, they are stored in your own SQL transaction.
         """
-        return producing.submit(self._session, producing.order(self._session, tasks, connection))
+        return producing.submit(self._session, producing.prepare(self._session, tasks, connection))
 
     def claim(
         self,
@@ -231,13 +254,16 @@ class Client:
         key: str | None = None,
         limit: int = 100,
         cursor: str | None = None,
+        *,
+        root_id: TaskLike | None = None,
     ) -> Page:
         """Return a page of up to `limit` tasks that match every filter given, newest first.
 
-        To get the next page, pass the page's `cursor` with the same filters.
+        `root_id` gives a whole run: that task, and all that descend from it. To get the next page, pass the
+        page's `cursor` with the same filters.
         """
         size = validation.integer("limit", limit, 1, _MAX_PAGE)
-        wanted = replace(changes.query(status, queue, name), before=changes.read_cursor(cursor))
+        wanted = replace(changes.query(status, queue, name, root_id), before=changes.read_cursor(cursor))
         found = changes.find_up_to(self._session, wanted, key, size + 1)
         return Page([views.task(r) for r in found[:size]], str(found[size - 1].seq) if found[size:] else None)
 
@@ -247,11 +273,13 @@ class Client:
         queue: str | None = None,
         name: str | None = None,
         key: str | None = None,
+        *,
+        root_id: TaskLike | None = None,
     ) -> int:
         """Return how many tasks match every filter given."""
-        wanted = changes.query(status, queue, name)
-        if key is not None:
-            return len(changes.find(self._session, replace(wanted, slim=True), key))
+        wanted = changes.query(status, queue, name, root_id)
+        if key is not None or root_id is not None:
+            return sum(map(len, changes.pages(self._session, replace(wanted, slim=True), key)))
         lanes = [
             lane for lane in self.stats().lanes if queue in (None, lane.queue) and name in (None, lane.name)
         ]
@@ -269,20 +297,29 @@ class Client:
 
         Raises `TaskNotFound` if the task is not kept.
         """
-        wanted, request, line = known_id(task_id), new_id(), history.encode_line(message, level, data)
-        claims.require(self._session.call(lambda store: store.log(wanted, None, request, line)), wanted)
+        wanted = known_id(task_id)
+        batch = alone(Write(wanted, None, lines=[history.encode_line(message, level, data)]))
+        claims.require(self._session.call(lambda store: store.write(batch))[1][0].verdict, wanted)
 
-    def cancel(self, task_id: TaskLike, reason: str | None = None, *, request_id: str | None = None) -> Task:
+    def cancel(
+        self,
+        task_id: TaskLike,
+        reason: str | None = None,
+        *,
+        descendants: bool = False,
+        request_id: str | None = None,
+    ) -> Task:
         """Cancel an unfinished task at once, and return it. If it is running, its handler is told to stop.
 
-        Calls with the same `request_id` take effect once. Raises `InvalidState` if it has ended in another
-        way, and `TaskNotFound` if it is not kept.
+        With `descendants`, it also cancels every unfinished task that this one has spawned, at any depth, and
+        the task itself may have ended. Calls with the same `request_id` take effect once. Raises
+        `InvalidState` if it has ended in another way, and `TaskNotFound` if it is not kept.
         """
         error = changes.cancellation(reason)
-        record = changes.change_one(
-            self._session, Action.CANCEL, known_id(task_id), error, _request(request_id)
-        )
-        return views.task(record)
+        wanted, request = known_id(task_id), _request(request_id)
+        if descendants:
+            return views.task(tree.cancel_with_descendants(self._session, wanted, error, request))
+        return views.task(changes.change_one(self._session, Action.CANCEL, wanted, error, request))
 
     def replay(self, task_id: TaskLike, fresh: bool = False, *, request_id: str | None = None) -> Task:
         """Queue a final task again with its attempts reset, revive the tasks that its failure stopped, and
@@ -296,6 +333,25 @@ class Client:
         return views.task(
             changes.change_one(self._session, action, known_id(task_id), None, _request(request_id))
         )
+
+    def fork(
+        self,
+        task_id: TaskLike,
+        from_step: str | None = None,
+        payload: Mapping[str, Any] | None = None,
+        steps: Mapping[str, Any] | None = None,
+        *,
+        request_id: str | None = None,
+    ) -> Task:
+        """Make a new task that has this one's steps from before `from_step`, by default all, and return it.
+
+        `payload` replaces the whole payload, and `steps` the values of the steps that it names. The fork has
+        new idempotency keys and a run of its own, and the original is untouched. Calls with the same
+        `request_id` make one fork. Raises `InvalidTask` for a name that is not among the steps,
+        `InvalidState` if the task's parents would not let it run, and `TaskNotFound` if it is not kept.
+        """
+        start = None if from_step is None else validation.text("from_step", from_step)
+        return views.task(fork(self._session, known_id(task_id), start, payload, steps, _request(request_id)))
 
     def cancel_many(
         self,
@@ -352,34 +408,86 @@ class Client:
         statuses = _among(wanted.status, _FINAL, "purged")
         return changes.change_many(self._session, Action.DELETE, statuses, wanted, older_than=age)
 
-    def delete(self, task_id: TaskLike) -> None:
-        """Delete one final task, with its history and steps.
+    def delete(self, task_id: TaskLike, *, request_id: str | None = None) -> None:
+        """Delete one final task, with its history and steps. If it blocks an order key, the next task starts.
 
-        Raises `InvalidState` if it has not ended or a dependent may still need it, and `TaskNotFound` if it
-        is not kept.
+        Calls with the same `request_id` take effect once. Raises `InvalidState` if it has not ended or a
+        dependent may still need it, and `TaskNotFound` if it is not kept.
         """
-        changes.delete(self._session, known_id(task_id))
+        changes.delete(self._session, known_id(task_id), _request(request_id))
 
     def pause(self, queue: str | None = None, name: str | None = None) -> None:
         """Start no more tasks of this queue, name, or both; with neither, of any. Running tasks go on."""
         self._pause(queue, name, paused=True)
 
-    def resume(self, queue: str | None = None, name: str | None = None) -> None:
-        """Lift every pause that lies within this queue, this name, or both; with neither, every pause."""
+    def resume(self, queue: str | None = None, name: str | None = None, *, exact: bool = False) -> None:
+        """Lift every pause that lies within this queue, this name, or both; with neither, every pause.
+
+        With `exact`, it lifts only the pause that `pause` set with the same arguments.
+        """
+        if exact:
+            self._pause(queue, name, paused=False)
+            return
         wanted = changes.query(None, queue, name)
         for pause in self.stats().pauses:
             if wanted.queue in (None, pause.queue) and wanted.name in (None, pause.name):
                 self._pause(pause.queue, pause.name, paused=False)
 
     def signal(self, task_id: TaskLike, name: str, value: Any = None) -> None:
-        """Send the JSON value that the task's `ctx.receive(name)` returns. One that comes early is kept.
+        """Send the value that the task's `ctx.receive(name)` returns. One that comes early is kept.
 
-        Raises `InvalidState` if the signal already has another value, if the wait has timed out, or if the
-        task has ended. Raises `TaskNotFound` if the task is not kept.
+        `value` is a JSON value, a dataclass or a model. Raises `InvalidState` if the signal already has
+        another value, if the wait has timed out, or if the task has ended.
+        Raises `TaskNotFound` if the task is not kept.
         """
         task, name = known_id(task_id), validation.text("name", name)
-        data = codec.PLAIN.encode(value, f"value of signal {name!r}", self._session.max_result)
-        changes.signal(self._session, task, name, data)
+        changes.signal(self._session, task, name, changes.signal_value(self._session, name, value))
+
+    def steps(self, task_id: TaskLike, after: str | None = None, limit: int = 100) -> StepPage:
+        """Return a page of up to `limit` of the task's stored steps and waits, in the order that they ended.
+
+        `after` is the `cursor` of a page or of a step, or a step's name. Raises `TaskNotFound` if the task is
+        not kept.
+        """
+        size = validation.integer("limit", limit, 1, _MAX_PAGE)
+        return step_page(self._session, known_id(task_id), after, size)
+
+    def publish(
+        self,
+        channel: str,
+        value: Any = None,
+        keep: Duration | None = None,
+        connection: Any = None,
+        *,
+        request_id: str | None = None,
+    ) -> None:
+        """Add a message to a channel, and wake the tasks that wait for one. It is kept for `keep` (7 days).
+
+        `value` is a JSON value, a dataclass or a model. In a step, the message is stored with the step, once.
+        With `connection`, it is stored in your own SQL transaction, which Redis refuses with `Unsupported`.
+        Calls with the same channel and `request_id` within five minutes take effect once. Raises `TooLarge`
+        if the value is over `max_result`.
+        """
+        message = channels.prepare(self._session, channel, value, keep, request_id)
+        channels.publish(self._session, message, connection)
+
+    def read(
+        self, channel: str, after: str | None = None, limit: int = 100, wait: Duration = 0
+    ) -> builtins.list[Message]:
+        """Return up to `limit` of a channel's messages, from the oldest kept or after the cursor `after`.
+
+        If there is none, it waits up to `wait` for one, and then returns an empty list. Reading removes
+        nothing. Raises `MessagesExpired` if messages that came after `after` have expired.
+        """
+        return channels.read(self._session, channels.prepare_read(channel, after, limit, wait))
+
+    def stream(self, task_id: TaskLike, after: str | None = None) -> Iterator[Chunk]:
+        """Return an iterator of the chunks that the task emits, from its first or after the cursor `after`.
+
+        It waits for new chunks, and ends when the task does, in whatever way. A chunk whose `reset` is true
+        withdraws earlier ones. Iterating raises `TaskNotFound` if the task is not kept.
+        """
+        return streams.follow(streams.StreamReader(self._session, task_id, after))
 
     def explain(self, task_id: TaskLike) -> Explanation:
         """Return what the task is doing, or why it is not running.
@@ -402,7 +510,7 @@ class Client:
             explanation=explain(detail, self.workers),
             attempts=history.attempts(detail),
             logs=history.logs(detail),
-            steps=history.steps(detail),
+            steps=[info for step in detail.steps if (info := step_info(step))],
             parents=[Relative(edge.id, edge.name, edge.status) for edge in detail.parents],
             dependents=[Relative(edge.id, edge.name, edge.status) for edge in detail.dependents],
             limits=[views.limit(limit_state, detail.now) for limit_state in detail.limit_states],
@@ -422,18 +530,51 @@ class Client:
 
     def limits(self, limit: int = 100, after: str | None = None) -> builtins.list[LimitInfo]:
         """Return up to `limit` of the limits in use, sorted by key and starting after the key `after`."""
-        size = validation.integer("limit", limit, 1, 1_000)
-        start = "" if after is None else validation.text("after", after, validation.MAX_KEY)
-        # No entry has the empty kind, so this call only reads the store's time.
-        now, _ = self._session.call(lambda store: store.key_values(""))
-        return [
-            views.limit(limit_state, now)
-            for limit_state in self._session.call(lambda store: store.limit_states(start, size))
-        ]
+        return overrides.limits(self._session, limit, after)
+
+    def set_share(self, key: str, weight: float | None, *, request_id: str | None = None) -> None:
+        """Give a fair key `weight` starts in each round, from 0.01 to 1,000,000. None restores 1.
+
+        It takes the filled key, and applies to tasks that are already queued. Calls with the same
+        `request_id` take effect once.
+        """
+        overrides.set_share(self._session, key, weight, request_id)
+
+    def shares(self, limit: int = 100, after: str | None = None) -> builtins.list[ShareInfo]:
+        """Return up to `limit` of the weights that are set, sorted by key and starting after `after`."""
+        return overrides.shares(self._session, limit, after)
+
+    def set_limit(
+        self,
+        key: str,
+        *,
+        concurrency: int | None = None,
+        rate: float | None = None,
+        per: Duration | None = None,
+        burst: float | None = None,
+        request_id: str | None = None,
+    ) -> None:
+        """Set bounds on the limit with this filled key, which outrank the declared ones until `clear_limit`.
+
+        It replaces any earlier call's bounds. Without `concurrency`, or without `rate`, that bound stays as
+        the code declares it. `per` and `burst` belong to `rate`, and default as in `Limit`. Calls with the
+        same `request_id` take effect once.
+        """
+        overrides.set_limit(
+            self._session, key, overrides.rule(key, concurrency, rate, per, burst), request_id
+        )
+
+    def clear_limit(self, key: str, *, request_id: str | None = None) -> None:
+        """Undo `set_limit`, so that the limit is as the code declares it. If it was not set, do nothing.
+
+        Calls with the same `request_id` take effect once.
+        """
+        overrides.set_limit(self._session, key, None, request_id)
 
     def doctor(self) -> builtins.list[Finding]:
-        """Check the store's settings and that every unfinished task has a worker, and return the findings."""
-        return [*self._session.call(lambda store: store.diagnose()), *registry.unserved(self._session)]
+        """Return findings on the store's settings, tasks that no worker serves, and blocked order keys."""
+        settings = self._session.call(lambda store: store.diagnose())
+        return [*settings, *registry.unserved(self._session), *blocked_keys(self._session)]
 
     def _pause(self, queue: str | None, name: str | None, *, paused: bool) -> None:
         wanted = changes.query(None, queue, name)

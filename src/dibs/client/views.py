@@ -9,8 +9,8 @@ from itertools import accumulate
 
 from msgspec.structs import replace
 
-from dibs.core import codec, token_bucket
-from dibs.core.model import Durations, Figures, LaneFigures, LimitInfo, Pause, Progress, Stats, Task, Totals
+from dibs.core import codec, lines, token_bucket
+from dibs.core.model import LimitBounds, LimitInfo, Progress, Task
 from dibs.core.records import (
     DEFAULT_MAX_ATTEMPTS,
     RUN_BUCKETS,
@@ -20,8 +20,10 @@ from dibs.core.records import (
     LimitState,
     QueueCounts,
     Record,
+    Rule,
     Status,
 )
+from dibs.core.statistics import Durations, Figures, LaneFigures, Pause, Stats, Totals
 from dibs.core.task_spec import spec_or_default
 from dibs.core.validation import moment
 
@@ -31,7 +33,7 @@ def maybe_moment(micros: int | None) -> datetime | None:
 
 
 def task(record: Record) -> Task:
-    progress = codec.decode_or_none(record.progress)
+    progress, spec = codec.decode_or_none(record.progress), spec_or_default(record.spec)
     return Task(
         id=record.id,
         name=record.name,
@@ -51,8 +53,14 @@ def task(record: Record) -> Task:
         result=codec.decode_or_none(record.result),
         error=codec.decode_error(record.error),
         progress=Progress(*progress) if isinstance(progress, list) and len(progress) == 2 else None,
-        key=spec_or_default(record.spec).key,
+        key=spec.key,
         unique=record.unique,
+        fair=record.fair,
+        order=record.order,
+        debounce=record.debounce,
+        spawned_by=record.spawned_by,
+        root_id=spec.root or record.id,
+        on_failure=record.on_failure.name if record.on_failure else None,
     )
 
 
@@ -64,7 +72,7 @@ def new_tasks(inserts: Iterable[InsertParams], records: Iterable[Record | None],
         if record:
             tasks.append(task(record))
             continue
-        due = now + params.delay if params.run_at is None else params.run_at
+        due = lines.first_due(params, now)
         # The arguments are positional because this runs for every task of a bulk enqueue.
         new = Task(
             params.id,
@@ -81,6 +89,12 @@ def new_tasks(inserts: Iterable[InsertParams], records: Iterable[Record | None],
         if params.after or params.digest or params.unique:
             key = spec_or_default(params.spec).key if params.digest else None
             new = replace(new, after=params.after, key=key, unique=params.unique)
+        if params.fair or params.order or params.debounce:
+            new = replace(new, fair=params.fair, order=params.order, debounce=params.debounce)
+        if params.spawned_by:
+            new = replace(new, spawned_by=params.spawned_by, root_id=spec_or_default(params.spec).root)
+        if params.on_failure:
+            new = replace(new, on_failure=params.on_failure.name)
         tasks.append(new)
     return tasks
 
@@ -96,7 +110,16 @@ def limit(limit_state: LimitState, now: int) -> LimitInfo:
         available=max(0.0, token_bucket.level(limit_state, now)) if rule.rate else None,
         held_until=moment(limit_state.held_until) if limit_state.held_until > now else None,
         tasks=limit_state.users,
+        burst=rule.burst or None,
+        override=_bounds(limit_state.override),
+        declared=_bounds(limit_state.declared),
     )
+
+
+def _bounds(rule: Rule | None) -> LimitBounds | None:
+    if rule is None or not (rule.concurrency or rule.rate):
+        return None
+    return LimitBounds(rule.concurrency or None, rule.rate or None, rule.per / SECOND, rule.burst or None)
 
 
 def stats(queue_counts: QueueCounts) -> Stats:

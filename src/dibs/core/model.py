@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 
 from dibs.core.records import Status
 
@@ -23,6 +24,19 @@ class TaskError(Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
+
+
+class Failure(Struct, frozen=True):
+    """A task as it was when it became a dead letter. Its `on_failure` handler gets this as `failure`."""
+
+    task_id: str
+    """The id of the task."""
+    name: str
+    """The name of its handler."""
+    payload: Any
+    """Its keyword arguments as JSON values."""
+    error: TaskError
+    """Why its last attempt ended."""
 
 
 class Progress(NamedTuple):
@@ -77,6 +91,22 @@ class Task(Struct, frozen=True):
     """The `key` option that it was enqueued with."""
     unique: str | None = None
     """The `unique` option that it was enqueued with."""
+    fair: str | None = None
+    """Its fair key, filled in or inherited."""
+    order: str | None = None
+    """Its order key, filled in."""
+    debounce: str | None = None
+    """Its debounce key, filled in."""
+    spawned_by: str | None = None
+    """The id of the task whose handler enqueued it, if one did."""
+    root_id: str = ""
+    """The id of the task at the top of its run, which is its own id if no handler enqueued it."""
+    on_failure: str | None = None
+    """The name of the handler that it was told to enqueue if it becomes a dead letter."""
+
+    def __post_init__(self) -> None:
+        if not self.root_id:
+            force_setattr(self, "root_id", self.id)
 
 
 class Claim(Struct, frozen=True):
@@ -129,97 +159,17 @@ class Explanation(Struct, frozen=True):
     """What a task is doing, or why it is not running."""
 
     reason: str
-    """A word for programs: a final status, or one of "running", "lease_expired", "signal", "parents",
-    "backoff", "sleeping", "delayed", "paused", "stopping", "limit", "no_worker", "worker_starting", "ahead"
-    and "ready".
+    """A word for programs: a final status, or one of "running", "lease_expired", "forking", "signal",
+    "channel", "select", "parents", "backoff", "sleeping", "delayed", "debounce", "order", "paused",
+    "stopping", "limit", "no_worker", "worker_starting", "ahead" and "ready".
     """
     message: str
     """The same for people, with the remedy if there is one."""
+    blocker: str | None = None
+    """The id of the task that it waits behind, if they share an order key or a debounce key."""
 
     def __str__(self) -> str:
         return self.message
-
-
-class Durations(Struct, frozen=True):
-    """How long tasks have waited and run, in seconds, over the life of the namespace."""
-
-    mean_wait: float | None
-    """The mean time from due to claimed, or None before the first claim."""
-    mean_run: float | None
-    """The mean time from claimed to completed, or None before the first completion."""
-    total_wait: float
-    """The sum of the times from due to claimed."""
-    total_run: float
-    """The sum of the times from claimed to completed."""
-    run_buckets: list[tuple[float, int]]
-    """A cumulative histogram: each bound, with the number of completed runs that took no longer."""
-
-
-class Totals(Struct, frozen=True):
-    """Counts of events over the life of the namespace. Deleting tasks does not lower them."""
-
-    started: int = 0
-    """How many times a task was claimed."""
-    completed: int = 0
-    """How many times a task completed."""
-    retried: int = 0
-    """How many attempts ended with a retry scheduled."""
-    dead_letter: int = 0
-    """How many times a task became a dead letter."""
-    recovered: int = 0
-    """How many times a task was taken back because its lease expired."""
-    stale: int = 0
-    """How many writes were refused because their token was not the current one."""
-
-
-class Figures(Struct, frozen=True):
-    """The statistics of a set of tasks: a whole namespace, a queue or a lane."""
-
-    counts: dict[Status, int]
-    """How many stored tasks have each status."""
-    ready: int
-    """How many tasks are due and not running, including those that a pause or a limit holds back."""
-    delayed: int
-    """How many tasks are due later."""
-    oldest_age: float | None
-    """For how many seconds the oldest task at the front of a lane has been due, or None if none is."""
-    totals: Totals
-    """The running totals of claims, completions and failures."""
-    durations: Durations
-    """How long tasks have waited and run."""
-
-
-class LaneFigures(Figures, frozen=True):
-    """The statistics of one lane: the tasks that have one name on one queue."""
-
-    queue: str
-    """The lane's queue."""
-    name: str
-    """The name of the lane's tasks."""
-    paused: bool
-    """Whether any pause covers the lane."""
-
-
-class Pause(Struct, frozen=True):
-    """A pause that `Client.pause` has set."""
-
-    queue: str | None
-    """The queue that it covers, or None for every queue."""
-    name: str | None
-    """The task name that it covers, or None for every name."""
-
-
-class Stats(Figures, frozen=True):
-    """The statistics of a whole namespace, and of each queue and lane in it."""
-
-    at: datetime
-    """The store's time when they were read."""
-    queues: dict[str, Figures]
-    """The statistics of each queue, by its name."""
-    lanes: list[LaneFigures]
-    """The statistics of each lane, sorted by queue and then by name."""
-    pauses: list[Pause]
-    """The pauses that are in force."""
 
 
 class Attempt(Struct, frozen=True):
@@ -234,7 +184,9 @@ class Attempt(Struct, frozen=True):
     ended_at: datetime | None
     """When the claim ended, or None while it is running."""
     outcome: str
-    """One of "running", "completed", "failed", "crashed", "lost", "released", "suspended" and "cancelled"."""
+    """One of "running", "completed", "failed", "crashed", "lost", "released", "suspended", "continued" and
+    "cancelled".
+    """
     error: TaskError | None = None
     """Why it ended without a result, if a reason was recorded."""
 
@@ -245,13 +197,42 @@ class StepInfo(Struct, frozen=True):
     name: str
     """The name that the handler, or the sender of the signal, gave it."""
     kind: str
-    """One of "step", "signal", "sleep", "wait" (a `receive` with a timeout began), "timeout" (that timeout
-    passed) and "failed" (a step or wait raised, or was cancelled).
+    """One of "step", "signal", "sleep", "read", "select", "gather" (if it has a timeout), "wait" (a `receive`
+    with a timeout began), "timeout" (that timeout passed), "trying" (a step is between its tries) and
+    "failed" (a step or wait raised, or was cancelled).
     """
     at: datetime
     """When it was stored."""
     value: Any
     """The stored JSON value. For "failed", this is a dict of the exception's `type` and `message`."""
+    started_at: datetime | None = None
+    """When the first try of its function began. This is None for a signal or a wait."""
+    duration: float | None = None
+    """The seconds from then until it was stored."""
+    tries: int = 1
+    """How many times its function was tried."""
+    error: TaskError | None = None
+    """The error of its latest try that failed."""
+    cursor: str = ""
+    """What to pass as `after` to `Client.steps` to get the steps that follow it."""
+
+
+class StepPage(Struct, frozen=True):
+    """One page of `Client.steps`. Iterating over it, or indexing it, gives its steps."""
+
+    items: list[StepInfo]
+    """The steps, in the order that they ended."""
+    cursor: str | None
+    """What to pass as `after` to get the next page, or None if this is the last."""
+
+    def __iter__(self) -> Iterator[StepInfo]:
+        return iter(self.items)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, index: int) -> StepInfo:
+        return self.items[index]
 
 
 class Relative(Struct, frozen=True):
@@ -263,6 +244,19 @@ class Relative(Struct, frozen=True):
     """The name of its handler."""
     status: Status
     """Its status."""
+
+
+class LimitBounds(Struct, frozen=True):
+    """The bounds of a limit, as an operator set them or as the code declares them."""
+
+    concurrency: int | None
+    """How many tasks may run at once, or None if this is not given."""
+    rate: float | None
+    """The cost that may start in each period, or None if this is not given."""
+    per: float
+    """The length of that period, in seconds."""
+    burst: float | None
+    """The cost that may start at once, or None if there is no rate."""
 
 
 class LimitInfo(Struct, frozen=True):
@@ -284,6 +278,21 @@ class LimitInfo(Struct, frozen=True):
     """When a hold from `Snooze(hold=...)` ends, or None if there is no hold."""
     tasks: int
     """How many unfinished tasks have this limit."""
+    burst: float | None = None
+    """The cost that may start at once, or None if there is no rate."""
+    override: LimitBounds | None = None
+    """What `Client.set_limit` has set, or None. The fields above are the bounds that are in force."""
+    declared: LimitBounds | None = None
+    """While there is an override, what the code declares. This is None until a task has named the limit."""
+
+
+class ShareInfo(Struct, frozen=True):
+    """The weight that `Client.set_share` has given a fair key."""
+
+    key: str
+    """The fair key, with any arguments filled in."""
+    weight: float
+    """How many starts it gets in each round. A key with no share gets 1."""
 
 
 class Inspection(Struct, frozen=True):

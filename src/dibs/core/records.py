@@ -23,6 +23,10 @@ BATCH_SIZE = 500
 # The most tasks that one exchange claims, settles or renews, and the bytes at which it takes no more.
 EXCHANGE_ROWS = 2_000
 EXCHANGE_BYTES = 4 << 20
+# A limit keeps room for a waiter only if a claim has asked for the waiter's lane this recently.
+ASKED_LATELY = 5 * SECOND
+# Below this depth in a run, the link of a deleted task with one child is not kept.
+LINKED_DEPTH = 100
 MAX_ENTRIES = 1_000  # A task's history keeps only its newest entries.
 # The upper bounds of the run-time histogram. The tally `run_le_<index>` counts only its own bucket.
 RUN_BUCKETS = (10_000, 100_000, SECOND, 10 * SECOND, 60 * SECOND, 600 * SECOND)
@@ -31,8 +35,11 @@ RUN_BUCKETS = (10_000, 100_000, SECOND, 10 * SECOND, 60 * SECOND, 600 * SECOND)
 LOST = b"lost"
 EXPIRED = b"expired"
 UPSTREAM = b"upstream:"  # followed by the parent's id
+SPAWNER_CANCELLED = b"spawner:"  # followed by the id of the task that was cancelled with its descendants
 
 SIGNAL = "signal:"  # A signal is stored as a step whose name has this prefix.
+FORKING = SIGNAL + "$fork"  # A fork waits for this signal until its steps have been copied.
+ROOT = "root:"  # The label of a spawned task is this prefix and the id of its root.
 
 
 class Status(StrEnum):
@@ -67,26 +74,28 @@ FINAL = frozenset({Status.COMPLETED, Status.DEAD_LETTER, Status.CANCELLED, Statu
 class Place(StrEnum):
     """Which of a store's indexes holds a task. Users see only its `Status`, which is coarser.
 
-    The place gives `Record.wake_at` its meaning. In the first three, that is when the task expires.
+    The place gives `Record.wake_at` its meaning. In the first four, that is when the task expires.
     """
 
-    READY = "ready"  # It is due, and a claim can take it from its lane.
-    BACKLOG = "backlog"  # It is due, but waits its turn at the limit `Record.gate`.
+    READY = "ready"  # It is due and in its group, from which a claim takes it if its limits allow.
+    BACKLOG = "backlog"  # It is due, but costs more than the burst of the limit `Record.gate`.
+    BEHIND = "behind"  # It is due, but another task is first in its order line or its debounce line.
     PARKED = "parked"  # It is due, but a cancelled run of the same work may not have stopped yet.
     TIMER = "timer"  # It is due at `wake_at`.
     LEASED = "leased"  # It is running, and its lease ends at `wake_at`.
-    BLOCKED = "blocked"  # It waits for other tasks, or for a signal that times out at `wake_at`.
-    FINAL = "final"  # It has ended, and is deleted at `wake_at`.
+    BLOCKED = "blocked"  # It waits for other tasks, a signal or a message, and times out at `wake_at`.
+    FINAL = "final"  # It has ended, and is deleted at `wake_at`, which is None while it blocks its line.
 
 
 class Kind(StrEnum):
-    """What a history entry records. The first six are also the ways that a worker ends an attempt."""
+    """What a history entry records. The first seven are also the ways that a worker ends an attempt."""
 
     COMPLETED = "completed"
     FAILED = "failed"
     CRASHED = "crashed"  # The process that ran it died.
     RELEASED = "released"  # It was given back after it had started, as for a snooze or a shutdown.
     SUSPENDED = "suspended"  # Its handler reached a wait that is not over.
+    CONTINUED = "continued"  # Its handler asked to start afresh with another payload.
     UNSTARTED = "unstarted"  # It was given back before its handler was called.
     LOST = "lost"  # Its lease ran out.
     CANCELLED = "cancelled"
@@ -112,6 +121,7 @@ class Verdict(StrEnum):
     SKIPPED = "skipped"  # The task no longer matches the request's filter.
     WRONG_STATE = "wrong_state"
     UNIQUE_TAKEN = "unique_taken"
+    SUCCESSOR_PENDING = "successor_pending"  # A task with its debounce key has yet to start.
     NEEDED = "needed"  # An unfinished dependent needs its result.
     PARENT_GONE = "parent_gone"
     PARENT_FAILED = "parent_failed"
@@ -139,6 +149,30 @@ class Rule(Struct, frozen=True, array_like=True):
     burst: float = 0.0
 
 
+class Permit(Struct, frozen=True, array_like=True):
+    """What a step needs from its limits. Their keys differ from each other and from the task's own."""
+
+    step: str
+    limits: tuple[Rule, ...]
+    cost: float = 1.0
+
+
+class Wait(Struct, frozen=True, array_like=True):
+    """The things that a suspended task waits for. Any one of them wakes it."""
+
+    signals: tuple[str, ...] = ()  # the names of their steps
+    channels: dict[str, int] = {}  # Each maps to the position after which it waits for an entry.
+    tasks: tuple[str, ...] = ()  # It has gathered each of them.
+
+
+class Hook(Struct, frozen=True, array_like=True):
+    """The task to enqueue when another becomes a dead letter."""
+
+    name: str
+    queue: str = "default"
+    priority: int = 0
+
+
 class InsertParams(Struct, gc=False):
     """A new task. `core/fast_paths.py` says which of these fields a store's fast paths may meet."""
 
@@ -162,6 +196,17 @@ class InsertParams(Struct, gc=False):
     # Their keys are distinct. None means that a worker may attach the limits that the handler declares.
     limits: tuple[Rule, ...] | None = None
     cost: float = 1.0
+    fair: str | None = None
+    fair_hash: int = 0  # `rotation.fair_hash(fair)`
+    order: str | None = None
+    order_skips_dead: bool = False  # As a dead letter it leaves its line instead of blocking it.
+    debounce: str | None = None  # Only tasks with the same name share a debounce key.
+    # With `debounce`, these two give the due time: see `core/lines.py`.
+    quiet: int = 0
+    max_wait: int = 0
+    spawned_by: str | None = None
+    labels: tuple[str, ...] = ()  # distinct strings by which `Query.label` finds it
+    on_failure: Hook | None = None
 
 
 class Record(Struct, gc=False):
@@ -199,7 +244,7 @@ class Record(Struct, gc=False):
     expires: int | None = None
     limits: tuple[Rule, ...] | None = None
     cost: float = 1.0
-    gate: str | None = None  # the key of the limit at which it waits, or is next in line
+    gate: str | None = None  # the key of the limit in whose backlog it is, or which has let it out of that
     suspect: bool = False  # Its last process died, so its next attempt runs in a process of its own.
     replayed: bool = False
     progress: bytes | None = None
@@ -207,6 +252,21 @@ class Record(Struct, gc=False):
     spec: bytes = b""
     result: bytes | None = None
     payload: bytes = b""
+    fair: str | None = None
+    fair_hash: int = 0
+    order: str | None = None
+    order_skips_dead: bool = False
+    debounce: str | None = None
+    # Its positions in its two lines, while it is in them. The lowest position in a line is first.
+    order_position: int | None = None
+    debounce_position: int | None = None
+    spawned_by: str | None = None
+    labels: tuple[str, ...] = ()
+    on_failure: Hook | None = None
+    cancels_spawned: bool = False  # It was cancelled with its descendants.
+    wait: Wait | None = None  # It is set only while the task is blocked.
+    wanted: Permit | None = None  # the permit that its next claim is to grant
+    permits: tuple[Permit, ...] = ()  # those that it holds while it runs
 
 
 class Stored(Struct):
@@ -214,112 +274,9 @@ class Stored(Struct):
 
     now: int
     # One item for each new task. It is None if the task was stored as given and queued, or has since been
-    # deleted. Otherwise it is the earlier task with its id or its unique string, or itself if it has parents.
+    # deleted. Otherwise it is the earlier task with its id or its unique string, the pending task that took
+    # its payload, or itself if it has parents or was stored as cancelled.
     records: list[Record | None]
-
-
-class Job(Struct, array_like=True, gc=False):
-    """A claimed task, with only the fields that a worker needs to run it."""
-
-    id: str
-    token: str
-    fence: int
-    name: str
-    queue: str
-    payload: bytes
-    spec: bytes
-    attempt: int
-    max_attempts: int  # DEFAULT_MAX_ATTEMPTS where the task has none
-    after: tuple[str, ...]
-    suspect: bool
-    has_no_limits: bool  # The worker must attach the handler's limits, if it declares any.
-    cost: float
-
-
-class Outcome(Struct, array_like=True, gc=False):
-    """How an attempt ended, and the transition that `core/retry.py` chose for it."""
-
-    id: str
-    token: str
-    kind: Kind
-    status: Status  # any but running, cancelled and upstream_failed
-    data: bytes | None = None  # the result, the error, or why it was given back
-    # The time until it is due again. None keeps its due time, and so its place in the queue.
-    # For a task that waits for a signal, it is the time until that wait times out.
-    delay: int | None = None
-    awaits: str | None = None
-    hold: str | None = None  # the key of a limit that is to start no task for `delay`
-    limits: tuple[Rule, ...] | None = None  # the limits to attach to a task that has none
-    stopped_by: str | None = None
-    # The stored steps to delete with this outcome, by name, so that the next run tries them again.
-    forget: tuple[str, ...] = ()
-
-
-class Renewal(Struct, array_like=True, gc=False):
-    """A request to extend one lease."""
-
-    id: str
-    token: str
-    lease: int | None = None  # None means the length that the task was claimed with.
-
-
-class ClaimRequest(Struct):
-    """A request for tasks."""
-
-    # These two identify the request when it is resent. A worker keeps one id, and counts its requests.
-    requester: str
-    turn: int
-    worker: str
-    lease: int
-    tokens: list[str]  # one for each task wanted, used in order
-    # The names to claim, or None for any. Each maps to the max_attempts for a task that has none of its own.
-    names: dict[str, int | None] | None = None
-    queues: list[str] | None = None
-    repeat: bool = False  # An earlier try of this request was not answered.
-    full: bool = False  # The reply is to hold whole records as well as jobs.
-    # The claim may stop once its payloads add up to this, so one of any size can always be claimed.
-    max_bytes: int = EXCHANGE_BYTES
-
-    def filled_by(self, jobs: list[Job]) -> bool:
-        """Whether the claim stopped at one of its bounds, so that another may find more."""
-        return len(jobs) == len(self.tokens) or sum(len(job.payload) for job in jobs) >= self.max_bytes
-
-
-class Exchange(Struct):
-    """All that a worker tells and asks a store in one call. `Store.exchange` gives the order."""
-
-    outcomes: list[Outcome] = []
-    renewals: list[Renewal] = []
-    claim_request: ClaimRequest | None = None
-    maintenance: bool = False  # Make timers due, expire tasks, reopen limits and delete what is old.
-    recover: bool = False  # Take back the tasks whose leases have run out.
-    linger: bool = False  # The renewals also extend cancelled leases, since their code is still running.
-    # A claim whose reply has not arrived. The tasks that it took are renewed, but not returned.
-    undelivered: ClaimRequest | None = None
-    # After the clock has stepped back: limits to move to the present, if they were last used in the future.
-    rewind: list[str] | None = None
-    recover_until: int | None = None  # Recover nothing if the store's time is later: its clock has stepped.
-
-
-class Reply(Struct):
-    """The reply to an `Exchange`."""
-
-    now: int
-    settled: list[Verdict]  # one per outcome
-    renewed: list[tuple[Verdict, int]]  # one per renewal, with the new expiry or 0
-    jobs: list[Job]  # best first
-    records: list[Record]  # one per job, if the claim request was `full`
-    # The earliest instant at which maintenance or recovery has work; at most `now` if some was left undone.
-    # It may be too early, never too late. Deleting receipts and key-value entries does not count.
-    # It means nothing unless the exchange had `maintenance`.
-    next_at: int | None
-    more: bool  # Edges are left to settle, or the claim gave up after passing over `BATCH_SIZE` tasks.
-    cancels: int  # This grows whenever a running task is cancelled, so a worker knows to renew and ask.
-
-    @property
-    def overdue(self) -> bool:
-        """Whether maintenance was left undone, or a lease has expired."""
-        return self.next_at is not None and self.next_at <= self.now
 
 
 class Entry(Struct, array_like=True):
@@ -343,6 +300,13 @@ class Step(Struct, array_like=True):
     at: int
     # For each task that the step enqueued whose unique string was taken: its id, and that of the holder.
     aliases: dict[str, str] = {}
+    info: bytes = b""  # when it started, its tries and so on, which only clients read
+    position: int = 0  # Steps sort by this and then by name. A step that is loaded with none takes `at`.
+
+    @property
+    def cursor(self) -> str:
+        """The `start` of the page of steps that follows this one."""
+        return f"{self.position}:{self.name}"
 
 
 class Change(Struct):
@@ -354,6 +318,7 @@ class Change(Struct):
     error: bytes | None = None  # a cancellation's reason
     status: Status | None = None  # Tasks in any other status are skipped.
     older_than: int | None = None  # Tasks that ended less than this long ago are skipped.
+    descendants: bool = False  # A cancel also sets `cancels_spawned`, even of a task that is final.
 
 
 class Query(Struct):
@@ -365,6 +330,7 @@ class Query(Struct):
     before: int | None = None  # only tasks with a lower seq
     limit: int = 100
     slim: bool = False  # Payloads and results are left unread.
+    label: str | None = None  # It cannot be combined with a status, a queue or a name.
 
 
 class Lane(Struct):
@@ -374,8 +340,8 @@ class Lane(Struct):
     name: str
     counts: dict[str, int]  # by status; zeros may be left out
     delayed: int  # queued or retry_scheduled, and not yet due
-    # The earliest due time among its overdue timers, the heads of its 16 highest priorities, and the heads
-    # of its backlogs behind limits.
+    # The earliest due time among its overdue timers and the tasks that are ready or in a backlog. A store
+    # looks at a bounded number of groups and priorities: see `BACKLOG_HEADS` in the contract.
     oldest: int | None
     # Running totals, zeros left out: started, wait_time, completed, run_time, run_le_<index>,
     # retried, dead_letter, recovered, stale.
@@ -394,12 +360,22 @@ class QueueCounts(Struct):
 class LimitState(Struct):
     """How much of a limit is in use. `core/token_bucket.py` has the arithmetic."""
 
-    rule: Rule
+    rule: Rule  # the one in force
     used: int = 0  # concurrency slots
     tokens: float = 0.0  # what was left of the rate at the instant `at`
     at: int = 0
     held_until: int = 0  # Until then it starts no task.
     users: int = 0  # unfinished tasks that name it
+    # While an operator has set the limit: what they set, and what the latest task declared.
+    override: Rule | None = None
+    declared: Rule | None = None
+
+
+class Share(Struct, array_like=True):
+    """The weight that an operator has given a fair key."""
+
+    key: str
+    weight: float
 
 
 class Edge(Struct, array_like=True):
@@ -416,16 +392,20 @@ class Detail(Struct):
     now: int
     record: Record
     entries: list[Entry]  # oldest first
-    steps: list[Step]  # by time, then name
+    steps: list[Step]  # by position, then name
     # Up to 100 each. Parents: those that have failed, then unfinished, then completed.
     parents: list[Edge]
     dependents: list[Edge]
     limit_states: list[LimitState]  # of its limits that exist, in its own order
     paused: bool
-    ahead: int  # if ready: the tasks before it in the lanes of its queue, counted up to 1,000
+    # If it is ready: the ready tasks of its queue that have a higher priority, or have its priority and fair
+    # key and come before it. A store counts up to 1,000, in up to `BACKLOG_HEADS` groups.
+    ahead: int
     # Where the next page starts, if `entries` or `steps` holds only the first.
     more_entries: str | None = None
     more_steps: str | None = None
+    blocker: Edge | None = None  # If its place is BEHIND: the first in the line that holds it back.
+    waits_at: str | None = None  # If it is ready: the key of the limit at which its group is a waiter.
 
 
 class KeyValue(Struct):
@@ -447,6 +427,8 @@ class Bundle(Struct):
     # Where the next page starts, if `entries` or `steps` holds only the first.
     more_entries: str | None = None
     more_steps: str | None = None
+    # The ids that its link leads up through: those of deleted tasks, and last the first that is not one.
+    ancestors: list[str] = []
 
 
 class Finding(Struct, frozen=True):

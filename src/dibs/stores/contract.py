@@ -6,17 +6,23 @@ out. It is thread-safe and fork-safe, and connects and migrates on its first cal
 
 These terms recur below.
 
-- A **lane** is the tasks that share a queue and a name. Ready tasks are indexed by lane, so that a claim
-  never looks at a task that its worker cannot run.
+- A **claim** gives a task to one worker until its **lease** ends. It comes with a secret **token**, which
+  every write for that attempt must carry, and a **fence**, a number that grows with each claim. **Recovery**
+  takes back a task whose lease has ended.
+- A **lane** is the tasks that share a queue and a name. Workers ask for lanes, and operators pause them.
+- A **group** is the ready tasks that share a lane, a fair key and a set of limits. Only its best task, its
+  **head**, competes with other groups. A group that a limit has refused is a **waiter** at that limit.
+- A **line** is the tasks that share an order key, or a name and a debounce key. Only its first can be ready.
 - A **receipt** remembers a request for `RESEND_WINDOW`, so that a resend has no second effect.
 - A **cancelled lease** is the claim on a task that was cancelled while it ran. Its code may still be running.
-  So until its worker reports or the lease ends, it keeps its limit slots, and any task with the same id or
-  unique string is parked.
+  So until its worker reports or the lease ends, it keeps its limit slots and its places in lines, and any
+  task with the same id or unique string is parked.
 - An **edge** runs from a parent to a dependent that has not completed, and remembers the parent as open,
   ok or failed. When a parent's status changes it is marked. Each write ends by updating up to `BATCH_SIZE`
   edges of marked parents, so a large graph is settled over many calls, and doing so twice is harmless.
-- A due task with limits waits in the **backlog** of one of them, which is called its gate. Of the tasks that
-  share a gate and a lane, only the best is in the lane, and only if the gate had room when last looked at.
+
+docs/internals/scheduling.md has the rules for groups, limits, lines and timers, which every store follows.
+docs/internals/runs.md has those for shared writes, permits, logs, waits, the run tree and failure hooks.
 
 A call that could carry any amount of data returns one **page**: it stops after the item that brings it to
 `PAGE_BYTES`, so it always makes progress and never holds up the store for long. A short page is therefore
@@ -30,13 +36,13 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
+from dibs.core.exchange import Exchange, Reply
 from dibs.core.records import (
     BATCH_SIZE,
     Bundle,
     Change,
     Detail,
     Entry,
-    Exchange,
     Finding,
     InsertParams,
     KeyValue,
@@ -44,12 +50,14 @@ from dibs.core.records import (
     Query,
     QueueCounts,
     Record,
-    Reply,
+    Rule,
+    Share,
     Status,
     Step,
     Stored,
     Verdict,
 )
+from dibs.core.writes import LogId, LogPage, LogQuery, NewMessage, Write, WriteBatch, Written
 from dibs.stores.migrations import MigrationProgress
 
 PAGE_BYTES = 2 << 20
@@ -59,13 +67,22 @@ ROW_BYTES = 4_096
 # What a step or a history entry weighs, in bytes, apart from its data.
 ROW_OVERHEAD = 256
 CHANGE_ROWS = 4 * BATCH_SIZE
-# `queue_counts` looks for the oldest task behind a limit in this many backlogs, one for each limit, lane and
-# priority. If there are more, it also looks at the first `BACKLOG_WINDOW` tasks still queued in each lane.
+# `queue_counts` looks for the oldest ready task in this many groups, counting each priority of a group. If
+# there are more, it also looks at the first `BACKLOG_WINDOW` tasks still queued in each lane.
 BACKLOG_HEADS = 500
 BACKLOG_WINDOW = 50
 
-# Given the open connection, does the handler's writes and returns the step's value and its new tasks.
-Work = Callable[[Any], tuple[bytes, Sequence[InsertParams]]]
+
+class StepWrite(Struct):
+    """A `Write` that has exactly one step, with the tasks and messages that the step made."""
+
+    write: Write
+    inserts: Sequence[InsertParams] = ()
+    messages: Sequence[NewMessage] = ()
+
+
+# Given the open connection, does the handler's own writes and returns what is to be stored with them.
+Work = Callable[[Any], StepWrite]
 
 
 class Settings(Struct, frozen=True):
@@ -98,21 +115,24 @@ class Store(Protocol):
         If a task's id exists, the reply gives the existing task, or `KeyConflict` is raised if the digests
         differ. If its id and origin have a receipt, it was stored and has been deleted, and is not stored
         again. If an unfinished task holds its unique string, the reply gives that task. Its parents must
-        exist or come earlier in the call, or `unknown_parent` is raised. Its rules replace the stored
-        definitions of its limits.
+        exist or come earlier in the call, or `unknown_parent` is raised. Its rules are declared for its
+        limits. If a task that was never claimed is last in its debounce line, that task takes its payload and
+        a new due time, and the reply gives that task; a receipt keeps a resend from doing so again.
 
         With `connection`, the writes join the caller's open transaction, or `Unsupported` is raised.
         """
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
-        """Record outcomes, renew, recover, do maintenance, settle edges and claim, in that order.
+        """Record outcomes, renew, recover, do maintenance, settle edges, claim and peek, in that order.
 
         An outcome or renewal takes effect only if its token is the task's current one, expired or not.
         An outcome whose token has already ended an attempt with the same kind is OK and changes nothing.
         Any outcome ends a cancelled lease.
 
-        A claim takes the best ready tasks of the unpaused lanes asked for: by priority, then due time, then
-        seq. It takes from all of a task's limits or none, and gives the task the next token and a new fence.
+        A claim takes the best ready tasks of the unpaused lanes asked for: by priority, then by the turn of
+        their fair keys, then by due time and seq. It takes from all of a task's limits or none, and gives
+        the task the next token and a new fence.
+
         It leaves a receipt if it took tasks or `repeat` is set. A resend with the same turn claims nothing
         new, and gets the tasks that it still holds, renewed. A request with an earlier turn gets none.
 
@@ -131,35 +151,71 @@ class Store(Protocol):
         It stops once it has done `CHANGE_ROWS` of work, so the verdicts may cover only the first ids.
         """
 
-    def signal(self, task_id: str, name: str, value: bytes) -> Verdict:
+    def signal(self, task_id: str, name: str, value: bytes, request: str | None = None) -> Verdict:
         """Keep `value` as the step `name`, and wake the task if it awaits it.
 
         OK if that value is there already, TIMED_OUT if an empty one is, and CONFLICT if another is.
-        Otherwise WRONG_STATE if the task is final.
+        Otherwise WRONG_STATE if the task is final. A `request` that was OK once is OK again and stores
+        nothing, since the task may have read that signal and deleted it.
         """
 
     def pause(self, queue: str, name: str, paused: bool) -> None:
         """Add or remove one pause; "" matches any queue or name."""
 
-    def log(self, task_id: str, token: str | None, request: str, data: bytes) -> Verdict:
-        """Append a line, once per `request`, under the token if one is given."""
+    def set_share(self, request: str, key: str, weight: float | None) -> None:
+        """Set a fair key's weight, once per `request`. None forgets it, which makes it 1."""
 
-    def progress(self, task_id: str, token: str, data: bytes) -> Verdict:
-        """Set the task's progress, under the token."""
+    def set_limit(self, request: str, key: str, override: Rule | None) -> None:
+        """Do `token_bucket.override`, once per `request`. A limit with an override is never deleted."""
 
-    def steps(self, task_id: str, start: str = "") -> tuple[int, list[Step], str | None]:
-        """The time, a page of the task's steps, and the `start` of the next page if there may be one.
+    def write(self, batch: WriteBatch) -> tuple[int, list[Written]]:
+        """Apply each `Write` whose token holds, and return the time and an answer for each.
 
-        Each page is sorted by time and then name. Pages come in no order, and may repeat a step.
+        A resend changes nothing, and gets the first verdicts and permits. A write with no token is
+        WRONG_STATE if it has steps and the task has ever been claimed.
+        """
+
+    def publish(self, messages: Sequence[NewMessage], connection: Any = None) -> None:
+        """Append all of the messages to their channels, each once per request, and wake their waiters.
+
+        With `connection`, the writes join the caller's open transaction, or `Unsupported` is raised.
+        """
+
+    def read_logs(self, queries: Sequence[LogQuery]) -> tuple[int, list[LogPage]]:
+        """The time, and a page of answers, one for each query. The last may have fewer items than asked."""
+
+    def logs(self, after: LogId | None, limit: int) -> list[LogId]:
+        """Every log, for an export, in an order of the store's choosing."""
+
+    def load_log(self, page: LogPage) -> None:
+        """Store an exported page, and wake its waiters. A log's pages come in order, after its task.
+
+        A log that does not exist starts at the page's `dropped`. Items that do not come straight after the
+        log's last position are skipped, and so is a page whose task is not stored.
+        """
+
+    def spawned(self, parents: Sequence[str], after: str = "") -> list[tuple[str, str]]:
+        """Up to `BATCH_SIZE` links as (parent, child), in the order of `parents` and then by child.
+
+        Of the first parent's children, only those whose ids sort after `after` count.
+        """
+
+    def steps(
+        self, task_id: str, start: str = "", limit: int = PAGE_ROWS
+    ) -> tuple[int, list[Step], str | None]:
+        """The time, a page of the task's steps in order, and the `start` of the next if there may be one.
+
+        `start` is empty, or a `Step.cursor`.
         """
 
     def history(self, task_id: str, start: str = "") -> tuple[list[Entry], str | None]:
         """A page of the task's history, oldest first, and the `start` of the next page if there is one."""
 
-    def save_step(
-        self, task_id: str, token: str, name: str, value: bytes, inserts: Sequence[InsertParams] = ()
-    ) -> tuple[Verdict, Step | None]:
-        """Under the token, store the step and enqueue its tasks. If the step exists, only return it."""
+    def save_step(self, step: StepWrite) -> tuple[Verdict, Step | None]:
+        """Under the token, apply the write, enqueue its tasks and publish its messages, all or none.
+
+        If the step exists, only return it.
+        """
 
     def atomic(
         self, task_id: str, token: str, name: str, work: Work, budget: float
@@ -201,6 +257,9 @@ class Store(Protocol):
     def limit_states(self, after: str, limit: int) -> list[LimitState]:
         """Limits whose keys sort after `after`, by their UTF-8 bytes."""
 
+    def shares(self, after: str, limit: int) -> list[Share]:
+        """The weights of the fair keys that sort after `after`, by their UTF-8 bytes."""
+
     def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
         """The time, and the entries of this kind that have not expired, by name."""
 
@@ -228,7 +287,7 @@ class Store(Protocol):
 
         SKIPPED if the id exists, UNIQUE_TAKEN if another task holds its string. A parent that has not been
         loaded yet counts as open. Limits that exist are left alone, and the store works out the `used` and
-        `users` of the others.
+        `users` of the others. A task takes its recorded positions in its lines, where seq breaks a tie.
         """
 
     def migrate(self) -> MigrationProgress:
@@ -237,8 +296,12 @@ class Store(Protocol):
         `stores/migrations.py` has the rules. Every other method takes such steps when it finds an old store.
         """
 
-    def listen(self) -> Listener:
-        """Make a listener, which connects on its first wait."""
+    def listen(self, readers: bool = False) -> Listener:
+        """Make a listener, which connects on its first wait.
+
+        With `readers`, it is notified instead after each write that makes a task final or appends to a log,
+        for as long as it keeps waiting. While there is no such listener, those writes cost almost no more.
+        """
 
     def diagnose(self) -> list[Finding]:
         """Check the settings that the store's durability depends on, for `dibs doctor`."""

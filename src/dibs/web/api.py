@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import inspect
 from collections.abc import Callable
@@ -14,7 +15,21 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 import dibs
-from dibs import Claim, DibsError, Inspection, InvalidTask, NewTask, Page, Pause, Stats, Task, TaskError
+from dibs import (
+    Claim,
+    DibsError,
+    Inspection,
+    InvalidTask,
+    LimitInfo,
+    NewTask,
+    Page,
+    Pause,
+    ShareInfo,
+    Stats,
+    StepPage,
+    Task,
+    TaskError,
+)
 from dibs.client import admin
 from dibs.errors import shown
 from dibs.web import bodies, messages
@@ -58,6 +73,10 @@ def enqueue(service: Service, given: messages.Enqueue) -> Task:
     if given.limit is not None:
         limits = given.limit if isinstance(given.limit, list) else [given.limit]
         options["limit"] = [dibs.Limit(**asdict(limit)) for limit in limits]
+    if isinstance(given.order, messages.Order):
+        options["order"] = dibs.Order(**asdict(given.order))
+    if given.debounce is not None:
+        options["debounce"] = dibs.Debounce(**asdict(given.debounce))
     if service.app is None:
         task = NewTask(given.name, given.payload, **options)
     elif handler := service.app.handlers.get(given.name):
@@ -84,6 +103,12 @@ def get_task(service: Service, id: str) -> Task:
 def inspect_task(service: Service, id: str) -> Inspection:
     """Read a task with its attempts, logs, steps and relatives, and why it is not running."""
     return service.client.inspect(id)
+
+
+@_operation("GET", "/tasks/{id}/steps")
+def list_steps(service: Service, id: str, given: messages.StepSearch) -> StepPage:
+    """List a task's steps in the order that they ended. For the next page, pass the cursor as after."""
+    return service.client.steps(id, given.after, given.limit)
 
 
 @_operation("POST", "/claims")
@@ -140,8 +165,14 @@ def release(service: Service, id: str, given: messages.Release) -> Task | None:
 
 @_operation("POST", "/tasks/{id}/cancel")
 def cancel(service: Service, id: str, given: messages.Cancel) -> Task:
-    """Cancel an unfinished task."""
-    return service.client.cancel(id, given.reason, request_id=given.request_id)
+    """Cancel an unfinished task. With descendants, also all that it has spawned, even if it has ended."""
+    return service.client.cancel(id, **asdict(given))
+
+
+@_operation("POST", "/tasks/{id}/fork")
+def fork(service: Service, id: str, given: messages.Fork) -> Task:
+    """Make a new task that has this one's steps from before from_step. Gives the new task."""
+    return service.client.fork(id, **asdict(given))
 
 
 @_operation("POST", "/tasks/{id}/replay")
@@ -150,11 +181,44 @@ def replay(service: Service, id: str, given: messages.Replay) -> Task:
     return service.client.replay(id, given.fresh, request_id=given.request_id)
 
 
+@_operation("POST", "/tasks/{id}/delete")
+def delete(service: Service, id: str, given: messages.Delete) -> messages.Deleted:
+    """Delete a final task. If it blocks its order key, the next task starts."""
+    service.client.delete(id, request_id=given.request_id)
+    return messages.Deleted(id)
+
+
 @_operation("POST", "/tasks/{id}/signal", needs_receipt=True)
 def signal(service: Service, id: str, given: messages.Signal) -> Task | None:
     """Send the value that the task's handler waits for."""
     service.client.signal(id, given.name, given.value)
     return service.client.get_many([id])[0]
+
+
+@_operation("POST", "/messages")
+def publish(service: Service, given: messages.Publish) -> messages.Published:
+    """Add a message to a channel, and wake the tasks that wait for one."""
+    service.client.publish(**asdict(given))
+    return messages.Published(given.channel)
+
+
+@_operation("GET", "/messages")
+async def read(request: Request, given: messages.ChannelQuery) -> messages.Messages:
+    """Read a channel's messages, oldest first, waiting for one if asked to."""
+    service = service_of(request)
+    client = admin.async_client(service.client)
+    found = await client.read(given.channel, given.after, given.limit)
+    if found or not given.wait:
+        return messages.Messages(found)
+    wait = min(given.wait, messages.MAX_WAIT)
+    reading = asyncio.ensure_future(client.read(given.channel, given.after, given.limit, wait))
+    try:
+        while not (service.long_poll.is_closed or await request.is_disconnected()):
+            if (await asyncio.wait([reading], timeout=0.5))[0]:
+                return messages.Messages(reading.result())
+    finally:
+        reading.cancel()
+    return messages.Messages([])
 
 
 @_operation("POST", "/pause", needs_receipt=True)
@@ -165,10 +229,43 @@ def pause(service: Service, given: messages.Lane) -> list[Pause]:
 
 
 @_operation("POST", "/resume", needs_receipt=True)
-def resume(service: Service, given: messages.Lane) -> list[Pause]:
+def resume(service: Service, given: messages.Resume) -> list[Pause]:
     """Lift the pauses on these tasks. Gives those still in force."""
-    service.client.resume(given.queue, given.name)
+    service.client.resume(given.queue, given.name, exact=given.exact)
     return service.stats().pauses
+
+
+@_operation("GET", "/shares")
+def list_shares(service: Service, given: messages.KeyPage) -> list[ShareInfo]:
+    """List the weights that are set, by key. For the next page, pass the last key as after."""
+    return service.client.shares(given.limit, given.after)
+
+
+@_operation("POST", "/shares")
+def set_share(service: Service, given: messages.SetShare) -> ShareInfo:
+    """Give a fair key a weight, which is its number of starts in each round."""
+    service.client.set_share(given.key, given.weight, request_id=given.request_id)
+    return ShareInfo(given.key, given.weight or 1.0)
+
+
+@_operation("GET", "/limits")
+def list_limits(service: Service, given: messages.KeyPage) -> list[LimitInfo]:
+    """List the limits in use, by key. For the next page, pass the last key as after."""
+    return service.client.limits(given.limit, given.after)
+
+
+@_operation("POST", "/limits")
+def set_limit(service: Service, given: messages.SetLimit) -> LimitInfo | None:
+    """Set bounds that outrank those that the code declares. Gives the limit as it now is."""
+    service.client.set_limit(**asdict(given))
+    return admin.limit_info(service.client, given.key)
+
+
+@_operation("POST", "/limits/clear")
+def clear_limit(service: Service, given: messages.ClearLimit) -> LimitInfo | None:
+    """Restore the bounds that the code declares. Gives the limit, or null if it is not in use."""
+    service.client.clear_limit(given.key, request_id=given.request_id)
+    return admin.limit_info(service.client, given.key)
 
 
 @_operation("GET", "/stats")

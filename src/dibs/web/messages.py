@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from dibs import Claim, Status
-from dibs.client.admin import MAX_KEY, MAX_NAME
+from dibs import Claim, Message, Status
+from dibs.client.admin import MAX_KEY, MAX_NAME, MAX_WEIGHT, MIN_WEIGHT
 
 MAX_WAIT = 60
 
@@ -45,6 +45,21 @@ class Limit(Strict):
     burst: Annotated[float, Meta(gt=0)] | None = None
 
 
+class Order(Strict):
+    """Tasks with one key run one at a time, in enqueue order."""
+
+    key: Key
+    on_dead: Literal["block", "continue"] = "block"
+
+
+class Debounce(Strict):
+    """A pending task with this name and key takes the payload. max_wait defaults to ten times quiet."""
+
+    key: Key
+    quiet: Seconds
+    max_wait: Seconds | None = None
+
+
 class Enqueue(Write):
     name: Name
     payload: dict[str, Any] | None = None
@@ -63,6 +78,10 @@ class Enqueue(Write):
     expires: Span | None = None
     limit: Limit | list[Limit] | None = None
     cost: Annotated[float, Meta(ge=0)] | None = None
+    fair: Key | None = None
+    order: Key | Order | None = None
+    debounce: Debounce | None = None
+    on_failure: Name | None = None
 
 
 class Search(Strict):
@@ -72,6 +91,12 @@ class Search(Strict):
     key: Key | None = None
     limit: Batch = 100
     cursor: Annotated[str, Meta(pattern="^[0-9]{1,15}$")] | None = None
+    root_id: Name | None = None
+
+
+class StepSearch(Strict):
+    after: str | None = None
+    limit: Batch = 100
 
 
 # The names and docstrings of these classes are published in the OpenAPI document, so they must not change.
@@ -115,6 +140,15 @@ class Release(Held):
 
 class Cancel(Write):
     reason: str | None = None
+    descendants: bool = False
+
+
+class Fork(Write):
+    """payload replaces the whole payload, and steps the values of the steps that it names."""
+
+    from_step: Name | None = None
+    payload: dict[str, Any] | None = None
+    steps: dict[str, Any] | None = None
 
 
 class Replay(Write):
@@ -126,11 +160,76 @@ class Signal(Write):
     value: Any = None
 
 
+class Publish(Write):
+    channel: Key
+    value: Any = None
+    keep: Span | None = None
+
+
+class Published(Struct):
+    channel: str
+
+
+class ChannelQuery(Strict):
+    channel: Key
+    after: Annotated[str, Meta(pattern="^[0-9]{1,18}$", description="A message's cursor.")] | None = None
+    limit: Batch = 100
+    wait: Annotated[int, Meta(ge=0, description=f"Seconds to wait for one, {MAX_WAIT} at most.")] = 0
+
+
+class Messages(Struct):
+    messages: list[Message]
+
+
+class StreamQuery(Strict):
+    after: Annotated[str, Meta(description="A chunk's cursor.")] | None = None
+
+
 class Lane(Write):
     """A queue, a name or both; with neither, everything."""
 
     queue: Name | None = None
     name: Name | None = None
+
+
+class Resume(Lane):
+    """With exact, only the pause that was set with this queue and name is lifted, and none within it."""
+
+    exact: bool = False
+
+
+class Delete(Write):
+    pass
+
+
+class KeyPage(Strict):
+    limit: Batch = 100
+    after: Key | None = None
+
+
+class SetShare(Write):
+    """A weight of null restores the default, 1."""
+
+    key: Key
+    weight: Annotated[float, Meta(ge=MIN_WEIGHT, le=MAX_WEIGHT)] | None
+
+
+class SetLimit(Write):
+    """Give a concurrency, a rate or both. The one left out stays as the code declares it."""
+
+    key: Key
+    concurrency: Count | None = None
+    rate: Annotated[float, Meta(gt=0)] | None = None
+    per: Span | None = None
+    burst: Annotated[float, Meta(gt=0)] | None = None
+
+
+class ClearLimit(Write):
+    key: Key
+
+
+class Deleted(Struct):
+    id: str
 
 
 class Claims(Struct):

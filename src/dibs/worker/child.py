@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 from dibs.app.loading import load_app
-from dibs.core.records import Outcome
+from dibs.core.exchange import Outcome
 from dibs.errors import ConfigError
 from dibs.stores.batching import fitting
 from dibs.worker import exiting, log_setup, streams, wire
@@ -79,6 +79,8 @@ def _handle_commands(channel: _Channel, runner: Runner) -> None:
             runner.drain()
         elif isinstance(message, wire.Halt):
             runner.stop(message.tokens, message.why)
+        elif isinstance(message, wire.HaltMembers):
+            runner.stop_members(message.call, message.tokens, message.why)
         else:
             break
     if isinstance(runner, MainThreadRunner):
@@ -154,7 +156,9 @@ class _Channel:
     def send_reports(self, report_memory: bool) -> None:
         while True:
             outcomes = self._outbox.take(None)
-            while count := fitting((len(outcome.data or b"") for outcome in outcomes), _REPORT_BYTES):
+            while count := fitting(
+                (len(outcome.data or outcome.payload or b"") for outcome in outcomes), _REPORT_BYTES
+            ):
                 self.send(wire.frame(wire.Report(outcomes[:count], _memory() if report_memory else 0)))
                 del outcomes[:count]
 

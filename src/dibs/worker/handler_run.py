@@ -5,23 +5,29 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from dibs.app import causes
 from dibs.app.context import Context
-from dibs.app.control import Diverged, Fatal, GiveBack, Retry, Snooze, Suspend, Unstorable
+from dibs.app.control import Continue, Diverged, EndRun, Fatal, GiveBack, Retry, Snooze, Suspend, Unstorable
+from dibs.app.retry_on import may_retry
 from dibs.client.claims import unreadable
 from dibs.client.results import handler_context
 from dibs.client.threads import run_in_thread
-from dibs.core import codec, options, retry
+from dibs.client.writer import TaskWriter
+from dibs.core import codec, options, retry, templates
+from dibs.core.exchange import Outcome
 from dibs.core.model import TaskError
-from dibs.core.records import SECOND, Outcome, Status
+from dibs.core.records import SECOND, Kind, Record, Status
 from dibs.core.task_spec import read_spec, spec_or_default
-from dibs.errors import ConfigError, InvalidTask, StoreUnavailable, TaskFailed
+from dibs.errors import ConfigError, InvalidState, InvalidTask, MessagesExpired, StoreUnavailable, TaskFailed
+from dibs.worker import continuing
+from dibs.worker.shared_parents import SharedParents
 from dibs.worker.stops import Stop, stopped
 
 log = logging.getLogger("dibs.worker")
@@ -31,11 +37,12 @@ class HandlerRun(Context):
     """The context that a handler sees, plus the worker's methods to run it and judge how it ended."""
 
     _deadline: float | None = None
-    _task: asyncio.Task[Any] | None = None  # It is set while the coroutine may be cancelled.
     _threads: tuple[Any, ...] = ()  # futures of the threads that a coroutine has started
+    _shared_parents: SharedParents | None = None
 
     def _execute(self) -> Outcome:
         handler_context.set(self)
+        self._thread = threading.get_ident()
         arguments = self._prepare()
         if isinstance(arguments, Outcome):
             return arguments
@@ -47,8 +54,12 @@ class HandlerRun(Context):
             elif (value := handler._function(**arguments)) is not None:
                 value = self._finish_awaitable(value)
         except BaseException as error:
-            return self._raised(error)
-        return self._returned(value)
+            outcome = self._raised(error)
+        else:
+            outcome = self._returned(value)
+        for writer in self._unfinished_writers(outcome):
+            writer.flush()
+        return self._after_writes(outcome) if self._journal_is_open else outcome
 
     def _finish_awaitable(self, value: Any) -> Any:
         """A decorator can hide that its handler is a coroutine function. Run such a coroutine here."""
@@ -70,7 +81,8 @@ class HandlerRun(Context):
 
     async def _aexecute(self) -> Outcome:
         handler_context.set(self)
-        arguments = await run_in_thread(self._prepare, True) if self._job.after else self._prepare()
+        job = self._job
+        arguments = await self._aprepare() if job.after or job.has_steps else self._prepare()
         if isinstance(arguments, Outcome):
             return arguments
         handler, value = self._handler, None
@@ -90,24 +102,44 @@ class HandlerRun(Context):
         finally:
             self._task = None
         self._over = True
-        if self._journal_is_open:
+        if self._journal_is_open and (self._failure_log.running or self._failure_log.has_unstored):
             await self._wait_for_steps()
         if self._stop is not None:
             # Cancelling a coroutine does not stop the threads that it was waiting for.
             while any(not thread.done() for thread in self._threads):
                 with contextlib.suppress(asyncio.CancelledError):
                     await asyncio.sleep(0.01)
-        return outcome
+        for writer in self._unfinished_writers(outcome):
+            if writer.last:
+                await writer.aflush()
+        return self._after_writes(outcome) if self._journal_is_open else outcome
+
+    def _unfinished_writers(self, outcome: Outcome) -> Sequence[TaskWriter]:
+        """Return the writers to wait for. The outcome ends the claim, so it must not overtake a write."""
+        if not self._journal_is_open:
+            return ()
+        self._run_ending(outcome)
+        return (self._journal.writer,)
+
+    def _after_writes(self, outcome: Outcome) -> Outcome:
+        """Return the outcome, unless it counts on a write that was given up after the handler had ended."""
+        journal = self._journal
+        # This also frees the run at once, where a cycle of references would leave it to the collector.
+        journal.writer.is_stopped = _always
+        if journal.outage or outcome.kind is Kind.FAILED or self._stop or not (error := journal.lost_write()):
+            return outcome
+        return retry.cut_short(self._job, _describe(error))
 
     async def _wait_for_steps(self) -> None:
         """When one coroutine raises, `asyncio.gather` lets the others run on. No retry may overlap them."""
         self._over, cancelled = True, False
-        if self._journal_is_open:
-            self._failure_log.discard_unstored()
-        while self._running_steps:
+        if not self._journal_is_open:
+            return
+        self._failure_log.discard_unstored()
+        while running := self._failure_log.running:
             if self._stop is not None and not cancelled:
                 cancelled = True
-                for task in {call.task for call in self._running_steps if call.task}:
+                for task in {call.task for call in running.copy() if call.task}:
                     task.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.sleep(0.005)
@@ -117,12 +149,22 @@ class HandlerRun(Context):
         with contextlib.ExitStack() as stack:
             for around in self._handler._app._middleware:
                 stack.enter_context(around(self))
-            yield
+            try:
+                yield
+            except Continue as raised:  # The run has succeeded, so a middleware sees it end normally.
+                continued = raised
+            else:
+                return
+        raise continued
 
     def _prepare(self, prefetch: bool = False) -> dict[str, Any] | Outcome:
         """Return the handler's arguments, or the outcome if the handler must not start."""
         handler, job = self._handler, self._job
         try:
+            if job.has_steps and not handler._bulk:
+                self._open_journal()
+                self._journal.load()
+                self._resumed()
             payload = job.payload
             if job.spec and read_spec(job.spec).outputs:
                 results = dict.fromkeys(job.after) | {r.id: r.result for r in self._completed_parents}
@@ -134,13 +176,29 @@ class HandlerRun(Context):
             if prefetch:  # Otherwise reading `ctx.results` would block the event loop.
                 _ = self._completed_parents
         except (StoreUnavailable, ConfigError) as error:
-            log.warning("%s %s is given back, since its parents cannot be read: %s", job.name, job.id, error)
+            what = "steps or parents" if job.has_steps else "parents"
+            log.warning("%s %s is given back, since its %s cannot be read: %s", job.name, job.id, what, error)
             return retry.unstarted(job, SECOND)
         except InvalidTask as error:
             return retry.dead_letter(job, TaskError("InvalidTask", str(error)))
         except Exception as error:
             return retry.dead_letter(job, unreadable(error))
         return arguments if self._stop is None else retry.unstarted(job)
+
+    async def _aprepare(self) -> dict[str, Any] | Outcome:
+        """Do `_prepare`, on a thread if it has to call the store."""
+        if shared := self._shared_parents:
+            await shared.aload()
+            if self._stop is not None:
+                return retry.unstarted(self._job)
+            if shared.completed(self._job):
+                return self._prepare(prefetch=True)
+        return await run_in_thread(self._prepare, True, owner=self._handler._app._session)
+
+    def _find_completed_parents(self) -> list[Record]:
+        # The shared read is let go of, since it holds the results of other tasks' parents too.
+        shared, self._shared_parents = self._shared_parents, None
+        return (shared and shared.completed(self._job)) or super()._find_completed_parents()
 
     def _why_stopped(self) -> str | None:
         # The runner cannot enforce a timeout while a handler holds the GIL, so it is checked here too.
@@ -171,10 +229,17 @@ class HandlerRun(Context):
         if self._journal_is_open and (forced := self._forced_outcome(raised)):
             return forced
         error = _deciding_error(raised)
+        if isinstance(error, Continue):
+            # A wait that is not over comes first, even if the handler has swallowed its suspension.
+            error = self._suspended[0] if self._suspended else error
+        if isinstance(error, Continue):
+            return self._continued(error)
         if isinstance(error, GiveBack):
             return retry.interrupted(job)
         if isinstance(error, Suspend):
-            return retry.suspended(job, error.status, error.awaits, error.delay)
+            outcome = retry.suspended(job, error.status, error.awaits, error.delay)
+            outcome.wait, outcome.wanted = error.wait, error.wanted
+            return outcome
         if isinstance(error, Snooze):
             outcome = retry.released(job.id, job.token, error._delay, self._limit_key(error.hold))
         else:
@@ -186,9 +251,22 @@ class HandlerRun(Context):
                 self._prepare_replay(outcome, causes.chain(raised))
         return outcome
 
+    def _continued(self, raised: Continue) -> Outcome:
+        self._open_journal()
+        signals_read = self._journal.signals_read
+        try:
+            return continuing.outcome(
+                self._handler, self._job, raised.payload, signals_read, self._carried_over()
+            )
+        except (InvalidTask, InvalidState) as error:
+            # Nothing has been dropped, so a replay passes the stored steps and comes here again.
+            return retry.dead_letter(self._job, self._describe(error.with_traceback(raised.__traceback__)))
+
     def _failed(self, error: BaseException, raised: BaseException) -> Outcome:
-        job, described = self._job, _describe(error)
-        if isinstance(error, Fatal | Unstorable) or not self._may_retry(error):
+        job, described = self._job, self._describe(error)
+        if isinstance(error, Fatal | Unstorable | MessagesExpired) or not may_retry(
+            error, self._handler._retry_on, repr(self.name)
+        ):
             return retry.dead_letter(job, described)
         delay = error._delay if isinstance(error, Retry) else None
         # Suppose that ten concurrent steps failed, and the handler raised only the first error. The retry
@@ -198,6 +276,9 @@ class HandlerRun(Context):
         backoff = spec_or_default(job.spec).backoff_or(self._handler._options.backoff)
         return retry.failed(job, described, backoff, delay)
 
+    def _describe(self, error: BaseException) -> TaskError:
+        return _describe(error)
+
     def _forced_outcome(self, raised: BaseException | None) -> Outcome | None:
         """The outcome if the run diverged or lost its store, even where the handler caught that error."""
         try:
@@ -206,10 +287,10 @@ class HandlerRun(Context):
             self._abort(error)
         if self._aborted:
             return retry.dead_letter(self._job, _describe(self._aborted))
-        outage = self._journal.outage
+        outage = self._journal.lost_write()
         if outage is None:
             return None
-        failed = raised is not None and not isinstance(_deciding_error(raised), Suspend | Snooze)
+        failed = raised is not None and not isinstance(_deciding_error(raised), EndRun | Snooze)
         if raised is not None and failed and not causes.overlap([outage], causes.chain(raised)):
             return None
         if self._journal.outage_uses_attempt:
@@ -232,46 +313,22 @@ class HandlerRun(Context):
 
     def _limit_key(self, hold: str | None) -> str | None:
         """A limit may be named as it was declared, with its `{argument}` still to fill."""
-        if hold is not None and any(limit.key == hold for limit in self._handler._options.limit or ()):
+        declared = (limit.key for limit in self._handler._options.limit or ())
+        if hold is not None and (hold in self._step_limit_keys or hold in declared):
             with contextlib.suppress(InvalidTask):
-                given = {**self._handler._signature.defaults, **codec.decode(self._job.payload)}
-                return options.fill("hold", hold, given)
+                return templates.fill("hold", hold, self._json_arguments())
         return hold
 
-    def _may_retry(self, error: BaseException) -> bool:
-        rule = self._handler._retry_on
-        try:
-            return rule is None or _is_retryable(error, rule)
-        except BaseException:
-            log.exception("retry_on of %r raised, so the task is retried as usual", self.name)
-            return True
 
-
-def _is_retryable(error: BaseException, rule: Any) -> bool:
-    """A class also matches what the error was raised `from`. A group needs each of its members to match."""
-    if isinstance(error, Retry | Snooze | Suspend):
-        return True
-    is_group = isinstance(error, BaseExceptionGroup)
-    if isinstance(rule, type | tuple):
-        if isinstance(error, rule):
-            return True
-        cause = error.__cause__
-        # The last test ends a chain of causes that leads back to the error.
-        if cause and not causes.overlap([error], causes.explicit(cause)) and not is_group:
-            return not isinstance(cause, Retry | Snooze | Suspend) and _is_retryable(cause, rule)
-    else:
-        # A predicate that was written for single errors may read an attribute that a group lacks.
-        with contextlib.suppress(AttributeError) if is_group else contextlib.nullcontext():
-            if rule(error):
-                return True
-    return isinstance(error, BaseExceptionGroup) and all(_is_retryable(one, rule) for one in error.exceptions)
+def _always() -> bool:
+    return True
 
 
 def _describe(error: BaseException) -> TaskError:
     """The error, with the real reason added where its own message would not give one."""
     described = codec.describe(_without_own_frames(error))
     if isinstance(error, BaseExceptionGroup):
-        reasons = [leaf for leaf in causes.leaves(error) if not isinstance(leaf, Suspend | Snooze)]
+        reasons = [leaf for leaf in causes.leaves(error) if not isinstance(leaf, EndRun | Snooze)]
     elif isinstance(error, Retry) or (isinstance(error, Fatal) and not described.message):
         reason = error.__cause__ if error.__suppress_context__ else error.__context__
         reasons = causes.leaves(reason) if reason is not None else []
@@ -287,7 +344,7 @@ def _deciding_error(error: BaseException) -> BaseException:
     leaves = causes.leaves(error)
     if fatal := [leaf for leaf in leaves if isinstance(leaf, Fatal | Unstorable)]:
         return fatal[0]
-    failures = [leaf for leaf in leaves if not isinstance(leaf, Suspend | Snooze)]
+    failures = [leaf for leaf in leaves if not isinstance(leaf, EndRun | Snooze)]
     if not failures:
         return next((leaf for leaf in leaves if isinstance(leaf, Snooze)), leaves[0])
     return failures[0] if all(isinstance(leaf, Retry | TaskFailed) for leaf in failures) else error

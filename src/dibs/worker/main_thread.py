@@ -7,11 +7,11 @@ import contextlib
 import inspect
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from queue import SimpleQueue
 from typing import Any
 
-from dibs.core.records import Job, Outcome
+from dibs.core.exchange import Job, Outcome
 from dibs.worker.handler_run import HandlerRun
 from dibs.worker.runner import Runner, close_loop, run_loop_until
 
@@ -38,7 +38,7 @@ class MainThreadRunner(Runner):
             else:
                 self._wakeups.get()
 
-    def start(self, jobs: Iterable[Job]) -> None:
+    def start(self, jobs: Sequence[Job]) -> None:
         super().start(jobs)
         if not self._queue.empty():
             self._wake()

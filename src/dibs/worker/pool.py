@@ -16,8 +16,9 @@ from msgspec.structs import replace
 
 from dibs.app.app import App
 from dibs.core import retry
+from dibs.core.exchange import Job, Outcome
 from dibs.core.model import TaskError
-from dibs.core.records import SECOND, Job, Kind, Outcome
+from dibs.core.records import SECOND, Kind
 from dibs.errors import ConfigError
 from dibs.worker import exiting, monkeypatching, wire
 from dibs.worker.processes import Child, RestartBackoff, Watchdog
@@ -226,6 +227,12 @@ class Pool:
         with self._lock:
             for child in self._children:
                 self._stop_jobs(child, [token for token in tokens if token in child.jobs], why)
+
+    def stop_members(self, call: str, tokens: Sequence[str], why: Stop) -> None:
+        with self._lock:
+            for child in self._children:
+                if call in child.jobs:
+                    child.send(wire.HaltMembers(call, list(tokens), why))
 
     def _stop_jobs(self, child: Child, tokens: list[str], why: Stop) -> None:
         wait = _ISOLATED_STOP_WAIT if child.isolated else _STOP_WAIT

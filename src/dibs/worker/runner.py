@@ -11,7 +11,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from queue import SimpleQueue
 from typing import Any, NoReturn
@@ -19,9 +19,11 @@ from typing import Any, NoReturn
 from dibs.app.app import App
 from dibs.client.results import handler_context
 from dibs.core import codec, retry
-from dibs.core.records import SECOND, Job, Kind, Outcome
+from dibs.core.exchange import Job, Outcome
+from dibs.core.records import SECOND, Kind
 from dibs.errors import ConfigError
-from dibs.worker import advice, monkeypatching
+from dibs.worker import advice, bulk_calls, monkeypatching, shared_parents
+from dibs.worker.bulk_run import BulkRun
 from dibs.worker.handler_run import HandlerRun
 from dibs.worker.stops import Stop, timeout_of
 
@@ -92,15 +94,20 @@ class Runner:
             self._stop_loop()
             self._own_loop.join(5)
 
-    def start(self, jobs: Iterable[Job]) -> None:
+    def start(self, jobs: Sequence[Job]) -> None:
         self._restore_directory()
         handlers, coroutines = self._app.handlers, []
+        parents = shared_parents.share(self._app._session, jobs)
         for job in jobs:
             handler = handlers.get(job.name)
-            if handler is None:  # The code on disk has changed since the supervisor read it.
+            is_call = bulk_calls.is_call(job)
+            # The code on disk may have changed since the supervisor read it.
+            if handler is None or is_call != (handler._bulk is not None):
                 self._report(retry.unstarted(job, 5 * SECOND))
                 continue
-            run = self._running[job.token] = HandlerRun(handler, job, self._lease)
+            run = self._running[job.token] = (BulkRun if is_call else HandlerRun)(handler, job, self._lease)
+            if job.after and not is_call:
+                run._shared_parents = parents.get(job.token)
             try:
                 if timeout := timeout_of(job, handler._options):
                     run._deadline = time.monotonic() + timeout
@@ -134,6 +141,10 @@ class Runner:
                 run._stop = why
                 if run._handler._is_async:
                     self._call_on_loop(_cancel, run)
+
+    def stop_members(self, call: str, tokens: Iterable[str], why: str) -> None:
+        if isinstance(run := self._running.get(call), BulkRun):
+            run._stop_members(tokens, why)
 
     def abandon_coroutines(self) -> list[Outcome]:
         """Return outcomes for the coroutines that were left on an event loop which has closed."""

@@ -2,18 +2,33 @@
 
 from collections import Counter
 from copy import deepcopy
+from itertools import count
+from operator import attrgetter
 from random import Random
 
+import msgspec
 import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from msgspec.structs import replace
 
-from dibs.core.records import DAY, RESEND_WINDOW, SECOND, Exchange, Query, Status
+from dibs.core.exchange import Exchange, Outcome
+from dibs.core.hooks import HOOKS
+from dibs.core.records import DAY, RESEND_WINDOW, SECOND, Action, Change, Kind, Query, Share, Status
+from dibs.core.writes import LogQuery, NewStep, WriteBatch
 from dibs.errors import InvalidTask, KeyConflict
-from tests.stores.machine import checks, order
+from dibs.stores.contract import StepWrite
+from tests.stores.machine import checks, claims, waiters
 from tests.stores.machine.model import Model
-from tests.stores.machine.requests import NAMES, PLAIN_QUEUE, QUEUES, SIGNALS, STEPS, Requests
+from tests.stores.machine.requests import (
+    NAMES,
+    ONE_NAME_POOLS,
+    PLAIN_POOLS,
+    PLAIN_QUEUE,
+    QUEUES,
+    Requests,
+)
+from tests.stores.machine.run_requests import HOOK_CHOICES, LABELS, SIGNALS, STEPS
 from tests.stores.machine.values import FAILED
 
 # One weighted rule, because Hypothesis switches whole rules off, and a run without claims shows little.
@@ -21,14 +36,19 @@ WEIGHTS = {
     "exchange": 12,
     "enqueue": 5,
     "drain": 1,
+    "contend": 2,
+    "supersede": 2,
     "wait": 4,
     "change": 5,
     "resend": 3,
     "watch": 2,
     "save_step": 1,
-    "report": 1,
+    "write": 3,
+    "publish": 2,
     "signal": 1,
     "pause": 1,
+    "set_share": 1,
+    "set_limit": 1,
     "put_key_value": 1,
     "browse": 1,
 }
@@ -40,13 +60,14 @@ class StoreMachine(RuleBasedStateMachine):
     def __init__(self, store, clock, reached, note):
         super().__init__()
         store.drop()
-        store.close()  # a PostgreSQL connection grows slower with each schema that it has outlived
         self.store, self.clock, self.note = store, clock, note
-        self.reached = reached  # what the runs came across, so that a test can tell they went deep
-        self.model = Model(clock.now)
+        self.reached = reached
+        self.model = Model(clock.now, reached)
         self.jobs = []  # every job handed out, whether or not its token still holds
         self.resends = []  # (when first sent, how to send it again)
         self.cancels, self.cancelled_leases, self.detailed = 0, set(), {}
+        self.batches, self.latest_batch = count(1), None
+        self.spawners = set()  # every id that a link has ever pointed to
 
     @initialize(seed=SEEDS)
     def begin(self, seed):
@@ -63,12 +84,20 @@ class StoreMachine(RuleBasedStateMachine):
     @invariant()
     def agrees_with_the_model(self):
         model, store = self.model, self.store
+        waiters.forget_waiters(model)
         checks.records(model)
+        checks.lines(model)
         checks.queue_counts(model, store.queue_counts())
         checks.limit_states(model, store.limit_states("", 100))
+        if queries := [LogQuery(log) for log in model.logs.items]:
+            checks.logs(model, queries, store.read_logs(queries))
+        self.spawners |= {*model.links.values()}
+        if spawners := sorted(self.spawners):
+            checks.links(model, spawners, store.spawned(spawners))
         children = Counter(parent for task in model.tasks.values() for parent in task.parents)
         for task in model.tasks.values():
             state = model.seen[task.id], len(task.history), list(task.steps), children[task.id]
+            state += model.lines.blocker(task), task.is_waiter
             if self.detailed.get(task.id) != state:
                 self.detailed[task.id] = state
                 checks.detail(model, task, store.detail(task.id))
@@ -76,13 +105,8 @@ class StoreMachine(RuleBasedStateMachine):
 
     def wait(self):
         leap = self.ask.chance(0.05)
-        self.clock.now += (
-            self.ask.pick(3_600 * SECOND, 7 * DAY, 30 * DAY)
-            if leap
-            else self.ask.seconds(0.25, 1, 1, 2, 5, 30)
-        )
-        self.note(f"the clock moves on {(self.clock.now - self.model.now) / SECOND} s")
-        self.model.now = self.clock.now
+        leaps = 3_600 * SECOND, 7 * DAY, 30 * DAY
+        self._pass(self.ask.pick(*leaps) if leap else self.ask.seconds(0.25, 1, 1, 2, 5, 30))
 
     def enqueue(self, inserts=None):
         inserts = inserts or self.ask.inserts(4)
@@ -90,7 +114,10 @@ class StoreMachine(RuleBasedStateMachine):
         def send():
             if answers := self._both("enqueue", (inserts,), lambda model: model.enqueue(inserts)):
                 stored, expected = answers
-                assert stored.records == [task_id and self.model.seen[task_id] for task_id in expected]
+                assert [record and record.id for record in stored.records] == expected
+                # A debounce may change a task after an earlier item of the call has been answered with it.
+                if not any(insert_params.debounce for insert_params in inserts[1:]):
+                    assert stored.records == [task_id and self.model.seen[task_id] for task_id in expected]
 
         self._send(send)
 
@@ -100,7 +127,36 @@ class StoreMachine(RuleBasedStateMachine):
         request.outcomes = [ask.outcome(job) for job in self._some_jobs(ask.pick(0, 1, 1, 3))]
         request.renewals = [ask.renewal(job) for job in self._some_jobs(ask.pick(0, 0, 2))]
         request.claim_request = ask.claim_request() if ask.chance(0.75) else None
+        request.peek = ask.peek() if ask.chance(0.2) else None
         self._send_exchange(request)
+
+    def contend(self):
+        """As pools of workers at one limit: each asks in turn, while its slots and tokens come free."""
+        ask = self.ask
+        self.enqueue(ask.contenders())
+        for _ in range(5):
+            self._pass(ask.seconds(0, 0, 0.5, 1, 2))
+            held = [job for job in self.jobs if job.token in self.model.claims and not job.has_no_limits]
+            outcomes = [ask.completion(job) for job in held if ask.chance(0.6)]
+            claim_request = ask.claim_request(pool=ask.pick(None, *ONE_NAME_POOLS, *ONE_NAME_POOLS))
+            self._send_exchange(Exchange(outcomes, claim_request=claim_request, maintenance=ask.chance(0.5)))
+
+    def supersede(self):
+        """End a running task, enqueue another with all of its keys, and then replay the first."""
+        ask = self.ask
+        if ask.chance(0.4):
+            self.enqueue([replace(ask.plain_inserts()[0], order=ask.fresh("order"), priority=1)])
+            self._send_exchange(Exchange(claim_request=ask.claim_request(2, PLAIN_POOLS[0])))
+        keyed = [c for c in self.model.claims.values() if c.task.lines or c.task.insert_params.unique]
+        for claim in ask.some(keyed, 1):
+            task = claim.task
+            if ask.chance(0.5):
+                self._exchange(Exchange([Outcome(task.id, claim.token, Kind.FAILED, Status.DEAD_LETTER)]))
+            else:
+                self.change(Change(ask.fresh("request"), Action.CANCEL, [task.id]))
+            self.enqueue([replace(task.insert_params, id=ask.fresh("t"), payload=ask.data())])
+            self.agrees_with_the_model()
+            self.change(Change(ask.fresh("request"), Action.REPLAY, [task.id]))
 
     def drain(self):
         """As a worker with a backlog: complete what it holds, claim more, and seldom do maintenance."""
@@ -108,9 +164,7 @@ class StoreMachine(RuleBasedStateMachine):
         for _ in range(2):
             self.enqueue(ask.plain_inserts())
             held = [job for job in self.jobs if job.queue == PLAIN_QUEUE and job.token in self.model.claims]
-            claim_request = replace(
-                ask.claim_request(fewest=2), queues=[PLAIN_QUEUE], repeat=False, full=False
-            )
+            claim_request = replace(ask.claim_request(2, ask.pick(*PLAIN_POOLS)), repeat=False, full=False)
             request = Exchange(
                 [ask.completion(job) for job in held],
                 claim_request=claim_request,
@@ -125,11 +179,16 @@ class StoreMachine(RuleBasedStateMachine):
         for status in (Status.QUEUED, Status.RUNNING, ask.pick(*Status)):
             query = Query(status, ask.pick(None, None, *QUEUES), ask.pick(None, None, *NAMES), start, limit)
             checks.page(self.model, query, self.store.find(query))
+        query = Query(label=ask.pick(*LABELS), before=start, limit=limit)
+        checks.page(self.model, query, self.store.find(query))
+        queries = [ask.log_query(), ask.log_query()]
+        checks.logs(self.model, queries, self.store.read_logs(queries))
+        assert {*self.store.logs(None, 1_000)} == self.model.logs.items.keys()
         later = [record for record in reversed(seen) if record.seq > (start or 0)]
         assert [bundle.record for bundle in self.store.dump(start or 0, limit)] == later[:limit]
 
-    def change(self):
-        change = self.ask.change()
+    def change(self, change=None):
+        change = change or self.ask.change()
         verdicts = self._call("change", change)
         assert verdicts == [self.model.change(change, task_id) for task_id in change.ids]
         self.model.follow_parents()
@@ -152,22 +211,54 @@ class StoreMachine(RuleBasedStateMachine):
                 chain = ask.chain(job.id)
                 self._both("enqueue", (chain,), lambda model, chain=chain: model.enqueue(chain))
                 parents = [chain[-1].id]
+            elif ask.chance(0.2):
+                parents = ask.task_ids(1, lambda task: task.lines and not task.status.final)
             parents += ["gone"] * ask.chance(0.1)
-            self._agree("watch", (job.id, job.token, parents))
+            answer = self._call("watch", job.id, job.token, parents)
+            assert answer == self.model.watch(job.id, job.token, parents, answer)
+            self.model.follow_parents()
+            self.reached.add(answer[0])
             if ask.chance(0.5):
                 self._exchange(Exchange([ask.outcome(job)]))
 
     def save_step(self):
+        ask = self.ask
         for job in self._some_jobs(1):
-            inserts = self.ask.pick([], self.ask.inserts(2))
-            args = job.id, job.token, self.ask.pick(*STEPS), self.ask.data(), inserts
-            self._send(lambda args=args: self._agree("save_step", args))
+            write = replace(ask.write(job), steps=[NewStep(ask.pick(*STEPS), ask.data())], forget=[])
+            step = StepWrite(write, ask.pick([], ask.inserts(2)), ask.pick([], ask.messages()))
 
-    def report(self):
-        for job in self._some_jobs(1):
-            self._agree("progress", (job.id, job.token, self.ask.data()))
-            line = job.id, job.token, self.ask.fresh("line"), self.ask.data()
-            self._agree("log", line, lambda model, job=job: model.log(job.id, job.token))
+            def send(step=step):
+                if answers := self._both("save_step", (step,), lambda model: model.save_step(step)):
+                    (verdict, stored), expected = answers
+                    assert (verdict, checks.unplaced(stored)) == expected
+
+            self._send(send)
+
+    def write(self):
+        ask, model = self.ask, self.model
+        # Only the first asks for permits, since a store may serve those of one batch in any order.
+        writes = [ask.write(job, with_permits=not n) for n, job in enumerate(self._some_jobs(3))]
+        writes += [ask.operators_write()] * ask.chance(0.3)
+        batch = WriteBatch("writer", next(self.batches), list({one.task_id: one for one in writes}.values()))
+        now, answers = self._call("write", batch)
+        self.latest_batch = batch
+        assert now == model.now
+        for write, answer in zip(batch.writes, answers, strict=True):
+            expected = model.write(write, answer)
+            assert (answer.verdict, answer.permits) == (expected.verdict, expected.permits)
+            existing = sorted(map(checks.unplaced, answer.existing), key=attrgetter("name"))
+            assert existing == sorted(expected.existing, key=attrgetter("name"))
+
+        def resend():
+            again = self._call("write", batch)[1]
+            gist = attrgetter("verdict", "permits")
+            assert batch is not self.latest_batch or list(map(gist, again)) == list(map(gist, answers))
+
+        self.resends.append((now, resend))
+
+    def publish(self):
+        messages = self.ask.messages()
+        self._send(lambda: self._agree("publish", (messages,)))
 
     def signal(self):
         (task_id,) = self.ask.task_ids(
@@ -189,8 +280,29 @@ class StoreMachine(RuleBasedStateMachine):
         self._call("pause", *lane, not resume)
         (pauses.remove if resume else pauses.add)(lane)
 
+    def set_share(self):
+        request, (key, weight) = self.ask.fresh("request"), self.ask.share()
+        self.model.weights[key] = weight
+        self.model.weights = {key: weight for key, weight in sorted(self.model.weights.items()) if weight}
+
+        def send():
+            self._call("set_share", request, key, weight)
+            assert self.store.shares("", 100) == [Share(*item) for item in self.model.weights.items()]
+
+        self._send(send)
+
+    def set_limit(self):
+        request, (key, override) = self.ask.fresh("request"), self.ask.override()
+        self._send(lambda: self._call("set_limit", request, key, override))
+        kept = [limit_state.rule.key for limit_state in self.store.limit_states("", 100)]
+        self.model.set_limit(key, override, key in kept)
+
     def put_key_value(self):
         ask = self.ask
+        if ask.chance(0.3):
+            name, hook, ttl = ask.pick(*NAMES), ask.pick(*HOOK_CHOICES), ask.seconds(2, 600)
+            self._call("put_key_value", HOOKS, name, msgspec.json.encode(hook), ttl)
+            self.model.handlers_hooks[name] = hook, self.clock.now + ttl
         args = ask.pick("x", "y"), ask.data(), ask.seconds(2, 600), ask.pick(None, 0, 1, 2), ask.inserts(2)
         self._send(
             lambda: self._agree("put_key_value", ("cursor", *args), lambda model: model.put_key_value(*args))
@@ -200,12 +312,23 @@ class StoreMachine(RuleBasedStateMachine):
             list(self.model.live_key_values().values()),
         )
 
+    def _pass(self, duration):
+        self.note(f"the clock moves on {duration / SECOND} s")
+        self.clock.now = self.model.now = self.clock.now + duration
+
     def _send_exchange(self, request):
         again = replace(
             request, claim_request=request.claim_request and replace(request.claim_request, repeat=True)
         )
         self.resends.append((self.clock.now, lambda: self._exchange(again)))
-        return self._exchange(request)
+        reply = latest = self._exchange(request)
+        # A store may answer `more` instead of going on, but a worker that asks again must get to the end.
+        asked, tries = request.claim_request, 0
+        while asked and latest.more and not asked.filled_by(latest.jobs):
+            asked, tries = self.ask.again(asked), tries + 1
+            assert tries < 5, "the claims never come to rest"
+            latest = self._exchange(Exchange(claim_request=asked, maintenance=request.maintenance))
+        return reply
 
     def _exchange(self, request):
         model, claim_request = self.model, request.claim_request
@@ -220,17 +343,27 @@ class StoreMachine(RuleBasedStateMachine):
         self.cancels, self.cancelled_leases = reply.cancels, self._cancelled_leases()
         if request.recover:
             model.recover()
+        model.store_hooks()
         if request.maintenance:
             model.maintenance()
+            self._follow_deleted_channels()
         model.follow_parents()
-        unfilled = claim_request and order.follow_claim(model, claim_request, reply.jobs)
+        left = claims.follow_claim(model, claim_request, reply) if claim_request else []
         assert claim_request or not reply.jobs
         assert reply.records == [model.seen[job.id] for job in reply.jobs if claim_request.full] or reply.more
         if request.maintenance:
-            checks.next_at(model, reply, order.refills(model, claim_request) if unfilled else ())
+            checks.next_at(model, reply, waiters.wake_times(model, left))
+        if request.peek and not reply.more:
+            claims.check_peek(model, request.peek, reply.peeked)
         model.follow_parents()
         self.jobs += [job for job in reply.jobs if job not in self.jobs]
         return reply
+
+    def _follow_deleted_channels(self):
+        """A store may keep an empty channel for longer than it has to, but never for less."""
+        for log in self.model.logs.long_empty(self.clock.now):
+            if not self.model.waiting_on(log.name) and not self.store.read_logs([LogQuery(log)])[1][0].last:
+                del self.model.logs.items[log]
 
     def _cancelled_leases(self):
         return {token for token, claim in self.model.claims.items() if claim.cancelled_lease}
@@ -272,5 +405,5 @@ class StoreMachine(RuleBasedStateMachine):
     def _agree(self, method, args, on_model=None):
         if answers := self._both(method, args, on_model or (lambda model: getattr(model, method)(*args))):
             assert answers[0] == answers[1]
-            if method in ("watch", "signal"):
-                self.reached.add(answers[0][0] if method == "watch" else answers[0])
+            if method == "signal":
+                self.reached.add(answers[0])

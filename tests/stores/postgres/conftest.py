@@ -1,18 +1,21 @@
 import shutil
 import socket
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import psycopg
 import pytest
 
+from dibs.core.exchange import Exchange
+from dibs.core.writes import Write, WriteBatch
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
 from dibs.stores.postgres import wire
 from dibs.stores.postgres.scripts import Statements
 from dibs.stores.urls import prefix
-from tests.stores.driver import Driver
+from tests.stores.driver import Driver, token
 from tests.support.postgres_server import private_folder, program, unprivileged
 from tests.support.waiting import free_port, wait_until
 
@@ -66,9 +69,62 @@ def call(named, clock):
 
 
 @pytest.fixture
+def uncommitted(q, url, call, background):
+    """Makes one of the store's calls on a new connection, and returns that just short of its commit."""
+    q.store.queue_counts()
+    with ExitStack() as stack:
+
+        def uncommitted(*inserts, operation=None, **args):
+            """It is an enqueue if there are `inserts`, and an exchange if no `operation` is named."""
+            if inserts:
+                operation, args = operation or "enqueue", {"inserts": wire.inserts(inserts)}
+            elif not operation:
+                operation, args = "exchange", wire.exchange(Exchange(**args))
+            connection = stack.enter_context(closing(psycopg.connect(url)))
+            assert call(connection, operation, **args).startswith("[null")
+            return connection
+
+        yield uncommitted
+
+
+@pytest.fixture
+def holding(uncommitted):
+    """Locks a task, as any call that is at work on it would, by adding a line to its history."""
+    return lambda task_id: uncommitted(
+        operation="write", batch=WriteBatch(token(), 1, [Write(task_id, None, lines=[b"line"])])
+    )
+
+
+@pytest.fixture
+def overlap(background, until_blocked):
+    """Starts a call while an `uncommitted` one is open, commits that, and returns the call's result."""
+
+    def overlap(connection, function, *args, **options):
+        until_blocked(started := background(function, *args, **options))
+        connection.commit()
+        return started.result()
+
+    return overlap
+
+
+@pytest.fixture
 def background():
     with ThreadPoolExecutor(8) as pool:
         yield pool.submit
+
+
+@pytest.fixture
+def together(background):
+    def together(size, call):
+        barrier = threading.Barrier(size, timeout=60)
+
+        def race(n):
+            barrier.wait()
+            return call(n)
+
+        return [future.result() for future in [background(race, n) for n in range(size)]]
+
+    return together
 
 
 @pytest.fixture

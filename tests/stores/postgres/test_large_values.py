@@ -4,7 +4,8 @@ import os
 
 import pytest
 
-from dibs.core.records import DAY, Exchange, Query
+from dibs.core.exchange import Exchange
+from dibs.core.records import DAY, Query
 from dibs.stores.contract import PAGE_BYTES
 from dibs.stores.postgres import wire
 from tests.stores.driver import completion, insert_params
@@ -26,7 +27,7 @@ def test_slim_reads_fetch_no_large_value(q, connection, call, named):
         return connection.execute(named(CHUNKS_READ)).fetchone()[0] - before
 
     job = q.start("a", payload=os.urandom(50_000))
-    q.store.save_step(job.id, job.token, "s", os.urandom(50_000))
+    q.save_step(job.id, job.token, "s", os.urandom(50_000))
     q.complete(job, os.urandom(10_000))
     assert chunks_read("get", ids=["a"], payloads=True, results=True) > 25
     assert 0 < chunks_read("get", ids=["a"], payloads=False, results=True) < 10

@@ -10,7 +10,7 @@ import psycopg
 import pytest
 
 import dibs
-from dibs.core.records import DAY, Rule, Verdict
+from dibs.core.records import DAY, Verdict
 from dibs.errors import ConfigError, StoreUnavailable
 from dibs.stores import migrations, open_store
 from dibs.stores.contract import Settings
@@ -79,8 +79,9 @@ def test_a_namespace_that_was_migrated_through_a_pooler_equals_a_new_one(
 ):
     fill_format_1(url)
     assert len(reach(pooled).everything()) == 3
-    marks = dict(admin.execute(named("SELECT name, plain FROM @tasks")))
-    assert marks == {"plain": True, "child": False, "limited": False}
+    places = dict(admin.execute(named("SELECT name, place FROM @tasks")))
+    assert places == {"plain": "ready", "child": "blocked", "limited": "ready"}
+    assert [job.name for job in q.claim()] == ["plain", "limited"]
     migrated = set(admin.execute(named(SCHEMA)))
     q.store.drop()
     assert q.store.migrate().finished
@@ -156,7 +157,7 @@ def test_versions_share_a_store_and_its_locks_and_unused_functions_are_dropped(
         newer.put("b")
         assert listener.wait(30)
     assert (ids(newer.claim(1)), ids(q.claim(1))) == (["a"], ["b"])
-    lock_key = "SELECT @lock_key('namespace')"
+    lock_key = "SELECT @lock_key('fence')"
     assert len({admin.execute(one.store._db.sql().fill(lock_key)).fetchone() for one in (q, newer)}) == 1
 
     admin.execute(named("UPDATE @key_values SET wake_at = 0 WHERE name = '{FUNCTION_SET}'"))
@@ -204,31 +205,15 @@ def test_a_revision_that_adds_columns_is_applied_under_a_running_worker(
     assert dict(admin.execute(named("SELECT later, count(*) FROM @tasks GROUP BY 1"))) == {8: 2, 7: 3}
 
 
-@pytest.mark.parametrize("options", [{}, {"limits": (Rule("k", 2),)}, {"after": ("parent",)}])
-def test_only_a_plain_task_is_claimed_and_completed_without_the_namespaces_lock(
-    q, url, reach, connection, named, options
-):
-    q.complete(q.start("parent"))
-    running = q.start("running", **options)
-    q.put("ready", **options)
-    hurried = reach(url, timeout=0.5 if options else 30)
-    connection.execute(named("SELECT @lock_namespace()"))
-    for call in (lambda: hurried.take("ready"), lambda: hurried.complete(running)):
-        if options:
-            with pytest.raises(StoreUnavailable):
-                call()
-        else:
-            assert call()
-
-
 def test_no_name_is_cut_short_with_the_longest_namespace(url, admin):
     namespace = f"Longest namespace {os.getpid()}"
     with closing(open_store(Settings(url, namespace, 30))) as store:
         store.migrate()
         sql = store._db.sql()
-        made = admin.execute(sql.fill("SELECT FROM pg_proc WHERE proname LIKE '@@%_{FUNCTION_SET}'")).rowcount
+        names = "SELECT proname FROM pg_proc UNION ALL SELECT relname FROM pg_class"
+        made = admin.execute(sql.fill(f"SELECT FROM ({names}) n WHERE proname LIKE '@@%_{{FUNCTION_SET}}'"))
         store.drop()
-    assert (len(prefix(namespace)), made) == (33, scripts.functions().count("CREATE "))
+    assert (len(prefix(namespace)), made.rowcount) == (33, scripts.functions().count("CREATE "))
 
 
 def test_a_step_that_outlasts_its_clients_deadline_still_commits(q, url, reach, monkeypatch):

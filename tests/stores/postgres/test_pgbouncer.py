@@ -8,7 +8,7 @@ import pytest
 import dibs
 from dibs.core.records import Rule, Verdict
 from dibs.errors import StoreUnavailable
-from tests.stores.driver import insert_params
+from tests.stores.driver import insert_params, step_write
 
 pytestmark = pytest.mark.stores("postgres")
 
@@ -26,7 +26,7 @@ def test_everything_works_and_nothing_is_left_on_the_servers_connections(
 
             def credit(connection, job=job):
                 ledger.add(connection, int(job.id[1:]))
-                return b"v", []
+                return step_write(job.id, job.token, "s", b"v")
 
             assert far.store.atomic(job.id, job.token, "s", credit, 60)[0] is far.complete(job) is Verdict.OK
 
@@ -38,6 +38,13 @@ def test_everything_works_and_nothing_is_left_on_the_servers_connections(
         for _ in range(3):
             changed = connection.execute("SELECT name FROM pg_settings WHERE source = 'session'")
             assert set(changed) <= {("application_name",), ("transaction_isolation",)}
+
+
+def test_a_readers_listener_leaves_no_lock_on_the_servers_connections(q, reach, pooled, admin):
+    with closing(reach(pooled).store.listen(readers=True)) as listener:
+        with pytest.raises(StoreUnavailable, match="pooler"):
+            listener.wait(0)
+        assert not admin.execute("SELECT FROM pg_locks WHERE locktype = 'advisory'").rowcount
 
 
 def test_a_listener_that_receives_nothing_says_so_and_a_worker_polls(q, reach, pooled, namespace):

@@ -1,15 +1,16 @@
 """The races that READ COMMITTED allows. Most are staged by leaving one side's transaction open."""
 
-import threading
 from contextlib import closing
 
 import psycopg
 import pytest
 
-from dibs.core.records import Action, Change, Exchange, Rule, Status, Verdict
+from dibs.core.exchange import Exchange
+from dibs.core.records import Action, Change, Rule, Status, Verdict
 from dibs.errors import InvalidTask, StoreUnavailable
 from dibs.stores.postgres import wire
-from tests.stores.driver import LEASE, claim_request, completion, ids, insert_params, token
+from tests.stores.driver import LEASE, claim_request, completion, ids, insert_params, step_write, token
+from tests.stores.postgres.batches import batch_of
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.stores("postgres")
@@ -33,35 +34,6 @@ def exchanging(outcomes=(), wanted=None):
     return "exchange", wire.exchange(Exchange(list(outcomes), claim_request=wanted))
 
 
-@pytest.fixture
-def together(background):
-    def together(size, call):
-        barrier = threading.Barrier(size, timeout=60)
-
-        def race(n):
-            barrier.wait()
-            return call(n)
-
-        return [future.result() for future in [background(race, n) for n in range(size)]]
-
-    return together
-
-
-def test_an_edge_sees_a_parent_that_was_completing(q, midway, background, until_blocked):
-    completing = midway(*exchanging([completion(q.start("parent"))]))
-    until_blocked(enqueueing := background(q.put, "child", after=("parent",)))
-    completing.commit()
-    assert enqueueing.result().status is Status.QUEUED
-
-
-def test_a_completion_sees_an_edge_that_was_being_added(q, midway, background, until_blocked):
-    job = q.start("parent")
-    enqueueing = midway("enqueue", {"inserts": wire.inserts([insert_params("child", after=("parent",))])})
-    until_blocked(completing := background(q.complete, job))
-    enqueueing.commit()
-    assert (completing.result(), q.status("child")) == (Verdict.OK, Status.QUEUED)
-
-
 def test_a_claim_passes_over_tasks_that_are_being_claimed(q, midway):
     q.put_many(9)
     midway(*exchanging(wanted=claim_request(5)))
@@ -70,7 +42,7 @@ def test_a_claim_passes_over_tasks_that_are_being_claimed(q, midway):
 
 def test_a_claim_does_not_miss_the_only_task_for_its_being_locked(q, midway, background, until_blocked):
     q.put("a")
-    logging = midway("log", {"task_id": "a", "request": token(), "data": b"line"})
+    logging = midway("write", {"batch": batch_of("a")})
     until_blocked(claiming := background(q.claim))
     logging.commit()
     assert ids(claiming.result()) == ["a"]
@@ -198,7 +170,7 @@ def test_waiting_for_an_open_transactions_key_holds_up_no_other_task(
     assert q.replay("dead") is Verdict.UNIQUE_TAKEN
 
     inserts = [insert_params("limited", limits=ONE), insert_params("ours", unique="u")]
-    until_blocked(saving := background(q.store.save_step, "job", job.token, "s", b"v", inserts))
+    until_blocked(saving := background(q.save_step, "job", job.token, "s", b"v", inserts))
     assert q.renew(job)[0] is q.cancel("job") is Verdict.OK
     connection.commit()
     assert (saving.result(), q.get("limited")) == ((Verdict.CANCELLED, None), None)
@@ -214,7 +186,7 @@ def test_the_holder_of_the_lock_gives_way_to_an_open_transaction(q, url, call, c
     q.store.enqueue([insert_params("theirs", origin=1)], connection)
     twins = [insert_params("first", after=("parent",), unique="u"), insert_params("second", unique="u")]
     inserts = wire.inserts([*twins, insert_params("theirs", origin=2)])
-    args = {"bundles": wire.bundles(bundles), "limit_states": [], "fence": 0, "inserts": inserts}
+    args = {"bundles": bundles, "limit_states": [], "fence": 0, "inserts": inserts}
     # The lock timeout is an hour, so the call ends only if it shortens its own wait.
     with psycopg.connect(url, options="-c statement_timeout=20s") as other:
         assert call(other, operation, lock_timeout=3_600_000, **args) == '[["busy"], null]'
@@ -228,7 +200,7 @@ def test_a_handlers_transaction_holds_up_nothing_and_its_token_is_checked_last(q
         assert q.renew(job)[0] is Verdict.OK
         q.tick(LEASE)
         q.take("a")
-        return b"v", [insert_params("spawned")]
+        return step_write("a", job.token, "s", b"v", [insert_params("spawned")])
 
     assert q.store.atomic("a", job.token, "s", work, 60) == (Verdict.STALE, None)
     assert (ledger.entries(), q.get("spawned")) == ([], None)

@@ -11,7 +11,7 @@ WORKER_TTL = 60 * SECOND
 PLAIN_TASKS = 1_200
 
 
-def tell(store, records, new_task, claim_request, put_key_value):
+def tell(store, records, new_task, claim_request, put_key_value, save_step):
     def put(task_id, name="other", **options):
         store.enqueue([new_task(task_id, name, "default", b"\xffpayload", **options)])
 
@@ -27,7 +27,23 @@ def tell(store, records, new_task, claim_request, put_key_value):
     store.enqueue([new_task(f"t{n}", "job", "default", b"x" * 100) for n in range(PLAIN_TASKS)])
     for n in range(600):
         put(f"limited{n}", limits=(records.Rule(f"k{n}", 1),))
+    shared = (records.Rule("shared", 2), records.Rule("another", 9))
+    for n in range(6):
+        put(
+            f"backlog{n}",
+            f"backlog{n % 2}",
+            priority=n // 4,
+            limits=shared,
+            cost=2.0,
+            expires=n * 900 * SECOND or None,
+        )
+    put("timer", delay=900 * SECOND, limits=shared)
+    put("unique", unique="other")
+    start("retried", limits=(records.Rule("retried", 1),))
+    save_step("retried", "retried", "step", b"\xffvalue")
+    end("retried", "failed", "retry_scheduled")
     start("running", digest="d")
+    store.signal("running", "signal:go", b"1")
     start("done")
     end("done", "completed", "completed")
     start("dead")
@@ -47,4 +63,4 @@ if __name__ == "__main__":
     from dibs import records
 
     old = open_store(Settings(sys.argv[1], "dibs", 30, lambda: NOW))
-    tell(old, records, records.Draft, records.Demand, old.put_cell)
+    tell(old, records, records.Draft, records.Demand, old.put_cell, old.save_step)

@@ -3,12 +3,13 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import msgspec
 import pytest
 
 import dibs
-from dibs.core import records
+from dibs.core import exchange, records
 from dibs.core.records import SECOND, Rule, Status, Verdict
 from dibs.errors import StoreUnavailable
 from dibs.stores import migrations, open_store
@@ -69,21 +70,41 @@ def everything(q):
 
 def assert_works(q):
     assert [len(job.payload) for job in q.claim(names={"job": None}, max_bytes=250)] == [100] * 3
+    assert ids(q.claim(names={"backlog0": None, "backlog1": None})) == ["backlog4", "backlog5"]
+    assert q.take("retried", names={"retried": None}).has_steps
+    assert (q.steps("retried"), q.steps("running")) == ({"step": b"\xffvalue"}, {"signal:go": b"1"})
     assert q.get("child").runs_after_failure
     assert q.claim(names={"parked": None}) == []
-    assert q.complete(records.Renewal("cancelled", "cancelled")) is Verdict.CANCELLED
-    assert q.bury(records.Renewal("running", "running")) is Verdict.OK
+    assert q.complete(exchange.Renewal("cancelled", "cancelled")) is Verdict.CANCELLED
+    assert q.bury(exchange.Renewal("running", "running")) is Verdict.OK
     assert sorted(ids(q.claim(names={"parked": None, "child": None}))) == ["child", "parked"]
     q.audit()
 
 
 def test_a_migrated_namespace_equals_a_new_one(old_server, open_at, admin):
     new = open_at(f"{old_server.url}/1", story.NOW)
-    story.tell(new.store, records, records.InsertParams, records.ClaimRequest, new.store.put_key_value)
+    story.tell(
+        new.store,
+        SimpleNamespace(**vars(records) | vars(exchange)),
+        records.InsertParams,
+        exchange.ClaimRequest,
+        new.store.put_key_value,
+        new.save_step,
+    )
     migrated = open_at(old_server.url)
     assert everything(migrated) == everything(open_at(f"{old_server.url}/1"))
     with administer(old_server, db=1) as other:
-        assert sorted(admin.keys()) == sorted(other.keys())
+        # Format 1 kept no subscriptions.
+        subscriptions = {*other.keys("*subscription*"), *other.keys("*wanted_lanes*")}
+        assert set(admin.keys()) == set(other.keys()) - subscriptions
+        for key in [
+            *admin.keys("{dibs}:group:*"),
+            *admin.keys("{dibs}:step_order:*"),
+            "{dibs}:heads",
+            "{dibs}:timers",
+            "{dibs}:wake:ready",
+        ]:
+            assert admin.zrange(key, 0, -1, withscores=True) == other.zrange(key, 0, -1, withscores=True)
         assert admin.hgetall("{dibs}:meta") == other.hgetall("{dibs}:meta")
         # The order of a map's fields may differ, so the bytes are compared in any order.
         tasks, expected = (one.hgetall("{dibs}:tasks") for one in (admin, other))
@@ -142,6 +163,21 @@ def test_a_damaged_task_does_not_stop_the_migration(old_server, open_at, admin):
     q = open_at(old_server.url)
     assert ids(q.claim(1, names={"job": None})) == ["t2"]
     assert q.store.diagnose()[0].level == "danger"
+
+
+def test_the_steps_of_one_task_are_ordered_over_several_batches(old_server, open_at, admin):
+    steps = {
+        f"s{n}": {"name": f"s{n}", "value": "v", "at": story.NOW - n, "aliases": []} for n in range(1_200)
+    }
+    admin.hset(
+        "{dibs}:steps:t0", mapping={name: msgspec.msgpack.encode(step) for name, step in steps.items()}
+    )
+    q, batches = open_at(old_server.url), 0
+    while not (progress := q.store.migrate()).finished:
+        batches += progress.activity == "ordering steps"
+    _, first, rest = q.store.steps("t0")
+    assert [step.name for step in first + q.store.steps("t0", rest)[1]] == list(steps)[::-1]
+    assert batches >= 3
 
 
 def test_migrating_creates_an_empty_namespace(q, admin):

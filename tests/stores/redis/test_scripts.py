@@ -6,16 +6,19 @@ from importlib.resources import files
 import pytest
 from msgspec.structs import replace
 
+from dibs.core.exchange import ClaimRequest, Outcome
 from dibs.core.records import (
     BATCH_SIZE,
     DAY,
     RESEND_WINDOW,
     SECOND,
-    ClaimRequest,
+    Kind,
+    Permit,
     Query,
     Rule,
     Status,
     Verdict,
+    Wait,
 )
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
@@ -121,6 +124,13 @@ def test_a_claim_that_is_not_all_plain_reads_its_payloads_once(q, admin):
     assert sum(command.startswith("HMGET {dibs}:payload") for command in heard) == 1
 
 
+def test_a_task_that_continues_is_claimed_in_the_same_exchange_with_its_new_bytes(q):
+    job = q.start("a", spec=b"old")
+    outcome = Outcome("a", job.token, Kind.CONTINUED, Status.QUEUED, payload=b"next", spec=b"new")
+    [again] = q.exchange(outcomes=[outcome], claim_request=claim_request()).jobs
+    assert (again.payload, again.spec) == (b"next", b"new")
+
+
 def test_exchanges_without_maintenance_heed_a_pause(q):
     q.put("a")
     q.store.pause("default", "", True)
@@ -210,19 +220,29 @@ def test_the_plain_paths_do_what_the_general_ones_do(server, stack, clock):
 
 
 @pytest.fixture
-def busy(server, stack, clock):
+def busy(server, admin, stack, clock):
     """A store that has used every kind of key."""
     q = Driver(open_store(Settings(server.url, "dibs", 30, clock)), clock)
     stack.callback(q.store.close)
     job = q.start("a", unique="u", spec=b"s", limits=(Rule("k", 1, 1.0, SECOND, 1.0),))
     q.put("b", limits=(Rule("k", 1),), expires=DAY)
     q.put("c", after=("a",))
-    q.store.save_step("a", job.token, "s", b"v", [insert_params("d", delay=DAY)])
+    q.save_step("a", job.token, "s", b"v", [insert_params("d", delay=DAY)])
     q.store.watch("a", job.token, ["d"])
-    q.store.progress("a", job.token, b"half")
+    q.progress("a", job.token, b"half")
     q.store.put_key_value("kind", "name", b"v", SECOND)
-    q.complete(q.start("e"))
+    q.write(job, lines=[b"line"], appends=[("stream", b"chunk")], acquire=[Permit("s", (Rule("p", 1),))])
+    q.publish("channel", b"message")
+    q.suspend(q.start("reader", priority=1), None, wait=Wait(channels={"quiet": 0}))
+    q.complete(q.start("e", spawned_by="a", labels=("run",)))
+    q.put("grandchild", name="other", spawned_by="e")
+    q.put("costly", limits=(Rule("k", 1, 1.0, SECOND, 1.0),), cost=2.0, fair="f")
+    q.put("debounced", name="other", order="o", debounce="d")
+    q.put_many(9, "ordered", name="other", order="o")
+    q.store.enqueue([insert_params(f"keyed{n}", "other", fair=f"f{n}") for n in range(9)])
+    assert q.claim(names={"job": None}) == []
     q.cancel("a")
+    assert {b"{dibs}:waiters", b"{dibs}:backlog"} <= set(admin.keys())
     return q
 
 
@@ -234,12 +254,11 @@ def test_keys_share_one_hash_tag_never_expire_and_go_with_a_drop(busy, admin):
 
 
 def test_nothing_of_a_task_is_left_once_it_is_forgotten(busy, admin):
-    busy.cancel("b")
-    busy.cancel("d")
-    for seconds in (31 * DAY / SECOND, 3_600, 3_600, RESEND_WINDOW / SECOND):
+    for task in busy.everything():
+        busy.cancel(task.id)
+    for seconds in (38 * DAY / SECOND, 3_600, 3_600, RESEND_WINDOW / SECOND):
         busy.tick(seconds)
-    busy.claim()
-    assert sorted(admin.keys()) == [b"{dibs}:lanes", b"{dibs}:meta", b"{dibs}:tallies:7:defaultjob"]
+    assert sorted(admin.keys()) == [b"{dibs}:known_lanes", b"{dibs}:meta", b"{dibs}:tallies:7:defaultjob"]
 
 
 def test_every_script_has_a_header_with_its_keys_arguments_and_reply():

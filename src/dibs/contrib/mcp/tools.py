@@ -1,50 +1,50 @@
-"""The tools. Each is a struct of its arguments, and its docstring is what the agent reads."""
+"""The tools with which an agent enqueues, reads and changes tasks, and the list of all tools."""
 
 from __future__ import annotations
 
-import asyncio
+import re
 import time
 from datetime import datetime
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import asdict
 
-from dibs import App, InvalidTask, NewTask, Status, TaskError, TaskFailed, TaskNotFound
-from dibs.app.introspection import HandlerDescription
+import dibs
+from dibs import InvalidTask, NewTask, Status, TaskFailed
+from dibs.client import admin
 from dibs.contrib.mcp import schemas
+from dibs.contrib.mcp.base import Id, Seconds, Tool, ToolContext, WaitSeconds, settled
+from dibs.contrib.mcp.brief import brief
+from dibs.contrib.mcp.claim_tools import Claim, Complete, Fail, Release, Renew
 from dibs.errors import shown
 
-_POLL = 0.1
-
-Id = Annotated[str, Meta(description="The task's id.")]
-Token = Annotated[str, Meta(description="The token that claim gave for this task.")]
-Seconds = Annotated[float, Meta(ge=0, description="In seconds.")]
-Lease = Annotated[float, Meta(gt=0, description="Seconds until another worker may take the task.")]
-# Clients commonly give up on a call after a minute.
-WaitSeconds = Annotated[float, Meta(ge=0, le=50, description="Seconds to wait, at most.")]
+_SIGNAL_POLL = 0.25  # Seconds between looks at whether a task that is waited for needs a signal.
 Key = Annotated[str, Meta(description="The same name and key give the same task, so a repeat adds no twin.")]
+Template = Annotated[str, Meta(description="A key. {argument} in it is filled from the payload.")]
+LimitKey = Annotated[str, Meta(description="The limit's key, filled in, as limits shows it.")]
 
 
-class ToolContext(Struct, frozen=True):
-    """What the tools work on. `typed` is set if only the app's handlers may be enqueued."""
+class Order(Struct, forbid_unknown_fields=True):
+    """Tasks with one key run one at a time, in enqueue order. By default a dead letter blocks the rest."""
 
-    app: App
-    typed: bool
+    key: Template
+    on_dead: Literal["block", "continue"] = "block"
 
 
-class Tool(Struct, kw_only=True, forbid_unknown_fields=True):
-    read_only: ClassVar[bool] = False
-    destructive: ClassVar[bool] = False
+class Debounce(Struct, forbid_unknown_fields=True):
+    """A pending task with this name and key takes the payload, and runs `quiet` after the latest enqueue."""
 
-    async def run(self, context: ToolContext) -> Any:
-        raise NotImplementedError
+    key: Template
+    quiet: Seconds
+    max_wait: Seconds | None = None
 
 
 class Enqueue(Tool, kw_only=True):
     """Store a task for a worker to run. Returns the task; wait gives its result."""
 
     name: Annotated[str, Meta(description="The handler that is to run it.")]
-    payload: Annotated[dict[str, Any], Meta(description="The handler's keyword arguments.")] = {}
+    payload: Annotated[dict[str, Any], Meta(description="The handler's keyword arguments.")] = {}  # noqa: RUF012
     key: Key | None = None
     queue: str | None = None
     priority: Annotated[int, Meta(description="Higher runs first.")] | None = None
@@ -59,10 +59,18 @@ class Enqueue(Tool, kw_only=True):
     expires: Seconds | None = None
     keep: Seconds | None = None
     cost: Annotated[float, Meta(description="What it spends of its handler's rate limit.")] | None = None
+    fair: Annotated[str, Meta(description="Fair keys, such as tenants, take turns to start.")] | None = None
+    order: Template | Order | None = None
+    debounce: Debounce | None = None
+    on_failure: Annotated[str, Meta(description="A handler to enqueue if it fails for good.")] | None = None
 
     async def run(self, context: ToolContext) -> Any:
         given = {name: getattr(self, name) for name in self.__struct_fields__[2:]}
         options: Any = {name: value for name, value in given.items() if value is not None}
+        if isinstance(self.order, Order):
+            options["order"] = dibs.Order(**asdict(self.order))
+        if self.debounce:
+            options["debounce"] = dibs.Debounce(**asdict(self.debounce))
         handlers = context.app.handlers
         if self.name in handlers:
             task = handlers[self.name].new_task(self.payload, **options)
@@ -75,128 +83,56 @@ class Enqueue(Tool, kw_only=True):
         return (await context.app.aclient.enqueue_many([task]))[0]
 
 
-class Claim(Tool, kw_only=True):
-    """Take the best task that is due, to do it yourself. `claim` is null if there is none.
-
-    Keep the token. End with complete, fail or release, and call renew before `expires_at` if you need longer.
-    """
-
-    names: Annotated[list[str], Meta(min_length=1, description="Only tasks of these names.")] | None = None
-    queues: Annotated[list[str], Meta(min_length=1, description="Only these queues.")] | None = None
-    worker: Annotated[str, Meta(description="Who you are, for the task's history.")] | None = None
-    lease: Lease = 300
-    wait: WaitSeconds = 0
-
-    async def run(self, context: ToolContext) -> Any:
-        deadline = time.monotonic() + self.wait
-        client = context.app.aclient
-        while True:
-            asking = asyncio.ensure_future(client.claim(self.worker, self.lease, self.names, self.queues))
-            try:
-                claim = await asyncio.shield(asking)
-            except asyncio.CancelledError:
-                # The agent will never see this token, and the task should not wait out the lease.
-                _pending_releases.add(late := asyncio.ensure_future(_release_claim(context.app, asking)))
-                late.add_done_callback(_pending_releases.discard)
-                raise
-            if claim or time.monotonic() >= deadline:
-                return {"claim": claim}
-            await asyncio.sleep(_POLL)
-
-
-_pending_releases: set[asyncio.Future[None]] = set()  # The loop keeps only weak references.
-
-
-async def _release_claim(app: App, asking: asyncio.Future[Any]) -> None:
-    if claim := await asking:
-        await app.aclient.release(claim.task, claim.token)
-
-
-class Renew(Tool, kw_only=True):
-    """Extend your claim's lease, from now. On LeaseLost, stop: the task is no longer yours."""
-
-    id: Id
-    token: Token
-    lease: Lease | None = None
-
-    async def run(self, context: ToolContext) -> Any:
-        return {"id": self.id, "expires_at": await context.app.aclient.renew(self.id, self.token, self.lease)}
-
-
-class Complete(Tool, kw_only=True):
-    """Record the result of a task that you claimed. Repeating this is harmless."""
-
-    id: Id
-    token: Token
-    result: Annotated[Any, Meta(description="Any JSON value.")] = None
-
-    async def run(self, context: ToolContext) -> Any:
-        client = context.app.aclient
-        (task,) = await client.get_many([self.id]) if context.typed else [None]
-        if task and (handler := context.app.handlers.get(task.name)):
-            HandlerDescription(handler).check_result(self.result)
-        await client.complete(self.id, self.token, self.result)
-        return await _settled(context, self.id)
-
-
-class Fail(Tool, kw_only=True):
-    """End your attempt with an error. The task runs again if `retry` is true and it has attempts left."""
-
-    destructive = True  # It can make a dead letter, and so stop the task's dependents.
-    id: Id
-    token: Token
-    error: Annotated[str, Meta(description="What went wrong.")]
-    retry: bool = True
-
-    async def run(self, context: ToolContext) -> Any:
-        await context.app.aclient.fail(self.id, self.token, TaskError("Error", self.error), self.retry)
-        return await _settled(context, self.id)
-
-
-class Release(Tool, kw_only=True):
-    """Give back a task that you claimed, with no attempt used."""
-
-    id: Id
-    token: Token
-    delay: Seconds = 0
-
-    async def run(self, context: ToolContext) -> Any:
-        await context.app.aclient.release(self.id, self.token, self.delay)
-        return await _settled(context, self.id)
-
-
-async def _settled(context: ToolContext, task_id: str) -> Any:
-    try:
-        return await context.app.aclient.get(task_id)
-    except TaskNotFound:
-        return {"id": task_id}  # The write took effect, and the task's `keep` has run out since.
-
-
 class Inspect(Tool, kw_only=True):
-    """A task with why it is not running, and its attempts, logs, steps, parents, dependents and limits."""
+    """A task with why it is not running, and its attempts, logs, steps, parents, dependents and limits.
+
+    Long values and lists are cut, and `omitted` says how many items were. steps gives whole values.
+    """
 
     read_only = True
     id: Id
+    full: Annotated[bool, Meta(description="Cut nothing. The answer can be megabytes.")] = False
 
     async def run(self, context: ToolContext) -> Any:
-        return await context.app.aclient.inspect(self.id)
+        inspection = await context.app.aclient.inspect(self.id)
+        return inspection if self.full else brief(inspection)
+
+
+class Steps(Tool, kw_only=True):
+    """A task's stored steps with their whole values, in the order that they ended."""
+
+    read_only = True
+    id: Id
+    after: Annotated[str, Meta(description="A page's cursor, or the name of a step.")] | None = None
+    limit: Annotated[int, Meta(ge=1, le=200)] = 5
+
+    async def run(self, context: ToolContext) -> Any:
+        return await context.app.aclient.steps(self.id, self.after, self.limit)
 
 
 class Wait(Tool, kw_only=True):
-    """Wait for a task to end, and return it with its result or error. If time runs out, as it stands."""
+    """Wait for a task to end, and return it with its result or error. If time runs out, as it stands.
+
+    It also returns as soon as the task needs a signal or a message, and `explanation` then names that.
+    """
 
     read_only = True
     id: Id
     timeout: WaitSeconds = 30
 
     async def run(self, context: ToolContext) -> Any:
-        try:
-            await context.app.aclient.result(self.id, self.timeout)
-        except TaskFailed as failure:
-            return failure.task
-        except TimeoutError:
-            pass
-        return await context.app.aclient.get(self.id)
+        client, deadline = context.app.aclient, time.monotonic() + self.timeout
+        while (explanation := await client.explain(self.id)).reason not in ("signal", "channel", "select"):
+            left = max(deadline - time.monotonic(), 0)
+            try:
+                await client.result(self.id, min(left, _SIGNAL_POLL))
+            except TaskFailed as failure:
+                return failure.task
+            except TimeoutError:
+                if left > _SIGNAL_POLL:
+                    continue
+            return await client.get(self.id)
+        return {**asdict(await client.get(self.id)), "explanation": explanation}
 
 
 class List(Tool, kw_only=True):
@@ -209,11 +145,10 @@ class List(Tool, kw_only=True):
     key: str | None = None
     limit: Annotated[int, Meta(ge=1, le=200)] = 20
     cursor: str | None = None
+    root_id: Annotated[str, Meta(description="Only this task, and those that descend from it.")] | None = None
 
     async def run(self, context: ToolContext) -> Any:
-        return await context.app.aclient.list(
-            self.status, self.queue, self.name, self.key, self.limit, self.cursor
-        )
+        return await context.app.aclient.list(**asdict(self))
 
 
 class Stats(Tool, kw_only=True):
@@ -247,9 +182,23 @@ class Cancel(Tool, kw_only=True):
     destructive = True
     id: Id
     reason: str | None = None
+    descendants: Annotated[bool, Meta(description="Also all that it spawned, even if it has ended.")] = False
 
     async def run(self, context: ToolContext) -> Any:
-        return await context.app.aclient.cancel(self.id, self.reason)
+        return await context.app.aclient.cancel(self.id, self.reason, descendants=self.descendants)
+
+
+class Fork(Tool, kw_only=True):
+    """Make a new task with this one's steps from before `from_step`. The later steps' effects repeat."""
+
+    destructive = True
+    id: Id
+    from_step: str | None = None
+    payload: Annotated[dict[str, Any], Meta(description="Replaces the whole payload.")] | None = None
+    steps: Annotated[dict[str, Any], Meta(description="New values for kept steps, by name.")] | None = None
+
+    async def run(self, context: ToolContext) -> Any:
+        return await context.app.aclient.fork(self.id, self.from_step, self.payload, self.steps)
 
 
 class Replay(Tool, kw_only=True):
@@ -263,6 +212,17 @@ class Replay(Tool, kw_only=True):
         return await context.app.aclient.replay(self.id, self.fresh)
 
 
+class Delete(Tool, kw_only=True):
+    """Delete a task that has ended, for good. If it blocks its order key, the next task starts."""
+
+    destructive = True
+    id: Id
+
+    async def run(self, context: ToolContext) -> Any:
+        await context.app.aclient.delete(self.id)
+        return {"id": self.id}
+
+
 class Signal(Tool, kw_only=True):
     """Send a value that a task waits for, such as an approval. Each name can be sent once."""
 
@@ -272,7 +232,96 @@ class Signal(Tool, kw_only=True):
 
     async def run(self, context: ToolContext) -> Any:
         await context.app.aclient.signal(self.id, self.name, self.value)
-        return await _settled(context, self.id)
+        return await settled(context, self.id)
+
+
+class Publish(Tool, kw_only=True):
+    """Add a message to a channel, and wake the tasks that wait for one. Each call adds another."""
+
+    channel: Annotated[str, Meta(description="The channel's name, which inspect shows for a waiting task.")]
+    value: Annotated[Any, Meta(description="Any JSON value.")] = None
+    keep: Seconds | None = None
+    request_id: Annotated[str, Meta(description="A repeat with this id adds nothing.")] | None = None
+
+    async def run(self, context: ToolContext) -> Any:
+        await context.app.aclient.publish(**asdict(self))
+        return {"channel": self.channel}
+
+
+class Read(Tool, kw_only=True):
+    """A channel's messages, oldest first. Reading removes nothing."""
+
+    read_only = True
+    channel: str
+    after: Annotated[str, Meta(description="The cursor of the last message that you have.")] | None = None
+    limit: Annotated[int, Meta(ge=1, le=200)] = 20
+    wait: WaitSeconds = 0
+
+    async def run(self, context: ToolContext) -> Any:
+        return {"messages": await context.app.aclient.read(**asdict(self))}
+
+
+class _KeyPage(Tool, kw_only=True):
+    read_only = True
+    limit: Annotated[int, Meta(ge=1, le=1_000)] = 100
+    after: Annotated[str, Meta(description="The last key of the previous page.")] | None = None
+
+
+class Shares(_KeyPage, kw_only=True):
+    """The fair keys that have been given a weight. Every other key has 1."""
+
+    async def run(self, context: ToolContext) -> Any:
+        return {"shares": await context.app.aclient.shares(self.limit, self.after)}
+
+
+class SetShare(Tool, kw_only=True):
+    """Give a fair key a weight, which is its number of starts in each round. Null restores the default, 1."""
+
+    destructive = True
+    key: str
+    weight: float | None
+
+    async def run(self, context: ToolContext) -> Any:
+        await context.app.aclient.set_share(self.key, self.weight)
+        return dibs.ShareInfo(self.key, self.weight or 1.0)
+
+
+class Limits(_KeyPage, kw_only=True):
+    """The limits in use, with their bounds, how much of each is used, and any override."""
+
+    async def run(self, context: ToolContext) -> Any:
+        return {"limits": await context.app.aclient.limits(self.limit, self.after)}
+
+
+class SetLimit(Tool, kw_only=True):
+    """Override a limit's concurrency, rate or both, until clear_limit. The one left out stays as declared."""
+
+    destructive = True
+    key: LimitKey
+    concurrency: int | None = None
+    rate: Annotated[float, Meta(description="The cost that may start in each `per` seconds.")] | None = None
+    per: Seconds | None = None
+    burst: float | None = None
+
+    async def run(self, context: ToolContext) -> Any:
+        await context.app.aclient.set_limit(**asdict(self))
+        return await _limit(context, self.key)
+
+
+class ClearLimit(Tool, kw_only=True):
+    """Undo set_limit, so that the limit is as the code declares it. `limit` is null if it is not in use."""
+
+    destructive = True
+    key: LimitKey
+
+    async def run(self, context: ToolContext) -> Any:
+        await context.app.aclient.clear_limit(self.key)
+        return await _limit(context, self.key)
+
+
+async def _limit(context: ToolContext, key: str) -> Any:
+    client = context.app.client
+    return {"limit": await admin.call_in_thread(client, admin.limit_info, client, key)}
 
 
 _ALL = (
@@ -283,12 +332,22 @@ _ALL = (
     Fail,
     Release,
     Inspect,
+    Steps,
     Wait,
     List,
     Stats,
     Handlers,
     Cancel,
     Replay,
+    Fork,
+    Delete,
     Signal,
+    Publish,
+    Read,
+    Shares,
+    SetShare,
+    Limits,
+    SetLimit,
+    ClearLimit,
 )
-TOOLS: dict[str, type[Tool]] = {tool.__name__.lower(): tool for tool in _ALL}
+TOOLS: dict[str, type[Tool]] = {re.sub(r"\B(?=[A-Z])", "_", tool.__name__).lower(): tool for tool in _ALL}

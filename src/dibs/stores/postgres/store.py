@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
+from dibs.core.exchange import Exchange, Reply
 from dibs.core.records import (
     Bundle,
     Change,
     Detail,
     Entry,
-    Exchange,
     Finding,
     InsertParams,
     KeyValue,
@@ -18,13 +19,15 @@ from dibs.core.records import (
     Query,
     QueueCounts,
     Record,
-    Reply,
+    Rule,
+    Share,
     Status,
     Step,
     Stored,
     Verdict,
 )
-from dibs.stores.contract import Settings, Work
+from dibs.core.writes import LogId, LogPage, LogQuery, NewMessage, WriteBatch, Written
+from dibs.stores.contract import PAGE_ROWS, Settings, StepWrite, Work
 from dibs.stores.migrations import MigrationProgress
 from dibs.stores.postgres import doctor, wire
 from dibs.stores.postgres.atomic import HandlerTransactions
@@ -34,12 +37,15 @@ from dibs.stores.postgres.transactions import CallerTransactions
 
 T = TypeVar("T")
 
+_MOST_SUBSCRIPTIONS = 1_000  # that one store remembers having sent
+
 
 class PostgresStore:
     def __init__(self, settings: Settings) -> None:
         self._db = Database(settings)
         self._callers = CallerTransactions(self, self._db)
         self._handlers = HandlerTransactions(self._db)
+        self._subscriptions: set[str] = set()  # those whose names and queues the server has been sent
 
     def migrate(self) -> MigrationProgress:
         return self._db.migrate(self._db.deadline())
@@ -64,9 +70,18 @@ class PostgresStore:
         return await self._callers.aenqueue(inserts, connection)
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
-        return cast(
-            Reply, self._db.call("exchange", wire.exchange(request), Reply, self._db.deadline(timeout))
-        )
+        deadline = self._db.deadline(timeout)
+        subscription = request.claim_request.subscription if request.claim_request else ""
+        if subscription in self._subscriptions:
+            with suppress(wire.UnknownSubscription):
+                args = wire.exchange(request, with_names=False)
+                return cast(Reply, self._db.call("exchange", args, Reply, deadline))
+        reply = cast(Reply, self._db.call("exchange", wire.exchange(request), Reply, deadline))
+        if subscription:
+            if len(self._subscriptions) >= _MOST_SUBSCRIPTIONS:
+                self._subscriptions.clear()
+            self._subscriptions.add(subscription)
+        return reply
 
     def await_write_lock(self, timeout: float) -> None:
         """The server queues its callers, so there is no turn to wait for."""
@@ -74,30 +89,34 @@ class PostgresStore:
     def change(self, change: Change) -> list[Verdict]:
         return self._call(list[Verdict], "change", change=change)
 
-    def signal(self, task_id: str, name: str, value: bytes) -> Verdict:
-        return self._call(Verdict, "signal", task_id=task_id, name=name, value=value)
+    def signal(self, task_id: str, name: str, value: bytes, request: str | None = None) -> Verdict:
+        return self._call(Verdict, "signal", task_id=task_id, name=name, value=value, request=request)
 
     def pause(self, queue: str, name: str, paused: bool) -> None:
         self._call(bool, "pause", queue=queue, name=name, paused=paused)
 
-    def log(self, task_id: str, token: str | None, request: str, data: bytes) -> Verdict:
-        return self._call(Verdict, "log", task_id=task_id, token=token, request=request, data=data)
+    def set_share(self, request: str, key: str, weight: float | None) -> None:
+        self._call(bool, "set_share", request=request, key=key, weight=weight)
 
-    def progress(self, task_id: str, token: str, data: bytes) -> Verdict:
-        return self._call(Verdict, "progress", task_id=task_id, token=token, data=data)
+    def set_limit(self, request: str, key: str, override: Rule | None) -> None:
+        self._call(bool, "set_limit", request=request, key=key, override=override)
 
-    def steps(self, task_id: str, start: str = "") -> tuple[int, list[Step], str | None]:
-        return self._call(tuple[int, list[Step], str | None], "steps", task_id=task_id, start=start)
+    def write(self, batch: WriteBatch) -> tuple[int, list[Written]]:
+        return self._call(tuple[int, list[Written]], "write", batch=batch)
+
+    def steps(
+        self, task_id: str, start: str = "", limit: int = PAGE_ROWS
+    ) -> tuple[int, list[Step], str | None]:
+        return self._call(
+            tuple[int, list[Step], str | None], "steps", task_id=task_id, start=start, limit=limit
+        )
 
     def history(self, task_id: str, start: str = "") -> tuple[list[Entry], str | None]:
         return self._call(tuple[list[Entry], str | None], "history", task_id=task_id, start=int(start or 0))
 
-    def save_step(
-        self, task_id: str, token: str, name: str, value: bytes, inserts: Sequence[InsertParams] = ()
-    ) -> tuple[Verdict, Step | None]:
-        step = {"task_id": task_id, "token": token, "name": name, "value": value}
-        reply = self._db.call("save_step", {**step, "inserts": wire.inserts(inserts)}, wire.StepReply)
-        return wire.saved_step(reply, value)
+    def save_step(self, step: StepWrite) -> tuple[Verdict, Step | None]:
+        reply = self._db.call("save_step", wire.step_write(step), wire.StepReply)
+        return wire.saved_step(reply, step.write.steps[0].value)
 
     def atomic(
         self, task_id: str, token: str, name: str, work: Work, budget: float
@@ -108,6 +127,28 @@ class PostgresStore:
         return self._call(
             tuple[Verdict, str | None], "watch", task_id=task_id, token=token, parents=list(parents)
         )
+
+    def publish(self, messages: Sequence[NewMessage], connection: Any = None) -> None:
+        if connection is None:
+            self._call(bool, "publish", messages=list(messages))
+        else:
+            self._callers.enqueue([], connection, messages)
+
+    async def apublish(self, messages: Sequence[NewMessage], connection: Any) -> None:
+        """As `publish`, on an asynchronous connection of the caller's."""
+        await self._callers.aenqueue([], connection, messages)
+
+    def read_logs(self, queries: Sequence[LogQuery]) -> tuple[int, list[LogPage]]:
+        return self._call(tuple[int, list[LogPage]], "read_logs", queries=list(queries))
+
+    def logs(self, after: LogId | None, limit: int) -> list[LogId]:
+        return self._call(list[LogId], "logs", after=after, limit=limit)
+
+    def load_log(self, page: LogPage) -> None:
+        self._call(bool, "load_log", page=page)
+
+    def spawned(self, parents: Sequence[str], after: str = "") -> list[tuple[str, str]]:
+        return self._call(list[tuple[str, str]], "spawned", parents=list(parents), after=after)
 
     def statuses(self, ids: Sequence[str]) -> list[Status | None]:
         return self._call(list[Status | None], "statuses", ids=list(ids))
@@ -127,6 +168,9 @@ class PostgresStore:
 
     def limit_states(self, after: str, limit: int) -> list[LimitState]:
         return self._call(list[LimitState], "limit_states", after=after, limit=limit)
+
+    def shares(self, after: str, limit: int) -> list[Share]:
+        return self._call(list[Share], "shares", after=after, limit=limit)
 
     def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
         return self._call(tuple[int, list[KeyValue]], "key_values", kind=kind)
@@ -150,11 +194,11 @@ class PostgresStore:
         self, bundles: Sequence[Bundle], limit_states: Sequence[LimitState] = (), fence: int = 0
     ) -> list[Verdict]:
         return self._call(
-            list[Verdict], "load", bundles=wire.bundles(bundles), limit_states=list(limit_states), fence=fence
+            list[Verdict], "load", bundles=list(bundles), limit_states=list(limit_states), fence=fence
         )
 
-    def listen(self) -> Listener:
-        return Listener(self._db)
+    def listen(self, readers: bool = False) -> Listener:
+        return Listener(self._db, readers)
 
     def diagnose(self) -> list[Finding]:
         return doctor.diagnose(self._db)

@@ -11,10 +11,11 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict
 
-from dibs.core.fast_paths import allows_fast_insert, is_plain
-from dibs.core.records import Bundle, Exchange, InsertParams, Kind, Record, Step, Stored, Verdict
+from dibs.core.exchange import ClaimRequest, Exchange
+from dibs.core.fast_paths import allows_fast_insert_in_run
+from dibs.core.records import InsertParams, Kind, Record, Step, Stored, Verdict
 from dibs.errors import InvalidTask, KeyConflict, StoreUnavailable, unknown_parent
-from dibs.stores.contract import Store, read_answers
+from dibs.stores.contract import StepWrite, Store, read_answers
 
 Args = Mapping[str, object]
 # The headers of `enqueue_reply` and `save_step` in the SQL describe these two.
@@ -34,6 +35,10 @@ class Superseded(Exception):
     """The claim ended, or the step was saved, while a handler did its work."""
 
 
+class UnknownSubscription(Exception):
+    """The server has forgotten the names and queues of a claim's subscription. The call was undone."""
+
+
 def encode(args: Args) -> bytes:
     try:
         return msgspec.json.encode(args)
@@ -44,15 +49,17 @@ def encode(args: Args) -> bytes:
 def inserts(tasks: Sequence[InsertParams]) -> list[tuple[Any, ...]]:
     """New tasks, in runs that differ only in id and payload, so that the other fields are sent once."""
     runs = ((shared, list(run)) for shared, run in groupby(tasks, _shared))
-    return [
-        ([task.id for task in run], [task.payload for task in run], is_plain(run[0]), *shared)
-        for shared, run in runs
-    ]
+    return [([task.id for task in run], [task.payload for task in run], *shared) for shared, run in runs]
 
 
 def fast_insert(now: int | None, task: InsertParams) -> list[bytes | None] | None:
     """The arguments of `enqueue_one`, or None if the task needs the general call."""
-    if not allows_fast_insert(task) or len(task.payload) + len(task.spec) > _FAST_INSERT_BYTES:
+    if not allows_fast_insert_in_run(task):
+        return None
+    run = None
+    if task.spawned_by is not None or task.labels or task.on_failure:
+        run = encode({"spawned_by": task.spawned_by, "labels": task.labels or None, "hook": task.on_failure})
+    if len(task.payload) + len(task.spec) + len(run or b"") > _FAST_INSERT_BYTES:
         return None
     # libpq would cut a text short at a NUL.
     if not f"{task.id}{task.name}{task.queue}{task.digest}".isprintable():
@@ -61,7 +68,7 @@ def fast_insert(now: int | None, task: InsertParams) -> list[bytes | None] | Non
         *(now, task.id, task.name, task.queue, "\\x" + task.payload.hex(), "\\x" + task.spec.hex()),
         *(task.priority, task.max_attempts, task.keep, task.digest, task.origin),
     )
-    return [None if value is None else str(value).encode() for value in values]
+    return [*(None if value is None else str(value).encode() for value in values), run]
 
 
 def stored(store: Store, tasks: Sequence[InsertParams], reply: EnqueueReply) -> Stored:
@@ -79,6 +86,10 @@ def stored(store: Store, tasks: Sequence[InsertParams], reply: EnqueueReply) -> 
     return Stored(now, read_answers(store, records))
 
 
+def step_write(step: StepWrite) -> Args:
+    return {"write": step.write, "inserts": inserts(step.inserts), "messages": list(step.messages)}
+
+
 def saved_step(reply: StepReply, value: bytes = b"") -> tuple[Verdict, Step | None]:
     """The server does not send back a `value` that it has just written, so this puts it in."""
     verdict, step, written = reply
@@ -87,12 +98,11 @@ def saved_step(reply: StepReply, value: bytes = b"") -> tuple[Verdict, Step | No
     return verdict, step
 
 
-def bundles(exported: Sequence[Bundle]) -> list[Args]:
-    return [asdict(bundle) | {"plain": is_plain(bundle.record)} for bundle in exported]
+def exchange(request: Exchange, with_names: bool = True) -> Args:
+    """The request, with its outcomes in the form that the header of `settle` in the SQL describes.
 
-
-def exchange(request: Exchange) -> Args:
-    """The request, with its outcomes in the form that the header of `settle` in the SQL describes."""
+    Without `with_names`, its claim names only its subscription, and `UnknownSubscription` may be raised.
+    """
     columns, outcomes = None, request.outcomes
     if outcomes:
         others = {outcome.id for outcome in outcomes if outcome.kind is not Kind.COMPLETED}
@@ -102,7 +112,18 @@ def exchange(request: Exchange) -> Args:
             "results": [None if outcome.id in others else outcome.data for outcome in outcomes],
             "others": {n: asdict(outcome) for n, outcome in enumerate(outcomes) if outcome.id in others},
         }
-    return asdict(request) | {"outcomes": columns}
+    return asdict(request) | {
+        "outcomes": columns,
+        "claim_request": request.claim_request and _claim_request(request.claim_request, with_names),
+        "undelivered": request.undelivered and _claim_request(request.undelivered, with_names=False),
+    }
+
+
+def _claim_request(request: ClaimRequest, with_names: bool) -> Args:
+    fields = asdict(request) | {"subscription": request.subscription_id()}
+    if not with_names:
+        del fields["names"], fields["queues"]
+    return fields
 
 
 def decode(reply: bytes | str, shape: Any) -> Any:
@@ -116,6 +137,8 @@ def decode(reply: bytes | str, shape: Any) -> Any:
             raise unknown_parent(name, parent)
         case ["superseded"]:
             raise Superseded
+        case ["unknown_subscription"]:
+            raise UnknownSubscription
     raise Busy("PostgreSQL kept a lock too long; look for an open transaction with the same key or unique")
 
 

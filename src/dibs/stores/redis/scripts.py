@@ -15,26 +15,37 @@ from string import Template
 
 from msgspec import Struct
 
-from dibs.core import records
+from dibs.core import hooks, records, rotation, writes
+from dibs.core.exchange import Job
 from dibs.stores import contract, migrations
 from dibs.stores.redis.migrations import leading_to
 
 # The channel for notifications. Users' ACLs name it, so it cannot be renamed.
 CHANNEL = "hints"
+READERS_CHANNEL = "readers"
 
 # Every command that the scripts need, with placeholder arguments. Each new connection checks its ACL by them.
 COMMANDS = (
     "TIME",
     *(f"{name} KEY" for name in ("DEL", "EXISTS", "HGETALL", "HLEN", "HVALS", "SMEMBERS", "UNLINK", "ZCARD")),
     *(f"{name} KEY 0" for name in ("HDEL", "HEXISTS", "HGET", "HMGET", "RPUSH", "SADD", "SMISMEMBER")),
-    *(f"{name} KEY 0" for name in ("HSCAN", "HSTRLEN", "SREM", "ZREM", "ZSCORE")),
+    *(f"{name} KEY 0" for name in ("HSCAN", "HSTRLEN", "SRANDMEMBER", "SREM", "ZREM", "ZSCORE")),
     *(f"{name} KEY 0 0" for name in ("HINCRBY", "HSET", "LRANGE", "LTRIM", "ZADD", "ZCOUNT", "ZRANGE")),
     *(f"{name} KEY 0 0" for name in ("ZRANGEBYLEX", "ZRANGEBYSCORE", "ZREMRANGEBYRANK", "ZREVRANGEBYSCORE")),
+    *("HSETNX KEY 0 0", "LINDEX KEY 0", "LLEN KEY", "ZLEXCOUNT KEY 0 0"),
 )
 
 _INCLUDE = re.compile(r"^--#include (\w+)\n", re.MULTILINE)
 # The type bytes of msgpack, for the replies that the scripts pack by themselves.
-_MSGPACK = {"ARRAY32": 0xDD, "BIN32": 0xC6, "INT32": 0xD2, "INT64": 0xD3, "MAP16": 0xDE, "STR32": 0xDB}
+_MSGPACK = {
+    "ARRAY16": 0xDC,
+    "ARRAY32": 0xDD,
+    "BIN32": 0xC6,
+    "INT32": 0xD2,
+    "INT64": 0xD3,
+    "MAP16": 0xDE,
+    "STR32": 0xDB,
+}
 _CONSTANTS = {
     **_MSGPACK,
     **{name: value for name, value in vars(records).items() if isinstance(value, int | str)},
@@ -47,8 +58,15 @@ _CONSTANTS = {
     "STATUSES": ", ".join(repr(status.value) for status in records.Status),
     "COMMANDS": ", ".join(map(repr, COMMANDS)),
     **{f"RULE_{name.upper()}": index for index, name in enumerate(records.Rule.__struct_fields__, 1)},
+    **{f"PERMIT_{name.upper()}": index for index, name in enumerate(records.Permit.__struct_fields__, 1)},
+    **{f"WAIT_{name.upper()}": index for index, name in enumerate(records.Wait.__struct_fields__, 1)},
+    "HOOKS": hooks.HOOKS,
+    "LOST_AS_JSON": hooks.LOST_AS_JSON.decode(),
+    "KEEP_EMPTY_CHANNEL": writes.KEEP_EMPTY_CHANNEL,
+    "READERS_CHANNEL": READERS_CHANNEL,
     "CHANNEL": CHANNEL,
-    "JOB_ARRAY": 0x90 + len(records.Job.__struct_fields__),  # msgpack's header for an array of up to 15
+    "MAX_CURSORS": rotation.MAX_CURSORS,
+    "JOB_FIELDS": len(Job.__struct_fields__),
 }
 
 

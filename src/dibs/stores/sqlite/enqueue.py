@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
-from operator import attrgetter
 
-from dibs.core.fast_paths import allows_fast_insert, is_plain
-from dibs.core.records import InsertParams, Place, Record, Status
+from dibs.core.fast_paths import allows_fast_insert
+from dibs.core.lines import first_due, postponed
+from dibs.core.records import SPAWNER_CANCELLED, InsertParams, Kind, Place, Record, Status
 from dibs.errors import KeyConflict, unknown_parent
-from dibs.stores.sqlite import edges, limits, transitions, wire
+from dibs.stores.sqlite import edges, groups, labels, limits, lines, links, transitions, wire
 from dibs.stores.sqlite.tx import Tx
 
 
 def enqueue(tx: Tx, inserts: Sequence[InsertParams]) -> list[str | None]:
     """Store the tasks. For each, returns the id of the task that answers it, or None, as in `Stored`."""
     known = set(tx.column("known_ids", wire.as_json([params.id for params in inserts])))
-    deleted = set(tx.column("known_receipts", wire.as_json([receipt_key(params) for params in inserts])))
+    receipts = dict(tx.all("known_receipts", wire.as_json([receipt_key(params) for params in inserts])))
+    limits.load(tx, [rule.key for params in inserts if params.limits for rule in params.limits])
     answers: list[str | None] = []
     # These are stored together, but before any later task that takes the general path, to keep the order.
     fast: list[InsertParams] = []
     for params in inserts:
         answer = None
-        if deleted and receipt_key(params) in deleted:
-            pass  # This is a resend of a task that was stored and has since been deleted.
+        if receipts and receipt_key(params) in receipts:
+            # This is a resend. The task has been deleted, or it gave its payload to the task in the receipt.
+            pending = receipts[receipt_key(params)].decode()
+            answer = pending if pending and tx.find(pending) else None
         elif params.id in known:
             _insert_fast(tx, fast)
             if tx.value("digest_of", params.id) != params.digest:
@@ -32,15 +35,19 @@ def enqueue(tx: Tx, inserts: Sequence[InsertParams]) -> list[str | None]:
         elif not allows_fast_insert(params):
             _insert_fast(tx, fast)
             answer = tx.value("holder", params.unique) if params.unique else None
+            if answer is None and (answer := _give_to_pending_task(tx, params)):
+                receipts[receipt_key(params)] = answer.encode()
+                tx.put_receipt(receipt_key(params), answer.encode())
             if answer is None:
-                _insert(tx, params)
+                task = insert(tx, params)
                 known.add(params.id)
-                answer = params.id if params.after else None
+                answer = params.id if params.after or task.status.final else None
         else:
             fast.append(params)
             known.add(params.id)
         answers.append(answer)
     _insert_fast(tx, fast)
+    transitions.advance_lines(tx, by_seq=True)
     return answers
 
 
@@ -48,13 +55,31 @@ def receipt_key(params: InsertParams) -> str:
     return f"stored:{params.id}:{params.origin}"
 
 
-def _insert(tx: Tx, params: InsertParams) -> None:
+def _give_to_pending_task(tx: Tx, params: InsertParams) -> str | None:
+    """If a task is pending in this one's debounce line, give it the payload, and return its id."""
+    task = lines.unclaimed_last(tx, params.name, params.debounce)
+    # A task that was replayed has steps that belong to its own payload.
+    if task is None or task.replayed:
+        return None
+    tx.replace_payload(task, params.payload, task.spec)
+    run_at = postponed(params, task.created_at, task.run_at, tx.now)
+    if run_at != task.run_at:
+        task.run_at = run_at
+        lines.leave_order_line(tx, task)
+        if task.place is not Place.BLOCKED:
+            transitions.schedule(tx, task)
+    return task.id
+
+
+def insert(tx: Tx, params: InsertParams) -> Record:
+    """Store a task that no other answers."""
+    parents = tx.statuses(params.after)
     for parent in params.after:
-        if edges.state_of(tx, parent) is None:
+        if parent not in parents:
             raise unknown_parent(params.name, parent)
     task = Record(
         *(params.id, 0, params.name, params.queue, Status.QUEUED, Place.BLOCKED),
-        *(params.priority, tx.now + params.delay if params.run_at is None else params.run_at, tx.now),
+        *(params.priority, first_due(params, tx.now), tx.now),
         max_attempts=params.max_attempts,
         keep=params.keep,
         digest=params.digest,
@@ -67,15 +92,28 @@ def _insert(tx: Tx, params: InsertParams) -> None:
         cost=params.cost,
         spec=params.spec,
         payload=params.payload,
+        fair=params.fair,
+        fair_hash=params.fair_hash,
+        order=params.order,
+        order_skips_dead=params.order_skips_dead,
+        debounce=params.debounce,
+        spawned_by=params.spawned_by,
+        labels=params.labels,
+        on_failure=params.on_failure,
     )
-    limits.add_user(tx, task, define=True)
-    if not task.after:
-        transitions.choose_place(tx, task)
-    tx.insert(task, plain=is_plain(params))
-    if task.after:
-        edges.resolve(tx, task, edges.rebuild(tx, task))
-    elif task.gate:
-        limits.refresh(tx, task.gate, task.queue, task.name)
+    tx.insert(task)
+    limits.add_user(tx, task.limits, define=True)
+    lines.join_debounce_line(tx, task)
+    links.add(tx, task)
+    labels.add(tx, task)
+    failed_parent = edges.build(tx, task, parents)
+    if task.spawned_by and (spawner := tx.find(task.spawned_by)) and spawner.cancels_spawned:
+        transitions.cancel(tx, task, Kind.CANCELLED, SPAWNER_CANCELLED + spawner.id.encode())
+    elif task.after:
+        edges.resolve(tx, task, failed_parent)
+    else:
+        transitions.schedule(tx, task)
+    return task
 
 
 def _insert_fast(tx: Tx, inserts: list[InsertParams]) -> None:
@@ -90,10 +128,10 @@ def _insert_fast(tx: Tx, inserts: list[InsertParams]) -> None:
         for seq, params in enumerate(inserts, tx.seq + 1)
     ]
     tx.many("insert_ready_task", batch)
-    lanes = Counter(map(attrgetter("queue", "name"), inserts))
-    tx.many("add_lane", lanes)
-    for (queue, name), count in lanes.items():
-        tx.counts[queue, name, "queued"] += count
+    seqs_by_lane = defaultdict(list)
+    for seq, params in enumerate(inserts, tx.seq + 1):
+        seqs_by_lane[params.queue, params.name].append(seq)
+    groups.add_stored_tasks(tx, seqs_by_lane)
     tx.seq += len(inserts)
     tx.notify = True
     inserts.clear()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dibs.core.records import BATCH_SIZE, Exchange, Job, Reply
-from dibs.stores.sqlite import edges, limits, maintenance, settle
+from dibs.core.exchange import Exchange, Job, Reply
+from dibs.core.records import BATCH_SIZE
+from dibs.stores.sqlite import edges, limits, maintenance, settle, subscriptions, transitions
 from dibs.stores.sqlite.claim import claim, renew_earlier_claim
 from dibs.stores.sqlite.tx import Tx
 
@@ -13,8 +14,8 @@ def exchange(tx: Tx, request: Exchange, *, recover: bool) -> Reply:
     renewed = [settle.renew(tx, renewal, linger=request.linger) for renewal in request.renewals]
     if request.undelivered:
         renew_earlier_claim(tx, request.undelivered)
-    for key in request.rewind or ():
-        limits.rewind(tx, key)
+    if request.rewind:
+        limits.rewind(tx, request.rewind)
     if recover and tx.now <= (request.recover_until or tx.now):
         maintenance.recover_leases(tx)
     if request.maintenance:
@@ -22,11 +23,15 @@ def exchange(tx: Tx, request: Exchange, *, recover: bool) -> Reply:
     more = edges.settle(tx, BATCH_SIZE + len(request.outcomes))
     jobs: list[Job] = []
     if request.claim_request:
-        jobs, passed_over = claim(tx, request.claim_request)
-        # A task that the claim found expired may have dependents.
-        more = more or passed_over >= BATCH_SIZE or bool(passed_over and tx.all("first_marked"))
+        jobs, unfinished = claim(tx, request.claim_request)
+        more = more or unfinished
+    transitions.write_indexes(tx)
+    limits.write(tx)
     records = (
         [tx.task(job.id) for job in jobs] if request.claim_request and request.claim_request.full else []
+    )
+    next_at = (
+        maintenance.next_at(tx, with_reviews=bool(request.claim_request)) if request.maintenance else None
     )
     return Reply(
         now=tx.now,
@@ -34,7 +39,8 @@ def exchange(tx: Tx, request: Exchange, *, recover: bool) -> Reply:
         renewed=renewed,
         jobs=jobs,
         records=records,
-        next_at=maintenance.next_at(tx) if request.maintenance else None,
+        next_at=next_at,
         more=more,
         cancels=tx.cancels,
+        peeked=subscriptions.peek(tx, request.peek) if request.peek else {},
     )

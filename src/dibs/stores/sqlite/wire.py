@@ -7,24 +7,46 @@ from typing import Any
 import msgspec
 from msgspec.structs import astuple
 
+from dibs.core.exchange import Job
 from dibs.core.records import (
     DEFAULT_MAX_ATTEMPTS,
+    RUN_BUCKETS,
     Entry,
-    Job,
+    Hook,
     Kind,
-    LimitState,
+    Permit,
     Place,
     Record,
     Rule,
     Status,
     Step,
+    Wait,
 )
 
 _STATUS = {status.value: status for status in Status}
 _PLACE = {place.value: place for place in Place}
 _AT = {field: index for index, field in enumerate(Record.__struct_fields__)}
+_read_json = msgspec.json.Decoder().decode
 _read_ids = msgspec.json.Decoder(tuple[str, ...]).decode
 _read_rules = msgspec.json.Decoder(tuple[Rule, ...]).decode
+
+# The fields of a record that are stored as JSON, or as NULL if they are empty. Each has its decoder.
+_JSON_FIELDS = {
+    "labels": _read_ids,
+    "on_failure": msgspec.json.Decoder(Hook).decode,
+    "wait": msgspec.json.Decoder(Wait).decode,
+    "wanted": msgspec.json.Decoder(Permit).decode,
+    "permits": msgspec.json.Decoder(tuple[Permit, ...]).decode,
+}
+
+to_permits = msgspec.json.Decoder(tuple[Permit, ...]).decode
+to_rule = msgspec.json.Decoder(Rule).decode
+split_group_key = msgspec.json.Decoder(tuple[int, str, str, list[str]]).decode
+
+# The counters of a lane, in the order in which the statement `lanes` returns them.
+_TOTALS = ("started", "wait_time", "completed", "run_time", "retried", "dead_letter", "recovered", "stale")
+RUN_TOTALS = [f"total_run_le_{index}" for index in range(len(RUN_BUCKETS) + 1)]
+COUNTERS = (*_STATUS, "timers", *(f"total_{name}" for name in _TOTALS), *RUN_TOTALS)
 
 pack = msgspec.json.encode
 
@@ -39,8 +61,17 @@ def blob(value: object) -> bytes:
     return value if type(value) is bytes else str(value).encode()
 
 
-def ids(column: bytes | None) -> tuple[str, ...]:
+def ids(column: bytes | str | None) -> tuple[str, ...]:
     return _read_ids(column) if column else ()
+
+
+def group_key(fair_hash: int, queue: str, name: str, limit_keys: list[str]) -> str:
+    """The hash comes first, so that groups which take their turns together are stored together."""
+    return pack((fair_hash, queue, name, sorted(limit_keys))).decode()
+
+
+def rule_keys(column: bytes | str | None) -> list[str]:
+    return [rule.key for rule in _read_rules(column)] if column else []
 
 
 def rules_column(limits: tuple[Rule, ...] | None) -> bytes | None:
@@ -55,8 +86,14 @@ def to_record(row: tuple[Any, ...]) -> Record:
     if record.limits is not None:
         record.limits = _read_rules(row[_AT["limits"]])
     record.runs_after_failure = bool(record.runs_after_failure)
+    record.order_skips_dead = bool(record.order_skips_dead)
     record.suspect = bool(record.suspect)
     record.replayed = bool(record.replayed)
+    record.cancels_spawned = bool(record.cancels_spawned)
+    record.labels = record.permits = ()
+    for field, decode in _JSON_FIELDS.items():
+        if column := row[_AT[field]]:
+            setattr(record, field, decode(column))
     record.payload = blob(record.payload)
     record.spec = blob(record.spec)
     return record
@@ -75,22 +112,35 @@ def from_buffer(row: tuple[Any, ...]) -> Record:
     )
 
 
-def to_job(task: Record, token: str, fence: int, attempt: int) -> Job:
+def to_job(task: Record, *, has_steps: bool) -> Job:
+    """The job of a task that is running."""
     return Job(
         id=task.id,
-        token=token,
-        fence=fence,
+        token=task.token or "",
+        fence=task.fence,
         name=task.name,
         queue=task.queue,
         payload=task.payload,
         spec=task.spec,
-        attempt=attempt,
+        attempt=task.attempts,
         max_attempts=task.max_attempts or DEFAULT_MAX_ATTEMPTS,
         after=task.after,
         suspect=task.suspect,
         has_no_limits=task.limits is None,
         cost=task.cost,
+        has_steps=has_steps,
+        fair=task.fair,
+        order=task.order,
+        debounce=task.debounce,
     )
+
+
+def fill_in_job(job: Job, column: str, cost: float) -> Status:
+    """Set the fields that the last column of `jobs` holds. Returns the status that the task had."""
+    status, attempts, parents, suspect, no_limits, job.fair, job.order, job.debounce = _read_json(column)
+    job.attempt, job.after, job.cost = attempts + 1, ids(parents), cost
+    job.suspect, job.has_no_limits = bool(suspect), bool(no_limits)
+    return _STATUS[status]
 
 
 def size(record: Record | None) -> int:
@@ -106,16 +156,46 @@ def to_row(record: Record) -> list[Any]:
     row = list(astuple(record))
     row[_AT["after"]] = pack(record.after) if record.after else None
     row[_AT["limits"]] = rules_column(record.limits)
+    for field in _JSON_FIELDS:
+        row[_AT[field]] = _json_column(row[_AT[field]])
     return row
+
+
+def _json_column(value: object) -> str | None:
+    return as_json(value) if value else None
+
+
+def changed_columns(task: Record) -> tuple[Any, ...]:
+    """The parameters of `save_task`."""
+    return (
+        *(task.status, task.place, task.run_at, task.wake_at, task.started_at, task.finished_at),
+        *(task.attempts, task.claims, task.worker, task.token, task.open_edges, task.failed_edges),
+        *(task.awaits, task.stopped_by, rules_column(task.limits), task.gate, task.suspect, task.replayed),
+        *(task.progress, task.error, task.result, task.order_position, task.debounce_position),
+        *(task.cancels_spawned, _json_column(task.wait), _json_column(task.wanted)),
+        *(_json_column(task.permits), task.seq),
+    )
 
 
 def to_entry(row: tuple[Any, ...]) -> Entry:
     return Entry(row[0], Kind(row[1]), *row[2:])
 
 
+def to_steps(packed: str) -> list[Step]:
+    """Read the reply to `small_steps`."""
+    unhex, no_aliases = bytes.fromhex, b"{}".hex().upper()
+    return [
+        Step(
+            name,
+            unhex(value),
+            at,
+            {} if ids == no_aliases else msgspec.json.decode(unhex(ids)),
+            unhex(info),
+            position,
+        )
+        for name, value, at, ids, info, position in msgspec.json.decode(packed)
+    ]
+
+
 def to_step(row: tuple[Any, ...]) -> Step:
-    return Step(row[0], row[1], row[2], msgspec.json.decode(row[3]))
-
-
-def to_limit_state(row: tuple[Any, ...]) -> LimitState:
-    return LimitState(Rule(*row[:5]), *row[5:10])
+    return Step(row[0], row[1], row[2], msgspec.json.decode(row[3]), row[4], row[5])

@@ -1,4 +1,4 @@
--- Deleting final tasks, under the namespace's lock.
+-- Deleting final tasks.
 
 -- Deletes the tasks `_ids`, which must be locked FOR UPDATE and have neither children nor cancelled leases.
 -- The caller deletes the edges into them.
@@ -11,7 +11,12 @@ BEGIN
     GROUP BY status, name, queue;
     WITH gone AS (
         DELETE FROM @tasks WHERE id = ANY (_ids)
-        RETURNING id, origin, token, created_at, finished_at
+        RETURNING id, seq, origin, token, created_at, finished_at, labels
+    ), labels AS (
+        DELETE FROM @labels WHERE ctid = ANY (ARRAY(
+            SELECT (SELECT ctid FROM @labels WHERE label = @index_key(l) AND seq = gone.seq)
+            FROM gone, jsonb_array_elements_text(gone.labels) l
+        ))
     ), history AS (
         DELETE FROM @entries WHERE task = ANY (_ids) RETURNING task, token, kind, at, n
     ), steps AS (
@@ -21,16 +26,18 @@ BEGIN
     -- told that its outcome was refused.
     INSERT INTO @receipts (wake_at, key, value)
     SELECT DISTINCT ON (key) _now + {RESEND_WINDOW}, key, value FROM (
-        SELECT 'stored:' || id || ':' || origin, '', 0 FROM gone WHERE created_at > _since
+        SELECT @stored_receipt(id, origin), '', 0 FROM gone WHERE created_at > _since
         UNION ALL SELECT 'ended:' || id || ':' || token, 'completed', 0 FROM gone
         WHERE token IS NOT NULL AND finished_at > _since
         UNION ALL SELECT 'ended:' || task || ':' || token, kind, n FROM history
         WHERE token IS NOT NULL AND at > _since
     ) tombstones(key, value, n) ORDER BY key, n DESC
     ON CONFLICT (key) DO UPDATE SET wake_at = excluded.wake_at, value = excluded.value;
+    PERFORM @drop_logs(_ids), @prune_links(_ids);
 END $$;
 
--- Deletes the final task `_id`. Returns how many edges went with it, or null if something still needs it.
+-- Deletes the locked, final task `_id`. Returns how many edges went with it, or null if something still needs
+-- it.
 CREATE FUNCTION @delete(_id text) RETURNS int LANGUAGE plpgsql AS $$
 DECLARE
     _edges int;
@@ -42,6 +49,9 @@ BEGIN
     THEN
         RETURN NULL;
     END IF;
+    -- A dead letter may be blocking its line.
+    PERFORM @leave_lines(ARRAY[@member(@order_line(order_key), order_position, seq, id)])
+    FROM @tasks WHERE id = _id AND order_position IS NOT NULL;
     PERFORM @erase(ARRAY[_id]);
     DELETE FROM @edges WHERE child = _id;
     GET DIAGNOSTICS _edges = ROW_COUNT;

@@ -30,10 +30,10 @@ BEGIN
         SELECT 'DROP ROUTINE ' || string_agg(oid::regprocedure::text, ',') || ' CASCADE' FROM pg_proc
         WHERE pronamespace = _schema AND proname BETWEEN '@@' AND '@@~' HAVING count(*) > 0
         UNION ALL
-        SELECT CASE relkind WHEN 'r' THEN 'DROP TABLE ' ELSE 'DROP SEQUENCE ' END
+        SELECT CASE relkind WHEN 'r' THEN 'DROP TABLE ' WHEN 'c' THEN 'DROP TYPE ' ELSE 'DROP SEQUENCE ' END
             || string_agg(oid::regclass::text, ',')
         FROM pg_class
-        WHERE relnamespace = _schema AND relname BETWEEN '@@' AND '@@~' AND relkind IN ('r', 'S')
+        WHERE relnamespace = _schema AND relname BETWEEN '@@' AND '@@~' AND relkind IN ('r', 'c', 'S')
         GROUP BY relkind
     LOOP
         EXECUTE _statement;
@@ -44,7 +44,7 @@ END $$
 CALL @serve($1, $2, $3, $4, NULL)
 
 -- name: enqueue_one
-SELECT @enqueue_one($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
+SELECT @enqueue_one($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
 
 -- name: join
 SELECT convert_to(
@@ -53,6 +53,9 @@ SELECT convert_to(
 
 -- name: repair_sequences
 SELECT @repair_sequences()
+
+-- name: join_readers
+SELECT @join_readers()
 
 -- name: begin_atomic
 -- A cursor WITH HOLD is run by COMMIT, so this one makes a handler's own COMMIT fail.

@@ -4,20 +4,21 @@
 CREATE FUNCTION @dump(_after bigint, _limit bigint) RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _ids text[] := ARRAY(
-        SELECT x.id FROM @totals() f, LATERAL (
+        SELECT x.id FROM @lane_statuses() f, LATERAL (
             SELECT id, seq FROM @tasks
-            WHERE @status_hash(queue, name, status) = @status_hash(f.queue, f.name, f.what)
-                AND queue = f.queue AND name = f.name AND status = f.what AND seq > 0 AND seq > _after
+            WHERE @status_hash(queue, name, status) = @status_hash(f.queue, f.name, f.status)
+                AND queue = f.queue AND name = f.name AND status = f.status AND seq > 0 AND seq > _after
             ORDER BY seq LIMIT _limit
-        ) x WHERE f.what NOT LIKE '+%' ORDER BY x.seq LIMIT _limit
+        ) x ORDER BY x.seq LIMIT _limit
     );
 BEGIN
     _ids := @within(_ids, {PAGE_BYTES}, _payloads => true, _results => true, _related => true);
     RETURN to_json(ARRAY(
         SELECT json_build_object(
             'record', (SELECT @record(x, true, true) FROM @tasks x WHERE id = i), 'gathered', @gathered(i),
-            'entries', e.items, 'more_entries', e.next_start, 'steps', s.items, 'more_steps', s.next_start
-        ) FROM unnest(_ids) i, @history_page(i, 0) e, @steps_page(i, '') s
+            'entries', e.items, 'more_entries', e.next_start, 'steps', s.items, 'more_steps', s.next_start,
+            'ancestors', @ancestors(i)
+        ) FROM unnest(_ids) i, @history_page(i, 0) e, @steps_page(i, '', {PAGE_ROWS}) s
     ));
 END $$;
 
@@ -29,6 +30,13 @@ DECLARE
     );
 BEGIN
     t.uniq := r->>'unique';
+    t.order_key := r->>'order';
+    -- Cancelled leases are not exported, so of the final tasks only a dead letter can hold up a line.
+    t.order_position := CASE WHEN t.place <> 'final' OR t.status = 'dead_letter' THEN t.order_position END;
+    t.debounce_position := CASE WHEN t.place <> 'final' THEN t.debounce_position END;
+    t.labels := nullif(t.labels, '[]');
+    t.permits := nullif(t.permits, '[]');
+    t.group_id := @group_id(t.fair, @all_limits(t.limits, t.wanted, NULL));
     t.parents := nullif(@texts(r->'after'), '{}');
     t.progress := @bytes(r->>'progress');
     t.error := @bytes(r->>'error');
@@ -44,65 +52,67 @@ CREATE FUNCTION @load(_bundles jsonb, _limit_states jsonb, _fence bigint) RETURN
 DECLARE
     _verdicts text[];
 BEGIN
-    -- The fence's lock shuts out claims, which could pass the new fence between reading it and setting it.
-    PERFORM pg_advisory_xact_lock(@lock_key('fence')), @lock_namespace(), @shorten_lock_wait();
     PERFORM @raise_fence(_fence);
-    INSERT INTO @limits (key, concurrency, rate, per, burst, used, tokens, at, held_until, users)
+    PERFORM @lock_limits(ARRAY(SELECT DISTINCT s->'rule'->>0 FROM jsonb_array_elements(_limit_states) s));
+    INSERT INTO @limits (
+        key, concurrency, rate, per, burst, used, tokens, at, held_until, users, override, declared,
+        has_waiters, review_at
+    )
     SELECT r->>0, (r->1)::bigint, (r->2)::float8, (r->3)::bigint, (r->4)::float8, 0,
-        (state->'tokens')::float8, (state->'at')::bigint, (state->'held_until')::bigint, 0
-    FROM jsonb_array_elements(_limit_states) state, jsonb_extract_path(state, 'rule') r
+        (state->'tokens')::float8, (state->'at')::bigint, (state->'held_until')::bigint, 0,
+        nullif(state->'override', 'null'), nullif(state->'declared', 'null'), w.has_waiters, w.review_at
+    FROM jsonb_array_elements(_limit_states) state, jsonb_extract_path(state, 'rule') r,
+        @left_waiting(r->>0) w
     ON CONFLICT DO NOTHING;
     _verdicts := ARRAY(SELECT @load_one(b) FROM jsonb_array_elements(_bundles) b);
-    PERFORM @settle_edges({BATCH_SIZE});
+    PERFORM @admit_loaded(ARRAY(
+        SELECT _bundles->(n::int - 1)->'record'->>'id'
+        FROM unnest(_verdicts) WITH ORDINALITY u(verdict, n) WHERE verdict = 'ok'
+    )), @settle_edges({BATCH_SIZE});
     RETURN to_json(_verdicts);
 END $$;
 
--- Imports one `_bundle`, which also says whether its task is plain. Returns the Verdict.
+-- Stores one `_bundle`. Returns the Verdict.
 CREATE FUNCTION @load_one(_bundle jsonb) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     t @tasks := @from_record(_bundle->'record');
+    _gathered text[] := @texts(_bundle->'gathered');
 BEGIN
     t.seq := nextval('@seq');
-    t.plain := _bundle->'plain';
     INSERT INTO @tasks (
         seq, priority, run_at, wake_at, id, name, queue, status, place, uniq, created_at, fence, lease,
         origin, cost, attempts, claims, open_edges, failed_edges, started_at, finished_at, max_attempts, keep,
         expires, runs_after_failure, suspect, replayed, worker, token, digest, awaits, stopped_by, parents,
-        limits, progress, error, spec, result, payload, plain
+        limits, progress, error, spec, result, payload, fair, fair_hash, order_key, order_skips_dead,
+        debounce, group_id, order_position, debounce_position, may_have_steps, cancels_spawned, spawned_by,
+        labels, on_failure, wait, wanted, permits
     ) VALUES (
         t.seq, t.priority, t.run_at, t.wake_at, t.id, t.name, t.queue, t.status, t.place, t.uniq,
         t.created_at, t.fence, t.lease, t.origin, t.cost, t.attempts, t.claims, t.open_edges, t.failed_edges,
         t.started_at, t.finished_at, t.max_attempts, t.keep, t.expires, t.runs_after_failure, t.suspect,
         t.replayed, t.worker, t.token, t.digest, t.awaits, t.stopped_by, t.parents, t.limits, t.progress,
-        t.error, t.spec, t.result, t.payload, t.plain
+        t.error, t.spec, t.result, t.payload, t.fair, t.fair_hash, t.order_key, t.order_skips_dead,
+        t.debounce, t.group_id, t.order_position, t.debounce_position, _bundle->'steps' <> '[]',
+        t.cancels_spawned, t.spawned_by, t.labels, t.on_failure, t.wait, t.wanted, t.permits
     ) ON CONFLICT DO NOTHING;
     IF NOT FOUND THEN
         RETURN CASE WHEN EXISTS (SELECT FROM @tasks WHERE id = t.id) THEN 'skipped' ELSE 'unique_taken' END;
     END IF;
-    PERFORM @raise_fence(t.fence), @count_in(t.queue, t.name, t.status, t.place, 1);
+    PERFORM @raise_fence(t.fence),
+        @add_counts(json_build_array(@counted(t.queue, t.name, t.status, t.place, 1)));
     PERFORM @append_entry(
         t.id, (e->0)::bigint, e->>1, @bytes(e->>2), (e->3)::int, e->>4, (e->>5)::bigint, e->>6
     ) FROM jsonb_array_elements(_bundle->'entries') e;
-    INSERT INTO @steps (at, task, name, aliases, value)
-    SELECT (s->2)::bigint, t.id, s->>0, s->3, @bytes(s->>1)
+    INSERT INTO @steps (at, task, name, aliases, value, info, position)
+    SELECT (s->2)::bigint, t.id, s->>0, s->3, @bytes(s->>1), @bytes(s->>4), nullif((s->5)::bigint, 0)
     FROM jsonb_array_elements(_bundle->'steps') s;
-    IF t.place <> 'final' THEN
-        PERFORM @add_users(t.limits, false);
+    IF t.labels IS NOT NULL THEN
+        PERFORM @add_labels(ARRAY[t.id]);
     END IF;
-    IF t.status <> 'completed' THEN
-        t := @rebuild_edges(t, @texts(_bundle->'gathered'));
+    PERFORM @restore_positions(t), @load_links(t, @texts(_bundle->'ancestors'));
+    IF t.status <> 'completed' AND (t.parents || _gathered <> '{}' OR t.open_edges + t.failed_edges > 0) THEN
+        PERFORM @note_open_parents(@rebuild_edges(t, _gathered));
     END IF;
-    IF t.status IN ('queued', 'retry_scheduled') THEN
-        PERFORM @schedule(t);
-    ELSIF t.status = 'waiting' AND NOT @awaits_signal(t) THEN
-        PERFORM @follow_edges(t, @failed_parent(t));
-    ELSE
-        PERFORM @save(t);
-        IF t.status = 'running' THEN
-            PERFORM @adjust_limit(r->>0, 0, 1) FROM jsonb_array_elements(t.limits) r;
-        END IF;
-    END IF;
-    PERFORM @mark(t.id);
     RETURN 'ok';
 END $$;
 
@@ -111,10 +121,14 @@ CREATE FUNCTION @last_fence() RETURNS bigint LANGUAGE sql AS $$
     SELECT CASE WHEN is_called THEN last_value ELSE 0 END FROM @fence
 $$;
 
--- Makes every later fence higher than `_fence`. The caller holds the fence's lock.
+-- Makes every later fence higher than `_fence`.
 CREATE FUNCTION @raise_fence(_fence bigint) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM setval('@fence', _fence) WHERE _fence > @last_fence();
+    IF _fence > @last_fence() THEN
+        -- This shuts out claims, which could pass the new fence between reading it and setting it.
+        PERFORM pg_advisory_xact_lock(@lock_key('fence'));
+        PERFORM setval('@fence', _fence) WHERE _fence > @last_fence();
+    END IF;
 END $$;
 
 -- Logical replication copies rows but not sequences. This moves them ahead if they are behind the rows, and
@@ -122,9 +136,7 @@ END $$;
 CREATE FUNCTION @repair_sequences() RETURNS bool LANGUAGE plpgsql SET lock_timeout = '5s' AS $$
 BEGIN
     PERFORM FROM (
-        SELECT sum(n) FILTER (WHERE what = '+started') AS claims,
-            sum(n) FILTER (WHERE what NOT LIKE '+%' AND what <> 'timer') AS tasks
-        FROM @counts
+        SELECT (SELECT sum(total_started) FROM @lane_counts) AS claims, sum(n) AS tasks FROM @lane_statuses()
     ) total, (
         SELECT max(fence) AS fence, max(seq) AS seq FROM unnest('{leased,timer,final}'::text[]) p, LATERAL (
             SELECT fence, seq FROM @tasks WHERE place = p AND wake_at IS NOT NULL

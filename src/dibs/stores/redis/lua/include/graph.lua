@@ -8,6 +8,8 @@ do
   local FANOUT, MARKED = NS .. 'fanout', NS .. 'marked'
   -- Most tasks have no dependents, so those that changed are looked up together.
   local changed = {}
+  -- The parents that the fast path has completed, which need not be read.
+  local completed = {}
 
   function graph.out_key(state, parent)
     return NS .. 'out:' .. state .. ':' .. parent
@@ -15,6 +17,9 @@ do
 
   -- The state that an edge from this task should have, or nil if there is no such task.
   function graph.state_of(id)
+    if completed[id] and tasks[id] == nil then
+      return 'ok'
+    end
     local task = find(id)
     if task then
       return task.status == 'completed' and 'ok' or task.place == 'final' and 'failed' or 'open'
@@ -25,8 +30,10 @@ do
     return run('ZRANGE', NS .. 'gathered:' .. id, '0', '-1')
   end
 
-  function graph.is_gathered(id, parent)
-    return run('ZSCORE', NS .. 'gathered:' .. id, parent) ~= false
+  function graph.is_gathered(task, parent)
+    -- Most dependents have one parent, and this saves them a command.
+    return not (task.after and task.after[1] == parent)
+      and run('ZSCORE', NS .. 'gathered:' .. task.id, parent) ~= false
   end
 
   function graph.has_children(id)
@@ -66,7 +73,7 @@ do
         write('ZADD', NS .. 'gathered:' .. task.id, '0', parent)
       end
     end
-    write('ZADD', graph.out_key(state, parent), '0', task.id)
+    write('ZADD', graph.out_key(state, parent), format('%d', task.seq), task.id)
     write('HSET', NS .. 'in:' .. task.id, parent, state)
     count(task, gathered, before, -1)
     count(task, gathered, state, 1)
@@ -78,36 +85,63 @@ do
     if not task.has_edges then
       return 0
     end
-    local found = run('HGETALL', NS .. 'in:' .. task.id)
+    local parents, gathered = NS .. 'in:' .. task.id, NS .. 'gathered:' .. task.id
+    local found = run('HGETALL', parents)
     for n = 1, #found, 2 do
       write('ZREM', graph.out_key(found[n + 1], found[n]), task.id)
       count_in(FANOUT, found[n], -1)
     end
-    run('DEL', NS .. 'in:' .. task.id)
-    run('DEL', NS .. 'gathered:' .. task.id)
+    run('DEL', gathered, parents)
     task.has_edges, task.open_edges, task.failed_edges = nil, 0, 0
     return #found / 2
+  end
+
+  -- Deletes the edges from those of these parents that the task has gathered. The caller saves the task.
+  function graph.unwatch(task, parents)
+    for _, parent in ipairs(parents) do
+      if run('ZREM', NS .. 'gathered:' .. task.id, parent) == 1 then
+        local state = run('HGET', NS .. 'in:' .. task.id, parent)
+        write('HDEL', NS .. 'in:' .. task.id, parent)
+        write('ZREM', graph.out_key(state, parent), task.id)
+        count_in(FANOUT, parent, -1)
+        count(task, true, state, -1)
+      end
+    end
   end
 
   function graph.mark(id)
     changed[#changed + 1] = id
   end
 
+  function graph.mark_completed(id)
+    completed[id] = true
+    graph.mark(id)
+  end
+
   local function write_marks()
-    local last
+    local last, marks = nil, {}
     for n, edges in ipairs(fetch(FANOUT, changed)) do
       if edges then
         last = (last or tonumber(run('ZRANGE', MARKED, '-1', '-1', 'WITHSCORES')[2]) or 0) + 1
-        call('ZADD', MARKED, 'NX', digits(last), changed[n])
+        marks[#marks + 1] = format('%d', last)
+        marks[#marks + 1] = changed[n]
         meta.no_pauses_or_marks = 0
       end
+    end
+    for start = 1, #marks, CHUNK do
+      call('ZADD', MARKED, 'NX', unpack(marks, start, min(#marks, start + CHUNK - 1)))
     end
     changed = {}
   end
 
-  function graph.first_marked()
+  -- Up to `most` marked parents, oldest mark first.
+  function graph.marked(most)
     write_marks()
-    return run('ZRANGE', MARKED, '0', '0')[1]
+    return run('ZRANGE', MARKED, '0', scores[most - 1])
+  end
+
+  function graph.has_marks()
+    return graph.marked(1)[1] ~= nil
   end
 
   function graph.unmark(id)

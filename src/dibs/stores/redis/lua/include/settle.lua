@@ -7,7 +7,6 @@ local settle = {}
 do
   local function tally_completion(lane, started_at)
     local duration = max(0, now - started_at)
-    tally(lane, 'completed', 1)
     tally(lane, 'run_time', duration)
     tally(lane, bucket_of(duration), 1)
   end
@@ -19,11 +18,23 @@ do
     transitions.finish(task, 'completed')
   end
 
+  local function start_afresh(task, details)
+    set_bytes(task, 'payload', details.payload)
+    set_bytes(task, 'spec', details.spec)
+    set_bytes(task, 'error', nil)
+    steps.keep_only_signals(task.id)
+    graph.unwatch(task, graph.gathered(task.id))
+    task.attempts, task.has_spec, task.spec = 0, details.spec and 1 or 0, nil
+  end
+
   -- Ends an attempt that did not complete, and gives the task the status that the worker chose.
-  local function end_unfinished(task, kind, status, data, details)
+  local function end_without_result(task, kind, status, data, details)
     history.note(task, kind, data)
     task.token = nil
-    if kind == 'released' or kind == 'suspended' or kind == 'unstarted' then
+    steps.forget(task.id, details.forget or {})
+    if kind == 'continued' then
+      start_afresh(task, details)
+    elseif kind == 'released' or kind == 'suspended' or kind == 'unstarted' then
       task.attempts = task.attempts - 1
     else
       set_bytes(task, 'error', data)
@@ -36,14 +47,17 @@ do
     end
     if details.limits and not task.limits then
       task.limits, task.plain = details.limits, false
-      limits.join(task, true)
+      limits.join(task.limits, true)
     end
     if details.hold then
       limits.hold(details.hold, now + (details.delay or 0))
     end
-    for _, name in ipairs(details.forget or {}) do
-      write('HDEL', NS .. 'steps:' .. task.id, name)
+    if details.wanted and status == 'queued' then
+      task.wanted = details.wanted
+      limits.join(task.wanted[$PERMIT_LIMITS], true)
     end
+    -- A write does not touch its task, so this is where a task learns that it has steps.
+    task.has_steps = steps.any(task.id)
     task.awaits = details.awaits
     local later = details.delay and now + details.delay
 
@@ -62,9 +76,11 @@ do
         tally(task.lane, 'retried', 1)
       end
       transitions.schedule(task)
+    elseif details.wait then
+      waits.suspend(task, details.wait, later)
     elseif not edges.awaits_signal(task) then
-      transitions.follow_edges(task)
-    elseif history.step(task.id, task.awaits) then
+      transitions.follow_edges(task, nil, later)
+    elseif steps.find(task.id, task.awaits) then
       transitions.unblock(task)
     else
       transitions.block(task, later)
@@ -72,16 +88,17 @@ do
   end
 
   local function apply(task, kind, status, data, details)
-    local held = task.limits
+    local held = permits.surrender(task)
     if kind == 'crashed' then
       task.suspect = true
-    elseif task.suspect and (kind == 'completed' or kind == 'failed' or kind == 'suspended') then
+    elseif task.suspect and (kind == 'completed' or kind == 'failed' or kind == 'suspended'
+      or kind == 'continued') then
       task.suspect = nil
     end
     if kind == 'completed' then
       complete(task, data)
     else
-      end_unfinished(task, kind, status, data, details or {})
+      end_without_result(task, kind, status, data, details or {})
     end
     if held then
       limits.free(held)
@@ -115,16 +132,50 @@ do
     return tally_if_stale(id, verdict)
   end
 
-  -- Settles the outcomes that the fast path left, which are the gaps in `verdicts`.
-  function settle.outcomes(ids, tokens, data, unfinished, verdicts)
-    local left = {}
-    for n = 1, #ids do
-      left[#left + 1] = not verdicts[n] and ids[n] or nil
+  -- Does the rest of `transitions.finish` for a task that the fast path has completed, and frees its slots.
+  local function release(task)
+    graph.remove_edges(task)
+    if task.debounce_position then
+      task.lane = lanes[task.lane_key]
+      lines.leave(task, 'debounce')
     end
-    preload(left)
-    for n = 1, #ids do
-      verdicts[n] = verdicts[n] or settle_one(ids[n], tokens[n], data[n], unpack(unfinished[n] or {}))
+    lines.leave(task, 'order')
+    if task.has_dependents then
+      graph.mark_completed(task.id)
     end
+    if task.limits then
+      limits.leave(task.limits)
+      limits.free(task.limits)
+    end
+  end
+
+  -- Settles the outcomes that the fast path left, which are the gaps in `verdicts`, and releases what the tasks
+  -- in `to_release` held.
+  function settle.outcomes(ids, tokens, data, non_completions, verdicts, to_release)
+    local unsettled, limit_keys = {}, {}
+    for n = 1, #ids do
+      unsettled[#unsettled + 1] = not verdicts[n] and ids[n] or nil
+    end
+    preload(unsettled)
+    for n = 1, #ids do
+      local task = to_release[n] or tasks[ids[n]]
+      local rules = task and task.limits
+      for at = 1, rules and #rules or 0 do
+        limit_keys[#limit_keys + 1] = rules[at][$RULE_KEY]
+      end
+    end
+    limits.preload(limit_keys)
+    for n = 1, #ids do
+      local other = non_completions[n]
+      if to_release[n] then
+        release(to_release[n])
+      elseif other then
+        verdicts[n] = settle_one(ids[n], tokens[n], data[n], unpack(other))
+      else
+        verdicts[n] = verdicts[n] or settle_one(ids[n], tokens[n], data[n])
+      end
+    end
+    lines.advance()
   end
 
   -- Returns a Verdict and the new expiry, or 0. With `linger`, a cancelled lease is extended too.
