@@ -27,6 +27,7 @@ EXCHANGE_BYTES = 4 << 20
 ASKED_LATELY = 5 * SECOND
 # Below this depth in a run, the link of a deleted task with one child is not kept.
 LINKED_DEPTH = 100
+GROUP_COUNT = 1_000  # A listing of groups counts this many tasks of each.
 MAX_ENTRIES = 1_000  # A task's history keeps only its newest entries.
 # The upper bounds of the run-time histogram. The tally `run_le_<index>` counts only its own bucket.
 RUN_BUCKETS = (10_000, 100_000, SECOND, 10 * SECOND, 60 * SECOND, 600 * SECOND)
@@ -40,6 +41,9 @@ SPAWNER_CANCELLED = b"spawner:"  # followed by the id of the task that was cance
 SIGNAL = "signal:"  # A signal is stored as a step whose name has this prefix.
 FORKING = SIGNAL + "$fork"  # A fork waits for this signal until its steps have been copied.
 ROOT = "root:"  # The label of a spawned task is this prefix and the id of its root.
+TAG = "tag:"  # Each of a task's tags is a label with this prefix.
+# A store indexes a dead letter under this label while it blocks its line. `Record.labels` never has it.
+BLOCKING = "blocking"
 
 
 class Status(StrEnum):
@@ -104,6 +108,7 @@ class Kind(StrEnum):
     REPLAYED = "replayed"
     REVIVED = "revived"  # It runs again because the failed task that stopped it was replayed.
     NOT_REVIVED = "not_revived"
+    EDITED = "edited"
     LINE = "line"  # a log line
 
 
@@ -321,6 +326,19 @@ class Change(Struct):
     descendants: bool = False  # A cancel also sets `cancels_spawned`, even of a task that is final.
 
 
+class Edit(Struct):
+    """An operator's change to one task. A field that is None stays as it is."""
+
+    request: str  # identifies it when it is resent
+    task_id: str
+    note: bytes  # the data of the history entry
+    payload: bytes | None = None
+    run_at: int | None = None
+    delay: int | None = None  # It sets `run_at` to this long from now, and is never given with that.
+    priority: int | None = None
+    queue: str | None = None
+
+
 class Query(Struct):
     """Which tasks to list."""
 
@@ -331,6 +349,25 @@ class Query(Struct):
     limit: int = 100
     slim: bool = False  # Payloads and results are left unread.
     label: str | None = None  # It cannot be combined with a status, a queue or a name.
+
+
+class SeqRanges(Struct):
+    """Where to look for the tasks that were enqueued in a period."""
+
+    # Each is a lowest and a highest seq. They do not overlap, and the highest range comes first.
+    ranges: list[tuple[int, int]]
+    before: int | None  # what to ask for next, or None if there are no more ranges
+
+
+class Group(Struct, array_like=True):
+    """The ready tasks that share a lane, a fair key and a set of limits."""
+
+    queue: str
+    name: str
+    fair: str | None
+    ready: int  # A store counts up to `GROUP_COUNT`.
+    run_at: int  # of its head
+    waits_at: str | None  # the key of the limit at which it is a waiter
 
 
 class Lane(Struct):
@@ -409,12 +446,46 @@ class Detail(Struct):
 
 
 class KeyValue(Struct):
-    """A small shared value: a worker's announcement, or a schedule's cursor."""
+    """A small shared value, such as a worker's announcement or a schedule."""
 
     name: str
     value: bytes
     version: int
     at: int
+    due_at: int | None = None
+
+
+class KeyValueWrite(Struct):
+    """A change to one shared value, with the tasks to enqueue if it is made."""
+
+    kind: str
+    name: str
+    value: bytes | None  # None deletes the entry.
+    # A random number from 1 to 2**52, so that an entry that is deleted and made again repeats no version.
+    version: int
+    ttl: int | None = None  # None keeps the entry until it is deleted.
+    expect: int | None = None  # the version that it must have: 0 if it must be absent, None for any
+    due_at: int | None = None  # when someone is next to act on it
+    inserts: tuple[InsertParams, ...] = ()
+
+
+class KeyValueQuery(Struct):
+    """Which entries of one kind to read. At most one of `names`, `after` and `due` is set."""
+
+    kind: str
+    names: tuple[str, ...] | None = None  # just these, in this order
+    after: str = ""  # those whose names sort after this by their UTF-8 bytes, in that order
+    due: bool = False  # those whose `due_at` has come, by that time and then by name
+    limit: int = BATCH_SIZE
+
+
+class KeyValuePage(Struct):
+    """The entries that a `KeyValueQuery` found. Those that have expired are left out."""
+
+    now: int
+    entries: list[KeyValue]
+    more: bool  # It stopped at the limit or at the size of a page, so more entries may match.
+    next_due: int | None = None  # With `due`: the kind's earliest `due_at` that is still to come.
 
 
 class Bundle(Struct):

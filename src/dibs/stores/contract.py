@@ -23,6 +23,7 @@ These terms recur below.
 
 docs/internals/scheduling.md has the rules for groups, limits, lines and timers, which every store follows.
 docs/internals/runs.md has those for shared writes, permits, logs, waits, the run tree and failure hooks.
+docs/internals/operating.md has those for searches, edits and stored schedules.
 
 A call that could carry any amount of data returns one **page**: it stops after the item that brings it to
 `PAGE_BYTES`, so it always makes progress and never holds up the store for long. A short page is therefore
@@ -42,15 +43,21 @@ from dibs.core.records import (
     Bundle,
     Change,
     Detail,
+    Edit,
     Entry,
     Finding,
+    Group,
     InsertParams,
     KeyValue,
+    KeyValuePage,
+    KeyValueQuery,
+    KeyValueWrite,
     LimitState,
     Query,
     QueueCounts,
     Record,
     Rule,
+    SeqRanges,
     Share,
     Status,
     Step,
@@ -71,6 +78,7 @@ CHANGE_ROWS = 4 * BATCH_SIZE
 # there are more, it also looks at the first `BACKLOG_WINDOW` tasks still queued in each lane.
 BACKLOG_HEADS = 500
 BACKLOG_WINDOW = 50
+SEQ_BLOCK = 256  # A store notes the enqueue times of each block of this many seqs.
 
 
 class StepWrite(Struct):
@@ -149,6 +157,12 @@ class Store(Protocol):
         """Cancel, replay or delete each task in turn. A resend gets the first verdicts.
 
         It stops once it has done `CHANGE_ROWS` of work, so the verdicts may cover only the first ids.
+        """
+
+    def edit(self, edit: Edit) -> Verdict:
+        """Change the task, and add an EDITED entry to its history. A resend gets the first verdict.
+
+        WRONG_STATE if it is running or completed, and CONFLICT if it is final and the edit has a time.
         """
 
     def signal(self, task_id: str, name: str, value: bytes, request: str | None = None) -> Verdict:
@@ -245,6 +259,21 @@ class Store(Protocol):
     def find(self, query: Query) -> list[Record]:
         """A page of the matching tasks, newest first."""
 
+    def seq_ranges(self, since: int | None, until: int | None, before: int | None = None) -> SeqRanges:
+        """A page of ranges that hold every task with `since <= created_at < until` and a seq below `before`.
+
+        They may hold other tasks too. The page may be empty, though more follow.
+        """
+
+    def ids_ending(self, suffix: str, start: str = "") -> tuple[list[str], str | None]:
+        """Look through some of the ids, and return those that end with these hex digits, in any order.
+
+        Also return the `start` of the next call, if any ids are left. An id may be returned twice.
+        """
+
+    def groups(self, start: str = "") -> tuple[int, list[Group], str | None]:
+        """The time, a page of the groups in an order of the store's choosing, and the next page's `start`."""
+
     def detail(self, task_id: str, slim: bool = False, history: bool = True) -> Detail | None:
         """The task and its surroundings, with the first page of its steps and of its history.
 
@@ -259,6 +288,18 @@ class Store(Protocol):
 
     def shares(self, after: str, limit: int) -> list[Share]:
         """The weights of the fair keys that sort after `after`, by their UTF-8 bytes."""
+
+    def read_key_values(self, query: KeyValueQuery) -> KeyValuePage:
+        """A page of shared values. Its cost does not depend on how many others there are."""
+
+    def write_key_values(self, writes: Sequence[KeyValueWrite]) -> list[bool]:
+        """Make each change whose `expect` holds, with its enqueues, and return whether each was made.
+
+        The writes name distinct entries. One whose entry has its `version` already is a resend, which is
+        True and changes nothing. An entry that has expired counts as absent. If an enqueue raises, nothing
+        is changed. Callers keep a call within `BATCH_SIZE` writes, `BATCH_SIZE` tasks and `EXCHANGE_BYTES`,
+        unless it has only one write.
+        """
 
     def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
         """The time, and the entries of this kind that have not expired, by name."""
