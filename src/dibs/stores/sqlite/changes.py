@@ -1,10 +1,22 @@
-"""What an operator does to tasks: cancel, replay, delete and signal."""
+"""What an operator does to tasks: cancel, replay, delete, edit and signal."""
 
 from __future__ import annotations
 
 import msgspec
 
-from dibs.core.records import BATCH_SIZE, Action, Change, Entry, Kind, Place, Record, Status, Step, Verdict
+from dibs.core.records import (
+    BATCH_SIZE,
+    Action,
+    Change,
+    Edit,
+    Entry,
+    Kind,
+    Place,
+    Record,
+    Status,
+    Step,
+    Verdict,
+)
 from dibs.stores.contract import CHANGE_ROWS, ROW_BYTES
 from dibs.stores.sqlite import edges, transitions, wire
 from dibs.stores.sqlite.tx import Tx
@@ -25,6 +37,38 @@ def change(tx: Tx, request: Change) -> list[Verdict]:
     tx.put_receipt(key, wire.pack(verdicts))
     edges.settle(tx, BATCH_SIZE)
     return verdicts
+
+
+def edit(tx: Tx, request: Edit) -> Verdict:
+    key = f"edit:{request.request}"
+    if receipt := tx.receipt(key):
+        return Verdict(receipt.decode())
+    task = tx.find(request.task_id)
+    verdict = _edit(tx, request, task) if task else Verdict.MISSING
+    tx.put_receipt(key, verdict.encode())
+    return verdict
+
+
+def _edit(tx: Tx, request: Edit, task: Record) -> Verdict:
+    run_at = request.run_at if request.delay is None else tx.now + request.delay
+    if task.status in (Status.RUNNING, Status.COMPLETED):
+        return Verdict.WRONG_STATE
+    if task.place is Place.FINAL and run_at is not None:
+        return Verdict.CONFLICT
+    tx.add_event(task, Kind.EDITED, request.note)
+    if request.payload is not None:
+        tx.replace_payload(task, request.payload, task.spec)
+    if request.queue is not None or request.priority is not None:
+        queue = task.queue if request.queue is None else request.queue
+        tx.move(task, queue, task.priority if request.priority is None else request.priority)
+    # A timer that has run out is left to maintenance, or it would join its order line ahead of earlier ones.
+    stays = task.place is Place.TIMER and run_at in (None, task.run_at)
+    if run_at is not None:
+        task.run_at = run_at
+        tx.save(task)
+    if not stays and task.place not in (Place.BLOCKED, Place.FINAL):
+        transitions.schedule(tx, task)
+    return Verdict.OK
 
 
 def signal(tx: Tx, task_id: str, name: str, value: bytes, request: str | None) -> Verdict:

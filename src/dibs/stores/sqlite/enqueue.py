@@ -63,9 +63,10 @@ def _give_to_pending_task(tx: Tx, params: InsertParams) -> str | None:
         return None
     tx.replace_payload(task, params.payload, task.spec)
     run_at = postponed(params, task.created_at, task.run_at, tx.now)
+    if run_at > tx.now:
+        lines.leave_order_line(tx, task)
     if run_at != task.run_at:
         task.run_at = run_at
-        lines.leave_order_line(tx, task)
         if task.place is not Place.BLOCKED:
             transitions.schedule(tx, task)
     return task.id

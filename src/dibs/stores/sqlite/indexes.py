@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from dibs.core.records import Permit, Place, Record, Wait
+from dibs.core.records import BLOCKING, Permit, Place, Record, Wait
 from dibs.stores.sqlite import wire
 
 # A table and a row of it. The row's first four values identify it: a key, the rank, the due time and the seq.
+# A row of `labels` has only two.
 IndexRow = tuple[str, tuple[Any, ...]]
 
 
@@ -39,6 +40,8 @@ def index_row(task: Record) -> IndexRow | None:
         return "timers", (group_key(task), *common)
     if task.place is Place.BACKLOG:
         return "backlog", (task.gate, *common, costs.get(task.gate or "", task.cost))
+    if task.place is Place.FINAL and task.order_position is not None:
+        return "labels", (BLOCKING, task.seq)
     return None
 
 

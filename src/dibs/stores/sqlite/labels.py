@@ -1,4 +1,4 @@
-"""Labels: an index from a string to the tasks that have it."""
+"""Labels: an index from a string to the tasks that have it. indexes.py adds the label `BLOCKING`."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from dibs.stores.sqlite.tx import Tx
 
 
 def add(tx: Tx, task: Record) -> None:
-    tx.many("add_label", [(label, task.seq) for label in task.labels])
+    tx.many("add_to_labels", [(label, task.seq) for label in task.labels])
 
 
 def remove(tx: Tx, task: Record) -> None:
-    tx.many("remove_label", [(label, task.seq) for label in task.labels])
+    tx.many("remove_from_labels", [(label, task.seq) for label in task.labels])
 
 
 def newest(tx: Tx, label: str, before: int, limit: int) -> list[int]:

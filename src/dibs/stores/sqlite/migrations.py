@@ -16,7 +16,7 @@ from dibs.errors import ConfigError
 from dibs.stores import migrations
 from dibs.stores.batching import fitting
 from dibs.stores.migrations import MigrationProgress
-from dibs.stores.sqlite import errors, scripts, wire
+from dibs.stores.sqlite import errors, scripts, wire, zone_map
 from dibs.stores.sqlite.tx import cursor_on
 
 
@@ -181,6 +181,16 @@ def _group_tasks(schema: Schema, position: int) -> int | None:
     return last
 
 
+def _note_times(schema: Schema, position: int) -> int | None:
+    """Fill the zone map. Each step ends at the end of a block."""
+    batch = schema.run("SELECT seq FROM $tasks WHERE seq > ? ORDER BY seq LIMIT ?", position, EXCHANGE_ROWS)
+    if not batch:
+        return None
+    blocks = sorted({zone_map.block_of(seq) for (seq,) in batch})
+    schema.many("note_block", blocks)
+    return blocks[-1][1] if schema.run("SELECT 1 FROM $tasks WHERE seq > ? LIMIT 1", blocks[-1][1]) else None
+
+
 MIGRATIONS = [
     Migration(
         revision=2,
@@ -191,6 +201,7 @@ MIGRATIONS = [
             Step("moving edges", _move_edges),
             Step("ordering steps", _move_steps),
             Step("grouping tasks", _group_tasks),
+            Step("noting enqueue times", _note_times),
         ],
     ),
 ]

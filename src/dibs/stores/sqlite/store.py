@@ -12,15 +12,21 @@ from dibs.core.records import (
     Bundle,
     Change,
     Detail,
+    Edit,
     Entry,
     Finding,
+    Group,
     InsertParams,
     KeyValue,
+    KeyValuePage,
+    KeyValueQuery,
+    KeyValueWrite,
     LimitState,
     Query,
     QueueCounts,
     Record,
     Rule,
+    SeqRanges,
     Share,
     Status,
     Step,
@@ -36,13 +42,16 @@ from dibs.stores.sqlite import (
     doctor,
     edges,
     insert_buffer,
+    key_values,
     limits,
     links,
     logs,
     reads,
+    scans,
     transfer,
     waits,
     writes,
+    zone_map,
 )
 from dibs.stores.sqlite.enqueue import enqueue
 from dibs.stores.sqlite.exchange import exchange
@@ -92,6 +101,9 @@ class SQLiteStore:
 
     def change(self, change: Change) -> list[Verdict]:
         return self._write(lambda tx: changes.change(tx, change))
+
+    def edit(self, edit: Edit) -> Verdict:
+        return self._write(lambda tx: changes.edit(tx, edit))
 
     def signal(self, task_id: str, name: str, value: bytes, request: str | None = None) -> Verdict:
         return self._write(lambda tx: changes.signal(tx, task_id, name, value, request))
@@ -186,6 +198,15 @@ class SQLiteStore:
     def find(self, query: Query) -> list[Record]:
         return self._read(lambda tx: reads.find(tx, query))
 
+    def seq_ranges(self, since: int | None, until: int | None, before: int | None = None) -> SeqRanges:
+        return self._read(lambda tx: zone_map.seq_ranges(tx, since, until, before))
+
+    def ids_ending(self, suffix: str, start: str = "") -> tuple[list[str], str | None]:
+        return self._read(lambda tx: scans.ids_ending(tx, suffix, start))
+
+    def groups(self, start: str = "") -> tuple[int, list[Group], str | None]:
+        return self._read(lambda tx: (tx.now, *scans.groups(tx, start)))
+
     def detail(self, task_id: str, slim: bool = False, history: bool = True) -> Detail | None:
         return self._read(lambda tx: reads.detail(tx, task_id, slim=slim, with_history=history))
 
@@ -197,6 +218,12 @@ class SQLiteStore:
 
     def shares(self, after: str, limit: int) -> list[Share]:
         return self._read(lambda tx: [Share(*row) for row in tx.all("shares", after, limit)])
+
+    def read_key_values(self, query: KeyValueQuery) -> KeyValuePage:
+        return self._read(lambda tx: key_values.read(tx, query))
+
+    def write_key_values(self, writes: Sequence[KeyValueWrite]) -> list[bool]:
+        return self._write(lambda tx: key_values.write(tx, writes))
 
     def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
         return self._read(lambda tx: (tx.now, [KeyValue(*row) for row in tx.all("key_values", kind, tx.now)]))
@@ -215,7 +242,7 @@ class SQLiteStore:
             if expect not in (None, version):
                 return False
             enqueue(tx, inserts)
-            tx.run("put_key_value", kind, name, version + 1, tx.now, tx.now + ttl, value)
+            tx.run("put_key_value", kind, name, version + 1, tx.now, tx.now + ttl, value, None)
             return True
 
         return self._write(write)

@@ -15,7 +15,7 @@ from dibs.core.records import (
     Verdict,
 )
 from dibs.stores.contract import ROW_BYTES, ROW_OVERHEAD
-from dibs.stores.sqlite import groups, labels, limits, lines, links, wire
+from dibs.stores.sqlite import groups, labels, limits, lines, links, wire, zone_map
 from dibs.stores.sqlite.indexes import limit_keys
 from dibs.stores.sqlite.tx import Tx
 
@@ -65,6 +65,7 @@ def write_all(tx: Tx) -> None:
     """Write whatever is still only in memory. This ends every write."""
     write_indexes(tx)
     limits.write(tx)
+    zone_map.note_full_blocks(tx)
     tx.write_counts()
 
 
@@ -148,6 +149,7 @@ def delete(tx: Tx, task: Record) -> tuple[Verdict, int]:
     labels.remove(tx, task)
     lines.leave_order_line(tx, task)
     tx.delete(task)
+    zone_map.forget_if_empty(tx, task.seq)
     links.prune(tx, task.id)
     return Verdict.OK, work + tx.run("delete_edges", wire.as_json([task.seq]))
 

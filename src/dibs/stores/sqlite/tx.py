@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 _WRITES = (
     *("save_task", "insert_task", "remove_from_members", "remove_from_timers", "remove_from_backlog"),
     *("add_to_members", "add_to_timers", "add_to_backlog", "remove_channel_waiter", "add_channel_waiter"),
+    *("remove_from_labels", "add_to_labels"),
 )
 _read_statuses = msgspec.json.Decoder(dict[str, Status]).decode
 
@@ -95,6 +96,7 @@ class Tx:
         self.revision: int = revision
         self.buffered: int = buffered  # how many tasks are in the insert buffer
         self.seq: int = self._meta[0]
+        self.stored_seq = self.seq  # the highest before this transaction
         self.fence: int = self._meta[1]
         # Each buffered task counts as a notification. The sum is saved when the buffer is flushed.
         self.notifications: int = self._meta[2] + buffered
@@ -226,10 +228,23 @@ class Tx:
             self._fetch(self._sql["replace_payload"], [payload, spec, task.seq])
         self.save(task)
 
+    def move(self, task: Record, queue: str, priority: int) -> None:
+        """Change the queue and priority of a stored task, and take its counts to its new lane."""
+        status, place, _, _ = self._stored[task.seq]
+        self._count(task, status, place, -1)
+        task.queue, task.priority = queue, priority
+        self._count(task, status, place, 1)
+        self.lanes_of_new_tasks.add((queue, task.name))
+        self._fetch(self._sql["move_task"], [queue, priority, task.seq])
+        self.save(task)
+
     def delete(self, task: Record) -> None:
         """Delete a final task."""
         self.run("delete_task", task.id)
-        del self._by_id[task.id], self._by_seq[task.seq], self._stored[task.seq]
+        del self._by_id[task.id], self._by_seq[task.seq]
+        if indexed := self._stored.pop(task.seq)[2]:
+            table, row = indexed
+            self.run(f"remove_from_{table}", *row[:4])
         self._count(task, task.status, task.place, -1)
 
     def write_tasks(self) -> None:

@@ -44,7 +44,7 @@ DELETE FROM $groups WHERE key = ?
 INSERT INTO $groups (key, fair_hash, queue, name, rank, run_at, seq)
 SELECT ?1, ?2, ?3, ?4, rank, run_at, seq FROM $members WHERE group_key = ?1 ORDER BY rank, run_at, seq LIMIT 1
 ON CONFLICT (key) DO UPDATE SET rank = excluded.rank, run_at = excluded.run_at, seq = excluded.seq
-WHERE seq != excluded.seq OR run_at != excluded.run_at
+WHERE (rank, run_at, seq) != (excluded.rank, excluded.run_at, excluded.seq)
 
 -- name: delete_group_if_empty
 DELETE FROM $groups WHERE key = ?1 AND NOT EXISTS (SELECT 1 FROM $members WHERE group_key = ?1)
@@ -52,8 +52,8 @@ DELETE FROM $groups WHERE key = ?1 AND NOT EXISTS (SELECT 1 FROM $members WHERE 
 -- name: limits_with_new_heads
 -- The limits at which the listed groups wait, for each group whose row no longer shows its first member.
 SELECT g.waits_at FROM json_each(?) j CROSS JOIN $groups g ON g.key = j.value
-WHERE g.waits_at IS NOT NULL AND (g.run_at, g.seq) IS NOT (
-    SELECT run_at, seq FROM $members WHERE group_key = g.key ORDER BY rank, run_at, seq LIMIT 1
+WHERE g.waits_at IS NOT NULL AND (g.rank, g.run_at, g.seq) IS NOT (
+    SELECT rank, run_at, seq FROM $members WHERE group_key = g.key ORDER BY rank, run_at, seq LIMIT 1
 )
 
 -- name: waiters

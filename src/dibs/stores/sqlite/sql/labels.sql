@@ -1,7 +1,7 @@
--- name: add_label
+-- name: add_to_labels
 INSERT OR IGNORE INTO $labels (label, seq) VALUES (?, ?)
 
--- name: remove_label
+-- name: remove_from_labels
 DELETE FROM $labels WHERE label = ? AND seq = ?
 
 -- name: newest_labelled

@@ -62,6 +62,9 @@ WHERE seq = ?
 -- name: replace_payload
 UPDATE $tasks SET payload = ?, spec = ? WHERE seq = ?
 
+-- name: move_task
+UPDATE $tasks SET queue = ?, priority = ? WHERE seq = ?
+
 -- name: delete_task
 DELETE FROM $tasks WHERE id = ?
 
@@ -134,17 +137,3 @@ UPDATE $cancelled_leases SET wake_at = ? WHERE task = ?
 
 -- name: delete_cancelled_lease
 DELETE FROM $cancelled_leases WHERE task = ?
-
--- name: key_values
-SELECT name, value, version, at FROM $key_values WHERE kind = ? AND wake_at > ? ORDER BY name
-
--- name: key_value_version
-SELECT version FROM $key_values WHERE kind = ? AND name = ? AND wake_at > ?
-
--- name: put_key_value
-INSERT INTO $key_values (kind, name, version, at, wake_at, value) VALUES (?, ?, ?, ?, ?, ?)
-ON CONFLICT (kind, name) DO UPDATE SET
-    version = excluded.version, at = excluded.at, wake_at = excluded.wake_at, value = excluded.value
-
--- name: key_value
-SELECT value FROM $key_values WHERE kind = ? AND name = ? AND wake_at > ?

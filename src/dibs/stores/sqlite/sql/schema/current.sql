@@ -196,6 +196,9 @@ CREATE INDEX $links_by_parent ON $links (parent, child);
 
 CREATE TABLE $labels (label TEXT NOT NULL, seq INTEGER NOT NULL, PRIMARY KEY (label, seq)) WITHOUT ROWID;
 
+-- See zone_map.py.
+CREATE TABLE $zone_map (lowest_seq INTEGER PRIMARY KEY, earliest INTEGER NOT NULL, latest INTEGER NOT NULL);
+
 -- `child` is a seq, so that a parent's edges sort in enqueue order. `parent` is an id, because an import may bring
 -- it later. `gathered` tells an edge that a running task added from one that `after` declared.
 CREATE TABLE $edges (
@@ -232,7 +235,8 @@ CREATE INDEX $receipt_wakes ON $receipts (wake_at);
 
 CREATE TABLE $key_values (
     kind TEXT NOT NULL, name TEXT NOT NULL, version INTEGER NOT NULL, at INTEGER NOT NULL,
-    wake_at INTEGER NOT NULL, value BLOB NOT NULL,
+    wake_at INTEGER NOT NULL, value BLOB NOT NULL, due_at INTEGER,
     PRIMARY KEY (kind, name)
 );
 CREATE INDEX $key_value_wakes ON $key_values (wake_at);
+CREATE INDEX $key_value_dues ON $key_values (kind, due_at, name) WHERE due_at IS NOT NULL;

@@ -45,7 +45,9 @@ CREATE INDEX $cancelled_lease_holders ON $cancelled_leases (unique_key) WHERE un
 
 DROP INDEX $cell_wakes;
 ALTER TABLE $cells RENAME TO $key_values;
+ALTER TABLE $key_values ADD COLUMN due_at INTEGER;
 CREATE INDEX $key_value_wakes ON $key_values (wake_at);
+CREATE INDEX $key_value_dues ON $key_values (kind, due_at, name) WHERE due_at IS NOT NULL;
 
 -- The old insert buffer is flushed and not renamed, because its tasks may have a cost and the new one's cannot.
 INSERT INTO $tasks (
@@ -166,3 +168,5 @@ CREATE TABLE $links (child TEXT PRIMARY KEY, parent TEXT NOT NULL, depth INTEGER
 CREATE INDEX $links_by_parent ON $links (parent, child);
 
 CREATE TABLE $labels (label TEXT NOT NULL, seq INTEGER NOT NULL, PRIMARY KEY (label, seq)) WITHOUT ROWID;
+
+CREATE TABLE $zone_map (lowest_seq INTEGER PRIMARY KEY, earliest INTEGER NOT NULL, latest INTEGER NOT NULL);
