@@ -4,7 +4,21 @@ import secrets
 from collections import Counter
 
 from dibs.core.exchange import ClaimRequest, Exchange, Outcome, Renewal
-from dibs.core.records import SECOND, Action, Change, InsertParams, Kind, Query, Rule, Status, Verdict, Wait
+from dibs.core.records import (
+    SECOND,
+    Action,
+    Change,
+    Edit,
+    InsertParams,
+    KeyValueQuery,
+    KeyValueWrite,
+    Kind,
+    Query,
+    Rule,
+    Status,
+    Verdict,
+    Wait,
+)
 from dibs.core.rotation import fair_hash
 from dibs.core.writes import LogId, LogQuery, NewMessage, NewStep, Write, WriteBatch
 from dibs.stores.contract import StepWrite
@@ -51,8 +65,42 @@ def message(channel, data, **options):
     return NewMessage(token(), channel, data, **options)
 
 
+def key_value_write(name, value=b"v", kind="kind", **fields):
+    return KeyValueWrite(kind, name, value, 1 + secrets.randbelow(2**52), **fields)
+
+
 def ids(tasks):
     return [task.id for task in tasks]
+
+
+def all_seq_ranges(store, since=None, until=None, before=None):
+    """The ranges of every page. Each must lie below `before` and below the one before it."""
+    found, bound = [], before
+    while True:
+        page = store.seq_ranges(since, until, before)
+        for lowest, highest in page.ranges:
+            assert lowest <= highest, page
+            assert bound is None or highest < bound, page
+            found.append((lowest, highest))
+            bound = lowest
+        if (before := page.before) is None:
+            return found
+
+
+def all_ids_ending(store, suffix):
+    found, start = set(), ""
+    while start is not None:
+        page, start = store.ids_ending(suffix, start)
+        found.update(page)
+    return found
+
+
+def all_groups(store):
+    found, start = [], ""
+    while start is not None:
+        _, page, start = store.groups(start)
+        found += page
+    return found
 
 
 class Driver:
@@ -169,6 +217,22 @@ class Driver:
 
     def delete(self, task_id, **fields):
         return self.change(Action.DELETE, task_id, **fields)
+
+    def edit(self, task_id, note=b"note", **fields):
+        return self.store.edit(Edit(token(), task_id, note, **fields))
+
+    def set_value(self, *args, **fields):
+        return self.store.write_key_values([key_value_write(*args, **fields)])[0]
+
+    def values(self, kind="kind", **query):
+        """A page of key-value entries, as their values by name."""
+        return {
+            entry.name: entry.value
+            for entry in self.store.read_key_values(KeyValueQuery(kind, **query)).entries
+        }
+
+    def labelled(self, label, **query):
+        return ids(self.store.find(Query(label=label, **query)))
 
     def set_share(self, key, weight):
         self.store.set_share(token(), key, weight)

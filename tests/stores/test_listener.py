@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 from dibs.core.records import SECOND, Hook, Rule
-from tests.stores.driver import message
+from tests.stores.driver import insert_params, message
 from tests.support.waiting import wait_until
 
 ONE = (Rule("k", 1),)
@@ -21,6 +21,9 @@ WRITES = {
     "override": lambda q, jobs: q.set_limit((Rule("k", 2),)),
     "message": lambda q, jobs: q.publish("channel", b"1"),
     "hook": lambda q, jobs: q.bury(jobs["hooked"]),
+    "edited time": lambda q, jobs: q.edit("later", delay=0),
+    "edited queue": lambda q, jobs: q.edit("paused", queue="default"),
+    "schedule": lambda q, jobs: q.set_value("tick", inserts=(insert_params("new"),)),
     "line": lambda q, jobs: q.complete(jobs["first"]),
 }
 
@@ -54,6 +57,7 @@ def test_a_notification_follows_a_write_that_a_worker_must_hear_of(q, listener, 
     q.put("limited", limits=ONE)
     assert q.claim() == []
     q.store.pause("other", "", True)
+    q.store.enqueue([insert_params("later", delay=99 * SECOND), insert_params("paused", queue="other")])
     fall_silent(q, listener)
     WRITES[write](q, jobs)
     assert listener.wait(20)
