@@ -49,6 +49,14 @@ def q(connect, server):
 
 
 @pytest.fixture
+def clocked(stack, server, clock):
+    """A store whose time stands still until `clock.advance`."""
+    store = open_store(Settings(server.url, "dibs", 30, clock))
+    stack.callback(store.close)
+    return Driver(store, clock)
+
+
+@pytest.fixture
 def relay(stack, server):
     relay = stack.enter_context(Relay(server.port))
     relay.url = f"redis://127.0.0.1:{relay.port}"

@@ -34,6 +34,8 @@ def admin(admin):
 def test_a_task_with_listed_fields_takes_every_fast_path(q, admin):
     options = {"spec": b"s", "priority": 1, "max_attempts": 2, "keep": 10**9, "digest": "d", "origin": 7}
     assert paths_taken(admin, q, lambda: q.put("a", **options)) == (True, True, True)
+    labels = tuple(f"tag:{n}" for n in range(33))
+    assert paths_taken(admin, q, lambda: q.put("b", labels=labels, **options)) == (True, True, True)
 
 
 def test_a_task_with_a_field_outside_the_lists_takes_none(q, admin):
@@ -45,7 +47,7 @@ def test_the_lists_alone_decide(q, admin, connect, server, monkeypatch, imported
     def without_priority(task):
         return task.priority == 0
 
-    monkeypatch.setattr(store, "allows_fast_insert", without_priority)
+    monkeypatch.setattr(store, "allows_fast_insert_with_labels", without_priority)
     monkeypatch.setattr(wire, "is_plain", without_priority)
     task = insert_params("a", priority=1)
     if imported:

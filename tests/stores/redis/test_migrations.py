@@ -1,5 +1,6 @@
 """A namespace of format 1 is migrated in place, and later revisions roll out under running workers."""
 
+import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +11,10 @@ import pytest
 
 import dibs
 from dibs.core import exchange, records
-from dibs.core.records import SECOND, Rule, Status, Verdict
+from dibs.core.records import SECOND, KeyValueQuery, KeyValueWrite, Rule, Status, Verdict
 from dibs.errors import StoreUnavailable
 from dibs.stores import migrations, open_store
-from dibs.stores.contract import Settings
+from dibs.stores.contract import SEQ_BLOCK, Settings
 from dibs.stores.redis.migrations import MIGRATIONS, Migration, Step
 from tests.stores.driver import Driver, ids
 from tests.stores.redis import story
@@ -65,7 +66,8 @@ def restore(server, keys):
 
 def everything(q):
     store = q.store
-    return store.dump(0, 9_999), q.limit_states(), store.key_values("schedule"), store.queue_counts()
+    schedules = store.read_key_values(KeyValueQuery("schedule")).entries
+    return store.dump(0, 9_999), q.limit_states(), schedules, store.queue_counts()
 
 
 def assert_works(q):
@@ -88,7 +90,7 @@ def test_a_migrated_namespace_equals_a_new_one(old_server, open_at, admin):
         SimpleNamespace(**vars(records) | vars(exchange)),
         records.InsertParams,
         exchange.ClaimRequest,
-        new.store.put_key_value,
+        lambda kind, name, value, ttl: new.store.write_key_values([KeyValueWrite(kind, name, value, 1, ttl)]),
         new.save_step,
     )
     migrated = open_at(old_server.url)
@@ -100,7 +102,9 @@ def test_a_migrated_namespace_equals_a_new_one(old_server, open_at, admin):
         for key in [
             *admin.keys("{dibs}:group:*"),
             *admin.keys("{dibs}:step_order:*"),
+            *admin.keys("{dibs}:key_value_names:*"),
             "{dibs}:heads",
+            "{dibs}:seq_blocks",
             "{dibs}:timers",
             "{dibs}:wake:ready",
         ]:
@@ -112,6 +116,13 @@ def test_a_migrated_namespace_equals_a_new_one(old_server, open_at, admin):
             key: sorted(task) for key, task in expected.items()
         }
     assert_works(migrated)
+
+
+def test_the_zone_map_of_a_migrated_namespace_follows_the_enqueue_times(old_server, open_at):
+    q = open_at(old_server.url)
+    q.put_many(9 * SEQ_BLOCK - q.get("parked").seq, "new")
+    assert q.store.seq_ranges(story.NOW, story.NOW + 1).ranges == [(1, 8 * SEQ_BLOCK - 1)]
+    assert q.store.seq_ranges(LATER, None).ranges == [(7 * SEQ_BLOCK, 9 * SEQ_BLOCK)]
 
 
 def test_nothing_changes_while_an_old_worker_is_announced(old_server, open_at, admin):
@@ -132,6 +143,8 @@ def test_the_first_step_shuts_out_old_clients_and_a_batch_may_run_twice(old_serv
         if not q.store.migrate().finished:
             admin.hset("{dibs}:meta", "position", position)
     assert len(done) >= 3 and done == sorted(set(done))
+    blocks = [struct.unpack("<dddI", block) for block in admin.zrange("{dibs}:seq_blocks", 0, -1)]
+    assert [count for *_, count in blocks] == [SEQ_BLOCK - 1] + [SEQ_BLOCK] * 6
     assert_works(q)
 
 
@@ -201,7 +214,7 @@ def test_an_additive_revision_is_applied_under_a_running_worker(server, admin, s
 
 def test_fields_of_a_newer_revision_are_ignored_and_survive_a_rewrite(q, admin):
     q.put("a", digest="d", limits=(Rule("k", 1),))
-    q.store.put_key_value("kind", "name", b"v", 600 * SECOND)
+    q.store.write_key_values([KeyValueWrite("kind", "name", b"v", 1, 600 * SECOND)])
     task = admin.hget("{dibs}:tasks", "a")
     admin.hset("{dibs}:tasks", "a", task.replace(b"digest", b"future"))
     maps = [("{dibs}:limit_states", "k"), ("{dibs}:key_values:kind", "name")]
@@ -210,6 +223,6 @@ def test_fields_of_a_newer_revision_are_ignored_and_survive_a_rewrite(q, admin):
         admin.hset(key, field, msgspec.msgpack.encode(stored | {"future": 1}))
 
     assert q.retry(q.take("a")) is Verdict.OK
-    assert q.store.put_key_value("kind", "name", b"w", SECOND, expect=1)
+    assert q.store.write_key_values([KeyValueWrite("kind", "name", b"w", 2, expect=1)]) == [True]
     assert (q.status("a"), list(q.limit_states())) == (Status.RETRY_SCHEDULED, ["k"])
     assert all(b"future" in admin.hget(key, field) for key, field in [("{dibs}:tasks", "a"), *maps])

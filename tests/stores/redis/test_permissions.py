@@ -6,7 +6,7 @@ import pytest
 import redis
 
 import dibs
-from dibs.core.records import DAY, SECOND, Query, Rule, Status, Verdict
+from dibs.core.records import DAY, SECOND, Edit, KeyValueQuery, KeyValueWrite, Query, Rule, Status, Verdict
 from dibs.errors import ConfigError, StoreUnavailable
 from dibs.stores.redis import listener as listening
 from tests.stores.driver import insert_params
@@ -41,15 +41,16 @@ def test_the_manuals_permissions_allow_every_kind_of_call(stack, tmp_path, conne
     q.progress("a", job.token, b"half")
     q.log("a", job.token, b"line")
     store.signal("a", "go", b"1")
-    store.put_key_value("kind", "name", b"v", SECOND)
+    store.write_key_values([KeyValueWrite("kind", "name", b"v", 1, DAY, due_at=0)])
+    assert store.edit(Edit("request", "limited", b"", priority=-1, queue="other")) is Verdict.OK
+    assert all([store.seq_ranges(0, None).ranges, store.ids_ending("a")[0], store.groups()[1]])
     for paused in (True, False):
         store.pause("default", "", paused)
     assert q.renew(job)[0] is q.retry(q.start("retried"), 99) is q.bury(q.start("dead")) is Verdict.OK
     assert q.replay("dead") is q.cancel("dead") is q.delete("dead") is q.complete(job) is Verdict.OK
     q.exchange(maintenance=True)
-    assert all(
-        [store.find(Query()), store.detail("a"), q.steps("a"), q.counts(), store.key_values("kind")[1]]
-    )
+    assert all([store.find(Query()), store.detail("a"), q.steps("a"), q.counts()])
+    assert all(store.read_key_values(KeyValueQuery("kind", due=due)).entries for due in (False, True))
     assert store.load(store.dump(0, 99), store.limit_states("", 99))
     assert store.diagnose()
     assert tell(server, "ACL", "LOG") == []

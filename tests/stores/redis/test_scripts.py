@@ -12,6 +12,7 @@ from dibs.core.records import (
     DAY,
     RESEND_WINDOW,
     SECOND,
+    KeyValueWrite,
     Kind,
     Permit,
     Query,
@@ -21,7 +22,7 @@ from dibs.core.records import (
     Wait,
 )
 from dibs.stores import open_store
-from dibs.stores.contract import Settings
+from dibs.stores.contract import SEQ_BLOCK, Settings
 from dibs.stores.redis.scripts import COMMANDS
 from tests.stores.driver import Driver, claim_request, completion, ids, insert_params
 
@@ -38,7 +39,8 @@ def test_a_batch_of_plain_tasks_takes_no_more_commands_than_two(q, admin):
         q.exchange(outcomes=[completion(job) for job in q.claim(count)], claim_request=claim_request(count))
 
     cycle(1)
-    assert commands(admin, lambda: cycle(900)) <= commands(admin, lambda: cycle(2))
+    # The zone map takes one for each block of seqs that is filled.
+    assert commands(admin, lambda: cycle(900)) <= commands(admin, lambda: cycle(2)) + 900 // SEQ_BLOCK
 
 
 def test_a_batch_may_be_longer_than_lua_can_unpack(q):
@@ -169,9 +171,8 @@ def test_queued_and_running_tasks_are_listed_apart_though_they_share_an_index(q)
 
 
 @pytest.mark.parametrize("size", [0, 64, 65, 300])
-def test_a_result_is_kept_when_its_task_is_rewritten_and_goes_with_a_replay(server, stack, clock, size):
-    q = Driver(open_store(Settings(server.url, "dibs", 30, clock)), clock)
-    stack.callback(q.store.close)
+def test_a_result_is_kept_when_its_task_is_rewritten_and_goes_with_a_replay(clocked, size):
+    q = clocked
     result = b"\xff" * size
     q.complete(q.start("replayed"), result)
     q.complete(q.start("parent", keep=SECOND), result)
@@ -189,6 +190,7 @@ def test_the_plain_paths_do_what_the_general_ones_do(server, stack, clock):
         q = Driver(open_store(Settings(server.url, namespace, 30, clock)), clock)
         stack.callback(q.store.close)
         options = [{}, {"priority": 5, "keep": DAY}, {"priority": -1, "max_attempts": 9}, {"digest": "d"}]
+        options[1]["labels"] = ("x", "y")
         for name in ("a", "b"):
             inserts = [
                 insert_params(f"{name}{n}", name, spec=b"s" * (n % 2), **o) for n, o in enumerate(options)
@@ -220,17 +222,16 @@ def test_the_plain_paths_do_what_the_general_ones_do(server, stack, clock):
 
 
 @pytest.fixture
-def busy(server, admin, stack, clock):
+def busy(clocked, admin):
     """A store that has used every kind of key."""
-    q = Driver(open_store(Settings(server.url, "dibs", 30, clock)), clock)
-    stack.callback(q.store.close)
+    q = clocked
     job = q.start("a", unique="u", spec=b"s", limits=(Rule("k", 1, 1.0, SECOND, 1.0),))
     q.put("b", limits=(Rule("k", 1),), expires=DAY)
     q.put("c", after=("a",))
     q.save_step("a", job.token, "s", b"v", [insert_params("d", delay=DAY)])
     q.store.watch("a", job.token, ["d"])
     q.progress("a", job.token, b"half")
-    q.store.put_key_value("kind", "name", b"v", SECOND)
+    q.store.write_key_values([KeyValueWrite("kind", "name", b"v", 1, SECOND, due_at=0)])
     q.write(job, lines=[b"line"], appends=[("stream", b"chunk")], acquire=[Permit("s", (Rule("p", 1),))])
     q.publish("channel", b"message")
     q.suspend(q.start("reader", priority=1), None, wait=Wait(channels={"quiet": 0}))
@@ -238,7 +239,7 @@ def busy(server, admin, stack, clock):
     q.put("grandchild", name="other", spawned_by="e")
     q.put("costly", limits=(Rule("k", 1, 1.0, SECOND, 1.0),), cost=2.0, fair="f")
     q.put("debounced", name="other", order="o", debounce="d")
-    q.put_many(9, "ordered", name="other", order="o")
+    q.put_many(SEQ_BLOCK, "ordered", name="other", order="o")
     q.store.enqueue([insert_params(f"keyed{n}", "other", fair=f"f{n}") for n in range(9)])
     assert q.claim(names={"job": None}) == []
     q.cancel("a")

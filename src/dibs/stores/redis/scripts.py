@@ -29,7 +29,7 @@ COMMANDS = (
     "TIME",
     *(f"{name} KEY" for name in ("DEL", "EXISTS", "HGETALL", "HLEN", "HVALS", "SMEMBERS", "UNLINK", "ZCARD")),
     *(f"{name} KEY 0" for name in ("HDEL", "HEXISTS", "HGET", "HMGET", "RPUSH", "SADD", "SMISMEMBER")),
-    *(f"{name} KEY 0" for name in ("HSCAN", "HSTRLEN", "SRANDMEMBER", "SREM", "ZREM", "ZSCORE")),
+    *(f"{name} KEY 0" for name in ("HSCAN", "HSTRLEN", "SRANDMEMBER", "SREM", "ZRANK", "ZREM", "ZSCORE")),
     *(f"{name} KEY 0 0" for name in ("HINCRBY", "HSET", "LRANGE", "LTRIM", "ZADD", "ZCOUNT", "ZRANGE")),
     *(f"{name} KEY 0 0" for name in ("ZRANGEBYLEX", "ZRANGEBYSCORE", "ZREMRANGEBYRANK", "ZREVRANGEBYSCORE")),
     *("HSETNX KEY 0 0", "LINDEX KEY 0", "LLEN KEY", "ZLEXCOUNT KEY 0 0"),

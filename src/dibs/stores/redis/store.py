@@ -11,20 +11,26 @@ from msgspec import DecodeError
 from msgspec.msgpack import Decoder, Encoder
 
 from dibs.core.exchange import Exchange, Job, Reply
-from dibs.core.fast_paths import allows_fast_insert
+from dibs.core.fast_paths import allows_fast_insert_with_labels
 from dibs.core.records import (
     Bundle,
     Change,
     Detail,
+    Edit,
     Entry,
     Finding,
+    Group,
     InsertParams,
     KeyValue,
+    KeyValuePage,
+    KeyValueQuery,
+    KeyValueWrite,
     LimitState,
     Query,
     QueueCounts,
     Record,
     Rule,
+    SeqRanges,
     Share,
     Status,
     Step,
@@ -48,14 +54,18 @@ _encode = Encoder().encode
 _ANY: Decoder[Any] = Decoder()
 _BUNDLES = Decoder(list[Bundle])
 _KEY_VALUES = Decoder(tuple[int, list[KeyValue]])
+_KEY_VALUE_PAGE = Decoder(tuple[KeyValuePage, str | None])
 _QUEUE_COUNTS = Decoder(QueueCounts, strict=False)  # tallies come as text
 _DETAIL: Decoder[Detail | None] = Decoder(Detail | None)
 _FOUND = Decoder(list[Record])
+_GROUPS = Decoder(tuple[int, list[Group], bytes | None])
+_IDS = Decoder(tuple[list[str], str | None])
 _LIMIT_STATES = Decoder(list[LimitState])
 _HISTORY = Decoder(tuple[list[Entry], str | None])
 _LINKS = Decoder(list[tuple[str, str]])
 _LOG_IDS = Decoder(list[LogId])
 _LOG_PAGES = Decoder(tuple[int, list[LogPage]])
+_MADE = Decoder(list[bool])
 _POSITION = Decoder(migrations.Position)
 _RECORDS = Decoder(list[Record | None])
 _Peeked = dict[str, tuple[int, int]] | None
@@ -64,6 +74,7 @@ _EXCHANGED = Decoder(
         int, list[Verdict], list[tuple[Verdict, int]], int | None, bool, int, _Peeked, list[Record], list[Job]
     ]
 )
+_SEQ_RANGES = Decoder(tuple[list[tuple[int, int]], int | None])
 _SHARES = Decoder(list[Share])
 _SAVED = Decoder(tuple[Verdict, Step | None, bool])
 _STATUSES = Decoder(list[Status | None])
@@ -92,7 +103,7 @@ class RedisStore:
                 "connection: Redis cannot join a SQL transaction; enqueue after your commit, "
                 "or keep the queue in SQLite or PostgreSQL"
             )
-        fast = all(map(allows_fast_insert, inserts))
+        fast = all(map(allows_fast_insert_with_labels, inserts))
         reply = self._call("enqueue", Mode.ADDS, (wire.inserts(inserts, fast=fast), fast), self._timeout)
         if type(reply) is int:  # Every task was stored as given, so the reply is only the time.
             return Stored(reply, [None] * len(inserts))
@@ -129,6 +140,11 @@ class RedisStore:
         arguments = (change.request, change.action, change.ids, wire.opaque(change.error))
         filters = (change.status, change.older_than)
         return self._run("changes/change", Mode.WRITES, _VERDICTS, *arguments, *filters, change.descendants)
+
+    def edit(self, edit: Edit) -> Verdict:
+        data = (wire.opaque(edit.note), wire.opaque(edit.payload))
+        placing = (edit.run_at, edit.delay, edit.priority, edit.queue)
+        return self._run("changes/edit", Mode.WRITES, _VERDICT, edit.request, edit.task_id, *data, *placing)
 
     def signal(self, task_id: str, name: str, value: bytes, request: str | None = None) -> Verdict:
         return self._run("changes/signal", Mode.WRITES, _VERDICT, task_id, name, wire.opaque(value), request)
@@ -203,6 +219,16 @@ class RedisStore:
     def find(self, query: Query) -> list[Record]:
         return self._run("reads/find", Mode.READS, _FOUND, query)
 
+    def seq_ranges(self, since: int | None, until: int | None, before: int | None = None) -> SeqRanges:
+        return SeqRanges(*self._run("reads/seq_ranges", Mode.READS, _SEQ_RANGES, since, until, before))
+
+    def ids_ending(self, suffix: str, start: str = "") -> tuple[list[str], str | None]:
+        return self._run("reads/ids_ending", Mode.READS, _IDS, suffix, start)
+
+    def groups(self, start: str = "") -> tuple[int, list[Group], str | None]:
+        now, groups, last = self._run("reads/groups", Mode.READS, _GROUPS, wire.opaque(bytes.fromhex(start)))
+        return now, groups, last.hex() if last else None
+
     def detail(self, task_id: str, slim: bool = False, history: bool = True) -> Detail | None:
         return self._run("reads/detail", Mode.READS, _DETAIL, task_id, slim, history)
 
@@ -218,6 +244,20 @@ class RedisStore:
 
     def shares(self, after: str, limit: int) -> list[Share]:
         return self._run("reads/shares", Mode.READS, _SHARES, after, limit)
+
+    def read_key_values(self, query: KeyValueQuery) -> KeyValuePage:
+        stopped_at = None
+        # An empty page would not tell the caller where to go on from, so expired entries are passed here.
+        while True:
+            page, stopped_at = self._run(
+                "reads/read_key_values", Mode.READS, _KEY_VALUE_PAGE, query, stopped_at
+            )
+            if stopped_at is None:
+                return page
+
+    def write_key_values(self, writes: Sequence[KeyValueWrite]) -> list[bool]:
+        mode = _mode_with([params for write in writes for params in write.inserts])
+        return self._run("changes/write_key_values", mode, _MADE, list(map(wire.key_value_write, writes)))
 
     def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
         now, key_values = self._run("reads/key_values", Mode.READS, _KEY_VALUES, kind)

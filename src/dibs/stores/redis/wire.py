@@ -13,7 +13,7 @@ from msgspec.structs import asdict, fields
 
 from dibs.core.exchange import ClaimRequest, Exchange, Outcome
 from dibs.core.fast_paths import FAST_INSERT_FIELDS, is_plain
-from dibs.core.records import Bundle, InsertParams, Kind, Step
+from dibs.core.records import Bundle, InsertParams, KeyValueWrite, Kind, Step
 from dibs.core.writes import LogPage, NewMessage, Write
 
 _COMPLETED = Kind.COMPLETED
@@ -61,6 +61,8 @@ def _options(task: InsertParams, fast: bool) -> dict[str, Any] | None:
         for name, default in _GENERAL_FIELDS:
             if (value := getattr(task, name)) != default:
                 options[name] = value
+    elif task.labels:
+        options["labels"] = task.labels
     return options or None
 
 
@@ -149,6 +151,10 @@ def log_page(page: LogPage) -> tuple[Any, ...]:
     """The arguments of logs/load.lua."""
     items = [(item.position, item.at, item.expires_at, opaque(item.data)) for item in page.items]
     return page.log.task_id, page.log.name, page.dropped, items
+
+
+def key_value_write(one: KeyValueWrite) -> dict[str, Any]:
+    return asdict(one) | {"value": opaque(one.value), "inserts": inserts(one.inserts)}
 
 
 def _step(step: Step) -> dict[str, Any]:

@@ -1,6 +1,6 @@
--- The fast insert, for a batch whose tasks all pass `allows_fast_insert` in core/fast_paths.py.
+-- The fast insert, for a batch whose tasks all pass `allows_fast_insert_with_labels` in core/fast_paths.py.
 -- It stores what enqueue.lua would, without loading the general code or making a table for each task.
---#include meta
+--#include seqs
 --#include heads
 
 -- The fields of a new task, as `wire.inserts` sends them.
@@ -19,7 +19,7 @@ local function fast_enqueue(inserts)
     return false
   end
   local name, queue, seq, best, best_rank = first[NAME], first[QUEUE], meta.seq, nil, NONE
-  local lane, ids, seen, specs = pair(queue, name), {}, {}, {}
+  local lane, ids, seen, specs, by_label = pair(queue, name), {}, {}, {}, nil
   local states, payloads, live, ready = small_array(), small_array(), small_array(), small_array()
   local check_tombstones = meta.tombstones_until >= now
   for n = 1, count do
@@ -31,7 +31,7 @@ local function fast_enqueue(inserts)
     elseif check_tombstones and call('HEXISTS', RECEIPTS, tombstone_key(id, params[ORIGIN])) == 1 then
       return false
     elseif options then
-      optional = options.digest and pack({ digest = options.digest }) or ''
+      optional = (options.digest or options.labels) and pack({ digest = options.digest, labels = options.labels }) or ''
       max_attempts, keep = options.max_attempts or NONE, options.keep or NONE
       if options.spec then
         local size = #specs
@@ -49,6 +49,13 @@ local function fast_enqueue(inserts)
       now, params[ORIGIN], params[PRIORITY]
     )
     payloads[b], live[b], ready[b] = payload, id, spack(READY_MEMBER, rank, 1, now, seq, #payload, 0, '', #id, id)
+    for at = 1, options and options.labels and #options.labels or 0 do
+      by_label = by_label or {}
+      local label = options.labels[at]
+      local members = by_label[label] or {}
+      local size = #members
+      by_label[label], members[size + 1], members[size + 2] = members, live[a], id
+    end
     if rank < best_rank then
       best, best_rank = ready[b], rank
     end
@@ -65,6 +72,11 @@ local function fast_enqueue(inserts)
     call('HSET', NS .. 'spec', unpack(specs))
   end
   call('ZADD', NS .. 'is:live:' .. lane, unpack(live))
+  if by_label then
+    for label, members in pairs(by_label) do
+      call('ZADD', NS .. 'label:' .. label, unpack(members))
+    end
+  end
   local group = pair(lane, '')
   local head = call('ZRANGE', NS .. 'group:' .. group, '0', '0')[1]
   call('ZADD', NS .. 'group:' .. group, unpack(ready))
@@ -78,6 +90,7 @@ local function fast_enqueue(inserts)
       call('ZADD', NS .. 'known_lanes', 'NX', live[1], lane)
     end
   end
-  meta.seq, meta.notify = seq, true
+  take_seqs(count, now)
+  meta.notify = true
   return true
 end

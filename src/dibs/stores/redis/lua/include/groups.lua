@@ -26,6 +26,11 @@ local function precedes(a, b)
   return a.seq < b.seq
 end
 
+-- A member of `heads` from one of the indexes by lane, after its prefix.
+function groups.without_lane_prefix(entry)
+  return (select(2, unpair(select(2, unpair(string.sub(entry, 2))))))
+end
+
 do
   local WAITERS, NO_KEYS, sub = NS .. 'waiters', {}, string.sub
   local known, dirty = {}, {}
@@ -216,7 +221,8 @@ do
     end
     write('ZADD', group.key, '0', member)
     local rank = TOP_RANK - task.priority
-    if head == false or (head and precedes({ rank = rank, run_at = task.run_at, seq = task.seq }, head)) then
+    -- It is the head already only if a script has failed halfway, and that may not have indexed it.
+    if head == false or (head and not precedes(head, { rank = rank, run_at = task.run_at, seq = task.seq })) then
       group.head = parse(group, member, 1)
       note_change(group)
     end

@@ -1,4 +1,5 @@
 -- The work that falls due as time passes. Each call does a bounded amount of each kind.
+--#include key_values
 --#include settle
 
 local maintenance = {}
@@ -79,9 +80,7 @@ do
   end
 
   local function sweep_key_value(both)
-    local kind, name = unpair(both)
-    write('HDEL', NS .. 'key_values:' .. kind, name)
-    write('ZREM', WAKE.key_values, both)
+    key_values.delete(unpair(both))
   end
 
   local function sweep_subscription(id)

@@ -16,21 +16,25 @@ end
 --   tombstones_until     After this time, no deleted task has a tombstone.
 --   review_at            The earliest time at which a claim is to review a limit.
 --   position             The latest that was given out in any line.
---   pause_changes        How often a pause has been added or removed.
+--   lane_changes         How often a pause has been added or removed, or an edit has made a lane.
+--   block_earliest, block_latest, block_tasks
+--                        The zone map's block of the latest seq (see seqs.lua).
 --   step_position        The highest position of any step.
 -- A script sets `notify` if it makes work for workers, and `request_notification` if a worker sent it.
 -- It sets `notify_readers` if it makes a task final or appends to a log.
-local META = '<dddBBBddddddd'
+local META = '<dddBBBdddddddddd'
 local meta = {
   seq = 0, fence = 0, cancels = 0, notification_wanted = 0, no_pauses_or_marks = 1, has_edges = 0,
   maintenance_at = -NONE, next_wake_at = NONE, tombstones_until = -NONE,
-  review_at = NONE, position = 0, pause_changes = 0, step_position = 0,
+  review_at = NONE, position = 0, lane_changes = 0, block_earliest = 0, block_latest = 0, block_tasks = 0,
+  step_position = 0,
   notify = false, request_notification = false, notify_readers = false,
 }
 if stored_state then
   meta.seq, meta.fence, meta.cancels, meta.notification_wanted, meta.no_pauses_or_marks, meta.has_edges,
     meta.maintenance_at, meta.next_wake_at, meta.tombstones_until, meta.review_at, meta.position,
-    meta.pause_changes, meta.step_position = sunpack(META, stored_state)
+    meta.lane_changes, meta.block_earliest, meta.block_latest, meta.block_tasks, meta.step_position =
+    sunpack(META, stored_state)
 end
 
 local function save_meta()
@@ -39,7 +43,7 @@ local function save_meta()
   local state = spack(
     META, meta.seq, meta.fence, meta.cancels, wanted and 1 or 0, meta.no_pauses_or_marks, meta.has_edges,
     meta.maintenance_at, meta.next_wake_at, meta.tombstones_until, meta.review_at, meta.position,
-    meta.pause_changes, meta.step_position
+    meta.lane_changes, meta.block_earliest, meta.block_latest, meta.block_tasks, meta.step_position
   )
   if not stored_state then
     call('HSET', KEYS[1], 'version', '$OLDEST_CLIENT', 'revision', '$REVISION', 'state', state)

@@ -13,6 +13,7 @@
 --   payload, spec, result, error, progress
 --                        hash  id: the user's bytes, though a short result may be in the packed task
 --   known_lanes          zset  every lane, by the seq of its first task
+--   seq_blocks           zset  the zone map of enqueue times (see seqs.lua)
 --   is:STATUS:LANE       zset  ids by seq. Queued and running tasks share is:live:LANE
 --   tallies:LANE         hash  running totals (see listing.lua)
 --   group:GROUP          zset  the READY_MEMBERs of a group's tasks (see heads.lua)
@@ -54,7 +55,9 @@
 --   cancelled_leases     hash  id: the lease of a task that was cancelled while it ran
 --   cancelled_uniques    hash  unique string: how many cancelled leases have it
 --   receipts             hash  request: what to answer if it is sent again
---   key_values:KIND      hash  name: key-value entry
+--   key_values:KIND      hash  name: key-value entry (see key_values.lua)
+--   key_value_names:KIND zset  the same names, for listing them in order
+--   key_values_due:KIND  zset  the names of the entries that have a due time, by that time
 --   damaged              set   the ids of tasks that were found lost or unreadable
 
 local call, pack, format, unpack = redis.call, cmsgpack.pack, string.format, unpack
@@ -83,7 +86,7 @@ local function fixed_keys()
     holders fanout marked limit_states limits backlog backlog_costs cancelled_leases cancelled_uniques
     receipts damaged wake:leased wake:timer wake:blocked wake:ready wake:backlog wake:behind wake:parked
     wake:final wake:cancelled_leases wake:limits wake:reviews wake:receipts wake:key_values
-    wake:subscriptions logs log_ids wake:logs links spawned wake:links]], '%S+') do
+    wake:subscriptions logs log_ids wake:logs links spawned wake:links seq_blocks]], '%S+') do
     keys[#keys + 1] = NS .. name
   end
   return keys

@@ -7,6 +7,7 @@
 --#include backlog
 --#include timers
 --#include jobs
+--#include deleted_seqs
 
 -- The fields that most tasks leave at these defaults. The rest of their values are stored in a map.
 local OPTIONAL = {
@@ -217,6 +218,11 @@ local function save(task)
     if task.was_status == 'running' and task.status ~= 'completed' then
       tally(task.lane, 'not_completed', 1)
     end
+    if task.status == 'dead_letter' and task.order_position then
+      write('ZADD', NS .. 'label:$BLOCKING', digits(task.seq), task.id)
+    elseif task.was_status == 'dead_letter' and task.order then
+      write('ZREM', NS .. 'label:$BLOCKING', task.id)
+    end
     task.was_status = task.status
   end
   if task.unique then
@@ -246,7 +252,7 @@ end
 
 -- Gives a new task its seq. It enters the indexes with its first `save`.
 local function insert(task)
-  meta.seq = meta.seq + 1
+  take_seqs(1, task.created_at)
   task.seq, task.is_new = meta.seq, true
   tasks[task.id] = task
   if not task.lane.listed then
@@ -278,6 +284,10 @@ end
 local function erase(task)
   leave_place(task)
   write('ZREM', status_index(task.lane, task.was_status), task.id)
+  if task.was_status == 'dead_letter' and task.order then
+    write('ZREM', NS .. 'label:$BLOCKING', task.id)
+  end
+  release_seq(task.seq)
   write('HDEL', TASKS, task.id)
   for _, field in ipairs(BYTE_FIELDS) do
     set_bytes(task, field, nil)

@@ -57,13 +57,13 @@ do
   end
 
   -- Every lane that the claim wants, or nil if they are more than `most` or not all known yet.
-  -- The subscription keeps them in a list. Lanes are only ever added to the end of `known_lanes`, so each call
-  -- goes on from where the last one stopped, for up to `budget` lanes. A change of pauses starts it again.
+  -- The subscription keeps them in a list. An enqueue adds a lane to the end of `known_lanes`, so each call goes
+  -- on from where the last one stopped, for up to `budget` lanes. Any of the `lane_changes` starts it again.
   function wanted_lanes.list(most, budget)
     local state, key = subscription.state, NS .. 'wanted_lanes:' .. subscription.id
-    if not state.lanes or state.lanes.pause_changes ~= meta.pause_changes then
+    if not state.lanes or state.lanes.lane_changes ~= meta.lane_changes then
       run('UNLINK', key)
-      state.lanes, subscription.changed = { seen = 0, wanted = 0, pause_changes = meta.pause_changes }, true
+      state.lanes, subscription.changed = { seen = 0, wanted = 0, lane_changes = meta.lane_changes }, true
     end
     local progress = state.lanes
     if progress.wanted > most then

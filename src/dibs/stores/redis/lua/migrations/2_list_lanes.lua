@@ -1,12 +1,13 @@
 -- Moves one batch of lanes from the set of format 1 to `known_lanes`, and drops the two totals that now follow
--- from the others. It also adds the new counters to the namespace's state.
+-- from the others. It also adds the new counters and the zone map's last block to the namespace's state.
 --
--- Keys: meta, known_lanes, tallies:LANE, damaged, and from format 1, lanes, active and ready:LANE.
+-- Keys: meta, known_lanes, tallies:LANE, seq_blocks, damaged, and from format 1, lanes, active and ready:LANE.
 -- Arguments: see include/migrating.lua.
 -- Reply: a Position of migrations.py.
 --#include migrating
 
 local OLD_STATE_SIZE, OLD_ID_AT = struct.size('<dddBBBddd'), 18
+local SEQ_BLOCK, SEQ_BLOCK_MEMBER = 256, '<dddI4'
 
 -- Every readable task has left the lane for its group, so any that remain are lost. Returns how many it met.
 local function report_lost_tasks(lane, most)
@@ -31,10 +32,22 @@ local function move_lane(lane)
   position.done = position.done + 1
 end
 
-return take_step(function()
-  if #stored_state == OLD_STATE_SIZE then
-    call('HSET', KEYS[1], 'state', stored_state .. spack('<dddd', NONE, 0, 0, 0))
+local function extend_state()
+  local seq, earliest, latest, count, _ = sunpack('<d', stored_state), 0, 0, 0, nil
+  local block = call('ZRANGEBYSCORE', NS .. 'seq_blocks', format('%d', seq - seq % SEQ_BLOCK), '+inf')[1]
+  if block then
+    _, earliest, latest, count = sunpack(SEQ_BLOCK_MEMBER, block)
   end
+  if #stored_state == OLD_STATE_SIZE then
+    call('HSET', KEYS[1], 'state', stored_state .. spack('<ddddddd', NONE, 0, 0, earliest, latest, count, 0))
+  end
+  if block then
+    call('ZREM', NS .. 'seq_blocks', block)
+  end
+end
+
+return take_step(function()
+  extend_state()
   local some, budget = call('SRANDMEMBER', NS .. 'lanes', $BATCH_SIZE), $BATCH_SIZE
   for _, lane in ipairs(some) do
     budget = budget - report_lost_tasks(lane, budget)

@@ -1,10 +1,10 @@
 -- Rewrites one batch of tasks from format 1, and moves the ready ones from their lanes and backlogs to groups.
--- It adds each task's payload size and whether it is plain, and renames two optional fields. The layouts are
--- spelt out here, since layouts.lua will move on. A task is written after its indexes, so a batch that is cut
--- short does the same again.
+-- It adds each task's payload size and whether it is plain, renames two optional fields, and notes the task in
+-- the zone map. The layouts are spelt out here, since layouts.lua will move on. A task is written after its
+-- indexes, so a batch that is cut short does the same again.
 --
--- Keys: tasks, payload, group:GROUP, heads, timers, wake:ready, wake:backlog, damaged, unordered_steps, and from
---   format 1, ready:LANE, gated:KEY and gate:PLACE:KEY,LANE.
+-- Keys: tasks, payload, group:GROUP, heads, timers, wake:ready, wake:backlog, seq_blocks, damaged,
+--   unordered_steps, and from format 1, ready:LANE, gated:KEY and gate:PLACE:KEY,LANE.
 -- Arguments: see include/migrating.lua.
 -- Reply: a Position of migrations.py.
 --#include migrating
@@ -14,6 +14,7 @@ local OLD_NEW, COMPLETED, NEW, TOP_RANK = 1, 4, 5, 2 ^ 31 - 1
 local COMPLETION, STATE = '<BdBc0', '<BdI4c0ssI4c0i4i4ddddd'
 local OLD_BASE, BASE = '<BddddBI4c0I4c0ddi4', '<BI4BddddBI4c0I4c0ddi4'
 local OLD_MEMBER, READY_MEMBER, TIMER_MEMBER = '>Bi8i8c0', '>I4Bi8I7I4Bc0I2c0', '>I4I4c0Bi8I7c0'
+local SEQ_BLOCK, SEQ_BLOCK_MEMBER = 256, '<dddI4'
 
 local function bytes_before(a, b)
   local at = 1
@@ -65,6 +66,7 @@ local function convert(id, packed, size, has_steps)
   local task = {
     id = id, lane = lane, group = group_id(lane, map.limits), place = place, gate = map.gate, wake_at = wake_at,
     rank = TOP_RANK - priority, run_at = run_at, seq = seq, size = size, cost = map.cost or 1,
+    created_at = created_at,
   }
   map.runs_after_failure, map.has_edges, map.tolerant, map.linked, map.gate = map.tolerant, map.linked
   for _, count in ipairs({ 'open_edges', 'failed_edges' }) do
@@ -118,6 +120,19 @@ local function move_to_group(task)
   end
 end
 
+-- If a batch is cut short straight after this, the task is counted twice. Its block is then only kept too long.
+local function add_to_block(task)
+  local first = task.seq - task.seq % SEQ_BLOCK
+  local score, earliest, latest, count, _ = format('%d', first), task.created_at, task.created_at, 0, nil
+  local old = call('ZRANGEBYSCORE', NS .. 'seq_blocks', score, score)[1]
+  if old then
+    _, earliest, latest, count = sunpack(SEQ_BLOCK_MEMBER, old)
+    call('ZREM', NS .. 'seq_blocks', old)
+  end
+  earliest, latest = min(earliest, task.created_at), max(latest, task.created_at)
+  call('ZADD', NS .. 'seq_blocks', score, spack(SEQ_BLOCK_MEMBER, first, earliest, latest, count + 1))
+end
+
 return take_step(function()
   position.total = call('HLEN', TASKS)
   return scan_batch(TASKS, function(id, packed)
@@ -136,6 +151,7 @@ return take_step(function()
           TIMER_MEMBER, task.rank, #task.group, task.group, task.run_at < 0 and 0 or 1, task.run_at, task.seq, id
         ))
       end
+      add_to_block(task)
       call('HSET', TASKS, id, task.packed)
     end
   end)

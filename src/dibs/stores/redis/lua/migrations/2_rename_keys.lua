@@ -21,6 +21,7 @@ local function move_key_value(member)
   local kind, name = unpair(member)
   local value = call('HGET', NS .. 'cells:' .. kind, name)
   if value then
+    call('ZADD', NS .. 'key_value_names:' .. kind, '0', name)
     move_field('cells:' .. kind, 'key_values:' .. kind, name, value)
   end
 end

@@ -17,7 +17,7 @@ local function oldest_due()
   local found, left = {}, $BACKLOG_HEADS
   -- The closed groups sort first, and the open ones by lane come next.
   for _, entry in ipairs(call('ZRANGEBYLEX', HEADS, '-', '(' .. OPEN, 'LIMIT', 0, left)) do
-    local _, head_entry = unpair(select(2, unpair(string.sub(entry, 2))))
+    local head_entry = groups.without_lane_prefix(entry)
     local head, after = groups.parse(nil, head_entry, TURN_SIZE + 1)
     local id = string.sub(head_entry, after)
     local lane = unpair(id)
