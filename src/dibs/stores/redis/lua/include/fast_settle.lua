@@ -1,5 +1,5 @@
 -- The fast completion, for a task on its first claim. It does what settle.lua would, without decoding the task.
--- If the task has limits, lines or edges, settle.lua releases those afterwards.
+-- If the task has limits, lines or edges, settle.lua releases those afterwards, and only then removes its lease.
 --#include jobs
 
 -- The longest result that is kept in a COMPLETION.
@@ -31,7 +31,7 @@ local function fast_settle(ids, tokens, data, non_completions)
   local found = call('HMGET', TASKS, unpack(ids))
   local fanout = meta.has_edges == 1 and call('HMGET', NS .. 'fanout', unpack(ids)) or {}
   local states, leased, final, results = small_array(), small_array(), small_array(), {}
-  local layout, by_lane, seen = STATE .. BASE_START, {}, {}
+  local layout, by_lane, seen, ended = STATE .. BASE_START, {}, {}, 0
   -- Neighbouring tasks usually share their lane, `keep` and result, so the last of each is remembered.
   local done, earliest, to_release, lane, last_key, last_keep, score, last_inline, completion = 0, NONE
   for n = 1, count do
@@ -73,7 +73,11 @@ local function fast_settle(ids, tokens, data, non_completions)
       done = done + 1
       local a, b, member = 2 * done - 1, 2 * done, spack(WAKE_MEMBER, seq, id)
       states[a], final[a] = id, score
-      states[b], final[b], leased[done], verdicts[n] = completion .. state, member, member, 'ok'
+      states[b], final[b], verdicts[n] = completion .. state, member, 'ok'
+      if not (to_release and to_release[n]) then
+        ended = ended + 1
+        leased[ended] = member
+      end
 
       local duration = now > started_at and now - started_at or 0
       local at, bucket, completed = lane.count + 1, bucket_of(duration), lane.completed
@@ -92,7 +96,9 @@ local function fast_settle(ids, tokens, data, non_completions)
   if results[1] then
     call('HSET', NS .. 'result', unpack(results))
   end
-  call('ZREM', NS .. 'wake:leased', unpack(leased, 1, done))
+  if ended > 0 then
+    call('ZREM', NS .. 'wake:leased', unpack(leased, 1, ended))
+  end
   call('ZADD', NS .. 'wake:final', unpack(final, 1, 2 * done))
   for key, lane in pairs(by_lane) do
     local tallies, amount = NS .. 'tallies:' .. key, format('%d', lane.count)

@@ -118,22 +118,19 @@ do
     return history.receipt(ended_key(id, token)) == kind
   end
 
-  -- A completion comes without its kind and status.
-  local function settle_one(id, token, data, kind, status, details)
-    kind = kind or 'completed'
-    local verdict = token_verdict(id, token)
-    if verdict == 'ok' then
-      apply(tasks[id], kind, status, data, details)
-    elseif verdict == 'cancelled' then
-      changes.end_cancelled_lease(id)
-    elseif is_repeat(id, token, kind) then
-      return 'ok'
+  -- The seqs of the tasks that `release` has been given, by id. Their leases are removed along with the writes
+  -- that free their slots. So if the script fails before those, a resend or recovery finds the work unfinished.
+  local released = {}
+
+  deferred_writes[#deferred_writes + 1] = function()
+    for id, seq in pairs(released) do
+      write('ZREM', WAKE.leased, spack(WAKE_MEMBER, seq, id))
     end
-    return tally_if_stale(id, verdict)
   end
 
   -- Does the rest of `transitions.finish` for a task that the fast path has completed, and frees its slots.
   local function release(task)
+    released[task.id] = task.seq
     graph.remove_edges(task)
     if task.debounce_position then
       task.lane = lanes[task.lane_key]
@@ -147,6 +144,31 @@ do
       limits.leave(task.limits)
       limits.free(task.limits)
     end
+  end
+
+  -- Releases a completed task that still has its lease.
+  local function finish_release(task)
+    if not released[task.id] and run('ZSCORE', WAKE.leased, spack(WAKE_MEMBER, task.seq, task.id)) then
+      local held = { id = task.id, seq = task.seq, lane_key = task.lane.key, has_dependents = true }
+      release(setmetatable(held, { __index = task.optional }))
+    end
+  end
+
+  -- A completion comes without its kind and status.
+  local function settle_one(id, token, data, kind, status, details)
+    kind = kind or 'completed'
+    local verdict = token_verdict(id, token)
+    if verdict == 'ok' then
+      apply(tasks[id], kind, status, data, details)
+    elseif verdict == 'cancelled' then
+      changes.end_cancelled_lease(id)
+    elseif is_repeat(id, token, kind) then
+      if tasks[id] and tasks[id].status == 'completed' then
+        finish_release(tasks[id])
+      end
+      return 'ok'
+    end
+    return tally_if_stale(id, verdict)
   end
 
   -- Settles the outcomes that the fast path left, which are the gaps in `verdicts`, and releases what the tasks
@@ -206,6 +228,9 @@ do
 
   -- Ends an attempt whose lease has run out.
   function settle.recover(task)
+    if task.status == 'completed' then
+      return finish_release(task)
+    end
     local spent = task.attempts >= (task.max_attempts or $DEFAULT_MAX_ATTEMPTS)
     tally(task.lane, 'recovered', 1)
     apply(task, 'lost', spent and 'dead_letter' or 'retry_scheduled', '$LOST')
