@@ -88,6 +88,21 @@ def test_a_namespace_that_was_migrated_through_a_pooler_equals_a_new_one(
     assert set(admin.execute(named(SCHEMA))) == migrated
 
 
+def test_the_zone_map_holds_every_migrated_task(store, fill_format_1, url, admin, named):
+    fill_format_1(url)
+    # These take several steps, and their ids are in neither the order of their seqs nor that of their times.
+    more = """
+        INSERT INTO @tasks SELECT twin.* FROM @tasks x, generate_series(4, 2500) n, jsonb_populate_record(
+            x, jsonb_build_object('id', md5(n::text), 'seq', n, 'created_at', -n)
+        ) twin WHERE x.name = 'limited'
+    """
+    admin.execute(named(more))
+    assert store.seq_ranges(-600, -599).ranges == [(512, 767)]
+    recount = "SELECT seq / 256, min(created_at), max(created_at), count(*) FROM @tasks GROUP BY 1"
+    kept = "SELECT block, earliest, latest, tasks FROM @seq_blocks"
+    assert sorted(admin.execute(named(kept))) == sorted(admin.execute(named(recount)))
+
+
 def test_the_first_step_waits_for_an_old_clients_open_transaction(q, fill_format_1, url, reach, named):
     fill_format_1(url)
     old_enqueue = named(

@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from dibs.core.exchange import Exchange, Renewal, Reply
-from dibs.core.records import DAY, Action, Change, Query, Rule
+from dibs.core.records import DAY, Action, Change, Edit, KeyValueQuery, KeyValueWrite, Query, Rule
 from dibs.core.writes import NewStep
 from dibs.stores.postgres import wire
 from tests.stores.driver import claim_request, completion, insert_params, token
@@ -21,8 +21,11 @@ GROW = f"""
     INSERT INTO @entries SELECT n, 0, 0, 0, 'anchor', 'line' FROM generate_series(9, {CROWD}) n;
     INSERT INTO @steps SELECT n, 'anchor', n, '{{}}', '' FROM generate_series(1, {CROWD}) n;
     INSERT INTO @receipts SELECT 2 ^ 60, n, '' FROM generate_series(1, {CROWD}) n;
+    INSERT INTO @labels SELECT n, 'tag', 'anchor' FROM generate_series(1, {CROWD}) n;
+    INSERT INTO @key_values SELECT 1, 0, 2 ^ 60, 'kind', n, '', 2 ^ 60 FROM generate_series(1, {CROWD}) n;
     INSERT INTO @limits SELECT 1, 0, 1, 0, 0, 0, 0, 0, 0, NULL, n FROM generate_series(1, {CROWD}) n
 """
+TABLES = "@tasks, @edges, @entries, @receipts, @limits, @labels, @key_values, @seq_blocks"
 READ = """
     SELECT sum(pg_stat_get_xact_tuples_returned(oid)), sum(pg_stat_get_xact_blocks_fetched(oid))
     FROM pg_class WHERE starts_with(relname, '@@')
@@ -35,7 +38,7 @@ def test_no_call_costs_more_behind_a_crowd(store, reach, url, admin, named, call
     store.queue_counts()
     admin.execute(named("ALTER TABLE @tasks SET (autovacuum_enabled = off)"))
     if analysed == "when empty":
-        admin.execute(named("VACUUM ANALYZE @tasks, @edges, @entries, @receipts, @limits"))
+        admin.execute(named(f"VACUUM ANALYZE {TABLES}"))
     q.complete(q.start("crowd-done"))
     q.start("crowd-running")
     q.start("anchor", limits=one)
@@ -80,6 +83,12 @@ def test_no_call_costs_more_behind_a_crowd(store, reach, url, admin, named, call
         measure("watch", task_id=jobs[2].id, token=jobs[2].token, parents=[jobs[1].id])
         exchange(renewals=[Renewal(job.id, job.token) for job in jobs])
         exchange(outcomes=[completion(job) for job in jobs])
+        measure("edit", edit=Edit(token(), f"{stem}c", b"", priority=1, queue="other"))
+        entry = KeyValueWrite("kind", stem, b"v", 1, due_at=clock.now)
+        measure("write_key_values", writes=wire.key_value_writes([entry]))
+        for asked in ({"due": True}, {"names": (stem,)}, {"limit": 1}):
+            measure("read_key_values", query=KeyValueQuery("kind", **asked))
+        measure("find", query=Query(label="tag", limit=1))
         for action in (Action.CANCEL, Action.REPLAY, Action.CANCEL, Action.DELETE):
             measure("change", change=Change(token(), action, [f"{stem}b", f"{stem}c"]))
         measure("detail", task_id=f"{stem}a", slim=False, history=True)
@@ -95,7 +104,7 @@ def test_no_call_costs_more_behind_a_crowd(store, reach, url, admin, named, call
         alone = costs(connection, "x")
         admin.execute(named(GROW))
         if analysed == "when full":
-            admin.execute(named("ANALYZE @tasks, @edges, @entries, @receipts, @limits"))
+            admin.execute(named(f"ANALYZE {TABLES}"))
         crowded = costs(connection, "y")
     assert [(a, b) for a, b in zip(alone, crowded, strict=True) if b[1] > a[1] + 300] == []
     assert [(a, b) for a, b in zip(alone, crowded, strict=True) if b[2] > 3 * a[2] + 30] == []

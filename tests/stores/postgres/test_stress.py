@@ -9,9 +9,9 @@ import psycopg
 import pytest
 
 from dibs.core.exchange import Outcome, Renewal
-from dibs.core.records import DAY, SECOND, Action, Kind, Rule, Status, Verdict, Wait
+from dibs.core.records import DAY, SECOND, Action, Edit, Kind, Rule, Status, Verdict, Wait
 from dibs.errors import InvalidTask
-from tests.stores.driver import LEASE, claim_request, completion, insert_params, message
+from tests.stores.driver import LEASE, claim_request, completion, insert_params, message, token
 
 pytestmark = pytest.mark.stores("postgres")
 
@@ -19,6 +19,10 @@ WORKERS, PRODUCERS = 4, 2
 CHANNELS = ["left", "right"]
 LIMITS = [Rule("one", 1), Rule("three", 3), Rule("rate", 0, 500.0, SECOND, 50.0)]
 TABLES = "SELECT (SELECT count(*) FROM @lines), (SELECT count(*) FROM @marked), (SELECT count(*) FROM @locks)"
+MISCOUNTED_BLOCKS = """
+    SELECT block FROM (SELECT block, tasks FROM @seq_blocks UNION ALL SELECT seq / 256, -1 FROM @tasks) counts
+    GROUP BY block HAVING sum(tasks) <> 0
+"""
 
 
 class Run:
@@ -75,7 +79,16 @@ class Run:
                 if self.made:
                     action, task_id = random.choice(list(Action)), random.choice(self.made[-30:])
                     self.q.change(action, task_id, descendants=random.random() < 0.5)
+                    self.edit(random, random.choice(inserts).id)
                 self.q.clock.advance(0.25)
+
+    def edit(self, random, task_id):
+        values = {"priority": random.randrange(3), "queue": random.choice("xy")}
+        # A task with a later due time joins its order line later, and the others' order is checked.
+        if task_id[0] == "t":
+            values["delay"] = random.choice([0, SECOND])
+        chosen = {name: value for name, value in values.items() if random.random() < 0.6}
+        self.q.store.edit(Edit(token(), task_id, b"", **chosen))
 
     def bounds(self, job, record):
         found = {rule: rule.concurrency for rule in record.limits or () if rule.concurrency}
@@ -167,6 +180,7 @@ def test_every_task_ends_and_nothing_deadlocks(
     assert [task for task in q.everything() if not task.status.final] == []
     assert [state for state in q.limit_states().values() if state.used or state.users] == []
     assert admin.execute(named(TABLES)).fetchone() == (0, 0, 0)
+    assert admin.execute(named(MISCOUNTED_BLOCKS)).fetchall() == []
     q.audit()
     for key in (f"own{n}" for n in range(PRODUCERS)):
         assert len(set(run.started[key])) > 5

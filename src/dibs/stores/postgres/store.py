@@ -11,15 +11,21 @@ from dibs.core.records import (
     Bundle,
     Change,
     Detail,
+    Edit,
     Entry,
     Finding,
+    Group,
     InsertParams,
     KeyValue,
+    KeyValuePage,
+    KeyValueQuery,
+    KeyValueWrite,
     LimitState,
     Query,
     QueueCounts,
     Record,
     Rule,
+    SeqRanges,
     Share,
     Status,
     Step,
@@ -88,6 +94,9 @@ class PostgresStore:
 
     def change(self, change: Change) -> list[Verdict]:
         return self._call(list[Verdict], "change", change=change)
+
+    def edit(self, edit: Edit) -> Verdict:
+        return self._call(Verdict, "edit", edit=edit)
 
     def signal(self, task_id: str, name: str, value: bytes, request: str | None = None) -> Verdict:
         return self._call(Verdict, "signal", task_id=task_id, name=name, value=value, request=request)
@@ -160,6 +169,15 @@ class PostgresStore:
     def find(self, query: Query) -> list[Record]:
         return self._call(list[Record], "find", query=query)
 
+    def seq_ranges(self, since: int | None, until: int | None, before: int | None = None) -> SeqRanges:
+        return self._call(SeqRanges, "seq_ranges", since=since, until=until, before=before)
+
+    def ids_ending(self, suffix: str, start: str = "") -> tuple[list[str], str | None]:
+        return self._call(tuple[list[str], str | None], "ids_ending", suffix=suffix, start=start)
+
+    def groups(self, start: str = "") -> tuple[int, list[Group], str | None]:
+        return self._call(tuple[int, list[Group], str | None], "groups", start=start)
+
     def detail(self, task_id: str, slim: bool = False, history: bool = True) -> Detail | None:
         return self._call(Detail, "detail", task_id=task_id, slim=slim, history=history)
 
@@ -171,6 +189,12 @@ class PostgresStore:
 
     def shares(self, after: str, limit: int) -> list[Share]:
         return self._call(list[Share], "shares", after=after, limit=limit)
+
+    def read_key_values(self, query: KeyValueQuery) -> KeyValuePage:
+        return self._call(KeyValuePage, "read_key_values", query=query)
+
+    def write_key_values(self, writes: Sequence[KeyValueWrite]) -> list[bool]:
+        return self._call(list[bool], "write_key_values", writes=wire.key_value_writes(writes))
 
     def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
         return self._call(tuple[int, list[KeyValue]], "key_values", kind=kind)

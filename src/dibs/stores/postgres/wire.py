@@ -13,7 +13,7 @@ from msgspec.structs import asdict
 
 from dibs.core.exchange import ClaimRequest, Exchange
 from dibs.core.fast_paths import allows_fast_insert_in_run
-from dibs.core.records import InsertParams, Kind, Record, Step, Stored, Verdict
+from dibs.core.records import InsertParams, KeyValueWrite, Kind, Record, Step, Stored, Verdict
 from dibs.errors import InvalidTask, KeyConflict, StoreUnavailable, unknown_parent
 from dibs.stores.contract import StepWrite, Store, read_answers
 
@@ -88,6 +88,10 @@ def stored(store: Store, tasks: Sequence[InsertParams], reply: EnqueueReply) -> 
 
 def step_write(step: StepWrite) -> Args:
     return {"write": step.write, "inserts": inserts(step.inserts), "messages": list(step.messages)}
+
+
+def key_value_writes(writes: Sequence[KeyValueWrite]) -> list[Args]:
+    return [asdict(write) | {"inserts": inserts(write.inserts)} for write in writes]
 
 
 def saved_step(reply: StepReply, value: bytes = b"") -> tuple[Verdict, Step | None]:

@@ -115,6 +115,7 @@ BEGIN
         WHEN 'publish' THEN RETURN @publish(_args->'messages', false);
         WHEN 'load_log' THEN RETURN @load_log(_args->'page');
         WHEN 'change' THEN RETURN @change(_args->'change');
+        WHEN 'edit' THEN RETURN to_json(@edit(_args->'edit'));
         WHEN 'signal' THEN RETURN to_json(@signal(_id, _name, @bytes(_args->>'value'), _args->>'request'));
         WHEN 'pause' THEN RETURN @pause(_args->>'queue', _name, (_args->'paused')::bool);
         WHEN 'set_share' THEN
@@ -128,14 +129,16 @@ BEGIN
         );
         WHEN 'watch' THEN RETURN @watch(_id, _token, @texts(_args->'parents'));
         WHEN 'load' THEN RETURN @load(_args->'bundles', _args->'limit_states', (_args->'fence')::bigint);
+        WHEN 'write_key_values' THEN RETURN to_json(@write_key_values(_args->'writes'));
         WHEN 'put_key_value' THEN RETURN to_json(@put_key_value(
-            _args->>'kind', _name, @bytes(_args->>'value'), (_args->'ttl')::bigint,
+            _args->>'kind', _name, _args->>'value', (_args->'ttl')::bigint,
             (_args->>'expect')::bigint, _args->'inserts'
         ));
         WHEN 'steps' THEN RETURN (
             SELECT json_build_array(@now(), items, next_start)
             FROM @steps_page(_id, _args->>'start', (_args->'limit')::bigint)
         );
+        WHEN 'read_key_values' THEN RETURN @read_key_values(_args->'query');
         WHEN 'key_values' THEN RETURN json_build_array(@now(), @key_values_of(_args->>'kind'));
         -- The other reads must show the tasks that callers' transactions have committed.
         ELSE PERFORM @admit_arrivals(true), @merge_counts();
@@ -145,6 +148,11 @@ BEGIN
         WHEN 'get' THEN
             RETURN @get(@texts(_args->'ids'), (_args->'payloads')::bool, (_args->'results')::bool);
         WHEN 'find' THEN RETURN @find(_args->'query');
+        WHEN 'seq_ranges' THEN RETURN @seq_ranges(
+            (_args->>'since')::bigint, (_args->>'until')::bigint, (_args->>'before')::bigint
+        );
+        WHEN 'ids_ending' THEN RETURN @ids_ending(_args->>'suffix', _args->>'start');
+        WHEN 'groups' THEN RETURN @groups_after(_args->>'start');
         WHEN 'history' THEN RETURN (
             SELECT json_build_array(items, next_start) FROM @history_page(_id, (_args->'start')::bigint)
         );

@@ -1,4 +1,4 @@
--- What an operator does: cancel, replay, delete, signal and pause. Also key-value entries.
+-- What an operator does: cancel, replay, delete, signal and pause.
 
 -- Applies `_change` to as many of its tasks as one call may. Returns their Verdicts, and the same to a
 -- resend.
@@ -124,28 +124,4 @@ BEGIN
         PERFORM @notify();
     END IF;
     RETURN to_json(_paused);
-END $$;
-
--- Keeps `_value` under `_kind` and `_name` for `_ttl`, and enqueues `_inserts`, if the entry's version is
--- `_expect` or that is null. Returns whether it did.
-CREATE FUNCTION @put_key_value(
-    _kind text, _name text, _value bytea, _ttl bigint, _expect bigint, _inserts jsonb
-) RETURNS bool LANGUAGE plpgsql AS $$
-DECLARE
-    _version bigint;
-BEGIN
-    PERFORM pg_advisory_xact_lock(@lock_key('key_value ' || _kind || ' ' || _name));
-    _version := coalesce((
-        SELECT CASE WHEN wake_at > @now() THEN version END FROM @key_values
-        WHERE kind = _kind AND name = _name
-    ), 0);
-    IF _expect <> _version THEN
-        RETURN false;
-    END IF;
-    PERFORM @enqueue(_inserts, false);
-    INSERT INTO @key_values (version, at, wake_at, kind, name, value)
-    VALUES (_version + 1, @now(), @now() + _ttl, _kind, _name, _value)
-    ON CONFLICT (kind, name) DO UPDATE SET
-        version = excluded.version, at = excluded.at, wake_at = excluded.wake_at, value = excluded.value;
-    RETURN true;
 END $$;

@@ -17,6 +17,8 @@ BEGIN
             SELECT (SELECT ctid FROM @labels WHERE label = @index_key(l) AND seq = gone.seq)
             FROM gone, jsonb_array_elements_text(gone.labels) l
         ))
+    ), blocks AS (
+        INSERT INTO @seq_blocks (block, tasks) SELECT seq / {SEQ_BLOCK}, -count(*) FROM gone GROUP BY 1
     ), history AS (
         DELETE FROM @entries WHERE task = ANY (_ids) RETURNING task, token, kind, at, n
     ), steps AS (
@@ -52,6 +54,9 @@ BEGIN
     -- A dead letter may be blocking its line.
     PERFORM @leave_lines(ARRAY[@member(@order_line(order_key), order_position, seq, id)])
     FROM @tasks WHERE id = _id AND order_position IS NOT NULL;
+    IF FOUND THEN
+        DELETE FROM @labels WHERE label = {BLOCKING} AND seq = (SELECT seq FROM @tasks WHERE id = _id);
+    END IF;
     PERFORM @erase(ARRAY[_id]);
     DELETE FROM @edges WHERE child = _id;
     GET DIAGNOSTICS _edges = ROW_COUNT;

@@ -159,6 +159,7 @@ BEGIN
         INSERT INTO @heads (rank, fair_hash, run_at, seq, group_id, queue, name)
         VALUES (-_priority, 0, _now, _seq, 0, _queue, _name);
     END IF;
+    _done := @add_to_block(_seq / {SEQ_BLOCK}, _now, 1);
     _done := @send_notification(false);
     RETURN _now;
 END $$;
@@ -227,10 +228,10 @@ BEGIN
             SELECT jsonb_array_elements_text(ids) AS id, jsonb_array_elements_text(payloads) AS payload,
                 nextval('@seq') AS seq
         ) u
-        RETURNING id, place, parents, uniq, limits, debounce, spawned_by, labels
+        RETURNING id, seq, place, parents, uniq, limits, debounce, spawned_by, labels
     )
     SELECT * INTO made FROM (
-        SELECT count(*) AS n, min(id) AS least_id,
+        SELECT count(*) AS n, min(id) AS least_id, array_agg(seq) AS seqs,
             array_agg(id) FILTER (
                 WHERE place = 'arriving' OR num_nonnulls(parents, uniq, limits->0) > 0
             ) AS to_admit,
@@ -278,6 +279,7 @@ BEGIN
         SELECT seq, seq, @debounce_line(name, debounce), id FROM @tasks WHERE id = ANY (made.debounced);
     END IF;
     _done := @add_labels(made.labelled);
+    _done := @add_to_blocks(made.seqs);
     _done := @add_counts(made.counts);
     _done := @notify();
     IF _joined THEN
@@ -386,6 +388,6 @@ BEGIN
     IF params.labels IS NOT NULL THEN
         PERFORM @add_labels(ARRAY[params.id]);
     END IF;
-    PERFORM @count(params.queue, params.name, _status, 1), @notify();
+    PERFORM @count(params.queue, params.name, _status, 1), @add_to_blocks(ARRAY[_seq]), @notify();
     _stored := true;
 END $$;

@@ -68,8 +68,8 @@ BEGIN
         UPDATE @heads h SET rank = f.rank, run_at = f.run_at, seq = f.seq, waits_at = f.waits_at,
             closed = f.closed
         FROM firsts f WHERE h.ctid = f.addresses[1] AND f.seq IS NOT NULL
-            AND (h.seq, h.run_at, h.waits_at, h.closed)
-                IS DISTINCT FROM (f.seq, f.run_at, f.waits_at, f.closed)
+            AND (h.seq, h.rank, h.run_at, h.waits_at, h.closed)
+                IS DISTINCT FROM (f.seq, f.rank, f.run_at, f.waits_at, f.closed)
     ), added AS (
         INSERT INTO @heads (
             rank, fair_hash, run_at, seq, group_id, closed, queue, name, waits_at, fair, limit_keys
@@ -110,20 +110,23 @@ BEGIN
 END $$;
 
 -- Locks and returns the next `g.read_size` tasks of the group `g`, passing over those that others hold.
+-- They are sorted again, because the lock returns the new values of a task that has just been edited.
 CREATE FUNCTION @read_tasks(g @claim_group) RETURNS @candidate[] LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
     _after @head_entry := CASE WHEN g.tasks IS NULL THEN @first_gap() ELSE g.entry END;
 BEGIN
     RETURN ARRAY(
-        SELECT (
-            -priority, run_at, seq, ctid, octet_length(payload), coalesce(wake_at <= _now, false),
-            CASE WHEN g.limit_keys IS NOT NULL THEN
-                ARRAY(SELECT @cost_at(x, k) FROM unnest(g.limit_keys) k)
-            END
-        )::@candidate
-        FROM @tasks x WHERE queue = g.queue AND name = g.name AND group_id = g.group_id AND place = 'ready'
-            AND (-priority, run_at, seq) > (_after.rank, _after.run_at, _after.seq)
-        ORDER BY -priority, run_at, seq LIMIT g.read_size FOR NO KEY UPDATE SKIP LOCKED
+        SELECT (rank, run_at, seq, ctid, size, expired, costs)::@candidate FROM (
+            SELECT -priority AS rank, run_at, seq, ctid, octet_length(payload) AS size,
+                coalesce(wake_at <= _now, false) AS expired,
+                CASE WHEN g.limit_keys IS NOT NULL THEN
+                    ARRAY(SELECT @cost_at(x, k) FROM unnest(g.limit_keys) k)
+                END AS costs
+            FROM @tasks x
+            WHERE queue = g.queue AND name = g.name AND group_id = g.group_id AND place = 'ready'
+                AND (-priority, run_at, seq) > (_after.rank, _after.run_at, _after.seq)
+            ORDER BY -priority, run_at, seq LIMIT g.read_size FOR NO KEY UPDATE SKIP LOCKED
+        ) locked ORDER BY rank, run_at, seq
     );
 END $$;

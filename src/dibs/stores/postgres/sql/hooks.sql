@@ -3,9 +3,7 @@
 -- Returns the Hook that a worker has stored for the handler `_name`, or null.
 CREATE FUNCTION @handlers_hook(_name text) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    _entry bytea := (
-        SELECT value FROM @key_values WHERE kind = {HOOKS} AND name = _name AND wake_at > @now()
-    );
+    _entry bytea := (SELECT value FROM @key_value({HOOKS}, _name));
     _hook jsonb;
 BEGIN
     IF _entry IS NULL THEN
@@ -33,6 +31,7 @@ DECLARE
     _now bigint := @now();
     _counts json;
     _groups @group_key[];
+    _seqs bigint[];
 BEGIN
     WITH inserted AS (
         INSERT INTO @tasks (
@@ -53,12 +52,12 @@ BEGIN
                 coalesce(on_failure, @handlers_hook(name)) AS hook
             FROM @tasks WHERE id = i OFFSET 0
         ) dead WHERE hook IS NOT NULL
-        RETURNING queue, name, group_id
+        RETURNING queue, name, group_id, seq
     )
     SELECT json_agg(@counted(queue, name, 'queued', 'ready', 1)),
-        array_agg((queue, name, group_id)::@group_key)
-    INTO _counts, _groups FROM inserted;
+        array_agg((queue, name, group_id)::@group_key), array_agg(seq)
+    INTO _counts, _groups, _seqs FROM inserted;
     IF _groups IS NOT NULL THEN
-        PERFORM @add_counts(_counts), @refresh_heads(_groups), @notify();
+        PERFORM @add_counts(_counts), @refresh_heads(_groups), @add_to_blocks(_seqs), @notify();
     END IF;
 END $$;

@@ -1,4 +1,6 @@
 -- Labels: an index from a string to the tasks that have it. `erase` deletes a task's labels with it.
+-- A dead letter that blocks its line gets the label BLOCKING in `finish` or `load_one`, and loses it in
+-- `reset` or `delete`.
 
 -- Indexes the labels of the new tasks `_ids`.
 CREATE FUNCTION @add_labels(_ids text[]) RETURNS void LANGUAGE plpgsql STRICT AS $$

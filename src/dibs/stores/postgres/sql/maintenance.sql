@@ -52,7 +52,8 @@ BEGIN
             (SELECT min(wake_at) FROM @receipts), (SELECT min(wake_at) FROM @key_values),
             (SELECT min(asked_at) FROM @subscriptions) + {DAY}
         ) <= _now AS records,
-        EXISTS (SELECT FROM @lane_counts WHERE unmerged) AS counts
+        EXISTS (SELECT FROM @lane_counts WHERE unmerged) AS counts,
+        (SELECT true FROM @unmerged_blocks(1)) AS blocks
     INTO due;
     IF due.places <> '{}' THEN
         PERFORM @promote_timers() WHERE 'timer' = ANY (due.places);
@@ -80,5 +81,8 @@ BEGIN
     END IF;
     IF due.counts THEN
         PERFORM @merge_counts();
+    END IF;
+    IF due.blocks THEN
+        PERFORM @merge_blocks();
     END IF;
 END $$;

@@ -385,6 +385,43 @@ CREATE TABLE @labels (
     seq bigint, label text COLLATE "C", task text COLLATE "C" NOT NULL, PRIMARY KEY (label, seq)
 );
 
+-- name: add_zone_map
+CREATE TABLE @seq_blocks (
+    block bigint NOT NULL, earliest bigint, latest bigint, tasks bigint NOT NULL,
+    unmerged bool NOT NULL DEFAULT true
+) WITH (
+    fillfactor = 70, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500,
+    vacuum_truncate = off, vacuum_index_cleanup = on
+);
+CREATE INDEX @@block_rows ON @seq_blocks (block);
+CREATE INDEX @@unmerged_block_rows ON @seq_blocks (block) WHERE unmerged;
+ALTER TABLE @seq_blocks REPLICA IDENTITY FULL;
+
+-- name: fill_zone_map
+-- 256 is SEQ_BLOCK as of this revision.
+DECLARE
+    _ids text[] := ARRAY(SELECT id FROM @tasks WHERE id > coalesce(_position, '') ORDER BY id LIMIT 1000);
+BEGIN
+    WITH sums AS (
+        SELECT seq / 256 AS block, min(created_at) AS earliest, max(created_at) AS latest, count(*) AS tasks
+        FROM @tasks WHERE id = ANY (_ids) GROUP BY 1
+    ), widened AS (
+        UPDATE @seq_blocks b SET
+            earliest = least(b.earliest, s.earliest), latest = greatest(b.latest, s.latest),
+            tasks = b.tasks + s.tasks
+        FROM sums s WHERE b.block = s.block RETURNING b.block
+    )
+    INSERT INTO @seq_blocks (block, earliest, latest, tasks, unmerged)
+    SELECT *, false FROM sums WHERE block NOT IN (SELECT block FROM widened);
+    _position := _ids[1000];
+    _done := _done + cardinality(_ids);
+END;
+
+-- name: index_key_values
+ALTER TABLE @key_values ADD due_at bigint,
+    SET (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 500, vacuum_index_cleanup = on);
+CREATE INDEX @@key_values_due ON @key_values (kind, due_at, name) WHERE due_at IS NOT NULL;
+
 -- name: grant_new_tables
 -- Gives the tables that the steps before it have made the owner and the grants of the tasks table. The
 -- new sequence gets those of another that is also set.

@@ -5,7 +5,7 @@ CREATE FUNCTION @record_size(t @tasks, _payloads bool, _results bool) RETURNS bi
 LANGUAGE sql STABLE AS $$
     SELECT octet_length(t.spec)::bigint + coalesce(octet_length(t.error), 0)
         + coalesce(octet_length(t.progress), 0) + coalesce(octet_length(t.limits::text), 0)
-        + 40 * coalesce(cardinality(t.parents), 0)
+        + 40 * coalesce(cardinality(t.parents), 0) + coalesce(octet_length(t.labels::text), 0)
         + CASE WHEN _payloads THEN octet_length(t.payload) ELSE 0 END
         + CASE WHEN _results THEN coalesce(octet_length(t.result), 0) ELSE 0 END
 $$;

@@ -60,15 +60,6 @@ BEGIN
     ), _payloads => _whole, _results => _whole);
 END $$;
 
--- Returns the KeyValues of `_kind` that have not expired.
-CREATE FUNCTION @key_values_of(_kind text) RETURNS json[] LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN ARRAY(
-        SELECT json_build_object('name', name, 'value', @base64(value), 'version', version, 'at', at)
-        FROM @key_values WHERE kind = _kind AND wake_at > @now() ORDER BY name
-    );
-END $$;
-
 -- Returns the LimitStates of the first `_limit` limits whose keys sort after `_after`.
 -- The index has long keys that share their first 200 characters in the order of their hashes, so all of those
 -- at either end of the page are read and sorted.

@@ -34,6 +34,9 @@ BEGIN
         DELETE FROM @steps WHERE task = t.id;
         PERFORM @drop_logs(ARRAY[t.id]);
     END IF;
+    IF t.order_position IS NOT NULL THEN
+        DELETE FROM @labels WHERE label = {BLOCKING} AND seq = t.seq;
+    END IF;
     -- A completion is recorded only on the task, so copy it to the history before the task is reset.
     IF t.status = 'completed' THEN
         PERFORM @append_entry(

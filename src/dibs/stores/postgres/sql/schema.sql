@@ -190,6 +190,18 @@ CREATE TABLE @labels (
     seq bigint, label text COLLATE "C", task text COLLATE "C" NOT NULL, PRIMARY KEY (label, seq)
 );
 
+-- The zone map: see zone_map.sql. A row that counts deleted tasks has no times.
+CREATE TABLE @seq_blocks (
+    block bigint NOT NULL, earliest bigint, latest bigint, tasks bigint NOT NULL,
+    unmerged bool NOT NULL DEFAULT true
+) WITH (
+    fillfactor = 70, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500,
+    vacuum_truncate = off, vacuum_index_cleanup = on
+);
+CREATE INDEX @@block_rows ON @seq_blocks (block);
+CREATE INDEX @@unmerged_block_rows ON @seq_blocks (block) WHERE unmerged;
+ALTER TABLE @seq_blocks REPLICA IDENTITY FULL;
+
 -- `state` is 'open', 'ok' or 'failed'; or 'new' while the child is arriving, so that the parent is kept.
 CREATE TABLE @edges (
     child text COLLATE "C", parent text COLLATE "C", gathered bool NOT NULL, state text COLLATE "C" NOT NULL,
@@ -254,11 +266,13 @@ CREATE TABLE @receipts (wake_at bigint NOT NULL, key text COLLATE "C" PRIMARY KE
 ALTER TABLE @receipts ALTER value SET STORAGE EXTERNAL;
 CREATE INDEX @@receipt_wakes ON @receipts (wake_at);
 
+-- An entry that never expires has the greatest `wake_at`.
 CREATE TABLE @key_values (
     version bigint NOT NULL, at bigint NOT NULL, wake_at bigint NOT NULL,
-    kind text COLLATE "C", name text COLLATE "C", value bytea NOT NULL,
+    kind text COLLATE "C", name text COLLATE "C", value bytea NOT NULL, due_at bigint,
     PRIMARY KEY (kind, name)
-);
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 500, vacuum_index_cleanup = on);
+CREATE INDEX @@key_values_due ON @key_values (kind, due_at, name) WHERE due_at IS NOT NULL;
 CREATE INDEX @@key_value_wakes ON @key_values (wake_at);
 
 -- A channel's `task` is ''. That of a log which has vanished is null.

@@ -98,7 +98,7 @@ BEGIN
     IF NOT FOUND THEN
         RETURN CASE WHEN EXISTS (SELECT FROM @tasks WHERE id = t.id) THEN 'skipped' ELSE 'unique_taken' END;
     END IF;
-    PERFORM @raise_fence(t.fence),
+    PERFORM @raise_fence(t.fence), @add_to_block(t.seq / {SEQ_BLOCK}, t.created_at, 1),
         @add_counts(json_build_array(@counted(t.queue, t.name, t.status, t.place, 1)));
     PERFORM @append_entry(
         t.id, (e->0)::bigint, e->>1, @bytes(e->>2), (e->3)::int, e->>4, (e->>5)::bigint, e->>6
@@ -108,6 +108,9 @@ BEGIN
     FROM jsonb_array_elements(_bundle->'steps') s;
     IF t.labels IS NOT NULL THEN
         PERFORM @add_labels(ARRAY[t.id]);
+    END IF;
+    IF t.status = 'dead_letter' AND t.order_position IS NOT NULL THEN
+        INSERT INTO @labels (seq, label, task) VALUES (t.seq, {BLOCKING}, t.id);
     END IF;
     PERFORM @restore_positions(t), @load_links(t, @texts(_bundle->'ancestors'));
     IF t.status <> 'completed' AND (t.parents || _gathered <> '{}' OR t.open_edges + t.failed_edges > 0) THEN

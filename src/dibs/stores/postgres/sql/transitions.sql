@@ -117,7 +117,7 @@ BEGIN
     WITH was AS MATERIALIZED (
         SELECT u.error, u.stopped_by, x.*
         FROM unnest(_ids, _errors, _stopped_by) u(id, error, stopped_by), LATERAL (
-            SELECT ctid AS address, queue, name, group_id, status, place,
+            SELECT ctid AS address, id, seq, queue, name, group_id, status, place,
                 @all_limits(limits, wanted, permits) AS limits,
                 _status = 'dead_letter' AND order_position IS NOT NULL AND NOT order_skips_dead AS blocks,
                 _status = 'cancelled' AND place = 'leased' AS keeps_lease,
@@ -135,6 +135,8 @@ BEGIN
             wanted = NULL, permits = NULL,
             group_id = CASE WHEN x.wanted IS NULL THEN x.group_id ELSE @group_id(x.fair, x.limits) END
         FROM was WHERE x.ctid = was.address
+    ), labelled AS (
+        INSERT INTO @labels (seq, label, task) SELECT seq, {BLOCKING}, id FROM was WHERE blocks
     )
     SELECT (
         SELECT json_agg(item) FROM (
