@@ -28,6 +28,17 @@ BAD = {
     "order": [*TEXTS, "{0}", ["a"]],
     "debounce": [5, "doc:{doc}"],
     "on_failure": [*TEXTS, print],
+    "tags": [*TEXTS, [7], ["{a"], ["x" * 201], {"customer": "42"}, list(map(str, range(21)))],
+    "headers": [
+        "a=b",
+        [("a", "b")],
+        {"a": 1},
+        {"a": None},
+        {1: "a"},
+        {"": "a"},
+        {"a": "\ud800"},
+        {"a": "é" * 4_096},
+    ],
     "cost": [-1, NAN, "1"],
 }
 

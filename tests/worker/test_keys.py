@@ -63,13 +63,16 @@ def test_a_task_that_a_rate_holds_back_starts_though_the_worker_was_full_meanwhi
 def test_it_warns_once_for_each_handler_whose_task_lacks_a_declared_key(app, caplog):
     app.task(name="lacking", fair="acme", order="line")(lambda: None)
     app.task(name="debounced", debounce=dibs.Debounce("key", quiet=1))(lambda: None)
-    app.task(name="whole", fair="acme", order="other")(lambda: None).enqueue()
+    app.task(name="untagged", tags=["a"], headers={"b": "c"})(lambda: None)
+    app.task(name="whole", fair="acme", order="other", tags=["a"], headers={"b": "c"})(lambda: None).enqueue()
     for _ in range(2):
         app.client.enqueue("lacking", fair="bolt")
         app.client.enqueue("debounced")
+        app.client.enqueue("untagged", headers={"b": "d"})
     dibs.Worker(app, concurrency=1).run(until_idle=True)
     warnings = sorted(record.getMessage().split() for record in caplog.records if "declares" in record.msg)
     assert [(words[0], words[5:7]) for words in warnings] == [
         ("debounced", ["debounce=", "that"]),
         ("lacking", ["order=", "that"]),
+        ("untagged", ["tags=", "that"]),
     ]

@@ -27,6 +27,7 @@ from dibs.errors import InvalidTask, shown
 P = ParamSpec("P")
 R = TypeVar("R")
 Hook = TypeVar("Hook", bound=Callable[[], Any])
+Stamp = TypeVar("Stamp", bound=Callable[[str, dict[str, str]], object])
 Around = TypeVar("Around", bound=Callable[[Context], Iterator[Any] | AbstractContextManager[Any]])
 
 
@@ -302,6 +303,19 @@ class App:
         It may be a `def` or an `async def`. Returns the hook, so this can be a decorator.
         """
         self._shutdown.append(hook)
+        return hook
+
+    def on_enqueue(self, hook: Stamp) -> Stamp:
+        """Call `hook(name, headers)` before each task that this app or its clients enqueue is stored.
+
+        The hook may change `headers`, which has the task's own and those that it inherits. If it raises,
+        nothing is stored. Returns the hook, so this can be a decorator. Raises `InvalidTask` if it is an
+        `async def` or a generator.
+        """
+        never_run = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+        if not callable(hook) or any(test(hook) for test in never_run):
+            raise InvalidTask("on_enqueue: write a plain def; it then serves enqueue and aenqueue alike")
+        self._session.header_hooks.append(hook)
         return hook
 
     def middleware(self, around: Around) -> Around:

@@ -117,7 +117,7 @@ class BulkHandler(Handler[[T], R, C], Generic[T, R, C]):
     def __call__(self, items: list[T], /) -> C:  # type: ignore[override]
         """Call the function here and now, with no task stored, and return or raise what it does."""
         context = Context._for_direct_call(self)
-        context._members = [Context._for_direct_call(self) for _ in items]
+        context._members = [Context._for_direct_call(self, (item,)) for item in items]
         return self._call_in(context, (items,), {})
 
 

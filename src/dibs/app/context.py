@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
+
+import msgspec
 
 from dibs.app.calls import Call, Failure
 from dibs.app.costs import Costs
@@ -17,12 +19,12 @@ from dibs.app.steps import Steps
 from dibs.client import reading
 from dibs.client.results import handler_context
 from dibs.client.session import StoreSession
-from dibs.core import validation
+from dibs.core import codec, validation
 from dibs.core.building import NOTHING_INHERITED, Inherited
 from dibs.core.exchange import Job
 from dibs.core.ids import derive, new_id
 from dibs.core.records import Record, Status
-from dibs.core.task_spec import spec_or_default
+from dibs.core.task_spec import Spec, read_spec, spec_or_default
 from dibs.errors import InvalidState
 
 
@@ -50,6 +52,7 @@ class Context(Steps, Selecting, Emitting, Notes, Costs):
     """The running task, with its steps and waits. `dibs.context()` returns it inside a handler."""
 
     _caller: Context | None = None  # For a direct call: the handler that made it, if one did.
+    _given: tuple[Mapping[str, Any], tuple[Any, ...]]  # For a direct call: its keywords and other arguments.
     _members: Sequence[Context] | None = None
     # These two caches are kept by hand. Before Python 3.12, `cached_property` has one lock for all instances,
     # so one task's slow read would block the event loop.
@@ -57,9 +60,12 @@ class Context(Steps, Selecting, Emitting, Notes, Costs):
     _results: dict[str, Any] | None = None
 
     @classmethod
-    def _for_direct_call(cls, handler: Definition) -> Context:
+    def _for_direct_call(
+        cls, handler: Definition, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Context:
         """Return a context that belongs to no stored task, for a handler that is called directly."""
         caller = handler_context.get()
+        headers = {**(caller.headers if caller else {}), **(handler._options.headers or {})}
         job = Job(
             id=new_id(),
             token="",
@@ -67,7 +73,7 @@ class Context(Steps, Selecting, Emitting, Notes, Costs):
             name=handler.name,
             queue=handler._options.queue,
             payload=b"",
-            spec=b"",
+            spec=msgspec.json.encode(Spec(headers=headers)) if headers else b"",
             attempt=1,
             max_attempts=1,
             after=(),
@@ -77,17 +83,18 @@ class Context(Steps, Selecting, Emitting, Notes, Costs):
             fair=None if caller is None else caller.fair,
         )
         made = cls(handler, job, lease=0)
-        made._holds_slot, made._caller = False, caller
+        made._holds_slot, made._caller, made._given = False, caller, (kwargs or {}, args)
         return made
 
     def _passed_on(self, session: StoreSession) -> Inherited:
         """Return what the tasks that this handler enqueues on that store inherit."""
         if not self._holds_slot:
             return self._caller._passed_on(session) if self._caller else NOTHING_INHERITED
+        spec = spec_or_default(self._job.spec)
         # A bulk call has many tasks, and an id means nothing in another store.
         if self._members is not None or not self._handler._app._session.shares_store_with(session):
-            return Inherited(self.fair)
-        return Inherited(self.fair, self.id, self.root_id)
+            return Inherited(self.fair, None, None, spec.tags, spec.headers)
+        return Inherited(self.fair, self.id, spec.root or self.id, spec.tags, spec.headers)
 
     def __repr__(self) -> str:
         return f"<context of {self.name!r} {self.id}, attempt {self.attempt}>"
@@ -116,6 +123,44 @@ class Context(Steps, Selecting, Emitting, Notes, Costs):
     def fair(self) -> str | None:
         """The task's fair key, which the tasks that it enqueues inherit unless they have their own."""
         return self._job.fair
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """The task's tags, which the tasks that it enqueues inherit.
+
+        A bulk call has those that all of its tasks share.
+        """
+        return spec_or_default(self._job.spec).tags
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """A copy of the task's headers, which the tasks that it enqueues inherit.
+
+        A bulk call has those that all of its tasks share.
+        """
+        return dict(spec_or_default(self._job.spec).headers)
+
+    @property
+    def payload(self) -> dict[str, Any]:
+        """A copy of the task's arguments as JSON values, with any `.output` replaced by that result.
+
+        In a bulk call it is `{"items": [...]}`. In a direct call, it raises `InvalidTask` if the arguments
+        could not be enqueued.
+        """
+        if self._members is not None:
+            return {"items": [member.payload["item"] for member in self._members]}
+        payload: dict[str, Any] = codec.decode(self._filled_payload())
+        return payload
+
+    def _filled_payload(self) -> bytes:
+        handler, job = self._handler, self._job
+        if not self._holds_slot:
+            kwargs, args = self._given
+            return handler._signature.encode(kwargs, handler._app._session.max_payload, args)[0]
+        if job.spec and read_spec(job.spec).outputs:
+            results = dict.fromkeys(job.after) | {r.id: r.result for r in self._completed_parents}
+            return codec.fill_outputs(job.payload, results)
+        return job.payload
 
     @property
     def attempt(self) -> int:

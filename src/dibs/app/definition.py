@@ -94,10 +94,11 @@ class Definition:
         signature = self._signature
         if signature.required - {"failure"} or not ("failure" in signature.shapes or signature.others):
             raise InvalidTask(f"on_failure: {self.name!r} must take one argument, `failure: dibs.Failure`")
-        if unfilled := list(self._options.key_templates()):
+        if unfilled := self._options.key_templates():
+            what = "tags" if unfilled[0][0] == "tags" else f"{unfilled[0][0]} key"
             raise InvalidTask(
-                f"on_failure: the store enqueues {self.name!r} by itself, and cannot fill its {unfilled[0]} "
-                "key; have the hook enqueue a task with that option"
+                f"on_failure: the store enqueues {self.name!r} by itself, and cannot fill its {what}; "
+                "have the hook enqueue a task with that option"
             )
         return Hook(self.name, self._options.queue, self._options.priority)
 

@@ -35,7 +35,7 @@ class Handler(Definition, Generic[P, R, C]):
 
         `dibs.context()` works inside the call, but its steps are not stored and its sleeps end at once.
         """
-        return self._call_in(Context._for_direct_call(self), args, kwargs)
+        return self._call_in(Context._for_direct_call(self, args, kwargs), args, kwargs)
 
     def _call_in(self, context: Context, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> C:
         if self._is_async and inspect.iscoroutinefunction(self._declared):
@@ -140,13 +140,21 @@ class Handler(Definition, Generic[P, R, C]):
         defaults = self._signature.defaults if resolved.has_templates else None
         meta = session.meta(self.name, resolved.queue) if session.enqueue_hooks else None
         return building.insert_params(
-            self.name, payload, resolved, outputs, meta, defaults, inherited=inherited(session)
+            self.name,
+            payload,
+            resolved,
+            outputs,
+            meta,
+            defaults,
+            "",
+            inherited(session),
+            session.header_hooks,
         )
 
     def _checked(self, resolved: ResolvedOptions) -> ResolvedOptions:
         """Return the options, or raise `InvalidTask` if a key template names no argument of the handler."""
         parameters = self._signature.interface.parameters
-        for option, template in resolved.key_templates().items():
+        for option, template in resolved.key_templates():
             for name in templates.arguments(option, template):
                 if not any(name == one.name or one.kind is one.VAR_KEYWORD for one in parameters):
                     takes = ", ".join(one.name for one in parameters) or "none"

@@ -52,6 +52,8 @@ _COMPOSITES: dict[str, tuple[Callable[..., object], tuple[str, ...]]] = {
 @click.option(
     "--max-wait", type=DURATION, help="But at most this long after the first.  [default: 10 x quiet]"
 )
+@click.option("--tag", "tags", metavar="TAG", multiple=True, help="It may hold {argument}. Repeatable.")
+@click.option("--header", "headers", metavar="NAME=TEXT", multiple=True, help="For ctx.headers. Repeatable.")
 @click.option("--wait", "waits", is_flag=True, help="Wait for the task to end, and print its result.")
 @click.option("--wait-timeout", type=DURATION, help="As --wait, for at most this long.")
 @add_file_options
@@ -131,6 +133,8 @@ def _destination(
 def _task_options(given: dict[str, Any]) -> dict[str, Any]:
     """Return only the options that were given, so that the handler's own apply for the rest."""
     options = {name: value for name, value in given.items() if value not in (None, ())}
+    if "headers" in options:
+        options["headers"] = _headers(options["headers"])
     if "debounce" in options and "quiet" not in options:
         raise click.UsageError("--debounce needs --quiet, the time to wait for another enqueue")
     for option, (kind, parts) in _COMPOSITES.items():
@@ -141,6 +145,13 @@ def _task_options(given: dict[str, Any]) -> dict[str, Any]:
             flag = next(iter(fields)).replace("_", "-")
             raise click.UsageError(f"--{flag} describes the {option}; name it with --{option} KEY")
     return options
+
+
+def _headers(given: tuple[str, ...]) -> dict[str, str]:
+    headers = dict(one.split("=", 1) for one in given if "=" in one)
+    if len(headers) < len(given):
+        raise click.BadParameter("write each as NAME=TEXT, and give no name twice", param_hint="--header")
+    return headers
 
 
 @click.command(short_help="Wait for a task's result.")

@@ -81,6 +81,8 @@ def _fields(task: Task, full: bool) -> list[tuple[str, object]]:
         ("fair", task.fair),
         ("order", task.order),
         ("debounce", task.debounce),
+        ("tags", ", ".join(task.tags) or None),
+        ("headers", _value(task.headers, full) if task.headers else None),
         ("on failure", task.on_failure),
         ("spawned by", task.spawned_by),
         ("run", task.root_id if task.spawned_by else None),

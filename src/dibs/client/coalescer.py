@@ -7,6 +7,7 @@ import contextvars
 from collections import deque
 from typing import NamedTuple
 
+from dibs.client.collector import size_of
 from dibs.client.sending import asend, has_keys, try_send
 from dibs.client.session import StoreSession
 from dibs.client.threads import run_in_thread
@@ -65,7 +66,7 @@ class EnqueueCoalescer:
         while self._pending:
             request = self._pending[0]
             tasks += len(request.inserts)
-            size += sum(len(params.payload) for params in request.inserts)
+            size += size_of(request.inserts)
             if requests and (tasks > _MAX_TASKS or size > _MAX_BYTES):
                 break
             self._pending.popleft()

@@ -19,13 +19,18 @@ from dibs.core.records import InsertParams
 from dibs.core.writes import NewMessage
 from dibs.errors import InvalidTask, TooLarge
 
-# The most payload bytes in one store call. A larger call could block the store until leases expire.
+# The most bytes of tasks in one store call. A larger call could block the store until leases expire.
 MAX_BYTES = 64 << 20
 MAX_MESSAGES = 10_000
 
 _REF = re.compile(rb'"\$task":"(\w+)"')
 
 _current: ContextVar[Collector | None] = ContextVar("dibs_collector", default=None)
+
+
+def size_of(tasks: Sequence[InsertParams]) -> int:
+    """Return the bytes of the tasks' payloads, and of their specs, which hold their tags and headers."""
+    return sum([len(params.payload) + len(params.spec) for params in tasks])
 
 
 def open_collector(session: StoreSession, *, of_step: bool = False) -> Collector | None:
@@ -78,8 +83,8 @@ class Collector:
                     self.members.append(params)
                 if params.unique or params.debounce:
                     self._provisional_ids.add(params.id)
-                self._size += len(params.payload)
                 self.inserts.append(params)
+            self._size += size_of(tasks)
 
     def add_message(self, message: NewMessage, connection: Any = None) -> None:
         if connection is not None and connection is not self.connection:
@@ -114,7 +119,7 @@ class Collector:
         count = len(self.inserts) + len(tasks)
         if count > MAX_BATCH:
             raise TooLarge(f"batch: over the limit of {MAX_BATCH:,} tasks; split it")
-        if count > 1 and self._size + sum(len(params.payload) for params in tasks) > MAX_BYTES:
+        if count > 1 and self._size + size_of(tasks) > MAX_BYTES:
             raise TooLarge(f"batch: its payloads are over the limit of {MAX_BYTES >> 20} MB; split it")
         added: set[str] = set()
         for params in tasks:

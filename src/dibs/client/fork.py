@@ -15,7 +15,7 @@ from dibs.client.claims import require
 from dibs.client.session import StoreSession
 from dibs.core import building, codec, validation
 from dibs.core.ids import derive, new_id
-from dibs.core.records import FORKING, SIGNAL, Bundle, Place, Record, Status, Step, Verdict
+from dibs.core.records import FORKING, SIGNAL, TAG, Bundle, Place, Record, Status, Step, Verdict
 from dibs.core.step_info import is_bookkeeping
 from dibs.core.task_spec import spec_or_default
 from dibs.core.writes import NewStep, Write, WriteBatch
@@ -92,6 +92,7 @@ def _first_record(
         order=original.order,
         order_skips_dead=original.order_skips_dead,
         on_failure=original.on_failure,
+        labels=tuple(TAG + tag for tag in spec.tags),
     )
 
 

@@ -63,8 +63,8 @@ class TaskTemplate:
 
     @property
     def key_arguments(self) -> set[str]:
-        """The arguments that its `fair`, `order` and `debounce` keys name."""
-        keys = self._options.key_templates().items()
+        """The arguments that its `fair`, `order`, `debounce` and `tags` name."""
+        keys = self._options.key_templates()
         return {name for option, template in keys for name in templates.arguments(option, template)}
 
     @property

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import force_setattr
 
 from dibs.client import views
-from dibs.client.collector import MAX_BYTES, open_collector
+from dibs.client.collector import MAX_BYTES, open_collector, size_of
 from dibs.client.results import inherited
 from dibs.client.sending import send
 from dibs.client.session import StoreSession
@@ -36,6 +36,7 @@ def prepare(
     if not isinstance(tasks, Iterable):
         raise InvalidTask(f"tasks: expected a list of dibs.NewTask objects, got {shown(tasks)}")
     given, made, limit, passed_on = list(tasks), [], session.max_payload, inherited(session)
+    hooks = session.header_hooks
     for task, task_id in zip(given, new_ids(len(given)), strict=True):
         if not isinstance(task, NewTask):
             raise InvalidTask(f"tasks: expected dibs.NewTask objects, got {shown(task)}")
@@ -47,7 +48,7 @@ def prepare(
         meta = session.meta(task.name, task._options.queue) if session.enqueue_hooks else None
         made.append(
             building.insert_params(
-                task.name, payload, task._options, outputs, meta, task._defaults, task_id, passed_on
+                task.name, payload, task._options, outputs, meta, task._defaults, task_id, passed_on, hooks
             )
         )
     if request_id is not None and made[0].digest is None:
@@ -82,14 +83,14 @@ def submit(session: StoreSession, wanted: Submission) -> list[Task]:
 
 def parts(tasks: list[InsertParams]) -> Iterator[list[InsertParams]]:
     """Split the tasks into lists that each fit in one store call."""
-    if len(tasks) <= MAX_BATCH and sum([len(params.payload) for params in tasks]) <= MAX_BYTES:
+    if len(tasks) <= MAX_BATCH and size_of(tasks) <= MAX_BYTES:
         yield from filter(None, [tasks])
         return
     start = size = 0
     for at, params in enumerate(tasks):
-        size += len(params.payload)
+        size += (own := size_of([params]))
         if at > start and (size > MAX_BYTES or at - start == MAX_BATCH):
             yield tasks[start:at]
-            start, size = at, len(params.payload)
+            start, size = at, own
     if tasks:
         yield tasks[start:]

@@ -13,6 +13,7 @@ from typing import TypeVar
 from dibs.client import notifications
 from dibs.client.writer import SharedWriter
 from dibs.core import codec, validation
+from dibs.core.metadata import EnqueueHook
 from dibs.core.records import RESEND_WINDOW, SECOND
 from dibs.core.validation import Duration
 from dibs.errors import ConfigError, InvalidTask, StoreFull, StoreUnavailable
@@ -48,6 +49,7 @@ class StoreSession:
         self.max_payload = self.max_result = codec.MAX_SIZE
         self.clock: Callable[[], int] | None = None
         self.enqueue_hooks: list[Callable[[str, str | None], dict[str, str]]] = []
+        self.header_hooks: list[EnqueueHook] = []  # those of `App.on_enqueue`
 
     def configure(
         self,

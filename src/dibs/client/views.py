@@ -61,6 +61,8 @@ def task(record: Record) -> Task:
         spawned_by=record.spawned_by,
         root_id=spec.root or record.id,
         on_failure=record.on_failure.name if record.on_failure else None,
+        tags=spec.tags,
+        headers=spec.headers,
     )
 
 
@@ -86,13 +88,20 @@ def new_tasks(inserts: Iterable[InsertParams], records: Iterable[Record | None],
             created_at if due == now else moment(due),
             created_at,
         )
-        if params.after or params.digest or params.unique:
-            key = spec_or_default(params.spec).key if params.digest else None
-            new = replace(new, after=params.after, key=key, unique=params.unique)
+        if params.after or params.unique:
+            new = replace(new, after=params.after, unique=params.unique)
         if params.fair or params.order or params.debounce:
             new = replace(new, fair=params.fair, order=params.order, debounce=params.debounce)
-        if params.spawned_by:
-            new = replace(new, spawned_by=params.spawned_by, root_id=spec_or_default(params.spec).root)
+        if params.spec and (params.digest or params.labels or b'"headers"' in params.spec):
+            spec = spec_or_default(params.spec)
+            new = replace(
+                new,
+                key=spec.key,
+                spawned_by=params.spawned_by,
+                root_id=spec.root or params.id,
+                tags=spec.tags,
+                headers=spec.headers,
+            )
         if params.on_failure:
             new = replace(new, on_failure=params.on_failure.name)
         tasks.append(new)

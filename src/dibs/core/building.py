@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
-from dibs.core import codec, options, rotation, templates, validation
+from dibs.core import codec, metadata, options, rotation, templates, validation
 from dibs.core.ids import digest, keyed_id, new_id, new_origin
 from dibs.core.options import MAX_BATCH, ResolvedOptions
-from dibs.core.records import ROOT, InsertParams
+from dibs.core.records import ROOT, TAG, InsertParams
 from dibs.core.task_spec import Spec
 from dibs.errors import InvalidTask, shown
 
@@ -24,6 +25,8 @@ class Inherited(NamedTuple):
     fair: str | None = None
     spawned_by: str | None = None
     root: str | None = None
+    tags: tuple[str, ...] = ()
+    headers: Mapping[str, str] = {}
 
 
 NOTHING_INHERITED = Inherited()
@@ -71,6 +74,7 @@ def insert_params(
     defaults: Mapping[str, Any] | None = None,
     task_id: str = "",
     inherited: Inherited = NOTHING_INHERITED,
+    hooks: Sequence[metadata.EnqueueHook] = (),
 ) -> InsertParams:
     """Build one task. `defaults` are the handler's, for key templates that name an omitted argument."""
     task = InsertParams(
@@ -83,7 +87,7 @@ def insert_params(
         resolved.delay,
         resolved.run_at,
     )
-    if resolved is options.DEFAULT and inherited is NOTHING_INHERITED and not outputs and not meta:
+    if resolved is options.DEFAULT and inherited is NOTHING_INHERITED and not (outputs or meta or hooks):
         return task
     if inherited.fair is not None:
         task.fair, task.fair_hash = inherited.fair, rotation.fair_hash(inherited.fair)
@@ -100,15 +104,22 @@ def insert_params(
         raise InvalidTask(f"after: {name!r} has over {MAX_BATCH:,} parents; join them in stages")
     if resolved.debounce and outputs:
         raise options.not_with_debounce("another task's .output")
+    tags, headers = inherited.tags, {}
     if resolved.has_templates:
-        _fill_keys(task, resolved, {**(defaults or {}), **codec.decode(payload)})
+        arguments = {**(defaults or {}), **codec.decode(payload)}
+        _fill_keys(task, resolved, arguments)
+        if resolved.tags:
+            tags = metadata.merge_tags(tags, metadata.fill_tags(resolved.tags, arguments))
+    if tags:
+        task.labels += tuple([TAG + tag for tag in tags])
+    if hooks or resolved.headers or inherited.headers:
+        headers = metadata.merge_headers(name, inherited.headers, resolved.headers or {}, hooks)
     if resolved.key is not None:
         task.id, task.digest, task.origin = keyed_id(name, resolved.key), digest(payload), new_origin()
-    if resolved.key or resolved.backoff or resolved.timeout or outputs or meta or inherited.root:
+    if resolved.key or resolved.backoff or resolved.timeout or outputs or meta or task.labels or headers:
         backoff = msgspec.structs.astuple(resolved.backoff) if resolved.backoff else None
-        task.spec = msgspec.json.encode(
-            Spec(resolved.key, backoff, resolved.timeout, bool(outputs), meta or {}, inherited.root)
-        )
+        spec = Spec(resolved.key, backoff, resolved.timeout, bool(outputs), meta or {}, inherited.root)
+        task.spec = _encode(replace(spec, tags=tags, headers=headers) if tags or headers else spec)
     return task
 
 

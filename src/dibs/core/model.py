@@ -103,6 +103,10 @@ class Task(Struct, frozen=True):
     """The id of the task at the top of its run, which is its own id if no handler enqueued it."""
     on_failure: str | None = None
     """The name of the handler that it was told to enqueue if it becomes a dead letter."""
+    tags: tuple[str, ...] = ()
+    """Its tags: those that it inherited, and then its own, filled in."""
+    headers: dict[str, str] = {}
+    """Its headers, with those that it inherited and those that enqueue hooks set."""
 
     def __post_init__(self) -> None:
         if not self.root_id:

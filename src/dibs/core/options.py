@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol, TypedDict, Unpack
 from msgspec import Struct
 from msgspec.structs import force_setattr, replace
 
-from dibs.core import templates, validation
+from dibs.core import metadata, templates, validation
 from dibs.core.records import SECOND, Hook, Rule
 from dibs.core.validation import MAX_KEY, Duration
 from dibs.errors import InvalidTask, shown, unknown_parent
@@ -212,6 +212,10 @@ class Options(TypedDict, total=False):
     """While a task with this name and key has yet to start, give it the new arguments and return it."""
     on_failure: FailureHandler | str | None
     """A handler, or its name, to enqueue with a `Failure` each time that the task becomes a dead letter."""
+    tags: Iterable[str] | None
+    """Up to 20 templates, such as "customer:{customer}", to find it by. The tasks it spawns inherit them."""
+    headers: Mapping[str, str] | None
+    """Up to 8 KB of text for `Context.headers`, such as a request's id. The tasks it spawns inherit them."""
     connection: Any
     """Your own connection to the store's SQL database. The task is stored only if you commit."""
 
@@ -239,20 +243,23 @@ class ResolvedOptions(Struct, frozen=True):
     order: Order | None = None
     debounce: Debounce | None = None
     on_failure: Hook | None = None
+    tags: tuple[str, ...] = ()
+    headers: dict[str, str] | None = None
 
     @property
     def has_templates(self) -> bool:
         """Whether building a task needs its arguments."""
-        return self.limit is not None or bool(self.fair or self.order or self.debounce)
+        return self.limit is not None or bool(self.fair or self.order or self.debounce or self.tags)
 
-    def key_templates(self) -> dict[str, str]:
-        """Return the templates of those of `fair`, `order` and `debounce` that are set, by option."""
-        found = {"fair": self.fair} if self.fair else {}
-        if self.order:
-            found["order"] = self.order.key
-        if self.debounce:
-            found["debounce"] = self.debounce.key
-        return found
+    def key_templates(self) -> list[tuple[str, str]]:
+        """Return each template of `fair`, `order`, `debounce` and `tags`, after the name of its option."""
+        keys = [
+            ("fair", self.fair),
+            ("order", self.order and self.order.key),
+            ("debounce", self.debounce and self.debounce.key),
+            *(("tags", tag) for tag in self.tags),
+        ]
+        return [(option, template) for option, template in keys if template]
 
 
 DEFAULT = ResolvedOptions()
@@ -385,6 +392,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "order": _order,
     "debounce": _debounce,
     "on_failure": _hook,
+    "tags": metadata.check_tags,
+    "headers": metadata.check_headers,
     "connection": lambda _, value: value,
 }
 

@@ -23,6 +23,8 @@ class Spec(Struct, frozen=True, omit_defaults=True):
     root: str | None = None  # the id of the top of its run, if a handler enqueued it
     generation: int = 0  # how many times its handler has raised `Continue`
     channels: dict[str, int] = {}  # the position in each channel that the task had when it last continued
+    tags: tuple[str, ...] = ()  # They repeat its labels, which a claim does not read.
+    headers: dict[str, str] = {}
 
     def backoff_or(self, declared: Backoff | None) -> Backoff:
         if self.backoff:

@@ -1,4 +1,4 @@
-"""Key templates, such as "customer:{order.customer}", for limits, `fair`, `order` and `debounce`."""
+"""Templates, such as "customer:{order.customer}", for limits, `fair`, `order`, `debounce` and `tags`."""
 
 from __future__ import annotations
 

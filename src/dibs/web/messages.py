@@ -82,6 +82,8 @@ class Enqueue(Write):
     order: Key | Order | None = None
     debounce: Debounce | None = None
     on_failure: Name | None = None
+    tags: list[Name] | None = None
+    headers: dict[str, str] | None = None
 
 
 class Search(Strict):

@@ -24,7 +24,7 @@ from dibs.core import codec, options, retry, templates
 from dibs.core.exchange import Outcome
 from dibs.core.model import TaskError
 from dibs.core.records import SECOND, Kind, Record, Status
-from dibs.core.task_spec import read_spec, spec_or_default
+from dibs.core.task_spec import spec_or_default
 from dibs.errors import ConfigError, InvalidState, InvalidTask, MessagesExpired, StoreUnavailable, TaskFailed
 from dibs.worker import continuing
 from dibs.worker.shared_parents import SharedParents
@@ -165,10 +165,7 @@ class HandlerRun(Context):
                 self._open_journal()
                 self._journal.load()
                 self._resumed()
-            payload = job.payload
-            if job.spec and read_spec(job.spec).outputs:
-                results = dict.fromkeys(job.after) | {r.id: r.result for r in self._completed_parents}
-                payload = codec.fill_outputs(payload, results)
+            payload = self._filled_payload()
             arguments = handler._signature.decode(handler._app, payload)
             if job.has_no_limits and handler._options.limit:
                 given = {**handler._signature.defaults, **codec.decode(payload)}

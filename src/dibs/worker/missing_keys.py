@@ -1,4 +1,4 @@
-"""A warning for tasks that lack a key which their handler declares."""
+"""A warning for tasks that lack a key, tags or headers that their handler declares."""
 
 from __future__ import annotations
 
@@ -7,10 +7,15 @@ from collections.abc import Iterable, Mapping
 
 from dibs.app.definition import Definition
 from dibs.core.exchange import Job
+from dibs.core.task_spec import spec_or_default
 
 log = logging.getLogger("dibs.worker")
 
-_OPTIONS = ("fair", "order", "debounce")
+_OPTIONS = ("fair", "order", "debounce", "tags", "headers")
+
+
+def _has(job: Job, option: str) -> bool:
+    return bool(getattr(spec_or_default(job.spec) if option in ("tags", "headers") else job, option))
 
 
 class MissingKeys:
@@ -25,9 +30,7 @@ class MissingKeys:
 
     def check(self, jobs: Iterable[Job]) -> None:
         for job in jobs if self._declared else ():
-            if missing := [
-                option for option in self._declared.get(job.name, ()) if getattr(job, option) is None
-            ]:
+            if missing := [option for option in self._declared.get(job.name, ()) if not _has(job, option)]:
                 del self._declared[job.name]
                 log.warning(
                     "%s %s runs without the %s that its handler declares. Such options apply only at "

@@ -63,6 +63,8 @@ class Enqueue(Tool, kw_only=True):
     order: Template | Order | None = None
     debounce: Debounce | None = None
     on_failure: Annotated[str, Meta(description="A handler to enqueue if it fails for good.")] | None = None
+    tags: Annotated[list[Template], Meta(description="Strings by which list finds it.")] | None = None
+    headers: Annotated[dict[str, str], Meta(description="Context, such as a request's id.")] | None = None
 
     async def run(self, context: ToolContext) -> Any:
         given = {name: getattr(self, name) for name in self.__struct_fields__[2:]}
