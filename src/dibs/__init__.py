@@ -13,6 +13,7 @@ from dibs.app.step_options import StepOptions
 from dibs.app.steps import StepRunner
 from dibs.client.aio import AsyncClient
 from dibs.client.batch import Batch
+from dibs.client.search import Filters
 from dibs.client.sync import Client
 from dibs.core.events import Chunk, Message, Selected
 from dibs.core.model import (
@@ -33,6 +34,8 @@ from dibs.core.model import (
     StepPage,
     Task,
     TaskError,
+    TenantInfo,
+    TenantPage,
     WorkerInfo,
 )
 from dibs.core.options import (
@@ -104,6 +107,7 @@ __all__ = [
     "FailureHandler",
     "Fatal",
     "Figures",
+    "Filters",
     "Finding",
     "Handler",
     "HasId",
@@ -148,6 +152,8 @@ __all__ = [
     "TaskLike",
     "TaskNotFound",
     "TaskRef",
+    "TenantInfo",
+    "TenantPage",
     "TooLarge",
     "Totals",
     "Unsupported",

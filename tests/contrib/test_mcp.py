@@ -102,7 +102,18 @@ def test_an_agent_works_a_task_from_enqueue_to_result_over_stdio(client, url, na
 def test_an_older_client_gets_a_read_only_server(tmp_path):
     async def script(agent):
         tools = await agent.tools()
-        assert set(tools) == {"inspect", "steps", "wait", "list", "read", "stats", "shares", "limits"}
+        assert set(tools) == {
+            "inspect",
+            "steps",
+            "wait",
+            "list",
+            "count",
+            "read",
+            "stats",
+            "tenants",
+            "shares",
+            "limits",
+        }
         assert all(tool.annotations.read_only_hint for tool in tools.values())
         with pytest.raises(mcp.MCPError, match="there is no tool 'enqueue'"):
             await agent("enqueue", name="job")

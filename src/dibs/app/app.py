@@ -248,6 +248,7 @@ class App:
             handler._checked(resolved)
             handler._refuse_hook_loop()
             self._handlers[chosen] = handler
+            self._session.payload_encoders[chosen] = handler._encode_replacement
             return handler
 
         return register if function is None else register(function)

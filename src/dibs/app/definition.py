@@ -89,6 +89,10 @@ class Definition:
     def __repr__(self) -> str:
         return f"<handler {self.name!r}>"
 
+    def _encode_replacement(self, payload: Mapping[str, Any]) -> tuple[bytes, list[str]]:
+        """Encode the new payload of an edit, a fork or a `Continue`, as `Signature.encode` does."""
+        return self._signature.encode_either(self._app, payload, self._app._session.max_payload)
+
     def _as_hook(self) -> Hook:
         """Return this handler as another's `on_failure`, or raise `InvalidTask` if it cannot be one."""
         signature = self._signature

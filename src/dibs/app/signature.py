@@ -252,13 +252,39 @@ class Signature:
             shape = shapes.get(name) or self._shape(name, value is None)
             if not shape.is_plain(value, limit):
                 fields[name] = msgspec.Raw(shape.encode(value, self._what(name), limit, outputs))
+        return self._joined(fields, limit), outputs
+
+    def encode_either(
+        self, app: refs.TaskSource, arguments: Mapping[str, Any], limit: int
+    ) -> tuple[bytes, list[str]]:
+        """Do as `encode` does, but also take any argument in its JSON form, as `Task.payload` has it."""
+        self._check_names(arguments)
+        fields = {}
+        outputs: list[str] = []
+        for name, value in arguments.items():
+            shape, what = self._shape(name, value is None), self._what(name)
+            try:
+                data = shape.encode(value, what, limit, outputs)
+            except InvalidTask as error:
+                known = len(outputs)
+                try:
+                    data = codec.PLAIN.encode(value, what, limit, outputs)
+                    # A parent's result is checked against the annotation only once it is there.
+                    if len(outputs) == known:
+                        refs.decode(app, shape, data)
+                except Exception:
+                    raise error from None
+            fields[name] = msgspec.Raw(data)
+        return self._joined(fields, limit), outputs
+
+    def _joined(self, fields: Mapping[str, Any], limit: int) -> bytes:
         try:
             payload = _encode(fields)
         except UnicodeError:
             raise InvalidTask(f"payload of {self._name!r} has a name that is not valid text") from None
         if len(payload) > limit:
             raise codec.too_large(f"payload of {self._name!r}", limit, len(payload))
-        return payload, outputs
+        return payload
 
     def decode(self, app: refs.TaskSource, payload: bytes) -> dict[str, Any]:
         """Return the keyword arguments. Raises `InvalidTask` for a misfit, or one of `codec.UNREADABLE`."""

@@ -18,7 +18,7 @@ from dibs.app.retry_on import may_retry
 from dibs.app.step_options import ResolvedStepOptions
 from dibs.app.suspending import Suspending
 from dibs.core import codec
-from dibs.core.records import SECOND, Permit, Step
+from dibs.core.records import DUE_EDITED, SECOND, Permit, Step
 from dibs.core.step_info import TRYING, read_info
 from dibs.core.writes import NewStep, Write
 from dibs.errors import InvalidTask
@@ -108,7 +108,8 @@ class Tries:
         call.began = time.monotonic() - (details.duration + since) / SECOND
         call.own_tries, call.latest_error = details.tries, details.error
         if stored.value != _RUNNING:
-            self._set_backoff((int(stored.value) - since) / SECOND)
+            edited = any(signal.position > stored.position for signal in journal.records(DUE_EDITED))
+            self._set_backoff(0 if edited else (int(stored.value) - since) / SECOND)
             return
         cut_short = f"try {details.tries} was cut short, as by a crash or the task's timeout"
         call.latest_error = StepInterrupted.__name__, cut_short

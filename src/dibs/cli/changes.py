@@ -3,24 +3,33 @@
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import click
+from msgspec.structs import replace
 
 from dibs import Client, InvalidState, Status, TaskNotFound
 from dibs.cli import terminal
 from dibs.cli.connecting import connect
-from dibs.cli.listing import pages
-from dibs.cli.shared import DURATION, filter_options, store_options
+from dibs.cli.shared import DURATION, filter_options, is_filtered, store_options
 from dibs.cli.terminal import counted
+from dibs.client import admin
 
 _FINAL = [status for status in Status if status.final]
 _UNFINISHED = [status for status in Status if not status.final]
+# For each bulk change: the verb of its question, the word for what it has done, and the statuses it takes.
+_BULK = {
+    "cancel": ("Cancel", "cancelled", _UNFINISHED),
+    "replay": ("Replay", "replayed", _FINAL),
+    "purge": ("Delete", "purged", _FINAL),
+}
 
 _ids = click.argument("ids", metavar="[ID]...", nargs=-1)
-_key = click.option("--key", metavar="KEY", help="Only tasks with this idempotency key.")
+_as_of = click.option(
+    "--as-of", metavar="MARK", help="Only tasks that `count --json` covered as it gave this."
+)
 _yes = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 
 
@@ -31,7 +40,7 @@ class NotConfirmed(click.ClickException):
 @click.command(short_help="Cancel unfinished tasks.")
 @_ids
 @filter_options
-@_key
+@_as_of
 @click.option("--all", "everything", is_flag=True, help="Every unfinished task.")
 @click.option("--reason", metavar="TEXT", help="Kept as each task's error.")
 @click.option("--descendants", is_flag=True, help="With ids: all that those tasks have spawned, too.")
@@ -49,7 +58,7 @@ def cancel(
     **wanted: Any,
 ) -> None:
     """Cancel unfinished tasks, by id or by filter. A running handler is told."""
-    _check_choice(ids, everything, wanted.values())
+    _check_choice(ids, everything, wanted)
     if descendants and not ids:
         raise click.UsageError("--descendants needs the ids of the tasks to start from")
     client = connect(url, namespace)
@@ -57,16 +66,13 @@ def cancel(
         said = "Cancelled what was unfinished in and below" if descendants else "Cancelled"
         _each(ids, lambda task_id: client.cancel(task_id, reason, descendants=descendants), said, as_json)
         return
-    statuses = _among(wanted["status"], _UNFINISHED, "cancelled")
-    agreed = yes or _confirm(client, "Cancel", _count(client, statuses, wanted), statuses)
-    done = client.cancel_many(**wanted, reason=reason) if agreed else 0
-    terminal.answer(as_json, {"cancelled": done}, f"Cancelled {counted(done)}.")
+    _change_all(client, "cancel", partial(admin.cancel_selected, reason=reason), wanted, yes, as_json)
 
 
 @click.command(short_help="Run ended tasks again.")
 @_ids
 @filter_options
-@_key
+@_as_of
 @click.option("--all", "everything", is_flag=True, help="Every dead letter.")
 @click.option("--fresh", is_flag=True, help="Forget finished steps and signals too.")
 @_yes
@@ -85,27 +91,25 @@ def replay(
 
     A filter takes dead letters, unless --status says otherwise.
     """
-    _check_choice(ids, everything, wanted.values())
+    _check_choice(ids, everything, wanted)
     client = connect(url, namespace)
     if ids:
         _each(ids, lambda task_id: client.replay(task_id, fresh), "Replayed", as_json)
         return
-    statuses = _among(wanted["status"] or Status.DEAD_LETTER, _FINAL, "replayed")
-    agreed = yes or _confirm(client, "Replay", _count(client, statuses, wanted), statuses)
-    done = client.replay_many(**wanted, fresh=fresh) if agreed else 0
-    terminal.answer(as_json, {"replayed": done}, f"Replayed {counted(done)}.")
+    wanted["status"] = wanted["status"] or Status.DEAD_LETTER
+    _change_all(client, "replay", partial(admin.replay_selected, fresh=fresh), wanted, yes, as_json)
 
 
 @click.command(short_help="Delete ended tasks.")
 @_ids
 @filter_options
+@_as_of
 @click.option("--older-than", type=DURATION, help="Only tasks that ended at least this long ago.")
 @click.option("--all", "everything", is_flag=True, help="Every task that has ended.")
 @_yes
 @store_options
 def purge(
     ids: tuple[str, ...],
-    older_than: float | None,
     everything: bool,
     yes: bool,
     url: str | None,
@@ -114,21 +118,12 @@ def purge(
     **wanted: Any,
 ) -> None:
     """Delete ended tasks for good, by id or by filter. Any that a later task may still need is kept."""
-    _check_choice(ids, everything, [*wanted.values(), older_than])
+    _check_choice(ids, everything, wanted)
     client = connect(url, namespace)
     if ids:
         _delete_each(client, ids, yes, "Purged", as_json)
         return
-    statuses = _among(wanted["status"], _FINAL, "purged")
-    agreed = yes
-    if not yes:
-        count = _count(client, statuses, wanted, older_than)
-        asked = time.monotonic()
-        agreed = _confirm(client, "Delete", count, statuses)
-        # Tasks that ended during the prompt were not counted, so move the cut-off back by that long.
-        older_than = (older_than or 0) + time.monotonic() - asked
-    done = client.purge(older_than=older_than, **wanted) if agreed else 0
-    terminal.answer(as_json, {"purged": done}, f"Purged {counted(done)}.")
+    _change_all(client, "purge", admin.purge_selected, wanted, yes, as_json)
 
 
 @click.command(short_help="Delete ended tasks by id.")
@@ -153,28 +148,38 @@ def _delete_each(client: Client, ids: Iterable[str], yes: bool, done: str, as_js
     _each(newest, delete_one, done, as_json)
 
 
-def _check_choice(ids: tuple[str, ...], everything: bool, filters: Iterable[object]) -> None:
-    filtered = everything or any(value is not None for value in filters)
-    if ids and filtered:
+def _check_choice(ids: tuple[str, ...], everything: bool, wanted: dict[str, Any]) -> None:
+    filtered = everything or is_filtered({**wanted, "as_of": None})
+    if ids and (filtered or wanted["as_of"]):
         raise click.UsageError("give ids or filters, not both")
     if not ids and not filtered:
         raise click.UsageError("say which tasks: give ids, a filter such as --name, or --all")
 
 
-def _among(status: str | None, allowed: list[Status], done: str) -> list[Status]:
+def _change_all(
+    client: Client,
+    action: Literal["cancel", "replay", "purge"],
+    change: Callable[[Client, admin.Selection], Iterable[admin.BulkProgress]],
+    wanted: dict[str, Any],
+    yes: bool,
+    as_json: bool,
+) -> None:
+    """Count the tasks, have that count confirmed, and change none that is newer."""
+    verb, done, allowed = _BULK[action]
+    selection, status = admin.Selection(**wanted), wanted["status"]
     if status is not None and status not in allowed:
         message = f"{status} tasks cannot be {done}; choose from {', '.join(allowed)}"
         raise click.BadParameter(message, param_hint="--status")
-    return allowed if status is None else [Status(status)]
-
-
-def _count(client: Client, statuses: list[Status], wanted: dict[str, Any], age: float | None = None) -> int:
-    filters = [{**wanted, "status": status} for status in statuses]
-    if age is None:
-        return sum(client.count(**some) for some in filters)
-    now = client.stats().at
-    ends = (task.finished_at for some in filters for page in pages(client, **some) for task in page)
-    return sum((now - end).total_seconds() >= age for end in ends if end)
+    agreed, totals = yes, admin.BulkProgress()
+    if not yes:
+        found = admin.count_selected(client, selection, action)
+        agreed = _confirm(client, verb, found.count, [status] if status else allowed)
+        selection = replace(selection, as_of=found.as_of)
+    if agreed:
+        *_, totals = change(client, selection)
+    for reason, tasks in totals.refused.items():
+        terminal.warn(f"left {counted(tasks)} alone: {reason}")
+    terminal.answer(as_json, {done: totals.changed}, f"{done.capitalize()} {counted(totals.changed)}.")
 
 
 def _confirm(client: Client, verb: str, count: int, statuses: Iterable[Status]) -> bool:

@@ -1,4 +1,4 @@
-"""The commands that list and set the weights of fair keys and the bounds of limits."""
+"""The commands that list fair keys and limits, and set their weights and bounds."""
 
 from __future__ import annotations
 
@@ -31,6 +31,30 @@ def _writer(url: str | None, namespace: str | None) -> Client:
     if absence := missing_file(client):
         terminal.warn(absence)
     return client
+
+
+@click.command(short_help="List the fair keys whose tasks are waiting.")
+@click.option("--cursor", metavar="CURSOR", help="Go on from where the last page ended.")
+@store_options
+def tenants(cursor: str | None, url: str | None, namespace: str | None, as_json: bool) -> None:
+    """List the fair keys that have ready tasks, starting with the one that has waited longest."""
+    page = connect(url, namespace).tenants(cursor)
+    if as_json or not (page.items or page.cursor):
+        terminal.answer(as_json, page, "No task is ready.")
+        return
+    rows = [
+        (
+            "(no key)" if one.key is None else one.key,
+            f"{one.ready:,}{'+' * one.capped}",
+            terminal.span(one.waited),
+            terminal.clipped(", ".join(one.limits), 40),
+            terminal.clipped(", ".join(one.names), 60),
+        )
+        for one in page
+    ]
+    table(("KEY", "READY", "WAITED", "HELD BY", "NAMES"), rows, optional=("NAMES", "HELD BY"))
+    if page.cursor:
+        terminal.say_on_stderr(f"There are more: add --cursor {page.cursor}")
 
 
 @click.command(short_help="List the weights of fair keys.")

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import sys
-from collections.abc import Callable
-from datetime import datetime
+import time
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import click
@@ -45,12 +47,38 @@ def lane_options(command: F) -> F:
 
 
 def filter_options(command: F) -> F:
-    """Add the parameters `status`, `queue` and `name`."""
+    """Add a parameter for each filter of `Client.list`."""
     statuses = click.Choice([status.value for status in Status], case_sensitive=False)
     described = f"Only tasks in this status: {', '.join(Status)}."
     return with_options(
-        command, click.option("--status", type=statuses, metavar="STATUS", help=described), lane_options
+        command,
+        click.option("--status", type=statuses, metavar="STATUS", help=described),
+        lane_options,
+        click.option("--key", metavar="KEY", help="Only tasks with this idempotency key."),
+        click.option("--tag", metavar="TAG", callback=_once, multiple=True, help="Only tasks with this tag."),
+        click.option(
+            "--root", "root_id", metavar="ID", help="Only this task, and those that descend from it."
+        ),
+        click.option(
+            "--since", type=_Past(), help="Only tasks enqueued since: 2030-01-31T09:00Z, or 2h (ago)."
+        ),
+        click.option("--until", type=_Past(), help="Only tasks enqueued before this, given as for --since."),
+        click.option("--error", metavar="TEXT", help="Only tasks whose latest error has this text."),
+        click.option("--short-id", metavar="END", help="Only tasks whose ids end with this."),
+        click.option("--blocking", is_flag=True, help="Only dead letters that block their order keys."),
     )
+
+
+def _once(ctx: click.Context, param: click.Parameter, given: tuple[str, ...]) -> str | None:
+    # `enqueue` takes --tag many times. If a filter kept only the last, a change could reach too many tasks.
+    if given[1:]:
+        raise click.BadParameter("a filter takes one value")
+    return given[0] if given else None
+
+
+def is_filtered(wanted: Mapping[str, Any]) -> bool:
+    """Return whether any of these filters was given."""
+    return any(value is not None and value is not False for value in wanted.values())
 
 
 def bound_options(command: F) -> F:
@@ -76,6 +104,16 @@ class _Instant(ParamType):
         if instant.tzinfo is None:
             self.fail(f"{shown(value)} has no time zone; give one, {example}", param, ctx)
         return instant
+
+
+class _Past(_Instant):
+    """An instant, or a duration that long ago."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> datetime:
+        if re.match("[0-9]{4}-|[0-9]{8}T", value):
+            return super().convert(value, param, ctx)
+        seconds = DURATION.convert(value.removesuffix(" ago"), param, ctx)
+        return datetime.fromtimestamp(max(time.time() - seconds, 0), UTC)
 
 
 class _Json(ParamType):

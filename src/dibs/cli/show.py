@@ -7,7 +7,7 @@ from typing import Literal
 
 import click
 
-from dibs import Attempt, Client, LimitInfo, LogEntry, Relative, Status, Task
+from dibs import Attempt, Client, InvalidTask, LimitInfo, LogEntry, Relative, Status, Task
 from dibs.cli import terminal
 from dibs.cli.connecting import connect
 from dibs.cli.shared import store_options
@@ -31,8 +31,12 @@ _SIDES: dict[_Side, str] = {"parents": "Runs after", "dependents": "Unfinished t
 @click.option("--full", is_flag=True, help="Cut nothing short; with --json, add all else that is shown.")
 @store_options
 def show(task_id: str, full: bool, url: str | None, namespace: str | None, as_json: bool) -> None:
-    """Show a task, why it is not running, and its attempts, steps, graph, log and traceback."""
+    """Show a task, why it is not running, and its attempts, steps, graph, log and traceback.
+
+    ID may be the short id that the dashboard shows.
+    """
     client = connect(url, namespace)
+    task_id = _whole_id(client, task_id)
     if as_json:
         terminal.emit(client.inspect(task_id) if full else client.get(task_id))
         return
@@ -58,6 +62,17 @@ def show(task_id: str, full: bool, url: str | None, namespace: str | None, as_js
     if trace := next((error.traceback for error in errors if error and error.traceback), None):
         terminal.heading("Last traceback")
         terminal.say(*(f"  {line.expandtabs()}" for line in trace.rstrip("\n").split("\n")))
+
+
+def _whole_id(client: Client, given: str) -> str:
+    """Return the one id that ends with this. If none does, the caller's read says that there is no task."""
+    try:
+        ids = [task.id for task in admin.scan(client, admin.Selection(short_id=given), slim=True).tasks]
+    except InvalidTask:
+        return given
+    if ids[1:]:
+        raise InvalidTask(f"ID: more than one task has this short id; choose from {', '.join(ids[:10])}")
+    return ids[0] if ids else given
 
 
 def _value(value: object, full: bool) -> str:

@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeVar
 from msgspec import Struct
 
 from dibs.client import (
+    bulk_changes,
     changes,
     claims,
     export,
@@ -23,20 +24,21 @@ from dibs.client import (
     notifications,
     overrides,
     reading,
-    selection,
+    search,
     streams,
     threads,
 )
 from dibs.client.aio import AsyncClient
+from dibs.client.bulk_changes import BulkProgress, Counted
 from dibs.client.changes import signal_value
 from dibs.client.manual_clock import ManualClock
 from dibs.client.preparing import PreparedTask, TaskTemplate
-from dibs.client.selection import BulkProgress, Scan, Selection
+from dibs.client.search import Scan, Selection
 from dibs.client.streams import StreamPage
 from dibs.client.sync import Client
 from dibs.core import codec, options, rotation, validation
 from dibs.core.ids import derive, new_id
-from dibs.core.model import LimitInfo, Relative, TaskError
+from dibs.core.model import LimitInfo, Page, Relative, TaskError
 from dibs.core.records import RESEND_WINDOW, Action, Change, Status, Verdict
 from dibs.stores import urls
 from dibs.stores.migrations import MigrationProgress
@@ -50,6 +52,7 @@ __all__ = [
     "METRICS_CONTENT_TYPE",
     "MIN_WEIGHT",
     "BulkProgress",
+    "Counted",
     "ImportResult",
     "ManualClock",
     "MigrationProgress",
@@ -67,14 +70,17 @@ __all__ = [
     "check_export",
     "check_result",
     "checkpoint",
+    "count_selected",
     "describe_error",
     "drop_namespace",
     "export_tasks",
+    "find_short_id",
     "import_tasks",
     "limit_info",
     "migrate",
     "once",
     "prometheus_metrics",
+    "purge_selected",
     "recall",
     "redact_url",
     "relatives",
@@ -204,7 +210,7 @@ def replay_dead_letters(client: Client, task_ids: Iterable[str]) -> int:
     """
     found = reading.fetch(client._session, [claims.known_id(task_id) for task_id in task_ids], slim=True)
     newest_first = sorted(filter(None, found), key=lambda record: -record.seq)
-    ids = [task_id for some in changes.replay_order([newest_first]) for task_id in some]
+    ids = [task_id for some in bulk_changes.replay_order([newest_first]) for task_id in some]
     verdicts = changes.send(client._session, Change(new_id(), Action.REPLAY, ids, status=Status.DEAD_LETTER))
     claims.finish_cascades(client._session)
     return verdicts.count(Verdict.OK)
@@ -237,7 +243,7 @@ def _note(key: str) -> str:
 
 def checkpoint(client: Client) -> str:
     """Return a mark of the present for `Selection.as_of`. Take it before counting the tasks."""
-    return selection.checkpoint(client._session)
+    return search.checkpoint(client._session)
 
 
 def scan(
@@ -254,27 +260,50 @@ def scan(
     So an empty page need not be the last. With `slim`, payloads and results are left unread.
     """
     limit, examine = validation.integer("limit", limit, 1), validation.integer("examine", examine, 1)
-    return selection.scan(client._session, wanted, limit, examine, cursor, slim)
+    return search.Search(client._session, wanted, cursor).scan(limit, examine, slim)
+
+
+def find_short_id(client: Client, short_id: str, cursor: str | None = None) -> Page:
+    """Look through a bounded part of the ids, and return the tasks whose ids end with `short_id`.
+
+    So an empty page need not be the last. Payloads and results are left unread.
+    """
+    return search.by_short_id(client._session, short_id, cursor)
+
+
+def count_selected(
+    client: Client, wanted: Selection, action: Literal["cancel", "replay", "purge"] | None = None
+) -> Counted:
+    """Return how many tasks are selected, or with `action` how many have a status that it applies to.
+
+    Unless the selection has only a status, a queue and a name, this reads every task that it counts.
+    """
+    return bulk_changes.count(client._session, wanted, action)
 
 
 def cancel_selected(client: Client, wanted: Selection, reason: str | None = None) -> Iterator[BulkProgress]:
     """Return an iterator that cancels the selected tasks in batches, and gives the totals so far."""
-    return selection.change(client._session, "cancel", wanted, reason)
+    return bulk_changes.change(client._session, "cancel", wanted, reason=reason)
 
 
-def replay_selected(client: Client, wanted: Selection) -> Iterator[BulkProgress]:
+def replay_selected(client: Client, wanted: Selection, fresh: bool = False) -> Iterator[BulkProgress]:
     """Return an iterator that replays the selected tasks in batches, and gives the totals so far.
 
     The status defaults to "dead_letter".
     """
-    return selection.change(client._session, "replay", wanted, None)
+    return bulk_changes.change(client._session, "replay", wanted, fresh=fresh)
+
+
+def purge_selected(client: Client, wanted: Selection) -> Iterator[BulkProgress]:
+    """Return an iterator that deletes the selected final tasks in batches, and gives the totals so far."""
+    return bulk_changes.change(client._session, "purge", wanted)
 
 
 def signal_selected(client: Client, wanted: Selection, name: str, value: Any) -> Iterator[BulkProgress]:
     """Return an iterator that signals the selected tasks that wait for `name`, and gives the totals."""
     name = validation.text("signal", name)
     data = signal_value(client._session, name, value)
-    return selection.signal(client._session, wanted, name, data)
+    return bulk_changes.signal(client._session, wanted, name, data)
 
 
 # Reads that leave out payloads and results
@@ -283,7 +312,7 @@ def signal_selected(client: Client, wanted: Selection, name: str, value: Any) ->
 def awaited_signals(client: Client, task_id: str) -> list[str]:
     """Return the names of the signals that the task waits for now. A `select` may wait for several."""
     (record,) = reading.fetch(client._session, [claims.known_id(task_id)], slim=True)
-    return selection.awaited_signals(record) if record else []
+    return bulk_changes.awaited_signals(record) if record else []
 
 
 def stream_pages(client: Client, task_id: str, after: str | None = None) -> AsyncIterator[StreamPage]:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack
 
 from dibs.client import channels, producing, results, streams, views
 from dibs.client.claims import known_id
+from dibs.client.search import Filters
 from dibs.client.sending import asend
 from dibs.client.sync import Client
 from dibs.client.threads import call_store, run_in_thread
@@ -31,6 +32,7 @@ from dibs.core.model import (
     StepPage,
     Task,
     TaskError,
+    TenantPage,
     WorkerInfo,
 )
 from dibs.core.options import NewTask, Options, TaskLike
@@ -226,17 +228,14 @@ class AsyncClient:
         key: str | None = None,
         limit: int = 100,
         cursor: str | None = None,
-        *,
-        root_id: TaskLike | None = None,
+        **filters: Unpack[Filters],
     ) -> Page:
         """Return a page of up to `limit` tasks that match every filter given, newest first.
 
-        `root_id` gives a whole run: that task, and all that descend from it. To get the next page, pass the
-        page's `cursor` with the same filters.
+        `Filters` has the other filters: a tag, a run, a period, an error's text and a short id. To get the
+        next page, pass the page's `cursor` with the same filters.
         """
-        return await self._in_thread(
-            self._client.list, status, queue, name, key, limit, cursor, root_id=root_id
-        )
+        return await self._in_thread(self._client.list, status, queue, name, key, limit, cursor, **filters)
 
     async def count(
         self,
@@ -244,11 +243,13 @@ class AsyncClient:
         queue: str | None = None,
         name: str | None = None,
         key: str | None = None,
-        *,
-        root_id: TaskLike | None = None,
+        **filters: Unpack[Filters],
     ) -> int:
-        """Return how many tasks match every filter given."""
-        return await self._in_thread(self._client.count, status, queue, name, key, root_id=root_id)
+        """Return how many tasks match every filter given.
+
+        The store keeps counts by status, queue and name. With any other filter, this reads the tasks.
+        """
+        return await self._in_thread(self._client.count, status, queue, name, key, **filters)
 
     async def logs(self, task_id: TaskLike) -> builtins.list[LogEntry]:
         """Return the task's history, oldest first: each claim and ending, among the lines written by `log`.
@@ -292,6 +293,36 @@ class AsyncClient:
         """
         return await self._in_thread(self._client.replay, task_id, fresh, request_id=request_id)
 
+    async def edit(
+        self,
+        task_id: TaskLike,
+        *,
+        payload: Mapping[str, Any] | None = None,
+        run_at: datetime | None = None,
+        delay: Duration | None = None,
+        priority: int | None = None,
+        queue: str | None = None,
+        request_id: str | None = None,
+    ) -> Task:
+        """Change what is given of a task that is neither running nor completed, and return the task.
+
+        It keeps its id, status, keys, tags, parents and steps, so a dead letter still needs a `replay`.
+        `payload` replaces the whole payload; an app's client checks it against the handler. `delay=0` makes
+        the task due now. Calls with the same `request_id` take effect once. Raises `InvalidState` if the
+        status forbids the change, `TooLarge` if the payload is over `max_payload`, and `TaskNotFound` if the
+        task is not kept.
+        """
+        return await self._in_thread(
+            self._client.edit,
+            task_id,
+            payload=payload,
+            run_at=run_at,
+            delay=delay,
+            priority=priority,
+            queue=queue,
+            request_id=request_id,
+        )
+
     async def fork(
         self,
         task_id: TaskLike,
@@ -320,12 +351,15 @@ class AsyncClient:
         key: str | None = None,
         *,
         reason: str | None = None,
+        **filters: Unpack[Filters],
     ) -> int:
         """Cancel the unfinished tasks that match every filter given, and return how many.
 
         With no filter, that is all of them. Raises `InvalidTask` if `status` is a final one.
         """
-        return await self._in_thread(self._client.cancel_many, status, queue, name, key, reason=reason)
+        return await self._in_thread(
+            self._client.cancel_many, status, queue, name, key, reason=reason, **filters
+        )
 
     async def replay_many(
         self,
@@ -335,12 +369,15 @@ class AsyncClient:
         key: str | None = None,
         *,
         fresh: bool = False,
+        **filters: Unpack[Filters],
     ) -> int:
         """Replay the matching tasks that `replay` would accept, and return how many.
 
         `status` defaults to "dead_letter". Raises `InvalidTask` if it is not a final one.
         """
-        return await self._in_thread(self._client.replay_many, status, queue, name, key, fresh=fresh)
+        return await self._in_thread(
+            self._client.replay_many, status, queue, name, key, fresh=fresh, **filters
+        )
 
     async def purge(
         self,
@@ -349,12 +386,15 @@ class AsyncClient:
         *,
         queue: str | None = None,
         name: str | None = None,
+        **filters: Unpack[Filters],
     ) -> int:
         """Delete the matching final tasks that ended at least `older_than` ago, and return how many.
 
         A task that a dependent may still need is kept. Raises `InvalidTask` if `status` is not a final one.
         """
-        return await self._in_thread(self._client.purge, status, older_than, queue=queue, name=name)
+        return await self._in_thread(
+            self._client.purge, status, older_than, queue=queue, name=name, **filters
+        )
 
     async def delete(self, task_id: TaskLike, *, request_id: str | None = None) -> None:
         """Delete one final task, with its history and steps. If it blocks an order key, the next task starts.
@@ -473,6 +513,14 @@ class AsyncClient:
     async def shares(self, limit: int = 100, after: str | None = None) -> builtins.list[ShareInfo]:
         """Return up to `limit` of the weights that are set, sorted by key and starting after `after`."""
         return await self._in_thread(self._client.shares, limit, after)
+
+    async def tenants(self, cursor: str | None = None) -> TenantPage:
+        """Return the fair keys that have ready tasks, starting with the one that has waited longest.
+
+        One page covers about 5,000 groups of tasks. If its `cursor` is set, pass that to get the rest, among
+        which a key may appear again with its other tasks.
+        """
+        return await self._in_thread(self._client.tenants, cursor)
 
     async def set_limit(
         self,

@@ -1,22 +1,18 @@
-"""Finding tasks, and cancelling, replaying or deleting what was found."""
+"""Cancelling, replaying, deleting and signalling tasks by id."""
 
 from __future__ import annotations
 
-import sys
-from collections import Counter
-from collections.abc import Iterable, Iterator
 from operator import methodcaller
 
 from msgspec.structs import replace
 
-from dibs.client.claims import as_id, finish_cascades, require
+from dibs.client.claims import finish_cascades, require
 from dibs.client.reading import fetch
 from dibs.client.session import StoreSession
-from dibs.core import codec, validation
-from dibs.core.ids import derive, keyed_id, new_id
+from dibs.core import codec
+from dibs.core.ids import derive, new_id
 from dibs.core.model import TaskError
-from dibs.core.options import TaskLike
-from dibs.core.records import BATCH_SIZE, ROOT, SIGNAL, Action, Change, Query, Record, Status, Verdict
+from dibs.core.records import BATCH_SIZE, SIGNAL, Action, Change, Record, Status, Verdict
 from dibs.errors import InvalidState, InvalidTask, TaskNotFound, shown
 
 REFUSALS = {
@@ -26,83 +22,6 @@ REFUSALS = {
     Verdict.PARENT_GONE: "a task that it runs after is no longer kept; enqueue the work again",
     Verdict.PARENT_FAILED: "a task that it runs after has failed; replay that one, and this one is revived",
 }
-_REPLAYS = (Action.REPLAY, Action.REPLAY_FRESH)
-
-
-def query(status: object, queue: str | None, name: str | None, root: TaskLike | None = None) -> Query:
-    return Query(
-        None if status is None else validation.status(status),
-        None if queue is None else validation.text("queue", queue),
-        None if name is None else validation.text("name", name),
-        label=None if root is None else ROOT + as_id(root),
-    )
-
-
-def read_cursor(cursor: str | None) -> int | None:
-    if cursor is None:
-        return None
-    if not (isinstance(cursor, str) and cursor.isascii() and cursor.isdigit() and len(cursor) < 16):
-        raise InvalidTask(f"cursor: {shown(cursor)} is not from a page; pass page.cursor as it is")
-    return int(cursor)
-
-
-def find(session: StoreSession, wanted: Query, key: str | None) -> list[Record]:
-    """Return a page of the matching tasks, newest first. Only an empty page shows that there are no more."""
-    if key is None:
-        return _find_in_run(session, wanted) if wanted.label else session.call(lambda s: s.find(wanted))
-    # An id derives from name and key, so no index is needed: try the key under each name.
-    validation.text("key", key, validation.MAX_KEY)
-    names = (
-        {wanted.name}
-        if wanted.name
-        else {lane.name for lane in session.call(lambda store: store.queue_counts()).lanes}
-    )
-    found = _matching(fetch(session, [keyed_id(name, key) for name in names], wanted.slim), wanted)
-    return sorted(found, key=lambda record: -record.seq)
-
-
-def _matching(records: Iterable[Record | None], wanted: Query) -> list[Record]:
-    return [
-        record
-        for record in records
-        if record
-        and wanted.status in (None, record.status)
-        and wanted.queue in (None, record.queue)
-        and wanted.name in (None, record.name)
-        and wanted.label in (None, *(record.labels if record.spawned_by else [ROOT + record.id]))
-        and (wanted.before is None or record.seq < wanted.before)
-    ]
-
-
-def _find_in_run(session: StoreSession, wanted: Query) -> list[Record]:
-    """A store searches by a label alone, so the other filters are applied here."""
-    assert wanted.label
-    filtered = bool(wanted.status or wanted.queue or wanted.name)
-    size = BATCH_SIZE if filtered else wanted.limit
-    by_label = Query(before=wanted.before, limit=size, slim=wanted.slim or filtered, label=wanted.label)
-    found: list[Record] = []
-    while not found and (page := session.call(lambda store: store.find(by_label))):
-        found = _matching(page, wanted)[: wanted.limit]
-        if filtered and not wanted.slim:
-            found = _matching(fetch(session, [record.id for record in found]), wanted)
-        by_label.before = page[-1].seq
-    # The root has no label, and is older than all that it spawned.
-    return found or _matching(fetch(session, [wanted.label.removeprefix(ROOT)], wanted.slim), wanted)
-
-
-def pages(
-    session: StoreSession, wanted: Query, key: str | None, most: int = sys.maxsize
-) -> Iterator[list[Record]]:
-    """Yield pages of the matching tasks, newest first and up to `most` in all."""
-    while most > 0 and (page := find(session, replace(wanted, limit=min(most, BATCH_SIZE)), key)[:most]):
-        yield page
-        if key is not None:  # A search by key finds all of its matches at once.
-            return
-        wanted, most = replace(wanted, before=page[-1].seq), most - len(page)
-
-
-def find_up_to(session: StoreSession, wanted: Query, key: str | None, most: int) -> list[Record]:
-    return [record for page in pages(session, wanted, key, most) for record in page]
 
 
 def cancellation(reason: str | None) -> bytes:
@@ -154,64 +73,6 @@ def delete(session: StoreSession, task_id: str, request_id: str | None) -> None:
         )
     if verdict is not Verdict.OK:
         raise InvalidState(f"cannot delete task {task_id}: it has not ended; cancel it first")
-
-
-def replay_order(newest_first: Iterable[Iterable[Record]]) -> Iterator[list[str]]:
-    """Yield the ids in these pages as they are to be replayed: in lists, each with its oldest task first.
-
-    Of the tasks that share a debounce key it gives only the newest, since that has the latest arguments.
-    """
-    ids: list[str] = []
-    debounced: set[tuple[str, str | None]] = set()
-    ordered = False
-    for page in newest_first:
-        for record in page:
-            if (record.name, record.debounce) not in debounced:
-                ids.append(record.id)
-            if record.debounce:
-                debounced.add((record.name, record.debounce))
-            ordered = ordered or record.order is not None
-        # A replayed task joins the back of its line, so it has to wait for the older ones on later pages.
-        if not ordered:
-            yield ids[::-1]
-            ids = []
-    yield ids[::-1]
-
-
-def change_many(
-    session: StoreSession,
-    action: Action,
-    statuses: list[Status],
-    wanted: Query,
-    key: str | None = None,
-    error: bytes | None = None,
-    older_than: int | None = None,
-) -> int:
-    """Apply the action to each matching task, a page at a time, and return how many it changed."""
-    newest = find(session, Query(limit=1, slim=True), None)
-    # Tasks enqueued from here on are not among those that the caller meant.
-    wanted = replace(wanted, before=newest[0].seq + 1 if newest else 0, slim=True)
-
-    def one_pass() -> Counter[Verdict]:
-        verdicts: Counter[Verdict] = Counter()
-        for status in statuses:
-            guard = None if action is Action.CANCEL and wanted.status is None else status
-            found = pages(session, replace(wanted, status=status), key)
-            # A page is newest first, which cancels or deletes dependents before their parents.
-            newest_first = ([record.id for record in page] for page in found)
-            for ids in replay_order(found) if action in _REPLAYS else newest_first:
-                change = Change(new_id(), action, ids, error, status=guard, older_than=older_than)
-                verdicts.update(send(session, change))
-        return verdicts
-
-    verdicts = one_pass()
-    changed = verdicts[Verdict.OK]
-    # Deleting a dependent frees its parents, which the pass may have reached first.
-    while action is Action.DELETE and verdicts[Verdict.OK] and verdicts[Verdict.NEEDED]:
-        verdicts = one_pass()
-        changed += verdicts[Verdict.OK]
-    finish_cascades(session)
-    return changed
 
 
 def signal_value(session: StoreSession, name: str, value: object) -> bytes:

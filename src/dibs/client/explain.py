@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import islice
 
-from dibs.client import changes
+from dibs.client.search import Search, Selection
 from dibs.client.session import StoreSession
 from dibs.core import codec, token_bucket
 from dibs.core.model import Explanation, WorkerInfo
@@ -18,14 +19,13 @@ from dibs.core.records import (
     Finding,
     LimitState,
     Place,
-    Query,
     Record,
     Status,
     Wait,
 )
 from dibs.core.validation import moment
 
-_MAX_DEAD_LETTERS = 10_000  # `blocked_keys` looks at only this many, newest first.
+_MAX_BLOCKERS = 10_000  # `blocked_keys` counts only this many, newest first.
 
 
 def explain(detail: Detail, workers: Callable[[], list[WorkerInfo]]) -> Explanation:
@@ -254,8 +254,8 @@ def _why_limit_blocks(limit_state: LimitState, cost: float, now: int) -> str | N
 
 def blocked_keys(session: StoreSession) -> list[Finding]:
     """Return a warning if dead letters block their order keys, for `Client.doctor`."""
-    found = changes.pages(session, Query(Status.DEAD_LETTER, slim=True), None, _MAX_DEAD_LETTERS)
-    blockers = [task for page in found for task in page if task.order_position is not None]
+    dead = islice(Search(session, Selection()).candidates(Status.DEAD_LETTER, 500), _MAX_BLOCKERS)
+    blockers = [task for task in dead if task.order_position is not None]
     if not blockers:
         return []
     others = f", and {len(blockers) - 1:,} more block others" if blockers[1:] else ""

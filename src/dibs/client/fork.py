@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from dibs.client import changes, reading, results, steps
+from dibs.client import changes, editing, reading, results, steps
 from dibs.client.claims import require
 from dibs.client.session import StoreSession
-from dibs.core import building, codec, validation
+from dibs.core import codec, validation
 from dibs.core.ids import derive, new_id
 from dibs.core.records import FORKING, SIGNAL, TAG, Bundle, Place, Record, Status, Step, Verdict
 from dibs.core.step_info import is_bookkeeping
@@ -63,10 +63,8 @@ def _first_record(
 ) -> Record:
     spec, data = replace(spec_or_default(original.spec), key=None, root=None), original.payload
     if payload is not None:
-        data, outputs = building.encode_payload(original.name, payload, session.max_payload)
-        if outputs:
-            raise InvalidTask("payload: a fork cannot take another task's .output; pass the result itself")
-        spec = replace(spec, outputs=False)
+        data, has_outputs = editing.new_payload(session, original, payload)
+        spec = replace(spec, outputs=has_outputs)
     now, _, _ = session.call(lambda store: store.steps(fork_id, limit=1))
     return Record(
         id=fork_id,

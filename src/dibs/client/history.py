@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from dibs.core import codec
 from dibs.core.model import Attempt, LogEntry
@@ -135,6 +136,8 @@ def _line(entry: Entry) -> LogEntry:
 
 
 def _event(entry: Entry) -> LogEntry:
+    if entry.kind is Kind.EDITED:  # `client/editing.py` wrote its data as a line.
+        return replace(_line(entry), event=entry.kind.value)
     level, message = _EVENTS[entry.kind]
     data: dict[str, Any] = {}
     if entry.started_at is not None:

@@ -6,9 +6,9 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dibs.client import notifications
 from dibs.client.writer import SharedWriter
@@ -50,6 +50,8 @@ class StoreSession:
         self.clock: Callable[[], int] | None = None
         self.enqueue_hooks: list[Callable[[str, str | None], dict[str, str]]] = []
         self.header_hooks: list[EnqueueHook] = []  # those of `App.on_enqueue`
+        # For each handler of the app: what checks and encodes a payload that is to replace a task's.
+        self.payload_encoders: dict[str, Callable[[Mapping[str, Any]], tuple[bytes, list[str]]]] = {}
 
     def configure(
         self,

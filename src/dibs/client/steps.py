@@ -11,7 +11,7 @@ from dibs.client import reading
 from dibs.client.session import StoreSession
 from dibs.core import codec, validation
 from dibs.core.model import StepInfo, StepPage, TaskError
-from dibs.core.records import FORKING, SECOND, Step
+from dibs.core.records import DUE_EDITED, FORKING, SECOND, Step
 from dibs.core.step_info import read_info
 from dibs.core.validation import moment
 from dibs.errors import InvalidTask, TaskNotFound, shown
@@ -30,7 +30,7 @@ def stored(session: StoreSession, task_id: str, start: str = "", page: int = PAG
 
 def is_visible(step: Step) -> bool:
     """Whether the record means something to users, unlike those by which a run keeps track of itself."""
-    return not step.name.startswith(("own:", "reached:")) and step.name != FORKING
+    return not step.name.startswith(("own:", "reached:", DUE_EDITED)) and step.name != FORKING
 
 
 def users_name(step: Step) -> str:

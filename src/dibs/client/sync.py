@@ -12,9 +12,11 @@ from typing import Any, Self, Unpack
 from msgspec.structs import replace
 
 from dibs.client import (
+    bulk_changes,
     changes,
     channels,
     claims,
+    editing,
     history,
     overrides,
     producing,
@@ -22,12 +24,14 @@ from dibs.client import (
     registry,
     results,
     streams,
+    tenants,
     tree,
     views,
 )
 from dibs.client.claims import as_token, known_id
 from dibs.client.explain import blocked_keys, explain
 from dibs.client.fork import fork
+from dibs.client.search import Filters, Search, lane_query, selection
 from dibs.client.session import StoreSession
 from dibs.client.steps import step_info, step_page
 from dibs.client.writer import alone
@@ -47,6 +51,7 @@ from dibs.core.model import (
     StepPage,
     Task,
     TaskError,
+    TenantPage,
     WorkerInfo,
 )
 from dibs.core.options import NewTask, Options, TaskLike
@@ -58,9 +63,6 @@ from dibs.errors import InvalidTask, shown
 from dibs.stores.urls import redact
 
 _MAX_PAGE = 100_000
-# Bulk changes go through the statuses in these orders. Dependents come first, which frees their parents.
-_UNFINISHED = [Status.WAITING, Status.QUEUED, Status.RETRY_SCHEDULED, Status.RUNNING]
-_FINAL = [Status.UPSTREAM_FAILED, Status.CANCELLED, Status.DEAD_LETTER, Status.COMPLETED]
 
 
 class Client:
@@ -254,18 +256,16 @@ class Client:
         key: str | None = None,
         limit: int = 100,
         cursor: str | None = None,
-        *,
-        root_id: TaskLike | None = None,
+        **filters: Unpack[Filters],
     ) -> Page:
         """Return a page of up to `limit` tasks that match every filter given, newest first.
 
-        `root_id` gives a whole run: that task, and all that descend from it. To get the next page, pass the
-        page's `cursor` with the same filters.
+        `Filters` has the other filters: a tag, a run, a period, an error's text and a short id. To get the
+        next page, pass the page's `cursor` with the same filters.
         """
         size = validation.integer("limit", limit, 1, _MAX_PAGE)
-        wanted = replace(changes.query(status, queue, name, root_id), before=changes.read_cursor(cursor))
-        found = changes.find_up_to(self._session, wanted, key, size + 1)
-        return Page([views.task(r) for r in found[:size]], str(found[size - 1].seq) if found[size:] else None)
+        found = Search(self._session, selection(status, queue, name, key, filters), cursor).scan(size)
+        return Page(found.tasks, found.cursor)
 
     def count(
         self,
@@ -273,17 +273,13 @@ class Client:
         queue: str | None = None,
         name: str | None = None,
         key: str | None = None,
-        *,
-        root_id: TaskLike | None = None,
+        **filters: Unpack[Filters],
     ) -> int:
-        """Return how many tasks match every filter given."""
-        wanted = changes.query(status, queue, name, root_id)
-        if key is not None or root_id is not None:
-            return sum(map(len, changes.pages(self._session, replace(wanted, slim=True), key)))
-        lanes = [
-            lane for lane in self.stats().lanes if queue in (None, lane.queue) and name in (None, lane.name)
-        ]
-        return sum(n for lane in lanes for found, n in lane.counts.items() if wanted.status in (None, found))
+        """Return how many tasks match every filter given.
+
+        The store keeps counts by status, queue and name. With any other filter, this reads the tasks.
+        """
+        return Search(self._session, selection(status, queue, name, key, filters)).count()
 
     def logs(self, task_id: TaskLike) -> builtins.list[LogEntry]:
         """Return the task's history, oldest first: each claim and ending, among the lines written by `log`.
@@ -334,6 +330,28 @@ class Client:
             changes.change_one(self._session, action, known_id(task_id), None, _request(request_id))
         )
 
+    def edit(
+        self,
+        task_id: TaskLike,
+        *,
+        payload: Mapping[str, Any] | None = None,
+        run_at: datetime | None = None,
+        delay: Duration | None = None,
+        priority: int | None = None,
+        queue: str | None = None,
+        request_id: str | None = None,
+    ) -> Task:
+        """Change what is given of a task that is neither running nor completed, and return the task.
+
+        It keeps its id, status, keys, tags, parents and steps, so a dead letter still needs a `replay`.
+        `payload` replaces the whole payload; an app's client checks it against the handler. `delay=0` makes
+        the task due now. Calls with the same `request_id` take effect once. Raises `InvalidState` if the
+        status forbids the change, `TooLarge` if the payload is over `max_payload`, and `TaskNotFound` if the
+        task is not kept.
+        """
+        wanted = editing.checked(known_id(task_id), run_at, delay, priority, queue, _request(request_id))
+        return views.task(editing.edit(self._session, wanted, payload))
+
     def fork(
         self,
         task_id: TaskLike,
@@ -361,16 +379,14 @@ class Client:
         key: str | None = None,
         *,
         reason: str | None = None,
+        **filters: Unpack[Filters],
     ) -> int:
         """Cancel the unfinished tasks that match every filter given, and return how many.
 
         With no filter, that is all of them. Raises `InvalidTask` if `status` is a final one.
         """
-        wanted = changes.query(status, queue, name)
-        statuses = _among(wanted.status, _UNFINISHED, "cancelled")
-        return changes.change_many(
-            self._session, Action.CANCEL, statuses, wanted, key, changes.cancellation(reason)
-        )
+        wanted = selection(status, queue, name, key, filters)
+        return bulk_changes.changed(bulk_changes.change(self._session, "cancel", wanted, reason=reason))
 
     def replay_many(
         self,
@@ -380,16 +396,14 @@ class Client:
         key: str | None = None,
         *,
         fresh: bool = False,
+        **filters: Unpack[Filters],
     ) -> int:
         """Replay the matching tasks that `replay` would accept, and return how many.
 
         `status` defaults to "dead_letter". Raises `InvalidTask` if it is not a final one.
         """
-        wanted = changes.query(Status.DEAD_LETTER if status is None else status, queue, name)
-        action = Action.REPLAY_FRESH if fresh else Action.REPLAY
-        return changes.change_many(
-            self._session, action, _among(wanted.status, _FINAL, "replayed"), wanted, key
-        )
+        wanted = selection(status, queue, name, key, filters)
+        return bulk_changes.changed(bulk_changes.change(self._session, "replay", wanted, fresh=fresh))
 
     def purge(
         self,
@@ -398,15 +412,14 @@ class Client:
         *,
         queue: str | None = None,
         name: str | None = None,
+        **filters: Unpack[Filters],
     ) -> int:
         """Delete the matching final tasks that ended at least `older_than` ago, and return how many.
 
         A task that a dependent may still need is kept. Raises `InvalidTask` if `status` is not a final one.
         """
-        wanted = changes.query(status, queue, name)
-        age = None if older_than is None else validation.duration("older_than", older_than)
-        statuses = _among(wanted.status, _FINAL, "purged")
-        return changes.change_many(self._session, Action.DELETE, statuses, wanted, older_than=age)
+        wanted = replace(selection(status, queue, name, None, filters), older_than=older_than)
+        return bulk_changes.changed(bulk_changes.change(self._session, "purge", wanted))
 
     def delete(self, task_id: TaskLike, *, request_id: str | None = None) -> None:
         """Delete one final task, with its history and steps. If it blocks an order key, the next task starts.
@@ -428,7 +441,7 @@ class Client:
         if exact:
             self._pause(queue, name, paused=False)
             return
-        wanted = changes.query(None, queue, name)
+        wanted = lane_query(None, queue, name)
         for pause in self.stats().pauses:
             if wanted.queue in (None, pause.queue) and wanted.name in (None, pause.name):
                 self._pause(pause.queue, pause.name, paused=False)
@@ -544,6 +557,14 @@ class Client:
         """Return up to `limit` of the weights that are set, sorted by key and starting after `after`."""
         return overrides.shares(self._session, limit, after)
 
+    def tenants(self, cursor: str | None = None) -> TenantPage:
+        """Return the fair keys that have ready tasks, starting with the one that has waited longest.
+
+        One page covers about 5,000 groups of tasks. If its `cursor` is set, pass that to get the rest, among
+        which a key may appear again with its other tasks.
+        """
+        return tenants.waiting(self._session, cursor)
+
     def set_limit(
         self,
         key: str,
@@ -577,15 +598,9 @@ class Client:
         return [*settings, *registry.unserved(self._session), *blocked_keys(self._session)]
 
     def _pause(self, queue: str | None, name: str | None, *, paused: bool) -> None:
-        wanted = changes.query(None, queue, name)
+        wanted = lane_query(None, queue, name)
         self._session.call(lambda store: store.pause(wanted.queue or "", wanted.name or "", paused))
 
 
 def _request(request_id: str | None) -> str | None:
     return None if request_id is None else validation.text("request_id", request_id)
-
-
-def _among(status: Status | None, allowed: list[Status], done: str) -> list[Status]:
-    if status is not None and status not in allowed:
-        raise InvalidTask(f"status: {status} tasks cannot be {done}; choose from {', '.join(allowed)}")
-    return allowed if status is None else [status]

@@ -299,6 +299,38 @@ class ShareInfo(Struct, frozen=True):
     """How many starts it gets in each round. A key with no share gets 1."""
 
 
+class TenantInfo(Struct, frozen=True):
+    """The tasks of one fair key that are ready, and wait only for a worker, a limit or a pause."""
+
+    key: str | None
+    """The fair key, or None for the tasks that have none."""
+    ready: int
+    """How many there are."""
+    capped: bool
+    """Whether there may be more, since a store counts only up to 1,000 for each queue, name and limit."""
+    waited: float
+    """The longest that one which is next in its queue and name has been due, in seconds."""
+    names: list[str]
+    """The names of their handlers, sorted."""
+    limits: list[str]
+    """The keys of the limits that have refused them, sorted."""
+
+
+class TenantPage(Struct, frozen=True):
+    """One page of `Client.tenants`. Iterating over it gives its items."""
+
+    items: list[TenantInfo]
+    """The fair keys, starting with the one that has waited longest."""
+    cursor: str | None
+    """What to pass as `cursor` to get the next page, or None if this is the last."""
+
+    def __iter__(self) -> Iterator[TenantInfo]:
+        return iter(self.items)
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+
 class Inspection(Struct, frozen=True):
     """Everything that is stored about one task."""
 

@@ -40,6 +40,8 @@ SPAWNER_CANCELLED = b"spawner:"  # followed by the id of the task that was cance
 
 SIGNAL = "signal:"  # A signal is stored as a step whose name has this prefix.
 FORKING = SIGNAL + "$fork"  # A fork waits for this signal until its steps have been copied.
+# An edit of the due time leaves a signal with this prefix, which ends the backoff of a step.
+DUE_EDITED = SIGNAL + "$due:"
 ROOT = "root:"  # The label of a spawned task is this prefix and the id of its root.
 TAG = "tag:"  # Each of a task's tags is a label with this prefix.
 # A store indexes a dead letter under this label while it blocks its line. `Record.labels` never has it.

@@ -29,6 +29,7 @@ from dibs import (
     StepPage,
     Task,
     TaskError,
+    TenantPage,
 )
 from dibs.client import admin
 from dibs.errors import shown
@@ -91,6 +92,36 @@ def enqueue(service: Service, given: messages.Enqueue) -> Task:
 def list_tasks(service: Service, given: messages.Search) -> Page:
     """List tasks, newest first."""
     return service.client.list(**asdict(given))
+
+
+def _selection(given: messages.Filters, as_of: str | None = None) -> admin.Selection:
+    filters = {name: getattr(given, name) for name in messages.Filters.__struct_fields__}
+    return admin.Selection(**filters, as_of=as_of)
+
+
+# These four come before /tasks/{id}, which would take their last words for ids.
+@_operation("GET", "/tasks/count")
+def count_tasks(service: Service, given: messages.CountQuery) -> admin.Counted:
+    """Count tasks, or only those whose status an action applies to. Gives the as_of that the action needs."""
+    return admin.count_selected(service.client, _selection(given), given.action)
+
+
+@_operation("POST", "/tasks/cancel", needs_receipt=True)
+def cancel_many(service: Service, given: messages.CancelMany) -> admin.BulkProgress:
+    """Cancel the unfinished tasks that were counted."""
+    return list(admin.cancel_selected(service.client, _selection(given, given.as_of), given.reason))[-1]
+
+
+@_operation("POST", "/tasks/replay", needs_receipt=True)
+def replay_many(service: Service, given: messages.ReplayMany) -> admin.BulkProgress:
+    """Replay the final tasks that were counted. The status defaults to dead_letter."""
+    return list(admin.replay_selected(service.client, _selection(given, given.as_of), given.fresh))[-1]
+
+
+@_operation("POST", "/tasks/purge", needs_receipt=True)
+def purge(service: Service, given: messages.ChangeMany) -> admin.BulkProgress:
+    """Delete the final tasks that were counted, except any that a dependent may still need."""
+    return list(admin.purge_selected(service.client, _selection(given, given.as_of)))[-1]
 
 
 @_operation("GET", "/tasks/{id}")
@@ -169,6 +200,12 @@ def cancel(service: Service, id: str, given: messages.Cancel) -> Task:
     return service.client.cancel(id, **asdict(given))
 
 
+@_operation("POST", "/tasks/{id}/edit")
+def edit(service: Service, id: str, given: messages.Edit) -> Task:
+    """Change a task that is neither running nor completed. This does not replay it."""
+    return service.client.edit(id, **asdict(given))
+
+
 @_operation("POST", "/tasks/{id}/fork")
 def fork(service: Service, id: str, given: messages.Fork) -> Task:
     """Make a new task that has this one's steps from before from_step. Gives the new task."""
@@ -233,6 +270,12 @@ def resume(service: Service, given: messages.Resume) -> list[Pause]:
     """Lift the pauses on these tasks. Gives those still in force."""
     service.client.resume(given.queue, given.name, exact=given.exact)
     return service.stats().pauses
+
+
+@_operation("GET", "/tenants")
+def list_tenants(service: Service, given: messages.TenantQuery) -> TenantPage:
+    """List the fair keys that have ready tasks, starting with the one that has waited longest."""
+    return service.client.tenants(given.cursor)
 
 
 @_operation("GET", "/shares")

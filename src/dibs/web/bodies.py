@@ -61,12 +61,15 @@ def parse(data: bytes, kind: type[S]) -> S:
 
 def query(request: Request, kind: type[S]) -> S:
     given: dict[str, str | int] = {}
+    flags = {field.name for field in msgspec.structs.fields(kind) if isinstance(field.default, bool)}
     whole = {field.name for field in msgspec.structs.fields(kind) if isinstance(field.default, int)}
     for name, text in request.query_params.multi_items():
         if name in given:
             raise InvalidTask(f"{shown(name)} is given twice; a filter takes one value")
         # Integers are converted here, since lax conversion would read a name such as "null" as no filter.
         given[name] = int(text) if name in whole and re.fullmatch("-?[0-9]{1,18}", text) else text
+        if name in flags:
+            given[name] = {"true": True, "false": False}.get(text, text)
     try:
         return msgspec.convert(given, kind)
     except msgspec.ValidationError as error:

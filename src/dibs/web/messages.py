@@ -18,6 +18,9 @@ Seconds = Annotated[float, Meta(ge=0, description="Seconds.")]
 Span = Annotated[float, Meta(gt=0, description="Seconds.")]
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Batch = Annotated[int, Meta(ge=1, le=1_000)]
+Instant = Annotated[datetime, Meta(tz=True)]
+Priority = Annotated[int, Meta(gt=-(2**31), lt=2**31)]
+RequestId = Annotated[Name, Meta(description="Repeats with this id take effect once.")]
 
 
 class Strict(Struct, forbid_unknown_fields=True):
@@ -25,7 +28,7 @@ class Strict(Struct, forbid_unknown_fields=True):
 
 
 class Write(Strict, kw_only=True):
-    request_id: Annotated[Name, Meta(description="Repeats with this id take effect once.")] | None = None
+    request_id: RequestId | None = None
 
 
 class Backoff(Strict):
@@ -64,9 +67,9 @@ class Enqueue(Write):
     name: Name
     payload: dict[str, Any] | None = None
     queue: Name | None = None
-    priority: Annotated[int, Meta(gt=-(2**31), lt=2**31)] | None = None
+    priority: Priority | None = None
     delay: Seconds | None = None
-    run_at: Annotated[datetime, Meta(tz=True)] | None = None
+    run_at: Instant | None = None
     max_attempts: Count | None = None
     backoff: Seconds | Backoff | None = None
     timeout: Span | None = None
@@ -86,14 +89,50 @@ class Enqueue(Write):
     headers: dict[str, str] | None = None
 
 
-class Search(Strict):
+class Filters(Strict, kw_only=True):
     status: Status | None = None
     queue: Name | None = None
     name: Name | None = None
     key: Key | None = None
+    tag: Name | None = None
+    root_id: Name | None = None
+    since: Annotated[Instant, Meta(description="Enqueued at this time or later.")] | None = None
+    until: Annotated[Instant, Meta(description="Enqueued before this time.")] | None = None
+    error: Annotated[str, Meta(description="Text in the latest error's type or message.")] | None = None
+    short_id: Annotated[str, Meta(description="The last 4 or more characters of the id.")] | None = None
+    blocking: Annotated[bool, Meta(description="Only dead letters that block their order keys.")] = False
+
+
+class Search(Filters):
     limit: Batch = 100
     cursor: Annotated[str, Meta(pattern="^[0-9]{1,15}$")] | None = None
-    root_id: Name | None = None
+
+
+class CountQuery(Filters):
+    action: Literal["cancel", "replay", "purge"] | None = None
+
+
+class ChangeMany(Filters, kw_only=True):
+    """as_of comes from a count. No task that was enqueued, or that ended, after that count is changed."""
+
+    as_of: str
+    request_id: RequestId | None = None
+
+
+class CancelMany(ChangeMany, kw_only=True):
+    """as_of comes from a count. No task that was enqueued after that count is cancelled."""
+
+    reason: str | None = None
+
+
+class ReplayMany(ChangeMany, kw_only=True):
+    """as_of comes from a count. No task that ended after that count is replayed."""
+
+    fresh: bool = False
+
+
+class TenantQuery(Strict):
+    cursor: str | None = None
 
 
 class StepSearch(Strict):
@@ -151,6 +190,16 @@ class Fork(Write):
     from_step: Name | None = None
     payload: dict[str, Any] | None = None
     steps: dict[str, Any] | None = None
+
+
+class Edit(Write):
+    """payload replaces the whole payload. A delay of 0 makes the task due now."""
+
+    payload: dict[str, Any] | None = None
+    run_at: Instant | None = None
+    delay: Seconds | None = None
+    priority: Priority | None = None
+    queue: Name | None = None
 
 
 class Replay(Write):

@@ -31,11 +31,6 @@ def pack_jobs(members: list[Job], declared: ResolvedOptions) -> Job:
     """Return the job of a call. It may run for as long as any of its members may."""
     first, timeouts = members[0], [timeout_of(job, declared) or 0 for job in members]
     spec = replace(spec_or_default(first.spec), timeout=max(timeouts) if all(timeouts) else None)
-    # What the call enqueues must not be marked with one member's customer, so it has only what all share.
-    for job in members if spec.tags or spec.headers else ():
-        other = spec_or_default(job.spec)
-        headers = {name: text for name, text in spec.headers.items() if other.headers.get(name) == text}
-        spec = replace(spec, tags=tuple(tag for tag in spec.tags if tag in other.tags), headers=headers)
     return replace(
         first,
         token=_PREFIX + first.token,

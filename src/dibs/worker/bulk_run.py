@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from dibs.app.definition import Definition
@@ -15,6 +16,7 @@ from dibs.core import retry
 from dibs.core.exchange import Job, Outcome
 from dibs.core.model import TaskError
 from dibs.core.records import Kind
+from dibs.core.task_spec import spec_or_default
 from dibs.errors import shown
 from dibs.worker import advice, bulk_calls, shared_parents
 from dibs.worker.handler_run import HandlerRun
@@ -46,6 +48,20 @@ class _Member(HandlerRun):
         if id(error) not in described:
             described[id(error)] = super()._describe(error)
         return described[id(error)]
+
+
+def _shared_spec(members: Sequence[_Member]) -> bytes:
+    """Return the first task's spec, with only the tags and headers that all the others have too."""
+    first = members[0]._job.spec
+    spec = spec_or_default(first)
+    if not (spec.tags or spec.headers):
+        return first
+    others = [spec_or_default(member._job.spec) for member in members[1:]]
+    tags = tuple(tag for tag in spec.tags if all(tag in other.tags for other in others))
+    headers = dict(
+        pair for pair in spec.headers.items() if all(pair in one.headers.items() for one in others)
+    )
+    return msgspec.json.encode(replace(spec, tags=tags, headers=headers))
 
 
 class BulkRun(HandlerRun):
@@ -114,7 +130,12 @@ class BulkRun(HandlerRun):
         # What the call enqueues is charged to a fair key only if the whole call is.
         fair = first.fair if all(member._job.fair == first.fair for member in members) else None
         self._job = replace(
-            self._job, id=first.id, queue=first.queue, fence=first.fence, spec=first.spec, fair=fair
+            self._job,
+            id=first.id,
+            queue=first.queue,
+            fence=first.fence,
+            spec=_shared_spec(members),
+            fair=fair,
         )
         return {"items": items}
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from dibs.app.definition import Definition
-from dibs.core import building, codec
+from dibs.core import codec
 from dibs.core.exchange import Job, Outcome
 from dibs.core.records import Kind, Status
 from dibs.core.task_spec import read_spec
@@ -46,15 +46,10 @@ def outcome(
 
 def _payload(handler: Definition, arguments: Mapping[str, Any]) -> bytes:
     """Encode arguments that are given as `enqueue` takes them, or else in their JSON form."""
-    app, signature = handler._app, handler._signature
     try:
-        payload, outputs = signature.encode(arguments, app._session.max_payload)
+        payload, outputs = handler._encode_replacement(arguments)
     except InvalidTask as error:
-        try:
-            payload, outputs = building.encode_payload(handler.name, arguments, app._session.max_payload)
-            signature.decode(app, payload)
-        except InvalidTask:
-            raise InvalidTask(f"Continue: {error}") from None
+        raise InvalidTask(f"Continue: {error}") from None
     if outputs:
         raise InvalidTask("Continue: its payload cannot hold a task's .output; pass the ref, and gather it")
     return payload

@@ -11,12 +11,13 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
 import dibs
-from dibs import InvalidTask, NewTask, Status, TaskFailed
+from dibs import InvalidTask, NewTask, TaskFailed
 from dibs.client import admin
 from dibs.contrib.mcp import schemas
 from dibs.contrib.mcp.base import Id, Seconds, Tool, ToolContext, WaitSeconds, settled
 from dibs.contrib.mcp.brief import brief
 from dibs.contrib.mcp.claim_tools import Claim, Complete, Fail, Release, Renew
+from dibs.contrib.mcp.search_tools import CancelMany, Count, List, ReplayMany, Tenants
 from dibs.errors import shown
 
 _SIGNAL_POLL = 0.25  # Seconds between looks at whether a task that is waited for needs a signal.
@@ -137,22 +138,6 @@ class Wait(Tool, kw_only=True):
         return {**asdict(await client.get(self.id)), "explanation": explanation}
 
 
-class List(Tool, kw_only=True):
-    """Tasks, newest first. Pass `cursor` back for the next page."""
-
-    read_only = True
-    status: Status | None = None
-    queue: str | None = None
-    name: str | None = None
-    key: str | None = None
-    limit: Annotated[int, Meta(ge=1, le=200)] = 20
-    cursor: str | None = None
-    root_id: Annotated[str, Meta(description="Only this task, and those that descend from it.")] | None = None
-
-    async def run(self, context: ToolContext) -> Any:
-        return await context.app.aclient.list(**asdict(self))
-
-
 class Stats(Tool, kw_only=True):
     """Counts by status, in all and for each queue and name, with the pauses and the live workers."""
 
@@ -188,6 +173,23 @@ class Cancel(Tool, kw_only=True):
 
     async def run(self, context: ToolContext) -> Any:
         return await context.app.aclient.cancel(self.id, self.reason, descendants=self.descendants)
+
+
+class Edit(Tool, kw_only=True):
+    """Change a task that is neither running nor completed. A dead letter then still needs replay."""
+
+    destructive = True
+    id: Id
+    payload: Annotated[dict[str, Any], Meta(description="Replaces the whole payload.")] | None = None
+    run_at: Annotated[datetime, Meta(tz=True)] | None = None
+    delay: Annotated[float, Meta(ge=0, description="Seconds until it is due. 0 runs it now.")] | None = None
+    priority: int | None = None
+    queue: str | None = None
+    request_id: Annotated[str, Meta(description="A repeat with this id changes nothing.")] | None = None
+
+    async def run(self, context: ToolContext) -> Any:
+        given = asdict(self)
+        return await context.app.aclient.edit(given.pop("id"), **given)
 
 
 class Fork(Tool, kw_only=True):
@@ -337,15 +339,20 @@ _ALL = (
     Steps,
     Wait,
     List,
+    Count,
     Stats,
     Handlers,
     Cancel,
+    CancelMany,
     Replay,
+    ReplayMany,
+    Edit,
     Fork,
     Delete,
     Signal,
     Publish,
     Read,
+    Tenants,
     Shares,
     SetShare,
     Limits,

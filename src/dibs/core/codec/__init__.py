@@ -10,7 +10,7 @@ A small scalar skips all three. typeinfo.py takes annotations apart, and models.
 """
 
 from dibs.core.codec.failures import decode_error, describe, encode_error, message_of
-from dibs.core.codec.markers import Output, Portable, substitute
+from dibs.core.codec.markers import Output, Portable, substitute, with_placeholders
 from dibs.core.codec.models import is_field
 from dibs.core.codec.shapes import (
     JSON_FORM,
@@ -48,4 +48,5 @@ __all__ = [
     "printable",
     "substitute",
     "too_large",
+    "with_placeholders",
 ]

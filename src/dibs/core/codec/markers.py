@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 from dibs.errors import InvalidTask
@@ -67,6 +67,17 @@ def substitute(value: Any, marker: str, replace: Callable[[dict[str, Any]], Any]
     if type(value) in (list, tuple):
         return type(value)(substitute(item, marker, replace) for item in value)
     return value
+
+
+def with_placeholders(value: Any, parents: Collection[str]) -> Any:
+    """Return decoded JSON with an `Output` again wherever one was stored for any of these parents."""
+
+    def output(mark: dict[str, Any]) -> Any:
+        if len(mark) == 1 and isinstance(mark[OUTPUT], str) and mark[OUTPUT] in parents:
+            return Output(mark[OUTPUT])
+        return {key: with_placeholders(item, parents) for key, item in mark.items()}
+
+    return substitute(value, OUTPUT, output)
 
 
 def is_tagged(value: Any) -> bool:
