@@ -1,11 +1,11 @@
--- Scans about 10,000 ids for those with an ending.
+-- Scans about 5,000 ids for those with an ending.
 --
 -- Keys: tasks.
 -- Arguments: the ending, and a scan's cursor or "".
 -- Reply: [ids, the next cursor or nil].
 --#include meta
 
-local SCANS = 20
+local SCANS = 10
 local pattern = '*' .. string.gsub(args[1], '%p', '\\%0')
 local cursor, ids, room = args[2] ~= '' and args[2] or '0', {}, $PAGE_BYTES
 -- A scan also returns each task that matches, and one may be large. So it is made in parts.
