@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dibs.core.records import KeyValue, KeyValuePage, KeyValueQuery, KeyValueWrite
+from dibs.core.records import InsertParams, KeyValue, KeyValuePage, KeyValueQuery, KeyValueWrite
 from dibs.stores.batching import fitting
 from dibs.stores.contract import PAGE_BYTES, PAGE_ROWS
 from dibs.stores.sqlite import wire
@@ -30,7 +30,8 @@ def read(tx: Tx, query: KeyValueQuery) -> KeyValuePage:
 
 
 def write(tx: Tx, writes: Sequence[KeyValueWrite]) -> list[bool]:
-    made, inserts = [], []
+    made: list[bool] = []
+    inserts: list[InsertParams] = []
     for one in writes:
         version = tx.value("key_value_version", one.kind, one.name, tx.now) or 0
         is_resend = version == one.version
