@@ -74,6 +74,7 @@ def test_an_edit_and_a_claim(q, uncommitted, editing, overlap):
 
 
 def test_a_claim_does_not_take_a_task_that_left_its_queue_as_it_was_locking_it(owner, edit_during_claim):
+    """Some servers, such as 15.18, prevent this by themselves. Others, such as 14.12, do not."""
     owner.put_many(2)
     assert edit_during_claim("lock_ready", edit_of("t0", queue="other"), queues=["default"]) == ["t1"]
     assert ids(owner.claim()) == ["t0"]

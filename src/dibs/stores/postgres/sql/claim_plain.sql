@@ -88,11 +88,13 @@ DECLARE
     _sizes int[];
     _size bigint;
 BEGIN
+    -- If a task is edited just before it is locked, older servers lock its new version without comparing the
+    -- address again. That version may be in another queue. They do repeat a call of `tideq`.
     SELECT coalesce(array_agg(ctid), '{}'), array_agg(size), coalesce(sum(size), 0)
     INTO addresses, _sizes, _size FROM (
         SELECT x.* FROM unnest(_addresses) a, LATERAL (
-            SELECT ctid, octet_length(payload) AS size FROM @tasks WHERE ctid = a AND place || '' = 'ready'
-            FOR NO KEY UPDATE SKIP LOCKED
+            SELECT ctid, octet_length(payload) AS size FROM @tasks
+            WHERE ctid = a AND tideq(ctid, a) AND place || '' = 'ready' FOR NO KEY UPDATE SKIP LOCKED
         ) x LIMIT _room
     ) free;
     IF _size >= _bytes_left AND _size > 0 THEN
