@@ -9,17 +9,16 @@ DECLARE
     _verdict text;
     t @tasks;
 BEGIN
-    -- A resend may overtake the first try.
-    PERFORM @lock_keys(ARRAY['request ' || (_edit->>'request')]);
-    _verdict := @receipt(_key);
-    IF _verdict IS NOT NULL THEN
-        RETURN _verdict;
-    END IF;
     PERFORM @admit_arrivals(true);
     -- That admits only one batch, and a payload that was committed before the edit must not replace it later.
     PERFORM @apply_replacements(ARRAY[@debounce_line(name, debounce)])
     FROM @tasks WHERE id = _id AND debounce IS NOT NULL;
     t := @lock_task(_id);
+    -- A resend may overtake the first try, so the receipt is read only now.
+    _verdict := @receipt(_key);
+    IF _verdict IS NOT NULL THEN
+        RETURN _verdict;
+    END IF;
     _verdict := CASE
         WHEN t.id IS NULL THEN 'missing'
         WHEN t.status IN ('running', 'completed') THEN 'wrong_state'
