@@ -27,6 +27,8 @@ from dibs.client import (
     search,
     streams,
     threads,
+    tree,
+    views,
 )
 from dibs.client.aio import AsyncClient
 from dibs.client.bulk_changes import BulkProgress, Counted
@@ -38,7 +40,7 @@ from dibs.client.streams import StreamPage
 from dibs.client.sync import Client
 from dibs.core import codec, options, rotation, validation
 from dibs.core.ids import derive, new_id
-from dibs.core.model import LimitInfo, Page, Relative, TaskError
+from dibs.core.model import LimitInfo, Page, Relative, Task, TaskError
 from dibs.core.records import RESEND_WINDOW, Action, Change, Status, Verdict
 from dibs.stores import urls
 from dibs.stores.migrations import MigrationProgress
@@ -90,8 +92,10 @@ __all__ = [
     "scan",
     "signal_selected",
     "size_limits",
+    "spawned",
     "sqlite_path",
     "stream_pages",
+    "summaries",
     "sync_client",
     "temporary_store",
 ]
@@ -307,6 +311,25 @@ def signal_selected(client: Client, wanted: Selection, name: str, value: Any) ->
 
 
 # Reads that leave out payloads and results
+
+
+def summaries(client: Client, task_ids: Iterable[str]) -> list[Task | None]:
+    """Return what `Client.get_many` does, but with each payload and result left as None."""
+    found = reading.fetch(client._session, [claims.known_id(task_id) for task_id in task_ids], slim=True)
+    return [views.task(record) if record else None for record in found]
+
+
+def spawned(
+    client: Client, task_ids: Iterable[str], limit: int = 100, after: str = ""
+) -> dict[str, list[str]]:
+    """Return, for each task, the lowest `limit` ids of the tasks that its handler enqueued.
+
+    For the first task, only ids above `after` count. A task that is no longer kept is still listed, and still
+    has its children, while any of its descendants is kept.
+    """
+    parents = list(dict.fromkeys(claims.known_id(task_id) for task_id in task_ids))
+    limit = validation.integer("limit", limit, 1)
+    return tree.first_children(client._session, parents, limit, after and claims.known_id(after))
 
 
 def awaited_signals(client: Client, task_id: str) -> list[str]:

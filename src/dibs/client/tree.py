@@ -1,4 +1,4 @@
-"""Cancelling a task together with all that descends from it."""
+"""The tree of a run: reading a task's children, and cancelling all that descends from it."""
 
 from __future__ import annotations
 
@@ -45,6 +45,24 @@ def cancel_with_descendants(
     if cancelled:
         missing.add_note(f"Its unfinished descendants were still found, and {cancelled:,} were cancelled.")
     raise missing
+
+
+def first_children(session: StoreSession, parents: list[str], limit: int, after: str) -> dict[str, list[str]]:
+    """Return up to `limit` children of each parent, without reading the rest of a parent that has many."""
+    children: dict[str, list[str]] = {parent: [] for parent in parents}
+    while parents:
+        asked = parents[:BATCH_SIZE]
+        links = session.call(methodcaller("spawned", asked, after))
+        for parent, child in links:
+            children[parent].append(child)
+        if len(links) < BATCH_SIZE:
+            parents, after = parents[len(asked) :], ""
+            continue
+        parent, after = links[-1]
+        parents = parents[parents.index(parent) :]
+        if len(children[parent]) >= limit:
+            parents, after = parents[1:], ""
+    return {parent: found[:limit] for parent, found in children.items()}
 
 
 def _children(session: StoreSession, parents: list[str]) -> list[str]:
