@@ -1,18 +1,23 @@
 import contextlib
 import html
+import os
 import re
+import shutil
 import socket
 import subprocess
 import threading
 
 import pytest
 import uvicorn
+from starlette.applications import Starlette
+from starlette.routing import Mount
 from starlette.testclient import TestClient
 
 from dibs.web import bulk, create_app
 from tests.support.waiting import wait_until
 
 HERE = "http://localhost"
+HOSTILE = "\"'></title></textarea><img src=x onerror=alert(1)>{{7*7}}&amp;\u202e\n\x1b" + "W" * 90
 
 
 def visit(site, peer="127.0.0.1", **headers):
@@ -87,6 +92,50 @@ def spawn():
             return process
 
         yield start
+
+
+@pytest.fixture(scope="module")
+def browser():
+    # The short runs use the other fixtures of this file, and do not install Playwright.
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=30_000)
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    assert program, "Chromium is not on PATH; scripts/test installs it"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(
+            executable_path=program, chromium_sandbox=os.geteuid() != 0, args=["--disable-gpu"]
+        )
+
+
+@pytest.fixture
+def open_page(browser, serve, client):
+    """Opens the dashboard under a prefix. Any script error, or breach of the policy, fails the test."""
+    faults = []
+    with browser.new_context() as context:
+        # Pages refresh four times as often, so that the tests spend less time waiting.
+        context.add_init_script("{ const set = setTimeout; setTimeout = (call, ms) => set(call, ms / 4); }")
+
+        def open_page(path, **settings):
+            home = serve(Starlette(routes=[Mount("/ops", create_app(client, **settings))])) + "/ops"
+            page = context.new_page()
+            page.on("pageerror", lambda error: faults.append(error))
+            page.on(
+                "dialog",
+                lambda dialog: (dialog.type == "confirm" or faults.append(dialog.message), dialog.accept()),
+            )
+            page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
+            page.on("request", lambda sent: sent.url.startswith(home) or faults.append(sent.url))
+            page.goto(home + path)
+            page.home = home
+            return page
+
+        yield open_page
+    assert faults == []
+
+
+def click(page, name):
+    page.get_by_role("button", name=name, exact=True).first.click()
 
 
 def make_dead_letters(client, name, error, payload=None, **options):

@@ -1,59 +1,15 @@
-"""The dashboard in Chromium, mounted under a prefix. Any script error, or breach of the policy, fails."""
+"""The dashboard in Chromium."""
 
-import os
-import shutil
 from urllib.parse import quote
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from starlette.applications import Starlette
-from starlette.routing import Mount
+from playwright.sync_api import expect
 
 import dibs
-from dibs.web import create_app
 from tests.support.waiting import wait_until
-from tests.web.conftest import make_dead_letters
+from tests.web.conftest import HOSTILE, click, make_dead_letters
 
 pytestmark = pytest.mark.stores("sqlite")
-
-HOSTILE = "\"'></title></textarea><img src=x onerror=alert(1)>{{7*7}}&amp;\u202e\n\x1b" + "W" * 90
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    assert program, "Chromium is not on PATH; scripts/test installs it"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=program, chromium_sandbox=os.geteuid() != 0, args=["--disable-gpu"]
-        )
-
-
-@pytest.fixture
-def open_page(browser, serve, client):
-    faults = []
-    with browser.new_context() as context:
-        # Pages refresh four times as often, so that the tests spend less time waiting.
-        context.add_init_script("{ const set = setTimeout; setTimeout = (call, ms) => set(call, ms / 4); }")
-
-        def open_page(path, **settings):
-            home = serve(Starlette(routes=[Mount("/ops", create_app(client, **settings))])) + "/ops"
-            page = context.new_page()
-            page.on("pageerror", lambda error: faults.append(error))
-            page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-            page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
-            page.on("request", lambda sent: sent.url.startswith(home) or faults.append(sent.url))
-            page.goto(home + path)
-            page.home = home
-            return page
-
-        yield open_page
-    assert faults == []
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).first.click()
 
 
 def test_one_signs_in_finds_why_a_task_is_stuck_and_repairs_it(open_page, client):
@@ -62,12 +18,12 @@ def test_one_signs_in_finds_why_a_task_is_stuck_and_repairs_it(open_page, client
     page = open_page(f"/tasks/{stuck.id}", token="secret")
     for token in ("wrong", "secret"):
         page.get_by_label("Token").fill(token)
-        press(page, "Sign in")
+        click(page, "Sign in")
     expect(page.locator("#why")).to_contain_text(f"stopped by fetch {dead}")
     page.locator(".graph a.dead_letter").click()
     expect(page.locator("#error")).to_contain_text("Traceback: line 7")
     expect(page.locator(".timeline li")).to_contain_text(["failed"])
-    press(page, "Replay")
+    click(page, "Replay")
     expect(page.get_by_role("status")).to_have_text("Replayed 1 task.")
     assert (client.get(dead).status, client.get(stuck).status) == ("queued", "waiting")
 
@@ -75,9 +31,9 @@ def test_one_signs_in_finds_why_a_task_is_stuck_and_repairs_it(open_page, client
     page.get_by_label("Reason for cancelling").fill("not needed")
     client.claim(worker="w2")
     expect(page.locator("#why")).to_contain_text("running on w2")
-    press(page, "Cancel task")
+    click(page, "Cancel task")
     expect(page.locator("#why")).to_contain_text("cancelled: not needed")
-    press(page, "Sign out")
+    click(page, "Sign out")
     expect(page.get_by_label("Token")).to_be_visible()
 
 
@@ -113,9 +69,9 @@ def test_hostile_text_stays_text_and_fits_a_phone(open_page, client, app):
             assert page.evaluate("() => document.documentElement.scrollWidth") <= 360, path
 
         page.locator("#value").fill('"yes"')
-        press(page, "Send signal")
+        click(page, "Send signal")
         expect(page.get_by_role("status")).to_have_text("Sent the signal to 1 task.")
-        press(page, "Resume")
+        click(page, "Resume")
         assert ref.result(30) == "yes"
 
 
@@ -165,6 +121,6 @@ def test_a_page_stays_live_under_the_pointer_and_true_to_its_filter(open_page, c
     # A new queue would put its own Pause under the pointer, so the table waits, and says so.
     client.enqueue("job", queue="alerts")
     expect(page.locator("#held")).to_be_visible()
-    press(page, "Pause")
+    click(page, "Pause")
     expect(page.get_by_role("status")).to_contain_text("Paused")
     assert client.stats().pauses == [dibs.Pause("mail", None)]

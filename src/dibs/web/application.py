@@ -17,7 +17,7 @@ from starlette.responses import Response
 from dibs import App, AsyncClient, Client, ConfigError, DibsError
 from dibs.client import admin
 from dibs.errors import shown
-from dibs.web import api, errors, events, forms, monitoring, openapi, pages, sessions, task_pages
+from dibs.web import api, errors, events, forms, monitoring, openapi, pages, run_pages, sessions, task_pages
 from dibs.web.access import Access
 from dibs.web.middleware import SecurityMiddleware
 from dibs.web.rendering import error_response
@@ -56,6 +56,7 @@ def create_app(
             *monitoring.ROUTES,
             *pages.ROUTES,
             *task_pages.ROUTES,
+            *run_pages.ROUTES,
             *forms.ROUTES,
             *sessions.ROUTES,
         ],

@@ -62,10 +62,9 @@ def _cancel(client: Client, given: FormValues) -> Outcome:
 
 
 def _stop_run(client: Client, given: FormValues) -> Outcome:
-    root_id = client.get(given["id"]).root_id
     # The rest of a run is cancelled even if its first task is no longer kept.
     with contextlib.suppress(TaskNotFound):
-        client.cancel(root_id, "its run was stopped from the dashboard", descendants=True)
+        client.cancel(given["id"], "its run was stopped from the dashboard", descendants=True)
     return 1
 
 
@@ -203,7 +202,7 @@ def _form(path: str, done: str, act: Callable[[Client, FormValues], Outcome], *f
 ROUTES = [
     _form("/tasks/{id}/replay", "replay", _replay),
     _form("/tasks/{id}/cancel", "cancel", _cancel),
-    _form("/tasks/{id}/stop-run", "stop", _stop_run),
+    _form("/runs/{id}/stop", "stop", _stop_run),
     _form("/tasks/{id}/delete", "delete", _delete),
     _form("/tasks/{id}/fork", "fork", _fork, "payload"),
     _form("/tasks/{id}/signal", "signal", _signal, "signal", "value"),

@@ -1,15 +1,18 @@
-"""Where things go in the chart, the timeline and the graph. The templates turn these into SVG."""
+"""Where things go in the chart, the timelines and the graph. The templates turn these into SVG."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import Literal, NamedTuple
+from itertools import pairwise
+from typing import Generic, Literal, NamedTuple, TypeVar
 
-from dibs import Attempt, Client, Inspection, Relative
+from dibs import Client, Inspection, Relative, Status, StepInfo, Task
 from dibs.client import admin
 from dibs.web.throughput import Rate
+
+K = TypeVar("K")
 
 _ATTEMPTS = 20
 _DEPTH, _COLUMN = 2, 6  # generations drawn on each side, and tasks drawn in each
@@ -23,40 +26,71 @@ def axis_maximum(bars: Sequence[Rate | None]) -> float:
     return next(step * unit for step in (1, 1.5, 2, 3, 4, 6, 8, 10) if step * unit >= peak)
 
 
-class AttemptBar(NamedTuple):
-    attempt: Attempt
-    seconds: float
-    # These are percentages of the timeline: where the wait before the attempt began, and its two ends.
+class Bar(NamedTuple):
+    seconds: float | None  # None if it is only a wait
+    # These are percentages of the timeline: where the wait before it began, and its two ends.
     waited: float
     start: float
     end: float
 
 
-class Timeline(NamedTuple):
-    bars: list[AttemptBar]
+class Timeline(NamedTuple, Generic[K]):
+    bars: dict[K, Bar]
     seconds: float
-    left_out: int
 
 
-def timeline(seen: Inspection, now: datetime) -> Timeline:
-    attempts = seen.attempts[-_ATTEMPTS:]
-    left_out = len(seen.attempts) - len(attempts)
-    first = attempts[0].started_at if left_out else seen.task.created_at
-    length = max([1e-6, *(((each.ended_at or now) - first).total_seconds() for each in attempts)])
+class _Period(NamedTuple):
+    waited: datetime
+    start: datetime | None
+    end: datetime
+
+
+def _timeline(periods: dict[K, _Period]) -> Timeline[K]:
+    if not periods:
+        return Timeline({}, 0)
+    first = min(at for period in periods.values() for at in period if at)
+    length = max(1e-6, *((period.end - first).total_seconds() for period in periods.values()))
 
     def place(at: datetime) -> float:
-        return round(min(max((at - first).total_seconds() / length, 0), 1) * 100, 2)
+        return round(min((at - first).total_seconds() / length, 1) * 100, 2)
 
-    bars, waited = [], 0.0
-    for each in attempts:
-        ended = each.ended_at or now
-        start = min(place(each.started_at), 99)
-        end = max(place(ended), start + 1)  # wide enough to see
-        bars.append(
-            AttemptBar(each, (ended - each.started_at).total_seconds(), min(waited, start), start, end)
-        )
-        waited = end
-    return Timeline(bars, length, left_out)
+    def bar(period: _Period) -> Bar:
+        start = min(place(period.start or period.end), 99)
+        seconds = (period.end - period.start).total_seconds() if period.start else None
+        end = max(place(period.end), start + 1)  # wide enough to see
+        return Bar(seconds, min(place(period.waited), start), start, end)
+
+    return Timeline({key: bar(period) for key, period in periods.items()}, length)
+
+
+def attempt_timeline(seen: Inspection, now: datetime) -> Timeline[int]:
+    """Return the bars of the latest attempts, by their index among the task's attempts."""
+    latest = list(enumerate(seen.attempts))[-_ATTEMPTS:]
+    periods, waited = {}, latest[0][1].started_at if seen.attempts[_ATTEMPTS:] else seen.task.created_at
+    for index, attempt in latest:
+        periods[index] = _Period(waited, attempt.started_at, attempt.ended_at or now)
+        waited = periods[index].end
+    return _timeline(periods)
+
+
+def step_timeline(steps: Sequence[StepInfo]) -> Timeline[str]:
+    """Return the bars by cursor. A wait has no start of its own, so it is drawn from the step before it."""
+    return _timeline(
+        {
+            step.cursor: _Period(step.started_at or before.at, step.started_at, step.at)
+            for before, step in pairwise([*steps[:1], *steps])
+        }
+    )
+
+
+def task_timeline(tasks: Iterable[Task], now: datetime) -> Timeline[str]:
+    """Return the bars by id. Only a task that is running or has ended has an attempt to draw."""
+    periods = {}
+    for task in tasks:
+        has_attempt = task.status.final or task.status is Status.RUNNING
+        ended_at = task.finished_at if task.status.final else None
+        periods[task.id] = _Period(task.created_at, task.started_at if has_attempt else None, ended_at or now)
+    return _timeline(periods)
 
 
 class Box(NamedTuple):

@@ -18,7 +18,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from dibs import Status
 from dibs.errors import printable
-from dibs.web import formats
+from dibs.web import formats, layout
 from dibs.web.errors import HttpError
 from dibs.web.messages import Cause, Problem
 from dibs.web.service import prefix, route_path, service_of
@@ -28,6 +28,7 @@ ASSETS = {
     for name, kind in (
         ("style.css", "text/css"),
         ("live.js", "text/javascript"),
+        ("stream.js", "text/javascript"),
         ("icon.svg", "image/svg+xml"),
     )
 }
@@ -45,7 +46,7 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals.update(Status=Status, assets_version=_ASSETS_VERSION)
+_templates.globals.update(Status=Status, assets_version=_ASSETS_VERSION, step_timeline=layout.step_timeline)
 _FILTERS = (
     formats.as_json,
     formats.breakable,

@@ -28,7 +28,7 @@ def _task(request: Request) -> Response:
         stats,
         seen=seen,
         task=task,
-        timeline=layout.timeline(seen, stats.at),
+        timeline=layout.attempt_timeline(seen, stats.at),
         graph=layout.graph(service.client, seen),
         awaited=admin.awaited_signals(service.client, task.id),
         in_run=bool(task.spawned_by) or len(run.tasks) > 1,

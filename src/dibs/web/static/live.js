@@ -95,11 +95,12 @@ const address = new URL(location);
 for (const name of ["done", "count"]) address.searchParams.delete(name);
 history.replaceState(null, "", address);
 
-// On a narrow screen, bring the current tab and the current task into view.
+// Where there is too little room, bring the current tab and the current task into view.
 for (const current of document.querySelectorAll("[aria-current], .graph .current")) {
   const scroller = current.closest(".scroll, nav");
   const [box, frame] = [current, scroller].map((each) => each.getBoundingClientRect());
   scroller.scrollLeft = box.x + box.width / 2 - frame.x - frame.width / 2;
+  scroller.scrollTop = box.y + box.height / 2 - frame.y - frame.height / 2;
 }
 
 // A page with nothing live of its own, such as a count to confirm, is not drawn again.
