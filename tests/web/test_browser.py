@@ -61,7 +61,14 @@ def test_hostile_text_stays_text_and_fits_a_phone(open_page, client, app):
         page.set_viewport_size({"width": 360, "height": 700})
         lists = ["/", "/tasks", "/dead-letters", "/workers", "/limits", "/schedules"]
         echoes = [f"/tasks?q={quote(HOSTILE)}", f"/confirm/cancel?name={quote(HOSTILE)}"]
-        for path in [*lists, *echoes, f"/tasks/{dead}", f"/tasks/{ref.id}"]:
+        for path in [
+            *lists,
+            *echoes,
+            f"/tasks/{dead}",
+            f"/tasks/{dead}/edit",
+            f"/runs/{ref.id}",
+            f"/tasks/{ref.id}",
+        ]:
             assert page.goto(page.home + path).ok
             text = page.locator("main").inner_text()
             assert "<img src=x onerror=alert(1)>{{7*7}}&amp;\\u202e" in text and "\u202e" not in text

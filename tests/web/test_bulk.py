@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import dibs
-from dibs.web import bulk, create_app, error_groups, filters, pages
+from dibs.web import bulk, create_app, error_groups, filters, search_pages
 from tests.support.waiting import wait_until
 from tests.web.conftest import HERE, link, make_dead_letters, press, text_of, visit
 
@@ -53,14 +53,14 @@ def test_a_group_is_replayed_whole_and_alone(http, client):
 
 
 def test_a_group_larger_than_what_was_counted_says_so_and_is_replayed_whole(http, client, monkeypatch):
-    for module in (pages, filters):
+    for module in (search_pages, filters):
         monkeypatch.setattr(module, "EXAMINED", 4)
     kill_many(client, ["declined", "declined", "other"] * 3)
     kill_many(client, ["declined"])
     first = http.get("/dead-letters")
     assert "Only the newest 4 of 10 are counted" in text_of(first)
     confirm = http.get(link(first, "Replay group"))
-    assert "Among the newest 4, 3 match" in text_of(confirm) and "Error: declined" in text_of(confirm)
+    assert "Counting: 3 so far" in text_of(confirm) and "Error: declined" in text_of(confirm)
     last = link(http.get(link(first, "Older")), "Older")
     assert "Replayed 7 tasks" in text_of(press(http, confirm, "Replay all that match"))
     # The last page is empty now, but there are still dead letters.

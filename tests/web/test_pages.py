@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import pytest
 
 import dibs
-from dibs.web import create_app, formats, pages
+from dibs.web import create_app, formats, search_pages
 from dibs.web.throughput import Rate, Throughput
 from tests.support.relay import Relay
 from tests.support.waiting import wait_until
@@ -167,12 +167,12 @@ def test_ready_and_due_later_each_list_and_cancel_just_their_tasks(frozen, clock
 
 @pytest.mark.stores("memory")
 def test_a_list_says_when_it_looked_at_only_the_newest_tasks(http, client, monkeypatch):
-    monkeypatch.setattr(pages, "EXAMINED", 3)
+    monkeypatch.setattr(search_pages, "EXAMINED", 3)
     later = client.enqueue("job", delay=999)
     client.enqueue_many(dibs.NewTask("job") for _ in range(4))
     first = http.get("/tasks?due=later")
-    assert "only the newest 3 tasks" in text_of(first) and "No task matches" not in text_of(first)
-    assert later.id in http.get(link(first, "Older")).text
+    assert "None of the newest 3 matches" in text_of(first) and "No task matches" not in text_of(first)
+    assert later.id in http.get(link(first, "Look further")).text
 
 
 @pytest.mark.stores("memory")

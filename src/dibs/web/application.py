@@ -17,7 +17,19 @@ from starlette.responses import Response
 from dibs import App, AsyncClient, Client, ConfigError, DibsError
 from dibs.client import admin
 from dibs.errors import shown
-from dibs.web import api, errors, events, forms, monitoring, openapi, pages, run_pages, sessions, task_pages
+from dibs.web import (
+    api,
+    errors,
+    events,
+    forms,
+    monitoring,
+    openapi,
+    pages,
+    run_pages,
+    search_pages,
+    sessions,
+    task_pages,
+)
 from dibs.web.access import Access
 from dibs.web.middleware import SecurityMiddleware
 from dibs.web.rendering import error_response
@@ -55,6 +67,7 @@ def create_app(
             openapi.ROUTE,
             *monitoring.ROUTES,
             *pages.ROUTES,
+            *search_pages.ROUTES,
             *task_pages.ROUTES,
             *run_pages.ROUTES,
             *forms.ROUTES,

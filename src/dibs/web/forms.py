@@ -73,17 +73,55 @@ def _delete(client: Client, given: FormValues) -> Outcome:
     return Redirect("/tasks", {"done": "delete"})
 
 
-def _fork(client: Client, given: FormValues) -> Outcome:
+def json_object(given: FormValues, field: str) -> dict[str, Any]:
     try:
-        payload = msgspec.json.decode(given.get("payload", "").encode(), type=dict[str, Any])
+        return msgspec.json.decode(given.get(field, "").encode(), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise InvalidTask(f"payload: write a JSON object of the handler's arguments ({error})") from None
-    # A payload that was not edited is left to the client, which keeps its references to other tasks' results.
-    edited = msgspec.json.encode(payload) != msgspec.json.encode(client.get(given["id"]).payload)
-    # The same form with another payload, after Back, is another fork.
-    request_id = _digest(given["request"], payload) if "request" in given else None
-    fork = client.fork(given["id"], given.get("step"), payload if edited else None, request_id=request_id)
+        raise InvalidTask(f"{field}: write a JSON object of the handler's arguments ({error})") from None
+
+
+def _edited_payload(given: FormValues) -> dict[str, Any] | None:
+    """Return None if the payload is as the form drew it.
+
+    It is then left alone, which keeps its references to other tasks' results and anyone else's edit.
+    """
+    payload = json_object(given, "payload")
+    return None if digest(payload) == given.get("drawn") else payload
+
+
+def request_id(given: FormValues, *typed: Any) -> str | None:
+    """Return what makes a form that is sent twice act once. After Back, with other values, it acts again."""
+    return digest(given["request"], *typed) if "request" in given else None
+
+
+def _fork(client: Client, given: FormValues) -> Outcome:
+    payload = _edited_payload(given)
+    fork = client.fork(given["id"], given.get("step"), payload, request_id=request_id(given, payload))
     return Redirect(f"/tasks/{fork.id}", {"done": "fork"})
+
+
+def _edit(client: Client, given: FormValues) -> Outcome:
+    changes: dict[str, Any] = {
+        "payload": _edited_payload(given),
+        "run_at": filters.moment(given, "run_at"),
+        "priority": number(given, "priority"),
+        "queue": given["queue"] or None,
+    }
+    if all(value is None for value in changes.values()):
+        raise InvalidTask("nothing was changed; change a field, or go back")
+    task = client.edit(given["id"], **changes, request_id=request_id(given, changes))
+    if "then" not in given:
+        return Redirect(f"/tasks/{task.id}", {"done": "edit"})
+    try:
+        _replay(client, {**given, "fresh": True} if given["then"] == "fresh" else given)
+    except InvalidState as error:
+        raise InvalidState(f"the edit is saved, but: {error}") from None
+    return Redirect(f"/tasks/{task.id}", {"done": "edit_replay"})
+
+
+def _run_now(client: Client, given: FormValues) -> Outcome:
+    client.edit(given["id"], delay=0)
+    return 1
 
 
 def _value(given: FormValues) -> Any:
@@ -114,7 +152,7 @@ def _replay_ids(client: Client, given: FormValues) -> Outcome:
     return admin.replay_dead_letters(client, ids)
 
 
-def _digest(*parts: Any) -> str:
+def digest(*parts: Any) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
@@ -130,7 +168,7 @@ def _bulk(action: str) -> Callable[[Client, FormValues], Outcome]:
             batches = admin.replay_selected(client, wanted)
         else:
             batches = admin.cancel_selected(client, wanted, given.get("reason", _REASON))
-        change_id = _digest(action, as_of, filters.read(given), signal)
+        change_id = digest(action, as_of, filters.read(given), signal)
         change = bulk.start(client, change_id, action, batches)
         if change and change.succeeded:
             return change.progress.changed
@@ -149,7 +187,7 @@ def _resume(client: Client, given: FormValues) -> Outcome:
     return 1
 
 
-def _number(given: FormValues, field: str) -> Any:
+def number(given: FormValues, field: str) -> Any:
     """Return the field as an int or a float, or None if it is empty. The client checks its range."""
     if not (text := given.get(field, "").strip()):
         return None
@@ -160,7 +198,7 @@ def _number(given: FormValues, field: str) -> Any:
 
 
 def _set_limit(client: Client, given: FormValues) -> Outcome:
-    bounds = {field: _number(given, field) for field in ("concurrency", "rate", "per", "burst")}
+    bounds = {field: number(given, field) for field in ("concurrency", "rate", "per", "burst")}
     client.set_limit(given["key"] or "", **bounds)
     return 1
 
@@ -171,11 +209,11 @@ def _clear_limit(client: Client, given: FormValues) -> Outcome:
 
 
 def _set_share(client: Client, given: FormValues) -> Outcome:
-    client.set_share(given["key"] or "", _number(given, "weight"))
+    client.set_share(given["key"] or "", number(given, "weight"))
     return 1
 
 
-def _form(path: str, done: str, act: Callable[[Client, FormValues], Outcome], *fields: str) -> Route:
+def form_route(path: str, done: str, act: Callable[[Client, FormValues], Outcome], *fields: str) -> Route:
     """Return a form's route. `fields` are those that one types, which a refusal shows again as they were."""
 
     async def endpoint(request: Request) -> Response:
@@ -200,19 +238,21 @@ def _form(path: str, done: str, act: Callable[[Client, FormValues], Outcome], *f
 
 
 ROUTES = [
-    _form("/tasks/{id}/replay", "replay", _replay),
-    _form("/tasks/{id}/cancel", "cancel", _cancel),
-    _form("/runs/{id}/stop", "stop", _stop_run),
-    _form("/tasks/{id}/delete", "delete", _delete),
-    _form("/tasks/{id}/fork", "fork", _fork, "payload"),
-    _form("/tasks/{id}/signal", "signal", _signal, "signal", "value"),
-    _form("/dead-letters/replay", "replay", _replay_ids),
-    _form("/replay", "replay", _bulk("replay")),
-    _form("/cancel", "cancel", _bulk("cancel"), "reason"),
-    _form("/signal", "signal", _bulk("signal"), "signal", "value"),
-    _form("/pause", "pause", _pause),
-    _form("/resume", "resume", _resume),
-    _form("/limits/set", "set_limit", _set_limit, "key", "concurrency", "rate", "per", "burst"),
-    _form("/limits/clear", "clear_limit", _clear_limit),
-    _form("/shares/set", "set_share", _set_share, "key", "weight"),
+    form_route("/tasks/{id}/replay", "replay", _replay),
+    form_route("/tasks/{id}/cancel", "cancel", _cancel),
+    form_route("/runs/{id}/stop", "stop", _stop_run),
+    form_route("/tasks/{id}/delete", "delete", _delete),
+    form_route("/tasks/{id}/fork", "fork", _fork, "payload"),
+    form_route("/tasks/{id}/edit", "edit", _edit, "payload", "run_at", "priority", "queue"),
+    form_route("/tasks/{id}/run-now", "run_now", _run_now),
+    form_route("/tasks/{id}/signal", "signal", _signal, "signal", "value"),
+    form_route("/dead-letters/replay", "replay", _replay_ids),
+    form_route("/replay", "replay", _bulk("replay")),
+    form_route("/cancel", "cancel", _bulk("cancel"), "reason"),
+    form_route("/signal", "signal", _bulk("signal"), "signal", "value"),
+    form_route("/pause", "pause", _pause),
+    form_route("/resume", "resume", _resume),
+    form_route("/limits/set", "set_limit", _set_limit, "key", "concurrency", "rate", "per", "burst"),
+    form_route("/limits/clear", "clear_limit", _clear_limit),
+    form_route("/shares/set", "set_share", _set_share, "key", "weight"),
 ]

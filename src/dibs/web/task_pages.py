@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from dibs import InvalidState, InvalidTask
 from dibs.client import admin
-from dibs.web import layout
+from dibs.web import forms, layout
 from dibs.web.pages import page_route, show
 from dibs.web.service import service_of
 
@@ -62,10 +62,20 @@ def _value(request: Request) -> Response:
     return show(request, "value.html", service.stats(), task=task, title=title, value=value)
 
 
-def _fork(request: Request) -> Response:
-    service, step = service_of(request), request.query_params.get("step") or None
+def _form(request: Request, template: str, **values: Any) -> Response:
+    service = service_of(request)
     task = service.client.get(request.path_params["id"])
-    return show(request, "fork.html", service.stats(), task=task, step=step, request_id=secrets.token_hex(8))
+    marks = {"drawn": forms.digest(task.payload), "request": secrets.token_hex(8)}
+    return show(request, template, service.stats(), task=task, marks=marks, **values)
+
+
+def _fork(request: Request) -> Response:
+    return _form(request, "fork.html", step=request.query_params.get("step") or None)
+
+
+def _edit(request: Request) -> Response:
+    steps = service_of(request).client.steps(request.path_params["id"], limit=1)
+    return _form(request, "edit.html", has_steps=bool(steps))
 
 
 ROUTES = [
@@ -73,4 +83,5 @@ ROUTES = [
     page_route("/tasks/{id}/steps", _steps),
     page_route("/tasks/{id}/value", _value),
     page_route("/tasks/{id}/fork", _fork),
+    page_route("/tasks/{id}/edit", _edit),
 ]

@@ -34,13 +34,31 @@ function update(node, fresh) {
   for (const { name, value } of fresh.attributes) {
     if (node.getAttribute(name) !== value) node.setAttribute(name, value);
   }
-  const [children, wanted] = [[...node.childNodes], [...fresh.childNodes]];
-  wanted.forEach((child, index) => (children[index] ? update(children[index], child) : node.append(child)));
-  children.slice(wanted.length).forEach((child) => child.remove());
+  updateChildren(node, [...fresh.childNodes]);
+}
+
+const keyOf = (node) => node.getAttribute?.("data-key") ?? node.getAttribute?.("action") ?? null;
+
+// A row or a form is matched by its key, so it keeps its own state when a neighbour comes or goes.
+function updateChildren(parent, wanted) {
+  const keys = new Set([null, ...wanted.map(keyOf)]);
+  [...parent.childNodes].filter((child) => !keys.has(keyOf(child))).forEach((child) => child.remove());
+  const left = [...parent.childNodes];
+  for (const fresh of wanted) {
+    const key = keyOf(fresh);
+    const index = left.findIndex((child) => keyOf(child) === key);
+    if (index < 0 || (key === null && index > 0)) {
+      parent.insertBefore(fresh, left[0] ?? null);
+    } else {
+      left.splice(0, index).forEach((child) => child.remove());
+      update(left.shift(), fresh);
+    }
+  }
+  left.forEach((child) => child.remove());
 }
 
 async function refresh() {
-  const response = await fetch(location.href, { signal: AbortSignal.timeout(20000) }).catch(() => null);
+  const response = await fetch(source, { signal: AbortSignal.timeout(20000) }).catch(() => null);
   if (!response) throw new Error("the server does not answer");
   if (response.status === 401) return location.reload();
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
@@ -59,21 +77,33 @@ async function refresh() {
   held.hidden = !holding;
 }
 
+// A long search or count comes in parts. Returns the address of its next part, if that has not been drawn.
+function nextPart() {
+  const next = document.querySelector("[data-continue]")?.href;
+  return next === source ? undefined : next;
+}
+
+function refreshLater(wait) {
+  // A page with nothing live of its own, such as a count to confirm, is not drawn again.
+  if (document.querySelector("main [data-live]:not(#pauses)")) setTimeout(keepFresh, wait);
+}
+
 async function keepFresh() {
   let wait = INTERVAL;
   if (!document.hidden) {
     try {
       const began = performance.now();
+      source = nextPart() ?? source;
       await refresh();
       // A page that is costly to draw is drawn less often.
-      wait = Math.min(Math.max(wait, 5 * (performance.now() - began)), 5 * INTERVAL);
+      wait = nextPart() ? 0 : Math.min(Math.max(wait, 5 * (performance.now() - began)), 5 * INTERVAL);
       stale.hidden = true;
     } catch (error) {
       stale.textContent = `This page is out of date: ${error.message}`;
       stale.hidden = false;
     }
   }
-  setTimeout(keepFresh, wait);
+  refreshLater(wait);
 }
 
 addEventListener("pointerdown", () => (pressing = true));
@@ -94,6 +124,7 @@ addEventListener("pageshow", () => setTimeout(() => document.querySelector("form
 const address = new URL(location);
 for (const name of ["done", "count"]) address.searchParams.delete(name);
 history.replaceState(null, "", address);
+let source = address.href;
 
 // Where there is too little room, bring the current tab and the current task into view.
 for (const current of document.querySelectorAll("[aria-current], .graph .current")) {
@@ -103,5 +134,4 @@ for (const current of document.querySelectorAll("[aria-current], .graph .current
   scroller.scrollTop = box.y + box.height / 2 - frame.y - frame.height / 2;
 }
 
-// A page with nothing live of its own, such as a count to confirm, is not drawn again.
-if (document.querySelector("main [data-live]:not(#pauses)")) setTimeout(keepFresh, INTERVAL);
+refreshLater(nextPart() ? 0 : INTERVAL);
