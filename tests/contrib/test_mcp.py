@@ -337,3 +337,23 @@ def test_an_agent_answers_a_task_that_waits_on_a_channel(app):
     with dibs.Worker(app):
         converse(make_server(app), script)
         assert ref.result(30) == {"ok": True}
+
+
+@pytest.mark.usually("sqlite")
+def test_an_agent_finds_edits_and_changes_only_what_it_counted(app):
+    @app.task
+    def charge(order: int) -> None: ...
+
+    async def script(agent):
+        task = await agent("enqueue", name="charge", payload={"order": 7}, tags=["order:{order}"], delay=60)
+        assert (await agent("list", tag="order:7", since=task["created_at"]))["items"] == [task]
+        assert "'order'" in await agent.refused("edit", id=task["id"], payload={"order": "x"})
+        assert (await agent("edit", id=task["id"], payload={"order": 8}, delay=0))["payload"] == {"order": 8}
+        counted = await agent("count", action="cancel")
+        charge.enqueue(9)
+        assert (await agent("cancel_many", as_of=counted["as_of"]))["changed"] == counted["count"] == 1
+        as_of = (await agent("count"))["as_of"]
+        assert (await agent("replay_many", status="cancelled", as_of=as_of))["changed"] == 1
+        assert [one["ready"] for one in (await agent("tenants"))["items"]] == [2]
+
+    converse(make_server(app), script)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from itertools import islice
 
 from dibs.client.search import Search, Selection
 from dibs.client.session import StoreSession
@@ -254,8 +253,7 @@ def _why_limit_blocks(limit_state: LimitState, cost: float, now: int) -> str | N
 
 def blocked_keys(session: StoreSession) -> list[Finding]:
     """Return a warning if dead letters block their order keys, for `Client.doctor`."""
-    dead = islice(Search(session, Selection()).candidates(Status.DEAD_LETTER, 500), _MAX_BLOCKERS)
-    blockers = [task for task in dead if task.order_position is not None]
+    blockers = Search(session, Selection(blocking=True)).scan(_MAX_BLOCKERS, slim=True).tasks
     if not blockers:
         return []
     others = f", and {len(blockers) - 1:,} more block others" if blockers[1:] else ""

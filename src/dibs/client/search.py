@@ -144,6 +144,8 @@ class Search:
         self._until = None if wanted.until is None else validation.instant("until", wanted.until)
         self._suffix = None if wanted.short_id is None else _read_short_id(wanted.short_id)
         self._error = _error_test(wanted.error)
+        if wanted.blocking not in (None, True, False):
+            raise InvalidTask(f"blocking: expected True or False, got {shown(wanted.blocking)}")
         age = wanted.older_than
         self.older_than = None if age is None else validation.duration("older_than", age)
         before, self._as_of = _read_checkpoint(wanted.as_of)
