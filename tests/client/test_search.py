@@ -1,11 +1,11 @@
 import random
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 import dibs
 from dibs import NewTask
-from dibs.client import admin, indexes, search, tenants
+from dibs.client import admin, bulk_changes, indexes, search, tenants
 from dibs.core import building, options
 
 
@@ -121,6 +121,34 @@ def test_bulk_changes_take_the_same_filters(frozen, clock):
     assert frozen.purge(until=since) == 1 and frozen.get_many([early]) == [None]
 
 
+def test_a_repeated_bulk_change_acts_only_on_what_the_first_call_left(frozen, clock, monkeypatch):
+    def cut_off(session):
+        raise KeyboardInterrupt
+
+    kill(frozen, "a")
+    kill(frozen, "b")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(bulk_changes, "finish_cascades", cut_off)
+        frozen.replay_many(name="a", request_id="r")
+    clock.advance(1)
+    again = frozen.claim(names=["a"])
+    frozen.fail(again.task, again.token, "again", retry=False)
+    assert frozen.replay_many(name="a", request_id="r") == 0
+    assert [frozen.replay_many(name="b", request_id="r") for _ in range(2)] == [1, 1]
+    for _ in range(2):
+        assert frozen.cancel_many(request_id="r") == 1
+        frozen.enqueue("late")
+    assert [frozen.purge("cancelled", request_id="r") for _ in range(2)] == [1, 1]
+    assert [task.status for task in frozen.list()] == ["queued", "queued", "dead_letter"]
+
+
+def test_a_period_may_reach_past_the_times_that_a_store_keeps(client):
+    task = client.enqueue("job")
+    first, last = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
+    assert client.list(since=first, until=last).items == [task]
+    assert client.count(since=last) == client.count(until=first) == 0
+
+
 def test_a_short_id_finds_its_task(client):
     task, *_ = client.enqueue_many(NewTask("job", {"n": n}) for n in range(20))
     for given in (task.id[-8:], f"…{task.id[-8:].upper()}", task.id):
@@ -192,4 +220,6 @@ def test_a_bad_filter_is_refused_before_anything_changes(client):
         for method in (client.list, client.count, client.cancel_many):
             with pytest.raises(dibs.InvalidTask, match=f"^{name}: "):
                 method(**{name: value})
+    with pytest.raises(dibs.InvalidTask, match="pass 'TimeoutError'"):
+        client.cancel_many(error=TimeoutError)
     assert client.get(task) == task

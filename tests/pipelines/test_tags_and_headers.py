@@ -32,6 +32,11 @@ def test_an_enqueue_returns_the_tags_and_headers_that_were_stored(client):
         assert task == client.get(task) and len(task.tags) + len(task.headers) == 1
 
 
+def test_changing_one_tasks_headers_changes_no_others(client):
+    client.get(client.enqueue("job")).headers["user"] = "ann"
+    assert client.get(client.enqueue("job")).headers == {}
+
+
 def test_a_tag_that_cannot_be_filled_is_refused(app, client):
     with pytest.raises(dibs.InvalidTask, match=r"tags: 'c:\{custmer\}' names 'custmer'"):
         app.task(name="job", tags=["a", "c:{custmer}"])(lambda customer: None)

@@ -351,14 +351,23 @@ class AsyncClient:
         key: str | None = None,
         *,
         reason: str | None = None,
+        request_id: str | None = None,
         **filters: Unpack[Filters],
     ) -> int:
         """Cancel the unfinished tasks that match every filter given, and return how many.
 
-        With no filter, that is all of them. Raises `InvalidTask` if `status` is a final one.
+        With no filter, that is all of them. Calls with the same filters and `request_id` take effect once.
+        Raises `InvalidTask` if `status` is a final one.
         """
         return await self._in_thread(
-            self._client.cancel_many, status, queue, name, key, reason=reason, **filters
+            self._client.cancel_many,
+            status,
+            queue,
+            name,
+            key,
+            reason=reason,
+            request_id=request_id,
+            **filters,
         )
 
     async def replay_many(
@@ -369,14 +378,16 @@ class AsyncClient:
         key: str | None = None,
         *,
         fresh: bool = False,
+        request_id: str | None = None,
         **filters: Unpack[Filters],
     ) -> int:
         """Replay the matching tasks that `replay` would accept, and return how many.
 
-        `status` defaults to "dead_letter". Raises `InvalidTask` if it is not a final one.
+        `status` defaults to "dead_letter". Calls with the same filters and `request_id` take effect once.
+        Raises `InvalidTask` if `status` is not a final one.
         """
         return await self._in_thread(
-            self._client.replay_many, status, queue, name, key, fresh=fresh, **filters
+            self._client.replay_many, status, queue, name, key, fresh=fresh, request_id=request_id, **filters
         )
 
     async def purge(
@@ -386,14 +397,16 @@ class AsyncClient:
         *,
         queue: str | None = None,
         name: str | None = None,
+        request_id: str | None = None,
         **filters: Unpack[Filters],
     ) -> int:
         """Delete the matching final tasks that ended at least `older_than` ago, and return how many.
 
-        A task that a dependent may still need is kept. Raises `InvalidTask` if `status` is not a final one.
+        A task that a dependent may still need is kept. Calls with the same filters and `request_id` take
+        effect once. Raises `InvalidTask` if `status` is not a final one.
         """
         return await self._in_thread(
-            self._client.purge, status, older_than, queue=queue, name=name, **filters
+            self._client.purge, status, older_than, queue=queue, name=name, request_id=request_id, **filters
         )
 
     async def delete(self, task_id: TaskLike, *, request_id: str | None = None) -> None:

@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
+from operator import methodcaller
 from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from dibs.client import changes
-from dibs.client.claims import finish_cascades
+from dibs.client.claims import as_id, finish_cascades
 from dibs.client.search import PENDING, Search, Selection, checkpoint, next_seq
 from dibs.client.session import StoreSession
-from dibs.core.ids import new_id
-from dibs.core.records import BATCH_SIZE, FORKING, SIGNAL, Action, Change, Record, Status, Verdict
+from dibs.core.ids import derive, new_id
+from dibs.core.records import (
+    BATCH_SIZE,
+    FORKING,
+    RESEND_WINDOW,
+    SIGNAL,
+    Action,
+    Change,
+    Record,
+    Status,
+    Verdict,
+)
 from dibs.errors import InvalidState, InvalidTask, TaskNotFound, shown
 
 Verb = Literal["cancel", "replay", "purge"]
@@ -132,9 +143,36 @@ def change(
     return run()
 
 
-def changed(progress: Iterable[BulkProgress]) -> int:
+def change_all(
+    session: StoreSession,
+    verb: Verb,
+    wanted: Selection,
+    request_id: str | None,
+    *,
+    reason: str | None = None,
+    fresh: bool = False,
+) -> int:
     """Run a change to its end, and return how many tasks it changed."""
-    return max(totals.changed for totals in progress)
+
+    def run(as_of: str | None) -> int:
+        progress = change(session, verb, replace(wanted, as_of=as_of), reason=reason, fresh=fresh)
+        return max(totals.changed for totals in progress)
+
+    if request_id is None:
+        return run(None)
+    filters = astuple(replace(wanted, root_id=wanted.root_id and as_id(wanted.root_id)))
+    kind = f"request:{derive(verb, request_id, *map(str, filters))}"
+
+    def first_value(name: str, make: Callable[[], str]) -> str:
+        """Return what the first call of this request stored under `name`. If this is that call, store it."""
+        while True:
+            for entry in session.call(methodcaller("key_values", kind))[1]:
+                if entry.name == name:
+                    return entry.value.decode()
+            session.call(methodcaller("put_key_value", kind, name, make().encode(), RESEND_WINDOW, 0))
+
+    # The checkpoint is stored before any change, so a repeat of a call that was cut off does only the rest.
+    return int(first_value("changed", lambda: str(run(first_value("as_of", lambda: checkpoint(session))))))
 
 
 def replay_order(newest_first: Iterable[Iterable[Record]]) -> Iterator[list[str]]:

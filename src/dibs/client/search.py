@@ -140,8 +140,8 @@ class Search:
         self._key = None if wanted.key is None else validation.text("key", wanted.key, MAX_KEY)
         self._tag = None if wanted.tag is None else TAG + validation.text("tag", wanted.tag)
         self._root = None if wanted.root_id is None else as_id(wanted.root_id)
-        self._since = None if wanted.since is None else validation.instant("since", wanted.since)
-        self._until = None if wanted.until is None else validation.instant("until", wanted.until)
+        self._since = _bound("since", wanted.since)
+        self._until = _bound("until", wanted.until)
         self._suffix = None if wanted.short_id is None else _read_short_id(wanted.short_id)
         self._error = _error_test(wanted.error)
         if wanted.blocking not in (None, True, False):
@@ -286,7 +286,13 @@ def _blocks_its_line(record: Record) -> bool:
     return record.status is Status.DEAD_LETTER and record.order_position is not None
 
 
+def _bound(field: str, given: datetime | None) -> int | None:
+    return None if given is None else validation.instant(field, given, clamp=True)
+
+
 def _error_test(error: object) -> Callable[[TaskError | None], bool] | None:
+    if isinstance(error, type):  # A class is callable too, and as a test it would match every task.
+        raise InvalidTask(f"error: expected text to find, got a class; pass {error.__name__!r}")
     if error is None or callable(error):
         return error
     text = validation.text("error", error, 5_000).casefold()

@@ -379,14 +379,16 @@ class Client:
         key: str | None = None,
         *,
         reason: str | None = None,
+        request_id: str | None = None,
         **filters: Unpack[Filters],
     ) -> int:
         """Cancel the unfinished tasks that match every filter given, and return how many.
 
-        With no filter, that is all of them. Raises `InvalidTask` if `status` is a final one.
+        With no filter, that is all of them. Calls with the same filters and `request_id` take effect once.
+        Raises `InvalidTask` if `status` is a final one.
         """
         wanted = selection(status, queue, name, key, filters)
-        return bulk_changes.changed(bulk_changes.change(self._session, "cancel", wanted, reason=reason))
+        return bulk_changes.change_all(self._session, "cancel", wanted, _request(request_id), reason=reason)
 
     def replay_many(
         self,
@@ -396,14 +398,16 @@ class Client:
         key: str | None = None,
         *,
         fresh: bool = False,
+        request_id: str | None = None,
         **filters: Unpack[Filters],
     ) -> int:
         """Replay the matching tasks that `replay` would accept, and return how many.
 
-        `status` defaults to "dead_letter". Raises `InvalidTask` if it is not a final one.
+        `status` defaults to "dead_letter". Calls with the same filters and `request_id` take effect once.
+        Raises `InvalidTask` if `status` is not a final one.
         """
         wanted = selection(status, queue, name, key, filters)
-        return bulk_changes.changed(bulk_changes.change(self._session, "replay", wanted, fresh=fresh))
+        return bulk_changes.change_all(self._session, "replay", wanted, _request(request_id), fresh=fresh)
 
     def purge(
         self,
@@ -412,14 +416,16 @@ class Client:
         *,
         queue: str | None = None,
         name: str | None = None,
+        request_id: str | None = None,
         **filters: Unpack[Filters],
     ) -> int:
         """Delete the matching final tasks that ended at least `older_than` ago, and return how many.
 
-        A task that a dependent may still need is kept. Raises `InvalidTask` if `status` is not a final one.
+        A task that a dependent may still need is kept. Calls with the same filters and `request_id` take
+        effect once. Raises `InvalidTask` if `status` is not a final one.
         """
         wanted = replace(selection(status, queue, name, None, filters), older_than=older_than)
-        return bulk_changes.changed(bulk_changes.change(self._session, "purge", wanted))
+        return bulk_changes.change_all(self._session, "purge", wanted, _request(request_id))
 
     def delete(self, task_id: TaskLike, *, request_id: str | None = None) -> None:
         """Delete one final task, with its history and steps. If it blocks an order key, the next task starts.

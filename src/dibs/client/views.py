@@ -62,7 +62,7 @@ def task(record: Record) -> Task:
         root_id=spec.root or record.id,
         on_failure=record.on_failure.name if record.on_failure else None,
         tags=spec.tags,
-        headers=spec.headers,
+        headers=dict(spec.headers),  # Tasks with no spec share one, which a caller must not change.
     )
 
 
@@ -100,7 +100,7 @@ def new_tasks(inserts: Iterable[InsertParams], records: Iterable[Record | None],
                 spawned_by=params.spawned_by,
                 root_id=spec.root or params.id,
                 tags=spec.tags,
-                headers=spec.headers,
+                headers=dict(spec.headers),
             )
         if params.on_failure:
             new = replace(new, on_failure=params.on_failure.name)

@@ -88,13 +88,18 @@ def seconds(field: str, value: object, *, positive: bool = False) -> float:
     return duration(field, value, positive=positive) / SECOND
 
 
-def instant(field: str, value: object) -> int:
-    """Convert an aware datetime to microseconds since the epoch."""
+def instant(field: str, value: object, *, clamp: bool = False) -> int:
+    """Convert an aware datetime to microseconds since the epoch.
+
+    With `clamp`, one that no store can keep, such as `datetime.min`, gives the nearest that they can.
+    """
     if not isinstance(value, datetime):
         raise InvalidTask(f"{field}: expected an aware datetime, got {shown(value)}")
     if value.utcoffset() is None:
         raise InvalidTask(f"{field}: {value} is naive; give it a time zone, such as tzinfo=datetime.UTC")
-    if not _EPOCH <= value < _LAST_INSTANT:
+    if clamp:
+        value = min(max(value, _EPOCH), _LAST_INSTANT)
+    elif not _EPOCH <= value < _LAST_INSTANT:
         raise InvalidTask(f"{field}: must be between the years 1970 and 2149, got {value}")
     return (value - _EPOCH) // _MICROSECOND
 
