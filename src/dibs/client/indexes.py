@@ -43,7 +43,7 @@ class Walk:
     ) -> Iterator[Record]:
         """Yield, newest first, at least those tasks that are in all the indexes and the period."""
         reach: dict[Iterator[Record], float] = {}  # the seqs that each task of its latest page spanned
-        turns = count()
+        turns, read = count(), 0
         for lowest, highest in self._seq_ranges(since, until):
             self._before = min(self._before, highest + 1)
             while self._before > lowest:
@@ -61,7 +61,9 @@ class Walk:
                     if taken < self._page:
                         return
                 reach[index] = (first - self._before + 1) / taken
-                self._page = min(2 * self._page, BATCH_SIZE)
+                # Pages grow so that a long walk takes few calls, but slowly, as most of the last is wasted.
+                read += taken
+                self._page = min(max(self._page, read // 2), BATCH_SIZE)
 
     def _read(self, query: Query) -> Iterator[Record]:
         before = self._before
