@@ -9,9 +9,9 @@ from datetime import datetime
 import dibs
 from benchmarks.servers import Servers
 from dibs.core import building, codec, options, validation
-from dibs.core.exchange import EXCHANGE_ROWS, ClaimRequest, Exchange, Job, Outcome
+from dibs.core.exchange import ClaimRequest, Exchange, Job, Outcome
 from dibs.core.ids import new_id, new_ids, new_tokens
-from dibs.core.records import SECOND, InsertParams, Kind, Status
+from dibs.core.records import EXCHANGE_ROWS, SECOND, InsertParams, Kind, Status
 
 BATCH = 2_000
 DAY = 86_400
@@ -54,7 +54,7 @@ def fill(client: dibs.Client, tasks: int) -> tuple[list[datetime], str]:
         while to_end:
             tokens = new_tokens(min(to_end, EXCHANGE_ROWS))
             claim = ClaimRequest(new_id(), 0, "fill", DAY * SECOND, tokens, queues=["done", "dead"])
-            jobs = store.exchange(Exchange(claim=claim)).jobs
+            jobs = store.exchange(Exchange(claim_request=claim)).jobs
             store.exchange(Exchange(list(map(outcome, jobs))))
             to_end -= len(jobs)
     return times, root.id

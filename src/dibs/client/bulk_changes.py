@@ -166,7 +166,7 @@ def change_all(
     def first_value(name: str, make: Callable[[], str]) -> str:
         """Return what the first call of this request stored under `name`. If this is that call, store it."""
         while True:
-            for entry in session.call(methodcaller("key_values", kind))[1]:
+            for entry in session.call(lambda store: store.key_values(kind))[1]:
                 if entry.name == name:
                     return entry.value.decode()
             session.call(methodcaller("put_key_value", kind, name, make().encode(), RESEND_WINDOW, 0))
