@@ -47,6 +47,18 @@ class TaskNotFound(DibsError):
         return f"no task has the id {self.task_id!r}: it was never enqueued here, or is no longer kept"
 
 
+class ScheduleNotFound(DibsError):
+    """No schedule has this name: none is stored, and no worker has declared one."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.name = name
+        """The name that was asked for."""
+
+    def __str__(self) -> str:
+        return f"no schedule has the name {self.name!r}: none is stored, and no worker has declared one"
+
+
 class KeyConflict(DibsError):
     """The `key` or `request_id` already names a task that has another payload."""
 

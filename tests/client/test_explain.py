@@ -2,7 +2,7 @@ import msgspec
 import pytest
 
 from dibs import Limit, NewTask, Status
-from dibs.client import claims, registry
+from dibs.client import claims, key_values, registry
 from dibs.core import retry
 from dibs.core.exchange import Outcome
 from dibs.core.model import WorkerInfo
@@ -15,7 +15,7 @@ def announce(frozen, clock):
     def announce(queues=None):
         now = moment(clock.now)
         worker = WorkerInfo("w", "host", 1, ["job"], queues, 1, 1, 0, now, now)
-        frozen._session.store.put_key_value(registry.WORKER, "w", msgspec.json.encode(worker), 60 * SECOND)
+        key_values.put(frozen._session.store, registry.WORKER, "w", msgspec.json.encode(worker), 60 * SECOND)
 
     return announce
 

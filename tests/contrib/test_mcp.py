@@ -113,6 +113,9 @@ def test_an_older_client_gets_a_read_only_server(tmp_path):
             "tenants",
             "shares",
             "limits",
+            "stats_history",
+            "schedules",
+            "get_schedule",
         }
         assert all(tool.annotations.read_only_hint for tool in tools.values())
         with pytest.raises(mcp.MCPError, match="there is no tool 'enqueue'"):

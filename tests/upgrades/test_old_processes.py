@@ -68,4 +68,4 @@ def test_an_idle_old_client_changes_nothing_and_gets_an_error(old, new):
     new.client.count()  # This takes the remaining steps.
     assert old.try_every_write() == {}
     assert_whole(new, filled, before)
-    assert not new._session.store.key_values("worker")[1]
+    assert not new.workers()

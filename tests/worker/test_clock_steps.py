@@ -6,6 +6,7 @@ import time
 import pytest
 
 import dibs
+from dibs.client import key_values
 from dibs.worker.scheduler import Scheduler
 from tests.support.waiting import wait_until
 
@@ -101,9 +102,9 @@ def test_a_dead_workers_task_returns_after_a_step_back_that_nobody_saw(connect, 
     app = connect()
     work, client = app.task(name="work")(lambda: "done"), app.client
     with dibs.Worker(app, name="dead"):
-        (announcement,) = wait_until(lambda: app._session.store.key_values("worker")[1])
+        (announcement,) = wait_until(lambda: key_values.every(app._session.store, "worker")[1])
     # A worker that is killed leaves its announcement behind, and its claims.
-    app._session.store.put_key_value("worker", announcement.name, announcement.value, 30 * 10**6)
+    key_values.put(app._session.store, "worker", announcement.name, announcement.value, 30 * 10**6)
     ref, promised = work.enqueue(), client.enqueue("other")
     client.claim("dead", lease=1, names=["work"])
     expiry = client.renew(promised, client.claim("a client", lease=1, names=["other"]).token, 600)
@@ -119,7 +120,7 @@ def test_no_tick_fires_twice_however_the_clock_jumps(url, namespace, clock, time
         app._session.clock = clock
         start = clock.now = clock.now // (60 * 10**6) * 60 * 10**6
         app.schedule(app.task(name="tick")(lambda: None), **times)
-        scheduler = Scheduler(app)
+        scheduler = Scheduler(app._session)
         for minute in (0, 1, 2, 3, 1_000, 1, 2, 3, 4, -60, -59, 1, 4, 5, 1_000, 1_001):
             clock.now = start + minute * 60 * 10**6
             scheduler.fire()

@@ -3,6 +3,7 @@
 import pytest
 
 import dibs
+from dibs.client import key_values
 from dibs.core import exchange
 from dibs.core.records import SECOND
 from dibs.worker import config
@@ -35,8 +36,12 @@ def test_the_subscription_is_worked_out_once_for_each_set_of_names(large, monkey
 
 def test_only_the_first_announcement_lists_them_unless_the_store_loses_it(large, monkeypatch):
     store, sizes = large._session.store, []
-    put = store.put_key_value
-    monkeypatch.setattr(store, "put_key_value", lambda *given: sizes.append(len(given[2])) or put(*given))
+    write = store.write_key_values
+    monkeypatch.setattr(
+        store,
+        "write_key_values",
+        lambda writes: sizes.extend(len(one.value or b"") for one in writes) or write(writes),
+    )
     announcer = Announcer(large, config.WorkerConfig("w", config.local_handlers(large), QUEUES, 1, 30), 0)
     for running in range(3):
         announcer.announce(60 * SECOND, running)
@@ -45,6 +50,6 @@ def test_only_the_first_announcement_lists_them_unless_the_store_loses_it(large,
         (worker,) = large.client.workers()
         assert (worker.names, worker.queues, worker.running) == (NAMES, QUEUES, running)
         for kind in ("worker", "worker_lists"):
-            for entry in store.key_values(kind)[1]:
-                put(kind, entry.name, entry.value, 1)
+            for entry in key_values.every(store, kind)[1]:
+                key_values.put(store, kind, entry.name, None)
         announcer.announce(60 * SECOND, 3)

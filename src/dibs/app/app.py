@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from types import MappingProxyType
 from typing import Any, ParamSpec, Protocol, Self, TypeVar, Unpack, cast, overload
@@ -15,12 +16,14 @@ from dibs.app.bulk import BulkHandler, BulkTaskDecorator
 from dibs.app.context import Context
 from dibs.app.definition import BulkOptions, RetryOn
 from dibs.app.handler import Handler
+from dibs.app.process_hooks import ProcessHook, add_hook
 from dibs.app.retry_on import checked_retry_on
 from dibs.client.aio import AsyncClient
 from dibs.client.batch import Batch
 from dibs.core import codec, options, validation
 from dibs.core.options import Options
 from dibs.core.records import EXCHANGE_ROWS
+from dibs.core.schedules import checked_times
 from dibs.core.validation import Duration
 from dibs.errors import InvalidTask, shown
 
@@ -73,9 +76,9 @@ class App:
         self._handlers: dict[str, Handler[Any, Any, Any]] = {}
         self.handlers: Mapping[str, Handler[Any, Any, Any]] = MappingProxyType(self._handlers)
         """The registered handlers by name, as a read-only mapping."""
-        self._schedules: dict[str, schedules.Schedule] = {}
-        self._startup: list[Callable[[], Any]] = []
-        self._shutdown: list[Callable[[], Any]] = []
+        self._startup: list[ProcessHook] = []
+        self._shutdown: list[ProcessHook] = []
+        self._running_workers: list[object] = []
         self._middleware: list[Callable[[Context], Any]] = []
 
     def configure(
@@ -283,35 +286,81 @@ class App:
         Give either `cron`, which is read in the zone `tz`, or the interval `every`. After an outage, the
         latest `catch_up` of the missed ticks run. `skip_if_running` skips a tick while the previous task is
         unfinished. Raises `InvalidTask` if the times or payload are bad, or if `name`, by default the
-        handler's, is taken.
+        handler's, is taken. It warns if a worker has started already: `Client.put_schedule` is for that.
         """
-        made = schedules.declare(handler, cron, every, tz, name, payload, catch_up, skip_if_running)
-        if self._schedules.setdefault(made.name, made) is not made:
-            raise InvalidTask(f"name: this app already has a schedule {made.name!r}; give one of them name=")
+        build = schedules.declare(handler, checked_times(cron, every, tz), payload, catch_up, skip_if_running)
+        name = handler.name if name is None else validation.text("name", name)
+        if self._running_workers:
+            warnings.warn(
+                f"the schedule {name!r} is declared after its worker has started, so it ends with this "
+                "process and may never fire; declare it as the app is imported, or store it with "
+                "client.put_schedule",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        if self._session.declared_schedules.setdefault(name, build) is not build:
+            raise InvalidTask(f"name: this app already has a schedule {name!r}; give one of them name=")
 
-    def on_startup(self, hook: Hook) -> Hook:
-        """Call `hook` in each process that runs handlers, before the first of them.
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        """Note that a worker of this app is running in this process."""
+        self._running_workers.append(self)
+        try:
+            yield
+        finally:
+            self._running_workers.pop()
 
-        It may be a `def` or an `async def`. Returns the hook, so this can be a decorator.
+    @overload
+    def on_startup(self, hook: Hook, *, queues: Iterable[str] | None = None) -> Hook:
+        """Call `hook`, a `def` or an `async def`, in each process that runs handlers, before the first one.
+
+        With `queues`, only workers that serve one of those do so. Returns the hook, or without one a
+        decorator, so write `@app.on_startup` or `@app.on_startup(queues=[...])`.
         """
-        self._startup.append(hook)
-        return hook
 
-    def on_shutdown(self, hook: Hook) -> Hook:
-        """Call `hook` in each process that runs handlers, after the last of them, unless the process is
-        killed.
+    @overload
+    def on_startup(self, *, queues: Iterable[str] | None = None) -> Callable[[Hook], Hook]:
+        """Call `hook`, a `def` or an `async def`, in each process that runs handlers, before the first one.
 
-        It may be a `def` or an `async def`. Returns the hook, so this can be a decorator.
+        With `queues`, only workers that serve one of those do so. Returns the hook, or without one a
+        decorator, so write `@app.on_startup` or `@app.on_startup(queues=[...])`.
         """
-        self._shutdown.append(hook)
-        return hook
+
+    def on_startup(self, hook: Any = None, *, queues: Iterable[str] | None = None) -> Any:
+        """Call `hook`, a `def` or an `async def`, in each process that runs handlers, before the first one.
+
+        With `queues`, only workers that serve one of those do so. Returns the hook, or without one a
+        decorator, so write `@app.on_startup` or `@app.on_startup(queues=[...])`.
+        """
+        return add_hook(self._startup, hook, queues)
+
+    @overload
+    def on_shutdown(self, hook: Hook, *, queues: Iterable[str] | None = None) -> Hook:
+        """Call `hook` in each process that runs handlers, after the last one, unless the process is killed.
+
+        It takes what `on_startup` does, and likewise returns the hook or a decorator.
+        """
+
+    @overload
+    def on_shutdown(self, *, queues: Iterable[str] | None = None) -> Callable[[Hook], Hook]:
+        """Call `hook` in each process that runs handlers, after the last one, unless the process is killed.
+
+        It takes what `on_startup` does, and likewise returns the hook or a decorator.
+        """
+
+    def on_shutdown(self, hook: Any = None, *, queues: Iterable[str] | None = None) -> Any:
+        """Call `hook` in each process that runs handlers, after the last one, unless the process is killed.
+
+        It takes what `on_startup` does, and likewise returns the hook or a decorator.
+        """
+        return add_hook(self._shutdown, hook, queues)
 
     def on_enqueue(self, hook: Stamp) -> Stamp:
         """Call `hook(name, headers)` before each task that this app or its clients enqueue is stored.
 
         The hook may change `headers`, which has the task's own and those that it inherits. If it raises,
-        nothing is stored. Returns the hook, so this can be a decorator. Raises `InvalidTask` if it is an
-        `async def` or a generator.
+        nothing is stored. It is not called for a schedule's tasks. Returns the hook, so this can be a
+        decorator. Raises `InvalidTask` if it is an `async def` or a generator.
         """
         never_run = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
         if not callable(hook) or any(test(hook) for test in never_run):

@@ -106,24 +106,6 @@ def workers(url: str | None, namespace: str | None, as_json: bool) -> None:
     table(headers, rows, optional=("STARTED", "PROCESSES", "SEEN"))
 
 
-@click.command(short_help="List the schedules and their next times.")
-@click.option("--next", "upcoming", type=int, default=3, show_default=True, help="Times to list for each.")
-@store_options
-def schedules(upcoming: int, url: str | None, namespace: str | None, as_json: bool) -> None:
-    """List the schedules that live workers declare, with their next times."""
-    found = connect(url, namespace).schedules(upcoming)
-    if as_json or not found:
-        terminal.answer(as_json, found, "No live worker declares a schedule.")
-        return
-    rows: list[tuple[object, ...]] = []
-    for schedule in found:
-        rule = f"{schedule.cron} ({schedule.tz})" if schedule.cron else f"every {schedule.every:g}s"
-        first, *later = list(map(when, schedule.upcoming)) or ["never"]
-        rows.append((schedule.name, schedule.task, rule, when(schedule.last_tick), schedule.skipped, first))
-        rows += [("", "", "", "", "", tick) for tick in later]
-    table(("SCHEDULE", "TASK", "WHEN", "LAST", "SKIPPED", "NEXT"), rows, optional=("SKIPPED", "LAST", "TASK"))
-
-
 @click.command(short_help="Check what could lose or repeat a task.")
 @store_options
 def doctor(url: str | None, namespace: str | None, as_json: bool) -> None:

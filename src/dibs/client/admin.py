@@ -20,6 +20,7 @@ from dibs.client import (
     claims,
     export,
     export_format,
+    key_values,
     metrics,
     notifications,
     overrides,
@@ -36,12 +37,13 @@ from dibs.client.changes import signal_value
 from dibs.client.manual_clock import ManualClock
 from dibs.client.preparing import PreparedTask, TaskTemplate
 from dibs.client.search import Scan, Selection
+from dibs.client.stats_history import Activity, ActivitySeries, Period, StatsHistory, read_history
 from dibs.client.streams import StreamPage
 from dibs.client.sync import Client
 from dibs.core import codec, options, rotation, validation
 from dibs.core.ids import derive, new_id
 from dibs.core.model import LimitInfo, Page, Relative, Task, TaskError
-from dibs.core.records import RESEND_WINDOW, Action, Change, Status, Verdict
+from dibs.core.records import Action, Change, Status, Verdict
 from dibs.stores import urls
 from dibs.stores.migrations import MigrationProgress
 
@@ -53,15 +55,19 @@ __all__ = [
     "MAX_WEIGHT",
     "METRICS_CONTENT_TYPE",
     "MIN_WEIGHT",
+    "Activity",
+    "ActivitySeries",
     "BulkProgress",
     "Counted",
     "ImportResult",
     "ManualClock",
     "MigrationProgress",
+    "Period",
     "PreparedTask",
     "Scan",
     "Selection",
     "SizeLimits",
+    "StatsHistory",
     "StreamPage",
     "TaskTemplate",
     "add_enqueue_hook",
@@ -94,6 +100,7 @@ __all__ = [
     "size_limits",
     "spawned",
     "sqlite_path",
+    "stats_history",
     "stream_pages",
     "summaries",
     "sync_client",
@@ -198,13 +205,7 @@ def once(client: Client, request: str, write: Callable[[], bytes]) -> bytes:
 
     Two calls that overlap may both write, so use this only where that does no harm.
     """
-    session, kind = client._session, f"request:{derive('http', request)}"
-    _, receipts = session.call(lambda store: store.key_values(kind))
-    if receipts:
-        return receipts[0].value
-    answer = write()
-    session.call(lambda store: store.put_key_value(kind, "answer", answer, RESEND_WINDOW, expect=0))
-    return answer
+    return key_values.once(client._session, derive("http", request), write)
 
 
 def replay_dead_letters(client: Client, task_ids: Iterable[str]) -> int:
@@ -227,15 +228,15 @@ def remember(client: Client, key: str, value: bytes, seconds: float, *, replace:
     """
     kind, keep = _note(key), validation.duration("seconds", seconds, positive=True)
     client._session.call(
-        lambda store: store.put_key_value(kind, "value", value, keep, None if replace else 0)
+        lambda store: key_values.put(store, kind, "value", value, keep, None if replace else 0)
     )
 
 
 def recall(client: Client, key: str) -> bytes | None:
     """Return the value that `remember` has kept under this key, or None if it has none any more."""
     kind = _note(key)
-    _, found = client._session.call(lambda store: store.key_values(kind))
-    return found[0].value if found else None
+    _, found = client._session.call(lambda store: key_values.get(store, kind, "value"))
+    return found.value if found else None
 
 
 def _note(key: str) -> str:
@@ -351,6 +352,14 @@ def relatives(client: Client, task_id: str, side: Literal["parents", "dependents
 def limit_info(client: Client, key: str) -> LimitInfo | None:
     """Return what `Client.limits` gives for this filled key, or None if no such limit is in use."""
     return overrides.limit(client._session, key)
+
+
+def stats_history(client: Client, period: Period = "day") -> StatsHistory:
+    """Return the throughput, failures and wait times of the last hour, day or week, in all and by queue.
+
+    Workers keep them in the store. Raises `InvalidTask` for another period.
+    """
+    return read_history(client._session, period)
 
 
 def prometheus_metrics(client: Client) -> str:

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import msgspec
 from msgspec.structs import replace
 
-from dibs.client import views
+from dibs.client import key_values, views
 from dibs.client.reading import fetch, results_of
 from dibs.client.recovery import Recovery
 from dibs.client.session import StoreSession
@@ -152,9 +152,9 @@ def _renewed(session: StoreSession, claims: list[Claim]) -> list[Claim]:
 def _repeatable_tokens(session: StoreSession, requester: str, count: int) -> list[str]:
     """Make tokens that any client can make again for the same request, from a secret kept in the store."""
     kind, secret = f"request:{requester}", os.urandom(32).hex().encode()
-    session.call(lambda store: store.put_key_value(kind, "secret", secret, RESEND_WINDOW, expect=0))
-    _, key_values = session.call(lambda store: store.key_values(kind))
-    kept = key_values[0].value if key_values else secret
+    session.call(lambda store: key_values.put(store, kind, "secret", secret, RESEND_WINDOW, expect=0))
+    _, entry = session.call(lambda store: key_values.get(store, kind, "secret"))
+    kept = entry.value if entry else secret
     return [derive(kept.decode(), str(index)) for index in range(count)]
 
 

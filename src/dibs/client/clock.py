@@ -7,7 +7,7 @@ import threading
 
 import msgspec
 
-from dibs.client import registry
+from dibs.client import key_values, registry
 from dibs.client.session import StoreSession
 from dibs.core import codec
 from dibs.core.exchange import Exchange, Renewal
@@ -83,7 +83,7 @@ def repair(session: StoreSession, stepped_back: bool) -> bool:
     Every part is safe to repeat, so all callers may do this at once.
     """
     store = session.store
-    now, entries = store.key_values(registry.WORKER)
+    now, entries = key_values.every(store, registry.WORKER)
     ahead = [entry for entry in entries if entry.at > now + _SMALLEST_STEP * SECOND]
     if not (stepped_back or ahead):
         return False
@@ -97,7 +97,7 @@ def repair(session: StoreSession, stepped_back: bool) -> bool:
     _shorten_leases(session, {_worker_name(entry.value) for entry in ahead})
     # The announcements come last, because they show the next caller that an interrupted repair is unfinished.
     for entry in ahead:
-        store.put_key_value(registry.WORKER, entry.name, entry.value, _ANNOUNCEMENT_TTL, entry.version)
+        key_values.put(store, registry.WORKER, entry.name, entry.value, _ANNOUNCEMENT_TTL, entry.version)
     return True
 
 

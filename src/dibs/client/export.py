@@ -9,11 +9,11 @@ from operator import methodcaller
 
 import msgspec
 
-from dibs.client import export_format, overrides, reading, registry
+from dibs.client import export_format, key_values, overrides, reading, schedules, stats_history
 from dibs.client.claims import finish_cascades
 from dibs.client.session import StoreSession
 from dibs.core.hooks import HOOKS, KEEP_HOOKS
-from dibs.core.records import BATCH_SIZE, Bundle, Hook, LimitState, Rule, Share, Verdict
+from dibs.core.records import BATCH_SIZE, Bundle, Hook, KeyValueWrite, LimitState, Rule, Share, Verdict
 from dibs.core.writes import LogId, LogPage, LogQuery
 from dibs.stores.contract import PAGE_BYTES, PAGE_ROWS, ROW_OVERHEAD
 
@@ -24,10 +24,14 @@ def export(session: StoreSession) -> Iterator[export_format.Line]:
     queue_counts = session.call(lambda store: store.queue_counts())
     yield export_format.Header(export_format.VERSION, queue_counts.fence)
     yield from (export_format.Pause(*pause) for pause in sorted(queue_counts.pauses))
-    for key_value in session.call(lambda store: store.key_values(registry.SCHEDULE))[1]:
-        yield export_format.Schedule(key_value.name, export_format.as_text(key_value.value))
+    for page in key_values.pages(session, schedules.SCHEDULE):
+        yield from (
+            export_format.Schedule(one.name, export_format.as_text(one.value)) for one in page.entries
+        )
+    if samples := stats_history.exported(session):
+        yield export_format.StatsHistory(export_format.as_text(samples))
     yield from (export_format.Share(share.key, float(share.weight)) for share in _shares(session))
-    for key_value in session.call(lambda store: store.key_values(HOOKS))[1]:
+    for key_value in session.call(lambda store: key_values.every(store, HOOKS))[1]:
         hook = msgspec.json.decode(key_value.value, type=Hook)
         yield export_format.HandlerHook(key_value.name, export_format.from_hook(hook))
     key, seq, tasks = "", 0, 0
@@ -72,6 +76,7 @@ class Import:
         self._advance = advance
         self._bundles: list[Bundle] = []
         self._limit_states: list[LimitState] = []
+        self._schedules: dict[str, KeyValueWrite] = {}
         self._fence = self._size = 0
         self.verdicts: Counter[Verdict] = Counter()
         self.clashes: list[str] = []  # The ids of the tasks whose unique string another task holds.
@@ -79,7 +84,8 @@ class Import:
     def run(self, lines: Iterable[export_format.Line]) -> None:
         for line in lines:
             self._take(line)
-            if len(self._bundles) + len(self._limit_states) >= _PAGE or self._size >= PAGE_BYTES:
+            count = len(self._bundles) + len(self._limit_states) + len(self._schedules)
+            if count >= _PAGE or self._size >= PAGE_BYTES:
                 self._flush()
         self._flush()
         finish_cascades(self._session)
@@ -101,16 +107,17 @@ class Import:
             self._session.call(lambda store: store.load_log(export_format.to_log_page(line)))
         elif isinstance(line, export_format.HandlerHook):
             hook = msgspec.json.encode(export_format.to_hook(line.hook))
-            self._session.call(lambda store: store.put_key_value(HOOKS, line.name, hook, KEEP_HOOKS, 0))
+            self._session.call(lambda store: key_values.put(store, HOOKS, line.name, hook, KEEP_HOOKS, 0))
         elif isinstance(line, export_format.Header):
             self._fence = line.fence
         elif isinstance(line, export_format.Pause):
             self._session.call(lambda store: store.pause(line.queue, line.name, True))
         elif isinstance(line, export_format.Schedule):
             cursor = export_format.as_bytes(line.cursor)
-            self._session.call(
-                lambda s: s.put_key_value(registry.SCHEDULE, line.name, cursor, registry.KEEP_CURSOR, 0)
-            )
+            self._schedules.setdefault(line.name, schedules.imported(line.name, cursor))
+            self._size += len(cursor)
+        elif isinstance(line, export_format.StatsHistory):
+            stats_history.load(self._session, export_format.as_bytes(line.samples))
 
     @cached_property
     def _shares_here(self) -> set[str]:
@@ -123,6 +130,9 @@ class Import:
             overrides.set_limit(self._session, override.key, override, None)
 
     def _flush(self) -> None:
+        if self._schedules:
+            self._session.call(methodcaller("write_key_values", list(self._schedules.values())))
+            self._schedules.clear()
         verdicts = self._session.call(
             lambda store: store.load(self._bundles, self._limit_states, self._fence)
         )

@@ -69,6 +69,10 @@ class Schedule(_Strict):
     cursor: str
 
 
+class StatsHistory(_Strict):
+    samples: str
+
+
 class Share(_Strict):
     key: _Name
     weight: Annotated[float, Meta(ge=MIN_WEIGHT, le=MAX_WEIGHT)]
@@ -227,7 +231,7 @@ class Task(_Strict):
                 raise ValueError("a parent, label, limit or step is given twice")
 
 
-Line = Header | Pause | Share | Limit | Schedule | HandlerHook | Task | Log | End
+Line = Header | Pause | Share | Limit | Schedule | StatsHistory | HandlerHook | Task | Log | End
 
 _KINDS: dict[str, type[Line]] = {
     "dibs_export": Header,
@@ -235,6 +239,7 @@ _KINDS: dict[str, type[Line]] = {
     "share": Share,
     "limit": Limit,
     "schedule": Schedule,
+    "stats_history": StatsHistory,
     "hook": HandlerHook,
     "task": Task,
     "log": Log,
@@ -411,6 +416,8 @@ def _parse(text: str, first: bool) -> Line:
 def _opaque_texts(line: Line) -> list[str | None]:
     if isinstance(line, Log):
         return [item.data for item in line.items]
+    if isinstance(line, StatsHistory):
+        return [line.samples]
     if not isinstance(line, Task):
         return [line.cursor] if isinstance(line, Schedule) else []
     own = [getattr(line, name) for name in _OPAQUE]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from dibs.client import views
+from dibs.client import key_values, views
 from dibs.client.session import StoreSession
 from dibs.core import options, validation
 from dibs.core.ids import derive, new_id
@@ -65,14 +65,14 @@ def shares(session: StoreSession, limit: int, after: str | None) -> list[ShareIn
 
 def limits(session: StoreSession, limit: int, after: str | None) -> list[LimitInfo]:
     start, size = _page(limit, after)
-    now = _now(session)
+    now = session.call(key_values.now)
     found = session.call(lambda store: store.limit_states(start, size))
     return [views.limit(limit_state, now) for limit_state in found]
 
 
 def limit(session: StoreSession, key: str) -> LimitInfo | None:
     found = find_limit(session, _filled(key))
-    return views.limit(found, _now(session)) if found else None
+    return views.limit(found, session.call(key_values.now)) if found else None
 
 
 def _filled(key: object) -> str:
@@ -94,11 +94,6 @@ def find_limit(session: StoreSession, key: str) -> LimitState | None:
     start = key[:-1] + (below + "\U0010ffff" if validation.is_storable(below) else "")
     nearby = session.call(lambda store: store.limit_states(start, _NEARBY))
     return next((limit_state for limit_state in nearby if limit_state.rule.key == key), None)
-
-
-def _now(session: StoreSession) -> int:
-    # No entry has the empty kind, so this call only reads the store's time.
-    return session.call(lambda store: store.key_values(""))[0]
 
 
 def _request(verb: str, key: str, request_id: str | None) -> str:

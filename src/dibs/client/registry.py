@@ -1,4 +1,4 @@
-"""Reading the announcements of workers and the positions of schedules. Recovery does not depend on them."""
+"""Reading the announcements of workers. Recovery does not depend on them."""
 
 from __future__ import annotations
 
@@ -7,18 +7,16 @@ import contextlib
 import msgspec
 from msgspec.structs import replace
 
+from dibs.client import key_values
 from dibs.client.session import StoreSession
-from dibs.client.views import maybe_moment
 from dibs.core import codec
-from dibs.core.cron import Cursor
-from dibs.core.model import ScheduleInfo, WorkerInfo
-from dibs.core.records import DAY, Finding, Status
+from dibs.core.model import WorkerInfo
+from dibs.core.records import Finding, Status
 from dibs.core.validation import moment
 
-WORKER, SCHEDULE = "worker", "schedule"
+WORKER = "worker"
 # A worker with very many handlers or queues lists them once under this kind, and not in each announcement.
 WORKER_LISTS = "worker_lists"
-KEEP_CURSOR = 400 * DAY
 
 
 class _ListsKey(msgspec.Struct):
@@ -27,7 +25,7 @@ class _ListsKey(msgspec.Struct):
 
 def workers(session: StoreSession) -> list[WorkerInfo]:
     found, lists = [], None
-    for entry in session.call(lambda store: store.key_values(WORKER))[1]:
+    for entry in session.call(lambda store: key_values.every(store, WORKER))[1]:
         try:
             info = replace(msgspec.json.decode(entry.value, type=WorkerInfo), seen_at=moment(entry.at))
             key = msgspec.json.decode(entry.value, type=_ListsKey).lists
@@ -43,39 +41,10 @@ def workers(session: StoreSession) -> list[WorkerInfo]:
 
 def _worker_lists(session: StoreSession) -> dict[str, tuple[list[str], list[str] | None]]:
     found = {}
-    for entry in session.call(lambda store: store.key_values(WORKER_LISTS))[1]:
+    for entry in session.call(lambda store: key_values.every(store, WORKER_LISTS))[1]:
         with contextlib.suppress(*codec.UNREADABLE):
             found[entry.name] = msgspec.json.decode(entry.value, type=tuple[list[str], list[str] | None])
     return found
-
-
-def read_cursor(data: bytes) -> Cursor | None:
-    try:
-        return msgspec.json.decode(data, type=Cursor)
-    except codec.UNREADABLE:
-        return None
-
-
-def describe(name: str, cursor: Cursor, now: int, count: int) -> ScheduleInfo:
-    times = cursor.times
-    return ScheduleInfo(
-        name=name,
-        task=cursor.task,
-        cron=times.cron,
-        every=times.every and times.every / 1e6,
-        tz=times.tz,
-        upcoming=[moment(tick) for tick in times.upcoming(now, count)],
-        last_tick=maybe_moment(cursor.last_tick),
-        last_task=cursor.last_task,
-        skipped=cursor.skipped,
-    )
-
-
-def schedules(session: StoreSession, count: int) -> list[ScheduleInfo]:
-    declared = {name for worker in workers(session) for name in worker.schedules}
-    now, entries = session.call(lambda store: store.key_values(SCHEDULE))
-    cursors = {entry.name: read_cursor(entry.value) for entry in entries if entry.name in declared}
-    return [describe(name, cursor, now, count) for name, cursor in cursors.items() if cursor]
 
 
 def unserved(session: StoreSession) -> list[Finding]:

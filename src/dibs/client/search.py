@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 from msgspec import Struct
 from msgspec.structs import replace
 
-from dibs.client import indexes, views
+from dibs.client import indexes, key_values, views
 from dibs.client.claims import as_id
 from dibs.client.reading import fetch
 from dibs.client.session import StoreSession
@@ -122,12 +122,7 @@ def next_seq(session: StoreSession) -> int:
 
 
 def checkpoint(session: StoreSession) -> str:
-    return f"{next_seq(session)}-{_now(session)}"
-
-
-def _now(session: StoreSession) -> int:
-    # No entry has the empty kind, so this call only reads the store's time.
-    return session.call(lambda store: store.key_values(""))[0]
+    return f"{next_seq(session)}-{session.call(key_values.now)}"
 
 
 class Search:
@@ -175,7 +170,7 @@ class Search:
 
     @cached_property
     def _time(self) -> int:
-        return _now(self._session) if self._as_of is None else self._as_of
+        return self._session.call(key_values.now) if self._as_of is None else self._as_of
 
     def candidates(self, status: Status | None, page: int, slim: bool = True) -> Iterator[Record]:
         """Yield, newest first, all the tasks with this status that match, among as few others as it can."""

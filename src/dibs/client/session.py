@@ -15,6 +15,7 @@ from dibs.client.writer import SharedWriter
 from dibs.core import codec, validation
 from dibs.core.metadata import EnqueueHook
 from dibs.core.records import RESEND_WINDOW, SECOND
+from dibs.core.schedules import Schedule
 from dibs.core.validation import Duration
 from dibs.errors import ConfigError, InvalidTask, StoreFull, StoreUnavailable
 from dibs.stores import open_store
@@ -52,6 +53,8 @@ class StoreSession:
         self.header_hooks: list[EnqueueHook] = []  # those of `App.on_enqueue`
         # For each handler of the app: what checks and encodes a payload that is to replace a task's.
         self.payload_encoders: dict[str, Callable[[Mapping[str, Any]], tuple[bytes, list[str]]]] = {}
+        # The schedules that this session's app declares, each as a function that builds it.
+        self.declared_schedules: dict[str, Callable[[], Schedule]] = {}
 
     def configure(
         self,

@@ -23,6 +23,7 @@ from dibs.client import (
     reading,
     registry,
     results,
+    schedules,
     streams,
     tenants,
     tree,
@@ -54,8 +55,9 @@ from dibs.core.model import (
     TenantPage,
     WorkerInfo,
 )
-from dibs.core.options import NewTask, Options, TaskLike
+from dibs.core.options import HasNewTask, NewTask, Options, TaskLike
 from dibs.core.records import Action, Finding, Status
+from dibs.core.schedules import checked_times
 from dibs.core.statistics import Stats
 from dibs.core.validation import Duration
 from dibs.core.writes import Write
@@ -543,9 +545,77 @@ class Client:
         """Return the live workers: those whose latest announcement has not expired."""
         return registry.workers(self._session)
 
-    def schedules(self, upcoming: int = 3) -> builtins.list[ScheduleInfo]:
-        """Return the schedules that live workers declare, each with its next `upcoming` ticks."""
-        return registry.schedules(self._session, validation.integer("upcoming", upcoming, 1, 1_000))
+    def schedules(
+        self, upcoming: int = 3, *, limit: int | None = None, after: str | None = None
+    ) -> builtins.list[ScheduleInfo]:
+        """Return the stored schedules and those that live workers declare, with their next `upcoming` ticks.
+
+        They are sorted by name. For a page of them, give `limit`, and as `after` the last name that you have.
+        """
+        return schedules.page(self._session, upcoming, limit, after)
+
+    def get_schedule(self, name: str, upcoming: int = 3) -> ScheduleInfo:
+        """Return one schedule with its next `upcoming` ticks. Raises `ScheduleNotFound` if there is none."""
+        return schedules.get(self._session, name, upcoming)
+
+    def put_schedule(
+        self,
+        name: str,
+        task: str | HasNewTask,
+        cron: str | None = None,
+        *,
+        every: Duration | None = None,
+        tz: str = "UTC",
+        payload: Mapping[str, Any] | None = None,
+        catch_up: int = 1,
+        skip_if_running: bool = False,
+        replace: bool = True,
+        request_id: str | None = None,
+        **options: Unpack[Options],
+    ) -> ScheduleInfo:
+        """Store a schedule that any worker fires until it is deleted, and return it.
+
+        `task` is a handler's name, or a handler, which checks `payload` and gives its options. The other
+        arguments are those of `App.schedule`, and the `Options` of each task. It replaces a stored schedule
+        of this name, keeping its pause, and outranks one in the code. With the same times, no tick is lost
+        or repeated. Without `replace`, it raises `InvalidState` if another schedule has the name. Calls with
+        the same `request_id` take effect once.
+        """
+        times = checked_times(cron, every, tz)
+        new = schedules.define(self._session, task, times, payload, catch_up, skip_if_running, options)
+        return schedules.put(self._session, name, new, replace, request_id)
+
+    def delete_schedule(self, name: str, *, request_id: str | None = None) -> None:
+        """Delete a stored schedule. The tasks that it has already enqueued are left alone.
+
+        Calls with the same `request_id` take effect once. Raises `InvalidState` if the schedule is only
+        declared in code, and `ScheduleNotFound` if there is none.
+        """
+        schedules.delete(self._session, name, request_id)
+
+    def pause_schedule(self, name: str, *, request_id: str | None = None) -> ScheduleInfo:
+        """Stop a stored or declared schedule from ticking until `resume_schedule`, and return it.
+
+        The pause outlasts deploys and `put_schedule`. Calls with the same `request_id` take effect once.
+        Raises `ScheduleNotFound` if there is no such schedule.
+        """
+        return schedules.set_paused(self._session, name, True, request_id)
+
+    def resume_schedule(self, name: str, *, request_id: str | None = None) -> ScheduleInfo:
+        """Let a paused schedule go on from its next tick, and return it. It does not catch up.
+
+        Calls with the same `request_id` take effect once. Raises `ScheduleNotFound` if there is no such
+        schedule.
+        """
+        return schedules.set_paused(self._session, name, False, request_id)
+
+    def trigger_schedule(self, name: str, *, request_id: str | None = None) -> Task:
+        """Enqueue a stored or declared schedule's task now, even if it is paused, and return the task.
+
+        Its ticks stay as they are. Calls with the same `request_id` make one task. Raises `ScheduleNotFound`
+        if there is no such schedule.
+        """
+        return schedules.trigger(self._session, name, request_id)
 
     def limits(self, limit: int = 100, after: str | None = None) -> builtins.list[LimitInfo]:
         """Return up to `limit` of the limits in use, sorted by key and starting after the key `after`."""

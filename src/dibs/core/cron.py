@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta, tzinfo
 from itertools import count, islice, takewhile
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from dibs.core import validation
 from dibs.errors import InvalidTask
@@ -25,14 +26,14 @@ _NICKNAMES = {
     "@hourly": "0 * * * *",
 }
 _SECOND = timedelta(seconds=1)
-_MOST_RUNS = 8
 
 
 class Times(Struct, frozen=True):
     """A cron expression in a time zone, or a fixed interval."""
 
     cron: str | None
-    every: int | None  # The schedule ticks at each multiple of this since the epoch.
+    # The schedule ticks at each multiple of this since the epoch.
+    every: Annotated[int, Meta(gt=0, le=validation.MAX_DURATION)] | None
     tz: str
 
     def check(self, now: int) -> None:
@@ -113,33 +114,3 @@ def _instant(naive: datetime, zone: tzinfo) -> int:
         else:
             before = middle
     return round(first.timestamp()) * 1_000_000
-
-
-class Cursor(Struct, frozen=True):
-    """A schedule's stored position."""
-
-    fingerprint: str
-    task: str
-    times: Times
-    position: int  # Every tick up to this instant has been fired or skipped.
-    last_tick: int | None = None
-    last_task: str | None = None
-    skipped: int = 0
-    # The first and last tick of the latest unbroken runs of ticks that were fired. If the clock steps back,
-    # the position follows it, and these keep a tick from firing twice.
-    fired: tuple[tuple[int, int], ...] = ()
-
-    def has_fired(self, tick: int) -> bool:
-        return any(first <= tick <= last for first, last in self.fired)
-
-    def fired_with(self, first: int, last: int) -> tuple[tuple[int, int], ...]:
-        """Return `fired` with one more run of ticks added."""
-        runs = list(self.fired)
-        if runs and self.times.upcoming(runs[-1][1], 1) == [first]:
-            first = runs.pop()[0]
-        runs.append((first, last))
-        if len(runs) > _MOST_RUNS:
-            # The two earliest become one. That can suppress a tick, but never repeat one.
-            one, two = sorted(runs[:-1])[:2]
-            runs = [(one[0], max(one[1], two[1])), *(run for run in runs if run not in (one, two))]
-        return tuple(runs)

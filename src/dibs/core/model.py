@@ -353,7 +353,7 @@ class Inspection(Struct, frozen=True):
 
 
 class ScheduleInfo(Struct, frozen=True):
-    """A schedule that a live worker declares."""
+    """A schedule, whether it is stored or declared in code."""
 
     name: str
     """The schedule's name."""
@@ -366,13 +366,27 @@ class ScheduleInfo(Struct, frozen=True):
     tz: str
     """The time zone that `cron` is read in."""
     upcoming: list[datetime]
-    """The times of its next ticks."""
+    """The times of its next ticks. There are none while it is paused."""
     last_tick: datetime | None = None
     """The latest tick that enqueued a task."""
     last_task: str | None = None
     """The id of that task."""
     skipped: int = 0
     """How many ticks enqueued nothing, because of `catch_up` or `skip_if_running`."""
+    stored: bool = False
+    """Whether `Client.put_schedule` made it. Otherwise it is declared in code."""
+    paused: bool = False
+    """Whether `Client.pause_schedule` has stopped it."""
+    payload: Any = None
+    """The arguments of its tasks, as JSON values."""
+    queue: str = "default"
+    """The queue of its tasks."""
+    catch_up: int = 1
+    """How many of the latest missed ticks run after an outage."""
+    skip_if_running: bool = False
+    """Whether a tick is skipped while the previous task is unfinished."""
+    error: str | None = None
+    """Why it cannot fire, if that is so. Workers keep trying."""
 
 
 class WorkerInfo(Struct, frozen=True):

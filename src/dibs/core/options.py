@@ -416,3 +416,10 @@ class NewTask:
 
     def __repr__(self) -> str:
         return f"NewTask({self.name!r}, {shown(self.payload)})"
+
+
+class HasNewTask(Protocol):
+    """Anything that makes a `NewTask` from a payload and options, as a `Handler` does."""
+
+    def new_task(self, payload: Mapping[str, Any] | None = None, **changes: Unpack[Options]) -> NewTask:
+        """Return a task with this payload, and with these options in place of its own."""

@@ -18,10 +18,12 @@ import dibs
 from dibs import (
     Claim,
     DibsError,
+    Handler,
     Inspection,
     InvalidTask,
     LimitInfo,
     NewTask,
+    Options,
     Page,
     Pause,
     ShareInfo,
@@ -52,7 +54,7 @@ class Operation(NamedTuple):
 OPERATIONS: list[Operation] = []
 
 
-def _operation(method: str, path: str, needs_receipt: bool = False) -> Callable[[F], F]:
+def api_operation(method: str, path: str, needs_receipt: bool = False) -> Callable[[F], F]:
     def add(function: F) -> F:
         types = get_type_hints(function)
         OPERATIONS.append(
@@ -63,12 +65,10 @@ def _operation(method: str, path: str, needs_receipt: bool = False) -> Callable[
     return add
 
 
-@_operation("POST", "/tasks")
-def enqueue(service: Service, given: messages.Enqueue) -> Task:
-    """Store a task."""
-    options = {name: value for name, value in asdict(given).items() if value is not None}
-    for name in ("name", "payload", "request_id"):
-        options.pop(name, None)
+def options_of(given: messages.TaskFields) -> dict[str, Any]:
+    """Return the task options that a request gives."""
+    fields = asdict(given).items()
+    options = {name: value for name, value in fields if value is not None and name in Options.__annotations__}
     if isinstance(given.backoff, messages.Backoff):
         options["backoff"] = dibs.Backoff(**asdict(given.backoff))
     if given.limit is not None:
@@ -78,17 +78,32 @@ def enqueue(service: Service, given: messages.Enqueue) -> Task:
         options["order"] = dibs.Order(**asdict(given.order))
     if given.debounce is not None:
         options["debounce"] = dibs.Debounce(**asdict(given.debounce))
+    return options
+
+
+def handler_of(service: Service, field: str, name: str) -> Handler[Any, Any, Any] | None:
+    """Return the app's handler of this name, or None if there is no app and so any name will do."""
     if service.app is None:
-        task = NewTask(given.name, given.payload, **options)
-    elif handler := service.app.handlers.get(given.name):
-        task = handler.new_task(given.payload, **options)
-    else:
+        return None
+    if name not in service.app.handlers:
         known = ", ".join(sorted(service.app.handlers)) or "none"
-        raise InvalidTask(f"name: the app has no handler named {shown(given.name)}; it has {known}")
+        raise InvalidTask(f"{field}: the app has no handler named {shown(name)}; it has {known}")
+    return service.app.handlers[name]
+
+
+@api_operation("POST", "/tasks")
+def enqueue(service: Service, given: messages.Enqueue) -> Task:
+    """Store a task."""
+    options, handler = options_of(given), handler_of(service, "name", given.name)
+    task = (
+        handler.new_task(given.payload, **options)
+        if handler
+        else NewTask(given.name, given.payload, **options)
+    )
     return admin.PreparedTask(service.client, task, request_id=given.request_id).store()
 
 
-@_operation("GET", "/tasks")
+@api_operation("GET", "/tasks")
 def list_tasks(service: Service, given: messages.Search) -> Page:
     """List tasks, newest first."""
     return service.client.list(**asdict(given))
@@ -100,49 +115,49 @@ def _selection(given: messages.Filters, as_of: str | None = None) -> admin.Selec
 
 
 # These four come before /tasks/{id}, which would take their last words for ids.
-@_operation("GET", "/tasks/count")
+@api_operation("GET", "/tasks/count")
 def count_tasks(service: Service, given: messages.CountQuery) -> admin.Counted:
     """Count tasks, or only those whose status an action applies to. Gives the as_of that the action needs."""
     return admin.count_selected(service.client, _selection(given), given.action)
 
 
-@_operation("POST", "/tasks/cancel", needs_receipt=True)
+@api_operation("POST", "/tasks/cancel", needs_receipt=True)
 def cancel_many(service: Service, given: messages.CancelMany) -> admin.BulkProgress:
     """Cancel the unfinished tasks that were counted."""
     return list(admin.cancel_selected(service.client, _selection(given, given.as_of), given.reason))[-1]
 
 
-@_operation("POST", "/tasks/replay", needs_receipt=True)
+@api_operation("POST", "/tasks/replay", needs_receipt=True)
 def replay_many(service: Service, given: messages.ReplayMany) -> admin.BulkProgress:
     """Replay the final tasks that were counted. The status defaults to dead_letter."""
     return list(admin.replay_selected(service.client, _selection(given, given.as_of), given.fresh))[-1]
 
 
-@_operation("POST", "/tasks/purge", needs_receipt=True)
+@api_operation("POST", "/tasks/purge", needs_receipt=True)
 def purge(service: Service, given: messages.ChangeMany) -> admin.BulkProgress:
     """Delete the final tasks that were counted, except any that a dependent may still need."""
     return list(admin.purge_selected(service.client, _selection(given, given.as_of)))[-1]
 
 
-@_operation("GET", "/tasks/{id}")
+@api_operation("GET", "/tasks/{id}")
 def get_task(service: Service, id: str) -> Task:
     """Read a task."""
     return service.client.get(id)
 
 
-@_operation("GET", "/tasks/{id}/inspection")
+@api_operation("GET", "/tasks/{id}/inspection")
 def inspect_task(service: Service, id: str) -> Inspection:
     """Read a task with its attempts, logs, steps and relatives, and why it is not running."""
     return service.client.inspect(id)
 
 
-@_operation("GET", "/tasks/{id}/steps")
+@api_operation("GET", "/tasks/{id}/steps")
 def list_steps(service: Service, id: str, given: messages.StepSearch) -> StepPage:
     """List a task's steps in the order that they ended. For the next page, pass the cursor as after."""
     return service.client.steps(id, given.after, given.limit)
 
 
-@_operation("POST", "/claims")
+@api_operation("POST", "/claims")
 async def claim(request: Request, given: messages.Demand) -> messages.Claims:
     """Take the best tasks that are due, waiting for one if asked to."""
     service = service_of(request)
@@ -166,20 +181,20 @@ async def claim(request: Request, given: messages.Demand) -> messages.Claims:
     return messages.Claims(claims)
 
 
-@_operation("POST", "/tasks/{id}/renew", needs_receipt=True)
+@api_operation("POST", "/tasks/{id}/renew", needs_receipt=True)
 def renew(service: Service, id: str, given: messages.Renew) -> messages.Lease:
     """Extend a claim's lease. On 409, stop working on the task."""
     return messages.Lease(id, service.client.renew(id, given.token, given.lease))
 
 
-@_operation("POST", "/tasks/{id}/complete")
+@api_operation("POST", "/tasks/{id}/complete")
 def complete(service: Service, id: str, given: messages.Complete) -> Task | None:
     """Record a claimed task's result. Gives null if the task is no longer kept."""
     service.client.complete(id, given.token, given.result)
     return service.client.get_many([id])[0]
 
 
-@_operation("POST", "/tasks/{id}/fail")
+@api_operation("POST", "/tasks/{id}/fail")
 def fail(service: Service, id: str, given: messages.Fail) -> Task | None:
     """End an attempt with an error. Gives null if the task is no longer kept."""
     error = given.error if isinstance(given.error, str) else TaskError(**asdict(given.error))
@@ -187,59 +202,59 @@ def fail(service: Service, id: str, given: messages.Fail) -> Task | None:
     return service.client.get_many([id])[0]
 
 
-@_operation("POST", "/tasks/{id}/release")
+@api_operation("POST", "/tasks/{id}/release")
 def release(service: Service, id: str, given: messages.Release) -> Task | None:
     """Give a claimed task back, with no attempt used."""
     service.client.release(id, given.token, given.delay)
     return service.client.get_many([id])[0]
 
 
-@_operation("POST", "/tasks/{id}/cancel")
+@api_operation("POST", "/tasks/{id}/cancel")
 def cancel(service: Service, id: str, given: messages.Cancel) -> Task:
     """Cancel an unfinished task. With descendants, also all that it has spawned, even if it has ended."""
     return service.client.cancel(id, **asdict(given))
 
 
-@_operation("POST", "/tasks/{id}/edit")
+@api_operation("POST", "/tasks/{id}/edit")
 def edit(service: Service, id: str, given: messages.Edit) -> Task:
     """Change a task that is neither running nor completed. This does not replay it."""
     return service.client.edit(id, **asdict(given))
 
 
-@_operation("POST", "/tasks/{id}/fork")
+@api_operation("POST", "/tasks/{id}/fork")
 def fork(service: Service, id: str, given: messages.Fork) -> Task:
     """Make a new task that has this one's steps from before from_step. Gives the new task."""
     return service.client.fork(id, **asdict(given))
 
 
-@_operation("POST", "/tasks/{id}/replay")
+@api_operation("POST", "/tasks/{id}/replay")
 def replay(service: Service, id: str, given: messages.Replay) -> Task:
     """Run a final task again, and all that it had stopped."""
     return service.client.replay(id, given.fresh, request_id=given.request_id)
 
 
-@_operation("POST", "/tasks/{id}/delete")
+@api_operation("POST", "/tasks/{id}/delete")
 def delete(service: Service, id: str, given: messages.Delete) -> messages.Deleted:
     """Delete a final task. If it blocks its order key, the next task starts."""
     service.client.delete(id, request_id=given.request_id)
     return messages.Deleted(id)
 
 
-@_operation("POST", "/tasks/{id}/signal", needs_receipt=True)
+@api_operation("POST", "/tasks/{id}/signal", needs_receipt=True)
 def signal(service: Service, id: str, given: messages.Signal) -> Task | None:
     """Send the value that the task's handler waits for."""
     service.client.signal(id, given.name, given.value)
     return service.client.get_many([id])[0]
 
 
-@_operation("POST", "/messages")
+@api_operation("POST", "/messages")
 def publish(service: Service, given: messages.Publish) -> messages.Published:
     """Add a message to a channel, and wake the tasks that wait for one."""
     service.client.publish(**asdict(given))
     return messages.Published(given.channel)
 
 
-@_operation("GET", "/messages")
+@api_operation("GET", "/messages")
 async def read(request: Request, given: messages.ChannelQuery) -> messages.Messages:
     """Read a channel's messages, oldest first, waiting for one if asked to."""
     service = service_of(request)
@@ -258,60 +273,60 @@ async def read(request: Request, given: messages.ChannelQuery) -> messages.Messa
     return messages.Messages([])
 
 
-@_operation("POST", "/pause", needs_receipt=True)
+@api_operation("POST", "/pause", needs_receipt=True)
 def pause(service: Service, given: messages.Lane) -> list[Pause]:
     """Start no more of these tasks. Gives the pauses in force."""
     service.client.pause(given.queue, given.name)
     return service.stats().pauses
 
 
-@_operation("POST", "/resume", needs_receipt=True)
+@api_operation("POST", "/resume", needs_receipt=True)
 def resume(service: Service, given: messages.Resume) -> list[Pause]:
     """Lift the pauses on these tasks. Gives those still in force."""
     service.client.resume(given.queue, given.name, exact=given.exact)
     return service.stats().pauses
 
 
-@_operation("GET", "/tenants")
+@api_operation("GET", "/tenants")
 def list_tenants(service: Service, given: messages.TenantQuery) -> TenantPage:
     """List the fair keys that have ready tasks, starting with the one that has waited longest."""
     return service.client.tenants(given.cursor)
 
 
-@_operation("GET", "/shares")
+@api_operation("GET", "/shares")
 def list_shares(service: Service, given: messages.KeyPage) -> list[ShareInfo]:
     """List the weights that are set, by key. For the next page, pass the last key as after."""
     return service.client.shares(given.limit, given.after)
 
 
-@_operation("POST", "/shares")
+@api_operation("POST", "/shares")
 def set_share(service: Service, given: messages.SetShare) -> ShareInfo:
     """Give a fair key a weight, which is its number of starts in each round."""
     service.client.set_share(given.key, given.weight, request_id=given.request_id)
     return ShareInfo(given.key, given.weight or 1.0)
 
 
-@_operation("GET", "/limits")
+@api_operation("GET", "/limits")
 def list_limits(service: Service, given: messages.KeyPage) -> list[LimitInfo]:
     """List the limits in use, by key. For the next page, pass the last key as after."""
     return service.client.limits(given.limit, given.after)
 
 
-@_operation("POST", "/limits")
+@api_operation("POST", "/limits")
 def set_limit(service: Service, given: messages.SetLimit) -> LimitInfo | None:
     """Set bounds that outrank those that the code declares. Gives the limit as it now is."""
     service.client.set_limit(**asdict(given))
     return admin.limit_info(service.client, given.key)
 
 
-@_operation("POST", "/limits/clear")
+@api_operation("POST", "/limits/clear")
 def clear_limit(service: Service, given: messages.ClearLimit) -> LimitInfo | None:
     """Restore the bounds that the code declares. Gives the limit, or null if it is not in use."""
     service.client.clear_limit(given.key, request_id=given.request_id)
     return admin.limit_info(service.client, given.key)
 
 
-@_operation("GET", "/stats")
+@api_operation("GET", "/stats")
 def stats(service: Service) -> Stats:
     """Read the counts and durations, in all and for each queue and name."""
     return service.stats()
@@ -351,4 +366,6 @@ def _route(path: str) -> Route:
     return Route(API + path, endpoint, methods=list(by_method))
 
 
-ROUTES = [_route(path) for path in dict.fromkeys(operation.path for operation in OPERATIONS)]
+def routes() -> list[Route]:
+    """Return the routes of every operation. Call it after importing the other modules that add some."""
+    return [_route(path) for path in dict.fromkeys(operation.path for operation in OPERATIONS)]

@@ -17,15 +17,17 @@ from starlette.responses import Response
 from dibs import App, AsyncClient, Client, ConfigError, DibsError
 from dibs.client import admin
 from dibs.errors import shown
-from dibs.web import (
+from dibs.web import (  # noqa: F401 (they add their operations to the API)
     api,
     errors,
     events,
     forms,
+    history_api,
     monitoring,
     openapi,
     pages,
     run_pages,
+    schedule_api,
     search_pages,
     sessions,
     task_pages,
@@ -62,7 +64,7 @@ def create_app(
     access = Access(token, hosts=hosts, trust_all=trust_all, read_only=read_only)
     site = Starlette(
         routes=[
-            *api.ROUTES,
+            *api.routes(),
             events.ROUTE,
             openapi.ROUTE,
             *monitoring.ROUTES,

@@ -63,20 +63,15 @@ class Debounce(Strict):
     max_wait: Seconds | None = None
 
 
-class Enqueue(Write):
-    name: Name
+class TaskFields(Write, kw_only=True):
     payload: dict[str, Any] | None = None
     queue: Name | None = None
     priority: Priority | None = None
     delay: Seconds | None = None
-    run_at: Instant | None = None
     max_attempts: Count | None = None
     backoff: Seconds | Backoff | None = None
     timeout: Span | None = None
-    key: Key | None = None
-    after: str | list[str] | None = None
     keep: Seconds | None = None
-    on_upstream_failure: Literal["skip", "run"] | None = None
     unique: Key | None = None
     expires: Span | None = None
     limit: Limit | list[Limit] | None = None
@@ -87,6 +82,14 @@ class Enqueue(Write):
     on_failure: Name | None = None
     tags: list[Name] | None = None
     headers: dict[str, str] | None = None
+
+
+class Enqueue(TaskFields):
+    name: Name
+    run_at: Instant | None = None
+    key: Key | None = None
+    after: str | list[str] | None = None
+    on_upstream_failure: Literal["skip", "run"] | None = None
 
 
 class Filters(Strict, kw_only=True):

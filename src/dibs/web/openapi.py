@@ -15,13 +15,14 @@ from dibs import Chunk
 from dibs.web import events
 from dibs.web.api import OPERATIONS, Operation
 from dibs.web.messages import ChannelQuery, Problem, StreamQuery
+from dibs.web.schedule_api import ScheduleName, ScheduleQuery
 from dibs.web.service import API, prefix, service_of
 
 _REFUSALS = {
     400: "The body is not JSON.",
     401: "The bearer token is missing or wrong.",
     403: "The server is read-only, or refuses this Host or Origin.",
-    404: "No task has this id.",
+    404: "No task has this id, or no schedule has this name.",
     409: "The lease is lost, the key has another payload, the status forbids this, or messages have expired.",
     413: "The body, payload or result is too large.",
     422: "A field is refused; the message names it.",
@@ -38,6 +39,8 @@ def _describe(operation: Operation, schemas: dict[Any, Any], components: dict[st
     if "{id}" in operation.path:
         statuses.add(404)
         parameters.append({"name": "id", "in": "path", "required": True, "schema": {"type": "string"}})
+    if operation.request_type in (ScheduleName, ScheduleQuery):
+        statuses.add(404)
     if operation.method == "POST":
         statuses |= {400, 409, 413, 422}
         required = bool(components[operation.request_type.__name__].get("required"))

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from dibs.app.app import App
-from dibs.client import registry
+from dibs.client import key_values, registry
 from dibs.core.ids import digest, new_id
 from dibs.core.model import WorkerInfo
 from dibs.core.records import SECOND
@@ -48,21 +48,25 @@ class Announcer:
             running=running,
             started_at=self._started_at,
             seen_at=self._started_at,
-            schedules={name: schedule.fingerprint for name, schedule in self._app._schedules.items()},
+            schedules=fingerprints(self._app),
             starting=starting,
         )
         if self._lists_key is None:
-            self._store.put_key_value(registry.WORKER, self._key, msgspec.json.encode(info), ttl)
+            key_values.put(self._store, registry.WORKER, self._key, msgspec.json.encode(info), ttl)
             return
         value = msgspec.json.encode(msgspec.to_builtins(info) | {"lists": self._lists_key})
+        write = key_values.change(registry.WORKER, self._key, value, ttl, self._version)
         # If the announcement is not as it was left, the store may have lost the lists too.
-        if time.monotonic() < self._rewrite_lists_at and self._store.put_key_value(
-            registry.WORKER, self._key, value, ttl, self._version
-        ):
-            self._version += 1
-            return
-        self._store.put_key_value(registry.WORKER_LISTS, self._lists_key, self._lists, _KEEP_LISTS * SECOND)
-        self._store.put_key_value(registry.WORKER, self._key, value, ttl)
-        entries = self._store.key_values(registry.WORKER)[1]
-        self._version = next((entry.version for entry in entries if entry.name == self._key), 0)
-        self._rewrite_lists_at = time.monotonic() + _KEEP_LISTS / 2
+        if time.monotonic() >= self._rewrite_lists_at or not self._store.write_key_values([write])[0]:
+            write.expect = None
+            lists = key_values.change(
+                registry.WORKER_LISTS, self._lists_key, self._lists, _KEEP_LISTS * SECOND
+            )
+            self._store.write_key_values([lists, write])
+            self._rewrite_lists_at = time.monotonic() + _KEEP_LISTS / 2
+        self._version = write.version
+
+
+def fingerprints(app: App) -> dict[str, str]:
+    """Return the digest of each schedule that the app declares, by its name."""
+    return {name: build().fingerprint for name, build in list(app._session.declared_schedules.items())}

@@ -1,4 +1,4 @@
-"""The threads beside the engine, which watch deadlines, listen, announce the worker and fire schedules."""
+"""The threads beside the engine, which watch deadlines, listen, announce, fire schedules and sample."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from dibs.errors import ConfigError, DibsError, StoreUnavailable
 from dibs.worker.announcer import Announcer
 from dibs.worker.config import WorkerConfig
 from dibs.worker.engine import Engine
+from dibs.worker.pacing import POLL
+from dibs.worker.sampler import Sampler
 from dibs.worker.scheduler import Scheduler
 
 log = logging.getLogger("dibs.worker")
@@ -26,7 +28,8 @@ class BackgroundThreads:
         self._config = config
         self._engine = engine
         self._announcer = Announcer(app, config, processes)
-        self._scheduler = Scheduler(app)
+        self._scheduler = Scheduler(app._session)
+        self._sampler = Sampler(app._session)
         self._listener = self._store.listen()
         self._interval = min(max(config.lease / 3, 1), 10)
         self._announce_at = 0.0
@@ -57,14 +60,16 @@ class BackgroundThreads:
     def start(self) -> None:
         """Raises `ConfigError` if the store cannot be used at all. One that is only away is waited for."""
         self._stop_announcing_start()
+        periodic = self._announce_and_schedule, self._fire_stored, self._sampler.sample_if_due
         with contextlib.suppress(StoreUnavailable):
-            self._announce_and_schedule()
+            for job in periodic:
+                job()
             for finding in self._store.diagnose():
                 if finding.level == "danger":
                     log.warning("%s: %s", finding.topic, finding.message)
         self._repeat("dibs-watch", self._watch)
         self._repeat("dibs-listener", self._listen)
-        self._repeat("dibs-scheduler", self._announce_and_schedule)
+        self._repeat("dibs-scheduler", *periodic)
 
     def stop(self) -> None:
         self._done.set()
@@ -76,13 +81,16 @@ class BackgroundThreads:
         if self._engine.reachable or (self._announced and not self._has_worked):
             with contextlib.suppress(DibsError):
                 self._announce(1)
+                if self._has_worked or self._engine.reachable:
+                    self._sampler.sample()  # The next worker may be long in coming.
 
-    def _repeat(self, name: str, job: Callable[[], float]) -> None:
-        """Call `job` again and again, after as many seconds as it returns."""
+    def _repeat(self, name: str, *jobs: Callable[[], float]) -> None:
+        """On one new thread, call each job again and again, after as many seconds as it returns."""
 
         def loop() -> None:
-            pause = 0.0
-            while not self._done.wait(pause):
+            due = dict.fromkeys(jobs, 0.0)
+            while not self._done.wait(max(min(due.values()) - time.monotonic(), 0)):
+                job = min(due, key=due.__getitem__)
                 try:
                     pause = job()
                 except (StoreUnavailable, ConfigError):
@@ -90,6 +98,7 @@ class BackgroundThreads:
                 except Exception:
                     log.exception("%s failed, and goes on", name)
                     pause = 0.5
+                due[job] = time.monotonic() + pause
 
         thread = threading.Thread(target=loop, name=name, daemon=True)
         thread.start()
@@ -119,8 +128,15 @@ class BackgroundThreads:
         if time.monotonic() >= self._announce_at:
             self._announce(round(3 * self._interval * SECOND))
             self._announce_at = time.monotonic() + self._interval
-        until_tick = self._interval if self._engine.stopping else self._scheduler.fire()
+        until_tick = self._interval if self._engine.stopping else self._scheduler.fire_declared()
+        self._engine.ticks_are_due = self._scheduler.is_behind
         return max(min(until_tick, self._announce_at - time.monotonic()), 0.001)
+
+    def _fire_stored(self) -> float:
+        until_tick = POLL if self._engine.stopping else self._scheduler.fire_stored()
+        self._engine.ticks_are_due = self._scheduler.is_behind
+        # Storing a schedule sends no notification, so this looks again at least once in each poll.
+        return min(max(until_tick, 0.001), POLL)
 
     def _announce(self, ttl: int, starting: bool = False) -> None:
         self._announcer.announce(ttl, len(self._engine.running), starting)

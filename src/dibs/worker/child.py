@@ -53,9 +53,15 @@ def _serve(channel: _Channel, boot: wire.Boot) -> None:
     app.configure(boot.url, namespace=boot.namespace)
     log_setup.configure(boot.log_level, boot.log_json)
     runner = (MainThreadRunner if boot.slots == 1 else Runner)(
-        app, boot.slots, boot.lease, channel.report, report_stopped=channel.report_stopped, owns_process=True
+        app,
+        boot.slots,
+        boot.lease,
+        channel.report,
+        report_stopped=channel.report_stopped,
+        owns_process=True,
+        queues=boot.queues,
     )
-    with app, app._session.sharing_folder():
+    with app, app._session.sharing_folder(), app._working():
         runner.open()
         gc.freeze()  # Otherwise each full collection would walk all that the app has imported.
         _start_essential_thread("dibs-report", channel.send_reports, boot.report_memory)

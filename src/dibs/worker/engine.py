@@ -50,6 +50,7 @@ class Engine:
         self._unrecorded = Unrecorded()
         self.running: dict[str, Job] = {}  # by token: the jobs whose code may still run
         self.listening = False
+        self.ticks_are_due = False  # The scheduler is still enqueueing, so the worker is not idle.
         self._requester, self._claims_made = new_id(), 0
         self._cancels: int | None = None
         self._failing = False
@@ -340,7 +341,7 @@ class Engine:
 
     def _idle(self) -> bool:
         began = time.monotonic()
-        if began < max(self._snoozed_until, self._check_idle_at):
+        if self.ticks_are_due or began < max(self._snoozed_until, self._check_idle_at):
             return False
         try:
             return idleness.is_idle(self._session.store, self._config)

@@ -66,13 +66,16 @@ class Local:
         loop: asyncio.AbstractEventLoop | None,
         on_loop_closed: Callable[[], None] = lambda: None,
         owns_process: bool = False,
+        queues: list[str] | None = None,
     ) -> None:
         self._loop = loop
         self._on_loop_closed = on_loop_closed
         self._app = app
         self._free = slots
         self._outbox: Outbox[Outcome] = Outbox()
-        self._runner = Runner(app, slots, lease, self._outbox.put, loop, owns_process=owns_process)
+        self._runner = Runner(
+            app, slots, lease, self._outbox.put, loop, owns_process=owns_process, queues=queues
+        )
         self._opened = False
 
     def open(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import msgspec
 
+from dibs.client import key_values
 from dibs.core.hooks import HOOKS, KEEP_HOOKS
 from dibs.stores.contract import Store
 from dibs.worker.config import WorkerConfig
@@ -21,12 +22,12 @@ class FailureHooks:
         """Write the hooks, unless that is done. This comes before a claim, so that no death can miss them."""
         if self._declared:
             return
-        stored = {entry.name for entry in store.key_values(HOOKS)[1]}
+        stored = {entry.name for entry in key_values.every(store, HOOKS)[1]}
         for name, hook in self._hooks.items():
             if hook:
-                store.put_key_value(HOOKS, name, msgspec.json.encode(hook), KEEP_HOOKS)
-            elif name in stored:  # The handler no longer has one, and an entry that has expired is gone.
-                store.put_key_value(HOOKS, name, b"null", 0)
+                key_values.put(store, HOOKS, name, msgspec.json.encode(hook), KEEP_HOOKS)
+            elif name in stored:  # The handler no longer has one.
+                key_values.put(store, HOOKS, name, None)
         self._declared = True
 
     def declare_again(self) -> None:

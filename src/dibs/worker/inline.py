@@ -10,14 +10,16 @@ import msgspec
 from msgspec.structs import replace
 
 from dibs.app.app import App
-from dibs.client import registry
+from dibs.client import key_values, registry
 from dibs.core import validation
 from dibs.core.exchange import Reply
 from dibs.core.model import WorkerInfo
 from dibs.core.records import DAY, SECOND
+from dibs.worker.announcer import fingerprints
 from dibs.worker.config import WorkerConfig, local_handlers
 from dibs.worker.engine import Engine
 from dibs.worker.executor import Local
+from dibs.worker.sampler import Sampler
 from dibs.worker.scheduler import Scheduler
 from dibs.worker.stops import Stop
 
@@ -32,13 +34,16 @@ class InlineWorker(Engine):
         config = WorkerConfig("harness", {}, None, concurrency, _LEASE)
         super().__init__(app._session, config, Local(app, concurrency, _LEASE, None))
         self._app = app
-        self._scheduler = Scheduler(app)
+        self._scheduler = Scheduler(app._session)
+        self._sampler = Sampler(app._session)
+        self._sampled_at_start = self._has_run = False
         self._timeout = math.inf if timeout is None else timeout
         self._give_up_at = self._until_due = math.inf
         self._announced: object = None
         self._clock.watching = False  # The harness moves the clock on purpose.
         try:
-            self._executor.open()
+            with app._working():
+                self._executor.open()
         except BaseException:
             self._executor.close()
             raise
@@ -46,12 +51,21 @@ class InlineWorker(Engine):
     def work(self) -> float:
         """Run all that is due. Returns the microseconds until something else is."""
         self._announce()
+        if not self._sampled_at_start:
+            self._sampler.sample()
+            self._sampled_at_start = True
         until_tick = self._scheduler.fire() * SECOND
         # The engine paces itself by real time, which says nothing of how far the store's has moved.
         self._pacing.due_at = self._pacing.recover_after = 0.0
         self._renew(recover=True)
         self._give_up_at = time.monotonic() + self._timeout
-        self.run(until_idle=True)
+        with self._app._working():
+            self.run(until_idle=True)
+        if self._has_run:
+            self._has_run = False
+            self._sampler.sample(at_one_instant=True)
+            # A handler may have stored or resumed a schedule.
+            until_tick = min(until_tick, self._scheduler.until_stored() * SECOND)
         return min(until_tick, self._until_due)
 
     def close(self) -> None:
@@ -60,15 +74,15 @@ class InlineWorker(Engine):
 
     def _announce(self) -> None:
         """A test may add handlers and schedules at any time, and `explain` and `schedules` must see them."""
-        if self._announced == (declared := (len(self._app.handlers), len(self._app._schedules))):
+        if self._announced == (declared := (len(self._app.handlers), len(self._session.declared_schedules))):
             return
         self._configure(replace(self._config, handlers=local_handlers(self._app)))
         names = self._config.names
         store, slots = self._session.store, self._config.concurrency
-        now = validation.moment(store.key_values(registry.WORKER)[0])
-        schedules = {name: schedule.fingerprint for name, schedule in self._app._schedules.items()}
+        now = validation.moment(key_values.now(store))
+        schedules = fingerprints(self._app)
         info = WorkerInfo("harness", "", os.getpid(), sorted(names), None, slots, 0, 0, now, now, schedules)
-        store.put_key_value(registry.WORKER, "harness", msgspec.json.encode(info), _FOREVER)
+        key_values.put(store, registry.WORKER, "harness", msgspec.json.encode(info), _FOREVER)
         self._announced = declared
 
     def _exchange_if_due(self) -> float:
@@ -84,6 +98,7 @@ class InlineWorker(Engine):
         return super()._exchange_if_due()
 
     def _follow_up(self, reply: Reply, overdue: bool, asked_at: float, now: float) -> None:
+        self._has_run |= bool(reply.jobs)
         self._until_due = math.inf if reply.next_at is None else reply.next_at - reply.now
         super()._follow_up(reply, overdue, asked_at, now)
 

@@ -17,6 +17,7 @@ from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from dibs.app.app import App
+from dibs.app.process_hooks import hooks_for
 from dibs.client.results import handler_context
 from dibs.core import codec, retry
 from dibs.core.exchange import Job, Outcome
@@ -46,7 +47,9 @@ class Runner:
         loop: asyncio.AbstractEventLoop | None = None,
         report_stopped: Callable[[Outcome], None] | None = None,
         owns_process: bool = False,
+        queues: list[str] | None = None,
     ) -> None:
+        self._queues = queues  # those that the worker serves, which decide its hooks
         self._app = app
         self._slots = slots
         self._lease = lease
@@ -68,7 +71,7 @@ class Runner:
 
     def open(self) -> None:
         monkeypatching.refuse()
-        for hook in self._app._startup:
+        for hook in hooks_for(self._app._startup, self._queues):
             self._call_hook(hook)
             monkeypatching.refuse()
         if self._owns_process:
@@ -77,7 +80,7 @@ class Runner:
     def close(self) -> None:
         self.stop(list(self._running), Stop.LOST)  # Some are left only if the engine has failed.
         self._restore_directory()
-        for hook in reversed(self._app._shutdown):
+        for hook in hooks_for(self._app._shutdown[::-1], self._queues):
             try:
                 self._call_hook(hook)
             except Exception:

@@ -56,7 +56,9 @@ class Supervisor(Worker):
                 "no other process can reach memory://, so no children start; use --url to share a store"
             )
         if not pool_config.processes or session.private:
-            return Local(self._app, self._concurrency, self._lease, loop, owns_process=True)
+            return Local(
+                self._app, self._concurrency, self._lease, loop, owns_process=True, queues=self._queues
+            )
         boot = wire.Boot(
             target=pool_config.target,
             url=session.settings.url,
@@ -67,6 +69,7 @@ class Supervisor(Worker):
             log_json=pool_config.log_json,
             report_memory=pool_config.max_memory is not None,
             grace=self._grace,
+            queues=self._queues,
         )
         self._pool = Pool(
             self._app,

@@ -26,6 +26,7 @@ class Boot(_Message):
     log_json: bool
     report_memory: bool
     grace: float = 0
+    queues: list[str] | None = None
 
 
 class Start(_Message):

@@ -130,7 +130,7 @@ class Worker:
             raise
 
     def _executor(self, loop: asyncio.AbstractEventLoop | None) -> Executor:
-        return Local(self._app, self._concurrency, self._lease, loop, self._loop_closed)
+        return Local(self._app, self._concurrency, self._lease, loop, self._loop_closed, queues=self._queues)
 
     def _loop_closed(self) -> None:
         if self._engine and not self._engine.stopping:
@@ -145,6 +145,7 @@ class Worker:
         config = WorkerConfig(self.name, local_handlers(app), self._queues, self._concurrency, self._lease)
         with contextlib.ExitStack() as undo:
             undo.enter_context(app._session.sharing_folder())
+            undo.enter_context(app._working())
             executor = self._executor(loop)
             undo.callback(setattr, self, "_engine", None)
             undo.callback(executor.close)

@@ -7,82 +7,40 @@ import time
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta
 from msgspec.structs import asdict
 
 import dibs
-from dibs import InvalidTask, NewTask, TaskFailed
+from dibs import NewTask, TaskFailed
 from dibs.client import admin
 from dibs.contrib.mcp import schemas
 from dibs.contrib.mcp.base import Id, Seconds, Tool, ToolContext, WaitSeconds, settled
 from dibs.contrib.mcp.brief import brief
 from dibs.contrib.mcp.claim_tools import Claim, Complete, Fail, Release, Renew
+from dibs.contrib.mcp.history_tools import StatsHistory
+from dibs.contrib.mcp.schedule_tools import SCHEDULE_TOOLS
 from dibs.contrib.mcp.search_tools import CancelMany, Count, List, ReplayMany, Tenants
-from dibs.errors import shown
+from dibs.contrib.mcp.task_fields import TaskFields, handler_of
 
 _SIGNAL_POLL = 0.25  # Seconds between looks at whether a task that is waited for needs a signal.
 Key = Annotated[str, Meta(description="The same name and key give the same task, so a repeat adds no twin.")]
-Template = Annotated[str, Meta(description="A key. {argument} in it is filled from the payload.")]
 LimitKey = Annotated[str, Meta(description="The limit's key, filled in, as limits shows it.")]
 
 
-class Order(Struct, forbid_unknown_fields=True):
-    """Tasks with one key run one at a time, in enqueue order. By default a dead letter blocks the rest."""
-
-    key: Template
-    on_dead: Literal["block", "continue"] = "block"
-
-
-class Debounce(Struct, forbid_unknown_fields=True):
-    """A pending task with this name and key takes the payload, and runs `quiet` after the latest enqueue."""
-
-    key: Template
-    quiet: Seconds
-    max_wait: Seconds | None = None
-
-
-class Enqueue(Tool, kw_only=True):
+class Enqueue(TaskFields, kw_only=True):
     """Store a task for a worker to run. Returns the task; wait gives its result."""
 
     name: Annotated[str, Meta(description="The handler that is to run it.")]
-    payload: Annotated[dict[str, Any], Meta(description="The handler's keyword arguments.")] = {}  # noqa: RUF012
     key: Key | None = None
-    queue: str | None = None
-    priority: Annotated[int, Meta(description="Higher runs first.")] | None = None
-    delay: Seconds | None = None
     run_at: Annotated[datetime, Meta(tz=True)] | None = None
     after: Annotated[list[str], Meta(description="Ids of tasks that must complete first.")] | None = None
     on_upstream_failure: Literal["skip", "run"] | None = None
-    max_attempts: int | None = None
-    backoff: Seconds | None = None
-    timeout: Seconds | None = None
-    unique: Annotated[str, Meta(description="At most one unfinished task holds this string.")] | None = None
-    expires: Seconds | None = None
-    keep: Seconds | None = None
-    cost: Annotated[float, Meta(description="What it spends of its handler's rate limit.")] | None = None
-    fair: Annotated[str, Meta(description="Fair keys, such as tenants, take turns to start.")] | None = None
-    order: Template | Order | None = None
-    debounce: Debounce | None = None
-    on_failure: Annotated[str, Meta(description="A handler to enqueue if it fails for good.")] | None = None
-    tags: Annotated[list[Template], Meta(description="Strings by which list finds it.")] | None = None
-    headers: Annotated[dict[str, str], Meta(description="Context, such as a request's id.")] | None = None
 
     async def run(self, context: ToolContext) -> Any:
-        given = {name: getattr(self, name) for name in self.__struct_fields__[2:]}
-        options: Any = {name: value for name, value in given.items() if value is not None}
-        if isinstance(self.order, Order):
-            options["order"] = dibs.Order(**asdict(self.order))
-        if self.debounce:
-            options["debounce"] = dibs.Debounce(**asdict(self.debounce))
-        handlers = context.app.handlers
-        if self.name in handlers:
-            task = handlers[self.name].new_task(self.payload, **options)
-        elif context.typed:
-            raise InvalidTask(
-                f"name: no handler is named {shown(self.name)}; there are {', '.join(handlers)}"
-            )
+        if handler := handler_of(context, "name", self.name):
+            task = handler.new_task(self.payload, **self.options())
         else:
-            task = NewTask(self.name, self.payload, **options)
+            task = NewTask(self.name, self.payload, **self.options())
         return (await context.app.aclient.enqueue_many([task]))[0]
 
 
@@ -341,6 +299,7 @@ _ALL = (
     List,
     Count,
     Stats,
+    StatsHistory,
     Handlers,
     Cancel,
     CancelMany,
@@ -358,5 +317,6 @@ _ALL = (
     Limits,
     SetLimit,
     ClearLimit,
+    *SCHEDULE_TOOLS,
 )
 TOOLS: dict[str, type[Tool]] = {re.sub(r"\B(?=[A-Z])", "_", tool.__name__).lower(): tool for tool in _ALL}
