@@ -7,14 +7,14 @@ import pytest
 
 from dibs import AsyncClient, Client
 
-MEMBERS = ["__init__", *(name for name in vars(Client) if not name.startswith("_"))]
+MEMBERS = ["__init__", *(name for name in dir(Client) if not name.startswith("_"))]
 METHODS = [name for name in MEMBERS[1:] if inspect.isfunction(getattr(Client, name))]
 # These do not call the blocking method, so that they need no thread for each caller.
 NATIVE = {"enqueue", "enqueue_many", "publish", "read", "result", "stream"}
 
 
 def test_both_clients_have_the_same_members_and_docstrings():
-    assert {name for name in vars(AsyncClient) if not name.startswith("_")} == {*MEMBERS[1:], "aclose"}
+    assert {name for name in dir(AsyncClient) if not name.startswith("_")} == {*MEMBERS[1:], "aclose"}
     for name in MEMBERS:
         assert getattr(AsyncClient, name).__doc__ == getattr(Client, name).__doc__, name
 
