@@ -1,12 +1,12 @@
 """What a store shows, set beside what the model says it should."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import pairwise
 from operator import attrgetter
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
-from dibs.core.records import Edge, Kind, Place, Status
+from dibs.core.records import BLOCKING, Edge, Kind, Place, Status
 from tests.stores.driver import ids
 from tests.stores.machine import waiters
 from tests.stores.machine.values import FAILED, OPEN, Bucket
@@ -91,12 +91,43 @@ def page(model, query, found):
         record
         for record in model.seen.values()
         if query.status in (None, record.status)
-        and query.label in (None, *record.labels)
+        and query.label in (None, *record.labels, *[BLOCKING] * model.tasks[record.id].blocks)
         and query.queue in (None, record.queue)
         and query.name in (None, record.name)
         and (query.before is None or record.seq < query.before)
     ]
     assert found == matching[: query.limit], query
+
+
+def seq_ranges(model, since, until, before, found):
+    for record in model.seen.values():
+        in_period = (since is None or since <= record.created_at) and (
+            until is None or record.created_at < until
+        )
+        if in_period and (before is None or record.seq < before):
+            assert any(lowest <= record.seq <= highest for lowest, highest in found), record.id
+
+
+def groups(model, found, waits_at):
+    """`waits_at` asks the store where a task's group waits, which `detail` below checks."""
+    members = defaultdict(list)
+    for task in model.tasks.values():
+        if model.seen[task.id].place is Place.READY:
+            members[*task.lane, task.fair, frozenset(task.keys)].append(task)
+    expected = []
+    for (queue, name, fair, _), tasks in members.items():
+        head = min(tasks, key=lambda task: (-task.priority, task.age))
+        expected.append(
+            (queue, name, fair, len(tasks), head.run_at, waits_at(head.id) if head.keys else None)
+        )
+    assert Counter(map(astuple, found)) == Counter(expected)
+
+
+def key_values(model, query, found):
+    matching = model.key_values.matching(query, model.now)
+    assert (found.now, found.entries) == (model.now, matching[: query.limit]), query
+    assert found.more == (len(matching) > query.limit) or len(matching) == query.limit, query
+    assert found.next_due in (model.key_values.next_dues(query.kind, model.now) if query.due else [None])
 
 
 def unplaced(step):

@@ -6,18 +6,17 @@ from itertools import count
 from operator import attrgetter
 from random import Random
 
-import msgspec
 import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from msgspec.structs import replace
 
 from dibs.core.exchange import Exchange, Outcome
-from dibs.core.hooks import HOOKS
-from dibs.core.records import DAY, RESEND_WINDOW, SECOND, Action, Change, Kind, Query, Share, Status
+from dibs.core.records import BLOCKING, DAY, RESEND_WINDOW, SECOND, Action, Change, Kind, Query, Share, Status
 from dibs.core.writes import LogQuery, NewStep, WriteBatch
 from dibs.errors import InvalidTask, KeyConflict
 from dibs.stores.contract import StepWrite
+from tests.stores.driver import all_groups, all_ids_ending, all_seq_ranges
 from tests.stores.machine import checks, claims, waiters
 from tests.stores.machine.model import Model
 from tests.stores.machine.requests import (
@@ -28,7 +27,7 @@ from tests.stores.machine.requests import (
     QUEUES,
     Requests,
 )
-from tests.stores.machine.run_requests import HOOK_CHOICES, LABELS, SIGNALS, STEPS
+from tests.stores.machine.run_requests import LABELS, SIGNALS, STEPS
 from tests.stores.machine.values import FAILED
 
 # One weighted rule, because Hypothesis switches whole rules off, and a run without claims shows little.
@@ -40,6 +39,7 @@ WEIGHTS = {
     "supersede": 2,
     "wait": 4,
     "change": 5,
+    "edit": 4,
     "resend": 3,
     "watch": 2,
     "save_step": 1,
@@ -49,7 +49,7 @@ WEIGHTS = {
     "pause": 1,
     "set_share": 1,
     "set_limit": 1,
-    "put_key_value": 1,
+    "write_key_values": 2,
     "browse": 1,
 }
 STEADY = "a batch completed and another claimed, without maintenance"
@@ -67,6 +67,7 @@ class StoreMachine(RuleBasedStateMachine):
         self.resends = []  # (when first sent, how to send it again)
         self.cancels, self.cancelled_leases, self.detailed = 0, set(), {}
         self.batches, self.latest_batch = count(1), None
+        self.blockers = []  # the dead letters that blocked their lines when last looked for
         self.spawners = set()  # every id that a link has ever pointed to
 
     @initialize(seed=SEEDS)
@@ -94,6 +95,9 @@ class StoreMachine(RuleBasedStateMachine):
         self.spawners |= {*model.links.values()}
         if spawners := sorted(self.spawners):
             checks.links(model, spawners, store.spawned(spawners))
+        if (blockers := [task for task in model.tasks.values() if task.blocks]) != self.blockers:
+            self.blockers = blockers
+            checks.page(model, Query(label=BLOCKING), store.find(Query(label=BLOCKING)))
         children = Counter(parent for task in model.tasks.values() for parent in task.parents)
         for task in model.tasks.values():
             state = model.seen[task.id], len(task.history), list(task.steps), children[task.id]
@@ -179,8 +183,15 @@ class StoreMachine(RuleBasedStateMachine):
         for status in (Status.QUEUED, Status.RUNNING, ask.pick(*Status)):
             query = Query(status, ask.pick(None, None, *QUEUES), ask.pick(None, None, *NAMES), start, limit)
             checks.page(self.model, query, self.store.find(query))
-        query = Query(label=ask.pick(*LABELS), before=start, limit=limit)
-        checks.page(self.model, query, self.store.find(query))
+        for label in (ask.pick(*LABELS), BLOCKING):
+            query = Query(label=label, before=start, limit=limit)
+            checks.page(self.model, query, self.store.find(query))
+        search = *ask.period(), start
+        checks.seq_ranges(self.model, *search, all_seq_ranges(self.store, *search))
+        suffix = ask.pick("1", "2", "12")
+        assert all_ids_ending(self.store, suffix) == {r.id for r in seen if r.id.endswith(suffix)}
+        self._check_groups()
+        self._check_key_values()
         queries = [ask.log_query(), ask.log_query()]
         checks.logs(self.model, queries, self.store.read_logs(queries))
         assert {*self.store.logs(None, 1_000)} == self.model.logs.items.keys()
@@ -189,11 +200,16 @@ class StoreMachine(RuleBasedStateMachine):
 
     def change(self, change=None):
         change = change or self.ask.change()
-        verdicts = self._call("change", change)
-        assert verdicts == [self.model.change(change, task_id) for task_id in change.ids]
-        self.model.follow_parents()
-        self.reached.update(verdicts)
-        self.resends.append((self.clock.now, lambda: self._agree("change", (change,), lambda _: verdicts)))
+        self.reached.update(
+            self._send_once(
+                "change", change, lambda _: [self.model.change(change, one) for one in change.ids]
+            )
+        )
+
+    def edit(self):
+        edit = self.ask.edit([*QUEUES, PLAIN_QUEUE])
+        self._send_once("edit", edit, self.model.edit)
+        self._check_groups()
 
     def resend(self):
         recent = [
@@ -297,20 +313,17 @@ class StoreMachine(RuleBasedStateMachine):
         kept = [limit_state.rule.key for limit_state in self.store.limit_states("", 100)]
         self.model.set_limit(key, override, key in kept)
 
-    def put_key_value(self):
-        ask = self.ask
-        if ask.chance(0.3):
-            name, hook, ttl = ask.pick(*NAMES), ask.pick(*HOOK_CHOICES), ask.seconds(2, 600)
-            self._call("put_key_value", HOOKS, name, msgspec.json.encode(hook), ttl)
-            self.model.handlers_hooks[name] = hook, self.clock.now + ttl
-        args = ask.pick("x", "y"), ask.data(), ask.seconds(2, 600), ask.pick(None, 0, 1, 2), ask.inserts(2)
-        self._send(
-            lambda: self._agree("put_key_value", ("cursor", *args), lambda model: model.put_key_value(*args))
-        )
-        assert self.store.key_values("cursor") == (
-            self.clock.now,
-            list(self.model.live_key_values().values()),
-        )
+    def write_key_values(self):
+        writes = self.ask.key_value_writes(NAMES)
+        self._send(lambda: self._agree("write_key_values", (writes,)))
+        self._check_key_values()
+
+    def _check_key_values(self):
+        for query in self.ask.key_value_queries():
+            checks.key_values(self.model, query, self.store.read_key_values(query))
+
+    def _check_groups(self):
+        checks.groups(self.model, all_groups(self.store), lambda task_id: self.store.detail(task_id).waits_at)
 
     def _pass(self, duration):
         self.note(f"the clock moves on {duration / SECOND} s")
@@ -381,6 +394,14 @@ class StoreMachine(RuleBasedStateMachine):
     def _send(self, send):
         send()
         self.resends.append((self.clock.now, send))
+
+    def _send_once(self, method, request, on_model):
+        """Send a request of which any resend gets the first answer, and return that."""
+        answer = self._call(method, request)
+        assert answer == on_model(request)
+        self.model.follow_parents()
+        self.resends.append((self.clock.now, lambda: self._agree(method, (request,), lambda _: answer)))
+        return answer
 
     def _call(self, method, *args):
         self.note(f"{method}{args}")

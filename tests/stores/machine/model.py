@@ -16,7 +16,6 @@ from dibs.core.records import (
     SPAWNER_CANCELLED,
     UPSTREAM,
     Action,
-    KeyValue,
     Kind,
     Place,
     Rule,
@@ -25,7 +24,9 @@ from dibs.core.records import (
     Wait,
 )
 from dibs.errors import InvalidTask, KeyConflict
+from tests.stores.machine.key_values import KeyValues
 from tests.stores.machine.lines import Lines
+from tests.stores.machine.operations import Operations
 from tests.stores.machine.runs import Runs
 from tests.stores.machine.values import FAILED, OPEN, Bucket, Claim, Task, debounce_line
 
@@ -36,7 +37,7 @@ GRANTED_BY_A_CLAIM = "a claim granted the permit that its task wanted"
 KEPT_ITS_PLACE = "a dead letter was replayed ahead of others in its line"
 
 
-class Model(Runs):
+class Model(Runs, Operations):
     def __init__(self, now, reached):
         super().__init__()
         self.now = now
@@ -50,7 +51,7 @@ class Model(Runs):
         self.weights = {}
         self.subscriptions = {}
         self.pauses = set()
-        self.key_values = {}  # name -> (entry, when it expires)
+        self.key_values = KeyValues()
         self.deleted = set()  # (id, origin)
         self.absorbed = {}  # the id of an enqueue -> that of the task that took its payload
         self.turns = {}  # session -> (turn, the tokens it used)
@@ -252,22 +253,6 @@ class Model(Runs):
                 return Verdict.CYCLE, parent
         self.tasks[task_id].parents |= self._states(parents)
         return Verdict.OK, None
-
-    def live_key_values(self):
-        return {
-            name: key_value
-            for name, (key_value, until) in sorted(self.key_values.items())
-            if until > self.now
-        }
-
-    def put_key_value(self, name, value, ttl, expect, inserts):
-        key_value = self.live_key_values().get(name)
-        version = key_value.version if key_value else 0
-        if expect is not None and expect != version:
-            return False
-        self.enqueue(inserts)
-        self.key_values[name] = KeyValue(name, value, version + 1, self.now), self.now + ttl
-        return True
 
     def _ancestors(self, task_id, cancelled_leases):
         found = [task_id]

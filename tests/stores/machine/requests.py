@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from dibs.core.exchange import ClaimRequest, Outcome, Peek, Renewal, subscription_id
 from dibs.core.records import SECOND, Action, Change, InsertParams, Kind, Rule, Status
 from dibs.core.rotation import fair_hash
+from tests.stores.machine.operator_requests import OperatorRequests
 from tests.stores.machine.run_requests import HOOK_CHOICES, LABELS, SIGNALS, STEPS, RunRequests
 
 NAMES, QUEUES = ["mail", "mail", "sync"], ["main", "main", "main", "slow"]
@@ -28,10 +29,10 @@ RULES = {
 OVERRIDES = [(0, 2.0, SECOND, 1.0), (0, 1.0, SECOND, 4.0), (1,), (3,), (3, 1.0, 2 * SECOND, 4.0)]
 FAIR_KEYS = ["acme", "bolt", "cogs"]
 FEATURES = ["delay", "key", "after", "unique", "expires", "limits", "keep", "fair", "order", "debounce"]
-FEATURES += ["spawned", "hook"]
+FEATURES += ["spawned", "tags", "hook"]
 
 
-class Requests(RunRequests):
+class Requests(RunRequests, OperatorRequests):
     def __init__(self, model, random):
         self.model = model
         self.random = random
@@ -154,6 +155,7 @@ class Requests(RunRequests):
         if "spawned" in uses:
             (spawner,) = self.task_ids(1, lambda task: task.cancels_spawned or self.chance(0.3))
             insert_params.spawned_by = None if spawner == insert_params.id else spawner
+        if uses & {"spawned", "tags"}:
             insert_params.labels = tuple(self.some(LABELS, 2))
         if "hook" in uses:
             insert_params.on_failure = self.pick(*HOOK_CHOICES)

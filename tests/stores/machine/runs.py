@@ -2,8 +2,10 @@
 
 from types import SimpleNamespace
 
-from dibs.core.hooks import failure_payload
-from dibs.core.records import SIGNAL, InsertParams, Kind, Status, Step, Verdict
+import msgspec
+
+from dibs.core.hooks import HOOKS, failure_payload
+from dibs.core.records import SIGNAL, Hook, InsertParams, Kind, Status, Step, Verdict
 from dibs.core.writes import LogId, Written
 from tests.stores.machine.logs import Logs
 from tests.stores.machine.values import OPEN
@@ -18,7 +20,6 @@ class Runs:
     def __init__(self):
         self.logs = Logs()
         self.links = {}  # child -> spawner
-        self.handlers_hooks = {}  # name -> (hook, when it expires)
         self._owed_hooks = []
 
     def write(self, write, answer):
@@ -142,8 +143,10 @@ class Runs:
 
     def _owe_hook(self, dead):
         name = dead.insert_params.name
-        handlers, until = self.handlers_hooks.get(name, (None, 0))
-        if hook := dead.insert_params.on_failure or (until > self.now and handlers):
+        handlers = self.key_values.live(HOOKS, self.now).get(name)
+        if hook := dead.insert_params.on_failure or (
+            handlers and msgspec.json.decode(handlers.value, type=Hook)
+        ):
             payload = failure_payload(
                 SimpleNamespace(id=dead.id, name=name, payload=dead.payload, error=dead.error)
             )

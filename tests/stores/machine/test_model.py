@@ -7,15 +7,18 @@ from dibs.errors import InvalidTask, KeyConflict
 from tests.stores.machine.claims import TOOK_ITS_TURN
 from tests.stores.machine.machine import STEADY, StoreMachine
 from tests.stores.machine.model import ABSORBED, BORN_CANCELLED, GRANTED_BY_A_CLAIM, KEPT_ITS_PLACE
+from tests.stores.machine.operations import FIRED, POSTPONED_IN_ITS_LINE
 from tests.stores.machine.runs import HOOKED, OUTLIVED_ITS_TASK, REFUSED_A_PERMIT, WOKEN_BY_A_MESSAGE
 from tests.stores.machine.waiters import SAVED_UP, SHARED_ROOM
 
 SITUATIONS = {STEADY, TOOK_ITS_TURN, ABSORBED, KEPT_ITS_PLACE, SAVED_UP, SHARED_ROOM}
 SITUATIONS |= {
     BORN_CANCELLED,
+    FIRED,
     GRANTED_BY_A_CLAIM,
     HOOKED,
     OUTLIVED_ITS_TASK,
+    POSTPONED_IN_ITS_LINE,
     REFUSED_A_PERMIT,
     WOKEN_BY_A_MESSAGE,
 }
