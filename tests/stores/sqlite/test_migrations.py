@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from dibs.core.records import Place, Verdict
+from dibs.core.records import KeyValue, KeyValueQuery, Place, Verdict
 from dibs.errors import ConfigError, StoreUnavailable
 from dibs.stores import migrations as rules
 from dibs.stores.sqlite import migrations
 from dibs.stores.sqlite.migrations import Migration, Schema, Step
 from dibs.stores.urls import prefix
-from tests.stores.driver import ids, insert_params
+from tests.stores.driver import all_seq_ranges, ids, insert_params
 
 pytestmark = pytest.mark.stores("sqlite")
 
@@ -123,6 +123,37 @@ def test_backlogs_edges_steps_timers_and_counts_come_through(q, old, own, namesp
     assert ids(q.claim(names={"child": None})) == ["z", "y", "x"]
 
 
+SPARSE = """
+UPDATE $meta SET seq = 5000;
+UPDATE $tail SET seq = 5001, at = 4000;
+INSERT INTO $tasks (id, seq, name, queue, status, place, priority, run_at, created_at, spec, payload)
+SELECT 's' || value, value, 'job', 'default', 'completed', 'final', 0, 1, value, x'', x''
+FROM json_each('[255, 256, 511, 3000, 5000]');
+INSERT INTO $counts VALUES ('default', 'job', 'completed', 5);
+"""
+
+
+@pytest.mark.parametrize("batch", [1, 500])
+def test_old_tasks_are_found_by_their_enqueue_times(q, old, own, namespace, clock, monkeypatch, batch):
+    def lowest_seqs(at):
+        return [lowest for lowest, _ in all_seq_ranges(q.store, at, at + 1)]
+
+    own.executescript(SPARSE.replace("$", f"{prefix(namespace)}__"))
+    monkeypatch.setattr(migrations, "EXCHANGE_ROWS", batch)
+    assert [lowest_seqs(at) for at in (1, 255, 256, 511, 512, 3000)] == [[0], [0], [256], [256], [], [2816]]
+    # These fill the block that the migration found unfinished.
+    q.put_many(200)
+    assert [lowest_seqs(at) for at in (4000, 5000, clock.now)] == [[4864]] * 3
+
+
+def test_an_old_entry_keeps_its_version_and_its_time_of_expiry(q, old, own, clock):
+    old.run("INSERT INTO $cells VALUES ('kind', 'a', 7, 0, ?, x'31')", clock.now + 1)
+    own.commit()
+    assert q.store.read_key_values(KeyValueQuery("kind")).entries == [KeyValue("a", b"1", 7, 0)]
+    clock.advance(1)
+    assert q.values() == {}
+
+
 def test_a_step_that_fails_leaves_nothing_and_says_why(q, old):
     old.run("CREATE TABLE $key_values (mine)")
     before = definitions(old)
@@ -187,7 +218,7 @@ def test_an_additive_revision_is_applied_under_a_running_worker(q, own, another,
             schema.run(f"UPDATE {table} SET extra = 'kept'")
 
     def announce():
-        q.store.put_key_value("worker", "w", b'{"name":"ann"}', 10**9)
+        q.set_value("w", b'{"name":"ann"}', kind="worker", ttl=10**9)
 
     announce()
     job = q.start("a")
