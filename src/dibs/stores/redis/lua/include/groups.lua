@@ -12,7 +12,12 @@ local groups = { changed = {} }
 
 -- What a task costs at one of its limits.
 local function cost_at(head, key)
-  return head.permit_cost and head.group.permit_keys[key] and head.permit_cost or head.cost
+  for n = 1, head.permit_cost and #head.permit_keys or 0 do
+    if head.group.limit_keys[string.byte(head.permit_keys, n)] == key then
+      return head.permit_cost
+    end
+  end
+  return head.cost
 end
 
 -- Whether head `a` is to be claimed before `b`, if they have one fair key. This compares their numbers and not
@@ -43,33 +48,47 @@ do
     return (string.byte(a, at) or -1) < (string.byte(b, at) or -1)
   end
 
-  local function sorted_keys(rules)
-    local keys, text = {}, ''
-    for n = 1, #rules do
-      keys[n] = rules[n][$RULE_KEY]
+  -- This is the one place that says which limits must agree before a task starts. It returns their keys in order.
+  local function limit_keys(task)
+    local keys = {}
+    for n, rule in ipairs(task.limits or NO_KEYS) do
+      keys[n] = rule[$RULE_KEY]
+    end
+    for _, rule in ipairs(task.wanted and task.wanted[$PERMIT_LIMITS] or NO_KEYS) do
+      keys[#keys + 1] = rule[$RULE_KEY]
     end
     table.sort(keys, bytes_before)
-    for n = 1, #keys do
-      text = text .. pair(keys[n], '')
-    end
-    return text
+    return keys
   end
 
-  -- This is the one place that says which limits must agree before a task starts.
   function groups.id_of(task)
-    local lane, rules = task.lane, task.limits or NO_KEYS
-    if not (task.fair or rules[1] or task.wanted) then
+    local lane, text = task.lane, ''
+    if not (task.fair or (task.limits and task.limits[1]) or task.wanted) then
       lane.group_id = lane.group_id or pair(lane.key, '')
       return lane.group_id
     end
-    local id = pair(lane.key, pair(task.fair or '', sorted_keys(rules)))
-    return task.wanted and id .. pair('', sorted_keys(task.wanted[$PERMIT_LIMITS])) or id
+    for _, key in ipairs(limit_keys(task)) do
+      text = text .. pair(key, '')
+    end
+    return pair(lane.key, pair(task.fair or '', text))
+  end
+
+  -- The end of the TERMS of a task that wants a permit.
+  local function permit_terms(task)
+    local terms, places = spack('>d', task.wanted[$PERMIT_COST]), {}
+    for n, key in ipairs(limit_keys(task)) do
+      places[key] = n
+    end
+    for _, rule in ipairs(task.wanted[$PERMIT_LIMITS]) do
+      terms = terms .. string.char(places[rule[$RULE_KEY]])
+    end
+    return terms
   end
 
   function groups.member(task, run_at, expires_at)
     local terms = (expires_at or task.cost ~= 1 or task.wanted) and spack(TERMS, task.cost, expires_at or NONE) or ''
     if task.wanted then
-      terms = terms .. spack('>d', task.wanted[$PERMIT_COST])
+      terms = terms .. permit_terms(task)
     end
     return spack(
       READY_MEMBER, TOP_RANK - task.priority, run_at < 0 and 0 or 1, run_at, task.seq, task.payload_size,
@@ -87,7 +106,9 @@ do
     if terms ~= '' then
       local permit_at
       head.cost, head.expires_at, permit_at = sunpack(TERMS, terms)
-      head.permit_cost = permit_at < #terms and sunpack('>d', terms, permit_at)
+      if permit_at < #terms then
+        head.permit_cost, head.permit_keys = sunpack('>d', terms, permit_at), sub(terms, permit_at + 8)
+      end
     end
     return head, after
   end
@@ -95,27 +116,19 @@ do
 
   local function remember(id, hash, head)
     local lane, rest = unpair(id)
-    local fair, keys, permit_keys, key = '', NO_KEYS, false, nil
+    local fair, keys = '', NO_KEYS
     if rest ~= '' then
       fair, rest = unpair(rest)
       keys = rest ~= '' and {} or keys
     end
     while rest ~= '' do
-      key, rest = unpair(rest)
-      if key == '' then
-        permit_keys = {}
-      else
-        keys[#keys + 1] = key
-        if permit_keys then
-          permit_keys[key] = true
-        end
-      end
+      keys[#keys + 1], rest = unpair(rest)
     end
     -- A claim has taken the first `taken` of `members`, which are the first that it has read.
     local group = {
       id = id, key = NS .. 'group:' .. id, lane = lanes[lane], fair = fair, hash = hash, limit_keys = keys,
       head = head, was_head = head, waits_at = false, was_waits_at = false, closed = false, was_closed = false,
-      members = false, taken = 0, changed = false, dirty = false, permit_keys = permit_keys,
+      members = false, taken = 0, changed = false, dirty = false,
     }
     known[id] = group
     if head then

@@ -2,8 +2,8 @@
 --
 -- A member is the prefix of an index and then a head: rank, fair hash, READY_MEMBER and GROUP. All scores are
 -- 0, so members sort by their bytes. GROUP is the lane, the fair key or "", and the sorted limit keys, each
--- after its length. If its tasks want a permit, "" and the keys of the permit's limits follow.
--- A group with no fair key and no limits ends after the lane.
+-- after its length. Those include the keys of a permit that its tasks want. A group with no fair key and no
+-- limits ends after the lane.
 --#include prelude
 --#include layouts
 

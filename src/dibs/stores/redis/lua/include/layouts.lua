@@ -28,7 +28,8 @@ local TOP_RANK = 2 ^ 31 - 1
 -- Then comes all that a claim needs in order to choose a task without reading it: the payload's size, the
 -- TERMS, which are empty for a task that costs 1 and never expires, and the id.
 local READY_MEMBER = '>I4Bi8I7I4Bc0I2c0'
--- The cost and the time of expiry. If the task wants a permit, the cost of that follows.
+-- The cost and the time of expiry. If the task wants a permit, the cost of that follows, and then a byte for each
+-- of the permit's limits, with its place among the keys of the task's group.
 local TERMS = '>dd'
 -- Where the id starts in a READY_MEMBER that has no TERMS.
 local READY_ID_AT = 28
