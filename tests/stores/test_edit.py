@@ -413,3 +413,10 @@ def test_an_edited_task_keeps_its_labels_and_dependents_and_is_copied_as_it_is(q
         store.replay("a")
         store.complete(store.take("a", queues=["other"]))
         assert ids(store.claim_all(**only("job"))) == ["child"]
+
+
+def test_a_resent_enqueue_is_answered_with_the_edited_payload_even_if_that_is_empty(q):
+    params = insert_params("a", payload=b"first")
+    q.store.enqueue([params])
+    assert q.store.edit(Edit(token(), "a", b"note", payload=b"")) is Verdict.OK
+    assert [record.payload for record in q.store.enqueue([params]).records] == [b""]

@@ -24,11 +24,11 @@ end
 --#include wire
 
 -- The caller has the payloads that it has just sent, so they are left out. Once the reply fills a page, the
--- remaining answers are only ids.
+-- remaining answers are only ids. So is a task whose payload is empty, which would look as if it were left out.
 local pieces, room = {}, $PAGE_BYTES
 for n, params in ipairs(inserts) do
-  if answers[n] and room > 0 then
-    local task = must_find(answers[n])
+  local task = answers[n] and room > 0 and must_find(answers[n])
+  if task and task.payload_size > 0 then
     -- A task that was just made from these parameters shares their table of parents.
     local just_stored = task.after and params[OPTIONS] and task.after == params[OPTIONS].after
     pieces[n] = record_piece(task, just_stored)
