@@ -11,7 +11,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from dibs.client import changes
+from dibs.client import changes, key_values
 from dibs.client.claims import as_id, finish_cascades
 from dibs.client.search import PENDING, Search, Selection, checkpoint, next_seq
 from dibs.client.session import StoreSession
@@ -166,10 +166,10 @@ def change_all(
     def first_value(name: str, make: Callable[[], str]) -> str:
         """Return what the first call of this request stored under `name`. If this is that call, store it."""
         while True:
-            for entry in session.call(lambda store: store.key_values(kind))[1]:
-                if entry.name == name:
-                    return entry.value.decode()
-            session.call(methodcaller("put_key_value", kind, name, make().encode(), RESEND_WINDOW, 0))
+            if entry := session.call(lambda store: key_values.get(store, kind, name))[1]:
+                return entry.value.decode()
+            write = key_values.change(kind, name, make().encode(), RESEND_WINDOW, expect=0)
+            session.call(methodcaller("write_key_values", [write]))
 
     # The checkpoint is stored before any change, so a repeat of a call that was cut off does only the rest.
     return int(first_value("changed", lambda: str(run(first_value("as_of", lambda: checkpoint(session))))))
