@@ -138,7 +138,7 @@ class Handler(Definition, Generic[P, R, C]):
             resolved = self._with_known_hook(resolved)
         payload, outputs = self._signature.encode(kwargs, session.max_payload, args)
         defaults = self._signature.defaults if resolved.has_templates else None
-        meta = session.meta(self.name, resolved.queue) if session.enqueue_hooks else None
+        meta = session.meta(self.name, resolved.queue)
         return building.insert_params(
             self.name,
             payload,

@@ -13,6 +13,7 @@ from dibs.app.control import EndRun, Snooze
 from dibs.app.definition import RetryOn
 from dibs.app.handler import Handler
 from dibs.app.loading import load_app
+from dibs.app.observers import FailedAttempt, Observer, StackFrame, add_observer
 from dibs.app.retry_on import checked_retry_on, may_retry
 from dibs.client.preparing import TaskTemplate
 from dibs.core.task_spec import spec_or_default
@@ -20,8 +21,12 @@ from dibs.errors import InvalidTask
 
 __all__ = [
     "SUSPENSIONS",
+    "FailedAttempt",
     "HandlerDescription",
+    "Observer",
     "RunningStep",
+    "StackFrame",
+    "add_observer",
     "enqueue_metadata",
     "is_suspension",
     "load_app",

@@ -45,7 +45,7 @@ def prepare(
                 raise InvalidTask("connection: the tasks of one call must share one connection")
             connection = theirs
         payload, outputs = building.encode_payload(task.name, task.payload, limit)
-        meta = session.meta(task.name, task._options.queue) if session.enqueue_hooks else None
+        meta = session.meta(task.name, task._options.queue)
         made.append(
             building.insert_params(
                 task.name, payload, task._options, outputs, meta, task._defaults, task_id, passed_on, hooks

@@ -30,6 +30,9 @@ DEFAULT_TIMEOUT = 15.0
 _LONGEST_TIMEOUT = RESEND_WINDOW / SECOND / 2
 _LARGEST_VALUE = 64 * codec.MAX_SIZE
 
+# The enqueue hooks of observers, which apply to every session.
+process_enqueue_hooks: list[Callable[[str, str | None], Mapping[str, str]]] = []
+
 _opening = threading.Lock()
 # The folders of the apps whose workers run in this process.
 _worker_folders: list[str | None] = []
@@ -170,9 +173,10 @@ class StoreSession:
 
     def meta(self, name: str, queue: str | None = None) -> dict[str, str] | None:
         """Return what the enqueue hooks want stored with a new task, such as a trace context."""
-        if not self.enqueue_hooks:
+        if not (self.enqueue_hooks or process_enqueue_hooks):
             return None
-        return {key: value for hook in self.enqueue_hooks for key, value in hook(name, queue).items()}
+        hooks = (*self.enqueue_hooks, *process_enqueue_hooks)
+        return {key: value for hook in hooks for key, value in hook(name, queue).items()} or None
 
     def close(self) -> None:
         if self._opened:

@@ -76,6 +76,7 @@ class BulkRun(HandlerRun):
         jobs = bulk_calls.unpack_jobs(job)
         parents = shared_parents.share(handler._app._session, jobs)
         self._members = [_Member(self, member, parents.get(member.token)) for member in jobs]
+        self._all_members = self._members  # These include the ones that are left out later.
         self._left_out: list[Outcome] = []  # of the tasks that could not start
         self._pid = os.getpid()
 

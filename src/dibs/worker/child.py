@@ -12,13 +12,15 @@ import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
 from dibs.app.loading import load_app
+from dibs.app.observers import FailedAttempt, StackFrame, observers
 from dibs.core.exchange import Outcome
 from dibs.errors import ConfigError
 from dibs.stores.batching import fitting
-from dibs.worker import exiting, log_setup, streams, wire
+from dibs.worker import exiting, log_setup, observing, streams, wire
 from dibs.worker.main_thread import MainThreadRunner
 from dibs.worker.outbox import Outbox
 from dibs.worker.runner import Runner
@@ -60,6 +62,7 @@ def _serve(channel: _Channel, boot: wire.Boot) -> None:
         report_stopped=channel.report_stopped,
         owns_process=True,
         queues=boot.queues,
+        report_overdue=channel.report_overdue,
     )
     with app, app._session.sharing_folder(), app._working():
         runner.open()
@@ -75,7 +78,9 @@ def _serve(channel: _Channel, boot: wire.Boot) -> None:
 
 def _handle_commands(channel: _Channel, runner: Runner) -> None:
     """Do what the supervisor says, until it says to quit."""
-    channel.send(wire.frame(wire.Ready()))
+    channel.send(wire.frame(wire.Ready(has_observers=bool(observers))))
+    # Observers may wait on the network, and commands must not wait for them.
+    reporter = ThreadPoolExecutor(1, "dibs-observers")
     started = wire.frame(wire.Started())
     for message in channel.messages:
         if isinstance(message, wire.Start):
@@ -87,10 +92,19 @@ def _handle_commands(channel: _Channel, runner: Runner) -> None:
             runner.stop(message.tokens, message.why)
         elif isinstance(message, wire.HaltMembers):
             runner.stop_members(message.call, message.tokens, message.why)
+        elif isinstance(message, wire.Failed):
+            reporter.submit(_report_failure, channel, message.attempts)
         else:
             break
+    reporter.shutdown()
     if isinstance(runner, MainThreadRunner):
         runner.stop_serving()
+
+
+def _report_failure(channel: _Channel, attempts: list[FailedAttempt]) -> None:
+    observing.report(attempts)
+    observing.flush()
+    channel.send(wire.frame(wire.Observed()))
 
 
 def _start_essential_thread(name: str, target: Callable[..., None], *arguments: object) -> None:
@@ -167,6 +181,9 @@ class _Channel:
             ):
                 self.send(wire.frame(wire.Report(outcomes[:count], _memory() if report_memory else 0)))
                 del outcomes[:count]
+
+    def report_overdue(self, token: str, stack: tuple[StackFrame, ...]) -> None:
+        self.send(wire.frame(wire.Overdue(token, stack)))
 
     def report_stopped(self, outcome: Outcome) -> None:
         if _may_have_subprocess():

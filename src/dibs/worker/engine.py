@@ -17,7 +17,7 @@ from dibs.core.ids import new_id, new_tokens
 from dibs.core.model import TaskError
 from dibs.core.records import SECOND, Kind
 from dibs.errors import ConfigError, StoreUnavailable
-from dibs.worker import idleness, logs
+from dibs.worker import idleness, logs, observing
 from dibs.worker.bulk_claims import BulkClaims
 from dibs.worker.bulk_executor import BulkExecutor
 from dibs.worker.config import Subscription, WorkerConfig
@@ -327,7 +327,9 @@ class Engine:
         reason = TaskError(
             "OutcomeRefused", f"the store refused this attempt's outcome ({outcome.kind}): {error}"
         )
-        self._unrecorded.set_aside.append(Batch([job], [retry.dead_letter(job, reason)], is_substitute=True))
+        substitute = retry.dead_letter(job, reason)
+        self._unrecorded.set_aside.append(Batch([job], [substitute], is_substitute=True))
+        self._executor.report_failure([observing.failed_attempt(job, substitute)])
 
     def _may_leave(self) -> bool:
         if not (self._unrecorded or self._leases.undelivered):

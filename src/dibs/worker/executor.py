@@ -8,7 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from dibs.app.app import App
+from dibs.app.observers import FailedAttempt
 from dibs.core.exchange import Job, Outcome
+from dibs.worker import observing
 from dibs.worker.outbox import Outbox
 from dibs.worker.runner import Runner
 from dibs.worker.stops import Stop
@@ -49,6 +51,9 @@ class Executor(Protocol):
 
     def tick(self, kill_deadline: float) -> None:
         """Do what is due. Called several times a second, even while the engine waits on the store."""
+
+    def report_failure(self, attempts: list[FailedAttempt]) -> None:
+        """Tell the observers of a failure that the engine has found."""
 
     def close(self) -> None: ...
 
@@ -114,6 +119,9 @@ class Local:
 
     def tick(self, kill_deadline: float) -> None:
         """Nothing is ever due: the runner enforces timeouts by itself."""
+
+    def report_failure(self, attempts: list[FailedAttempt]) -> None:
+        observing.report(attempts)
 
     def close(self) -> None:
         if self._opened:

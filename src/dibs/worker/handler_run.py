@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from dibs.app import causes
 from dibs.app.context import Context
 from dibs.app.control import Continue, Diverged, EndRun, Fatal, GiveBack, Retry, Snooze, Suspend, Unstorable
+from dibs.app.observers import StackFrame, observers
 from dibs.app.retry_on import may_retry
 from dibs.client.claims import unreadable
 from dibs.client.results import handler_context
@@ -39,6 +40,9 @@ class HandlerRun(Context):
     _deadline: float | None = None
     _threads: tuple[Any, ...] = ()  # futures of the threads that a coroutine has started
     _shared_parents: SharedParents | None = None
+    # These two are kept only for observers.
+    _exception: BaseException | None = None  # what made the attempt fail
+    _stack: tuple[StackFrame, ...] = ()  # where the handler was when it timed out
 
     def _execute(self) -> Outcome:
         handler_context.set(self)
@@ -261,6 +265,8 @@ class HandlerRun(Context):
 
     def _failed(self, error: BaseException, raised: BaseException) -> Outcome:
         job, described = self._job, self._describe(error)
+        if observers:
+            self._exception = error
         if isinstance(error, Fatal | Unstorable | MessagesExpired) or not may_retry(
             error, self._handler._retry_on, repr(self.name)
         ):

@@ -97,7 +97,7 @@ def _task_fields(record: logging.LogRecord) -> dict[str, object]:
         return dict(
             zip(logs.FIELDS, (running.id, running.name, running.queue, running.attempt), strict=False)
         )
-    return {name: getattr(record, name) for name in logs.FIELDS if hasattr(record, name)}
+    return {name: getattr(record, name) for name in logs.FIELDS if getattr(record, name, None) is not None}
 
 
 class _Readable(logging.Formatter):

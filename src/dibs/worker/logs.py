@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dibs.core import codec
 from dibs.core.exchange import Job, Outcome
 from dibs.core.records import SECOND, Kind, Status, Verdict
+from dibs.core.task_spec import spec_or_default
 
 log = logging.getLogger("dibs.worker")
 
@@ -49,7 +50,8 @@ def outcomes(jobs: Sequence[Job], ended: Sequence[Outcome], verdicts: Sequence[V
     for job, outcome, verdict in zip(jobs, ended, verdicts, strict=True):
         if log_all or verdict is not ok or outcome.kind is not completed:
             level, event, words = _describe(job, outcome, verdict)
-            extra = dict(zip(FIELDS, (job.id, job.name, job.queue, job.attempt, event), strict=True))
+            extra: dict[str, object] = {"task_headers": spec_or_default(job.spec).headers.copy()}
+            extra.update(zip(FIELDS, (job.id, job.name, job.queue, job.attempt, event), strict=True))
             log.log(level, "%s %s %s", job.name, job.id, words, extra=extra)
 
 

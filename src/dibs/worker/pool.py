@@ -15,12 +15,14 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from dibs.app.app import App
+from dibs.app.observers import FailedAttempt
 from dibs.core import retry
 from dibs.core.exchange import Job, Outcome
 from dibs.core.model import TaskError
 from dibs.core.records import SECOND, Kind
 from dibs.errors import ConfigError
-from dibs.worker import exiting, monkeypatching, wire
+from dibs.worker import exiting, monkeypatching, observing, wire
+from dibs.worker.failure_relay import FailureRelay
 from dibs.worker.processes import Child, RestartBackoff, Watchdog
 from dibs.worker.stops import Stop, stopped, timeout_of
 
@@ -63,6 +65,7 @@ class Pool:
         self._lock = threading.Lock()
         self._children: list[Child] = []
         self._outcomes: list[Outcome] = []
+        self._failures = FailureRelay()
         self._watchdog = Watchdog()
         self._kill_deadline = 0.0
         self._start_failed = False
@@ -185,6 +188,9 @@ class Pool:
                     if child.retiring or child.hung_up:
                         self._supervise(child, time.monotonic())
             outcomes, self._outcomes = self._outcomes, []
+            failures = self._failures.deliver(self._children)
+        for attempts in failures:
+            observing.report(attempts)
         return outcomes
 
     def _read_messages(self, child: Child) -> None:
@@ -206,7 +212,12 @@ class Pool:
                 child.withheld[message.outcome.token] = message.outcome
                 # If the code on disk has changed, the child may know of a timeout that the pool does not.
                 self._stop_jobs(child, [message.outcome.token], Stop.TIMEOUT)
-            else:
+            elif isinstance(message, wire.Overdue):
+                child.stacks[message.token] = message.stack
+            elif isinstance(message, wire.Observed):
+                child.unreported.popleft()
+            elif isinstance(message, wire.Ready):
+                self._failures.children_observe |= message.has_observers
                 child.ready, child.ready_at = True, time.monotonic()
                 # While the pool opens, one child's success must not hide another's failure.
                 self._start_failed &= self._start_limit == math.inf
@@ -281,6 +292,7 @@ class Pool:
         jobs = child.jobs
         child.deadlines = {token: at for token, at in child.deadlines.items() if token in jobs}
         child.stops = {token: stop for token, stop in child.stops.items() if token in jobs}
+        child.stacks = {token: stack for token, stack in child.stacks.items() if token in jobs}
         child.urgent.intersection_update(jobs)
         self._stop_jobs(child, [token for token, at in child.deadlines.items() if at <= now], Stop.TIMEOUT)
         stuck = [token for token, (_, until) in child.stops.items() if until <= now]
@@ -312,7 +324,8 @@ class Pool:
         self._children = [other for other in self._children if other is not child]
         lease_lost = child.lease_lost or now >= self._watchdog.deadline
         if not (child.killed or lease_lost or child.quit_by < math.inf):
-            log.error("child %d %s", child.process.pid, child.describe_exit())
+            event = "crashed" if child.jobs.keys() - child.unstarted() else "child_exited"
+            log.error("child %d %s", child.process.pid, child.describe_exit(), extra={"event": event})
             if not child.ready:
                 self._could_not_start()
             elif not child.isolated and now < child.ready_at + _EARLY_EXIT:
@@ -324,14 +337,26 @@ class Pool:
                 self._give_back([job], None if child.ready or child.killed else SECOND)
             elif token in child.withheld:
                 self._outcomes.append(child.withheld[token])
-            elif token in child.stops:
-                self._outcomes.append(stopped(job, self._options[job.name], child.stops[token][0]))
-            elif lease_lost or child.killed:
-                why = Stop.LOST if lease_lost else Stop.SHUTDOWN
-                self._outcomes.append(stopped(job, self._options[job.name], why))
             else:
-                error = TaskError("WorkerCrashed", f"the process that ran it {child.describe_exit()}")
-                self._outcomes.append(retry.cut_short(job, error, Kind.CRASHED))
+                self._outcomes.append(self._cut_off(child, job, lease_lost))
+        self._failures.take_back(child)
+
+    def _cut_off(self, child: Child, job: Job, lease_lost: bool) -> Outcome:
+        """Return the outcome of a job that was running when its child ended, and note it for observers."""
+        declared, why = self._options[job.name], None
+        if job.token in child.stops:
+            why = child.stops[job.token][0]
+        elif lease_lost or child.killed:
+            why = Stop.LOST if lease_lost else Stop.SHUTDOWN
+        if why:
+            outcome = stopped(job, declared, why)
+        else:
+            error = TaskError("WorkerCrashed", f"the process that ran it {child.describe_exit()}")
+            outcome = retry.cut_short(job, error, Kind.CRASHED)
+        if self._failures.wanted and why is not Stop.CANCELLED:
+            stack = child.stacks.get(job.token, ())
+            self._failures.add(observing.failed_attempts(job, outcome, declared, stack))
+        return outcome
 
     def _could_not_start(self) -> None:
         self._start_failed = True
@@ -370,7 +395,18 @@ class Pool:
         busy = busy or any(child.jobs for child in self._children)
         self._set_watchdog(self._kill_deadline if busy else math.inf)
 
+    def report_failure(self, attempts: list[FailedAttempt]) -> None:
+        with self._lock:
+            self._failures.add(attempts)
+
     def close(self) -> None:
+        # The last task may have crashed the only child, and then its replacement has yet to hear of that.
+        give_up_at = time.monotonic() + self._start_limit
+        while self._failures.waiting and not self._start_failed and self._signals() < 2:
+            self.tick(self._kill_deadline)
+            self.collect(0.02)
+            if time.monotonic() >= give_up_at:
+                break
         with self._lock:
             self._closed = True
             for child in self._children:
@@ -386,6 +422,7 @@ class Pool:
                         if child.quit_by < math.inf:
                             child.quit_by = min(child.quit_by, time.monotonic() + _STOP_WAIT)
             self.collect(0.02 if self._children else 0)
+        observing.flush()
         self._watchdog.close()
         os.close(self._wake_read)
         os.close(self._wake_write)

@@ -17,6 +17,7 @@ from typing import Any
 
 import msgspec
 
+from dibs.app.observers import FailedAttempt, StackFrame
 from dibs.core.exchange import Job, Outcome
 from dibs.worker import watchdog, wire
 from dibs.worker.child import SUPERVISORS_SIGNALS
@@ -67,12 +68,16 @@ class Child:
         self.quit_by = math.inf
         self.unconfirmed: deque[list[Job]] = deque()  # the batches that it has not answered with `Started`
         self.stuck = 0  # how many of its jobs have not stopped in time
+        self.unreported: deque[list[FailedAttempt]] = (
+            deque()
+        )  # those that it has not answered with `Observed`
         # These are keyed by token.
         self.jobs: dict[str, Job] = {}
         self.deadlines: dict[str, float] = {}  # when each job times out
         self.stops: dict[str, tuple[Stop, float]] = {}  # why each job must stop, and by when
         self.urgent: set[str] = set()  # the stops that cannot wait for its other jobs to finish
         self.withheld: dict[str, Outcome] = {}  # outcomes to report once its process group is dead
+        self.stacks: dict[str, tuple[StackFrame, ...]] = {}  # where each job was when it timed out
         self.unsent = bytearray()
         self._unread = bytearray()
         self.send(boot)

@@ -17,25 +17,29 @@ from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from dibs.app.app import App
+from dibs.app.observers import StackFrame, observers
 from dibs.app.process_hooks import hooks_for
 from dibs.client.results import handler_context
 from dibs.core import codec, retry
 from dibs.core.exchange import Job, Outcome
 from dibs.core.records import SECOND, Kind
 from dibs.errors import ConfigError
-from dibs.worker import advice, bulk_calls, monkeypatching, shared_parents
+from dibs.worker import advice, bulk_calls, monkeypatching, observing, shared_parents
 from dibs.worker.bulk_run import BulkRun
 from dibs.worker.handler_run import HandlerRun
 from dibs.worker.stops import Stop, timeout_of
 
 log = logging.getLogger("dibs.worker")
 
+_UNOBSERVED = contextlib.nullcontext()
+
 
 class Runner:
     """`start` is for one thread at a time. `report` is called once for each job, from any thread.
 
     `report_stopped` takes its place for a job that was told to stop. With `owns_process`, the working
-    directory that the start-up hooks leave is restored whenever a task starts while no other runs.
+    directory that the start-up hooks leave is restored whenever a task starts while no other runs. If
+    there are observers, `report_overdue` gets the token and the stack of a handler whose time is up.
     """
 
     def __init__(
@@ -48,6 +52,7 @@ class Runner:
         report_stopped: Callable[[Outcome], None] | None = None,
         owns_process: bool = False,
         queues: list[str] | None = None,
+        report_overdue: Callable[[str, tuple[StackFrame, ...]], None] = lambda token, stack: None,
     ) -> None:
         self._queues = queues  # those that the worker serves, which decide its hooks
         self._app = app
@@ -55,6 +60,7 @@ class Runner:
         self._lease = lease
         self._report = report
         self._report_stopped = report_stopped or report
+        self._report_overdue = report_overdue
         self._pid = os.getpid()
         self._owns_process = owns_process
         self._directory: str | None = None
@@ -85,6 +91,7 @@ class Runner:
                 self._call_hook(hook)
             except Exception:
                 log.exception("a shutdown hook failed")
+        observing.flush()
         self.discard()
 
     def discard(self) -> None:
@@ -141,6 +148,9 @@ class Runner:
         for token in tokens:
             run = self._running.get(token)
             if run and run._stop is None:
+                if observers and why == Stop.TIMEOUT:
+                    run._stack = observing.stack_of(run)
+                    self._report_overdue(token, run._stack)
                 run._stop = why
                 if run._handler._is_async:
                     self._call_on_loop(_cancel, run)
@@ -179,13 +189,18 @@ class Runner:
             del run
 
     def _execute(self, run: HandlerRun) -> None:
-        try:
-            # Each task gets a new context, or its variables would reach the next.
-            outcome = contextvars.Context().run(run._execute)
-        except BaseException as error:
-            outcome = retry.cut_short(run._job, codec.describe(error))
+        # Each task gets a new context, or its variables would reach the next.
+        outcome = contextvars.Context().run(self._observed_outcome if observers else _outcome, run)
         self._on_threads.discard(outcome.token)
         self._finish(run, outcome)
+
+    def _observed_outcome(self, run: HandlerRun) -> Outcome:
+        job = run._job
+        with observing.running(run):
+            outcome = _outcome(run)
+            if os.getpid() == self._pid:  # How a handler's fork ends is no failure of the task.
+                observing.report_run(run, job, outcome)
+        return outcome
 
     def _create_tasks(self, runs: list[HandlerRun]) -> None:
         loop = asyncio.get_running_loop()
@@ -202,10 +217,14 @@ class Runner:
                     self._finish(run, retry.unstarted(run._job))
 
     async def _run_coroutine(self, run: HandlerRun) -> None:
-        try:
-            outcome = await run._aexecute()
-        except BaseException as error:
-            outcome = retry.cut_short(run._job, codec.describe(error))
+        job, observed = run._job, bool(observers)
+        with observing.running(run) if observed else _UNOBSERVED:
+            try:
+                outcome = await run._aexecute()
+            except BaseException as error:
+                outcome = retry.cut_short(run._job, codec.describe(error))
+            if observed and os.getpid() == self._pid:
+                observing.report_run(run, job, outcome)
         self._tasks.pop(outcome.token, None)
         self._finish(run, outcome)
 
@@ -268,6 +287,13 @@ class Runner:
         asyncio.set_event_loop(loop)
         run_loop_until(loop, lambda: self._closed)
         close_loop(loop)
+
+
+def _outcome(run: HandlerRun) -> Outcome:
+    try:
+        return run._execute()
+    except BaseException as error:
+        return retry.cut_short(run._job, codec.describe(error))
 
 
 def run_loop_until(loop: asyncio.AbstractEventLoop, done: Callable[[], bool]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Struct
 
+from dibs.app.observers import FailedAttempt, StackFrame
 from dibs.core.exchange import Job, Outcome
 
 
@@ -54,8 +55,25 @@ class Quit(_Message):
     pass
 
 
+class Failed(_Message):
+    """A failure in a child that has died, for this child's observers."""
+
+    attempts: list[FailedAttempt]
+
+
 class Ready(_Message):
-    pass
+    has_observers: bool = False
+
+
+class Observed(_Message):
+    """Answers a `Failed`, once the observers have been told and have flushed."""
+
+
+class Overdue(_Message):
+    """Where a handler was when its time ran out, in case its child has to be killed."""
+
+    token: str
+    stack: tuple[StackFrame, ...]
 
 
 class Started(_Message):
@@ -73,7 +91,8 @@ class Withheld(_Message):
     outcome: Outcome
 
 
-Message = Boot | Start | Drain | Halt | HaltMembers | Quit | Ready | Started | Report | Withheld
+_Command = Boot | Start | Drain | Halt | HaltMembers | Failed | Quit
+Message = _Command | Ready | Started | Report | Withheld | Observed | Overdue
 
 _LONGEST = 1 << 40
 
