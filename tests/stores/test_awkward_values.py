@@ -51,8 +51,8 @@ def test_any_text_can_name_anything(q, text):
     q.publish(text, b"message")
     assert (q.messages(text), q.messages(text, "spawner")) == ([b"message"], [b"chunk"])
     assert q.status("spawner") is Status.QUEUED
-    q.store.put_key_value(text, text, b"v", SECOND)
-    assert [key_value.name for key_value in q.store.key_values(text)[1]] == [text]
+    q.set_value(text, kind=text, ttl=SECOND)
+    assert q.values(text) == q.values(text, names=(text,)) == {text: b"v"}
 
 
 @pytest.mark.parametrize("glue", [":", "|", "\x1f", " ", '","'])
@@ -60,8 +60,8 @@ def test_pairs_that_read_alike_when_joined_stay_apart(q, glue):
     q.store.enqueue([insert_params("one", f"b{glue}c", "a"), insert_params("two", "c", f"a{glue}b")])
     q.store.pause("a", f"b{glue}c", True)
     assert ids(q.claim()) == ["two"]
-    q.store.put_key_value("a", f"b{glue}c", b"v", SECOND)
-    assert q.store.key_values(f"a{glue}b")[1] == []
+    q.set_value(f"b{glue}c", kind="a", ttl=SECOND)
+    assert q.values(f"a{glue}b") == {}
 
 
 def test_case_matters(q):
@@ -86,5 +86,5 @@ def test_any_bytes_come_back_as_they_went(q, data):
     assert [entry.data for entry in detail.entries] == [step.value for step in detail.steps] == [data, data]
     q.complete(q.take("a"), data)
     assert q.get("a").result == data
-    q.store.put_key_value("kind", "name", data, SECOND)
-    assert q.store.key_values("kind")[1][0].value == data
+    q.set_value("name", data)
+    assert q.values() == {"name": data}

@@ -69,8 +69,8 @@ def test_no_other_ending_has_one_and_nor_has_a_load(q, another):
 def test_a_task_with_no_hook_takes_its_handlers_as_of_its_death(q, clock):
     jobs = [q.start("own", on_failure=ALERT), q.start("by name"), q.start("other", name="other")]
     late, unreadable = q.start("late"), q.start("unreadable", name="broken")
-    q.store.put_key_value(HOOKS, "job", msgspec.json.encode(Hook("page", "pages", -1)), SECOND)
-    q.store.put_key_value(HOOKS, "broken", b"\xff[", 9 * SECOND)
+    q.set_value("job", msgspec.json.encode(Hook("page", "pages", -1)), HOOKS, ttl=SECOND)
+    q.set_value("broken", b"\xff[", HOOKS, ttl=9 * SECOND)
     for job in jobs:
         q.bury(job)
     clock.advance(1)

@@ -13,10 +13,10 @@ def test_namespaces_never_see_each_other(another, namespace):
     ends = ["", "a", "A", "_", "__", "-", "*", "%", ":", ":a", "{x}", "}", '"', "é", "a" * 40, "a" * 41]
     spaces = [another(namespace + end) for end in ends]
     for n, q in enumerate(spaces):
-        assert (q.everything(), q.limit_states(), q.store.key_values("kind")[1]) == ([], {}, [])
+        assert (q.everything(), q.limit_states(), q.values()) == ([], {}, {})
         q.put("a", payload=b"%d" % n, unique="u", limits=ONE)
         assert q.take("a", requester="same").payload == b"%d" % n
-        q.store.put_key_value("kind", "name", b"", SECOND)
+        q.set_value("name", ttl=SECOND, due_at=0)
         q.store.pause("", "", True)
 
     for q in spaces:
@@ -26,11 +26,11 @@ def test_namespaces_never_see_each_other(another, namespace):
 
 def test_a_dropped_namespace_starts_again_empty(q):
     q.start("a", unique="u", limits=ONE)
-    q.store.put_key_value("kind", "name", b"", SECOND)
+    q.set_value("name", ttl=SECOND, due_at=0)
     q.store.pause("", "", True)
     q.store.drop()
     queue_counts = q.store.queue_counts()
-    assert (queue_counts.lanes, queue_counts.pauses, q.store.key_values("kind")[1]) == ([], [], [])
+    assert (queue_counts.lanes, queue_counts.pauses, q.values()) == ([], [], {})
     q.start("a", unique="u", limits=ONE)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dibs.core.records import SECOND, KeyValue, Kind, Status, Step, Verdict
+from dibs.core.records import SECOND, Kind, Status, Step, Verdict
 from dibs.errors import InvalidTask, KeyConflict
 from tests.stores.driver import ids, insert_params
 
@@ -53,8 +53,8 @@ def test_a_refused_task_takes_its_step_or_entry_with_it(q, bad, error):
     with pytest.raises(error):
         q.save_step("a", job.token, "s", b"v", [insert_params("good"), bad])
     with pytest.raises(error):
-        q.store.put_key_value("cron", "c", b"v", SECOND, 0, [insert_params("good"), bad])
-    assert (q.steps("a"), q.store.key_values("cron")[1], q.get("good")) == ({}, [], None)
+        q.set_value("c", inserts=(insert_params("good"), bad))
+    assert (q.steps("a"), q.values(), q.get("good")) == ({}, {}, None)
 
 
 def test_an_outcome_may_forget_steps(q):
@@ -131,31 +131,3 @@ def test_a_resent_signal_does_not_come_back_once_it_has_been_read_and_deleted(q)
     q.write(job, forget=[GO])
     assert (q.store.signal("a", GO, b"1", "request"), q.steps("a")) == (Verdict.OK, {})
     assert (q.store.signal("a", GO, b"2", "another"), q.steps("a")) == (Verdict.OK, {GO: b"2"})
-
-
-def test_an_entry_moves_with_its_tasks_only_from_the_version_expected(q, clock):
-    def advance(value, expect, task_id):
-        return q.store.put_key_value("cron", "nightly", value, 60 * SECOND, expect, [insert_params(task_id)])
-
-    assert not advance(b"0", 1, "early")
-    assert advance(b"1", 0, "first")
-    assert not advance(b"1", 0, "rival")
-    (key_value,) = q.store.key_values("cron")[1]
-    assert advance(b"2", key_value.version, "second")
-    assert not advance(b"2", key_value.version, "late")
-    assert advance(b"3", None, "forced")
-    assert q.store.key_values("cron") == (
-        clock.now,
-        [KeyValue("nightly", b"3", key_value.version + 2, clock.now)],
-    )
-    assert ids(q.claim()) == ["first", "second", "forced"]
-
-
-def test_entries_come_by_name_until_they_expire(q, clock):
-    for kind, name, ttl in (("worker", "b", 5), ("worker", "a", 1), ("worker", "a", 9), ("cron", "c", 9)):
-        q.store.put_key_value(kind, name, b"", ttl * SECOND)
-    q.tick(4)
-    assert [key_value.name for key_value in q.store.key_values("worker")[1]] == ["a", "b"]
-    clock.advance(1)
-    assert [key_value.name for key_value in q.store.key_values("worker")[1]] == ["a"]
-    assert q.store.put_key_value("worker", "b", b"", SECOND, expect=0)

@@ -48,7 +48,6 @@ from dibs.core.records import (
     Finding,
     Group,
     InsertParams,
-    KeyValue,
     KeyValuePage,
     KeyValueQuery,
     KeyValueWrite,
@@ -299,23 +298,6 @@ class Store(Protocol):
         True and changes nothing. An entry that has expired counts as absent. If an enqueue raises, nothing
         is changed. Callers keep a call within `BATCH_SIZE` writes, `BATCH_SIZE` tasks and `EXCHANGE_BYTES`,
         unless it has only one write.
-        """
-
-    def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
-        """The time, and the entries of this kind that have not expired, by name."""
-
-    def put_key_value(
-        self,
-        kind: str,
-        name: str,
-        value: bytes,
-        ttl: int,
-        expect: int | None = None,
-        inserts: Sequence[InsertParams] = (),
-    ) -> bool:
-        """Write the entry and enqueue the tasks, if its version is `expect`. Returns whether it was.
-
-        An absent entry has version 0, and an `expect` of None matches any version.
         """
 
     def dump(self, after: int, limit: int) -> list[Bundle]:

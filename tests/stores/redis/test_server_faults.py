@@ -90,7 +90,7 @@ def test_a_full_server_refuses_new_tasks_and_goes_on_with_the_rest(q, admin):
     for adding in (
         lambda: q.put("new"),
         lambda: q.save_step("t0", job.token, "spawn", b"v", [insert_params("new")]),
-        lambda: q.store.put_key_value("cron", "tick", b"v", SECOND, 0, [insert_params("new")]),
+        lambda: q.set_value("tick", inserts=(insert_params("new"),)),
     ):
         with pytest.raises(StoreFull, match="maxmemory"):
             adding()
@@ -98,9 +98,9 @@ def test_a_full_server_refuses_new_tasks_and_goes_on_with_the_rest(q, admin):
     q.store.close()
     assert q.renew(job)[0] is q.log("t0", job.token, b"line") is Verdict.OK
     assert q.save_step("t0", job.token, "s", b"v")[0] is Verdict.OK
-    assert q.store.put_key_value("worker", "w", b"v", SECOND)
+    assert q.set_value("w", kind="worker", ttl=SECOND)
     assert q.complete(job) is q.retry(q.take("t1"), 99) is q.cancel("t2") is q.delete("t0") is Verdict.OK
-    assert (ids(q.everything()), q.store.key_values("cron")[1]) == (["t2", "t1"], [])
+    assert (ids(q.everything()), q.values()) == (["t2", "t1"], {})
     q.audit()
     admin.config_set("maxmemory", 0)
     q.start("new")

@@ -16,7 +16,6 @@ from dibs.core.records import (
     Finding,
     Group,
     InsertParams,
-    KeyValue,
     KeyValuePage,
     KeyValueQuery,
     KeyValueWrite,
@@ -195,21 +194,6 @@ class PostgresStore:
 
     def write_key_values(self, writes: Sequence[KeyValueWrite]) -> list[bool]:
         return self._call(list[bool], "write_key_values", writes=wire.key_value_writes(writes))
-
-    def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
-        return self._call(tuple[int, list[KeyValue]], "key_values", kind=kind)
-
-    def put_key_value(
-        self,
-        kind: str,
-        name: str,
-        value: bytes,
-        ttl: int,
-        expect: int | None = None,
-        inserts: Sequence[InsertParams] = (),
-    ) -> bool:
-        entry = {"kind": kind, "name": name, "value": value, "ttl": ttl}
-        return self._call(bool, "put_key_value", **entry, expect=expect, inserts=wire.inserts(inserts))
 
     def dump(self, after: int, limit: int) -> list[Bundle]:
         return self._call(list[Bundle], "dump", after=after, limit=limit)

@@ -21,7 +21,6 @@ from dibs.core.records import (
     Finding,
     Group,
     InsertParams,
-    KeyValue,
     KeyValuePage,
     KeyValueQuery,
     KeyValueWrite,
@@ -53,7 +52,6 @@ T = TypeVar("T")
 _encode = Encoder().encode
 _ANY: Decoder[Any] = Decoder()
 _BUNDLES = Decoder(list[Bundle])
-_KEY_VALUES = Decoder(tuple[int, list[KeyValue]])
 _KEY_VALUE_PAGE = Decoder(tuple[KeyValuePage, str | None])
 _QUEUE_COUNTS = Decoder(QueueCounts, strict=False)  # tallies come as text
 _DETAIL: Decoder[Detail | None] = Decoder(Detail | None)
@@ -258,24 +256,6 @@ class RedisStore:
     def write_key_values(self, writes: Sequence[KeyValueWrite]) -> list[bool]:
         mode = _mode_with([params for write in writes for params in write.inserts])
         return self._run("changes/write_key_values", mode, _MADE, list(map(wire.key_value_write, writes)))
-
-    def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
-        now, key_values = self._run("reads/key_values", Mode.READS, _KEY_VALUES, kind)
-        return now, sorted(key_values, key=attrgetter("name"))
-
-    def put_key_value(
-        self,
-        kind: str,
-        name: str,
-        value: bytes,
-        ttl: int,
-        expect: int | None = None,
-        inserts: Sequence[InsertParams] = (),
-    ) -> bool:
-        key_value = (kind, name, wire.opaque(value), ttl, expect)
-        return bool(
-            self._run("changes/put_key_value", _mode_with(inserts), _ANY, *key_value, wire.inserts(inserts))
-        )
 
     def dump(self, after: int, limit: int) -> list[Bundle]:
         return self._run("transfer/dump", Mode.READS, _BUNDLES, after, limit)

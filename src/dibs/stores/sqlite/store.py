@@ -17,7 +17,6 @@ from dibs.core.records import (
     Finding,
     Group,
     InsertParams,
-    KeyValue,
     KeyValuePage,
     KeyValueQuery,
     KeyValueWrite,
@@ -224,28 +223,6 @@ class SQLiteStore:
 
     def write_key_values(self, writes: Sequence[KeyValueWrite]) -> list[bool]:
         return self._write(lambda tx: key_values.write(tx, writes))
-
-    def key_values(self, kind: str) -> tuple[int, list[KeyValue]]:
-        return self._read(lambda tx: (tx.now, [KeyValue(*row) for row in tx.all("key_values", kind, tx.now)]))
-
-    def put_key_value(
-        self,
-        kind: str,
-        name: str,
-        value: bytes,
-        ttl: int,
-        expect: int | None = None,
-        inserts: Sequence[InsertParams] = (),
-    ) -> bool:
-        def write(tx: Tx) -> bool:
-            version = tx.value("key_value_version", kind, name, tx.now) or 0
-            if expect not in (None, version):
-                return False
-            enqueue(tx, inserts)
-            tx.run("put_key_value", kind, name, version + 1, tx.now, tx.now + ttl, value, None)
-            return True
-
-        return self._write(write)
 
     def dump(self, after: int, limit: int) -> list[Bundle]:
         return self._read(lambda tx: transfer.dump(tx, after, limit))

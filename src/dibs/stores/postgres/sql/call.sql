@@ -130,16 +130,11 @@ BEGIN
         WHEN 'watch' THEN RETURN @watch(_id, _token, @texts(_args->'parents'));
         WHEN 'load' THEN RETURN @load(_args->'bundles', _args->'limit_states', (_args->'fence')::bigint);
         WHEN 'write_key_values' THEN RETURN to_json(@write_key_values(_args->'writes'));
-        WHEN 'put_key_value' THEN RETURN to_json(@put_key_value(
-            _args->>'kind', _name, _args->>'value', (_args->'ttl')::bigint,
-            (_args->>'expect')::bigint, _args->'inserts'
-        ));
         WHEN 'steps' THEN RETURN (
             SELECT json_build_array(@now(), items, next_start)
             FROM @steps_page(_id, _args->>'start', (_args->'limit')::bigint)
         );
         WHEN 'read_key_values' THEN RETURN @read_key_values(_args->'query');
-        WHEN 'key_values' THEN RETURN json_build_array(@now(), @key_values_of(_args->>'kind'));
         -- The other reads must show the tasks that callers' transactions have committed.
         ELSE PERFORM @admit_arrivals(true), @merge_counts();
     END CASE;

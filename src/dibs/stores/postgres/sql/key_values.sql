@@ -86,26 +86,3 @@ BEGIN
         due_at = excluded.due_at;
     RETURN _made;
 END $$;
-
--- Returns the KeyValues of `_kind` that have not expired.
-CREATE FUNCTION @key_values_of(_kind text) RETURNS json[] LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN ARRAY(
-        SELECT json_build_object(
-            'name', name, 'value', @base64(value), 'version', version, 'at', at, 'due_at', due_at
-        ) FROM @key_values WHERE kind = _kind AND wake_at > @now() ORDER BY name
-    );
-END $$;
-
--- Keeps `_value` under `_kind` and `_name` for `_ttl`, and enqueues `_inserts`, if the entry's version is
--- `_expect` or that is null. Returns whether it did.
-CREATE FUNCTION @put_key_value(
-    _kind text, _name text, _value text, _ttl bigint, _expect bigint, _inserts jsonb
-) RETURNS bool LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM @lock_keys(ARRAY[@entry_key(_kind, _name)]);
-    RETURN (@write_key_values(jsonb_build_array(jsonb_build_object(
-        'kind', _kind, 'name', _name, 'value', _value, 'ttl', _ttl, 'expect', _expect, 'inserts', _inserts,
-        'version', 1 + coalesce((SELECT version FROM @key_value(_kind, _name)), 0)
-    ))))[1];
-END $$;

@@ -1,8 +1,5 @@
 -- Maintenance deletes an entry some time after its `wake_at`, so every read leaves out those that have expired.
 
--- name: key_values
-SELECT name, value, version, at, due_at FROM $key_values WHERE kind = ? AND wake_at > ? ORDER BY name
-
 -- name: named_key_values
 -- This and the next two statements return the rowids and sizes of entries, and read no values.
 SELECT v.rowid, length(v.value)
