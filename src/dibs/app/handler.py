@@ -115,10 +115,21 @@ class Handler(Definition, Generic[P, R, C]):
         """Return a `NewTask` for `Client.enqueue_many`, with this handler's options and any `changes` to
         them.
 
-        `payload` holds the arguments as JSON values. Raises `InvalidTask` if they do not fit the annotations.
+        `payload` holds the arguments, as the handler takes them or as JSON values. Raises `InvalidTask` if
+        they do not fit the annotations.
         """
         app, signature = self._app, self._signature
-        data, _ = building.encode_payload(self.name, payload, app._session.max_payload)
+        try:
+            data, outputs = building.encode_payload(self.name, payload, app._session.max_payload)
+        except InvalidTask:
+            if not isinstance(payload, Mapping):
+                raise
+            # It is not plain JSON, but the annotations may allow it, as they can a date or a dataclass.
+            data, outputs = signature.encode_either(app, payload, app._session.max_payload)
+        if outputs:
+            raise InvalidTask(
+                f"payload of {self.name!r}: another task's .output works only in a call of enqueue"
+            )
         data, _ = signature.encode(signature.decode(app, data), app._session.max_payload)
         task = NewTask(self.name, codec.decode(data))
         task._options = self._checked(options.resolve(changes, self._options))

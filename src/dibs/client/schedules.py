@@ -79,6 +79,7 @@ def define(
     options: Options,
 ) -> Schedule:
     """Check the arguments of `Client.put_schedule`, and return the schedule that they describe."""
+    times.zone()  # An interval does not use its zone, but a misspelt one is still a mistake.
     if isinstance(task, str):
         new = NewTask(validation.text("task", task), payload, **options)
     elif hasattr(task, "new_task"):

@@ -53,7 +53,7 @@ class Times(Struct, frozen=True):
             last = start - start % self.every
             yield from count(last, -self.every) if reverse else count(last + self.every, self.every)
             return
-        zone = self._zone()
+        zone = self.zone()
         here = validation.moment(start).astimezone(zone)
         local = here.replace(tzinfo=None, microsecond=0, fold=0)
         if reverse:
@@ -67,7 +67,8 @@ class Times(Struct, frozen=True):
                 bound = tick
                 yield tick
 
-    def _zone(self) -> tzinfo:
+    def zone(self) -> tzinfo:
+        """Return the zone `tz`. Raises `InvalidTask` if this machine does not know it."""
         from zoneinfo import ZoneInfo
 
         try:
