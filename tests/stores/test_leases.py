@@ -22,6 +22,16 @@ def test_a_task_is_taken_back_when_its_lease_ends_and_no_sooner(q, clock):
     assert q.tallies()["recovered"] == 1
 
 
+def test_the_reply_names_the_running_tasks_that_were_recovered(q, clock):
+    q.start("retried")
+    q.start("spent", max_attempts=1)
+    q.cancel(q.start("cancelled").id)
+    assert q.exchange(recover=True).recovered == []
+    clock.advance(LEASE)
+    assert sorted(q.exchange(recover=True).recovered) == ["retried", "spent"]
+    assert q.exchange(recover=True).recovered == []
+
+
 def test_only_an_exchange_that_asks_recovers(q, clock):
     q.start("a")
     clock.advance(LEASE + 1)

@@ -150,6 +150,8 @@ class Reply(Struct):
     # For each name of the `Peek` that has ready tasks in open groups of unpaused lanes, after the claim:
     # how many, up to the most that was asked for, and the earliest due time among those counted.
     peeked: dict[str, tuple[int, int]] = {}
+    # The ids of the running tasks that this exchange recovered, in any order. A resend does not repeat them.
+    recovered: list[str] = []
 
     @property
     def overdue(self) -> bool:

@@ -354,8 +354,7 @@ class StoreMachine(RuleBasedStateMachine):
         self.reached.update(reply.settled)
         assert reply.cancels >= self.cancels + bool(self._cancelled_leases() - self.cancelled_leases)
         self.cancels, self.cancelled_leases = reply.cancels, self._cancelled_leases()
-        if request.recover:
-            model.recover()
+        assert sorted(reply.recovered) == sorted(model.recover() if request.recover else [])
         model.store_hooks()
         if request.maintenance:
             model.maintenance()

@@ -150,12 +150,15 @@ class Model(Runs, Operations):
         return verdict, 0
 
     def recover(self):
-        for claim in [claim for claim in self.claims.values() if claim.until <= self.now]:
+        expired = [claim for claim in self.claims.values() if claim.until <= self.now]
+        recovered = [claim.task.id for claim in expired if not claim.cancelled_lease]
+        for claim in expired:
             task = claim.task
             spent = task.attempts >= (task.max_attempts or DEFAULT_MAX_ATTEMPTS)
             self.tallies[task.lane]["recovered"] += not claim.cancelled_lease
             status = Status.DEAD_LETTER if spent else Status.RETRY_SCHEDULED
             self._end(claim, Outcome(task.id, claim.token, Kind.LOST, status, LOST))
+        return recovered
 
     def maintenance(self):
         old = self._old()

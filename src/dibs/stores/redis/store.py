@@ -66,11 +66,11 @@ _LOG_PAGES = Decoder(tuple[int, list[LogPage]])
 _MADE = Decoder(list[bool])
 _POSITION = Decoder(migrations.Position)
 _RECORDS = Decoder(list[Record | None])
+_Renewed = list[tuple[Verdict, int]]
 _Peeked = dict[str, tuple[int, int]] | None
+_Ids = list[str] | None
 _EXCHANGED = Decoder(
-    tuple[
-        int, list[Verdict], list[tuple[Verdict, int]], int | None, bool, int, _Peeked, list[Record], list[Job]
-    ]
+    tuple[int, list[Verdict], _Renewed, int | None, bool, int, _Peeked, _Ids, list[Record], list[Job]]
 )
 _SEQ_RANGES = Decoder(tuple[list[tuple[int, int]], int | None])
 _SHARES = Decoder(list[Share])
@@ -126,10 +126,12 @@ class RedisStore:
             if len(self._sent_subscriptions) >= _MAX_SUBSCRIPTIONS:
                 self._sent_subscriptions.clear()
             self._sent_subscriptions.add(subscription)
-        now, settled, renewed, next_at, more, cancels, peeked, records, jobs = self._read(
+        now, settled, renewed, next_at, more, cancels, peeked, recovered, records, jobs = self._read(
             _EXCHANGED, start + b"".join(packed_jobs)
         )
-        return Reply(now, settled, renewed, jobs, records, next_at, more, cancels, peeked or {})
+        return Reply(
+            now, settled, renewed, jobs, records, next_at, more, cancels, peeked or {}, recovered or []
+        )
 
     def await_write_lock(self, timeout: float) -> None:
         """The server queues its callers, so there is no turn to wait for."""

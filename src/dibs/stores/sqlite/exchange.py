@@ -16,8 +16,8 @@ def exchange(tx: Tx, request: Exchange, *, recover: bool) -> Reply:
         renew_earlier_claim(tx, request.undelivered)
     if request.rewind:
         limits.rewind(tx, request.rewind)
-    if recover and tx.now <= (request.recover_until or tx.now):
-        maintenance.recover_leases(tx)
+    may_recover = recover and tx.now <= (request.recover_until or tx.now)
+    recovered = maintenance.recover_leases(tx) if may_recover else []
     if request.maintenance:
         maintenance.run(tx)
     more = edges.settle(tx, BATCH_SIZE + len(request.outcomes))
@@ -43,4 +43,5 @@ def exchange(tx: Tx, request: Exchange, *, recover: bool) -> Reply:
         more=more,
         cancels=tx.cancels,
         peeked=subscriptions.peek(tx, request.peek) if request.peek else {},
+        recovered=recovered,
     )

@@ -34,13 +34,16 @@ def _due_seqs(tx: Tx, place: Place) -> list[int]:
     return [seq for seq, _, _ in due[: fitting((size for _, size, _ in due), EXCHANGE_BYTES)]]
 
 
-def recover_leases(tx: Tx) -> None:
+def recover_leases(tx: Tx) -> list[str]:
+    """End one batch of expired leases and one of cancelled leases. Returns the ids of the former's tasks."""
     if not _due(tx) & {"leased", "cancelled_leases"}:
-        return
-    for task in tx.tasks_by_seq(_due_seqs(tx, Place.LEASED)):
+        return []
+    tasks = tx.tasks_by_seq(_due_seqs(tx, Place.LEASED))
+    for task in tasks:
         settle.recover(tx, task)
     for task_id in tx.column("due_cancelled_leases", tx.now, BATCH_SIZE):
         transitions.end_cancelled_lease(tx, task_id)
+    return [task.id for task in tasks]
 
 
 def run(tx: Tx) -> None:

@@ -11,6 +11,7 @@ DECLARE
     _may_be_missed bool := false;
     _settled text[] := '{}';
     _renewed json[] := '{}';
+    _recovered text[] := '{}';
     _ids text[] := '{}';
     _jobs json[] := '{}';
     _more bool := _urgent OR _request ? 'more';
@@ -57,7 +58,7 @@ BEGIN
         IF (_request->'recover')::bool
             AND @now() <= coalesce((_request->>'recover_until')::bigint, @now())
         THEN
-            PERFORM @recover();
+            _recovered := @recover();
         END IF;
         IF _maintenance THEN
             _done := @maintenance();
@@ -89,7 +90,7 @@ BEGIN
     RETURN json_build_object(
         'now', @now(), 'settled', _settled, 'renewed', _renewed, 'jobs', _jobs,
         'records', CASE WHEN (_claim_request->'full')::bool THEN @records(_ids, true, true) ELSE '[]' END,
-        'next_at', _next_at, 'more', _more, 'cancels', _cancels,
+        'next_at', _next_at, 'more', _more, 'cancels', _cancels, 'recovered', _recovered,
         'peeked', CASE WHEN _request->'peek' <> 'null' THEN @peek(_request->'peek') ELSE '{}' END
     );
 END $$;

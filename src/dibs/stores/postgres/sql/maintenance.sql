@@ -18,17 +18,18 @@ BEGIN
     );
 END $$;
 
--- Ends one batch of expired leases, and one of expired cancelled leases.
-CREATE FUNCTION @recover() RETURNS void LANGUAGE plpgsql AS $$
+-- Ends one batch of expired leases and one of cancelled leases. Returns the ids of the former's tasks.
+CREATE FUNCTION @recover() RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
-    _ids text[] := @due('leased');
+    _recovered text[] := @due('leased');
+    _ids text[];
 BEGIN
     PERFORM @end_attempts(jsonb_agg(jsonb_build_object(
         'id', id, 'kind', 'lost', 'data', @base64({LOST}), 'status', CASE
             WHEN attempts >= coalesce(max_attempts, {DEFAULT_MAX_ATTEMPTS}) THEN 'dead_letter'
             ELSE 'retry_scheduled'
         END
-    ))) FROM @tasks WHERE id = ANY (_ids);
+    ))) FROM @tasks WHERE id = ANY (_recovered);
     _ids := ARRAY(
         SELECT task FROM @cancelled_leases WHERE wake_at <= @now()
         ORDER BY wake_at LIMIT {BATCH_SIZE} FOR UPDATE SKIP LOCKED
@@ -36,6 +37,7 @@ BEGIN
     IF _ids <> '{}' THEN
         PERFORM @end_cancelled_runs(@try_lock_tasks(_ids));
     END IF;
+    RETURN coalesce(_recovered, '{}');
 END $$;
 
 -- Does one batch of each kind of work that is due, apart from recovering leases.

@@ -4,7 +4,7 @@
 -- Keys: any in the namespace (see include/prelude.lua).
 -- Arguments: the fields of an Exchange (see wire.exchange).
 -- Reply: {packed Jobs, start}. The client appends the Jobs to `start`, since Lua is slow to join long
---   strings, and gets [now, settled, renewed, next_at, more, cancels, peeked, Records, Jobs].
+--   strings, and gets [now, settled, renewed, next_at, more, cancels, peeked, recovered, Records, Jobs].
 --   Refuses with 'unknown_subscription' if it is sent the id alone of one that it does not have.
 --
 -- A claim is exclusive because Redis runs one script at a time. The script that finds a task in its group also
@@ -38,7 +38,7 @@ end
 meta.request_notification = run_maintenance
 
 -- Writes the subscription and the counters, and returns the reply.
-local function finish(settled, renewed, more, peeked, packed_records, jobs)
+local function finish(settled, renewed, more, peeked, recovered, packed_records, jobs)
   local next_at = NONE
   if request then
     subscriptions.save(request.subscription)
@@ -48,8 +48,9 @@ local function finish(settled, renewed, more, peeked, packed_records, jobs)
     local first_lease = call('ZRANGE', NS .. 'wake:leased', '0', '0', 'WITHSCORES')
     next_at = min(meta.next_wake_at, tonumber(first_lease[2]) or NONE, request and meta.review_at or NONE)
   end
-  local values = pack(now, settled, renewed, next_at ~= NONE and next_at or nil, more, meta.cancels, peeked)
-  return { jobs, spack('>BI4c0c0BI4', $ARRAY32, 9, values, packed_records, $ARRAY32, #jobs) }
+  next_at = next_at ~= NONE and next_at or nil
+  local values = pack(now, settled, renewed, next_at, more, meta.cancels, peeked, recovered)
+  return { jobs, spack('>BI4c0c0BI4', $ARRAY32, 10, values, packed_records, $ARRAY32, #jobs) }
 end
 
 local settled, unsettled_count, to_release = fast_settle(outcome_ids, outcome_tokens, outcome_data, non_completions)
@@ -59,7 +60,7 @@ local only_claim_remains = unsettled_count == 0 and not to_release and meta.no_p
 if only_claim_remains and not peek_fields then
   local jobs = not request and {} or fast_claim(request)
   if jobs then
-    return finish(settled, {}, false, nil, EMPTY_ARRAY, jobs)
+    return finish(settled, {}, false, nil, nil, EMPTY_ARRAY, jobs)
   end
 end
 
@@ -69,7 +70,7 @@ end
 --#include peek
 --#include wire
 
-local renewed, more = {}, false
+local renewed, more, recovered = {}, false, nil
 if not only_claim_remains then
   settle.outcomes(outcome_ids, outcome_tokens, outcome_data, non_completions, settled, to_release or {})
   renewed = settle.renewals(renewals, linger)
@@ -80,7 +81,7 @@ if not only_claim_remains then
     limits.rewind(key)
   end
   if recover then
-    maintenance.recover()
+    recovered = maintenance.recover()
   end
   if run_maintenance then
     maintenance.run(request and request.subscription.id)
@@ -103,4 +104,4 @@ if run_maintenance then
   meta.next_wake_at, meta.maintenance_at = maintenance.next_times()
   meta.has_edges = call('EXISTS', NS .. 'fanout')
 end
-return finish(settled, renewed, more or gave_up or (request ~= nil and marked), peeked, records, jobs)
+return finish(settled, renewed, more or gave_up or (request ~= nil and marked), peeked, recovered, records, jobs)

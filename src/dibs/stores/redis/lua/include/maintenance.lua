@@ -88,10 +88,16 @@ do
     write('ZREM', WAKE.subscriptions, id)
   end
 
+  -- Returns the ids of the running tasks that it has taken back.
   function maintenance.recover()
-    each(due_tasks('leased'), settle.recover)
+    local recovered = {}
+    for _, task in ipairs(due_tasks('leased')) do
+      recovered[#recovered + 1] = task.status == 'running' and task.id or nil
+      settle.recover(task)
+    end
     each(due('cancelled_leases'), changes.end_cancelled_lease)
     lines.advance()
+    return recovered
   end
 
   -- `subscription_id` is that of the exchange's own claim, which is about to use it again.
