@@ -27,10 +27,12 @@ def routes(site, task_id="0"):
     ]
 
 
-def answerable(site, task):
+def answerable(site, client, task):
     """Every route, in a form that gets a whole answer. A stream ends only when its task does."""
+    client.put_schedule("s", "job", every=60)
+    queries = {"messages": "?channel=c", "get": "?name=s", "one": "?name=s"}
     return [
-        (method, f"{path}?channel=c" if path.endswith("/messages") else path)
+        (method, path + queries.get(path.rpartition("/")[2], ""))
         for method, path in routes(site, task.id)
         if task.status.final or not path.endswith("/stream")
     ]
@@ -108,8 +110,8 @@ def test_read_only_refuses_every_write_and_offers_none(client):
     client.pause("default")
     http = visit(site, origin=HERE)
     for task_id in (dead, client.enqueue("job").id):
-        for method, path in answerable(site, client.get(task_id)):
-            response = http.request(method, path)
+        for method, path in answerable(site, client, client.get(task_id)):
+            response = http.request(method, path, follow_redirects=True)
             assert response.status_code == (403 if method == "POST" else 200), path
             assert 'method="post"' not in response.text or path == "/confirm/cancel"
     assert (client.count("queued"), client.count("dead_letter")) == (1, 1)
@@ -152,9 +154,9 @@ def test_a_claims_token_is_in_no_other_answer(http, client):
     client.enqueue("job")
     claim = client.claim()
     for _ in ("running", "completed"):
-        for method, path in answerable(http.app, client.get(claim.task)):
+        for method, path in answerable(http.app, client, client.get(claim.task)):
             if method == "GET":
-                response = http.get(path)
+                response = http.get(path, follow_redirects=True)
                 assert response.status_code == 200 and claim.token not in response.text
                 assert "default-src 'none'" in response.headers["content-security-policy"]
         client.complete(claim.task, claim.token)

@@ -64,6 +64,7 @@ def test_hostile_text_stays_text_and_fits_a_phone(open_page, client, app):
         for path in [
             *lists,
             *echoes,
+            f"/schedules/one?name={quote(HOSTILE)}",
             f"/tasks/{dead}",
             f"/tasks/{dead}/edit",
             f"/runs/{ref.id}",
@@ -131,3 +132,26 @@ def test_a_page_stays_live_under_the_pointer_and_true_to_its_filter(open_page, c
     click(page, "Pause")
     expect(page.get_by_role("status")).to_contain_text("Paused")
     assert client.stats().pauses == [dibs.Pause("mail", None)]
+
+
+@pytest.mark.long
+def test_a_schedule_is_created_paused_triggered_and_deleted(open_page, client):
+    page = open_page("/schedules")
+    page.get_by_role("link", name="New schedule").click()
+    page.get_by_label("Name", exact=True).fill("report:42")
+    page.get_by_label("Name of its task").fill("send_report")
+    page.get_by_label("Cron expression", exact=True).fill("0 9 * * someday")
+    page.get_by_label("Payload").fill('{"customer": 42}')
+    page.get_by_label("Skip a tick").check()
+    click(page, "Create schedule")
+    page.get_by_label("Cron expression", exact=True).fill("0 9 * * 1")
+    click(page, "Try again")
+    expect(page.get_by_role("status")).to_have_text("The schedule is stored.")
+    assert client.get_schedule("report:42").skip_if_running
+    click(page, "Pause")
+    expect(page.locator("h1 .status")).to_have_text("paused")
+    click(page, "Trigger")
+    expect(page.locator("#values")).to_contain_text('"customer": 42')
+    page.go_back()
+    click(page, "Delete")
+    expect(page.locator("#schedules")).to_contain_text("No schedules")

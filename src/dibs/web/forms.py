@@ -15,11 +15,11 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from dibs import Client, DibsError, InvalidState, InvalidTask, TaskNotFound
+from dibs import DibsError, InvalidState, InvalidTask, TaskNotFound
 from dibs.client import admin
 from dibs.web import bodies, bulk, errors, filters, formats
 from dibs.web.rendering import address, form_again, go_back, return_path
-from dibs.web.service import prefix, service_of
+from dibs.web.service import Service, prefix, service_of
 
 FormValues = dict[str, Any]  # the filters, the address's other parameters, and the form's fields
 
@@ -45,31 +45,31 @@ class UnclearValue(InvalidTask):
         self.meaning = meaning
 
 
-def _replay(client: Client, given: FormValues) -> Outcome:
+def _replay(service: Service, given: FormValues) -> Outcome:
     # An old page must not rerun a task that has completed since it was drawn.
-    status = client.get(given["id"]).status
+    status = service.client.get(given["id"]).status
     if status != given["status"]:
         raise InvalidState(
             f"the task is now {formats.label(status)}, so it was not replayed; look at it again"
         )
-    client.replay(given["id"], "fresh" in given)
+    service.client.replay(given["id"], "fresh" in given)
     return 1
 
 
-def _cancel(client: Client, given: FormValues) -> Outcome:
-    client.cancel(given["id"], given.get("reason", _REASON))
+def _cancel(service: Service, given: FormValues) -> Outcome:
+    service.client.cancel(given["id"], given.get("reason", _REASON))
     return 1
 
 
-def _stop_run(client: Client, given: FormValues) -> Outcome:
+def _stop_run(service: Service, given: FormValues) -> Outcome:
     # The rest of a run is cancelled even if its first task is no longer kept.
     with contextlib.suppress(TaskNotFound):
-        client.cancel(given["id"], "its run was stopped from the dashboard", descendants=True)
+        service.client.cancel(given["id"], "its run was stopped from the dashboard", descendants=True)
     return 1
 
 
-def _delete(client: Client, given: FormValues) -> Outcome:
-    client.delete(given["id"])
+def _delete(service: Service, given: FormValues) -> Outcome:
+    service.client.delete(given["id"])
     return Redirect("/tasks", {"done": "delete"})
 
 
@@ -94,13 +94,13 @@ def request_id(given: FormValues, *typed: Any) -> str | None:
     return digest(given["request"], *typed) if "request" in given else None
 
 
-def _fork(client: Client, given: FormValues) -> Outcome:
+def _fork(service: Service, given: FormValues) -> Outcome:
     payload = _edited_payload(given)
-    fork = client.fork(given["id"], given.get("step"), payload, request_id=request_id(given, payload))
+    fork = service.client.fork(given["id"], given.get("step"), payload, request_id=request_id(given, payload))
     return Redirect(f"/tasks/{fork.id}", {"done": "fork"})
 
 
-def _edit(client: Client, given: FormValues) -> Outcome:
+def _edit(service: Service, given: FormValues) -> Outcome:
     changes: dict[str, Any] = {
         "payload": _edited_payload(given),
         "run_at": filters.moment(given, "run_at"),
@@ -109,18 +109,18 @@ def _edit(client: Client, given: FormValues) -> Outcome:
     }
     if all(value is None for value in changes.values()):
         raise InvalidTask("nothing was changed; change a field, or go back")
-    task = client.edit(given["id"], **changes, request_id=request_id(given, changes))
+    task = service.client.edit(given["id"], **changes, request_id=request_id(given, changes))
     if "then" not in given:
         return Redirect(f"/tasks/{task.id}", {"done": "edit"})
     try:
-        _replay(client, {**given, "fresh": True} if given["then"] == "fresh" else given)
+        _replay(service, {**given, "fresh": True} if given["then"] == "fresh" else given)
     except InvalidState as error:
         raise InvalidState(f"the edit is saved, but: {error}") from None
     return Redirect(f"/tasks/{task.id}", {"done": "edit_replay"})
 
 
-def _run_now(client: Client, given: FormValues) -> Outcome:
-    client.edit(given["id"], delay=0)
+def _run_now(service: Service, given: FormValues) -> Outcome:
+    service.client.edit(given["id"], delay=0)
     return 1
 
 
@@ -140,36 +140,36 @@ def _value(given: FormValues) -> Any:
         ) from None
 
 
-def _signal(client: Client, given: FormValues) -> Outcome:
-    client.signal(given["id"], given.get("signal", ""), _value(given))
+def _signal(service: Service, given: FormValues) -> Outcome:
+    service.client.signal(given["id"], given.get("signal", ""), _value(given))
     return 1
 
 
-def _replay_ids(client: Client, given: FormValues) -> Outcome:
+def _replay_ids(service: Service, given: FormValues) -> Outcome:
     ids = given.get("ids", "").split()
     if not 0 < len(ids) <= _MAX_IDS:
         raise InvalidTask(f"ids: give from 1 to {_MAX_IDS}")
-    return admin.replay_dead_letters(client, ids)
+    return admin.replay_dead_letters(service.client, ids)
 
 
 def digest(*parts: Any) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
-def _bulk(action: str) -> Callable[[Client, FormValues], Outcome]:
-    def act(client: Client, given: FormValues) -> Outcome:
-        as_of = given.get("as_of") or admin.checkpoint(client)
+def _bulk(action: str) -> Callable[[Service, FormValues], Outcome]:
+    def act(service: Service, given: FormValues) -> Outcome:
+        as_of = given.get("as_of") or admin.checkpoint(service.client)
         wanted = filters.selection(given, as_of)
         batches: Iterator[admin.BulkProgress]
         signal = (given.get("signal", ""), _value(given)) if action == "signal" else None
         if signal:
-            batches = admin.signal_selected(client, wanted, *signal)
+            batches = admin.signal_selected(service.client, wanted, *signal)
         elif action == "replay":
-            batches = admin.replay_selected(client, wanted)
+            batches = admin.replay_selected(service.client, wanted)
         else:
-            batches = admin.cancel_selected(client, wanted, given.get("reason", _REASON))
+            batches = admin.cancel_selected(service.client, wanted, given.get("reason", _REASON))
         change_id = digest(action, as_of, filters.read(given), signal)
-        change = bulk.start(client, change_id, action, batches)
+        change = bulk.start(service.client, change_id, action, batches)
         if change and change.succeeded:
             return change.progress.changed
         return Redirect("/changes", {"id": change_id, "back": given["back"]})
@@ -177,13 +177,13 @@ def _bulk(action: str) -> Callable[[Client, FormValues], Outcome]:
     return act
 
 
-def _pause(client: Client, given: FormValues) -> Outcome:
-    client.pause(given["queue"], given["name"])
+def _pause(service: Service, given: FormValues) -> Outcome:
+    service.client.pause(given["queue"], given["name"])
     return 1
 
 
-def _resume(client: Client, given: FormValues) -> Outcome:
-    client.resume(given["queue"], given["name"], exact=True)
+def _resume(service: Service, given: FormValues) -> Outcome:
+    service.client.resume(given["queue"], given["name"], exact=True)
     return 1
 
 
@@ -197,23 +197,23 @@ def number(given: FormValues, field: str) -> Any:
         raise InvalidTask(f"{field}: write a number, such as 20 or 0.5") from None
 
 
-def _set_limit(client: Client, given: FormValues) -> Outcome:
+def _set_limit(service: Service, given: FormValues) -> Outcome:
     bounds = {field: number(given, field) for field in ("concurrency", "rate", "per", "burst")}
-    client.set_limit(given["key"] or "", **bounds)
+    service.client.set_limit(given["key"] or "", **bounds)
     return 1
 
 
-def _clear_limit(client: Client, given: FormValues) -> Outcome:
-    client.clear_limit(given["key"] or "")
+def _clear_limit(service: Service, given: FormValues) -> Outcome:
+    service.client.clear_limit(given["key"] or "")
     return 1
 
 
-def _set_share(client: Client, given: FormValues) -> Outcome:
-    client.set_share(given["key"] or "", number(given, "weight"))
+def _set_share(service: Service, given: FormValues) -> Outcome:
+    service.client.set_share(given["key"] or "", number(given, "weight"))
     return 1
 
 
-def form_route(path: str, done: str, act: Callable[[Client, FormValues], Outcome], *fields: str) -> Route:
+def form_route(path: str, done: str, act: Callable[[Service, FormValues], Outcome], *fields: str) -> Route:
     """Return a form's route. `fields` are those that one types, which a refusal shows again as they were."""
 
     async def endpoint(request: Request) -> Response:
@@ -221,7 +221,7 @@ def form_route(path: str, done: str, act: Callable[[Client, FormValues], Outcome
         typed = bodies.form(await bodies.read(request, bodies.body_limit(service.client)))
         given = {**query, **filters.read(query), **typed, **request.path_params, "back": return_path(request)}
         try:
-            outcome = await service.call(act, service.client, given)
+            outcome = await service.call(act, service, given)
         except DibsError as error:
             if not fields:
                 raise

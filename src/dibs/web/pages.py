@@ -37,6 +37,11 @@ _NOTICES = {
     "set_limit": "The limit is set, and stays so until it is cleared.",
     "clear_limit": "The limit is as the code declares it again.",
     "set_share": "The share is set.",
+    "create_schedule": "The schedule is stored.",
+    "pause_schedule": "The schedule is paused. The tasks that it has enqueued still run.",
+    "resume_schedule": "The schedule goes on from its next tick.",
+    "trigger_schedule": "This is the task that the schedule has just enqueued.",
+    "delete_schedule": "Deleted the schedule.",
 }
 
 
@@ -83,7 +88,7 @@ def _overview(request: Request) -> Response:
         window=STEP * BARS,
         workers=workers,
         limits=service.client.limits(_PREVIEW_ROWS),
-        schedules=service.client.schedules(1),
+        schedules=service.client.schedules(1, limit=_PREVIEW_ROWS),
         preview_rows=_PREVIEW_ROWS,
     )
 
@@ -139,11 +144,6 @@ def _edit_limit(request: Request) -> Response:
     return show(request, "edit_limit.html", service.stats(), key=key, limit=limit)
 
 
-def _schedules(request: Request) -> Response:
-    service = service_of(request)
-    return show(request, "schedules.html", service.stats(), schedules=service.client.schedules())
-
-
 async def _asset(request: Request) -> Response:
     if request.path_params["name"] not in ASSETS:
         raise HTTPException(404)
@@ -165,6 +165,5 @@ ROUTES = [
     page_route("/workers", _workers),
     page_route("/limits", _limits),
     page_route("/limits/edit", _edit_limit),
-    page_route("/schedules", _schedules),
     Route("/static/{name}", _asset),
 ]
