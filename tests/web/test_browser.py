@@ -59,7 +59,7 @@ def test_hostile_text_stays_text_and_fits_a_phone(open_page, client, app):
         assert [pause.queue for pause in client.stats().pauses] == [HOSTILE]
 
         page.set_viewport_size({"width": 360, "height": 700})
-        lists = ["/", "/tasks", "/dead-letters", "/workers", "/limits", "/schedules"]
+        lists = ["/", "/tasks", "/dead-letters", "/workers", "/limits", "/schedules", "/history"]
         echoes = [f"/tasks?q={quote(HOSTILE)}", f"/confirm/cancel?name={quote(HOSTILE)}"]
         for path in [
             *lists,

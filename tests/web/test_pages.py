@@ -7,7 +7,6 @@ import pytest
 
 import dibs
 from dibs.web import create_app, formats, search_pages
-from dibs.web.throughput import Rate, Throughput
 from tests.support.relay import Relay
 from tests.support.waiting import wait_until
 from tests.web.conftest import HERE, link, make_dead_letters, press, text_of, visit
@@ -119,27 +118,6 @@ def test_a_bad_address_or_field_gets_a_page_that_says_why(http, client):
     assert "no task has the id" in http.get("/tasks/0").text
     assert "double quotes" in http.post(f"/tasks/{task.id}/signal", data={"signal": "a", "value": "yes"}).text
     assert "my words" not in http.get("/?done=my words&count=my words").text
-
-
-@pytest.mark.stores("memory")
-def test_throughput_is_what_ended_between_samples(frozen, clock):
-    http, throughput = visit(create_app(frozen)), Throughput()
-    assert "measuring" in http.get("/").text
-    throughput.record(frozen.stats())
-    frozen.enqueue_many(dibs.NewTask("job", queue="ab"[n % 2]) for n in range(36))
-    for claim in frozen.claim_many(36):
-        if claim.task.queue == "a":
-            frozen.complete(claim.task, claim.token)
-        else:
-            frozen.fail(claim.task, claim.token, "no")
-    clock.advance(9)
-    throughput.record(frozen.stats())
-    assert (throughput.now(), throughput.now("a"), throughput.now("b")) == ((2, 2), (2, 0), (0, 2))
-    assert throughput.bars()[-1] == pytest.approx(Rate(2, 2)) and throughput.bars()[0] is None
-    assert "<b>2</b> completed/s" in http.get("/").text
-    clock.advance(3_600)
-    throughput.record(frozen.stats())
-    assert throughput.now() is None
 
 
 @pytest.mark.stores("memory")

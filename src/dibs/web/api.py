@@ -277,14 +277,14 @@ async def read(request: Request, given: messages.ChannelQuery) -> messages.Messa
 def pause(service: Service, given: messages.Lane) -> list[Pause]:
     """Start no more of these tasks. Gives the pauses in force."""
     service.client.pause(given.queue, given.name)
-    return service.stats().pauses
+    return service.client.stats().pauses
 
 
 @api_operation("POST", "/resume", needs_receipt=True)
 def resume(service: Service, given: messages.Resume) -> list[Pause]:
     """Lift the pauses on these tasks. Gives those still in force."""
     service.client.resume(given.queue, given.name, exact=given.exact)
-    return service.stats().pauses
+    return service.client.stats().pauses
 
 
 @api_operation("GET", "/tenants")
@@ -329,7 +329,7 @@ def clear_limit(service: Service, given: messages.ClearLimit) -> LimitInfo | Non
 @api_operation("GET", "/stats")
 def stats(service: Service) -> Stats:
     """Read the counts and durations, in all and for each queue and name."""
-    return service.stats()
+    return service.client.stats()
 
 
 def _answer(operation: Operation, service: Service, arguments: dict[str, Any]) -> bytes:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import os
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable
 from http import HTTPStatus
 
 from starlette.applications import Starlette
@@ -37,7 +35,6 @@ from dibs.web.access import Access
 from dibs.web.middleware import SecurityMiddleware
 from dibs.web.rendering import error_response
 from dibs.web.service import Service
-from dibs.web.throughput import STEP
 
 
 def create_app(
@@ -79,7 +76,6 @@ def create_app(
         ],
         middleware=[Middleware(SecurityMiddleware, access)],
         exception_handlers=dict.fromkeys((DibsError, HTTPException, ClientDisconnect), _refuse),
-        lifespan=_sampling,
     )
     site.router.redirect_slashes = False
     if isinstance(source, App):
@@ -95,20 +91,3 @@ def _refuse(request: Request, error: Exception) -> Response:
         message = f"there is no route for {request.method} {shown(request.scope['path'])}"
         return error_response(request, errors.HttpError(error.status_code, kind, message, error.headers))
     return error_response(request, errors.from_exception(error))
-
-
-@contextlib.asynccontextmanager
-async def _sampling(site: Starlette) -> AsyncIterator[None]:
-    """Sample throughput in the background. A mounted app gets no lifespan, and samples only when viewed."""
-
-    async def sample() -> None:
-        while True:
-            with contextlib.suppress(DibsError):
-                await site.state.dibs.call(site.state.dibs.stats)
-            await asyncio.sleep(STEP)
-
-    sampler = asyncio.create_task(sample())
-    try:
-        yield
-    finally:
-        sampler.cancel()

@@ -1,8 +1,7 @@
-"""Where things go in the chart, the timelines and the graph. The templates turn these into SVG."""
+"""Where things go in the timelines and the graph. The templates turn these into SVG."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from itertools import pairwise
@@ -10,20 +9,12 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 from dibs import Client, Inspection, Relative, Status, StepInfo, Task
 from dibs.client import admin
-from dibs.web.throughput import Rate
 
 K = TypeVar("K")
 
 _ATTEMPTS = 20
 _DEPTH, _COLUMN = 2, 6  # generations drawn on each side, and tasks drawn in each
 _WIDTH, _HEIGHT, _GAP_X, _GAP_Y = 164, 46, 52, 10
-
-
-def axis_maximum(bars: Sequence[Rate | None]) -> float:
-    """Return a round number that no bar exceeds."""
-    peak = max([1.0, *(sum(bar) for bar in bars if bar)])
-    unit = 10.0 ** math.floor(math.log10(peak))
-    return next(step * unit for step in (1, 1.5, 2, 3, 4, 6, 8, 10) if step * unit >= peak)
 
 
 class Bar(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -13,10 +13,9 @@ from starlette.routing import Route
 
 from dibs import LaneFigures, Stats
 from dibs.client import admin
-from dibs.web import formats, layout
+from dibs.web import formats
 from dibs.web.rendering import ASSETS, page
 from dibs.web.service import service_of
-from dibs.web.throughput import BARS, STEP
 
 PAGE = 50
 _QUEUES, _NAMES = 500, 100  # on one page of the overview
@@ -63,7 +62,7 @@ def show(request: Request, template: str, stats: Stats, /, **values: Any) -> Res
 
 def _overview(request: Request) -> Response:
     service, after = service_of(request), request.query_params.get("after", "")
-    stats, workers = service.stats(), service.client.workers()
+    stats, workers = service.client.stats(), service.client.workers()
     following = sorted(queue for queue in stats.queues if queue > after)
     lanes: dict[str, list[LaneFigures]] = {queue: [] for queue in following[:_QUEUES]}
     for lane in stats.lanes:
@@ -83,9 +82,7 @@ def _overview(request: Request) -> Response:
         listed=listed,
         after=after,
         last=following[_QUEUES - 1] if following[_QUEUES:] else None,
-        throughput=service.throughput,
-        axis_maximum=layout.axis_maximum,
-        window=STEP * BARS,
+        history=admin.stats_history(service.client, "hour"),
         workers=workers,
         limits=service.client.limits(_PREVIEW_ROWS),
         schedules=service.client.schedules(1, limit=_PREVIEW_ROWS),
@@ -95,7 +92,7 @@ def _overview(request: Request) -> Response:
 
 def _workers(request: Request) -> Response:
     service = service_of(request)
-    return show(request, "workers.html", service.stats(), workers=service.client.workers())
+    return show(request, "workers.html", service.client.stats(), workers=service.client.workers())
 
 
 def _backlog(request: Request) -> Response:
@@ -110,7 +107,7 @@ def _backlog(request: Request) -> Response:
     return show(
         request,
         "backlog.html",
-        service.stats(),
+        service.client.stats(),
         blocked=blocked,
         cursor=cursor,
         tenants=tenants.items[skipped : skipped + PAGE],
@@ -127,7 +124,7 @@ def _limits(request: Request) -> Response:
     return show(
         request,
         "limits.html",
-        service.stats(),
+        service.client.stats(),
         limits=limits[:PAGE],
         after=after,
         last=limits[PAGE - 1].key if limits[PAGE:] else None,
@@ -141,7 +138,17 @@ def _limits(request: Request) -> Response:
 def _edit_limit(request: Request) -> Response:
     service, key = service_of(request), request.query_params.get("key") or None
     limit = admin.limit_info(service.client, key) if key else None
-    return show(request, "edit_limit.html", service.stats(), key=key, limit=limit)
+    return show(request, "edit_limit.html", service.client.stats(), key=key, limit=limit)
+
+
+def _history(request: Request) -> Response:
+    client, query = service_of(request).client, request.query_params
+    period, queue = query.get("period") or "day", query.get("queue") or None
+    history = admin.stats_history(client, cast(admin.Period, period))
+    series = history.of_queue(queue) if queue else history
+    return show(
+        request, "history.html", client.stats(), history=history, series=series, period=period, queue=queue
+    )
 
 
 async def _asset(request: Request) -> Response:
@@ -165,5 +172,6 @@ ROUTES = [
     page_route("/workers", _workers),
     page_route("/limits", _limits),
     page_route("/limits/edit", _edit_limit),
+    page_route("/history", _history),
     Route("/static/{name}", _asset),
 ]

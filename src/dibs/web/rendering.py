@@ -18,7 +18,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from dibs import Status
 from dibs.errors import printable
-from dibs.web import formats, layout
+from dibs.web import charts, formats, layout
 from dibs.web.errors import HttpError
 from dibs.web.messages import Cause, Problem
 from dibs.web.service import prefix, route_path, service_of
@@ -46,7 +46,9 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals.update(Status=Status, assets_version=_ASSETS_VERSION, step_timeline=layout.step_timeline)
+_templates.globals.update(
+    Status=Status, assets_version=_ASSETS_VERSION, charts=charts, step_timeline=layout.step_timeline
+)
 _FILTERS = (
     formats.as_json,
     formats.breakable,

@@ -67,7 +67,7 @@ def _run(request: Request) -> Response:
     )
     if not counted.tasks:
         raise TaskNotFound(root_id)
-    stats, tasks = service.stats(), [node.task for node in nodes if node.task]
+    stats, tasks = service.client.stats(), [node.task for node in nodes if node.task]
     return show(
         request,
         "run.html",

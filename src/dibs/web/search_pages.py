@@ -33,7 +33,12 @@ _ACTS_ON = {
 
 def _tasks(request: Request) -> Response:
     service, query = service_of(request), request.query_params
-    client, stats, wanted, cursor = service.client, service.stats(), filters.read(query), query.get("cursor")
+    client, stats, wanted, cursor = (
+        service.client,
+        service.client.stats(),
+        filters.read(query),
+        query.get("cursor"),
+    )
     # One box finds a task by its id, its name, its key or its short id.
     if sought := query.get("q", "").strip():
         if (task := client.get_many([sought])[0]) is not None:
@@ -70,7 +75,7 @@ def _short_id(request: Request) -> Response:
     return show(
         request,
         "short_id.html",
-        service.stats(),
+        service.client.stats(),
         short_id=short_id,
         tasks=tasks,
         too_many=len(ids) > PAGE,
@@ -91,7 +96,7 @@ def _dead_letters(request: Request) -> Response:
     return show(
         request,
         "dead.html",
-        service.stats(),
+        service.client.stats(),
         found=found,
         groups=groups[:_GROUPS],
         more_groups=len(groups[_GROUPS:]),
@@ -115,7 +120,7 @@ def _confirm(request: Request) -> Response:
         raise InvalidTask(f"status: to {action} tasks, choose from {', '.join(allowed)}")
     statuses = [wanted["status"]] if wanted["status"] else allowed
     # A long count takes many requests. Each has the first one's checkpoint, and the total so far.
-    as_of, stats = query.get("as_of") or admin.checkpoint(service.client), service.stats()
+    as_of, stats = query.get("as_of") or admin.checkpoint(service.client), service.client.stats()
     count = filters.count(service.client, stats, wanted, statuses, as_of, query.get("cursor"))
     return show(
         request,
@@ -132,7 +137,7 @@ def _confirm(request: Request) -> Response:
 def _change(request: Request) -> Response:
     service = service_of(request)
     change = bulk.find(service.client, request.query_params.get("id", "")[:64])
-    return show(request, "change.html", service.stats(), change=change, back=return_path(request))
+    return show(request, "change.html", service.client.stats(), change=change, back=return_path(request))
 
 
 ROUTES = [

@@ -10,11 +10,10 @@ from urllib.parse import quote
 
 from starlette.requests import Request
 
-from dibs import App, Client, DibsError, Stats, StoreUnavailable
+from dibs import App, Client, DibsError, StoreUnavailable
 from dibs.client import admin
 from dibs.web.access import Access
 from dibs.web.long_poll import LongPoll
-from dibs.web.throughput import Throughput
 
 T = TypeVar("T")
 
@@ -29,7 +28,6 @@ class Service:
     app: App | None
     access: Access
     long_poll: LongPoll = field(default_factory=LongPoll)
-    throughput: Throughput = field(default_factory=Throughput)
     health_check: asyncio.Future[bool] | None = None  # the latest health check
 
     async def call(self, function: Callable[..., T], *args: Any) -> T:
@@ -54,11 +52,6 @@ class Service:
             self.health_check = asyncio.ensure_future(check)
         done, _ = await asyncio.wait([self.health_check], timeout=timeout)
         return bool(done) and done.pop().result()
-
-    def stats(self) -> Stats:
-        stats = self.client.stats()
-        self.throughput.record(stats)
-        return stats
 
 
 def _reachable(client: Client) -> bool:

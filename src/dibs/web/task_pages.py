@@ -20,7 +20,7 @@ _STEPS = 100
 def _task(request: Request) -> Response:
     service = service_of(request)
     seen = service.client.inspect(request.path_params["id"])
-    task, stats = seen.task, service.stats()
+    task, stats = seen.task, service.client.stats()
     run = admin.scan(service.client, admin.Selection(root_id=task.root_id), limit=2, slim=True)
     return show(
         request,
@@ -41,7 +41,7 @@ def _steps(request: Request) -> Response:
     service, after = service_of(request), request.query_params.get("after") or None
     task = service.client.get(request.path_params["id"])
     found = service.client.steps(task.id, after, _STEPS)
-    return show(request, "steps.html", service.stats(), task=task, found=found, after=after)
+    return show(request, "steps.html", service.client.stats(), task=task, found=found, after=after)
 
 
 def _value(request: Request) -> Response:
@@ -59,14 +59,14 @@ def _value(request: Request) -> Response:
         title, value = title.capitalize(), getattr(task, title)
     else:
         raise InvalidTask("of: choose from payload, result, step")
-    return show(request, "value.html", service.stats(), task=task, title=title, value=value)
+    return show(request, "value.html", service.client.stats(), task=task, title=title, value=value)
 
 
 def _form(request: Request, template: str, **values: Any) -> Response:
     service = service_of(request)
     task = service.client.get(request.path_params["id"])
     marks = {"drawn": forms.digest(task.payload), "request": secrets.token_hex(8)}
-    return show(request, template, service.stats(), task=task, marks=marks, **values)
+    return show(request, template, service.client.stats(), task=task, marks=marks, **values)
 
 
 def _fork(request: Request) -> Response:
