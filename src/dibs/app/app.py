@@ -31,6 +31,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Hook = TypeVar("Hook", bound=Callable[[], Any])
 Stamp = TypeVar("Stamp", bound=Callable[[str, dict[str, str]], object])
+Observer = TypeVar("Observer", bound=Callable[[str, str], object])
 Around = TypeVar("Around", bound=Callable[[Context], Iterator[Any] | AbstractContextManager[Any]])
 
 
@@ -80,6 +81,11 @@ class App:
         self._shutdown: list[ProcessHook] = []
         self._running_workers: list[object] = []
         self._middleware: list[Callable[[Context], Any]] = []
+        self._worker_hooks: list[Callable[[str, str], object]] = []
+        self.worker_defaults: dict[str, int] = {}
+        """What `dibs worker` uses for "concurrency", "processes", "max_tasks" and "max_memory" where its
+        command line gives none.
+        """
 
     def configure(
         self,
@@ -354,6 +360,15 @@ class App:
         It takes what `on_startup` does, and likewise returns the hook or a decorator.
         """
         return add_hook(self._shutdown, hook, queues)
+
+    def on_worker(self, hook: Observer) -> Observer:
+        """Call `hook(event, worker_name)` in the process that claims tasks, and not in its children.
+
+        The events are "starting", "ready", "stopping" and "stopped". If the hook raises at one of the first
+        two, the worker does not start. Returns the hook, so this can be a decorator.
+        """
+        self._worker_hooks.append(hook)
+        return hook
 
     def on_enqueue(self, hook: Stamp) -> Stamp:
         """Call `hook(name, headers)` before each task that this app or its clients enqueue is stored.

@@ -33,6 +33,7 @@ __all__ = [
     "occurrence",
     "retry_predicate",
     "running_step",
+    "stored_steps",
 ]
 
 SUSPENSIONS: tuple[type[BaseException], ...] = (Snooze, EndRun)
@@ -117,6 +118,16 @@ def running_step(ctx: Context) -> RunningStep | None:
     """Return the innermost step that the caller is in, or None outside steps."""
     step = ctx._enclosing_step()
     return RunningStep(step.name.partition(":")[2], step.own_tries) if step else None
+
+
+def stored_steps(ctx: Context) -> list[str]:
+    """Return the names of the steps that earlier runs stored, oldest first. The store is not called.
+
+    Ask before the handler's first step, since a run forgets a step once it has passed it.
+    """
+    if not ctx._job.has_steps:
+        return []
+    return [step.name.removeprefix("step:") for step in ctx._journal.records("step:")]
 
 
 def occurrence(ctx: Context, name: str) -> int:

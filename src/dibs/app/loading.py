@@ -29,6 +29,7 @@ def _anchor_import_path() -> None:
 def load_app(target: str) -> App:
     """Import the app that `MODULE:APP` names, looking in the working directory first, and return it.
 
+    APP may also be a framework's own object, with a method `__dibs_app__()` that returns the app.
     Raises `ConfigError` if there is no such app. Errors in the app's own code pass through.
     """
     place, _, attribute = target.partition(":")
@@ -50,6 +51,10 @@ def load_app(target: str) -> App:
         if not hasattr(found, name):
             raise ConfigError(f"app: {module_name!r} has no {attribute or 'app'!r}; write MODULE:APP")
         found = getattr(found, name)
+    if hasattr(found, "__dibs_app__"):
+        found = found.__dibs_app__()
+    if type(found).__module__ == "celery.app.base":
+        raise ConfigError(f"app: {target!r} is Celery's own; write `from dibs.contrib.celery import Celery`")
     if not isinstance(found, App):
         raise ConfigError(f"app: {target!r} is a {type(found).__name__}, not a dibs.App")
     return found

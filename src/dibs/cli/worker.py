@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from dibs import ConfigError
 from dibs.cli.shared import store_options
@@ -38,6 +39,8 @@ def worker(
     app = launcher.process.load_app(target, url=url, namespace=namespace)
     if not app.handlers:
         raise ConfigError(f"app: {target!r} has no handlers; import the modules that define them")
+    source = click.get_current_context().get_parameter_source
+    launcher.use_defaults_of(app, [name for name in given if source(name) is not ParameterSource.DEFAULT])
     try:
         launcher.run(app, target)
     finally:

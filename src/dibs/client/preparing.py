@@ -8,21 +8,33 @@ from typing import Any, Unpack
 from dibs.client import producing
 from dibs.client.sync import Client
 from dibs.core import building, options, templates
-from dibs.core.ids import keyed_id
+from dibs.core.ids import derive, keyed_id, new_origin
 from dibs.core.model import Task
 from dibs.core.options import NewTask, Options
+from dibs.errors import InvalidTask, shown
 
 
 class PreparedTask:
     """A task that is checked and given its id now, and stored later, such as when a transaction commits.
 
-    Tasks with the same `request_id` are stored once. Raises `InvalidTask` as `Client.enqueue` does.
+    Tasks with the same `request_id` are stored once. `task_id` chooses the id of a task that has no `key`,
+    for a framework that makes its own: up to 64 ASCII letters and digits. If a task with that id is kept, it
+    answers for this one. Raises `InvalidTask` as `Client.enqueue` does.
     """
 
-    def __init__(self, client: Client, task: NewTask, *, request_id: str | None = None) -> None:
+    def __init__(
+        self, client: Client, task: NewTask, *, request_id: str | None = None, task_id: str | None = None
+    ) -> None:
         self._session = client._session
         self._submission = producing.prepare(self._session, [task], request_id=request_id)
-        self.id: str = self._submission.inserts[0].id
+        (params,) = self._submission.inserts
+        if task_id is not None:
+            if not (isinstance(task_id, str) and options.is_id(task_id)):
+                raise InvalidTask(f"task_id: expected up to 64 letters and digits, got {shown(task_id)}")
+            if params.digest is not None:
+                raise InvalidTask("task_id: a key or a request_id decides the id, so give only one of them")
+            params.id, params.digest, params.origin = task_id, derive("chosen id"), new_origin()
+        self.id: str = params.id
         """The id that the task will have, unless another answers for it by `unique` or `debounce`."""
 
     def store(self) -> Task:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Collection
 from typing import Any
 
 import click
 from click import Option
+from msgspec.structs import replace
 
-from dibs import App
+from dibs import App, ConfigError
 from dibs.launch.duration import DURATION
 from dibs.launch.unix import require_unix
 from dibs.worker import WorkerProcess
@@ -64,6 +66,16 @@ class Launcher:
         """With --reload, rerun Python with these arguments after each edit. Only that process returns."""
         if self._reload:
             self.process.reload_on_change(arguments)
+
+    def use_defaults_of(self, app: App, given: Collection[str]) -> None:
+        """Take the app's `worker_defaults` for the options that are not among those `given`."""
+        allowed = ("concurrency", "processes", "max_tasks", "max_memory")
+        options = {option.name: option for option in OPTIONS if option.name in allowed}
+        for name, value in app.worker_defaults.items():
+            if name not in options:
+                raise ConfigError(f"worker_defaults: {name!r} is not one of {', '.join(allowed)}")
+            if name not in given:
+                self.process = replace(self.process, **{name: options[name].type(value, options[name])})
 
     def run(self, app: App, target: str) -> None:
         """Run the worker until it stops. Its children load the app from `target`."""

@@ -63,6 +63,7 @@ class Worker:
         self._obstacle: str | None = None  # why it cannot use the store yet
         self._pid = os.getpid()
         self._signals = 0
+        self._endings: list[str] = []  # the events that the app's hooks have yet to be told of
 
     @property
     def healthy(self) -> bool:
@@ -142,6 +143,7 @@ class Worker:
             raise InvalidState("this worker is running already")
         monkeypatching.refuse()
         app = self._app
+        self._tell_hooks("starting")
         config = WorkerConfig(self.name, local_handlers(app), self._queues, self._concurrency, self._lease)
         with contextlib.ExitStack() as undo:
             undo.enter_context(app._session.sharing_folder())
@@ -161,6 +163,8 @@ class Worker:
                 *(self.name, ", ".join(config.names) or "no handlers", app.client.url),
                 self._concurrency * max(executor.processes, 1),
             )
+            self._tell_hooks("ready")
+            self._endings = ["stopping", "stopped"]
             if self._signals:
                 engine.stop(0)
             cleanup = undo.pop_all()
@@ -207,10 +211,26 @@ class Worker:
         if self._thread:
             # The wait is short and repeated, since a signal that lands on another thread does not end it.
             while self._thread.is_alive():
+                if (engine := self._engine) and engine.stopping:
+                    self._tell_of_ending("stopping")
                 self._thread.join(0.2)
+            self._tell_of_ending("stopping")
+            self._tell_of_ending("stopped")
         error, self._error, self._signals = self._error, None, 0
         if error:
             raise error
+
+    def _tell_hooks(self, event: str) -> None:
+        for hook in self._app._worker_hooks:
+            hook(event, self.name)
+
+    def _tell_of_ending(self, event: str) -> None:
+        if event in self._endings:
+            self._endings.remove(event)
+            try:
+                self._tell_hooks(event)
+            except Exception:
+                log.exception("an on_worker hook failed")
 
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:
