@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import reprlib
 from typing import TYPE_CHECKING
 
@@ -44,7 +45,10 @@ class TaskNotFound(DibsError):
         """The id that was asked for."""
 
     def __str__(self) -> str:
-        return f"no task has the id {self.task_id!r}: it was never enqueued here, or is no longer kept"
+        text = f"no task has the id {self.task_id!r}: it was never enqueued here, or is no longer kept"
+        if re.fullmatch("[0-9a-f]{4,31}", str(self.task_id)):
+            text += ". If that is a short id, find the whole one with the filter short_id (--short-id)"
+        return text
 
 
 class ScheduleNotFound(DibsError):

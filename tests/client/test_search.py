@@ -154,6 +154,8 @@ def test_a_short_id_finds_its_task(client):
     for given in (task.id[-8:], f"…{task.id[-8:].upper()}", task.id):
         assert client.list(short_id=given).items == [task]
     assert client.count("completed", short_id=task.id[-8:]) == client.count(short_id=task.id[:8]) == 0
+    with pytest.raises(dibs.TaskNotFound, match="If that is a short id"):
+        client.edit(task.id[-8:], priority=1)
 
 
 @pytest.mark.stores("sqlite")
