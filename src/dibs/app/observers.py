@@ -47,7 +47,7 @@ class FailedAttempt(Struct, frozen=True):
     error: TaskError
     """Why it failed, as the task records that."""
     payload: Any
-    """Its keyword arguments as JSON values, or None if they cannot be read."""
+    """Its keyword arguments as JSON values, or None if they cannot be read or its lease expired."""
     headers: dict[str, str]
     """Its headers."""
     metadata: dict[str, str]

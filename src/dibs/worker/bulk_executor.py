@@ -34,7 +34,8 @@ class BulkExecutor:
         self.processes = inner.processes
         self.open, self.close, self.room = inner.open, inner.close, inner.room
         self.wake, self.drain, self.tick = inner.wake, inner.drain, inner.tick
-        self.stop_members, self.report_failure = inner.stop_members, inner.report_failure
+        self.stop_members = inner.stop_members
+        self.is_observed, self.report_failure = inner.is_observed, inner.report_failure
 
     def submit(self, jobs: Sequence[Job], kill_deadline: float) -> None:
         ordinary, calls, suspects = [], [], []

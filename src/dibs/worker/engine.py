@@ -282,6 +282,11 @@ class Engine:
         if not (answered := self._leases.renew(recover)):
             self._pacing.defer_recovery(time.monotonic())
         self._stop_refused()
+        if recover and self._leases.recovered:
+            recovered, self._leases.recovered = self._leases.recovered, []
+            if self._executor.is_observed():
+                for attempt in observing.expired_attempts(self._session.store, recovered):
+                    self._executor.report_failure([attempt])
         return answered
 
     def _stop_refused(self) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from dibs.app.app import App
-from dibs.app.observers import FailedAttempt
+from dibs.app.observers import FailedAttempt, observers
 from dibs.core.exchange import Job, Outcome
 from dibs.worker import observing
 from dibs.worker.outbox import Outbox
@@ -51,6 +51,9 @@ class Executor(Protocol):
 
     def tick(self, kill_deadline: float) -> None:
         """Do what is due. Called several times a second, even while the engine waits on the store."""
+
+    def is_observed(self) -> bool:
+        """Whether there are observers to tell of failures."""
 
     def report_failure(self, attempts: list[FailedAttempt]) -> None:
         """Tell the observers of a failure that the engine has found."""
@@ -119,6 +122,9 @@ class Local:
 
     def tick(self, kill_deadline: float) -> None:
         """Nothing is ever due: the runner enforces timeouts by itself."""
+
+    def is_observed(self) -> bool:
+        return bool(observers)
 
     def report_failure(self, attempts: list[FailedAttempt]) -> None:
         observing.report(attempts)

@@ -41,6 +41,7 @@ class Leases:
         self._jobs: dict[str, Job] = {}  # by token
         self.undelivered: ClaimRequest | None = None  # a claim whose reply has not arrived
         self.refused: dict[str, Stop] = {}  # by token: why the code of that attempt must stop
+        self.recovered: list[str] = []  # the ids of the tasks whose expired leases it has taken back
         # Instants on the monotonic clock. `_renewed_at` is when the last answered renewal was sent.
         self._renewed_at = self._sent_at = time.monotonic()
         self.renew_at = self._renewed_at + self.interval
@@ -116,6 +117,7 @@ class Leases:
         request.recover_until = self._clock.latest(asked_at + self._round_trip)
         reply = self._session.store.exchange(request, self._timeout)
         self.answered_at = time.monotonic()
+        self.recovered += reply.recovered
         self._round_trip = min(self.answered_at - asked_at, self.interval)
         self._clock.observe(reply.now, asked_at, self.answered_at)
         # The task of a cancelled attempt keeps a lease for as long as its code runs.

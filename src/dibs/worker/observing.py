@@ -17,9 +17,10 @@ from dibs.core import codec
 from dibs.core.exchange import Job, Outcome
 from dibs.core.model import TaskError
 from dibs.core.options import ResolvedOptions
-from dibs.core.records import Kind, Status
+from dibs.core.records import DEFAULT_MAX_ATTEMPTS, LOST, Kind, Record, Status
 from dibs.core.task_spec import spec_or_default
 from dibs.errors import printable
+from dibs.stores.contract import Store
 from dibs.worker import bulk_calls
 from dibs.worker.bulk_run import BulkRun
 from dibs.worker.handler_run import HandlerRun
@@ -98,19 +99,59 @@ def failed_attempt(job: Job, outcome: Outcome, stack: Sequence[StackFrame] = ())
     with contextlib.suppress(*codec.UNREADABLE):
         payload = codec.decode(job.payload)
     return FailedAttempt(
-        id=sha256(job.token.encode()).hexdigest()[:32],  # The token itself would allow writes to the task.
+        id=_attempt_id(job.id, job.fence),
         task_id=job.id,
         name=job.name,
         queue=job.queue,
         attempt=job.attempt,
         max_attempts=job.max_attempts,
         is_dead_letter=outcome.status is Status.DEAD_LETTER,
-        error=codec.decode_error(outcome.data) or TaskError("Unknown", ""),
+        error=_error(outcome.data),
         payload=payload,
         headers=dict(spec.headers),
         metadata=dict(spec.meta),
         stack=tuple(stack),
     )
+
+
+def expired_attempts(store: Store, ids: Sequence[str]) -> list[FailedAttempt]:
+    """Return the attempts that failed as these tasks were recovered. Their own worker may be dead."""
+    records: list[Record | None] = []
+    try:
+        while len(records) < len(ids):
+            records += store.get(ids[len(records) :], slim=True)
+    except Exception as error:
+        log.warning("observers are not told of %d expired leases: %s", len(ids) - len(records), error)
+    return [_expired_attempt(record) for record in records if record]
+
+
+def _expired_attempt(record: Record) -> FailedAttempt:
+    spec = spec_or_default(record.spec)
+    is_latest = record.error == LOST and record.status is not Status.RUNNING  # or it has been claimed again
+    return FailedAttempt(
+        # A worker that was only cut off reports the same attempt, under the same id.
+        id=_attempt_id(record.id, record.fence if is_latest else -record.fence),
+        task_id=record.id,
+        name=record.name,
+        queue=record.queue,
+        attempt=record.attempts if is_latest else max(record.attempts - 1, 1),
+        max_attempts=record.max_attempts or DEFAULT_MAX_ATTEMPTS,
+        is_dead_letter=is_latest and record.status is Status.DEAD_LETTER,
+        error=_error(LOST),
+        payload=None,
+        headers=dict(spec.headers),
+        metadata=dict(spec.meta),
+    )
+
+
+def _attempt_id(task_id: str, fence: int) -> str:
+    return sha256(f"{task_id}:{fence}".encode()).hexdigest()[:32]
+
+
+def _error(data: bytes | None) -> TaskError:
+    error = codec.decode_error(data)
+    assert error is not None  # Every failed outcome has one.
+    return error
 
 
 def stack_of(run: HandlerRun) -> tuple[StackFrame, ...]:

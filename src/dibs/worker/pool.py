@@ -395,6 +395,9 @@ class Pool:
         busy = busy or any(child.jobs for child in self._children)
         self._set_watchdog(self._kill_deadline if busy else math.inf)
 
+    def is_observed(self) -> bool:
+        return self._failures.wanted
+
     def report_failure(self, attempts: list[FailedAttempt]) -> None:
         with self._lock:
             self._failures.add(attempts)
@@ -402,10 +405,10 @@ class Pool:
     def close(self) -> None:
         # The last task may have crashed the only child, and then its replacement has yet to hear of that.
         give_up_at = time.monotonic() + self._start_limit
-        while self._failures.waiting and not self._start_failed and self._signals() < 2:
+        while self._failures.waiting and self._signals() < 2 and time.monotonic() < give_up_at:
             self.tick(self._kill_deadline)
             self.collect(0.02)
-            if time.monotonic() >= give_up_at:
+            if self._start_failed:
                 break
         with self._lock:
             self._closed = True

@@ -144,6 +144,19 @@ def test_a_cancel_is_no_event(app, sentry, work, notices_by):
     assert app.client.get(ref.id).status == "cancelled"
 
 
+@pytest.mark.parametrize("max_attempts", [1, 2])
+def test_an_expired_lease_is_one_event_from_the_worker_that_recovers_it(app, sentry, work, max_attempts):
+    sentry()
+    ref = app.task(name="job", max_attempts=max_attempts)(lambda: None).enqueue()
+    app.client.claim(lease=0.05)
+    with dibs.Worker(app, lease=2):
+        wait_until(lambda: app.client.get(ref.id).finished_at)
+    (event,) = work()
+    assert (error(event)["type"], event["contexts"]["dibs"]["attempt"]) == ("LeaseExpired", 1)
+    assert event["tags"]["dibs.dead_letter"] == ("true" if max_attempts == 1 else "false")
+    assert sentry_sdk.get_traceparent().startswith(event["contexts"]["trace"]["trace_id"])
+
+
 def test_other_errors_that_are_logged_are_still_events(app, sentry, work):
     app.on_shutdown(divide)
     app.task(name="noisy")(lambda: logging.getLogger("shop").error("out of stock")).enqueue()
@@ -219,6 +232,8 @@ def test_payloads_and_headers_are_sent_only_when_asked_for(app, sentry, work):
         sentry(**options)
         charge.using(headers={"who": who}).enqueue(card)
         event = work()[-1]
+        own = [frame for frame in error(event)["stacktrace"]["frames"] if frame["module"].startswith("dibs.")]
+        assert own and not any("vars" in frame for frame in own)
         assert (card in json.dumps(event), who in json.dumps(event)) == (bool(options), bool(options))
 
 

@@ -44,9 +44,9 @@ def test_each_failed_attempt_is_one_event_and_is_flushed(start, events, client, 
 @pytest.mark.parametrize("where", ["hook", pytest.param("module", marks=pytest.mark.long)])
 def test_a_crash_is_one_event_in_the_trace_of_the_enqueue(start, events, client, sentry, where):
     sentry()
-    task = client.enqueue("crash")
     # The worker is stopping before the next child is ready.
-    assert start(where, "--until-idle").wait(60) == 0
+    task = client.enqueue("crash", {"stop_worker": True})
+    assert start(where).wait(60) == 0
     (event,) = events()
     assert (event["tags"]["dibs.task_id"], error(event)["type"]) == (task.id, "WorkerCrashed")
     assert "SIGKILL" in error(event)["value"]
@@ -67,6 +67,17 @@ def test_no_failure_is_lost_when_the_child_that_is_told_of_it_crashes_too(start,
     assert start("hook", "--until-idle", "--concurrency", 1).wait(60) == 0
     assert {event["tags"]["dibs.task_id"] for event in events()} == ids
     assert len({event["event_id"] for event in events()}) == 3
+
+
+@pytest.mark.long
+def test_a_crash_with_no_children_is_reported_by_the_next_worker(start, events, client):
+    task = client.enqueue("crash")
+    assert start("hook", "--processes", 0, "--lease", 1).wait(60) == -signal.SIGKILL
+    worker = start("hook")
+    wait_until(lambda: client.get(task.id).finished_at, timeout=60)
+    worker.send_signal(signal.SIGTERM)
+    assert worker.wait(60) == 0
+    assert [error(event)["type"] for event in events()] == ["LeaseExpired"]
 
 
 @pytest.mark.long

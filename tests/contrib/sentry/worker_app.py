@@ -32,7 +32,9 @@ def fail():
 
 
 @app.task(max_attempts=1)
-def crash():
+def crash(stop_worker=False):
+    if stop_worker:
+        os.kill(os.getppid(), signal.SIGTERM)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
