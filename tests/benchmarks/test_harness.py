@@ -54,3 +54,12 @@ def test_the_table_of_runs_has_ratios_for_a_drain_a_resume_and_a_latency():
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert len(re.findall(r"\| SQLite \| [\d,.]+ / [\d,.]+ \| [\d.]+x \|", done.stdout)) == 3
+
+
+@pytest.mark.long
+def test_the_table_of_schedules_has_a_row_for_few_and_for_many():
+    tiny = ["--store", "sqlite", "--size", "600", "--seconds", "1.5", "--repeat", "1"]
+    command = [sys.executable, "-m", "benchmarks.schedules", *tiny]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"^\| sqlite \| (\d+) (?:\| [\d.]+ ){5}\|", done.stdout, re.MULTILINE) == ["10", "600"]

@@ -40,6 +40,7 @@ def test_a_schedule_goes_on_from_its_position(old, new):
     old.fire_schedule(3)
     old.fire_schedule(2)
     (fired,) = new.client.list(name="tick")
+    assert new.client.get_schedule("tick").last_task == fired.id
     with dibs.Worker(new):
         wait_until(lambda: new.client.count("completed") >= 3)
     ticks = sorted(task.result for task in new.client.list("completed"))

@@ -101,6 +101,7 @@ def test_a_hook_that_could_never_run_is_refused(app):
 
 
 @pytest.mark.shared
+@pytest.mark.usually("sqlite")
 def test_the_history_outlasts_workers_that_stop_or_are_killed(fleet, client):
     def completed():
         return sum(bucket.completed for bucket in admin.stats_history(client, "week").buckets)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta, tzinfo
+from functools import lru_cache
 from itertools import count, islice, takewhile
 from typing import Annotated
 
@@ -41,11 +42,11 @@ class Times(Struct, frozen=True):
             raise InvalidTask(f"cron: {self.cron!r} never comes round")
 
     def upcoming(self, after: int, most: int) -> list[int]:
-        return list(islice(self._ticks(after, reverse=False), most))
+        return list(_upcoming(self, after, most))
 
     def latest(self, after: int, until: int, most: int) -> list[int]:
         """Return the last ticks later than `after` and no later than `until`, newest first."""
-        return list(islice(takewhile(lambda tick: tick > after, self._ticks(until, reverse=True)), most))
+        return list(_latest(self, after, until, most))
 
     def _ticks(self, start: int, *, reverse: bool) -> Iterator[int]:
         """Yield the ticks after `start`, or with `reverse` those at or before it."""
@@ -94,6 +95,17 @@ class Times(Struct, frozen=True):
                 "month and weekday), or six with the second first"
             ) from None
         return times
+
+
+# Schedules that fall due together mostly have the same times, and finding ticks is most of their cost.
+@lru_cache(maxsize=128)
+def _upcoming(times: Times, after: int, most: int) -> tuple[int, ...]:
+    return tuple(islice(times._ticks(after, reverse=False), most))
+
+
+@lru_cache(maxsize=128)
+def _latest(times: Times, after: int, until: int, most: int) -> tuple[int, ...]:
+    return tuple(islice(takewhile(lambda tick: tick > after, times._ticks(until, reverse=True)), most))
 
 
 def _fault(expression: str, error: Exception) -> str:
