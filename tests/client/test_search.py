@@ -216,6 +216,7 @@ def test_a_bad_filter_is_refused_before_anything_changes(client):
         "until": 5,
         "error": "",
         "short_id": "abc",
+        "root_id": f"…{task.id[-8:]}",
         "blocking": "no",
     }
     for name, value in bad.items():

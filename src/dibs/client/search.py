@@ -13,14 +13,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.client import indexes, key_values, views
-from dibs.client.claims import as_id
 from dibs.client.reading import fetch
 from dibs.client.session import StoreSession
 from dibs.core import validation
 from dibs.core.codec import decode_error
 from dibs.core.ids import keyed_id
 from dibs.core.model import Page, Task, TaskError
-from dibs.core.options import TaskLike
+from dibs.core.options import TaskLike, is_id
 from dibs.core.records import BATCH_SIZE, BLOCKING, ROOT, TAG, Lane, Query, Record, Status
 from dibs.core.validation import MAX_KEY, Duration
 from dibs.errors import InvalidTask, shown
@@ -134,7 +133,7 @@ class Search:
         self.status = self._lane.status
         self._key = None if wanted.key is None else validation.text("key", wanted.key, MAX_KEY)
         self._tag = None if wanted.tag is None else TAG + validation.text("tag", wanted.tag)
-        self._root = None if wanted.root_id is None else as_id(wanted.root_id)
+        self._root = None if wanted.root_id is None else _read_root(wanted.root_id)
         self._since = _bound("since", wanted.since)
         self._until = _bound("until", wanted.until)
         self._suffix = None if wanted.short_id is None else _read_short_id(wanted.short_id)
@@ -292,6 +291,13 @@ def _error_test(error: object) -> Callable[[TaskError | None], bool] | None:
         return error
     text = validation.text("error", error, 5_000).casefold()
     return lambda found: found is not None and text in str(found).casefold()
+
+
+def _read_root(given: object) -> str:
+    root_id = getattr(given, "id", given)
+    if not (isinstance(root_id, str) and is_id(root_id)):
+        raise InvalidTask(f"root_id: expected a task, a ref or a whole id, got {shown(given)}")
+    return root_id
 
 
 def _read_short_id(given: object) -> str:
