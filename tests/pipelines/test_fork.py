@@ -92,7 +92,7 @@ def test_values_are_replaced_and_by_default_every_step_is_kept(queue, client, es
         ({"from_step": "draft", "steps": {"draft": 1}}, "no stored step 'draft' before 'draft'"),
         ({"steps": {"plan": object()}}, "value of step 'plan' cannot be stored"),
         ({"steps": ["plan"]}, "expected a dict"),
-        ({"payload": [1]}, "must be a dict"),
+        ({"payload": [1]}, "expected a dict"),
     ],
 )
 def test_a_fork_that_is_refused_stores_nothing(queue, client, essay, arguments, message):

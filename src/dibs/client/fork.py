@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import takewhile
+from itertools import chain, takewhile
 from operator import methodcaller
 from typing import Any
 
@@ -15,12 +15,31 @@ from dibs.client.claims import require
 from dibs.client.session import StoreSession
 from dibs.core import codec, validation
 from dibs.core.ids import derive, new_id
-from dibs.core.records import FORKING, SIGNAL, TAG, Bundle, Place, Record, Status, Step, Verdict
+from dibs.core.records import (
+    FORKING,
+    SIGNAL,
+    TAG,
+    Action,
+    Bundle,
+    Change,
+    Place,
+    Record,
+    Status,
+    Step,
+    Verdict,
+)
 from dibs.core.step_info import is_bookkeeping
 from dibs.core.task_spec import spec_or_default
 from dibs.core.writes import NewStep, Write, WriteBatch
 from dibs.errors import InvalidState, InvalidTask, shown
 from dibs.stores.contract import PAGE_BYTES, PAGE_ROWS
+
+_LASTING = ("step:", "sleep:")
+_FEW_STEPS = 16
+
+
+class _OriginalChanged(Exception):
+    """The original no longer has the run that the fork began to copy."""
 
 
 def fork(
@@ -44,7 +63,10 @@ def fork(
         record = results.record(session, fork_id)
     if record.awaits == FORKING:
         copies = (_copy(step, replacements) for step in _kept(steps.stored(session, task_id), from_step))
-        _write(session, fork_id, copies)
+        try:
+            _write(session, fork_id, _verified(session, original, record, _pages(copies)))
+        except _OriginalChanged:
+            return _give_up(session, task_id, fork_id)
         changes.signal(session, fork_id, FORKING.removeprefix(SIGNAL), b"null")
     return reading.fetch(session, [fork_id])[0] or record
 
@@ -142,9 +164,51 @@ def _copy(step: Step, replacements: dict[str, bytes]) -> NewStep:
     return NewStep(step.name, value, step.info, step.at)
 
 
-def _write(session: StoreSession, fork_id: str, copies: Iterable[NewStep]) -> None:
+def _verified(
+    session: StoreSession, original: Record, copy: Record, pages: Iterable[list[NewStep]]
+) -> Iterator[list[NewStep]]:
+    """Yield each page once it is known to be of the run that the copy began with.
+
+    A read of steps does not say which run they are of, so the original is looked at again after each page.
+    That includes the end, since a run whose steps were dropped seems to have no more.
+    """
+    generation = spec_or_default(copy.spec).generation
+    # A fresh replay changes neither seq nor generation, but it deletes a step that nothing else would.
+    landmark = _first_lasting(steps.stored(session, copy.id, page=_FEW_STEPS)) if copy.seq else None
+    for page in chain(pages, [[]]):
+        landmark = landmark or _first_lasting(page)
+        if landmark and landmark != _first_lasting(steps.stored(session, original.id, page=_FEW_STEPS)):
+            raise _OriginalChanged
+        (current,) = reading.fetch(session, [original.id], slim=True)
+        # A task that is newer than its own copy was deleted, and enqueued again with the same key.
+        if current is None or current.seq != original.seq or 0 < copy.seq < current.seq:
+            raise _OriginalChanged
+        if spec_or_default(current.spec).generation != generation:
+            raise _OriginalChanged
+        if page:
+            yield page
+
+
+def _first_lasting(some: Iterable[Step | NewStep]) -> tuple[str, int | None] | None:
+    """Return the name and time of the first of these that stays for as long as its run does."""
+    return next(((step.name, step.at) for step in some if step.name.startswith(_LASTING)), None)
+
+
+def _give_up(session: StoreSession, task_id: str, fork_id: str) -> Record:
+    """Delete the unfinished copy and raise, unless another call with the same request id has finished it."""
+    if (copy := results.record(session, fork_id)).awaits != FORKING:
+        return copy
+    changes.send(session, Change(new_id(), Action.CANCEL, [fork_id], changes.cancellation(None)))
+    changes.send(session, Change(new_id(), Action.DELETE, [fork_id]))
+    raise InvalidState(
+        f"cannot fork task {task_id}: it continued, was replayed afresh or was deleted while its steps were "
+        "being copied; fork it again to copy what it has now"
+    )
+
+
+def _write(session: StoreSession, fork_id: str, pages: Iterable[list[NewStep]]) -> None:
     writer = new_id()
-    for number, page in enumerate(_pages(copies), 1):
+    for number, page in enumerate(pages, 1):
         batch = WriteBatch(writer, number, [Write(fork_id, None, steps=page)])
         _, (written,) = session.call(methodcaller("write", batch))
         if written.verdict is Verdict.WRONG_STATE:
