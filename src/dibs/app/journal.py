@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 from dibs.app.control import Gathering, Suspend, TooManySteps
 from dibs.app.repeats import Repeats
-from dibs.client import channels, reading, results
+from dibs.client import channels, cycles, reading, results
 from dibs.client.claims import require
 from dibs.client.collector import Collector, open_collector
 from dibs.client.session import StoreSession
@@ -58,6 +58,7 @@ class Journal:
         self.writer = self._new_writer(is_stopped)
         self.repeats = Repeats()
         self.signals_read: set[str] = set()  # the stored names of the signals that the handler has been given
+        self.watched: set[str] = set()  # the tasks from which this run has added edges
 
     def _new_writer(self, is_stopped: Callable[[], bool]) -> TaskWriter:
         return TaskWriter(self._session.writer, self._lease, is_stopped)
@@ -294,8 +295,11 @@ class Journal:
     def watch(self, kind: str, ids: Sequence[str]) -> None:
         """Add an edge from each of these tasks, so that its end can wake this one."""
         for start in range(0, len(ids), _WATCHED_PER_CALL):
-            request = methodcaller("watch", self._id, self._token, ids[start : start + _WATCHED_PER_CALL])
+            parents = ids[start : start + _WATCHED_PER_CALL]
+            request = methodcaller("watch", self._id, self._token, parents)
             verdict, other_id = self.ask(partial(self._session.call, request))
+            if verdict is Verdict.OK and other_id:
+                verdict, other_id = self._finish_search(parents, other_id)
             if verdict is Verdict.PARENT_GONE:
                 raise TaskNotFound(other_id or "")
             if verdict is Verdict.CYCLE:
@@ -305,6 +309,17 @@ class Journal:
                     "key"
                 )
             require(verdict, self._id)
+            self.watched.update(parents)
+
+    def _finish_search(self, parents: Sequence[str], stopped_at: str) -> tuple[Verdict, str | None]:
+        """Go on where the store stopped looking for a cycle. If there is one, take the new edges back."""
+        rest = parents[parents.index(stopped_at) :]
+        if not (other_id := self.ask(lambda: cycles.first_that_waits_for(self._session, self._id, rest))):
+            return Verdict.OK, None
+        write = self.new_write()
+        write.unwatch += [parent for parent in parents if parent not in self.watched]
+        self.write(write)
+        return Verdict.CYCLE, other_id
 
 
 class _NoWriter(TaskWriter):

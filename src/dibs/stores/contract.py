@@ -70,13 +70,15 @@ PAGE_BYTES = 2 << 20
 PAGE_ROWS = 1_000  # of steps or history entries
 # Changes and deletions count their work in rows. This much data counts as one more row.
 ROW_BYTES = 4_096
-# What a step or a history entry weighs, in bytes, apart from its data.
+# What a step, an edge or a history entry weighs, in bytes, apart from its data.
 ROW_OVERHEAD = 256
 CHANGE_ROWS = 4 * BATCH_SIZE
 # `queue_counts` looks for the oldest ready task in this many groups, counting each priority of a group. If
 # there are more, it also looks at the first `BACKLOG_WINDOW` tasks still queued in each lane.
 BACKLOG_HEADS = 500
 BACKLOG_WINDOW = 50
+# One call of a search for a cycle stops once it has read this many tasks and edges.
+SEARCH_ROWS = 8 * BATCH_SIZE
 SEQ_BLOCK = 256  # A store notes the enqueue times of each block of this many seqs.
 
 
@@ -244,6 +246,15 @@ class Store(Protocol):
         """Under the token, add an edge from each parent, or bring it up to date.
 
         If a parent is gone, or the edge would make a cycle, this adds none and returns that parent's id.
+        If the search for a cycle stops at `SEARCH_ROWS`, this adds the edges, and returns OK with the parent
+        from which the caller must go on with `upstream`. Since the edges come first, of two tasks that close
+        a cycle together at least one finds it.
+        """
+
+    def upstream(self, ids: Sequence[str]) -> dict[str, list[str]]:
+        """What each task waits for: these in order, and then those that they lead to, up to `SEARCH_ROWS`.
+
+        A task waits for its parents and, if it is unfinished, for the first in each line whose key it has.
         """
 
     def statuses(self, ids: Sequence[str]) -> list[Status | None]:

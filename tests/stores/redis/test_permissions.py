@@ -38,6 +38,7 @@ def test_the_manuals_permissions_allow_every_kind_of_call(stack, tmp_path, conne
     q.put("child", after=("a",))
     q.save_step("a", job.token, "s", b"v", [insert_params("later", delay=DAY)])
     store.watch("a", job.token, ["later"])
+    assert store.upstream(["child"])
     q.progress("a", job.token, b"half")
     q.log("a", job.token, b"line")
     store.signal("a", "go", b"1")

@@ -158,6 +158,9 @@ class PostgresStore:
     def spawned(self, parents: Sequence[str], after: str = "") -> list[tuple[str, str]]:
         return self._call(list[tuple[str, str]], "spawned", parents=list(parents), after=after)
 
+    def upstream(self, ids: Sequence[str]) -> dict[str, list[str]]:
+        return self._call(dict[str, list[str]], "upstream", ids=list(ids))
+
     def statuses(self, ids: Sequence[str]) -> list[Status | None]:
         return self._call(list[Status | None], "statuses", ids=list(ids))
 

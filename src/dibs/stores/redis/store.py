@@ -78,6 +78,7 @@ _SAVED = Decoder(tuple[Verdict, Step | None, bool])
 _STATUSES = Decoder(list[Status | None])
 _STEPS = Decoder(tuple[int, list[Step], str | None])
 _STORED = Decoder(tuple[int, list[Record | str | None]])
+_UPSTREAM = Decoder(list[tuple[str, list[str]]])
 _VERDICT = Decoder(Verdict)
 _VERDICTS = Decoder(list[Verdict])
 _WATCHED = Decoder(tuple[Verdict, str | None])
@@ -209,6 +210,9 @@ class RedisStore:
 
     def watch(self, task_id: str, token: str, parents: Sequence[str]) -> tuple[Verdict, str | None]:
         return self._run("attempts/watch", Mode.WRITES, _WATCHED, task_id, token, list(parents))
+
+    def upstream(self, ids: Sequence[str]) -> dict[str, list[str]]:
+        return dict(self._run("reads/upstream", Mode.READS, _UPSTREAM, list(ids)))
 
     def statuses(self, ids: Sequence[str]) -> list[Status | None]:
         return self._run("reads/statuses", Mode.READS, _STATUSES, list(ids))

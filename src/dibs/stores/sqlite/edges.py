@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 
 from dibs.core.records import FINAL, SIGNAL, UPSTREAM, Entry, Kind, Place, Record, Status, Verdict
-from dibs.stores.sqlite import limits, lines, transitions, wire
+from dibs.stores.sqlite import cycles, limits, lines, transitions, wire
 from dibs.stores.sqlite.tx import Tx
 
 OPEN, OK, FAILED = "open", "ok", "failed"
@@ -150,8 +150,9 @@ def watch(tx: Tx, task_id: str, token: str, parents: Sequence[str]) -> tuple[Ver
     for parent in parents:
         if parent not in statuses:
             return Verdict.PARENT_GONE, parent
-    if waiting := _first_that_waits_for(tx, task, parents):
-        return Verdict.CYCLE, waiting
+    verdict, stopped_at = cycles.search(tx, task, parents)
+    if verdict is Verdict.CYCLE:
+        return verdict, stopped_at
     for parent in parents:
         state = _state(statuses[parent])
         gathered, before = tx.one("edge", task.seq, parent) or (True, None)
@@ -160,7 +161,7 @@ def watch(tx: Tx, task_id: str, token: str, parents: Sequence[str]) -> tuple[Ver
             _count(task, gathered, before, -1)
             _count(task, gathered, state, 1)
     tx.save(task)
-    return Verdict.OK, None
+    return Verdict.OK, stopped_at
 
 
 def unwatch(tx: Tx, task: Record, parents: Sequence[str]) -> None:
@@ -168,36 +169,6 @@ def unwatch(tx: Tx, task: Record, parents: Sequence[str]) -> None:
     if were_open := tx.column("delete_gathered_edges", task.seq, wire.as_json(parents)).count(OPEN):
         task.open_edges -= were_open
         tx.save(task)
-
-
-def _first_that_waits_for(tx: Tx, task: Record, others: Sequence[str]) -> str | None:
-    """The first of `others` that is this task, or cannot end before it does."""
-    # Nothing waits for a task that has no dependents and is in no line, so the usual gather needs no search.
-    if not (lines.spots(task) or tx.all("has_children", task.id)):
-        return task.id if task.id in others else None
-    seen: set[str] = set()
-    for other in others:
-        ids = {other} - seen
-        while ids:
-            if task.id in ids:
-                return other
-            seen |= ids
-            ids = _waited_for(tx, ids) - seen
-    return None
-
-
-def _waited_for(tx: Tx, ids: set[str]) -> set[str]:
-    """The parents of these tasks, and the first tasks of the lines for which they have keys."""
-    found: set[str] = set()
-    for name, order, debounce, parents in tx.all("waits_of", wire.as_json(ids)):
-        found.update(wire.ids(parents))
-        for line in lines.lines_of(name, order, debounce):
-            if spot := lines.first(tx, line):
-                [first] = tx.tasks_by_seq([spot[2]])
-                # A cancelled lease waits for nothing.
-                if spot in lines.spots(first):
-                    found.add(first.id)
-    return found
 
 
 def _count(task: Record, gathered: bool, state: str | None, step: int) -> None:

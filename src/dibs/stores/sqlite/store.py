@@ -38,6 +38,7 @@ from dibs.stores.contract import PAGE_BYTES, PAGE_ROWS, Settings, StepWrite, Wor
 from dibs.stores.migrations import MigrationProgress
 from dibs.stores.sqlite import (
     changes,
+    cycles,
     doctor,
     edges,
     insert_buffer,
@@ -187,6 +188,9 @@ class SQLiteStore:
 
     def watch(self, task_id: str, token: str, parents: Sequence[str]) -> tuple[Verdict, str | None]:
         return self._write(lambda tx: edges.watch(tx, task_id, token, parents))
+
+    def upstream(self, ids: Sequence[str]) -> dict[str, list[str]]:
+        return self._read(lambda tx: cycles.upstream(tx, ids))
 
     def statuses(self, ids: Sequence[str]) -> list[Status | None]:
         return self._read(lambda tx: reads.statuses(tx, ids))

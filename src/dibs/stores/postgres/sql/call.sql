@@ -155,6 +155,9 @@ BEGIN
         WHEN 'read_logs' THEN RETURN @read_logs(_args->'queries');
         WHEN 'logs' THEN RETURN @list_logs(nullif(_args->'after', 'null'), (_args->'limit')::bigint);
         WHEN 'spawned' THEN RETURN @spawned(@texts(_args->'parents'), _args->>'after');
+        WHEN 'upstream' THEN RETURN (
+            SELECT coalesce(json_object_agg(waiter, awaited), '{}') FROM @upstream(@texts(_args->'ids'))
+        );
         WHEN 'queue_counts' THEN RETURN @queue_counts();
         WHEN 'limit_states' THEN RETURN @limit_states(_args->>'after', (_args->'limit')::bigint);
         WHEN 'shares' THEN RETURN @shares_after(_args->>'after', (_args->'limit')::bigint);

@@ -1,50 +1,76 @@
 -- The edges that a running task adds to itself, and the search for a cycle among them.
 
--- Returns whether one of the tasks `_waiters` is the task `_id` or waits for it, through edges and lines.
+-- Returns the parents of the task `_id`, and the first in each line whose key it has.
+CREATE FUNCTION @awaited_by(_id text) RETURNS TABLE (task text) LANGUAGE sql STABLE AS $$
+    SELECT parent FROM @edges WHERE child = _id
+    UNION ALL SELECT f.task FROM (
+        SELECT name, order_key, debounce FROM @tasks
+        WHERE id = _id AND place <> 'final' AND num_nonnulls(order_key, debounce) > 0 OFFSET 0
+    ) x, unnest(ARRAY[@order_line(order_key), @debounce_line(name, debounce)]) l, @first_in(l) f
+    OFFSET 0
+$$;
+
+-- Returns the tasks `_ids` and then those upstream of them, each with what it waits for, up to SEARCH_ROWS.
+CREATE FUNCTION @upstream(_ids text[]) RETURNS TABLE (waiter text, awaited text[])
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _rows int := 0;
+BEGIN
+    -- The server takes the recursion only as far as the loop reads.
+    FOR waiter, awaited IN
+        WITH RECURSIVE reached(id) AS (
+            SELECT w COLLATE "C" FROM unnest(_ids) w
+            UNION SELECT a.task COLLATE "C" FROM reached r, @awaited_by(r.id) a
+        ) SELECT r.id, ARRAY(SELECT task FROM @awaited_by(r.id)) FROM reached r
+    LOOP
+        RETURN NEXT;
+        _rows := _rows + 1 + cardinality(awaited);
+        EXIT WHEN _rows >= {SEARCH_ROWS};
+    END LOOP;
+END $$;
+
+-- Returns whether one of the tasks `_waiters` is the task `_id` or waits for it, or null if the search
+-- stopped before it knew.
 CREATE FUNCTION @waits_for(_waiters text[], _id text) RETURNS bool LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN EXISTS (
-        WITH RECURSIVE upstream(id) AS (
-            SELECT w COLLATE "C" FROM unnest(_waiters) w
-            UNION SELECT p.parent FROM upstream u, LATERAL (
-                SELECT parent FROM @edges WHERE child = u.id
-                UNION ALL SELECT f.task FROM (
-                    SELECT name, order_key, debounce FROM @tasks
-                    WHERE id = u.id AND place <> 'final' AND num_nonnulls(order_key, debounce) > 0 OFFSET 0
-                ) x, unnest(ARRAY[@order_line(order_key), @debounce_line(name, debounce)]) l, @first_in(l) f
-                OFFSET 0
-            ) p
-        ) SELECT FROM upstream WHERE id = _id
+    RETURN (
+        SELECT CASE
+            WHEN bool_or(waiter = _id OR _id = ANY (awaited)) THEN true
+            WHEN coalesce(sum(1 + cardinality(awaited)), 0) < {SEARCH_ROWS} THEN false
+        END FROM @upstream(_waiters)
     );
 END $$;
 
--- Returns the first of the `_parents` for which the task `t` cannot wait without a cycle, or null.
-CREATE FUNCTION @first_in_cycle(t @tasks, _parents text[]) RETURNS text LANGUAGE plpgsql STABLE AS $$
+-- Returns whether the task `t` may wait for the `_parents`, as the reply of `watch`.
+CREATE FUNCTION @search_for_cycle(t @tasks, _parents text[]) RETURNS text[] LANGUAGE plpgsql STABLE AS $$
 DECLARE
+    _found bool;
     _half int;
 BEGIN
     -- Usually nothing waits for this task, and so there is nothing to search.
     IF t.order_key IS NULL AND t.debounce IS NULL AND NOT EXISTS (SELECT FROM @children(t.id)) THEN
-        RETURN CASE WHEN t.id = ANY (_parents) THEN t.id END;
-    ELSIF NOT @waits_for(_parents, t.id) THEN
-        RETURN NULL;
+        RETURN CASE WHEN t.id = ANY (_parents) THEN ARRAY['cycle', t.id] ELSE '{ok,NULL}' END;
     END IF;
-    WHILE cardinality(_parents) > 1 LOOP
+    _found := @waits_for(_parents, t.id);
+    IF NOT _found THEN
+        RETURN '{ok,NULL}';
+    END IF;
+    WHILE _found IS NOT NULL AND cardinality(_parents) > 1 LOOP
         _half := cardinality(_parents) / 2;
-        _parents := CASE
-            WHEN @waits_for(_parents[:_half], t.id) THEN _parents[:_half] ELSE _parents[_half + 1:]
-        END;
+        _found := @waits_for(_parents[:_half], t.id);
+        _parents := CASE WHEN NOT _found THEN _parents[_half + 1:] ELSE _parents[:_half] END;
     END LOOP;
-    RETURN _parents[1];
+    RETURN ARRAY[CASE WHEN _found IS NULL THEN 'ok' ELSE 'cycle' END, _parents[1]];
 END $$;
 
--- Under `_token`, adds edges from `_parents` to the task `_id`. Returns [Verdict, the parent at fault or
--- null].
+-- Under `_token`, adds edges from `_parents` to the task `_id`. Returns [Verdict, the parent that is at fault
+-- or at which the search stopped, or null].
 CREATE FUNCTION @watch(_id text, _token text, _parents text[]) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     t @tasks;
     _verdict text;
     _fault text;
+    _reply text[];
     _states text[];
     _added int;
 BEGIN
@@ -61,9 +87,9 @@ BEGIN
     IF _fault IS NOT NULL THEN
         RETURN json_build_array('parent_gone', _fault);
     END IF;
-    _fault := @first_in_cycle(t, _parents);
-    IF _fault IS NOT NULL THEN
-        RETURN json_build_array('cycle', _fault);
+    _reply := @search_for_cycle(t, _parents);
+    IF _reply[1] = 'cycle' THEN
+        RETURN to_json(_reply);
     END IF;
     -- Nobody else sees the new edges yet, so the task is locked only after they are in.
     WITH added AS (
@@ -80,5 +106,5 @@ BEGIN
         SELECT ctid AS address, state FROM @edges WHERE child = _id AND parent = u.parent OFFSET 0
     ) e WHERE e.state <> u.state;
     PERFORM @note_open_parents(array_agg(p)) FROM unnest(_parents, _states) u(p, state) WHERE state = 'open';
-    RETURN '["ok", null]';
+    RETURN to_json(_reply);
 END $$;

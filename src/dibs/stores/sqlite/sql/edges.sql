@@ -30,11 +30,11 @@ SELECT 1 FROM $edges WHERE parent = ? LIMIT 1
 SELECT 1 FROM $edges e CROSS JOIN $tasks t ON t.seq = e.child WHERE e.parent = ? AND t.place != 'final' LIMIT 1
 
 -- name: waits_of
--- For the search for a cycle: the keys of each listed task if it is unfinished, and its parents.
+-- For the search for a cycle: the keys of the task if it is unfinished, and its parents.
 SELECT
     t.name, iif(t.place = 'final', NULL, t.order_key), iif(t.place = 'final', NULL, t.debounce_key),
     (SELECT json_group_array(parent) FROM $edges WHERE child = t.seq)
-FROM json_each(?) j CROSS JOIN $tasks t ON t.id = j.value
+FROM $tasks t WHERE t.id = ?
 
 -- name: any_edges
 SELECT 1 FROM $edges WHERE child >= 0 LIMIT 1
