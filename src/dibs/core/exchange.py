@@ -65,6 +65,8 @@ class Outcome(Struct, array_like=True, gc=False):
     # With the kind continued.
     payload: bytes | None = None
     spec: bytes | None = None
+    # About how many parents the run gained. Only the worker reads this, to size its batches.
+    gathered: int = 0
 
 
 class Renewal(Struct, array_like=True, gc=False):

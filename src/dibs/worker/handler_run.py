@@ -130,6 +130,7 @@ class HandlerRun(Context):
         journal = self._journal
         # This also frees the run at once, where a cycle of references would leave it to the collector.
         journal.writer.is_stopped = _always
+        outcome.gathered = len(journal.watched)
         if journal.outage or outcome.kind is Kind.FAILED or self._stop or not (error := journal.lost_write()):
             return outcome
         return retry.cut_short(self._job, _describe(error))

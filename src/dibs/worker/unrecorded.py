@@ -9,6 +9,7 @@ from msgspec import Struct
 from dibs.core.exchange import Job, Outcome
 from dibs.core.records import EXCHANGE_ROWS
 from dibs.stores.batching import fitting
+from dibs.stores.contract import ROW_OVERHEAD
 
 
 class Batch(Struct):
@@ -40,9 +41,12 @@ class Unrecorded:
     def next_batch(self, max_bytes: int) -> Batch:
         """The outcomes to send next. They stay here until `remove` is called."""
         jobs, outcomes = self.jobs[: self._max_rows], self._outcomes[: self._max_rows]
-        # The payload counts too, because SQLite writes it again when it stores the outcome.
+        # The payload counts too, because SQLite writes it again when it stores the outcome. So do the edges
+        # and steps that the store deletes with it.
         sizes = [
-            len(job.payload) + len(ended.data or ended.payload or b"")
+            len(job.payload)
+            + len(ended.data or ended.payload or b"")
+            + ROW_OVERHEAD * (len(job.after) + ended.gathered + len(ended.forget))
             for job, ended in zip(jobs, outcomes, strict=True)
         ]
         count = len(sizes) if sum(sizes) < max_bytes else fitting(sizes, max_bytes)
