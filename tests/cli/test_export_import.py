@@ -83,6 +83,8 @@ def test_an_export_taken_round_every_store_comes_back_equal(local_cli, request, 
             assert [message.value for message in client.read("news")] == [{"n": n} for n in range(3)]
             assert next(client.stream(client.list(name="report").items[0])).value == "planning"
             assert client.count(root_id=client.list(name="report").items[0]) == 3
+            assert client.count(since=before[-1].task.created_at) == len(before)
+            assert [task.name for task in client.list(blocking=True)] == ["hook"]
             client.publish("mail", 1)
             assert client.count("queued", name="select") == 1
             client._session.store.drop()

@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 from dibs.core.exchange import Outcome
-from dibs.core.records import Kind, Status
+from dibs.core.records import Kind, Status, Verdict
 from tests.stores.driver import claim_request, completion, insert_params, only, slots
 
 POOLS = [{}, only("a"), only("b")]
@@ -23,6 +23,7 @@ class Runs:
         self.inserts = {}
         self.running = Counter()
         self.started = defaultdict(list)
+        self.edited = set()  # the tasks whose payloads an edit has changed
 
     def keys(self, job):
         limits = {rule.key: rule.concurrency for rule in self.inserts[job.id].limits or ()}
@@ -53,6 +54,17 @@ def random_insert(random, producer, number):
     return insert_params(f"t{producer}.{number}", payload=payload, priority=priority, **options)
 
 
+def edit(q, runs, random):
+    """Edit one of the newest tasks of any producer, which is likely to be in another thread's call."""
+    params = random.choice(list(runs.inserts.values())[-12:])
+    values = {"priority": random.randrange(3), "queue": random.choice("xy"), "delay": 0}
+    # The edited payload is the same number. A debounced task's is left to its producer.
+    values |= {} if params.debounce else {"payload": params.payload + b" "}
+    chosen = {name: value for name, value in values.items() if random.random() < 0.6}
+    if q.edit(params.id, **chosen) is Verdict.OK and "payload" in chosen:
+        runs.edited.add(params.id)
+
+
 def work(q, runs, random, pool, held):
     """Send one exchange, as a worker does, and return the jobs that it brought."""
     outcomes = []
@@ -61,8 +73,10 @@ def work(q, runs, random, pool, held):
         retry = Outcome(job.id, job.token, Kind.FAILED, Status.RETRY_SCHEDULED, b"oops", delay=0)
         outcomes.append(retry if random.random() < 0.15 else completion(job))
     asked = claim_request(random.choice([1, 3]), **pool)
+    edited = runs.edited.copy()
     jobs = q.exchange(outcomes=outcomes, claim_request=asked, maintenance=random.random() < 0.3).jobs
     for job in jobs:
+        assert job.payload.endswith(b" ") or job.id not in edited
         runs.start(job)
     return jobs
 
@@ -88,6 +102,7 @@ def race(q, random):
             if random.random() < 0.2 and not inserts[0].debounce:
                 cancelled.add(inserts[0].id)
                 q.cancel(inserts[0].id)
+            edit(q, runs, random)
             held = work(q, runs, random, POOLS[producer % len(POOLS)], held)
         return held
 
@@ -99,6 +114,7 @@ def race(q, random):
         pass
 
     assert [task.id for task in q.everything() if not task.status.final] == []
+    assert runs.edited
     expected = defaultdict(list)
     for params in runs.inserts.values():
         if params.id not in cancelled and (key := params.order or params.debounce):

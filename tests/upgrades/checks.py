@@ -24,6 +24,14 @@ def differences(before, after, path="report"):
 def assert_whole(app, filled, before):
     found = list(differences(before, program.report(app.client, filled["ids"])))
     assert not found, "\n".join(found[:20])
+    assert_found_by_time(app.client)
+
+
+def assert_found_by_time(client):
+    tasks = client.list(limit=10_000).items
+    for start in (tasks[-1].created_at, tasks[len(tasks) // 2].created_at, tasks[0].created_at):
+        assert client.count(since=start) == sum(task.created_at >= start for task in tasks)
+        assert client.count(until=start) == sum(task.created_at < start for task in tasks)
 
 
 def assert_drains(app, filled, folder):
