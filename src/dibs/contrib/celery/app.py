@@ -36,18 +36,26 @@ class Celery(celery.Celery):
     """The class of `control`, which answers from the store."""
 
     _dibs: DibsApp | None = None
+    _store_url: str | None = None
 
     @property
     def dibs(self) -> DibsApp:
         """The `dibs.App` underneath, for its client, its hooks and handlers of dibs's own kind."""
-        if self._dibs is None:
-            broker = self._broker_url  # Reading the settings may run the app's code, so no lock is held.
+        # Settings may still change after this is first read, as when a hook is added before they are loaded.
+        url = None if os.environ.get("DIBS_URL") else self._broker_url
+        if self._dibs is None or url != self._store_url:
             with _making:
                 if self._dibs is None:
-                    self._dibs = self._make_dibs_app(None if os.environ.get("DIBS_URL") else broker)
+                    self._dibs = self._make_dibs_app(url)
+                elif url != self._store_url:
+                    self._dibs.configure(url)
+                self._store_url = url
         return self._dibs
 
     def __dibs_app__(self) -> DibsApp:
+        return self.load_tasks()
+
+    def load_tasks(self) -> DibsApp:
         """Import the task modules, and return `dibs` with a handler for each task.
 
         `dibs worker` calls this. Call it yourself to use `dibs.Worker` or `dibs.testing.Harness`.

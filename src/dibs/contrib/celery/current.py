@@ -25,11 +25,13 @@ class Run:
     by a worker that still has the task.
     """
 
-    def __init__(self, app: Any, ctx: dibs.Context, message: Message | None) -> None:
+    def __init__(self, app: Any, ctx: dibs.Context, message: Message | None, task_id: str = "") -> None:
+        """`task_id` is the dibs task that the message belongs to, if that is not the running one."""
         self.app = app
         self.ctx = ctx
         self.message = message  # This is None in dibs's own tasks, which only pass things on.
-        self.latest = ctx.id  # the latest dibs task that has the message's id
+        self._task_id = task_id or ctx.id
+        self.latest = self._task_id  # the latest dibs task that has the message's id
         self.has_begun = False
         self.is_ending = message is None
         self.held: list[Callable[[], object]] = []
@@ -48,7 +50,7 @@ class Run:
         return self.message is not None and self.message.id == str(celery_id)
 
     def drop_held(self) -> None:
-        self.held, self.held_ids, self.latest = [], set(), self.ctx.id
+        self.held, self.held_ids, self.latest = [], set(), self._task_id
 
     def store(self, step: str, value: Any = None) -> None:
         """Store what has been held back, together with a step of this name and value."""

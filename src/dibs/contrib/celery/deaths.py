@@ -13,9 +13,10 @@ from typing import Any
 from billiard.einfo import ExceptionInfo
 from celery import signals, states
 from celery.app.task import Context as Request
+from celery.exceptions import Retry
 
 import dibs
-from dibs.contrib.celery import endings, messages
+from dibs.contrib.celery import endings, messages, sending
 from dibs.contrib.celery.current import DONE, Run
 
 log = logging.getLogger("dibs.celery")
@@ -36,14 +37,22 @@ def died(app: Any, failure: dibs.Failure) -> None:
             return
     elif failure.error.traceback is not None:  # It raised, and has been replayed or deleted since.
         return
-    message = messages.read(app, failure.task_id, failure.name, ctx.queue, failure.payload)
+    try:
+        message = messages.read(app, failure.task_id, failure.name, ctx.queue, failure.payload)
+    except Exception as error:
+        log.warning(
+            "no hook is told that %s failed, since its message is unreadable: %r", failure.task_id, error
+        )
+        return
     if (task := app.tasks.get(failure.name)) is None:
         raise dibs.Retry(message=f"this worker does not know the task {failure.name!r}")
     app.set_current()
-    with Run(app, ctx, message) as run:
+    with Run(app, ctx, message, failure.task_id) as run:
         run.is_ending = True
         request = message.request(dead and dead.worker)
         report(task, request, endings.as_exception(failure.error))
+        if run.retry:  # Its `on_failure` has called `retry`.
+            sending.send(app, *run.retry)
         if run.held:
             run.store("send")
 
@@ -57,7 +66,7 @@ def revoked(app: Any, task_id: str, terminated: bool) -> None:
         return
     message = messages.read(app, found.id, found.name, found.queue, found.payload)
     app.set_current()
-    with Run(app, dibs.context(), message) as run:
+    with Run(app, dibs.context(), message, found.id) as run:
         run.is_ending = True
         reason = "terminated" if terminated else "revoked"
         report_revoked(app.tasks[found.name], message.request(app.hostname), reason)
@@ -67,7 +76,7 @@ def revoked(app: Any, task_id: str, terminated: bool) -> None:
 
 def report(task: Any, fields: dict[str, Any], error: Exception, call_hooks: bool = True) -> None:
     """Fail the task's chain and chord, call its errbacks, and send `task_failure`."""
-    request = Request(fields)
+    request = Request(fields, called_directly=False)
     info = _exception_info(error)
     task.backend.mark_as_failure(request.id, error, info.traceback, request=request)
     if call_hooks:
@@ -85,6 +94,8 @@ def call_failure_hooks(task: Any, request: Any, error: Exception, is_final: bool
         _send_failure(task, request, error, info)
         if is_final:
             task.after_return(states.FAILURE, error, request.id, request.args, request.kwargs, info)
+    except Retry:
+        pass  # `on_failure` has called `retry`, which has passed its message to the run.
     except Exception:
         log.exception("a failure hook of %s %s raised", task.name, request.id)
     finally:

@@ -10,6 +10,7 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
+from types import FrameType
 
 from celery.exceptions import SoftTimeLimitExceeded
 
@@ -69,12 +70,14 @@ class _Interrupter:
     def _watch(self) -> None:
         while True:
             left = self._soft_limit_at - time.monotonic()
-            self._changed.wait(left if 0 < left < _POLL else _POLL)
+            self._changed.wait(min(max(left, 0.005), _POLL) if self._ctx else _POLL)
             self._changed.clear()
             if self._is_cancelled() or self._is_late():
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
 
-    def _on_signal(self, *_: object) -> None:
+    def _on_signal(self, _: int, frame: FrameType | None) -> None:
+        if _is_calling_the_store(frame):
+            return  # An exception could leave a reply unread on a connection. The signal comes again soon.
         # The tests are repeated here, because the task that the signal was meant for may have ended.
         if self._is_cancelled():
             self._terminated = True
@@ -82,6 +85,12 @@ class _Interrupter:
         if self._is_late():
             self._soft_limit_at = math.inf
             raise SoftTimeLimitExceeded
+
+
+def _is_calling_the_store(frame: FrameType | None) -> bool:
+    while frame and not frame.f_globals.get("__name__", "").startswith(("dibs.stores.", "dibs.client.write")):
+        frame = frame.f_back
+    return frame is not None
 
 
 watching = _Interrupter().watching

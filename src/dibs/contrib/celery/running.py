@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from celery import signals, states
 from celery.app import trace
 from celery.app.task import Context as Request
-from celery.exceptions import Reject
+from celery.exceptions import Reject, Retry
 from celery.result import denied_join_result
 from celery.worker.request import Request as WorkerRequest
 
@@ -157,7 +157,9 @@ class TaskRunner:
     def _after_lost_attempt(self, run: Run, request: dict[str, Any]) -> None:
         """Tell the task's hooks if its last attempt ended where they could not see it."""
         assert run.message
-        error = self._app.dibs.client.get(run.ctx.id).error
+        ended = [one for one in self._app.dibs.client.inspect(run.ctx.id).attempts if one.ended_at]
+        # The last claim may have ended in a retry or a wait, after the one that told of the crash.
+        error = ended[-1].error if ended and ended[-1].outcome in ("crashed", "lost", "failed") else None
         if error is None or error.traceback is not None:
             return
         exception = endings.as_exception(error)
@@ -208,7 +210,16 @@ class _Ending(trace.TraceInfo):
         if self.state == states.FAILURE and self._is_left_to_dibs(self.retval):
             self.state, self.is_for_dibs = states.RETRY, True
             return None
-        return super().handle_error_state(task, *args, **kwargs)
+        try:
+            return super().handle_error_state(task, *args, **kwargs)
+        except Retry:
+            return None  # `on_failure` has called `retry`, which has passed its message to the run.
+        except dibs.StoreUnavailable:
+            raise
+        except Exception:
+            # The tracer would call the hook again with this error, and the task's own would be lost.
+            deaths.log.exception("a hook of %s raised", task.name)
+            return None
 
     def _log_error(self, *_: object) -> None:
         """Log nothing, since the worker logs each failure with its traceback."""

@@ -91,6 +91,9 @@ class Producer:
             send(self._app, message, given)
         except dibs.StoreUnavailable as error:
             raise OperationalError(str(error)) from error
+        except dibs.ConfigError as error:
+            error.add_note("A Celery app's store is $DIBS_URL if that is set, and otherwise its broker_url.")
+            raise
 
 
 class AMQP(celery.app.amqp.AMQP):
