@@ -59,11 +59,16 @@ def test_schedules_and_the_history_survive_an_export_and_import(url):
         before = source.client.schedules(1)[0]
         admin.export_tasks(source.client, lines.append)
     with open_harness(3) as target:
+        target.client.enqueue("from before the import")
+        claim = target.client.claim()
+        target.client.complete(claim.task, claim.token)
         for _ in range(2):
             admin.import_tasks(target.client, lines)
         target.run_until_idle()
         assert target.client.schedules(1)[0] == before
-        ticks = sorted((task.payload["label"], task.run_at.minute) for task in target.client.list())
+        tasks = target.client.list(name="tick")
+        ticks = sorted((task.payload["label"], task.run_at.minute) for task in tasks)
         assert ticks == [("code", 1), ("paused", 1), ("running", 1), ("running", 2), ("running", 3)]
-        buckets = admin.stats_history(target.client, "hour").buckets
-        assert [(one.start.minute, one.completed) for one in buckets if one.completed] == [(1, 3), (3, 2)]
+        history = admin.stats_history(target.client, "hour")
+        spans = history.buckets + history.gaps
+        assert [(one.start.minute, one.completed) for one in spans if one.completed] == [(1, 3), (3, 2)]

@@ -42,10 +42,13 @@ def test_each_tick_fires_once_while_workers_die_and_the_schedule_is_replaced(fle
 @pytest.mark.stores("sqlite")
 def test_a_worker_that_runs_until_idle_first_fires_what_is_due(app, clock):
     app._session.clock = clock
-    app.client.put_schedule("s", app.task(name="tick")(lambda: None), every=1, catch_up=600)
-    clock.advance(600)
+    app.task(name="other")(lambda: None)
+    # These are several batches of tasks that the worker cannot run, so only the ticks keep it from stopping.
+    for name in "abc":
+        app.client.put_schedule(name, "tick", every=1, catch_up=1_000)
+    clock.advance(1_000)
     dibs.Worker(app).run(until_idle=True)
-    assert app.client.count("completed") == 600
+    assert app.client.count() == 3_000
 
 
 @pytest.mark.stores("memory")
