@@ -31,6 +31,14 @@ def test_a_schedule_is_stored_paused_triggered_and_deleted(cli, client):
 
 
 @one_store
+def test_resuming_a_schedule_that_no_live_worker_declares_says_so(cli, url, namespace):
+    with dibs.App(url, namespace=namespace) as app:
+        app.schedule(app.task(name="tick")(lambda: None), "@daily")
+        app.client.pause_schedule("tick")
+    assert "once a worker that declares it is running" in cli("resume-schedule", "tick").stdout
+
+
+@one_store
 def test_the_history_is_listed_in_all_and_for_a_queue(cli, client, ended):
     assert "No worker has recorded" in cli("history").stdout
     Sampler(client._session).sample()

@@ -131,6 +131,10 @@ def _rule(schedule: ScheduleInfo) -> str:
 def _report(schedule: ScheduleInfo, as_json: bool) -> None:
     if schedule.upcoming:
         state = f"next ticks at {when(schedule.upcoming[0])}"
+    elif schedule.paused:
+        state = "is paused"
+    elif schedule.error:
+        state = f"cannot fire: {schedule.error}"
     else:
-        state = "is paused" if schedule.paused else "has no next tick"
+        state = "has no next tick" if schedule.stored else "ticks once a worker that declares it is running"
     terminal.answer(as_json, schedule, f"The schedule {schedule.name!r} {state}.")
