@@ -120,3 +120,10 @@ def test_a_seventh_field_is_refused_with_the_forms_that_are_taken():
 def test_an_unknown_zone_is_refused(tz):
     with pytest.raises(InvalidTask, match=r"^tz: "):
         Times("@daily", None, tz).check(utc("2024-06-01T12:00"))
+
+
+def test_a_plus_before_the_weekday_makes_the_day_and_the_weekday_both_match():
+    assert upcoming("0 9 13 * 5", "2026-01-01T00:00", 2) == ["2026-01-02T09:00", "2026-01-09T09:00"]
+    assert upcoming("0 9 13 * +5", "2026-01-01T00:00", 2) == ["2026-02-13T09:00", "2026-03-13T09:00"]
+    last = Times("0 9 13 * +FRI", None, "UTC").latest(0, utc("2026-10-01T00:00"), 1)
+    assert last == [utc("2026-03-13T09:00")]

@@ -12,7 +12,7 @@ from dibs.app.context import Context
 from dibs.app.control import EndRun, Snooze
 from dibs.app.definition import RetryOn
 from dibs.app.handler import Handler
-from dibs.app.loading import load_app
+from dibs.app.loading import load_app, load_object
 from dibs.app.observers import FailedAttempt, Observer, StackFrame, add_observer
 from dibs.app.retry_on import checked_retry_on, may_retry
 from dibs.client.preparing import TaskTemplate
@@ -30,6 +30,7 @@ __all__ = [
     "enqueue_metadata",
     "is_suspension",
     "load_app",
+    "load_object",
     "occurrence",
     "retry_predicate",
     "running_step",

@@ -26,11 +26,10 @@ def _anchor_import_path() -> None:
     ]
 
 
-def load_app(target: str) -> App:
-    """Import the app that `MODULE:APP` names, looking in the working directory first, and return it.
+def load_object(target: str) -> object:
+    """Import what `MODULE:APP` names, as `load_app` does, and return it whatever it is.
 
-    APP may also be a framework's own object, with a method `__dibs_app__()` that returns the app.
-    Raises `ConfigError` if there is no such app. Errors in the app's own code pass through.
+    Raises `ConfigError` if there is no such object.
     """
     place, _, attribute = target.partition(":")
     module_name = place.removesuffix(".py").removeprefix("./").replace("/", ".")
@@ -51,6 +50,16 @@ def load_app(target: str) -> App:
         if not hasattr(found, name):
             raise ConfigError(f"app: {module_name!r} has no {attribute or 'app'!r}; write MODULE:APP")
         found = getattr(found, name)
+    return found
+
+
+def load_app(target: str) -> App:
+    """Import the app that `MODULE:APP` names, looking in the working directory first, and return it.
+
+    APP may also be a framework's own object, with a method `__dibs_app__()` that returns the app.
+    Raises `ConfigError` if there is no such app. Errors in the app's own code pass through.
+    """
+    found = load_object(target)
     if hasattr(found, "__dibs_app__"):
         found = found.__dibs_app__()
     if type(found).__module__ == "celery.app.base":

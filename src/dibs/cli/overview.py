@@ -6,7 +6,7 @@ import time
 
 import click
 
-from dibs import Client, Figures, Finding, Stats, Status
+from dibs import Client, Figures, Stats, Status
 from dibs.cli import terminal
 from dibs.cli.connecting import connect, missing_file
 from dibs.cli.pause_signal import describe_pause
@@ -104,22 +104,3 @@ def workers(url: str | None, namespace: str | None, as_json: bool) -> None:
     ]
     headers = ("WORKER", "BUSY", "PROCESSES", "QUEUES", "STARTED", "SEEN", "HANDLERS")
     table(headers, rows, optional=("STARTED", "PROCESSES", "SEEN"))
-
-
-@click.command(short_help="Check what could lose or repeat a task.")
-@store_options
-def doctor(url: str | None, namespace: str | None, as_json: bool) -> None:
-    """Check the store and its workers for what could lose, repeat or strand a task.
-
-    The exit status is 1 if any finding is a danger.
-    """
-    with Client(url, namespace=namespace) as client:
-        absence = missing_file(client)
-        findings = [Finding("warning", "file", absence)] if absence else client.doctor()
-    if as_json:
-        terminal.emit(findings)
-    else:
-        terminal.say(f"{client.url}, namespace {client.namespace}", "")
-        table(("LEVEL", "TOPIC", "FINDING"), [(item.level, item.topic, item.message) for item in findings])
-    if any(item.level == "danger" for item in findings):
-        click.get_current_context().exit(1)

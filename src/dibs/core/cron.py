@@ -6,6 +6,7 @@ first time round.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta, tzinfo
 from functools import lru_cache
@@ -26,6 +27,7 @@ _NICKNAMES = {
     "@midnight": "0 0 * * *",
     "@hourly": "0 * * * *",
 }
+_PLUS = re.compile(r"(?<=\s)\+(?=\S+$)")
 _SECOND = timedelta(seconds=1)
 
 
@@ -83,17 +85,18 @@ class Times(Struct, frozen=True):
         from cronsim import CronSim, CronSimError
 
         expression = (self.cron or "").strip()
+        # A date matches if its day or its weekday does. With a "+" before the weekday, both must.
+        plain = _PLUS.sub("", expression)
         try:
             # cronsim gets naive times, so that this module's rule for clock changes applies to every
             # expression.
-            times: Iterator[datetime] = CronSim(
-                _NICKNAMES.get(expression.lower(), expression), start, reverse
-            )
+            times = CronSim(_NICKNAMES.get(expression.lower(), plain), start, reverse)
         except CronSimError as error:
             raise InvalidTask(
                 f"cron: {self.cron!r}: {_fault(expression, error)}; write five fields (minute, hour, day, "
                 "month and weekday), or six with the second first"
             ) from None
+        times.day_and |= plain != expression
         return times
 
 

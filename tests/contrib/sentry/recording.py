@@ -33,13 +33,13 @@ class FileTransport(Transport):
             self.held.clear()
 
 
-def init(path, until_flush=False, integration=None, **options):
+def init(path, until_flush=False, integration=None, others=(), **options):
     # Version 2 makes an event of each logged error by default, and version 3 does when asked to.
     logs = LoggingIntegration(event_level=logging.ERROR)
     sentry_sdk.init(
         dsn="http://key@127.0.0.1:1/1",
         transport=FileTransport(path, until_flush),
-        integrations=[integration or DibsIntegration(), logs],
+        integrations=[integration or DibsIntegration(), logs, *others],
         auto_enabling_integrations=False,
         **options,
     )

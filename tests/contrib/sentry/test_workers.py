@@ -97,3 +97,13 @@ def test_a_task_that_is_killed_for_a_cancel_is_no_event(start, events, client, f
     worker.send_signal(signal.SIGTERM)
     assert worker.wait(60) == 0
     assert events() == []
+
+
+@pytest.mark.long
+def test_a_celery_task_has_one_event_though_the_sdk_watches_celery_too(fleet, events, client):  # noqa: F811
+    client.enqueue("crash", queue="celery")
+    client.enqueue("flaky", queue="celery")
+    worker = fleet.start("--until-idle", "--processes", 1, target="tests.contrib.sentry.celery_app:app")
+    assert worker.wait(60) == 0
+    assert [error(event)["type"] for event in events()] == ["WorkerCrashed", "ValueError"]
+    assert [event["tags"]["dibs.task"] for event in events()] == ["crash", "flaky"]

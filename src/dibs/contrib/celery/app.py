@@ -16,6 +16,7 @@ from dibs import App as DibsApp
 from dibs import ConfigError, Failure, InvalidTask
 from dibs.contrib.celery import chords, deaths, messages, options, sending
 from dibs.contrib.celery.backend import Backend
+from dibs.contrib.celery.beat import ticks
 from dibs.contrib.celery.notes import Notes
 
 _REDIS = ("redis", "sentinel", "valkey")
@@ -60,6 +61,7 @@ class Celery(celery.Celery):
 
         `dibs worker` calls this. Call it yourself to use `dibs.Worker` or `dibs.testing.Harness`.
         """
+        from dibs.contrib.celery.beat import entries
         from dibs.contrib.celery.running import TaskRunner, retries_error
 
         self.loader.init_worker()
@@ -82,6 +84,7 @@ class Celery(celery.Celery):
                         "meant for dibs, also give the task dibs={}."
                     )
                     raise
+        entries.declare(self, self._declared_entries)
         conf = self.conf
         memory = conf.worker_max_memory_per_child
         defaults = {
@@ -109,6 +112,7 @@ class Celery(celery.Celery):
         def revoked(task_id: str, terminated: bool) -> None:
             deaths.revoked(self, task_id, terminated)
 
+        ticks.register(self, app)
         app.on_worker(lambda event, name: self.worker_view.on_worker(event, name))
         app.on_startup(lambda: self.worker_view.start_process())
         app.on_shutdown(lambda: self.worker_view.end_process())
@@ -157,6 +161,10 @@ class Celery(celery.Celery):
     def _declared(self) -> dict[str, dict[str, Any]]:
         return {}
 
+    @cached_property
+    def _declared_entries(self) -> set[str]:
+        return set()
+
     def declared_options(self, name: str) -> dict[str, Any]:
         """Return the dibs options of the task with this name. An unknown task takes its worker's."""
         if name not in self._declared and (task := self.tasks.get(name)) is not None:
@@ -204,3 +212,10 @@ class Celery(celery.Celery):
 
     WorkController = Worker
     """Another way to start Celery's worker, which is refused too."""
+
+    def Beat(self, *_: object, **__: object) -> NoReturn:
+        """Raise `ConfigError`, so that `celery beat` does not send each periodic task a second time."""
+        raise ConfigError(
+            "`dibs worker` fires beat_schedule by itself, so run no beat; for django-celery-beat's rows, "
+            "run `dibs import-beat MODULE:APP`"
+        )

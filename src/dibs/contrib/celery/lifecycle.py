@@ -13,6 +13,7 @@ from typing import Any
 from celery import signals
 from celery.app import trace
 
+from dibs.contrib.celery import doctor
 from dibs.contrib.celery.values import refuse_pickle
 
 
@@ -33,6 +34,7 @@ class WorkerView:
         """Send the signals that belong to the worker's main process."""
         if event == "starting":
             self._set_up()
+            doctor.log_findings(self.app)
         elif event == "ready":
             signals.worker_ready.send(sender=self)
         elif event == "stopping":

@@ -26,6 +26,7 @@ class DibsIntegration(Integration):
     """
 
     identifier = "dibs"
+    """The name under which the SDK knows it."""
 
     def __init__(self, *, send_payloads: bool | None = None) -> None:
         self.send_payloads = send_payloads
