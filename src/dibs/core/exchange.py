@@ -33,7 +33,7 @@ class Job(Struct, array_like=True, gc=False):
     max_attempts: int  # DEFAULT_MAX_ATTEMPTS where the task has none
     # A store may leave out of its reply any of these that end the job with their defaults.
     after: tuple[str, ...] = ()
-    suspect: bool = False
+    suspect: bool = False  # Its last process died, so it is to run in a process of its own.
     has_no_limits: bool = True  # The worker must attach the handler's limits, if it declares any.
     cost: float = 1.0
     has_steps: bool = False  # False means that it surely has none, apart from signals.
@@ -82,7 +82,7 @@ class ClaimRequest(Struct):
 
     # These two identify the request when it is resent. A worker keeps one id, and counts its requests.
     requester: str
-    turn: int
+    turn: int  # the number of this request. It has nothing to do with the turns of fair keys.
     worker: str
     lease: int
     tokens: list[str]  # one for each task wanted, used in order

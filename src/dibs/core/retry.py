@@ -1,4 +1,8 @@
-"""What becomes of a task when an attempt ends. Pure rules: a store applies them if the token holds."""
+"""What becomes of a task when an attempt ends. Pure rules: a store applies them if the token holds.
+
+A worker sends each `Outcome` in an exchange. For a retry with a delay, the store puts the task in
+`Place.TIMER`. Maintenance makes it ready once it is due, and the next claim counts one more attempt.
+"""
 
 from __future__ import annotations
 

@@ -12,6 +12,10 @@ These terms recur below.
 - A **lane** is the tasks that share a queue and a name. Workers ask for lanes, and operators pause them.
 - A **group** is the ready tasks that share a lane, a fair key and a set of limits. Only its best task, its
   **head**, competes with other groups. A group that a limit has refused is a **waiter** at that limit.
+- A group is **open** while claims consider its head. A limit that refuses it **closes** it. A claim
+  **reviews** a limit that may have room again, which opens the waiter whose turn it is.
+- A **subscription** is the names and queues that a claim asks for. A store remembers it under an id, with
+  **cursors** that say which fair key has the next turn.
 - A **line** is the tasks that share an order key, or a name and a debounce key. Only its first can be ready.
 - A **receipt** remembers a request for `RESEND_WINDOW`, so that a resend has no second effect.
 - A **cancelled lease** is the claim on a task that was cancelled while it ran. Its code may still be running.

@@ -1,4 +1,12 @@
-"""The store loop: each exchange records outcomes, does maintenance and claims for the free slots."""
+"""The store loop: each exchange records outcomes, does maintenance and claims for the free slots.
+
+Each time round, `_loop` collects the outcomes that the executor has, renews the leases if that is due, and
+asks `Pacing` what the next exchange should carry. `_exchange` sends that to `Store.exchange`, and gives the
+claimed jobs to the executor. An outcome stays in `Unrecorded` until the store has answered for it.
+
+The engine keeps no timer for a retry. The store holds the task until it is due, and a reply says when
+maintenance next has work. The exchange at that time makes the task ready, and any worker may then claim it.
+"""
 
 from __future__ import annotations
 
@@ -49,11 +57,11 @@ class Engine:
         self._pacing = Pacing(self._slots, self._leases.interval, max(session.settings.timeout, 0.25))
         self._unrecorded = Unrecorded()
         self.running: dict[str, Job] = {}  # by token: the jobs whose code may still run
-        self.listening = False
+        self.listening = False  # The store's notifications are arriving, so polls can be rare.
         self.ticks_are_due = False  # The scheduler is still enqueueing, so the worker is not idle.
         self._requester, self._claims_made = new_id(), 0
-        self._cancels: int | None = None
-        self._failing = False
+        self._cancels: int | None = None  # the latest `Reply.cancels`
+        self._failing = False  # The latest exchange raised an error.
         # Instants on the monotonic clock.
         self._check_clock_at = self._check_idle_at = self._snoozed_until = 0.0
         self._stop_at = self._drain_at = math.inf
@@ -155,6 +163,7 @@ class Engine:
         return 0.0
 
     def _exchange(self, parts: list[Part], batch: Batch, claim_request: ClaimRequest | None) -> None:
+        """Send one exchange, and act on its reply or its failure."""
         pacing, run_maintenance = self._pacing, Part.MAINTENANCE in parts
         if run_maintenance:
             pacing.notified = False
@@ -163,18 +172,26 @@ class Engine:
             request.peek = self._bulk.peek
         asked_at = time.monotonic()
         if claim_request:
+            # The store may take tasks even if its reply is lost. Renewals cover those until a reply comes.
             self._leases.undelivered = claim_request
         try:
             self._failure_hooks.declare(self._session.store)
             reply = self._session.store.exchange(request, pacing.timeout(parts))
         except Exception as error:
             if pacing.answered_at is None and isinstance(error, ConfigError):
-                raise
+                raise  # A worker whose settings have never worked stops, instead of waiting for ever.
             self._failure_hooks.declare_again()
-            self._failed(parts, batch, claim_request, error, asked_at)
+            self._exchange_failed(parts, batch, claim_request, error, asked_at)
             if self._bulk:
                 self._start(self._bulk.release(), leases_are_fresh=False)
-            return
+        else:
+            self._exchange_answered(parts, batch, request, reply, asked_at)
+
+    def _exchange_answered(
+        self, parts: list[Part], batch: Batch, request: Exchange, reply: Reply, asked_at: float
+    ) -> None:
+        """Drop the outcomes that the store has now recorded, and start the jobs that it has given."""
+        pacing, claim_request, run_maintenance = self._pacing, request.claim_request, request.maintenance
         now = time.monotonic()
         if self._bulk and request.peek:
             self._bulk.observe(reply, now)
@@ -195,6 +212,7 @@ class Engine:
         self._follow_up(reply, run_maintenance and reply.overdue, asked_at, now)
 
     def _claim_request(self, room: int) -> ClaimRequest:
+        """Return the request to send: the last one again if it went unanswered, or else a new one."""
         pacing = self._pacing
         if unanswered := self._leases.undelivered:
             # With no names it fetches what the first try took, and takes nothing new, which might fail again.
@@ -223,6 +241,7 @@ class Engine:
         )
 
     def _start(self, jobs: list[Job], leases_are_fresh: bool) -> None:
+        """Hand claimed jobs to the executor, or give them back if it is not safe to start them."""
         leases = self._leases
         if not leases_are_fresh and jobs and not self.stopping:
             # The reply was slow, so these leases may be nearly over, or even lost.
@@ -240,6 +259,7 @@ class Engine:
         self._unrecorded.add(jobs, [retry.unstarted(job) for job in jobs])
 
     def _collect(self, wait: float) -> None:
+        """Wait up to `wait` seconds for the executor's outcomes, and queue them for the next exchange."""
         if not (outcomes := self._executor.collect(wait)):
             return
         self._unrecorded.add([self.running.pop(outcome.token) for outcome in outcomes], outcomes)
@@ -279,6 +299,7 @@ class Engine:
             self._check_clock_at = time.monotonic() + POLL
 
     def _renew(self, recover: bool = False) -> bool:
+        """Renew the leases, and with `recover` take back expired ones. Return whether the store answered."""
         if not (answered := self._leases.renew(recover)):
             self._pacing.defer_recovery(time.monotonic())
         self._stop_refused()
@@ -290,11 +311,12 @@ class Engine:
         return answered
 
     def _stop_refused(self) -> None:
+        """Stop the handlers whose renewals the store has refused."""
         if refused := self._leases.refused:
             for why in (Stop.CANCELLED, Stop.LOST):
                 self._executor.stop([token for token in refused if refused[token] is why], why)
 
-    def _failed(
+    def _exchange_failed(
         self,
         parts: list[Part],
         batch: Batch,
@@ -302,6 +324,7 @@ class Engine:
         error: Exception,
         asked_at: float,
     ) -> None:
+        """Plan the next try of an exchange that raised. `Unrecorded` says how a bad outcome is found."""
         failures = self._pacing.failures(parts)
         # Any other error is the store's answer to this very request, and waiting will not change it.
         transient = isinstance(error, StoreUnavailable | ConfigError)
@@ -337,6 +360,7 @@ class Engine:
         self._executor.report_failure([observing.failed_attempt(job, substitute)])
 
     def _may_leave(self) -> bool:
+        """Whether a stopping worker has told the store everything, or has tried for long enough."""
         if not (self._unrecorded or self._leases.undelivered):
             return True
         if not self._failing or self._pacing.failures() < 2 or time.monotonic() < self._stop_at + 2:

@@ -1,4 +1,9 @@
-"""One run of a handler, from the claimed job to its outcome. Whatever it raises becomes an outcome."""
+"""One run of a handler, from the claimed job to its outcome. Whatever it raises becomes an outcome.
+
+`_execute` calls the handler, or `_aexecute` if it is a coroutine. `_returned` and `_raised` judge how it
+ended. An ordinary exception goes on to `_failed`, which chooses a retry or a dead letter by `core/retry.py`.
+The outcome is only a value: `engine.py` sends it to the store.
+"""
 
 from __future__ import annotations
 
@@ -128,7 +133,8 @@ class HandlerRun(Context):
     def _after_writes(self, outcome: Outcome) -> Outcome:
         """Return the outcome, unless it counts on a write that was given up after the handler had ended."""
         journal = self._journal
-        # This also frees the run at once, where a cycle of references would leave it to the collector.
+        # The run is over, so the writer need not resend for it. Dropping the bound method also breaks a cycle
+        # of references, so the run is freed at once.
         journal.writer.is_stopped = _always
         outcome.gathered = len(journal.watched)
         if journal.outage or outcome.kind is Kind.FAILED or self._stop or not (error := journal.lost_write()):
@@ -173,6 +179,7 @@ class HandlerRun(Context):
             payload = self._filled_payload()
             arguments = handler._signature.decode(handler._app, payload)
             if job.has_no_limits and handler._options.limit:
+                # It was enqueued without its handler's limits. It goes back with them, to wait its turn.
                 given = {**handler._signature.defaults, **codec.decode(payload)}
                 return retry.unstarted(job, limits=options.rules(handler._options.limit, job.cost, given))
             if prefetch:  # Otherwise reading `ctx.results` would block the event loop.
@@ -225,6 +232,7 @@ class HandlerRun(Context):
         return retry.completed(job.id, job.token, data)
 
     def _raised(self, raised: BaseException) -> Outcome:
+        """Return the outcome for an exception, which may be a failure or a request such as `Snooze`."""
         job, resolved = self._job, self._handler._options
         if why := self._why_stopped():
             return stopped(job, resolved, why)
@@ -248,6 +256,7 @@ class HandlerRun(Context):
             outcome = self._failed(error, raised)
             outcome.forget = self._undecodable_signals
         if self._journal_is_open:
+            # The steps whose failures led here must run again, instead of raising their stored errors.
             outcome.forget += self._failure_log.failures_to_forget(raised)
             if outcome.status is Status.DEAD_LETTER:
                 self._prepare_replay(outcome, causes.chain(raised))
@@ -265,6 +274,7 @@ class HandlerRun(Context):
             return retry.dead_letter(self._job, self._describe(error.with_traceback(raised.__traceback__)))
 
     def _failed(self, error: BaseException, raised: BaseException) -> Outcome:
+        """Return a retry or a dead letter. `error` is `raised`, or the member of that group that decides."""
         job, described = self._job, self._describe(error)
         if observers:
             self._exception = error

@@ -18,8 +18,8 @@ from dibs.core.records import EXCHANGE_BYTES, EXCHANGE_ROWS, SECOND
 POLL = 1.0  # Seconds between polls. Notifications can be lost, so the worker also polls.
 FAST_POLL = 0.1  # The same, when there are no notifications or no free slot to answer one with.
 _MAINTENANCE_GAP = 0.05  # The longest that a worker with a backlog goes without maintenance.
-_RECOVERY_GAP = 0.25
-_OVERDUE_POLL = 0.02
+_RECOVERY_GAP = 0.25  # The least time between the recoveries of a worker that is running tasks.
+_OVERDUE_POLL = 0.02  # The longest wait while the store has overdue work.
 _FIRST_CLAIM_SIZE = 16
 _SMALLEST_HALF = 128  # Below this claim size, a second exchange costs more than the overlap saves.
 _FEWEST_BYTES = 16 << 10
@@ -27,7 +27,7 @@ _LONGEST_TIMEOUT = 600.0
 
 
 class Part(StrEnum):
-    """The jobs that an exchange can do. They travel together until one of them keeps failing."""
+    """The things that an exchange can do. They travel together until one of them keeps failing."""
 
     OUTCOMES = "outcomes"
     SET_ASIDE = "set aside"  # one outcome that has failed by itself before
@@ -52,6 +52,8 @@ class _Tries(Struct):
 
 
 class Pacing:
+    """The engine asks `next_parts` what to send, and reports back with `answered` or `failed`."""
+
     def __init__(self, slots: int, renewal_interval: float, timeout: float) -> None:
         self._interval = renewal_interval
         self._first_timeout = timeout
@@ -62,12 +64,12 @@ class Pacing:
         self.max_bytes = EXCHANGE_BYTES // 4  # It grows once the connection has proved quick.
         self.claim_again = True  # Another claim may find tasks without any notification.
         self._claim_filled = False
-        self.notified = True
+        self.notified = True  # A notification has come since the last exchange with maintenance.
         self.skipped_maintenance = False
         self.answered_at: float | None = None
         self.due_at = 0.0  # when the store next has a timer or a lease that ends
         self.maintain_at = 0.0  # From then on, any exchange includes maintenance.
-        self.recover_after = 0.0
+        self.recover_after = 0.0  # Until then, the worker takes back no expired lease.
 
     def failures(self, parts: Collection[Part] = tuple(Part)) -> int:
         """The longest run of failures that any of these parts is in."""
