@@ -61,10 +61,14 @@ class Call:
     noticed_timeout = False  # Its function has read `cancelled` as true, so it may have returned early.
 
     def __init__(
-        self, name: str, tries: int = 0, outer: Call | None = None, task: asyncio.Task[object] | None = None
+        self,
+        name: str,
+        earlier_calls: int = 0,
+        outer: Call | None = None,
+        task: asyncio.Task[object] | None = None,
     ) -> None:
         self.name = name  # This includes the kind, as in "step:card".
-        self.tries = tries  # How many calls of this name had failed before.
+        self.earlier_calls = earlier_calls  # How many calls of this name had failed before.
         self.outer = outer  # The step that this call is nested in.
         self.task = task
         self.cancel_requests = task.cancelling() if task else 0  # as of when the call began
@@ -98,7 +102,7 @@ class Call:
     @property
     def failure_name(self) -> str:
         """The name under which this call's failure is stored, among the task's steps."""
-        return f"failed:{self.tries}:{self.name}"
+        return f"failed:{self.earlier_calls}:{self.name}"
 
     @property
     def label(self) -> str:

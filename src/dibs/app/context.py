@@ -83,12 +83,12 @@ class Context(Steps, Selecting, Emitting, Notes, Costs):
             fair=None if caller is None else caller.fair,
         )
         made = cls(handler, job, lease=0)
-        made._holds_slot, made._caller, made._given = False, caller, (kwargs or {}, args)
+        made._has_claim, made._caller, made._given = False, caller, (kwargs or {}, args)
         return made
 
     def _passed_on(self, session: StoreSession) -> Inherited:
         """Return what the tasks that this handler enqueues on that store inherit."""
-        if not self._holds_slot:
+        if not self._has_claim:
             return self._caller._passed_on(session) if self._caller else NOTHING_INHERITED
         spec = spec_or_default(self._job.spec)
         # A bulk call has many tasks, and an id means nothing in another store.
@@ -154,7 +154,7 @@ class Context(Steps, Selecting, Emitting, Notes, Costs):
 
     def _filled_payload(self) -> bytes:
         handler, job = self._handler, self._job
-        if not self._holds_slot:
+        if not self._has_claim:
             kwargs, args = self._given
             return handler._signature.encode(kwargs, handler._app._session.max_payload, args)[0]
         if job.spec and read_spec(job.spec).outputs:
@@ -221,7 +221,7 @@ class Context(Steps, Selecting, Emitting, Notes, Costs):
                 return False
             step.noticed_timeout = True
             return True
-        self._noticed = True
+        self._noticed_stop = True
         return True
 
     @property

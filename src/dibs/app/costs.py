@@ -25,7 +25,7 @@ class Costs(Run):
         resumed run does not repeat it. Raises `InvalidState` if neither has a limit.
         """
         actual = validation.number("cost", actual)
-        if not self._holds_slot:
+        if not self._has_claim:
             return
         if self._members is not None:
             raise InvalidState("set_cost: each task of a bulk call has its own cost; use ctx.members")
@@ -54,7 +54,7 @@ class Costs(Run):
         The difference is taken from each limit's rate, or given back. A later call replaces this one, and a
         resumed run does not repeat it. Raises `InvalidState` if neither has a limit.
         """
-        if self._holds_slot and self._task_limits is None and not self._limited_step():
+        if self._has_claim and self._task_limits is None and not self._limited_step():
             await self._in_store_thread(self._own_limits)
         self.set_cost(actual)
 

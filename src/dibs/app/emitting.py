@@ -68,7 +68,7 @@ class Emitting(Run):
         if step:
             parts.emit_in_step(step, data)
             return
-        if self._over or (self._suspended and self._is_leaving()):
+        if self._has_ended or (self._suspended and self._is_leaving()):
             return
         stretch = self._stretch if self._is_own_code(_current_task(), threading.get_ident()) else None
         if parts.emit_outside(data, stretch, not self._has_gone_on):
@@ -150,8 +150,8 @@ class Emitting(Run):
         if self._parts:
             self._parts.stored(call)
 
-    def _passed(self, step: str, task: asyncio.Task[Any] | None) -> None:
-        super()._passed(step, task)
+    def _skipped(self, step: str, task: asyncio.Task[Any] | None) -> None:
+        super()._skipped(step, task)
         if self._is_own_code(task, threading.get_ident()):
             self._stretch = step
 

@@ -3,8 +3,8 @@
 A failure goes through up to four stages:
 
 1. `raised` notes it in memory. If the handler then simply ends, nothing is stored.
-2. `post` saves it as a step named `failed:<tries>:<name>`, once the handler has shown that it carries on, by
-   calling another step or wait.
+2. `post` saves it as a step named `failed:<earlier calls>:<name>`, once the handler has shown that it carries
+   on, by calling another step or wait.
 3. On a later run, `stored_failure` finds it, and `adopt_stored_failure` gives its exception without calling
    the function.
 4. If an attempt fails because of it, `failures_to_forget` names it. The outcome has the store delete it
@@ -32,7 +32,7 @@ from dibs.errors import InvalidTask
 if TYPE_CHECKING:
     import asyncio
 
-_PASSED = Call("")  # It holds the name of each step that needed no call of its own.
+_SKIPPED = Call("")  # It holds the name of each step that needed no call of its own.
 _REPLAY_FRESH = "replay it with fresh=True to run every step again"
 
 
@@ -62,10 +62,10 @@ class FailureLog:
     def open(self, name: str, outer: Call | None, task: asyncio.Task[object] | None) -> Call:
         """Begin a call and reserve its name. Raises `Diverged` if the handler has left its earlier branch."""
         with self.lock:
-            tries = 0
-            while self._past_tries and f"failed:{tries}:{name}" in self._past_tries:
-                tries += 1
-            call = Call(name, tries, outer, task)
+            earlier_calls = 0
+            while self._past_tries and f"failed:{earlier_calls}:{name}" in self._past_tries:
+                earlier_calls += 1
+            call = Call(name, earlier_calls, outer, task)
             if self._names_in_use.setdefault(name, call) is not call:
                 raise InvalidTask(f"name: {call.label} is used twice in one run; give each its own name")
             # The handler is carrying on, unless this call only cleans up inside a cancelled step.
@@ -81,7 +81,7 @@ class FailureLog:
                 outer.nested.append(call)
         return call
 
-    def can_pass(self, name: str) -> bool:
+    def can_skip(self, name: str) -> bool:
         """Whether a stored step needs no `Call`, since no other call and no failure bears on it."""
         return not (
             self.in_flight
@@ -92,8 +92,8 @@ class FailureLog:
             or (self._journal.has_failures and self._journal.find(f"failed:0:{name}"))
         )
 
-    def passed(self, name: str) -> None:
-        self._names_in_use[name], self._last_returned = _PASSED, name
+    def skipped(self, name: str) -> None:
+        self._names_in_use[name], self._last_returned = _SKIPPED, name
 
     def stored_failure(self, call: Call) -> Failure | None:
         """Return how the same call failed in an earlier run, if it did."""

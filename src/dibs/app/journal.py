@@ -1,4 +1,19 @@
-"""One run's stored steps, and the waits that are built on them."""
+"""One run's stored steps, and the waits that are built on them.
+
+A store keeps all of a task's records as steps. The start of the name tells them apart:
+
+- `step:`, `read:` and `select:` hold the value that a call of that kind returned.
+- `sleep:` and `wait:` hold the length of a sleep or of a timeout. The record's time is when it began.
+- `signal:` holds a signal, or nothing if the wait for it timed out.
+- `failed:` holds a failure that the handler carried on from (`failures.py`).
+- `trying:` counts the tries of a step that is under way (`tries.py`).
+- `reached:` says how far the latest run got (`repeats.py`).
+- `own:` is other state of waits and streams (`events.py` and `stream_parts.py`).
+
+Most writes go through the process's shared writer (`client/writer.py`) to `Store.write`. A step that made
+tasks or messages goes to `Store.save_step` instead, and an atomic one to `Store.atomic`. The worker calls
+`Journal.load` before the handler starts, if the job says that the task has steps.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +59,7 @@ class Journal:
     count = 0  # about how many steps the task has
     now = 0  # the store's time at the latest read of the steps, or the latest start of a wait
     _loaded_at = (0, 0.0)  # the store's time and this process's
-    has_failures = False  # Some are among its steps.
+    has_failures = False  # The task has a `failed:` record.
     _has_read_signals = False
     _cursor = ""  # where the latest read of the steps ended
 

@@ -109,9 +109,9 @@ class Notes(Run):
         self._held_lines = None
         super()._end_returned(call)
 
-    def _passed(self, step: str, task: Any) -> None:
+    def _skipped(self, step: str, task: Any) -> None:
         self._held_lines = None
-        super()._passed(step, task)
+        super()._skipped(step, task)
 
     def _run_ending(self, outcome: Outcome) -> None:
         went_another_way = self._journal.repeats.is_repeating and outcome.kind is not Kind.SUSPENDED

@@ -51,7 +51,7 @@ class Repeats:
             # or a changed handler may never come to it.
             self.is_repeating = not call.began
 
-    def passed(self, step: str) -> None:
+    def skipped(self, step: str) -> None:
         """Do as `ended` does for a stored step."""
         if step in self._ahead:
             self._ahead = ()

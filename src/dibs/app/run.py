@@ -8,7 +8,8 @@ Four words are easy to confuse here:
 - A *try* is one call of a step or wait. A step's options, or a handler that catches its error, may try again.
 - A *replay* is an operator's request to queue a final task again, with all its attempts.
 
-A stored step outlives all four: every later run gets its value, unless a replay asks to start afresh.
+A stored step outlives all four: every later run gets its value, unless a replay asks to start afresh. A
+run that starts with stored steps is said to *resume*.
 """
 
 from __future__ import annotations
@@ -52,12 +53,12 @@ class Run:
     """The base of `Context`. Most tasks use no step or wait, so their state is created on first use."""
 
     _members: Sequence[Run] | None = None  # This is set in the context of a whole bulk call.
-    _holds_slot = True  # This is false in a direct call, where the handler is called with no task.
+    _has_claim = True  # This is false in a direct call, where the handler is called with no task.
     _stop: str | None = None  # Why the worker has told the handler to stop.
     _draining = False  # The worker is shutting down, and under half of its grace is left.
-    _noticed = False  # The handler has read `cancelled` as true.
+    _noticed_stop = False  # The handler has read `cancelled` as true.
     _has_coroutines = False  # A coroutine has called a step or wait.
-    _over = False  # The handler has ended, though coroutines that it started may not have.
+    _has_ended = False  # The handler has ended, though coroutines that it started may not have.
     # These two decide the outcome even if the handler catches them.
     _suspended: tuple[Suspend, int] | None = None  # The int is the thread that it was raised on.
     _aborted: Exception | None = None  # Why the run cannot go on, and could not in a retry either.
@@ -81,7 +82,7 @@ class Run:
             return
         with _opening:
             if not self._journal_is_open:
-                kind = Journal if self._holds_slot else DirectCallJournal
+                kind = Journal if self._has_claim else DirectCallJournal
                 self._journal = kind(self._handler._app._session, self._job, self._lease, self._is_stopped)
                 self._failure_log = FailureLog(self._journal, self._job.attempt)
                 self._journal_is_open = True
@@ -130,6 +131,8 @@ class Run:
         if not repeats.is_repeating:
             repeats.has_output = True
         return repeats.is_repeating
+
+    # The methods from here to `_carried_over` are hooks, which the mixins of `Context` extend.
 
     def _resumed(self) -> None:
         """This is called once the steps of earlier runs have been read, before the handler starts."""
@@ -190,7 +193,7 @@ class Run:
             raise InvalidState(f"{kind}: cannot wait inside the {outer.name!r}; call it after the step")
         if error := self._aborted or self._journal.lost_write():
             raise error
-        if self._over and not outer:
+        if self._has_ended and not outer:
             raise LeaseLost(f"the handler of task {self._job.id} has ended, so {full!r} is not started")
         # The handler has acted on how those waits ended, so their records must stay.
         if kind in ("step", "read", "select"):
@@ -210,10 +213,10 @@ class Run:
         self._failure_log.returned(call)
         self._journal.repeats.ended(call)
 
-    def _passed(self, step: str, task: asyncio.Task[Any] | None) -> None:
+    def _skipped(self, step: str, task: asyncio.Task[Any] | None) -> None:
         """This takes the place of `_end_returned` for a stored step that needed no `Call`."""
-        self._failure_log.passed(step)
-        self._journal.repeats.passed(step)
+        self._failure_log.skipped(step)
+        self._journal.repeats.skipped(step)
 
     def _end_raised(self, call: Call, error: BaseException) -> None:
         if isinstance(error, Diverged | TooManySteps):
@@ -287,4 +290,4 @@ class Run:
         # did in the first run.
         allowed = 1.5 * failure.cancelled_after + 3
         await asyncio.sleep(allowed)
-        raise asyncio.CancelledError if self._over else failures.never_cancelled(call, allowed)
+        raise asyncio.CancelledError if self._has_ended else failures.never_cancelled(call, allowed)

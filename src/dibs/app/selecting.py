@@ -216,7 +216,7 @@ class Selecting(Waits):
         return won
 
     def _first_event(self, call: Call, wanted: Wanted, timeout: int | None) -> Event:
-        if self._holds_slot:
+        if self._has_claim:
             return self._events.first(call, wanted, timeout)
         event = self._events.first(call, wanted, 0)
         if event is TIMEOUT and timeout is None:

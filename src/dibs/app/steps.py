@@ -1,4 +1,15 @@
-"""Steps: functions whose values are stored, so that later runs of the handler do not call them again."""
+"""Steps: functions whose values are stored, so that later runs of the handler do not call them again.
+
+`ctx.step`, in `step_methods.py`, leads to `Steps._step`.
+
+- In the first run, `_try` calls the function and encodes its value. `Journal.save_step` stores that, and the
+  step returns only once the store has answered. A crash before the write means that the function runs again.
+- A later run starts the handler from the top, with the stored steps already in its journal. `_step` finds the
+  record by its name, and does not call the function.
+
+Both return the value as `_read` decodes it, so every run sees the same one. `failures.py` covers a function
+that raises, and `tries.py` a step that has options.
+"""
 
 from __future__ import annotations
 
@@ -63,7 +74,7 @@ class Steps(StepMethods, Suspending):
 
     def _resolve(self, given: Mapping[str, Any]) -> ResolvedStepOptions:
         resolved = step_options.resolve(given)
-        if not (resolved.limits and self._holds_slot):
+        if not (resolved.limits and self._has_claim):
             return resolved
         filled = rules(resolved.limits, resolved.cost, self._json_arguments())
         if own := self._handler._options.limit:
@@ -91,8 +102,9 @@ class Steps(StepMethods, Suspending):
         annotation: Any,
         options: ResolvedStepOptions | None = None,
     ) -> Any:
+        """Return the step's stored value, raise its stored failure, or else run it and store its value."""
         shape = step_shape(self._handler, name, fn, annotation)
-        if self._job.has_steps and (step := self._pass_stored(name, None)):
+        if self._job.has_steps and (step := self._skip_if_stored(name, None)):
             return self._read(step, shape)
         call = self._begin("step", name)
         log = self._failure_log
@@ -106,7 +118,7 @@ class Steps(StepMethods, Suspending):
                 if self._must_give_back(call):
                     self._suspend(call, GiveBack())
                 self._journal.check_room()
-                try_once = partial(self._commit if atomic else self._try, call, shape, fn, args, kwargs)
+                try_once = partial(self._try_atomic if atomic else self._try, call, shape, fn, args, kwargs)
                 step = self._tries(call, options).run(try_once) if options else try_once()
             value = self._read(step, shape, call.outer)
         except BaseException as error:
@@ -125,9 +137,10 @@ class Steps(StepMethods, Suspending):
         annotation: Any,
         options: ResolvedStepOptions | None = None,
     ) -> Any:
+        """Do as `_step` does. Stored steps return in the order that they were stored, as they first did."""
         shape = step_shape(self._handler, name, fn, annotation)
         task = current_task()
-        if self._job.has_steps and (step := self._pass_stored(name, task)):
+        if self._job.has_steps and (step := self._skip_if_stored(name, task)):
             return self._read(step, shape)
         if self._journal_is_open and self._failure_log.in_flight:
             await self._wait_for_cancellations()
@@ -146,7 +159,7 @@ class Steps(StepMethods, Suspending):
                 await self._asuspend(call, GiveBack())
             else:
                 journal.check_room()
-                try_once = partial(self._acommit if atomic else self._atry, call, shape, fn, args, kwargs)
+                try_once = partial(self._atry_atomic if atomic else self._atry, call, shape, fn, args, kwargs)
                 log.running.add(call)
                 try:
                     step = await (self._tries(call, options).arun(try_once) if options else try_once())
@@ -159,20 +172,25 @@ class Steps(StepMethods, Suspending):
         self._end_returned(call)
         return value
 
-    def _pass_stored(self, name: str, task: asyncio.Task[Any] | None) -> Step | None:
-        """Return a stored step if all that is left is to read it, as for most steps of a resumed run."""
+    def _skip_if_stored(self, name: str, task: asyncio.Task[Any] | None) -> Step | None:
+        """Return a stored step if it needs no `Call`, as most steps of a resumed run do not.
+
+        This is only a shortcut. After None, the caller still looks for the step in the journal.
+        """
         if type(name) is not str or not self._journal_is_open:
             return None
         journal, full = self._journal, "step:" + name
         step = journal.find(full)
-        if not (step and self._failure_log.can_pass(full)) or self._aborted or self._over or journal.outage:
+        if not (step and self._failure_log.can_skip(full)):
+            return None
+        if self._aborted or self._has_ended or journal.outage:
             return None
         if task:
             self._has_coroutines = True
             if not self._stored_orders[task.get_loop()].take_if_next((journal.position(full), 0), task):
                 return None
         self._timed_out = self._undecodable_signals = ()
-        self._passed(full, task)
+        self._skipped(full, task)
         return step
 
     async def _repeat_failure(self, call: Call, failure: Failure) -> NoReturn:
@@ -186,7 +204,7 @@ class Steps(StepMethods, Suspending):
         """Call a step's function once, and store its value."""
         self._start_try(call)
         try:
-            with _Inside(self, call) as collector:
+            with _InsideStep(self, call) as collector:
                 value = _not_awaitable(fn(*args, **kwargs), "step", "use `await ctx.astep(...)`")
             write = self._write_of(call, shape, value)
         except BaseException:
@@ -198,7 +216,7 @@ class Steps(StepMethods, Suspending):
         self._start_try(call)
         cancellation = None
         try:
-            with _Inside(self, call) as collector:
+            with _InsideStep(self, call) as collector:
                 if is_async(fn):
                     value = fn(*args, **kwargs)
                 else:
@@ -224,10 +242,12 @@ class Steps(StepMethods, Suspending):
             raise cancellation
         return step
 
-    def _commit(self, call: Call, shape: Shape, fn: Callable[..., Any], args: Any, kwargs: Any) -> Step:
+    def _try_atomic(self, call: Call, shape: Shape, fn: Callable[..., Any], args: Any, kwargs: Any) -> Step:
+        """Call an atomic step's function once, in the transaction that stores its value."""
+
         def work(connection: Any) -> StepWrite:
             self._transaction_began(call)
-            with _Inside(self, call, connection) as collector:
+            with _InsideStep(self, call, connection) as collector:
                 value = _not_awaitable(fn(connection, *args, **kwargs), "atomic", "give it a plain def")
             return StepWrite(self._write_of(call, shape, value), collector.inserts, collector.messages)
 
@@ -239,11 +259,11 @@ class Steps(StepMethods, Suspending):
             self._try_failed(call)
             raise
 
-    async def _acommit(
+    async def _atry_atomic(
         self, call: Call, shape: Shape, fn: Callable[..., Any], args: Any, kwargs: Any
     ) -> Step:
         step, cancellation = await self._step_threads.finish(
-            partial(self._commit, call, shape, fn, args, kwargs)
+            partial(self._try_atomic, call, shape, fn, args, kwargs)
         )
         if cancellation:
             raise cancellation
@@ -264,7 +284,7 @@ class Steps(StepMethods, Suspending):
         """Return the write that stores the value of a step."""
         # A function that saw `cancelled` may have returned early, so its value is not stored. One that never
         # looked has finished its work.
-        if self._noticed:
+        if self._noticed_stop:
             raise LeaseLost(
                 f"task {self._job.id} was told to stop, so {call.name!r} is not recorded as finished"
             )
@@ -288,7 +308,8 @@ class Steps(StepMethods, Suspending):
         return step
 
     def _read(self, step: Step, shape: Shape, outer: Call | None = None) -> Any:
-        if not outer:
+        """Decode a stored value. An id in it is replaced if an existing task answered for that enqueue."""
+        if not outer:  # A nested step is kept, since another try of the outer one may ask for it.
             self._journal.release(step.name)
         data = step.value
         for proposed_id, holder in step.aliases.items():
@@ -329,7 +350,7 @@ class StepRunner(StepMethods):
         return self._context._astep(name, atomic, fn, args, kwargs, annotation, self._options)
 
 
-class _Inside:
+class _InsideStep:
     """Surrounds a step's function, and collects the tasks and messages that it makes."""
 
     __slots__ = ("_collector", "_reset", "_step")

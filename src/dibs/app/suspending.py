@@ -42,7 +42,7 @@ class Suspending(Run):
 
     def _check_may_start(self, call: Call) -> None:
         """Raise unless a step's function may be called now."""
-        if self._is_told_to_stop() or (self._over and not call.outer):
+        if self._is_told_to_stop() or (self._has_ended and not call.outer):
             raise LeaseLost(f"task {self._job.id} was told to stop, so {call.name!r} is not started")
         if self._suspended and not call.outer:
             self._stay_suspended()
@@ -51,7 +51,7 @@ class Suspending(Run):
         if not self._suspended:
             self._suspended = suspension, threading.get_ident()
             calls = {call, *self._suspending.copy()}
-            if not self._over and self._journal.repeats.needs_checkpoint(calls):
+            if not self._has_ended and self._journal.repeats.needs_checkpoint(calls):
                 self._store_reached(calls)
         raise suspension
 

@@ -97,7 +97,7 @@ class Tries:
         call, options, journal = self._call, self._options, self._run._journal
         self._refuse_held_limits()
         call.timeout, call.own_tries = options.timeout, 0
-        name = f"{TRYING}{call.tries}:{call.name}"
+        name = f"{TRYING}{call.earlier_calls}:{call.name}"
         stored = journal.find(name)
         journal.release(name)
         if stored or options.max_attempts:
@@ -127,7 +127,7 @@ class Tries:
             outer = outer.outer
 
     def _set_backoff(self, seconds: float) -> None:
-        self._backoff = seconds if self._run._holds_slot else 0  # A direct call does not sleep either.
+        self._backoff = seconds if self._run._has_claim else 0  # A direct call does not sleep either.
         self._due = time.monotonic() + seconds
 
     def _is_due(self) -> bool:
@@ -162,7 +162,7 @@ class Tries:
             and call.own_tries < (options.max_attempts or 1)
             and isinstance(error, Exception)
             and run._is_own_failure(call, error)
-            and not (call.is_being_cancelled or (run._over and not call.outer))
+            and not (call.is_being_cancelled or (run._has_ended and not call.outer))
             and not any(isinstance(leaf, Fatal | Snooze) for leaf in leaves)
             and may_retry(error, options.retry_on, call.label)
         ):

@@ -274,7 +274,7 @@ class Waits(Suspending):
         return Races()
 
     def _refuse_race(self, call: Call) -> None:
-        if self._holds_slot and call.task and self._races.is_racing(call.task):
+        if self._has_claim and call.task and self._races.is_racing(call.task):
             raise self._abort(
                 InvalidState(
                     f"{call.label} is raced against another wait with FIRST_COMPLETED, but a suspended task "

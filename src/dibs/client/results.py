@@ -76,7 +76,7 @@ def read(ended: Record, shape: codec.Shape) -> Any:
 def _timeout_seconds(timeout: Duration | None) -> float:
     """Return the timeout in seconds, and warn if the caller is a handler that holds a worker's slot."""
     limit = math.inf if timeout is None else validation.seconds("timeout", timeout)
-    if (running := handler_context.get()) and running._holds_slot:
+    if (running := handler_context.get()) and running._has_claim:
         warnings.warn(
             "waiting for a result in a handler holds its slot, and can deadlock workers; use ctx.gather",
             RuntimeWarning,
@@ -90,7 +90,7 @@ def _is_in_a_line(session: StoreSession) -> bool:
     running = handler_context.get()
     if (
         running is None
-        or running._over
+        or running._has_ended
         or not any(one._job.order or one._job.debounce for one in running.members)
     ):
         return False

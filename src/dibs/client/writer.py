@@ -73,7 +73,7 @@ class SharedWriter:
         more = True
         try:
             if send_here:
-                more = self._try_first()
+                more = self._send_first_batch()
         finally:
             if more:
                 self._send_in_background()
@@ -115,11 +115,11 @@ class SharedWriter:
             self._send_all()
 
     def _send_all(self) -> None:
-        while self._try_first():
+        while self._send_first_batch():
             if self._failures:
                 time.sleep(min(0.01 * self._failures, _LONGEST_PAUSE))
 
-    def _try_first(self) -> bool:
+    def _send_first_batch(self) -> bool:
         """Send the first batch once, and return whether any is left. If none is, the writer is idle."""
         with self._lock:
             batch = self._batches[0]

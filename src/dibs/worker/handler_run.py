@@ -110,7 +110,7 @@ class HandlerRun(Context):
             outcome = self._returned(value)
         finally:
             self._task = None
-        self._over = True
+        self._has_ended = True
         if self._journal_is_open and (self._failure_log.running or self._failure_log.has_unstored):
             await self._wait_for_steps()
         if self._stop is not None:
@@ -143,7 +143,7 @@ class HandlerRun(Context):
 
     async def _wait_for_steps(self) -> None:
         """When one coroutine raises, `asyncio.gather` lets the others run on. No retry may overlap them."""
-        self._over, cancelled = True, False
+        self._has_ended, cancelled = True, False
         if not self._journal_is_open:
             return
         self._failure_log.discard_unstored()
