@@ -1,4 +1,8 @@
-"""Where tasks live. A driver is imported only when a URL asks for it."""
+"""Where tasks live. A driver is imported only when a URL asks for it.
+
+Read `contract.py` first, and then the SQLite store, which is the plainest. Each store's `__init__.py` says
+where a claim, a retry and a step go in it.
+"""
 
 from __future__ import annotations
 

@@ -52,7 +52,7 @@ class _Search:
         self._subscription = subscription
         self._tasks_left = len(request.tokens)
         self._bytes_left = request.max_bytes
-        self._patience = BATCH_SIZE
+        self._skips_left = BATCH_SIZE  # how many more tasks and groups it may pass over before it gives up
         self.chosen: list[Start] = []  # in the order in which they start
         self.cancelled_any = False
 
@@ -60,27 +60,27 @@ class _Search:
         """Returns whether it gave up before it had found all that could start."""
         for _ in range(_MAX_PASSES):
             unfinished = self._pass()
-            if self._patience <= 0:
+            if self._skips_left <= 0:
                 return True
             if not (unfinished and self._has_room()):
                 return False
         return True
 
     def _pass(self) -> bool:
-        """Returns whether another pass may find more."""
+        """Review the limits that are due, choose, and write back. Returns whether another may find more."""
         tx = self._tx
         due, all_found = self._due_limits()
         left_in_backlog = backlog.let_back(tx, due)
         transitions.write_indexes(tx)
 
         groups = Groups(tx, self._subscription, largest_page=self._tasks_left + 2)
-        waiters = Waiters(tx, groups, self._subscription, self._patience)
-        waiters.meet(due)
+        waiters = Waiters(tx, groups, self._subscription, self._skips_left)
+        waiters.mark_for_review(due)
         self._choose(groups, waiters)
-        while waiters.open_spare_room() and self._has_room() and waiters.patience > 0:
+        while waiters.open_spare_room() and self._has_room() and waiters.skips_left > 0:
             self._choose(groups, waiters)
         waiters.set_wake_times()
-        self._patience = waiters.patience
+        self._skips_left = waiters.skips_left
         groups.write()
 
         for limit in left_in_backlog:
@@ -95,15 +95,18 @@ class _Search:
         """Start the head whose turn it is, again and again."""
         cursors = self._subscription.cursors
         waiters.review()
-        while self._has_room() and waiters.patience > 0 and (group := turns.next_group(groups.open, cursors)):
+        while (
+            self._has_room() and waiters.skips_left > 0 and (group := turns.next_group(groups.open, cursors))
+        ):
             if waiters.admit(group):
-                count = self._run_length(groups, group)
+                count = self._starts_in_a_row(groups, group)
                 turns.count_starts(cursors, group, count)
                 self._start(group, groups.pop(group, count))
                 groups.largest_page = self._tasks_left + 2
             waiters.review()
 
     def _start(self, group: Group, members: list[Member]) -> None:
+        """Note that these members are chosen, and count them as running. `_lease` writes their rows."""
         now, counts = self._tx.now, self._tx.counts[group.queue, group.name]
         waited = size = 0
         for member in members:
@@ -118,9 +121,9 @@ class _Search:
         counts["total_started"] += len(members)
         counts["total_wait_time"] += waited
 
-    def _run_length(self, groups: Groups, group: Group) -> int:
+    def _starts_in_a_row(self, groups: Groups, group: Group) -> int:
         """How many of the group's tasks start in a row. With no limit and no rival, they need no decision."""
-        # The test of `removed` spares the search for a rival where each group starts one task.
+        # Looking for a rival has a cost, so it waits until this claim has taken a first task from the group.
         if group.limit_keys or not group.removed or groups.open.has_rival(group):
             return 1
         groups.read_members(group, self._tasks_left + 1)
@@ -148,6 +151,7 @@ class _Search:
         return due, len(stored) < BATCH_SIZE
 
     def _move_aside(self, set_aside: dict[int, str | None]) -> None:
+        """Move each task that could not start to its limit's backlog, or cancel it if it has expired."""
         for task in self._tx.tasks_by_seq(list(set_aside)):
             if limit_key := set_aside[task.seq]:
                 backlog.add(self._tx, task, limit_key)
@@ -175,7 +179,7 @@ def _lease(tx: Tx, request: ClaimRequest, chosen: list[Start]) -> list[Job]:
     )
     tx.check_changed("claim_if_ready", chosen=len(seqs), changed=changed)
     tx.fence += changed
-    tx.forget()
+    tx.drop_cached_tasks()
     return jobs
 
 
@@ -214,6 +218,6 @@ def renew_earlier_claim(tx: Tx, request: ClaimRequest) -> list[str] | None:
     turn, ids = msgspec.json.decode(receipt)
     if turn != request.turn:
         return None if turn < request.turn else []
-    tx.forget()
+    tx.drop_cached_tasks()
     taken = zip(ids, request.tokens, strict=False)
     return [task_id for task_id, token in taken if tx.all("renew_if_held", tx.now, None, task_id, token)]

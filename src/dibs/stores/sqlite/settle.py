@@ -65,7 +65,7 @@ def settle(tx: Tx, outcomes: Sequence[Outcome]) -> list[Verdict]:
 
 def renew(tx: Tx, renewal: Renewal, *, linger: bool) -> tuple[Verdict, int]:
     if expiry := tx.value("renew_if_held", tx.now, renewal.lease, renewal.id, renewal.token):
-        tx.forget()
+        tx.drop_cached_tasks()
         return Verdict.OK, expiry
     verdict = tx.check_token(renewal.id, renewal.token)
     if verdict is Verdict.CANCELLED and linger:
@@ -101,7 +101,7 @@ def _complete(tx: Tx, tasks: list[_Running], outcomes: Sequence[Outcome]) -> Non
         results += result or b""
     changed = tx.run("complete_tasks", tx.now, KEEP_COMPLETED, results, wire.as_json(spans))
     tx.check_changed("complete_tasks", chosen=len(tasks), changed=changed)
-    tx.forget()
+    tx.drop_cached_tasks()
     tx.notify_readers = True
     _count_completions(tx, tasks)
     _give_up_holdings(tx, tasks)

@@ -205,7 +205,7 @@ class Tx:
         self._stored[task.seq] = task.status, task.place, index_row(task), task.wait
         return task
 
-    def forget(self) -> None:
+    def drop_cached_tasks(self) -> None:
         """Drop the tasks read so far. Call this after any statement that changes tasks directly."""
         self.write_tasks()
         self._by_id.clear()

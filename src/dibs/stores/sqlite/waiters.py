@@ -20,23 +20,23 @@ _BYTES_PER_PASS = EXCHANGE_BYTES // BATCH_SIZE
 class Waiters:
     """The decisions that one claim makes at limits. They change only what is in memory."""
 
-    def __init__(self, tx: Tx, groups: Groups, subscription: Subscription, patience: int) -> None:
+    def __init__(self, tx: Tx, groups: Groups, subscription: Subscription, skips_left: int) -> None:
         self._tx, self._now = tx, tx.now
         self._groups = groups
         self._subscription = subscription
-        self.patience = patience  # how many more tasks and groups the claim may pass over
+        self.skips_left = skips_left  # how many more tasks and groups the claim may pass over
         # The tasks that were taken out of their groups without starting, by seq. Each maps to the key of the
         # limit whose backlog it is to join, or to None if it has expired.
         self.set_aside: dict[int, str | None] = {}
         self._to_review: dict[str, Limit] = {}
-        self._met: dict[str, Limit] = {}  # the limits whose wake times this claim has to set
+        self._touched: dict[str, Limit] = {}  # the limits whose wake times this claim has to set
 
-    def meet(self, some_limits: list[Limit]) -> None:
+    def mark_for_review(self, some_limits: list[Limit]) -> None:
         """Have these limits reviewed."""
-        if new := [limit for limit in some_limits if limit.key not in self._met]:
+        if new := [limit for limit in some_limits if limit.key not in self._touched]:
             self._groups.load_waiters(new)
         for limit in some_limits:
-            self._met[limit.key] = self._to_review[limit.key] = limit
+            self._touched[limit.key] = self._to_review[limit.key] = limit
 
     def review(self) -> None:
         """At each limit where something has changed, open the first waiter if there is room for it."""
@@ -56,7 +56,7 @@ class Waiters:
             return True
         own_limits = [self._tx.limits[key] for key in group.limit_keys]
         if contested := [limit for limit in own_limits if limit.has_waiters or limit.has_backlog]:
-            self.meet(contested)
+            self.mark_for_review(contested)
         out_of_turn = []
         for limit in own_limits:
             if self._belongs_in_backlog(limit, group):
@@ -82,7 +82,7 @@ class Waiters:
     def open_spare_room(self) -> bool:
         """Open closed waiters for the room that first waiters leave. Returns whether there were any."""
         opened = 0
-        for limit in list(self._met.values()):
+        for limit in list(self._touched.values()):
             group = None if limit.has_no_slot() else self._first_waiter(limit)
             if group is None or not self._groups.waiters(limit.key).has_other_than(group):
                 continue
@@ -94,12 +94,12 @@ class Waiters:
                     opened += 1
                 turns.count_starts(cursors, group)
                 group = turns.next_group(self._groups.closed_waiters(limit.key), cursors)
-        self.patience -= opened
+        self.skips_left -= opened
         return opened > 0
 
     def set_wake_times(self) -> None:
         """End the claim's reviews by saying when each limit needs its next."""
-        self._to_review.update(self._met)
+        self._to_review.update(self._touched)
         while self._to_review:
             _, limit = self._to_review.popitem()
             # The completion that frees a slot wakes the limit.
@@ -111,7 +111,7 @@ class Waiters:
             return token_bucket.opens_at(limit.state, math.inf, now) if limit.has_backlog else None
         opens_at = self._opens_at(limit, first)
         # The claim may have given up before it found the true first waiter, or before it could open it.
-        if self.patience <= 0 or (first.closed and opens_at == now):
+        if self.skips_left <= 0 or (first.closed and opens_at == now):
             return now
         times = [opens_at] if opens_at and opens_at > now else []
         has_others = self._groups.waiters(limit.key).has_other_than(first)
@@ -128,9 +128,9 @@ class Waiters:
     def _first_waiter(self, limit: Limit) -> Group | None:
         """The waiter whose turn it is, after dropping those that should block nobody."""
         waiters = self._groups.waiters(limit.key)
-        while (group := turns.next_group(waiters, limit.cursors)) and self.patience > 0:
+        while (group := turns.next_group(waiters, limit.cursors)) and self.skips_left > 0:
             if group.paused or not self._subscription.anyone_asks_for(group.queue, group.name):
-                self.patience -= 1
+                self.skips_left -= 1
                 self._groups.set_waiting(group, None, closed=False)
             elif self._has_expired(group.members[0]):
                 self._set_head_aside(group, None)
@@ -156,7 +156,7 @@ class Waiters:
         return has_other_waiter or self._opens_at(limit, group) != self._now
 
     def _refuse(self, group: Group, limit: Limit) -> None:
-        self.patience -= 1
+        self.skips_left -= 1
         self._review_after_change_of(group, limit)
         self._groups.set_waiting(group, limit.key, closed=True)
         limit.has_waiters = True
@@ -164,16 +164,16 @@ class Waiters:
     def _set_head_aside(self, group: Group, backlog: Limit | None) -> None:
         self._review_after_change_of(group, backlog)
         [head] = self._groups.pop(group)
-        self.patience -= 1 + head.size // _BYTES_PER_PASS
+        self.skips_left -= 1 + head.size // _BYTES_PER_PASS
         self.set_aside[head.seq] = backlog.key if backlog else None
         if backlog:
             backlog.has_backlog = True
 
     def _review_after_change_of(self, group: Group, joined: Limit | None) -> None:
         if joined:
-            self.meet([joined])
+            self.mark_for_review([joined])
         if group.waits_at is not None:
-            self.meet([limits.get(self._tx, group.waits_at)])
+            self.mark_for_review([limits.get(self._tx, group.waits_at)])
 
     def _has_expired(self, member: Member) -> bool:
         return member.expires_at is not None and member.expires_at <= self._now

@@ -97,7 +97,7 @@ def _apply(tx: Tx, accepted: list[_Accepted], aliases: dict[str, str] | None = N
     _add_lines(tx, [one for one, _, _ in accepted if one.lines])
     if progress := [(one.progress, seq) for one, seq, _ in accepted if one.progress is not None]:
         tx.many("set_progress", progress)
-        tx.forget()
+        tx.drop_cached_tasks()
     _append(tx, [one for one, _, _ in accepted if one.appends])
     tx.many("delete_step", [(seq, name) for one, seq, _ in accepted for name in one.forget])
     _add_steps(tx, [item for item in accepted if item[0].steps], wire.pack(aliases or {}))

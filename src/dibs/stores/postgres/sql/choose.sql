@@ -74,6 +74,22 @@ END $$;
 -- Chooses and locks up to `_room` tasks for the subscription `sub`, or fewer once their payloads reach
 -- `_bytes_left`. It starts from the subscription's `_cursors`, and first reviews the locked `_limits`.
 -- Returns those three as it leaves them, with every limit that it has locked, and its decisions.
+--
+-- It works on copies of the indexes of heads (see head_index.sql): one of the open groups, and one of each
+-- limit's waiters. Each time round, the loop takes the first group of one index. While `_reviews` lists a
+-- limit, that is the limit's index. Otherwise it is the open groups. The group gets one of these actions:
+--
+--   start    Its head is chosen, and takes from its limits.
+--   wait     A limit refuses it, so it is closed and becomes a waiter there.
+--   backlog  Its head costs more than a limit's burst, and leaves the group for that limit's backlog.
+--   expire   Its head has expired, and leaves the group to be cancelled.
+--   open     It is the limit's first waiter and there is room for it, so it is opened.
+--   stay     It is the limit's first waiter, but there is no room yet.
+--   free     It is a waiter that no worker is asking for, so it stops waiting and blocks nobody.
+--   (null)   Its entry was out of date, or one of its limits has to be reviewed first.
+--
+-- The five sections of the loop are not functions, since each would copy the arrays that it changes, once for
+-- every task.
 CREATE FUNCTION @choose_tasks(
     sub @subscription, _room int, INOUT _bytes_left bigint, INOUT _cursors bigint[], INOUT _limits @limits[],
     OUT starts tid[], OUT expired tid[], OUT backlog tid[],
@@ -92,17 +108,17 @@ DECLARE
     _groups @claim_group[] := '{}';
     _numbers int[] := '{}'; -- of the groups that have been visited
     _hashes bigint[] := '{}'; -- of the same groups, since one may be read through several heads
-    _passed int := 0;
-    _reviewed int; -- the limit that this step reviews, or 0 if it looks for a task to start
+    _passed int := 0; -- how many groups and tasks it has passed over
+    _reviewed int; -- the limit that is being reviewed, or 0 if it looks for a task to start
     _hash bigint;
     _key text;
     _action text;
-    _at int;
+    _at int; -- the number of a limit
     _in_open bool;
     _in_waiters int;
-    e @head_entry;
-    g @claim_group;
-    t @candidate;
+    e @head_entry; -- the entry whose turn it is
+    g @claim_group; -- its group
+    t @candidate; -- that group's first task
     lim @limits;
     got record;
 BEGIN
@@ -128,7 +144,7 @@ BEGIN
             _firsts[_reviewed] := NULL;
             _reviews := _reviews[2:];
             CONTINUE;
-        ELSIF e.number < 0 THEN
+        ELSIF e.number < 0 THEN -- The turn falls among heads that have not been read yet.
             got := @read_gap(sub, _keys[_reviewed], e, cardinality(_groups), _indexes[_reviewed]);
             _indexes[_reviewed] := got._index;
             FOREACH g IN ARRAY got._groups LOOP
@@ -138,7 +154,8 @@ BEGIN
         END IF;
         g := _groups[e.number];
 
-        -- 2. On the first visit, lock its limits.
+        -- 2. On the first visit, lock its limits. `g.limits` stays null, and the entry is dropped, if the
+        -- group was visited through another head or if another call holds one of its limits.
         IF g.limits IS NULL THEN
             _hash := hashtextextended(g.queue, hashtextextended(g.name, g.group_id));
             g.limits := CASE WHEN array_position(_hashes, _hash) IS NULL THEN '{}'::int[] END;
@@ -209,10 +226,12 @@ BEGIN
             END IF;
         END IF;
 
-        -- 4. Act.
+        -- 4. Act, in memory only.
         IF _action = 'start' THEN
             starts := starts || t.address;
             _bytes_left := _bytes_left - t.size;
+            -- The turn moves on among the fair keys: for the subscription, and below at each limit, unless
+            -- the task has started ahead of that limit's first waiter.
             IF e.fair_hash <> 0 OR _cursors <> '{}' THEN
                 _cursors := @after_start(_cursors, e);
                 _indexes[0].cursors := _cursors;
@@ -261,7 +280,7 @@ BEGIN
         -- 5. Put its entry where it now belongs. Until its next task has been read, the old position serves.
         IF t.seq IS NOT NULL THEN
             g.entry := (t.rank, e.fair_hash, t.run_at, t.seq, e.number, e.weight);
-        ELSIF g.read_size = 0 THEN
+        ELSIF g.read_size = 0 THEN -- It has no task left that this claim can lock.
             g.entry := NULL;
             g.waits_at := NULL;
             g.closed := false;
@@ -274,6 +293,7 @@ BEGIN
                 _indexes[0].entries, CASE WHEN g.in_open THEN e END, CASE WHEN _in_open THEN g.entry END
             );
         END IF;
+        -- A change among a limit's waiters may change which is first, so that limit is reviewed again.
         IF _in_waiters IS DISTINCT FROM g.in_waiters OR _in_waiters > 0 AND g.entry <> e THEN
             FOREACH _at IN ARRAY ARRAY[g.in_waiters, nullif(_in_waiters, g.in_waiters)] LOOP
                 CONTINUE WHEN _at IS NULL;
@@ -293,6 +313,7 @@ BEGIN
         _groups[e.number] := g;
     END LOOP;
 
+    -- Report how the groups and the limits now stand, for `claim_in_turn` to write.
     visited := '{}';
     FOREACH _at IN ARRAY _numbers LOOP
         visited := visited || _groups[_at];

@@ -1,5 +1,9 @@
 -- Claiming: choose the best ready tasks, lock those that nobody else is taking, and take them. A claim passes
 -- over whatever another call has locked. choose.sql makes the choice, or claim_plain.sql where that is easy.
+--
+-- A claim is exclusive because it locks each task's row, with SKIP LOCKED, and checks that the task is still
+-- ready. It holds those locks until it commits. As a second guard, `take` changes only tasks that are ready,
+-- and fails the whole call unless that is all of them.
 
 -- Answers `_claim_request`, from its receipt if it is a resend. The receipt holds the turn, a space and the
 -- ids. Returns the ids of the tasks, their Jobs, and whether to ask again at once. If all that it could take

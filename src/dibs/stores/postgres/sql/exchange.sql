@@ -82,8 +82,10 @@ BEGIN
         ) INTO _next_at FROM @next_wakes() w;
     END IF;
     SELECT cancels, _more OR EXISTS (SELECT FROM @marked WHERE n > 0),
+        -- The names of debounce lines sort before those of order lines.
         _ids <> '{}' AND (SELECT min(line) FROM @lines WHERE line < 'order') IS NOT NULL
     INTO _cancels, _more, _debounced FROM @meta;
+    -- A caller's open transaction may be replacing the payload of a debounced task that was just claimed.
     IF _debounced THEN
         PERFORM @retry_without(@being_replaced(_ids, _fence), _request);
     END IF;

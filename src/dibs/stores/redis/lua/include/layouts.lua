@@ -8,6 +8,7 @@
 --   FIRST_RUN  The STATE of a plain task on its first claim, whose optional fields a completion can ignore.
 --   GENERAL    Any other STATE.
 --   COMPLETED  A COMPLETION.
+-- A task is plain if it has no parents, limits or line. `is_plain` in core/fast_paths.py decides that.
 local FIRST_RUN, GENERAL, COMPLETED, NEW = 2, 3, 4, 5
 -- NEW, the payload's size, whether it is plain, seq, run_at, max_attempts, keep, has_spec and lane.
 local BASE_START = '<BI4BddddBI4c0'

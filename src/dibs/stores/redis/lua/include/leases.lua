@@ -1,4 +1,5 @@
 -- Giving the chosen tasks to a worker. A task with the form NEW only has a STATE put in front of it.
+-- layouts.lua describes the forms, and jobs.lua packs the reply.
 --#include jobs
 
 -- Leases the tasks with these ids, and returns their packed Jobs and the ids that it leased.
@@ -25,6 +26,7 @@ local function lease_tasks(request, ids, found, used, their_lanes, lease_other)
       is_new, rest, simple = pcall(job_options, optional)
       last_optional, last_spec = is_new and optional, nil
     end
+    -- A new task is leased here without being decoded. Any other goes to `lease_other`.
     if is_new and rest then
       if key ~= last_key then
         last_key, lane = key, by_lane[key]
