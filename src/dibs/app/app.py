@@ -86,6 +86,7 @@ class App:
         """What `dibs worker` uses for "concurrency", "processes", "max_tasks" and "max_memory" where its
         command line gives none.
         """
+        self._declaration_hook: Callable[[Any, str | None, Options], tuple[str | None, Options]] | None = None
 
     def configure(
         self,
@@ -244,17 +245,21 @@ class App:
                 function = function.__func__
             if not callable(function):
                 raise InvalidTask(f"handler: expected a function, got {shown(function)}; write name=...")
-            if name is None and not hasattr(function, "__name__"):
+            named, own = name, resolved
+            if self._declaration_hook:
+                named, changed = self._declaration_hook(function, name, declared)
+                own = options.resolve(changed)
+            if named is None and not hasattr(function, "__name__"):
                 raise InvalidTask(
                     f"name: {shown(function)} has no name of its own; write app.task(name=...)(it)"
                 )
-            chosen = validation.text("name", function.__name__ if name is None else name)
+            chosen = validation.text("name", function.__name__ if named is None else named)
             if chosen in self._handlers:
                 raise InvalidTask(f"name: this app already has a handler {chosen!r}; give one of them name=")
             handler: Handler[Any, Any, Any] = kind(
-                self, function, chosen, resolved, scope, module=module, **traits
+                self, function, chosen, own, scope, module=module, **traits
             )
-            handler._checked(resolved)
+            handler._checked(own)
             handler._refuse_hook_loop()
             self._handlers[chosen] = handler
             self._session.payload_encoders[chosen] = handler._encode_replacement

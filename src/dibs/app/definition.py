@@ -6,6 +6,7 @@ handler creates a `Context`, and a `Context` needs these settings.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -130,7 +131,9 @@ class Definition:
         """
         self._warn_of_outer_decorator()
         function, signature = self._declared, self._signature
-        if signature.takes_keywords and (not self._is_async or inspect.iscoroutinefunction(function)):
+        framework = self._app._session.framework if self._is_async else None
+        needs_no_wrapper = not self._is_async or (inspect.iscoroutinefunction(function) and not framework)
+        if signature.takes_keywords and needs_no_wrapper:
             return function
 
         def call(**arguments: Any) -> Any:
@@ -138,9 +141,10 @@ class Definition:
             return function(*leading, **keywords)
 
         async def acall(**arguments: Any) -> Any:
-            # A decorator may return a value without calling the coroutine function.
-            value = call(**arguments)
-            return await value if inspect.isawaitable(value) else value
+            async with framework.around_coroutine() if framework else contextlib.nullcontext():
+                # A decorator may return a value without calling the coroutine function.
+                value = call(**arguments)
+                return await value if inspect.isawaitable(value) else value
 
         return acall if self._is_async else call
 

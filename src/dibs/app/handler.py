@@ -15,6 +15,7 @@ from dibs.app.definition import Definition
 from dibs.app.refs import TaskRef
 from dibs.client.claims import known_id
 from dibs.client.collector import Collector, open_collector
+from dibs.client.enlisting import Enlisted, aenlist, enlist
 from dibs.client.results import handler_context, inherited
 from dibs.client.sending import send
 from dibs.core import building, codec, options, templates
@@ -86,6 +87,8 @@ class Handler(Definition, Generic[P, R, C]):
         payload.
         """
         params, session = self._params(kwargs, args), self._app._session
+        if session.framework and (enlisted := enlist(session, [params], self._options.connection)):
+            return self._enlisted(enlisted, params)
         if collector := open_collector(session):
             return self._collected(collector, params)
         return self._answer(params, send(session, [params], self._options.connection))
@@ -99,8 +102,10 @@ class Handler(Definition, Generic[P, R, C]):
         the payload is over `max_payload`, and `KeyConflict` if the key already names a task with another
         payload.
         """
-        params = self._params(kwargs, args)
-        if collector := open_collector(self._app._session):
+        params, session = self._params(kwargs, args), self._app._session
+        if session.framework and (enlisted := await aenlist(session, [params], self._options.connection)):
+            return self._enlisted(enlisted, params)
+        if collector := open_collector(session):
             return self._collected(collector, params)
         return self._answer(params, await self._app.aclient._send([params], self._options.connection))
 
@@ -179,6 +184,11 @@ class Handler(Definition, Generic[P, R, C]):
         collector.add([params], self._options.connection)  # A batch with a key changes the id here.
         ref: TaskRef[R] = TaskRef(self._app, params.id, self.name)
         collector.on_duplicate(params, functools.partial(setattr, ref, "id"))
+        return ref
+
+    def _enlisted(self, enlisted: Enlisted, params: InsertParams) -> TaskRef[R]:
+        ref = self._answer(params, enlisted.stored)
+        enlisted.ids.on_duplicate(params, functools.partial(setattr, ref, "id"))
         return ref
 
     def _answer(self, params: InsertParams, stored: Stored) -> TaskRef[R]:

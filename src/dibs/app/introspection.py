@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from dibs.app.app import App
 from dibs.app.context import Context
 from dibs.app.control import EndRun, Snooze
 from dibs.app.definition import RetryOn
@@ -15,7 +16,9 @@ from dibs.app.handler import Handler
 from dibs.app.loading import load_app, load_object
 from dibs.app.observers import FailedAttempt, Observer, StackFrame, add_observer
 from dibs.app.retry_on import checked_retry_on, may_retry
+from dibs.client.framework import Framework
 from dibs.client.preparing import TaskTemplate
+from dibs.core.options import Options
 from dibs.core.task_spec import spec_or_default
 from dibs.errors import InvalidTask
 
@@ -28,12 +31,14 @@ __all__ = [
     "StackFrame",
     "add_observer",
     "enqueue_metadata",
+    "framework_of",
     "is_suspension",
     "load_app",
     "load_object",
     "occurrence",
     "retry_predicate",
     "running_step",
+    "set_declaration_hook",
     "stored_steps",
 ]
 
@@ -88,6 +93,18 @@ def enqueue_metadata(ctx: Context) -> dict[str, str]:
     It may hold other keys too, which dibs itself uses.
     """
     return dict(spec_or_default(ctx._job.spec).meta)
+
+
+def framework_of(ctx: Context) -> Framework | None:
+    """Return what `dibs.client.admin.set_framework` was given for the running handler's app."""
+    return ctx._handler._app._session.framework
+
+
+def set_declaration_hook(
+    app: App, hook: Callable[[Any, str | None, Options], tuple[str | None, Options]]
+) -> None:
+    """Call `hook(function, name, options)` as each handler is declared, for the name and options to use."""
+    app._declaration_hook = hook
 
 
 def is_suspension(raised: BaseException) -> bool:

@@ -21,13 +21,15 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from operator import methodcaller
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 from dibs.app.control import Gathering, Suspend, TooManySteps
 from dibs.app.repeats import Repeats
 from dibs.client import channels, cycles, reading, results
 from dibs.client.claims import require
 from dibs.client.collector import Collector, open_collector
+from dibs.client.enlisting import enlist
+from dibs.client.framework import BorrowedConnection
 from dibs.client.session import StoreSession
 from dibs.client.write_batches import PendingWrite
 from dibs.client.writer import SharedWriter, TaskWriter
@@ -208,12 +210,22 @@ class Journal:
             if cancellation:
                 raise cancellation
 
-    def atomic(self, name: str, work: Work) -> Step:
+    def atomic(self, name: str, work: Work, borrowed: BorrowedConnection | None = None) -> Step:
+        def transact(store: Store) -> tuple[Verdict, Step | None]:
+            if borrowed is None:
+                return store.atomic(self._id, self._token, name, work, budget)
+            with borrowed.open() as connection:
+                if borrowed.holds_store:
+                    return store.atomic(self._id, self._token, name, work, budget, connection)
+                # This is a test's store. The writes commit right after the step, and only if it is accepted.
+                verdict, step = store.save_step(work(connection))
+                return verdict, self._accepted(verdict, step)
+
         budget = self._lease / 3
         self._flush()
         try:
             with self.writer.bypassed():
-                reply = self._session.call(lambda s: s.atomic(self._id, self._token, name, work, budget))
+                reply = self._session.call(transact)
         except (StoreUnavailable, ConfigError) as error:
             # The transaction may have committed, which only a later run can find out.
             raise self.fail(error, uses_attempt=True) from None
@@ -359,7 +371,10 @@ class DirectCallJournal(Journal):
 
     def save_step(self, write: Write, made: Collector | None = None) -> Step:
         new, aliases = write.steps[-1], {}
-        if made and (outer := open_collector(self._session)):
+        if made and made.inserts and (enlisted := enlist(self._session, made.inserts, None)):
+            answers = zip(made.inserts, enlisted.stored.records, strict=True)
+            aliases = {one.id: record.id for one, record in answers if record}
+        elif made and (outer := open_collector(self._session)):
             outer.add(made.inserts)
         elif made and (inserts := made.inserts):
             records = self._session.call(lambda store: store.enqueue(inserts)).records
@@ -368,8 +383,14 @@ class DirectCallJournal(Journal):
             channels.publish(self._session, message, None)
         return Step(new.name, new.value, 0, aliases)
 
-    def atomic(self, name: str, work: Any) -> Step:
-        raise Unsupported("atomic: a direct call has no claim to commit under; enqueue the task")
+    def atomic(self, name: str, work: Work, borrowed: BorrowedConnection | None = None) -> Step:
+        if borrowed is None:
+            raise Unsupported("atomic: a direct call has no claim to commit under; enqueue the task")
+        with borrowed.open() as connection:
+            done = work(connection)
+            made = Collector(self._session)
+            made.inserts, made.messages = list(done.inserts), list(done.messages)
+            return self.save_step(done.write, made)
 
     def sleep(self, name: str, length: int) -> None:
         return

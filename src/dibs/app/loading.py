@@ -66,4 +66,6 @@ def load_app(target: str) -> App:
         raise ConfigError(f"app: {target!r} is Celery's own; write `from dibs.contrib.celery import Celery`")
     if not isinstance(found, App):
         raise ConfigError(f"app: {target!r} is a {type(found).__name__}, not a dibs.App")
+    if found._session.framework:
+        found._session.framework.load()
     return found

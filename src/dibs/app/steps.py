@@ -16,6 +16,7 @@ from __future__ import annotations
 import inspect
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, Unpack
 
@@ -221,7 +222,7 @@ class Steps(StepMethods, Suspending):
                     value = fn(*args, **kwargs)
                 else:
                     # A thread cannot be cancelled, so it may make a value that the handler will not see.
-                    value, cancellation = await self._step_threads.finish(partial(fn, *args, **kwargs))
+                    value, cancellation = await self._in_step_thread(partial(fn, *args, **kwargs))
                 if inspect.isawaitable(value):
                     if cancellation:
                         raise cancellation
@@ -244,30 +245,47 @@ class Steps(StepMethods, Suspending):
 
     def _try_atomic(self, call: Call, shape: Shape, fn: Callable[..., Any], args: Any, kwargs: Any) -> Step:
         """Call an atomic step's function once, in the transaction that stores its value."""
+        framework = self._handler._app._session.framework
+        borrowed = framework.borrow(direct=not self._holds_slot) if framework else None
 
         def work(connection: Any) -> StepWrite:
             self._transaction_began(call)
-            with _InsideStep(self, call, connection) as collector:
+            with (
+                borrowed.around(connection) if borrowed else nullcontext(),
+                _InsideStep(self, call, connection) as collector,
+            ):
                 value = _not_awaitable(fn(connection, *args, **kwargs), "atomic", "give it a plain def")
             return StepWrite(self._write_of(call, shape, value), collector.inserts, collector.messages)
 
         self._start_try(call)
         self._before_transaction()
         try:
-            return self._journal.atomic(call.name, work)
+            step = self._journal.atomic(call.name, work, borrowed)
         except BaseException:
             self._try_failed(call)
             raise
+        if borrowed:
+            borrowed.committed()
+        return step
 
     async def _atry_atomic(
         self, call: Call, shape: Shape, fn: Callable[..., Any], args: Any, kwargs: Any
     ) -> Step:
-        step, cancellation = await self._step_threads.finish(
+        step, cancellation = await self._in_step_thread(
             partial(self._try_atomic, call, shape, fn, args, kwargs)
         )
         if cancellation:
             raise cancellation
         return step
+
+    async def _in_step_thread(self, function: Callable[[], T]) -> tuple[T, asyncio.CancelledError | None]:
+        framework = self._handler._app._session.framework
+
+        def call() -> T:
+            with framework.around_thread() if framework else nullcontext():
+                return function()
+
+        return await self._step_threads.finish(call)
 
     @cached_property
     def _step_threads(self) -> StepThreads:

@@ -34,6 +34,7 @@ from dibs.client import (
 from dibs.client.aio import AsyncClient
 from dibs.client.bulk_changes import BulkProgress, Counted
 from dibs.client.changes import signal_value
+from dibs.client.framework import BorrowedConnection, Framework, Location, OpenTransaction
 from dibs.client.manual_clock import ManualClock
 from dibs.client.preparing import PreparedTask, TaskTemplate
 from dibs.client.search import Scan, Selection
@@ -57,11 +58,15 @@ __all__ = [
     "MIN_WEIGHT",
     "Activity",
     "ActivitySeries",
+    "BorrowedConnection",
     "BulkProgress",
     "Counted",
+    "Framework",
     "ImportResult",
+    "Location",
     "ManualClock",
     "MigrationProgress",
+    "OpenTransaction",
     "Period",
     "PreparedTask",
     "Scan",
@@ -84,6 +89,8 @@ __all__ = [
     "export_tasks",
     "find_short_id",
     "import_tasks",
+    "is_in_memory",
+    "is_temporary",
     "limit_info",
     "migrate",
     "once",
@@ -96,6 +103,7 @@ __all__ = [
     "replay_dead_letters",
     "replay_selected",
     "scan",
+    "set_framework",
     "signal_selected",
     "size_limits",
     "spawned",
@@ -161,6 +169,21 @@ def sqlite_path(client: Client) -> str | None:
     """Return the absolute path of the client's SQLite file, or None for another store. It creates no file."""
     found = urls.sqlite_file(client._session.settings.url)
     return found[0] if found else None
+
+
+def is_in_memory(client: Client) -> bool:
+    """Return whether the client's store is in memory, where no other process can reach it."""
+    return client._session.private
+
+
+def is_temporary(client: Client) -> bool:
+    """Return whether the client is inside `temporary_store`, as it is in a test harness."""
+    return client._session.clock is not None
+
+
+def set_framework(client: Client, framework: Framework) -> None:
+    """Have the client, and its app, follow a framework's database and join its transactions."""
+    client._session.framework = framework
 
 
 def redact_url(url: str) -> str:
@@ -444,8 +467,10 @@ def temporary_store(client: Client, url: str, clock: ManualClock) -> Iterator[No
     On exit the namespace is deleted, and the client goes back to its own store.
     """
     session = client._session
+    if session.framework:
+        session.framework.load()
     with contextlib.ExitStack() as undo:
-        for name in ("_url", "_namespace", "_opened", "clock"):
+        for name in ("_url", "_namespace", "_opened", "_location", "clock"):
             undo.callback(setattr, session, name, getattr(session, name))
         # The client's own store is set aside and not closed, since closing memory:// would empty it.
         session._opened, session.clock = None, clock._microseconds

@@ -111,7 +111,10 @@ class AsyncClient(
         await self.close()
 
     async def _submit(self, wanted: producing.Submission) -> list[Task]:
-        tasks = producing.collected(self._client._session, wanted)
+        session = self._client._session
+        if session.framework and (taken := await session.framework.call(producing.enlisted, session, wanted)):
+            return taken
+        tasks = producing.collected(session, wanted)
         if tasks is None:
             tasks = []
             for part in producing.parts(wanted.inserts):

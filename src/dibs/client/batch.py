@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dibs.client.collector import Collector, open_collector
+from dibs.client.enlisting import enlist
 from dibs.client.reading import fetch
 from dibs.client.sending import asend, send
 from dibs.client.session import StoreSession
@@ -47,24 +48,31 @@ class Batch:
         self._tasks.__exit__()
         if kind is not None:
             return
-        # Only a batch with a key reads the store while it prepares, so no other needs a thread for that.
-        if await call_store(self._session, self._prepare) if self._tasks.members else self._prepare():
+        if framework := self._session.framework:
+            unsent = await framework.call(self._prepare)
+        else:
+            # Only a batch with a key reads the store while it prepares, so no other needs a thread for that.
+            unsent = (
+                await call_store(self._session, self._prepare) if self._tasks.members else self._prepare()
+            )
+        if unsent:
             self._replace_ids(await asend(self._session, self._tasks.inserts, self._connection))
 
     def _prepare(self) -> bool:
-        """Return whether there are tasks to send. A nested batch hands its tasks to the outer one instead."""
+        """Return whether there are tasks to send. An open transaction or an outer batch may take them."""
         tasks = self._tasks
         if not tasks.inserts or (tasks.members and self._was_stored_before()):
             return False
         outer = open_collector(self._session)
-        if outer is None:
-            return True
-        if outer.key is not None and tasks.key is None:
+        if outer and outer.key is not None and tasks.key is None:
             raise InvalidTask("key: a batch inside a batch with a key needs a key too")
-        outer.add(tasks.inserts, self._connection)
-        for proposed_id, setters in tasks.id_setters.items():
-            outer.id_setters.setdefault(proposed_id, []).extend(setters)
-        return False
+        if enlisted := enlist(self._session, tasks.inserts, self._connection):
+            self._replace_ids(enlisted.stored)
+            enlisted.ids.adopt_setters(tasks)
+        elif outer:
+            outer.add(tasks.inserts, self._connection)
+            outer.adopt_setters(tasks)
+        return not (enlisted or outer)
 
     def _was_stored_before(self) -> bool:
         # Every member carries a digest of the whole batch. Any one that is still kept then proves that the

@@ -7,6 +7,7 @@ from typing import Any
 
 from dibs.client import joining, reading, watch
 from dibs.client.collector import open_collector
+from dibs.client.enlisting import enlist_message
 from dibs.client.session import StoreSession
 from dibs.client.threads import call_store
 from dibs.client.waiters import LogWaiter
@@ -54,7 +55,7 @@ def prepare(
 
 
 def publish(session: StoreSession, message: NewMessage, connection: Any) -> None:
-    if _is_collected(session, message, connection):
+    if enlist_message(session, message, connection) or _is_collected(session, message, connection):
         return
     if connection is None:
         session.call(lambda store: store.publish([message]))
@@ -63,6 +64,10 @@ def publish(session: StoreSession, message: NewMessage, connection: Any) -> None
 
 
 async def apublish(session: StoreSession, message: NewMessage, connection: Any) -> None:
+    if framework := session.framework:
+        is_enlisted = await framework.call(enlist_message, session, message, connection)
+        if is_enlisted:
+            return
     if _is_collected(session, message, connection):
         return
     if connection is None:

@@ -63,6 +63,8 @@ class Collector:
         self.id_setters: dict[str, list[Callable[[str], None]]] = {}
         self._provisional_ids: set[str] = set()
         self._size = 0
+        # What was added inside a framework's savepoint, under the test of whether that has been rolled back.
+        self._watched: dict[Callable[[], bool], list[object]] = {}
         self._lock = threading.Lock()  # Threads that copy the context share the collector.
 
     def __enter__(self) -> None:
@@ -72,8 +74,21 @@ class Collector:
     def __exit__(self, *_: object) -> None:
         self.is_open = False
         _current.reset(self._reset)
+        if self._watched:
+            self._drop_rolled_back()
 
-    def add(self, tasks: Sequence[InsertParams], connection: Any = None) -> None:
+    def _drop_rolled_back(self) -> None:
+        undone = {id(one) for rolled_back, some in self._watched.items() if rolled_back() for one in some}
+        self.inserts = [params for params in self.inserts if id(params) not in undone]
+        self.members = [params for params in self.members if id(params) not in undone]
+        self.messages = [message for message in self.messages if id(message) not in undone]
+
+    def add(
+        self,
+        tasks: Sequence[InsertParams],
+        connection: Any = None,
+        rolled_back: Callable[[], bool] | None = None,
+    ) -> None:
         """Add all of the tasks or none, since the caller may catch a refusal and go on."""
         with self._lock:
             self._check(tasks, connection)
@@ -85,8 +100,12 @@ class Collector:
                     self._provisional_ids.add(params.id)
                 self.inserts.append(params)
             self._size += size_of(tasks)
+            if rolled_back:
+                self._watched.setdefault(rolled_back, []).extend(tasks)
 
-    def add_message(self, message: NewMessage, connection: Any = None) -> None:
+    def add_message(
+        self, message: NewMessage, connection: Any = None, rolled_back: Callable[[], bool] | None = None
+    ) -> None:
         if connection is not None and connection is not self.connection:
             raise InvalidTask(
                 "connection: a step stores its messages itself; use ctx.atomic and its connection"
@@ -99,11 +118,18 @@ class Collector:
                 raise TooLarge(f"publish: what this step stores is over {MAX_BYTES >> 20} MB; split it")
             self._size += size
             self.messages.append(message)
+            if rolled_back:
+                self._watched.setdefault(rolled_back, []).append(message)
 
     def on_duplicate(self, params: InsertParams, set_id: Callable[[str], None]) -> None:
         """Call `set_id` with the existing task's id, if one turns out to answer for this task."""
         if params.unique or params.debounce:
             self.id_setters.setdefault(params.id, []).append(set_id)
+
+    def adopt_setters(self, other: Collector) -> None:
+        """Take over the corrections of ids from a collector whose tasks have been passed on."""
+        for proposed_id, setters in other.id_setters.items():
+            self.id_setters.setdefault(proposed_id, []).extend(setters)
 
     def replace_ids(self, aliases: dict[str, str]) -> None:
         """Correct the ids that callers were given. `aliases` maps each duplicate to the existing task."""

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
-from dibs.client import producing
+from dibs.client import producing, views
+from dibs.client.collector import open_collector
+from dibs.client.enlisting import enlist
 from dibs.client.sync import Client
 from dibs.core import building, options, templates
 from dibs.core.ids import derive, keyed_id, new_origin
@@ -40,6 +42,24 @@ class PreparedTask:
     def store(self) -> Task:
         """Enqueue the task, and return it as `Client.enqueue` does."""
         return producing.submit(self._session, self._submission)[0]
+
+    def enlist(self, set_id: Callable[[str], None], then: Callable[[Task], None]) -> bool:
+        """Hand the task to the `Framework`'s open transaction, or to an open batch or step.
+
+        Returns False, with nothing done, if there is none. `then` is given the task once it has been sent or
+        collected. `set_id` is called if an existing task later turns out to answer for it.
+        """
+        inserts, connection = self._submission
+        if taken := enlist(self._session, inserts, connection):
+            taken.ids.on_duplicate(inserts[0], set_id)
+            taken.then(lambda: then(views.new_tasks(inserts, taken.stored.records, taken.stored.now)[0]))
+        elif collector := open_collector(self._session):
+            (task,) = producing.submit_outside_transaction(self._session, self._submission)
+            collector.on_duplicate(inserts[0], set_id)
+            then(task)
+        else:
+            return False
+        return True
 
 
 class TaskTemplate:

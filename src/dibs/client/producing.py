@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from msgspec.structs import force_setattr
 
 from dibs.client import views
-from dibs.client.collector import MAX_BYTES, open_collector, size_of
+from dibs.client.collector import MAX_BYTES, Collector, open_collector, size_of
+from dibs.client.enlisting import enlist
 from dibs.client.results import inherited
 from dibs.client.sending import send
 from dibs.client.session import StoreSession
@@ -64,14 +65,37 @@ def collected(session: StoreSession, wanted: Submission) -> list[Task] | None:
         return None
     collector.add(wanted.inserts, wanted.connection)
     tasks = views.new_tasks(wanted.inserts, [None] * len(wanted.inserts), time.time_ns() // 1_000)
-    for params, task in zip(wanted.inserts, tasks, strict=True):
-        # A Task is frozen, but the caller already has this one by the time that its final id is known.
-        collector.on_duplicate(params, functools.partial(force_setattr, task, "id"))
+    _correct_ids(collector, wanted.inserts, tasks)
     return tasks
 
 
+def enlisted(session: StoreSession, wanted: Submission) -> list[Task] | None:
+    """Hand the tasks to a framework's open transaction, and return them. Return None if none is open."""
+    tasks: list[Task] = []
+    for part in parts(wanted.inserts):
+        taken = enlist(session, part, wanted.connection, by_name=True)
+        if taken is None:
+            return None
+        made = views.new_tasks(part, taken.stored.records, taken.stored.now)
+        _correct_ids(taken.ids, part, made)
+        tasks += made
+    return tasks
+
+
+def _correct_ids(collector: Collector, inserts: list[InsertParams], tasks: list[Task]) -> None:
+    for params, task in zip(inserts, tasks, strict=True):
+        # A Task is frozen, but the caller already has this one by the time that its final id is known.
+        collector.on_duplicate(params, functools.partial(force_setattr, task, "id"))
+
+
 def submit(session: StoreSession, wanted: Submission) -> list[Task]:
-    """Store the tasks, or hand them to an open batch or step, and return them."""
+    """Store the tasks, or hand them to an open transaction, batch or step, and return them."""
+    if session.framework and (taken := enlisted(session, wanted)):
+        return taken
+    return submit_outside_transaction(session, wanted)
+
+
+def submit_outside_transaction(session: StoreSession, wanted: Submission) -> list[Task]:
     tasks = collected(session, wanted)
     if tasks is None:
         tasks = []

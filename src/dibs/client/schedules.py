@@ -13,6 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from dibs.client import key_values, registry, views
+from dibs.client.enlisting import enlist
 from dibs.client.sending import send
 from dibs.client.session import StoreSession
 from dibs.core import building, codec, schedules, validation
@@ -158,7 +159,8 @@ def trigger(session: StoreSession, name: str, request_id: str | None) -> Task:
             return replace(_required(session, name, old, now), triggered=params.id)
 
         _update(session, name, note)
-    stored = send(session, [params])
+    enlisted = enlist(session, [params], None, by_name=True)
+    stored = enlisted.stored if enlisted else send(session, [params])
     return views.new_tasks([params], stored.records, stored.now)[0]
 
 

@@ -11,16 +11,17 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from dibs.client import notifications
+from dibs.client.framework import Framework, Location
 from dibs.client.writer import SharedWriter
 from dibs.core import codec, validation
 from dibs.core.metadata import EnqueueHook
 from dibs.core.records import RESEND_WINDOW, SECOND
 from dibs.core.schedules import Schedule
 from dibs.core.validation import Duration
-from dibs.errors import ConfigError, InvalidTask, StoreFull, StoreUnavailable
+from dibs.errors import ConfigError, InvalidState, InvalidTask, StoreFull, StoreUnavailable
 from dibs.stores import open_store
 from dibs.stores.contract import Settings, Store
-from dibs.stores.urls import absolute, redact
+from dibs.stores.urls import absolute, redact, sqlite_file
 
 T = TypeVar("T")
 
@@ -49,6 +50,8 @@ class StoreSession:
         self._namespace: str | None = None
         self._opened: tuple[Settings, Store] | None = None
         self._writer: SharedWriter | None = None
+        self.framework: Framework | None = None
+        self._location = Location(None, None)  # The framework's latest word, which a given URL outranks.
         self.timeout = DEFAULT_TIMEOUT
         self.max_payload = self.max_result = codec.MAX_SIZE
         self.clock: Callable[[], int] | None = None
@@ -80,6 +83,8 @@ class StoreSession:
             self.max_payload = validation.integer("max_payload", max_payload, 2, _LARGEST_VALUE)
         if max_result is not None:
             self.max_result = validation.integer("max_result", max_result, 4, _LARGEST_VALUE)
+        if url is not None and self.framework:
+            self._follow(self.framework)  # The namespace is still the framework's.
         if url is not None or namespace is not None:
             self.close()
             self._opened = None
@@ -96,12 +101,27 @@ class StoreSession:
         finally:
             _worker_folders.remove(self._folder)
 
+    def _current(self) -> tuple[Settings, Store]:
+        if self.framework:
+            self._follow(self.framework)
+        return self._opened or self._open()
+
+    def _follow(self, framework: Framework) -> None:
+        """Leave the store if the framework has moved it, as it does when a test begins."""
+        if self._url is None and (location := framework.location()) != self._location:
+            with _opening:
+                if location == self._location:
+                    return
+                left, self._opened, self._location = self._opened, None, location
+            _close(left)
+
     def _open(self) -> tuple[Settings, Store]:
         with _opening:
             if self._opened is None:
-                written, folder = self._url or (os.environ.get("DIBS_URL") or DEFAULT_URL, self._folder)
+                default = self._location.url or os.environ.get("DIBS_URL") or DEFAULT_URL
+                written, folder = self._url or (default, self._folder)
                 self._written_url, url = written, absolute(written, folder)
-                namespace = self.namespace
+                namespace = self._chosen_namespace()
                 # One try gets a third of the timeout, so that a silent connection leaves time to try another.
                 settings = Settings(
                     url, validation.text("namespace", namespace), self.timeout / 3, self.clock
@@ -111,7 +131,7 @@ class StoreSession:
 
     @property
     def settings(self) -> Settings:
-        return (self._opened or self._open())[0]
+        return self._current()[0]
 
     @property
     def url(self) -> str:
@@ -125,13 +145,16 @@ class StoreSession:
     @property
     def namespace(self) -> str:
         """The namespace. Reading it opens no store, because a handler's direct call must not need one."""
-        if self._opened:
-            return self._opened[0].namespace
-        return self._namespace or os.environ.get("DIBS_NAMESPACE") or "dibs"
+        if self.framework:
+            self._follow(self.framework)
+        return self._opened[0].namespace if self._opened else self._chosen_namespace()
+
+    def _chosen_namespace(self) -> str:
+        return self._namespace or self._location.namespace or os.environ.get("DIBS_NAMESPACE") or "dibs"
 
     @property
     def store(self) -> Store:
-        return (self._opened or self._open())[1]
+        return self._current()[1]
 
     @property
     def writer(self) -> SharedWriter:
@@ -157,19 +180,28 @@ class StoreSession:
 
     def call(self, request: Callable[[Store], T]) -> T:
         """Return `request(store)`, retrying while the store is unavailable and `timeout` has not passed."""
-        store, began, pause = (self._opened or self._open())[1], time.monotonic(), 0.01
+        store, began, pause = self._current()[1], time.monotonic(), 0.01
         while True:
             try:
                 return request(store)
             except StoreFull:
                 raise
             except StoreUnavailable as error:
+                self._refuse_own_lock()
                 if time.monotonic() + pause - began >= self.timeout:
                     raise StoreUnavailable(
                         f"{redact(self.settings.url)} was unavailable for {self.timeout:g} s: {error}"
                     ) from None
             time.sleep(pause * random.uniform(0.5, 1))
             pause = min(pause * 2, 0.5)
+
+    def _refuse_own_lock(self) -> None:
+        """Stop resending a write that most likely waits for this very thread's transaction."""
+        if self.framework and sqlite_file(self.settings.url) and self.framework.holds_write_lock():
+            raise InvalidState(
+                "this call would wait for SQLite's one write lock, which your open transaction holds; only "
+                "enqueues and publish join a transaction, so make this call after the commit"
+            )
 
     def meta(self, name: str, queue: str | None = None) -> dict[str, str] | None:
         """Return what the enqueue hooks want stored with a new task, such as a trace context."""
@@ -179,9 +211,13 @@ class StoreSession:
         return {key: value for hook in hooks for key, value in hook(name, queue).items()} or None
 
     def close(self) -> None:
-        if self._opened:
-            notifications.close(self._opened[1])
-            self._opened[1].close()
+        _close(self._opened)
+
+
+def _close(opened: tuple[Settings, Store] | None) -> None:
+    if opened:
+        notifications.close(opened[1])
+        opened[1].close()
 
 
 def _current_folder() -> str | None:

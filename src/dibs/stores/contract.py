@@ -237,13 +237,14 @@ class Store(Protocol):
         """
 
     def atomic(
-        self, task_id: str, token: str, name: str, work: Work, budget: float
+        self, task_id: str, token: str, name: str, work: Work, budget: float, connection: Any = None
     ) -> tuple[Verdict, Step | None]:
         """As `save_step`, in one transaction with what `work` writes; `Unsupported` without SQL.
 
         Those writes are rolled back if `work` raises, the token is stale or the step exists. Where the
         transaction blocks renewals, it is ended with `TimeoutError` after `budget` seconds. Calls that
         `work` makes on this store, from its own thread, join the transaction or at least do not wait on it.
+        With `connection`, the transaction is on that idle connection of the caller's.
         """
 
     def watch(self, task_id: str, token: str, parents: Sequence[str]) -> tuple[Verdict, str | None]:

@@ -1,5 +1,5 @@
 """Test an app's handlers on the real engine, with a clock that moves only when told."""
 
-from dibs.testing.harness import Harness
+from dibs.testing.harness import Harness, HasReturnValue
 
-__all__ = ["Harness"]
+__all__ = ["Harness", "HasReturnValue"]

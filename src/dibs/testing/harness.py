@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from datetime import datetime, timedelta
-from typing import Self, TypeVar
+from typing import Protocol, Self, TypeVar
 
 from dibs import App, Client, Duration, InvalidState, InvalidTask, TaskRef
 from dibs.client import admin
@@ -13,6 +13,22 @@ from dibs.errors import shown
 from dibs.worker import ManualWorker
 
 R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+
+
+class HasReturnValue(Protocol[R_co]):
+    """A framework's own record of a task, such as Django's `TaskResult`."""
+
+    @property
+    def id(self) -> str:
+        """The task's id."""
+
+    @property
+    def return_value(self) -> R_co:
+        """The task's result."""
+
+    def refresh(self) -> None:
+        """Read the task from the store again."""
 
 
 class Harness:
@@ -85,14 +101,19 @@ class Harness:
         """
         self._clock.now = self._clock.target(by)
 
-    def finish(self, ref: TaskRef[R], within: Duration = timedelta(days=7)) -> R:
-        """Advance until the task ends, and return its result.
+    def finish(self, ref: TaskRef[R] | HasReturnValue[R], within: Duration = timedelta(days=7)) -> R:
+        """Advance until the task ends, and return its result. `ref` may also be Django's `TaskResult`.
 
         Raises `TaskFailed` if it ends without one, `TimeoutError` if it has not ended once the clock has
-        moved by `within`, and `InvalidTask` if `ref` is not a `TaskRef`.
+        moved by `within`, and `InvalidTask` if `ref` is neither of those.
         """
         if not isinstance(ref, TaskRef):
-            raise InvalidTask(f"ref: expected a TaskRef, as from handler.ref(id), got {shown(ref)}")
+            if not hasattr(type(ref), "return_value"):
+                raise InvalidTask(f"ref: expected a TaskRef, as from handler.ref(id), got {shown(ref)}")
+            try:
+                return self.finish(TaskRef(self.app, ref.id, self.client.get(ref.id).name), within)
+            finally:
+                ref.refresh()
         start, end = self.now, self._clock.target(within, "within")
         if not self._run(end, lambda: ref.get().status.final):
             seconds = (end - start).total_seconds()

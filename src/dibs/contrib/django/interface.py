@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import django
 from django.conf import settings
@@ -23,6 +23,14 @@ except ImportError as error:
 base: Any = import_module(f"{_PACKAGE}.base")
 signals: Any = import_module(f"{_PACKAGE}.signals")
 exceptions: Any = import_module(f"{_PACKAGE}.exceptions")
-BaseTaskBackend: Any = import_module(f"{_PACKAGE}.backends.base").BaseTaskBackend
 InvalidTask: type[Exception] = exceptions.InvalidTaskError if _BACKPORT else exceptions.InvalidTask
 normalize_json: Any = import_module("django_tasks.utils" if _BACKPORT else "django.utils.json").normalize_json
+
+if TYPE_CHECKING:
+    from django.tasks.backends.base import BaseTaskBackend as BaseTaskBackend
+    from django.tasks.base import Task as Task
+    from django.tasks.base import TaskContext as TaskContext
+    from django.tasks.base import TaskResult as TaskResult
+else:
+    BaseTaskBackend = import_module(f"{_PACKAGE}.backends.base").BaseTaskBackend
+    Task, TaskContext, TaskResult = base.Task, base.TaskContext, base.TaskResult

@@ -16,14 +16,22 @@ from dibs import App, ConfigError
 BACKEND = "DIBS_DJANGO_BACKEND"
 
 
-def load(alias: str) -> App:
-    """Set Django up, and return the app of `TASKS[alias]`. Raises `ConfigError` if that is not ours."""
+def require_settings() -> None:
     if not settings.configured and not os.environ.get("DJANGO_SETTINGS_MODULE"):
         raise ConfigError(
             "app: set $DJANGO_SETTINGS_MODULE to the project's settings, such as mysite.settings"
         )
+
+
+def set_up() -> None:
+    require_settings()
     if not apps.ready:
         django.setup()
+
+
+def load(alias: str) -> App:
+    """Set Django up, and return the app of `TASKS[alias]`. Raises `ConfigError` if that is not ours."""
+    set_up()
     from dibs.contrib.django.backend import DibsBackend
     from dibs.contrib.django.interface import tasks
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
+import json
 import re
 from collections.abc import Sequence
 from datetime import datetime
@@ -13,7 +14,7 @@ from django.conf import settings
 from django.utils import timezone
 
 from dibs import Attempt, Status, Task, TaskError
-from dibs.contrib.django.interface import InvalidTask, base
+from dibs.contrib.django.interface import InvalidTask, base, normalize_json
 
 _STATUSES = {
     **dict.fromkeys((Status.WAITING, Status.QUEUED, Status.RETRY_SCHEDULED), "READY"),
@@ -22,6 +23,17 @@ _STATUSES = {
     **dict.fromkeys((Status.DEAD_LETTER, Status.CANCELLED, Status.UPSTREAM_FAILED), "FAILED"),
 }
 _USED_NO_ATTEMPT = ("released", "suspended")
+
+
+def to_json(value: Any) -> Any:
+    """Return the value as Django's other backends store it, where JSON makes a string of every key."""
+
+    def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):
+            raise ValueError("two keys of one dict are the same string in JSON; make all its keys strings")
+        return found
+
+    return json.loads(json.dumps(normalize_json(value)), object_pairs_hook=unambiguous)
 
 
 def amend(result: Any, **fields: Any) -> Any:

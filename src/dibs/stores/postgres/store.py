@@ -127,9 +127,9 @@ class PostgresStore:
         return wire.saved_step(reply, step.write.steps[0].value)
 
     def atomic(
-        self, task_id: str, token: str, name: str, work: Work, budget: float
+        self, task_id: str, token: str, name: str, work: Work, budget: float, connection: Any = None
     ) -> tuple[Verdict, Step | None]:
-        return self._handlers.atomic(task_id, token, name, work, budget)
+        return self._handlers.atomic(task_id, token, name, work, budget, connection)
 
     def watch(self, task_id: str, token: str, parents: Sequence[str]) -> tuple[Verdict, str | None]:
         return self._call(

@@ -201,7 +201,7 @@ class RedisStore:
         return verdict, stored
 
     def atomic(
-        self, task_id: str, token: str, name: str, work: Work, budget: float
+        self, task_id: str, token: str, name: str, work: Work, budget: float, connection: Any = None
     ) -> tuple[Verdict, Step | None]:
         raise Unsupported(
             "atomic: Redis has no SQL transaction for your writes to share; make them idempotent with "

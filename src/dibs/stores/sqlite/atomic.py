@@ -5,7 +5,7 @@ from __future__ import annotations
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from weakref import WeakSet
 
 from dibs.errors import InvalidState
@@ -13,10 +13,23 @@ from dibs.stores.sqlite.connection import Database
 from dibs.stores.sqlite.guarded import GuardedConnection
 
 
+@contextmanager
+def _without_busy_handler(connection: sqlite3.Connection) -> Iterator[None]:
+    """SQLite's own way of waiting loses to any steady writer, so the store's takes its place."""
+    ((milliseconds,),) = connection.execute("PRAGMA busy_timeout").fetchall()
+    connection.execute("PRAGMA busy_timeout = 0").fetchall()
+    try:
+        yield
+    finally:
+        connection.execute(f"PRAGMA busy_timeout = {milliseconds:d}").fetchall()
+
+
 class HandlerTransaction:
     """Holds the write lock for a handler. After `budget` seconds, a timer thread rolls it back."""
 
-    def __init__(self, database: Database, deadline: float, budget: float) -> None:
+    def __init__(
+        self, database: Database, deadline: float, budget: float, borrowed: sqlite3.Connection | None = None
+    ) -> None:
         self._database = database
         self._budget = budget
         self.commit = False  # whether `end` commits
@@ -26,7 +39,8 @@ class HandlerTransaction:
         self._cursors: WeakSet[sqlite3.Cursor] = WeakSet()
         self._timer = threading.Timer(budget, self._time_out)
         self._timer.daemon = True
-        self.connection = database.begin(deadline)
+        with _without_busy_handler(borrowed) if borrowed else nullcontext():
+            self.connection = database.begin(deadline, borrowed)
         self.guarded = GuardedConnection(self.connection, self.use, self._cursors)
         try:
             self._timer.start()

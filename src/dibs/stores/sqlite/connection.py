@@ -52,11 +52,12 @@ class Database:
         self._write_lock = threading.Lock()
         self._read_lock = threading.Lock() if self.path else self._write_lock
 
-    def begin(self, deadline: float) -> sqlite3.Connection:
-        """Take the write lock. The caller must `end`."""
+    def begin(self, deadline: float, borrowed: sqlite3.Connection | None = None) -> sqlite3.Connection:
+        """Take the write lock, on the application's connection if one is given. The caller must `end`."""
         self._enter(self._write_lock, deadline)
         try:
-            connection = self._take_turn(deadline)
+            own = self._take_turn(deadline)
+            connection = borrowed or own
             retry_while_busy(lambda: connection.execute("BEGIN IMMEDIATE"), deadline)
         except BaseException:
             self._write_lock.release()

@@ -111,18 +111,25 @@ class Runner:
             raise errors.translate(error, self.database.path) from error
 
     @contextmanager
-    def handler_transaction(self, budget: float) -> Iterator[HandlerTransaction]:
+    def handler_transaction(self, budget: float, borrowed: Any = None) -> Iterator[HandlerTransaction]:
         """Open a transaction that this thread's calls join. It commits only if its `commit` has been set."""
         self._refuse_in_atomic("another ctx.atomic")
         self._ensure_schema()
         with self._translating():
-            handler = self._thread.handler = HandlerTransaction(self.database, self._deadline(), budget)
+            if borrowed is not None:
+                transactions.check_connection(borrowed, self.database.path)
+            handler = HandlerTransaction(self.database, self._deadline(), budget, borrowed)
+        self._thread.handler = handler
         try:
             yield handler
         finally:
             self._thread.handler = None
-            with self._translating():
+            try:
                 handler.end()
+            except sqlite3.IntegrityError:  # A deferred constraint has failed, which is the handler's error.
+                raise
+            except sqlite3.Error as error:
+                raise errors.translate(error, self.database.path) from error
             self._tell_readers()
 
     def migrate(self) -> MigrationProgress:

@@ -172,9 +172,9 @@ class SQLiteStore:
         return self._write(lambda tx: writes.save_step(tx, step))
 
     def atomic(
-        self, task_id: str, token: str, name: str, work: Work, budget: float
+        self, task_id: str, token: str, name: str, work: Work, budget: float, connection: Any = None
     ) -> tuple[Verdict, Step | None]:
-        with self._runner.handler_transaction(budget) as transaction:
+        with self._runner.handler_transaction(budget, connection) as transaction:
             # Nobody can take the task while this holds the write lock, so a stale claim need not run at all.
             verdict, step = self._write(lambda tx: writes.check_step(tx, task_id, token, name))
             if verdict is not Verdict.OK or step:
