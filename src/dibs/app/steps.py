@@ -246,7 +246,7 @@ class Steps(StepMethods, Suspending):
     def _try_atomic(self, call: Call, shape: Shape, fn: Callable[..., Any], args: Any, kwargs: Any) -> Step:
         """Call an atomic step's function once, in the transaction that stores its value."""
         framework = self._handler._app._session.framework
-        borrowed = framework.borrow(direct=not self._holds_slot) if framework else None
+        borrowed = framework.borrow(direct=not self._has_claim) if framework else None
 
         def work(connection: Any) -> StepWrite:
             self._transaction_began(call)
