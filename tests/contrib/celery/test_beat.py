@@ -110,6 +110,30 @@ def test_expires_counts_from_the_tick_and_not_from_when_a_worker_was_free(celery
     assert datetime.fromisoformat(celery.calls[0][2].expires).timestamp() % 3600 == 0
 
 
+@pytest.mark.usually("sqlite")
+def test_a_tick_that_fails_just_after_its_send_still_sends_the_task_once(celery):
+    errors, runs = [ConnectionError()], []
+
+    class Unlucky(celery.Task):
+        def apply_async(self, *args, **kwargs):
+            sent = super().apply_async(*args, **kwargs)
+            if errors:
+                raise errors.pop()
+            return sent
+
+    @celery.task(name="once", base=Unlucky, shared=False)
+    def once():
+        runs.append(1)
+
+    celery.conf.beat_schedule = {"once": {"task": "once", "schedule": 10**9}}
+    app = celery.__dibs_app__()
+    with Harness(app) as harness:
+        harness.advance(1)
+        app.client.trigger_schedule("once")
+        harness.advance(600)
+    assert (errors, runs) == ([], [1])
+
+
 class Weekdays(crontab):
     def is_due(self, last_run_at):
         return super().is_due(last_run_at)
