@@ -23,6 +23,22 @@ def test_a_prepared_task_has_its_id_before_it_is_stored(app):
     assert app.client.get(prepared.id).payload == {"to": "ann"}
 
 
+def test_a_prepared_task_can_be_given_its_id(client):
+    def store(number, **options):
+        return admin.PreparedTask(
+            client, dibs.NewTask("mail", {"n": number}, **options), task_id="abc1"
+        ).store()
+
+    assert [(task.id, task.payload) for task in (store(1), store(2))] == [("abc1", {"n": 1})] * 2
+    client.delete(client.cancel("abc1"))
+    store(3)
+    assert client.get("abc1").payload == {"n": 3}
+    with pytest.raises(dibs.InvalidTask, match="give only one"):
+        store(4, key="k")
+    with pytest.raises(dibs.InvalidTask, match="letters and digits"):
+        admin.PreparedTask(client, dibs.NewTask("mail"), task_id="a-b")
+
+
 def test_a_handlers_template_checks_without_hooks_and_keeps_the_options(app):
     @app.task(queue="post", limit=dibs.Limit("to:{to}", concurrency=1))
     def mail(to: str, copies: int = 1) -> None: ...

@@ -138,6 +138,23 @@ def test_it_announces_itself_until_it_stops(app, gate):
 
 
 @pytest.mark.stores("memory")
+def test_worker_hooks_hear_of_each_stage_once_even_if_one_fails(app, caplog):
+    events = []
+
+    @app.on_worker
+    def hook(event, name):
+        events.append(f"{name} {event}")
+        if event == "stopping":
+            raise KeyError
+
+    app.on_startup(lambda: events.append("startup"))
+    with dibs.Worker(app, name="w1"):
+        pass
+    assert events == ["w1 starting", "startup", "w1 ready", "w1 stopping", "w1 stopped"]
+    assert "an on_worker hook failed" in caplog.text
+
+
+@pytest.mark.stores("memory")
 def test_hooks_and_middleware_wrap_the_handlers_in_order(app):
     events = []
 

@@ -56,4 +56,4 @@ def shop(store_kind, request, _workers, tmp_path_factory, monkeypatch):
 @pytest.fixture
 def stored(shop):
     """A function that returns the dibs task behind an `AsyncResult`."""
-    return lambda result: shop.app.dibs.client.get(result.id.replace("-", ""))
+    return lambda result: shop.app.dibs.client.get(result.id)

@@ -1,6 +1,7 @@
 """A Celery app, as a project would write it. Its tasks and hooks note what happens in the file $EVENTS."""
 
 import json
+import logging
 import os
 import signal
 import time
@@ -85,6 +86,9 @@ if os.environ.get("SHOP_WORKER"):
         _connect(_name, lambda details: details["task_id"])
     for _name in ("task_received", "task_retry", "task_revoked"):
         _connect(_name, lambda details: details["request"].id)
+    signals.after_setup_logger.connect(
+        lambda logger, **_: logger.addHandler(logging.FileHandler(os.devnull)), weak=False
+    )
     _connect("task_success", lambda details: details["sender"].request.id)
     for _name in (
         *("celeryd_init", "after_setup_logger", "worker_init", "worker_ready", "worker_shutting_down"),
@@ -118,7 +122,12 @@ def errback(request, error, trace, about):
 def where(self):
     get_task_logger(__name__).warning("looking around")
     request = self.request
-    return {"queue": request.delivery_info["routing_key"], "headers": request.headers, "id": request.id}
+    return {
+        "queue": request.delivery_info["routing_key"],
+        "headers": request.headers,
+        "id": request.id,
+        "ancestors": [request.parent_id, request.root_id],
+    }
 
 
 @task(bind=True, base=Hooked)
@@ -278,6 +287,12 @@ def native(tenant, order, nap=False):
             note(ctx.id, "snoozed")
             raise dibs.Snooze(0)
     return [ctx.fair, list(ctx.tags)]
+
+
+@task(max_attempts=100, backoff=0)
+def sturdy(value):
+    time.sleep(0.01)
+    return value
 
 
 @task()

@@ -6,6 +6,8 @@ import pytest
 from celery import chain, chord, group
 from celery.exceptions import ChordError, WorkerLostError
 
+from tests.contrib.celery import shop as module
+from tests.contrib.celery.conftest import start_worker
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.shared
@@ -32,6 +34,12 @@ def test_chains_groups_chords_and_replacements_pass_results_on(shop):
     assert add.chunks([(1, 2), (3, 4), (5, 6)], 2)().get(WAIT) == [[3, 7], [11]]
 
 
+def test_a_chords_body_descends_from_its_header(shop):
+    result = chord([shop.echo.s(1)], shop.where.si())()
+    (member,) = result.parent.results
+    assert result.get(WAIT)["ancestors"] == [member.id, member.id]
+
+
 def test_a_group_can_be_saved_and_restored(shop):
     result = group(shop.add.s(n, 1) for n in range(3))()
     result.save()
@@ -41,6 +49,7 @@ def test_a_group_can_be_saved_and_restored(shop):
 
 
 @pytest.mark.parametrize("name", ["crashes_before_sending", "crashes_after_sending"])
+@pytest.mark.usually("postgres")
 def test_a_link_is_sent_once_wherever_its_task_crashes(shop, stored, about, name):
     result = getattr(shop, name).apply_async(link=shop.record.s(about))
     assert result.get(WAIT) == 1
@@ -50,6 +59,7 @@ def test_a_link_is_sent_once_wherever_its_task_crashes(shop, stored, about, name
     assert shop.noted(result.id).count("run") <= 1 and not any("failure" in e for e in shop.noted(result.id))
 
 
+@pytest.mark.usually("postgres")
 def test_a_crash_fails_the_rest_of_a_chain_and_a_replay_finishes_it(shop, stored, about):
     last = (shop.fragile.s("crash") | shop.record.s(about)).delay()
     assert isinstance(shop.app.AsyncResult(last.id).get(WAIT, propagate=False), WorkerLostError)
@@ -84,3 +94,27 @@ def test_revoking_a_member_fails_its_chord(shop):
     result = chord([shop.echo.s(1), shop.echo.s(2).set(countdown=3_600)], shop.echo.s())()
     result.parent.results[1].revoke()
     assert "TaskRevokedError" in str(result.get(WAIT, propagate=False))
+
+
+@pytest.mark.long
+def test_each_task_of_a_canvas_is_stored_once_while_workers_are_killed(url, namespace, tmp_path):
+    app, step = module.app, module.sturdy
+    app.dibs.configure(url, namespace=namespace)
+    app.set_current()
+    results = [
+        chord([step.s(n) | step.s() for n in range(5)], step.s().set(link=step.s()))() for _ in range(30)
+    ]
+    client, kills = app.dibs.client, 0
+    environment = {"DIBS_URL": url, "DIBS_NAMESPACE": namespace}
+    while (done := client.count("completed", name=step.name)) < 30 * 12:
+        worker = start_worker(f"{module.__name__}:app", tmp_path, environment, "--lease", "2")
+        try:
+            goal = min(done + 40, 30 * 12)
+            wait_until(lambda goal=goal: client.count("completed", name=step.name) >= goal, WAIT)
+        finally:
+            worker.kill()
+            worker.wait()
+        kills += 1
+    assert kills > 3 and client.count(name=step.name) == 30 * 12
+    assert [result.get(WAIT) for result in results] == [list(range(5))] * 30
+    app.dibs.close()

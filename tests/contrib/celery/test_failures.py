@@ -43,6 +43,7 @@ def test_an_error_is_not_retried_and_its_dead_letter_can_be_replayed(shop, store
         ("hang", {"time_limit": 0.2}, TimeLimitExceeded),
     ],
 )
+@pytest.mark.usually("redis")
 def test_a_death_outside_the_task_calls_its_hooks_once_and_can_be_replayed(shop, stored, how, options, error):
     result = shop.fragile.apply_async([how], link_error=shop.errback.s(about := f"errback {how}"), **options)
     assert isinstance(result.get(WAIT, propagate=False), error)
@@ -55,6 +56,7 @@ def test_a_death_outside_the_task_calls_its_hooks_once_and_can_be_replayed(shop,
         assert shop.app.AsyncResult(result.id).get(WAIT) == "ok"
 
 
+@pytest.mark.usually("redis")
 def test_with_acks_late_a_crash_is_rerun_and_on_failure_still_fires(shop):
     result = shop.late_and_retried.delay()
     assert result.get(WAIT) == "ok"

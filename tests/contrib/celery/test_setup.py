@@ -142,6 +142,7 @@ def test_worker_signals_are_sent_in_the_processes_that_need_them(tmp_path):
     finally:
         worker.terminate()
     assert (worker.wait(60), info.processes, info.concurrency) == (0, 1, 1)
+    assert "shop.add" in (tmp_path / "log").read_text()  # The app's own log handler has not replaced this.
     by_process = {}
     for subject, name in map(json.loads, events.read_text().splitlines()):
         by_process.setdefault(subject, []).append(name)

@@ -17,6 +17,7 @@ from dibs import ConfigError, Failure, InvalidTask
 from dibs.contrib.celery import chords, deaths, messages, options, sending
 from dibs.contrib.celery.backend import Backend
 from dibs.contrib.celery.beat import ticks
+from dibs.contrib.celery.current import current_run
 from dibs.contrib.celery.notes import Notes
 
 _REDIS = ("redis", "sentinel", "valkey")
@@ -187,12 +188,27 @@ class Celery(celery.Celery):
         kwargs[sending.CALL] = options.checked(given), was_frozen
         return super().send_task(name, *args, **kwargs)
 
+    @property
+    def current_worker_task(self) -> Any:
+        """The running task, from which those that are sent take their `parent_id` and `root_id`."""
+        run = current_run(self)
+        return super().current_worker_task or (run and run.parent)
+
     def producer_or_acquire(self, producer: object = None) -> Any:
         """Return dibs's producer. One that the caller has made would send to the old broker."""
         return self.amqp.producer_pool
 
     default_producer = producer_or_acquire
     """An older name of `producer_or_acquire`."""
+
+    # Celery 5.5 takes every subclass to have a task class of its own, and then withholds `DjangoTask`.
+    @property
+    def _custom_task_cls_used(self) -> bool:
+        return bool(self.task_cls != celery.Celery.task_cls)
+
+    @_custom_task_cls_used.setter
+    def _custom_task_cls_used(self, _: bool) -> None:
+        pass
 
     def _get_backend(self) -> Backend:
         return Backend(self)

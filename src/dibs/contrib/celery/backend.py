@@ -172,6 +172,8 @@ class Backend(BaseBackend):
     ) -> Any:
         self._ensure_not_eager()
         ((_id, meta),) = self.get_many([result.id], timeout, interval, on_message, on_interval)
+        if on_interval and meta["status"] in states.PROPAGATE_STATES:
+            on_interval()  # If a parent has failed, this raises its error, however the timing fell.
         result._maybe_set_cache(meta)  # noqa: SLF001 (This is how Celery's backends hand over a result.)
         return result.maybe_throw(propagate=propagate, callback=callback)
 

@@ -11,10 +11,12 @@ import functools
 import logging
 from collections.abc import Iterator
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
 from celery import maybe_signature, states
+from celery.app.task import Context as Request
 from celery.exceptions import ChordError
 from celery.result import GroupResult, allow_join_result, result_from_tuple
 from celery.utils.functional import _regen
@@ -58,7 +60,8 @@ def record_part(app: Any, request: Any, state: str, result: Any) -> None:
     if not (request.group and request.id):
         return
     part = {"id": request.id, "index": request.group_index, "state": state, "result": result}
-    publish(app, request.group, part)
+    priority = (request.delivery_info or {}).get("priority")
+    publish(app, request.group, part | {"root_id": request.root_id, "priority": priority})
     run = current_run(app)
     # The member's queue is one that some worker is known to serve.
     queue = run.ctx.queue if run else app.conf.task_default_queue
@@ -102,6 +105,7 @@ def join(app: Any, chord: str, body: Any) -> None:
     size, shape, has_failed = None, None, False
     added: set[str] = set()
     parts: dict[str, dict[str, Any]] = {}
+    last: dict[str, Any] = {}
     for _, event in _events(app, chord, None):
         if "sent" in event:  # Whatever follows belongs to another use of the same frozen chord.
             size, shape, has_failed, added, parts = None, None, False, set(), {}
@@ -110,12 +114,17 @@ def join(app: Any, chord: str, body: Any) -> None:
         if "added" in event:
             added.add(event["added"])
         if "state" in event:
-            parts[event["id"]] = event
-    if size is None or len(parts) < size + len(added):
+            parts[event["id"]] = last = event
+    if size is None or not parts or len(parts) < size + len(added):
         return
     callback = maybe_signature(unpack(body, app.accepted_content), app=app)
     ordered = sorted(parts.values(), key=lambda part: (part["index"] is None, part["index"] or 0))
     with Run(app, dibs.context(), None) as run:
+        # Celery sends the body from the member that ends last, which so becomes its parent.
+        request = Request(
+            id=last["id"], root_id=last["root_id"], delivery_info={"priority": last["priority"]}
+        )
+        run.parent = SimpleNamespace(request=request, add_trail=lambda result: result)
         try:
             callback.delay(_results(app, ordered, shape))
             publish(app, chord, {"sent": True})

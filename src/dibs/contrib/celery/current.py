@@ -32,6 +32,7 @@ class Run:
         self.message = message  # This is None in dibs's own tasks, which only pass things on.
         self._task_id = task_id or ctx.id
         self.latest = self._task_id  # the latest dibs task that has the message's id
+        self.parent: Any = None  # what stands in for the running Celery task, in dibs's own tasks
         self.has_begun = False
         self.is_ending = message is None
         self.held: list[Callable[[], object]] = []

@@ -12,6 +12,7 @@ from typing import Any
 
 from celery import signals
 from celery.app import trace
+from celery.app.log import TaskFormatter
 
 from dibs.contrib.celery import doctor
 from dibs.contrib.celery.values import refuse_pickle
@@ -67,12 +68,20 @@ class WorkerView:
         signals.celeryd_after_setup.send(sender=self.hostname, instance=self, conf=app.conf)
 
     def _set_up_logging(self) -> None:
-        """Let the app's receivers set up logging. dibs itself adds no handler."""
+        """Let the app's receivers set up logging. If it has none, the worker logs in its own way."""
         root, conf = logging.getLogger(), self.app.conf
         details = {"sender": None, "loglevel": root.level, "logfile": None, "colorize": False}
         if not signals.setup_logging.send(format=conf.worker_log_format, **details):
-            signals.after_setup_logger.send(logger=root, format=conf.worker_log_format, **details)
             tasks = logging.getLogger("celery.task")
-            signals.after_setup_task_logger.send(logger=tasks, format=conf.worker_task_log_format, **details)
+            for signal, logger, layout in (
+                (signals.after_setup_logger, root, conf.worker_log_format),
+                (signals.after_setup_task_logger, tasks, conf.worker_task_log_format),
+            ):
+                # Receivers expect Celery's handler, to change its format or to add another beside it.
+                if signal.receivers and not logger.handlers:
+                    logger.addHandler(console := logging.StreamHandler())
+                    console.setFormatter(TaskFormatter(layout, use_color=False))
+                    logger.propagate = False
+                signal.send(logger=logger, format=layout, **details)
         if not trace.logger.level:  # The worker has a line of its own for each outcome.
             trace.logger.setLevel(logging.WARNING)
