@@ -58,6 +58,27 @@ def test_eager_mode_needs_no_store():
     assert (task.s(1, 2) | task.s(3)).delay().get() == 6
     assert celery.chord([task.s([1], [2])], task.s([[4]]), app=app)().get() == [[1, 2], [4]]
 
+    @app.task(shared=False)
+    def durable():
+        return dibs.context().step("sum", lambda: task.delay(1, 1).get(disable_sync_subtasks=False))
+
+    assert durable.delay().get() == 2
+
+
+def test_retry_on_has_dibs_retry_those_errors_alone():
+    app, runs = make(), []
+
+    @app.task(retry_on=KeyError, shared=False)
+    def lookup(error):
+        runs.append(error)
+        raise {"key": KeyError, "value": ValueError}[error]
+
+    with Harness(app.load_tasks()) as harness:
+        results = [lookup.delay("key"), lookup.delay("value")]
+        harness.advance(60)
+        assert [result.state for result in results] == ["FAILURE"] * 2
+    assert sorted(runs) == ["key", "key", "key", "value"]
+
 
 def test_the_harness_runs_celery_tasks_on_its_own_clock():
     app = make(result_expires=60)

@@ -14,7 +14,7 @@ import celery
 
 from dibs import App as DibsApp
 from dibs import ConfigError, Failure, InvalidTask
-from dibs.contrib.celery import chords, deaths, messages, options, sending
+from dibs.contrib.celery import chords, deaths, eager, messages, options, sending
 from dibs.contrib.celery.backend import Backend
 from dibs.contrib.celery.beat import ticks
 from dibs.contrib.celery.current import current_run
@@ -209,6 +209,13 @@ class Celery(celery.Celery):
     @_custom_task_cls_used.setter
     def _custom_task_cls_used(self, _: bool) -> None:
         pass
+
+    def _task_from_fun(self, *args: Any, **kwargs: Any) -> Any:
+        return eager.give_context(super()._task_from_fun(*args, **kwargs))
+
+    def register_task(self, task: Any, **kwargs: Any) -> Any:
+        """Register a task class or instance, as Celery does, and return the instance."""
+        return eager.give_context(super().register_task(task, **kwargs))
 
     def _get_backend(self) -> Backend:
         return Backend(self)

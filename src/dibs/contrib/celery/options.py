@@ -28,14 +28,14 @@ _FOR_EVER = timedelta(days=3_650)
 
 def own(task: Any) -> dict[str, Any]:
     """Return the dibs options that the task was declared with."""
-    if (given := getattr(task, "dibs", None)) is not None:
-        return checked(given)
-    kind = type(task)
-    # A name that a base class also has is the app's own attribute.
-    inherited = {name for base in kind.__mro__[1:] for name in vars(base)}
-    if "_decorated" not in vars(kind):
-        return {}
-    return {name: vars(kind)[name] for name in KEYWORDS if name in vars(kind) and name not in inherited}
+    kind, given = type(task), getattr(task, "dibs", None)
+    if given is None:
+        # A name that a base class also has is the app's own attribute.
+        inherited = {name for base in kind.__mro__[1:] for name in vars(base)}
+        keywords = vars(kind) if "_decorated" in vars(kind) else {}
+        given = {name: keywords[name] for name in KEYWORDS if name in keywords and name not in inherited}
+    # Naming the errors to retry asks for retries, as many as a dibs handler gets.
+    return ({"max_attempts": 3} if "retry_on" in given else {}) | checked(given)
 
 
 def checked(given: Mapping[str, Any]) -> dict[str, Any]:
