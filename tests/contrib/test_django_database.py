@@ -81,8 +81,21 @@ def bank(store_kind, url, tmp_path):
 
 
 @sql_stores
-def test_enqueues_and_steps_share_djangos_transactions(bank):
-    bank.scenarios("enqueueing", "steps", "declaring")
+def test_enqueues_and_steps_share_djangos_transactions(bank, store_kind):
+    # Declaring a task is the same on every database.
+    bank.scenarios("enqueueing", "steps", *(["declaring"] if store_kind == "sqlite" else []))
+
+
+@pytest.mark.stores("postgres")
+@pytest.mark.long
+def test_the_queue_connects_as_django_does(bank):
+    role = f"{bank.database['NAME']} owner"
+    with psycopg.connect(bank.url) as db:
+        db.execute(f'CREATE ROLE "{role}"; GRANT ALL ON SCHEMA public TO "{role}"')
+    bank.database["PASSWORD"] = bank.database["PASSWORD"] or "p@ss /?&=%word"
+    bank.database["OPTIONS"] = {"assume_role": role, "server_side_binding": True, "application_name": "a b"}
+    bank.scenarios("enqueueing", "steps")
+    assert bank.row("SELECT tableowner FROM pg_tables WHERE tablename = 'dibs__tasks'") == (role,)
 
 
 @pytest.mark.shared
@@ -181,6 +194,7 @@ with transaction.atomic():
 
 
 @sql_stores
+@pytest.mark.usually("postgres")
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(("credits", "kills"), [(30, 0), pytest.param(1_000, 20, marks=pytest.mark.long)])
 def test_credits_under_kills_are_each_written_once(bank, credits, kills):

@@ -60,12 +60,12 @@ def dashboard(*, backend: str = "default", read_only: bool = False, permission: 
 def _cancellable(app: Callable[..., Any]) -> Callable[..., Any]:
     """Let the view end a stream whose reader has gone, which WSGI has no message for."""
 
-    async def serve(scope: Any, receive: Any, send: Any) -> None:
+    async def cancellable(scope: Any, receive: Any, send: Any) -> None:
         if task := asyncio.current_task():
             scope["wsgi_environ"]["dibs.cleanup"].callback(task.get_loop().call_soon_threadsafe, task.cancel)
         await app(scope, receive, send)
 
-    return serve
+    return cancellable
 
 
 def _respond(site: Any, request: HttpRequest, route: str) -> HttpResponseBase:

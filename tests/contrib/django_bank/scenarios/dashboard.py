@@ -1,5 +1,7 @@
 """The dashboard, on real WSGI and ASGI servers."""
 
+import asyncio
+import gc
 import http.client
 import socket
 import threading
@@ -89,3 +91,19 @@ def test_a_stream_is_sent_as_it_happens(ask):
     assert events.readline() == b"retry: 1000\n"
     ref.cancel()
     assert b"event: end" in events.read()
+
+
+def test_a_stream_that_its_reader_leaves_is_ended():
+    def is_serving():
+        return any(is_stream(found) and not found.done() for found in gc.get_objects())
+
+    def is_stream(found):
+        return type(found) is asyncio.Task and found.get_coro().__name__ == "cancellable"
+
+    (browser := Client()).force_login(user())
+    events = browser.get(f"/ops/queue/api/v1/tasks/{tasks.note.enqueue('a').id}/stream")
+    assert next(iter(events)).startswith(b"retry") and is_serving()
+    events.close()
+    deadline = time.monotonic() + 20
+    while is_serving():
+        assert time.monotonic() < deadline

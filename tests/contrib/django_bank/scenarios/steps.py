@@ -190,6 +190,7 @@ def test_a_lost_connection_is_opened_again_and_the_step_repeated(run, ada):
     def write():
         calls.append(tasks.add(ada, 1))
         if len(calls) == 1:
+            connection.cursor().execute("RESET ROLE")
             connection.cursor().execute("SELECT pg_terminate_backend(pg_backend_pid())")
 
     run(lambda: atomic("write", write))
@@ -219,3 +220,17 @@ def test_a_direct_call_commits_its_rows_and_tasks_together(queue, ada):
     with pytest.raises(IntegrityError):
         direct(None)
     assert (Credit.objects.count(), queue.count()) == (1, 1)
+
+
+@on_postgres
+def test_a_handlers_open_transaction_with_a_task_in_it_does_not_hold_up_its_lease(queue, run):
+    def handler():
+        task_id = dibs.context().id
+        with transaction.atomic():
+            tasks.note.enqueue("child")
+            before = queue.get(task_id).lease_expires_at
+            while queue.get(task_id).lease_expires_at == before and not dibs.context().cancelled:
+                threading.Event().wait(0.02)
+        return "renewed"
+
+    assert run(handler, lease=3) == "renewed"
