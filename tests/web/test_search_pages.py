@@ -4,7 +4,7 @@ from datetime import timedelta, timezone
 import pytest
 
 import dibs
-from dibs.web import create_app, pages
+from dibs.web import create_app, pages, search_pages
 from tests.web.conftest import HERE, link, make_dead_letters, press, text_of, visit
 
 pytestmark = pytest.mark.stores("memory")
@@ -43,6 +43,13 @@ def test_error_text_narrows_a_group(http, client):
     make_dead_letters(client, "job", "Ann is away")
     group = re.search(r"group=\w+", http.get("/dead-letters").text)[0]
     assert listed(http.get(f"/tasks?{group}&error=ANN")) == [ann]
+
+
+def test_a_long_search_for_an_error_offers_the_dead_letters(http, client, monkeypatch):
+    monkeypatch.setattr(search_pages, "EXAMINED", 2)
+    dead = make_dead_letters(client, "job", "HTTP 503")
+    client.enqueue_many(dibs.NewTask("other") for _ in range(5))
+    assert listed(http.get(link(http.get("/tasks?error=503"), "search only the dead letters"))) == [dead]
 
 
 def test_a_short_id_finds_its_task_unless_it_is_a_key(http, client):
