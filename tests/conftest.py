@@ -19,6 +19,8 @@ STORES = ["memory", "sqlite", "redis", "postgres"]
 def pytest_addoption(parser):
     parser.addoption("--store", action="append", choices=STORES, help="test only this store (repeatable)")
     parser.addoption("--long", action="store_true", help="also do the runs that take minutes")
+    parser.addoption("--pile", type=int, default=3_000, help="how many tasks bury the dashboard's trial")
+    parser.addoption("--screenshots", metavar="FOLDER", help="where the dashboard's trial saves its pictures")
 
 
 def pytest_configure(config):
