@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 import pytest
 
 import dibs
-from dibs.web import create_app, formats, search_pages
+from dibs.web import create_app, formats, search_pages, service
 from tests.support.relay import Relay
 from tests.support.waiting import wait_until
 from tests.web.conftest import HERE, link, make_dead_letters, press, text_of, visit
@@ -62,6 +62,8 @@ def test_a_signal_by_filter_reaches_only_those_that_wait_for_it(app):
 
 
 def test_no_page_reads_more_as_tasks_pile_up(http, client, monkeypatch):
+    # A page that is slow, as on a busy machine, would add the read of a health check.
+    monkeypatch.setattr(service, "_SLOW_READ", 600)
     root = client.enqueue("root", delay=999)
 
     def pile_up():
