@@ -380,3 +380,44 @@ def test_a_schedule_cannot_take_an_output(client, tick):
     for task in (tick, "tick"):
         with pytest.raises(dibs.InvalidTask, match="output"):
             client.put_schedule("s", task, every=60, payload={"label": tick.enqueue().output})
+
+
+@pytest.mark.parametrize("option", [{"unique": "u"}, {"debounce": dibs.Debounce("d", quiet=999)}])
+def test_the_last_task_is_never_a_tick_that_an_existing_task_answered(queue, client, option):
+    other = client.enqueue("unserved", **option)
+    client.put_schedule("s", "unserved", every=60, catch_up=5, **option)
+    queue.advance(60)
+    assert client.get_schedule("s").last_task is None
+    client.cancel(other)
+    queue.jump(180)
+    queue.run_until_idle()
+    (own,) = client.list("queued")
+    assert client.get_schedule("s").last_task == own.id
+    queue.advance(60)
+    found = client.get_schedule("s")
+    assert (found.last_task, found.last_tick.minute) == (own.id, 5)
+
+
+@one_store
+def test_the_task_that_answers_a_trigger_counts_as_running(queue, client):
+    other = client.enqueue("unserved", unique="u")
+    client.put_schedule("s", "unserved", every=60, skip_if_running=True, unique="u")
+    assert client.trigger_schedule("s").id == other.id
+    queue.advance(60)
+    assert client.get_schedule("s").skipped == 1
+
+
+@one_store
+def test_a_trigger_is_stored_with_its_step_or_batch(queue, app, client):
+    client.put_schedule("s", "unserved", "@yearly")
+
+    def trigger():
+        client.trigger_schedule("s")
+        assert dibs.context().attempt == 2
+
+    app.task(name="job", backoff=0)(lambda: dibs.context().step("trigger", trigger)).enqueue()
+    queue.run_until_idle()
+    with pytest.raises(KeyError), app.batch():
+        client.trigger_schedule("s")
+        raise KeyError
+    assert client.count(name="unserved") == 1

@@ -12,9 +12,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from dibs.client import key_values, registry, views
-from dibs.client.enlisting import enlist
-from dibs.client.sending import send
+from dibs.client import key_values, producing, registry, views
 from dibs.client.session import StoreSession
 from dibs.core import building, codec, schedules, validation
 from dibs.core.cron import Times
@@ -153,15 +151,19 @@ def trigger(session: StoreSession, name: str, request_id: str | None) -> Task:
     params.run_at, params.delay = None, 0
     if request_id is not None:
         params.id = params.digest = derive("trigger", name, validation.text("request_id", request_id))
-    if schedule.skip_if_running:
 
-        def note(old: Schedule | None, now: int) -> Schedule:
-            return replace(_required(session, name, old, now), triggered=params.id)
+    def note(task_id: str) -> None:
+        if schedule.skip_if_running:
+            _update(
+                session, name, lambda old, now: replace(_required(session, name, old, now), triggered=task_id)
+            )
 
-        _update(session, name, note)
-    enlisted = enlist(session, [params], None, by_name=True)
-    stored = enlisted.stored if enlisted else send(session, [params])
-    return views.new_tasks([params], stored.records, stored.now)[0]
+    note(params.id)
+    (task,) = producing.submit(session, producing.Submission([params], None))
+    if task.id != params.id:  # An existing task has answered for it, through `unique` or `debounce`.
+        with contextlib.suppress(ScheduleNotFound):
+            note(task.id)
+    return task
 
 
 def get(session: StoreSession, name: str, upcoming: int) -> ScheduleInfo:

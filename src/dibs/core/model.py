@@ -370,7 +370,7 @@ class ScheduleInfo(Struct, frozen=True):
     last_tick: datetime | None = None
     """The latest tick that enqueued a task."""
     last_task: str | None = None
-    """The id of that task."""
+    """The id of the latest task that a tick stored. With `unique` or `debounce`, a tick may store none."""
     skipped: int = 0
     """How many ticks enqueued nothing, because of `catch_up` or `skip_if_running`."""
     stored: bool = False

@@ -161,6 +161,7 @@ class Scheduler:
                 count = len(change.write.inserts)
                 tasks, size = tasks - count, size - (count + 1) * weight
         made = self._send(changes, now)
+        self._correct_last_tasks(made)
         if skips := [change for change in made if change.skipped]:
             first, others = skips[0], f", and {len(skips) - 1} others some too" if skips[1:] else ""
             log.warning("the schedule %r skipped %d ticks%s", first.write.name, first.skipped, others)
@@ -199,6 +200,27 @@ class Scheduler:
             self._session.store.write_key_values([failed.write])
             return []
         return [change for change, was_made in zip(changes, made, strict=True) if was_made]
+
+    def _correct_last_tasks(self, made: list[_Change]) -> None:
+        """Take back a `last_task` that was never stored, since an existing task answered for its tick.
+
+        The reply to a write does not say so, which is why this takes a read and a second write.
+        """
+        doubtful = [
+            (write, [schedule.last_task, *(params.id for params in write.inserts)])
+            for (_, _, schedule), write, _, _ in made
+            if schedule and write.inserts and (write.inserts[0].unique or write.inserts[0].debounce)
+        ]
+        ids = [task_id for _, some in doubtful for task_id in some if task_id]
+        statuses = zip(ids, reading.statuses(self._session, ids), strict=True)
+        kept = {task_id for task_id, status in statuses if status}
+        corrections = []
+        for write, some in doubtful:
+            if some[-1] not in kept and (written := schedules.read(write.value or b"")):
+                latest = next((task_id for task_id in reversed(some) if task_id in kept), None)
+                corrections.append(as_write(write.name, replace(written, last_task=latest), write.version))
+        if corrections:
+            self._session.store.write_key_values(corrections)
 
     def _running(self, candidates: Sequence[_Candidate]) -> set[str]:
         """Return the names of those with `skip_if_running` whose latest task is unfinished."""
