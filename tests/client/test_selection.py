@@ -68,3 +68,29 @@ def test_a_scan_reads_no_more_as_tasks_pile_up(client, monkeypatch):
         assert admin.scan(client, Selection(due=False), limit=5, examine=10).cursor
         sizes.append(len(read))
     assert sizes[0] == sizes[1] < 520
+
+
+def test_a_cancel_spares_what_was_replayed_or_revived_after_its_count(frozen, clock):
+    earlier = frozen.enqueue("job")
+    kill(frozen)
+    parent = frozen.enqueue("job")
+    frozen.enqueue("job", after=[parent])
+    kill(frozen)
+    frozen.replay(earlier)
+    frozen.edit(earlier, delay=999)
+    counted = admin.count_selected(frozen, Selection(), "cancel")
+    clock.advance(1)
+    frozen.replay(parent)
+    *_, done = admin.cancel_selected(frozen, Selection(as_of=counted.as_of))
+    assert done.changed == counted.count == 1
+    assert frozen.get(earlier).status == "cancelled"
+
+
+def test_a_cancel_catches_a_task_that_moves_to_a_status_that_it_has_been_through(client):
+    client.enqueue("job")
+    claim = client.claim()
+    client.enqueue("job")
+    progress = admin.cancel_selected(client, Selection())
+    assert next(progress).changed == 1
+    client.release(claim.task, claim.token)
+    assert list(progress)[-1] == admin.BulkProgress(2)

@@ -137,6 +137,12 @@ def change(
         while verb == "purge" and verdicts[Verdict.OK] > changed and verdicts[Verdict.NEEDED]:
             changed, verdicts[Verdict.NEEDED] = verdicts[Verdict.OK], 0
             yield from one_pass()
+        # A task that was running may have gone back to a status that the pass had already been through.
+        while verb == "cancel" and len(statuses) > 1:
+            changed = verdicts[Verdict.OK]
+            yield from one_pass()
+            if verdicts[Verdict.OK] == changed:
+                break
         finish_cascades(session)
         yield progress(superseded=matched - verdicts.total() if verb == "replay" else 0)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from itertools import islice
+from operator import methodcaller
 from typing import Any, TypedDict
 
 from msgspec import Struct
@@ -20,7 +21,7 @@ from dibs.core.codec import decode_error
 from dibs.core.ids import keyed_id
 from dibs.core.model import Page, Task, TaskError
 from dibs.core.options import TaskLike, is_id
-from dibs.core.records import BATCH_SIZE, BLOCKING, ROOT, TAG, Lane, Query, Record, Status
+from dibs.core.records import BATCH_SIZE, BLOCKING, ROOT, TAG, Kind, Lane, Query, Record, Status
 from dibs.core.validation import MAX_KEY, Duration
 from dibs.errors import InvalidTask, shown
 
@@ -70,7 +71,7 @@ class Selection(Struct, frozen=True):
     error: str | Callable[[TaskError | None], bool] | None = None
     """Text to find in their latest error, or a test of that error."""
     as_of: str | None = None
-    """A value from `checkpoint`. Tasks that were enqueued after it, or that ended after it, are left out."""
+    """A value from `checkpoint`. Tasks that were enqueued, were replayed or ended after it are left out."""
     tag: str | None = None
     """One of their tags."""
     since: datetime | None = None
@@ -159,7 +160,25 @@ class Search:
             and (due is None or (record.status in PENDING and (record.run_at <= self._time) == due))
             and self._ended_in_time(record)
             and (self._error is None or self._error(decode_error(record.error)))
+            and not self._was_replayed_since(record)
         )
+
+    def _was_replayed_since(self, record: Record) -> bool:
+        """Whether an unfinished task was still final at `as_of`, so that a count did not include it."""
+        if self._as_of is None or record.status.final or not record.replayed:
+            return False
+        # A replay makes a task due at that moment, so most need no look at their history. Only the revival of
+        # a dependent leaves its due time as it was.
+        if record.run_at <= self._as_of and not (record.after or record.open_edges or record.awaits):
+            return False
+        start: str | None = ""
+        while start is not None:
+            entries, start = self._session.call(methodcaller("history", record.id, start))
+            if any(
+                entry.kind in (Kind.REPLAYED, Kind.REVIVED) and entry.at > self._as_of for entry in entries
+            ):
+                return True
+        return False
 
     def _ended_in_time(self, record: Record) -> bool:
         if not record.status.final:
