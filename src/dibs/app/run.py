@@ -191,6 +191,13 @@ class Run:
         log, outer = self._failure_log, self._enclosing_step()
         if outer and kind != "step":
             raise InvalidState(f"{kind}: cannot wait inside the {outer.name!r}; call it after the step")
+        framework = self._handler._app._session.framework
+        if framework and self._has_claim and framework.holds_write_lock():
+            # Its record would outlive a rollback of its writes. On SQLite it would wait for that transaction.
+            raise InvalidState(
+                f"{kind}: a transaction is already open on the queue's database, and {name!r} cannot be "
+                "stored in it; call it outside the transaction, or make all of that one atomic step"
+            )
         if error := self._aborted or self._journal.lost_write():
             raise error
         if self._has_ended and not outer:

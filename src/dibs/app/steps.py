@@ -14,6 +14,7 @@ that raises, and `tries.py` a step that has options.
 from __future__ import annotations
 
 import inspect
+import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
@@ -49,6 +50,8 @@ if TYPE_CHECKING:
     import asyncio
 
 T = TypeVar("T")
+
+_log = logging.getLogger("dibs.worker")
 
 
 class Steps(StepMethods, Suspending):
@@ -211,7 +214,9 @@ class Steps(StepMethods, Suspending):
         except BaseException:
             self._try_failed(call)
             raise
-        return self._save(write, collector)
+        step = self._save(write, collector)
+        _finish(collector)
+        return step
 
     async def _atry(self, call: Call, shape: Shape, fn: Callable[..., Any], args: Any, kwargs: Any) -> Step:
         self._start_try(call)
@@ -237,6 +242,9 @@ class Steps(StepMethods, Suspending):
             raise
         if collector.inserts or collector.messages:
             step = await self._in_store_thread(self._save, write, collector)
+            if collector.has_actions:
+                _, later = await self._in_step_thread(partial(_finish, collector))
+                cancellation = cancellation or later
         else:
             step = await self._journal.asave_step(write)
         if cancellation:
@@ -248,7 +256,10 @@ class Steps(StepMethods, Suspending):
         framework = self._handler._app._session.framework
         borrowed = framework.borrow(direct=not self._has_claim) if framework else None
 
+        collector: Collector | None = None  # that of the latest call of `work`
+
         def work(connection: Any) -> StepWrite:
+            nonlocal collector
             self._transaction_began(call)
             with (
                 borrowed.around(connection) if borrowed else nullcontext(),
@@ -264,6 +275,9 @@ class Steps(StepMethods, Suspending):
         except BaseException:
             self._try_failed(call)
             raise
+        if collector:
+            collector.replace_ids(step.aliases)
+            _finish(collector)
         if borrowed:
             borrowed.committed()
         return step
@@ -385,6 +399,14 @@ class _InsideStep:
     def __exit__(self, *_: object) -> None:
         self._collector.__exit__()
         current_step.reset(self._reset)
+
+
+def _finish(collector: Collector) -> None:
+    """Do what has waited for a step's tasks. The step is stored, so an error here must not fail it."""
+    try:
+        collector.finish()
+    except Exception:
+        _log.exception("a callback of an enqueue failed after its step was stored")
 
 
 async def _within_timeout(call: Call, running: Awaitable[T]) -> T:

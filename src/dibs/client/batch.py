@@ -40,6 +40,7 @@ class Batch:
         self._tasks.__exit__()
         if kind is None and self._prepare():
             self._replace_ids(send(self._session, self._tasks.inserts, self._connection))
+            self._tasks.finish()
 
     async def __aenter__(self) -> None:
         self._tasks.__enter__()
@@ -57,11 +58,14 @@ class Batch:
             )
         if unsent:
             self._replace_ids(await asend(self._session, self._tasks.inserts, self._connection))
+            if self._tasks.has_actions:
+                await framework.call(self._tasks.finish) if framework else self._tasks.finish()
 
     def _prepare(self) -> bool:
         """Return whether there are tasks to send. An open transaction or an outer batch may take them."""
         tasks = self._tasks
         if not tasks.inserts or (tasks.members and self._was_stored_before()):
+            tasks.finish()
             return False
         outer = open_collector(self._session)
         if outer and outer.key is not None and tasks.key is None:
@@ -69,9 +73,13 @@ class Batch:
         if enlisted := enlist(self._session, tasks.inserts, self._connection):
             self._replace_ids(enlisted.stored)
             enlisted.ids.adopt_setters(tasks)
+            if tasks.has_actions:
+                enlisted.then(tasks.finish)
         elif outer:
             outer.add(tasks.inserts, self._connection)
             outer.adopt_setters(tasks)
+            if tasks.has_actions:
+                outer.when_stored(tasks.inserts[0], tasks.finish)
         return not (enlisted or outer)
 
     def _was_stored_before(self) -> bool:

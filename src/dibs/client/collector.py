@@ -65,6 +65,7 @@ class Collector:
         self._size = 0
         # What was added inside a framework's savepoint, under the test of whether that has been rolled back.
         self._watched: dict[Callable[[], bool], list[object]] = {}
+        self._when_stored: list[tuple[InsertParams, Callable[[], None]]] = []
         self._lock = threading.Lock()  # Threads that copy the context share the collector.
 
     def __enter__(self) -> None:
@@ -82,6 +83,7 @@ class Collector:
         self.inserts = [params for params in self.inserts if id(params) not in undone]
         self.members = [params for params in self.members if id(params) not in undone]
         self.messages = [message for message in self.messages if id(message) not in undone]
+        self._when_stored = [pair for pair in self._when_stored if id(pair[0]) not in undone]
 
     def add(
         self,
@@ -136,6 +138,21 @@ class Collector:
         for proposed_id, existing_id in aliases.items():
             for set_id in self.id_setters.get(proposed_id, ()):
                 set_id(existing_id)
+
+    def when_stored(self, params: InsertParams, action: Callable[[], None]) -> None:
+        """Have `finish` call `action`, unless this task has been rolled back by then."""
+        self._when_stored.append((params, action))
+
+    @property
+    def has_actions(self) -> bool:
+        """Whether `finish` has anything to do."""
+        return bool(self._when_stored)
+
+    def finish(self) -> None:
+        """Do what has waited for the tasks to be stored. Their ids must have been corrected first."""
+        waiting, self._when_stored = self._when_stored, []
+        for _, action in waiting:
+            action()
 
     def _check(self, tasks: Sequence[InsertParams], connection: Any) -> None:
         if connection is not None and connection is not self.connection:

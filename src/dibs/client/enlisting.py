@@ -24,11 +24,14 @@ class Enlisted:
         # This corrects the callers' ids if existing tasks turn out to answer for these.
         self.ids = Collector(session)
         self._waiting: list[Callable[[], None]] | None = []
+        self._collector: Collector | None = None  # the batch or step that has taken the tasks over
 
     def then(self, action: Callable[[], None]) -> None:
-        """Call `action` once the tasks have been sent or collected, which may be at once or never."""
+        """Call `action` once the tasks have been sent to the store, which may be at once or never."""
         if self._waiting is None:
             action()
+        elif self._collector:
+            self._collector.when_stored(self._inserts[0], action)
         else:
             self._waiting.append(action)
 
@@ -36,7 +39,9 @@ class Enlisted:
         collector.add(self._inserts, rolled_back=rolled_back)
         collector.adopt_setters(self.ids)
         self.ids = collector
-        self._finish()
+        self._collector = collector
+        for action in self._waiting or ():
+            self.then(action)
 
     def send(self, connection: Any) -> None:
         # A transaction that commits inside a step leaves its tasks to be stored with that step.

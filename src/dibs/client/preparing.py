@@ -46,17 +46,19 @@ class PreparedTask:
     def enlist(self, set_id: Callable[[str], None], then: Callable[[Task], None]) -> bool:
         """Hand the task to the `Framework`'s open transaction, or to an open batch or step.
 
-        Returns False, with nothing done, if there is none. `then` is given the task once it has been sent or
-        collected. `set_id` is called if an existing task later turns out to answer for it.
+        Returns False, with nothing done, if there is none. `then` is given the task once it has been sent to
+        the store. Before that, `set_id` is called if an existing task turns out to answer for it.
         """
         inserts, connection = self._submission
         if taken := enlist(self._session, inserts, connection):
+            if holder := taken.stored.records[0]:
+                set_id(holder.id)
             taken.ids.on_duplicate(inserts[0], set_id)
             taken.then(lambda: then(views.new_tasks(inserts, taken.stored.records, taken.stored.now)[0]))
         elif collector := open_collector(self._session):
             (task,) = producing.submit_outside_transaction(self._session, self._submission)
             collector.on_duplicate(inserts[0], set_id)
-            then(task)
+            collector.when_stored(inserts[0], lambda: then(task))
         else:
             return False
         return True

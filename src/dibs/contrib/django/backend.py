@@ -103,7 +103,6 @@ class DibsBackend(BaseTaskBackend):
             results.amend(result, id=task_id)
 
         def taken(stored: dibs.Task) -> None:
-            set_id(stored.id)
             self._framework.after_commit(lambda: self._announce(result, stored, keep_id=True))
 
         return result, None if prepared.enlist(set_id, taken) else prepared

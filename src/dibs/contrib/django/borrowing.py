@@ -15,7 +15,7 @@ from dibs.contrib.django import testing, transactions
 
 log = logging.getLogger("dibs.django")
 
-_test_turn = threading.RLock()
+test_turn = threading.RLock()
 
 
 class Borrowed:
@@ -30,7 +30,7 @@ class Borrowed:
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
         db = self._db
-        with _test_turn if testing.is_active() and not self.holds_store else contextlib.nullcontext():
+        with test_turn if testing.is_active() and not self.holds_store else contextlib.nullcontext():
             if not self._direct:
                 self._check()
             if not self.holds_store:

@@ -24,8 +24,7 @@ from django.utils.connection import ConnectionProxy
 
 import dibs
 from dibs.client import admin
-from dibs.contrib.django import commits, config, database, recycling, testing, transactions
-from dibs.contrib.django.borrowing import Borrowed
+from dibs.contrib.django import borrowing, commits, config, database, recycling, testing, transactions
 
 T = TypeVar("T")
 
@@ -121,6 +120,8 @@ class Django:
     def transaction(self, connection: Any, by_name: bool) -> admin.OpenTransaction | None:
         given = self.config
         if connection is not None:
+            if given.database and connection is connections[given.database].connection:
+                connection = connections[given.database]  # It is the driver's, as an atomic step lends it.
             if not isinstance(connection, BaseDatabaseWrapper | ConnectionProxy):
                 return None
             if self.is_beside_database and (given.database or testing.is_active()):
@@ -141,19 +142,27 @@ class Django:
         return transactions.Deferred(open_on, self, in_tests) if open_on else None
 
     def after_commit(self, action: Callable[[], None]) -> None:
-        """Call `action` once the tasks that have just been sent or collected are sure to be stored."""
+        """Call `action` once the tasks that have just been sent are sure to be stored."""
         alias = self.config.database
         open_on = [db for db in transactions.open_connections(in_tests=True) if alias in (None, db.alias)]
         commits.after_commits(open_on if self.config.on_commit else [], action, owner=None, in_tests=True)
 
     def holds_write_lock(self) -> bool:
         alias = self.config.database
-        return any(db.alias == alias for db in transactions.open_connections(in_tests=True))
+
+        def is_open() -> bool:
+            return any(db.alias == alias for db in transactions.open_connections(in_tests=True))
+
+        if not (alias and is_open()):
+            return False
+        # Handlers share a `TestCase`'s connection, so the transaction may be another one's atomic step.
+        with borrowing.test_turn:
+            return is_open()
 
     def borrow(self, direct: bool) -> admin.BorrowedConnection | None:
         found = config.current(self.alias)
         alias = found.database if found else "default"
-        return Borrowed(alias, not (direct or self.is_beside_database), direct) if alias else None
+        return borrowing.Borrowed(alias, not (direct or self.is_beside_database), direct) if alias else None
 
     async def call(self, function: Callable[..., T], *args: Any) -> T:
         return await sync_to_async(function)(*args)

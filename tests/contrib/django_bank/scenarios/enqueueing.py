@@ -5,14 +5,14 @@ import contextlib
 from functools import partial
 
 import pytest
-from asgiref.sync import async_to_sync
+from asgiref.sync import async_to_sync, sync_to_async
 from bank import tasks
 from bank.models import Account
 from django.conf import settings
 from django.db import connection, transaction
 
 import dibs
-from dibs.contrib.django import app
+from dibs.contrib.django import app, atomic
 
 IN_DATABASE = "DATABASE" in settings.TASKS["default"]["OPTIONS"]
 with_database = pytest.mark.skipif(not IN_DATABASE, reason="needs DATABASE")
@@ -208,3 +208,55 @@ def test_a_steps_own_transactions_decide_which_of_its_tasks_are_stored(queue, ru
 
 def test_a_coroutine_outside_any_transaction_stores_at_once():
     assert asyncio.run(tasks.note.aenqueue("a")).get().status == "queued"
+
+
+@pytest.fixture
+def heard(queue):
+    """The ids that `task_enqueued` has carried, each with whether its task could be read at the time."""
+    ids = []
+
+    def hear(task_result, **_):
+        Account.objects.count()  # A receiver may use the ORM, which refuses to run in an event loop.
+        ids.append((task_result.id, queue.get_many([task_result.id]) != [None]))
+
+    tasks.signals.task_enqueued.connect(hear)
+    yield ids
+    tasks.signals.task_enqueued.disconnect(hear)
+
+
+def batched(function):
+    with app.batch():
+        function()
+
+
+async def async_batched(function):
+    async with app.batch():
+        await sync_to_async(function)()
+
+
+HOLDERS = {
+    "batch": batched,
+    "async batch": async_to_sync(async_batched),
+    "batch in a batch": lambda function: batched(partial(batched, function)),
+    "batch in a transaction": transaction.atomic(batched),
+    "transaction in a batch": lambda function: batched(transaction.atomic(function)),
+    "step": lambda function: dibs.context().step("s", function),
+    "astep": lambda function: asyncio.run(dibs.context().astep("s", function)),
+    **({"atomic": partial(atomic, "s")} if IN_DATABASE else {}),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_task_enqueued_waits_for_the_batch_or_step_that_holds_the_task(queue, run, heard, holder):
+    first, failures = tasks.note.using(unique="u", delay=999).enqueue("a"), [KeyError()]
+
+    def spawn():
+        tasks.echo.enqueue(), tasks.echo.using(unique="u").enqueue()
+        with rolled_back():
+            tasks.echo.enqueue()
+        if failures:
+            raise failures.pop()
+
+    run(lambda: HOLDERS[holder](spawn), max_attempts=2)
+    (kept,) = queue.list(name=tasks.echo.module_path)
+    assert heard == [(kept.id, True), (first.id, True)]

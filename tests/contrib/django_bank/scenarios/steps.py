@@ -234,3 +234,50 @@ def test_a_handlers_open_transaction_with_a_task_in_it_does_not_hold_up_its_leas
         return "renewed"
 
     assert run(handler, lease=3) == "renewed"
+
+
+@pytest.mark.parametrize(
+    "around", [lambda call: transaction.atomic()(call)(), lambda call: atomic("a", call)]
+)
+@pytest.mark.parametrize("kind", ["step", "sleep"])
+def test_a_step_or_wait_is_refused_in_a_transaction_whose_rollback_it_would_outlive(run, ada, around, kind):
+    def call():
+        ctx = dibs.context()
+        return ctx.step("write", tasks.add, ada, 1) if kind == "step" else ctx.sleep("pause", 0.01)
+
+    with pytest.raises(dibs.TaskFailed, match=r"already open|cannot wait inside"):
+        run(lambda: around(call), lease=2)
+    assert Credit.objects.count() == 0
+
+
+def test_a_direct_call_may_have_steps_in_its_callers_transaction(ada):
+    handler = app.task(name="called by a view")(lambda: dibs.context().step("write", tasks.add, ada, 1))
+    with transaction.atomic():
+        handler()
+    assert Credit.objects.count() == 1
+
+
+def test_an_enqueue_that_names_the_lent_connection_follows_its_savepoints(queue, run):
+    def write(lent):
+        tasks.note.using(connection=lent).enqueue("kept")
+        with transaction.atomic():
+            tasks.note.using(connection=lent).enqueue("no")
+            with app.batch(connection=lent):
+                tasks.note.enqueue("no")
+            queue.publish("undone by its savepoint", 1, connection=lent)
+            transaction.set_rollback(True)
+
+    run(lambda: dibs.context().atomic("write", write))
+    assert [task.result for task in queue.list(name=tasks.note.name)] == ["kept"]
+    assert queue.read("undone by its savepoint") == []
+
+
+def test_a_callback_sees_the_id_of_the_task_that_answered_for_a_duplicate(run):
+    first, seen = tasks.note.using(unique="u", delay=999).enqueue("a"), []
+
+    def write():
+        again = tasks.note.using(unique="u").enqueue("b")
+        transaction.on_commit(lambda: seen.append(again.id))
+
+    run(lambda: atomic("write", write))
+    assert seen == [first.id]
