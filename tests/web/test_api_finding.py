@@ -37,7 +37,9 @@ def test_a_bulk_change_needs_a_count_and_acts_on_nothing_newer(api, client):
     same = {"tag": "acme", "as_of": counted["as_of"]}
     for _ in range(2):
         assert api("/tasks/replay", **same, request_id="r") == {"changed": 1, "refused": {}}
-    assert api("/tasks/cancel", **same, reason="stop")["changed"] == 2
+    # The replayed task was final at that count, so only a new count covers it.
+    assert api("/tasks/cancel", **same, reason="stop")["changed"] == 1
+    assert api("/tasks/cancel", tag="acme", as_of=get(api, "/tasks/count")["as_of"])["changed"] == 1
     assert api("/tasks/purge", **same)["changed"] == 0
     assert api("/tasks/purge", status="cancelled", as_of=get(api, "/tasks/count")["as_of"])["changed"] == 2
     assert [(task.id, task.status) for task in client.list()] == [(late, "dead_letter")]

@@ -123,7 +123,7 @@ class ChangeMany(Filters, kw_only=True):
 
 
 class CancelMany(ChangeMany, kw_only=True):
-    """as_of comes from a count. No task that was enqueued after that count is cancelled."""
+    """as_of comes from a count. No task that was enqueued or replayed after that count is cancelled."""
 
     reason: str | None = None
 
