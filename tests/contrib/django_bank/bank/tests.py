@@ -1,6 +1,8 @@
 """What a project's own tests look like. `manage.py test` runs them, with and without DATABASE."""
 
 import contextlib
+import threading
+import time
 from datetime import timedelta
 from unittest import skipIf, skipUnless
 
@@ -13,7 +15,7 @@ import dibs
 from bank import tasks
 from bank.models import Account, Credit
 from dibs.client import admin
-from dibs.contrib.django import app
+from dibs.contrib.django import aatomic, app, atomic
 from dibs.testing import Harness
 
 IN_DATABASE = "DATABASE" in settings.TASKS["default"]["OPTIONS"]
@@ -77,6 +79,28 @@ class Shared:
             tasks.credit.enqueue(ada, number)
         call_command("dibs_worker", until_idle=True, verbosity=0)
         self.assertEqual((Account.objects.get().balance, queue.count("completed")), (8, 8))
+
+    @skipUnless(IN_DATABASE, "atomic needs DATABASE")
+    def test_a_step_is_not_refused_for_another_handlers_transaction(self):
+        is_open, is_asking = threading.Event(), threading.Event()
+
+        def hold():
+            is_open.set()
+            is_asking.wait(10)
+            time.sleep(0.1)  # The other handler gives no sign that it has begun to wait.
+
+        async def holder():
+            await aatomic("hold", hold)
+
+        def asker():
+            is_open.wait(10)
+            is_asking.set()
+            atomic("ask", int)
+
+        for function in (holder, asker):
+            app.task(name=f"{self.id()} {function.__name__}", max_attempts=1)(function).enqueue()
+        call_command("dibs_worker", until_idle=True, verbosity=0)
+        self.assertEqual(queue.count("completed"), 2)
 
     @skipUnless(IN_DATABASE, "atomic needs DATABASE")
     def test_a_task_can_be_called_with_no_queue(self):
