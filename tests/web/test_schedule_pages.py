@@ -4,6 +4,7 @@ import re
 import pytest
 
 import dibs
+from dibs.testing import Harness
 from dibs.web import create_app, schedule_pages
 from tests.support.waiting import wait_until
 from tests.web.conftest import HERE, HOSTILE, link, press, text_of, visit
@@ -39,6 +40,18 @@ def test_a_new_schedule_never_replaces_another(http, client):
     client.put_schedule("nightly", "job", every=150, priority=9)
     assert "already a schedule" in text_of(create(http, name="nightly", task="job", every="60"))
     assert client.get_schedule("nightly").every == 150
+
+
+def test_a_tick_that_an_existing_task_answered_is_still_shown():
+    app = dibs.App()
+    with Harness(app) as harness:
+        app.client.enqueue("job", unique="one")
+        app.client.put_schedule("often", "job", every=60, unique="one")
+        http = visit(create_app(app.client), origin=HERE)
+        assert "not yet" in text_of(http.get("/schedules"))
+        harness.advance(60)
+        assert app.client.get_schedule("often").last_task is None
+        assert "not yet" not in text_of(http.get("/schedules"))
 
 
 def test_with_an_app_the_task_and_its_payload_are_checked(app):
