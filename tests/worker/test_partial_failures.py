@@ -105,3 +105,34 @@ def test_expired_leases_are_recovered_after_the_way_to_the_store_has_slowed(app,
         task = abandon_a_task(app.client)
         wait_until(lambda: app.client.get(task).status != "running")
     assert app.client.get(task).error.type == "LeaseExpired"
+
+
+@pytest.mark.parametrize("ending", ["returns", "waits", "continues"])
+@pytest.mark.parametrize(("timeout", "lease"), [(0.3, 30), (None, 0.5)], ids=["stopped", "out of patience"])
+def test_a_run_whose_chunks_are_given_up_after_it_has_ended_runs_again(
+    app, monkeypatch, ending, timeout, lease
+):
+    write, runs = app._session.store.write, []
+
+    @app.task(timeout=timeout, backoff=0, max_attempts=10)
+    async def speak(continued: bool = False):
+        runs.append(continued)
+        if continued:
+            return
+        dibs.context().emit("word")
+        if ending == "waits":
+            await dibs.context().asleep("rest", 0.05)
+        elif ending == "continues":
+            raise dibs.Continue({"continued": True})
+
+    def refuse_the_first_runs_chunk(batch):
+        if len(runs) == 1 and any(one.appends for one in batch.writes):
+            raise StoreUnavailable("not now")
+        return write(batch)
+
+    monkeypatch.setattr(app._session.store, "write", refuse_the_first_runs_chunk)
+    with dibs.Worker(app, lease=lease):
+        ref = speak.enqueue()
+        ref.result(timeout=30)
+    assert [chunk.value for chunk in ref.stream()] == ["word"]
+    assert runs[:2] == [False, False]

@@ -137,8 +137,12 @@ class HandlerRun(Context):
         # of references, so the run is freed at once.
         journal.writer.is_stopped = _always
         outcome.gathered = len(journal.watched)
-        if journal.outage or outcome.kind is Kind.FAILED or self._stop or not (error := journal.lost_write()):
+        error = journal.writer.error
+        if not error or outcome.kind not in (Kind.COMPLETED, Kind.CONTINUED, Kind.SUSPENDED):
             return outcome
+        # A stop makes the writer give up, even if it comes after the handler has ended.
+        if self._stop:
+            return stopped(self._job, self._handler._options, self._stop)
         return retry.cut_short(self._job, _describe(error))
 
     async def _wait_for_steps(self) -> None:
