@@ -5,7 +5,8 @@ import threading
 from collections import Counter
 from socketserver import StreamRequestHandler, ThreadingTCPServer
 
-QUICK_SOURCES = {"1": "Arn has 3.", "4": "Brae has 9.", "6": "Calf has 1."}
+# Only three searches ever finish. They are chosen by arrival, since any eight scouts may start first.
+FINDINGS = {2: "Arn has 3.", 5: "Brae has 9.", 7: "Calf has 1."}
 
 
 class FakeModel(ThreadingTCPServer):
@@ -21,15 +22,16 @@ class FakeModel(ThreadingTCPServer):
 
     def answer(self, prompt: str) -> tuple[str, threading.Event | None]:
         verb, _, rest = prompt.partition(" ")
-        if verb == "Search" and (finding := QUICK_SOURCES.get(rest.removeprefix("source ").rstrip("."))):
-            verb, text = "Find", finding
-        elif verb == "Search":
-            text = "Still looking for it."
-        elif verb == "Plan":
-            text = "I will ask fifty sources."
-        else:
-            text = f"{'Ahoy' if verb == 'Sing' else 'Dear'} {rest.removeprefix('to ')}"
         with self.lock:
+            arrival = self.calls["Search"] + self.calls["Find"] + 1
+            if verb == "Search" and arrival in FINDINGS:
+                verb, text = "Find", FINDINGS[arrival]
+            elif verb == "Search":
+                text = "Still looking for it."
+            elif verb == "Plan":
+                text = "I will ask fifty sources."
+            else:
+                text = f"{'Ahoy' if verb == 'Sing' else 'Dear'} {rest.removeprefix('to ')}"
             self.calls[verb] += 1
         return text, self.may_finish.get(verb)
 
