@@ -61,11 +61,11 @@ def test_a_new_worker_takes_over_from_a_busy_old_one(old, new, tmp_path, caplog)
 
 def test_an_idle_old_client_changes_nothing_and_gets_an_error(old, new):
     filled, before = old.fill(), old.report()
-    old.connect_idle_clients()
+    old.connect_idle_clients()  # Each round of writes uses up one set of clients.
     old.connect_idle_clients()
     assert not new._session.store.migrate().finished
     assert old.try_every_write() == {}
     new.client.count()  # This takes the remaining steps.
     assert old.try_every_write() == {}
     assert_whole(new, filled, before)
-    assert not new.workers()
+    assert not new.client.workers()
