@@ -40,7 +40,9 @@ def pytest_generate_tests(metafunc):
             kinds = [kind for kind in kinds if kind != "memory"]
         # The memory store is SQLite's code, so it is enough to try one of the two each time.
         usual = set(kinds) - {"memory"} if "sqlite" in kinds else kinds
-        if marker := metafunc.definition.get_closest_marker("usually"):
+        # A file's marker does not hide a test that is only about other stores.
+        marker = metafunc.definition.get_closest_marker("usually")
+        if marker and set(marker.args) & set(kinds):
             usual = marker.args
         named = metafunc.config.getoption("--store") or ()
         marks = {kind: () if kind in (*usual, *named) else pytest.mark.long for kind in kinds}

@@ -60,6 +60,7 @@ class Races:
             assert_exactly_once(app, tally, 10)
 
 
+@pytest.mark.usually("sqlite", "redis")
 class TestThreads(Races):
     @pytest.fixture
     def race(self, threads):

@@ -7,6 +7,8 @@ import dibs
 from dibs import Debounce
 from dibs.client import admin
 
+pytestmark = pytest.mark.usually("sqlite", "redis")
+
 
 @pytest.fixture
 def runs():

@@ -6,6 +6,8 @@ import pytest
 
 import dibs
 
+pytestmark = pytest.mark.usually("sqlite", "redis")
+
 
 @pytest.fixture
 def add(app):

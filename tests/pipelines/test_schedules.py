@@ -9,6 +9,8 @@ import dibs
 from dibs.testing import Harness
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.usually("sqlite")
+
 
 @pytest.fixture
 def tick(app):

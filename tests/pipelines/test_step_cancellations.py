@@ -9,6 +9,8 @@ import pytest
 import dibs
 from tests.pipelines.gateway import dies, expire_once_called
 
+pytestmark = pytest.mark.usually("sqlite")
+
 
 async def cancel_and_go_on(gateway, step):
     task = asyncio.ensure_future(step)

@@ -9,6 +9,8 @@ import pytest
 import dibs
 from tests.pipelines.gateway import dies
 
+pytestmark = pytest.mark.usually("sqlite")
+
 
 @pytest.mark.parametrize("resumed_by", ["sleep", "signal", "retry", "snooze", "replay", "error in except"])
 def test_a_fallback_stands_however_the_handler_runs_again(queue, app, client, gateway, resumed_by):

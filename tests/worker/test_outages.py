@@ -90,6 +90,7 @@ def test_an_outcome_from_before_the_lease_ran_out_is_sent_however_late(client, r
     assert client.get(task).attempts == 1
 
 
+@pytest.mark.usually("postgres")
 @pytest.mark.parametrize("name", ["polite", "stubborn"])
 def test_code_stops_before_its_lease_ends_and_runs_again_afterwards(client, route, fleet, name):
     task = client.enqueue(name)
@@ -130,6 +131,7 @@ def test_batches_of_hundreds_outlast_cut_connections_and_lost_replies(client, ro
     assert (sorted(runs), route.relay.swallowed > 0) == (list(range(total)), True)
 
 
+@pytest.mark.usually("sqlite")
 def test_a_worker_cut_off_at_any_call_of_a_claim_leaves_the_task_whole(app, monkeypatch):
     """Each exchange takes effect in the real store, and then its first reply is lost."""
     runs, store = [], app._session.store

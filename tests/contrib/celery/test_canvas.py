@@ -10,7 +10,7 @@ from tests.contrib.celery import shop as module
 from tests.contrib.celery.conftest import start_worker
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.shared
+pytestmark = [pytest.mark.shared, pytest.mark.usually("redis")]
 WAIT = 60
 
 

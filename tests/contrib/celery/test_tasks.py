@@ -13,7 +13,7 @@ from kombu.exceptions import EncodeError
 import dibs
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.shared
+pytestmark = [pytest.mark.shared, pytest.mark.usually("redis")]
 WAIT = 60
 
 

@@ -30,6 +30,7 @@ def lengths(runs):
     return pytest.mark.parametrize(("runs", "steps"), [pytest.param(runs, 100, id="short"), long])
 
 
+@pytest.mark.usually("sqlite")
 @lengths(2)
 def test_a_store_does_what_the_model_does(store, clock, runs, steps, request):
     began = clock.now
