@@ -9,8 +9,6 @@ from msgspec.structs import replace
 
 import dibs
 from benchmarks.drivers.probe import SETTINGS, URL, hit, mark
-from dibs.core import building, options
-from dibs.core.ids import new_id
 
 if find_spec("uvloop"):
     asyncio.set_event_loop_policy(import_module("uvloop").EventLoopPolicy())
@@ -81,7 +79,11 @@ def resume() -> None:
 
 def pile(kind: str, total: int) -> str:
     """Store tasks of one kind, straight through the store since that is quicker. Returns the last id."""
-    wanted: dibs.core.options.Options = {}
+    # These are private, and `benchmarks.compare` runs the rest of this file on other versions.
+    from dibs.core import building, options
+    from dibs.core.ids import new_id
+
+    wanted: options.Options = {}
     if kind == "delayed":
         wanted = {"delay": DAY}
     elif kind == "limited":
