@@ -112,8 +112,13 @@ def no_stale_write_is_accepted(evidence):
 
 def _surely_over(evidence, task_id, attempt):
     """When a later claim was heard of. The store's own stamp may be older than its commit."""
-    mine = evidence.grants[attempt.token].fence
-    return min((g.at for g in evidence.grants_of[task_id] if g.fence > mine), default=float("inf"))
+    grants = evidence.grants_of[task_id]
+    if mine := evidence.grants.get(attempt.token):
+        later = [grant for grant in grants if grant.fence > mine.fence]
+    else:  # A worker also renews a claim whose reply it never got, and so never learned the fence of.
+        tokens = [one.token for one in evidence.tasks[task_id].attempts]
+        later = [grant for grant in grants if grant.token in tokens[tokens.index(attempt.token) + 1 :]]
+    return min((grant.at for grant in later), default=math.inf)
 
 
 @rule

@@ -147,6 +147,15 @@ def test_a_stale_write_must_be_refused(story, what):
     assert story.broken() == {"no_stale_write_is_accepted"}
 
 
+def test_a_claim_whose_reply_was_lost_may_be_renewed_only_until_the_next(story):
+    task = story.replaced()
+    story.events = [e for e in story.events if not (isinstance(e, Granted) and e.token == "token-1")]
+    story.events.append(Wrote(task.id, "token-1", "renewal", True, at(0)))
+    assert "no_stale_write_is_accepted" not in story.broken()
+    story.events[-1].sent = at(3)
+    assert "no_stale_write_is_accepted" in story.broken()
+
+
 def test_an_outcome_may_be_resent_after_the_next_claim(story):
     task = story.task()
     story.attempt(task, 0, 1, Kind.FAILED, "Planned")
