@@ -53,7 +53,10 @@ def test_ctrl_c_ends_a_wait_quietly(local_cli):
     with local_cli.start("enqueue", "a", "--wait", preexec_fn=_hear_ctrl_c) as process:
         assert process.stderr.readline().startswith("Waiting for task")
         process.send_signal(signal.SIGINT)
-        assert (process.stderr.read(), process.wait()) == ("", 130)
+        assert process.stderr.read() == ""
+        # If the signal lands in an `exec`, as while an import defines a dataclass, `python -m` ends by that
+        # signal whatever status it is given. A shell reports both as 130.
+        assert process.wait() in (130, -signal.SIGINT)
 
 
 def _hear_ctrl_c():
