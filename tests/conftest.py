@@ -14,6 +14,8 @@ from tests.support.waiting import Clock
 from tests.support.wall_clock import WallClock
 
 STORES = ["memory", "sqlite", "redis", "postgres"]
+# The code that these folders test lies above the stores, and PostgreSQL is the slowest to set up for each test.
+POSTGRES_ONLY_WITH_LONG = {"app", "cli", "client", "pipelines", "web", "worker"}
 
 
 def pytest_addoption(parser):
@@ -40,6 +42,8 @@ def pytest_generate_tests(metafunc):
             kinds = [kind for kind in kinds if kind != "memory"]
         # The memory store is SQLite's code, so it is enough to try one of the two each time.
         usual = set(kinds) - {"memory"} if "sqlite" in kinds else kinds
+        if not only and metafunc.definition.path.parent.name in POSTGRES_ONLY_WITH_LONG:
+            usual = set(usual) - {"postgres"}
         # A file's marker does not hide a test that is only about other stores.
         marker = metafunc.definition.get_closest_marker("usually")
         if marker and set(marker.args) & set(kinds):

@@ -25,7 +25,12 @@ def test_it_opens_whole_and_drains(old, new, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "mode", ["killed after steps", "together", pytest.param("killed within steps", marks=pytest.mark.long)]
+    "mode",
+    [
+        "killed after steps",
+        pytest.param("together", marks=pytest.mark.long),
+        pytest.param("killed within steps", marks=pytest.mark.long),
+    ],
 )
 def test_nothing_is_lost_when_migrating_processes_are(mode, old, new, url, namespace, tmp_path):
     filled, before = old.fill(), old.report()
