@@ -14,7 +14,7 @@ from tests.support.waiting import Clock
 from tests.support.wall_clock import WallClock
 
 STORES = ["memory", "sqlite", "redis", "postgres"]
-# The code that these folders test lies above the stores, and PostgreSQL is the slowest to set up for each test.
+# These folders test code that lies above the stores, and PostgreSQL is the slowest to set up for each test.
 POSTGRES_ONLY_WITH_LONG = {"app", "cli", "client", "pipelines", "web", "worker"}
 
 
