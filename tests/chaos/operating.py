@@ -10,7 +10,8 @@ import time
 import msgspec
 
 import dibs
-from dibs.core.records import Query, Status
+from dibs.core.queries import Query
+from dibs.core.records import Status
 from tests.chaos.evidence import kept
 from tests.chaos.handlers import app
 from tests.chaos.history import Deleting, Felled, LimitChanged, now

@@ -4,21 +4,9 @@ import secrets
 from collections import Counter
 
 from dibs.core.exchange import ClaimRequest, Exchange, Outcome, Renewal
-from dibs.core.records import (
-    SECOND,
-    Action,
-    Change,
-    Edit,
-    InsertParams,
-    KeyValueQuery,
-    KeyValueWrite,
-    Kind,
-    Query,
-    Rule,
-    Status,
-    Verdict,
-    Wait,
-)
+from dibs.core.key_values import KeyValueQuery, KeyValueWrite
+from dibs.core.queries import Query
+from dibs.core.records import SECOND, Action, Change, Edit, InsertParams, Kind, Rule, Status, Verdict, Wait
 from dibs.core.rotation import fair_hash
 from dibs.core.writes import LogId, LogQuery, NewMessage, NewStep, Write, WriteBatch
 from dibs.stores.contract import StepWrite

@@ -2,7 +2,8 @@
 
 import pytest
 
-from dibs.core.records import SECOND, UPSTREAM, Kind, Query, Rule, Status, Verdict
+from dibs.core.queries import Query
+from dibs.core.records import SECOND, UPSTREAM, Kind, Rule, Status, Verdict
 from tests.stores.driver import ids, insert_params
 
 TEXTS = [

@@ -3,19 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from dibs.core.records import (
-    BLOCKING,
-    EXPIRED,
-    SECOND,
-    Edit,
-    Entry,
-    Kind,
-    Permit,
-    Place,
-    Query,
-    Status,
-    Verdict,
-)
+from dibs.core.queries import Query
+from dibs.core.records import BLOCKING, EXPIRED, SECOND, Edit, Entry, Kind, Permit, Place, Status, Verdict
 from tests.stores.driver import ids, insert_params, only, rate, slots, token
 
 GO = "signal:go"

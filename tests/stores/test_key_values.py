@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from msgspec.structs import replace
 
-from dibs.core.records import DAY, SECOND, KeyValue, KeyValuePage, KeyValueQuery
+from dibs.core.key_values import KeyValue, KeyValuePage, KeyValueQuery
+from dibs.core.records import DAY, SECOND
 from dibs.errors import InvalidTask, KeyConflict
 from dibs.stores.contract import PAGE_BYTES
 from tests.stores.driver import ids, insert_params, key_value_write

@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dibs.core.records import BATCH_SIZE, DAY, SECOND, Edge, Kind, Place, Status, Verdict
+from dibs.core.queries import Edge
+from dibs.core.records import BATCH_SIZE, DAY, SECOND, Kind, Place, Status, Verdict
 from tests.stores.driver import LEASE, claim_request, completion, ids, insert_params, only, slots
 
 

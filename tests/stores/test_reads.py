@@ -1,6 +1,7 @@
 from itertools import product
 
-from dibs.core.records import SECOND, Edge, Query, Rule, Status
+from dibs.core.queries import Edge, Query
+from dibs.core.records import SECOND, Rule, Status
 from tests.stores.driver import LEASE, ids, insert_params
 
 

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+from dibs.core.queries import Query
 from dibs.core.records import (
     BATCH_SIZE,
     LINKED_DEPTH,
@@ -10,7 +11,6 @@ from dibs.core.records import (
     Action,
     Change,
     Kind,
-    Query,
     Status,
     Verdict,
 )

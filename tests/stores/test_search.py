@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
+from dibs.core.queries import Group
 from dibs.core.records import (
     BLOCKING,
     DAY,
@@ -14,7 +15,6 @@ from dibs.core.records import (
     Action,
     Bundle,
     Change,
-    Group,
     Hook,
     Kind,
     Permit,

@@ -14,7 +14,8 @@ from dibs.client.session import StoreSession
 from dibs.client.threads import call_store
 from dibs.core import validation
 from dibs.core.ids import derive, digest, new_origin
-from dibs.core.records import BATCH_SIZE, InsertParams, Query, Record, Stored
+from dibs.core.queries import Query
+from dibs.core.records import BATCH_SIZE, InsertParams, Record, Stored
 from dibs.errors import InvalidTask, KeyConflict
 
 # How many pages of older tasks a resubmitted batch searches for the one that answered for a member.

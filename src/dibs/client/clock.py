@@ -12,7 +12,8 @@ from dibs.client.session import StoreSession
 from dibs.core import codec
 from dibs.core.exchange import Exchange, Renewal
 from dibs.core.model import WorkerInfo
-from dibs.core.records import BATCH_SIZE, SECOND, Query, Status
+from dibs.core.queries import Query
+from dibs.core.records import BATCH_SIZE, SECOND, Status
 
 _SMALLEST_STEP = 0.25  # A smaller change, in seconds, is taken for noise.
 # A live worker hears from the store every second, and renews as soon as it sees a step.

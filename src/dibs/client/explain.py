@@ -8,13 +8,12 @@ from dibs.client.search import Search, Selection
 from dibs.client.session import StoreSession
 from dibs.core import codec, token_bucket
 from dibs.core.model import Explanation, WorkerInfo
+from dibs.core.queries import Detail, Edge
 from dibs.core.records import (
     DEFAULT_MAX_ATTEMPTS,
     FORKING,
     SECOND,
     SIGNAL,
-    Detail,
-    Edge,
     Finding,
     LimitState,
     Place,

@@ -13,7 +13,8 @@ from dibs.client import export_format, key_values, overrides, reading, schedules
 from dibs.client.claims import finish_cascades
 from dibs.client.session import StoreSession
 from dibs.core.hooks import HOOKS, KEEP_HOOKS
-from dibs.core.records import BATCH_SIZE, Bundle, Hook, KeyValueWrite, LimitState, Rule, Share, Verdict
+from dibs.core.key_values import KeyValueWrite
+from dibs.core.records import BATCH_SIZE, Bundle, Hook, LimitState, Rule, Share, Verdict
 from dibs.core.writes import LogId, LogPage, LogQuery
 from dibs.stores.contract import PAGE_BYTES, PAGE_ROWS, ROW_OVERHEAD
 

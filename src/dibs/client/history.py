@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from dibs.core import codec
 from dibs.core.model import Attempt, LogEntry
-from dibs.core.records import Detail, Entry, Kind, Status
+from dibs.core.queries import Detail
+from dibs.core.records import Entry, Kind, Status
 from dibs.core.validation import moment
 from dibs.errors import InvalidTask, shown
 

@@ -13,7 +13,8 @@ from zlib import crc32
 from msgspec.structs import replace
 
 from dibs.client.session import StoreSession
-from dibs.core.records import BATCH_SIZE, Query, Record
+from dibs.core.queries import Query
+from dibs.core.records import BATCH_SIZE, Record
 from dibs.errors import InvalidTask, shown
 
 NO_BOUND = 10**15 - 1  # This is above every seq.

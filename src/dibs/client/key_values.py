@@ -10,15 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import methodcaller
 
 from dibs.client.session import StoreSession
-from dibs.core.records import (
-    BATCH_SIZE,
-    RESEND_WINDOW,
-    InsertParams,
-    KeyValue,
-    KeyValuePage,
-    KeyValueQuery,
-    KeyValueWrite,
-)
+from dibs.core.key_values import KeyValue, KeyValuePage, KeyValueQuery, KeyValueWrite
+from dibs.core.records import BATCH_SIZE, RESEND_WINDOW, InsertParams
 from dibs.stores.contract import Store
 
 

@@ -12,7 +12,8 @@ from typing import TypeVar
 
 from dibs.client.session import StoreSession
 from dibs.core.model import Relative
-from dibs.core.records import BATCH_SIZE, Bundle, Detail, Record, Status, Step
+from dibs.core.queries import Detail
+from dibs.core.records import BATCH_SIZE, Bundle, Record, Status, Step
 from dibs.core.writes import LogPage, LogQuery
 from dibs.errors import TaskNotFound
 from dibs.stores.contract import Store

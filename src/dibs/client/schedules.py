@@ -17,9 +17,10 @@ from dibs.client.session import StoreSession
 from dibs.core import building, codec, schedules, validation
 from dibs.core.cron import Times
 from dibs.core.ids import derive
+from dibs.core.key_values import KeyValue, KeyValueWrite
 from dibs.core.model import ScheduleInfo, Task
 from dibs.core.options import HasNewTask, NewTask, Options
-from dibs.core.records import BATCH_SIZE, DAY, SECOND, InsertParams, KeyValue, KeyValueWrite
+from dibs.core.records import BATCH_SIZE, DAY, SECOND, InsertParams
 from dibs.core.schedules import Schedule
 from dibs.errors import InvalidState, InvalidTask, ScheduleNotFound, StoreUnavailable, printable, shown
 

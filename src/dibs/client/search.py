@@ -21,7 +21,8 @@ from dibs.core.codec import decode_error
 from dibs.core.ids import keyed_id
 from dibs.core.model import Page, Task, TaskError
 from dibs.core.options import TaskLike, is_id
-from dibs.core.records import BATCH_SIZE, BLOCKING, ROOT, TAG, Kind, Lane, Query, Record, Status
+from dibs.core.queries import Lane, Query
+from dibs.core.records import BATCH_SIZE, BLOCKING, ROOT, TAG, Kind, Record, Status
 from dibs.core.validation import MAX_KEY, Duration
 from dibs.errors import InvalidTask, shown
 

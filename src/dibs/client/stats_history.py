@@ -11,7 +11,9 @@ from msgspec import Struct
 from dibs.client import key_values
 from dibs.client.session import StoreSession
 from dibs.core import samples
-from dibs.core.records import SECOND, KeyValueWrite, QueueCounts
+from dibs.core.key_values import KeyValueWrite
+from dibs.core.queries import QueueCounts
+from dibs.core.records import SECOND
 from dibs.core.samples import INTERVAL, MAX_QUEUES, NOTHING, PERIODS, Counts, History, Series
 from dibs.core.validation import moment
 from dibs.errors import InvalidTask, shown

@@ -7,7 +7,8 @@ from operator import methodcaller
 from dibs.client import indexes
 from dibs.client.session import StoreSession
 from dibs.core.model import TenantInfo, TenantPage
-from dibs.core.records import GROUP_COUNT, SECOND, Group
+from dibs.core.queries import Group
+from dibs.core.records import GROUP_COUNT, SECOND
 
 _GROUPS_PER_PAGE = 5_000
 

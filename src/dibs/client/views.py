@@ -11,14 +11,13 @@ from msgspec.structs import replace
 
 from dibs.core import codec, lines, token_bucket
 from dibs.core.model import LimitBounds, LimitInfo, Progress, Task
+from dibs.core.queries import Lane, QueueCounts
 from dibs.core.records import (
     DEFAULT_MAX_ATTEMPTS,
     RUN_BUCKETS,
     SECOND,
     InsertParams,
-    Lane,
     LimitState,
-    QueueCounts,
     Record,
     Rule,
     Status,

@@ -1,4 +1,4 @@
-"""The values that cross the store contract.
+"""Tasks, steps and limits as they cross the store contract.
 
 Instants are microseconds since the Unix epoch by the store's clock, and durations are microseconds.
 Every `bytes` field is opaque to the store.
@@ -341,61 +341,6 @@ class Edit(Struct):
     queue: str | None = None
 
 
-class Query(Struct):
-    """Which tasks to list."""
-
-    status: Status | None = None
-    queue: str | None = None
-    name: str | None = None
-    before: int | None = None  # only tasks with a lower seq
-    limit: int = 100
-    slim: bool = False  # Payloads and results are left unread.
-    label: str | None = None  # It cannot be combined with a status, a queue or a name.
-
-
-class SeqRanges(Struct):
-    """Where to look for the tasks that were enqueued in a period."""
-
-    # Each is a lowest and a highest seq. They do not overlap, and the highest range comes first.
-    ranges: list[tuple[int, int]]
-    before: int | None  # what to ask for next, or None if there are no more ranges
-
-
-class Group(Struct, array_like=True):
-    """The ready tasks that share a lane, a fair key and a set of limits."""
-
-    queue: str
-    name: str
-    fair: str | None
-    ready: int  # A store counts up to `GROUP_COUNT`.
-    run_at: int  # of its head
-    waits_at: str | None  # the key of the limit at which it is a waiter
-
-
-class Lane(Struct):
-    """The figures of one lane, which is the tasks that share a queue and a name."""
-
-    queue: str
-    name: str
-    counts: dict[str, int]  # by status; zeros may be left out
-    delayed: int  # queued or retry_scheduled, and not yet due
-    # The earliest due time among its overdue timers and the tasks that are ready or in a backlog. A store
-    # looks at a bounded number of groups and priorities: see `BACKLOG_HEADS` in the contract.
-    oldest: int | None
-    # Running totals, zeros left out: started, wait_time, completed, run_time, run_le_<index>,
-    # retried, dead_letter, recovered, stale.
-    tallies: dict[str, int]
-
-
-class QueueCounts(Struct):
-    """The figures of a whole namespace."""
-
-    now: int
-    lanes: list[Lane]  # every lane that has ever held a task
-    pauses: list[tuple[str, str]]  # (queue, name), where "" matches any
-    fence: int  # the highest that a claim has been given
-
-
 class LimitState(Struct):
     """How much of a limit is in use. `core/token_bucket.py` has the arithmetic."""
 
@@ -415,79 +360,6 @@ class Share(Struct, array_like=True):
 
     key: str
     weight: float
-
-
-class Edge(Struct, array_like=True):
-    """The task at the other end of an edge."""
-
-    id: str
-    name: str
-    status: Status
-
-
-class Detail(Struct):
-    """One task with its surroundings, as of one instant."""
-
-    now: int
-    record: Record
-    entries: list[Entry]  # oldest first
-    steps: list[Step]  # by position, then name
-    # Up to 100 each. Parents: those that have failed, then unfinished, then completed.
-    parents: list[Edge]
-    dependents: list[Edge]
-    limit_states: list[LimitState]  # of its limits that exist, in its own order
-    paused: bool
-    # If it is ready: the ready tasks of its queue that have a higher priority, or have its priority and fair
-    # key and come before it. A store counts up to 1,000, in up to `BACKLOG_HEADS` groups.
-    ahead: int
-    # Where the next page starts, if `entries` or `steps` holds only the first.
-    more_entries: str | None = None
-    more_steps: str | None = None
-    blocker: Edge | None = None  # If its place is BEHIND: the first in the line that holds it back.
-    waits_at: str | None = None  # If it is ready: the key of the limit at which its group is a waiter.
-
-
-class KeyValue(Struct):
-    """A small shared value, such as a worker's announcement or a schedule."""
-
-    name: str
-    value: bytes
-    version: int
-    at: int
-    due_at: int | None = None
-
-
-class KeyValueWrite(Struct):
-    """A change to one shared value, with the tasks to enqueue if it is made."""
-
-    kind: str
-    name: str
-    value: bytes | None  # None deletes the entry.
-    # A random number from 1 to 2**52, so that an entry that is deleted and made again repeats no version.
-    version: int
-    ttl: int | None = None  # None keeps the entry until it is deleted.
-    expect: int | None = None  # the version that it must have: 0 if it must be absent, None for any
-    due_at: int | None = None  # when someone is next to act on it
-    inserts: tuple[InsertParams, ...] = ()
-
-
-class KeyValueQuery(Struct):
-    """Which entries of one kind to read. At most one of `names`, `after` and `due` is set."""
-
-    kind: str
-    names: tuple[str, ...] | None = None  # just these, in this order
-    after: str = ""  # those whose names sort after this by their UTF-8 bytes, in that order
-    due: bool = False  # those whose `due_at` has come, by that time and then by name
-    limit: int = BATCH_SIZE
-
-
-class KeyValuePage(Struct):
-    """The entries that a `KeyValueQuery` found. Those that have expired are left out."""
-
-    now: int
-    entries: list[KeyValue]
-    more: bool  # It stopped at the limit or at the size of a page, so more entries may match.
-    next_due: int | None = None  # With `due`: the kind's earliest `due_at` that is still to come.
 
 
 class Bundle(Struct):

@@ -13,7 +13,8 @@ import msgspec
 from msgspec import Struct
 
 from dibs.core import codec
-from dibs.core.records import DAY, SECOND, QueueCounts, Status
+from dibs.core.queries import QueueCounts
+from dibs.core.records import DAY, SECOND, Status
 
 INTERVAL = 60 * SECOND  # between samples
 MAX_QUEUES = 50

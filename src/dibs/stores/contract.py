@@ -42,25 +42,19 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from dibs.core.exchange import Exchange, Reply
+from dibs.core.key_values import KeyValuePage, KeyValueQuery, KeyValueWrite
+from dibs.core.queries import Detail, Group, Query, QueueCounts, SeqRanges
 from dibs.core.records import (
     BATCH_SIZE,
     Bundle,
     Change,
-    Detail,
     Edit,
     Entry,
     Finding,
-    Group,
     InsertParams,
-    KeyValuePage,
-    KeyValueQuery,
-    KeyValueWrite,
     LimitState,
-    Query,
-    QueueCounts,
     Record,
     Rule,
-    SeqRanges,
     Share,
     Status,
     Step,

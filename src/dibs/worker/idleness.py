@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dibs.core.records import BATCH_SIZE, Lane, Place, Query, Status
+from dibs.core.queries import Lane, Query
+from dibs.core.records import BATCH_SIZE, Place, Status
 from dibs.stores.contract import Store
 from dibs.worker.config import WorkerConfig
 

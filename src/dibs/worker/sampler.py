@@ -8,7 +8,8 @@ from dibs.client import key_values
 from dibs.client.session import StoreSession
 from dibs.client.stats_history import KIND, NAME, as_write
 from dibs.core import samples
-from dibs.core.records import SECOND, KeyValueQuery
+from dibs.core.key_values import KeyValueQuery
+from dibs.core.records import SECOND
 from dibs.core.samples import INTERVAL
 
 # Workers look up to this many seconds after a sample is due, so that most find it already taken.

@@ -19,7 +19,8 @@ from dibs.client import key_values, reading, registry
 from dibs.client.schedules import SCHEDULE, UNREADABLE, as_write, decoded
 from dibs.client.session import StoreSession
 from dibs.core import schedules
-from dibs.core.records import BATCH_SIZE, EXCHANGE_BYTES, SECOND, KeyValue, KeyValueQuery, KeyValueWrite
+from dibs.core.key_values import KeyValue, KeyValueQuery, KeyValueWrite
+from dibs.core.records import BATCH_SIZE, EXCHANGE_BYTES, SECOND
 from dibs.core.schedules import CLOCK_SLACK, Schedule
 from dibs.errors import ConfigError, StoreUnavailable, printable
 

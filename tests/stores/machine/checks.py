@@ -6,7 +6,8 @@ from operator import attrgetter
 
 from msgspec.structs import astuple, replace
 
-from dibs.core.records import BLOCKING, Edge, Kind, Place, Status
+from dibs.core.queries import Edge
+from dibs.core.records import BLOCKING, Kind, Place, Status
 from tests.stores.driver import ids
 from tests.stores.machine import waiters
 from tests.stores.machine.values import FAILED, OPEN, Bucket

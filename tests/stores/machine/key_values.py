@@ -2,7 +2,7 @@
 
 from math import inf
 
-from dibs.core.records import KeyValue
+from dibs.core.key_values import KeyValue
 
 
 class KeyValues:

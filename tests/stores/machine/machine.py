@@ -12,7 +12,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from msgspec.structs import replace
 
 from dibs.core.exchange import Exchange, Outcome
-from dibs.core.records import BLOCKING, DAY, RESEND_WINDOW, SECOND, Action, Change, Kind, Query, Share, Status
+from dibs.core.queries import Query
+from dibs.core.records import BLOCKING, DAY, RESEND_WINDOW, SECOND, Action, Change, Kind, Share, Status
 from dibs.core.writes import LogQuery, NewStep, WriteBatch
 from dibs.errors import InvalidTask, KeyConflict
 from dibs.stores.contract import StepWrite

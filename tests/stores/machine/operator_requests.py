@@ -3,7 +3,8 @@
 import msgspec
 
 from dibs.core.hooks import HOOKS
-from dibs.core.records import Edit, KeyValueQuery, KeyValueWrite
+from dibs.core.key_values import KeyValueQuery, KeyValueWrite
+from dibs.core.records import Edit
 from tests.stores.machine.run_requests import HOOK_CHOICES
 
 KINDS, ENTRY_NAMES = ["schedule", "schedule", "schedule", "other"], ["x", "Y", "é"]

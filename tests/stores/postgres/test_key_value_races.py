@@ -2,7 +2,7 @@
 
 import pytest
 
-from dibs.core.records import KeyValueWrite
+from dibs.core.key_values import KeyValueWrite
 from dibs.stores.postgres import wire
 from tests.stores.driver import ids, insert_params
 

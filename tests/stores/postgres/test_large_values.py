@@ -5,7 +5,8 @@ import os
 import pytest
 
 from dibs.core.exchange import Exchange
-from dibs.core.records import DAY, Query
+from dibs.core.queries import Query
+from dibs.core.records import DAY
 from dibs.stores.contract import PAGE_BYTES
 from dibs.stores.postgres import wire
 from tests.stores.driver import completion, insert_params

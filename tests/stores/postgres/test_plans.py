@@ -4,7 +4,9 @@ import psycopg
 import pytest
 
 from dibs.core.exchange import Exchange, Renewal, Reply
-from dibs.core.records import DAY, Action, Change, Edit, KeyValueQuery, KeyValueWrite, Query, Rule
+from dibs.core.key_values import KeyValueQuery, KeyValueWrite
+from dibs.core.queries import Query
+from dibs.core.records import DAY, Action, Change, Edit, Rule
 from dibs.core.writes import NewStep
 from dibs.stores.postgres import wire
 from tests.stores.driver import claim_request, completion, insert_params, token

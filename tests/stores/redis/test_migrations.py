@@ -11,7 +11,8 @@ import pytest
 
 import dibs
 from dibs.core import exchange, records
-from dibs.core.records import SECOND, KeyValueQuery, KeyValueWrite, Rule, Status, Verdict
+from dibs.core.key_values import KeyValueQuery, KeyValueWrite
+from dibs.core.records import SECOND, Rule, Status, Verdict
 from dibs.errors import StoreUnavailable
 from dibs.stores import migrations, open_store
 from dibs.stores.contract import SEQ_BLOCK, Settings

@@ -4,7 +4,9 @@ import struct
 
 import pytest
 
-from dibs.core.records import DAY, SECOND, Edit, KeyValueQuery, KeyValueWrite, Query, Verdict
+from dibs.core.key_values import KeyValueQuery, KeyValueWrite
+from dibs.core.queries import Query
+from dibs.core.records import DAY, SECOND, Edit, Verdict
 from dibs.stores.contract import SEQ_BLOCK
 from tests.stores.driver import ids, insert_params, only, token
 

@@ -6,7 +6,9 @@ import pytest
 import redis
 
 import dibs
-from dibs.core.records import DAY, SECOND, Edit, KeyValueQuery, KeyValueWrite, Query, Rule, Status, Verdict
+from dibs.core.key_values import KeyValueQuery, KeyValueWrite
+from dibs.core.queries import Query
+from dibs.core.records import DAY, SECOND, Edit, Rule, Status, Verdict
 from dibs.errors import ConfigError, StoreUnavailable
 from dibs.stores.redis import listener as listening
 from tests.stores.driver import insert_params

@@ -7,15 +7,15 @@ import pytest
 from msgspec.structs import replace
 
 from dibs.core.exchange import ClaimRequest, Outcome
+from dibs.core.key_values import KeyValueWrite
+from dibs.core.queries import Query
 from dibs.core.records import (
     BATCH_SIZE,
     DAY,
     RESEND_WINDOW,
     SECOND,
-    KeyValueWrite,
     Kind,
     Permit,
-    Query,
     Rule,
     Status,
     Verdict,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dibs.core.records import Query
+from dibs.core.queries import Query
 from dibs.errors import ConfigError
 from tests.stores.driver import insert_params
 

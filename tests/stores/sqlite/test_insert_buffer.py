@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from dibs.core.records import Query, Status
+from dibs.core.queries import Query
+from dibs.core.records import Status
 from dibs.stores.sqlite import insert_buffer
 from dibs.stores.urls import prefix
 from tests.stores.driver import ids

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from dibs.core.records import KeyValue, KeyValueQuery, Place, Verdict
+from dibs.core.key_values import KeyValue, KeyValueQuery
+from dibs.core.records import Place, Verdict
 from dibs.errors import ConfigError, StoreUnavailable
 from dibs.stores import migrations as rules
 from dibs.stores.sqlite import migrations

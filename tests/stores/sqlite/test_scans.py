@@ -2,7 +2,8 @@
 
 import pytest
 
-from dibs.core.records import SECOND, KeyValueQuery
+from dibs.core.key_values import KeyValueQuery
+from dibs.core.records import SECOND
 from dibs.stores.contract import PAGE_BYTES, SEQ_BLOCK
 from dibs.stores.sqlite import scans, zone_map
 from tests.stores.driver import all_groups, all_seq_ranges, insert_params, key_value_write

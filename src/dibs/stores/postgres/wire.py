@@ -13,7 +13,8 @@ from msgspec.structs import asdict
 
 from dibs.core.exchange import ClaimRequest, Exchange
 from dibs.core.fast_paths import allows_fast_insert_in_run
-from dibs.core.records import InsertParams, KeyValueWrite, Kind, Record, Step, Stored, Verdict
+from dibs.core.key_values import KeyValueWrite
+from dibs.core.records import InsertParams, Kind, Record, Step, Stored, Verdict
 from dibs.errors import InvalidTask, KeyConflict, StoreUnavailable, unknown_parent
 from dibs.stores.contract import StepWrite, Store, read_answers
 

@@ -12,24 +12,18 @@ from msgspec.msgpack import Decoder, Encoder
 
 from dibs.core.exchange import Exchange, Job, Reply
 from dibs.core.fast_paths import allows_fast_insert_with_labels
+from dibs.core.key_values import KeyValuePage, KeyValueQuery, KeyValueWrite
+from dibs.core.queries import Detail, Group, Query, QueueCounts, SeqRanges
 from dibs.core.records import (
     Bundle,
     Change,
-    Detail,
     Edit,
     Entry,
     Finding,
-    Group,
     InsertParams,
-    KeyValuePage,
-    KeyValueQuery,
-    KeyValueWrite,
     LimitState,
-    Query,
-    QueueCounts,
     Record,
     Rule,
-    SeqRanges,
     Share,
     Status,
     Step,

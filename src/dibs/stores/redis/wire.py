@@ -13,7 +13,8 @@ from msgspec.structs import asdict, fields
 
 from dibs.core.exchange import ClaimRequest, Exchange, Outcome
 from dibs.core.fast_paths import FAST_INSERT_FIELDS, is_plain
-from dibs.core.records import Bundle, InsertParams, KeyValueWrite, Kind, Step
+from dibs.core.key_values import KeyValueWrite
+from dibs.core.records import Bundle, InsertParams, Kind, Step
 from dibs.core.writes import LogPage, NewMessage, Write
 
 _COMPLETED = Kind.COMPLETED

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dibs.core.records import InsertParams, KeyValue, KeyValuePage, KeyValueQuery, KeyValueWrite
+from dibs.core.key_values import KeyValue, KeyValuePage, KeyValueQuery, KeyValueWrite
+from dibs.core.records import InsertParams
 from dibs.stores.batching import fitting
 from dibs.stores.contract import PAGE_BYTES, PAGE_ROWS
 from dibs.stores.sqlite import wire

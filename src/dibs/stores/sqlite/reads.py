@@ -8,7 +8,8 @@ from typing import TypeVar
 
 import msgspec
 
-from dibs.core.records import Detail, Edge, Entry, Lane, Place, Query, QueueCounts, Record, Status, Step
+from dibs.core.queries import Detail, Edge, Lane, Query, QueueCounts
+from dibs.core.records import Entry, Place, Record, Status, Step
 from dibs.errors import Unsupported
 from dibs.stores.batching import fitting
 from dibs.stores.contract import BACKLOG_HEADS, BACKLOG_WINDOW, PAGE_BYTES, PAGE_ROWS

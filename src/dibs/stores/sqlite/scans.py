@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from dibs.core.records import GROUP_COUNT, Group, Record
+from dibs.core.queries import Group
+from dibs.core.records import GROUP_COUNT, Record
 from dibs.stores.batching import fitting
 from dibs.stores.contract import PAGE_BYTES
 from dibs.stores.sqlite import insert_buffer, wire

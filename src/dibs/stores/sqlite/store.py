@@ -8,24 +8,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from dibs.core.exchange import Exchange, Reply
+from dibs.core.key_values import KeyValuePage, KeyValueQuery, KeyValueWrite
+from dibs.core.queries import Detail, Group, Query, QueueCounts, SeqRanges
 from dibs.core.records import (
     Bundle,
     Change,
-    Detail,
     Edit,
     Entry,
     Finding,
-    Group,
     InsertParams,
-    KeyValuePage,
-    KeyValueQuery,
-    KeyValueWrite,
     LimitState,
-    Query,
-    QueueCounts,
     Record,
     Rule,
-    SeqRanges,
     Share,
     Status,
     Step,

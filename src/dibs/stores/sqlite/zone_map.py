@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from dibs.core.records import SeqRanges
+from dibs.core.queries import SeqRanges
 from dibs.stores.contract import SEQ_BLOCK
 from dibs.stores.sqlite.tx import Tx
 
