@@ -18,7 +18,7 @@ from benchmarks.environments import ROOT, Failed, say
 from benchmarks.million import PILES, Million
 from benchmarks.races import RACES, import_time, install
 from benchmarks.results import Results
-from benchmarks.rig import Options, interrupted
+from benchmarks.rig import Options, interrupted, positive
 from benchmarks.servers import Servers
 from benchmarks.versions import versions
 
@@ -32,14 +32,6 @@ def parse() -> argparse.Namespace:
     def choice(flag: str, choices: list[str], about: str) -> None:
         more = {"nargs": "+", "action": "extend", "metavar": "NAME", "help": about}
         parser.add_argument(flag, choices=choices, **more)
-
-    def positive(kind: type) -> object:
-        def number(text: str) -> float:
-            if not 0 < kind(text) < float("inf"):
-                raise argparse.ArgumentTypeError(f"must be above 0, got {text}")
-            return kind(text)
-
-        return number
 
     rows = [row for group in GROUPS.values() for row in group]
     listed = "; ".join(f"{name} = {' '.join(group)}" for name, group in GROUPS.items())

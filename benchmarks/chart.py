@@ -22,17 +22,22 @@ svg { font: 12px system-ui, sans-serif }
 def svg(results: Results) -> str:
     shapes, heights = [], [10, 10]
     for row, store, members in groups(results):
-        if row in RACES:
+        if row in RACES and row != "logging":
             column = heights.index(min(heights))
             place = f"translate({12 + column * _PANEL} {heights[column]})"
             shapes += [f'<g transform="{place}">', *_panel(row, store, members), "</g>"]
             heights[column] += (len(members) + 2) * _LINE
-    size = f'width="{2 * _PANEL + 12}" height="{max(heights)}"'
+    about = "dibs beside its peers: medians, with the lowest and highest sample"
+    return document(about, 2 * _PANEL + 12, max(heights), shapes)
+
+
+def document(title: str, width: int, height: int, shapes: list[str], style: str = "") -> str:
+    size = f'width="{width}" height="{height}"'
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {2 * _PANEL + 12} {max(heights)}">',
-            "<title>dibs beside its peers: medians, with the lowest and highest sample</title>",
-            f'<style>{_STYLE}</style><rect class="page" {size}/>',
+            f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {width} {height}">',
+            f"<title>{title}</title>",
+            f'<style>{_STYLE}{style}</style><rect class="page" {size}/>',
             *shapes,
             "</svg>\n",
         ]

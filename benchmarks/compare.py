@@ -32,9 +32,10 @@ def source_of(version: str, folder: Path) -> Path:
 
 def sample(row: str, store: str, servers: Servers, options: Options, template: str) -> float:
     if row == "defaults":
-        who = dibs(store, 8_000)
+        who = dibs(store, 8_000, logging=True)
     else:
-        who = next(who for who in CONTENDERS if (who.driver, who.store) == ("dibs", store))
+        ours = [who for who in CONTENDERS if (who.driver, who.store) == ("dibs", store)]
+        who = next((who for who in ours if row in who.rows), ours[0])
     template = servers.template(template, partial(install, who, options)) if store == "postgres" else ""
     with servers.fresh(store, template) as place:
         if row == "scaling":

@@ -20,12 +20,19 @@ class Contender:
 
 
 def dibs(store: str, tasks: int = 0, handler: str = "function", slots: int = 16, **more: Any) -> Contender:
-    about = f"one child, {slots:,} slots, {'`async def`' if handler == 'coroutine' else 'plain `def`'}"
+    about = f"one child, {slots:,} slots, {'`async def`' if handler == 'coroutine' else 'plain `def`'}, "
+    about += "a log line for each task" if more.get("logging") else "`--quiet`"
     flags = ["--concurrency", str(slots), *more.pop("flags", [])]
     rows = ("drain", "enqueue", "bulk", "pickup") if slots > 16 else ("defaults",)
     return Contender(
         "dibs", "dibs", store, about, rows, tasks, settings={"handler": handler, "flags": flags, **more}
     )
+
+
+def _quiet_and_logged(store: str, tasks: int) -> list[Contender]:
+    """dibs with `--quiet`, and with its default logging, which goes to a file."""
+    quiet, logged = (dibs(store, tasks, "coroutine", 1_000, logging=logging) for logging in (False, True))
+    return [quiet, replace(logged, rows=("logging",))]
 
 
 def _both(peer: Contender, tasks_without: int, *also: str) -> list[Contender]:
@@ -41,8 +48,8 @@ _HUEY = Contender(
 )
 
 CONTENDERS = [
-    dibs("redis", 40_000, "coroutine", 1_000),
-    dibs("redis", 12_000),
+    *_quiet_and_logged("redis", 40_000),
+    dibs("redis", 12_000, logging=True),
     *_both(Contender("BlitzQ", "blitzq", "redis", "reliable mode, concurrency 2,000", _ALL, 16_000), 24_000),
     *_both(Contender("ArdiQ", "ardiq", "redis", "concurrency 1,000", _ALL, 14_000), 16_000),
     *_both(Contender("BullMQ", "bullmq", "redis", "on Node, concurrency 100", _ALL, 20_000), 20_000),
@@ -55,7 +62,7 @@ CONTENDERS = [
     ),
     *_both(Contender("Dramatiq", "dramatiq", "redis", "32 threads", ("defaults", *_SINGLE), 2_200), 4_000),
     Contender("Taskiq", "taskiq", "redis", "stream broker, 64 tasks", _SINGLE, 0),
-    dibs("sqlite", 40_000, "coroutine", 1_000),
+    *_quiet_and_logged("sqlite", 40_000),
     *_both(_HUEY, 2_500),
     replace(
         _HUEY,
@@ -65,7 +72,10 @@ CONTENDERS = [
         rival=False,
         settings={"flags": ["--delay=0.01", "--backoff=1"]},
     ),
-    dibs("postgres", 25_000, "coroutine", 1_000),
+    *_quiet_and_logged("postgres", 25_000),
     Contender("PgQueuer", "pgqueuer", "postgres", "asyncpg, batch 1,000", _ALL, 15_000, keep=False),
     Contender("Awa", "awa", "postgres", "1,000 workers, COPY", _ALL, 8_000, keep=False),
 ]
+
+# The best peers of each store, which run the plain part of `benchmarks.sustained`.
+SUSTAINED_PEERS: list[Contender] = []

@@ -10,6 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 HOME = ROOT / ".tools" / "benchmarks"
 REQUIREMENTS = ROOT / "benchmarks" / "requirements"
+DRIVERS = ROOT / "benchmarks" / "drivers"
 
 
 class Failed(Exception):
@@ -60,16 +61,26 @@ def _python() -> str:
     return str(_from_conda("python=3.12", HOME / "python") / "python3.12")
 
 
+def queue_of(driver: str) -> str:
+    """The queue whose environment a driver runs in. `dibs_runs` is a driver of `dibs`."""
+    return driver.partition("_")[0]
+
+
+def on_node(driver: str) -> bool:
+    """Whether the driver is in JavaScript, and its requirements are npm packages."""
+    return (DRIVERS / f"{driver}.js").exists()
+
+
 @cache
 def interpreter(driver: str) -> str:
     """The Python or Node that runs a driver, with its requirements installed."""
     folder, listing = HOME / driver, REQUIREMENTS / f"{driver}.txt"
     wanted = listing.read_text() + ((ROOT / "constraints.txt").read_text() if driver == "dibs" else "")
-    runner = program("node", "nodejs") if driver == "bullmq" else str(folder / "bin" / "python")
+    runner = program("node", "nodejs") if on_node(driver) else str(folder / "bin" / "python")
     stamp = folder / ".installed"
     if not (stamp.exists() and stamp.read_text() == wanted and Path(runner).exists()):
         say(f"installing the environment of {driver}")
-        if driver == "bullmq":
+        if on_node(driver):
             folder.mkdir(parents=True, exist_ok=True)
             output("npm", "install", "--prefix", folder, "--no-package-lock", *wanted.split())
         else:
@@ -80,10 +91,10 @@ def interpreter(driver: str) -> str:
     return runner
 
 
-def variables(source: Path = ROOT / "src") -> dict[str, str]:
+def variables(source: Path = ROOT / "src", driver: str = "dibs") -> dict[str, str]:
     """For every process that is measured: the checkout's live source, and cached bytecode."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith(("DIBS_", "PYTHON"))}
     return kept | {
         "PYTHONPATH": os.pathsep.join([str(source), str(ROOT)]),
-        "NODE_PATH": str(HOME / "bullmq" / "node_modules"),
+        "NODE_PATH": str(HOME / driver / "node_modules"),
     }

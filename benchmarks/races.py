@@ -77,4 +77,11 @@ def import_time(driver: str, options: Options) -> float:
     return statistics.median(float(reply[0]) for reply in replies)
 
 
-RACES = {"drain": drain, "defaults": drain, "enqueue": enqueue, "bulk": bulk, "pickup": pickup}
+RACES = {
+    "drain": drain,
+    "logging": drain,
+    "defaults": drain,
+    "enqueue": enqueue,
+    "bulk": bulk,
+    "pickup": pickup,
+}

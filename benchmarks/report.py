@@ -60,12 +60,12 @@ def markdown(results: Results) -> str:
     ]
     parts = [
         "## Targets",
-        _table(["work", "store", "dibs", "against", "result", "target", "met", "run"], verdicts),
+        table(["work", "store", "dibs", "against", "result", "target", "met", "run"], verdicts),
         "Medians, with the lowest and highest sample. A ratio across runs is only a guide.",
         "## All figures",
-        _table(["work", "store", "of", "median (range)", "unit", "run"], figures),
+        table(["work", "store", "of", "median (range)", "unit", "run"], figures),
         "## Settings",
-        _table(["queue", "settings", "results"], settings),
+        table(["queue", "settings", "results"], settings),
         "Redis runs without persistence and PostgreSQL at stock settings, on loopback.",
         "\n".join(runs),
     ]
@@ -115,6 +115,6 @@ def _figure(series: Series) -> str:
     return " ".join(parts)
 
 
-def _table(head: list[str], lines: Iterable[Iterable[str]]) -> str:
+def table(head: list[str], lines: Iterable[Iterable[str]]) -> str:
     rows = [head, ["---"] * len(head), *lines]
     return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in rows)

@@ -32,15 +32,7 @@ class Results:
     def begin(self, command: str, scale: float) -> dict[str, str]:
         """Start a run. Returns its versions, for the caller to fill in."""
         self._run = str(max(map(int, self.runs), default=0) + 1)
-        self.runs[self._run] = run = {
-            "command": command,
-            "began": datetime.now(UTC).isoformat(timespec="seconds"),
-            "commit": _commit(),
-            "scale": scale,
-            "hardware": _hardware(),
-            "load": round(os.getloadavg()[0], 1),
-            "versions": {},
-        }
+        self.runs[self._run] = run = circumstances(command) | {"scale": scale, "versions": {}}
         return run["versions"]
 
     def add(self, row: str, store: str, who: str, value: float) -> None:
@@ -81,6 +73,17 @@ class Results:
             whole = {"runs": self.used_runs(), "series": list(self.series.values())}
             draft.write_text(json.dumps(whole, indent=1) + "\n")
             draft.replace(self._path)
+
+
+def circumstances(command: str) -> dict[str, Any]:
+    """What is recorded about a run as it begins."""
+    return {
+        "command": command,
+        "began": datetime.now(UTC).isoformat(timespec="seconds"),
+        "commit": _commit(),
+        "hardware": _hardware(),
+        "load": round(os.getloadavg()[0], 1),
+    }
 
 
 def _commit() -> str:

@@ -1,5 +1,6 @@
 """A contender on a store: its producer, its workers, and the marks that its handlers leave."""
 
+import argparse
 import contextlib
 import json
 import select
@@ -22,6 +23,17 @@ from benchmarks.processes import Tree
 interrupted = threading.Event()
 
 
+def positive(kind: type) -> Callable[[str], float]:
+    """A type for `argparse`."""
+
+    def number(text: str) -> float:
+        if not 0 < kind(text) < float("inf"):
+            raise argparse.ArgumentTypeError(f"must be above 0, got {text}")
+        return kind(text)
+
+    return number
+
+
 @dataclass(frozen=True)
 class Options:
     repeat: int
@@ -34,7 +46,8 @@ class Options:
         return max(least, round(count * self.scale))
 
     def interpreter(self, driver: str) -> str:
-        return sys.executable if self.here and driver.startswith("dibs") else environments.interpreter(driver)
+        queue = environments.queue_of(driver)
+        return sys.executable if self.here and queue == "dibs" else environments.interpreter(queue)
 
 
 class Rig:
@@ -42,22 +55,22 @@ class Rig:
 
     def __init__(self, who: Contender, url: str, options: Options, total: int = 0) -> None:
         runner = options.interpreter(who.driver)
-        if who.driver == "bullmq":
-            self._command = [runner, str(ROOT / "benchmarks" / "drivers" / "bullmq.js")]
+        if environments.on_node(who.driver):
+            self._command = [runner, str(environments.DRIVERS / "main.js"), who.driver]
         else:
             self._command = [runner, "-m", "benchmarks.drivers", who.driver]
+        self._variables = environments.variables(options.source, who.driver)
         self._settings = {"url": url, "keep": who.keep, "total": total, **who.settings}
-        self._source = options.source
         self._timeout = options.timeout
         self._deadline = time.monotonic() + options.timeout
         self._trees: list[Tree] = []
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as self._undo:
-            self._folder = Path(self._undo.enter_context(tempfile.TemporaryDirectory(prefix="dibs-rig-")))
-            self._marks, self._log = self._folder / "marks", self._folder / "log"
+            self.folder = Path(self._undo.enter_context(tempfile.TemporaryDirectory(prefix="dibs-rig-")))
+            self._marks, self._log = self.folder / "marks", self.folder / "log"
             self._marks.touch()
-            self._producer = self._start(self._command, stdin=PIPE, stdout=PIPE, bufsize=0).process
+            self._producer = self.start_producer()
             self._worker = self.ask("setup")
             self._undo = self._undo.pop_all()
         return self
@@ -66,14 +79,23 @@ class Rig:
         self._undo.close()
 
     def ask(self, *request: Any) -> Any:
-        """Call a function of the driver, in the producer."""
+        """Call a function of the driver, in the first producer."""
+        self.send(self._producer, *request)
+        return self.receive(self._producer, request[0])
+
+    def send(self, producer: Tree, *request: Any) -> None:
         with contextlib.suppress(BrokenPipeError):
-            self._producer.stdin.write(json.dumps(request).encode() + b"\n")
-        while not select.select([self._producer.stdout], [], [], 0.1)[0]:
-            self._check(request[0])
-        if not (line := self._producer.stdout.readline()):
-            raise self._failure(f"the producer ended during {request[0]}")
+            producer.process.stdin.write(json.dumps(request).encode() + b"\n")
+
+    def receive(self, producer: Tree, doing: str) -> Any:
+        while not select.select([producer.process.stdout], [], [], 0.1)[0]:
+            self._check(doing)
+        if not (line := producer.process.stdout.readline()):
+            raise self._failure(f"the producer ended during {doing}")
         return json.loads(line)
+
+    def start_producer(self) -> Tree:
+        return self._start(self._command, stdin=PIPE, stdout=PIPE, bufsize=0)
 
     def start_worker(self, *flags: str) -> Tree:
         return self._start([*self._worker, *flags])
@@ -97,10 +119,8 @@ class Rig:
             time.sleep(pause)
 
     def _start(self, command: list[str], **streams: Any) -> Tree:
-        env = environments.variables(self._source) | {
-            "BENCHMARK": json.dumps(self._settings | {"marks": str(self._marks)})
-        }
-        tree = Tree(command, self._log, env=env, cwd=self._folder, **streams)
+        env = self._variables | {"BENCHMARK": json.dumps(self._settings | {"marks": str(self._marks)})}
+        tree = Tree(command, self._log, env=env, cwd=self.folder, **streams)
         self._undo.callback(tree.kill)
         self._trees.append(tree)
         return tree

@@ -4,13 +4,14 @@ import contextlib
 import re
 import secrets
 import sqlite3
+import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from benchmarks.environments import output, program
+from benchmarks.environments import Failed, output, program
 from benchmarks.processes import server_cpu
 from benchmarks.resp import Counter
 from tests.support.postgres_server import DURABLE, PostgresServer
@@ -25,6 +26,8 @@ class Place(NamedTuple):
     size: Callable[[], int]  # bytes in use
     rest: Callable[[], object] = lambda: None  # does now what the server would soon do after a large fill
     cpu: Callable[[], float] = lambda: 0  # seconds that the server has used
+    pid: int | None = None  # the server's
+    disk: Callable[[], int] | None = None  # bytes that it takes up, if that is more than `size`
 
 
 class Servers:
@@ -65,7 +68,8 @@ class Servers:
             program("redis-server", "redis-server")
             self._note("Redis", locate("redis-server"))
         with RedisServer(folder) as server, contextlib.closing(Counter(server.url)) as counter:
-            yield Place(server.url, counter.memory, cpu=lambda: server_cpu(server.process.pid))
+            pid = server.process.pid
+            yield Place(server.url, counter.memory, cpu=lambda: server_cpu(pid), pid=pid)
 
     @contextlib.contextmanager
     def _sqlite(self, folder: Path) -> Iterator[Place]:
@@ -78,7 +82,9 @@ class Servers:
                     f"SELECT (page_count - freelist_count) * page_size FROM {pages}"
                 ).fetchone()[0]
 
-        yield Place(f"sqlite:///{path}", size)
+        yield Place(
+            f"sqlite:///{path}", size, disk=lambda: sum(file.stat().st_size for file in folder.iterdir())
+        )
 
     @contextlib.contextmanager
     def _postgres(self, template: str) -> Iterator[Place]:
@@ -92,6 +98,7 @@ class Servers:
                 lambda: int(_sql(url, "SELECT pg_database_size(current_database())")),
                 lambda: _sql(url, "VACUUM ANALYZE", "CHECKPOINT"),
                 lambda: server_cpu(self._cluster.process.pid),
+                self._cluster.process.pid,
             )
         finally:
             _sql(admin, f"DROP DATABASE {name} WITH (FORCE)")
@@ -109,6 +116,28 @@ class Servers:
         self._versions[name] = re.findall(r"\d+(?:\.\d+)+", output(path, "--version"))[0]
 
 
+@contextlib.contextmanager
+def long_transaction(url: str) -> Iterator[None]:
+    """Hold a snapshot and a transaction id in a PostgreSQL database, as a slow report or migration does."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*_psql(), url], text=True, **pipes) as session:
+        print(
+            "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT pg_current_xact_id();",
+            file=session.stdin,
+            flush=True,
+        )
+        if not session.stdout.readline():
+            raise Failed("the long transaction did not begin")
+        yield
+        session.communicate("COMMIT;")
+        if session.returncode:
+            raise Failed("the long transaction ended early")
+
+
+def _psql() -> list[str]:
+    path = Path(program("postgres", "postgresql")).resolve().with_name("psql")
+    return [str(path), "-XAtq", "--set=ON_ERROR_STOP=1"]
+
+
 def _sql(url: str, *statements: str) -> str:
-    psql = Path(program("postgres", "postgresql")).resolve().with_name("psql")
-    return output(psql, "-XAtq", "--set=ON_ERROR_STOP=1", *(f"--command={text}" for text in statements), url)
+    return output(*_psql(), *(f"--command={text}" for text in statements), url)

@@ -15,6 +15,7 @@ class Row(NamedTuple):
 
 ROWS = {
     "drain": Row("drain", "tasks/s"),
+    "logging": Row("drain with the default logging", "tasks/s"),
     "defaults": Row("drain at dibs's defaults", "tasks/s"),
     "enqueue": Row("enqueue, one at a time", "tasks/s"),
     "bulk": Row("enqueue, 1,000 a call", "tasks/s"),
@@ -59,19 +60,20 @@ def _against(row: str, store: str, bound: float, *names: str) -> Target:
 
 
 def _targets() -> Iterator[Target]:
-    yield _against("drain", "redis", 3, "BlitzQ", "ArdiQ")
+    yield _against("drain", "redis", 5, "BlitzQ", "ArdiQ")
     yield _against("drain", "redis", 2, "BullMQ")
     yield _against("drain", "sqlite", 15)
-    yield _against("drain", "postgres", 1.5)
+    yield _against("drain", "postgres", 2.5, "PgQueuer", "Awa")
     yield _against("defaults", "redis", 5, "Celery")
     yield _against("defaults", "redis", 3, "Dramatiq")
     for store in STORES:
+        yield Target("logging", store, 0.85, (("drain", "dibs"),))
         yield _against("enqueue", store, 1)
         # Huey has no bulk call, so its best is one at a time.
         yield (
             Target("bulk", store, 1, (("enqueue", "Huey"),))
             if store == "sqlite"
-            else _against("bulk", store, 1)
+            else _against("bulk", store, 1.2 if store == "postgres" else 1)
         )
         yield _against("pickup", store, 10 if store == "sqlite" else 1)
         yield Target("scaling", store, 3.6, (("scaling", "1 worker"),), ("4 workers",))

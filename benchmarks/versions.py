@@ -2,7 +2,7 @@
 
 import json
 
-from benchmarks.environments import HOME, output
+from benchmarks.environments import HOME, REQUIREMENTS, on_node, output, queue_of
 
 _REPORT = """
 import importlib.metadata, json, platform, sqlite3, sys
@@ -14,7 +14,12 @@ _SHARED = ("uvloop", "hiredis", "psycopg", "asyncpg", "taskiq-redis", "awa-pg")
 
 
 def versions(driver: str, interpreter: str) -> dict[str, str]:
-    if driver == "bullmq":
-        package = json.loads((HOME / driver / "node_modules" / driver / "package.json").read_text())
-        return {"Node": output(interpreter, "--version").lstrip("v"), driver: package["version"]}
-    return json.loads(output(interpreter, "-c", _REPORT, driver, *_SHARED))
+    if on_node(driver):
+        found = {"Node": output(interpreter, "--version").lstrip("v")}
+        for pin in (REQUIREMENTS / f"{driver}.txt").read_text().split():
+            name = pin.rpartition("@")[0]
+            found[name] = json.loads((HOME / driver / "node_modules" / name / "package.json").read_text())[
+                "version"
+            ]
+        return found
+    return json.loads(output(interpreter, "-c", _REPORT, queue_of(driver), *_SHARED))

@@ -6,9 +6,12 @@ import json
 import random
 import sys
 import time
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+
+from benchmarks.sustained.producing import paced, saturating
 
 driver = import_module(f"benchmarks.drivers.{sys.argv[1]}")
 
@@ -51,6 +54,9 @@ async def trickle(count: int) -> None:
 
 async def serve() -> None:
     common = {"setup": setup, "fill": fill, "rate": rate, "trickle": trickle}
+    if hasattr(driver, "submit"):
+        submit = partial(call, driver.submit)
+        common |= {"paced": partial(paced, submit), "saturating": partial(saturating, submit)}
     replies, sys.stdout = sys.stdout, sys.stderr
     for line in sys.stdin:
         name, *arguments = json.loads(line)

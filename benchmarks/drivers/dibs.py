@@ -15,7 +15,8 @@ if find_spec("uvloop"):
 
 NAME = SETTINGS.get("name", "noop")
 DAY = 86_400
-WORKER = ["-m", "dibs", "worker", f"{__name__}:app", "--quiet", *SETTINGS.get("flags", [])]
+WORKER = ["-m", "dibs", "worker", f"{__name__}:app", *SETTINGS.get("flags", [])]
+WORKER += [] if SETTINGS.get("logging") else ["--quiet"]
 
 app = dibs.App(URL, timeout=120 if SETTINGS.get("patient") else None)
 client = app.client

@@ -1,0 +1,1 @@
+"""Producers and workers together, for minutes. See `python -m benchmarks.sustained --help`."""

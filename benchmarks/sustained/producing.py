@@ -1,0 +1,53 @@
+"""What a producer does in a sustained run. Each function returns how many arrivals of each kind it sent."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from benchmarks.sustained import starts
+from benchmarks.sustained.mix import ENQUEUED, STARTS, Arrival, arrivals
+
+Submit = Callable[[list[Arrival]], Awaitable[object]]
+
+_LARGEST_CALL = 500
+_BACKLOG = 5_000  # starts
+
+
+async def paced(
+    submit: Submit, part: str, producer: int, producers: int, began: float, ends: float, rate: float
+) -> list[int]:
+    """Send each arrival when it is due. Those that fell due during a call go together in the next."""
+    sent = [0] * len(ENQUEUED)
+    coming = itertools.takewhile(lambda one: one.due < ends, arrivals(part, producer, producers, began, rate))
+    arrival = next(coming, None)
+    while arrival:
+        # uvloop rounds a shorter sleep down to none, which would spin.
+        while (early := arrival.due - time.time()) > 0:
+            await asyncio.sleep(max(early, 0.001))
+        batch, now = [], time.time()
+        while arrival and arrival.due <= now and len(batch) < _LARGEST_CALL:
+            batch.append(arrival)
+            sent[arrival.kind] += 1
+            arrival = next(coming, None)
+        await submit(batch)
+    return sent
+
+
+async def saturating(
+    submit: Submit, part: str, producer: int, producers: int, began: float, ends: float
+) -> list[int]:
+    """Keep a backlog of one size, so that workers never wait and producers take no more than their share."""
+    sent, owed = [0] * len(ENQUEUED), 0
+    coming = arrivals(part, producer, producers, began, rate=1)
+    while time.time() < ends:
+        if owed * producers > starts.count(Path()) + _BACKLOG:
+            await asyncio.sleep(0.01)
+            continue
+        batch = list(itertools.islice(coming, _LARGEST_CALL // 2))
+        for arrival in batch:
+            sent[arrival.kind] += 1
+            owed += len(STARTS[arrival.kind])
+        await submit(batch)
+    return sent

@@ -1,0 +1,94 @@
+"""Sustained runs as Markdown."""
+
+from typing import Any
+
+from benchmarks.contenders import STORES
+from benchmarks.report import number, table
+from benchmarks.sustained.figures import P99_GROWTH, STORAGE_GROWTH
+
+Run = dict[str, Any]
+
+_COLUMNS = ["tasks/s", "p50, ms", "p99, ms", "CPU for each task, µs (producers + workers + server)"]
+
+
+def title(run: Run) -> str:
+    name = "" if (run["part"], run["name"]) == ("mix", "dibs") else f", {run['name']}"
+    return f"{STORES[run['store']]}{name}"
+
+
+def summary(runs: list[Run]) -> str:
+    """A table for each part, with a row for each run or each of its periods."""
+    tables = []
+    for part, heading in (("mix", "The mix"), ("plain", "Plain tasks")):
+        rows = [
+            [
+                title(run) + (f", {name} a long transaction" if name else ""),
+                _shown(run["capacity"]),
+                *_cells(period),
+                _shown(period["storage"] / 1e6),
+                _level(period["storage_growth"], STORAGE_GROWTH),
+                _level(period["p99_growth"], P99_GROWTH),
+            ]
+            for run in runs
+            if run["part"] == part
+            for name, period in run["periods"].items()
+        ]
+        head = [
+            "run",
+            "capacity, tasks/s",
+            *_COLUMNS,
+            "peak storage, MB",
+            "storage levels off",
+            "p99 levels off",
+        ]
+        tables += [f"## {heading}", table(head, rows)] if rows else []
+    failures = [f"**FAILED** on {title(run)}: {problem}." for run in runs for problem in run["problems"]]
+    return "\n\n".join(tables + failures) + "\n"
+
+
+def details(run: Run) -> str:
+    """One run, window by window."""
+    rows = [
+        [
+            f"{window['to']:.0f}",
+            *_cells(window),
+            _shown(window["max"]),
+            _shown(window["storage"] / 1e6),
+            f"{window['retained']:,}",
+            _shown(window["memory"] / 1e6),
+        ]
+        for window in run["windows"]
+    ]
+    head = ["until, s", *_COLUMNS, "longest wait, ms", "storage, MB", "finished and kept", "workers, MB"]
+    plan = run["plan"]
+    shares = [f"{kind} {count / run['tasks']:.1%}" for kind, count in run["starts"].items() if count]
+    others = [
+        f"{kind} {_shown(waits['p50'])} and {_shown(waits['p99'])}"
+        for kind, waits in run["other_waits"].items()
+        if waits["p50"] is not None
+    ]
+    versions = ", ".join(f"{what} {version}" for what, version in run["versions"].items())
+    notes = [
+        f"{run['rate']:,.0f} tasks a second were offered by {plan['producers']} producers to "
+        f"{plan['workers']} workers ({run['about']}), with a retention of {plan['retention']:.3g} s.",
+        f"Starts, as shares of the {run['tasks']:,} tasks: {', '.join(shares)}.",
+        *([f"Other waits, p50 and p99 in ms: {'; '.join(others)}."] if others else []),
+        "**FAILED**: " + "; ".join(run["problems"]) if run["problems"] else "Every task ran as it should.",
+        f"`{run['command']}` at {run['began']}, commit {run['commit']}. {run['hardware']}, "
+        f"load {run['load']} at the start. {versions}.",
+    ]
+    return "\n\n".join([f"### {title(run)}: {run['part']}", table(head, rows), "\n".join(notes)]) + "\n"
+
+
+def _cells(period: dict[str, Any]) -> list[str]:
+    cpu = [period[name] for name in ("producers", "workers", "server")]
+    split = "" if None in cpu else f"{sum(cpu):,.0f} ({' + '.join(f'{one:,.0f}' for one in cpu)})"
+    return [*(_shown(period[name]) for name in ("throughput", "p50", "p99")), split]
+
+
+def _shown(value: float | None) -> str:
+    return "" if value is None else number(value)
+
+
+def _level(growth: float | None, bound: float) -> str:
+    return "" if growth is None else f"{'yes' if growth <= bound else '**no**'} ({growth:.2f}x)"
