@@ -1,0 +1,138 @@
+"""What tools and integrations need beyond `Client`. The command line and the dashboard are built on it.
+
+A function that calls the store resends the call as `Client` does, and raises `StoreUnavailable` once the
+client's timeout has passed.
+"""
+
+from dibs.client.admin.clients import (
+    MAX_BATCH,
+    MAX_DEPTH,
+    MAX_KEY,
+    MAX_NAME,
+    MAX_WEIGHT,
+    MIN_WEIGHT,
+    SizeLimits,
+    async_client,
+    call_in_thread,
+    is_in_memory,
+    is_temporary,
+    redact_url,
+    set_framework,
+    size_limits,
+    sqlite_path,
+    sync_client,
+)
+from dibs.client.admin.namespaces import (
+    ImportResult,
+    check_export,
+    drop_namespace,
+    export_tasks,
+    import_tasks,
+    migrate,
+    temporary_store,
+)
+from dibs.client.admin.reads import (
+    METRICS_CONTENT_TYPE,
+    awaited_signals,
+    limit_info,
+    prometheus_metrics,
+    relatives,
+    spawned,
+    stats_history,
+    stream_pages,
+    summaries,
+)
+from dibs.client.admin.selections import (
+    cancel_selected,
+    checkpoint,
+    count_selected,
+    find_short_id,
+    purge_selected,
+    replay_selected,
+    scan,
+    signal_selected,
+)
+from dibs.client.admin.writes import (
+    add_enqueue_hook,
+    check_result,
+    describe_error,
+    once,
+    recall,
+    remember,
+    replay_dead_letters,
+)
+from dibs.client.bulk_changes import BulkProgress, Counted
+from dibs.client.framework import BorrowedConnection, Framework, Location, OpenTransaction
+from dibs.client.manual_clock import ManualClock
+from dibs.client.preparing import PreparedTask, TaskTemplate
+from dibs.client.search import Scan, Selection
+from dibs.client.stats_history import Activity, ActivitySeries, Period, StatsHistory
+from dibs.client.streams import StreamPage
+from dibs.stores.migrations import MigrationProgress
+
+__all__ = [
+    "MAX_BATCH",
+    "MAX_DEPTH",
+    "MAX_KEY",
+    "MAX_NAME",
+    "MAX_WEIGHT",
+    "METRICS_CONTENT_TYPE",
+    "MIN_WEIGHT",
+    "Activity",
+    "ActivitySeries",
+    "BorrowedConnection",
+    "BulkProgress",
+    "Counted",
+    "Framework",
+    "ImportResult",
+    "Location",
+    "ManualClock",
+    "MigrationProgress",
+    "OpenTransaction",
+    "Period",
+    "PreparedTask",
+    "Scan",
+    "Selection",
+    "SizeLimits",
+    "StatsHistory",
+    "StreamPage",
+    "TaskTemplate",
+    "add_enqueue_hook",
+    "async_client",
+    "awaited_signals",
+    "call_in_thread",
+    "cancel_selected",
+    "check_export",
+    "check_result",
+    "checkpoint",
+    "count_selected",
+    "describe_error",
+    "drop_namespace",
+    "export_tasks",
+    "find_short_id",
+    "import_tasks",
+    "is_in_memory",
+    "is_temporary",
+    "limit_info",
+    "migrate",
+    "once",
+    "prometheus_metrics",
+    "purge_selected",
+    "recall",
+    "redact_url",
+    "relatives",
+    "remember",
+    "replay_dead_letters",
+    "replay_selected",
+    "scan",
+    "set_framework",
+    "signal_selected",
+    "size_limits",
+    "spawned",
+    "sqlite_path",
+    "stats_history",
+    "stream_pages",
+    "summaries",
+    "sync_client",
+    "temporary_store",
+]
