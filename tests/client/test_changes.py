@@ -5,8 +5,6 @@ from dibs import InvalidState, NewTask
 from dibs.client.writer import alone
 from dibs.core.writes import NewStep, Write
 
-pytestmark = pytest.mark.usually("sqlite", "redis")
-
 
 def bury(client, task):
     client.fail(task, client.claim(names=[task.name]).token, "no", retry=False)

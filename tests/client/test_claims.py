@@ -9,8 +9,6 @@ from dibs.core.ids import new_id
 from dibs.core.records import InsertParams
 from dibs.core.validation import moment
 
-pytestmark = pytest.mark.usually("sqlite", "redis")
-
 WRITES = {
     "renew": lambda client, task, token: client.renew(task, token),
     "complete": lambda client, task, token: client.complete(task, token, "stale"),

@@ -7,8 +7,6 @@ from dibs import NewTask, Status
 from dibs.core.validation import moment
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.usually("sqlite", "redis")
-
 
 def names(claims):
     return [claim.task.name for claim in claims]

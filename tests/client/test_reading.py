@@ -7,8 +7,6 @@ from dibs import NewTask, Status
 from dibs.client.writer import alone
 from dibs.core.writes import Write
 
-pytestmark = pytest.mark.usually("sqlite", "redis")
-
 
 @pytest.mark.parametrize(
     "task_id", ["0" * 32, "", "no such\0id", "\ud800", "x" * 10**5, None, 7], ids=lambda id: ascii(id)[:12]

@@ -7,8 +7,6 @@ import dibs
 from dibs import Debounce
 from dibs.client import admin
 
-pytestmark = pytest.mark.usually("sqlite", "redis")
-
 
 @pytest.fixture
 def runs():

@@ -6,8 +6,6 @@ import pytest
 
 import dibs
 
-pytestmark = pytest.mark.usually("sqlite", "redis")
-
 
 @pytest.fixture
 def add(app):

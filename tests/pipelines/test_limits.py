@@ -8,8 +8,6 @@ import dibs
 from dibs import Limit
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.usually("sqlite", "redis")
-
 
 def test_limits_hold_across_workers_for_each_tenant_and_for_all(app, client):
     lock, go, running, peaks = threading.Lock(), threading.Event(), collections.Counter(), {}

@@ -13,8 +13,6 @@ from dibs.testing import Harness
 from dibs.worker.leases import Leases
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.usually("sqlite", "redis")
-
 
 @pytest.fixture
 def harness(url, request):

@@ -10,8 +10,6 @@ import pytest
 import dibs
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.usually("sqlite", "redis")
-
 
 @pytest.fixture
 def gate(app):
