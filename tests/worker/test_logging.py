@@ -2,10 +2,14 @@
 
 import json
 import logging
+import re
+import select
 
 import pytest
 
 import dibs
+from dibs.core.exchange import Job
+from dibs.worker import log_formats, log_setup
 from tests.worker import apps
 
 pytestmark = pytest.mark.stores("sqlite")
@@ -98,3 +102,72 @@ def test_a_worker_inside_a_program_is_not_disabled_with_the_existing_loggers(app
     finally:
         logging.getLogger("dibs.worker").disabled = False
     assert "is a dead letter" in caplog.text
+
+
+def complete(client, fleet, names, set_up="", *flags):
+    """Run a task of each name, and return the lines that say so, without what differs from run to run."""
+    tasks = client.enqueue_many([dibs.NewTask(name, queue='"é"\n') for name in names])
+    before = len(fleet.log) if fleet.started else 0
+    source = [f"for name in {set(names)!r}: app.task(name=name)(lambda: None)\n", set_up]
+    apps.drain(fleet, source, "--processes=0", *flags)
+    text = fleet.log[before:]
+    assert all(task.id in text for task in tasks)
+    lines = re.sub(r"[0-9a-f]{32}|[-\dT]*\d\d:\d\d:\d\d[.+:\d]*|(?<=pid..) \d+", "_", text).splitlines()
+    return sorted(line for line in lines if " _ completed" in line)
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]], ids=["text", "JSON"])
+def test_completions_read_the_same_with_and_without_records(client, fleet, flags):
+    names = ["plain", 'naïve "%s" \\ {x}']
+    direct = complete(client, fleet, names, "", *flags)
+    keep_all = "logging.getLogger('dibs.worker').addFilter(lambda record: True)"
+    assert len(direct) == 2
+    assert direct == complete(client, fleet, names, keep_all, *flags)
+
+
+def test_the_name_of_a_completed_task_stays_text(client, fleet):
+    assert complete(client, fleet, ["a\x1b[2J\nb"]) == ["    b _ completed"]
+    assert "a\\x1b[2J\n" in fleet.log
+    assert "\x1b" not in fleet.log
+
+
+SEE = """
+def see(record):
+    if record.getMessage().endswith("completed"):
+        note("seen")
+    return record
+
+def patch(method):
+    original = getattr(logging.Logger, method)
+    wrapper = lambda logger, record: original(logger, see(record))
+    setattr(logging.Logger, method, __import__("functools").wraps(original)(wrapper))
+"""
+
+
+@pytest.mark.parametrize(
+    "set_up",
+    [
+        "logging.getLogger('dibs.worker').addFilter(see)",
+        "handler = logging.Handler(); handler.emit = see; logging.root.addHandler(handler)\n"
+        "logging.root.setLevel('INFO')",
+        "logging.setLogRecordFactory(lambda *given: see(logging.LogRecord(*given)))",
+        "patch('callHandlers')",
+        "app.on_startup(lambda: patch('callHandlers'))",
+        "patch('handle')",
+    ],
+    ids=["filter", "handler", "factory", "patch on import", "later patch", "other patch"],
+)
+def test_whatever_the_app_adds_to_logging_gets_a_record_of_a_completion(client, fleet, set_up):
+    client.enqueue("work")
+    apps.drain(fleet, [SEE, "app.task(name='work')(lambda: None)\n", set_up], "--processes=0")
+    assert len(fleet.pids("seen")) == 1
+
+
+@pytest.mark.parametrize("name", ["work", "𝄞" * 200], ids=["ASCII", "wide"])
+def test_completions_are_written_in_whole_lines_that_a_pipe_keeps_together(name):
+    jobs = [Job(f"{n:032}", "token", 1, name, "default", b"{}", b"", 1, 3) for n in range(500)]
+    text = log_formats.Readable().completions(jobs)
+    writes = list(log_setup._atomic_writes(text))
+    assert "".join(writes) == text
+    assert all(one.endswith("\n") for one in writes)
+    assert all(len(one.encode()) <= select.PIPE_BUF or one.count("\n") == 1 for one in writes)

@@ -6,17 +6,19 @@ would double lines, turn `basicConfig` off, or be removed by `dictConfig`. It de
 
 from __future__ import annotations
 
-import json
+import contextlib
 import logging
-import re
+import select
 import sys
-from datetime import UTC, datetime
+from collections.abc import Iterator, Sequence
+from types import FunctionType
 from typing import Any
 
-from dibs.client.results import handler_context
-from dibs.worker import logs
+from dibs.core.exchange import Job
+from dibs.worker import log_formats, logs
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+# A longer write to a pipe may be mixed with another process's. POSIX promises at least 512 bytes.
+_ATOMIC_WRITE = getattr(select, "PIPE_BUF", 512)
 # These handlers write no log. The last is Django's.
 _NOT_LOGS = {"NullHandler", "SMTPHandler", "AdminEmailHandler"}
 
@@ -30,8 +32,9 @@ def configure(level: int, as_json: bool) -> None:
         root.setLevel(max(level, logging.INFO))
     if not isinstance(logging.lastResort, _LastResort):
         _install()
-    logging.lastResort = _LastResort(as_json)
+    last_resort = logging.lastResort = _LastResort(as_json)
     logs.WorkerLogger.errors_always = True
+    logs.WorkerLogger.write_completions = last_resort.write_completions
 
 
 def _install() -> None:
@@ -47,6 +50,7 @@ def _install() -> None:
         if settings or not isinstance(logging.lastResort, _LastResort):
             basic_config(**settings)
 
+    _LastResort.route = route if _is_standard(call_handlers) else None
     logging.Logger.callHandlers = route  # type: ignore[assignment, method-assign]
     logging.basicConfig = configure_if_told_how
 
@@ -54,11 +58,14 @@ def _install() -> None:
 class _LastResort(logging.NullHandler):
     """Takes the place of Python's own last resort, and writes what no handler of the app's will."""
 
+    route: object = None  # dibs's wrapper of `Logger.callHandlers`, unless it wraps another library's
+
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
         self._stderr = logging.StreamHandler(sys.stderr)
-        self._stderr.setFormatter(_Json() if as_json else _Readable())
+        self._format = log_formats.Json() if as_json else log_formats.Readable()
+        self._stderr.setFormatter(self._format)
 
     def cover(self, logger: logging.Logger, record: logging.LogRecord) -> None:
         handlers = list(logger.handlers)
@@ -68,7 +75,7 @@ class _LastResort(logging.NullHandler):
         outputs = _logs_among(handlers, self._as_json)
         if self._as_json:
             for handler in outputs:
-                handler.setFormatter(self._stderr.formatter)
+                handler.setFormatter(self._format)
         if record.name == logs.log.name and record.levelno >= logging.WARNING:
             needed = not any(record.levelno >= one.level and one.filter(record) for one in outputs)
         else:
@@ -76,6 +83,45 @@ class _LastResort(logging.NullHandler):
             needed = not outputs and (logger is logging.root or not handlers)
         if needed:
             self._stderr.handle(record)
+
+    def write_completions(self, jobs: Sequence[Job]) -> bool:
+        """Write the tasks' lines and return True, unless they need records. One costs as much as a task."""
+        if not (self._is_only_reader() and "".join([job.name + job.id for job in jobs]).isprintable()):
+            return False
+        stream = self._stderr.stream
+        assert self._stderr.lock
+        # As with a record, a stream that fails must not end the worker.
+        with self._stderr.lock, contextlib.suppress(Exception):
+            for lines in _atomic_writes(self._format.completions(jobs)):
+                stream.write(lines)
+                stream.flush()
+        return True
+
+    def _is_only_reader(self) -> bool:
+        """Whether a record of the worker's would reach nothing else: no handler, filter, factory or patch."""
+        logger, methods = logs.log, vars(logging.Logger)
+        if logger.hasHandlers() or logger.filters or logging.getLogRecordFactory() is not logging.LogRecord:
+            return False
+        # Monitoring libraries, such as Sentry's, replace one of the methods that a record passes through.
+        return (
+            logging.lastResort is self
+            and methods["callHandlers"] is _LastResort.route
+            and all(_is_standard(methods[name]) for name in ("log", "_log", "makeRecord", "handle"))
+        )
+
+
+def _is_standard(method: object) -> bool:
+    """Whether it is `logging`'s own. A wrapper may copy a function's name and module, but not its globals."""
+    return type(method) is FunctionType and method.__globals__ is vars(logging)
+
+
+def _atomic_writes(text: str) -> Iterator[str]:
+    """Split whole lines into writes that no line of a child's can land in the middle of."""
+    start, longest = 0, _ATOMIC_WRITE if text.isascii() else _ATOMIC_WRITE // 4
+    while start < len(text):
+        end = text.rfind("\n", start, start + longest) + 1 or text.index("\n", start) + 1
+        yield text[start:end]
+        start = end
 
 
 def _logs_among(handlers: list[logging.Handler], as_json: bool) -> list[logging.Handler]:
@@ -90,34 +136,3 @@ def _writes_to_console(handler: logging.Handler) -> bool:
         return isinstance(handler, logging.StreamHandler) and handler.stream.fileno() in (1, 2)
     except (AttributeError, OSError, ValueError):
         return False
-
-
-def _task_fields(record: logging.LogRecord) -> dict[str, object]:
-    if running := handler_context.get():
-        return dict(
-            zip(logs.FIELDS, (running.id, running.name, running.queue, running.attempt), strict=False)
-        )
-    return {name: getattr(record, name) for name in logs.FIELDS if getattr(record, name, None) is not None}
-
-
-class _Readable(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        running = handler_context.get()
-        text = (f"{running.name} {running.id}: " if running else "") + super().format(record)
-        # Further lines are indented, so that no task's text can pass for a line of the log.
-        text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text).replace("\n", "\n    ")
-        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname.lower():<7} {text}"
-
-
-class _Json(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        message, _, detail = super().format(record).partition("\n")
-        line = {
-            "at": datetime.fromtimestamp(record.created, UTC).isoformat(),
-            "level": record.levelname.lower(),
-            "logger": record.name,
-            "pid": record.process,
-            "message": message,
-            **_task_fields(record),
-        }
-        return json.dumps({**line, "detail": detail} if detail else line, default=str)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 from dibs.core import codec
 from dibs.core.exchange import Job, Outcome
@@ -20,6 +21,8 @@ class WorkerLogger(logging.Logger):
     """A logger that the app's set-up can neither turn off by accident nor make raise."""
 
     errors_always = False  # `dibs worker` sets this, so that no level hides a dead letter.
+    # It also sets this, which logs that tasks have completed without making records, or else returns False.
+    write_completions: ClassVar[Callable[[Sequence[Job]], bool] | None] = None
 
     @property
     def disabled(self) -> bool:
@@ -46,13 +49,30 @@ log.__class__ = WorkerLogger
 
 
 def outcomes(jobs: Sequence[Job], ended: Sequence[Outcome], verdicts: Sequence[Verdict]) -> None:
-    log_all, ok, completed = log.isEnabledFor(logging.INFO), Verdict.OK, Kind.COMPLETED
+    """Log a line for each outcome, in order."""
+    ok, completed = Verdict.OK, Kind.COMPLETED
+    completions: list[Job] = []
     for job, outcome, verdict in zip(jobs, ended, verdicts, strict=True):
-        if log_all or verdict is not ok or outcome.kind is not completed:
-            level, event, words = _describe(job, outcome, verdict)
-            extra: dict[str, object] = {"task_headers": spec_or_default(job.spec).headers.copy()}
-            extra.update(zip(FIELDS, (job.id, job.name, job.queue, job.attempt, event), strict=True))
-            log.log(level, "%s %s %s", job.name, job.id, words, extra=extra)
+        if verdict is ok and outcome.kind is completed:
+            completions.append(job)
+        else:
+            _log_completions(completions)
+            completions = []
+            _log(job, *_describe(job, outcome, verdict))
+    _log_completions(completions)
+
+
+def _log_completions(jobs: list[Job]) -> None:
+    write = WorkerLogger.write_completions
+    if jobs and log.isEnabledFor(logging.INFO) and not (write and write(jobs)):
+        for job in jobs:
+            _log(job, logging.INFO, Kind.COMPLETED, "completed")
+
+
+def _log(job: Job, level: int, event: str, words: str) -> None:
+    extra: dict[str, object] = {"task_headers": spec_or_default(job.spec).headers.copy()}
+    extra.update(zip(FIELDS, (job.id, job.name, job.queue, job.attempt, event), strict=True))
+    log.log(level, "%s %s %s", job.name, job.id, words, extra=extra)
 
 
 def _describe(job: Job, outcome: Outcome, verdict: Verdict) -> tuple[int, str, str]:
@@ -61,8 +81,6 @@ def _describe(job: Job, outcome: Outcome, verdict: Verdict) -> tuple[int, str, s
         return logging.INFO, "cancelled", "was cancelled, and has stopped"
     if verdict is not Verdict.OK:
         return logging.WARNING, "refused", f"is no longer this worker's, so its outcome ({kind}) was refused"
-    if kind is Kind.COMPLETED:
-        return logging.INFO, kind, "completed"
     if kind is Kind.UNSTARTED:
         return logging.DEBUG, kind, "was given back unstarted"
     if kind is Kind.SUSPENDED:
