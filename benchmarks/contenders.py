@@ -41,6 +41,22 @@ def _both(peer: Contender, tasks_without: int, *also: str) -> list[Contender]:
     return [peer, replace(peer, name=name, rows=rows, tasks=tasks_without, keep=False, rival=False)]
 
 
+def _graphile(local_queue: int, *rows: str) -> Contender:
+    about = f"on Node, 24 jobs at once, local queue of {local_queue:,}, batched completions and failures"
+    worker = {"concurrentJobs": 24, "maxPoolSize": 25, "localQueue": {"size": local_queue}}
+    worker |= {"completeJobBatchDelay": 0, "failJobBatchDelay": 0}
+    return Contender(
+        "graphile-worker",
+        "graphile",
+        "postgres",
+        about,
+        rows,
+        40_000,
+        keep=False,
+        settings={"worker": worker},
+    )
+
+
 _SINGLE = ("enqueue", "pickup")
 _ALL = ("drain", "bulk", *_SINGLE)
 _HUEY = Contender(
@@ -67,15 +83,19 @@ CONTENDERS = [
     replace(
         _HUEY,
         name="Huey, 10 ms poll",
-        about="as Huey, but polling ten times as often, with no backoff",
+        about="1 thread, `synchronous=FULL`, 10 ms poll with no backoff",
         rows=("pickup",),
         rival=False,
         settings={"flags": ["--delay=0.01", "--backoff=1"]},
     ),
     *_quiet_and_logged("postgres", 25_000),
     Contender("PgQueuer", "pgqueuer", "postgres", "asyncpg, batch 1,000", _ALL, 15_000, keep=False),
+    # Its manual's benchmark has a local queue of 500. A larger one drains a full queue sooner.
+    _graphile(5_000, "drain"),
+    _graphile(500, "bulk", *_SINGLE),
     Contender("Awa", "awa", "postgres", "1,000 workers, COPY", _ALL, 8_000, keep=False),
 ]
 
 # The best peers of each store, which run the plain part of `benchmarks.sustained`.
-SUSTAINED_PEERS: list[Contender] = []
+_BEST = ("BlitzQ", "Huey, 10 ms poll", "PgQueuer", "graphile-worker")
+SUSTAINED_PEERS = [who for who in CONTENDERS if who.name in _BEST and "pickup" in who.rows]

@@ -64,6 +64,7 @@ def _targets() -> Iterator[Target]:
     yield _against("drain", "redis", 2, "BullMQ")
     yield _against("drain", "sqlite", 15)
     yield _against("drain", "postgres", 2.5, "PgQueuer", "Awa")
+    yield _against("drain", "postgres", 1, "graphile-worker")
     yield _against("defaults", "redis", 5, "Celery")
     yield _against("defaults", "redis", 3, "Dramatiq")
     for store in STORES:

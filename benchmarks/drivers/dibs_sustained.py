@@ -11,7 +11,7 @@ import dibs
 from benchmarks.drivers.probe import SETTINGS, URL, mark
 from benchmarks.sustained import mix
 from benchmarks.sustained.mix import Arrival, Kind
-from benchmarks.sustained.starts import record
+from benchmarks.sustained.starts import record, record_plain
 
 if find_spec("uvloop"):
     asyncio.set_event_loop_policy(import_module("uvloop").EventLoopPolicy())
@@ -48,10 +48,9 @@ class Order:
 ITEMS = [Item(**item) for item in mix.ITEMS]
 
 
-@app.task(keep=RETENTION)
+@app.task(name="plain")
 async def plain(order: dict[str, Any]) -> int:
-    record(order["number"], Kind.PLAIN, order["due"])
-    return 1
+    return record_plain(order)
 
 
 @app.task(**FOR_TENANT)
@@ -119,12 +118,13 @@ def setup() -> None:
 
 
 async def submit(batch: list[Arrival]) -> None:
-    """Each arrival is a call of its own, as it would be in a web server."""
+    """In the mix each arrival is a call of its own, as in a web server. Plain tasks go as the peers' do."""
     if SETTINGS["part"] == "plain":
-        calls = [plain.aenqueue(one.payload()) for one in batch]
+        tasks = [dibs.NewTask("plain", {"order": one.payload()}, keep=RETENTION) for one in batch]
+        await app.aclient.enqueue_many(tasks)
     else:
-        calls = [_ENQUEUE[one.kind](Order(one.number, one.due, one.tenant, one.note, ITEMS)) for one in batch]
-    await asyncio.gather(*calls)
+        orders = [(one.kind, Order(one.number, one.due, one.tenant, one.note, ITEMS)) for one in batch]
+        await asyncio.gather(*(_ENQUEUE[kind](order) for kind, order in orders))
 
 
 def put_schedules() -> None:

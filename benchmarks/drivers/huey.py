@@ -1,10 +1,15 @@
+import time
+
 from huey import SqliteHuey
 
-from benchmarks.drivers.probe import KEEP, SETTINGS, URL, hit
+from benchmarks.drivers.probe import KEEP, SETTINGS, URL, hit, mark
+from benchmarks.sustained.mix import Arrival
+from benchmarks.sustained.starts import record_plain
 
 WORKER = ["-m", "huey.bin.huey_consumer", f"{__name__}.huey", "--quiet", *SETTINGS.get("flags", [])]
 
-huey = SqliteHuey(filename=URL.removeprefix("sqlite:///"), fsync=True, results=KEEP)
+huey = SqliteHuey(filename=URL.removeprefix("sqlite:///"), fsync=True, results=KEEP, timeout=120)
+huey.on_startup("ready")(lambda: mark("ready", time.time()))
 
 
 @huey.task()
@@ -12,7 +17,18 @@ def noop(sent: float) -> int:
     return hit(sent)
 
 
+@huey.task()
+def plain(order: dict) -> int:
+    return record_plain(order)
+
+
 one, setup, results = noop, huey.pending_count, huey.result_count
+unfinished, retained = huey.pending_count, huey.result_count
+
+
+def submit(batch: list[Arrival]) -> None:
+    for arrival in batch:
+        plain(arrival.payload())
 
 
 def unacknowledged(total: int) -> int:

@@ -2,6 +2,7 @@
 const { createInterface } = require("node:readline");
 const { setTimeout: sleep } = require("node:timers/promises");
 const { now } = require("./probe.js");
+const { paced, saturating } = require("./sustained.js");
 
 const [name, role] = process.argv.slice(2);
 const driver = require(`./${name}.js`);
@@ -28,6 +29,8 @@ const common = {
       await driver.one(now());
     }
   },
+  paced: (...values) => paced(driver.submit, ...values),
+  saturating: (...values) => saturating(driver.submit, ...values),
 };
 
 async function serve() {

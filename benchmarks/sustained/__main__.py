@@ -111,13 +111,14 @@ def compete(arguments: argparse.Namespace, field: list[Entrant], servers: Server
     for entrant in [] if arguments.rate else field:
         who = entrant.who
         capacities[who.name] = found = measure.capacity(entrant, plan, servers, arguments.capacity_seconds)
-        print(f"Capacity of {who.name} on {STORES[who.store]}: {found:,.0f} tasks/s\n", flush=True)
+        print(f"Capacity of {who.name} on {STORES[who.store]}: {report.at_capacity(found)}\n", flush=True)
     for entrant in [] if arguments.capacity_only else field:
-        who, rate = entrant.who, arguments.rate or min(capacities.values()) / 2
+        who, rate = entrant.who, arguments.rate or min(one["throughput"] for one in capacities.values()) / 2
         say(f"running {who.name} on {STORES[who.store]} at {rate:,.0f} tasks/s for {plan.seconds:g} s")
         run = circumstances(shlex.join(["python", "-m", "benchmarks.sustained", *sys.argv[1:]]))
         run |= {"part": plan.part, "store": who.store, "name": who.name, "about": who.about}
-        run |= {"plan": asdict(plan), "rate": rate, "capacity": capacities.get(who.name)}
+        run |= {"plan": asdict(plan), "rate": rate}
+        run |= {"saturated": capacities[who.name]} if capacities else {}
         run |= measure.sustain(entrant, plan, servers, rate)
         run["versions"] = versions(who.driver, entrant.options.interpreter(who.driver)) | servers_are
         words = [plan.part, who.store, who.name, *["long transaction"] * bool(plan.held)]

@@ -16,6 +16,8 @@ from benchmarks.sustained.mix import ENQUEUED, STARTS, TASKS, Kind
 STORAGE_GROWTH = 1.1  # by the largest sample
 P99_GROWTH = 1.5  # by the median window
 
+CPU = ("producers", "workers", "server")
+
 
 class Sample(NamedTuple):
     """The state at the boundary of two windows."""
@@ -102,13 +104,12 @@ def growth(windows: list[dict[str, Any]]) -> dict[str, float | None]:
     }
 
 
-def _period(tally: Tally, samples: list[Sample], first: int, end: int) -> dict[str, Any]:
+def period(tally: Tally, samples: list[Sample], first: int, end: int) -> dict[str, Any]:
     """The figures of the windows from `first` up to `end`. CPU is in microseconds for each task."""
     before, after = samples[first], samples[end]
     tasks = sum(tally.started[first + 1 : end + 1])
     cpu = {
-        name: (getattr(after, name) - getattr(before, name)) / tasks * 1e6 if tasks else None
-        for name in ("producers", "workers", "server")
+        name: (getattr(after, name) - getattr(before, name)) / tasks * 1e6 if tasks else None for name in CPU
     }
     return {
         "from": before.at - samples[0].at,
@@ -125,12 +126,12 @@ def _period(tally: Tally, samples: list[Sample], first: int, end: int) -> dict[s
 def of_run(tally: Tally, samples: list[Sample], held: tuple[int, int] | None) -> dict[str, Any]:
     """The figures of each window, and of the whole run or its periods around a long transaction."""
     count = len(samples) - 1
-    windows = [_period(tally, samples, n, n + 1) for n in range(count)]
+    windows = [period(tally, samples, n, n + 1) for n in range(count)]
     spans = {"before": (0, held[0]), "during": held, "after": (held[1], count)} if held else {"": (0, count)}
     return {
         "windows": windows,
         "periods": {
-            name: _period(tally, samples, first, end) | growth(windows[first:end])
+            name: period(tally, samples, first, end) | growth(windows[first:end])
             for name, (first, end) in spans.items()
             if first < end
         },

@@ -13,11 +13,12 @@ from benchmarks.processes import Tree
 from benchmarks.races import install
 from benchmarks.rig import Options, Rig
 from benchmarks.servers import Place, Servers, long_transaction
-from benchmarks.sustained import figures, starts
+from benchmarks.sustained import figures, producing, starts
 from benchmarks.sustained.figures import Sample
-from benchmarks.sustained.mix import ENQUEUED, STARTS, TASKS
+from benchmarks.sustained.mix import ENQUEUED, STARTS, arrivals
 
 _WARM_UP = 2.0  # seconds of arrivals before the clock starts
+_UNWRITTEN = 0.2  # seconds within which a handler's record reaches its file
 
 
 class Entrant(NamedTuple):
@@ -71,6 +72,9 @@ class Running(NamedTuple):
 @contextlib.contextmanager
 def _running(entrant: Entrant, plan: Plan, servers: Servers) -> Iterator[Running]:
     settings = entrant.who.settings | {"part": plan.part, "retention": plan.retention}
+    # A driver on Node cannot import these.
+    settings |= {"call_size": producing.CALL_SIZE, "backlog": producing.BACKLOG}
+    settings["payload"] = next(arrivals("plain", 0, 1, began=0, rate=1)).payload()
     who = replace(entrant.who, settings=settings)
     options = replace(entrant.options, timeout=plan.seconds + plan.patience)
     prepare = partial(install, who, options)
@@ -88,19 +92,24 @@ def _running(entrant: Entrant, plan: Plan, servers: Servers) -> Iterator[Running
         yield Running(place, rig, producers, workers)
 
 
-def capacity(entrant: Entrant, plan: Plan, servers: Servers, seconds: float) -> float:
-    """Tasks a second while producers keep a backlog. The first third, before deletion starts, is left out."""
+def capacity(entrant: Entrant, plan: Plan, servers: Servers, seconds: float) -> dict[str, Any]:
+    """The throughput and CPU time while producers keep a backlog.
+
+    The first third is left out, since no task is old enough to be deleted at first.
+    """
     plan = replace(plan, windows=1, window=seconds, retention=seconds / 4)
     with _running(entrant, plan, servers) as run:
-        began = time.time()
-        ends = began + seconds
-        run.produce("saturating", plan, began, ends)
-        run.sleep_until(ends + 0.2)
-        since = began + seconds / 3
-        count = sum(kind in TASKS and since <= at < ends for _, kind, _, at in starts.read(run.rig.folder))
-    if not count:
+        began, samples = time.time(), []
+        run.produce("saturating", plan, began, began + seconds + 1)
+        _say_processes(run)
+        for moment in (began + seconds / 3, began + seconds):
+            run.sleep_until(moment)
+            samples.append(run.sample())
+        time.sleep(_UNWRITTEN)
+        found = figures.period(figures.Tally(starts.read(run.rig.folder), samples), samples, 0, 1)
+    if not found["throughput"]:
         raise Failed("no task started while the capacity was measured")
-    return count / (ends - since)
+    return {name: found[name] for name in ("throughput", *figures.CPU)}
 
 
 def sustain(entrant: Entrant, plan: Plan, servers: Servers, rate: float) -> dict[str, Any]:
@@ -138,7 +147,7 @@ def _finish(run: Running, plan: Plan) -> list[int]:
     if plan.part == "mix":
         rig.ask("delete_schedules")
     rig.until(lambda: not rig.ask("unfinished"), "the wait for the last task to complete", 0.1)
-    time.sleep(0.2)  # Handlers write their records every 50 ms.
+    time.sleep(_UNWRITTEN)
     return sent
 
 

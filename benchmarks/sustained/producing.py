@@ -11,8 +11,8 @@ from benchmarks.sustained.mix import ENQUEUED, STARTS, Arrival, arrivals
 
 Submit = Callable[[list[Arrival]], Awaitable[object]]
 
-_LARGEST_CALL = 500
-_BACKLOG = 5_000  # starts
+CALL_SIZE = 250  # the most arrivals that a producer sends at once
+BACKLOG = 5_000  # starts
 
 
 async def paced(
@@ -27,7 +27,7 @@ async def paced(
         while (early := arrival.due - time.time()) > 0:
             await asyncio.sleep(max(early, 0.001))
         batch, now = [], time.time()
-        while arrival and arrival.due <= now and len(batch) < _LARGEST_CALL:
+        while arrival and arrival.due <= now and len(batch) < CALL_SIZE:
             batch.append(arrival)
             sent[arrival.kind] += 1
             arrival = next(coming, None)
@@ -42,10 +42,10 @@ async def saturating(
     sent, owed = [0] * len(ENQUEUED), 0
     coming = arrivals(part, producer, producers, began, rate=1)
     while time.time() < ends:
-        if owed * producers > starts.count(Path()) + _BACKLOG:
+        if owed * producers > starts.count(Path()) + BACKLOG:
             await asyncio.sleep(0.01)
             continue
-        batch = list(itertools.islice(coming, _LARGEST_CALL // 2))
+        batch = list(itertools.islice(coming, CALL_SIZE))
         for arrival in batch:
             sent[arrival.kind] += 1
             owed += len(STARTS[arrival.kind])

@@ -4,7 +4,7 @@ from typing import Any
 
 from benchmarks.contenders import STORES
 from benchmarks.report import number, table
-from benchmarks.sustained.figures import P99_GROWTH, STORAGE_GROWTH
+from benchmarks.sustained.figures import CPU, P99_GROWTH, STORAGE_GROWTH
 
 Run = dict[str, Any]
 
@@ -23,7 +23,7 @@ def summary(runs: list[Run]) -> str:
         rows = [
             [
                 title(run) + (f", {name} a long transaction" if name else ""),
-                _shown(run["capacity"]),
+                _shown(run.get("saturated", {}).get("throughput")),
                 *_cells(period),
                 _shown(period["storage"] / 1e6),
                 _level(period["storage_growth"], STORAGE_GROWTH),
@@ -71,6 +71,7 @@ def details(run: Run) -> str:
     notes = [
         f"{run['rate']:,.0f} tasks a second were offered by {plan['producers']} producers to "
         f"{plan['workers']} workers ({run['about']}), with a retention of {plan['retention']:.3g} s.",
+        *([f"Its capacity was {at_capacity(run['saturated'])}."] if "saturated" in run else []),
         f"Starts, as shares of the {run['tasks']:,} tasks: {', '.join(shares)}.",
         *([f"Other waits, p50 and p99 in ms: {'; '.join(others)}."] if others else []),
         "**FAILED**: " + "; ".join(run["problems"]) if run["problems"] else "Every task ran as it should.",
@@ -80,10 +81,17 @@ def details(run: Run) -> str:
     return "\n\n".join([f"### {title(run)}: {run['part']}", table(head, rows), "\n".join(notes)]) + "\n"
 
 
+def at_capacity(capacity: dict[str, Any]) -> str:
+    return f"{capacity['throughput']:,.0f} tasks a second, with {_cpu(capacity)} µs of CPU for each"
+
+
 def _cells(period: dict[str, Any]) -> list[str]:
-    cpu = [period[name] for name in ("producers", "workers", "server")]
-    split = "" if None in cpu else f"{sum(cpu):,.0f} ({' + '.join(f'{one:,.0f}' for one in cpu)})"
-    return [*(_shown(period[name]) for name in ("throughput", "p50", "p99")), split]
+    return [*(_shown(period[name]) for name in ("throughput", "p50", "p99")), _cpu(period)]
+
+
+def _cpu(period: dict[str, Any]) -> str:
+    shares = [period[name] for name in CPU]
+    return "" if None in shares else f"{sum(shares):,.0f} ({' + '.join(f'{one:,.0f}' for one in shares)})"
 
 
 def _shown(value: float | None) -> str:

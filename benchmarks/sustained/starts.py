@@ -7,7 +7,9 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+from benchmarks.sustained.mix import Kind
 
 # The arrival's number, the `Kind`, when it could first have started, and when it did.
 _RECORD = struct.Struct("<4d")
@@ -28,6 +30,12 @@ def _file() -> BinaryIO:
 
 def record(number: int, kind: int, due: float) -> None:
     _file().write(_RECORD.pack(number, kind, due, time.time()))
+
+
+def record_plain(order: dict[str, Any]) -> int:
+    """The whole handler of the plain part, for every queue."""
+    record(order["number"], Kind.PLAIN, order["due"])
+    return 1
 
 
 def count(folder: Path) -> int:
