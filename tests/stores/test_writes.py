@@ -84,6 +84,11 @@ def test_a_claim_says_whether_a_task_may_have_steps(q):
     assert [(job.id, job.has_steps) for job in q.claim()] == [("t0", True), ("t1", True)]
 
 
+def test_the_retry_of_a_task_with_no_steps_says_so_and_saves_reading_them(q):
+    q.end(q.start("a"), Kind.FAILED, Status.RETRY_SCHEDULED)
+    assert [(job.attempt, job.has_steps) for job in q.claim()] == [(2, False)]
+
+
 def test_an_operator_adds_steps_only_to_a_task_that_was_never_claimed(q, clock):
     q.bury(q.start("ran"))
     q.replay("ran")

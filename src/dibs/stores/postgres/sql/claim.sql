@@ -146,7 +146,7 @@ BEGIN
             fence = nextval('@fence'),
             worker = _worker, lease = _lease, started_at = _now, wake_at = _now + _lease,
             attempts = x.attempts + 1, claims = x.claims + 1, awaits = NULL,
-            may_have_steps = x.may_have_steps OR x.fence > 0,
+            may_have_steps = CASE WHEN x.fence > 0 THEN @has_steps(x.id) ELSE x.may_have_steps END,
             -- The permit that it wanted becomes the one that it holds.
             wanted = NULL, permits = CASE WHEN x.wanted IS NOT NULL THEN jsonb_build_array(x.wanted) END,
             group_id = CASE WHEN x.wanted IS NULL THEN x.group_id ELSE @group_id(x.fair, x.limits) END,

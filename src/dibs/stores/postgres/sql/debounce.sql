@@ -109,7 +109,8 @@ BEGIN
     END LOOP;
     WITH was AS MATERIALIZED (
         SELECT u.*, x.* FROM unnest(_ids, _due, _postponed, _latest) u(id, due, postponed, latest), LATERAL (
-            SELECT ctid AS address, place, @member(@order_line(order_key), order_position, seq, id) AS member
+            SELECT ctid AS address, place, run_at,
+                @member(@order_line(order_key), order_position, seq, id) AS member
             FROM @tasks WHERE id = u.id OFFSET 0
         ) x
     ), replaced AS (
@@ -119,7 +120,10 @@ BEGIN
         FROM was WHERE x.ctid = was.address
     )
     SELECT array_agg(member) FILTER (WHERE postponed),
-        array_agg(id) FILTER (WHERE place = 'timer' OR postponed AND place <> 'arriving')
+        -- A task may have become ready since its replacement was made, and now be due before its head.
+        array_agg(id) FILTER (
+            WHERE place = 'timer' OR postponed AND place <> 'arriving' OR place = 'ready' AND due < run_at
+        )
     INTO _members, _moved FROM was;
     PERFORM @leave_lines(_members, _moved);
     DELETE FROM @replacements WHERE n = ANY (ARRAY(SELECT unnest(_applied) EXCEPT SELECT unnest(_orphans)));

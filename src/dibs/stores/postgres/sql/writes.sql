@@ -135,6 +135,12 @@ BEGIN
     FROM histories, jsonb_array_elements_text(lines) WITH ORDINALITY u(line, i) WHERE last + i > dropped;
 END $$;
 
+-- Returns whether the task `_id` has a step. Each claim that says so costs its worker a call to read them.
+CREATE FUNCTION @has_steps(_id text) RETURNS bool LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM @steps WHERE task = _id);
+END $$;
+
 -- Returns the position for the next step of the locked task `_id`.
 CREATE FUNCTION @next_position(_id text) RETURNS TABLE ("position" bigint) LANGUAGE sql STABLE AS $$
     SELECT greatest(@now(), max(coalesce(s.position, s.at)) + 1) FROM @steps s WHERE task = _id
