@@ -10,7 +10,7 @@ from tests.stores.driver import claim_request, completion, ids, insert_params, o
 
 pytestmark = pytest.mark.stores("postgres")
 
-# A policy on the rows stops the named function after it has read a task and before it has locked that.
+# A policy on the rows stops the named function or statement between reading a task and locking it.
 STOP_IN = """
     CREATE FUNCTION @stop() RETURNS bool LANGUAGE plpgsql SET lock_timeout = 0 AS $$
     DECLARE
@@ -73,10 +73,14 @@ def test_an_edit_and_a_claim(q, uncommitted, editing, overlap):
     assert ids(q.claim(queues=["other"])) == ["d"]
 
 
-def test_a_claim_does_not_take_a_task_that_left_its_queue_as_it_was_locking_it(owner, edit_during_claim):
-    """Some servers, such as 15.18, prevent this by themselves. Others, such as 14.12, do not."""
-    owner.put_many(2)
-    assert edit_during_claim("lock_ready", edit_of("t0", queue="other"), queues=["default"]) == ["t1"]
+@pytest.mark.parametrize(("name", "stop_in"), [("job", "lock_first"), ("other", "tideq")])
+def test_a_claim_does_not_take_a_task_that_left_its_queue_as_it_was_locking_it(
+    owner, edit_during_claim, name, stop_in
+):
+    """With two lanes, some servers, such as 15.18, prevent this by themselves. 14.12 does not."""
+    owner.put("t0")
+    owner.put("t1", name=name)
+    assert edit_during_claim(stop_in, edit_of("t0", queue="other"), queues=["default"]) == ["t1"]
     assert ids(owner.claim()) == ["t0"]
 
 

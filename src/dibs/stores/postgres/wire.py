@@ -106,6 +106,7 @@ def saved_step(reply: StepReply, value: bytes = b"") -> tuple[Verdict, Step | No
 def exchange(request: Exchange, with_names: bool = True) -> Args:
     """The request, with its outcomes in the form that the header of `settle` in the SQL describes.
 
+    It has only the parts that are asked for.
     Without `with_names`, its claim names only its subscription, and `UnknownSubscription` may be raised.
     """
     columns, outcomes = None, request.outcomes
@@ -117,11 +118,13 @@ def exchange(request: Exchange, with_names: bool = True) -> Args:
             "results": [None if outcome.id in others else outcome.data for outcome in outcomes],
             "others": {n: asdict(outcome) for n, outcome in enumerate(outcomes) if outcome.id in others},
         }
-    return asdict(request) | {
+    fields = asdict(request) | {
         "outcomes": columns,
+        "renewals": request.renewals or None,
         "claim_request": request.claim_request and _claim_request(request.claim_request, with_names),
         "undelivered": request.undelivered and _claim_request(request.undelivered, with_names=False),
     }
+    return {name: value for name, value in fields.items() if value is not None and value is not False}
 
 
 def _claim_request(request: ClaimRequest, with_names: bool) -> Args:

@@ -11,7 +11,7 @@ CREATE PROCEDURE @serve(_op text, _clock bigint, _lock_timeout int, _args jsonb,
 LANGUAGE plpgsql AS $$
 DECLARE
     _strict bool := current_setting('transaction_isolation') <> 'read committed';
-    _renews bool := _args->'renewals' <> '[]' OR _args->'undelivered' <> 'null';
+    _renews bool := _args ?| '{renewals,undelivered}';
     _wait int := CASE WHEN _renews THEN least(_lock_timeout, 100) ELSE _lock_timeout END;
     _until bigint;
     _refusal json;
@@ -212,12 +212,5 @@ BEGIN
     IF pg_sequence_last_value('@wants_notification') = 0 THEN
         _done := setval('@wants_notification', 1);
     END IF;
-    BEGIN
-        IF pg_try_advisory_xact_lock(@lock_key('notify')) THEN
-            RAISE SQLSTATE 'DB003'; -- An error is the only way to release it before the commit.
-        END IF;
-        RETURN true;
-    EXCEPTION WHEN SQLSTATE 'DB003' THEN
-        RETURN false;
-    END;
+    RETURN NOT @is_free(@lock_key('notify'));
 END $$;

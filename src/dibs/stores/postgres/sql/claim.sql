@@ -18,7 +18,7 @@ DECLARE
     _done text;
     sub @subscription;
     c @claimed := (
-        '{}', '{}', jsonb_array_length(_claim_request->'tokens'), _claim_request->'max_bytes', false,
+        '{}', '{}', NULL, jsonb_array_length(_claim_request->'tokens'), _claim_request->'max_bytes', false,
         NULL, NULL
     );
 BEGIN
@@ -28,9 +28,10 @@ BEGIN
         RETURN c;
     END IF;
     sub := @subscribe(_claim_request);
-    IF NOT _urgent THEN
-        c := coalesce(@claim_plain(_claim_request, sub, c), @claim_in_turn(_claim_request, sub, c));
-    END IF;
+    c := CASE WHEN _urgent THEN c ELSE coalesce(
+        CASE WHEN NOT sub.reviews_due THEN @claim_plain(_claim_request, sub, c) END,
+        @claim_in_turn(_claim_request, sub, c)
+    ) END;
     IF c.room > 0 AND c.bytes_left > 0 AND coalesce(c.busy_task, c.busy_limit) IS NOT NULL THEN
         IF c.ids = '{}' AND NOT _has_outcomes AND NOT c.more THEN
             PERFORM @retry(
@@ -134,12 +135,14 @@ DECLARE
     _last_token int := cardinality(c.ids) - 1; -- the position of the last that has been used
     _ids text[];
     _jobs json[];
+    _debounced text[];
     _counts json;
     _done text;
 BEGIN
     IF _addresses = '{}' THEN
         RETURN c;
     END IF;
+    -- The join can only be a nested loop, so the tasks stay in order.
     WITH taken AS (
         UPDATE @tasks x SET
             status = 'running', place = 'leased', token = _tokens->>(u.n::int + _last_token),
@@ -154,27 +157,27 @@ BEGIN
         FROM unnest(_addresses) WITH ORDINALITY u(address, n)
         WHERE x.ctid = u.address AND x.place || '' = 'ready' AND x.status IN ('queued', 'retry_scheduled')
             AND coalesce(x.wake_at > _now, true)
-        RETURNING u.n, x.id, x.queue, x.name, greatest(0, _now - x.run_at) AS waited, @job(x) AS job,
+        RETURNING x.id, x.queue, x.name, x.debounce, greatest(0, _now - x.run_at) AS waited, @job(x) AS job,
             -- A subquery sees the rows as they were before the statement.
             u.address NOT IN (SELECT ctid FROM @tasks WHERE ctid = ANY (_addresses) AND status <> 'queued')
                 AS was_queued
     )
-    SELECT array_agg(id), array_agg(job), (
+    SELECT array_agg(id), array_agg(job), array_agg(id) FILTER (WHERE debounce IS NOT NULL), (
         SELECT json_agg(by_lane) FROM (
             SELECT queue, name, -count(*) FILTER (WHERE was_queued) AS queued,
                 -count(*) FILTER (WHERE NOT was_queued) AS retry_scheduled, count(*) AS running,
                 count(*) AS total_started, sum(waited) AS total_wait_time
             FROM taken GROUP BY queue, name
         ) by_lane
-    ) INTO _ids, _jobs, _counts FROM (SELECT id, job FROM taken ORDER BY n) ordered;
+    ) INTO _ids, _jobs, _debounced, _counts FROM taken;
     IF cardinality(_ids) IS DISTINCT FROM cardinality(_addresses) THEN
         RAISE serialization_failure USING MESSAGE = 'a claim changed other tasks than it chose';
     END IF;
     _done := @add_counts(_counts);
-    c.ids := c.ids || _ids;
-    c.jobs := c.jobs || _jobs;
-    c.room := c.room - cardinality(_ids);
-    RETURN c;
+    RETURN (
+        c.ids || _ids, c.jobs || _jobs, c.debounced || _debounced, c.room - cardinality(_ids), c.bytes_left,
+        c.more, c.busy_task, c.busy_limit
+    )::@claimed;
 END $$;
 
 -- Renews the tasks that an earlier try of `_claim_request` took and still holds. Returns their ids.

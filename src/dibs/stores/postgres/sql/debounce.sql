@@ -149,16 +149,14 @@ BEGIN
 END $$;
 
 -- Returns those of the locked tasks `_ids` whose payloads someone has replaced or may be replacing. The
--- others keep theirs until the commit. A running task counts only if this call has claimed it, with a fence
--- above `_fence`.
-CREATE FUNCTION @being_replaced(_ids text[], _fence bigint) RETURNS text[] LANGUAGE plpgsql AS $$
+-- others keep theirs until the commit. `_claims` is 1 if this call has just claimed them, and otherwise 0.
+CREATE FUNCTION @being_replaced(_ids text[], _claims int) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
     _lines text[];
     _all_free bool;
 BEGIN
     SELECT array_agg(id), array_agg(@debounce_line(name, debounce)) INTO _ids, _lines FROM @tasks
-    WHERE id = ANY (_ids) AND debounce_position IS NOT NULL AND NOT replayed
-        AND (claims = 0 OR claims = 1 AND fence > _fence);
+    WHERE id = ANY (_ids) AND debounce_position IS NOT NULL AND NOT replayed AND claims = _claims;
     IF _ids IS NULL THEN
         RETURN '{}';
     END IF;
@@ -181,7 +179,7 @@ DECLARE
     _overdue bigint;
 BEGIN
     PERFORM @lock_tasks(_ids);
-    _ids := @being_replaced(_ids, NULL);
+    _ids := @being_replaced(_ids, 0);
     SELECT array_agg(id), array_agg(@member(@order_line(order_key), order_position, seq, id)),
         @now() - max(run_at)
     INTO _ids, _members, _overdue FROM @tasks WHERE id = ANY (_ids);

@@ -69,9 +69,12 @@ $$;
 
 -- Notes that the tasks `_ids` may have changed status, so that `settle_edges` updates the edges from them.
 CREATE FUNCTION @mark(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _set text;
 BEGIN
     INSERT INTO @marked (n, parent)
     SELECT nextval('@seq'), id FROM unnest(_ids) id WHERE (SELECT true FROM @children(id) LIMIT 1);
+    _set := CASE WHEN FOUND THEN set_config('dibs.marked', 'yes', true) END; -- for `exchange`
 END $$;
 
 -- Returns by how much an edge that `_was` in one state and is now in `_state` changes the number in

@@ -1,22 +1,21 @@
 -- The one call with which a worker settles, renews, maintains and claims.
 
--- Does the Exchange in `_request`, in the order that contract.py gives. Returns the Reply. An earlier run of
--- the call may have added to the request: `urgent` leaves out the work that can wait, `held` lists debounced
--- tasks that must not start, and `more` says that the claim has given up.
+-- Does the Exchange in `_request`, in the order that contract.py gives. Returns the Reply. The request has
+-- only the parts that are asked for. An earlier run of the call may have added to it: `urgent` leaves out the
+-- work that can wait, `held` lists debounced tasks that must not start, and `more` says that the claim has
+-- given up.
 CREATE FUNCTION @exchange(_request jsonb) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
-    _claim_request jsonb := nullif(_request->'claim_request', 'null');
-    _maintenance bool := _request->'maintenance';
+    _claim_request jsonb := _request->'claim_request';
+    _maintenance bool := _request ? 'maintenance';
     _urgent bool := _request ? 'urgent';
-    _may_be_missed bool := false;
-    _settled text[] := '{}';
-    _renewed json[] := '{}';
-    _recovered text[] := '{}';
-    _ids text[] := '{}';
-    _jobs json[] := '{}';
-    _more bool := _urgent OR _request ? 'more';
-    _fence bigint;
-    _debounced bool;
+    _may_be_missed bool;
+    _arrivals bool;
+    _marked bool;
+    _settled text[];
+    _renewed json[];
+    _recovered text[];
+    _more bool;
     _next_at bigint;
     _cancels bigint;
     _done text;
@@ -31,48 +30,37 @@ BEGIN
         _done := pg_advisory_xact_lock(@lock_key('requester ' || (_claim_request->>'requester')));
         -- Claims share this lock. An import or a repair takes it alone while it reads the sequence of fences
         -- and then sets it. A fence that was drawn in between could otherwise be given out again.
-        IF NOT _urgent THEN
-            _done := pg_advisory_xact_lock_shared(@lock_key('fence'));
-        END IF;
-        _fence := coalesce(pg_sequence_last_value('@fence'), 0);
+        _done := CASE WHEN NOT _urgent THEN pg_advisory_xact_lock_shared(@lock_key('fence')) END;
     END IF;
     IF _maintenance THEN
         _may_be_missed := @ask_to_be_notified();
     END IF;
-    IF NOT _urgent THEN
-        _more := @admit_arrivals(false) OR _more;
+    -- Other calls seldom leave work for this one, and one statement finds that out.
+    SELECT cancels, EXISTS (SELECT FROM @marked WHERE n > 0),
+        EXISTS (SELECT FROM @tasks WHERE place = 'arriving' AND wake_at IS NOT NULL)
+            OR EXISTS (SELECT FROM @replacements WHERE n > 0)
+            OR EXISTS (SELECT FROM @new_messages WHERE n > 0)
+    INTO _cancels, _marked, _arrivals FROM @meta;
+    IF _arrivals AND NOT _urgent THEN
+        _more := @admit_arrivals(false);
     END IF;
-    IF _request->'outcomes' <> 'null' THEN
+    IF _request ? 'outcomes' THEN
         _settled := @settle(_request->'outcomes');
     END IF;
-    IF _request->'renewals' <> '[]' THEN
-        _renewed := @renew(_request->'renewals', (_request->'linger')::bool);
+    IF _request ?| '{renewals,undelivered,rewind,recover}' THEN
+        SELECT * INTO _renewed, _recovered FROM @keep_leases(_request);
     END IF;
-    IF _request->'undelivered' <> 'null' THEN
-        PERFORM @renew_claimed(_request->'undelivered');
+    IF _maintenance AND NOT _urgent THEN
+        _done := @maintenance();
     END IF;
-    IF _request->'rewind' <> 'null' THEN
-        PERFORM @rewind_limits(@texts(_request->'rewind'));
-    END IF;
-    IF NOT _urgent THEN
-        IF (_request->'recover')::bool
-            AND @now() <= coalesce((_request->>'recover_until')::bigint, @now())
-        THEN
-            _recovered := @recover();
-        END IF;
-        IF _maintenance THEN
-            _done := @maintenance();
-        END IF;
-        _done := @settle_edges({BATCH_SIZE} + cardinality(_settled));
+    IF (_marked OR current_setting('dibs.marked', true) <> '') AND NOT _urgent THEN
+        _done := @settle_edges({BATCH_SIZE} + coalesce(cardinality(_settled), 0));
     END IF;
     IF _request ? 'held' AND NOT _urgent THEN
         PERFORM @hold_back(@texts(_request->'held'));
     END IF;
     IF _claim_request IS NOT NULL THEN
-        got := @claim(_claim_request, _urgent, _has_outcomes => _settled <> '{}');
-        _ids := got.ids;
-        _jobs := got.jobs;
-        _more := _more OR got.more;
+        got := @claim(_claim_request, _urgent, _has_outcomes => _settled IS NOT NULL);
     END IF;
     IF _maintenance THEN
         SELECT least(
@@ -81,20 +69,40 @@ BEGIN
             (SELECT min(wake_at) FROM @logs), CASE WHEN _may_be_missed THEN @now() + 5000 END
         ) INTO _next_at FROM @next_wakes() w;
     END IF;
-    SELECT cancels, _more OR EXISTS (SELECT FROM @marked WHERE n > 0),
-        -- The names of debounce lines sort before those of order lines.
-        _ids <> '{}' AND (SELECT min(line) FROM @lines WHERE line < 'order') IS NOT NULL
-    INTO _cancels, _more, _debounced FROM @meta;
+    IF _marked OR current_setting('dibs.marked', true) <> '' THEN
+        _more := _more OR EXISTS (SELECT FROM @marked WHERE n > 0);
+    END IF;
     -- A caller's open transaction may be replacing the payload of a debounced task that was just claimed.
-    IF _debounced THEN
-        PERFORM @retry_without(@being_replaced(_ids, _fence), _request);
+    IF got.debounced IS NOT NULL THEN
+        PERFORM @retry_without(@being_replaced(got.debounced, 1), _request);
     END IF;
     RETURN json_build_object(
-        'now', @now(), 'settled', _settled, 'renewed', _renewed, 'jobs', _jobs,
-        'records', CASE WHEN (_claim_request->'full')::bool THEN @records(_ids, true, true) ELSE '[]' END,
-        'next_at', _next_at, 'more', _more, 'cancels', _cancels, 'recovered', _recovered,
-        'peeked', CASE WHEN _request->'peek' <> 'null' THEN @peek(_request->'peek') ELSE '{}' END
+        'now', @now(), 'settled', coalesce(_settled, '{}'), 'renewed', coalesce(_renewed, '{}'),
+        'jobs', coalesce(got.jobs, '{}'),
+        'records', CASE WHEN (_claim_request->'full')::bool THEN @records(got.ids, true, true) ELSE '[]' END,
+        'next_at', _next_at, 'more', (_more OR got.more OR _request ?| '{urgent,more}') IS TRUE,
+        'cancels', _cancels, 'recovered', coalesce(_recovered, '{}'),
+        'peeked', CASE WHEN _request ? 'peek' THEN @peek(_request->'peek') ELSE '{}' END
     );
+END $$;
+
+-- Does the parts of the exchange `_request` that renew and recover leases. Returns those parts of the Reply.
+CREATE FUNCTION @keep_leases(_request jsonb, OUT renewed json[], OUT recovered text[]) LANGUAGE plpgsql AS $$
+BEGIN
+    IF _request ? 'renewals' THEN
+        renewed := @renew(_request->'renewals', _request ? 'linger');
+    END IF;
+    IF _request ? 'undelivered' THEN
+        PERFORM @renew_claimed(_request->'undelivered');
+    END IF;
+    IF _request ? 'rewind' THEN
+        PERFORM @rewind_limits(@texts(_request->'rewind'));
+    END IF;
+    IF _request ? 'recover' AND NOT _request ? 'urgent'
+        AND @now() <= coalesce((_request->>'recover_until')::bigint, @now())
+    THEN
+        recovered := @recover();
+    END IF;
 END $$;
 
 -- Undoes the exchange of `_request` if it has claimed the debounced tasks `_ids`, which must not start. The

@@ -119,6 +119,12 @@ CREATE FUNCTION @lock_key(_what text) RETURNS bigint LANGUAGE sql IMMUTABLE AS $
     SELECT hashtextextended('@meta ' || _what, 0)
 $$;
 
+-- Returns whether no other session holds the advisory lock `_key`. Only a session's lock can be released
+-- before the commit. It is not left behind, since the server handles no interrupt within this expression.
+CREATE FUNCTION @is_free(_key bigint) RETURNS bool LANGUAGE sql AS $$
+    SELECT CASE WHEN pg_try_advisory_lock(_key) THEN pg_advisory_unlock(_key) ELSE false END
+$$;
+
 -- Returns the distinct `_texts` that are not among the `_others`, in no order.
 CREATE FUNCTION @without(_texts text[], _others text[]) RETURNS text[] LANGUAGE plpgsql IMMUTABLE AS $$
 BEGIN

@@ -20,13 +20,9 @@ DECLARE
     _done text;
 BEGIN
     IF NOT _always AND pg_try_advisory_xact_lock_shared(@lock_key('found no readers')) THEN
-        BEGIN
-            IF pg_try_advisory_xact_lock(@lock_key('readers')) THEN
-                RAISE SQLSTATE 'DB003'; -- An error is the only way to release it before the commit.
-            END IF;
-        EXCEPTION WHEN SQLSTATE 'DB003' THEN
+        IF @is_free(@lock_key('readers')) THEN
             RETURN;
-        END;
+        END IF;
     END IF;
     -- A full queue would fail the commit, and readers poll anyway.
     IF pg_notification_queue_usage() < 0.9 THEN

@@ -108,55 +108,52 @@ CREATE FUNCTION @complete(_ids jsonb, _tokens jsonb, _results jsonb) RETURNS int
 LANGUAGE plpgsql STRICT AS $$
 DECLARE
     _now bigint := @now();
-    _rows tid[];
-    _positions int[];
-    _in_lines tid[];
-    _with_permits tid[];
-    _permitted jsonb[]; -- the rules of the permits that each holds
     _done int[];
     _completed text[];
+    _held @holdings[];
     _members @line_member[];
     _limits jsonb[];
     _counts json;
     _set text;
 BEGIN
-    SELECT array_agg(x.ctid), array_agg(u.n - 1), array_agg(x.ctid) FILTER (WHERE x.in_line),
-        array_agg(x.ctid) FILTER (WHERE x.permits IS NOT NULL)
-    INTO _rows, _positions, _in_lines, _with_permits
-    FROM jsonb_array_elements_text(_ids) WITH ORDINALITY u(id, n), LATERAL (
-        SELECT ctid, num_nonnulls(order_position, debounce_position) > 0 AS in_line, permits FROM @tasks
-        WHERE id = u.id AND token = _tokens->>(u.n::int - 1) AND place || '' = 'leased'
-        FOR NO KEY UPDATE SKIP LOCKED
-    ) x;
-    IF _in_lines IS NOT NULL THEN
-        SELECT array_agg(@member(@order_line(order_key), order_position, seq, id))
-            || array_agg(@member(@debounce_line(name, debounce), debounce_position, seq, id))
-        INTO _members FROM @tasks WHERE ctid = ANY (_in_lines);
-    END IF;
-    -- These are read by address too, so that a task that is named twice counts once.
-    IF _with_permits IS NOT NULL THEN
-        _permitted := ARRAY(SELECT @permit_rules(permits) FROM @tasks WHERE ctid = ANY (_with_permits));
-    END IF;
+    -- A task that another call changes during this statement is locked, but not completed.
     WITH done AS (
         UPDATE @tasks x SET
             status = 'completed', place = 'final', finished_at = _now, error = NULL, suspect = false,
-            wake_at = _now + coalesce(x.keep, {KEEP_COMPLETED}), result = @bytes(_results->>u.n),
+            wake_at = _now + coalesce(x.keep, {KEEP_COMPLETED}), result = @bytes(_results->>(u.n::int - 1)),
             open_edges = 0, failed_edges = 0, order_position = NULL, debounce_position = NULL, permits = NULL
-        FROM unnest(_rows, _positions) u(address, n) WHERE x.ctid = u.address
-        RETURNING u.n, x.id, x.queue, x.name, x.limits, greatest(0, _now - x.started_at) AS took
+        FROM jsonb_array_elements_text(_ids) WITH ORDINALITY u(id, n), LATERAL (
+            SELECT ctid, CASE WHEN num_nonnulls(order_position, debounce_position, permits) > 0
+                THEN (id, order_position, debounce_position, permits)::@holdings
+            END AS held FROM @tasks
+            WHERE id = u.id AND token = _tokens->>(u.n::int - 1) AND place || '' = 'leased'
+            FOR NO KEY UPDATE SKIP LOCKED
+        ) was WHERE x.ctid = was.ctid
+        RETURNING u.n::int - 1 AS n, x.id, x.queue, x.name, x.limits, was.held,
+            greatest(0, _now - x.started_at) AS took
     )
-    SELECT array_agg(n), array_agg(id), array_agg(limits) FILTER (WHERE limits->0 IS NOT NULL), (
-        SELECT json_agg(json_build_object(
-            'queue', queue, 'name', name, 'running', -n, 'completed', n, 'total_completed', n,
-            'total_run_time', took, 'total_run_le_' || bucket, n
-        )) FROM (
-            SELECT queue, name, @run_bucket(took) AS bucket, count(*) AS n, sum(took)::bigint AS took
-            FROM done GROUP BY 1, 2, 3
-        ) sums
-    ) INTO _done, _completed, _limits, _counts FROM done;
+    SELECT array_agg(n), array_agg(id), array_agg(held) FILTER (WHERE (held).id IS NOT NULL),
+        array_agg(limits) FILTER (WHERE limits->0 IS NOT NULL), (
+            SELECT json_agg(json_build_object(
+                'queue', queue, 'name', name, 'running', -n, 'completed', n, 'total_completed', n,
+                'total_run_time', took, 'total_run_le_' || bucket, n
+            )) FROM (
+                SELECT queue, name, @run_bucket(took) AS bucket, count(*) AS n, sum(took) AS took
+                FROM done GROUP BY 1, 2, 3
+            ) sums
+        )
+    INTO _done, _completed, _held, _limits, _counts FROM done;
     _set := @add_counts(_counts);
     _set := CASE WHEN _done IS NOT NULL THEN @notify_readers() END;
-    _limits := _limits || _permitted;
+    IF _held IS NOT NULL THEN
+        SELECT _limits || array_agg(@permit_rules(h.permits)) FILTER (WHERE h.permits IS NOT NULL),
+            array_agg(@member(@order_line(order_key), h.order_position, seq, h.id))
+                FILTER (WHERE h.order_position IS NOT NULL)
+            || array_agg(@member(@debounce_line(name, debounce), h.debounce_position, seq, h.id))
+                FILTER (WHERE h.debounce_position IS NOT NULL)
+        INTO _limits, _members FROM unnest(_held) h,
+            LATERAL (SELECT order_key, name, debounce, seq FROM @tasks WHERE id = h.id OFFSET 0) x;
+    END IF;
     IF _limits IS NOT NULL THEN
         PERFORM @leave_limits(_limits, _limits);
     END IF;

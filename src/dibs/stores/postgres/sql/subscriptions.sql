@@ -22,18 +22,18 @@ DECLARE
     sub @subscription;
 BEGIN
     -- The empty path unpacks a long list once, instead of at each use.
-    SELECT _id, s.names #> '{}', s.queues #> '{}', (SELECT min(queue) FROM @pauses) IS NOT NULL,
-        EXISTS (SELECT FROM @cursors WHERE subscription = _id), (SELECT min(review_at) FROM @limits) <= _now,
-        s.asked_at
+    SELECT id, names #> '{}', queues #> '{}', EXISTS (SELECT FROM @pauses WHERE queue >= ''),
+        EXISTS (SELECT FROM @cursors WHERE subscription = _id),
+        EXISTS (SELECT FROM @limits WHERE review_at <= _now), asked_at
     INTO sub.id, sub.names, sub.queues, sub.any_paused, sub.has_cursors, sub.reviews_due, _asked_at
-    FROM (SELECT) one LEFT JOIN (SELECT * FROM @subscriptions WHERE id = _id LIMIT 1) s ON true;
+    FROM @subscriptions WHERE id = _id;
     IF _asked_at IS NULL THEN
         IF NOT _claim_request ? 'names' THEN
             PERFORM @refuse('unknown_subscription');
         END IF;
-        sub.names := nullif(_claim_request->'names', 'null');
-        sub.queues := nullif(_claim_request->'queues', 'null');
-        INSERT INTO @subscriptions (asked_at, id, names, queues) VALUES (_now, _id, sub.names, sub.queues);
+        INSERT INTO @subscriptions (asked_at, id, names, queues)
+        VALUES (_now, _id, nullif(_claim_request->'names', 'null'), nullif(_claim_request->'queues', 'null'));
+        RETURN @subscribe(_claim_request);
     ELSIF abs(_now - _asked_at) >= {SECOND} THEN
         UPDATE @subscriptions SET asked_at = _now
         WHERE ctid = ANY (ARRAY(SELECT ctid FROM @subscriptions WHERE id = _id FOR UPDATE SKIP LOCKED));
@@ -113,24 +113,20 @@ END $$;
 CREATE FUNCTION @open_heads(sub @subscription, _from @head_entry, _count int) RETURNS @heads[]
 LANGUAGE plpgsql STABLE AS $$
 DECLARE
-    _budget int := _count + 32;
+    _budget int := _count + 12;
     _found @heads[];
-    _ran_out bool;
+    _read int;
     _lanes @group_key[];
 BEGIN
     LOOP
-        SELECT array_agg(h) FILTER (WHERE wanted), bool_or(n = _budget) INTO _found, _ran_out FROM (
-            SELECT h, wanted, n FROM (
-                SELECT h, queue, name, row_number() OVER (
-                    ORDER BY rank, fair_hash, run_at, seq ROWS UNBOUNDED PRECEDING
-                ) AS n FROM @heads h
-                WHERE NOT closed AND (rank, fair_hash, run_at, seq)
-                    >= (_from.rank, _from.fair_hash, _from.run_at, _from.seq)
-                ORDER BY rank, fair_hash, run_at, seq LIMIT _budget
-            ) walked, @wants(sub, queue, name) WHERE wanted OR n = _budget LIMIT _count
-        ) kept;
-        IF _ran_out IS NOT TRUE OR cardinality(_found) = _count THEN
-            RETURN coalesce(_found, '{}');
+        SELECT array_agg(h) FILTER (WHERE wanted), count(*) INTO _found, _read FROM (
+            SELECT h, queue, name FROM @heads h
+            WHERE NOT closed AND (rank, fair_hash, run_at, seq)
+                >= (_from.rank, _from.fair_hash, _from.run_at, _from.seq)
+            ORDER BY rank, fair_hash, run_at, seq LIMIT _budget
+        ) walked, @wants(sub, queue, name);
+        IF _read < _budget OR cardinality(_found) >= _count THEN
+            RETURN coalesce(_found[:_count], '{}');
         END IF;
         -- Finding and reading a lane costs as much as passing over several heads.
         _lanes := @named_lanes(sub, _budget / 4);

@@ -47,10 +47,21 @@ CREATE TYPE @claim_group AS (
 -- What a claim has done so far.
 CREATE TYPE @claimed AS (
     ids text[], jobs json[],
+    debounced text[], -- those of the `ids` that have a debounce key and have just been started
     room int, bytes_left bigint, -- how much more it may take
     more bool, -- Another claim should follow at once.
     busy_task text, busy_limit text -- something that it passed over, because another call holds it
 );
+
+-- The ready tasks that the fast claim has locked, best first, and the size of their payloads.
+CREATE TYPE @locked_tasks AS (
+    addresses tid[], size bigint,
+    unsuited bool, -- The general claim is needed after all.
+    may_have_passed bool -- over a task that another call holds
+);
+
+-- What a running task holds in its lines and as permits.
+CREATE TYPE @holdings AS (id text, order_position bigint, debounce_position bigint, permits jsonb);
 
 -- A row of the table `lines`.
 CREATE TYPE @line_member AS (line_position bigint, seq bigint, line text, task text);
