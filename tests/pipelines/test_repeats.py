@@ -1,6 +1,8 @@
 """A resumed run repeats no log line, and leaves out no new one."""
 
 import asyncio
+import time
+from dataclasses import dataclass
 
 import pytest
 
@@ -60,13 +62,22 @@ def test_a_retry_writes_the_lines_of_the_code_that_failed(queue, app, client):
     assert lines(client, ref) == [*failed, "after 4", "inside 4"]
 
 
-def test_parallel_branches_write_each_line_once(queue, app, client):
+@dataclass
+class Answer:
+    seconds_to_read: float
+
+    def __post_init__(self):
+        time.sleep(self.seconds_to_read)
+
+
+@pytest.mark.parametrize("slow", ["a", "b", "neither"])
+def test_parallel_branches_write_each_line_once(queue, app, client, slow):
     async def branch(name):
         ctx = dibs.context()
         for turn in range(3):
             await ctx.astep(f"{name}{turn}", asyncio.sleep, 0)
             await ctx.alog(f"{name}{turn}")
-        await ctx.areceive(name)
+        await ctx.areceive(name, Answer)
         ctx.log(f"{name} done")
         await ctx.astep(f"{name} last", asyncio.sleep, 0)
 
@@ -77,12 +88,28 @@ def test_parallel_branches_write_each_line_once(queue, app, client):
     ref = work.enqueue()
     for name in "ab":
         queue.run_until_idle()
-        client.signal(ref, name)
+        client.signal(ref, name, {"seconds_to_read": 0.05 * (name == slow)})
     queue.finish(ref)
-    written = sorted(lines(client, ref))
-    # "a done" is next to the other branch's suspension, where the manual says that a line may be repeated.
-    assert written.count("a done") in (1, 2)
-    assert [line for line in written if line != "a done"] == ["a0", "a1", "a2", "b done", "b0", "b1", "b2"]
+    assert sorted(lines(client, ref)) == ["a done", "a0", "a1", "a2", "b done", "b0", "b1", "b2"]
+
+
+def test_a_branch_that_awaits_its_progress_is_not_left_behind_by_a_suspension(queue, app, client):
+    async def busy():
+        ctx = dibs.context()
+        for done in range(100):
+            await ctx.aprogress(done)
+        ctx.log("reported")
+
+    @app.task
+    async def work():
+        await asyncio.gather(busy(), dibs.context().areceive("go"))
+
+    ref = work.enqueue()
+    queue.run_until_idle()
+    assert lines(client, ref) == ["reported"]
+    client.signal(ref, "go")
+    queue.finish(ref)
+    assert lines(client, ref) == ["reported"]
 
 
 def test_lines_go_on_after_a_stored_failure_and_in_a_changed_handler(queue, app, client):

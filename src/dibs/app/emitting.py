@@ -49,12 +49,8 @@ class Emitting(Run):
         """Do as `emit` does, but pause while the worker is far ahead of the store. Raises as `emit` does."""
         self._emit(value)
         writer = self._journal.writer
-        if (
-            writer.shared.is_full
-            and (last := writer.last)
-            and (cancel := await writer.shared.await_done(last))
-        ):
-            raise cancel
+        if writer.shared.is_full and (last := writer.last):
+            await self._await_write(last)
 
     def _emit(self, value: Any) -> None:
         parts = self._parts or self._open_parts()

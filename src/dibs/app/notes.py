@@ -44,7 +44,7 @@ class Notes(Run):
         `InvalidTask` unless `level` is "debug", "info", "warning", "error" or "critical".
         """
         if part := self._post_line(history.encode_line(message, level, data), is_async=True):
-            await _await(part)
+            await self._await_write(part)
 
     def progress(self, done: float, total: float | None = None) -> None:
         """Report how far the task has got, which `Task.progress` then shows.
@@ -62,7 +62,7 @@ class Notes(Run):
         only now and then. Raises `InvalidTask` for a number that is negative or not finite.
         """
         for part in self._post_progress(done, total, send_here=False):
-            await _await(part)
+            await self._await_write(part)
 
     def _noted_tasks(self) -> Sequence[Notes]:
         """The tasks that a line or progress is written to. A bulk call has several."""
@@ -120,11 +120,6 @@ class Notes(Run):
             write.lines += self._held_lines
             self._journal.writer.post(write, optional=True)
         super()._run_ending(outcome)
-
-
-async def _await(part: PendingWrite) -> None:
-    if cancellation := await part.owner.shared.await_done(part):
-        raise cancellation
 
 
 def _is_on_event_loop() -> bool:

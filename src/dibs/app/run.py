@@ -17,7 +17,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
@@ -59,6 +59,7 @@ class Run:
     _noticed_stop = False  # The handler has read `cancelled` as true.
     _has_coroutines = False  # A coroutine has called a step or wait.
     _has_ended = False  # The handler has ended, though coroutines that it started may not have.
+    _store_awaits = 0  # how many coroutines are in `_awaiting_store`
     # These two decide the outcome even if the handler catches them.
     _suspended: tuple[Suspend, int] | None = None  # The int is the thread that it was raised on.
     _aborted: Exception | None = None  # Why the run cannot go on, and could not in a retry either.
@@ -278,11 +279,17 @@ class Run:
         log = self._failure_log
         return log.post() if log.has_unstored and not self._is_told_to_stop() else None
 
-    async def _after_stored_steps(self, wait: Call) -> None:
-        """Hold back the wait at which an earlier run stopped, until other branches have come as far again."""
-        if self._journal.repeats.is_at_checkpoint(wait):
-            loop = concurrency.current_task().get_loop()
-            await self._stored_orders[loop].wait_until_next((self._journal.count, 0))
+    async def _awaiting_store(self, answer: Awaitable[T]) -> T:
+        """Await a write or the check of a wait. The handler's other branches know that this one will go on."""
+        self._store_awaits += 1
+        try:
+            return await answer
+        finally:
+            self._store_awaits -= 1
+
+    async def _await_write(self, part: PendingWrite) -> None:
+        if cancellation := await self._awaiting_store(part.owner.shared.await_done(part)):
+            raise cancellation
 
     async def _in_store_thread(self, function: Callable[..., T], *args: Any) -> T:
         return await concurrency.in_thread(function, *args, owner=self._handler._app._session)

@@ -81,7 +81,7 @@ class Suspending(Run):
         with self._idle(call, is_over, suspension):
             while not self._suspended:
                 await concurrency.let_handler_react()
-                is_stuck = self._are_idle(self._failure_log.in_flight)
+                is_stuck = not self._store_awaits and self._are_idle(self._failure_log.in_flight)
                 if is_over():
                     return
                 if not is_stuck:

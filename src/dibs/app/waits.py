@@ -10,7 +10,7 @@ from typing import Any, Literal, NoReturn, TypeVar, overload
 from msgspec.structs import replace
 
 from dibs.app.calls import Call, Failure
-from dibs.app.concurrency import Races
+from dibs.app.concurrency import Races, let_handler_react
 from dibs.app.control import Gathering, Suspend
 from dibs.app.events import Events
 from dibs.app.refs import TaskRef, decode, read_result
@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 # The characters of error messages that one gather's stored failure may hold.
 _MESSAGE_ROOM = 200_000
+_CHECK_PAUSE = 0.001  # Seconds between the looks of a wait that is held back for other branches.
 
 _opening = threading.Lock()
 
@@ -238,13 +239,28 @@ class Waits(Suspending):
         self, call: Call, check: Callable[[Call, Failure | None], T], failure: Failure | None
     ) -> T:
         try:
-            value = await self._in_store_thread(check, call, failure)
+            value = await self._awaiting_store(self._in_store_thread(check, call, failure))
         except Suspend as suspension:
             self._refuse_race(call)
             self._unfinished_waits += (suspension,)
             await self._asuspend(call, suspension)
         self._refuse_race(call)
         return value
+
+    async def _after_stored_steps(self, wait: Call) -> None:
+        """Hold back the wait at which an earlier run stopped, until other branches have come as far again.
+
+        A branch is behind while it takes its stored steps, and while it awaits an answer from the store.
+        """
+        import asyncio
+
+        while self._journal.repeats.is_at_checkpoint(wait):
+            await self._stored_orders[asyncio.get_running_loop()].wait_until_next((self._journal.count, 0))
+            if not self._store_awaits:
+                return
+            while self._store_awaits and self._journal.repeats.is_at_checkpoint(wait):
+                await asyncio.sleep(_CHECK_PAUSE)
+            await let_handler_react()
 
     @property
     def _events(self) -> Events:
