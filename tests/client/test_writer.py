@@ -178,7 +178,7 @@ def test_a_write_that_the_store_refuses_fails_alone(client, gate, running):
         task.writer.post(task.write("step"))
     gate.open.set()
     stale.writer.flush()
-    assert (bool(bad.writer.error), good.steps, stale.writer.verdict) == (True, ["step"], Verdict.CANCELLED)
+    assert (bool(bad.writer.error), good.steps, stale.writer.refusal) == (True, ["step"], Verdict.CANCELLED)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

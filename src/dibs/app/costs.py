@@ -45,7 +45,7 @@ class Costs(Run):
             )
         if actual != charged:
             write = self._journal.new_write()
-            write.corrections += [(rule.key, actual - charged) for rule in limits]
+            write.corrections = [(rule.key, actual - charged) for rule in limits]
             self._journal.post(write)
 
     async def aset_cost(self, actual: float) -> None:

@@ -66,16 +66,16 @@ class Emitting(Run):
             return
         if self._has_ended or (self._suspended and self._is_leaving()):
             return
-        stretch = self._stretch if self._is_own_code(_current_task(), threading.get_ident()) else None
+        stretch = self._stretch if self._is_own_code(_current_task()) else None
         if parts.emit_outside(data, stretch, not self._has_gone_on):
             self._journal.repeats.has_output = True
 
-    def _is_own_code(self, task: object, thread: int) -> bool:
+    def _is_own_code(self, task: object) -> bool:
         """Whether this is the handler itself, as opposed to a thread or an asyncio task that it started."""
-        return task is self._task if task else thread == self._thread
+        return task is self._task if task else threading.get_ident() == self._thread
 
     def _is_own_call(self, call: Call) -> bool:
-        return not call.outer and self._is_own_code(call.task, call.thread)
+        return not call.outer and (call.task is self._task if call.task else call.thread == self._thread)
 
     def _settle(self, parts: StreamParts) -> None:
         for call in self._failure_log.in_flight.copy():
@@ -148,7 +148,7 @@ class Emitting(Run):
 
     def _skipped(self, step: str, task: asyncio.Task[Any] | None) -> None:
         super()._skipped(step, task)
-        if self._is_own_code(task, threading.get_ident()):
+        if self._is_own_code(task):
             self._stretch = step
 
     def _end_raised(self, call: Call, error: BaseException) -> None:

@@ -194,7 +194,7 @@ class Events:
             unneeded = sorted(set(tasks).difference(*self._edges.values()))
             for start in range(0, len(unneeded), _UNWATCHED_PER_WRITE):
                 part = self._journal.new_write()
-                part.unwatch += unneeded[start : start + _UNWATCHED_PER_WRITE]
+                part.unwatch = unneeded[start : start + _UNWATCHED_PER_WRITE]
                 self._journal.post(part)
         return write
 

@@ -45,6 +45,7 @@ T = TypeVar("T")
 MAX_STEPS = 250_000
 _RETRY_PAUSE = 0.1  # Seconds between tries, for a store that fails at once.
 _WATCHED_PER_CALL = 1_000
+_OK = Verdict.OK  # Looking up a member of an enum is slow.
 _UNUSED_WRITER = SharedWriter(cast(Store, None))  # A direct call must not need a store.
 
 
@@ -255,7 +256,8 @@ class Journal:
         return error
 
     def _saved(self, new: NewStep, part: PendingWrite) -> Step:
-        self.checked(part)
+        if part.error or part.written.verdict is not _OK:
+            self.checked(part)
         step = (part.written.existing and part.existing(new.name)) or Step(new.name, new.value, part.at)
         # The handler may ask for it again, if this call was cancelled or an enclosing step fails.
         self._steps[new.name] = step
@@ -264,7 +266,7 @@ class Journal:
 
     def _accepted(self, verdict: Verdict, step: Step | None) -> Step:
         if verdict is not Verdict.OK:
-            self.writer.verdict = verdict
+            self.writer.refusal = verdict
         require(verdict, self._id)
         assert step is not None
         self._steps[step.name] = step
@@ -344,7 +346,7 @@ class Journal:
         if not (other_id := self.ask(lambda: cycles.first_that_waits_for(self._session, self._id, rest))):
             return Verdict.OK, None
         write = self.new_write()
-        write.unwatch += [parent for parent in parents if parent not in self.watched]
+        write.unwatch = [parent for parent in parents if parent not in self.watched]
         self.write(write)
         return Verdict.CYCLE, other_id
 
@@ -388,7 +390,7 @@ class DirectCallJournal(Journal):
             raise Unsupported("atomic: a direct call has no claim to commit under; enqueue the task")
         with borrowed.open() as connection:
             done = work(connection)
-            made = Collector(self._session)
+            made = Collector()
             made.inserts, made.messages = list(done.inserts), list(done.messages)
             return self.save_step(done.write, made)
 

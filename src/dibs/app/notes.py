@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from dibs.app.calls import Call
 from dibs.app.run import Run
 from dibs.client import history
 from dibs.client.write_batches import PendingWrite
@@ -15,15 +13,9 @@ from dibs.core import codec, validation
 from dibs.core.exchange import Outcome
 from dibs.core.records import Kind
 
-_MAX_HELD_LINES = 100
-
 
 class Notes(Run):
     """The methods of `Context` that report on the task."""
-
-    # The lines that were left out as repeats since the last call ended. If the run ends before it comes to
-    # what earlier runs stored, it has gone another way, and they were no repeats.
-    _held_lines: deque[bytes] | None = None
 
     def log(self, /, message: object, level: str = "info", **data: Any) -> None:
         """Add a line to the task's history, with `data` as its fields.
@@ -77,8 +69,7 @@ class Notes(Run):
         awaited = None
         for run in self._noted_tasks():
             if run._is_repeat():
-                run._held_lines = run._held_lines or deque(maxlen=_MAX_HELD_LINES)
-                run._held_lines.append(line)
+                run._journal.repeats.hold(line)
                 continue
             writer = run._journal.writer
             if writer.last and writer.extend_last(line):
@@ -105,19 +96,12 @@ class Notes(Run):
             )
         return parts
 
-    def _end_returned(self, call: Call) -> None:
-        self._held_lines = None
-        super()._end_returned(call)
-
-    def _skipped(self, step: str, task: Any) -> None:
-        self._held_lines = None
-        super()._skipped(step, task)
-
     def _run_ending(self, outcome: Outcome) -> None:
-        went_another_way = self._journal.repeats.is_repeating and outcome.kind is not Kind.SUSPENDED
-        if self._held_lines and went_another_way and self._stop is None:
+        repeats = self._journal.repeats
+        went_another_way = repeats.is_repeating and outcome.kind is not Kind.SUSPENDED
+        if repeats.held_lines and went_another_way and self._stop is None:
             write = self._journal.new_write()
-            write.lines += self._held_lines
+            write.lines += repeats.held_lines
             self._journal.writer.post(write, optional=True)
         super()._run_ending(outcome)
 

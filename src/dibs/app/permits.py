@@ -81,13 +81,13 @@ class Permits:
     def release(self, permit: Permit) -> None:
         """Give up the permit, if the task holds it. Any later request of this run comes after that."""
         write = self._run._journal.new_write()
-        write.release.append(permit.step)
+        write.release = [permit.step]
         self._run._journal.writer.post(write)
         self._releases += 1
 
     def _request(self, permit: Permit) -> Write:
         write = self._run._journal.new_write()
-        write.acquire.append(permit)
+        write.acquire = [permit]
         return write
 
     def _wait_after(self, answered: PendingWrite, permit: Permit) -> float | None:

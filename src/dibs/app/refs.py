@@ -157,7 +157,7 @@ def _is_mark(value: Any) -> bool:
 
 def decode(app: TaskSource, shape: codec.Shape, data: bytes) -> Any:
     """Decode a value, with any refs in it bound to `app`."""
-    if _MARK_IN_JSON not in data:
+    if data.find(_MARK_IN_JSON) < 0:  # For bytes, `in` takes twice as long.
         return shape.decode(data)
     return _with_refs(app, lambda: shape.decode(data))
 

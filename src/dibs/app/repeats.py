@@ -9,6 +9,7 @@ A run repeats until it passes the latest checkpoint. What a failed attempt did a
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Collection
 
 import msgspec
@@ -16,6 +17,8 @@ import msgspec
 from dibs.app.calls import Call
 from dibs.core.records import Step
 from dibs.core.step_info import REACHED
+
+_MAX_HELD_LINES = 100
 
 _decode_calls = msgspec.json.Decoder(frozenset[str]).decode
 
@@ -29,6 +32,9 @@ class Repeats:
     # The calls at the latest checkpoint, until the run passes one of them. A step goes by its name, and a
     # call that `reached:` names goes by its `failure_name`, which tells its tries apart.
     _ahead: Collection[str] = ()
+    # The lines that were left out as repeats since the last call returned. If the run ends before it comes to
+    # what earlier runs stored, it has gone another way, and they were no repeats.
+    held_lines: deque[bytes] | None = None
 
     def resume(self, steps: list[Step]) -> None:
         """Find the latest checkpoint among the stored steps, which are in order."""
@@ -37,6 +43,15 @@ class Repeats:
                 self._ahead = _decode_calls(step.value) if step.name == REACHED else (step.name,)
                 self.is_repeating = True
                 return
+
+    def hold(self, line: bytes) -> None:
+        self.held_lines = self.held_lines or deque(maxlen=_MAX_HELD_LINES)
+        self.held_lines.append(line)
+
+    def returned(self, call: Call) -> None:
+        self.held_lines = None
+        if self._ahead:
+            self.ended(call)
 
     def ended(self, call: Call) -> None:
         """Note that a call has returned or raised, other than by suspending the task."""
@@ -52,7 +67,8 @@ class Repeats:
             self.is_repeating = not call.began
 
     def skipped(self, step: str) -> None:
-        """Do as `ended` does for a stored step."""
+        """Do as `returned` does for a stored step."""
+        self.held_lines = None
         if step in self._ahead:
             self._ahead = ()
         self.is_repeating = bool(self._ahead)

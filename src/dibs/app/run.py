@@ -18,7 +18,6 @@ import contextlib
 import threading
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
-from contextvars import ContextVar
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -29,10 +28,10 @@ from dibs.app.definition import Definition
 from dibs.app.failures import FailureLog
 from dibs.app.journal import DirectCallJournal, Journal
 from dibs.app.repeats import encode_reached
+from dibs.client.collector import current_block
 from dibs.client.write_batches import PendingWrite
 from dibs.core import validation
 from dibs.core.exchange import Job, Outcome
-from dibs.core.records import Verdict
 from dibs.core.step_info import REACHED
 from dibs.core.writes import NewStep, Write
 from dibs.errors import InvalidState, LeaseLost
@@ -41,9 +40,6 @@ if TYPE_CHECKING:
     import asyncio
 
 T = TypeVar("T")
-
-# This is a context variable because each coroutine of a handler may be in a different step.
-current_step: ContextVar[tuple[Run, Call] | None] = ContextVar("dibs_step", default=None)
 
 _opening = threading.RLock()
 _CANCELLATION_PAUSES = (0.0,) * 8 + (0.01,) * 100  # A few loop iterations, then up to a second.
@@ -99,8 +95,8 @@ class Run:
         return {}
 
     def _enclosing_step(self) -> Call | None:
-        step = current_step.get()
-        return step[1] if step and step[0] is self else None
+        block = current_block.get()
+        return block.step[1] if block and block.step and block.step[0] is self else None
 
     def _is_stopped(self) -> bool:
         return self._stop is not None
@@ -108,10 +104,10 @@ class Run:
     @property
     def _refused(self) -> bool:
         """Whether the store has refused this claim's token."""
-        return self._journal_is_open and self._journal.writer.verdict is not Verdict.OK
+        return self._journal_is_open and self._journal.writer.refusal is not None
 
     def _is_told_to_stop(self) -> bool:
-        return self._stop is not None or self._journal.writer.verdict is not Verdict.OK
+        return self._stop is not None or self._journal.writer.refusal is not None
 
     def _is_leaving(self) -> bool:
         """Whether the calling code is on its way out of a handler that has been suspended."""
@@ -219,7 +215,7 @@ class Run:
 
     def _end_returned(self, call: Call) -> None:
         self._failure_log.returned(call)
-        self._journal.repeats.ended(call)
+        self._journal.repeats.returned(call)
 
     def _skipped(self, step: str, task: asyncio.Task[Any] | None) -> None:
         """This takes the place of `_end_returned` for a stored step that needed no `Call`."""
@@ -280,7 +276,7 @@ class Run:
         return log.post() if log.has_unstored and not self._is_told_to_stop() else None
 
     async def _awaiting_store(self, answer: Awaitable[T]) -> T:
-        """Await a write or the check of a wait. The handler's other branches know that this one will go on."""
+        """Await a write or the check of a wait, and let the other branches know that this one will go on."""
         self._store_awaits += 1
         try:
             return await answer

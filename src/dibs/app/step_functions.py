@@ -68,8 +68,10 @@ def _identity(fn: Any) -> object:
             return fn
         else:
             return (type(fn.__self__), fn.__name__) if inspect.isbuiltin(fn) else None
+    if "<locals>" not in fn.__qualname__:
+        return fn
     if fn.__dict__:  # A decorator has made it, or has changed it.
-        return None if "<locals>" in fn.__qualname__ else fn
+        return None
     code, returns = fn.__code__, fn.__annotations__.get("return", fn.__code__)
     if returns is code or type(returns) is type:
         return code, returns

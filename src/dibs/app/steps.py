@@ -19,6 +19,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
 from functools import cached_property, partial
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, Unpack
 
 import msgspec
@@ -31,13 +32,12 @@ from dibs.app.control import GiveBack, Unstorable
 from dibs.app.failures import cannot_be_cancelled
 from dibs.app.permits import Permits
 from dibs.app.refs import decode
-from dibs.app.run import Run, current_step
 from dibs.app.step_functions import is_async, step_shape
 from dibs.app.step_methods import StepMethods
 from dibs.app.step_options import ResolvedStepOptions, StepOptions
 from dibs.app.suspending import Suspending
 from dibs.app.tries import Tries
-from dibs.client.collector import Collector
+from dibs.client.collector import Block, Collector
 from dibs.core import codec
 from dibs.core.codec import Shape
 from dibs.core.options import rules
@@ -153,7 +153,7 @@ class Steps(StepMethods, Suspending):
         try:
             if log.has_unstored:
                 await self._astore_failures()
-            if failure := log.stored_failure(call):
+            if journal.has_failures and (failure := log.stored_failure(call)):
                 await self._repeat_failure(call, failure)
             if step := journal.find(call.name):
                 order, position = self._stored_orders[task.get_loop()], (journal.position(call.name), 0)
@@ -163,10 +163,14 @@ class Steps(StepMethods, Suspending):
                 await self._asuspend(call, GiveBack())
             else:
                 journal.check_room()
-                try_once = partial(self._atry_atomic if atomic else self._atry, call, shape, fn, args, kwargs)
+                try_once = self._atry_atomic if atomic else self._atry
                 log.running.add(call)
                 try:
-                    step = await (self._tries(call, options).arun(try_once) if options else try_once())
+                    if options:
+                        tries = self._tries(call, options)
+                        step = await tries.arun(partial(try_once, call, shape, fn, args, kwargs))
+                    else:
+                        step = await try_once(call, shape, fn, args, kwargs)
                 finally:
                     log.running.discard(call)
             value = self._read(step, shape, call.outer)
@@ -208,27 +212,29 @@ class Steps(StepMethods, Suspending):
         """Call a step's function once, and store its value."""
         self._start_try(call)
         try:
-            with _InsideStep(self, call) as collector:
+            with Block(self._handler._app._session, (self, call)) as block:
                 value = _not_awaitable(fn(*args, **kwargs), "step", "use `await ctx.astep(...)`")
             write = self._write_of(call, shape, value)
         except BaseException:
             self._try_failed(call)
             raise
-        step = self._save(write, collector)
-        _finish(collector)
+        if block.collector is None:
+            return self._journal.save_step(write)
+        step = self._save(write, block.collector)
+        _finish(block.collector)
         return step
 
     async def _atry(self, call: Call, shape: Shape, fn: Callable[..., Any], args: Any, kwargs: Any) -> Step:
         self._start_try(call)
         cancellation = None
         try:
-            with _InsideStep(self, call) as collector:
+            with Block(self._handler._app._session, (self, call)) as block:
                 if is_async(fn):
                     value = fn(*args, **kwargs)
                 else:
                     # A thread cannot be cancelled, so it may make a value that the handler will not see.
                     value, cancellation = await self._in_step_thread(partial(fn, *args, **kwargs))
-                if inspect.isawaitable(value):
+                if type(value) is CoroutineType or inspect.isawaitable(value):
                     if cancellation:
                         raise cancellation
                     call.in_coroutine = True
@@ -240,7 +246,7 @@ class Steps(StepMethods, Suspending):
         except BaseException:
             self._try_failed(call)
             raise
-        if collector.inserts or collector.messages:
+        if (collector := block.collector) and (collector.inserts or collector.messages):
             step = await self._in_store_thread(self._save, write, collector)
             if collector.has_actions:
                 _, later = await self._in_step_thread(partial(_finish, collector))
@@ -261,9 +267,10 @@ class Steps(StepMethods, Suspending):
         def work(connection: Any) -> StepWrite:
             nonlocal collector
             self._transaction_began(call)
+            collector = Collector(connection=connection)
             with (
                 borrowed.around(connection) if borrowed else nullcontext(),
-                _InsideStep(self, call, connection) as collector,
+                Block(self._handler._app._session, (self, call), collector),
             ):
                 value = _not_awaitable(fn(connection, *args, **kwargs), "atomic", "give it a plain def")
             return StepWrite(self._write_of(call, shape, value), collector.inserts, collector.messages)
@@ -344,8 +351,9 @@ class Steps(StepMethods, Suspending):
         if not outer:  # A nested step is kept, since another try of the outer one may ask for it.
             self._journal.release(step.name)
         data = step.value
-        for proposed_id, holder in step.aliases.items():
-            data = data.replace(proposed_id.encode(), holder.encode())
+        if step.aliases:
+            for proposed_id, holder in step.aliases.items():
+                data = data.replace(proposed_id.encode(), holder.encode())
         try:
             return decode(self._handler._app, shape, data)
         except msgspec.DecodeError as error:
@@ -380,25 +388,6 @@ class StepRunner(StepMethods):
         self, name: str, atomic: bool, fn: Callable[..., Any], args: Any, kwargs: Any, annotation: Any
     ) -> Awaitable[Any]:
         return self._context._astep(name, atomic, fn, args, kwargs, annotation, self._options)
-
-
-class _InsideStep:
-    """Surrounds a step's function, and collects the tasks and messages that it makes."""
-
-    __slots__ = ("_collector", "_reset", "_step")
-
-    def __init__(self, run: Run, call: Call, connection: Any = None) -> None:
-        self._step = run, call
-        self._collector = Collector(run._handler._app._session, connection=connection)
-
-    def __enter__(self) -> Collector:
-        self._reset = current_step.set(self._step)
-        self._collector.__enter__()
-        return self._collector
-
-    def __exit__(self, *_: object) -> None:
-        self._collector.__exit__()
-        current_step.reset(self._reset)
 
 
 def _finish(collector: Collector) -> None:

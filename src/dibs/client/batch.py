@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from dibs.client.collector import Collector, open_collector
+from dibs.client.collector import Block, Collector, open_collector
 from dibs.client.enlisting import enlist
 from dibs.client.reading import fetch
 from dibs.client.sending import asend, send
@@ -32,22 +32,22 @@ class Batch:
         key = None if key is None else validation.text("key", key, validation.MAX_KEY)
         self._session = session
         self._connection = connection
-        self._tasks = Collector(session, key=key, connection=connection, is_batch=True)
+        self._tasks = Collector(key=key, connection=connection, is_batch=True)
 
     def __enter__(self) -> None:
-        self._tasks.__enter__()
+        self._open()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._tasks.__exit__()
+        self._block.__exit__(kind, None, None)
         if kind is None and self._prepare():
             self._replace_ids(send(self._session, self._tasks.inserts, self._connection))
             self._tasks.finish()
 
     async def __aenter__(self) -> None:
-        self._tasks.__enter__()
+        self._open()
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._tasks.__exit__()
+        self._block.__exit__(kind, None, None)
         if kind is not None:
             return
         if framework := self._session.framework:
@@ -61,6 +61,9 @@ class Batch:
             self._replace_ids(await asend(self._session, self._tasks.inserts, self._connection))
             if self._tasks.has_actions:
                 await framework.call(self._tasks.finish) if framework else self._tasks.finish()
+
+    def _open(self) -> None:
+        self._block = Block(self._session, collector=self._tasks).__enter__()
 
     def _prepare(self) -> bool:
         """Return whether there are tasks to send. An open transaction or an outer batch may take them."""

@@ -10,7 +10,7 @@ import re
 import threading
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Self
 
 from dibs.client.session import StoreSession
 from dibs.core.ids import derive
@@ -25,7 +25,9 @@ MAX_MESSAGES = 10_000
 
 _REF = re.compile(rb'"\$task":"(\w+)"')
 
-_current: ContextVar[Collector | None] = ContextVar("dibs_collector", default=None)
+# This is a context variable because each coroutine of a handler may be in a different step.
+current_block: ContextVar[Block | None] = ContextVar("dibs_block", default=None)
+_making = threading.Lock()
 
 
 def size_of(tasks: Sequence[InsertParams]) -> int:
@@ -34,29 +36,57 @@ def size_of(tasks: Sequence[InsertParams]) -> int:
 
 
 def open_collector(session: StoreSession, *, of_step: bool = False) -> Collector | None:
-    """Return the innermost collector that is open for this store, if there is one."""
-    collector = _current.get()
-    while collector and not (
-        collector.is_open
-        and not (of_step and collector.is_batch)
-        and collector.session.shares_store_with(session)
+    """Return the collector of the innermost block that is open for this store, if there is one."""
+    block = current_block.get()
+    while block and not (
+        block.is_open
+        and not (of_step and block.collector and block.collector.is_batch)
+        and block.session.shares_store_with(session)
     ):
-        collector = collector.outer
-    return collector
+        block = block.outer
+    if block is None:
+        return None
+    if block.collector is None:
+        with _making:
+            block.collector = block.collector or Collector()
+    return block.collector
+
+
+class Block:
+    """The `with` block of a batch or of a step's function. Whoever opened it stores what it has collected.
+
+    Most steps enqueue nothing, so theirs gets a collector only when one is asked for.
+    """
+
+    __slots__ = ("_reset", "collector", "is_open", "outer", "session", "step")
+
+    def __init__(self, session: StoreSession, step: Any = None, collector: Collector | None = None) -> None:
+        self.session = session
+        self.step = step  # It identifies the innermost step around the block's code, to whoever runs steps.
+        self.collector = collector
+
+    def __enter__(self) -> Self:
+        self.outer: Block | None = current_block.get()
+        if self.outer and self.step is None:
+            self.step = self.outer.step
+        self.is_open = True
+        self._reset = current_block.set(self)
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.is_open = False
+        current_block.reset(self._reset)
+        if self.collector:
+            self.collector.drop_rolled_back()
 
 
 class Collector:
-    """Receives the tasks that are enqueued inside its `with` block. Whoever opened it stores them."""
+    """Receives the tasks and messages that are made inside a `Block`."""
 
-    def __init__(
-        self, session: StoreSession, *, key: str | None = None, connection: Any = None, is_batch: bool = False
-    ) -> None:
-        self.session = session
+    def __init__(self, *, key: str | None = None, connection: Any = None, is_batch: bool = False) -> None:
         self.key = key
         self.connection = connection
         self.is_batch = is_batch  # A batch holds only tasks, while a step holds messages too.
-        self.is_open = False
-        self.outer: Collector | None = None
         self.inserts: list[InsertParams] = []
         self.messages: list[NewMessage] = []  # A step publishes these as it is stored.
         self.members: list[InsertParams] = []  # These are the tasks whose ids derive from `key`.
@@ -68,17 +98,9 @@ class Collector:
         self._when_stored: list[tuple[InsertParams, Callable[[], None]]] = []
         self._lock = threading.Lock()  # Threads that copy the context share the collector.
 
-    def __enter__(self) -> None:
-        self.outer, self.is_open = _current.get(), True
-        self._reset = _current.set(self)
-
-    def __exit__(self, *_: object) -> None:
-        self.is_open = False
-        _current.reset(self._reset)
-        if self._watched:
-            self._drop_rolled_back()
-
-    def _drop_rolled_back(self) -> None:
+    def drop_rolled_back(self) -> None:
+        if not self._watched:
+            return
         undone = {id(one) for rolled_back, some in self._watched.items() if rolled_back() for one in some}
         self.inserts = [params for params in self.inserts if id(params) not in undone]
         self.members = [params for params in self.members if id(params) not in undone]

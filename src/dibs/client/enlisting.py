@@ -22,7 +22,7 @@ class Enlisted:
         # The store's answer. Until it has given one, every task is taken to be new.
         self.stored = Stored(time.time_ns() // 1_000, [None] * len(inserts))
         # This corrects the callers' ids if existing tasks turn out to answer for these.
-        self.ids = Collector(session)
+        self.ids = Collector()
         self._waiting: list[Callable[[], None]] | None = []
         self._collector: Collector | None = None  # the batch or step that has taken the tasks over
 

@@ -32,7 +32,7 @@ class PendingWrite:
         self.written = _UNANSWERED
         # The threads and the coroutines that wait for it.
         self.locks: tuple[threading.Lock, ...] = ()
-        self.futures: list[asyncio.Future[None]] = []
+        self.futures: tuple[asyncio.Future[None], ...] = ()
         self._names: set[str] | None = None
 
     def existing(self, name: str) -> Step | None:
@@ -69,10 +69,11 @@ class PendingWrite:
         write.progress = later.progress or write.progress
         if later.appends:
             append_joined(write, later.appends)
-        write.unwatch += later.unwatch
-        write.corrections += later.corrections
-        write.release += later.release
-        write.acquire += later.acquire
+        if later.unwatch or later.corrections or later.release or later.acquire:
+            write.unwatch = [*write.unwatch, *later.unwatch]
+            write.corrections = [*write.corrections, *later.corrections]
+            write.release = [*write.release, *later.release]
+            write.acquire = [*write.acquire, *later.acquire]
         return True
 
 
@@ -147,7 +148,5 @@ def _measure(write: Write) -> tuple[int, int]:
     for _, entry in write.appends:
         rows, size = rows + 1, size + len(entry)
     if write.forget or write.unwatch or write.corrections or write.release or write.acquire:
-        rows += (
-            len(write.forget + write.unwatch + write.release) + len(write.corrections) + len(write.acquire)
-        )
+        rows += sum(map(len, (write.forget, write.unwatch, write.corrections, write.release, write.acquire)))
     return rows + (write.progress is not None), size

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import os
+import sys
 import threading
 import time
 import weakref
@@ -32,6 +33,7 @@ _MAX_BATCHES = 4
 # A store remembers a batch for RESEND_WINDOW. Stopping at half of that, a resend is always recognized.
 _LONGEST_PATIENCE = RESEND_WINDOW / SECOND / 2
 _LONGEST_PAUSE = 0.2  # seconds between the tries of a batch
+_OK = Verdict.OK  # Looking up a member of an enum is slow.
 
 _writers: weakref.WeakSet[SharedWriter] = weakref.WeakSet()
 
@@ -93,15 +95,14 @@ class SharedWriter:
 
         A write cannot be taken back, so the caller has to learn what became of it.
         """
-        import asyncio
-
+        asyncio = sys.modules["asyncio"]  # A coroutine is running, and this is faster than an import.
         cancellation = None
         while True:
             with self._lock:
                 if part.done:
                     return cancellation
                 woken = asyncio.get_running_loop().create_future()
-                part.futures.append(woken)
+                part.futures += (woken,)
             try:
                 await woken
                 return cancellation
@@ -187,7 +188,7 @@ class TaskWriter:
 
     Through an outage a write is resent for `patience` seconds, or until `is_stopped` returns true. An
     optional write gets two tries, and giving it up has no consequence. No method raises for what the store
-    does: see `PendingWrite.error`, `error` and `verdict`. A `Write` belongs to the writer once it is passed.
+    does: see `PendingWrite.error`, `error` and `refusal`. A `Write` belongs to the writer once it is passed.
     """
 
     def __init__(self, shared: SharedWriter, patience: float, is_stopped: Callable[[], bool]) -> None:
@@ -195,7 +196,7 @@ class TaskWriter:
         self.is_stopped = is_stopped
         self.last: PendingWrite | None = None  # the latest write, until it is done
         self.error: Exception | None = None  # Why a write that was not optional was given up.
-        self.verdict = Verdict.OK  # It is another once the store has refused the token.
+        self.refusal: Verdict | None = None  # It is set once the store has refused the token.
         self._patience = min(patience, _LONGEST_PATIENCE)
         self._in_transaction: tuple[int, ...] = ()  # the threads that are inside `bypassed`
 
@@ -271,8 +272,8 @@ class TaskWriter:
 
     def answered(self, part: PendingWrite, now: int, written: Written) -> None:
         part.at, part.written, part.done = now, written, True
-        if written.verdict is not Verdict.OK:
-            self.verdict = written.verdict
+        if written.verdict is not _OK:
+            self.refusal = written.verdict
         if self.last is part:
             self.last = None
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from msgspec import Struct
 
 from dibs.core.records import DAY, Permit, Status, Step, Verdict
@@ -33,10 +35,11 @@ class Write(Struct, gc=False, omit_defaults=True):
     appends: list[tuple[str, bytes]] = []  # each the name of one of the task's logs, and an entry for it
     forget: list[str] = []  # the names of the steps to delete
     steps: list[NewStep] = []  # A step that exists is left as it is.
-    unwatch: list[str] = []  # the gathered tasks whose edges to delete
-    corrections: list[tuple[str, float]] = []  # each a limit's key, and the tokens to take from it
-    release: list[str] = []  # the steps whose permits to give up
-    acquire: list[Permit] = []
+    # Few writes have these, so their defaults need no allocation.
+    unwatch: Sequence[str] = ()  # the gathered tasks whose edges to delete
+    corrections: Sequence[tuple[str, float]] = ()  # each a limit's key, and the tokens to take from it
+    release: Sequence[str] = ()  # the steps whose permits to give up
+    acquire: Sequence[Permit] = ()
 
 
 class WriteBatch(Struct):

@@ -52,7 +52,7 @@ class Shape:
 
     def decode(self, data: bytes) -> Any:
         """Decode JSON that may have been written under another annotation, as a parent's result is."""
-        if self._tag is None and MEMBER_IN_JSON in data:
+        if self._tag is None and data.find(MEMBER_IN_JSON) >= 0:  # For bytes, `in` takes twice as long.
             data = encode(untagged(values.decode(data)))
         return self.decode_own(data)
 

@@ -207,7 +207,7 @@ class Database:
             timeout=0,
             isolation_level=None,
             check_same_thread=False,
-            cached_statements=256,
+            cached_statements=512,
         )
         try:
             retry_while_busy(lambda: self._prepare(connection), deadline)

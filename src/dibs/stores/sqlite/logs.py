@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from dibs.core.records import BATCH_SIZE, EXCHANGE_BYTES
 from dibs.core.writes import KEEP_EMPTY_CHANNEL, LogId, LogItem, LogPage, LogQuery
@@ -50,23 +51,22 @@ def append(tx: Tx, entries: Mapping[LogId, list[NewItem]]) -> list[Log]:
     if not entries:
         return []
     found = find(tx, list(entries))
+    made: dict[LogId, Log] = {}
     if new := [log_id for log_id in entries if log_id not in found]:
-        tx.many("add_log", [(log_id.task_id, log_id.name, tx.now - 1) for log_id in new])
-        found |= find(tx, new)
-    streamed, messages = [], []
-    for log_id, log in found.items():
+        for number, log_id in enumerate(new, tx.value("highest_log") + 1):
+            made[log_id] = Log(number, log_id.task_id, log_id.name, tx.now - 1, tx.now - 1, 0, None)
+    items, every = [], found | made
+    for log_id, log in every.items():
         for data, keep in entries[log_id]:
             log.last += 1
-            if keep is None:
-                streamed.append((log.number, log.last, tx.now, data))
-            else:
-                messages.append((log.number, log.last, tx.now, _expire_last(log, tx.now + keep), data))
-    tx.many("add_stream_item", streamed)
-    tx.many("add_log_item", messages)
+            expires_at = wire.NULL if keep is None else _expire_last(log, tx.now + keep)
+            items.append((log.number, log.last, tx.now, expires_at, wire.as_blob(data)))
+    tx.add_rows("add_log_item", items)
+    tx.add_rows("insert_log", [(*astuple(log)[:-1], log.wake_at or wire.NULL) for log in made.values()])
     tx.many("save_last", [(log.last, log.number) for log in found.values() if log.task_id])
     save(tx, [log for log in found.values() if not log.task_id])
     tx.notify_readers = True
-    return list(found.values())
+    return list(every.values())
 
 
 def _expire_last(log: Log, at: int) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from dibs.core import token_bucket
 from dibs.core.records import Permit, Record
 from dibs.core.writes import Write, Written
@@ -38,7 +40,7 @@ def _correct(tx: Tx, limit: Limit, amount: float) -> None:
         limits.forget_if_idle(tx, limit)
 
 
-def _release(tx: Tx, task: Record, steps: list[str]) -> None:
+def _release(tx: Tx, task: Record, steps: Sequence[str]) -> None:
     if released := [permit for permit in task.permits if permit.step in steps]:
         task.permits = tuple(permit for permit in task.permits if permit.step not in steps)
         tx.save(task)

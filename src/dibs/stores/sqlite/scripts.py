@@ -47,6 +47,13 @@ def statements(prefix: str) -> dict[str, str]:
     return {name: _render(template, prefix) for name, template in _templates().items()}
 
 
+@lru_cache(maxsize=1_024)
+def with_rows(sql: str, count: int) -> str:
+    """The statement with its one row of `VALUES` repeated."""
+    before, row, after = re.split(r"(?<=VALUES )(\([^()]*\))", sql)
+    return before + ", ".join([row] * count) + after
+
+
 def schema_script(name: str, prefix: str) -> list[str]:
     """The statements of a file in `sql/schema/`. They are split because `executescript` would commit."""
     return _render((_FOLDER / "schema" / f"{name}.sql").read_text(), prefix).removesuffix(";").split(";")

@@ -11,6 +11,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -28,7 +29,7 @@ from dibs.core.records import (
     Wait,
 )
 from dibs.stores import migrations
-from dibs.stores.sqlite import errors, wire
+from dibs.stores.sqlite import errors, scripts, wire
 from dibs.stores.sqlite.indexes import IndexRow, channel_rows, index_row
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ _WRITES = (
     *("add_to_members", "add_to_timers", "add_to_backlog", "remove_channel_waiter", "add_channel_waiter"),
     *("remove_from_labels", "add_to_labels"),
 )
+_MAX_ROWS = 64  # in one statement
 _read_statuses = msgspec.json.Decoder(dict[str, Status]).decode
 
 
@@ -157,6 +159,20 @@ class Tx:
 
     def many(self, name: str, batch: Sequence[Sequence[object]]) -> int:
         return self._cursor.executemany(self._statement(name), batch).rowcount if batch else 0
+
+    def add_rows(self, name: str, rows: Sequence[Sequence[object]]) -> int:
+        """Do as `many` does for an insert, with many rows in each statement.
+
+        Each statement gives up the GIL while the write lock is held, and a busy worker is slow to hand it
+        back. The counts are powers of two, so that there are few statements to compile.
+        """
+        added = done = 0
+        while left := len(rows) - done:
+            count = min(1 << (left.bit_length() - 1), _MAX_ROWS)
+            values = list(chain.from_iterable(rows[done : done + count]))
+            added += self._cursor.execute(scripts.with_rows(self._statement(name), count), values).rowcount
+            done += count
+        return added
 
     @staticmethod
     def check_changed(name: str, *, chosen: int, changed: int) -> None:

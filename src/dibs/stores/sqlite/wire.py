@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import msgspec
@@ -49,6 +50,11 @@ RUN_TOTALS = [f"total_run_le_{index}" for index in range(len(RUN_BUCKETS) + 1)]
 COUNTERS = (*_STATUS, "timers", *(f"total_{name}" for name in _TOTALS), *RUN_TOTALS)
 
 pack = msgspec.json.encode
+
+# The sqlite3 module looks for an adapter for each `bytes` and each None that it binds, which takes several
+# times as long as binding it. So rows that are written in bulk use these two. SQLite stores a NaN as NULL.
+as_blob = bytearray
+NULL = math.nan
 
 
 def as_json(values: object) -> str:

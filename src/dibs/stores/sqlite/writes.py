@@ -17,6 +17,8 @@ from dibs.stores.sqlite import edges, logs, permits, waits, wire
 from dibs.stores.sqlite.enqueue import enqueue
 from dibs.stores.sqlite.tx import Tx
 
+_OK = Verdict.OK  # Looking up a member of an enum is slow.
+
 # A write that is allowed, with the seq of its task and the answer that it is to get.
 _Accepted = tuple[Write, int, Written]
 
@@ -41,7 +43,7 @@ def write(tx: Tx, batch: WriteBatch) -> list[Written]:
     notable = {
         at: (answer.verdict, answer.permits)
         for at, answer in enumerate(answers)
-        if answer.permits or answer.verdict is not Verdict.OK
+        if answer.permits or answer.verdict is not _OK
     }
     tx.put_receipt(key, wire.pack((batch.number, notable)))
     return answers
@@ -82,13 +84,13 @@ def _check(tx: Tx, writes: Sequence[Write]) -> tuple[list[Written], list[_Accept
             verdict = Verdict.MISSING
         elif one.token is None:
             refused = (one.steps and fence) or one.acquire or one.release
-            verdict = Verdict.WRONG_STATE if refused else Verdict.OK
+            verdict = Verdict.WRONG_STATE if refused else _OK
         elif one.token == token:
-            verdict = Verdict.OK
+            verdict = _OK
         else:
             verdict = tx.count_if_stale(one.task_id, tx.check_token(one.task_id, one.token))
         answers.append(answer := Written(verdict))
-        if verdict is Verdict.OK:
+        if verdict is _OK:
             accepted.append((one, seq, answer))
     return answers, accepted
 
@@ -99,8 +101,8 @@ def _apply(tx: Tx, accepted: list[_Accepted], aliases: dict[str, str] | None = N
         tx.many("set_progress", progress)
         tx.drop_cached_tasks()
     _append(tx, [one for one, _, _ in accepted if one.appends])
-    tx.many("delete_step", [(seq, name) for one, seq, _ in accepted for name in one.forget])
-    _add_steps(tx, [item for item in accepted if item[0].steps], wire.pack(aliases or {}))
+    tx.many("delete_step", [(seq, name) for one, seq, _ in accepted if one.forget for name in one.forget])
+    _add_steps(tx, [item for item in accepted if item[0].steps], wire.as_blob(wire.pack(aliases or {})))
     for one, _, _ in accepted:
         if one.unwatch:
             edges.unwatch(tx, tx.task(one.task_id), one.unwatch)
@@ -113,12 +115,12 @@ def _add_lines(tx: Tx, writes: list[Write]) -> None:
     if not writes:
         return
     lasts = msgspec.json.decode(tx.value("last_entries", wire.as_json([one.task_id for one in writes])))
-    rows, trims = [], []
+    rows, trims, now, as_blob = [], [], tx.now, wire.as_blob
     for one, last in zip(writes, lasts, strict=True):
-        rows += [(one.task_id, position, tx.now, line) for position, line in enumerate(one.lines, last + 1)]
+        rows += [(one.task_id, at, now, as_blob(line)) for at, line in enumerate(one.lines, last + 1)]
         if last + len(one.lines) > MAX_ENTRIES:
             trims.append((one.task_id, last + len(one.lines) - MAX_ENTRIES))
-    tx.many("add_line", rows)
+    tx.add_rows("add_line", rows)
     tx.many("trim_entries", trims)
 
 
@@ -130,13 +132,13 @@ def _append(tx: Tx, writes: list[Write]) -> None:
     logs.append(tx, entries)
 
 
-def _add_steps(tx: Tx, accepted: list[_Accepted], aliases: bytes) -> None:
+def _add_steps(tx: Tx, accepted: list[_Accepted], aliases: bytearray) -> None:
     if not accepted:
         return
     seqs = [seq for _, seq, _ in accepted]
     highest = msgspec.json.decode(tx.value("highest_steps", wire.as_json(seqs)))
     rows = _step_rows(tx, seqs, [one.steps for one, _, _ in accepted], highest, aliases)
-    if tx.many("add_step", rows) == len(rows):
+    if tx.add_rows("add_step", rows) == len(rows):
         return
     # Some of the steps existed, which is rare. Undo the others, so that their positions leave no gaps.
     tx.many("delete_steps_after", list(zip(seqs, highest, strict=True)))
@@ -146,15 +148,15 @@ def _add_steps(tx: Tx, accepted: list[_Accepted], aliases: bytes) -> None:
         answer.existing = [step for name in reversed(by_name) if (step := tx.step(one.task_id, name))]
         taken = {step.name for step in answer.existing}
         missing.append([new for new in one.steps if by_name[new.name] is new and new.name not in taken])
-    tx.many("add_step", _step_rows(tx, seqs, missing, highest, aliases))
+    tx.add_rows("add_step", _step_rows(tx, seqs, missing, highest, aliases))
 
 
 def _step_rows(
-    tx: Tx, seqs: list[int], steps: list[list[NewStep]], highest: list[int], aliases: bytes
+    tx: Tx, seqs: list[int], steps: list[list[NewStep]], highest: list[int], aliases: bytearray
 ) -> list[tuple[object, ...]]:
-    now = tx.now
+    now, as_blob = tx.now, wire.as_blob
     return [
-        (seq, new.name, position, new.at or now, new.info, aliases, new.value)
+        (seq, new.name, position, new.at or now, as_blob(new.info), aliases, as_blob(new.value))
         for seq, new_steps, last in zip(seqs, steps, highest, strict=True)
         for position, new in enumerate(new_steps, max(now, last + 1))
     ]

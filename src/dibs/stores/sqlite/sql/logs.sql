@@ -2,6 +2,12 @@
 -- Makes the log with the given `dropped`, unless it exists.
 INSERT OR IGNORE INTO $logs (task, name, dropped, last) VALUES (?1, ?2, ?3, ?3)
 
+-- name: highest_log
+SELECT coalesce(max(number), 0) FROM $logs
+
+-- name: insert_log
+INSERT INTO $logs (number, task, name, dropped, last, last_expires_at, wake_at) VALUES (?, ?, ?, ?, ?, ?, ?)
+
 -- name: logs
 -- Takes a list of [task, name], and returns the logs that exist, in the shape of `Log` in logs.py.
 SELECT json_group_array(json_array(number, task, name, dropped, last, last_expires_at, wake_at))
@@ -30,9 +36,6 @@ DELETE FROM $logs WHERE number = ?
 
 -- name: add_log_item
 INSERT INTO $log_items (log, position, at, expires_at, data) VALUES (?, ?, ?, ?, ?)
-
--- name: add_stream_item
-INSERT INTO $log_items (log, position, at, data) VALUES (?, ?, ?, ?)
 
 -- name: log_item_sizes
 SELECT length(data) FROM $log_items WHERE log = ? AND position > ? ORDER BY position LIMIT 0 + ?
