@@ -109,7 +109,9 @@ def capacity(entrant: Entrant, plan: Plan, servers: Servers, seconds: float) -> 
         found = figures.period(figures.Tally(starts.read(run.rig.folder), samples), samples, 0, 1)
     if not found["throughput"]:
         raise Failed("no task started while the capacity was measured")
-    return {name: found[name] for name in ("throughput", *figures.CPU)}
+    return {name: found[name] for name in ("throughput", "retained", *figures.CPU)} | {
+        "retention": plan.retention
+    }
 
 
 def sustain(entrant: Entrant, plan: Plan, servers: Servers, rate: float) -> dict[str, Any]:

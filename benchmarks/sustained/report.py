@@ -8,6 +8,7 @@ from benchmarks.sustained.figures import CPU, P99_GROWTH, STORAGE_GROWTH
 
 Run = dict[str, Any]
 
+_KEPT_UP = 0.9  # of the offered rate
 _COLUMNS = ["tasks/s", "p50, ms", "p99, ms", "CPU for each task, µs (producers + workers + server)"]
 
 
@@ -26,8 +27,7 @@ def summary(runs: list[Run]) -> str:
                 _shown(run.get("saturated", {}).get("throughput")),
                 *_cells(period),
                 _shown(period["storage"] / 1e6),
-                _level(period["storage_growth"], STORAGE_GROWTH),
-                _level(period["p99_growth"], P99_GROWTH),
+                *_verdicts(period, run["rate"]),
             ]
             for run in runs
             if run["part"] == part
@@ -83,6 +83,15 @@ def details(run: Run) -> str:
 
 def at_capacity(capacity: dict[str, Any]) -> str:
     return f"{capacity['throughput']:,.0f} tasks a second, with {_cpu(capacity)} µs of CPU for each"
+
+
+def _verdicts(period: dict[str, Any], rate: float) -> list[str]:
+    """A queue that falls behind catches up once the arrivals stop, so its last waits would look level."""
+    kept_up = period["throughput"] >= _KEPT_UP * rate
+    return [
+        _level(period["storage_growth"], STORAGE_GROWTH),
+        _level(period["p99_growth"], P99_GROWTH) if kept_up else f"**no**: behind {number(rate)} tasks/s",
+    ]
 
 
 def _cells(period: dict[str, Any]) -> list[str]:
