@@ -8,20 +8,22 @@ from tests.stores.driver import claim_request, completion, insert_params, slots
 
 
 def paths_taken(admin, q, store_task):
-    """Whether the insert, the claim and the completion were fast, by a command that only the other sends."""
+    """Whether the insert, the claim and the completion were fast, by the commands that they sent."""
 
-    def is_fast(action, sign):
+    def commands(action):
         with admin.monitor() as monitor:
             result = action()
             admin.echo("done")
             heard = list(iter(lambda: monitor.next_command()["command"], "ECHO done"))
-        return result, not any(command.startswith(sign) for command in heard)
+        return result, [" ".join(command.split()[:2]) for command in heard]
 
-    _, inserted = is_fast(store_task, "HMGET {dibs}:receipts")
-    reply, claimed = is_fast(lambda: q.exchange(claim_request=claim_request()), "ZRANGE {dibs}:marked")
-    verdict, completed = is_fast(lambda: q.send(completion(reply.jobs[0])), "ZRANGE {dibs}:marked")
+    _, insert = commands(store_task)
+    reply, claim = commands(lambda: q.exchange(claim_request=claim_request()))
+    verdict, settle = commands(lambda: q.send(completion(reply.jobs[0])))
     assert verdict is Verdict.OK
-    return inserted, claimed, completed
+    # Only the general insert lists the lane first, and only the general exchange looks for marks.
+    inserted = insert.index("ZADD {dibs}:known_lanes") > insert.index("HSET {dibs}:payload")
+    return inserted, "EXISTS {dibs}:marked" not in claim, "EXISTS {dibs}:marked" not in settle
 
 
 @pytest.fixture
@@ -47,6 +49,7 @@ def test_the_lists_alone_decide(q, admin, connect, server, monkeypatch, imported
     def without_priority(task):
         return task.priority == 0
 
+    monkeypatch.setattr(store, "allows_fast_insert", without_priority)
     monkeypatch.setattr(store, "allows_fast_insert_with_labels", without_priority)
     monkeypatch.setattr(wire, "is_plain", without_priority)
     task = insert_params("a", priority=1)

@@ -38,7 +38,7 @@ def test_a_batch_of_plain_tasks_takes_no_more_commands_than_two(q, admin):
         q.put_many(count, stem=f"t{count}-")
         q.exchange(outcomes=[completion(job) for job in q.claim(count)], claim_request=claim_request(count))
 
-    cycle(1)
+    cycle(3)
     # The zone map takes one for each block of seqs that is filled.
     assert commands(admin, lambda: cycle(900)) <= commands(admin, lambda: cycle(2)) + 900 // SEQ_BLOCK
 
@@ -114,6 +114,36 @@ def test_an_exchange_without_maintenance_reads_no_wake_time(q, admin):
     stats = admin.info("commandstats")
     assert stats["cmdstat_zrange"]["calls"] == 1
     assert "cmdstat_exists" not in stats
+
+
+def test_maintenance_reads_only_the_indexes_that_have_something_due(clocked, admin):
+    q = clocked
+    q.tick()
+    q.put("a", delay=SECOND)
+    q.clock.advance(1)
+    admin.connection_pool.connection_kwargs["encoding_errors"] = "replace"
+    with admin.monitor() as monitor:
+        q.exchange(maintenance=True)
+        admin.echo("done")
+        heard = list(iter(lambda: monitor.next_command()["command"], "ECHO done"))
+    read = {command.split()[1] for command in heard if command.startswith("ZRANGE {dibs}:wake:")}
+    assert read == {"{dibs}:wake:timer", "{dibs}:wake:leased"}
+
+
+def test_the_tombstones_of_a_busy_second_are_small_and_all_go(clocked, admin):
+    q, count = clocked, 5 * BATCH_SIZE
+    q.put_many(count, keep=0)
+    q.exchange(outcomes=[completion(job) for job in q.claim(count)])
+    q.tick()
+    keys = admin.keys("*tombstones*")
+    assert (len(keys), admin.hlen("{dibs}:tombstones")) == (3, 2 * count)
+    assert sum(admin.memory_usage(key, samples=0) for key in keys) < 300 * count
+
+    q.clock.advance(RESEND_WINDOW / SECOND + 1)
+    q.exchange(maintenance=True)
+    assert 0 < admin.hlen("{dibs}:tombstones") < count
+    q.exchange(maintenance=True)
+    assert admin.keys("*tombstones*") == []
 
 
 def test_a_claim_that_is_not_all_plain_reads_its_payloads_once(q, admin):

@@ -1,7 +1,15 @@
 """Loading the Lua scripts.
 
 A line `--#include NAME` is replaced by lua/include/NAME.lua, the first time that it appears in a script.
+Inside a block it costs nothing unless that block runs, but what it defines is then visible only there.
 `$NAME` is replaced by a constant that the scripts share with Python, and `$$` by a dollar sign.
+
+Every run of a script creates its functions anew. For each outer local that a function uses, Lua 5.1 then
+searches a list of the locals that functions have captured so far. Two more rules keep that list short:
+
+- `local NAME <const> = VALUE` at the start of a line is a constant, as in Lua 5.4. VALUE replaces its uses.
+- After the line `--#scope`, the rest of the script is a function of its own, which starts a new list. Lua
+  lets it use at most 60 of the locals above it.
 """
 
 from __future__ import annotations
@@ -35,7 +43,11 @@ COMMANDS = (
     *("HSETNX KEY 0 0", "LINDEX KEY 0", "LLEN KEY", "ZLEXCOUNT KEY 0 0"),
 )
 
-_INCLUDE = re.compile(r"^--#include (\w+)\n", re.MULTILINE)
+_INCLUDE = re.compile(r"^ *--#include (\w+)\n", re.MULTILINE)
+_CONST = re.compile(r"^local (\w+) <const> = (.+)$", re.MULTILINE)
+# Comments and strings are matched only so that the names in them are passed over.
+_UPPER_CASE_NAME = re.compile(r"--.*|'(?:\\.|[^'\\\n])*'|(?<!\$)\b[A-Z][A-Z_]+\b")
+_SCOPE = "--#scope\n"
 # The type bytes of msgpack, for the replies that the scripts pack by themselves.
 _MSGPACK = {
     "ARRAY16": 0xDC,
@@ -92,7 +104,7 @@ def script(name: str, mode: Mode) -> Script:
 
 @cache
 def _build(name: str, mode: Mode, revision: int) -> Script:
-    text = Template(_expand(f"{name}.lua", set())).substitute(
+    text = Template(_scoped(_inline_constants(_expand(f"{name}.lua", set())))).substitute(
         _CONSTANTS, REVISION=revision, OLDEST_CLIENT=leading_to(revision).oldest_client
     )
     source = (mode.value + text).encode()
@@ -107,3 +119,18 @@ def _expand(path: str, included: set[str]) -> str:
     included.add(path)
     text = (files(__package__) / "lua" / path).read_text(encoding="utf-8")
     return _INCLUDE.sub(lambda line: _expand(f"include/{line[1]}.lua", included), text)
+
+
+def _inline_constants(text: str) -> str:
+    values: dict[str, str] = {}
+
+    def inline(code: str) -> str:
+        return _UPPER_CASE_NAME.sub(lambda word: values.get(word[0], word[0]), code)
+
+    for name, value in _CONST.findall(text):
+        values[name] = f"({inline(value)})"
+    return inline(_CONST.sub("", text))
+
+
+def _scoped(text: str) -> str:
+    return text.replace(_SCOPE, "return (function()\n") + "end)()\n" * text.count(_SCOPE)

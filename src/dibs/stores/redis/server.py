@@ -38,10 +38,10 @@ class Server:
         self._idle: list[Connection] = []
         self._pid = os.getpid()
 
-    def run(self, script: Script, timeout: float, arguments: bytes) -> Any:
+    def run(self, script: Script, timeout: float, *arguments: bytes) -> Any:
         """Run the script once, and return its reply. Raises a `DibsError` if it fails or refuses."""
         deadline = time.monotonic() + timeout
-        words = (*self._keys, self._clock() if self._clock else b"", arguments)
+        words = (*self._keys, self._clock() if self._clock else b"", *arguments)
         connection, pool = self._take(deadline), self._idle
         try:
             try:

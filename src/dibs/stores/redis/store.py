@@ -11,7 +11,7 @@ from msgspec import DecodeError
 from msgspec.msgpack import Decoder, Encoder
 
 from dibs.core.exchange import Exchange, Job, Reply
-from dibs.core.fast_paths import allows_fast_insert_with_labels
+from dibs.core.fast_paths import allows_fast_insert, allows_fast_insert_with_labels
 from dibs.core.key_values import KeyValuePage, KeyValueQuery, KeyValueWrite
 from dibs.core.queries import Detail, Group, Query, QueueCounts, SeqRanges
 from dibs.core.records import (
@@ -96,6 +96,10 @@ class RedisStore:
                 "connection: Redis cannot join a SQL transaction; enqueue after your commit, "
                 "or keep the queue in SQLite or PostgreSQL"
             )
+        if len(inserts) == 1 and allows_fast_insert(task := inserts[0]):
+            arguments, data = wire.single_insert(task)
+            if (now := self._call("enqueue_one", Mode.ADDS, arguments, self._timeout, data)) is not None:
+                return Stored(now, [None])
         fast = all(map(allows_fast_insert_with_labels, inserts))
         reply = self._call("enqueue", Mode.ADDS, (wire.inserts(inserts, fast=fast), fast), self._timeout)
         if type(reply) is int:  # Every task was stored as given, so the reply is only the time.
@@ -289,15 +293,17 @@ class RedisStore:
     def _run(self, name: str, mode: Mode, decoder: Decoder[T], *arguments: object) -> T:
         return self._read(decoder, self._call(name, mode, arguments, self._timeout))
 
-    def _call(self, name: str, mode: Mode, arguments: tuple[object, ...], timeout: float) -> Any:
-        """Run a script, after migrating the store if it is older than this dibs."""
+    def _call(
+        self, name: str, mode: Mode, arguments: tuple[object, ...], timeout: float, data: Sequence[bytes] = ()
+    ) -> Any:
+        """Run a script, after migrating the store if it is older than this dibs. `data` is sent unpacked."""
         packed = _encode(arguments)
         try:
-            return self._server.run(script(name, mode), timeout, packed)
+            return self._server.run(script(name, mode), timeout, packed, *data)
         except NeedsMigration:
             pass
         finish(self.migrate, time.monotonic() + timeout)
-        return self._server.run(script(name, mode), timeout, packed)
+        return self._server.run(script(name, mode), timeout, packed, *data)
 
     def _read(self, decoder: Decoder[T], reply: bytes) -> T:
         try:

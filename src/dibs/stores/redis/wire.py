@@ -19,6 +19,7 @@ from dibs.core.writes import LogPage, NewMessage, Write
 
 _COMPLETED = Kind.COMPLETED
 _GENERAL_FIELDS = [(f.name, f.default) for f in fields(InsertParams) if f.name not in FAST_INSERT_FIELDS]
+_NO_OPTIONS = (0, 0, None, None, None)
 _RARE_WRITE_FIELDS = ("forget", "unwatch", "corrections", "release", "acquire")
 _USERS_BYTES = ("payload", "spec", "result", "error", "progress")
 
@@ -45,6 +46,13 @@ def inserts(given: Sequence[InsertParams], *, fast: bool = False) -> list[tuple[
         )
         for t in given
     ]
+
+
+def single_insert(task: InsertParams) -> tuple[tuple[Any, ...], tuple[bytes, ...]]:
+    """The arguments of enqueue_one.lua: those to be packed, and the rest."""
+    options = (task.priority, task.origin, task.max_attempts, task.keep, task.digest)
+    arguments = (task.id, task.name, task.queue, *(() if options == _NO_OPTIONS else options))
+    return arguments, (task.payload, task.spec) if task.spec else (task.payload,)
 
 
 def _options(task: InsertParams, fast: bool) -> dict[str, Any] | None:

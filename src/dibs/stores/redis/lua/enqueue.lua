@@ -12,7 +12,7 @@ if allows_fast_insert and fast_enqueue(inserts) then
   return now
 end
 
--- Lua builds an include's functions on every run, so the general code is included only now.
+-- Even a module that is never built costs a little (see on_demand.lua), so the general code is included only now.
 --#include enqueue
 
 local answers, refusal = enqueue(inserts)

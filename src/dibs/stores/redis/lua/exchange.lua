@@ -35,7 +35,6 @@ if request then
     return { 'unknown_subscription' }
   end
 end
-meta.request_notification = run_maintenance
 
 -- Writes the subscription and the counters, and returns the reply.
 local function finish(settled, renewed, more, peeked, recovered, packed_records, jobs)
@@ -43,65 +42,84 @@ local function finish(settled, renewed, more, peeked, recovered, packed_records,
   if request then
     subscriptions.save(request.subscription)
   end
-  save_meta()
+  save_meta(run_maintenance)
   if run_maintenance then
     local first_lease = call('ZRANGE', NS .. 'wake:leased', '0', '0', 'WITHSCORES')
-    next_at = min(meta.next_wake_at, tonumber(first_lease[2]) or NONE, request and meta.review_at or NONE)
+    next_at = min(next_wake_times(), tonumber(first_lease[2]) or NONE, request and meta.review_at or NONE)
   end
   next_at = next_at ~= NONE and next_at or nil
   local values = pack(now, settled, renewed, next_at, more, meta.cancels, peeked, recovered)
   return { jobs, spack('>BI4c0c0BI4', $ARRAY32, 10, values, packed_records, $ARRAY32, #jobs) }
 end
 
+local function is_maintenance_due()
+  return run_maintenance and select(2, next_wake_times()) <= now
+end
+
 local settled, unsettled_count, to_release = fast_settle(outcome_ids, outcome_tokens, outcome_data, non_completions)
-local maintenance_due = run_maintenance and meta.maintenance_at <= now
 local only_claim_remains = unsettled_count == 0 and not to_release and meta.no_pauses_or_marks == 1
-  and not (recover or renewals[1] or undelivered_fields or limits_to_rewind or maintenance_due)
-if only_claim_remains and not peek_fields then
-  local jobs = not request and {} or fast_claim(request)
+  and not (recover or renewals[1] or undelivered_fields or limits_to_rewind or peek_fields or is_maintenance_due())
+if only_claim_remains then
+  local jobs = not request and {} or fast_claim.serve(request)
   if jobs then
     return finish(settled, {}, false, nil, nil, EMPTY_ARRAY, jobs)
   end
 end
 
--- Lua builds an include's functions on every run, so the general code is included only now.
+-- Even a module that is never built costs a little (see on_demand.lua), so the general code is included only now.
 --#include claim
 --#include maintenance
---#include peek
---#include wire
 
 local renewed, more, recovered = {}, false, nil
-if not only_claim_remains then
+if unsettled_count > 0 or to_release then
   settle.outcomes(outcome_ids, outcome_tokens, outcome_data, non_completions, settled, to_release or {})
+end
+if renewals[1] then
   renewed = settle.renewals(renewals, linger)
-  if undelivered_fields then
-    claim.renew_undelivered(as_request(undelivered_fields))
-  end
-  for _, key in ipairs(limits_to_rewind or {}) do
-    limits.rewind(key)
-  end
-  if recover then
-    recovered = maintenance.recover()
-  end
-  if run_maintenance then
-    maintenance.run(request and request.subscription.id)
-  end
+end
+if undelivered_fields then
+  claim.renew_undelivered(as_request(undelivered_fields))
+end
+for n = 1, limits_to_rewind and #limits_to_rewind or 0 do
+  limits.rewind(limits_to_rewind[n])
+end
+if recover then
+  recovered = maintenance.recover()
+end
+local maintained = is_maintenance_due()
+if maintained then
+  maintenance.run(request and request.subscription.id)
+end
+if meta.no_pauses_or_marks == 0 or marks.any_added then
   more = edges.settle($BATCH_SIZE + #outcome_ids)
 end
+lines.advance()
 
-local jobs, claimed_ids, gave_up = {}, {}, false
-if request then
+local jobs, claimed_ids, gave_up = not request and {}, nil, false
+-- The fast claim reads Redis directly, so it is of use only if no group or limit has changed in memory.
+if request and not (only_claim_remains or groups.any_changed or limits.any_changed or has_pauses()) then
+  write_out()
+  jobs = fast_claim.serve(request)
+end
+if not jobs then
   jobs, claimed_ids, gave_up = claim.serve(request)
 end
-
--- A claim that cancels an expired task leaves edges to settle.
-local marked = graph.has_marks()
 write_out()
-local records = records_piece(request and request.full and claimed_ids or {})
-local peeked = peek_fields and peek(peek_fields[1], peek_fields[2])
-meta.no_pauses_or_marks, meta.maintenance_at = (has_pauses() or marked) and 0 or 1, -NONE
-if run_maintenance then
-  meta.next_wake_at, meta.maintenance_at = maintenance.next_times()
+
+local records, peeked = EMPTY_ARRAY, nil
+if claimed_ids and request.full then
+  --#include wire
+  records = records_piece(claimed_ids)
+end
+if peek_fields then
+  --#include peek
+  peeked = peek(peek_fields[1], peek_fields[2])
+end
+-- A claim that cancels an expired task leaves edges to settle.
+local marked = call('EXISTS', NS .. 'marked') == 1
+meta.no_pauses_or_marks = (has_pauses() or marked) and 0 or 1
+if maintained then
+  maintenance.look_ahead()
   meta.has_edges = call('EXISTS', NS .. 'fanout')
 end
 return finish(settled, renewed, more or gave_up or (request ~= nil and marked), peeked, recovered, records, jobs)

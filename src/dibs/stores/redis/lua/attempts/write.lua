@@ -68,10 +68,4 @@ for n, packed in ipairs(fetch(TASKS, ids)) do
   pieces[n] = written_piece(verdict, existing, granted)
 end
 history.put_receipt(receipt_key, pack(number, notable))
-
--- Most writes make no work for maintenance but their receipt, so the next exchange can stay on its fast path.
-local maintenance_at = min(meta.maintenance_at, now + $RESEND_WINDOW)
-write_out()
-meta.maintenance_at = limits.any_changed and -NONE or maintenance_at
-save_meta()
-return list({ pack(now), list(pieces) })
+return commit(list({ pack(now), list(pieces) }))

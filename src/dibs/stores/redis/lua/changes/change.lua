@@ -6,6 +6,7 @@
 -- Reply: a Verdict for each task that it reached.
 --#include edges
 --#include changes
+--#include deletion
 
 local request, action, ids, reason, status, older_than, descendants = unpack(args, 1, 7)
 
@@ -41,7 +42,7 @@ local function change(task)
     changes.cancel(task, 'cancelled', reason)
     return 'ok'
   elseif action == 'delete' then
-    return changes.delete(task)
+    return deletion.delete(task)
   end
   local gathered = run('ZCARD', NS .. 'gathered:' .. task.id)
   return replay(task), gathered

@@ -2,7 +2,7 @@
 --#include tasks
 
 local function cancelled_lease_of(id)
-  local packed = run('HGET', NS .. 'cancelled_leases', id)
+  local packed = wake_time('cancelled_leases') ~= NONE and run('HGET', NS .. 'cancelled_leases', id)
   return packed and cmsgpack.unpack(packed)
 end
 

@@ -1,10 +1,13 @@
 -- Commands that go through a buffer, so that a batch of tasks needs few calls to Redis.
---#include meta
+--#include on_demand
+--#include wakes
 --#include unpair
+--#scope
 
 -- A whole number as text. Lua's own conversion keeps only 14 digits.
 local function digits(number)
-  return format('%.0f', number)
+  -- The first format is several times as quick, but holds only 64 bits.
+  return format(number < 2 ^ 63 and number > -2 ^ 63 and '%d' or '%.0f', number)
 end
 
 -- A table that makes each value when it is first asked for.
@@ -26,36 +29,38 @@ local WAKE = memo(function(what)
 end)
 
 -- Consecutive writes of one kind to one key are sent as one command, at the latest when that key is next used.
--- Each value holds the words of that command, and their number at index 0.
+-- Each value holds the words of that command.
 local pending = {}
 
 local function flush(key)
   local run = pending[key]
   if run then
     pending[key] = nil
-    call(unpack(run, 1, run[0]))
+    call(unpack(run))
   end
 end
 
 local function write(command, key, first, second)
   local run = pending[key]
-  if run and run[1] == command and run[0] < CHUNK then
-    local size = run[0] + 1
-    run[size] = first
+  local size = run and run[1] == command and #run
+  if size and size < CHUNK then
+    run[size + 1] = first
     if second then
-      size = size + 1
-      run[size] = second
+      run[size + 2] = second
     end
-    run[0] = size
   else
-    flush(key)
-    pending[key] = { [0] = second and 4 or 3, command, key, first, second }
+    if run then
+      call(unpack(run))
+    end
+    pending[key] = { command, key, first, second }
   end
 end
 
 -- Sends a command at once, after any writes that are waiting for its key.
 local function run(command, key, ...)
-  flush(key)
+  if pending[key] then
+    flush(key)
+  end
   return call(command, key, ...)
 end
 
@@ -82,23 +87,32 @@ local function count_in(key, field, step)
   end
 end
 
--- Functions that write what an include has kept in memory. The last one added runs first.
-local deferred_writes = {}
+-- Adds a member to a wake index, or moves it there.
+local function add_wake(index, time, member)
+  wake_by(index, time)
+  write('ZADD', WAKE[index], scores[time], member)
+end
+
+-- The functions that write what modules have kept in memory. One may make work for those after it.
+local DEFERRED = { 'releases', 'deletions', 'marks', 'lines', 'tasks', 'groups', 'limits', 'tallies' }
+local deferred = {}
 
 local function write_out()
-  for n = #deferred_writes, 1, -1 do
-    deferred_writes[n]()
+  for n = 1, #DEFERRED do
+    local write_module = deferred[DEFERRED[n]]
+    if write_module then
+      write_module()
+    end
   end
-  for key in pairs(pending) do
-    flush(key)
+  for key, words in pairs(pending) do
+    pending[key] = nil
+    call(unpack(words))
   end
 end
 
 -- Writes everything that is waiting, and returns the reply.
 local function commit(reply)
   write_out()
-  -- The script may have made work for maintenance, so the next exchange must look.
-  meta.maintenance_at = -NONE
   save_meta()
   return reply
 end

@@ -3,8 +3,7 @@
 --#include waiters
 --#include settle
 
-local claim = {}
-do
+local claim = on_demand({}, function(claim)
   -- A claim walks the index of all open groups. Once it has skipped this many, it asks whether merging the
   -- lanes that it wants would be cheaper.
   local SKIPS_BEFORE_MERGE = 4
@@ -200,4 +199,4 @@ do
       end
     end
   end
-end
+end)

@@ -1,6 +1,9 @@
 -- The general enqueue. It checks every new task before it writes any, since Redis rolls nothing back.
 --#include fast_enqueue
 --#include changes
+--#include labels
+--#include links
+--#include tombstones
 
 local function new_task(params, lane)
   local task = {
@@ -36,19 +39,20 @@ local function replace_payload(pending, later, payload)
   else
     save(pending)
   end
-  history.put_receipt(tombstone_key(later.id, later.origin), pending.id)
+  tombstones.put(tombstone_of(later.id, later.origin), pending.id)
 end
 
 -- Returns the tasks to store and the answers, both by position, or else a refusal as the third value.
 -- An answer is the id of the task to report for a new one: a duplicate, a unique holder, the pending task
 -- that takes its payload, or itself if it has parents or is stored as cancelled.
 local function prepare(inserts)
-  local ids, receipts = {}, {}
+  local ids, fields = {}, {}
   for n = 1, #inserts do
-    ids[n], receipts[n] = inserts[n][ID], tombstone_key(inserts[n][ID], inserts[n][ORIGIN])
+    ids[n] = inserts[n][ID]
+    fields[n] = meta.tombstones_until >= now and tombstone_of(ids[n], inserts[n][ORIGIN]) or nil
   end
   preload(ids)
-  local tombstones = fetch(RECEIPTS, receipts)
+  local gone = fetch(NS .. 'tombstones', fields)
   local to_store, answers, accepted, fails_at_once, holders, lane = {}, {}, {}, {}, {}, {}
 
   -- By debounce line, the task that takes payloads; and by id, the task that has taken a new one's payload.
@@ -109,9 +113,9 @@ local function prepare(inserts)
   end
 
   for n = 1, #inserts do
-    local refusal = not tombstones[n] and consider(n, inserts[n])
-    if tombstones[n] and tombstones[n] ~= '' and find(tombstones[n]) then
-      answers[n] = tombstones[n]
+    local refusal = not gone[n] and consider(n, inserts[n])
+    if gone[n] and gone[n] ~= '' and find(gone[n]) then
+      answers[n] = gone[n]
     end
     if refusal then
       return nil, nil, refusal
@@ -130,7 +134,9 @@ local function enqueue(inserts)
   for _, task in pairs(to_store) do
     spawned[#spawned + 1] = task.spawned_by and task.id
   end
-  links.preload(spawned)
+  if spawned[1] then
+    links.preload(spawned)
+  end
   for n = 1, #inserts do
     local task = to_store[n]
     if task and answers[n] and answers[n] ~= task.id then

@@ -4,11 +4,10 @@
 --#include heads
 --#include leases
 --#include subscriptions
+--#include on_demand
 --#include unpair
 
--- Returns packed Jobs, or nil, with nothing claimed, if the general claim is needed.
-local fast_claim
-do
+local fast_claim = on_demand({}, function(fast_claim)
   -- Each wanted group is read for as many tasks as were asked for, which costs too much with many.
   local MAX_OPEN, MAX_WANTED = 8, 4
   local sub = string.sub
@@ -113,7 +112,8 @@ do
     end
   end
 
-  function fast_claim(request)
+  -- Returns packed Jobs, or nil, with nothing claimed, if the general claim is needed.
+  function fast_claim.serve(request)
     local room, receipt_key = #request.tokens, 'claim:' .. request.requester
     if room == 0 or room > CHUNK or request.full or request.is_repeat or meta.review_at <= now then
       return nil
@@ -155,8 +155,8 @@ do
       end
     end
     call('HSET', RECEIPTS, receipt_key, pack(request.turn, leased))
+    wake_by('receipts', now + $RESEND_WINDOW)
     call('ZADD', NS .. 'wake:receipts', format('%d', now + $RESEND_WINDOW), receipt_key)
-    meta.maintenance_at = min(meta.maintenance_at, now + $RESEND_WINDOW)
     return jobs
   end
-end
+end)

@@ -1,16 +1,16 @@
 -- The fast insert, for a batch whose tasks all pass `allows_fast_insert_with_labels` in core/fast_paths.py.
 -- It stores what enqueue.lua would, without loading the general code or making a table for each task.
---#include seqs
---#include heads
+--#include new_members
 
 -- The fields of a new task, as `wire.inserts` sends them.
-local ID, NAME, QUEUE, PAYLOAD, PRIORITY, ORIGIN, PLAIN, OPTIONS = 1, 2, 3, 4, 5, 6, 7, 8
-
--- Whether a task that is enqueued now, with this rank, goes before the one that has this READY_MEMBER.
-local function goes_before(rank, member)
-  local other_rank, _, run_at = sunpack('>I4Bi8', member)
-  return rank < other_rank or (rank == other_rank and now < run_at)
-end
+local ID <const> = 1
+local NAME <const> = 2
+local QUEUE <const> = 3
+local PAYLOAD <const> = 4
+local PRIORITY <const> = 5
+local ORIGIN <const> = 6
+local PLAIN <const> = 7
+local OPTIONS <const> = 8
 
 -- Returns false, with nothing written, unless the tasks are all in one lane and their ids are all new.
 local function fast_enqueue(inserts)
@@ -28,7 +28,7 @@ local function fast_enqueue(inserts)
     local optional, max_attempts, keep, has_spec = '', NONE, NONE, 0
     if params[NAME] ~= name or params[QUEUE] ~= queue or seen[id] then
       return false
-    elseif check_tombstones and call('HEXISTS', RECEIPTS, tombstone_key(id, params[ORIGIN])) == 1 then
+    elseif check_tombstones and call('HEXISTS', NS .. 'tombstones', tombstone_of(id, params[ORIGIN])) == 1 then
       return false
     elseif options then
       optional = (options.digest or options.labels) and pack({ digest = options.digest, labels = options.labels }) or ''
@@ -77,20 +77,6 @@ local function fast_enqueue(inserts)
       call('ZADD', NS .. 'label:' .. label, unpack(members))
     end
   end
-  local group = pair(lane, '')
-  local head = call('ZRANGE', NS .. 'group:' .. group, '0', '0')[1]
-  call('ZADD', NS .. 'group:' .. group, unpack(ready))
-  if not head or goes_before(best_rank, head) then
-    local prefix, entry = lane_prefix(false, queue, name), head_entry(best, 0, group)
-    call('ZADD', HEADS, '0', OPEN .. entry, '0', prefix .. entry)
-    if head then
-      entry = head_entry(head, 0, group)
-      call('ZREM', HEADS, OPEN .. entry, prefix .. entry)
-    else
-      call('ZADD', NS .. 'known_lanes', 'NX', live[1], lane)
-    end
-  end
-  take_seqs(count, now)
-  meta.notify = true
+  add_new_members(queue, name, lane, count, best, unpack(ready))
   return true
 end

@@ -1,9 +1,10 @@
 -- The fast completion, for a task on its first claim. It does what settle.lua would, without decoding the task.
 -- If the task has limits, lines or edges, settle.lua releases those afterwards, and only then removes its lease.
 --#include jobs
+--#include wakes
 
 -- The longest result that is kept in a COMPLETION.
-local MAX_INLINE_RESULT = 64
+local MAX_INLINE_RESULT <const> = 64
 
 -- The optional fields that are packed in `state` from `at` on, if a COMPLETION can end their task. It can if
 -- the task is plain, or would be but for its limits, lines and parents.
@@ -99,6 +100,7 @@ local function fast_settle(ids, tokens, data, non_completions)
   if ended > 0 then
     call('ZREM', NS .. 'wake:leased', unpack(leased, 1, ended))
   end
+  wake_by('final', earliest)
   call('ZADD', NS .. 'wake:final', unpack(final, 1, 2 * done))
   for key, lane in pairs(by_lane) do
     local tallies, amount = NS .. 'tallies:' .. key, format('%d', lane.count)
@@ -110,6 +112,5 @@ local function fast_settle(ids, tokens, data, non_completions)
     end
   end
   meta.notify_readers = true
-  meta.maintenance_at, meta.next_wake_at = min(meta.maintenance_at, earliest), min(meta.next_wake_at, earliest)
   return verdicts, count - done, to_release
 end

@@ -1,15 +1,10 @@
 -- How edges are stored. An edge runs from a parent to a dependent, and its state is 'open', 'ok' or 'failed'.
--- A parent whose status changes is marked, and edges.lua later brings its edges up to date.
+--#include marks
 --#include tasks
 
 local EDGE_STATES = { 'failed', 'ok', 'open' }
-local graph = {}
-do
-  local FANOUT, MARKED = NS .. 'fanout', NS .. 'marked'
-  -- Most tasks have no dependents, so those that changed are looked up together.
-  local changed = {}
-  -- The parents that the fast path has completed, which need not be read.
-  local completed = {}
+local graph = on_demand({}, function(graph)
+  local FANOUT = NS .. 'fanout'
 
   function graph.out_key(state, parent)
     return NS .. 'out:' .. state .. ':' .. parent
@@ -17,7 +12,7 @@ do
 
   -- The state that an edge from this task should have, or nil if there is no such task.
   function graph.state_of(id)
-    if completed[id] and tasks[id] == nil then
+    if marks.completed[id] and tasks[id] == nil then
       return 'ok'
     end
     local task = find(id)
@@ -108,45 +103,4 @@ do
       end
     end
   end
-
-  function graph.mark(id)
-    changed[#changed + 1] = id
-  end
-
-  function graph.mark_completed(id)
-    completed[id] = true
-    graph.mark(id)
-  end
-
-  local function write_marks()
-    local last, marks = nil, {}
-    for n, edges in ipairs(fetch(FANOUT, changed)) do
-      if edges then
-        last = (last or tonumber(run('ZRANGE', MARKED, '-1', '-1', 'WITHSCORES')[2]) or 0) + 1
-        marks[#marks + 1] = format('%d', last)
-        marks[#marks + 1] = changed[n]
-        meta.no_pauses_or_marks = 0
-      end
-    end
-    for start = 1, #marks, CHUNK do
-      call('ZADD', MARKED, 'NX', unpack(marks, start, min(#marks, start + CHUNK - 1)))
-    end
-    changed = {}
-  end
-
-  -- Up to `most` marked parents, oldest mark first.
-  function graph.marked(most)
-    write_marks()
-    return run('ZRANGE', MARKED, '0', scores[most - 1])
-  end
-
-  function graph.has_marks()
-    return graph.marked(1)[1] ~= nil
-  end
-
-  function graph.unmark(id)
-    write('ZREM', MARKED, id)
-  end
-
-  deferred_writes[#deferred_writes + 1] = write_marks
-end
+end)

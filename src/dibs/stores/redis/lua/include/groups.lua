@@ -7,9 +7,6 @@
 --#include lanes
 --#include limits
 
--- `changed` has the groups whose head or state has changed since a claim last looked.
-local groups = { changed = {} }
-
 -- What a task costs at one of its limits.
 local function cost_at(head, key)
   for n = 1, head.permit_cost and #head.permit_keys or 0 do
@@ -31,12 +28,8 @@ local function precedes(a, b)
   return a.seq < b.seq
 end
 
--- A member of `heads` from one of the indexes by lane, after its prefix.
-function groups.without_lane_prefix(entry)
-  return (select(2, unpair(select(2, unpair(string.sub(entry, 2))))))
-end
-
-do
+-- `changed` has the groups whose head or state has changed since a claim last looked.
+local groups = on_demand({ changed = {}, any_changed = false }, function(groups)
   local WAITERS, NO_KEYS, sub = NS .. 'waiters', {}, string.sub
   local known, dirty = {}, {}
 
@@ -174,6 +167,11 @@ do
     return found
   end
 
+  -- A member of `heads` from one of the indexes by lane, after its prefix.
+  function groups.without_lane_prefix(entry)
+    return (select(2, unpair(select(2, unpair(string.sub(entry, 2))))))
+  end
+
   function groups.waiters_prefix(key, closed)
     return 'w' .. pair(key, closed and 'c' or 'o')
   end
@@ -183,7 +181,7 @@ do
       group.changed, groups.changed[#groups.changed + 1] = true, group
     end
     if not group.dirty then
-      group.dirty, dirty[#dirty + 1] = true, group
+      group.dirty, groups.any_changed, dirty[#dirty + 1] = true, true, group
     end
     if group.waits_at then
       limits.wake(limits.get(group.waits_at))
@@ -298,7 +296,7 @@ do
     end
   end
 
-  deferred_writes[#deferred_writes + 1] = function()
+  function deferred.groups()
     -- All removals come first, so that they and the additions are one command each.
     for _, group in ipairs(dirty) do
       remove_taken(group)
@@ -324,4 +322,4 @@ do
       group.dirty, dirty[n] = false, nil
     end
   end
-end
+end)

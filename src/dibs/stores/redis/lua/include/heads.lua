@@ -9,11 +9,11 @@
 
 local HEADS = NS .. 'heads'
 -- The prefix of the index of all open groups.
-local OPEN = 'o'
+local OPEN <const> = 'o'
 -- Sorts after everything that can follow a prefix.
-local PREFIX_END = '\255\255\255\255\255'
+local PREFIX_END <const> = '\255\255\255\255\255'
 -- The size of the rank and the fair hash.
-local TURN_SIZE = 10
+local TURN_SIZE <const> = 10
 
 -- The prefix of a lane's open groups, or its closed ones. The name is first, since a peek asks by name.
 local function lane_prefix(closed, queue, name)

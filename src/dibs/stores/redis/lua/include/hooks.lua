@@ -1,8 +1,7 @@
 -- Failure hooks: the task that is stored by the script that makes a dead letter. This repeats core/hooks.py.
 --#include tasks
 
-local hooks = {}
-do
+local hooks = on_demand({}, function(hooks)
   -- The hook in a key-value entry, or nil. An error would keep the script's outcomes from being recorded.
   local function hook_of_handler(name)
     local packed = call('HGET', NS .. 'key_values:$HOOKS', name)
@@ -45,4 +44,4 @@ do
     set_bytes(task, 'payload', failure_payload(dead))
     return task
   end
-end
+end)

@@ -2,10 +2,11 @@
 --#include meta
 --#include layouts
 
-local EMPTY_ARRAY = '\144' -- in msgpack
+-- In msgpack.
+local EMPTY_ARRAY <const> = '\144'
 
 -- Beyond this, the sum of a batch's durations could pass what a Lua number holds exactly.
-local MAX_DURATION = 2 ^ 53 / CHUNK
+local MAX_DURATION <const> = 2 ^ 53 / CHUNK
 
 -- Whether a completion can ignore this optional field.
 local function is_simple_field(field)

@@ -30,7 +30,7 @@ local function tally(lane, what, amount)
   lane.tallies, tallies[what] = tallies, before + amount
 end
 
-deferred_writes[#deferred_writes + 1] = function()
+function deferred.tallies()
   for _, lane in pairs(lanes) do
     if lane.tallies then
       for what, amount in pairs(lane.tallies) do

@@ -10,8 +10,7 @@
 --#include token_bucket
 
 -- `woken` has the limits that this script has woken, for its claim to review.
-local limits = { woken = {} }
-do
+local limits = on_demand({ woken = {}, any_changed = false }, function(limits)
   local LIMIT_STATES = NS .. 'limit_states'
   local known, changed = {}, {}
 
@@ -107,8 +106,11 @@ do
     if idle_at <= now then
       state.rule, state.tokens, state.at, state.held_until = unbounded(limit.key), 0, now, 0
       limit.exists, state.cursors = false, nil
-      write('ZREM', WAKE.limits, limit.key)
+      if wake_time('limits') ~= NONE then
+        write('ZREM', WAKE.limits, limit.key)
+      end
     else
+      wake_by('limits', idle_at)
       run('ZADD', WAKE.limits, 'LT', digits(idle_at), limit.key)
     end
   end
@@ -202,7 +204,7 @@ do
     end
   end
 
-  deferred_writes[#deferred_writes + 1] = function()
+  function deferred.limits()
     local rescheduled = false
     for n = 1, #changed do
       local limit = changed[n]
@@ -232,4 +234,4 @@ do
       meta.review_at = tonumber(run('ZRANGE', WAKE.reviews, '0', '0', 'WITHSCORES')[2]) or NONE
     end
   end
-end
+end)

@@ -6,8 +6,8 @@
 -- the right order and are read with one command.
 --#include tasks
 
-local lines = {}
-do
+-- Until a line is used, there is nothing to advance.
+local lines = on_demand({ advance = function() end }, function(lines)
   local MEMBER = '>I7I7c0'
   local POSITION = { order = 'order_position', debounce = 'debounce_position' }
   -- The first member of each line that has been read, or false if it is empty.
@@ -173,5 +173,5 @@ do
     end
   end
 
-  deferred_writes[#deferred_writes + 1] = lines.advance
-end
+  deferred.lines = lines.advance
+end)

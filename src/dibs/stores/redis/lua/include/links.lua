@@ -3,11 +3,10 @@
 -- The hash `links` has each child's depth and parent. The sorted set `spawned` has pair(parent, child).
 --#include tasks
 
-local links = {}
-do
+local links = on_demand({}, function(links)
   local LINKS, SPAWNED = NS .. 'links', NS .. 'spawned'
   -- The links read so far by child, with false for a task that has none.
-  local known, any_link = {}, nil
+  local known = {}
   -- How many more links this script may walk up through.
   local budget = 2 * $BATCH_SIZE
 
@@ -40,7 +39,7 @@ do
       remove(child)
     end
     depth = depth or 1 + (link_of(parent) and known[parent].depth or 0)
-    known[child], any_link = { depth = depth, parent = parent }, true
+    known[child] = { depth = depth, parent = parent }
     write('HSET', LINKS, child, spack('<dc0', depth, parent))
     write('ZADD', SPAWNED, '0', pair(parent, child))
   end
@@ -61,13 +60,10 @@ do
 
   -- If this task has been deleted, removes its link unless that is needed, and goes on upwards.
   function links.prune(id)
-    if any_link == nil then
-      any_link = call('EXISTS', LINKS) == 1
-    end
-    while any_link and link_of(id) and not is_stored(id) do
+    while link_of(id) and not is_stored(id) do
       if budget == 0 then
         -- Maintenance goes on from here.
-        return write('ZADD', WAKE.links, scores[now], id)
+        return add_wake('links', now, id)
       end
       local link, children = known[id], links.children(id, '', 2)
       if #children > (link.depth > $LINKED_DEPTH and 1 or 0) then
@@ -112,4 +108,4 @@ do
       put(task.id, ancestors[1] or task.spawned_by)
     end
   end
-end
+end)

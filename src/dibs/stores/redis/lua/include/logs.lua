@@ -5,14 +5,13 @@
 --#include heads
 --#include buffer
 
-local logs = {}
-do
+local logs = on_demand({}, function(logs)
   -- `dropped`, and for a channel, when its latest message expires.
   local HEADER = '<dd'
   -- When it was written, when it expires or NONE, and then its data.
   local ENTRY, DATA_AT = '<ddc0', 17
   local LOGS, LOG_IDS = NS .. 'logs', NS .. 'log_ids'
-  local known, any_log = {}, nil
+  local known = {}
 
   local function remember(id, packed)
     known[id] = false
@@ -45,7 +44,7 @@ do
   -- Returns the log, which starts after the position `dropped` if it is new.
   function logs.open(id, dropped)
     if not logs.find(id) then
-      known[id], any_log = { id = id, key = NS .. 'log:' .. id, dropped = dropped, expires_at = 0 }, true
+      known[id] = { id = id, key = NS .. 'log:' .. id, dropped = dropped, expires_at = 0 }
       save_header(known[id])
       write('ZADD', LOG_IDS, '0', id)
     end
@@ -60,6 +59,7 @@ do
   function logs.wake_by(log, at)
     if not log.wakes_by or at < log.wakes_by then
       log.wakes_by = at
+      wake_by('logs', at)
       run('ZADD', WAKE.logs, 'LT', digits(at), log.id)
     end
   end
@@ -117,11 +117,8 @@ do
   end
 
   function logs.delete_streams(task_id)
-    if any_log == nil then
-      any_log = call('EXISTS', LOG_IDS) == 1
-    end
     local prefix = pair(task_id, '')
-    for _, id in ipairs(any_log and run('ZRANGEBYLEX', LOG_IDS, '[' .. prefix, '(' .. prefix .. PREFIX_END) or {}) do
+    for _, id in ipairs(run('ZRANGEBYLEX', LOG_IDS, '[' .. prefix, '(' .. prefix .. PREFIX_END)) do
       delete(id)
     end
   end
@@ -139,13 +136,13 @@ do
     local at = expired < count and expiry_at(log, 0) or log.expires_at + $KEEP_EMPTY_CHANNEL
     log.wakes_by = nil
     if expired < count or at > now then
-      write('ZADD', WAKE.logs, digits(at), log.id)
+      add_wake('logs', at, log.id)
     elseif has_waiters then
-      write('ZADD', WAKE.logs, digits(now + $DAY), log.id)
+      add_wake('logs', now + $DAY, log.id)
     else
       write('ZREM', WAKE.logs, log.id)
       delete(log.id)
     end
     return expired
   end
-end
+end)

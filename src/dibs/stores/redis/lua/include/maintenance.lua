@@ -1,9 +1,13 @@
 -- The work that falls due as time passes. Each call does a bounded amount of each kind.
+--#include deletion
 --#include key_values
 --#include settle
 
-local maintenance = {}
-do
+local maintenance = on_demand({}, function(maintenance)
+  local function is_due(index)
+    return wake_time(index) <= now
+  end
+
   local function due(what, limit)
     return run('ZRANGE', WAKE[what], '-inf', scores[now], 'BYSCORE', 'LIMIT', '0', limit or '$BATCH_SIZE')
   end
@@ -27,7 +31,7 @@ do
     for n = 1, #members do
       ids[n] = string.sub(members[n], 9)
     end
-    return tasks_of(ids, WAKE[place], members)
+    return tasks_of(ids, WAKE[place], members), ids
   end
 
   local function each(items, action)
@@ -55,8 +59,10 @@ do
 
   local function delete_old()
     local budget = 2 * $BATCH_SIZE
-    for _, task in ipairs(due_tasks('final')) do
-      local verdict, work = changes.delete(task)
+    local old, ids = due_tasks('final')
+    deletion.preload(ids)
+    for _, task in ipairs(old) do
+      local verdict, work = deletion.delete(task)
       if verdict == 'needed' then
         -- Look again later, at growing intervals of up to an hour.
         task.wake_at = now + min(max(now - (task.finished_at or 0), $SECOND), 3600 * $SECOND)
@@ -67,25 +73,6 @@ do
         return
       end
     end
-  end
-
-  local function prune_link(id)
-    write('ZREM', WAKE.links, id)
-    links.prune(id)
-  end
-
-  local function sweep_receipt(key)
-    write('HDEL', RECEIPTS, key)
-    write('ZREM', WAKE.receipts, key)
-  end
-
-  local function sweep_key_value(both)
-    key_values.delete(unpair(both))
-  end
-
-  local function sweep_subscription(id)
-    run('UNLINK', NS .. 'subscription:' .. id, NS .. 'wanted_lanes:' .. id)
-    write('ZREM', WAKE.subscriptions, id)
   end
 
   -- Returns the ids of the running tasks that it has taken back.
@@ -100,41 +87,78 @@ do
     return recovered
   end
 
-  -- `subscription_id` is that of the exchange's own claim, which is about to use it again.
-  function maintenance.run(subscription_id)
-    fire_timers()
-    each(due_tasks('blocked'), transitions.unblock)
-    waits.maintain(due('logs'))
-    lines.advance()
-    -- A task may come off its timer already expired.
-    for _, place in ipairs({ 'backlog', 'ready', 'behind', 'parked' }) do
+  local function expire(place)
+    if is_due(place) then
       each(due_tasks(place), changes.expire)
     end
-    lines.advance()
-    each(due('limits'), limits.delete_if_idle)
-    delete_old()
-    each(due('links'), prune_link)
-    each(due('receipts', 4 * $BATCH_SIZE), sweep_receipt)
-    each(due('key_values'), sweep_key_value)
-    for _, id in ipairs(due('subscriptions')) do
-      if id ~= subscription_id then
-        sweep_subscription(id)
+  end
+
+  -- Deletes what nobody can see any more.
+  local function sweep(subscription_id)
+    if is_due('links') then
+      for _, id in ipairs(due('links')) do
+        write('ZREM', WAKE.links, id)
+        links.prune(id)
+      end
+    end
+    if is_due('receipts') then
+      for _, key in ipairs(due('receipts', 4 * $BATCH_SIZE)) do
+        write('HDEL', RECEIPTS, key)
+        write('ZREM', WAKE.receipts, key)
+      end
+    end
+    if is_due('tombstones') then
+      tombstones.sweep(due('tombstones'), 8 * $BATCH_SIZE)
+    end
+    if is_due('key_values') then
+      for _, both in ipairs(due('key_values')) do
+        key_values.delete(unpair(both))
+      end
+    end
+    if is_due('subscriptions') then
+      for _, id in ipairs(due('subscriptions')) do
+        if id ~= subscription_id then
+          run('UNLINK', NS .. 'subscription:' .. id, NS .. 'wanted_lanes:' .. id)
+          write('ZREM', WAKE.subscriptions, id)
+        end
       end
     end
   end
 
-  local function earliest(indexes)
-    local at = NONE
-    for what in string.gmatch(indexes, '%S+') do
-      at = min(at, tonumber(run('ZRANGE', WAKE[what], '0', '0', 'WITHSCORES')[2]) or NONE)
+  -- `subscription_id` is that of the exchange's own claim, which is about to use it again.
+  function maintenance.run(subscription_id)
+    if is_due('timer') then
+      fire_timers()
     end
-    return at
+    if is_due('blocked') then
+      each(due_tasks('blocked'), transitions.unblock)
+    end
+    if is_due('logs') then
+      waits.maintain(due('logs'))
+    end
+    lines.advance()
+    -- A task may come off its timer already expired.
+    expire('backlog')
+    expire('ready')
+    expire('behind')
+    expire('parked')
+    lines.advance()
+    if is_due('limits') then
+      each(due('limits'), limits.delete_if_idle)
+    end
+    if is_due('final') then
+      delete_old()
+    end
+    sweep(subscription_id)
   end
 
-  -- The next time at which a worker should wake, leases aside, and the next at which maintenance has any work.
-  -- Receipts, key-value entries and subscriptions count only for the second, since deleting them can wait.
-  function maintenance.next_times()
-    local at = earliest('cancelled_leases timer blocked ready backlog behind parked limits logs links final')
-    return at, min(at, earliest('receipts key_values subscriptions'))
+  -- Raises the wake times that have come to those of their indexes. Nothing may be waiting to be written.
+  function maintenance.look_ahead()
+    for index in pairs(WAKE_TIME_AT) do
+      if is_due(index) then
+        set_wake_time(index, tonumber(call('ZRANGE', WAKE[index], '0', '0', 'WITHSCORES')[2]) or NONE)
+      end
+    end
+    call('HSET', KEYS[1], 'wakes', wake_times)
   end
-end
+end)

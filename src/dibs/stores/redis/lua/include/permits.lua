@@ -1,8 +1,7 @@
 -- Permits: the slots and tokens that a running task takes from limits for one of its steps.
 --#include tasks
 
-local permits = {}
-do
+local permits = on_demand({}, function(permits)
   -- Whether a waiter at the limit has this priority or a higher one.
   local function has_waiter_from(limit, priority)
     for _, closed in ipairs({ false, true }) do
@@ -87,4 +86,4 @@ do
       limits.occupy(permit[$PERMIT_LIMITS])
     end
   end
-end
+end)

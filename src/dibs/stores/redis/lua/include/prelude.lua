@@ -8,7 +8,7 @@
 -- The keys, after "{prefix}:". A lane is the tasks of one queue and name, and LANE is pair(queue, name).
 --
 --   meta                 hash  version (the oldest client allowed), revision, state (see meta.lua),
---                              next_timers (see timers.lua) and position (during a migration)
+--                              wakes (see wakes.lua), next_timers (see timers.lua) and position (during a migration)
 --   tasks                hash  id: the packed task (see layouts.lua)
 --   payload, spec, result, error, progress
 --                        hash  id: the user's bytes, though a short result may be in the packed task
@@ -28,7 +28,8 @@
 --   timer:LANE           zset  ids by due time
 --   timers               zset  the same tasks by priority and group (see timers.lua)
 --   wake:PLACE           zset  the WAKE_MEMBERs of the tasks in that place, by wake_at
---   wake:KEY             zset  cancelled_leases, limits, receipts, key_values or subscriptions, by when they end
+--   wake:KEY             zset  cancelled_leases, limits, receipts, tombstones, key_values or subscriptions,
+--                              by when they end
 --   wake:reviews         zset  the keys of limits, by when a claim is to review them
 --   pauses               set   the paused lanes, where "" matches any queue or name
 --   holders              hash  unique string: the id of the unfinished task that has it
@@ -55,6 +56,8 @@
 --   cancelled_leases     hash  id: the lease of a task that was cancelled while it ran
 --   cancelled_uniques    hash  unique string: how many cancelled leases have it
 --   receipts             hash  request: what to answer if it is sent again
+--   tombstones           hash  digest: the same, for a task that is no longer stored (see tombstones.lua)
+--   tombstones:TIME      list  the digests that end at that time
 --   key_values:KIND      hash  name: key-value entry (see key_values.lua)
 --   key_value_names:KIND zset  the same names, for listing them in order
 --   key_values_due:KIND  zset  the names of the entries that have a due time, by that time
@@ -66,10 +69,10 @@ local spack, sunpack, min, max = struct.pack, struct.unpack, math.min, math.max
 local try_call = redis.pcall
 local NS = string.sub(KEYS[1], 1, -#'meta' - 1)
 local TASKS, RECEIPTS = NS .. 'tasks', NS .. 'receipts'
--- Stands for a missing number where nil cannot be stored.
-local NONE = math.huge
+-- Infinity, which stands for a missing number where nil cannot be stored.
+local NONE <const> = 1e999
 -- The most items in one command, since `unpack` fails near 8,000 values.
-local CHUNK = 2000
+local CHUNK <const> = 2000
 local args = cmsgpack.unpack(ARGV[2])
 
 local now = ARGV[1] ~= '' and tonumber(ARGV[1])
@@ -86,7 +89,8 @@ local function fixed_keys()
     holders fanout marked limit_states limits backlog backlog_costs cancelled_leases cancelled_uniques
     receipts damaged wake:leased wake:timer wake:blocked wake:ready wake:backlog wake:behind wake:parked
     wake:final wake:cancelled_leases wake:limits wake:reviews wake:receipts wake:key_values
-    wake:subscriptions logs log_ids wake:logs links spawned wake:links seq_blocks]], '%S+') do
+    wake:subscriptions logs log_ids wake:logs links spawned wake:links seq_blocks tombstones
+    wake:tombstones]], '%S+') do
     keys[#keys + 1] = NS .. name
   end
   return keys
@@ -94,8 +98,8 @@ end
 
 -- An empty namespace counts as current, and the first write to it records that.
 local revision = $REVISION
-local oldest_client, stored_revision, stored_state =
-  unpack(call('HMGET', KEYS[1], 'version', 'revision', 'state'))
+local oldest_client, stored_revision, stored_state, stored_wakes =
+  unpack(call('HMGET', KEYS[1], 'version', 'revision', 'state', 'wakes'))
 if oldest_client ~= '$OLDEST_CLIENT' or stored_revision ~= '$REVISION' or not stored_state then
   if (tonumber(oldest_client) or 0) > $REVISION then
     return { 'newer', oldest_client }

@@ -23,7 +23,7 @@ end
 -- Returns the task without its optional fields, or false, and the bytes read. That task must not be saved.
 function reads.peek(id)
   local packed = run('HGET', TASKS, id)
-  local intact, task = pcall(decode, id, packed, true)
+  local intact, task = pcall(packing.decode, id, packed, true)
   return intact and task, packed and #packed or 0
 end
 

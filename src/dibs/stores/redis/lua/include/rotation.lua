@@ -2,10 +2,10 @@
 --
 -- A subscription or a limit keeps its cursors in an array, the most recently moved first. Each is the array
 -- {rank, round, fair hash, starts taken}.
+--#include on_demand
 --#include prelude
 
-local rotation = {}
-do
+local rotation = on_demand({}, function(rotation)
   local floor, weights, has_shares = math.floor, { [''] = 1 }, nil
 
   function rotation.weight(fair)
@@ -67,4 +67,4 @@ do
     owner.cursors, cursors[1] = cursors, { rank, round, group.hash, taken }
     return true
   end
-end
+end)

@@ -6,7 +6,7 @@
 
 local SEQ_BLOCKS = NS .. 'seq_blocks'
 -- A block's lowest seq, which is also its score, its earliest and latest enqueue times, and its number of tasks.
-local SEQ_BLOCK_MEMBER = '<dddI4'
+local SEQ_BLOCK_MEMBER <const> = '<dddI4'
 
 -- Moves `meta.seq` on for `count` tasks that were enqueued at `created_at`.
 local function take_seqs(count, created_at)

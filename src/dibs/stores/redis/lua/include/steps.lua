@@ -4,14 +4,14 @@
 -- name, which sorts after all the others.
 --#include buffer
 
-local steps = {}
-local STEP_MEMBER, SIGNALS_AT = '>I8c0', '\255'
+local STEP_MEMBER <const> = '>I8c0'
+local SIGNALS_AT <const> = '\255'
 
 local function is_signal(name)
   return string.find(name, '$SIGNAL', 1, true) == 1
 end
 
-do
+local steps = on_demand({}, function(steps)
   -- No step that was stored before this script has a later position than this.
   local latest_before = meta.step_position
   -- The highest position of each task that this script has given a step.
@@ -85,4 +85,4 @@ do
     local count = call('HLEN', NS .. 'steps:' .. id)
     return count > 0 and count > run('ZLEXCOUNT', NS .. 'step_order:' .. id, '[' .. SIGNALS_AT, '+') or nil
   end
-end
+end)

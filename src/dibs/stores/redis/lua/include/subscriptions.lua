@@ -6,7 +6,7 @@
 --   asked_at           When it last asked, to within a second.
 --   cursors            Whose turn it is (see rotation.lua).
 --   lanes              How far its list of wanted lanes has got (see wanted_lanes.lua).
---#include meta
+--#include wakes
 
 local subscriptions = {}
 
@@ -38,8 +38,8 @@ function subscriptions.save(subscription)
   local state = subscription.state
   if not state.asked_at or now - state.asked_at >= $SECOND or now < state.asked_at then
     state.asked_at, subscription.changed = now, true
+    wake_by('subscriptions', now + $DAY)
     call('ZADD', NS .. 'wake:subscriptions', format('%d', state.asked_at + $DAY), subscription.id)
-    meta.maintenance_at = min(meta.maintenance_at, state.asked_at + $DAY)
   end
   if subscription.changed then
     call('HSET', subscription.key, 'state', pack(state))

@@ -4,8 +4,7 @@
 -- or else 1, run_at, seq and id. A task with an order key is left out, since it must join its line in order.
 --#include groups
 
-local timers = {}
-do
+local timers = on_demand({}, function(timers)
   local TIMERS, SECTION, DUE = NS .. 'timers', '>I4I4c0', '>Bi8'
   -- A call looks at this many sections of the highest priorities, and this many from where the last stopped.
   local URGENT_SECTIONS, OTHER_SECTIONS = 16, 48
@@ -72,4 +71,4 @@ do
     end
     return room
   end
-end
+end)

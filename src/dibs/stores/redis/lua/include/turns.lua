@@ -10,8 +10,7 @@
 --#include rotation
 
 -- `room` is how many more tasks the claim can take, which bounds the pages.
-local turns = { room = 0 }
-do
+local turns = on_demand({ room = 0 }, function(turns)
   local FIRST_PAGE, HASH_END = 8, 2 ^ 47
   local next_turn, weight_of, push, pop = rotation.next_turn, rotation.weight, heap.push, heap.pop
 
@@ -166,4 +165,4 @@ do
     local other_round = next_turn(owner.cursors, b.rank, other.hash, weight_of(other.fair))
     return round < other_round or (round == other_round and one.hash < other.hash)
   end
-end
+end)

@@ -7,8 +7,7 @@
 --#include changes
 
 -- The claim gives up once it has `passed` over BATCH_SIZE heads. `more` says that another could go further.
-local waiters = { passed = 0, more = false }
-do
+local waiters = on_demand({ passed = 0, more = false }, function(waiters)
   local opens_at = bucket.opens_at
   -- The claim's own search, the limits that are to be finished, and how many tasks may yet leave backlogs.
   local claim_search, reviewed, may_return = nil, {}, $BATCH_SIZE
@@ -314,4 +313,4 @@ do
     end
     return true
   end
-end
+end)

@@ -3,8 +3,7 @@
 --#include logs
 --#include transitions
 
-local waits = {}
-do
+local waits = on_demand({}, function(waits)
   local function is_over(task, wait)
     for _, name in ipairs(wait[$WAIT_SIGNALS]) do
       if call('HEXISTS', NS .. 'steps:' .. task.id, name) == 1 then
@@ -108,4 +107,4 @@ do
       end
     end
   end
-end
+end)

@@ -3,8 +3,7 @@
 --#include pauses
 --#include subscriptions
 
-local wanted_lanes = {}
-do
+local wanted_lanes = on_demand({}, function(wanted_lanes)
   local subscription, recent
 
   function wanted_lanes.begin(request)
@@ -90,4 +89,4 @@ do
     end
     return found
   end
-end
+end)

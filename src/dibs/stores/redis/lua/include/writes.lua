@@ -8,7 +8,13 @@
 
 local writes = {}
 -- The fields of a Write, as `wire.write` sends them. Those that are empty are nil.
-local WRITE_ID, WRITE_TOKEN, WRITE_STEPS, WRITE_LINES, WRITE_APPENDS, WRITE_PROGRESS, WRITE_REST = 1, 2, 3, 4, 5, 6, 7
+local WRITE_ID <const> = 1
+local WRITE_TOKEN <const> = 2
+local WRITE_STEPS <const> = 3
+local WRITE_LINES <const> = 4
+local WRITE_APPENDS <const> = 5
+local WRITE_PROGRESS <const> = 6
+local WRITE_REST <const> = 7
 
 do
   local NOTHING = {}

@@ -1,5 +1,6 @@
 -- Moves one batch of lanes from the set of format 1 to `known_lanes`, and drops the two totals that now follow
--- from the others. It also adds the new counters and the zone map's last block to the namespace's state.
+-- from the others. In the namespace's state, it drops the two wake times, and adds the new counters and the zone
+-- map's last block.
 --
 -- Keys: meta, known_lanes, tallies:LANE, seq_blocks, damaged, and from format 1, lanes, active and ready:LANE.
 -- Arguments: see include/migrating.lua.
@@ -39,7 +40,9 @@ local function extend_state()
     _, earliest, latest, count = sunpack(SEQ_BLOCK_MEMBER, block)
   end
   if #stored_state == OLD_STATE_SIZE then
-    call('HSET', KEYS[1], 'state', stored_state .. spack('<ddddddd', NONE, 0, 0, earliest, latest, count, 0))
+    local front, tombstones_until = sunpack('<c27' .. string.rep('x', 16) .. 'c8', stored_state)
+    local added = spack('<ddddddd', NONE, 0, 0, earliest, latest, count, 0)
+    call('HSET', KEYS[1], 'state', front .. tombstones_until .. added)
   end
   if block then
     call('ZREM', NS .. 'seq_blocks', block)

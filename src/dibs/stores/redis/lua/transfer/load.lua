@@ -60,7 +60,7 @@ local function load_one(task, bytes, entries, stored_steps, gathered, ancestors)
       tally(task.lane, 'not_completed', -1)
     end
   end
-  graph.mark(task.id)
+  marks.add(task.id)
   return 'ok'
 end
 
