@@ -25,6 +25,13 @@ def test_an_option_takes_the_paths_that_allow_it(option, fast_insert, plain):
     assert (fast_paths.allows_fast_insert(task), fast_paths.is_plain(task)) == (fast_insert, plain)
 
 
+def test_a_fast_insert_that_joins_groups_meets_only_tasks_that_are_ready_at_once():
+    allows = fast_paths.allows_fast_insert_in_group
+    assert allows(msgspec.structs.replace(TASK, fair="tenant", fair_hash=1, limits=(Rule("key", 1),), cost=2))
+    for option in ({"delay": 1}, {"order": "key"}, {"debounce": "key"}, {"unique": "u"}, {"expires": 1}):
+        assert not allows(msgspec.structs.replace(TASK, **option))
+
+
 def test_an_option_that_is_added_later_takes_the_general_path(monkeypatch):
     class Extended(InsertParams):
         order: str | None = None

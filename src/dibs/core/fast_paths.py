@@ -19,6 +19,8 @@ FAST_INSERT_FIELDS = frozenset(
 )
 # A task has these when a handler spawns it or declares a hook. They have no bearing on when it starts.
 RUN_FIELDS = frozenset({"spawned_by", "labels", "on_failure"})
+# A task with these is ready at once too, in a group other than that of its lane's plain tasks.
+GROUP_FIELDS = frozenset({"fair", "fair_hash", "limits", "cost"})
 # With these, a task can still be claimed and completed together with others, without a look at any other row.
 PLAIN_FIELDS = FAST_INSERT_FIELDS | {
     *("delay", "run_at", "expires", "unique", "cost", "runs_after_failure", "fair", "fair_hash"),
@@ -37,8 +39,10 @@ def _sets_only(allowed: Collection[str]) -> Callable[[InsertParams | Record], bo
 allows_fast_insert: Callable[[InsertParams], bool] = _sets_only(FAST_INSERT_FIELDS)
 # The same, for a store whose fast insert also writes labels.
 allows_fast_insert_with_labels: Callable[[InsertParams], bool] = _sets_only(FAST_INSERT_FIELDS | {"labels"})
-# The same, for a store whose fast insert also writes links and labels.
-allows_fast_insert_in_run: Callable[[InsertParams], bool] = _sets_only(FAST_INSERT_FIELDS | RUN_FIELDS)
+# The same, for a store whose fast insert also writes links and labels, and joins groups and limits.
+allows_fast_insert_in_group: Callable[[InsertParams], bool] = _sets_only(
+    FAST_INSERT_FIELDS | RUN_FIELDS | GROUP_FIELDS
+)
 
 # Whether a store may claim and complete the task on its fast paths. The store keeps the answer with the task,
 # and withdraws it if the task later gains a limit. It must also check that no other task waits for this one.

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from dibs.core.records import BATCH_SIZE, Status
+from dibs.stores.postgres import wire
 from tests.stores.driver import claim_request, completion, ids, insert_params, only, slots
 from tests.stores.postgres.batches import batch_of
 
@@ -18,6 +19,7 @@ kinds = pytest.mark.parametrize("options", [{}, {"fair": "key"}], ids=["plain", 
 def test_a_claim_that_empties_a_group_keeps_the_head_of_a_task_on_its_way(q, uncommitted, operation, options):
     q.put("first", **options)
     other = uncommitted(insert_params("second", **options), operation=operation)
+    q.tick(2)  # The head of an empty group may stay for a second.
     assert (ids(q.claim()), q.claim()) == (["first"], [])
     other.commit()
     assert ids(q.claim()) == ["second"]
@@ -28,6 +30,7 @@ def test_a_claim_keeps_the_older_head_that_a_task_on_its_way_relies_on(q, uncomm
     q.put("first", **options)
     q.tick(1)
     other = uncommitted(insert_params("second", **options), operation="enqueue")
+    q.tick(2)
     assert (ids(q.claim()), q.claim()) == (["first"], [])
     other.commit()
     assert ids(q.claim()) == ["second"]
@@ -42,13 +45,26 @@ def test_a_head_moves_to_a_new_task_that_comes_before_it(q, ahead):
     assert ids(q.claim()) == ["ahead", "other", "first", "last"]
 
 
-def test_a_claim_that_empties_a_group_keeps_the_head_of_a_fast_insert(q, named, connection):
-    q.put("first")
-    insert = "SELECT @enqueue_one(%s, 'second', 'job', 'default', '', '', 0, NULL, NULL, NULL, 0)"
-    connection.execute(named(insert), [q.clock.now])
+@kinds
+@pytest.mark.parametrize("later", [0, 1])
+def test_a_claim_that_empties_a_group_keeps_the_head_of_a_fast_insert(q, named, connection, options, later):
+    q.put("first", **options)
+    q.tick(later)
+    params = wire.fast_insert(q.clock.now, insert_params("second", **options))
+    insert = named(f"SELECT @enqueue_one({', '.join(['%s'] * len(params))})")
+    assert connection.execute(insert, [param and param.decode() for param in params]).fetchone()[0]
+    q.tick(2)  # The head of an empty group may stay for a second.
     assert (ids(q.claim()), q.claim()) == (["first"], [])
     connection.commit()
     assert ids(q.claim()) == ["second"]
+
+
+def test_a_fast_insert_that_finds_its_limit_busy_is_stored_once(q, uncommitted, overlap):
+    q.put("first", limits=slots(2))
+    other = uncommitted(claim_request=claim_request(1))
+    overlap(other, q.put, "second", limits=slots(2))
+    assert [(state.users, state.used) for state in q.limit_states().values()] == [(2, 1)]
+    assert (q.counts(), ids(q.claim())) == ({Status.RUNNING: 1, Status.QUEUED: 1}, ["second"])
 
 
 @kinds

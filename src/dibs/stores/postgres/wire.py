@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from dibs.core.exchange import ClaimRequest, Exchange
-from dibs.core.fast_paths import allows_fast_insert_in_run
+from dibs.core.fast_paths import GROUP_FIELDS, RUN_FIELDS, allows_fast_insert, allows_fast_insert_in_group
 from dibs.core.key_values import KeyValueWrite
 from dibs.core.records import InsertParams, Kind, Record, Step, Stored, Verdict
 from dibs.errors import InvalidTask, KeyConflict, StoreUnavailable, unknown_parent
@@ -25,6 +25,7 @@ StepReply = tuple[Verdict, Step | None, bool]
 
 # A fast insert must leave in one write, or a client that froze halfway would hold locks.
 _FAST_INSERT_BYTES = 2_048
+_EXTRAS = sorted(RUN_FIELDS | GROUP_FIELDS)
 _shared = attrgetter(*(field for field in InsertParams.__struct_fields__ if field not in ("id", "payload")))
 
 
@@ -55,12 +56,13 @@ def inserts(tasks: Sequence[InsertParams]) -> list[tuple[Any, ...]]:
 
 def fast_insert(now: int | None, task: InsertParams) -> list[bytes | None] | None:
     """The arguments of `enqueue_one`, or None if the task needs the general call."""
-    if not allows_fast_insert_in_run(task):
+    if allows_fast_insert(task):
+        extras = None
+    elif allows_fast_insert_in_group(task):
+        extras = encode({name: value for name in _EXTRAS if (value := getattr(task, name)) is not None})
+    else:
         return None
-    run = None
-    if task.spawned_by is not None or task.labels or task.on_failure:
-        run = encode({"spawned_by": task.spawned_by, "labels": task.labels or None, "hook": task.on_failure})
-    if len(task.payload) + len(task.spec) + len(run or b"") > _FAST_INSERT_BYTES:
+    if len(task.payload) + len(task.spec) + len(extras or b"") > _FAST_INSERT_BYTES:
         return None
     # libpq would cut a text short at a NUL.
     if not f"{task.id}{task.name}{task.queue}{task.digest}".isprintable():
@@ -69,7 +71,7 @@ def fast_insert(now: int | None, task: InsertParams) -> list[bytes | None] | Non
         *(now, task.id, task.name, task.queue, "\\x" + task.payload.hex(), "\\x" + task.spec.hex()),
         *(task.priority, task.max_attempts, task.keep, task.digest, task.origin),
     )
-    return [*(None if value is None else str(value).encode() for value in values), run]
+    return [*(None if value is None else str(value).encode() for value in values), extras]
 
 
 def stored(store: Store, tasks: Sequence[InsertParams], reply: EnqueueReply) -> Stored:

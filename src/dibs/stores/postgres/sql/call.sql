@@ -112,6 +112,7 @@ BEGIN
                 PERFORM @publish(_args->'messages', true);
             END IF;
             RETURN @enqueue_reply(_args->'inserts', @enqueue(_args->'inserts', _op = 'join'), _op = 'join');
+        WHEN 'admit_one' THEN RETURN @admit_one(_id);
         WHEN 'publish' THEN RETURN @publish(_args->'messages', false);
         WHEN 'load_log' THEN RETURN @load_log(_args->'page');
         WHEN 'change' THEN RETURN @change(_args->'change');

@@ -101,93 +101,6 @@ BEGIN
     ));
 END $$;
 
--- The fast insert: stores one task that `allows_fast_insert_in_run`, in the fewest statements. `_now` stands
--- in for the time in tests. `_id`, `_name`, `_queue`, `_payload`, `_spec`, `_priority`, `_max_attempts`,
--- `_keep`, `_digest` and `_origin` are its InsertParams, and `_run` has its `spawned_by`, `labels` and `hook`
--- unless it has none. Returns the time, or null if it leaves the task to `enqueue`.
-CREATE FUNCTION @enqueue_one(
-    _now bigint, _id text, _name text, _queue text, _payload bytea, _spec bytea, _priority bigint,
-    _max_attempts bigint, _keep bigint, _digest text, _origin bigint, _run jsonb = NULL
-) RETURNS bigint LANGUAGE plpgsql
-SET plan_cache_mode = force_generic_plan SET jit = off SET enable_seqscan = off SET enable_bitmapscan = off
-SET lock_timeout = 100 AS $$
-DECLARE
-    _seq bigint;
-    _has_head bool;
-    _done text;
-BEGIN
-    IF current_setting('transaction_isolation') <> 'read committed' THEN
-        RETURN NULL;
-    END IF;
-    _now := coalesce(_now, @clock());
-    _seq := nextval('@seq');
-    INSERT INTO @tasks (
-        seq, id, name, queue, status, place, priority, run_at, created_at, max_attempts, keep, digest, origin,
-        runs_after_failure, cost, spec, payload, spawned_by, labels, on_failure
-    ) VALUES (
-        _seq, _id, _name, _queue, 'queued', 'ready', _priority, _now, _now, _max_attempts, _keep,
-        _digest, _origin, false, 1, _spec, _payload, _run->>'spawned_by', nullif(_run->'labels', 'null'),
-        nullif(_run->'hook', 'null')
-    ) ON CONFLICT (id) DO NOTHING;
-    IF NOT FOUND THEN
-        RETURN NULL;
-    ELSIF _run IS NOT NULL THEN
-        IF NOT @join_run(_id, _origin, _run) THEN
-            DELETE FROM @tasks WHERE id = _id;
-            RETURN NULL;
-        END IF;
-    END IF;
-    -- One statement serves the usual case. It updates nothing if the task has a tombstone, if every row of
-    -- the count is locked, or if the row that it locks has only just been written.
-    UPDATE @lane_counts SET queued = @plus(queued, 1) WHERE ctid = (
-        SELECT ctid FROM @lane_counts WHERE NOT unmerged AND queue = _queue AND name = _name
-        LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
-    ) AND NOT EXISTS (SELECT FROM @receipts WHERE key = 'stored:' || _id || ':' || _origin)
-    RETURNING ( -- It also locks a head that is before the task, as groups.sql requires.
-        SELECT true FROM @heads h WHERE h.queue = _queue AND h.name = _name AND h.group_id = 0
-            AND (h.rank + 0, h.run_at, h.seq) < (-_priority, _now, _seq)
-        LIMIT 1 FOR UPDATE SKIP LOCKED
-    ) INTO _has_head;
-    IF NOT FOUND THEN
-        IF @receipt('stored:' || _id || ':' || _origin) IS NOT NULL THEN
-            DELETE FROM @tasks WHERE id = _id;
-            RETURN NULL;
-        END IF;
-        PERFORM set_config('dibs.counts', '', true), @count(_queue, _name, 'queued', 1), @flush_counts();
-    END IF;
-    IF _has_head IS NULL THEN
-        INSERT INTO @heads (rank, fair_hash, run_at, seq, group_id, queue, name)
-        VALUES (-_priority, 0, _now, _seq, 0, _queue, _name);
-    END IF;
-    _done := @add_to_block(_seq / {SEQ_BLOCK}, _now, 1);
-    _done := @send_notification(false);
-    RETURN _now;
-END $$;
-
--- Adds the labels and the link of the task `_id`, which `enqueue_one` has inserted with `_origin` and `_run`.
--- Returns false, and adds nothing, if the task has a tombstone or has to be admitted.
-CREATE FUNCTION @join_run(_id text, _origin bigint, _run jsonb) RETURNS bool LANGUAGE plpgsql AS $$
-DECLARE
-    _done text;
-BEGIN
-    IF @receipt(@stored_receipt(_id, _origin)) IS NOT NULL THEN
-        RETURN false;
-    END IF;
-    IF _run->'labels' <> 'null' THEN
-        _done := @add_labels(ARRAY[_id]);
-    END IF;
-    IF _run->'spawned_by' <> 'null' THEN
-        _done := set_config('dibs.spawners', '{}', true);
-        IF NOT @add_links(ARRAY[_id], ARRAY[_run->>'spawned_by'], _joined => false) THEN
-            PERFORM @retry();
-        END IF;
-        _done := @lock_spawners();
-    END IF;
-    RETURN true;
-EXCEPTION WHEN SQLSTATE 'DB001' THEN -- from `retry`
-    RETURN false;
-END $$;
-
 -- Stores `_list` in one statement if all of its tasks are new; `_joined` is as for `enqueue`. Nobody sees
 -- them before the commit, so most go straight to the place that admission is likely to give them. Returns the
 -- same as `enqueue`, or null if it stored none.
@@ -232,9 +145,9 @@ BEGIN
     )
     SELECT * INTO made FROM (
         SELECT count(*) AS n, min(id) AS least_id, array_agg(seq) AS seqs,
-            array_agg(id) FILTER (
-                WHERE place = 'arriving' OR num_nonnulls(parents, uniq, limits->0) > 0
-            ) AS to_admit,
+            array_agg(id) FILTER (WHERE place = 'arriving' OR num_nonnulls(parents, uniq) > 0) AS to_admit,
+            array_agg(id) FILTER (WHERE limits <> '[]') AS limited,
+            array_agg(limits) FILTER (WHERE limits <> '[]') AS limits,
             array_agg(id) FILTER (WHERE parents IS NOT NULL) AS children,
             array_agg(id) FILTER (WHERE debounce IS NOT NULL) AS debounced,
             array_agg(id) FILTER (WHERE labels IS NOT NULL) AS labelled,
@@ -243,20 +156,17 @@ BEGIN
         FROM inserted
     ) tasks, (
         SELECT json_agg(@counted(queue, name, status, place, n)) AS counts,
-            -- A group needs no more work if a head before its new tasks can be locked: see groups.sql.
-            -- That of a waiter does not count, because if it was out of date, the limit has to be woken.
-            array_agg((queue, name, group_id)::@group_key) FILTER (WHERE place = 'ready' AND (
-                SELECT true FROM @heads h
-                WHERE NOT _joined AND h.queue = sums.queue AND h.name = sums.name
-                    AND h.group_id = sums.group_id AND (h.rank + 0, h.run_at) < (sums.rank, sums.run_at)
-                    AND h.waits_at IS NULL
-                LIMIT 1 FOR UPDATE SKIP LOCKED
-            ) IS NULL) AS groups
+            array_agg((queue, name, group_id)::@group_key) FILTER (WHERE place = 'ready' AND ahead IS NULL)
+                AS headless,
+            array_agg((queue, name, group_id)::@group_key) FILTER (WHERE NOT ahead) AS outdated
         FROM (
             SELECT queue, name, group_id, status, place, sum(jsonb_array_length(ids)) AS n,
                 min(-priority) AS rank, min(run_at) AS run_at
             FROM runs GROUP BY 1, 2, 3, 4, 5
-        ) sums
+        ) sums LEFT JOIN @lock_head(
+            sums.queue, sums.name, CASE WHEN place = 'ready' AND NOT _joined THEN sums.group_id END,
+            sums.rank, sums.run_at
+        ) ON true
     ) groups;
     -- Look for receipts after the insert, which may have waited for the very deletion that left one.
     -- New ids mostly sort after those of all receipts, and then need not be looked up one by one.
@@ -282,11 +192,12 @@ BEGIN
     _done := @add_to_blocks(made.seqs);
     _done := @add_counts(made.counts);
     _done := @notify();
-    IF _joined THEN
-        _done := @add_heads(made.groups);
-    ELSE
-        _done := @refresh_heads(made.groups);
-        _done := @admit_in_turn(made.to_admit);
+    _done := @add_heads(made.headless);
+    _done := @refresh_heads(made.outdated);
+    IF made.to_admit IS NULL THEN
+        _done := @join_limits(made.limits, true);
+    ELSIF NOT _joined THEN
+        _done := @admit_in_turn(@without(made.to_admit || made.limited, NULL));
     END IF;
     IF made.children IS NOT NULL OR made.spawned IS NOT NULL AND made.to_admit IS NOT NULL THEN
         RETURN @with_cancelled(
@@ -297,6 +208,15 @@ BEGIN
 EXCEPTION WHEN unique_violation OR foreign_key_violation THEN
     RETURN NULL;
 END $$;
+
+-- Locks a row of the head of the group `_group_id` in the lane of `_queue` and `_name`, if one is free.
+-- Returns whether that leaves nothing to do for new tasks of `_rank` and `_run_at`: see groups.sql. A
+-- waiter's head never does, because if it was out of date, the limit has to be woken.
+CREATE FUNCTION @lock_head(_queue text, _name text, _group_id bigint, _rank bigint, _run_at bigint)
+RETURNS TABLE (ahead bool) LANGUAGE sql STABLE AS $$
+    SELECT (rank, run_at) < (_rank, _run_at) AND waits_at IS NULL FROM @heads
+    WHERE queue = _queue AND name = _name AND group_id = _group_id LIMIT 1 FOR UPDATE SKIP LOCKED
+$$;
 
 -- Adds edges to the new tasks `_ids`. Raises unless each parent was stored before its children.
 CREATE FUNCTION @insert_edges(_ids text[]) RETURNS void LANGUAGE plpgsql AS $$

@@ -99,8 +99,8 @@ BEGIN
     END IF;
 END $$;
 
--- As `refresh_heads`, for `_groups` that have gained tasks in a caller's transaction. That may stay open for
--- long, and a locked head could not move meanwhile, so this only adds rows.
+-- As `refresh_heads`, but only adds rows. It is for `_groups` that have gained tasks and have no free row,
+-- and for a caller's transaction. That may stay open for long, and a locked head could not move meanwhile.
 CREATE FUNCTION @add_heads(_groups @group_key[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
 BEGIN
     INSERT INTO @heads (rank, fair_hash, run_at, seq, group_id, queue, name, fair, limit_keys)
