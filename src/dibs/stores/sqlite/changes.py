@@ -18,7 +18,7 @@ from dibs.core.records import (
     Verdict,
 )
 from dibs.stores.contract import CHANGE_ROWS, ROW_BYTES
-from dibs.stores.sqlite import edges, transitions, wire
+from dibs.stores.sqlite import deletion, edges, transitions, wire
 from dibs.stores.sqlite.tx import Tx
 
 
@@ -114,8 +114,9 @@ def _change(tx: Tx, request: Change, task: Record) -> tuple[Verdict, int]:
         transitions.cancel(tx, task, Kind.CANCELLED, request.error)
         return Verdict.OK, own
     if request.action is Action.DELETE:
-        return transitions.delete(tx, task)
-    work = transitions.size_in_rows(tx, task) + max(len(task.after), tx.value("edges_in", task.seq))
+        return deletion.delete(tx, task)
+    size = wire.size(task) + transitions.size_of_records(tx, task.id, task.seq)
+    work = size // ROW_BYTES + max(len(task.after), tx.value("edges_in", task.seq))
     return _replay(tx, task, fresh=request.action is Action.REPLAY_FRESH), work
 
 

@@ -15,18 +15,22 @@ from dibs.stores.sqlite.tx import Tx
 
 def enqueue(tx: Tx, inserts: Sequence[InsertParams]) -> list[str | None]:
     """Store the tasks. For each, returns the id of the task that answers it, or None, as in `Stored`."""
-    known = set(tx.column("known_ids", wire.as_json([params.id for params in inserts])))
-    receipts = dict(tx.all("known_receipts", wire.as_json([receipt_key(params) for params in inserts])))
+    ids = wire.as_json([params.id for params in inserts])
+    known, deleted = set(tx.column("known_ids", ids)), set(tx.all("deleted_origins", ids))
+    debounced = [_receipt_key(params) for params in inserts if params.debounce is not None]
+    receipts = dict(tx.all("known_receipts", wire.as_json(debounced))) if debounced else {}
     limits.load(tx, [rule.key for params in inserts if params.limits for rule in params.limits])
     answers: list[str | None] = []
     # These are stored together, but before any later task that takes the general path, to keep the order.
     fast: list[InsertParams] = []
     for params in inserts:
         answer = None
-        if receipts and receipt_key(params) in receipts:
-            # This is a resend. The task has been deleted, or it gave its payload to the task in the receipt.
-            pending = receipts[receipt_key(params)].decode()
-            answer = pending if pending and tx.find(pending) else None
+        if deleted and (params.id, params.origin) in deleted:
+            pass  # This is a resend, and the task has been deleted since.
+        elif receipts and _receipt_key(params) in receipts:
+            # This is a resend, and it gave its payload to the task in the receipt.
+            pending = receipts[_receipt_key(params)].decode()
+            answer = pending if tx.find(pending) else None
         elif params.id in known:
             _insert_fast(tx, fast)
             if tx.value("digest_of", params.id) != params.digest:
@@ -36,8 +40,8 @@ def enqueue(tx: Tx, inserts: Sequence[InsertParams]) -> list[str | None]:
             _insert_fast(tx, fast)
             answer = tx.value("holder", params.unique) if params.unique else None
             if answer is None and (answer := _give_to_pending_task(tx, params)):
-                receipts[receipt_key(params)] = answer.encode()
-                tx.put_receipt(receipt_key(params), answer.encode())
+                receipts[_receipt_key(params)] = answer.encode()
+                tx.put_receipt(_receipt_key(params), answer.encode())
             if answer is None:
                 task = insert(tx, params)
                 known.add(params.id)
@@ -51,8 +55,8 @@ def enqueue(tx: Tx, inserts: Sequence[InsertParams]) -> list[str | None]:
     return answers
 
 
-def receipt_key(params: InsertParams) -> str:
-    return f"stored:{params.id}:{params.origin}"
+def _receipt_key(params: InsertParams) -> str:
+    return f"debounced:{params.id}:{params.origin}"
 
 
 def _give_to_pending_task(tx: Tx, params: InsertParams) -> str | None:
@@ -121,10 +125,12 @@ def _insert_fast(tx: Tx, inserts: list[InsertParams]) -> None:
     """Store the tasks together, ready to run, and empty the list."""
     if not inserts:
         return
+    null, as_blob = wire.NULL, wire.as_blob
     batch = [
         (
             *(params.id, seq, params.name, params.queue, params.priority, tx.now, tx.now),
-            *(params.max_attempts, params.keep, params.digest, params.origin, params.spec, params.payload),
+            *(params.max_attempts or null, null if params.keep is None else params.keep),
+            *(params.digest or null, params.origin, as_blob(params.spec), as_blob(params.payload)),
         )
         for seq, params in enumerate(inserts, tx.seq + 1)
     ]

@@ -16,7 +16,6 @@ from dibs.core.fast_paths import allows_fast_insert
 from dibs.core.records import InsertParams, Record
 from dibs.stores import migrations
 from dibs.stores.sqlite import groups, wire
-from dibs.stores.sqlite.enqueue import receipt_key
 from dibs.stores.sqlite.tx import Tx
 
 MAX_TASKS = 128
@@ -33,7 +32,7 @@ def append(connection: sqlite3.Connection, sql: dict[str, str], params: InsertPa
     values = (
         *(params.id, params.name, params.queue, params.priority, now, params.max_attempts, params.keep),
         *(params.digest, params.origin, params.spec, params.payload),
-        *(migrations.REVISION, MAX_TASKS, params.id, receipt_key(params)),
+        *(migrations.REVISION, MAX_TASKS, params.id, params.id, params.origin),
     )
     return connection.execute(sql["append_to_buffer"], values).rowcount == 1
 

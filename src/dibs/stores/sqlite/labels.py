@@ -10,10 +10,6 @@ def add(tx: Tx, task: Record) -> None:
     tx.many("add_to_labels", [(label, task.seq) for label in task.labels])
 
 
-def remove(tx: Tx, task: Record) -> None:
-    tx.many("remove_from_labels", [(label, task.seq) for label in task.labels])
-
-
 def newest(tx: Tx, label: str, before: int, limit: int) -> list[int]:
     """The seqs of the newest tasks with the label."""
     return tx.column("newest_labelled", label, before, limit)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dibs.core.records import BATCH_SIZE, DAY, EXCHANGE_BYTES, EXPIRED, Kind, Place, Record, Verdict
+from dibs.core.records import BATCH_SIZE, DAY, EXCHANGE_BYTES, EXPIRED, Kind, Place, Record
 from dibs.stores.batching import fitting
-from dibs.stores.sqlite import limits, settle, timers, transitions, waits
+from dibs.stores.sqlite import deletion, limits, settle, timers, transitions, waits
 from dibs.stores.sqlite.tx import Tx
 
 _KEEP_SUBSCRIPTION = DAY
 # The places in which `wake_at` is when the task expires.
 _EXPIRING = (Place.READY, Place.BACKLOG, Place.BEHIND, Place.PARKED)
 # The columns of `next_wakes`. Those in `_SWEPT` are deleted along with other work, and wake no worker.
-_SWEPT = ("receipts", "key_values", "subscriptions")
+_SWEPT = ("receipts", "deleted_tasks", "key_values", "subscriptions")
 _WAKES = ("leased", "cancelled_leases", "timer", "blocked", *_EXPIRING, "limits", "logs", "final", *_SWEPT)
 
 
@@ -56,7 +56,8 @@ def run(tx: Tx) -> None:
 
     # All are found before any is changed, so that each is written once.
     run_out = tx.tasks_by_seq(timers.due(tx)) if Place.TIMER in due else []
-    timed_out, expired, old = tasks_in(Place.BLOCKED), tasks_in(*_EXPIRING), tasks_in(Place.FINAL)
+    timed_out, expired = tasks_in(Place.BLOCKED), tasks_in(*_EXPIRING)
+    old = _due_seqs(tx, Place.FINAL) if Place.FINAL in due else []
     transitions.schedule_together(tx, run_out)
     for task in timed_out:
         transitions.unblock(tx, task)
@@ -69,22 +70,14 @@ def run(tx: Tx) -> None:
     transitions.advance_lines(tx)
     if "limits" in due:
         limits.delete_idle(tx, tx.column("limits_to_delete", tx.now, BATCH_SIZE))
-    _delete_old(tx, old)
+    if old:
+        deletion.delete_old(tx, old)
     if "receipts" in due:
         tx.run("sweep_receipts", tx.now, 4 * BATCH_SIZE)
+    if "deleted_tasks" in due:
+        tx.run("sweep_deleted_tasks", tx.now, 4 * BATCH_SIZE)
     if "key_values" in due:
         tx.run("sweep_key_values", tx.now, BATCH_SIZE)
     if "subscriptions" in due:
         swept = tx.all("sweep_subscriptions", tx.now - _KEEP_SUBSCRIPTION, BATCH_SIZE)
         tx.many("delete_subscribed_lanes", swept)
-
-
-def _delete_old(tx: Tx, tasks: list[Record]) -> None:
-    budget = 2 * BATCH_SIZE
-    for task in tasks:
-        verdict, work = transitions.delete(tx, task)
-        if verdict is Verdict.NEEDED:
-            transitions.postpone_deletion(tx, task)
-        budget -= 1 + work
-        if budget <= 0:
-            return

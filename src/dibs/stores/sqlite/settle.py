@@ -156,6 +156,8 @@ def _is_repeat(tx: Tx, outcome: Outcome) -> bool:
         return outcome.kind is Kind.COMPLETED
     if outcome.kind in tx.column("ended_with", outcome.id, outcome.token):
         return True
+    if outcome.kind is Kind.COMPLETED and tx.all("completed_and_deleted", outcome.id, outcome.token):
+        return True
     return tx.receipt(f"ended:{outcome.id}:{outcome.token}") == outcome.kind.encode()
 
 

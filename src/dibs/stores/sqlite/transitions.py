@@ -6,16 +6,13 @@ import msgspec
 
 from dibs.core.records import (
     KEEP_FAILED,
-    RESEND_WINDOW,
-    SECOND,
     Kind,
     Place,
     Record,
     Status,
-    Verdict,
 )
-from dibs.stores.contract import ROW_BYTES, ROW_OVERHEAD
-from dibs.stores.sqlite import groups, labels, limits, lines, links, wire, zone_map
+from dibs.stores.contract import ROW_OVERHEAD
+from dibs.stores.sqlite import groups, limits, lines, wire, zone_map
 from dibs.stores.sqlite.indexes import limit_keys
 from dibs.stores.sqlite.tx import Tx
 
@@ -123,43 +120,11 @@ def end_cancelled_lease(tx: Tx, task_id: str) -> None:
             schedule(tx, task)
 
 
-def size_in_rows(tx: Tx, task: Record) -> int:
-    """The size of the task with its steps and history, in rows."""
-    return (
-        int(wire.size(task) + tx.value("steps_and_entries_size", task.id, ROW_OVERHEAD, task.seq))
-        // ROW_BYTES
-    )
-
-
-def delete(tx: Tx, task: Record) -> tuple[Verdict, int]:
-    """Delete a final task that no dependent or cancelled lease needs. Also returns the work, in rows."""
-    if tx.all("has_children", task.id) or tx.all("cancelled_lease", task.id):
-        return Verdict.NEEDED, wire.size(task) // ROW_BYTES
-    work = size_in_rows(tx, task)
-    # Leave receipts, so that a resend neither stores the task again nor has its outcome refused.
-    since = tx.now - RESEND_WINDOW
-    if task.created_at > since:
-        tx.put_receipt(f"stored:{task.id}:{task.origin}")
-    if task.token and (task.finished_at or 0) > since:
-        tx.put_receipt(f"ended:{task.id}:{task.token}", Kind.COMPLETED.encode())
-    for token, kind in tx.all("recent_endings", task.id, since):
-        tx.put_receipt(f"ended:{task.id}:{token}", kind.encode())
-    tx.run("delete_entries", task.id)
-    delete_steps_and_logs(tx, task)
-    labels.remove(tx, task)
-    lines.leave_order_line(tx, task)
-    tx.delete(task)
-    zone_map.forget_if_empty(tx, task.seq)
-    links.prune(tx, task.id)
-    return Verdict.OK, work + tx.run("delete_edges", wire.as_json([task.seq]))
+def size_of_records(tx: Tx, task_id: str, seq: int) -> int:
+    """The bytes of a task's steps and history."""
+    return int(tx.value("steps_and_entries_size", task_id, ROW_OVERHEAD, seq))
 
 
 def delete_steps_and_logs(tx: Tx, task: Record) -> None:
     tx.run("delete_steps", task.seq)
     tx.run("drop_logs", tx.now, task.id)
-
-
-def postpone_deletion(tx: Tx, task: Record) -> None:
-    age = tx.now - (task.finished_at or 0)
-    task.wake_at = tx.now + min(max(age, SECOND), 3_600 * SECOND)
-    tx.save(task)

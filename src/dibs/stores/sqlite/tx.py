@@ -254,15 +254,6 @@ class Tx:
         self._fetch(self._sql["move_task"], [queue, priority, task.seq])
         self.save(task)
 
-    def delete(self, task: Record) -> None:
-        """Delete a final task."""
-        self.run("delete_task", task.id)
-        del self._by_id[task.id], self._by_seq[task.seq]
-        if indexed := self._stored.pop(task.seq)[2]:
-            table, row = indexed
-            self.run(f"remove_from_{table}", *row[:4])
-        self._count(task, task.status, task.place, -1)
-
     def write_tasks(self) -> None:
         """Write the tasks that have changed, with their rows in the tables that index them by place."""
         if not self._unwritten:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -39,6 +40,7 @@ _JSON_FIELDS = {
     "wanted": msgspec.json.Decoder(Permit).decode,
     "permits": msgspec.json.Decoder(tuple[Permit, ...]).decode,
 }
+_BOOLEAN_FIELDS = ("runs_after_failure", "order_skips_dead", "suspect", "replayed", "cancels_spawned")
 
 to_permits = msgspec.json.Decoder(tuple[Permit, ...]).decode
 to_rule = msgspec.json.Decoder(Rule).decode
@@ -51,8 +53,9 @@ COUNTERS = (*_STATUS, "timers", *(f"total_{name}" for name in _TOTALS), *RUN_TOT
 
 pack = msgspec.json.encode
 
-# The sqlite3 module looks for an adapter for each `bytes` and each None that it binds, which takes several
-# times as long as binding it. So rows that are written in bulk use these two. SQLite stores a NaN as NULL.
+# The sqlite3 module looks for an adapter for each value that is not exactly an int, a float, a str or a
+# bytearray, which takes several times as long as binding it. So rows that are written in bulk use these two
+# in place of bytes and None. SQLite stores a NaN as NULL.
 as_blob = bytearray
 NULL = math.nan
 
@@ -158,29 +161,39 @@ def size(record: Record | None) -> int:
     return own + sum(map(len, record.after)) + sum([len(rule.key) for rule in record.limits or ()])
 
 
-def to_row(record: Record) -> list[Any]:
-    row = list(astuple(record))
-    row[_AT["after"]] = pack(record.after) if record.after else None
-    row[_AT["limits"]] = rules_column(record.limits)
-    for field in _JSON_FIELDS:
-        row[_AT[field]] = _json_column(row[_AT[field]])
+def to_row(task: Record) -> list[Any]:
+    """The parameters of `insert_task`."""
+    row = [NULL if value is None else value for value in astuple(task)]
+    for at, convert in _CONVERSIONS:
+        row[at] = convert(row[at])
     return row
 
 
-def _json_column(value: object) -> str | None:
-    return as_json(value) if value else None
+def _json_column(value: object) -> object:
+    return as_json(value) if value and value is not NULL else NULL
 
 
-def changed_columns(task: Record) -> tuple[Any, ...]:
+_CONVERSIONS: list[tuple[int, Callable[[Any], object]]] = [
+    *((_AT[field], str) for field in ("status", "place")),
+    *((_AT[field], int) for field in _BOOLEAN_FIELDS),
+    *((_AT[field], as_blob) for field in ("spec", "payload")),
+    *((_AT[field], _json_column) for field in _JSON_FIELDS),
+    (_AT["after"], lambda after: pack(after) if after else NULL),
+    (_AT["limits"], lambda limits: limits if limits is NULL else as_blob(pack(limits))),
+]
+
+
+def changed_columns(task: Record) -> list[Any]:
     """The parameters of `save_task`."""
-    return (
-        *(task.status, task.place, task.run_at, task.wake_at, task.started_at, task.finished_at),
+    row = (
+        *(str(task.status), str(task.place), task.run_at, task.wake_at, task.started_at, task.finished_at),
         *(task.attempts, task.claims, task.worker, task.token, task.open_edges, task.failed_edges),
-        *(task.awaits, task.stopped_by, rules_column(task.limits), task.gate, task.suspect, task.replayed),
+        *(task.awaits, task.stopped_by, rules_column(task.limits), task.gate, +task.suspect, +task.replayed),
         *(task.progress, task.error, task.result, task.order_position, task.debounce_position),
-        *(task.cancels_spawned, _json_column(task.wait), _json_column(task.wanted)),
+        *(+task.cancels_spawned, _json_column(task.wait), _json_column(task.wanted)),
         *(_json_column(task.permits), task.seq),
     )
+    return [NULL if value is None else value for value in row]
 
 
 def to_entry(row: tuple[Any, ...]) -> Entry:

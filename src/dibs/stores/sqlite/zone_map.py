@@ -31,8 +31,8 @@ def note_full_blocks(tx: Tx) -> None:
         tx.many("note_block", [block_of(seq) for seq in passed])
 
 
-def forget_if_empty(tx: Tx, deleted_seq: int) -> None:
-    tx.run("delete_block_if_empty", *block_of(deleted_seq))
+def forget_empty_blocks(tx: Tx, deleted_seqs: Iterable[int]) -> None:
+    tx.many("delete_block_if_empty", list({block_of(seq) for seq in deleted_seqs}))
 
 
 def seq_ranges(tx: Tx, since: int | None, until: int | None, before: int | None) -> SeqRanges:

@@ -68,6 +68,7 @@ SELECT
     (SELECT min(wake_at) FROM $logs WHERE wake_at IS NOT NULL),
     (SELECT min(wake_at) FROM $tasks WHERE place = 'final' AND wake_at IS NOT NULL),
     (SELECT min(wake_at) FROM $receipts),
+    (SELECT min(wake_at) FROM $deleted_tasks),
     (SELECT min(wake_at) FROM $key_values),
     (SELECT min(asked_at) + ? FROM $subscriptions)
 

@@ -8,7 +8,7 @@ INSERT OR IGNORE INTO $insert_buffer (
         SELECT seq + 1 + (SELECT count(*) FROM $insert_buffer) FROM $meta
         WHERE ? BETWEEN version AND revision AND (SELECT count(*) FROM $insert_buffer) < ?
             AND NOT EXISTS (SELECT 1 FROM $tasks WHERE id = ?)
-            AND NOT EXISTS (SELECT 1 FROM $receipts WHERE key = ?)
+            AND NOT EXISTS (SELECT 1 FROM $deleted_tasks WHERE id = ? AND origin = ?)
     )
 )
 

@@ -65,9 +65,6 @@ UPDATE $tasks SET payload = ?, spec = ? WHERE seq = ?
 -- name: move_task
 UPDATE $tasks SET queue = ?, priority = ? WHERE seq = ?
 
--- name: delete_task
-DELETE FROM $tasks WHERE id = ?
-
 -- name: known_ids
 SELECT value FROM json_each(?) WHERE EXISTS (SELECT 1 FROM $tasks WHERE id = value)
 

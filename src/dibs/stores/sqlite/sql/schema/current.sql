@@ -233,6 +233,14 @@ CREATE INDEX $cancelled_lease_holders ON $cancelled_leases (unique_key) WHERE un
 CREATE TABLE $receipts (key TEXT PRIMARY KEY, wake_at INTEGER NOT NULL, value BLOB NOT NULL);
 CREATE INDEX $receipt_wakes ON $receipts (wake_at);
 
+-- What recognizes a resent enqueue or completion of a task that has been deleted. Under short retention these
+-- outnumber the tasks, and as receipts they would take over twice the space.
+CREATE TABLE $deleted_tasks (
+    wake_at INTEGER NOT NULL, seq INTEGER NOT NULL, id TEXT NOT NULL, origin INTEGER, token TEXT,
+    PRIMARY KEY (wake_at, seq)
+) WITHOUT ROWID;
+CREATE INDEX $deleted_by_id ON $deleted_tasks (id);
+
 CREATE TABLE $key_values (
     kind TEXT NOT NULL, name TEXT NOT NULL, version INTEGER NOT NULL, at INTEGER NOT NULL,
     wake_at INTEGER NOT NULL, value BLOB NOT NULL, due_at INTEGER,

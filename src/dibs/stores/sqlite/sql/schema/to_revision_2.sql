@@ -170,3 +170,9 @@ CREATE INDEX $links_by_parent ON $links (parent, child);
 CREATE TABLE $labels (label TEXT NOT NULL, seq INTEGER NOT NULL, PRIMARY KEY (label, seq)) WITHOUT ROWID;
 
 CREATE TABLE $zone_map (lowest_seq INTEGER PRIMARY KEY, earliest INTEGER NOT NULL, latest INTEGER NOT NULL);
+
+CREATE TABLE $deleted_tasks (
+    wake_at INTEGER NOT NULL, seq INTEGER NOT NULL, id TEXT NOT NULL, origin INTEGER, token TEXT,
+    PRIMARY KEY (wake_at, seq)
+) WITHOUT ROWID;
+CREATE INDEX $deleted_by_id ON $deleted_tasks (id);
