@@ -145,7 +145,8 @@ class Reply(Struct):
     # The earliest instant at which maintenance or recovery has work; at most `now` if some was left undone.
     # It may be too early, never too late. Deleting receipts, key-value entries and subscriptions does not
     # count. When a limit is to be reviewed counts only if the exchange had a claim request.
-    # It means nothing unless the exchange had `maintenance`.
+    # It means nothing unless the exchange had `maintenance`. On PostgreSQL, a busy namespace lets deletions
+    # collect for 250 ms before they count as work.
     next_at: int | None
     more: bool  # Edges are left to settle, or the claim gave up after passing over `BATCH_SIZE` tasks.
     cancels: int  # This grows whenever a running task is cancelled, so a worker knows to renew and ask.

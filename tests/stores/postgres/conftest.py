@@ -12,7 +12,7 @@ from dibs.core.exchange import Exchange
 from dibs.core.writes import Write, WriteBatch
 from dibs.stores import open_store
 from dibs.stores.contract import Settings
-from dibs.stores.postgres import wire
+from dibs.stores.postgres import scripts, wire
 from dibs.stores.postgres.scripts import Statements
 from dibs.stores.urls import prefix
 from tests.stores.driver import Driver, token
@@ -37,6 +37,18 @@ server_round_robin = 1
 def admin(postgres_server):
     with psycopg.connect(postgres_server.url, autocommit=True) as connection:
         yield connection
+
+
+@pytest.fixture
+def brief_generations(request):
+    """Has all maintenance begin a generation, unless a parameter gives other constants."""
+    brief = {"GENERATION_TIME": 0, "GENERATION_STARTS": 0, "DELETION_DELAY": 0}
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in getattr(request, "param", brief).items():
+            patch.setattr(scripts, name, value)
+        scripts.functions.cache_clear()
+        yield
+    scripts.functions.cache_clear()
 
 
 @pytest.fixture

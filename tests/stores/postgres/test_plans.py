@@ -25,7 +25,8 @@ GROW = f"""
     INSERT INTO @receipts SELECT 2 ^ 60, n, '' FROM generate_series(1, {CROWD}) n;
     INSERT INTO @labels SELECT n, 'tag', 'anchor' FROM generate_series(1, {CROWD}) n;
     INSERT INTO @key_values SELECT 1, 0, 2 ^ 60, 'kind', n, '', 2 ^ 60 FROM generate_series(1, {CROWD}) n;
-    INSERT INTO @limits SELECT 1, 0, 1, 0, 0, 0, 0, 0, 0, NULL, n FROM generate_series(1, {CROWD}) n
+    INSERT INTO @limits (concurrency, rate, per, burst, used, tokens, at, held_until, users, generation, key)
+    SELECT 1, 0, 1, 0, 0, 0, 0, 0, 0, 0, n FROM generate_series(1, {CROWD}) n
 """
 TABLES = "@tasks, @edges, @entries, @receipts, @limits, @labels, @key_values, @seq_blocks"
 READ = """

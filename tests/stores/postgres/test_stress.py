@@ -145,6 +145,7 @@ class Run:
             outcomes = self.work(random, outcomes)
 
 
+@pytest.mark.usefixtures("brief_generations")
 @pytest.mark.parametrize("rounds", [40, pytest.param(600, marks=pytest.mark.long)])
 def test_every_task_ends_and_nothing_deadlocks(
     store, reach, url, postgres_server, admin, named, background, rounds

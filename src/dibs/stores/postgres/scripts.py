@@ -1,7 +1,7 @@
 """Loads the SQL in `sql/`, and fills in the names of a namespace.
 
 In that SQL, `@name` is the namespace's object of that name, `@@name` is the same without its schema, and
-`{NAME}` is a constant of contract.py or of a module of core.
+`{NAME}` is a constant of this module, of contract.py or of a module of core.
 
 The name of each function and type ends in a hash of all their text. Two versions of dibs therefore each
 install and call a **function set** of their own, over the same tables.
@@ -20,6 +20,9 @@ from dibs.stores import contract
 FOLDER = Path(__file__).with_name("sql")
 # Every other file holds functions.
 _NOT_FUNCTIONS = ("schema.sql", "statements.sql", "migrations.sql")
+# A generation lasts at least this long, and until this many tasks have started: see generations.sql.
+GENERATION_TIME, GENERATION_STARTS = records.SECOND // 10, 200
+DELETION_DELAY = records.SECOND // 4  # for which a busy namespace lets deletions collect
 
 
 class Statements:
@@ -70,7 +73,7 @@ def function_files() -> list[Path]:
 @cache
 def functions() -> str:
     """The SQL that creates the functions. It has no comments, so that rewording one makes no new set."""
-    constants = vars(records) | vars(rotation) | vars(hooks) | vars(writes) | vars(contract)
+    constants = vars(records) | vars(rotation) | vars(hooks) | vars(writes) | vars(contract) | globals()
     text = "\n".join(_without_comments(path.read_text()) for path in function_files())
     return re.sub(r"\{([A-Z_]+)\}", lambda match: _literal(constants[match[1]]), text)
 

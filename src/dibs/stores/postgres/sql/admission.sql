@@ -104,7 +104,7 @@ BEGIN
     WHERE id = ANY (_ids) AND order_key IS NOT NULL AND place || '' = 'arriving';
     IF _ordered IS NOT NULL THEN
         _waiting := ARRAY(
-            SELECT id FROM @tasks WHERE place = 'arriving' AND wake_at <= _last
+            SELECT id FROM @tasks WHERE place = 'arriving' AND wake_at BETWEEN @lower_bound('seq') AND _last
             ORDER BY wake_at LIMIT cardinality(_ids) + 8 * {BATCH_SIZE}
         );
         IF @without(_waiting, _ids) <> '{}' THEN
@@ -120,21 +120,22 @@ END $$;
 -- may be left.
 CREATE FUNCTION @admit_arrivals(_wait bool) RETURNS bool LANGUAGE plpgsql AS $$
 DECLARE
+    _first bigint := @lower_bound('seq');
     _ids text[];
     _lines text[];
     _channels text[];
     _keys text[];
 BEGIN
     SELECT ARRAY(
-        SELECT id FROM @tasks WHERE place = 'arriving' AND wake_at IS NOT NULL
+        SELECT id FROM @tasks WHERE place = 'arriving' AND wake_at >= _first
         ORDER BY wake_at LIMIT {BATCH_SIZE}
-    ), ARRAY(SELECT line FROM @replacements WHERE n > 0 ORDER BY n LIMIT {BATCH_SIZE}),
-        ARRAY(SELECT channel FROM @new_messages WHERE n > 0 ORDER BY n LIMIT {BATCH_SIZE})
+    ), ARRAY(SELECT line FROM @replacements WHERE n >= _first ORDER BY n LIMIT {BATCH_SIZE}),
+        ARRAY(SELECT channel FROM @new_messages WHERE n >= _first ORDER BY n LIMIT {BATCH_SIZE})
     INTO _ids, _lines, _channels;
     IF _ids <> '{}' THEN
         PERFORM @lock_tasks(_ids) WHERE _wait;
         _ids := ARRAY(
-            SELECT id FROM @tasks WHERE place = 'arriving' AND wake_at IS NOT NULL
+            SELECT id FROM @tasks WHERE place = 'arriving' AND wake_at >= _first
             ORDER BY wake_at LIMIT {BATCH_SIZE} FOR NO KEY UPDATE SKIP LOCKED
         );
         PERFORM @admit_in_turn(_ids);
@@ -150,7 +151,7 @@ BEGIN
         IF _wait OR @try_lock_keys(_keys) THEN
             PERFORM @admit_messages(_channels);
         END IF;
-        IF EXISTS (SELECT FROM @new_messages WHERE n > 0) THEN
+        IF EXISTS (SELECT FROM @new_messages WHERE n >= _first) THEN
             RETURN true;
         END IF;
     END IF;

@@ -69,12 +69,12 @@ BEGIN
         || set_config('dibs.parents', '{}', true) || set_config('dibs.spawners', '{}', true)
         || set_config('dibs.counts', '', true) || set_config('dibs.notify', '', true);
     IF _keys IS NOT NULL OR _ids IS NOT NULL THEN
-        PERFORM @wait_for_locks(_keys, _ids);
+        PERFORM @join_generation(_clock), @wait_for_locks(_keys, _ids);
     END IF;
     IF _lock_timeout > 250 AND _op NOT IN ('join', 'end_atomic') THEN
         _set := set_config('lock_timeout', '250', true);
     END IF;
-    _set := set_config('dibs.now', coalesce(_clock, @clock())::text, true);
+    _set := set_config('dibs.now', @join_generation(_clock)::text, true);
     _value := @dispatch(_op, _args);
     _set := @flush_counts();
     IF current_setting('dibs.spawners') <> '{}' THEN

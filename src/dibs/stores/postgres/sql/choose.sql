@@ -129,7 +129,8 @@ BEGIN
         SELECT array_agg(key), array_agg(ordinality) INTO _keys, _reviews
         FROM unnest(_limits) WITH ORDINALITY;
     END IF;
-    _indexes[0] := (ARRAY[@first_gap()], _cursors);
+    -- Under a light load, the first read finds all the open groups.
+    _indexes[0] := (ARRAY[@gap((@first_gap()).rank, 0, 4 + least(_room, 12))], _cursors);
     LOOP
         -- 1. Find the group whose turn it is. A limit with no free slot has nothing to review.
         _reviewed := coalesce(_reviews[1], 0);
@@ -190,9 +191,9 @@ BEGIN
             _numbers := _numbers || e.number;
             g.in_open := _reviewed = 0;
             g.in_waiters := nullif(_reviewed, 0);
-            -- Unless the turn passes on or the limit fills, its second task is looked at straight away.
-            g.read_size := CASE WHEN e.fair_hash = 0 AND @has_slots(_limits[g.limits[1]], 2) IS NOT FALSE
-                THEN 2 ELSE 1
+            -- Its second task is read straight away, unless the limit fills or other keys use up the room.
+            g.read_size := CASE WHEN (e.fair_hash = 0 OR cardinality(_groups) < least(_room, 16))
+                AND @has_slots(_limits[g.limits[1]], 2) IS NOT FALSE THEN 2 ELSE 1
             END;
         END IF;
 

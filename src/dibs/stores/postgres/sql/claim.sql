@@ -14,7 +14,7 @@ LANGUAGE plpgsql AS $$
 DECLARE
     _key text := 'claim:' || (_claim_request->>'requester');
     _turn bigint := _claim_request->'turn';
-    _receipt text := @receipt(_key);
+    _receipt text := @latest_receipt(_key);
     _done text;
     sub @subscription;
     c @claimed := (
@@ -42,7 +42,7 @@ BEGIN
         c.more := true;
     END IF;
     IF c.ids <> '{}' OR (_claim_request->'repeat')::bool THEN
-        _done := @put_receipt(_key, _turn || ' ' || c.ids::text);
+        _done := @put_receipt(@receipt_in(_key, _turn), _turn || ' ' || c.ids::text);
     END IF;
     RETURN c;
 END $$;
@@ -65,7 +65,7 @@ BEGIN
     -- Writing the decisions can make other tasks ready, so there may be a few more passes.
     FOR _pass IN 1 .. 4 LOOP
         _due := ARRAY(
-            SELECT due FROM @limits due WHERE review_at <= _now
+            SELECT due FROM @limits due WHERE review_at BETWEEN @lower_bound('wake') AND _now
             ORDER BY review_at LIMIT {BATCH_SIZE} FOR UPDATE SKIP LOCKED
         );
         chosen := @choose_tasks(sub, c.room, c.bytes_left, _cursors, _due);
@@ -117,7 +117,10 @@ BEGIN
             WHERE g.wanted AND (g.entry).seq IS NULL LIMIT 1
         );
         IF c.busy_limit IS NULL THEN
-            c.busy_limit := (SELECT key FROM @limits WHERE review_at <= _now ORDER BY review_at LIMIT 1);
+            c.busy_limit := (
+                SELECT key FROM @limits WHERE review_at BETWEEN @lower_bound('wake') AND _now
+                ORDER BY review_at LIMIT 1
+            );
         END IF;
     END IF;
     RETURN c;
@@ -183,7 +186,7 @@ END $$;
 -- Renews the tasks that an earlier try of `_claim_request` took and still holds. Returns their ids.
 CREATE FUNCTION @renew_claimed(_claim_request jsonb) RETURNS text[] LANGUAGE plpgsql AS $$
 DECLARE
-    _receipt text := @receipt('claim:' || (_claim_request->>'requester'));
+    _receipt text := @latest_receipt('claim:' || (_claim_request->>'requester'));
     _ids text[] := substr(_receipt, strpos(_receipt, ' ') + 1);
     _held text[] := '{}';
     _id text;

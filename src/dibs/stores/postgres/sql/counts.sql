@@ -79,11 +79,14 @@ BEGIN
     ELSE
         _changes := ARRAY(SELECT c FROM @sum_by_lane(_items) c);
     END IF;
+    -- Of equal entries, reading the index backwards gives the newest version first, however many are dead.
+    -- The planner would drop that order after a test for equality.
     _addresses := ARRAY(
         SELECT (
             SELECT ctid FROM @lane_counts x
-            WHERE NOT _unmerged AND NOT x.unmerged AND x.queue = (c).queue AND x.name = (c).name
-            LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
+            WHERE NOT _unmerged AND NOT x.unmerged AND x.queue = (c).queue
+                AND x.name BETWEEN (c).name AND (c).name
+            ORDER BY x.name DESC LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
         ) FROM (SELECT unnest(_changes) AS c) lanes
     );
     -- Only a later statement is sure to see the versions that were locked.

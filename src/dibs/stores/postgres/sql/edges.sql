@@ -182,7 +182,8 @@ END $$;
 -- else holds, and stops short of such a child, so that a parent's children are released in seq order.
 CREATE FUNCTION @settle_edges(_budget bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    _after bigint := 0;
+    _first bigint := @lower_bound('seq');
+    _after bigint := _first - 1;
     marks record;
     edges record;
 BEGIN
@@ -230,7 +231,7 @@ BEGIN
         _budget := _budget - greatest(edges.found, cardinality(marks.addresses));
         _after := marks.last;
     END LOOP;
-    IF _after > 0 THEN
-        PERFORM @notify() WHERE EXISTS (SELECT FROM @marked WHERE n > 0);
+    IF _after >= _first THEN
+        PERFORM @notify() WHERE EXISTS (SELECT FROM @marked WHERE n >= _first);
     END IF;
 END $$;

@@ -158,10 +158,11 @@ BEGIN
         SELECT json_agg(@counted(queue, name, status, place, n)) AS counts,
             array_agg((queue, name, group_id)::@group_key) FILTER (WHERE place = 'ready' AND ahead IS NULL)
                 AS headless,
-            array_agg((queue, name, group_id)::@group_key) FILTER (WHERE NOT ahead) AS outdated
+            array_agg((queue, name, group_id)::@group_key) FILTER (WHERE NOT ahead) AS outdated,
+            min(rank) AS rank, min(run_at) AS run_at, min(expires_at) AS expires_at
         FROM (
             SELECT queue, name, group_id, status, place, sum(jsonb_array_length(ids)) AS n,
-                min(-priority) AS rank, min(run_at) AS run_at
+                min(-priority) AS rank, min(run_at) AS run_at, min(run_at + expires) AS expires_at
             FROM runs GROUP BY 1, 2, 3, 4, 5
         ) sums LEFT JOIN @lock_head(
             sums.queue, sums.name, CASE WHEN place = 'ready' AND NOT _joined THEN sums.group_id END,
@@ -170,7 +171,7 @@ BEGIN
     ) groups;
     -- Look for receipts after the insert, which may have waited for the very deletion that left one.
     -- New ids mostly sort after those of all receipts, and then need not be looked up one by one.
-    IF (SELECT min(key) FROM @receipts WHERE key >= 'stored:' || made.least_id) < 'stored;' THEN
+    IF EXISTS (SELECT FROM @receipts WHERE key >= 'stored:' || made.least_id AND key < 'stored;') THEN
         IF EXISTS (
             SELECT FROM @receipts
             WHERE key = ANY (ARRAY(SELECT @stored_receipt(id, origin) FROM @inserts(_list)))
@@ -191,9 +192,10 @@ BEGIN
     _done := @add_labels(made.labelled);
     _done := @add_to_blocks(made.seqs);
     _done := @add_counts(made.counts);
+    _done := @allow_wake_at(made.expires_at);
     _done := @notify();
-    _done := @add_heads(made.headless);
-    _done := @refresh_heads(made.outdated);
+    _done := @add_heads(made.headless, made.rank, made.run_at);
+    _done := @refresh_heads(made.outdated, made.rank, made.run_at);
     IF made.to_admit IS NULL THEN
         _done := @join_limits(made.limits, true);
     ELSIF NOT _joined THEN
@@ -215,7 +217,8 @@ END $$;
 CREATE FUNCTION @lock_head(_queue text, _name text, _group_id bigint, _rank bigint, _run_at bigint)
 RETURNS TABLE (ahead bool) LANGUAGE sql STABLE AS $$
     SELECT (rank, run_at) < (_rank, _run_at) AND waits_at IS NULL FROM @heads
-    WHERE queue = _queue AND name = _name AND group_id = _group_id LIMIT 1 FOR UPDATE SKIP LOCKED
+    WHERE queue = _queue AND name = _name AND group_id = _group_id AND generation >= @lower_bound('head')
+    LIMIT 1 FOR UPDATE SKIP LOCKED
 $$;
 
 -- Adds edges to the new tasks `_ids`. Raises unless each parent was stored before its children.

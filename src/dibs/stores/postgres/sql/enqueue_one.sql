@@ -1,16 +1,17 @@
 -- The fast insert, for one task that `allows_fast_insert_in_group`. Such a task is ready at once.
 
--- Stores the task in the fewest statements. `_now` stands in for the time in tests. `_id`, `_name`, `_queue`,
--- `_payload`, `_spec`, `_priority`, `_max_attempts`, `_keep`, `_digest` and `_origin` are its InsertParams.
--- `_extras` has the others that are not None, or is null if all of those have their defaults. Returns the
--- time, or null if it leaves the task to `enqueue`.
+-- Stores the task in the fewest statements. `_clock` stands in for the time in tests. `_id`, `_name`,
+-- `_queue`, `_payload`, `_spec`, `_priority`, `_max_attempts`, `_keep`, `_digest` and `_origin` are its
+-- InsertParams. `_extras` has the others that are not None, or is null if all of those have their defaults.
+-- Returns the time, or null if it leaves the task to `enqueue`.
 CREATE FUNCTION @enqueue_one(
-    _now bigint, _id text, _name text, _queue text, _payload bytea, _spec bytea, _priority bigint,
+    _clock bigint, _id text, _name text, _queue text, _payload bytea, _spec bytea, _priority bigint,
     _max_attempts bigint, _keep bigint, _digest text, _origin bigint, _extras jsonb = NULL
 ) RETURNS bigint LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET jit = off SET enable_seqscan = off SET enable_bitmapscan = off
 SET lock_timeout = 100 AS $$
 DECLARE
+    _now bigint := coalesce(_clock, @clock());
     _seq bigint;
     _group_id bigint;
     _has_head bool;
@@ -19,7 +20,6 @@ BEGIN
     IF current_setting('transaction_isolation') <> 'read committed' THEN
         RETURN NULL;
     END IF;
-    _now := coalesce(_now, @clock());
     INSERT INTO @tasks (
         seq, id, name, queue, status, place, priority, run_at, created_at, max_attempts, keep, digest, origin,
         runs_after_failure, spec, payload, spawned_by, labels, on_failure, limits, cost, fair, fair_hash,
@@ -34,7 +34,7 @@ BEGIN
     IF NOT FOUND THEN
         RETURN NULL;
     ELSIF _extras IS NOT NULL THEN
-        IF (@call('admit_one', _now, 100, jsonb_build_object('task_id', _id))->>1)::bool IS NOT TRUE THEN
+        IF (@call('admit_one', _clock, 100, jsonb_build_object('task_id', _id))->>1)::bool IS NOT TRUE THEN
             DELETE FROM @tasks WHERE id = _id;
             RETURN NULL;
         END IF;
@@ -42,13 +42,16 @@ BEGIN
     -- One statement serves the usual case. It updates nothing if the task has a tombstone, if every row of
     -- the count is locked, or if the row that it locks has only just been written.
     UPDATE @lane_counts SET queued = @plus(queued, 1) WHERE ctid = (
-        SELECT ctid FROM @lane_counts WHERE NOT unmerged AND queue = _queue AND name = _name
-        LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
+        SELECT ctid FROM @lane_counts WHERE NOT unmerged AND queue = _queue AND name BETWEEN _name AND _name
+        ORDER BY name DESC LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
     ) AND NOT EXISTS (SELECT FROM @receipts WHERE key = 'stored:' || _id || ':' || _origin)
     RETURNING ( -- It also locks a head that is before the task, as groups.sql requires.
         SELECT true FROM @heads h
         WHERE _group_id = 0 AND h.queue = _queue AND h.name = _name AND h.group_id = 0
             AND (h.rank + 0, h.run_at, h.seq) < (-_priority, _now, _seq)
+            AND h.generation >= coalesce(
+                (SELECT least_head FROM @generations ORDER BY number DESC LIMIT 1), 0
+            )
         LIMIT 1 FOR UPDATE SKIP LOCKED
     ) INTO _has_head;
     IF NOT FOUND THEN
@@ -59,8 +62,9 @@ BEGIN
         PERFORM set_config('dibs.counts', '', true), @count(_queue, _name, 'queued', 1), @flush_counts();
     END IF;
     IF _has_head IS NULL AND _group_id = 0 THEN
-        INSERT INTO @heads (rank, fair_hash, run_at, seq, group_id, queue, name)
-        VALUES (-_priority, 0, _now, _seq, 0, _queue, _name);
+        _done := @join_generation(_clock);
+        INSERT INTO @heads (rank, fair_hash, run_at, seq, group_id, queue, name, generation)
+        VALUES (-_priority, 0, _now, _seq, 0, _queue, _name, @generation());
     END IF;
     _done := @add_to_block(_seq / {SEQ_BLOCK}, _now, 1);
     _done := @send_notification(false);
@@ -86,12 +90,13 @@ BEGIN
         _done := @add_labels(ARRAY[_id]);
     END IF;
     IF t.group_id <> 0 AND t.head_is_ahead IS NULL THEN
-        INSERT INTO @heads (rank, fair_hash, run_at, seq, group_id, queue, name, fair, limit_keys) VALUES (
-            -t.priority, t.fair_hash, t.run_at, t.seq, t.group_id, t.queue, t.name, t.fair,
+        INSERT INTO @heads (rank, fair_hash, run_at, seq, group_id, queue, name, fair, generation, limit_keys)
+        VALUES (
+            -t.priority, t.fair_hash, t.run_at, t.seq, t.group_id, t.queue, t.name, t.fair, @generation(),
             nullif(ARRAY(SELECT jsonb_array_elements(t.limits)->>0), '{}')
         );
     ELSIF NOT t.head_is_ahead THEN
-        _done := @refresh_heads(ARRAY[(t.queue, t.name, t.group_id)::@group_key]);
+        _done := @refresh_heads(ARRAY[(t.queue, t.name, t.group_id)::@group_key], -t.priority, t.run_at);
     END IF;
     IF t.limits <> '[]' THEN
         _done := @join_limits(ARRAY[t.limits], true);

@@ -9,6 +9,7 @@ DECLARE
     _claim_request jsonb := _request->'claim_request';
     _maintenance bool := _request ? 'maintenance';
     _urgent bool := _request ? 'urgent';
+    _least_seq bigint := @lower_bound('seq');
     _may_be_missed bool;
     _arrivals bool;
     _marked bool;
@@ -36,10 +37,10 @@ BEGIN
         _may_be_missed := @ask_to_be_notified();
     END IF;
     -- Other calls seldom leave work for this one, and one statement finds that out.
-    SELECT cancels, EXISTS (SELECT FROM @marked WHERE n > 0),
-        EXISTS (SELECT FROM @tasks WHERE place = 'arriving' AND wake_at IS NOT NULL)
-            OR EXISTS (SELECT FROM @replacements WHERE n > 0)
-            OR EXISTS (SELECT FROM @new_messages WHERE n > 0)
+    SELECT cancels, EXISTS (SELECT FROM @marked WHERE n >= _least_seq),
+        EXISTS (SELECT FROM @tasks WHERE place = 'arriving' AND wake_at >= _least_seq)
+            OR EXISTS (SELECT FROM @replacements WHERE n >= _least_seq)
+            OR EXISTS (SELECT FROM @new_messages WHERE n >= _least_seq)
     INTO _cancels, _marked, _arrivals FROM @meta;
     IF _arrivals AND NOT _urgent THEN
         _more := @admit_arrivals(false);
@@ -63,14 +64,13 @@ BEGIN
         got := @claim(_claim_request, _urgent, _has_outcomes => _settled IS NOT NULL);
     END IF;
     IF _maintenance THEN
-        SELECT least(
-            min(w.at), (SELECT min(wake_at) FROM @cancelled_leases), (SELECT min(wake_at) FROM @limits),
-            (SELECT min(review_at) FROM @limits WHERE _claim_request IS NOT NULL),
-            (SELECT min(wake_at) FROM @logs), CASE WHEN _may_be_missed THEN @now() + 5000 END
-        ) INTO _next_at FROM @next_wakes() w;
+        _next_at := least(
+            @next_at(_with_reviews => _claim_request IS NOT NULL),
+            CASE WHEN _may_be_missed THEN @now() + 5000 END
+        );
     END IF;
     IF _marked OR current_setting('dibs.marked', true) <> '' THEN
-        _more := _more OR EXISTS (SELECT FROM @marked WHERE n > 0);
+        _more := _more OR EXISTS (SELECT FROM @marked WHERE n >= _least_seq);
     END IF;
     -- A caller's open transaction may be replacing the payload of a debounced task that was just claimed.
     IF got.debounced IS NOT NULL THEN

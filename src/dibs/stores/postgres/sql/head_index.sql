@@ -75,6 +75,7 @@ CREATE FUNCTION @waiters(_key text, _from @head_entry, _count int) RETURNS SETOF
 LANGUAGE sql STABLE AS $$
     SELECT * FROM @heads WHERE waits_at IS NOT NULL AND @index_key(waits_at) = @index_key(_key)
         AND (rank, fair_hash, run_at, seq) >= (_from.rank, _from.fair_hash, _from.run_at, _from.seq)
+        AND generation >= @lower_bound('head')
     ORDER BY rank, fair_hash, run_at, seq LIMIT _count
 $$;
 

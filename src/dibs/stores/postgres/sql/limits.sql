@@ -7,7 +7,7 @@ CREATE FUNCTION @wait_for_limits(_keys text[]) RETURNS void LANGUAGE plpgsql STR
 BEGIN
     PERFORM FROM @limits WHERE @index_key(key) = ANY (ARRAY(
         SELECT @index_key(substr(k, length('limit ') + 1)) FROM unnest(_keys) k WHERE starts_with(k, 'limit ')
-    )) ORDER BY @index_key(key) FOR UPDATE;
+    )) AND generation >= @lower_bound('limit') ORDER BY @index_key(key) FOR UPDATE;
 END $$;
 
 -- Returns the row for a limit `_key` that has no bounds yet.
@@ -33,13 +33,15 @@ BEGIN
         SELECT coalesce(array_agg(coalesce(lim, @new_limit(k))), '{}'),
             array_agg(k) FILTER (WHERE locked IS NULL)
         INTO _limits, _missing FROM unnest(_keys) k LEFT JOIN LATERAL (
-            SELECT lim, true AS locked FROM @limits lim WHERE @index_key(key) = @index_key(k)
+            SELECT lim, true AS locked FROM @limits lim
+            WHERE @index_key(key) = @index_key(k) AND generation >= @lower_bound('limit')
             FOR UPDATE SKIP LOCKED
         ) free ON true;
         EXIT WHEN _missing IS NULL;
         IF EXISTS (
             SELECT FROM @limits
             WHERE @index_key(key) = ANY (ARRAY(SELECT @index_key(k) FROM unnest(_missing) k))
+                AND generation >= @lower_bound('limit')
         ) THEN
             PERFORM @retry(ARRAY(SELECT 'limit ' || k FROM unnest(_keys) k));
         END IF;
@@ -56,13 +58,14 @@ CREATE FUNCTION @try_lock_limit(_key text) RETURNS @limits LANGUAGE plpgsql AS $
 DECLARE
     lim @limits;
 BEGIN
-    SELECT * INTO lim FROM @limits WHERE @index_key(key) = @index_key(_key) FOR UPDATE SKIP LOCKED;
+    SELECT * INTO lim FROM @limits
+    WHERE @index_key(key) = @index_key(_key) AND generation >= @lower_bound('limit') FOR UPDATE SKIP LOCKED;
     IF FOUND THEN
         RETURN lim;
     END IF;
     -- A head can outlast its group's last task, and so the limit.
     RETURN (SELECT (@lock_limits(ARRAY[_key]))[1] WHERE NOT EXISTS (
-        SELECT FROM @limits WHERE @index_key(key) = @index_key(_key)
+        SELECT FROM @limits WHERE @index_key(key) = @index_key(_key) AND generation >= @lower_bound('limit')
     ));
 END $$;
 
@@ -89,7 +92,8 @@ BEGIN
             CASE WHEN l.users = 0 AND l.used = 0 AND l.override IS NULL THEN @affords_at(l, l.burst, _now) END
                 AS idle_at
         FROM unnest(_limits) l LEFT JOIN LATERAL (
-            SELECT ctid, review_at FROM @limits WHERE @index_key(key) = @index_key(l.key) LIMIT 1
+            SELECT ctid, review_at FROM @limits
+            WHERE @index_key(key) = @index_key(l.key) AND generation >= @lower_bound('limit') LIMIT 1
         ) old ON true
     ), updated AS (
         UPDATE @limits SET
@@ -102,10 +106,10 @@ BEGIN
     ), added AS (
         INSERT INTO @limits (
             concurrency, rate, per, burst, used, tokens, at, held_until, users, wake_at, key,
-            override, declared, has_waiters, review_at
+            override, declared, has_waiters, review_at, generation
         )
         SELECT (l).concurrency, (l).rate, (l).per, (l).burst, (l).used, (l).tokens, (l).at, (l).held_until,
-            (l).users, idle_at, (l).key, (l).override, (l).declared, w.has_waiters, w.review_at
+            (l).users, idle_at, (l).key, (l).override, (l).declared, w.has_waiters, w.review_at, @generation()
         FROM changed, @left_waiting((l).key) w WHERE address IS NULL AND coalesce(idle_at > _now, true)
     ), deleted AS (
         DELETE FROM @limits WHERE ctid = ANY (ARRAY(SELECT address FROM changed WHERE idle_at <= _now))
@@ -263,7 +267,7 @@ END $$;
 CREATE FUNCTION @delete_idle_limits() RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM @save_limits(ARRAY(
-        SELECT lim FROM @limits lim WHERE wake_at <= @now()
+        SELECT lim FROM @limits lim WHERE wake_at BETWEEN @lower_bound('wake') AND @now()
         ORDER BY wake_at LIMIT {BATCH_SIZE} FOR UPDATE SKIP LOCKED
     ));
 END $$;

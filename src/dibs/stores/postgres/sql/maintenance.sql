@@ -1,19 +1,49 @@
 -- The work that time brings: expired leases, timers, expiry and retention. Each call does one batch of it,
 -- and passes over the tasks that other calls hold.
 
--- Returns the earliest wake time in each place.
-CREATE FUNCTION @next_wakes() RETURNS TABLE (place text, at bigint) LANGUAGE sql STABLE AS $$
-    SELECT p, w.wake_at
-    FROM unnest('{leased,timer,blocked,ready,backlog,behind,parked,final}'::text[]) p, LATERAL (
-        SELECT wake_at FROM @tasks x WHERE x.place = p AND wake_at IS NOT NULL ORDER BY wake_at LIMIT 1
+-- Returns the places, apart from 'leased', whose tasks maintenance acts on when their wake times come.
+CREATE FUNCTION @waking_places() RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
+    SELECT '{timer,blocked,ready,backlog,behind,parked,final}'::text[]
+$$;
+
+-- Returns the earliest wake time from `_from` until `_until` in each of the `_places` that has one.
+CREATE FUNCTION @next_wakes(_places text[], _from bigint, _until bigint) RETURNS TABLE (place text, at bigint)
+LANGUAGE sql STABLE AS $$
+    SELECT p, w.wake_at FROM unnest(_places) p, LATERAL (
+        SELECT wake_at FROM @tasks x WHERE x.place = p AND wake_at BETWEEN _from AND _until
+        ORDER BY wake_at LIMIT 1
     ) w
 $$;
+
+-- Returns for how long a deletion may wait for others, so that a busy namespace does them in batches.
+CREATE FUNCTION @deletion_delay() RETURNS bigint LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN current_setting('dibs.activity') = 'quiet' THEN 0 ELSE {DELETION_DELAY} END
+$$;
+
+-- Returns `Reply.next_at`. Reviews count only `_with_reviews`. A busy namespace looks only a little way
+-- ahead, since every task that has just ended has left a dead entry for its lease out there.
+CREATE FUNCTION @next_at(_with_reviews bool) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    _from bigint := @lower_bound('wake');
+    _delay bigint := @deletion_delay();
+    _latest bigint := @now() + nullif(_delay, 0);
+    _until bigint := coalesce(_latest, 9223372036854775807);
+BEGIN
+    RETURN (
+        SELECT least(
+            _latest, min(at + _delay * (place = 'final')::int), (SELECT min(wake_at) FROM @cancelled_leases),
+            (SELECT min(wake_at) FROM @limits WHERE wake_at BETWEEN _from AND _until) + _delay,
+            (SELECT min(review_at) FROM @limits WHERE _with_reviews AND review_at BETWEEN _from AND _until),
+            (SELECT min(wake_at) FROM @logs)
+        ) FROM @next_wakes(@waking_places() || '{leased}', _from, _until)
+    );
+END $$;
 
 -- Locks one batch of the tasks in `_place` whose wake time has come. Returns their ids.
 CREATE FUNCTION @due(_place text) RETURNS text[] LANGUAGE plpgsql AS $$
 BEGIN
     RETURN ARRAY(
-        SELECT id FROM @tasks WHERE place = _place AND wake_at <= @now()
+        SELECT id FROM @tasks WHERE place = _place AND wake_at BETWEEN @lower_bound('wake') AND @now()
         ORDER BY wake_at LIMIT {BATCH_SIZE} FOR NO KEY UPDATE SKIP LOCKED
     );
 END $$;
@@ -43,42 +73,82 @@ END $$;
 -- Does one batch of each kind of work that is due, apart from recovering leases.
 CREATE FUNCTION @maintenance() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
+    _activity text := current_setting('dibs.activity');
+    _now bigint := @now();
+    _from bigint := @lower_bound('wake');
+    _deleted_until bigint := _now - @deletion_delay();
+    _done text;
+    due record;
+BEGIN
+    _done := CASE WHEN _activity = 'due' THEN @begin_generation() END;
+    -- Most exchanges have no maintenance to do, and find that out in this one statement.
+    SELECT ARRAY(
+        SELECT place FROM @next_wakes(@waking_places(), _from, _now)
+        WHERE place <> 'final' OR at <= _deleted_until
+    ) AS places, EXISTS (SELECT FROM @logs WHERE wake_at <= _now) AS logs,
+        EXISTS (SELECT FROM @limits WHERE wake_at BETWEEN _from AND _deleted_until) AS limits,
+        EXISTS (SELECT FROM @receipts WHERE wake_at BETWEEN _from AND _deleted_until) AS receipts
+    INTO due;
+    IF due.places <> '{}' THEN
+        _done := @wake_tasks(due.places);
+    END IF;
+    IF due.logs THEN
+        _done := @maintain_logs();
+    END IF;
+    IF due.limits THEN
+        _done := @delete_idle_limits();
+    END IF;
+    IF due.receipts THEN
+        DELETE FROM @receipts WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM @receipts WHERE wake_at BETWEEN _from AND _now
+            LIMIT 4 * {BATCH_SIZE} FOR UPDATE SKIP LOCKED
+        ));
+    END IF;
+    IF _activity <> 'busy' THEN
+        _done := @tidy();
+    END IF;
+END $$;
+
+-- Acts on one batch of the tasks in each of the `_places` whose wake time has come.
+CREATE FUNCTION @wake_tasks(_places text[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    _done text;
+BEGIN
+    _done := CASE WHEN 'timer' = ANY (_places) THEN @promote_timers() END;
+    _done := CASE WHEN 'blocked' = ANY (_places) THEN @schedule(@due('blocked')) END;
+    -- A timer that has only just become due may have expired too.
+    IF _places <> '{final}' THEN
+        _places := _places || ARRAY(
+            SELECT place FROM @next_wakes('{backlog,ready,behind,parked}', @lower_bound('wake'), @now())
+        );
+    END IF;
+    IF _places && '{backlog,ready,behind,parked}' THEN
+        _done := @cancel_all(
+            @due('backlog') || @due('ready') || @due('behind') || @due('parked'), 'expired', {EXPIRED}
+        );
+    END IF;
+    IF _places && '{final,backlog,ready,behind,parked}' THEN
+        _done := @delete_old(@within_change(@due('final'), _related => true));
+    END IF;
+END $$;
+
+-- Does one batch of the work that nothing waits for. A busy namespace does so once in a generation.
+CREATE FUNCTION @tidy() RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
     _now bigint := @now();
     due record;
 BEGIN
-    -- Most exchanges have no maintenance to do, and find that out in this one statement.
-    SELECT ARRAY(SELECT place FROM @next_wakes() WHERE place <> 'leased' AND at <= _now) AS places,
-        (SELECT min(wake_at) FROM @limits) <= _now AS limits,
-        (SELECT min(wake_at) FROM @logs) <= _now AS logs,
-        least(
-            (SELECT min(wake_at) FROM @receipts), (SELECT min(wake_at) FROM @key_values),
-            (SELECT min(asked_at) FROM @subscriptions) + {DAY}
-        ) <= _now AS records,
+    SELECT EXISTS (SELECT FROM @key_values WHERE wake_at <= _now) AS key_values,
+        EXISTS (SELECT FROM @subscriptions WHERE asked_at <= _now - {DAY}) AS subscriptions,
         EXISTS (SELECT FROM @lane_counts WHERE unmerged) AS counts,
         (SELECT true FROM @unmerged_blocks(1)) AS blocks
     INTO due;
-    IF due.places <> '{}' THEN
-        PERFORM @promote_timers() WHERE 'timer' = ANY (due.places);
-        PERFORM @schedule(@due('blocked')) WHERE 'blocked' = ANY (due.places);
-        -- A timer that has only just become due may have expired too.
-        PERFORM @cancel_all(
-            @due('backlog') || @due('ready') || @due('behind') || @due('parked'), 'expired', {EXPIRED}
-        );
-        PERFORM @delete_old(@within_change(@due('final'), _related => true));
-    END IF;
-    IF due.logs THEN
-        PERFORM @maintain_logs();
-    END IF;
-    IF due.limits THEN
-        PERFORM @delete_idle_limits();
-    END IF;
-    IF due.records THEN
-        DELETE FROM @receipts WHERE ctid = ANY (ARRAY(
-            SELECT ctid FROM @receipts WHERE wake_at <= _now LIMIT 4 * {BATCH_SIZE} FOR UPDATE SKIP LOCKED
-        ));
+    IF due.key_values THEN
         DELETE FROM @key_values WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM @key_values WHERE wake_at <= _now LIMIT {BATCH_SIZE} FOR UPDATE SKIP LOCKED
         ));
+    END IF;
+    IF due.subscriptions THEN
         PERFORM @prune_subscriptions();
     END IF;
     IF due.counts THEN

@@ -217,8 +217,14 @@ CREATE INDEX @@cancelled_lease_holders ON @cancelled_leases (@index_key(uniq) CO
 WHERE uniq IS NOT NULL;
 
 -- name: index_limit_keys
-ALTER TABLE @limits DROP CONSTRAINT @@limits_pkey;
-CREATE UNIQUE INDEX @@limit_keys ON @limits (@index_key(key) COLLATE "C");
+ALTER TABLE @limits DROP CONSTRAINT @@limits_pkey, ADD review_at bigint,
+    ADD has_waiters bool NOT NULL DEFAULT false, ADD has_backlog bool NOT NULL DEFAULT false,
+    ADD cursors bigint[] NOT NULL DEFAULT '{}', ADD override jsonb, ADD declared jsonb,
+    ADD generation bigint NOT NULL DEFAULT 0,
+    SET (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
+ALTER TABLE @limits ALTER generation DROP DEFAULT;
+CREATE UNIQUE INDEX @@limit_keys ON @limits (@index_key(key) COLLATE "C", generation);
+CREATE INDEX @@limits_by_generation ON @limits (generation) WHERE generation >= 0;
 
 -- name: group_tasks
 -- Format 1 keeps the tasks with limits in backlogs, and these become ready. Each group's head is the best of
@@ -237,8 +243,8 @@ BEGIN
     LOOP
         DELETE FROM @heads WHERE (queue, name, group_id) = (t.queue, t.name, t.group_id)
             AND (rank, run_at, seq) > (-t.priority, t.run_at, t.seq);
-        INSERT INTO @heads (rank, fair_hash, run_at, seq, group_id, queue, name, limit_keys)
-        SELECT -t.priority, 0, t.run_at, t.seq, t.group_id, t.queue, t.name,
+        INSERT INTO @heads (rank, fair_hash, run_at, seq, group_id, queue, name, generation, limit_keys)
+        SELECT -t.priority, 0, t.run_at, t.seq, t.group_id, t.queue, t.name, 0,
             (SELECT array_agg(r->>0) FROM jsonb_array_elements(t.limits) r)
         WHERE NOT EXISTS (SELECT FROM @heads WHERE (queue, name, group_id) = (t.queue, t.name, t.group_id));
     END LOOP;
@@ -247,19 +253,29 @@ BEGIN
 END;
 
 -- name: add_groups
+CREATE TABLE @generations (
+    number bigint, began_at bigint, first_seq bigint, due_fence bigint,
+    last_number bigint, last_began_at bigint, last_first_seq bigint,
+    least_wake bigint, least_seq bigint, least_head bigint, least_limit bigint, few_heads bool
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500, vacuum_truncate = off);
+CREATE INDEX @@generation_numbers ON @generations (number);
+ALTER TABLE @generations REPLICA IDENTITY FULL;
+CREATE SEQUENCE @generation_turn;
+
 CREATE TABLE @heads (
     rank bigint NOT NULL, fair_hash bigint NOT NULL, run_at bigint NOT NULL, seq bigint NOT NULL,
     group_id bigint NOT NULL, closed bool NOT NULL DEFAULT false,
     queue text COLLATE "C" NOT NULL, name text COLLATE "C" NOT NULL, waits_at text COLLATE "C",
-    fair text COLLATE "C", limit_keys text[] COLLATE "C"
+    fair text COLLATE "C", limit_keys text[] COLLATE "C", generation bigint NOT NULL
 ) WITH (
     autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500, vacuum_truncate = off,
     vacuum_index_cleanup = on
 );
-CREATE INDEX @@heads_by_group ON @heads (queue, name, group_id);
+CREATE INDEX @@heads_by_group ON @heads (queue, name, group_id, generation);
+CREATE INDEX @@heads_by_generation ON @heads (generation) WHERE generation >= 0;
 CREATE INDEX @@open_heads ON @heads (rank, fair_hash, run_at, seq) WHERE NOT closed;
 CREATE INDEX @@open_heads_by_lane ON @heads (name, queue, rank, fair_hash, run_at, seq) WHERE NOT closed;
-CREATE INDEX @@waiters ON @heads (@index_key(waits_at) COLLATE "C", rank, fair_hash, run_at, seq)
+CREATE INDEX @@waiters ON @heads (@index_key(waits_at) COLLATE "C", rank, fair_hash, run_at, seq, generation)
 WHERE waits_at IS NOT NULL;
 ALTER TABLE @heads REPLICA IDENTITY FULL;
 
@@ -279,10 +295,6 @@ CREATE TABLE @shares (weight float8 NOT NULL, key text COLLATE "C" NOT NULL);
 CREATE UNIQUE INDEX @@share_keys ON @shares (@index_key(key) COLLATE "C");
 ALTER TABLE @shares REPLICA IDENTITY FULL;
 
-ALTER TABLE @limits ADD review_at bigint, ADD has_waiters bool NOT NULL DEFAULT false,
-    ADD has_backlog bool NOT NULL DEFAULT false, ADD cursors bigint[] NOT NULL DEFAULT '{}',
-    ADD override jsonb, ADD declared jsonb,
-    SET (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
 CREATE INDEX @@limit_reviews ON @limits (review_at) WHERE review_at IS NOT NULL;
 DROP INDEX @ready, @gated;
 
@@ -424,7 +436,7 @@ CREATE INDEX @@key_values_due ON @key_values (kind, due_at, name) WHERE due_at I
 
 -- name: grant_new_tables
 -- Gives the tables that the steps before it have made the owner and the grants of the tasks table. The
--- new sequence gets those of another that is also set.
+-- new sequences get those of another that is also set.
 DECLARE
     tasks pg_class := (SELECT c FROM pg_class c WHERE oid = '@tasks'::regclass);
     _table regclass;
@@ -450,9 +462,10 @@ BEGIN
     FOR _grant IN SELECT a.* FROM pg_class, aclexplode(relacl) a WHERE oid = '@wants_notification'::regclass
     LOOP
         EXECUTE format(
-            'GRANT %s ON SEQUENCE @timer_cursor TO %s',
+            'GRANT %s ON SEQUENCE @timer_cursor, @generation_turn TO %s',
             _grant.privilege_type, coalesce(nullif(_grant.grantee, 0)::regrole::text, 'PUBLIC')
         );
     END LOOP;
     EXECUTE format('ALTER SEQUENCE @timer_cursor OWNER TO %s', tasks.relowner::regrole);
+    EXECUTE format('ALTER SEQUENCE @generation_turn OWNER TO %s', tasks.relowner::regrole);
 END;

@@ -201,7 +201,7 @@ BEGIN
                 UNION ALL SELECT queue, name, '', 0, due FROM @oldest_ready()
                 -- Timers that have run out while no worker was there to promote them.
                 UNION ALL SELECT queue, name, 'timer', -1, wake_at FROM @tasks
-                WHERE place = 'timer' AND wake_at <= @now()
+                WHERE place = 'timer' AND wake_at BETWEEN @lower_bound('wake') AND @now()
             ) f GROUP BY queue, name
         )
     );

@@ -131,20 +131,32 @@ CREATE TABLE @lane_counts (
 CREATE INDEX @@lane_count_rows ON @lane_counts (unmerged, queue, name);
 ALTER TABLE @lane_counts REPLICA IDENTITY FULL;
 
+-- The latest generation, with the start of the one before: see generations.sql. The next may begin once the
+-- fence has reached `due_fence`. `few_heads` says that nearly all rows of `heads` are dead.
+CREATE TABLE @generations (
+    number bigint, began_at bigint, first_seq bigint, due_fence bigint,
+    last_number bigint, last_began_at bigint, last_first_seq bigint,
+    least_wake bigint, least_seq bigint, least_head bigint, least_limit bigint, few_heads bool
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500, vacuum_truncate = off);
+CREATE INDEX @@generation_numbers ON @generations (number);
+ALTER TABLE @generations REPLICA IDENTITY FULL;
+CREATE SEQUENCE @generation_turn;
+
 -- The heads of groups: see groups.sql. `rank` is minus the priority, and `waits_at` the key of a limit.
 CREATE TABLE @heads (
     rank bigint NOT NULL, fair_hash bigint NOT NULL, run_at bigint NOT NULL, seq bigint NOT NULL,
     group_id bigint NOT NULL, closed bool NOT NULL DEFAULT false,
     queue text COLLATE "C" NOT NULL, name text COLLATE "C" NOT NULL, waits_at text COLLATE "C",
-    fair text COLLATE "C", limit_keys text[] COLLATE "C"
+    fair text COLLATE "C", limit_keys text[] COLLATE "C", generation bigint NOT NULL
 ) WITH (
     autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500, vacuum_truncate = off,
     vacuum_index_cleanup = on
 );
-CREATE INDEX @@heads_by_group ON @heads (queue, name, group_id);
+CREATE INDEX @@heads_by_group ON @heads (queue, name, group_id, generation);
+CREATE INDEX @@heads_by_generation ON @heads (generation) WHERE generation >= 0;
 CREATE INDEX @@open_heads ON @heads (rank, fair_hash, run_at, seq) WHERE NOT closed;
 CREATE INDEX @@open_heads_by_lane ON @heads (name, queue, rank, fair_hash, run_at, seq) WHERE NOT closed;
-CREATE INDEX @@waiters ON @heads (@index_key(waits_at) COLLATE "C", rank, fair_hash, run_at, seq)
+CREATE INDEX @@waiters ON @heads (@index_key(waits_at) COLLATE "C", rank, fair_hash, run_at, seq, generation)
 WHERE waits_at IS NOT NULL;
 ALTER TABLE @heads REPLICA IDENTITY FULL;
 
@@ -156,6 +168,8 @@ CREATE TABLE @subscriptions (
 CREATE INDEX @@subscription_ids ON @subscriptions (id);
 CREATE INDEX @@subscription_times ON @subscriptions (asked_at);
 
+-- `n` is minus the time at which the row was made. The index is read backwards, because of equal entries that
+-- gives the newest version first, however many dead ones there are.
 CREATE TABLE @cursors (n bigint NOT NULL, subscription text COLLATE "C" NOT NULL, cursors bigint[] NOT NULL)
 WITH (fillfactor = 30, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
 CREATE INDEX @@cursor_rows ON @cursors (subscription, n);
@@ -247,10 +261,11 @@ CREATE TABLE @limits (
     used bigint NOT NULL, tokens float8 NOT NULL, at bigint NOT NULL, held_until bigint NOT NULL,
     users bigint NOT NULL, wake_at bigint, key text COLLATE "C" NOT NULL, review_at bigint,
     has_waiters bool NOT NULL DEFAULT false, has_backlog bool NOT NULL DEFAULT false,
-    cursors bigint[] NOT NULL DEFAULT '{}', override jsonb, declared jsonb
+    cursors bigint[] NOT NULL DEFAULT '{}', override jsonb, declared jsonb, generation bigint NOT NULL
 ) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
 ALTER TABLE @limits REPLICA IDENTITY FULL;
-CREATE UNIQUE INDEX @@limit_keys ON @limits (@index_key(key) COLLATE "C");
+CREATE UNIQUE INDEX @@limit_keys ON @limits (@index_key(key) COLLATE "C", generation);
+CREATE INDEX @@limits_by_generation ON @limits (generation) WHERE generation >= 0;
 CREATE INDEX @@limit_reviews ON @limits (review_at) WHERE review_at IS NOT NULL;
 CREATE INDEX @@limit_wakes ON @limits (wake_at) WHERE wake_at IS NOT NULL;
 

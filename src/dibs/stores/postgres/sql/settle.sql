@@ -110,6 +110,8 @@ DECLARE
     _now bigint := @now();
     _done int[];
     _completed text[];
+    _first_id text;
+    _last_id text;
     _held @holdings[];
     _members @line_member[];
     _limits jsonb[];
@@ -132,7 +134,8 @@ BEGIN
         RETURNING u.n::int - 1 AS n, x.id, x.queue, x.name, x.limits, was.held,
             greatest(0, _now - x.started_at) AS took
     )
-    SELECT array_agg(n), array_agg(id), array_agg(held) FILTER (WHERE (held).id IS NOT NULL),
+    SELECT array_agg(n), array_agg(id), min(id), max(id),
+        array_agg(held) FILTER (WHERE (held).id IS NOT NULL),
         array_agg(limits) FILTER (WHERE limits->0 IS NOT NULL), (
             SELECT json_agg(json_build_object(
                 'queue', queue, 'name', name, 'running', -n, 'completed', n, 'total_completed', n,
@@ -142,7 +145,7 @@ BEGIN
                 FROM done GROUP BY 1, 2, 3
             ) sums
         )
-    INTO _done, _completed, _held, _limits, _counts FROM done;
+    INTO _done, _completed, _first_id, _last_id, _held, _limits, _counts FROM done;
     _set := @add_counts(_counts);
     _set := CASE WHEN _done IS NOT NULL THEN @notify_readers() END;
     IF _held IS NOT NULL THEN
@@ -161,7 +164,11 @@ BEGIN
         PERFORM @leave_lines(_members);
     END IF;
     -- Read the edges only now, so that one that was added just before the lock is seen.
-    IF (SELECT true FROM @edges ORDER BY child LIMIT 1) THEN
+    -- Ids mostly rise with time, so their range leaves out the dead edges of older tasks.
+    IF (SELECT true FROM @edges WHERE child BETWEEN _first_id AND _last_id ORDER BY child LIMIT 1) OR (
+        SELECT true FROM @edges WHERE parent BETWEEN _first_id AND _last_id AND state <> ''
+        ORDER BY parent LIMIT 1
+    ) THEN
         DELETE FROM @edges WHERE child = ANY (_completed);
         PERFORM @mark(_completed);
     END IF;
@@ -225,7 +232,7 @@ BEGIN
         array_agg(attached) FILTER (WHERE attached->0 IS NOT NULL) AS attached,
         array_agg(id) FILTER (WHERE status = 'running') AS dead,
         array_agg(error) FILTER (WHERE status = 'running') AS errors,
-        array_agg(stopped_by) FILTER (WHERE status = 'running') AS stopped_by, count(wake_at) AS timers, (
+        array_agg(stopped_by) FILTER (WHERE status = 'running') AS stopped_by, min(wake_at) AS wake_at, (
             SELECT json_agg(item) FROM (
                 SELECT queue, name, status, place, count(*) AS n,
                     count(*) FILTER (WHERE kind = 'lost') AS lost
@@ -236,7 +243,8 @@ BEGIN
             )]) item
         ) AS counts
     INTO c FROM ended;
-    PERFORM @add_counts(c.counts), @join_limits(c.attached, true), CASE WHEN c.timers > 0 THEN @notify() END;
+    PERFORM @add_counts(c.counts), @join_limits(c.attached, true), @allow_wake_at(c.wake_at),
+        CASE WHEN c.wake_at IS NOT NULL THEN @notify() END;
     PERFORM @hold_limit(hold, max(coalesce(later, _now))) FROM @outcomes(_list)
     WHERE hold IS NOT NULL GROUP BY hold;
     PERFORM @schedule(c.due || @begin_waits(c.waiters)),

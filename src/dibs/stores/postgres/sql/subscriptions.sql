@@ -23,8 +23,8 @@ DECLARE
 BEGIN
     -- The empty path unpacks a long list once, instead of at each use.
     SELECT id, names #> '{}', queues #> '{}', EXISTS (SELECT FROM @pauses WHERE queue >= ''),
-        EXISTS (SELECT FROM @cursors WHERE subscription = _id),
-        EXISTS (SELECT FROM @limits WHERE review_at <= _now), asked_at
+        (SELECT n FROM @cursors WHERE subscription = _id ORDER BY n DESC LIMIT 1) IS NOT NULL,
+        EXISTS (SELECT FROM @limits WHERE review_at BETWEEN @lower_bound('wake') AND _now), asked_at
     INTO sub.id, sub.names, sub.queues, sub.any_paused, sub.has_cursors, sub.reviews_due, _asked_at
     FROM @subscriptions WHERE id = _id;
     IF _asked_at IS NULL THEN
@@ -107,6 +107,23 @@ BEGIN
     );
 END $$;
 
+-- Returns, in order, all the heads at or after `_from` of the open groups that the subscription `sub` wants,
+-- or null if there are too many to sort. It reads only the latest generations, whereas the index of open
+-- heads has the dead ones of all times between the live ones.
+CREATE FUNCTION @recent_open_heads(sub @subscription, _from @head_entry) RETURNS @heads[]
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(array_agg(h ORDER BY rank, fair_hash, run_at, seq) FILTER (
+            WHERE wanted AND NOT closed
+                AND (rank, fair_hash, run_at, seq) >= (_from.rank, _from.fair_hash, _from.run_at, _from.seq)
+        ), '{}') FROM (
+            SELECT h, h.* FROM @heads h WHERE generation >= 0 AND generation >= @lower_bound('head')
+            LIMIT 4 * {BATCH_SIZE}
+        ) recent, @wants(sub, queue, name) HAVING count(*) < 4 * {BATCH_SIZE}
+    );
+END $$;
+
 -- Returns, in order, the first `_count` heads at or after `_from` of the open groups that the subscription
 -- `sub` wants. It walks all the open heads, or merges the lanes that it wants, and gives each way a budget
 -- that grows. So it pays about as much as the cheaper one costs.
@@ -118,6 +135,12 @@ DECLARE
     _read int;
     _lanes @group_key[];
 BEGIN
+    IF current_setting('dibs.few_heads')::bool THEN
+        _found := @recent_open_heads(sub, _from);
+        IF _found IS NOT NULL THEN
+            RETURN _found[:_count];
+        END IF;
+    END IF;
     LOOP
         SELECT array_agg(h) FILTER (WHERE wanted), count(*) INTO _found, _read FROM (
             SELECT h, queue, name FROM @heads h

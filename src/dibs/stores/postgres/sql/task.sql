@@ -72,6 +72,20 @@ BEGIN
     ON CONFLICT (key) DO UPDATE SET wake_at = excluded.wake_at, value = excluded.value;
 END $$;
 
+-- Returns the value of the latest receipt in the series `_series`, or null.
+CREATE FUNCTION @latest_receipt(_series text) RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (
+        SELECT value FROM @receipts WHERE key BETWEEN _series AND _series || ' ~' ORDER BY key DESC LIMIT 1
+    );
+END $$;
+
+-- Returns the key of the receipt for the request `_number` of `_series`. Each request would leave a dead
+-- version that the next has to pass over, so the key changes now and then.
+CREATE FUNCTION @receipt_in(_series text, _number bigint) RETURNS text LANGUAGE sql IMMUTABLE AS $$
+    SELECT _series || ' ' || lpad(to_hex(_number / 32), 16, '0')
+$$;
+
 -- Returns the key of the receipt for the enqueue of `_id` from `_origin`. Its value is the task that took its
 -- payload, or '' if it was stored and has been deleted.
 CREATE FUNCTION @stored_receipt(_id text, _origin bigint) RETURNS text LANGUAGE sql IMMUTABLE AS $$

@@ -13,7 +13,8 @@ DECLARE
     _last record;
 BEGIN
     SELECT array_agg(id) FILTER (WHERE order_key IS NULL), count(*) INTO _ids, _found FROM (
-        SELECT id, order_key FROM @tasks WHERE place = 'timer' AND wake_at <= _now
+        SELECT id, order_key FROM @tasks
+        WHERE place = 'timer' AND wake_at BETWEEN @lower_bound('wake') AND _now
         ORDER BY wake_at LIMIT _most FOR NO KEY UPDATE SKIP LOCKED
     ) oldest;
     -- That index has the timers of one instant in no order, so those with order keys are chosen again.
@@ -94,8 +95,8 @@ DECLARE
     _ids text[];
     _taken text[];
 BEGIN
-    IF (SELECT true FROM @tasks WHERE place = 'timer' AND wake_at <= @now() ORDER BY wake_at
-        OFFSET _room LIMIT 1)
+    IF (SELECT true FROM @tasks WHERE place = 'timer' AND wake_at BETWEEN @lower_bound('wake') AND @now()
+        ORDER BY wake_at OFFSET _room LIMIT 1)
     THEN
         _room := _room - @promote_oldest(_room / 2);
         _groups := @next_timer_groups();

@@ -56,13 +56,15 @@ BEGIN
     PERFORM @lock_limits(ARRAY(SELECT DISTINCT s->'rule'->>0 FROM jsonb_array_elements(_limit_states) s));
     INSERT INTO @limits (
         key, concurrency, rate, per, burst, used, tokens, at, held_until, users, override, declared,
-        has_waiters, review_at
+        has_waiters, review_at, generation
     )
     SELECT r->>0, (r->1)::bigint, (r->2)::float8, (r->3)::bigint, (r->4)::float8, 0,
         (state->'tokens')::float8, (state->'at')::bigint, (state->'held_until')::bigint, 0,
-        nullif(state->'override', 'null'), nullif(state->'declared', 'null'), w.has_waiters, w.review_at
+        nullif(state->'override', 'null'), nullif(state->'declared', 'null'), w.has_waiters, w.review_at,
+        @generation()
     FROM jsonb_array_elements(_limit_states) state, jsonb_extract_path(state, 'rule') r,
         @left_waiting(r->>0) w
+    WHERE (SELECT true FROM @limits WHERE @index_key(key) = @index_key(r->>0)) IS NULL
     ON CONFLICT DO NOTHING;
     _verdicts := ARRAY(SELECT @load_one(b) FROM jsonb_array_elements(_bundles) b);
     PERFORM @admit_loaded(ARRAY(
@@ -98,7 +100,8 @@ BEGIN
     IF NOT FOUND THEN
         RETURN CASE WHEN EXISTS (SELECT FROM @tasks WHERE id = t.id) THEN 'skipped' ELSE 'unique_taken' END;
     END IF;
-    PERFORM @raise_fence(t.fence), @add_to_block(t.seq / {SEQ_BLOCK}, t.created_at, 1),
+    PERFORM @raise_fence(t.fence), @allow_wake_at(t.wake_at),
+        @add_to_block(t.seq / {SEQ_BLOCK}, t.created_at, 1),
         @add_counts(json_build_array(@counted(t.queue, t.name, t.status, t.place, 1)));
     PERFORM @append_entry(
         t.id, (e->0)::bigint, e->>1, @bytes(e->>2), (e->3)::int, e->>4, (e->>5)::bigint, e->>6

@@ -31,8 +31,8 @@ DECLARE
     _rows tid[];
     _keys text[];
     _waiters text[];
-    _counts json;
-    _groups @group_key[];
+    _done text;
+    c record;
 BEGIN
     IF coalesce(_ids, '{}') = '{}' THEN
         RETURN;
@@ -87,7 +87,8 @@ BEGIN
                 WHEN x.claims = 0 THEN p.due + x.expires
             END
         FROM placed p WHERE x.ctid = p.address
-        RETURNING x.queue, x.name, x.group_id, p.status AS old_status, p.place AS old_place, x.status, x.place
+        RETURNING x.queue, x.name, x.group_id, p.status AS old_status, p.place AS old_place, x.status,
+            x.place, x.priority, x.run_at, x.wake_at
     )
     SELECT (
         SELECT json_agg(@counted(queue, name, status, place, n)) FROM (
@@ -95,9 +96,11 @@ BEGIN
                 LATERAL (VALUES (old_status, old_place, -1), (m.status, m.place, 1)) v(status, place, n)
             WHERE old_status <> m.status OR 'timer' IN (old_place, m.place) GROUP BY 1, 2, 3, 4
         ) sums
-    ), ARRAY(SELECT (queue, name, group_id)::@group_key FROM moved WHERE 'ready' IN (old_place, place))
-    INTO _counts, _groups;
-    PERFORM @add_counts(_counts), @refresh_heads(_groups), @notify();
+    ) AS counts, min(-priority) AS rank, min(run_at) AS run_at, min(wake_at) AS wake_at,
+        array_agg((queue, name, group_id)::@group_key) FILTER (WHERE 'ready' IN (old_place, place)) AS groups
+    INTO c FROM moved;
+    _done := concat(@add_counts(c.counts), @allow_wake_at(c.wake_at), @notify());
+    _done := @refresh_heads(c.groups, c.rank, c.run_at);
 END $$;
 
 -- Gives the tasks `_ids` a final `_status` other than completed. Each gets its item of `_errors` and, unless

@@ -72,7 +72,7 @@ CREATE FUNCTION @lock_cursors(sub @subscription, OUT cursors bigint[], OUT addre
 BEGIN
     IF sub.has_cursors THEN
         SELECT c.cursors, c.ctid INTO cursors, address FROM @cursors c WHERE subscription = sub.id
-        ORDER BY n LIMIT 1 FOR UPDATE SKIP LOCKED;
+        ORDER BY n DESC LIMIT 1 FOR UPDATE SKIP LOCKED;
     END IF;
     cursors := coalesce(cursors, '{}');
 END $$;
@@ -84,7 +84,7 @@ BEGIN
     IF _address IS NOT NULL THEN
         UPDATE @cursors SET cursors = _cursors WHERE ctid = _address AND cursors <> _cursors;
     ELSIF _cursors <> '{}' THEN
-        INSERT INTO @cursors (n, subscription, cursors) VALUES (@clock(), sub.id, _cursors);
+        INSERT INTO @cursors (n, subscription, cursors) VALUES (-@clock(), sub.id, _cursors);
     END IF;
 END $$;
 

@@ -9,7 +9,8 @@ CREATE TYPE @head_change AS (queue text, name text, group_id bigint, waits_at te
 -- The same, with the head's rows that `write_heads` has locked, and what they say.
 CREATE TYPE @locked_head AS (
     queue text, name text, group_id bigint, waits_at text, closed bool, addresses tid[], was_closed bool,
-    was_seq bigint
+    was_seq bigint,
+    from_rank bigint, from_run_at bigint, from_seq bigint -- where to look for the group's first task
 );
 
 -- What a claim asks for. Null `names` or `queues` mean any. The flags save most claims a statement each.

@@ -8,7 +8,7 @@ DECLARE
     _key text := 'write:' || (_batch->>'writer');
     -- A resend may overtake the first try.
     _done text := pg_advisory_xact_lock(@lock_key(_key));
-    _receipt jsonb := @receipt(_key);
+    _receipt jsonb := @latest_receipt(_key);
     _writes jsonb := _batch->'writes';
     _accepted jsonb[];
     _verdicts jsonb := '{}';
@@ -26,7 +26,10 @@ BEGIN
     ELSE
         SELECT * INTO _accepted, _verdicts FROM @check_writes(_writes);
         SELECT * INTO _existing, _permits FROM @apply_writes(_accepted, '{}');
-        _done := @put_receipt(_key, jsonb_build_array(_batch->'number', _verdicts, _permits)::text);
+        _done := @put_receipt(
+            @receipt_in(_key, (_batch->'number')::bigint),
+            jsonb_build_array(_batch->'number', _verdicts, _permits)::text
+        );
     END IF;
     IF _verdicts = '{}' AND _permits = '{}' AND _existing = '{}' THEN
         RETURN json_build_array(@now(), array_fill('["ok"]'::json, ARRAY[jsonb_array_length(_writes)]));
