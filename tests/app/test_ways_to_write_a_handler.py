@@ -97,6 +97,37 @@ def test_a_decorator_whose_source_cannot_be_read_is_named_in_the_refusal(harness
         harness.app.task(names["wrap"](db_last)).enqueue(21)
 
 
+def test_a_parameter_for_the_context_is_answered_with_the_way_to_get_it(harness):
+    def annotated(context: dibs.Context, order: int): ...
+    def quoted(context: "dibs.Context", order: int = 1): ...
+    def optional(context: dibs.Context | None = None, order: int = 1): ...
+    def bare(ctx, order): ...
+    def not_imported(ctx: "Context", order): ...  # noqa: F821
+
+    advice = r"dibs passes no context.*call dibs\.context\(\)"
+    for function in (annotated, quoted, optional, bare, not_imported):
+        handler = harness.app.task(function)
+        with pytest.raises(dibs.InvalidTask, match=advice):
+            handler.enqueue(7)
+        if function is optional:
+            assert harness.finish(handler.enqueue(order=7)) is None
+            continue
+        with pytest.raises(dibs.InvalidTask, match=advice):
+            handler.enqueue(order=7)
+        with pytest.raises(dibs.TaskFailed, match=advice):
+            harness.finish(handler.ref(harness.client.enqueue(handler.name, {"order": 7})))
+
+
+def test_a_parameter_named_ctx_can_hold_data(harness):
+    @harness.app.task
+    def render(ctx: dict, page: str) -> str:
+        return page.format(**ctx)
+
+    assert harness.finish(render.enqueue({"to": "Ada"}, "Dear {to}")) == "Dear Ada"
+    with pytest.raises(dibs.InvalidTask, match=r"'page' of 'render' is missing$"):
+        render.enqueue({})
+
+
 def test_a_method_is_refused_where_it_is_declared(harness):
     task = harness.app.task
 

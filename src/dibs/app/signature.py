@@ -22,6 +22,8 @@ from dibs.errors import InvalidTask, shown
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _encode = msgspec.json.Encoder().encode
 
+_CONTEXT_ADVICE = "dibs passes no context: remove {!r}, and call dibs.context() in the handler"
+
 
 class Unresolved(InvalidTask):
     """An annotation names something that is not defined when the program runs."""
@@ -56,6 +58,12 @@ def _is_hashable(annotation: Any) -> bool:
     except TypeError:
         return False
     return True
+
+
+def _is_context(annotation: Any) -> bool:
+    """Whether this is `Context`, perhaps in a union. Its module imports this one, so it is known by name."""
+    members = (annotation, *typing.get_args(annotation))
+    return any(getattr(one, "__module__", None) == "dibs.app.context" for one in members)
 
 
 def _unresolved(what: str, error: Exception) -> Unresolved:
@@ -189,6 +197,8 @@ class Signature:
         what = self._what(parameter.name)
         try:
             annotation = resolve(parameter.source, parameter.annotation(), self.scope, what)
+            if _is_context(annotation) and not is_none:
+                raise InvalidTask(f"{what}: {_CONTEXT_ADVICE.format(name)}")
             default = parameter.default
             if name in self._pydantic_fields:
                 annotation, default = Annotated[annotation, default], default.default
@@ -225,7 +235,18 @@ class Signature:
             raise InvalidTask(f"{self._what(extra)} is unknown; it takes {takes}")
         if not self.required <= given.keys():
             missing = next(name for name in self._parameters if name in self.required and name not in given)
-            raise InvalidTask(f"{self._what(missing)} is missing{self._decorator_advice()}")
+            advice = self._context_advice() + self._decorator_advice()
+            raise InvalidTask(f"{self._what(missing)} is missing{advice}")
+
+    def _context_advice(self) -> str:
+        """Other queues pass a context as the first argument, which here takes the place of a real one."""
+        for name, parameter in self._parameters.items():
+            annotation = Any
+            with contextlib.suppress(Unresolved):
+                annotation = resolve(parameter.source, parameter.annotation(), self.scope, name)
+            if name in self.required and (_is_context(annotation) or (name == "ctx" and annotation is Any)):
+                return f"; {_CONTEXT_ADVICE.format(name)}"
+        return ""
 
     def _decorator_advice(self) -> str:
         if not self.interface.decorated:
