@@ -41,3 +41,17 @@ def test_a_child_that_may_be_killed_for_a_lost_lease_gets_no_new_task(client, ur
             assert client.get(task.id).status is Status.COMPLETED
         finally:
             worker.kill()
+
+
+@pytest.mark.parametrize("ends_paused", [False, True])
+def test_a_try_that_arrives_late_does_not_undo_a_later_pause_or_resume(client, monkeypatch, ends_paused):
+    """After a partition, TCP still delivers a try that the client has given up on and sent again."""
+    store, tries = client._session.store, []
+    send = store.pause
+    monkeypatch.setattr(store, "pause", lambda *arguments: (tries.append(arguments), send(*arguments)))
+    changes = [lambda: client.pause("mail"), lambda: client.resume("mail", exact=True)]
+    for change in changes[::-1] if ends_paused else changes:
+        change()
+
+    send(*tries[0])
+    assert bool(client.stats().pauses) == ends_paused

@@ -172,8 +172,11 @@ class Store(Protocol):
         nothing, since the task may have read that signal and deleted it.
         """
 
-    def pause(self, queue: str, name: str, paused: bool) -> None:
-        """Add or remove one pause; "" matches any queue or name."""
+    def pause(self, queue: str, name: str, paused: bool, request: str | None = None) -> None:
+        """Add or remove one pause; "" matches any queue or name.
+
+        It does so once per `request`, since a try that was held up may arrive after the opposite change.
+        """
 
     def set_share(self, request: str, key: str, weight: float | None) -> None:
         """Set a fair key's weight, once per `request`. None forgets it, which makes it 1."""

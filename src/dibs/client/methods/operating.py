@@ -6,6 +6,7 @@ from dibs.client import overrides, registry, tenants, views
 from dibs.client.explain import blocked_keys
 from dibs.client.methods.base import AsyncMethods, Methods
 from dibs.client.search import lane_query
+from dibs.core.ids import new_id
 from dibs.core.model import LimitInfo, ShareInfo, TenantPage, WorkerInfo
 from dibs.core.records import Finding
 from dibs.core.statistics import Stats
@@ -95,8 +96,8 @@ class Operating(Methods):
         return [*settings, *registry.unserved(self._session), *blocked_keys(self._session)]
 
     def _pause(self, queue: str | None, name: str | None, *, paused: bool) -> None:
-        wanted = lane_query(None, queue, name)
-        self._session.call(lambda store: store.pause(wanted.queue or "", wanted.name or "", paused))
+        wanted, request = lane_query(None, queue, name), new_id()
+        self._session.call(lambda store: store.pause(wanted.queue or "", wanted.name or "", paused, request))
 
 
 class AsyncOperating(AsyncMethods):

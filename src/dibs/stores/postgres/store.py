@@ -94,8 +94,8 @@ class PostgresStore:
     def signal(self, task_id: str, name: str, value: bytes, request: str | None = None) -> Verdict:
         return self._call(Verdict, "signal", task_id=task_id, name=name, value=value, request=request)
 
-    def pause(self, queue: str, name: str, paused: bool) -> None:
-        self._call(bool, "pause", queue=queue, name=name, paused=paused)
+    def pause(self, queue: str, name: str, paused: bool, request: str | None = None) -> None:
+        self._call(bool, "pause", queue=queue, name=name, paused=paused, request=request)
 
     def set_share(self, request: str, key: str, weight: float | None) -> None:
         self._call(bool, "set_share", request=request, key=key, weight=weight)

@@ -148,8 +148,8 @@ class RedisStore:
     def signal(self, task_id: str, name: str, value: bytes, request: str | None = None) -> Verdict:
         return self._run("changes/signal", Mode.WRITES, _VERDICT, task_id, name, wire.opaque(value), request)
 
-    def pause(self, queue: str, name: str, paused: bool) -> None:
-        self._run("changes/pause", Mode.WRITES, _ANY, queue, name, paused)
+    def pause(self, queue: str, name: str, paused: bool, request: str | None = None) -> None:
+        self._run("changes/pause", Mode.WRITES, _ANY, queue, name, paused, request)
 
     def set_share(self, request: str, key: str, weight: float | None) -> None:
         # It is sent as text, because Lua would print it with fewer digits.

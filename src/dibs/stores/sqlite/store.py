@@ -102,8 +102,10 @@ class SQLiteStore:
     def signal(self, task_id: str, name: str, value: bytes, request: str | None = None) -> Verdict:
         return self._write(lambda tx: changes.signal(tx, task_id, name, value, request))
 
-    def pause(self, queue: str, name: str, paused: bool) -> None:
+    def pause(self, queue: str, name: str, paused: bool, request: str | None = None) -> None:
         def write(tx: Tx) -> None:
+            if request and not tx.is_first(f"pause:{request}"):
+                return
             tx.run("pause" if paused else "resume", queue, name)
             if paused:
                 limits.wake_after_pause(tx)

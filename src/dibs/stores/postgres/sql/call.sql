@@ -118,7 +118,7 @@ BEGIN
         WHEN 'change' THEN RETURN @change(_args->'change');
         WHEN 'edit' THEN RETURN to_json(@edit(_args->'edit'));
         WHEN 'signal' THEN RETURN to_json(@signal(_id, _name, @bytes(_args->>'value'), _args->>'request'));
-        WHEN 'pause' THEN RETURN @pause(_args->>'queue', _name, (_args->'paused')::bool);
+        WHEN 'pause' THEN RETURN @pause(_args->>'queue', _name, (_args->'paused')::bool, _args->>'request');
         WHEN 'set_share' THEN
             RETURN @set_share(_args->>'request', _args->>'key', (_args->>'weight')::float8);
         WHEN 'set_limit' THEN

@@ -113,9 +113,17 @@ BEGIN
     RETURN 'ok';
 END $$;
 
--- Adds the pause of `_queue` and `_name` if `_paused`, and otherwise removes it. Returns `_paused`.
-CREATE FUNCTION @pause(_queue text, _name text, _paused bool) RETURNS json LANGUAGE plpgsql AS $$
+-- Adds the pause of `_queue` and `_name` if `_paused`, and otherwise removes it, once for each `_request`.
+-- Returns `_paused`.
+CREATE FUNCTION @pause(_queue text, _name text, _paused bool, _request text) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
+    IF _request IS NOT NULL THEN
+        PERFORM @lock_keys(ARRAY['request ' || _request]);
+        IF @receipt('pause:' || _request) IS NOT NULL THEN
+            RETURN to_json(_paused);
+        END IF;
+        PERFORM @put_receipt('pause:' || _request);
+    END IF;
     IF _paused THEN
         INSERT INTO @pauses (queue, name) VALUES (_queue, _name) ON CONFLICT DO NOTHING;
         PERFORM @wake_for_pause();

@@ -1,11 +1,18 @@
--- Adds or removes a pause.
+-- Adds or removes a pause, once for each request id.
 --
--- Keys: pauses, limit_states, wake:reviews.
--- Arguments: queue, name ("" matches any), whether to pause.
+-- Keys: pauses, limit_states, wake:reviews, receipts.
+-- Arguments: queue, name ("" matches any), whether to pause, a request id or nil.
 -- Reply: nil.
+--#include history
 --#include limits
 
-local queue, name, paused = unpack(args)
+local queue, name, paused, request = unpack(args, 1, 4)
+if request then
+  if history.receipt('pause:' .. request) then
+    return commit(pack(nil))
+  end
+  history.put_receipt('pause:' .. request)
+end
 write(paused and 'SADD' or 'SREM', NS .. 'pauses', pair(queue, name))
 meta.notify, meta.no_pauses_or_marks, meta.lane_changes = not paused, 0, meta.lane_changes + 1
 if paused then
