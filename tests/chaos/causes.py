@@ -3,13 +3,12 @@
 A fault explains an ending only if it is of the right kind, and could reach that worker during that attempt.
 A lapsed lease also needs the worker to have been measurably out of touch for half a lease. Load, large values
 and a slow link are not faults, and explain nothing. A clock step explains only what
-docs/reference/guarantee.md says
-that it can cost.
+docs/reference/guarantee.md says that it can cost.
 """
 
 from dibs.core.records import SECOND, Kind
-from tests.chaos.evidence import UNHEARD, grouped
-from tests.chaos.history import GRACE, LEASE, Fault, Stalled
+from tests.chaos.history import GRACE, LEASE, TIMEOUT, Fault, Stalled, grouped
+from tests.chaos.spans import Spans, covered, merged
 
 PLANNED = "planned"
 
@@ -21,17 +20,26 @@ _INTENDED = {
     (Kind.FAILED, "Fatal"): "Fatal",
     (Kind.SUSPENDED, None): "Suspend",
     (Kind.CONTINUED, None): "Continue",
+    (Kind.RELEASED, None): "Snooze",
 }
 _KILLS = ("kill supervisor", "kill worker")
 _FREEZES = ("freeze supervisor", "freeze tree", "freeze inline", "freeze claimer")
-_NETWORK = ("drop reply", "delay", "silence", "cut")
+_PARTITIONS = ("partition", "drop requests", "drop replies", "packet loss")
+_NETWORK = ("drop reply", "delay", "silence", "cut", *_PARTITIONS)
+_OUTAGES = ("crash server", "isolate server")
+_ABSENCES = (*_FREEZES, "silence", *_PARTITIONS)
+_NONE = Spans([])
 
 
 class Causes:
     def __init__(self, evidence):
         self._evidence = evidence
-        self._faults = evidence.events[Fault]
-        self._stalls = grouped(evidence.events[Stalled], lambda stall: stall.worker)
+        self._faults = Spans(evidence.events[Fault])
+        # Each process has a name of its own, and few faults strike it before one ends it.
+        self._by_victim = grouped(evidence.events[Fault], lambda fault: fault.victim)
+        stalls = grouped(evidence.events[Stalled], lambda stall: stall.worker)
+        self._stalls = {worker: Spans(merged(spans)) for worker, spans in stalls.items()}
+        self._timed = {attempt.token for task in evidence.named("overdue") for attempt in task.attempts}
 
     def of(self, attempt):
         """PLANNED, a kind of fault, or None if nothing explains it."""
@@ -50,22 +58,22 @@ class Causes:
             return self._terminated(attempt) or self._lapsed(attempt)
         if attempt.error in ("LeaseLost", "StoreUnavailable"):
             return self._lapsed(attempt)
+        if attempt.error == "TimeoutError" and attempt.token in self._timed:
+            return PLANNED if attempt.ended - attempt.began >= TIMEOUT * SECOND else None
         if attempt.error == "TimeoutError" and raised:  # ctx.atomic gets at least a third of the lease
             overdue = raised.at - self._evidence.starts[attempt.token].at >= _LEASE / 3
-            return (overdue and self._blame(attempt)) or self._stepped_back(raised.at)
+            return (overdue and self._blame(attempt)) or self._timed_out_early(attempt)
         return None
 
-    def _stepped_back(self, instant):
-        """PostgreSQL times an idle transaction in a signal handler, where libfaketime can give the true time.
-
-        While the clock is a day behind, the server then takes the transaction to have been idle for a day.
-        """
-        steps = [f for f in self._faults if f.kind == "clock back" and f.began <= instant]
-        undone = [f for f in self._faults if f.kind == "clock forward" and f.ended + _WAKE < instant]
-        return "clock back" if len(steps) > len(undone) else None
+    def _timed_out_early(self, attempt):
+        """PostgreSQL times an idle transaction by the wall clock, so a forward step makes it a day old."""
+        return "clock forward" if self._evidence.forward_steps(attempt.began, attempt.ended) else None
 
     def _upon(self, attempt, kinds):
-        return [f for f in self._faults if f.victim == attempt.worker and f.kind in kinds]
+        return [fault for fault in self._by_victim[attempt.worker] if fault.kind in kinds]
+
+    def _stalls_of(self, worker, began, ended):
+        return self._stalls.get(worker, _NONE).during(began, ended)
 
     def _killed(self, attempt):
         # A claim that was on its way may be granted after the kill, so there is no lower bound.
@@ -83,51 +91,59 @@ class Causes:
         return next((f.kind for f in faults if f.began + GRACE * SECOND <= attempt.ended), None)
 
     def _lapsed(self, attempt):
-        spans = [*self._stalls[attempt.worker], *self._upon(attempt, _FREEZES)]
         # A worker renews all of its leases together, so the last renewal may be older than this claim.
-        silent = _covered(spans, attempt.began - _LEASE, attempt.ended)
+        since = attempt.began - _LEASE
+        freezes = (fault for fault in self._faults.during(since, attempt.ended) if fault.kind in _FREEZES)
+        spans = self._stalls_of(attempt.worker, since, attempt.ended)
+        spans += (fault for fault in freezes if fault.victim == attempt.worker)
+        silent = covered(spans, since, attempt.ended)
         if silent < _LEASE / 2 or not any(_meets(span, attempt) for span in spans):
             return None
         return self._blame(attempt)
 
     def stepped_past(self, attempt):
-        """The two ways in which a forward step may cost the lease of a worker that is in touch."""
+        """The ways in which a forward step may cost the lease of a worker that is in touch."""
         for step in self._evidence.forward_steps(attempt.began, attempt.ended):
-            resent = attempt.token.endswith(UNHEARD) and any(
-                _meets(f, attempt) for f in self._suspects(attempt)
-            )
-            if resent or self._missed(step):
+            if self._undelivered(attempt, step) or self._missed(step):
                 return step.kind
         return None
 
+    def _undelivered(self, attempt, step):
+        """Until a claim's reply arrives, its tasks are renewed by its receipt, which the step expires."""
+        grant = self._evidence.grants.get(attempt.token)
+        return (not grant or grant.at > step.began) and attempt.token not in self._evidence.starts
+
     def _missed(self, forward):
         """Whether someone was out of touch from the step back until this one, and so saw neither."""
-        back = max(f.ended for f in self._faults if f.kind == "clock back" and f.ended <= forward.began)
-        away = (f for f in self._faults if f.kind in (*_FREEZES, "silence"))
-        return any(f.began <= back + _LEASE / 2 and abs(f.ended - forward.ended) <= _LEASE / 2 for f in away)
+        since = self._evidence.steps_back.latest(forward.began).ended + _LEASE / 2
+
+        def spans_both(span):
+            return span.began <= since and abs(span.ended - forward.ended) <= _LEASE / 2
+
+        # One fault may follow another, and a connection may take a while to recover from the last.
+        return any(
+            spans_both(span)
+            for fault in self._faults.during(since - _LEASE, forward.ended)
+            if fault.kind in _ABSENCES
+            for span in (fault, *self._stalls_of(fault.victim, fault.began, fault.ended))
+        )
+
+    def _met(self, attempt):
+        return self._faults.during(attempt.began - _WAKE, attempt.ended)
 
     def _suspects(self, attempt):
-        return self._upon(attempt, _FREEZES + _NETWORK) + [
-            f for f in self._faults if f.kind == "crash server"
-        ]
+        def reaches(fault):
+            return fault.victim == attempt.worker and fault.kind in _FREEZES + _NETWORK
+
+        return [fault for fault in self._met(attempt) if fault.kind in _OUTAGES or reaches(fault)]
 
     def _blame(self, attempt):
-        holders = [f for f in self._faults if f.kind in (*_FREEZES, "delay", "silence")]
-        for suspects in (self._suspects(attempt), holders if self._evidence.locks else []):
-            if met := [fault for fault in suspects if _meets(fault, attempt)]:
-                return max(met, key=lambda fault: _covered([fault], attempt.began, attempt.ended)).kind
-        return None
+        suspects = self._suspects(attempt)
+        if not suspects and self._evidence.locks:
+            suspects = [fault for fault in self._met(attempt) if fault.kind in (*_ABSENCES, "delay")]
+        longest = max(suspects, key=lambda f: covered([f], attempt.began, attempt.ended), default=None)
+        return longest and longest.kind
 
 
 def _meets(span, attempt):
     return span.began <= attempt.ended and attempt.began <= span.ended + _WAKE
-
-
-def _covered(spans, began, ended):
-    """How much of the time from `began` to `ended` lies in some span."""
-    total, reached = 0, began
-    for span in sorted(spans, key=lambda span: span.began):
-        until = min(span.ended, ended)
-        total += max(until - max(span.began, reached), 0)
-        reached = max(reached, until)
-    return total

@@ -1,39 +1,21 @@
 """The promise, as rules over the evidence. Each yields a sentence for each violation."""
 
 import math
+import traceback
 from collections import Counter
-from itertools import pairwise, permutations
+from itertools import pairwise
 from typing import NamedTuple
 
-from dibs.core.records import SECOND, Kind, Rule, Status
-from tests.chaos import durable_rules  # noqa: F401 (It adds its rules to the list.)
-from tests.chaos.causes import Causes
-from tests.chaos.evidence import grouped
-from tests.chaos.history import (
-    LEASE,
-    Acked,
-    Branched,
-    Fault,
-    Indexed,
-    LimitChanged,
-    Lingered,
-    Received,
-    Started,
-    StepGave,
-    StepRan,
-    Weighted,
-    Wrote,
-)
-from tests.chaos.rules import RULES, rule, too_many
+from dibs.core.records import SECOND, Kind, Status
+from tests.chaos import durable_rules, key_rules, option_rules  # noqa: F401 (They add their rules to the list.)
+from tests.chaos.history import LEASE, Acked, Branched, Received, Started, StepGave, StepRan, Wrote, grouped
+from tests.chaos.rules import RULES, rule
 
-# How far apart two fair keys may be, in rounds. One cursor keeps them within one round. On PostgreSQL each of
-# the three workers may use its own cursor, and have a claim in flight whose stamp is out of order.
-SHARE_BOUND = 6
-_LATEST_ARRIVAL = 3 * LEASE * SECOND
 _ENDS = {
     "doomed": [Status.DEAD_LETTER],
     "poisoned": [Status.DEAD_LETTER],
     "once": [Status.COMPLETED, Status.DEAD_LETTER],
+    "perishable": [Status.COMPLETED, Status.CANCELLED],
     "trunk": [Status.COMPLETED, Status.CANCELLED],
     "unwanted": [Status.COMPLETED, Status.CANCELLED],
     "withdrawn": [Status.COMPLETED, Status.CANCELLED],
@@ -46,21 +28,30 @@ class Violation(NamedTuple):
 
 
 def check(evidence):
-    return [Violation(rule.__name__, message) for rule in RULES for message in rule(evidence)]
+    violations = []
+    for one in RULES:
+        try:
+            for message in one(evidence):
+                violations.append(Violation(one.__name__, message))
+        except Exception:  # One rule's fault must not cost the verdicts of the others.
+            violations.append(Violation("the_checker_works", traceback.format_exc()))
+    return violations
 
 
 @rule
 def no_task_is_lost(evidence):
     for ack in evidence.events[Acked]:
         task = evidence.tasks.get(ack.id)
-        if task is None or (task.label != ack.label and not task.debounce):
+        if ack.id in evidence.retired:
+            continue
+        if task is None or (task.label != ack.label and not (task.debounce or task.unique)):
             yield f"{ack.id} ({ack.label}) was acknowledged, and is gone"
         elif task.status not in _rightful_ends(evidence, task):
             yield f"{task.name} {task.id} is left {task.status}"
 
 
 def _rightful_ends(evidence, task):
-    if _failed_parents(evidence, task):
+    if task.after and _failed_parents(evidence, task):
         return [Status.UPSTREAM_FAILED]
     return _ENDS.get(task.name, [Status.COMPLETED])
 
@@ -87,8 +78,11 @@ def one_outcome_from_the_newest_claim(evidence):
     for task_id, writes in grouped(completions, lambda write: write.id).items():
         task = evidence.tasks.get(task_id)
         if len({write.token for write in writes}) > 1:
-            yield f"{task_id} was completed by more than one claim"
-        elif task is None or task.status is not Status.COMPLETED:
+            # A forward step expires the receipt that keeps a resend from storing a deleted task again.
+            sent = [write.sent for write in writes]
+            if not (task_id in evidence.retired and evidence.forward_steps(min(sent), max(sent))):
+                yield f"{task_id} was completed by more than one claim"
+        elif task_id not in evidence.retired and (task is None or task.status is not Status.COMPLETED):
             yield f"{task_id} was completed, and the store has forgotten it"
     for task in evidence.tasks.values():
         newest = max((grant.fence for grant in evidence.grants_of[task.id]), default=None)
@@ -127,7 +121,7 @@ def one_claim_at_a_time(evidence):
         if count > 1:
             yield f"fence {fence} was given {count} times"
     for task_id, grants in evidence.grants_of.items():
-        if len(grants) > 1:
+        if len(grants) > 1 and task_id not in evidence.retired:
             for older, newer in pairwise(sorted(grants, key=lambda grant: grant.fence)):
                 attempt = evidence.attempts.get(older.token)
                 if attempt is None or attempt.ended > newer.at:
@@ -136,10 +130,9 @@ def one_claim_at_a_time(evidence):
 
 @rule
 def no_lease_is_cut_short(evidence):
-    causes = Causes(evidence)
     renewals = grouped((w for w in evidence.events[Wrote] if w.accepted and w.expiry), lambda w: w.token)
     for attempt in evidence.attempts.values():
-        if attempt.kind is Kind.LOST and not causes.stepped_past(attempt):
+        if attempt.kind is Kind.LOST and not evidence.causes.stepped_past(attempt):
             expiry = max([attempt.began + LEASE * SECOND, *(w.expiry for w in renewals[attempt.token])])
             if attempt.ended < expiry:
                 yield f"{attempt} was taken back {(expiry - attempt.ended) / SECOND:.3f} s early"
@@ -153,17 +146,16 @@ def every_repeat_has_a_cause(evidence):
             yield f"{start.id} started {count} times under one claim"
         if attempt and attempt.kind is Kind.UNSTARTED:
             yield f"{start.id} started, and was given back as unstarted"
-    causes = Causes(evidence)
     for task in evidence.tasks.values():
         for attempt in task.attempts:
-            if attempt.kind not in (Kind.COMPLETED, Kind.UNSTARTED) and not causes.of(attempt):
+            if attempt.kind not in (Kind.COMPLETED, Kind.UNSTARTED) and not evidence.causes.of(attempt):
                 yield f"nothing explains the end of {task.name} {task.id}: {attempt}"
 
 
 @rule
 def one_attempt_means_one_start(evidence):
-    for task in evidence.tasks.values():
-        if task.name == "once" and len(evidence.starts_of[task.id]) > 1:
+    for task in evidence.named("once"):
+        if len(evidence.starts_of[task.id]) > 1:
             yield f"{task.id} started {len(evidence.starts_of[task.id])} times"
 
 
@@ -201,12 +193,8 @@ def large_values_arrive_intact(evidence):
 
 @rule
 def children_come_with_their_step(evidence):
-    children = (task for task in evidence.tasks.values() if "/" in (task.label or ""))
-    families = grouped(sorted(children, key=lambda task: task.label), lambda task: task.label.split("/")[0])
-    for task in evidence.tasks.values():
-        if task.name != "flow":
-            continue
-        family = families[task.label]
+    for task in evidence.named("flow"):
+        family = evidence.families[task.label]
         if len(family) != (2 if "spawn" in task.steps else 0):
             yield f"{task.id} has {len(family)} children, and the steps {sorted(task.steps)}"
         elif task.result and task.result[1:] != _fences(family):
@@ -219,63 +207,14 @@ def _fences(tasks):
 
 @rule
 def the_balance_is_exact(evidence):
-    credits = sum(task.name == "credit" for task in evidence.tasks.values())
+    credits = len(evidence.named("credit"))
     if evidence.balance is not None and evidence.balance != credits:
         yield f"{credits} credits left a balance of {evidence.balance}"
 
 
 @rule
-def no_limit_is_exceeded(evidence):
-    claims = (
-        (limit, attempt, evidence.grants[attempt.token].at)
-        for task in evidence.tasks.values()
-        for limit in task.limits
-        for attempt in task.attempts
-        if attempt.token in evidence.grants and attempt.kind is not Kind.UNSTARTED
-    )
-    for limit, group in grouped(claims, lambda claim: claim[0]).items():
-        if limit.concurrency:
-            yield from too_many(limit, [(heard, attempt.ended) for _, attempt, heard in group])
-        if limit.rate:
-            yield from _too_fast(evidence, limit, [(attempt.began, heard) for _, attempt, heard in group])
-
-
-@rule
-def an_override_outranks_the_declared_limit(evidence):
-    for key, events in grouped(evidence.events[LimitChanged], lambda change: change.key).items():
-        changes = {change.began: change for change in sorted(events, key=lambda change: bool(change.ended))}
-        unanswered = [change.began for change in changes.values() if not change.ended]
-        claims = [
-            (attempt, evidence.grants[attempt.token].at)
-            for task in evidence.tasks.values()
-            if any(limit.key == key for limit in task.limits)
-            for attempt in task.attempts
-            if attempt.token in evidence.grants
-        ]
-        for began, until in pairwise([*sorted(changes), math.inf]):
-            change = changes[began]
-            # A change whose sender was killed or gave up may still arrive after the next one.
-            in_doubt = any(0 <= began - at < _LATEST_ARRIVAL for at in unanswered)
-            if change.concurrency and not in_doubt:
-                spans = [(heard, a.ended) for a, heard in claims if change.ended < a.began and heard < until]
-                yield from too_many(Rule(key, change.concurrency), spans)
-
-
-def _too_fast(evidence, limit, spans):
-    """Each span is a time in which a claim was surely made."""
-    spans.sort(key=lambda span: span[1])
-    for opened, _ in spans:
-        for count, closed in enumerate((b for a, b in spans if a >= opened), 1):
-            beyond = count - limit.burst - limit.rate * (closed - opened) / limit.per - 1e-3
-            # To the limit, a forward step is time that has passed, so each one fills its burst again.
-            if beyond > 0 and beyond > limit.burst * len(evidence.forward_steps(opened, closed)):
-                yield f"{count} claims passed {limit.key} in {(closed - opened) / SECOND:.3f} s from {opened}"
-                break
-
-
-@rule
 def dependents_wait_for_their_parents(evidence):
-    for task in evidence.tasks.values():
+    for task in (task for task in evidence.tasks.values() if task.after):
         parents = _parents(evidence, task)
         for parent in parents:
             for start in evidence.starts_of[task.id]:
@@ -301,96 +240,6 @@ def each_edge_settles_once(evidence):
 
 @rule
 def no_tick_doubles(evidence):
-    for at, count in Counter(task.tick for task in evidence.tasks.values() if task.name == "tick").items():
+    for (name, at), count in Counter((t.name, t.tick) for t in evidence.named("tick", "tock")).items():
         if count > 1:
-            yield f"the tick at {at} was enqueued {count} times"
-
-
-def _lines(evidence, key):
-    return grouped(filter(key, evidence.tasks.values()), key).items()
-
-
-@rule
-def order_is_never_broken(evidence):
-    # A debounced task joins its order line only when it is due, so its place there is not known.
-    for key, tasks in _lines(evidence, lambda task: not task.debounce and task.order):
-        for earlier, later in permutations(tasks, 2):
-            claimed = min((grant.at for grant in evidence.grants_of[later.id]), default=math.inf)
-            if claimed < _left_its_line(earlier) and evidence.surely_before(earlier.label, later.label):
-                yield f"{later.name} {later.id} overtook {earlier.name} {earlier.id} in {key}"
-
-
-def _left_its_line(task):
-    if task.status is Status.DEAD_LETTER and not task.order_skips_dead:
-        return task.deleted_at or math.inf
-    return task.finished_at if task.status.final else math.inf
-
-
-@rule
-def one_lease_for_each_order_key(evidence):
-    for key, tasks in _lines(evidence, lambda task: task.order):
-        yield from too_many(Rule(key, concurrency=1), _leases(evidence, tasks))
-
-
-@rule
-def no_successor_runs_beside_its_predecessor(evidence):
-    for key, tasks in _lines(evidence, lambda task: task.debounce):
-        yield from too_many(Rule(key, concurrency=1), _leases(evidence, tasks))
-
-
-def _leases(evidence, tasks):
-    """The times in which these tasks surely held leases, cancelled ones included."""
-    attempts = (attempt for task in tasks for attempt in task.attempts if attempt.token in evidence.grants)
-    return [(evidence.grants[attempt.token].at, _held_until(evidence, attempt)) for attempt in attempts]
-
-
-def _held_until(evidence, attempt):
-    if attempt.kind is not Kind.CANCELLED:
-        return attempt.ended
-    seen = max((event.at for event in evidence.events[Lingered] if event.token == attempt.token), default=0)
-    until = min(seen, attempt.began + LEASE * SECOND)
-    # A worker that shuts down reports on a handler without waiting for it.
-    stops = (f for f in evidence.events[Fault] if f.kind == "terminate" and f.victim == attempt.worker)
-    cut_short = any(stop.began < until for stop in stops) or evidence.forward_steps(attempt.began, until)
-    return attempt.ended if cut_short else max(attempt.ended, until)
-
-
-@rule
-def the_last_debounced_payload_runs(evidence):
-    given = {(event.id, event.fence): event.label for event in evidence.events[Indexed]}
-    acks = grouped(evidence.events[Acked], lambda ack: ack.id)
-    for key, tasks in _lines(evidence, lambda task: task.debounce):
-        # Another rule requires that every task completes.
-        runs = sorted((task.result[0], task.id) for task in tasks if task.result)
-        for fence, task_id in runs:
-            # A task answers for the enqueues that returned it, and the last one to run answers for them all.
-            answered = [task.id for task in tasks] if fence == runs[-1][0] else [task_id]
-            ran = given[task_id, fence]
-            for ack in (ack for one in answered for ack in acks[one]):
-                if evidence.surely_before(ran, ack.label):
-                    yield f"{task_id} of {key} ran {ran}, and not the later {ack.label}"
-
-
-@rule
-def shares_follow_the_weights(evidence):
-    for flood, lead in leads(evidence).items():
-        if lead > SHARE_BOUND:
-            yield f"one key of {flood} was {lead:.1f} rounds ahead of another"
-
-
-def leads(evidence):
-    """For each flood, the most rounds by which one key led another while all of them had tasks ready."""
-    tasks_of, found = dict(_lines(evidence, lambda task: task.fair)), {}
-    for flood, events in grouped(evidence.events[Weighted], lambda event: event.key.split("/")[0]).items():
-        weights = {event.key: event.weight for event in events}
-        starts = [(a.began, key) for key in weights for task in tasks_of.get(key, []) for a in task.attempts]
-        counts, found[flood] = Counter(), 0
-        for _, claim in sorted(grouped(starts, lambda start: start[0]).items()):
-            # Near a key's end, claims in flight may have taken all that is left of it.
-            if any(counts[key] > 0.75 * len(tasks_of[key]) for key in weights):
-                break
-            counts.update(key for _, key in claim)
-            rounds = [counts[key] / weight for key, weight in weights.items()]
-            if all(counts[key] < len(tasks_of[key]) for key in weights):
-                found[flood] = max(found[flood], max(rounds) - min(rounds))
-    return found
+            yield f"the {name} at {at} was enqueued {count} times"

@@ -7,7 +7,7 @@ import time
 
 import dibs
 from tests.chaos.history import LEASE, Acked, Started, now
-from tests.chaos.member import FOLDER, NAME, history, mark
+from tests.chaos.member import NAME, history, mark, shared
 
 _AT_ONCE = 3
 
@@ -28,7 +28,7 @@ def main():
         with contextlib.suppress(dibs.StoreUnavailable):
             if claims := client.claim_many(_AT_ONCE, NAME, LEASE, names):
                 serve(client, claims)
-            elif (FOLDER / "closing").exists():
+            elif shared("closing").exists():
                 mark("done")
                 time.sleep(0.05)
             else:  # it makes its own work, so that a fault nearly always finds it holding claims

@@ -3,8 +3,7 @@
 from collections import Counter
 
 from dibs.core.records import Kind, Rule, Status
-from tests.chaos.causes import PLANNED, Causes
-from tests.chaos.evidence import grouped
+from tests.chaos.causes import PLANNED
 from tests.chaos.history import (
     BOOTH_SLOTS,
     STEP_TRIES,
@@ -15,6 +14,7 @@ from tests.chaos.history import (
     Published,
     Streamed,
     Tried,
+    grouped,
 )
 from tests.chaos.rules import rule, too_many
 
@@ -22,7 +22,7 @@ from tests.chaos.rules import rule, too_many
 @rule
 def each_message_is_stored_once(evidence):
     stored = {event.channel: Counter(event.messages) for event in evidence.events[Logged]}
-    for task in evidence.tasks.values():
+    for task in evidence.named("announcer"):
         for message in task.says:
             count = stored[task.channel][message]
             if count != (f"say {message}" in task.steps):
@@ -40,8 +40,8 @@ def each_message_is_stored_once(evidence):
 @rule
 def no_message_is_lost_or_read_twice(evidence):
     stored = {event.channel: event.messages for event in evidence.events[Logged]}
-    for task in evidence.tasks.values():
-        if task.name == "reader" and task.result:
+    for task in evidence.named("reader"):
+        if task.result:
             read, messages = task.result[1:], stored[task.channel]
             if read != messages[: len(read)] or set(read) != set(messages):
                 yield f"{task.id} read {read}, and {task.channel} holds {messages}"
@@ -68,8 +68,7 @@ def one_hook_for_each_death(evidence):
 @rule
 def no_descendant_outlives_a_cancel(evidence):
     # Labels give the tree, so that this does not rest on the store's own links.
-    branches = (task for task in evidence.tasks.values() if task.name in ("trunk", "branch"))
-    trees = grouped(branches, lambda task: task.label.partition("~")[0])
+    trees = grouped(evidence.named("trunk", "branch"), lambda task: task.label.partition("~")[0])
     for felled in evidence.events[Felled]:
         for task in trees[evidence.tasks[felled.id].label]:
             # A task that is spawned after the cancel is stored as cancelled.
@@ -80,12 +79,11 @@ def no_descendant_outlives_a_cancel(evidence):
 
 @rule
 def a_step_keeps_count_of_its_tries(evidence):
-    causes = Causes(evidence)
     for task_id, tries in grouped(evidence.events[Tried], lambda event: event.id).items():
         task = evidence.tasks[task_id]
         ended = (a for a in task.attempts if a.kind not in (Kind.COMPLETED, Kind.UNSTARTED))
         # A claim that a fault has ended may have counted one try that it never made.
-        interruptions = sum(causes.of(attempt) != PLANNED for attempt in ended)
+        interruptions = sum(evidence.causes.of(attempt) != PLANNED for attempt in ended)
         if task.status.final and not STEP_TRIES - interruptions <= len(tries) <= STEP_TRIES:
             yield f"{task_id} tried its step {len(tries)} times, with {interruptions} interruptions"
         if len({event.key for event in tries}) > 1:

@@ -1,18 +1,40 @@
 """All that is known after a run: the histories, beside what the store has kept."""
 
+import functools
 import math
-from collections import defaultdict
+import sys
+from itertools import pairwise
 
 import msgspec
 
 from dibs.core import codec
-from dibs.core.records import Kind, Rule, Status
-from tests.chaos.history import Acked, Deleting, Fault, Granted, Raised, Sending, Started, unstepped
+from dibs.core.records import SECOND, Kind, Rule, Status
+from dibs.core.task_spec import read_spec
+from tests.chaos.causes import Causes
+from tests.chaos.history import (
+    EPOCH,
+    LEASE,
+    Acked,
+    Changed,
+    Deleting,
+    Fault,
+    Fleeting,
+    Granted,
+    Raised,
+    Sending,
+    Started,
+    grouped,
+    unstepped,
+)
+from tests.chaos.spans import Span, Spans
 
 UNHEARD = " (unheard)"  # marks the token of a claim that its worker never heard of
+# How long a call may still be on its way after its sender has stopped waiting for it.
+_LATEST_ARRIVAL = 3 * LEASE * SECOND
+_read_spec = functools.lru_cache(100)(read_spec)
 
 
-class Attempt(msgspec.Struct):
+class Attempt(msgspec.Struct, gc=False):
     """A claim that has ended, as the store tells it."""
 
     token: str
@@ -23,7 +45,7 @@ class Attempt(msgspec.Struct):
     error: str | None = None  # its type
 
 
-class Kept(msgspec.Struct):
+class Kept(msgspec.Struct, gc=False):
     id: str
     name: str
     label: str | None
@@ -48,17 +70,16 @@ class Kept(msgspec.Struct):
     replays: int = 0
     channel: str | None = None
     says: tuple[int, ...] = ()  # the messages that it is to publish there
+    number: int | None = None  # the value of the signal that it is to receive
+    queue: str = "default"
+    created_at: int = 0
+    used: int = 0  # attempts, by the store's own count
+    unique: str | None = None
+    tags: tuple[str, ...] = ()
+    origin: str | None = None  # its header of that name
 
 
-def kept_in(store):
-    tasks, after = [], 0
-    while bundles := store.dump(after, 500):
-        tasks += map(kept, bundles)
-        after = bundles[-1].record.seq
-    return tasks
-
-
-def kept(bundle):
+def kept(bundle, epoch=EPOCH):
     task = bundle.record
     attempts = [
         Attempt(e.token, e.worker, e.started_at, e.at, e.kind, e.data and codec.decode_error(e.data).type)
@@ -68,17 +89,18 @@ def kept(bundle):
     if task.status is Status.COMPLETED:
         attempts.append(Attempt(task.token, task.worker, task.started_at, task.finished_at, Kind.COMPLETED))
     for attempt in attempts:
-        attempt.began, attempt.ended = unstepped(attempt.began), unstepped(attempt.ended)
-    payload = msgspec.json.decode(task.payload)
+        attempt.began, attempt.ended = unstepped(attempt.began, epoch), unstepped(attempt.ended, epoch)
+        attempt.worker = sys.intern(attempt.worker)
+    payload, spec = msgspec.json.decode(task.payload), _read_spec(task.spec)
     return Kept(
         id=task.id,
-        name=task.name,
+        name=sys.intern(task.name),
         label=payload.get("label") or payload.get("item"),
         status=task.status,
         attempts=attempts,
         result=task.result and [item for item in msgspec.json.decode(task.result) if isinstance(item, int)],
-        tick=msgspec.json.decode(task.spec or b"{}").get("meta", {}).get("tick"),
-        finished_at=unstepped(task.finished_at),
+        tick=spec.meta.get("tick"),
+        finished_at=unstepped(task.finished_at, epoch),
         after=task.after,
         open_edges=task.open_edges,
         failed_edges=task.failed_edges,
@@ -98,14 +120,14 @@ def kept(bundle):
         replays=sum(entry.kind is Kind.REPLAYED for entry in bundle.entries),
         channel=payload.get("channel"),
         says=tuple(payload.get("messages", ())),
+        number=payload.get("number"),
+        queue=sys.intern(task.queue),
+        created_at=unstepped(task.created_at, epoch),
+        used=task.attempts,
+        unique=task.unique,
+        tags=spec.tags,
+        origin=spec.headers.get("origin"),
     )
-
-
-def grouped(items, key):
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups
 
 
 class Evidence:
@@ -116,7 +138,19 @@ class Evidence:
         self.balance = balance
         self.locks = locks
         self.events = grouped(events, type)
+        faults = grouped(self.events[Fault], lambda fault: fault.kind)
+        self.steps_back, self.steps_forward = Spans(faults["clock back"]), Spans(faults["clock forward"])
+        # The times in which the store's clock may have been a day behind.
+        self.behind = Spans(
+            Span(back.began, min((s.ended for s in self.steps_forward.after(back.ended)), default=math.inf))
+            for back in faults["clock back"]
+        )
         self._add_deleted_tasks()
+        # The ids of the tasks that retention has deleted, as it was meant to.
+        self.retired = {event.id for event in self.events[Fleeting] if event.id not in self.tasks}
+        self._named = grouped(self.tasks.values(), lambda task: task.name)
+        children = sorted((t for t in self.named("nap") if "/" in t.label), key=lambda task: task.label)
+        self.families = grouped(children, lambda task: task.label.partition("/")[0])  # by a flow's label
         # A resent claim is heard of twice. The first hearing is the one to keep.
         self.grants = {grant.token: grant for grant in sorted(self.events[Granted], key=lambda g: -g.at)}
         self._set_apart_claims_made_twice()
@@ -128,6 +162,10 @@ class Evidence:
         # A batch with a key may be sent many times. It was stored between its first sending and first reply.
         self._sent = {event.label: event for event in sorted(self.events[Sending], key=lambda e: -e.at)}
         self._acked = {ack.label: ack.at for ack in sorted(self.events[Acked], key=lambda ack: -ack.at)}
+        self.causes = Causes(self)
+
+    def named(self, *names):
+        return [task for name in names for task in self._named[name]]
 
     def surely_before(self, label, other):
         """Whether the enqueue with the first label must have taken effect before the other."""
@@ -137,14 +175,36 @@ class Evidence:
         return self._acked.get(label, math.inf) < second.at
 
     def forward_steps(self, began, ended):
-        steps = (fault for fault in self.events[Fault] if fault.kind == "clock forward")
-        return [step for step in steps if step.began <= ended and began <= step.ended]
+        return self.steps_forward.during(began, ended)
+
+    def settings(self, key):
+        """Yield (value, since, until) for each time in which an override or a pause was surely in force."""
+        notes = [change for change in self.events[Changed] if change.key == key]
+        notes.sort(key=lambda change: (change.began, bool(change.ended)))
+        changes, doubted_until = {change.began: change for change in notes}, -math.inf
+        for began, until in pairwise([*changes, math.inf]):
+            change = changes[began]
+            if change.value and change.ended and began > doubted_until:
+                yield change.value, change.ended, until
+            # A change whose sender was killed or gave up may still arrive after the next one. So may an early
+            # try of one that was resent, and it takes effect again if a forward step has expired its receipt.
+            if not change.ended or (
+                change.ended - began > LEASE * SECOND and self.forward_steps(began, until + _LATEST_ARRIVAL)
+            ):
+                doubted_until = until + _LATEST_ARRIVAL
 
     def _add_deleted_tasks(self):
+        lives = {}
         for event in sorted(self.events[Deleting], key=lambda event: event.at):
             task = msgspec.json.decode(event.task, type=Kept)
             task.deleted_at = event.at
-            self.tasks.setdefault(task.id, task)
+            lives.setdefault((task.id, task.created_at), task)
+        for task in lives.values():
+            first = self.tasks.setdefault(task.id, task)
+            # A forward step expires the receipt that keeps a resent enqueue from storing it again.
+            if first is not task and self.forward_steps(first.deleted_at or math.inf, task.created_at):
+                first.attempts += task.attempts
+                first.replays += 1
 
     def _set_apart_claims_made_twice(self):
         """A long forward step expires receipts, so a resent claim may give its tokens to other tasks too.

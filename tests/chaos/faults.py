@@ -33,6 +33,17 @@ _OF_SERVERS = {
     "cut": _ANYONE,
     "slow link": _ANYONE,
 }
+_OF_HOSTS = {
+    "partition": _ANYONE,
+    "drop requests": _ANYONE,
+    "drop replies": _ANYONE,
+    "packet loss": _ANYONE,
+    "isolate server": [],
+}
+# A fault that starts processes or stops the whole fleet costs the most, so the others are dealt more often.
+_EXTRA_CARDS = {"freeze claimer": 2, "freeze inline": 1} | {
+    kind: 2 for kind, roles in (_OF_SERVERS | _OF_HOSTS).items() if roles
+}
 
 
 class Blow(NamedTuple):
@@ -41,15 +52,17 @@ class Blow(NamedTuple):
     force: float  # from 0 to 1
 
 
-def choose(seed, count, has_server):
-    """Kinds are dealt from a deck, so that a short run has them all."""
-    rng, kinds = random.Random(seed), _OF_PROCESSES | (_OF_SERVERS if has_server else {})
-    deck, blows = [], []
+def choose(seed, count, has_server, has_hosts):
+    """Kinds are dealt from a deck. The first has one card of each, so that a short run has them all."""
+    kinds = _OF_PROCESSES | (_OF_SERVERS if has_server else {}) | (_OF_HOSTS if has_hosts else {})
+    cards = [kind for kind in kinds for _ in range(1 + _EXTRA_CARDS.get(kind, 0))]
+    rng = random.Random(seed)
+    deck, blows = rng.sample(list(kinds), len(kinds)), []
     for _ in range(count):
-        deck = deck or rng.sample(list(kinds), len(kinds))
+        deck = deck or rng.sample(cards, len(cards))
         kind = deck.pop()
         seats = [seat for role in kinds[kind] for seat in ROLES[role]] or [SERVER]
-        rested = [seat for seat in seats if all(seat != blow.seat for blow in blows[-2:])]
+        rested = [seat for seat in seats if all(seat != blow.seat for blow in blows[-5:])]
         blows.append(Blow(kind, rng.choice(rested or seats), rng.random()))
     return blows
 
@@ -57,15 +70,17 @@ def choose(seed, count, has_server):
 class Striker:
     """Each method does one fault from beginning to end, and leaves its victim at work again."""
 
-    def __init__(self, history, server, clock):
-        self._clock = clock
+    def __init__(self, history, stage):
+        self._clock = stage.clock
         self._history = history
-        self._server = server
+        self._server = stage.server
+        self._network = stage.network
 
     def strike(self, blow, seat):
         if seat:
             seat.require_alive()
         special = {"kill child": self._kill_child, "drop reply": self._drop_reply}
+        special |= dict.fromkeys(_OF_HOSTS, self._drop_packets)
         (special.get(blow.kind) or getattr(self, f"_{blow.kind.split()[0]}"))(blow, seat)
 
     @contextlib.contextmanager
@@ -154,6 +169,18 @@ class Striker:
             seat.relay.throttle(SLOW_LINK)
             yield
             seat.relay.heal()
+
+    def _drop_packets(self, blow, seat):
+        dropping = self._network.dropping(
+            blow.seat,
+            sent=blow.kind != "drop replies",
+            received=blow.kind != "drop requests",
+            percent=5 + int(35 * blow.force) if blow.kind == "packet loss" else 100,
+        )
+        # An outage of the server holds up everyone, so it is mostly brief, and now and then past the lease.
+        seconds = _past_the_lease(blow) if seat else LEASE * (0.25 + 1.25 * blow.force**2)
+        with self._noted(blow, seat), dropping:
+            time.sleep(seconds)
 
     def _silence(self, blow, seat):
         with self._noted(blow, seat):

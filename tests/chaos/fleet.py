@@ -9,7 +9,7 @@ import sys
 import threading
 from pathlib import Path
 
-from tests.chaos.history import GRACE, LEASE
+from tests.chaos.history import GRACE, LEASE, SERVER, SIDE_QUEUE
 from tests.support.relay import Relay
 from tests.support.waiting import wait_until
 
@@ -17,36 +17,40 @@ ROOT = Path(__file__).parents[2]
 PATIENCE = 60
 ROLES = {
     "supervisor": ["supervisor-a", "supervisor-b"],
-    "inline": ["inline-a"],
+    "inline": ["inline-a", "inline-b"],
     "claimer": ["claimer-a", "claimer-b"],
     "producer": ["producer-a", "producer-b"],
 }
+SEATS = [seat for seats in ROLES.values() for seat in seats]
 
 
-def commands(seed, tasks, credits, seconds):
+def commands(seed, tasks, batches):
     """By seat, the arguments to Python."""
 
-    def worker(processes, concurrency):
+    def worker(processes, concurrency, *queues):
         options = {"processes": processes, "concurrency": concurrency, "lease": LEASE, "grace": GRACE}
         flags = [f"--{name}={value}" for name, value in options.items()]
+        flags += (f"--queue={queue}" for queue in queues)
         return [
             "-m",
             "dibs",
             "worker",
-            "tests.chaos.durable_handlers:app",
+            "tests.chaos.option_handlers:app",
             "--quiet",
             "--name={name}",
             *flags,
         ]
 
     def producer(share):
-        return ["-m", "tests.chaos.producer", json.dumps([share, 2, seed, tasks, credits, seconds])]
+        return ["-m", "tests.chaos.producer", json.dumps([share, 2, seed, tasks, batches])]
 
     claimer = ["-m", "tests.chaos.claimer"]
     return {
-        "supervisor-a": worker(1, 16),
+        # Children have few slots, because each task of one that is killed then needs a process of its own.
+        "supervisor-a": worker(1, 8),
         "supervisor-b": worker(2, 8),
-        "inline-a": worker(0, 16),
+        "inline-a": worker(0, 64),
+        "inline-b": worker(0, 64, "default", SIDE_QUEUE),
         "claimer-a": claimer,
         "claimer-b": claimer,
         "producer-a": producer(0),
@@ -54,14 +58,15 @@ def commands(seed, tasks, credits, seconds):
     }
 
 
-def living():
-    """(pid, parent's pid, command) of each process that has not ended."""
+def living(pids=None):
+    """(pid, parent's pid, command) of each process that has not ended, among `pids` if they are given."""
     if not Path("/proc/self").exists():
         listing = subprocess.check_output(["ps", "-Awwo", "pid=,ppid=,stat=,command="], text=True)
         rows = (line.split(None, 3) for line in listing.splitlines())
-        return [(int(pid), int(parent), command) for pid, parent, state, command in rows if state[0] != "Z"]
+        found = [(int(pid), int(parent), command) for pid, parent, state, command in rows if state[0] != "Z"]
+        return [row for row in found if pids is None or row[0] in pids]
     found = []
-    for folder in Path("/proc").glob("[0-9]*"):
+    for folder in Path("/proc").glob("[0-9]*") if pids is None else (Path(f"/proc/{pid}") for pid in pids):
         with contextlib.suppress(OSError):
             state, parent = (folder / "stat").read_text(errors="replace").rpartition(")")[2].split()[:2]
             if state != "Z":
@@ -78,18 +83,23 @@ def send(number, pids):
 
 
 class Seat:
-    """With a server, it has a relay of its own, so that a network fault has one victim."""
+    """With a server, it has a host and a relay of its own, so that a network fault has one victim.
 
-    def __init__(self, title, command, folder, url, server, environment):
+    The relay is on the server's host, so a partition meets the client's own sockets.
+    """
+
+    def __init__(self, title, command, stage, environment):
+        folder, url, server, network = stage.folder, stage.url, stage.server, stage.network
+        address = network.address(SERVER) if network else "127.0.0.1"
         self.title = title
         self.busy = threading.Lock()  # held by the fault that is upon it
-        self.relay = server and Relay(server.port)
+        self.relay = server and Relay(server.port, address)
         self.name = self.process = None
-        self._command = command
+        self._command = [*(network.on(title) if network else ()), sys.executable, *command]
         self._folder = folder
         self._starts = 0
         if server:
-            url = url.replace(f":{server.port}", f":{self.relay.port}")
+            url = url.replace(f"127.0.0.1:{server.port}", f"{address}:{self.relay.port}")
         self._environment = {**environment, "DIBS_URL": url, "CHAOS_FOLDER": str(folder)}
 
     def start(self):
@@ -97,7 +107,7 @@ class Seat:
         self.name = f"{self.title}{self._starts}"
         with (self._folder / f"{self.name}.log").open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, *(word.replace("{name}", self.name) for word in self._command)],
+                [word.replace("{name}", self.name) for word in self._command],
                 cwd=ROOT,
                 env={**self._environment, "CHAOS_MEMBER": self.name},
                 stdin=subprocess.DEVNULL,
@@ -126,9 +136,9 @@ class Seat:
         """Its children and its watchdog must go with it. Returns its exit code."""
         try:
             code = self.process.wait(PATIENCE)
-            wait_until(lambda: not any(row[0] in offspring for row in living()), PATIENCE, 0.05)
+            wait_until(lambda: not living(offspring), PATIENCE, 0.05)
         except (subprocess.TimeoutExpired, AssertionError):
-            send(signal.SIGKILL, [pid for pid, _, _ in living() if pid in offspring])
+            send(signal.SIGKILL, [pid for pid, _, _ in living(offspring)])
             raise AssertionError(f"{self.name} or its children will not end:\n{self._last_words()}") from None
         return code
 

@@ -22,7 +22,7 @@ from tests.chaos.history import (
     StepRan,
     now,
 )
-from tests.chaos.member import FOLDER, history
+from tests.chaos.member import history, is_first, shared
 
 app = dibs.App()
 # No run of bad luck may end a task, so that any dead letter means something.
@@ -107,7 +107,7 @@ def join(label: str, parents: list[Result]) -> Result:
         return [ctx.fence, *(parent[0] for parent in parents)]
 
 
-@patient
+@app.task(max_attempts=100, backoff=0.05, tags=["run:{label}"])
 def flow(label: str) -> Result:
     with attempt() as ctx:
 
@@ -133,9 +133,7 @@ def pay(label: str) -> Result:
     with attempt() as ctx:
 
         def card() -> Result:
-            declined = FOLDER / f"{ctx.id}.declined"
-            if not declined.exists():
-                declined.touch()
+            if is_first(f"{ctx.id}.declined"):
                 raise Planned
             return [ctx.fence]
 
@@ -203,17 +201,17 @@ def large_step(label: str) -> Result:
 async def bystander(label: str) -> Result:
     """Holds a lease for as long as the opening lasts."""
     with attempt() as ctx:
-        while not (FOLDER / "begun").exists():
+        while not shared("begun").exists():
             await asyncio.sleep(0.1)
         return [ctx.fence]
 
 
 @patient
-def credit(label: str) -> Result:
+def credit(label: str, account: int) -> Result:
     with attempt() as ctx:
 
         def add(connection) -> Result:
-            connection.execute("UPDATE account SET balance = balance + 1")
+            connection.execute(f"UPDATE account SET balance = balance + 1 WHERE number = {account:d}")
             return [ctx.fence]
 
         history.write(StepGave(ctx.id, "credit", ctx.atomic("credit", add)[0]))
@@ -224,8 +222,7 @@ def credit(label: str) -> Result:
 def mended(label: str) -> Result:
     """It dies once, and the operator replays it."""
     with attempt() as ctx:
-        if not (died := FOLDER / f"{ctx.id}.died").exists():
-            died.touch()
+        if is_first(f"{ctx.id}.died"):
             raise dibs.Fatal("as planned")
         return [ctx.fence]
 
@@ -264,7 +261,7 @@ async def reindex(label: str, document: str) -> Result:
         return [ctx.fence]
 
 
-@patient
+@app.task(max_attempts=100, backoff=0.05, queue="flood")
 async def flooded(label: str) -> Result:
     with attempt() as ctx:
         await asyncio.sleep(0.03)
@@ -291,4 +288,4 @@ def tick() -> Result:
     return work(0)
 
 
-app.schedule(tick, every=0.25, catch_up=4)
+app.schedule(tick, every=0.5, catch_up=4)

@@ -7,6 +7,7 @@ whole number of `STEP`s, so `unstepped` can put any of the store's stamps in its
 import functools
 import operator
 import os
+import re
 import time
 from pathlib import Path
 
@@ -19,18 +20,35 @@ BYSTANDERS = 4
 BOOTH_SLOTS = 2  # of the limit that steps use
 STEP_TRIES = 3
 STORY = list(range(9))  # the chunks of a finished stream
+MIXED = 50  # About this many tasks of each batch are drawn from all of the shapes.
+ACCOUNTS = 8  # On one row, credits would queue for its lock in every slot, each on a connection of its own.
+DELAY, EXPIRY, TIMEOUT = 0.3, 0.6, 0.2  # seconds, for the tasks that have these options
+SIDE_QUEUE = "side"  # The operator pauses and resumes this queue,
+SCHEDULE = "stored"  # and this schedule.
 SERVER = "server"
 # A member may start while its clock is stepped, so it is told the true time.
 EPOCH = int(os.environ.get("CHAOS_EPOCH") or time.time_ns() // 1_000)
 
 
-def unstepped(instant):
+def unstepped(instant, epoch=EPOCH):
     step = STEP * 1_000_000
-    return instant and instant - round((instant - EPOCH) / step) * step
+    return instant and instant - round((instant - epoch) / step) * step
 
 
 def now():
     return unstepped(time.time_ns() // 1_000)
+
+
+class _Groups(dict):
+    def __missing__(self, key):
+        return ()  # A `defaultdict` would grow by a list for each of a million tasks.
+
+
+def grouped(items, key):
+    groups = _Groups()
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 class Event(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -147,11 +165,11 @@ class Weighted(Event):
     weight: float
 
 
-class LimitChanged(Event):
-    """An override is about to be set, or with no `concurrency` cleared. It is noted again with `ended`."""
+class Changed(Event):
+    """An override or a pause is about to be set, or with no `value` lifted. Noted again with `ended`."""
 
-    key: str
-    concurrency: int | None
+    key: str  # of a limit, or the name of a queue or a schedule
+    value: int | None  # the concurrency, or 1 for a pause
     began: int
     ended: int | None = None
 
@@ -202,6 +220,26 @@ class Held(Event):
     ended: int
 
 
+class Fleeting(Event):
+    """A task that is kept only briefly is about to complete."""
+
+    id: str
+
+
+class Found(Event):
+    """What a search for a tag finds at the end of the run."""
+
+    tag: str
+    ids: list[str]
+
+
+class Ordered(Event):
+    """A row of the program's own table is there at the end of the run, or has been rolled back."""
+
+    label: str
+    kept: bool
+
+
 class Stalled(Event):
     """A worker got no processor, or no answer from the store."""
 
@@ -220,25 +258,35 @@ class Fault(Event):
     pid: int = 0
 
 
+_encoder = msgspec.json.Encoder()
 _decoder = msgspec.json.Decoder(functools.reduce(operator.or_, Event.__subclasses__()))
 
 
 class History:
     """One process's file. Nothing is buffered, so a kill loses nothing that `write` returned from."""
 
-    def __init__(self, folder):
-        self._path = Path(folder) / f"{os.getpid()}-{now()}.history"
-        self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    def __init__(self, folder=None):
+        if folder:
+            self.open(folder)
+
+    def open(self, folder):
+        self.folder = Path(folder)
+        path = self.folder / f"{os.getpid()}-{now()}.history"
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
     def write(self, *events):
         if events:
-            os.write(self._file, b"".join(msgspec.json.encode(event) + b"\n" for event in events))
+            os.write(self._file, _encoder.encode_lines(events))
 
     def close(self):
         os.close(self._file)
 
 
-def read(folder):
-    # What follows the last newline is empty, or was torn by a kill.
-    lines = (line for path in Path(folder).glob("*.history") for line in path.read_bytes().split(b"\n")[:-1])
-    return [_decoder.decode(line) for line in lines]
+def read(folder, only=None):
+    """Yield every event, or those of one class."""
+    for path in Path(folder).glob("*.history"):
+        # What follows the last newline is empty, or was torn by a kill.
+        lines = path.read_bytes().rpartition(b"\n")[0]
+        if only:
+            lines = b"\n".join(re.findall(rb'\["%b",.*' % only.__name__.encode(), lines))
+        yield from _decoder.decode_lines(lines)

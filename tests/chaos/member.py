@@ -1,23 +1,34 @@
-"""Importing this makes a process one of a run's members, with a history and a witnessed store."""
+"""Importing this makes a process that a run has started one of its members, with a witnessed store."""
 
 import os
 import threading
 import traceback
-from pathlib import Path
 
 from dibs.client import session
 from dibs.stores import open_store
 from tests.chaos.history import History
 from tests.chaos.witness import Unguarded, Witness
 
-FOLDER = Path(os.environ["CHAOS_FOLDER"])
-NAME = os.environ["CHAOS_MEMBER"]
+NAME = os.environ.get("CHAOS_MEMBER")
 
-history = History(FOLDER)
+history = History()  # A test that runs the handlers in its own process opens this itself.
+
+
+def shared(name):
+    """The path of a file that all members can see."""
+    return history.folder / name
+
+
+def is_first(name):
+    """Return True to the first caller with this name, in any process."""
+    if (path := shared(name)).exists():
+        return False
+    path.touch()
+    return True
 
 
 def mark(state):
-    (FOLDER / f"{NAME}.{state}").touch()
+    shared(f"{NAME}.{state}").touch()
 
 
 def start_thread(function, *arguments):
@@ -47,4 +58,6 @@ def _open_witnessed(settings):
     return witness
 
 
-session.open_store = _open_witnessed
+if NAME:
+    history.open(os.environ["CHAOS_FOLDER"])
+    session.open_store = _open_witnessed

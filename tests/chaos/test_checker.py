@@ -1,11 +1,16 @@
-"""Each rule passes a small history that keeps the promise, and objects when one fact in it is changed."""
+"""The edges of the rules, and what each fault may excuse, on small histories with exact times.
+
+test_breakages.py shows that each rule catches a store that is really broken.
+"""
+
+import random
 
 import msgspec
 import pytest
 
 from dibs.core.records import SECOND, Kind, Rule, Status
-from tests.chaos.causes import PLANNED, Causes
-from tests.chaos.checker import SHARE_BOUND, check
+from tests.chaos.causes import PLANNED
+from tests.chaos.checker import check
 from tests.chaos.evidence import Attempt, Evidence, Kept
 from tests.chaos.history import (
     EPOCH,
@@ -13,15 +18,13 @@ from tests.chaos.history import (
     SERVER,
     STEP,
     Acked,
-    Branched,
+    Changed,
     Deleting,
     Fault,
     Granted,
     Indexed,
-    LimitChanged,
     Lingered,
     Raised,
-    Received,
     Sending,
     Stalled,
     Started,
@@ -31,6 +34,7 @@ from tests.chaos.history import (
     Wrote,
     unstepped,
 )
+from tests.chaos.key_rules import SHARE_BOUND
 
 PID = 7
 
@@ -106,23 +110,10 @@ def story():
     return Story()
 
 
-def test_an_acknowledged_task_must_be_kept(story):
-    story.done()
-    assert not story.broken()
-    story.events.append(Acked("other", "other"))
-    assert story.broken() == {"no_task_is_lost"}
-
-
 @pytest.mark.parametrize("status", [Status.QUEUED, Status.RUNNING, Status.DEAD_LETTER])
 def test_an_acknowledged_task_must_complete(story, status):
     story.task().status = status
     assert story.broken() == {"no_task_is_lost"}
-
-
-def test_a_resent_enqueue_must_not_store_a_twin(story):
-    story.done(label="same")
-    story.done(label="same")
-    assert story.broken() == {"no_task_is_doubled"}
 
 
 def test_the_result_must_be_the_newest_claims(story):
@@ -169,13 +160,6 @@ def test_claims_of_one_task_must_not_overlap(story):
     assert story.broken() == {"one_claim_at_a_time"}
 
 
-def test_a_fence_must_not_be_given_twice(story):
-    story.done()
-    story.fence = 0
-    story.events.append(Granted("other", "another token", 1, 0))
-    assert story.broken() == {"one_claim_at_a_time"}
-
-
 def test_no_fault_excuses_a_lease_that_is_cut_short(story):
     task = story.replaced()
     story.events.append(Wrote(task.id, "token-1", "renewal", True, at(0.4), expiry=at(1.9)))
@@ -218,6 +202,10 @@ STEPS = [fault("clock back", 9, victim=SERVER), fault("clock forward", 11.5, vic
         (LOST, [fault("crash server", 10, 12, SERVER), stall(10, 12)], "crash server"),
         (LOST, [fault("silence", 10, 12), stall(10, 12)], "silence"),
         (LOST, [fault("silence", 10, 12, "b"), stall(10, 12)], None),
+        (LOST, [fault("drop replies", 10, 12), stall(10, 12)], "drop replies"),
+        (LOST, [fault("partition", 10, 12, "b"), stall(10, 12)], None),
+        (LOST, [fault("packet loss", 10, 12), stall(10, 10.5)], None),
+        (LOST, [fault("isolate server", 10, 12, SERVER), stall(10, 12)], "isolate server"),
         (LOST, [stall(10, 12)], None),
         (LOST, [fault("slow link", 10, 12), stall(10, 12)], None),
         (LOST, STEPS, None),
@@ -238,8 +226,12 @@ STEPS = [fault("clock back", 9, victim=SERVER), fault("clock forward", 11.5, vic
         ((Kind.SUSPENDED, None), [], None),
         ((Kind.FAILED, "KeyError"), [fault("freeze tree", 10, 13)], None),
         ((Kind.FAILED, "TimeoutError"), [Raised("token-1", "TimeoutError", at(11))], None),
-        ((Kind.FAILED, "TimeoutError"), [Raised("token-1", "TimeoutError", at(10.1)), *STEPS], "clock back"),
-        ((Kind.FAILED, "TimeoutError"), [Raised("token-1", "TimeoutError", at(12)), *STEPS], None),
+        (
+            (Kind.FAILED, "TimeoutError"),
+            [Raised("token-1", "TimeoutError", at(11.6)), *STEPS],
+            "clock forward",
+        ),
+        ((Kind.FAILED, "TimeoutError"), [Raised("token-1", "TimeoutError", at(11)), STEPS[0]], None),
         (
             (Kind.FAILED, "TimeoutError"),
             [Raised("token-1", "TimeoutError", at(11)), fault("delay", 10, 12)],
@@ -257,7 +249,7 @@ def test_a_repeat_needs_a_cause_that_could_have_touched_it(story, ending, events
     first = story.attempt(task, 10, 12, *ending)
     story.attempt(task, 20, 21)
     story.events += events
-    assert Causes(story.evidence).of(first) == cause
+    assert story.evidence.causes.of(first) == cause
     assert story.broken() == (set() if cause else {"every_repeat_has_a_cause"})
 
 
@@ -265,9 +257,9 @@ def test_a_frozen_holder_of_a_lock_explains_only_those_who_waited(story):
     story.locks = True
     attempt = story.attempt(story.task(), 10, 12, Kind.LOST)
     story.events.append(fault("freeze inline", 10, 13, "b"))
-    assert Causes(story.evidence).of(attempt) is None
+    assert story.evidence.causes.of(attempt) is None
     story.events.append(stall(10, 13))
-    assert Causes(story.evidence).of(attempt) == "freeze inline"
+    assert story.evidence.causes.of(attempt) == "freeze inline"
 
 
 def test_a_clock_step_may_cut_a_lease_short_only_through_someone_who_missed_it(story):
@@ -278,6 +270,14 @@ def test_a_clock_step_may_cut_a_lease_short_only_through_someone_who_missed_it(s
     assert story.broken() == {"every_repeat_has_a_cause", "no_lease_is_cut_short"}
     story.events.append(fault("freeze inline", 8.9, 11.6, "b"))
     assert not story.broken()
+
+
+@pytest.mark.parametrize(("heard", "cause"), [(11.4, None), (11.9, "clock forward")])
+def test_a_forward_step_may_cost_a_claim_whose_reply_is_on_its_way(story, heard, cause):
+    task = story.task()
+    task.attempts.append(lost := Attempt("token", "a", at(10), at(12), Kind.LOST))
+    story.events += [*STEPS, Granted(task.id, "token", 1, at(heard))]
+    assert story.evidence.causes.of(lost) == cause
 
 
 def test_only_a_forward_step_may_make_a_resent_claim_act_twice(story):
@@ -295,11 +295,6 @@ def test_only_a_forward_step_may_make_a_resent_claim_act_twice(story):
 @pytest.mark.parametrize("steps", [-1, 0, 1])
 def test_a_stamp_from_a_stepped_clock_is_put_in_its_true_place(steps):
     assert unstepped(EPOCH + at(100) + steps * STEP * SECOND) == EPOCH + at(100)
-
-
-def test_no_fault_may_start_a_task_with_one_attempt_again(story):
-    story.replaced("once")
-    assert story.broken() == {"one_attempt_means_one_start"}
 
 
 @pytest.mark.parametrize(
@@ -321,43 +316,6 @@ def test_a_step_that_was_not_stored_may_run_again(story):
     assert not story.broken()
 
 
-def test_a_resumed_run_must_take_the_branch_that_it_took_before(story):
-    task, other = story.replaced("pay"), story.done("pay")
-    story.events += [
-        Branched(task.id, "wallet", 1),
-        Branched(task.id, "wallet", 2),
-        Branched(other.id, "card", 3),
-    ]
-    assert not story.broken()
-    story.events.append(Branched(task.id, "card", 2))
-    assert story.broken() == {"a_resumed_run_takes_the_same_branch"}
-
-
-def test_a_large_value_must_arrive_intact(story):
-    story.events.append(Received(story.done().id, "payload", intact=True))
-    assert not story.broken()
-    story.events[-1].intact = False
-    assert story.broken() == {"large_values_arrive_intact"}
-
-
-def test_children_must_exist_with_their_step_and_once(story):
-    flow = story.done("flow", label="f", steps={"spawn": 1})
-    flow.result += story.done(label="f/a").result + story.done(label="f/b").result
-    assert not story.broken()
-    flow.steps = {}
-    assert story.broken() == {"children_come_with_their_step"}
-    flow.steps = {"spawn": 1}
-    story.done(label="f/a")
-    assert story.broken() == {"children_come_with_their_step", "no_task_is_doubled"}
-
-
-@pytest.mark.parametrize("balance", [0, 1, 2])
-def test_the_balance_must_be_exact(story, balance):
-    story.done("credit")
-    story.balance = balance
-    assert story.broken() == (set() if balance == 1 else {"the_balance_is_exact"})
-
-
 def test_a_concurrency_limit_must_hold(story):
     limits = (Rule("door", concurrency=2),)
     for began, ended in [(0, 2), (1, 3), (2, 4)]:
@@ -374,6 +332,26 @@ def test_a_rate_limit_must_hold(story):
     assert not story.broken()
     story.done(began=10.5, ended=20, limits=limits)
     assert story.broken() == {"no_limit_is_exceeded"}
+
+
+def test_the_rule_for_rates_agrees_with_a_count_of_every_window():
+    rng, limits, verdicts = random.Random(1), (Rule("pace", rate=1, per=at(1), burst=2),), set()
+    for _ in range(200):
+        story, step = Story(), rng.randrange(12) + 0.5
+        claims = [(began := rng.randrange(12), began + rng.choice([0, 0, 1, 3])) for _ in range(14)]
+        story.events.append(fault("clock forward", step, victim=SERVER))
+        for began, heard in claims:
+            story.done(began=heard, ended=20, limits=limits).attempts[0].began = at(began)
+        exceeded = any(
+            sum(opened <= a and b <= closed for a, b in claims)
+            > 2 + closed - opened + 2 * (opened < step < closed)
+            for opened, _ in claims
+            for _, closed in claims
+            if opened <= closed
+        )
+        assert bool(story.broken()) == exceeded
+        verdicts.add(exceeded)
+    assert verdicts == {True, False}
 
 
 def test_a_forward_step_may_fill_a_rate_limits_burst_once(story):
@@ -402,34 +380,10 @@ def test_a_dependent_must_wait_for_its_parent(story, family):
     assert story.broken() == {"dependents_wait_for_their_parents"}
 
 
-def test_a_dependent_must_get_the_recorded_result(story, family):
-    family[1].result[1] += 1
-    assert story.broken() == {"dependents_wait_for_their_parents"}
-
-
 @pytest.mark.parametrize("count", ["open_edges", "failed_edges", "skips"])
 def test_an_edge_must_settle_once(story, family, count):
     setattr(family[1], count, -1 if count == "open_edges" else 1)
     assert story.broken() == {"each_edge_settles_once"}
-
-
-def test_a_tick_must_not_double(story):
-    story.done("tick", tick="1")
-    story.done("tick", tick="2")
-    assert not story.broken()
-    story.done("tick", tick="2")
-    assert story.broken() == {"no_tick_doubles"}
-
-
-def test_a_later_task_must_not_overtake_a_retry(story):
-    first, second = (story.sent(story.task(order="key"), began, began + 1) for began in (0, 2))
-    story.attempt(first, 4, 5, Kind.FAILED, "Planned")
-    story.events.append(Raised("token-1", "Planned", at(5)))
-    story.attempt(second, 6, 7)
-    story.attempt(first, 8, 9)
-    assert story.broken() == {"order_is_never_broken"}
-    second.order = "another key"
-    assert not story.broken()
 
 
 def test_enqueues_that_overlap_may_take_either_order(story):
@@ -461,15 +415,6 @@ def test_a_dead_letter_must_block_its_key_until_it_is_deleted(story, skips_dead,
     assert story.broken() == (set() if lawful else {"order_is_never_broken"})
 
 
-def test_two_tasks_of_one_order_key_must_not_hold_leases_at_once(story):
-    first, second = (story.sent(story.task(order="key"), 0, 1) for _ in range(2))
-    attempt = story.attempt(first, 2, 3)
-    story.attempt(second, 3, 4)
-    assert not story.broken()
-    attempt.ended = at(3.5)
-    assert story.broken() == {"one_lease_for_each_order_key"}
-
-
 def test_a_cancelled_lease_must_hold_its_order_key_while_its_handler_runs(story):
     first = story.sent(story.task("withdrawn", order="key"), 0, 1)
     story.attempt(first, 4, 4.2, Kind.CANCELLED)
@@ -499,11 +444,6 @@ def edits(story):
     return first, successor
 
 
-def test_a_debounced_task_must_run_its_latest_payload(story, edits):
-    story.events[-2].label = "one"
-    assert story.broken() == {"the_last_debounced_payload_runs"}
-
-
 def test_an_edit_made_during_a_run_must_not_be_dropped(story, edits):
     story.sent(edits[1], 8.2, 8.4, "four")
     assert story.broken() == {"the_last_debounced_payload_runs"}
@@ -514,11 +454,6 @@ def test_an_older_payload_must_not_run_last(story, edits):
     story.attempt(story.sent(late, 1.2, 1.4, "late"), 10, 11)
     story.events.append(Indexed(late.id, "late", 3))
     assert story.broken() == {"the_last_debounced_payload_runs"}
-
-
-def test_a_successor_must_not_run_beside_its_predecessor(story, edits):
-    edits[0].attempts[0].ended = at(8.5)
-    assert story.broken() == {"no_successor_runs_beside_its_predecessor"}
 
 
 @pytest.mark.parametrize(
@@ -562,7 +497,7 @@ def test_an_override_must_hold_while_it_is_surely_in_force(story, changes, lawfu
     for began in (5, 6):
         story.done(began=began, ended=8, limits=(Rule("valve", concurrency=4),))
     for concurrency, began, ended in changes:
-        story.events.append(LimitChanged("valve", concurrency, at(began)))
+        story.events.append(Changed("valve", concurrency, at(began)))
         if ended:
-            story.events.append(LimitChanged("valve", concurrency, at(began), at(ended)))
+            story.events.append(Changed("valve", concurrency, at(began), at(ended)))
     assert story.broken() == (set() if lawful else {"an_override_outranks_the_declared_limit"})

@@ -1,4 +1,4 @@
-"""Each rule for durable runs passes a history that keeps the promise, and objects when a fact is changed."""
+"""The edges of the rules for durable runs, which no trial in test_breakages.py can be made to meet."""
 
 import pytest
 
@@ -6,13 +6,10 @@ from dibs.core.records import Kind, Status
 from tests.chaos.history import (
     SERVER,
     STEP_TRIES,
-    STORY,
-    Felled,
     Held,
     Logged,
     Published,
     Raised,
-    Streamed,
     Tried,
 )
 from tests.chaos.test_checker import Story, at, fault
@@ -53,12 +50,6 @@ def test_a_reader_must_get_every_message_once_and_in_order(story, read):
     assert story.broken() == (set() if read == [1, 2, 3] else {"no_message_is_lost_or_read_twice"})
 
 
-@pytest.mark.parametrize("chunks", [STORY, [0, *STORY], STORY[1:], STORY[::-1]])
-def test_a_finished_stream_must_be_exact(story, chunks):
-    story.events.append(Streamed(story.done("narrator").id, chunks, live=True))
-    assert story.broken() == (set() if chunks == STORY else {"a_finished_stream_has_each_chunk_once"})
-
-
 @pytest.mark.parametrize("hooks", [0, 1, 2, 3])
 def test_each_death_must_have_one_hook(story, hooks):
     twice_dead = story.task("doomed", has_hook=True, replays=1)
@@ -71,16 +62,6 @@ def test_each_death_must_have_one_hook(story, hooks):
 def test_a_task_that_lives_must_have_no_hook(story):
     story.done("alert", hook_for=story.done(has_hook=True).id)
     assert story.broken() == {"one_hook_for_each_death"}
-
-
-def test_a_descendant_must_not_outlive_a_cancel(story):
-    root = story.done("trunk", label="tree")
-    story.done("branch", began=1, ended=2, label="tree~0")
-    story.done("branch", began=3, ended=9, label="other~0")
-    story.events.append(Felled(root.id, at(5)))
-    assert not story.broken()
-    story.done("branch", began=3, ended=6, label="tree~0~1")
-    assert story.broken() == {"no_descendant_outlives_a_cancel"}
 
 
 @pytest.mark.parametrize("faults", [0, 1])

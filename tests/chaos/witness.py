@@ -12,7 +12,7 @@ _NOTABLE = LEASE / 15 * SECOND
 _BEAT = 0.04
 
 
-class _Around:
+class Around:
     def __init__(self, store):
         self._store = store
 
@@ -20,7 +20,7 @@ class _Around:
         return getattr(self._store, name)
 
 
-class Witness(_Around):
+class Witness(Around):
     """Writes down what the store answers before its caller can act on it."""
 
     def __init__(self, store, history, worker):
@@ -68,6 +68,7 @@ class Witness(_Around):
             *(
                 Wrote(write.task_id, write.token, "step", answer.verdict is Verdict.OK, sent)
                 for write, answer in zip(batch.writes, answers, strict=True)
+                if write.token  # A fork copies its steps without one.
             )
         )
         return at, answers
@@ -98,7 +99,7 @@ class Witness(_Around):
             self._history.write(Stalled(self._worker, began, ended))
 
 
-class Unguarded(_Around):
+class Unguarded(Around):
     """Takes any token for the task's current one."""
 
     def exchange(self, request, timeout=None):
@@ -115,8 +116,8 @@ class Unguarded(_Around):
         return self._store.save_step(replace(step, write=self._with_current_token(step.write)))
 
     def _with_current_token(self, write):
-        return replace(write, token=self._current(write.task_id, write.token))
+        return replace(write, token=write.token and self._current(write.task_id, write.token))
 
     def _current(self, task_id, token):
         (record,) = self._store.get([task_id], slim=True)
-        return record.token or token
+        return (record and record.token) or token

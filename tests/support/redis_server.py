@@ -90,7 +90,7 @@ class RedisServer:
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT, env=env
             )
         try:
-            wait_until(lambda: self.process.poll() is not None or self._ready())
+            wait_until(lambda: self.process.poll() is not None or self._ready(), 90)
         except BaseException:
             self.kill()
             raise

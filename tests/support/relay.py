@@ -1,4 +1,4 @@
-"""A loopback TCP relay to a test's own server, which misbehaves on command. It knows no protocol."""
+"""A TCP relay to a test's own server, which misbehaves on command. It knows no protocol."""
 
 import contextlib
 import socket
@@ -7,18 +7,18 @@ import time
 
 
 class Relay:
-    """Clients connect to `port`, and reach `target_port` on 127.0.0.1.
+    """Clients connect to `port` at `address`, and reach `target_port` on 127.0.0.1.
 
     `bytes_to_server` and `bytes_to_clients` count what it has forwarded. Bytes are counted before they
     are sent, so a call that has returned is counted in full.
     """
 
-    def __init__(self, target_port):
+    def __init__(self, target_port, address="127.0.0.1"):
         self.target_port = target_port
         self.swallowed = 0
         self.bytes_to_server = 0
         self.bytes_to_clients = 0
-        self._listener = socket.create_server(("127.0.0.1", 0), backlog=512)
+        self._listener = socket.create_server((address, 0), backlog=512)
         self._listener.settimeout(0.05)
         self.port = self._listener.getsockname()[1]
         self._lock = threading.Lock()
