@@ -20,7 +20,7 @@ from tests.chaos.history import BYSTANDERS, EPOCH, LEASE, MIXED, SERVER, Fault, 
 
 _FEWEST_BATCHES = 40  # enough for each kind of work that comes only now and then
 _LARGEST_BATCH = 10 * MIXED
-_BACKLOG = 2_500  # The most tasks that may be unfinished when another batch is let in.
+_BACKLOG = 4_000  # The most tasks that may be unfinished when another batch is let in.
 _AT_ONCE = 8  # The most faults that may be under way, or waiting for a victim that has another upon it.
 _GAP = 0.2  # Seconds before each fault, in which the latest batch gets to the workers.
 _PROGRESS_EVERY = 15

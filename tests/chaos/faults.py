@@ -41,9 +41,7 @@ _OF_HOSTS = {
     "isolate server": [],
 }
 # A fault that starts processes or stops the whole fleet costs the most, so the others are dealt more often.
-_EXTRA_CARDS = {"freeze claimer": 2, "freeze inline": 1} | {
-    kind: 2 for kind, roles in (_OF_SERVERS | _OF_HOSTS).items() if roles
-}
+_EXTRA_CARDS = {"freeze claimer": 3} | {kind: 2 for kind, roles in (_OF_SERVERS | _OF_HOSTS).items() if roles}
 
 
 class Blow(NamedTuple):

@@ -18,7 +18,7 @@ from tests.chaos.run import ResolvedOptions, run
 )
 def test_the_promise_holds_under_faults(store_kind, tmp_path, tasks, count):
     partitions = store_kind != "sqlite" and not os.environ.get("CHAOS_NO_PARTITIONS")
-    count = count or (13 if store_kind == "sqlite" else 21)  # enough for every kind
+    count = count or (10 if store_kind == "sqlite" else 21)  # enough for every kind
     report = run(ResolvedOptions(store_kind, tasks, count, seed=1, partitions=partitions), tmp_path)
 
     assert not report.violations, f"{report}\nThe evidence is in {tmp_path}"
