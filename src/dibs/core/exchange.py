@@ -132,6 +132,9 @@ class Exchange(Struct):
     rewind: list[str] | None = None
     recover_until: int | None = None  # Recover nothing if the store's time is later: its clock has stepped.
     peek: Peek | None = None
+    # The claim will probably be filled whatever the other parts do, so a store may make it at the same time
+    # as those. If it is not filled after all, that store's reply says `more`.
+    overlap: bool = False
 
 
 class Reply(Struct):

@@ -146,7 +146,7 @@ class Store(Protocol):
         A claim may stop once its payloads reach `max_bytes`. `undelivered` renews what that request took, by
         its receipt, and `rewind` moves limits to the present; both come before recovery. Callers keep
         outcomes within `EXCHANGE_ROWS` and `EXCHANGE_BYTES`. Nothing is recovered if the time is past
-        `recover_until`.
+        `recover_until`. With `overlap`, the claim and the peek may be a separate operation beside the rest.
         """
 
     def await_write_lock(self, timeout: float) -> None:

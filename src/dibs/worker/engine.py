@@ -170,6 +170,8 @@ class Engine:
         request = Exchange(outcomes=batch.outcomes, claim_request=claim_request, maintenance=run_maintenance)
         if self._bulk and (claim_request or run_maintenance):
             request.peek = self._bulk.peek
+        # A claim may need the slots that the outcomes free at their limits.
+        request.overlap = pacing.claim_filled and all(job.has_no_limits for job in batch.jobs)
         asked_at = time.monotonic()
         if claim_request:
             # The store may take tasks even if its reply is lost. Renewals cover those until a reply comes.

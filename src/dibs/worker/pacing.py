@@ -63,7 +63,7 @@ class Pacing:
         self.claim_size = _FIRST_CLAIM_SIZE
         self.max_bytes = EXCHANGE_BYTES // 4  # It grows once the connection has proved quick.
         self.claim_again = True  # Another claim may find tasks without any notification.
-        self._claim_filled = False
+        self.claim_filled = False
         self.notified = True  # A notification has come since the last exchange with maintenance.
         self.skipped_maintenance = False
         self.answered_at: float | None = None
@@ -135,7 +135,7 @@ class Pacing:
             self._tries[part] = _Tries(timeout, self._tries[part].failures + 1, now, retry_at)
         if Part.CLAIM in parts:
             self.claim_size = 1
-        self._claim_filled = False
+        self.claim_filled = False
 
     def answered(
         self,
@@ -160,13 +160,13 @@ class Pacing:
             failures = self._tries[part].failures if part is Part.CLAIM and not claiming_works else 0
             self._tries[part] = _Tries(max(self._first_timeout, 2 * took), failures, now)
         self.answered_at = now
-        self._claim_filled = bool(claim_request and reply.jobs and claim_request.filled_by(reply.jobs))
+        self.claim_filled = bool(claim_request and reply.jobs and claim_request.filled_by(reply.jobs))
         if claiming_works:
             wanted = max(_FIRST_CLAIM_SIZE, 4 * len(reply.jobs), self.claim_size // 2)
             self.claim_size = min(wanted, self._largest_claim)
         # Maintenance may make tasks ready, but if it is failing then another claim would not include it.
         maintenance_owed = not (maintained or self._tries[Part.MAINTENANCE].failures)
-        self.claim_again = self._claim_filled or reply.more or maintenance_owed or not asked_for_new
+        self.claim_again = self.claim_filled or reply.more or maintenance_owed or not asked_for_new
         self._schedule_maintenance(maintained, reply, now)
 
     def defer_recovery(self, now: float) -> None:
@@ -181,7 +181,7 @@ class Pacing:
     def _schedule_maintenance(self, maintained: bool, reply: Reply, now: float) -> None:
         self.skipped_maintenance = not maintained
         overdue = maintained and reply.overdue
-        if overdue or not self._claim_filled:
+        if overdue or not self.claim_filled:
             self.maintain_at = 0.0
         elif maintained:
             self.maintain_at = now + _MAINTENANCE_GAP

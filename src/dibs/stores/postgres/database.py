@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
+from dibs.core.exchange import Reply
 from dibs.core.records import InsertParams
 from dibs.errors import ConfigError
 from dibs.stores import migrations
@@ -23,6 +24,8 @@ from dibs.stores.postgres.scripts import Statements, sections
 from dibs.stores.urls import prefix
 
 log = logging.getLogger("dibs.store")
+
+T = TypeVar("T")
 
 _OLDEST_SERVER = 14
 # Seconds after which a client opens the namespace again, which marks its function set as still in use.
@@ -40,7 +43,9 @@ class Database:
         self.timeout = settings.timeout
         self.prefix = prefix(settings.namespace)
         self._clock = settings.clock
-        self._pool = Pool(self.address.params, calls=8, exchanges=8, waits=4, retries=4, migrations=2)
+        self._pool = Pool(
+            self.address.params, calls=8, exchanges=8, overlaps=8, waits=4, retries=4, migrations=2
+        )
         self._sql: Statements | None = None
         self._contended_until = self._reopen_at = 0.0
 
@@ -86,6 +91,19 @@ class Database:
                 # A few blocked calls wait on the server. The rest try again and again, so that each goes
                 # ahead once its own lock is free, whatever the others wait for.
                 purpose, otherwise = "waits", "retries"
+
+    def exchange_during(self, args: wire.Args, work: Callable[[], T], deadline: float) -> tuple[Reply, T]:
+        """Have the server make an exchange while this thread does `work`, and return both results."""
+        sql, encoded = self.sql(deadline), wire.encode(args)
+        with self.connection(deadline, "overlaps") as connection:
+            self._check_sequences(connection, sql, deadline)
+            connection.send(deadline, sql["serve"], self._params("exchange", lock_timeout(deadline), encoded))
+            result = work()
+            reply = connection.receive(deadline)[0][0] or b""
+        try:
+            return wire.decode(reply, Reply), result
+        except wire.Busy:
+            return self.call("exchange", args, Reply, deadline), result
 
     def try_call(self, operation: str, args: wire.Args, shape: Any) -> Any:
         """As `call`, but returns None, with nothing done, if a lock blocks it."""

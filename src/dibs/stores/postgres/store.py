@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar, cast
 
-from dibs.core.exchange import Exchange, Reply
+from msgspec.structs import replace
+
+from dibs.core.exchange import ClaimRequest, Exchange, Reply
 from dibs.core.key_values import KeyValuePage, KeyValueQuery, KeyValueWrite
 from dibs.core.queries import Detail, Group, Query, QueueCounts, SeqRanges
 from dibs.core.records import (
@@ -37,6 +40,7 @@ from dibs.stores.postgres.transactions import CallerTransactions
 T = TypeVar("T")
 
 _MOST_SUBSCRIPTIONS = 1_000  # that one store remembers having sent
+_FEWEST_TO_OVERLAP = 100  # outcomes and claims. For fewer, a second call costs about what it saves.
 
 
 class PostgresStore:
@@ -69,7 +73,28 @@ class PostgresStore:
         return await self._callers.aenqueue(inserts, connection)
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
-        deadline = self._db.deadline(timeout)
+        deadline, claim = self._db.deadline(timeout), request.claim_request
+        if request.overlap and claim and min(len(request.outcomes), len(claim.tokens)) >= _FEWEST_TO_OVERLAP:
+            return self._overlap(request, claim, deadline)
+        return self._exchange(request, deadline)
+
+    def _overlap(self, request: Exchange, claim: ClaimRequest, deadline: float) -> Reply:
+        """Claim on one connection while another does the rest, since each keeps a core of the server busy."""
+        rest = wire.exchange(replace(request, claim_request=None, peek=None))
+        claiming = partial(self._exchange, Exchange(claim_request=claim, peek=request.peek), deadline)
+        reply, claimed = self._db.exchange_during(rest, claiming, deadline)
+        return replace(
+            claimed,
+            now=max(reply.now, claimed.now),
+            settled=reply.settled,
+            renewed=reply.renewed,
+            recovered=reply.recovered,
+            next_at=min(reply.next_at or claimed.now + claim.lease, claimed.now + claim.lease),
+            more=reply.more or claimed.more or not claim.filled_by(claimed.jobs),
+            cancels=max(reply.cancels, claimed.cancels),
+        )
+
+    def _exchange(self, request: Exchange, deadline: float) -> Reply:
         subscription = request.claim_request.subscription if request.claim_request else ""
         if subscription in self._subscriptions:
             with suppress(wire.UnknownSubscription):
