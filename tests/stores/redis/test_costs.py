@@ -3,9 +3,9 @@
 import pytest
 
 from dibs.core.exchange import subscription_id
-from dibs.core.records import Hook, Verdict
+from dibs.core.records import BATCH_SIZE, Hook, Verdict
 from dibs.core.writes import NewStep, Write
-from tests.stores.driver import claim_request, completion, ids, insert_params, slots
+from tests.stores.driver import LEASE, claim_request, completion, ids, insert_params, slots
 
 FEW, MANY = 60, 600
 # The options of task number `n`, which give it a group of its own.
@@ -122,6 +122,28 @@ def test_a_task_of_a_run_completes_with_as_few_commands_as_a_plain_one(q, work):
     assert (
         cost("spawned", spawned_by="first0", labels=("run",), on_failure=Hook("alert")) <= cost("plain") + 2
     )
+
+
+def test_deletion_keeps_up_with_an_exchange_of_any_size(q):
+    q.put_many(3 * BATCH_SIZE, keep=0)
+    q.exchange(outcomes=[completion(job) for job in q.claim(3 * BATCH_SIZE)], maintenance=True)
+    assert q.counts() == {}
+
+
+@pytest.mark.parametrize("large", ["payloads that hooks copy", "tasks"])
+def test_a_recovery_takes_few_large_tasks_and_leaves_the_rest_due(clocked, large):
+    q, filler = clocked, "x" * 100_000
+    options = {"digest": filler} if large == "tasks" else {"payload": filler.encode()}
+    made = q.put_many(50, max_attempts=1, on_failure=Hook("alert"), **options)
+    assert ids(q.claim(50, max_bytes=10**8)) == made
+    q.clock.advance(LEASE)
+    replies = [q.exchange(recover=True, maintenance=True) for _ in range(3)]
+    assert [(len(reply.recovered), reply.overdue) for reply in replies] == [
+        (21, True),
+        (21, True),
+        (8, False),
+    ]
+    assert q.counts() == {"dead_letter": 50, "queued": 50}
 
 
 def test_limits_lines_and_turns_work_when_memory_is_full(q, admin):

@@ -218,10 +218,9 @@ def test_fields_of_a_newer_revision_are_ignored_and_survive_a_rewrite(q, admin):
     q.store.write_key_values([KeyValueWrite("kind", "name", b"v", 1, 600 * SECOND)])
     task = admin.hget("{dibs}:tasks", "a")
     admin.hset("{dibs}:tasks", "a", task.replace(b"digest", b"future"))
-    maps = [("{dibs}:limit_states", "k"), ("{dibs}:key_values:kind", "name")]
-    for key, field in maps:
-        stored = msgspec.msgpack.decode(admin.hget(key, field))
-        admin.hset(key, field, msgspec.msgpack.encode(stored | {"future": 1}))
+    limit, entry = maps = [("{dibs}:limit_states", "k"), ("{dibs}:key_values:kind", "name")]
+    admin.hset(*limit, admin.hget(*limit) + msgspec.msgpack.encode({"future": 1}))
+    admin.hset(*entry, msgspec.msgpack.encode(msgspec.msgpack.decode(admin.hget(*entry)) | {"future": 1}))
 
     assert q.retry(q.take("a")) is Verdict.OK
     assert q.store.write_key_values([KeyValueWrite("kind", "name", b"w", 2, expect=1)]) == [True]

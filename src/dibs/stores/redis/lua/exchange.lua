@@ -88,7 +88,7 @@ if recover then
 end
 local maintained = is_maintenance_due()
 if maintained then
-  maintenance.run(request and request.subscription.id)
+  maintenance.run(request and request.subscription.id, #outcome_ids)
 end
 if meta.no_pauses_or_marks == 0 or marks.any_added then
   more = edges.settle($BATCH_SIZE + #outcome_ids)
@@ -97,7 +97,8 @@ lines.advance()
 
 local jobs, claimed_ids, gave_up = not request and {}, nil, false
 -- The fast claim reads Redis directly, so it is of use only if no group or limit has changed in memory.
-if request and not (only_claim_remains or groups.any_changed or limits.any_changed or has_pauses()) then
+-- After tasks that are not plain, it would probably meet more of them and give up.
+if request and not (only_claim_remains or to_release or groups.any_changed or limits.any_changed or has_pauses()) then
   write_out()
   jobs = fast_claim.serve(request)
 end

@@ -56,7 +56,9 @@ for n, one in ipairs(batch) do
   ids[n] = one[WRITE_ID]
   log_ids[#log_ids + 1] = one[WRITE_APPENDS] and pair(ids[n], one[WRITE_APPENDS][1])
 end
-logs.preload(log_ids)
+if log_ids[1] then
+  logs.preload(log_ids)
+end
 for n, packed in ipairs(fetch(TASKS, ids)) do
   local verdict, existing, granted = writes.check(batch[n], packed), nil, nil
   if verdict == 'ok' then

@@ -11,18 +11,29 @@
 local deletion = on_demand({}, function(deletion)
   -- A script that deletes tasks makes no logs or links, so if there are none it need not look for each task's.
   local has_logs, has_links = call('EXISTS', NS .. 'log_ids') == 1, call('EXISTS', NS .. 'links') == 1
-  -- The ids that `preload` found to have no dependents, the keys to unlink, and how many tasks have been deleted
+  -- The ids that `prepare` found to have no dependents, the keys to unlink, and how many tasks have been deleted
   -- from each block of the zone map (see seqs.lua), by its lowest seq.
   local childless, own_keys, deleted_from = {}, small_array(), {}
 
-  -- Reads what deleting these tasks needs, with few commands.
-  function deletion.preload(ids)
+  -- Reads what deleting the packed tasks in `found` needs, with few commands. Returns a table for each, which may be
+  -- only an outline (see packing.lua), or false for one that is lost or unreadable.
+  function deletion.prepare(ids, found)
+    for n = 1, #found do
+      local id, packed = ids[n], found[n]
+      local intact, outline = pcall(packing.outline, id, packed)
+      if not (intact and outline and tasks[id] == nil) then
+        remember_task(id, packed)
+        outline = tasks[id]
+      end
+      found[n] = outline
+    end
     for n, dependents in ipairs(meta.has_edges == 1 and fetch(NS .. 'fanout', ids) or {}) do
       childless[ids[n]] = not dependents
     end
     if has_links then
       links.preload(ids)
     end
+    return found
   end
 
   -- Returns the bytes of history that it read.

@@ -130,9 +130,15 @@ local function enqueue(inserts)
   if refusal then
     return nil, refusal
   end
-  local spawned = {}
+  local spawned, limit_keys = {}, small_array()
   for _, task in pairs(to_store) do
     spawned[#spawned + 1] = task.spawned_by and task.id
+    for n = 1, task.limits and #task.limits or 0 do
+      limit_keys[#limit_keys + 1] = task.limits[n][$RULE_KEY]
+    end
+  end
+  if limit_keys[2] then
+    limits.preload(limit_keys)
   end
   if spawned[1] then
     links.preload(spawned)

@@ -43,14 +43,13 @@ local groups = on_demand({ changed = {}, any_changed = false }, function(groups)
 
   -- This is the one place that says which limits must agree before a task starts. It returns their keys in order.
   local function limit_keys(task)
-    local keys = {}
-    for n, rule in ipairs(task.limits or NO_KEYS) do
-      keys[n] = rule[$RULE_KEY]
+    local keys, own, permit = { nil }, task.limits or NO_KEYS, task.wanted and task.wanted[$PERMIT_LIMITS] or NO_KEYS
+    for n = 1, #own + #permit do
+      keys[n] = (own[n] or permit[n - #own])[$RULE_KEY]
     end
-    for _, rule in ipairs(task.wanted and task.wanted[$PERMIT_LIMITS] or NO_KEYS) do
-      keys[#keys + 1] = rule[$RULE_KEY]
+    if keys[2] then
+      table.sort(keys, bytes_before)
     end
-    table.sort(keys, bytes_before)
     return keys
   end
 
@@ -112,7 +111,7 @@ local groups = on_demand({ changed = {}, any_changed = false }, function(groups)
     local fair, keys = '', NO_KEYS
     if rest ~= '' then
       fair, rest = unpair(rest)
-      keys = rest ~= '' and {} or keys
+      keys = rest ~= '' and { nil } or keys
     end
     while rest ~= '' do
       keys[#keys + 1], rest = unpair(rest)
@@ -149,7 +148,12 @@ local groups = on_demand({ changed = {}, any_changed = false }, function(groups)
 
   -- The groups of some members of `heads` that have this prefix.
   function groups.indexed_as(entries, prefix)
-    local found, limited, at = {}, {}, #prefix + TURN_SIZE + 1
+    local found, limited, at = { nil }, {}, #prefix + TURN_SIZE + 1
+    -- The prefix of an index of waiters says what the hash `waiters` would.
+    local waits_at, state
+    if sub(prefix, 1, 1) == 'w' then
+      waits_at, state = unpair(sub(prefix, 2))
+    end
     for n = 1, #entries do
       local entry = entries[n]
       local head, after = parse(nil, entry, at)
@@ -157,12 +161,17 @@ local groups = on_demand({ changed = {}, any_changed = false }, function(groups)
       local group = known[id]
       if not group then
         group = remember(id, sunpack('>I6', entry, at - 6), head)
-        limited[#limited + 1] = group.limit_keys[1] and id
+        if waits_at then
+          set_stored_state(group, state .. waits_at)
+        elseif group.limit_keys[1] then
+          limited[#limited + 1] = id
+        end
       end
       found[n] = group
     end
-    for n, stored in ipairs(fetch(WAITERS, limited)) do
-      set_stored_state(known[limited[n]], stored)
+    local stored = limited[1] and fetch(WAITERS, limited)
+    for n = 1, #limited do
+      set_stored_state(known[limited[n]], stored[n])
     end
     return found
   end
@@ -198,7 +207,9 @@ local groups = on_demand({ changed = {}, any_changed = false }, function(groups)
     end
     group.waits_at, group.closed = waits_at, closed
     if waits_at then
-      limits.count(limits.get(waits_at), closed and 'closed' or 'open', 1)
+      local limit = limits.get(waits_at)
+      limit.waiter = group
+      limits.count(limit, closed and 'closed' or 'open', 1)
       note_change(group)
     end
   end
@@ -298,7 +309,13 @@ local groups = on_demand({ changed = {}, any_changed = false }, function(groups)
 
   function deferred.groups()
     -- All removals come first, so that they and the additions are one command each.
-    for _, group in ipairs(dirty) do
+    local emptied = small_array()
+    for n = 1, #dirty do
+      local group = dirty[n]
+      -- A claim often empties many small groups, and one command deletes them all.
+      if group.taken > 0 and group.head == false and #emptied < CHUNK then
+        emptied[#emptied + 1], group.taken = group.key, 0
+      end
       remove_taken(group)
       groups.head(group)
       if group.was_head then
@@ -307,6 +324,9 @@ local groups = on_demand({ changed = {}, any_changed = false }, function(groups)
       if group.was_waits_at and not group.waits_at then
         write('HDEL', WAITERS, group.id)
       end
+    end
+    if emptied[1] then
+      call('DEL', unpack(emptied))
     end
     for n = 1, #dirty do
       local group = dirty[n]

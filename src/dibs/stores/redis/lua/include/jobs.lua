@@ -55,8 +55,11 @@ end
 
 -- A packed Job. `names` is the task's name and queue, already packed.
 local function job_piece(id, token, fence, names, payload, suffix)
-  return spack(
-    '>BI2BI4c0BI4c0Bi8c0BI4c0c0', $ARRAY16, $JOB_FIELDS,
-    $STR32, #id, id, $STR32, #token, token, $INT64, fence, names, $BIN32, #payload, payload, suffix
+  -- `struct.pack` copies a byte at a time, so a long payload is appended instead.
+  local is_short = #payload < 200
+  local piece = spack(
+    '>BI2BI4c0BI4c0Bi8c0BI4c0c0', $ARRAY16, $JOB_FIELDS, $STR32, #id, id, $STR32, #token, token, $INT64, fence, names,
+    $BIN32, #payload, is_short and payload or '', is_short and suffix or ''
   )
+  return is_short and piece or piece .. payload .. suffix
 end

@@ -11,6 +11,7 @@
 
 -- `woken` has the limits that this script has woken, for its claim to review.
 local limits = on_demand({ woken = {}, any_changed = false }, function(limits)
+  --#include limit_layout
   local LIMIT_STATES = NS .. 'limit_states'
   local known, changed = {}, {}
 
@@ -19,11 +20,12 @@ local limits = on_demand({ woken = {}, any_changed = false }, function(limits)
   end
 
   local function remember(key, packed)
-    local state = packed and cmsgpack.unpack(packed)
-      or { rule = unbounded(key), used = 0, tokens = 0, at = now, held_until = 0, users = 0 }
+    local state = packed and unpack_limit(key, packed)
+      or { rule = unbounded(key), used = 0, tokens = 0, at = now, held_until = 0, users = 0, cursors = nil }
     local limit = {
       key = key, state = state, exists = packed ~= false, existed = packed ~= false, changed = false,
       was_review_at = state.review_at, woken = false, reviewed = false, search = false, served = false,
+      joined = false, waiter = false,
     }
     known[key] = limit
     return limit
@@ -35,7 +37,7 @@ local limits = on_demand({ woken = {}, any_changed = false }, function(limits)
 
   -- Reads many limits with one command.
   function limits.preload(keys)
-    local unread, seen = {}, {}
+    local unread, seen = small_array(), {}
     for n = 1, #keys do
       local key = keys[n]
       if not (known[key] or seen[key]) then
@@ -210,7 +212,7 @@ local limits = on_demand({ woken = {}, any_changed = false }, function(limits)
       local limit = changed[n]
       local key, review_at = limit.key, limit.exists and limit.state.review_at or nil
       if limit.exists then
-        write('HSET', LIMIT_STATES, key, pack(limit.state))
+        write('HSET', LIMIT_STATES, key, pack_limit(limit.state))
         if not limit.existed then
           write('ZADD', NS .. 'limits', '0', key)
         end

@@ -12,11 +12,30 @@ local maintenance = on_demand({}, function(maintenance)
     return run('ZRANGE', WAKE[what], '-inf', scores[now], 'BYSCORE', 'LIMIT', '0', limit or '$BATCH_SIZE')
   end
 
-  -- The tasks with these ids, which came from these members of an index.
+  -- A task with many parents is large. Once this much has been read, each kind of work gets one task, and the rest
+  -- stay due.
+  local bytes_left = $PAGE_BYTES
+
+  -- The packed tasks of as many of these ids as there are bytes left for. They are read a few at a time.
+  local function read_first(ids)
+    local found, size = small_array(), bytes_left > 0 and 16 or 1
+    while ids[#found + 1] and size > 0 do
+      local count, largest = #found, 1
+      for n, packed in ipairs(run('HMGET', TASKS, unpack(ids, count + 1, min(#ids, count + size)))) do
+        local bytes = packed and #packed or 0
+        found[count + n], bytes_left, largest = packed, bytes_left - bytes, max(largest, bytes)
+      end
+      size = min(4 * size, 128, math.ceil(bytes_left / largest))
+    end
+    return found
+  end
+
+  -- The first of the tasks with these ids, which came from these members of an index.
   local function tasks_of(ids, index, members)
     local found = {}
-    preload(ids)
-    for n, id in ipairs(ids) do
+    for n, packed in ipairs(read_first(ids)) do
+      local id = ids[n]
+      remember_task(id, packed)
       if tasks[id] then
         found[#found + 1] = tasks[id]
       else
@@ -26,12 +45,17 @@ local maintenance = on_demand({}, function(maintenance)
     return found
   end
 
-  local function due_tasks(place, limit)
-    local members, ids = due(place, limit), {}
-    for n = 1, #members do
-      ids[n] = string.sub(members[n], 9)
+  local function ids_of(wake_members)
+    local ids = small_array()
+    for n = 1, #wake_members do
+      ids[n] = string.sub(wake_members[n], 9)
     end
-    return tasks_of(ids, WAKE[place], members), ids
+    return ids
+  end
+
+  local function due_tasks(place, limit)
+    local members = due(place, limit)
+    return tasks_of(ids_of(members), WAKE[place], members)
   end
 
   local function each(items, action)
@@ -57,14 +81,19 @@ local maintenance = on_demand({}, function(maintenance)
     each(due_tasks('timer', room), transitions.schedule)
   end
 
-  local function delete_old()
-    local budget = 2 * $BATCH_SIZE
-    local old, ids = due_tasks('final')
-    deletion.preload(ids)
-    for _, task in ipairs(old) do
-      local verdict, work = deletion.delete(task)
+  local function delete_old(most)
+    local members, budget = due('final', scores[most]), $BATCH_SIZE + most
+    local ids = ids_of(members)
+    for n, task in ipairs(deletion.prepare(ids, read_first(ids))) do
+      local verdict, work = nil, 0
+      if task then
+        verdict, work = deletion.delete(task)
+      else
+        set_aside(ids[n], WAKE.final, members[n])
+      end
       if verdict == 'needed' then
         -- Look again later, at growing intervals of up to an hour.
+        task = must_find(task.id)
         task.wake_at = now + min(max(now - (task.finished_at or 0), $SECOND), 3600 * $SECOND)
         save(task)
       end
@@ -77,10 +106,15 @@ local maintenance = on_demand({}, function(maintenance)
 
   -- Returns the ids of the running tasks that it has taken back.
   function maintenance.recover()
-    local recovered = {}
+    local recovered, copied = {}, 0
     for _, task in ipairs(due_tasks('leased')) do
       recovered[#recovered + 1] = task.status == 'running' and task.id or nil
       settle.recover(task)
+      -- The failure hook of a dead letter gets a copy of its payload.
+      copied = copied + (task.status == 'dead_letter' and task.payload_size or 0)
+      if copied >= $PAGE_BYTES then
+        break
+      end
     end
     each(due('cancelled_leases'), changes.end_cancelled_lease)
     lines.advance()
@@ -125,8 +159,9 @@ local maintenance = on_demand({}, function(maintenance)
     end
   end
 
-  -- `subscription_id` is that of the exchange's own claim, which is about to use it again.
-  function maintenance.run(subscription_id)
+  -- `subscription_id` is that of the exchange's own claim, which is about to use it again. It deletes a batch more
+  -- than the exchange has `outcomes`, so that deletion keeps up with a worker of any size.
+  function maintenance.run(subscription_id, outcomes)
     if is_due('timer') then
       fire_timers()
     end
@@ -147,7 +182,7 @@ local maintenance = on_demand({}, function(maintenance)
       each(due('limits'), limits.delete_if_idle)
     end
     if is_due('final') then
-      delete_old()
+      delete_old($BATCH_SIZE + outcomes)
     end
     sweep(subscription_id)
   end

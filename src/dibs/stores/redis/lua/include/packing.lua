@@ -3,15 +3,16 @@
 --#include lanes
 
 local packing = on_demand({}, function(packing)
-  -- The fields that most tasks leave at these defaults. The rest of their values are stored in a map.
+  -- The fields that most tasks leave at their defaults. Their other values are stored in a map.
   local OPTIONAL = {
-    digest = false, after = false, runs_after_failure = false, awaits = false, stopped_by = false,
-    unique = false, expires = false, limits = false, gate = false, suspect = false, replayed = false,
-    has_edges = false, open_edges = 0, failed_edges = 0, cost = 1, fair = false, fair_hash = 0, order = false,
-    order_skips_dead = false, debounce = false, order_position = false, debounce_position = false,
-    spawned_by = false, labels = false, on_failure = false, cancels_spawned = false, wait = false, wanted = false,
-    permits = false, has_steps = false,
+    'digest', 'after', 'runs_after_failure', 'awaits', 'stopped_by', 'unique', 'expires', 'limits', 'gate', 'suspect',
+    'replayed', 'has_edges', 'open_edges', 'failed_edges', 'cost', 'fair', 'fair_hash', 'order', 'order_skips_dead',
+    'debounce', 'order_position', 'debounce_position', 'spawned_by', 'labels', 'on_failure', 'cancels_spawned', 'wait',
+    'wanted', 'permits', 'has_steps',
   }
+  -- The others are false or nil by default.
+  local DEFAULTS = { open_edges = 0, failed_edges = 0, cost = 1, fair_hash = 0 }
+  local COMPLETED_TASK = COMPLETION .. STATE .. BASE
 
   -- With `shallow`, the optional fields are left out, since `after` can be long.
   function packing.decode(id, packed, shallow)
@@ -48,10 +49,12 @@ local packing = on_demand({}, function(packing)
     }
     if optional ~= '' and not shallow then
       -- The map is kept, so that any fields that a newer dibs has put in it are written back.
-      task.optional = cmsgpack.unpack(optional)
-      for field, value in pairs(task.optional) do
-        if OPTIONAL[field] ~= nil then
-          task[field] = value
+      local map = cmsgpack.unpack(optional)
+      task.optional = map
+      for n = 1, #OPTIONAL do
+        local value = map[OPTIONAL[n]]
+        if value then
+          task[OPTIONAL[n]] = value
         end
       end
       if task.gate then
@@ -65,16 +68,31 @@ local packing = on_demand({}, function(packing)
     return task
   end
 
+  -- For a task with a COMPLETION, a table with only the fields that deleting it needs. Otherwise nil.
+  function packing.outline(id, packed)
+    if string.byte(packed) ~= COMPLETED then
+      return nil
+    end
+    local _, finished_at, _, _, _, token, _, _, _, _, _, _, _, _, _, _, _, _, _, seq, _, _, keep, _, lane, optional,
+      created_at, origin = sunpack(COMPLETED_TASK, packed)
+    return {
+      id = id, seq = seq, lane = lanes[lane], created_at = created_at, finished_at = finished_at, origin = origin,
+      token = token, was_status = 'completed', was_place = 'final',
+      was_wake_at = finished_at + (keep ~= NONE and keep or $KEEP_COMPLETED),
+      labels = string.find(optional, 'labels', 1, true) and cmsgpack.unpack(optional).labels,
+    }
+  end
+
   function packing.encode(t)
-    local map = t.optional or {}
-    for field, default in pairs(OPTIONAL) do
+    local map, is_new = t.optional or {}, not t.optional
+    for n = 1, #OPTIONAL do
+      local field = OPTIONAL[n]
       local value = t[field]
-      -- Even storing nil makes a table grow, so a field is assigned only if it changes.
-      if value == default then
-        value = nil
-      end
-      if value ~= map[field] then
-        map[field] = value or nil
+      -- Even storing nil makes a table grow, so that is done only to remove a field.
+      if value and value ~= DEFAULTS[field] then
+        map[field] = value
+      elseif not is_new and map[field] ~= nil then
+        map[field] = nil
       end
     end
     local first = next(map)

@@ -60,7 +60,12 @@ local rotation = on_demand({}, function(rotation)
       return false
     end
     local round, taken = next_turn(cursors, rank, group.hash, rotation.weight(group.fair))
-    cursors = cursors or {}
+    if index == 1 then
+      local latest = cursors[1]
+      latest[2], latest[3], latest[4] = round, group.hash, taken
+      return true
+    end
+    cursors = cursors or { nil }
     for n = index or min(#cursors + 1, $MAX_CURSORS), 2, -1 do
       cursors[n] = cursors[n - 1]
     end

@@ -29,7 +29,7 @@ local turns = on_demand({ room = 0 }, function(turns)
   function turns.search(owner, holds, limit_key)
     return {
       owner = owner, holds = holds, limit_key = limit_key, turns = { nil }, keys = {}, offered = {}, skipped = 0,
-      caught_up = 0, joined = false,
+      caught_up = 0,
     }
   end
 

@@ -25,13 +25,13 @@ local waiters = on_demand({ passed = 0, more = false }, function(waiters)
     return group.waits_at == key and group.closed
   end
 
-  -- The search of a limit's waiters. `search.joined` lists those that have changed in memory. They are offered
+  -- The search of a limit's waiters. `limit.joined` lists those that have changed in memory. They are offered
   -- to it only when it is next used, which for a full limit may be never.
   local function search_of(limit)
     local search, key = limit.search, limit.key
     if not search then
       search = turns.search(limit.state, waits_here, key)
-      limit.search, search.joined = search, {}
+      limit.search = search
       if limit.state.open then
         turns.add_index(search, groups.waiters_prefix(key, false))
       end
@@ -51,8 +51,9 @@ local waiters = on_demand({ passed = 0, more = false }, function(waiters)
       -- Reading the head may have changed this group again, but no other.
       group.changed, changed[#changed] = false, nil
       if head and group.waits_at then
-        local search = search_of(limits.get(group.waits_at))
-        search.joined[#search.joined + 1] = group
+        local limit = limits.get(group.waits_at)
+        local joined = limit.joined or { nil, nil }
+        limit.joined, joined[#joined + 1] = joined, group
       end
       if head and not group.closed and wanted_lanes.has(group.lane) then
         turns.offer(claim_search, group)
@@ -117,18 +118,37 @@ local waiters = on_demand({ passed = 0, more = false }, function(waiters)
     return false
   end
 
-  -- The head of the search's first waiter. It is nil if there is none, or if the claim has given up.
+  -- The head of the limit's waiter, if it has just one. That is usual for a tenant's limit, and needs no search.
+  local function only_waiter(limit)
+    local state, group = limit.state, limit.waiter
+    if (state.open or 0) + (state.closed or 0) ~= 1 then
+      return nil
+    elseif not (group and group.waits_at == limit.key) then
+      local prefix = groups.waiters_prefix(limit.key, state.closed)
+      local entries = call('ZRANGEBYLEX', HEADS, '[' .. prefix, '(' .. prefix .. PREFIX_END, 'LIMIT', '0', '1')
+      group = groups.indexed_as(entries, prefix)[1]
+      limit.waiter = group
+    end
+    return group and group.waits_at == limit.key and group.head
+  end
+
+  local function first_found(search, limit)
+    local joined = limit.joined
+    for n = search.caught_up + 1, joined and #joined or 0 do
+      turns.offer(search, joined[n])
+      search.caught_up = n
+    end
+    return turns.first(search)
+  end
+
+  -- The head of the first waiter in the search, or with none, at the limit. It is nil if there is no waiter, or if
+  -- the claim has given up.
   local function first_in(search, limit)
     while waiters.passed < $BATCH_SIZE do
       if groups.changed[1] then
         offer_changes()
       end
-      local joined = limit.search.joined
-      for n = search.caught_up + 1, #joined do
-        turns.offer(search, joined[n])
-      end
-      search.caught_up = #joined
-      local head = turns.first(search)
+      local head = not search and only_waiter(limit) or first_found(search or search_of(limit), limit)
       if not head or not drop(limit, head) then
         return head
       end
@@ -139,7 +159,7 @@ local waiters = on_demand({ passed = 0, more = false }, function(waiters)
   -- While a limit has no free slot, it does not matter who is first, so this does not look.
   local function first_waiter(limit)
     local state = limit.state
-    return (state.open or state.closed) and bucket.has_slot(state) and first_in(search_of(limit), limit)
+    return (state.open or state.closed) and bucket.has_slot(state) and first_in(nil, limit)
   end
 
   -- Returns to their groups the tasks that fit the burst again, or else one for a bucket that is full.
@@ -210,7 +230,10 @@ local waiters = on_demand({ passed = 0, more = false }, function(waiters)
     if not bucket.has_slot(state) then
       return NONE
     end
-    local owner = { cursors = { unpack(limit.state.cursors or {}) } }
+    local owner = { cursors = {} }
+    for n, cursor in ipairs(limit.state.cursors or {}) do
+      owner.cursors[n] = { unpack(cursor) }
+    end
     local search = turns.search(owner, is_closed_here, key)
     rotation.after_start(owner, first)
     turns.add_index(search, groups.waiters_prefix(key, true))

@@ -1,4 +1,5 @@
--- Moves one batch from the keys of format 1 to their new names. The manual's ACL does not allow RENAME.
+-- Moves one batch from the keys of format 1 to their new names, and repacks the states of limits.
+-- The manual's ACL does not allow RENAME.
 -- Each item is written before it is deleted, so a batch that is cut short loses nothing.
 --
 -- Keys: those named below.
@@ -7,8 +8,18 @@
 --#include migrating
 --#include unpair
 
+-- The layout is spelt out here, since limit_layout.lua will move on.
+local function convert_limit(packed)
+  local state = cmsgpack.unpack(packed)
+  local _, concurrency, rate, per, burst = unpack(state.rule)
+  return spack(
+    '<dddddddddI4I4I4dB', concurrency, rate, per, burst, state.used, state.tokens, state.at, state.held_until,
+    state.users, 0, 0, 0, NONE, 0
+  )
+end
+
 local HASHES = {
-  { 'ghosts', 'cancelled_leases' }, { 'haunts', 'cancelled_uniques' }, { 'gauges', 'limit_states' },
+  { 'ghosts', 'cancelled_leases' }, { 'haunts', 'cancelled_uniques' }, { 'gauges', 'limit_states', convert_limit },
 }
 
 local function move_field(old, new, field, value)
@@ -42,11 +53,11 @@ end
 
 return take_step(function()
   for _, names in ipairs(HASHES) do
-    local old, new = unpack(names)
+    local old, new, convert = unpack(names)
     -- If a scan starts at the previous hash's cursor, what it misses is moved by the next scan.
     if call('EXISTS', NS .. old) == 1 then
       scan_batch(NS .. old, function(field, value)
-        move_field(old, new, field, value)
+        move_field(old, new, field, convert and convert(value) or value)
       end)
       return false
     end

@@ -6,4 +6,7 @@
 --#include wire
 
 local keys = call('ZRANGEBYLEX', NS .. 'limits', '(' .. args[1], '+', 'LIMIT', 0, args[2])
-return list(fetch(NS .. 'limit_states', keys))
+limits.preload(keys)
+return list_of(keys, function(key)
+  return pack(limits.get(key).state)
+end)
