@@ -34,10 +34,12 @@ async function paced(submit, part, producer, producers, began, ends, rate) {
 }
 
 async function saturating(submit, part, producer, producers, began, ends) {
+  const [fewest, most] = settings.backlog;
   let sent = 0;
   const order = () => ({ ...settings.payload, number: producer + producers * sent++, due: now() });
   while (now() < ends) {
-    if (sent * producers > started() + settings.backlog) await sleep(10);
+    const done = started();
+    if (sent * producers - done > Math.min(Math.max(done / (now() - began), fewest), most)) await sleep(10);
     else await submit(Array.from({ length: settings.call_size }, order));
   }
   return [sent, 0, 0, 0];

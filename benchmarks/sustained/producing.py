@@ -12,7 +12,7 @@ from benchmarks.sustained.mix import ENQUEUED, STARTS, Arrival, arrivals
 Submit = Callable[[list[Arrival]], Awaitable[object]]
 
 CALL_SIZE = 250  # the most arrivals that a producer sends at once
-BACKLOG = 5_000  # starts
+BACKLOG = 500, 5_000  # the fewest and the most starts that are kept waiting at saturation
 
 
 async def paced(
@@ -38,11 +38,12 @@ async def paced(
 async def saturating(
     submit: Submit, part: str, producer: int, producers: int, began: float, ends: float
 ) -> list[int]:
-    """Keep a backlog of one size, so that workers never wait and producers take no more than their share."""
+    """Keep a second's work waiting, so that workers never idle and producers take only their share."""
     sent, owed = [0] * len(ENQUEUED), 0
     coming = arrivals(part, producer, producers, began, rate=1)
     while time.time() < ends:
-        if owed * producers > starts.count(Path()) + BACKLOG:
+        done = starts.count(Path())
+        if owed * producers - done > min(max(done / (time.time() - began), BACKLOG[0]), BACKLOG[1]):
             await asyncio.sleep(0.01)
             continue
         batch = list(itertools.islice(coming, CALL_SIZE))
