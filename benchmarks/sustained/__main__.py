@@ -112,9 +112,7 @@ def compete(arguments: argparse.Namespace, field: list[Entrant], servers: Server
         who = entrant.who
         capacities[who.name] = found = measure.capacity(entrant, plan, servers, arguments.capacity_seconds)
         print(f"Capacity of {who.name} on {STORES[who.store]}: {report.at_capacity(found)}", flush=True)
-        say(
-            f"  it kept {found['retained']:,} finished tasks, at a retention of {found['retention']:g} s"
-        )
+        say(f"  it kept {found['retained']:,} finished tasks, at a retention of {found['retention']:g} s")
     for entrant in [] if arguments.capacity_only else field:
         who, rate = entrant.who, arguments.rate or min(one["throughput"] for one in capacities.values()) / 2
         say(f"running {who.name} on {STORES[who.store]} at {rate:,.0f} tasks/s for {plan.seconds:g} s")
