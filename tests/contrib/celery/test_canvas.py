@@ -96,6 +96,26 @@ def test_revoking_a_member_fails_its_chord(shop):
     assert "TaskRevokedError" in str(result.get(WAIT, propagate=False))
 
 
+def test_a_chord_waits_for_a_cancelled_member_until_it_is_replayed_or_revoked(shop):
+    client = shop.app.dibs.client
+
+    def with_cancelled_member():
+        result = chord([shop.echo.s(1), shop.echo.s(2).set(countdown=3_600)], shop.echo.s())()
+        first, second = result.parent.results
+        client.cancel(second.id)
+        first.get(WAIT)
+        assert result.state == "PENDING"
+        return result, second
+
+    result, member = with_cancelled_member()
+    client.replay(member.id)
+    assert shop.app.AsyncResult(result.id).get(WAIT) == [1, 2]
+
+    result, member = with_cancelled_member()
+    member.revoke()
+    assert "TaskRevokedError" in str(shop.app.AsyncResult(result.id).get(WAIT, propagate=False))
+
+
 @pytest.mark.long
 def test_each_task_of_a_canvas_is_stored_once_while_workers_are_killed(url, namespace, tmp_path):
     app, step = module.app, module.sturdy

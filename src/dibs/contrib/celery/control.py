@@ -77,7 +77,7 @@ class Control(celery.app.control.Control):
             # The note stops a task that has not been sent yet, and the retry of one that is running.
             self.app.notes.revoke(one)
             task, _note = self.app.notes.find(one)
-            if task and not task.finished_at:
+            if task and (not task.finished_at or _was_cancelled_outside_celery(task)):
                 self._cancel(task, terminate)
             elif self.app.backend.get_state(one) == states.PENDING:
                 self.app.backend.mark_as_revoked(one, "revoked")
@@ -91,7 +91,7 @@ class Control(celery.app.control.Control):
         self.app.dibs.handlers[deaths.REVOKED].using(
             queue=task.queue, after=task.id, on_upstream_failure="run", unique=f"celery:revoked:{task.id}"
         ).enqueue(task_id=task.id, terminated=running)
-        with contextlib.suppress(dibs.InvalidState):  # It has just ended.
+        with contextlib.suppress(dibs.InvalidState):  # It has ended.
             self._client.cancel(task.id, "terminated" if running else "revoked")
 
     def _do_revoke_by_stamped_headers(self, headers: Any, terminate: bool = False, **_: Any) -> str:
@@ -161,6 +161,12 @@ class Control(celery.app.control.Control):
             "uptime": round((worker.seen_at - worker.started_at).total_seconds()),
             "pool": {"max-concurrency": worker.concurrency * max(worker.processes, 1)},
         }
+
+
+def _was_cancelled_outside_celery(task: dibs.Task) -> bool:
+    """Nothing runs when an operator cancels a task, so its chord waits until it is replayed or revoked."""
+    reason = task.error and task.error.message
+    return task.status == "cancelled" and reason not in ("revoked", "terminated", "expired")
 
 
 def _described(task: dibs.Task, message: messages.Message) -> dict[str, Any]:
