@@ -99,10 +99,10 @@ def main():
         on_dibs.unlink(missing_ok=True)
     if tests := failing():
         run(python, source, "dibs", tests, on_dibs, arguments.store)
-    manual = (ROOT / "docs/how-to/from-celery.md").read_text()
-    unexplained = [test for test in failing() if f"`{test.split('[')[0].split('::')[-1]}`" not in manual]
+    reasons = Path(__file__).with_name("README.md").read_text()
+    unexplained = [test for test in failing() if f"`{test.split('[')[0].split('::')[-1]}`" not in reasons]
     for test in failing():
-        print("not in the manual:" if test in unexplained else "explained:", test)
+        print("not in README.md:" if test in unexplained else "explained:", test)
     passed = len(wanted) - len(failing())
     print(f"{passed} of those {len(wanted)} pass on dibs ({passed / len(wanted):.1%})")
     return passed < GOAL * len(wanted) or bool(unexplained)
