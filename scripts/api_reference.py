@@ -21,6 +21,14 @@ PAGE = ROOT / "docs/reference/api.md"
 # Users get instances of these classes from dibs, so their constructors are not public.
 MADE_BY_DIBS = {"Batch", "Context", "Handler", "KeyConflict", "TaskFailed", "TaskNotFound", "TaskRef"}
 
+# Only these members of a class are for users. Its others serve its framework, or the rest of its package.
+FOR_USERS = {
+    "Celery": {"dibs", "load_tasks", "send_task"},
+    "DibsBackend": {"dibs_app", "client"},
+    "DibsDurability": {"__init__"},
+    "DibsIntegration": {"__init__"},
+}
+
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 _WIDTH = 100
@@ -200,7 +208,7 @@ def _entry(member: Member) -> Iterator[str]:
     elif bases := [f"`{base.name}`" for base in _bases(member) if is_exported(base)]:
         yield f"Extends {' and '.join(bases)}."
     yield member.docstring
-    members = members_of(member)
+    members = [one for one in members_of(member) if one.name in FOR_USERS.get(member.name, [one.name])]
     methods = [one for one in members if isinstance(one.node, Function) and not is_property(one.node)]
     yield from (_function_entry(one, member.name) for one in methods if one.name == "__init__")
     yield "\n".join(_attribute_entry(one) for one in members if one not in methods)

@@ -1,3 +1,5 @@
+import uuid
+
 import pytest
 
 import dibs
@@ -24,6 +26,18 @@ def test_a_run_is_listed_and_cancelled(cli, root):
     assert "needs the ids" in cli("cancel", "--all", "--descendants", status=2).stderr
     cli("cancel", root, "--descendants")
     assert [task["on_failure"] for task in cli.json("list", "--status", "queued")["items"]] == ["alert"]
+
+
+def test_an_id_may_be_written_as_a_uuid(cli, root):
+    written = str(uuid.UUID(root))
+    assert cli.json("show", written)["id"] == root
+    assert cli.json("count", "--root", written)["count"] == 2
+    assert cli.json("enqueue", "next", "--after", written)["after"] == [root]
+
+
+def test_a_fork_is_made_once_for_a_request_id(cli, root):
+    first, again, other = (cli.json("fork", root, "--request-id", request)["id"] for request in "aab")
+    assert first == again != other
 
 
 def test_steps_are_listed_and_forked_from(cli, root):

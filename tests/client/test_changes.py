@@ -123,6 +123,13 @@ def test_purge_takes_only_final_tasks_of_the_status_and_age(frozen, clock):
     assert frozen.list().items == [idle]
 
 
+def test_purge_takes_a_key_as_the_other_changes_do(client):
+    first, second = (client.enqueue("job", key=key) for key in ("a", "b"))
+    client.cancel_many()
+    assert client.purge(key="a") == 1
+    assert [task and task.id for task in client.get_many([first, second])] == [None, second.id]
+
+
 def test_purge_spares_a_result_that_is_needed_and_takes_a_whole_dead_graph(client):
     parent = client.enqueue("parent")
     child = client.enqueue("child", after=parent)

@@ -11,10 +11,10 @@ def kill(client, error="no"):
     return claim.task.id
 
 
-def test_a_change_spares_what_was_enqueued_or_ended_after_its_checkpoint(frozen, clock):
+def test_a_change_spares_what_was_enqueued_or_ended_after_its_as_of(frozen, clock):
     frozen.enqueue_many(dibs.NewTask("job") for _ in range(3))
     first = kill(frozen)
-    counted = Selection(as_of=admin.checkpoint(frozen))
+    counted = Selection(as_of=admin.as_of_now(frozen))
     clock.advance(1)
     second, late = kill(frozen), frozen.enqueue("job")
     assert list(admin.cancel_selected(frozen, counted))[-1] == admin.BulkProgress(1)

@@ -46,16 +46,18 @@ def _row(step: StepInfo) -> tuple[str, ...]:
 @click.option("--from-step", metavar="NAME", help="The first step to run again.  [default: keep them all]")
 @click.option("--payload", metavar="JSON", type=JSON, help="An object that replaces the whole payload.")
 @click.option("--steps", "values", metavar="JSON", type=JSON, help="An object of new values, by step name.")
+@click.option("--request-id", metavar="TEXT", help="Repeats with this id make one fork, and finish its copy.")
 @store_options
 def fork(
     task_id: str,
     from_step: str | None,
     payload: Any,
     values: Any,
+    request_id: str | None,
     url: str | None,
     namespace: str | None,
     as_json: bool,
 ) -> None:
     """Make a new task that has this one's earlier steps, and print its id. The original is untouched."""
-    task = connect(url, namespace).fork(task_id, from_step, payload, values)
+    task = connect(url, namespace).fork(task_id, from_step, payload, values, request_id=request_id)
     terminal.answer(as_json, task, task.id)

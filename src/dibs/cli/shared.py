@@ -54,11 +54,9 @@ def filter_options(command: F) -> F:
         command,
         click.option("--status", type=statuses, metavar="STATUS", help=described),
         lane_options,
-        click.option("--key", metavar="KEY", help="Only tasks with this idempotency key."),
+        click.option("--key", metavar="KEY", help="Only tasks that were enqueued with this key."),
         click.option("--tag", metavar="TAG", callback=_once, multiple=True, help="Only tasks with this tag."),
-        click.option(
-            "--root", "root_id", metavar="ID", help="Only this task, and those that descend from it."
-        ),
+        click.option("--root", "root_id", metavar="ID", help="Only the run that has this task as its root."),
         click.option(
             "--since", type=_Past(), help="Only tasks enqueued since: 2030-01-31T09:00Z, or 2h (ago)."
         ),

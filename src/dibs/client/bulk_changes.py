@@ -13,7 +13,7 @@ from msgspec.structs import astuple, replace
 
 from dibs.client import changes, key_values
 from dibs.client.claims import as_id, finish_cascades
-from dibs.client.search import PENDING, Search, Selection, checkpoint, next_seq
+from dibs.client.search import PENDING, Search, Selection, as_of_now, next_seq
 from dibs.client.session import StoreSession
 from dibs.core.ids import derive, new_id
 from dibs.core.records import (
@@ -71,8 +71,8 @@ def _statuses(verb: Verb, status: Status | None) -> list[Status]:
 def count(session: StoreSession, wanted: Selection, verb: Verb | None) -> Counted:
     search = Search(session, wanted)
     statuses = verb and _statuses(verb, search.status)
-    # The checkpoint comes first, so that every task which it covers is there to be counted.
-    as_of = wanted.as_of or checkpoint(session)
+    # The `as_of` comes first, so that every task which it covers is there to be counted.
+    as_of = wanted.as_of or as_of_now(session)
     if not search.has_maintained_count:
         search = Search(session, replace(wanted, as_of=as_of))
     return Counted(search.count(statuses), as_of)
@@ -177,8 +177,8 @@ def change_all(
             write = key_values.change(kind, name, make().encode(), RESEND_WINDOW, expect=0)
             session.call(methodcaller("write_key_values", [write]))
 
-    # The checkpoint is stored before any change, so a repeat of a call that was cut off does only the rest.
-    return int(first_value("changed", lambda: str(run(first_value("as_of", lambda: checkpoint(session))))))
+    # The `as_of` is stored before any change, so a repeat of a call that was cut off does only the rest.
+    return int(first_value("changed", lambda: str(run(first_value("as_of", lambda: as_of_now(session))))))
 
 
 def replay_order(newest_first: Iterable[Iterable[Record]]) -> Iterator[list[str]]:

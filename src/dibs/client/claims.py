@@ -21,12 +21,11 @@ from dibs.core import codec, retry, validation
 from dibs.core.exchange import ClaimRequest, Exchange, Job, Outcome, Renewal, Reply
 from dibs.core.ids import derive, new_id, new_tokens
 from dibs.core.model import Claim, TaskError
-from dibs.core.options import is_id
+from dibs.core.options import given_id, is_id
 from dibs.core.records import DEFAULT_MAX_ATTEMPTS, EXCHANGE_ROWS, RESEND_WINDOW, SECOND, Record, Verdict
 from dibs.core.task_spec import read_spec, spec_or_default
 from dibs.errors import LeaseLost, StoreUnavailable, TaskNotFound, shown
 
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _TOKEN = re.compile("[0-9a-f]{32}")
 # A round may do only maintenance and claim nothing. This bounds how long a backlog of that holds the caller.
 _MAX_EMPTY_ROUNDS = 50
@@ -52,10 +51,8 @@ def as_id(task: object) -> str:
 
 def known_id(task: object) -> str:
     """Return the id of a task, a ref or an id. Raises `TaskNotFound` if no task could have it."""
-    task_id = getattr(task, "id", task)
+    task_id = given_id(task)
     if not isinstance(task_id, str) or not is_id(task_id):
-        if isinstance(task_id, str) and _UUID.fullmatch(task_id):  # Celery writes its ids with hyphens.
-            return task_id.replace("-", "")
         raise TaskNotFound(task_id[:64] if isinstance(task_id, str) else shown(task_id))
     return task_id
 

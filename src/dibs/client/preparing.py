@@ -82,7 +82,7 @@ class TaskTemplate:
 
     @property
     def key(self) -> str | None:
-        """The idempotency key of the tasks that are given none of their own."""
+        """The `key` of the tasks that are given none of their own."""
         return self._options.key
 
     @property
@@ -107,7 +107,7 @@ class TaskTemplate:
         return self._options.after
 
     def id_for(self, key: str) -> str:
-        """Return the id of the task that has this idempotency key, whether or not it is stored."""
+        """Return the id of the task that has this `key`, whether or not it is stored."""
         return keyed_id(self._name, key)
 
     def new_task(self, payload: Mapping[str, Any], key: str | None = None) -> NewTask:

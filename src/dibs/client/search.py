@@ -20,7 +20,7 @@ from dibs.core import validation
 from dibs.core.codec import decode_error
 from dibs.core.ids import keyed_id
 from dibs.core.model import Page, Task, TaskError
-from dibs.core.options import TaskLike, is_id
+from dibs.core.options import TaskLike, given_id, is_id
 from dibs.core.queries import Lane, Query
 from dibs.core.records import BATCH_SIZE, BLOCKING, ROOT, TAG, Kind, Record, Status
 from dibs.core.validation import MAX_KEY, Duration
@@ -72,7 +72,7 @@ class Selection(Struct, frozen=True):
     error: str | Callable[[TaskError | None], bool] | None = None
     """Text to find in their latest error, or a test of that error."""
     as_of: str | None = None
-    """A value from `checkpoint`. Tasks that were enqueued, were replayed or ended after it are left out."""
+    """A value from `as_of_now`. Tasks that were enqueued, were replayed or ended after it are left out."""
     tag: str | None = None
     """One of their tags."""
     since: datetime | None = None
@@ -122,7 +122,7 @@ def next_seq(session: StoreSession) -> int:
     return newest[0].seq + 1 if newest else 0
 
 
-def checkpoint(session: StoreSession) -> str:
+def as_of_now(session: StoreSession) -> str:
     return f"{next_seq(session)}-{session.call(key_values.now)}"
 
 
@@ -144,7 +144,7 @@ class Search:
             raise InvalidTask(f"blocking: expected True or False, got {shown(wanted.blocking)}")
         age = wanted.older_than
         self.older_than = None if age is None else validation.duration("older_than", age)
-        before, self._as_of = _read_checkpoint(wanted.as_of)
+        before, self._as_of = _read_as_of(wanted.as_of)
         self.before = min(before, _read_cursor(cursor))  # Only tasks with a lower seq count.
 
     def matches(self, record: Record) -> bool:
@@ -314,7 +314,7 @@ def _error_test(error: object) -> Callable[[TaskError | None], bool] | None:
 
 
 def _read_root(given: object) -> str:
-    root_id = getattr(given, "id", given)
+    root_id = given_id(given)
     if not (isinstance(root_id, str) and is_id(root_id)):
         raise InvalidTask(f"root_id: expected a task, a ref or a whole id, got {shown(given)}")
     return root_id
@@ -338,9 +338,9 @@ def _read_cursor(cursor: str | None) -> int:
     return int(cursor)
 
 
-def _read_checkpoint(as_of: str | None) -> tuple[int, int | None]:
+def _read_as_of(as_of: str | None) -> tuple[int, int | None]:
     if as_of is None:
         return indexes.NO_BOUND, None
     if not (isinstance(as_of, str) and (found := re.fullmatch("([0-9]{1,15})-([0-9]{1,18})", as_of))):
-        raise InvalidTask(f"as_of: {shown(as_of)} is not a checkpoint; count again")
+        raise InvalidTask(f"as_of: {shown(as_of)} is not from a count; count again")
     return int(found[1]), int(found[2])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timedelta
 from typing import Any, Literal, Protocol, TypedDict, Unpack
@@ -18,6 +19,7 @@ from dibs.errors import InvalidTask, shown, unknown_parent
 
 MAX_BATCH = 20_000
 _MAX_LIMITS = 16
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Backoff(Struct, frozen=True):
@@ -311,7 +313,7 @@ def task_ids(field: str, value: Any) -> list[str]:
     """Return the ids of one task or of several, each given as a ref, a task or an id."""
     if isinstance(value, str) or hasattr(value, "id") or not isinstance(value, Iterable):
         value = [value]
-    ids = [getattr(item, "id", item) for item in value]
+    ids = [given_id(item) for item in value]
     if len(ids) > MAX_BATCH:
         raise InvalidTask(
             f"{field}: {len(ids):,} tasks is over the limit of {MAX_BATCH:,}; join them in stages"
@@ -322,6 +324,13 @@ def task_ids(field: str, value: Any) -> list[str]:
         if not is_id(task_id):
             raise unknown_parent("the task", task_id[:64])
     return ids
+
+
+def given_id(task: object) -> Any:
+    """Return the unchecked id of a task, a ref or an id. A UUID, as Celery writes ids, loses its hyphens."""
+    task_id = getattr(task, "id", task)
+    is_uuid = isinstance(task_id, str) and "-" in task_id and _UUID.fullmatch(task_id)
+    return str(task_id).replace("-", "") if is_uuid else task_id
 
 
 def is_id(value: str) -> bool:

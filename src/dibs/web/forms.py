@@ -158,7 +158,7 @@ def digest(*parts: Any) -> str:
 
 def _bulk(action: str) -> Callable[[Service, FormValues], Outcome]:
     def act(service: Service, given: FormValues) -> Outcome:
-        as_of = given.get("as_of") or admin.checkpoint(service.client)
+        as_of = given.get("as_of") or admin.as_of_now(service.client)
         wanted = filters.selection(given, as_of)
         batches: Iterator[admin.BulkProgress]
         signal = (given.get("signal", ""), _value(given)) if action == "signal" else None

@@ -85,7 +85,7 @@ def _short_id(request: Request) -> Response:
 
 def _dead_letters(request: Request) -> Response:
     service, cursor = service_of(request), request.query_params.get("cursor")
-    as_of = admin.checkpoint(service.client)
+    as_of = admin.as_of_now(service.client)
     wanted = admin.Selection(Status.DEAD_LETTER, as_of=as_of)
     found = admin.scan(service.client, wanted, limit=EXAMINED, examine=EXAMINED, cursor=cursor, slim=True)
     if cursor and not found.tasks:
@@ -119,8 +119,8 @@ def _confirm(request: Request) -> Response:
     if wanted["status"] not in (None, *allowed):
         raise InvalidTask(f"status: to {action} tasks, choose from {', '.join(allowed)}")
     statuses = [wanted["status"]] if wanted["status"] else allowed
-    # A long count takes many requests. Each has the first one's checkpoint, and the total so far.
-    as_of, stats = query.get("as_of") or admin.checkpoint(service.client), service.client.stats()
+    # A long count takes many requests. Each has the first one's `as_of`, and the total so far.
+    as_of, stats = query.get("as_of") or admin.as_of_now(service.client), service.client.stats()
     count = filters.count(service.client, stats, wanted, statuses, as_of, query.get("cursor"))
     return show(
         request,

@@ -1,16 +1,16 @@
 """Claiming tasks and running their handlers.
 
 Most programs need only `dibs.Worker`. These names are for test tools, and commands that start a worker.
-
-To follow a task through `dibs worker`, read these in order:
-
-1. `process.py` makes a `Supervisor`, which is a `Worker` with child processes. `worker.py` starts it.
-2. `engine.py` is the loop that claims tasks and records their outcomes. `leases.py` keeps the claims alive.
-3. The engine gives each job to an executor (`executor.py`). That is `pool.py`, which sends it to a child
-   (`child.py`), or `Local`, which keeps it in this process.
-4. Either way, `runner.py` starts it on a thread or an event loop.
-5. `handler_run.py` calls the handler, and turns its ending into an outcome, which goes back to the engine.
 """
+
+# To follow a task through `dibs worker`, read these in order:
+#
+# 1. `process.py` makes a `Supervisor`, which is a `Worker` with child processes. `worker.py` starts it.
+# 2. `engine.py` is the loop that claims tasks and records their outcomes. `leases.py` keeps the claims alive.
+# 3. The engine gives each job to an executor (`executor.py`). That is `pool.py`, which sends it to a child
+#    (`child.py`), or `Local`, which keeps it in this process.
+# 4. Either way, `runner.py` starts it on a thread or an event loop.
+# 5. `handler_run.py` calls the handler, and turns its ending into an outcome, which goes back to the engine.
 
 from importlib import import_module
 from typing import TYPE_CHECKING

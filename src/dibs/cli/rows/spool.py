@@ -22,7 +22,7 @@ class CheckedRow(NamedTuple):
     payload: bytes
 
     def has_payload(self, other: Any) -> bool:
-        """Compare as an idempotency key does: the order of fields is ignored, but 1 is not 1.0 or true."""
+        """Compare as a task's key does: the order of fields is ignored, but 1 is not 1.0 or true."""
         own = msgspec.json.decode(self.payload)
         return msgspec.json.encode(own, order="sorted") == msgspec.json.encode(other, order="sorted")
 

@@ -23,7 +23,7 @@ MAX_BATCH: int = options.MAX_BATCH
 MAX_DEPTH: int = codec.MAX_DEPTH
 """How deeply a payload or a result may be nested."""
 MAX_KEY: int = validation.MAX_KEY
-"""The most characters in an idempotency key, a unique string or a key template."""
+"""The most characters in a task's `key`, a unique string or a key template."""
 MAX_NAME: int = validation.MAX_NAME
 """The most characters in the name of a task, queue, worker or signal."""
 MIN_WEIGHT: float = rotation.MIN_WEIGHT

@@ -17,9 +17,9 @@ from dibs.core import validation
 from dibs.core.model import Page
 
 
-def checkpoint(client: Client) -> str:
+def as_of_now(client: Client) -> str:
     """Return a mark of the present for `Selection.as_of`. Take it before counting the tasks."""
-    return search.checkpoint(client._session)
+    return search.as_of_now(client._session)
 
 
 def scan(

@@ -153,6 +153,7 @@ class Changing(Methods):
         *,
         queue: str | None = None,
         name: str | None = None,
+        key: str | None = None,
         request_id: str | None = None,
         **filters: Unpack[Filters],
     ) -> int:
@@ -161,7 +162,7 @@ class Changing(Methods):
         A task that a dependent may still need is kept. Calls with the same filters and `request_id` take
         effect once. Raises `InvalidTask` if `status` is not a final one.
         """
-        wanted = replace(selection(status, queue, name, None, filters), older_than=older_than)
+        wanted = replace(selection(status, queue, name, key, filters), older_than=older_than)
         return bulk_changes.change_all(self._session, "purge", wanted, as_request(request_id))
 
     def delete(self, task_id: TaskLike, *, request_id: str | None = None) -> None:
@@ -315,6 +316,7 @@ class AsyncChanging(AsyncMethods):
         *,
         queue: str | None = None,
         name: str | None = None,
+        key: str | None = None,
         request_id: str | None = None,
         **filters: Unpack[Filters],
     ) -> int:
@@ -324,7 +326,14 @@ class AsyncChanging(AsyncMethods):
         effect once. Raises `InvalidTask` if `status` is not a final one.
         """
         return await self._in_thread(
-            self._client.purge, status, older_than, queue=queue, name=name, request_id=request_id, **filters
+            self._client.purge,
+            status,
+            older_than,
+            queue=queue,
+            name=name,
+            key=key,
+            request_id=request_id,
+            **filters,
         )
 
     async def delete(self, task_id: TaskLike, *, request_id: str | None = None) -> None:
