@@ -1,8 +1,13 @@
-"""A redis-py connection that keeps to one deadline for a whole call, and never sends anything twice."""
+"""A redis-py connection that keeps to one deadline for a whole call, and never sends anything twice.
+
+redis-py opens it and signs in. Calls then go straight through hiredis, because redis-py's own layers would
+add a quarter to the time of an enqueue.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import selectors
 import socket
 import ssl
 import time
@@ -16,6 +21,9 @@ from dibs.errors import ConfigError
 from dibs.stores.redis.address import Address, Node
 
 Word = bytes | str | int
+_READ_SIZE = 65_536
+# The default selector would take a descriptor for each connection. Windows has no poll.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 class Connection(AbstractConnection):
@@ -26,19 +34,30 @@ class Connection(AbstractConnection):
         self._address, self._deadline = address, deadline
         # Otherwise redis-py sends CLIENT SETINFO, which a narrow ACL refuses and logs.
         self.lib_name = self.lib_version = self.driver_info = None
+        self._replies = hiredis.Reader(protocolError=redis.InvalidResponse, replyError=redis.ResponseError)
+        self._received = bytearray(options.get("socket_read_size", _READ_SIZE))
 
     def call(self, deadline: float, *words: Word) -> Any:
         self.send(deadline, *words)
-        return self.read_response()
+        return self.receive(deadline)
 
     def send(self, deadline: float, *words: Word) -> None:
         self._socket.deadline = deadline
-        # redis-py's own packer would first convert each word in Python.
-        self.send_packed_command((hiredis.pack_command(words),), check_health=False)  # type: ignore[no-untyped-call,arg-type]
+        self._socket.sendall(hiredis.pack_command(words))  # type: ignore[arg-type]
 
     def receive(self, deadline: float) -> Any:
         self._socket.deadline = deadline
-        return self.read_response()
+        while (reply := self._replies.gets()) is False:
+            if not (size := self._socket.recv_into(self._received)):
+                raise redis.ConnectionError("the server closed the connection")
+            self._replies.feed(self._received, 0, size)  # type: ignore[arg-type]
+        if type(reply) is redis.ResponseError:
+            raise reply
+        return reply
+
+    def is_readable(self, timeout: float = 0) -> bool:
+        """Whether anything has arrived, or does in this many seconds. The end of the connection counts."""
+        return bool(self._replies.has_data() or self._socket.pending() or self._socket.select(timeout))
 
     def close(self) -> None:
         """A forked child may close its copy of the parent's connection: redis-py then sends nothing."""
@@ -110,33 +129,28 @@ class _DeadlineSocket:
     def __init__(self, wrapped: socket.socket, deadline: float) -> None:
         self.wrapped = wrapped
         self.deadline = deadline
-        self._timeout: float | None = None
-        # redis-py uses these two before every call, and `__getattr__` is slow. Only TLS has pending bytes.
-        self.fileno = wrapped.fileno
+        # Only TLS holds bytes that a poll does not see.
         self.pending = getattr(wrapped, "pending", lambda: 0)
-
-    def settimeout(self, timeout: float | None) -> None:
-        """redis-py sets a timeout while it checks for data, and then None, which restores the deadline."""
-        self._timeout = timeout
+        selector = _Selector()
+        selector.register(wrapped.fileno(), selectors.EVENT_READ)
+        self.select = selector.select
 
     def sendall(self, data: bytes) -> None:
-        rest = memoryview(data)
-        while rest:
+        self._apply_deadline()
+        sent = self.wrapped.send(data)
+        while sent < len(data):
             self._apply_deadline()
-            rest = rest[self.wrapped.send(rest) :]
+            sent += self.wrapped.send(memoryview(data)[sent:])
 
     def recv_into(self, buffer: bytearray) -> int:
-        if self._timeout is None:
-            self._apply_deadline()
-        else:
-            self.wrapped.settimeout(self._timeout)
+        self._apply_deadline()
         return self.wrapped.recv_into(buffer)
 
     def _apply_deadline(self) -> None:
-        left, current = _time_left(self.deadline), self.wrapped.gettimeout()
+        left, current = self.deadline - time.monotonic(), self.wrapped.gettimeout()
         # Setting a timeout is a system call, so the last one is kept if it is within 1%.
-        if current is None or abs(current - left) > left / 100:
-            self.wrapped.settimeout(left)
+        if not (current and 0.99 * left <= current <= 1.01 * left):
+            self.wrapped.settimeout(_time_left(self.deadline))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.wrapped, name)

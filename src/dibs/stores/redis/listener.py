@@ -58,7 +58,7 @@ class Listener:
             return True
         notified = now - self._checked_at > CHECK_AFTER and self._subscribe(connection, now)
         # After the first notification, those that have already arrived are merged with it.
-        while connection.can_read(0 if notified else max(now + timeout - time.monotonic(), 0)):
+        while connection.is_readable(0 if notified else max(now + timeout - time.monotonic(), 0)):
             notified |= connection.receive(time.monotonic() + self._timeout)[0] == b"message"
         return notified
 

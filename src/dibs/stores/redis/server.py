@@ -119,11 +119,8 @@ class Server:
             self._pid = os.getpid()
         while connection := _pop(self._idle):
             # An idle connection has something to read only if the server has closed it.
-            try:
-                if not connection.can_read():
-                    return connection
-            except errors.FAULTS:
-                pass
+            if not connection.is_readable():
+                return connection
             connection.close()
         return self.connect(deadline)
 
