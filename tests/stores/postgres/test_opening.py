@@ -1,6 +1,7 @@
 import os
 import time
 
+import psycopg
 import pytest
 
 from dibs.core.exchange import Exchange
@@ -132,10 +133,26 @@ def test_a_forked_child_leaves_its_parents_connection_alone(q, admin):
     assert admin.execute("SELECT FROM pg_stat_activity WHERE pid = %s", [parents]).rowcount
 
 
+@pytest.mark.parametrize("statement", ["SELECT 1", "SELECT pg_current_xact_id()"])
+def test_the_doctor_names_the_transaction_that_holds_vacuum_back(q, url, admin, statement):
+    def finding():
+        return next(finding for finding in q.store.diagnose() if finding.topic == "vacuum")
+
+    with psycopg.connect(url, application_name="report") as old:
+        old.execute(f"SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; {statement}")
+        assert finding().level == "ok"
+        admin.execute("DO $$ BEGIN FOR i IN 1 .. 10000 LOOP PERFORM txid_current(); COMMIT; END LOOP; END $$")
+        held = finding()
+        assert held.level == "warning"
+        assert f"process {old.info.backend_pid} (role postgres, " in held.message
+        assert "application report, open for " in held.message
+    assert finding().level == "ok"
+
+
 def test_the_doctor_names_what_endangers_the_promise(q, reach, url):
     findings = {finding.topic: finding for finding in q.store.diagnose()}
     assert {topic: finding.level for topic, finding in findings.items()} == {
-        **dict.fromkeys(("schema", "version", "dead rows", "notifications"), "ok"),
+        **dict.fromkeys(("schema", "version", "dead rows", "vacuum", "notifications"), "ok"),
         "persistence": "danger",
     }
     assert "fsync=off" in findings["persistence"].message

@@ -12,16 +12,25 @@ from dibs.stores.postgres.database import Database
 from dibs.stores.postgres.listener import Listener
 
 _MANY_DEAD_ROWS = 100_000
+_MANY_TRANSACTIONS = 10_000
+# For each kind of thing that can hold vacuum back, what it is called and what to do about it.
+_BLOCKERS = {
+    "session": ("the transaction in process", "end it, if need be with pg_terminate_backend"),
+    "standby": ("the standby served by process", "end its long query, or turn hot_standby_feedback off"),
+    "slot": ("the replication slot", "end the long query on its standby, or drop the slot if it is unused"),
+    "prepared": ("the prepared transaction", "end it with COMMIT PREPARED or ROLLBACK PREPARED"),
+}
 
 
 def diagnose(database: Database) -> list[Finding]:
-    version, fsync, commit, autovacuum, live, dead, oldest, notify_usage = database.texts("health")
+    version, fsync, commit, autovacuum, live, dead, notify_usage = database.texts("health")
     place = f'in "{database.sql().schema}" as {database.prefix}__*'
     return [
         Finding("ok", "schema", f"version {migrations.REVISION}, {place}"),
         Finding("ok", "version", f"PostgreSQL {version}"),
         _persistence(fsync, commit),
-        _dead_rows(autovacuum, int(live), int(dead), int(oldest)),
+        _dead_rows(autovacuum, int(live), int(dead)),
+        _vacuum(database),
         _notifications(database, float(notify_usage)),
         *_grants(database),
         *(
@@ -45,14 +54,26 @@ def _persistence(fsync: str, commit: str) -> Finding:
     return Finding("ok", "persistence", f"fsync=on, synchronous_commit={commit}")
 
 
-def _dead_rows(autovacuum: str, live: int, dead: int, oldest: int) -> Finding:
+def _dead_rows(autovacuum: str, live: int, dead: int) -> Finding:
     figures = f"{dead:,} beside {live:,} tasks"
     if autovacuum == "off":
         return Finding("warning", "dead rows", f"{figures}; autovacuum is off, so claims will slow down")
     if dead > max(live, _MANY_DEAD_ROWS):
-        cause = f"vacuum is behind, and the oldest open transaction is {oldest:,} s old"
-        return Finding("warning", "dead rows", f"{figures}, which slows claims; {cause}")
+        return Finding("warning", "dead rows", f"{figures}; vacuum is behind, so the tables keep growing")
     return Finding("ok", "dead rows", figures)
+
+
+def _vacuum(database: Database) -> Finding:
+    behind, kind, name = database.texts("vacuum_blocker")
+    if int(behind) < _MANY_TRANSACTIONS:
+        return Finding("ok", "vacuum", "nothing holds it back")
+    what, remedy = _BLOCKERS[kind]
+    return Finding(
+        "warning",
+        "vacuum",
+        f"{what} {name} keeps the dead rows of the last {int(behind):,} transactions, so the tables keep "
+        f"growing; {remedy}",
+    )
 
 
 def _grants(database: Database) -> Iterator[Finding]:

@@ -80,10 +80,27 @@ COMMIT
 -- name: health
 SELECT current_setting('server_version'), current_setting('fsync'), current_setting('synchronous_commit'),
     current_setting('autovacuum'), pg_stat_get_live_tuples('@tasks'::regclass),
-    pg_stat_get_dead_tuples('@tasks'::regclass), (
-        SELECT coalesce(extract(epoch FROM now() - min(xact_start))::bigint, 0) FROM pg_stat_activity
-        WHERE datname = current_database() AND backend_type = 'client backend'
-    ), pg_notification_queue_usage()
+    pg_stat_get_dead_tuples('@tasks'::regclass), pg_notification_queue_usage()
+
+-- name: vacuum_blocker
+-- Returns by how many transactions vacuum is held back, and the kind and the name of what holds it. A
+-- transaction that has written does so in every database, and makes others' snapshots as old as it is.
+SELECT behind, kind, name FROM (
+    SELECT greatest(age(backend_xid), CASE WHEN coalesce(datname = current_database(), true)
+        THEN age(backend_xmin)
+    END) AS behind, age(backend_xid) AS wrote,
+        CASE WHEN datname IS NULL THEN 'standby' ELSE 'session' END AS kind,
+        pid || ' (' || concat_ws(
+            ', ', 'role ' || usename, 'database ' || datname, 'application ' || nullif(application_name, ''),
+            'open for ' || extract(epoch FROM now() - xact_start)::bigint || ' s'
+        ) || ')' AS name
+    FROM pg_stat_activity
+    WHERE pid <> pg_backend_pid() AND usename IS NOT NULL
+        AND pid NOT IN (SELECT pid FROM pg_stat_progress_vacuum)
+    UNION ALL SELECT age(xmin), NULL, 'slot', slot_name FROM pg_replication_slots
+    UNION ALL SELECT age(transaction), age(transaction), 'prepared', quote_literal(gid) FROM pg_prepared_xacts
+    UNION ALL SELECT 0, NULL, '', ''
+) holders ORDER BY behind DESC NULLS LAST, wrote DESC NULLS LAST LIMIT 1
 
 -- name: grantees
 -- Returns the other roles that may use the tables or sequences, and those that were granted the functions by
