@@ -58,6 +58,57 @@ BEGIN
     RETURN _pending;
 END $$;
 
+-- Does `enqueue` with `_list` and `_joined` as a set, if nothing but their debounce lines `_lines` can answer
+-- the tasks. The first for a line with no pending task is stored, and the others become replacements. Returns
+-- the same as `enqueue`, or null if it has done nothing.
+CREATE FUNCTION @debounce_together(_list jsonb, _lines text[], _joined bool) RETURNS text[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    _now bigint := @now();
+    c record;
+BEGIN
+    IF NOT _joined THEN
+        PERFORM @lock_tasks(ARRAY(SELECT DISTINCT id FROM unnest(_lines) l, @unstarted_in(l)));
+    END IF;
+    SELECT array_agg(nullif(task, id) ORDER BY n) AS answers,
+        array_agg(line) FILTER (WHERE task = id) AS new_lines,
+        jsonb_agg(run ORDER BY n) FILTER (WHERE task = id) AS new,
+        bool_and(suited) AND count(DISTINCT id) = count(*) AS suited
+    INTO c FROM (
+        SELECT n, id, line, run, coalesce(
+            (SELECT u.id FROM @unstarted_in(line) u WHERE NOT u.replayed),
+            first_value(id) OVER (PARTITION BY line ORDER BY n)
+        ) AS task, line IS NOT NULL AND num_nonnulls(
+            uniq, parents, spawned_by, (SELECT true FROM @tasks WHERE id = asked.id),
+            (SELECT true FROM @receipts WHERE key = @stored_receipt(asked.id, asked.origin))
+        ) = 0 AS suited
+        FROM (
+            SELECT ordinality AS n, id COLLATE "C", origin, uniq, parents, spawned_by, run,
+                @debounce_line(name, debounce) AS line
+            FROM ROWS FROM (@inserts(_list), @single_runs(_list)) WITH ORDINALITY OFFSET 0
+        ) asked
+    ) judged;
+    IF NOT c.suited THEN
+        RETURN NULL;
+    ELSIF c.new IS NOT NULL THEN
+        IF NOT @may_all_join(c.new_lines) OR @insert_new(c.new, _joined) IS NULL THEN
+            RETURN NULL;
+        END IF;
+    END IF;
+    WITH replacing AS MATERIALIZED (
+        SELECT id, origin, run_at, max_wait, @debounce_line(name, debounce) AS line, run, unnest AS task
+        FROM ROWS FROM (@inserts(_list), @single_runs(_list), unnest(c.answers)) WHERE unnest IS NOT NULL
+    ), recorded AS (
+        INSERT INTO @replacements (n, at, due, max_wait, line, task, inserts)
+        SELECT nextval('@seq'), _now, run_at, max_wait, line, task, jsonb_build_array(run) FROM replacing
+    )
+    INSERT INTO @receipts (wake_at, key, value)
+    SELECT _now + {RESEND_WINDOW}, @stored_receipt(id, origin), task FROM replacing
+    ON CONFLICT (key) DO UPDATE SET wake_at = excluded.wake_at, value = excluded.value;
+    PERFORM @notify(), CASE WHEN NOT _joined THEN @apply_replacements(_lines) END;
+    RETURN c.answers;
+END $$;
+
 -- Applies the replacements that wait in `_lines`, and writes each pending task once.
 CREATE FUNCTION @apply_replacements(_lines text[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE

@@ -22,15 +22,13 @@ BEGIN
     END IF;
     IF _lines = '{}' OR @may_all_join(_lines) THEN
         _answers := @insert_new(_list, _joined);
+    ELSE
+        _answers := @debounce_together(_list, _lines, _joined);
     END IF;
     IF _answers IS NOT NULL THEN
         RETURN _answers;
     END IF;
-    FOR _one IN
-        SELECT jsonb_build_array(to_jsonb(ARRAY[[id], [payload]]) || shared)
-        FROM (SELECT r, r - 0 - 0 AS shared FROM jsonb_array_elements(_list) r OFFSET 0) run,
-            ROWS FROM (jsonb_array_elements(r->0), jsonb_array_elements(r->1)) u(id, payload)
-    LOOP
+    FOR _one IN SELECT jsonb_build_array(run) FROM @single_runs(_list) LOOP
         SELECT * INTO params FROM @inserts(_one);
         -- An earlier task in this call may have the unique string, but lose it by failing with its parent.
         IF NOT _joined AND params.uniq IS NOT NULL THEN

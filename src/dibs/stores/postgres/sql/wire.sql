@@ -71,6 +71,13 @@ CREATE FUNCTION @inserts(_list jsonb) RETURNS TABLE (
         ROWS FROM (jsonb_array_elements_text(ids), jsonb_array_elements_text(payloads)) u(id, payload)
 $$;
 
+-- Returns each new task in `_list`, which is as for `inserts`, as a run of its own.
+CREATE FUNCTION @single_runs(_list jsonb) RETURNS TABLE (run jsonb) LANGUAGE sql STABLE AS $$
+    SELECT to_jsonb(ARRAY[[id], [payload]]) || shared
+    FROM (SELECT r, r - 0 - 0 AS shared FROM jsonb_array_elements(_list) r OFFSET 0) runs,
+        ROWS FROM (jsonb_array_elements(r->0), jsonb_array_elements(r->1)) u(id, payload)
+$$;
+
 -- Returns whether a new task in `_list`, which is as for `inserts`, has a debounce key.
 CREATE FUNCTION @any_debounced(_list jsonb) RETURNS bool LANGUAGE sql IMMUTABLE AS $$
     SELECT jsonb_path_query_array(_list, '$[*][22].type()') ? 'string'
