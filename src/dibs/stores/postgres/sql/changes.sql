@@ -115,7 +115,8 @@ END $$;
 
 -- Adds the pause of `_queue` and `_name` if `_paused`, and otherwise removes it, once for each `_request`.
 -- Returns `_paused`.
-CREATE FUNCTION @pause(_queue text, _name text, _paused bool, _request text) RETURNS json LANGUAGE plpgsql AS $$
+CREATE FUNCTION @pause(_queue text, _name text, _paused bool, _request text) RETURNS json
+LANGUAGE plpgsql AS $$
 BEGIN
     IF _request IS NOT NULL THEN
         PERFORM @lock_keys(ARRAY['request ' || _request]);

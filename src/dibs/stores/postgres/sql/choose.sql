@@ -109,6 +109,7 @@ DECLARE
     _numbers int[] := '{}'; -- of the groups that have been visited
     _hashes bigint[] := '{}'; -- of the same groups, since one may be read through several heads
     _passed int := 0; -- how many groups and tasks it has passed over
+    _any_waiters bool := cardinality(_limits) > 0; -- whether any of `_limits` may have some
     _reviewed int; -- the limit that is being reviewed, or 0 if it looks for a task to start
     _hash bigint;
     _key text;
@@ -176,6 +177,7 @@ BEGIN
                     _at := cardinality(_keys);
                     _indexes[_at] := ('{}', lim.cursors);
                     IF lim.has_waiters THEN
+                        _any_waiters := true;
                         _indexes[_at].entries := ARRAY[@first_gap()];
                         _reviews := _reviews || _at;
                     END IF;
@@ -207,7 +209,7 @@ BEGIN
         END IF;
         IF _action IS NULL AND g.tasks[1] IS NULL AND g.read_size > 0 THEN
             g.read_size := greatest(1, least(g.read_size, _room - cardinality(starts)));
-            g.tasks := @read_tasks(g);
+            g.tasks := @read_tasks(g, _any_waiters AND g.limits <> '{}');
             g.read_size := CASE WHEN cardinality(g.tasks) < g.read_size THEN 0 ELSE 2 * g.read_size END;
         END IF;
         t := g.tasks[1];
@@ -247,6 +249,10 @@ BEGIN
                     _indexes[_at].cursors := lim.cursors;
                 END IF;
                 _limits[_at] := lim;
+                -- A waiter that has taken the last slot of its only limit would be closed at its next turn.
+                IF g.waits_at = lim.key AND cardinality(g.limits) = 1 AND NOT @has_slots(lim, 1) THEN
+                    g.closed := true;
+                END IF;
                 IF _firsts[_at] IS NOT NULL THEN
                     _reviews := _reviews || _at;
                 END IF;

@@ -138,32 +138,47 @@ BEGIN
     ) t;
 END $$;
 
+-- Returns what a task with this `_cost` and `_wanted` permit costs at each of the limits with the `_keys`.
+CREATE FUNCTION @costs_at(_cost float8, _wanted jsonb, _keys text[]) RETURNS float8[]
+LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    t @tasks;
+BEGIN
+    t.cost := _cost;
+    t.wanted := _wanted;
+    RETURN ARRAY(SELECT @cost_at(t, k) FROM unnest(_keys) k);
+END $$;
+
 -- Locks and returns the next `g.read_size` tasks of the group `g`, passing over those that others hold.
--- They are sorted again, because the lock returns the new values of a task that has just been edited.
-CREATE FUNCTION @read_tasks(g @claim_group) RETURNS @candidate[] LANGUAGE plpgsql AS $$
+-- With `_may_wait`, the group may also have a closed row, earlier than the one that the claim has found.
+CREATE FUNCTION @read_tasks(g @claim_group, _may_wait bool) RETURNS @candidate[] LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
-    _after @head_entry := g.entry;
+    _from @head_entry := g.entry;
+    _tasks @candidate[];
 BEGIN
-    IF g.tasks IS NULL THEN
-        -- A group with limits may have an earlier row that the claim has not seen, since it is closed.
-        IF g.limit_keys IS NOT NULL THEN
-            SELECT least(rank, _after.rank), least(run_at, _after.run_at), least(seq, _after.seq)
-            INTO _after.rank, _after.run_at, _after.seq FROM @group_start(g.queue, g.name, g.group_id);
-        END IF;
-        _after.seq := _after.seq - 1;
+    IF g.tasks IS NOT NULL THEN
+        _from.seq := _from.seq + 1;
+    ELSIF _may_wait THEN
+        SELECT least(rank, _from.rank), least(run_at, _from.run_at), least(seq, _from.seq)
+        INTO _from.rank, _from.run_at, _from.seq FROM @group_start(g.queue, g.name, g.group_id);
     END IF;
-    RETURN ARRAY(
-        SELECT (rank, run_at, seq, ctid, size, expired, costs)::@candidate FROM (
-            SELECT -priority AS rank, run_at, seq, ctid, octet_length(payload) AS size,
-                coalesce(wake_at <= _now, false) AS expired,
-                CASE WHEN g.limit_keys IS NOT NULL THEN
-                    ARRAY(SELECT @cost_at(x, k) FROM unnest(g.limit_keys) k)
-                END AS costs
-            FROM @tasks x
-            WHERE queue = g.queue AND name = g.name AND group_id = g.group_id AND place = 'ready'
-                AND (-priority, run_at, seq) > (_after.rank, _after.run_at, _after.seq)
-            ORDER BY -priority, run_at, seq LIMIT g.read_size FOR NO KEY UPDATE SKIP LOCKED
-        ) locked ORDER BY rank, run_at, seq
+    _tasks := ARRAY(
+        SELECT (
+            -priority, run_at, seq, ctid, octet_length(payload), (wake_at <= _now) IS TRUE,
+            CASE WHEN wanted IS NULL THEN array_fill(cost, ARRAY[cardinality(g.limits)])
+                ELSE @costs_at(cost, wanted, g.limit_keys)
+            END
+        )::@candidate FROM @tasks
+        WHERE queue = g.queue AND name = g.name AND group_id = g.group_id AND place = 'ready'
+            AND (-priority, run_at, seq) >= (_from.rank, _from.run_at, _from.seq)
+        ORDER BY -priority, run_at, seq LIMIT g.read_size FOR NO KEY UPDATE SKIP LOCKED
     );
+    -- The lock returns the new values of a task that has just been edited, and those may be out of order.
+    FOR i IN 2 .. cardinality(_tasks) LOOP
+        IF _tasks[i] < _tasks[i - 1] THEN
+            RETURN ARRAY(SELECT t FROM unnest(_tasks) t ORDER BY t);
+        END IF;
+    END LOOP;
+    RETURN _tasks;
 END $$;

@@ -220,7 +220,7 @@ WHERE uniq IS NOT NULL;
 ALTER TABLE @limits DROP CONSTRAINT @@limits_pkey, ADD review_at bigint,
     ADD has_waiters bool NOT NULL DEFAULT false, ADD has_backlog bool NOT NULL DEFAULT false,
     ADD cursors bigint[] NOT NULL DEFAULT '{}', ADD override jsonb, ADD declared jsonb,
-    ADD generation bigint NOT NULL DEFAULT 0,
+    ADD generation bigint NOT NULL DEFAULT 0, ADD unused bool NOT NULL DEFAULT false,
     SET (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
 ALTER TABLE @limits ALTER generation DROP DEFAULT;
 CREATE UNIQUE INDEX @@limit_keys ON @limits (@index_key(key) COLLATE "C", generation);

@@ -23,8 +23,11 @@ BEGIN
             SELECT r->>0 FROM jsonb_array_elements(@permit_rules(w->'acquire')) r
             UNION ALL SELECT r->>0 FROM @tasks, jsonb_array_elements(permits) p, jsonb_array_elements(p->1) r
             WHERE id = w->>'task_id' AND w->'release' ? (p->>0)
-            UNION ALL SELECT (SELECT key FROM @limits WHERE @index_key(key) = @index_key(c->>0))
-            FROM jsonb_array_elements(w->'corrections') c
+            UNION ALL SELECT (
+                SELECT key FROM @limits
+                WHERE @index_key(key) = @index_key(c->>0) AND NOT unused
+                    AND generation >= @lower_bound('limit')
+            ) FROM jsonb_array_elements(w->'corrections') c
         ) keys(k) WHERE k IS NOT NULL
     );
 END $$;

@@ -68,14 +68,14 @@ DECLARE
     _from text := left(_after, 200);
     _to text := (
         SELECT max(CASE WHEN length(key) < 200 THEN key ELSE left(key, 200) || 'z' END) FROM (
-            SELECT key FROM @limits WHERE @index_key(key) >= _from AND key > _after
+            SELECT key FROM @limits WHERE @index_key(key) >= _from AND key > _after AND NOT unused
             ORDER BY @index_key(key) LIMIT _limit
         ) page
     );
 BEGIN
     RETURN to_json(ARRAY(
         SELECT @limit_state_json(lim) FROM @limits lim
-        WHERE @index_key(key) BETWEEN _from AND _to AND key > _after ORDER BY key LIMIT _limit
+        WHERE @index_key(key) BETWEEN _from AND _to AND key > _after AND NOT unused ORDER BY key LIMIT _limit
     ));
 END $$;
 
@@ -135,7 +135,7 @@ BEGIN
         'limit_states', ARRAY(
             SELECT state FROM jsonb_array_elements(@all_limits(t.limits, t.wanted, NULL)) r, LATERAL (
                 SELECT @limit_state_json(lim) AS state FROM @limits lim
-                WHERE @index_key(key) = @index_key(r->>0) LIMIT 1
+                WHERE @index_key(key) = @index_key(r->>0) AND NOT unused LIMIT 1
             ) defined
         ),
         'blocker', @blocker(_id), 'paused', EXISTS (SELECT FROM @paused(t.queue, t.name)),

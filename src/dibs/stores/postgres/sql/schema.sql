@@ -255,13 +255,14 @@ CREATE INDEX @@timers ON @tasks (
 CREATE SEQUENCE @timer_cursor MINVALUE 0;
 
 -- A limit is deleted at `wake_at`, and reviewed at `review_at`. `has_waiters` and `has_backlog` may stay true
--- until the next review. turns.sql describes `cursors`.
+-- until the next review. turns.sql describes `cursors`, and limits.sql `unused`.
 CREATE TABLE @limits (
     concurrency bigint NOT NULL, rate float8 NOT NULL, per bigint NOT NULL, burst float8 NOT NULL,
     used bigint NOT NULL, tokens float8 NOT NULL, at bigint NOT NULL, held_until bigint NOT NULL,
     users bigint NOT NULL, wake_at bigint, key text COLLATE "C" NOT NULL, review_at bigint,
     has_waiters bool NOT NULL DEFAULT false, has_backlog bool NOT NULL DEFAULT false,
-    cursors bigint[] NOT NULL DEFAULT '{}', override jsonb, declared jsonb, generation bigint NOT NULL
+    cursors bigint[] NOT NULL DEFAULT '{}', override jsonb, declared jsonb, generation bigint NOT NULL,
+    unused bool NOT NULL DEFAULT false
 ) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500);
 ALTER TABLE @limits REPLICA IDENTITY FULL;
 CREATE UNIQUE INDEX @@limit_keys ON @limits (@index_key(key) COLLATE "C", generation);

@@ -119,7 +119,7 @@ BEGIN
                 AND (rank, fair_hash, run_at, seq) >= (_from.rank, _from.fair_hash, _from.run_at, _from.seq)
         ), '{}') FROM (
             SELECT h, h.* FROM @heads h WHERE generation >= 0 AND generation >= @lower_bound('head')
-            LIMIT 4 * {BATCH_SIZE}
+            ORDER BY generation LIMIT 4 * {BATCH_SIZE}
         ) recent, @wants(sub, queue, name) HAVING count(*) < 4 * {BATCH_SIZE}
     );
 END $$;

@@ -54,6 +54,9 @@ DECLARE
 BEGIN
     PERFORM @raise_fence(_fence);
     PERFORM @lock_limits(ARRAY(SELECT DISTINCT s->'rule'->>0 FROM jsonb_array_elements(_limit_states) s));
+    DELETE FROM @limits WHERE unused AND @index_key(key) = ANY (ARRAY(
+        SELECT @index_key(s->'rule'->>0) FROM jsonb_array_elements(_limit_states) s
+    ));
     INSERT INTO @limits (
         key, concurrency, rate, per, burst, used, tokens, at, held_until, users, override, declared,
         has_waiters, review_at, generation
