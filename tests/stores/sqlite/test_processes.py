@@ -1,5 +1,6 @@
 """One file, many processes."""
 
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -83,6 +84,46 @@ def test_a_steady_writer_does_not_starve_another_process(q, spawn):
     assert hog.poll() is None
     hog.kill()
     hog.wait()
+
+
+WAITER = """
+    from dibs.stores.sqlite import write_lock
+    write_lock._LONGEST_WAIT, place = {longest_wait}, write_lock._Place
+    write_lock._SHORTEST_WAIT = 0
+    write_lock._Place = lambda *given: (place(*given), print("waiting"))[0]
+    print(q.counts())
+    q.put(input(), priority=1, delay={delay})
+"""
+
+
+def queue_up(waiter, name):
+    waiter.stdout.readline()
+    print(name, file=waiter.stdin, flush=True)
+    assert waiter.stdout.readline() == "waiting\n"
+
+
+def test_processes_get_the_write_lock_in_the_order_that_they_asked(q, spawn, connection):
+    q.counts()
+    # A task with no delay is stored by a single statement, and the others by a transaction.
+    waiters = [spawn(WAITER.format(longest_wait=600, delay=n % 2)) for n in range(4)]
+    connection.execute("BEGIN IMMEDIATE")
+    for n, waiter in enumerate(waiters):
+        queue_up(waiter, n)
+    connection.rollback()
+    assert [waiter.wait(60) for waiter in waiters] == [0] * 4
+    assert ids(q.everything()) == ["3", "2", "1", "0"]
+
+
+def test_a_process_that_froze_while_it_waited_holds_up_nobody_for_long(q, spawn, connection):
+    q.counts()
+    frozen, other = (spawn(WAITER.format(longest_wait=0.5, delay=0)) for _ in range(2))
+    connection.execute("BEGIN IMMEDIATE")
+    queue_up(frozen, "frozen")
+    frozen.send_signal(signal.SIGSTOP)
+    queue_up(other, "other")
+    connection.rollback()
+    assert other.wait(30) == 0
+    assert ids(q.everything()) == ["other"]
 
 
 def test_a_process_killed_in_a_write_leaves_nothing_of_it(q, spawn):

@@ -15,7 +15,7 @@ from dibs.errors import ConfigError, DibsError
 from dibs.stores.sqlite import errors, files, forks
 from dibs.stores.sqlite.address import Address
 from dibs.stores.sqlite.checkpoints import WAL_LIMIT, Checkpointer
-from dibs.stores.sqlite.write_lock import WriteStreak, retry_while_busy
+from dibs.stores.sqlite.write_lock import WriteStreak, retry_while_busy, take_in_turn
 
 T = TypeVar("T")
 
@@ -56,9 +56,9 @@ class Database:
         """Take the write lock, on the application's connection if one is given. The caller must `end`."""
         self._enter(self._write_lock, deadline)
         try:
-            own = self._take_turn(deadline)
+            own = self._ready_to_write(deadline)
             connection = borrowed or own
-            retry_while_busy(lambda: connection.execute("BEGIN IMMEDIATE"), deadline)
+            self._in_turn(lambda: connection.execute("BEGIN IMMEDIATE"), deadline)
         except BaseException:
             self._write_lock.release()
             raise
@@ -91,8 +91,8 @@ class Database:
         else:
             self._enter(self._write_lock, deadline)
         try:
-            connection = self._take_turn(deadline)
-            result = retry_while_busy(lambda: statement(connection), deadline)
+            connection = self._ready_to_write(deadline)
+            result = self._in_turn(lambda: statement(connection), deadline)
             self._committed(connection)
             self._streak.last_write = time.monotonic()
             return result
@@ -177,7 +177,10 @@ class Database:
         if not lock.acquire(timeout=max(0.001, deadline - time.monotonic())):
             raise errors.locked(self.path)
 
-    def _take_turn(self, deadline: float) -> sqlite3.Connection:
+    def _in_turn(self, action: Callable[[], T], deadline: float) -> T:
+        return take_in_turn(action, self._files.wal if self._files else None, deadline)
+
+    def _ready_to_write(self, deadline: float) -> sqlite3.Connection:
         connection = self._writer = self._writer or self._connect(deadline)
         # An interrupt can leave a transaction open. A single statement would join it and never be committed.
         if connection.in_transaction:

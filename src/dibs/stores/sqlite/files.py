@@ -27,7 +27,7 @@ class OpenFiles:
         self.path = path
         # The log is beside the target of a symbolic link.
         self.target = os.path.realpath(path)
-        self._wal, self._shm = f"{self.target}-wal", f"{self.target}-shm"
+        self.wal, self._shm = f"{self.target}-wal", f"{self.target}-shm"
         self._opened = self._identities()
         # A link's target can change without a trace in the folder that holds the link.
         self._folder = None if os.path.islink(path) else os.path.dirname(path)
@@ -69,13 +69,13 @@ class OpenFiles:
             for connection in connections:
                 stack.callback(connection.close)
             moved = _identity(self.target) != database
-            if moved or not size(self._wal):
+            if moved or not size(self.wal):
                 # Nothing newer has been written to this database, so the commits in the old log can be saved.
                 with suppress(sqlite3.Error):
                     connections[0].execute("PRAGMA wal_checkpoint(FULL)").fetchall()
-            if moved or _identity(self._wal) != wal:
+            if moved or _identity(self.wal) != wal:
                 # SQLite would apply what is left of the old files to the new ones.
-                _remove(self._wal, wal)
+                _remove(self.wal, wal)
                 _remove(self._shm, shm)
             if not moved:
                 self._close_without_checkpoint(connections)
@@ -95,7 +95,7 @@ class OpenFiles:
         return self._identities() == self._opened and None not in self._opened
 
     def _identities(self) -> tuple[Identity, Identity, Identity]:
-        return _identity(self.path), _identity(self._wal), _identity(self._shm)
+        return _identity(self.path), _identity(self.wal), _identity(self._shm)
 
 
 def size(path: str) -> int:
