@@ -39,6 +39,9 @@ from dibs.worker.unrecorded import Batch, Unrecorded
 
 log = logging.getLogger("dibs.worker")
 
+# Microseconds. Under short retention, nearly every exchange would otherwise delete a task or two.
+_DELETION_SLACK = 100_000
+
 _WRITE_LOCK_WAIT = 0.01  # The longest wait for SQLite's write lock before an exchange is put together.
 _MAX_SET_ASIDE = 100  # With this many outcomes that the store will not take, the worker stops claiming.
 
@@ -168,6 +171,7 @@ class Engine:
         if run_maintenance:
             pacing.notified = False
         request = Exchange(outcomes=batch.outcomes, claim_request=claim_request, maintenance=run_maintenance)
+        request.deletion_slack = _DELETION_SLACK
         if self._bulk and (claim_request or run_maintenance):
             request.peek = self._bulk.peek
         # A claim may need the slots that the outcomes free at their limits.

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from dibs.core.exchange import Peek
-from dibs.core.records import SECOND, Action, Change
+from dibs.core.records import RESEND_WINDOW, SECOND, Action, Change
 from dibs.core.writes import NewStep, Write, WriteBatch
 from tests.stores.driver import claim_request, completion, insert_params, slots, token
 
@@ -182,3 +182,42 @@ def test_a_batch_of_writes_reads_its_tasks_together_and_leaves_their_rows_alone(
     assert sum(sql.startswith("SELECT") for sql in seen) < 10
     assert [sql for sql in seen if "payload" in sql or "__tasks SET" in sql] == []
     assert q.steps("t99") == {"s": b"1"}
+
+
+def test_old_tasks_are_deleted_together_once_their_slack_is_over(q, clock):
+    q.put_many(200, keep=SECOND)
+    q.exchange(outcomes=[completion(job) for job in q.claim(200)])
+    clock.advance(1)
+    assert q.exchange(maintenance=True, deletion_slack=SECOND).next_at == clock.now + SECOND
+    assert q.counts() == {"completed": 200}
+    clock.advance(1)
+    with counting(q) as counts:
+        q.exchange(maintenance=True, deletion_slack=SECOND)
+    assert (q.counts(), counts["statements"] < 10) == ({}, True)
+
+
+def test_what_deleted_tasks_leave_is_swept_at_a_flat_cost(q, clock):
+    def left():
+        tables = q.store._db._writer.execute(
+            "SELECT name FROM sqlite_master WHERE name GLOB '*deleted_tasks'"
+        )
+        return q.store._db._writer.execute(f"SELECT count(*) FROM {tables.fetchone()[0]}").fetchone()[0]
+
+    def delete(count):
+        q.put_many(count, f"{clock.now}-", keep=0)
+        q.exchange(outcomes=[completion(job) for job in q.claim(count)])
+        while q.counts():
+            q.tick()
+
+    def steps_to_sweep(younger):
+        q.store.drop()
+        delete(10)
+        clock.advance(100)
+        delete(younger)
+        clock.now += RESEND_WINDOW - 99 * SECOND
+        with counting(q) as counts:
+            q.exchange(maintenance=True)
+        assert left() == younger
+        return counts["steps"]
+
+    assert steps_to_sweep(MANY) < 1.25 * steps_to_sweep(FEW)

@@ -19,7 +19,7 @@ def exchange(tx: Tx, request: Exchange, *, recover: bool) -> Reply:
     may_recover = recover and tx.now <= (request.recover_until or tx.now)
     recovered = maintenance.recover_leases(tx) if may_recover else []
     if request.maintenance:
-        maintenance.run(tx)
+        maintenance.run(tx, request.deletion_slack)
     more = edges.settle(tx, BATCH_SIZE + len(request.outcomes))
     jobs: list[Job] = []
     if request.claim_request:
@@ -30,9 +30,10 @@ def exchange(tx: Tx, request: Exchange, *, recover: bool) -> Reply:
     records = (
         [tx.task(job.id) for job in jobs] if request.claim_request and request.claim_request.full else []
     )
-    next_at = (
-        maintenance.next_at(tx, with_reviews=bool(request.claim_request)) if request.maintenance else None
-    )
+    next_at = None
+    if request.maintenance:
+        with_reviews = bool(request.claim_request)
+        next_at = maintenance.next_at(tx, with_reviews=with_reviews, deletion_slack=request.deletion_slack)
     return Reply(
         now=tx.now,
         settled=settled,

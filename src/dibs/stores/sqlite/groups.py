@@ -18,6 +18,8 @@ from dibs.stores.sqlite.limits import Limit
 from dibs.stores.sqlite.subscriptions import OpenHeads, Subscription
 from dibs.stores.sqlite.tx import Tx
 
+_FEW_GROUPS = 32
+
 
 class Member(Struct, array_like=True, gc=False):
     """All that a claim needs to know of a ready task in order to choose it."""
@@ -158,7 +160,12 @@ class Groups:
                 change(self._closed_waiters[group.waits_at], group)
 
     def _read_open(self, start: Position, count: int) -> Position:
-        keys, end = self._open_heads.read(start, min(count, self.largest_page))
+        count = min(count, self.largest_page)
+        # A worker that keeps up finds only a few groups, and takes from them all. Those are loaded at once.
+        listed = max(count, min(_FEW_GROUPS, self.largest_page)) if start == heads.START else count
+        keys, end = self._open_heads.read(start, listed)
+        if end is not heads.END and len(keys) > count:
+            keys, end = keys[:count], None
         self._load(keys)
         return end or heads.after(self._loaded[keys[-1]].stored[0])
 

@@ -17,14 +17,14 @@ class Listener:
     def __init__(self, read_count: Callable[[], int] | None) -> None:
         self._read_count = read_count  # None in memory, where there is nothing to poll
         self._wake = threading.Event()
-        self._notified = self._claim_filled = False
+        self._notified = self._is_claiming = False
         self.seen: int | None = None  # the count of notifications that have been reported
         self._last_notification = 0.0
 
-    def note_claim(self, *, filled: bool) -> None:
-        """A worker whose claim was filled will claim again by itself, so polls can be slow until then."""
-        was_filled, self._claim_filled = self._claim_filled, filled
-        if was_filled and not filled:
+    def note_claim(self, *, under_way: bool) -> None:
+        """Polls can be slow while a claim is under way, or is about to be because the last one was filled."""
+        was_claiming, self._is_claiming = self._is_claiming, under_way
+        if was_claiming and not under_way:
             self._wake.set()
 
     def notify(self, notifications: int | None) -> None:
@@ -40,7 +40,7 @@ class Listener:
         deadline = time.monotonic() + timeout
         while (left := deadline - (now := time.monotonic())) > 0:
             if self._read_count:
-                busy = now - self._last_notification < _STAYS_BUSY and not self._claim_filled
+                busy = now - self._last_notification < _STAYS_BUSY and not self._is_claiming
                 left = min(left, _BUSY_POLL if busy else _IDLE_POLL)
             if self._wake.wait(left):
                 self._wake.clear()

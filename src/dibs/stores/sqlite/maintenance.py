@@ -15,16 +15,16 @@ _SWEPT = ("receipts", "deleted_tasks", "key_values", "subscriptions")
 _WAKES = ("leased", "cancelled_leases", "timer", "blocked", *_EXPIRING, "limits", "logs", "final", *_SWEPT)
 
 
-def next_at(tx: Tx, *, with_reviews: bool) -> int | None:
+def next_at(tx: Tx, *, with_reviews: bool, deletion_slack: int) -> int | None:
     """The earliest instant at which there is work that a worker should wake for."""
-    times = list(tx.one("next_wakes", _KEEP_SUBSCRIPTION)[: -len(_SWEPT)])
+    times = list(tx.one("next_wakes", deletion_slack, _KEEP_SUBSCRIPTION)[: -len(_SWEPT)])
     if with_reviews:
         times.append(tx.value("next_review"))
     return min((at for at in times if at is not None), default=None)
 
 
-def _due(tx: Tx) -> set[str]:
-    wakes = zip(_WAKES, tx.one("next_wakes", _KEEP_SUBSCRIPTION), strict=True)
+def _due(tx: Tx, deletion_slack: int = 0) -> set[str]:
+    wakes = zip(_WAKES, tx.one("next_wakes", deletion_slack, _KEEP_SUBSCRIPTION), strict=True)
     return {what for what, at in wakes if at is not None and at <= tx.now}
 
 
@@ -46,8 +46,8 @@ def recover_leases(tx: Tx) -> list[str]:
     return [task.id for task in tasks]
 
 
-def run(tx: Tx) -> None:
-    due = _due(tx)
+def run(tx: Tx, deletion_slack: int) -> None:
+    due = _due(tx, deletion_slack)
     if not due:
         return
 

@@ -80,15 +80,22 @@ class SQLiteStore:
         return Stored(now, read_answers(self, answers))
 
     def exchange(self, request: Exchange, timeout: float | None = None) -> Reply:
-        asked = time.monotonic()
-        reply = self._write(
-            lambda tx: exchange(tx, request, recover=request.recover and time.monotonic() - asked < _STALL),
-            timeout,
-        )
-        if request.claim_request:
-            for listener in self._runner.listeners.live():
-                listener.note_claim(filled=len(reply.jobs) == len(request.claim_request.tokens))
-        return reply
+        def apply(tx: Tx) -> Reply:
+            return exchange(tx, request, recover=request.recover and time.monotonic() - asked < _STALL)
+
+        asked, claim = time.monotonic(), request.claim_request
+        if claim is None:
+            return self._write(apply, timeout)
+        listeners, is_filled = self._runner.listeners.live(), False
+        for listener in listeners:
+            listener.note_claim(under_way=True)
+        try:
+            reply = self._write(apply, timeout)
+            is_filled = len(reply.jobs) == len(claim.tokens)
+            return reply
+        finally:
+            for listener in listeners:
+                listener.note_claim(under_way=is_filled)
 
     def await_write_lock(self, timeout: float) -> None:
         self._db.await_write_lock(time.monotonic() + timeout)

@@ -55,6 +55,7 @@ WHERE seq = j.value >> 16 AND +place = 'ready' AND status IN ('queued', 'retry_s
 
 -- name: next_wakes
 -- When each kind of maintenance is next due, in the order of `_WAKES` in maintenance.py.
+-- Takes how long a deletion may be put off, and how long a subscription is kept.
 SELECT
     (SELECT min(wake_at) FROM $tasks WHERE place = 'leased' AND wake_at IS NOT NULL),
     (SELECT min(wake_at) FROM $cancelled_leases),
@@ -66,7 +67,7 @@ SELECT
     (SELECT min(wake_at) FROM $tasks WHERE place = 'parked' AND wake_at IS NOT NULL),
     (SELECT min(wake_at) FROM $limits WHERE wake_at IS NOT NULL),
     (SELECT min(wake_at) FROM $logs WHERE wake_at IS NOT NULL),
-    (SELECT min(wake_at) FROM $tasks WHERE place = 'final' AND wake_at IS NOT NULL),
+    (SELECT min(wake_at) FROM $tasks WHERE place = 'final' AND wake_at IS NOT NULL) + ?,
     (SELECT min(wake_at) FROM $receipts),
     (SELECT min(wake_at) FROM $deleted_tasks),
     (SELECT min(wake_at) FROM $key_values),
