@@ -46,6 +46,15 @@ def test_a_backlog_is_drained_without_maintenance_until_it_runs_out(app, sent):
     assert [request.maintenance for request in sent] == [True, *[False] * 10, True]
 
 
+@pytest.mark.parametrize("limit", [None, dibs.Limit("api", 1)], ids=["plain", "limited"])
+def test_a_claim_may_overlap_the_outcomes_before_it_unless_they_free_slots(app, sent, limit):
+    work = app.task(name="work")(lambda: None)
+    app.client.enqueue_many([dibs.NewTask(work.name, limit=limit) for _ in range(3)])
+    dibs.Worker(app, concurrency=1).run(until_idle=True)
+    assert [request.overlap for request in sent if request.outcomes] == [limit is None] * 3
+    assert not sent[0].overlap
+
+
 def test_maintenance_that_was_left_undone_goes_on_in_the_next_exchange(app, sent):
     @app.task
     def work():
