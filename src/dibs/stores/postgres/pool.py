@@ -34,7 +34,7 @@ class Pool:
         if not otherwise and not state.acquire(purpose, deadline - time.monotonic()):
             raise TimeoutError("every connection of this client stayed busy")
         try:
-            connection = state.take() or Connection(self._params, deadline)
+            connection = state.take(purpose) or Connection(self._params, deadline)
             connection.purpose, keep = purpose, False
             try:
                 yield connection
@@ -75,12 +75,15 @@ class _State:
             return False
         return True
 
-    def take(self) -> Connection | None:
-        while True:
+    def take(self, purpose: str = "") -> Connection | None:
+        """The latest idle connection, if possible one whose session has already planned this kind of call."""
+        while idle := self.idle[::-1]:
+            connection = next((one for one in idle if one.purpose == purpose), idle[0])
             try:
-                connection = self.idle.pop()
-            except IndexError:
-                return None
+                self.idle.remove(connection)
+            except ValueError:
+                continue  # Another thread has taken it.
             if connection.usable():
                 return connection
             connection.close()
+        return None
