@@ -45,11 +45,13 @@ BEGIN
         c := @take(_claim_request, sub, got.addresses, c);
     END IF;
     IF c.room > 0 AND c.bytes_left > 0 AND got.may_have_passed THEN
-        SELECT t.id INTO c.busy_task FROM unnest(_heads) x, LATERAL (
-            SELECT id FROM @tasks WHERE queue = x.queue AND name = x.name AND group_id = 0 AND place = 'ready'
-                AND (-priority, run_at, seq) >= (x.rank, x.run_at, x.seq)
-            ORDER BY -priority, run_at, seq LIMIT 1
-        ) t LIMIT 1;
+        FOREACH h IN ARRAY _heads LOOP
+            SELECT id INTO c.busy_task FROM @tasks
+            WHERE queue = h.queue AND name = h.name AND group_id = 0 AND place = 'ready'
+                AND (-priority, run_at, seq) >= (h.rank, h.run_at, h.seq)
+            ORDER BY -priority, run_at, seq LIMIT 1;
+            EXIT WHEN FOUND;
+        END LOOP;
     END IF;
     -- A few heads that lag behind their tasks are in nobody's way. They are moved once in 128 starts, and
     -- deleted once their groups have been empty for a while.
