@@ -101,7 +101,7 @@ def test_a_child_that_hangs_in_its_startup_hook_gives_its_task_back(pool, fleet)
     fleet.flag("slow_startup")
     pool.submit([job("quick", suspect=True)], far())
     child = fleet.wait("startup", 2)
-    pool._start_limit = 0
+    pool._children.start_limit = 0
     assert outcomes(pool)["quick"].kind == "unstarted"
     assert not fleet.alive(child)
 

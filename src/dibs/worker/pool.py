@@ -1,4 +1,8 @@
-"""The executor that runs handlers in child processes, which it can kill."""
+"""The executor that runs handlers in child processes, which it can kill.
+
+This file gives jobs to the children and gathers their outcomes. `children.py` keeps the processes running,
+and `assignments.py` has the record of each one's jobs.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +16,6 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from msgspec.structs import replace
-
 from dibs.app.app import App
 from dibs.app.observers import FailedAttempt
 from dibs.core import retry
@@ -21,9 +23,10 @@ from dibs.core.exchange import Job, Outcome
 from dibs.core.model import TaskError
 from dibs.core.records import SECOND, Kind
 from dibs.errors import ConfigError
-from dibs.worker import exiting, monkeypatching, observing, wire
+from dibs.worker import monkeypatching, observing, wire
+from dibs.worker.children import Children
 from dibs.worker.failure_relay import FailureRelay
-from dibs.worker.processes import Child, RestartBackoff, Watchdog
+from dibs.worker.processes import Child
 from dibs.worker.stops import Stop, stopped, timeout_of
 
 log = logging.getLogger("dibs.worker")
@@ -34,8 +37,6 @@ _ISOLATED_STOP_WAIT = 0.25
 _MAX_SUSPECTS = 16
 _SUSPECTS_PER_SECOND = 50  # The rate at which suspects that found no process are tried again.
 _MIN_START_LIMIT = 60.0
-_LONGEST_SUSPENSION = 2.0  # Seconds that a child may stay stopped by a signal, as for a profiler's sample.
-_EARLY_EXIT = 10.0  # A child that dies within this many seconds of being ready is restarted with backoff.
 
 
 class Pool:
@@ -53,7 +54,6 @@ class Pool:
     ) -> None:
         """`signals` counts the stop signals that the worker has had. Children start in `directory`."""
         monkeypatching.refuse(with_children=True)
-        self._directory = directory
         self.processes = processes
         self._options = {name: handler._options for name, handler in app.handlers.items()}
         self._isolated = {name for name, handler in app.handlers.items() if handler._isolate}
@@ -63,63 +63,52 @@ class Pool:
         self._max_memory = max_memory
         self._signals = signals
         self._lock = threading.Lock()
-        self._children: list[Child] = []
+        self._children = Children(boot, processes, directory)
         self._outcomes: list[Outcome] = []
         self._failures = FailureRelay()
-        self._watchdog = Watchdog()
-        self._kill_deadline = 0.0
-        self._start_failed = False
-        self._backoff = RestartBackoff()
-        self._start_limit = math.inf
         self._suspect_retry_at = 0.0
-        self._closed = False
         self._wake_read, self._wake_write = os.pipe()
         os.set_blocking(self._wake_write, False)
 
     def open(self) -> None:
-        began = time.monotonic()
+        began, children = time.monotonic(), self._children
         with self._lock:
-            self._fill_pool()
-        while not (self._start_failed or self._signals() or all(child.ready for child in self._children)):
+            children.fill()
+        while not (children.start_failed or self._signals() or all(child.ready for child in children.all)):
             self.collect(0.1)
             with self._lock:
                 self._supervise_all()
-        if self._start_failed:
+        if children.start_failed:
             raise ConfigError("app: a child process could not start; its error is above")
         # Only the first start shows how long this app's hooks need.
-        self._start_limit = max(_MIN_START_LIMIT, 10 * (time.monotonic() - began))
+        children.start_limit = max(_MIN_START_LIMIT, 10 * (time.monotonic() - began))
 
     def problem(self) -> str | None:
         """Why tasks cannot run as they should, if that is so."""
-        children = self._children
-        if any(child.suspended_at < math.inf for child in children):
-            return "a child process is stopped"
-        working = any(child.ready and not child.retiring for child in children)
-        if self._watchdog.missing or (not working and (self._start_failed or self._backoff.waiting)):
-            return "no child process can start; see the log"
-        return None
+        return self._children.problem()
 
     def room(self) -> int:
-        if self._watchdog.missing:
+        if self._children.watchdog.missing:
             return 0
         free = total = 0
-        for child in self._children:
+        for child in self._children.all:
             free += self._room_in(child)
-            total += len(child.jobs) - child.stuck
+            total += len(child.assigned.jobs) - len(child.assigned.stuck)
         return max(min(free, self.processes * self._boot.slots - total), 0)
 
     def _room_in(self, child: Child) -> int:
         # A child with an urgent stop may soon be killed, and a new task would die with it.
-        if child.retiring or child.hung_up or child.lease_lost or child.urgent or not child.ready:
+        if child.retiring or child.hung_up or child.lease_lost or child.assigned.urgent or not child.ready:
             return 0
-        return int(min(self._boot.slots - len(child.jobs), self._max_tasks - child.served))
+        return int(min(self._boot.slots - len(child.assigned.jobs), self._max_tasks - child.served))
 
     def submit(self, jobs: Sequence[Job], kill_deadline: float) -> None:
+        children = self._children
         with self._lock:
-            self._kill_deadline = kill_deadline
+            children.kill_deadline = kill_deadline
             # `tick` normally updates the watchdog. Do it here only if its deadline is too late, or near.
-            if not time.monotonic() + self._boot.lease / 2 < self._watchdog.deadline <= kill_deadline:
-                self._set_watchdog(kill_deadline)
+            if not time.monotonic() + self._boot.lease / 2 < children.watchdog.deadline <= kill_deadline:
+                children.set_watchdog(kill_deadline)
             shared = []
             for job in jobs:
                 if job.suspect or job.name in self._isolated:
@@ -129,13 +118,15 @@ class Pool:
             for child, share in self._shares(len(shared)):
                 self._assign(child, shared[:share])
                 del shared[:share]
-            self._give_back(shared)
+            if shared:
+                self._give_back(shared)
 
     def _shares(self, count: int) -> list[tuple[Child, int]]:
         """How many of the jobs each child gets. They are spread evenly, to use every core."""
-        if len(self._children) == 1:
-            return [(self._children[0], min(count, self._room_in(self._children[0])))]
-        rooms = {child: self._room_in(child) for child in self._children}
+        children = self._children.all
+        if len(children) == 1:
+            return [(children[0], min(count, self._room_in(children[0])))]
+        rooms = {child: self._room_in(child) for child in children}
         shares = dict.fromkeys(rooms, 0)
         for _ in range(min(count, sum(rooms.values()))):
             roomiest = max(rooms, key=rooms.__getitem__)
@@ -144,8 +135,9 @@ class Pool:
         return list(shares.items())
 
     def _isolate(self, job: Job) -> None:
-        suspects = sum(other.suspect for c in self._children if c.isolated for other in c.jobs.values())
-        child = None if job.suspect and suspects >= _MAX_SUSPECTS else self._spawn(isolated=True)
+        isolated = [child.assigned.jobs for child in self._children.all if child.isolated]
+        suspects = sum(other.suspect for jobs in isolated for other in jobs.values())
+        child = None if job.suspect and suspects >= _MAX_SUSPECTS else self._children.spawn(isolated=True)
         if child:
             self._assign(child, [job])
         else:
@@ -157,12 +149,11 @@ class Pool:
     def _assign(self, child: Child, jobs: list[Job]) -> None:
         if not jobs:
             return
-        child.jobs |= {job.token: job for job in jobs}
-        child.unconfirmed.append(jobs)
         child.send(wire.Start(jobs))
+        child.assigned.add(jobs)
         child.served += len(jobs)
         if child.served >= self._max_tasks:
-            self._retire(child, f"has had its {child.served:,} tasks")
+            self._children.retire(child, f"has had its {child.served:,} tasks")
 
     def _give_back(self, jobs: Sequence[Job], delay: int | None = None) -> None:
         self._outcomes += [retry.unstarted(job, delay) for job in jobs]
@@ -171,14 +162,14 @@ class Pool:
         poller = select.poll()
         with self._lock:
             poller.register(self._wake_read, select.POLLIN)
-            for child in self._children:
+            for child in self._children.all:
                 if not child.hung_up:
                     poller.register(child.channel, select.POLLIN | (select.POLLOUT if child.unsent else 0))
         woken = dict(poller.poll(0 if self._outcomes else math.ceil(timeout * 1000)))
         if self._wake_read in woken:
             os.read(self._wake_read, 4096)
         with self._lock:
-            for child in self._children:
+            for child in self._children.all:
                 if child.channel.fileno() in woken:
                     self._read_messages(child)
                     if child.hung_up:
@@ -188,212 +179,124 @@ class Pool:
                     if child.retiring or child.hung_up:
                         self._supervise(child, time.monotonic())
             outcomes, self._outcomes = self._outcomes, []
-            failures = self._failures.deliver(self._children)
+            failures = self._failures.deliver(self._children.all)
         for attempts in failures:
             observing.report(attempts)
         return outcomes
 
     def _read_messages(self, child: Child) -> None:
+        assigned = child.assigned
         child.flush()
         for message in child.read():
             if isinstance(message, wire.Report):
-                for outcome in message.outcomes:
-                    if child.jobs.pop(outcome.token, None):
-                        self._outcomes.append(outcome)
+                self._outcomes += assigned.remove(message.outcomes)
                 if message.memory > self._max_memory:
-                    self._retire(child, f"uses {message.memory >> 20:,} MB")
+                    self._children.retire(child, f"uses {message.memory >> 20:,} MB")
             elif isinstance(message, wire.Started):
-                for job in child.unconfirmed.popleft():
+                for job in assigned.unconfirmed.popleft():
                     if (self._has_timeouts or job.spec) and (
                         limit := timeout_of(job, self._options[job.name])
                     ):
-                        child.deadlines[job.token] = time.monotonic() + limit
+                        assigned.deadlines[job.token] = time.monotonic() + limit
             elif isinstance(message, wire.Withheld):
-                child.withheld[message.outcome.token] = message.outcome
+                assigned.withheld[message.outcome.token] = message.outcome
                 # If the code on disk has changed, the child may know of a timeout that the pool does not.
                 self._stop_jobs(child, [message.outcome.token], Stop.TIMEOUT)
             elif isinstance(message, wire.Overdue):
-                child.stacks[message.token] = message.stack
+                assigned.stacks[message.token] = message.stack
             elif isinstance(message, wire.Observed):
                 child.unreported.popleft()
             elif isinstance(message, wire.Ready):
                 self._failures.children_observe |= message.has_observers
-                child.ready, child.ready_at = True, time.monotonic()
-                # While the pool opens, one child's success must not hide another's failure.
-                self._start_failed &= self._start_limit == math.inf
+                self._children.note_ready(child)
 
     def wake(self) -> None:
-        if not self._closed:
+        if not self._children.closed:
             with contextlib.suppress(OSError):
                 os.write(self._wake_write, b".")
 
     def drain(self) -> None:
         with self._lock:
-            for child in self._children:
+            for child in self._children.all:
                 if not child.draining:
                     child.draining = True
                     child.send(wire.Drain())
 
     def stop(self, tokens: Sequence[str], why: Stop) -> None:
         with self._lock:
-            for child in self._children:
-                self._stop_jobs(child, [token for token in tokens if token in child.jobs], why)
+            for child in self._children.all:
+                self._stop_jobs(child, [token for token in tokens if token in child.assigned.jobs], why)
 
     def stop_members(self, call: str, tokens: Sequence[str], why: Stop) -> None:
         with self._lock:
-            for child in self._children:
-                if call in child.jobs:
+            for child in self._children.all:
+                if call in child.assigned.jobs:
                     child.send(wire.HaltMembers(call, list(tokens), why))
 
     def _stop_jobs(self, child: Child, tokens: list[str], why: Stop) -> None:
         wait = _ISOLATED_STOP_WAIT if child.isolated else _STOP_WAIT
         until = time.monotonic() + (max(self._boot.grace, wait) if why is Stop.CANCELLED else wait)
-        if fresh := [token for token in tokens if token not in child.stops]:
+        if fresh := child.assigned.stop(tokens, why, until):
             child.send(wire.Halt(fresh, why))
-        for token in tokens:
-            first, before = child.stops.get(token, (why, until))
-            child.stops[token] = first, min(before, until)
-        if tokens and why in (Stop.LOST, Stop.SHUTDOWN):
-            child.urgent.update(tokens)
 
     def tick(self, kill_deadline: float) -> None:
+        children = self._children
         with self._lock:
-            if self._closed:
+            if children.closed:
                 return
-            self._kill_deadline = max(self._kill_deadline, kill_deadline)
+            children.kill_deadline = max(children.kill_deadline, kill_deadline)
             before = len(self._outcomes), self.room()
-            self._update_watchdog()  # This comes first too, since starting children is slow.
+            children.update_watchdog()  # This comes first too, since starting children is slow.
             self._supervise_all()
-            self._fill_pool()
-            self._update_watchdog()
-            if before != (len(self._outcomes), self.room()) or any(c.unsent for c in self._children):
+            children.fill()
+            children.update_watchdog()
+            if before != (len(self._outcomes), self.room()) or any(child.unsent for child in children.all):
                 self.wake()
 
     def _supervise_all(self) -> None:
-        for child in self._children:
+        for child in self._children.all:
             self._read_messages(child)
             self._supervise(child, time.monotonic())
 
     def _supervise(self, child: Child, now: float) -> None:
-        """Enforce the child's deadlines: to start, to finish each task, to stop when told, and to quit."""
         if child.has_ended():
             self._reap(child, now)
-            return
-        if child.hung_up:  # The process may live on without its channel, as after an exec.
+        elif child.hung_up:  # The process may live on without its channel, as after an exec.
             child.kill()
-            return
-        if now >= child.suspended_at + _LONGEST_SUSPENSION:
-            log.warning("child %d was stopped by a signal, and is resumed", child.process.pid)
-            child.resume()
-        if not (child.ready or child.killed) and now >= child.spawned_at + self._start_limit:
-            log.error("child %d has not started in %.0f s", child.process.pid, self._start_limit)
-            self._could_not_start()
-            child.quit_by = now
-        jobs = child.jobs
-        child.deadlines = {token: at for token, at in child.deadlines.items() if token in jobs}
-        child.stops = {token: stop for token, stop in child.stops.items() if token in jobs}
-        child.stacks = {token: stack for token, stack in child.stacks.items() if token in jobs}
-        child.urgent.intersection_update(jobs)
-        self._stop_jobs(child, [token for token, at in child.deadlines.items() if at <= now], Stop.TIMEOUT)
-        stuck = [token for token, (_, until) in child.stops.items() if until <= now]
-        child.stuck = len(stuck)
-        if stuck:
-            self._retire(child, f"has a task that will not stop ({jobs[stuck[0]].name} {jobs[stuck[0]].id})")
-        # Unless the stop is urgent, the child's other tasks may finish before it is killed.
-        spared = stuck and child.urgent.isdisjoint(stuck) and jobs.keys() - stuck - child.unstarted()
-        if now >= child.quit_by or (stuck and not spared):
-            if child.ready and not (jobs or child.killed):
-                log.warning("child %d is killed, since its hooks have not ended", child.process.pid)
-            child.killed = True
-            child.kill()
-        elif child.retiring and not jobs and child.quit_by == math.inf:
-            child.quit_by = now + exiting.time_to_quit(self._boot.grace)
-            child.send(wire.Quit())
-
-    def _retire(self, child: Child, cause: str) -> None:
-        if not child.retiring:
-            log.info("replacing child %d, which %s", child.process.pid, cause)
-            child.retiring = True
-            self._fill_pool()
+        else:
+            self._stop_jobs(child, child.assigned.review(now), Stop.TIMEOUT)
+            self._children.enforce_deadlines(child, now)
 
     def _reap(self, child: Child, now: float) -> None:
         """Remove a child that has exited, and give an outcome to each job that it had."""
         child.kill()  # Its subprocesses may still be running.
         self._read_messages(child)
-        child.channel.close()
-        self._children = [other for other in self._children if other is not child]
-        lease_lost = child.lease_lost or now >= self._watchdog.deadline
-        if not (child.killed or lease_lost or child.quit_by < math.inf):
-            event = "crashed" if child.jobs.keys() - child.unstarted() else "child_exited"
-            log.error("child %d %s", child.process.pid, child.describe_exit(), extra={"event": event})
-            if not child.ready:
-                self._could_not_start()
-            elif not child.isolated and now < child.ready_at + _EARLY_EXIT:
-                # If a task may be the cause, the pause stays short, since other tasks wait for it.
-                self._backoff.failed(longest=1 if child.jobs.keys() - child.unstarted() else 10)
-        unstarted = child.unstarted()
-        for token, job in child.jobs.items():
+        self._children.remove(child, now)
+        assigned = child.assigned
+        unstarted = assigned.unstarted()
+        for token, job in assigned.jobs.items():
             if token in unstarted:
                 self._give_back([job], None if child.ready or child.killed else SECOND)
-            elif token in child.withheld:
-                self._outcomes.append(child.withheld[token])
+            elif token in assigned.withheld:
+                self._outcomes.append(assigned.withheld[token])
             else:
-                self._outcomes.append(self._cut_off(child, job, lease_lost))
+                self._outcomes.append(self._cut_off(child, job))
         self._failures.take_back(child)
 
-    def _cut_off(self, child: Child, job: Job, lease_lost: bool) -> Outcome:
+    def _cut_off(self, child: Child, job: Job) -> Outcome:
         """Return the outcome of a job that was running when its child ended, and note it for observers."""
-        declared, why = self._options[job.name], None
-        if job.token in child.stops:
-            why = child.stops[job.token][0]
-        elif lease_lost or child.killed:
-            why = Stop.LOST if lease_lost else Stop.SHUTDOWN
+        declared, why = self._options[job.name], child.assigned.why_stopped(job)
+        if why is None and (child.lease_lost or child.killed):
+            why = Stop.LOST if child.lease_lost else Stop.SHUTDOWN
         if why:
             outcome = stopped(job, declared, why)
         else:
             error = TaskError("WorkerCrashed", f"the process that ran it {child.describe_exit()}")
             outcome = retry.cut_short(job, error, Kind.CRASHED)
         if self._failures.wanted and why is not Stop.CANCELLED:
-            stack = child.stacks.get(job.token, ())
+            stack = child.assigned.stacks.get(job.token, ())
             self._failures.add(observing.failed_attempts(job, outcome, declared, stack))
         return outcome
-
-    def _could_not_start(self) -> None:
-        self._start_failed = True
-        self._backoff.failed()
-
-    def _fill_pool(self) -> None:
-        serving = sum(not child.retiring for child in self._children)
-        if serving < self.processes and not (self._backoff.waiting or self._closed):
-            for _ in range(self.processes - serving):
-                self._spawn(isolated=False)
-
-    def _spawn(self, isolated: bool) -> Child | None:
-        try:
-            child = Child(replace(self._boot, slots=1) if isolated else self._boot, isolated, self._directory)
-        except OSError as error:
-            cause = str(error)
-            if self._directory and not os.path.isdir(self._directory):
-                cause = f"the working directory {self._directory} is gone; restore it, or restart the worker"
-            log.error("a child process could not be started: %s", cause)
-            self._could_not_start()
-            return None
-        self._children = [*self._children, child]
-        self._update_watchdog(busy=isolated)
-        return child
-
-    def _set_watchdog(self, deadline: float) -> None:
-        if time.monotonic() >= self._watchdog.deadline:
-            # The watchdog is killing these children. They are marked, so that no task is blamed for it.
-            for child in self._children:
-                if child.process.pid in self._watchdog.groups:
-                    child.lease_lost = True
-                    child.kill()
-        self._watchdog.update(deadline, [child.process.pid for child in self._children])
-
-    def _update_watchdog(self, busy: bool = False) -> None:
-        busy = busy or any(child.jobs for child in self._children)
-        self._set_watchdog(self._kill_deadline if busy else math.inf)
 
     def is_observed(self) -> bool:
         return self._failures.wanted
@@ -403,29 +306,26 @@ class Pool:
             self._failures.add(attempts)
 
     def close(self) -> None:
+        children = self._children
         # The last task may have crashed the only child, and then its replacement has yet to hear of that.
-        give_up_at = time.monotonic() + self._start_limit
+        give_up_at = time.monotonic() + children.start_limit
         while self._failures.waiting and self._signals() < 2 and time.monotonic() < give_up_at:
-            self.tick(self._kill_deadline)
+            self.tick(children.kill_deadline)
             self.collect(0.02)
-            if self._start_failed:
+            if children.start_failed:
                 break
         with self._lock:
-            self._closed = True
-            for child in self._children:
-                child.retiring = True
-                if child.jobs or not child.ready:
-                    child.quit_by = 0
-        while self._children:
+            children.retire_all()
+        while children.all:
             with self._lock:
                 self._supervise_all()
-                self._set_watchdog(math.inf)  # It must forget dead children, whose ids may be reused.
+                children.set_watchdog(math.inf)  # It must forget dead children, whose ids may be reused.
                 if self._signals() > 1:
-                    for child in self._children:
+                    for child in children.all:
                         if child.quit_by < math.inf:
                             child.quit_by = min(child.quit_by, time.monotonic() + _STOP_WAIT)
-            self.collect(0.02 if self._children else 0)
+            self.collect(0.02 if children.all else 0)
         observing.flush()
-        self._watchdog.close()
+        children.watchdog.close()
         os.close(self._wake_read)
         os.close(self._wake_write)

@@ -17,14 +17,14 @@ from typing import Any
 
 import msgspec
 
-from dibs.app.observers import FailedAttempt, StackFrame
-from dibs.core.exchange import Job, Outcome
+from dibs.app.observers import FailedAttempt
 from dibs.worker import watchdog, wire
+from dibs.worker.assignments import Assignments
 from dibs.worker.child import SUPERVISORS_SIGNALS
-from dibs.worker.stops import Stop
 
 log = logging.getLogger("dibs.worker")
 
+_CHUNK = 1 << 16
 _MAX_READ = 8 << 20  # Bytes read at a time, since the watchdog's deadline cannot move meanwhile.
 _CHILD_PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; from dibs.worker.child import main; main(int(sys.argv[1]))"
@@ -66,18 +66,9 @@ class Child:
         self.suspended_at = math.inf  # when it was first seen stopped by a signal, if it still is
         self.served = 0
         self.quit_by = math.inf
-        self.unconfirmed: deque[list[Job]] = deque()  # the batches that it has not answered with `Started`
-        self.stuck = 0  # how many of its jobs have not stopped in time
-        self.unreported: deque[list[FailedAttempt]] = (
-            deque()
-        )  # those that it has not answered with `Observed`
-        # These are keyed by token.
-        self.jobs: dict[str, Job] = {}
-        self.deadlines: dict[str, float] = {}  # when each job times out
-        self.stops: dict[str, tuple[Stop, float]] = {}  # why each job must stop, and by when
-        self.urgent: set[str] = set()  # the stops that cannot wait for its other jobs to finish
-        self.withheld: dict[str, Outcome] = {}  # outcomes to report once its process group is dead
-        self.stacks: dict[str, tuple[StackFrame, ...]] = {}  # where each job was when it timed out
+        self.assigned = Assignments()
+        # These are the failures that it has not answered with `Observed`.
+        self.unreported: deque[list[FailedAttempt]] = deque()
         self.unsent = bytearray()
         self._unread = bytearray()
         self.send(boot)
@@ -99,9 +90,11 @@ class Child:
         enough = len(self._unread) + _MAX_READ
         try:
             while not self.hung_up and len(self._unread) < enough:
-                chunk = self.channel.recv(1 << 16)
+                chunk = self.channel.recv(_CHUNK)
                 self._unread += chunk
                 self.hung_up = not chunk
+                if len(chunk) < _CHUNK:
+                    break
         except BlockingIOError:
             pass
         except OSError:
@@ -132,9 +125,6 @@ class Child:
         self.suspended_at = math.inf
         with contextlib.suppress(OSError):
             os.killpg(self.process.pid, signal.SIGCONT)
-
-    def unstarted(self) -> set[str]:
-        return {job.token for jobs in self.unconfirmed for job in jobs}
 
     def kill(self) -> None:
         """Kill it, and all that it has started."""
