@@ -73,7 +73,7 @@ class Handler(Definition, Generic[P, R, C]):
 
         Raises `InvalidTask` for an unknown option, a bad value, or options that cannot be combined.
         """
-        other = copy.copy(self)
+        other = self.__copy__()
         other._options = self._checked(options.resolve(changes, self._options))
         return other
 
@@ -170,7 +170,7 @@ class Handler(Definition, Generic[P, R, C]):
     def _checked(self, resolved: ResolvedOptions) -> ResolvedOptions:
         """Return the options, or raise `InvalidTask` if a key template names no argument of the handler."""
         parameters = self._signature.interface.parameters
-        for option, template in resolved.key_templates():
+        for option, template in resolved.key_templates() if resolved.has_templates else ():
             for name in templates.arguments(option, template):
                 if not any(name == one.name or one.kind is one.VAR_KEYWORD for one in parameters):
                     takes = ", ".join(one.name for one in parameters) or "none"

@@ -313,7 +313,8 @@ class Signature:
         if payload == b"{}" and not self.required:
             return {}
         fields = _split(payload)
-        self._check_names(fields)
+        if fields.keys() != self._parameters.keys():
+            self._check_names(fields)
         has_markers = b'"$' in payload
         arguments = {}
         for name, data in fields.items():

@@ -7,6 +7,7 @@ import random
 import re
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timedelta
+from functools import lru_cache
 from typing import Any, Literal, Protocol, TypedDict, Unpack
 
 from msgspec import Struct
@@ -133,7 +134,12 @@ def rule(key: str, limit: Limit) -> Rule:
     rate = float(limit.rate or 0)
     # A bucket that holds less than 1 would never admit a task of the default cost.
     burst = limit.burst or (rate and max(rate, 1.0))
-    return Rule(key, limit.concurrency or 0, rate, validation.duration("per", limit.per), float(burst))
+    return Rule(key, limit.concurrency or 0, rate, _period(limit.per), float(burst))
+
+
+@lru_cache(maxsize=100)
+def _period(per: Duration) -> int:
+    return validation.duration("per", per)
 
 
 def rules(limits: tuple[Limit, ...], cost: float, arguments: Mapping[str, Any]) -> tuple[Rule, ...]:
@@ -348,6 +354,8 @@ def _backoff(field: str, value: Any) -> Backoff:
 
 
 def _limits(field: str, value: Any) -> tuple[Limit, ...]:
+    if isinstance(value, Limit):
+        return (value,)
     limits = tuple(value) if isinstance(value, Iterable) else (value,)
     if not all(isinstance(limit, Limit) for limit in limits) or len(limits) > _MAX_LIMITS:
         raise InvalidTask(

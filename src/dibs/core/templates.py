@@ -19,7 +19,8 @@ def check(field: str, value: object) -> str:
         advice = 'write a template such as "{tenant}", or use str()'
         raise InvalidTask(f"{field}: expected a string, got {shown(value)}; {advice}")
     template = validation.text(field, value, MAX_KEY)
-    arguments(field, template)
+    if "{" in template or "}" in template:
+        _parse(field, template)
     return template
 
 
@@ -58,7 +59,7 @@ def fill(field: str, template: str, given: Mapping[str, Any]) -> str:
 def _spell(field: str, template: str, path: list[str], given: Mapping[str, Any]) -> str:
     value: Any = given
     for depth, name in enumerate(path):
-        if not isinstance(value, Mapping) or name not in value:
+        if not isinstance(value, (dict, Mapping)) or name not in value:  # Testing for a dict is much quicker.
             # A model's alias, for one, changes the name that a field has in the payload.
             found = f": in the payload, {'.'.join(path[:depth])} is {shown(value)}" if depth else ""
             raise InvalidTask(
@@ -68,6 +69,8 @@ def _spell(field: str, template: str, path: list[str], given: Mapping[str, Any])
         # The codec may have tagged one member of a union.
         if isinstance(value, dict) and "$union" in value:
             value = value.get("$value", value)
+    if type(value) is str:
+        return value
     if isinstance(value, dict | list):
         raise InvalidTask(
             f"{field}: {template!r} needs {'.'.join(path)!r} to be a string or number, known at enqueue"

@@ -24,6 +24,7 @@ MAX_DEPTH = 100
 # What decoding bytes of unknown origin can raise.
 UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
 ADDRESSES = (ipaddress.IPv4Address, ipaddress.IPv6Address, ipaddress.IPv4Network, ipaddress.IPv6Network)
+_TYPED_COLLECTIONS = (tuple, set, frozenset, deque)
 
 
 class Refusal(Exception):
@@ -108,7 +109,7 @@ def check_storable(value: Any, room: int, depth: int, typed: bool) -> int:
     It stops as soon as there is no room, so a huge value costs little. `typed` says that an annotation will
     guide the decoding, which allows more types.
     """
-    kind = type(value)
+    kind: type = type(value)
     room -= 1
     if kind is str or kind is bytes:
         room -= len(value)
@@ -127,7 +128,7 @@ def check_storable(value: Any, room: int, depth: int, typed: bool) -> int:
                 room -= len(key)
             elif not typed:
                 raise Refusal("has keys that are not strings, which only an annotation could bring back")
-    elif isinstance(value, list) or (typed and isinstance(value, tuple | set | frozenset | deque)):
+    elif isinstance(value, list) or (typed and isinstance(value, _TYPED_COLLECTIONS)):
         items = enumerate(value)
     elif base := numpy_base(kind):
         room = check_storable(base(value), room + 1, depth, typed)
@@ -144,30 +145,40 @@ def check_storable(value: Any, room: int, depth: int, typed: bool) -> int:
     if depth >= MAX_DEPTH:
         raise RecursionError
     for key, item in items:
-        if type(item) is int:  # This saves a call for the most common item.
+        # This saves a call for each of the most common items.
+        kind = type(item)
+        if kind is str:
+            room -= len(item) + 1
+        elif kind is int or kind is bool or item is None or (kind is float and math.isfinite(item)):
             room -= 1
-            if room >= 0:
-                continue
-        try:
-            room = check_storable(item, room, depth + 1, typed)
-        except Refusal as refusal:
-            raise refusal.under(key) from None
+        else:
+            try:
+                room = check_storable(item, room, depth + 1, typed)
+            except Refusal as refusal:
+                raise refusal.under(key) from None
+        if room < 0:
+            raise Oversize
     return room
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
     """Return the fields of a struct, dataclass, attrs instance or pydantic model, and otherwise None."""
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, msgspec.Struct):
         return msgspec.structs.asdict(value)
-    if dataclasses.is_dataclass(kind):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(kind)}
+    if hasattr(kind, "__dataclass_fields__"):
+        return {name: getattr(value, name, None) for name in _dataclass_fields(kind)}
     if hasattr(kind, "__attrs_attrs__"):
         return {field.name: getattr(value, field.name, None) for field in kind.__attrs_attrs__}
     if models.is_model(kind):
         declared = {name: item for name, item in vars(value).items() if name in kind.model_fields}
         return declared | (value.model_extra or {})
     return None
+
+
+@functools.lru_cache(maxsize=1_000)
+def _dataclass_fields(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
 
 
 def json_form(value: Any, objects: bool, depth: int = 0) -> Any:
