@@ -31,7 +31,7 @@ from dibs.worker.stops import Stop, timeout_of
 
 log = logging.getLogger("dibs.worker")
 
-_UNOBSERVED = contextlib.nullcontext()
+_FAILED = Kind.FAILED  # Reading an enum's member is slow before Python 3.12.
 
 
 class Runner:
@@ -217,21 +217,28 @@ class Runner:
                     self._finish(run, retry.unstarted(run._job))
 
     async def _run_coroutine(self, run: HandlerRun) -> None:
-        job, observed = run._job, bool(observers)
-        with observing.running(run) if observed else _UNOBSERVED:
+        try:
+            outcome = await (self._observed_coroutine(run) if observers else run._aexecute())
+        except BaseException as error:
+            outcome = _cut_short(run, error)
+        self._tasks.pop(outcome.token, None)
+        self._finish(run, outcome)
+
+    async def _observed_coroutine(self, run: HandlerRun) -> Outcome:
+        job = run._job
+        with observing.running(run):
             try:
                 outcome = await run._aexecute()
             except BaseException as error:
-                outcome = retry.cut_short(run._job, codec.describe(error))
-            if observed and os.getpid() == self._pid:
+                outcome = _cut_short(run, error)
+            if os.getpid() == self._pid:
                 observing.report_run(run, job, outcome)
-        self._tasks.pop(outcome.token, None)
-        self._finish(run, outcome)
+        return outcome
 
     def _finish(self, run: HandlerRun, outcome: Outcome) -> None:
         if os.getpid() != self._pid:
             _end_fork(outcome)
-        if outcome.kind is Kind.FAILED:
+        if outcome.kind is _FAILED:
             advice.add(outcome)
         if self._running.pop(outcome.token, None):
             (self._report if run._stop is None else self._report_stopped)(outcome)
@@ -293,7 +300,11 @@ def _outcome(run: HandlerRun) -> Outcome:
     try:
         return run._execute()
     except BaseException as error:
-        return retry.cut_short(run._job, codec.describe(error))
+        return _cut_short(run, error)
+
+
+def _cut_short(run: HandlerRun, error: BaseException) -> Outcome:
+    return retry.cut_short(run._job, codec.describe(error))
 
 
 def run_loop_until(loop: asyncio.AbstractEventLoop, done: Callable[[], bool]) -> None:
