@@ -1,5 +1,7 @@
 """The pacing rules by themselves, on a made-up clock."""
 
+import pytest
+
 from dibs.core.exchange import ClaimRequest, Job, Reply
 from dibs.core.records import EXCHANGE_BYTES
 from dibs.worker.pacing import POLL, Pacing, Part, Pending
@@ -90,3 +92,84 @@ def test_an_empty_claim_that_has_more_to_look_at_is_made_again():
     claim_request = ClaimRequest("session", 2, "worker", 30, ["token"])
     pacing.answered(TOGETHER, claim_request, Reply(0, [], [], [], [], None, True, 0), 10, 10)
     assert Part.CLAIM in pacing.next_parts(Pending(room=1), True, 10)[0]
+
+
+def look(pacing, now, got=0):
+    """Answer a notification as soon as the rules allow, and return when that was."""
+    pacing.notified = True
+    parts, at = pacing.next_parts(Pending(room=16), True, now)
+    at = now if parts else at
+    parts, _ = pacing.next_parts(Pending(room=16), True, at)
+    jobs = [Job("id", "token", 1, "job", "default", b"{}", b"", 1, 3)] * got
+    pacing.notified = False
+    request = ClaimRequest("session", 1, "worker", 30, ["token"] * 16)
+    pacing.answered(parts, request, Reply(0, [], [], jobs, [], None, False, 0), at, at)
+    return at
+
+
+def losing(peers):
+    """Return a pacing that has answered notifications in vain for a while, and the time."""
+    pacing, now = made(), 10.0
+    pacing.peers = peers
+    for _ in range(12):
+        now = look(pacing, now)
+    return pacing, now
+
+
+def test_a_worker_with_no_peer_answers_every_notification_at_once():
+    assert losing(peers=0)[1] == 10
+
+
+@pytest.mark.parametrize("peers", [1, 10, 100])
+def test_the_empty_claims_of_a_fleet_do_not_grow_with_its_size(peers):
+    pacing, began = losing(peers)
+    now = began
+    for _ in range(50):
+        now = look(pacing, now)
+    assert 100 <= 50 * peers / (now - began) <= 200
+
+
+def test_a_worker_that_backs_off_still_polls_and_still_records_outcomes():
+    pacing, now = losing(peers=10_000)
+    assert Part.OUTCOMES in pacing.next_parts(Pending(outcomes=True, room=1), True, now)[0]
+    pacing.due_at = now
+    assert now < pacing.next_parts(Pending(room=1), True, now)[1] <= now + POLL
+
+
+@pytest.mark.parametrize(("got", "silence"), [(1, 0), (0, POLL)], ids=["a task", "a quiet second"])
+def test_backing_off_ends_with(got, silence):
+    pacing, now = losing(peers=50)
+    now = look(pacing, now + silence, got)
+    assert look(pacing, now) == now
+
+
+def test_outcomes_wait_for_others_for_no_longer_than_an_exchange_takes():
+    pacing = made()
+    for _ in range(50):
+        answer(pacing, 10, got=16, took=0.002)
+    assert pacing.gathering_time() == pytest.approx(0.002, rel=0.01)
+    answer(pacing, 10, got=16, took=3)
+    assert pacing.gathering_time() < 0.005
+    assert [pacing.wants_more(*counts) for counts in [(1, 15), (1, 0), (500, 500)]] == [True, False, False]
+
+
+def test_outcomes_seldom_wait_for_tasks_that_do_not_end_and_never_hold_up_a_new_task():
+    pacing, waits = made(), 0
+    answer(pacing, 10)
+    for _ in range(90):
+        if pacing.gathering_time():
+            pacing.gathered(0)
+            waits += 1
+    assert waits == 10
+    pacing.notified = True
+    assert not pacing.wants_more(1, 15)
+
+
+def test_a_full_worker_leaves_maintenance_to_its_next_exchange_if_that_comes_soon():
+    pacing = made()
+    answer(pacing, 10, got=16)
+    jobs = [Job("id", "token", 1, "job", "default", b"{}", b"", 1, 3)]
+    request = ClaimRequest("session", 2, "worker", 30, ["token"])
+    pacing.answered(TOGETHER[:2], request, Reply(0, [], [], jobs, [], None, False, 0), 10.04, 10.04)
+    assert pacing.next_parts(Pending(), True, 10.06) == ([], pytest.approx(10.1))
+    assert Part.MAINTENANCE in pacing.next_parts(Pending(outcomes=True), True, 10.06)[0]

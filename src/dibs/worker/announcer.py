@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 import time
@@ -11,6 +12,7 @@ import msgspec
 
 from dibs.app.app import App
 from dibs.client import key_values, registry
+from dibs.core import codec
 from dibs.core.ids import digest, new_id
 from dibs.core.model import WorkerInfo
 from dibs.core.records import SECOND
@@ -18,6 +20,18 @@ from dibs.worker.config import WorkerConfig
 
 _INLINE_BYTES = 2_048  # Longer lists of names and queues go in an entry of their own.
 _KEEP_LISTS = 3_600  # That entry is kept for this many seconds, and written again when half have passed.
+
+
+class _Peer(msgspec.Struct):
+    """The part of an announcement that says whether its worker competes with this one."""
+
+    names: list[str]
+    queues: list[str] | None
+    concurrency: int
+    processes: int
+    running: int
+    starting: bool = False
+    lists: str | None = None
 
 
 class Announcer:
@@ -65,6 +79,16 @@ class Announcer:
             self._store.write_key_values([lists, write])
             self._rewrite_lists_at = time.monotonic() + _KEEP_LISTS / 2
         self._version = write.version
+
+    def count_peers(self) -> int:
+        """How many other workers have announced the same names and queues, and had a free slot."""
+        own, count = (self._names, self._queues, self._lists_key), 0
+        for entry in key_values.every(self._store, registry.WORKER)[1]:
+            with contextlib.suppress(*codec.UNREADABLE):
+                peer = msgspec.json.decode(entry.value, type=_Peer)
+                has_room = not peer.starting and peer.running < peer.concurrency * max(peer.processes, 1)
+                count += has_room and (peer.names, peer.queues, peer.lists) == own and entry.name != self._key
+        return count
 
 
 def fingerprints(app: App) -> dict[str, str]:

@@ -20,6 +20,8 @@ from dibs.worker.scheduler import Scheduler
 
 log = logging.getLogger("dibs.worker")
 
+_COUNT_PEERS_EVERY = 10.0
+
 
 class BackgroundThreads:
     def __init__(self, app: App, config: WorkerConfig, engine: Engine, processes: int) -> None:
@@ -69,7 +71,7 @@ class BackgroundThreads:
                     log.warning("%s: %s", finding.topic, finding.message)
         self._repeat("dibs-watch", self._watch)
         self._repeat("dibs-listener", self._listen)
-        self._repeat("dibs-scheduler", *periodic)
+        self._repeat("dibs-scheduler", *periodic, self._count_peers)
 
     def stop(self) -> None:
         self._done.set()
@@ -137,6 +139,14 @@ class BackgroundThreads:
         self._engine.ticks_are_due = self._scheduler.is_behind
         # Storing a schedule sends no notification, so this looks again at least once in each poll.
         return min(max(until_tick, 0.001), POLL)
+
+    def _count_peers(self) -> float:
+        """This reads every announcement, so it is done only by a worker that has a use for the count."""
+        if not self._engine.is_losing_races:
+            self._engine.set_peers(0)
+            return POLL
+        self._engine.set_peers(self._announcer.count_peers())
+        return _COUNT_PEERS_EVERY
 
     def _announce(self, ttl: int, starting: bool = False) -> None:
         self._announcer.announce(ttl, len(self._engine.running), starting)

@@ -94,8 +94,18 @@ class Engine:
 
     def notify(self) -> None:
         """Note that the store may have something new."""
-        self._pacing.notified = True
-        self._executor.wake()
+        if not self._pacing.notified:
+            self._pacing.notified = True
+            self._executor.wake()
+
+    @property
+    def is_losing_races(self) -> bool:
+        """Whether it keeps being woken for tasks that it does not get."""
+        return self._pacing.empty_claims >= 3
+
+    def set_peers(self, count: int) -> None:
+        """Say how many other workers have room for the same tasks."""
+        self._pacing.peers = count
 
     def stop(self, grace: float) -> None:
         """Claim no more, and stop what still runs after `grace`. Safe in a signal handler."""
@@ -125,10 +135,8 @@ class Engine:
         wait, announced_stop = 0.0, False
         while True:
             self._collect(wait)
-            if self._unrecorded and self.running and not self._failing:
-                # What ends while another worker writes can join this exchange, and need none of its own.
-                self._session.store.await_write_lock(_WRITE_LOCK_WAIT)
-                self._collect(0)
+            if self.running and self._unrecorded and not self._failing:
+                self._gather()
             if self.stopping and not self.running and self._may_leave():
                 return
             if self.stopping and self.running and not announced_stop:
@@ -141,6 +149,20 @@ class Engine:
                 if not self._failing and self._idle():
                     return
                 self._pacing.due_at = min(self._pacing.due_at, time.monotonic() + FAST_POLL)
+
+    def _gather(self) -> None:
+        """Let the tasks that are about to end join the next exchange, so that they need none of their own."""
+        pacing, running, unrecorded = self._pacing, self.running, self._unrecorded
+        before = len(unrecorded)
+        if pacing.wants_more(before, len(running)) and (longest := pacing.gathering_time()):
+            until = time.monotonic() + longest
+            while pacing.wants_more(len(unrecorded), len(running)) and time.monotonic() < until:
+                time.sleep(longest / 6)  # `collect` cannot wait for less than a millisecond.
+                self._collect(0)
+            pacing.gathered(len(unrecorded) - before)
+        if running:
+            self._session.store.await_write_lock(_WRITE_LOCK_WAIT)
+            self._collect(0)
 
     def _exchange_if_due(self) -> float:
         """Make the exchange that is due and return 0, or return how long to wait for one."""

@@ -17,11 +17,16 @@ from dibs.core.records import EXCHANGE_BYTES, EXCHANGE_ROWS, SECOND
 
 POLL = 1.0  # Seconds between polls. Notifications can be lost, so the worker also polls.
 FAST_POLL = 0.1  # The same, when there are no notifications or no free slot to answer one with.
-_MAINTENANCE_GAP = 0.05  # The longest that a worker with a backlog goes without maintenance.
+_MAINTENANCE_GAP = 0.05  # For this long after maintenance, a worker with a backlog leaves it out.
 _RECOVERY_GAP = 0.25  # The least time between the recoveries of a worker that is running tasks.
 _OVERDUE_POLL = 0.02  # The longest wait while the store has overdue work.
 _FIRST_CLAIM_SIZE = 16
 _SMALLEST_HALF = 128  # Below this claim size, a second exchange costs more than the overlap saves.
+_LONGEST_GATHERING = 0.004
+_SKIPPED_GATHERINGS = 8  # after one that gathered nothing
+_ENOUGH_OUTCOMES = 32  # With this many, an exchange's fixed cost no longer matters much.
+_FIRST_BACKOFF = 0.002  # after an empty claim; it doubles with each further one
+_BACKOFF_PER_PEER = 0.01  # So workers that are alike make about 100 empty claims a second between them.
 _FEWEST_BYTES = 16 << 10
 _LONGEST_TIMEOUT = 600.0
 
@@ -70,6 +75,11 @@ class Pacing:
         self.due_at = 0.0  # when the store next has a timer or a lease that ends
         self.maintain_at = 0.0  # From then on, any exchange includes maintenance.
         self.recover_after = 0.0  # Until then, the worker takes back no expired lease.
+        self.peers = 0  # the other workers that have room for the same tasks
+        self.empty_claims = 0  # in a row, of those that were made sooner than a poll
+        self._backoff_until = 0.0  # Until then, no notification or timer starts an exchange.
+        self._usual_time = 0.0  # of an exchange, as a moving average
+        self._gatherings_to_skip = 0
 
     def failures(self, parts: Collection[Part] = tuple(Part)) -> int:
         """The longest run of failures that any of these parts is in."""
@@ -81,6 +91,25 @@ class Pacing:
     def is_isolated(self, part: Part) -> bool:
         """Whether the part goes by itself, so that it cannot take the others down with it."""
         return part is Part.SET_ASIDE or self._tries[part].failures >= 2
+
+    def gathering_time(self) -> float:
+        """The longest that outcomes should now wait for others. Tell `gathered` what came of it.
+
+        Tasks that start together often end together. With no wait, the first to end would get an exchange to
+        itself, and the others would wait for that one and then need a second. So a wait of about one exchange
+        saves as much time as it costs, and halves the store's work.
+        """
+        if self._gatherings_to_skip:
+            self._gatherings_to_skip -= 1
+            return 0.0
+        return min(self._usual_time, _LONGEST_GATHERING)
+
+    def wants_more(self, ended: int, running: int) -> bool:
+        """Whether more outcomes could come and would be worth waiting for, with no new task kept waiting."""
+        return bool(running) and ended < _ENOUGH_OUTCOMES and (self.claim_filled or not self.notified)
+
+    def gathered(self, outcomes: int) -> None:
+        self._gatherings_to_skip = 0 if outcomes else _SKIPPED_GATHERINGS
 
     def next_parts(self, pending: Pending, listening: bool, now: float) -> tuple[list[Part], float]:
         """The parts of the exchange to make now; or none, and when to ask again."""
@@ -102,8 +131,9 @@ class Pacing:
     def _times(self, pending: Pending, listening: bool) -> dict[Part, float]:
         """When each part that has something to do calls for an exchange."""
         poll_at = (self.answered_at or 0.0) + (POLL if listening and not self.notified else FAST_POLL)
-        owed_at = self.maintain_at if self.skipped_maintenance else math.inf
-        times = {Part.MAINTENANCE: min(poll_at, self.due_at, owed_at)}
+        # Maintenance that was left out gets an exchange of its own only if no other comes to carry it.
+        owed_at = self.maintain_at + _MAINTENANCE_GAP if self.skipped_maintenance else math.inf
+        times = {Part.MAINTENANCE: max(min(poll_at, self.due_at, owed_at), self._backoff_until)}
         if pending.outcomes:
             times[Part.OUTCOMES] = 0.0
         if pending.set_aside:
@@ -114,7 +144,8 @@ class Pacing:
         elif pending.room and not (pending.outcomes and self._tries[Part.OUTCOMES].failures):
             # Only maintenance clears a notification, so while that fails the claims go by the poll.
             notified = self.notified and not self._tries[Part.MAINTENANCE].failures
-            times[Part.CLAIM] = 0.0 if self.claim_again or notified else poll_at
+            woken_at = max(0.0 if notified else poll_at, self._backoff_until)
+            times[Part.CLAIM] = 0.0 if self.claim_again else woken_at
         for part in times:
             if self._tries[part].failures:
                 times[part] = self._tries[part].retry_at
@@ -159,6 +190,8 @@ class Pacing:
         for part in parts:
             failures = self._tries[part].failures if part is Part.CLAIM and not claiming_works else 0
             self._tries[part] = _Tries(max(self._first_timeout, 2 * took), failures, now)
+        self._usual_time += (took - self._usual_time) / 8
+        self._back_off(Part.OUTCOMES not in parts and asked_for_new, reply, asked_at, now)
         self.answered_at = now
         self.claim_filled = bool(claim_request and reply.jobs and claim_request.filled_by(reply.jobs))
         if claiming_works:
@@ -168,6 +201,17 @@ class Pacing:
         maintenance_owed = not (maintained or self._tries[Part.MAINTENANCE].failures)
         self.claim_again = self.claim_filled or reply.more or maintenance_owed or not asked_for_new
         self._schedule_maintenance(maintained, reply, now)
+
+    def _back_off(self, only_to_claim: bool, reply: Reply, asked_at: float, now: float) -> None:
+        """A notification or a timer wakes every worker, so one that keeps finding nothing answers later."""
+        was_poll = self.answered_at is None or asked_at >= self.answered_at + POLL
+        if reply.jobs or reply.more or reply.overdue or was_poll:
+            self.empty_claims, self._backoff_until = 0, 0.0
+        elif only_to_claim:
+            longest = min(self.peers * _BACKOFF_PER_PEER, POLL)
+            pause = min(_FIRST_BACKOFF * 2 ** min(self.empty_claims, 10), longest)
+            self._backoff_until = now + pause * random.uniform(0.5, 1)
+            self.empty_claims += 1
 
     def defer_recovery(self, now: float) -> None:
         """The store was away or slow. Other workers were shut out too, and have leases to renew."""
