@@ -31,6 +31,8 @@ def fair_hash(key: str | None) -> int:
 
 def starts(weight: float, round: int, key_hash: int) -> int:
     """Return a key's number of starts in a round. A weight of 1.5 gives 1 and 2 in turn."""
+    if weight == 1:
+        return 1
     # The offset keeps keys with the same small weight from all resting in the same rounds.
     round += key_hash % 1_000
     return math.floor((round + 1) * weight) - math.floor(round * weight)

@@ -22,6 +22,8 @@ def opens_at(limit_state: LimitState, cost: float, now: int) -> int | None:
     rule = limit_state.rule
     if rule.concurrency and limit_state.used >= rule.concurrency:
         return None
+    if not rule.rate:
+        return limit_state.held_until if limit_state.held_until > now else now
     # The burst may have been lowered below the cost since the enqueue. A full bucket is then enough.
     return max(limit_state.held_until, _refilled_at(limit_state, min(cost, rule.burst), now))
 

@@ -61,8 +61,8 @@ def append(tx: Tx, entries: Mapping[LogId, list[NewItem]]) -> list[Log]:
             log.last += 1
             expires_at = wire.NULL if keep is None else _expire_last(log, tx.now + keep)
             items.append((log.number, log.last, tx.now, expires_at, wire.as_blob(data)))
-    tx.add_rows("add_log_item", items)
-    tx.add_rows("insert_log", [(*astuple(log)[:-1], log.wake_at or wire.NULL) for log in made.values()])
+    tx.with_rows("add_log_item", items)
+    tx.with_rows("insert_log", [(*astuple(log)[:-1], log.wake_at or wire.NULL) for log in made.values()])
     tx.many("save_last", [(log.last, log.number) for log in found.values() if log.task_id])
     save(tx, [log for log in found.values() if not log.task_id])
     tx.notify_readers = True

@@ -91,22 +91,15 @@ def _find_completions(tx: Tx, outcomes: Sequence[Outcome]) -> list[_Running]:
 
 
 def _complete(tx: Tx, tasks: list[_Running], outcomes: Sequence[Outcome]) -> None:
-    # JSON cannot carry bytes, so the results go end to end in one value. The number for each task holds where
-    # its result starts, above 31 bits for its length. The first byte is padding, because any part of an empty
-    # value is NULL in SQLite, which would lose an empty result.
-    results, spans = bytearray(1), {}
-    for task in tasks:
-        result = outcomes[task.outcome].data
-        spans[task.seq] = None if result is None else len(results) << 31 | len(result)
-        results += result or b""
-    changed = tx.run("complete_tasks", tx.now, KEEP_COMPLETED, results, wire.as_json(spans))
+    results = [(task.seq, wire.blob_or_null(outcomes[task.outcome].data)) for task in tasks]
+    changed = tx.with_rows("complete_tasks", results, tx.now, tx.now, KEEP_COMPLETED)
     tx.check_changed("complete_tasks", chosen=len(tasks), changed=changed)
     tx.drop_cached_tasks()
     tx.notify_readers = True
     _count_completions(tx, tasks)
     _give_up_holdings(tx, tasks)
     if tx.all("any_edges"):
-        tx.run("delete_edges", wire.as_json(list(spans)))
+        tx.run("delete_edges", wire.as_json([task.seq for task in tasks]))
         tx.run("mark", wire.as_json([outcomes[task.outcome].id for task in tasks]))
 
 

@@ -61,6 +61,8 @@ def next_group(index: HeadIndex, cursors: Cursors) -> Group | None:
     # The rest of this round belongs to the keys from the cursor on.
     group = first if first.fair_hash >= cursor.fair_hash else index.next_key(rank, cursor.fair_hash)
     while group:
+        if group.weight >= 1 and group.fair_hash > cursor.fair_hash:
+            return group  # Such a key has a start in every round.
         following = index.next_key(rank, group.fair_hash + 1)
         if group is first and following is None:
             return group  # A key that is alone has every turn.

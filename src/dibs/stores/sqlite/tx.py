@@ -160,19 +160,19 @@ class Tx:
     def many(self, name: str, batch: Sequence[Sequence[object]]) -> int:
         return self._cursor.executemany(self._statement(name), batch).rowcount if batch else 0
 
-    def add_rows(self, name: str, rows: Sequence[Sequence[object]]) -> int:
-        """Do as `many` does for an insert, with many rows in each statement.
+    def with_rows(self, name: str, rows: Sequence[Sequence[object]], *args: object) -> int:
+        """Run a statement with many rows at a time in its `VALUES`. `args` are its parameters before those.
 
         Each statement gives up the GIL while the write lock is held, and a busy worker is slow to hand it
         back. The counts are powers of two, so that there are few statements to compile.
         """
-        added = done = 0
+        changed = done = 0
         while left := len(rows) - done:
             count = min(1 << (left.bit_length() - 1), _MAX_ROWS)
-            values = list(chain.from_iterable(rows[done : done + count]))
-            added += self._cursor.execute(scripts.with_rows(self._statement(name), count), values).rowcount
+            values = [*args, *chain.from_iterable(rows[done : done + count])]
+            changed += self._cursor.execute(scripts.with_rows(self._statement(name), count), values).rowcount
             done += count
-        return added
+        return changed
 
     @staticmethod
     def check_changed(name: str, *, chosen: int, changed: int) -> None:

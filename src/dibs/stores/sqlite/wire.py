@@ -65,6 +65,10 @@ def as_json(values: object) -> str:
     return pack(values).decode()
 
 
+def blob_or_null(value: bytes | None) -> object:
+    return NULL if value is None else as_blob(value)
+
+
 def blob(value: object) -> bytes:
     # A column edited by hand may hold text or a number; it is for the codec to refuse that, not the store.
     return value if type(value) is bytes else str(value).encode()

@@ -120,7 +120,7 @@ def _add_lines(tx: Tx, writes: list[Write]) -> None:
         rows += [(one.task_id, at, now, as_blob(line)) for at, line in enumerate(one.lines, last + 1)]
         if last + len(one.lines) > MAX_ENTRIES:
             trims.append((one.task_id, last + len(one.lines) - MAX_ENTRIES))
-    tx.add_rows("add_line", rows)
+    tx.with_rows("add_line", rows)
     tx.many("trim_entries", trims)
 
 
@@ -138,7 +138,7 @@ def _add_steps(tx: Tx, accepted: list[_Accepted], aliases: bytearray) -> None:
     seqs = [seq for _, seq, _ in accepted]
     highest = msgspec.json.decode(tx.value("highest_steps", wire.as_json(seqs)))
     rows = _step_rows(tx, seqs, [one.steps for one, _, _ in accepted], highest, aliases)
-    if tx.add_rows("add_step", rows) == len(rows):
+    if tx.with_rows("add_step", rows) == len(rows):
         return
     # Some of the steps existed, which is rare. Undo the others, so that their positions leave no gaps.
     tx.many("delete_steps_after", list(zip(seqs, highest, strict=True)))
@@ -148,7 +148,7 @@ def _add_steps(tx: Tx, accepted: list[_Accepted], aliases: bytearray) -> None:
         answer.existing = [step for name in reversed(by_name) if (step := tx.step(one.task_id, name))]
         taken = {step.name for step in answer.existing}
         missing.append([new for new in one.steps if by_name[new.name] is new and new.name not in taken])
-    tx.add_rows("add_step", _step_rows(tx, seqs, missing, highest, aliases))
+    tx.with_rows("add_step", _step_rows(tx, seqs, missing, highest, aliases))
 
 
 def _step_rows(

@@ -9,14 +9,14 @@ SELECT json_group_array(json_array(
 FROM json_each(?) j CROSS JOIN $tasks t ON t.id = j.value WHERE t.place = 'leased'
 
 -- name: complete_tasks
--- ?3 is all of the results, end to end. ?4 maps each seq to where its own lies: see `_complete` in settle.py.
+-- Takes the time twice, the default retention, and rows of a seq and its result.
 -- The "+" keeps SQLite from searching by place instead of by seq.
-UPDATE $tasks SET
-    status = 'completed', place = 'final', finished_at = ?1, wake_at = ?1 + coalesce(keep, ?2),
-    result = substr(?3, (j.value >> 31) + 1, j.value & 2147483647), error = NULL, suspect = 0,
+UPDATE OR FAIL $tasks SET
+    status = 'completed', place = 'final', finished_at = ?, wake_at = ? + coalesce(keep, ?),
+    result = j.column2, error = NULL, suspect = 0,
     open_edges = 0, failed_edges = 0, order_position = NULL, debounce_position = NULL, permits = NULL
-FROM json_each(?4) j
-WHERE seq = CAST(j.key AS INTEGER) AND +place = 'leased'
+FROM (VALUES (?, ?)) j
+WHERE seq = j.column1 AND +place = 'leased'
 
 -- name: renew_if_held
 -- Takes the time and the lease's length, or NULL for the length that it was claimed with.
@@ -44,7 +44,7 @@ FROM json_each(?) j CROSS JOIN $tasks t ON t.seq = j.value
 -- name: claim_if_ready
 -- ?1 maps each token to its task: see `_lease` in claim.py. ?2 is the first fence, ?3 the worker, ?4 the lease,
 -- ?5 the time, and ?6 the max_attempts to give, if any. The permit that a task wanted becomes the one that it holds.
-UPDATE $tasks SET
+UPDATE OR FAIL $tasks SET
     status = 'running', place = 'leased', token = j.key, fence = ?2 + (j.value & 65535), worker = ?3,
     lease = ?4, started_at = ?5, wake_at = ?5 + ?4, attempts = attempts + 1, claims = claims + 1,
     max_attempts = coalesce(max_attempts, ?6), awaits = NULL,
