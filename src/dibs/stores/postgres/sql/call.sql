@@ -7,7 +7,7 @@
 -- Runs `call` with `_op`, `_clock`, `_lock_timeout` and `_args` in a transaction of its own, again and again
 -- while it meets locks, and returns its `_reply`. It commits before it replies, so that a client which stops
 -- reading holds no lock.
-CREATE PROCEDURE @serve(_op text, _clock bigint, _lock_timeout int, _args jsonb, INOUT _reply json)
+CREATE PROCEDURE @serve(_op text, _clock bigint, _lock_timeout int, _args jsonb, INOUT _reply text)
 LANGUAGE plpgsql AS $$
 DECLARE
     _strict bool := current_setting('transaction_isolation') <> 'read committed';
@@ -27,10 +27,10 @@ BEGIN
             SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
         END IF;
         _reply := @call(_op, _clock, _wait, _args, _keys, _ids);
-        EXIT WHEN NOT starts_with(_reply::text, '[["');
+        EXIT WHEN NOT starts_with(_reply, '[["');
         -- Undoing a subtransaction is not enough, because others may be waiting for the whole transaction.
         ROLLBACK;
-        _refusal := _reply->0;
+        _refusal := _reply::json->0;
         EXIT WHEN _refusal->>0 NOT IN ('retry', 'busy');
         _until := coalesce(_until, @clock() + 1000::bigint * _wait);
         IF _refusal->>0 = 'retry' AND @clock() < _until THEN
@@ -55,13 +55,13 @@ END $$;
 -- A queue's statistics are always out of date, so the settings leave the planner no choice but the indexes.
 CREATE FUNCTION @call(
     _op text, _clock bigint, _lock_timeout int, _args jsonb, _keys text[] = NULL, _ids text[] = NULL
-) RETURNS json LANGUAGE plpgsql
+) RETURNS text LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET jit = off SET max_parallel_workers_per_gather = 0
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
 SET enable_hashjoin = off SET enable_mergejoin = off SET enable_material = off SET enable_memoize = off
 SET extra_float_digits = 1 SET lock_timeout = 0 AS $$
 DECLARE
-    _value json;
+    _value text;
     _detail text;
     _set text;
 BEGIN
@@ -89,17 +89,17 @@ BEGIN
     IF current_setting('dibs.notify_readers', true) <> '' THEN
         _set := @send_to_readers(_op = 'join');
     END IF;
-    RETURN json_build_array(NULL, _value);
+    RETURN '[null,' || coalesce(_value, 'null') || ']';
 EXCEPTION
     WHEN SQLSTATE 'DB001' OR SQLSTATE 'DB002' THEN -- from `retry` and `refuse`
         GET STACKED DIAGNOSTICS _detail = PG_EXCEPTION_DETAIL;
-        RETURN json_build_array(_detail::json, NULL);
+        RETURN '[' || _detail || ',null]';
     WHEN lock_not_available OR deadlock_detected THEN
         RETURN '[["busy"], null]';
 END $$;
 
--- Runs the operation `_op`, whose `_args` are a JSON object made by store.py. Returns its value.
-CREATE FUNCTION @dispatch(_op text, _args jsonb) RETURNS json LANGUAGE plpgsql AS $$
+-- Runs the operation `_op`, whose `_args` are a JSON object made by store.py. Returns its value as JSON.
+CREATE FUNCTION @dispatch(_op text, _args jsonb) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     _id text := _args->>'task_id';
     _token text := _args->>'token';

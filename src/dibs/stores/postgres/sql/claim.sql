@@ -137,7 +137,7 @@ DECLARE
     _tokens jsonb := _claim_request->'tokens';
     _last_token int := cardinality(c.ids) - 1; -- the position of the last that has been used
     _ids text[];
-    _jobs json[];
+    _jobs text[];
     _debounced text[];
     _counts json;
     _done text;

@@ -34,7 +34,7 @@ BEGIN
     IF NOT FOUND THEN
         RETURN NULL;
     ELSIF _extras IS NOT NULL THEN
-        IF (@call('admit_one', _clock, 100, jsonb_build_object('task_id', _id))->>1)::bool IS NOT TRUE THEN
+        IF @call('admit_one', _clock, 100, jsonb_build_object('task_id', _id)) <> '[null,true]' THEN
             DELETE FROM @tasks WHERE id = _id;
             RETURN NULL;
         END IF;

@@ -4,7 +4,7 @@
 -- only the parts that are asked for. An earlier run of the call may have added to it: `urgent` leaves out the
 -- work that can wait, `held` lists debounced tasks that must not start, and `more` says that the claim has
 -- given up.
-CREATE FUNCTION @exchange(_request jsonb) RETURNS json LANGUAGE plpgsql AS $$
+CREATE FUNCTION @exchange(_request jsonb) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     _claim_request jsonb := _request->'claim_request';
     _maintenance bool := _request ? 'maintenance';
@@ -76,13 +76,15 @@ BEGIN
     IF got.debounced IS NOT NULL THEN
         PERFORM @retry_without(@being_replaced(got.debounced, 1), _request);
     END IF;
-    RETURN json_build_object(
-        'now', @now(), 'settled', coalesce(_settled, '{}'), 'renewed', coalesce(_renewed, '{}'),
-        'jobs', coalesce(got.jobs, '{}'),
-        'records', CASE WHEN (_claim_request->'full')::bool THEN @records(got.ids, true, true) ELSE '[]' END,
-        'next_at', _next_at, 'more', (_more OR got.more OR _request ?| '{urgent,more}') IS TRUE,
-        'cancels', _cancels, 'recovered', coalesce(_recovered, '{}'),
-        'peeked', CASE WHEN _request ? 'peek' THEN @peek(_request->'peek') ELSE '{}' END
+    RETURN format(
+        '{"now":%s,"settled":%s,"renewed":%s,"jobs":[%s],"records":%s,"next_at":%s,"more":%s,"cancels":%s,'
+        '"recovered":%s,"peeked":%s}',
+        @now(), to_json(coalesce(_settled, '{}')), to_json(coalesce(_renewed, '{}')),
+        array_to_string(got.jobs, ','),
+        CASE WHEN (_claim_request->'full')::bool THEN @records(got.ids, true, true) ELSE '[]' END,
+        coalesce(_next_at::text, 'null'), ((_more OR got.more OR _request ?| '{urgent,more}') IS TRUE)::text,
+        _cancels, to_json(coalesce(_recovered, '{}')),
+        CASE WHEN _request ? 'peek' THEN @peek(_request->'peek') ELSE '{}' END
     );
 END $$;
 

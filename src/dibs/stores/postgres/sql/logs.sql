@@ -20,17 +20,25 @@ CREATE FUNCTION @append(
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
+    _done text;
 BEGIN
+    -- No message expires before an earlier one.
+    IF _expires_at IS NOT NULL THEN
+        _expires_at := ARRAY(
+            SELECT max(at) OVER (PARTITION BY task, name ORDER BY n)
+            FROM unnest(_tasks, _names, _expires_at) WITH ORDINALITY u(task, name, at, n) ORDER BY n
+        );
+    END IF;
     WITH batches AS MATERIALIZED (
-        SELECT b.*, l.number IS NULL AS is_new, coalesce(l.number, nextval('@seq')) AS number,
-            coalesce(l.last, _now - 1) AS last, l.last_expires_at
+        SELECT b.*, cardinality(items) AS size, _expires_at[items[1]] AS earliest,
+            _expires_at[items[cardinality(items)]] AS latest, l.number IS NULL AS is_new,
+            coalesce(l.number, nextval('@seq')) AS number, coalesce(l.last, _now - 1) AS last,
+            l.last_expires_at
         FROM (
-            SELECT task, name, count(*) AS size, array_agg(data) AS data, array_agg(at) AS at,
-                array_agg(expires_at) AS expires_at, array_agg(n) AS n, max(expires_at) AS latest,
-                min(expires_at) AS earliest
-            FROM unnest(_tasks, _names, _data, _at, _expires_at) WITH ORDINALITY
-                u(task, name, data, at, expires_at, n)
-            GROUP BY task, name
+            SELECT task, name, array_agg(n) AS items FROM (
+                SELECT _tasks[n] COLLATE "C" AS task, _names[n] COLLATE "C" AS name, n
+                FROM generate_subscripts(_tasks, 1) n ORDER BY 1, 2, 3
+            ) sorted GROUP BY task, name
         ) b LEFT JOIN LATERAL @find_log(b.task, b.name) l ON true
     ), added AS (
         INSERT INTO @logs (number, dropped, last, last_expires_at, wake_at, task, name)
@@ -41,11 +49,9 @@ BEGIN
         FROM batches b WHERE l.ctid = (SELECT ctid FROM @logs WHERE number = b.number) AND NOT b.is_new
     )
     INSERT INTO @log_items (log, log_position, at, expires_at, data)
-    SELECT b.number, b.last + row_number() OVER w, coalesce(i.at, _now),
-        greatest(b.last_expires_at, max(i.expires_at) OVER w), i.data
-    FROM batches b, unnest(b.data, b.at, b.expires_at, b.n) i(data, at, expires_at, n)
-    WINDOW w AS (PARTITION BY b.number ORDER BY i.n);
-    PERFORM @notify_readers() WHERE FOUND;
+    SELECT number, last + i, coalesce(_at[n], _now), greatest(last_expires_at, _expires_at[n]), _data[n]
+    FROM (SELECT *, unnest(items) AS n, generate_series(1, size) AS i FROM batches) items;
+    _done := CASE WHEN FOUND THEN @notify_readers() END;
 END $$;
 
 -- Makes the logs of the locked tasks `_ids` vanish. Maintenance deletes their entries.

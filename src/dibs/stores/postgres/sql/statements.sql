@@ -48,7 +48,7 @@ SELECT @enqueue_one($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)
 
 -- name: join
 SELECT convert_to(
-    @call('join', CAST(%s AS bigint), CAST(%s AS int), convert_from(%s, 'UTF8')::jsonb)::text, 'UTF8'
+    @call('join', CAST(%s AS bigint), CAST(%s AS int), convert_from(%s, 'UTF8')::jsonb), 'UTF8'
 )
 
 -- name: repair_sequences
@@ -71,7 +71,7 @@ SET CONSTRAINTS ALL IMMEDIATE
 -- This is one message, so that a client cannot freeze between locking the task and committing.
 -- The reply waits in a setting, since a client that is slow to read it would hold up the commit too.
 CLOSE dibs_atomic;
-SELECT set_config('dibs.reply', @end_atomic(%s, %s, %s)::text, false) IS NULL;
+SELECT set_config('dibs.reply', @end_atomic(%s, %s, %s), false) IS NULL;
 COMMIT AND CHAIN;
 SELECT current_setting('dibs.reply');
 RESET dibs.reply;

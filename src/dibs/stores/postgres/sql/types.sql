@@ -47,7 +47,7 @@ CREATE TYPE @claim_group AS (
 
 -- What a claim has done so far.
 CREATE TYPE @claimed AS (
-    ids text[], jobs json[],
+    ids text[], jobs text[],
     debounced text[], -- those of the `ids` that have a debounce key and have just been started
     room int, bytes_left bigint, -- how much more it may take
     more bool, -- Another claim should follow at once.

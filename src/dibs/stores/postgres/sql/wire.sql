@@ -90,19 +90,22 @@ CREATE FUNCTION @step(s @steps) RETURNS json LANGUAGE sql STABLE AS $$
     )
 $$;
 
--- Returns the claimed task `t` as a Job. Each field costs a look-up of its type, so the last ones are left
--- out when they all have their defaults.
-CREATE FUNCTION @job(t @tasks) RETURNS json LANGUAGE sql STABLE AS $$
-    SELECT CASE WHEN num_nonnulls(t.parents, t.limits, t.fair, t.order_key, t.debounce) = 0 AND t.cost = 1
-        AND NOT (t.suspect OR t.may_have_steps)
-    THEN json_build_array(
-        t.id, t.token, t.fence, t.name, t.queue, @base64(t.payload), @base64(t.spec), t.attempts,
-        coalesce(t.max_attempts, {DEFAULT_MAX_ATTEMPTS})
-    ) ELSE json_build_array(
-        t.id, t.token, t.fence, t.name, t.queue, @base64(t.payload), @base64(t.spec), t.attempts,
-        coalesce(t.max_attempts, {DEFAULT_MAX_ATTEMPTS}), coalesce(t.parents, '{}'), t.suspect,
-        t.limits IS NULL, t.cost, t.may_have_steps, t.fair, t.order_key, t.debounce
-    ) END
+-- Returns the claimed task `t` as the JSON of a Job, without the last fields if they all have their defaults.
+-- It is put together as text, as is the reply around it. The functions for JSON would go through the payload
+-- one character at a time, although base64 needs no escaping.
+CREATE FUNCTION @job(t @tasks) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT concat(
+        '[', to_json(t.id), ',', to_json(t.token), ',', t.fence, ',', to_json(t.name), ',', to_json(t.queue),
+        ',"', @base64(t.payload), '","', @base64(t.spec), '",', t.attempts, ',',
+        coalesce(t.max_attempts, {DEFAULT_MAX_ATTEMPTS}), CASE
+            WHEN num_nonnulls(t.parents, t.limits, t.fair, t.order_key, t.debounce) = 0 AND t.cost = 1
+                AND NOT (t.suspect OR t.may_have_steps) THEN ']'
+            ELSE ',' || substr(json_build_array(
+                coalesce(t.parents, '{}'), t.suspect, t.limits IS NULL, t.cost, t.may_have_steps, t.fair,
+                t.order_key, t.debounce
+            )::text, 2)
+        END
+    )
 $$;
 
 -- Returns the limit `lim` as a LimitState.

@@ -10,13 +10,22 @@ DECLARE
     _done text := pg_advisory_xact_lock(@lock_key(_key));
     _receipt jsonb := @latest_receipt(_key);
     _writes jsonb := _batch->'writes';
-    _accepted jsonb[];
-    _verdicts jsonb := '{}';
-    _permits jsonb := '{}';
-    _existing jsonb := '{}';
+    _verdicts jsonb;
+    _permits jsonb;
+    _existing jsonb;
+    checked record;
+    applied record;
 BEGIN
-    IF _receipt->0 > _batch->'number' THEN
-        SELECT jsonb_object_agg(w->>'task_id', 'stale') INTO _verdicts FROM jsonb_array_elements(_writes) w;
+    IF _receipt IS NULL OR _receipt->0 < _batch->'number' THEN
+        checked := @check_writes(_writes);
+        applied := @apply_writes(checked.accepted, '{}');
+        _verdicts := checked.verdicts;
+        _permits := applied.permits;
+        _existing := applied.existing;
+        _done := @put_receipt(
+            @receipt_in(_key, (_batch->'number')::bigint),
+            jsonb_build_array(_batch->'number', _verdicts, _permits)::text
+        );
     ELSIF _receipt->0 = _batch->'number' THEN
         _verdicts := _receipt->1;
         _permits := _receipt->2;
@@ -24,12 +33,7 @@ BEGIN
             SELECT w FROM jsonb_array_elements(_writes) w WHERE NOT _verdicts ? (w->>'task_id')
         ));
     ELSE
-        SELECT * INTO _accepted, _verdicts FROM @check_writes(_writes);
-        SELECT * INTO _existing, _permits FROM @apply_writes(_accepted, '{}');
-        _done := @put_receipt(
-            @receipt_in(_key, (_batch->'number')::bigint),
-            jsonb_build_array(_batch->'number', _verdicts, _permits)::text
-        );
+        SELECT jsonb_object_agg(w->>'task_id', 'stale') INTO _verdicts FROM jsonb_array_elements(_writes) w;
     END IF;
     IF _verdicts = '{}' AND _permits = '{}' AND _existing = '{}' THEN
         RETURN json_build_array(@now(), array_fill('["ok"]'::json, ARRAY[jsonb_array_length(_writes)]));
@@ -43,19 +47,19 @@ END $$;
 
 -- Locks the tasks of the `_writes` and checks their tokens. Returns the writes that may go ahead, and the
 -- Verdicts on the others by task.
-CREATE FUNCTION @check_writes(_writes jsonb, OUT accepted jsonb[], OUT verdicts jsonb) LANGUAGE plpgsql AS $$
+CREATE FUNCTION @check_writes(_writes jsonb, OUT accepted jsonb, OUT verdicts jsonb) LANGUAGE plpgsql AS $$
 DECLARE
-    _others jsonb[];
+    _others jsonb[] := ARRAY(
+        SELECT w FROM (SELECT jsonb_array_elements(_writes) AS w) writes WHERE (
+            SELECT true FROM @tasks
+            WHERE id = w->>'task_id' AND token = w->>'token' AND place || '' = 'leased'
+            FOR NO KEY UPDATE SKIP LOCKED
+        ) IS NULL
+    );
     _write jsonb;
     _verdict text;
     t @tasks;
 BEGIN
-    SELECT array_agg(w) FILTER (WHERE held), coalesce(array_agg(w) FILTER (WHERE held IS NULL), '{}')
-    INTO accepted, _others FROM jsonb_array_elements(_writes) w LEFT JOIN LATERAL (
-        SELECT true AS held FROM @tasks
-        WHERE id = w->>'task_id' AND token = w->>'token' AND place || '' = 'leased'
-        FOR NO KEY UPDATE SKIP LOCKED
-    ) x ON true;
     verdicts := '{}';
     FOREACH _write IN ARRAY _others LOOP
         t := @lock_task(_write->>'task_id');
@@ -68,64 +72,71 @@ BEGIN
             UPDATE @tasks SET may_have_steps = true
             WHERE id = t.id AND _write ? 'steps' AND NOT may_have_steps;
         END IF;
-        IF _verdict = 'ok' THEN
-            accepted := accepted || _write;
-        ELSE
+        IF _verdict <> 'ok' THEN
             verdicts := verdicts || jsonb_build_object(_write->>'task_id', _verdict);
         END IF;
     END LOOP;
+    accepted := _writes;
+    IF verdicts <> '{}' THEN
+        SELECT jsonb_agg(w) INTO accepted FROM jsonb_array_elements(_writes) w
+        WHERE NOT verdicts ? (w->>'task_id');
+    END IF;
 END $$;
 
--- Applies the `_writes`, whose tasks are locked. Their steps get the `_aliases`. Returns, by task, the Steps
--- that existed already and the answers to requests for permits.
-CREATE FUNCTION @apply_writes(_writes jsonb[], _aliases jsonb, OUT existing jsonb, OUT permits jsonb)
+-- Applies the list `_writes`, whose tasks are locked. Their steps get the `_aliases`. Returns, by task, the
+-- Steps that existed already and the answers to requests for permits.
+CREATE FUNCTION @apply_writes(_writes jsonb, _aliases jsonb, OUT existing jsonb, OUT permits jsonb)
 LANGUAGE plpgsql AS $$
 DECLARE
-    by_kind record;
+    _done text;
 BEGIN
-    SELECT array_agg(w) FILTER (WHERE w ? 'lines') AS lines,
-        array_agg(w) FILTER (WHERE w ? 'progress') AS progress,
-        array_agg(w) FILTER (WHERE w ? 'appends') AS appends,
-        array_agg(w) FILTER (WHERE w ? 'forget') AS forget, array_agg(w) FILTER (WHERE w ? 'steps') AS steps,
-        array_agg(w) FILTER (WHERE w ? 'unwatch') AS unwatch,
-        array_agg(w) FILTER (WHERE w ?| '{corrections,release,acquire}') AS permits
-    INTO by_kind FROM unnest(_writes) w;
-    IF by_kind.lines IS NOT NULL THEN
-        PERFORM @add_lines(by_kind.lines);
+    IF jsonb_path_exists(_writes, '$[*].lines') THEN
+        _done := @add_lines(_writes);
     END IF;
-    IF by_kind.progress IS NOT NULL THEN
-        UPDATE @tasks SET progress = @bytes(w->>'progress') FROM unnest(by_kind.progress) w
-        WHERE id = w->>'task_id';
+    IF jsonb_path_exists(_writes, '$[*].progress') THEN
+        UPDATE @tasks SET progress = @bytes(w->>'progress') FROM jsonb_array_elements(_writes) w
+        WHERE w ? 'progress' AND id = w->>'task_id';
     END IF;
-    IF by_kind.appends IS NOT NULL THEN
-        PERFORM @append(array_agg(w->>'task_id'), array_agg(e->>0), array_agg(@bytes(e->>1)))
-        FROM unnest(by_kind.appends) w, jsonb_array_elements(w->'appends') e;
+    IF jsonb_path_exists(_writes, '$[*].appends') THEN
+        PERFORM @append(array_agg(id), array_agg(e->>0), array_agg(@bytes(e->>1))) FROM (
+            SELECT w->>'task_id' AS id, jsonb_array_elements(w->'appends') AS e
+            FROM jsonb_array_elements(_writes) w
+        ) appends;
     END IF;
-    IF by_kind.forget IS NOT NULL THEN
+    IF jsonb_path_exists(_writes, '$[*].forget') THEN
         DELETE FROM @steps WHERE ctid = ANY (ARRAY(
             SELECT (SELECT ctid FROM @steps WHERE task = w->>'task_id' AND name = forgotten)
-            FROM unnest(by_kind.forget) w, jsonb_array_elements_text(w->'forget') forgotten
+            FROM jsonb_array_elements(_writes) w, jsonb_array_elements_text(w->'forget') forgotten
         ));
     END IF;
-    existing := coalesce(@add_steps(by_kind.steps, _aliases), '{}');
-    IF by_kind.unwatch IS NOT NULL THEN
+    existing := CASE
+        WHEN jsonb_path_exists(_writes, '$[*].steps') THEN @add_steps(_writes, _aliases) ELSE '{}'
+    END;
+    IF jsonb_path_exists(_writes, '$[*].unwatch') THEN
         PERFORM @unwatch(array_agg(w->>'task_id'), array_agg(parent))
-        FROM unnest(by_kind.unwatch) w, jsonb_array_elements_text(w->'unwatch') parent;
+        FROM jsonb_array_elements(_writes) w, jsonb_array_elements_text(w->'unwatch') parent;
     END IF;
-    permits := coalesce(@apply_permits(by_kind.permits), '{}');
+    permits := '{}';
+    IF jsonb_path_exists(_writes, '$[*].corrections') OR jsonb_path_exists(_writes, '$[*].release')
+        OR jsonb_path_exists(_writes, '$[*].acquire')
+    THEN
+        permits := coalesce(@apply_permits(ARRAY(
+            SELECT w FROM jsonb_array_elements(_writes) w WHERE w ?| '{corrections,release,acquire}'
+        )), '{}');
+    END IF;
 END $$;
 
 -- Adds the lines of the `_writes` to their tasks' histories, and drops the oldest entries of a full one.
-CREATE FUNCTION @add_lines(_writes jsonb[]) RETURNS void LANGUAGE plpgsql AS $$
+CREATE FUNCTION @add_lines(_writes jsonb) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
 BEGIN
     WITH histories AS MATERIALIZED (
         SELECT w->>'task_id' AS id, w->'lines' AS lines, last,
             last + jsonb_array_length(w->'lines') - {MAX_ENTRIES} AS dropped
-        FROM unnest(_writes) w, LATERAL (
+        FROM jsonb_array_elements(_writes) w, LATERAL (
             SELECT coalesce(max(n), 0) AS last FROM @entries WHERE task = w->>'task_id'
-        ) latest
+        ) latest WHERE w ? 'lines'
     ), trimmed AS (
         DELETE FROM @entries WHERE ctid = ANY (ARRAY(
             SELECT e.ctid FROM histories h, LATERAL (
@@ -165,7 +176,7 @@ BEGIN
 END $$;
 
 -- Stores those steps of the `_writes` that do not exist, with `_aliases`. Returns the others, by task.
-CREATE FUNCTION @add_steps(_writes jsonb[], _aliases jsonb) RETURNS jsonb LANGUAGE plpgsql STRICT AS $$
+CREATE FUNCTION @add_steps(_writes jsonb, _aliases jsonb) RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
     _now bigint := @now();
     _existing jsonb;
@@ -173,9 +184,9 @@ BEGIN
     WITH asked AS MATERIALIZED (
         SELECT DISTINCT ON (n, (e->>0) COLLATE "C") n, i, w->>'task_id' AS id, e, next.position,
             (SELECT @step(s) FROM @steps s WHERE task = w->>'task_id' AND name = e->>0) AS stored
-        FROM unnest(_writes) WITH ORDINALITY writes(w, n), @next_position(w->>'task_id') next,
+        FROM jsonb_array_elements(_writes) WITH ORDINALITY writes(w, n), @next_position(w->>'task_id') next,
             jsonb_array_elements(w->'steps') WITH ORDINALITY steps(e, i)
-        ORDER BY n, (e->>0) COLLATE "C", i
+        WHERE w ? 'steps' ORDER BY n, (e->>0) COLLATE "C", i
     ), added AS (
         INSERT INTO @steps (at, position, task, name, aliases, value, info)
         SELECT coalesce(nullif((e->3)::bigint, 0), _now),
@@ -186,7 +197,7 @@ BEGIN
     SELECT jsonb_object_agg(id, steps) INTO _existing FROM (
         SELECT id, json_agg(stored ORDER BY i) AS steps FROM asked WHERE stored IS NOT NULL GROUP BY id
     ) found;
-    RETURN _existing;
+    RETURN coalesce(_existing, '{}');
 END $$;
 
 -- Checks `_token` and looks for the step `_name` of the task `_id`, without locking the task. Returns null if
@@ -238,7 +249,7 @@ BEGIN
             SELECT coalesce(jsonb_object_agg(asked, answer), '{}') INTO _aliases
             FROM unnest(ARRAY(SELECT id FROM @inserts(_inserts)), _answers) u(asked, answer)
             WHERE answer <> asked;
-            PERFORM @apply_writes(ARRAY[_write], _aliases);
+            PERFORM @apply_writes(jsonb_build_array(_write), _aliases);
             RETURN (
                 SELECT json_build_array(
                     'ok', json_build_array(name, '', at, aliases, @base64(info), position), true
@@ -256,12 +267,12 @@ END $$;
 
 -- Saves the step of a handler's transaction. Returns what `call` does for `_clock`, `_lock_timeout` and
 -- `_args`, but raises on a refusal, so that the COMMIT sent along with it is skipped.
-CREATE FUNCTION @end_atomic(_clock bigint, _lock_timeout int, _args jsonb) RETURNS json LANGUAGE plpgsql AS $$
+CREATE FUNCTION @end_atomic(_clock bigint, _lock_timeout int, _args jsonb) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
-    _reply json := @call('end_atomic', _clock, _lock_timeout, _args);
+    _reply text := @call('end_atomic', _clock, _lock_timeout, _args);
 BEGIN
-    IF _reply->>0 IS NOT NULL THEN
-        RAISE SQLSTATE 'DB002' USING MESSAGE = 'the step was refused', DETAIL = _reply::text;
+    IF _reply::json->>0 IS NOT NULL THEN
+        RAISE SQLSTATE 'DB002' USING MESSAGE = 'the step was refused', DETAIL = _reply;
     END IF;
     RETURN _reply;
 END $$;
