@@ -55,7 +55,7 @@ class Causes:
             return self._child_killed(attempt) or self._lapsed(attempt)
         if attempt.error == "Interrupted":
             # A child that is killed for one lapsed lease takes its other tasks with it.
-            return self._terminated(attempt) or self._lapsed(attempt)
+            return self.terminated(attempt) or self._lapsed(attempt)
         if attempt.error in ("LeaseLost", "StoreUnavailable"):
             return self._lapsed(attempt)
         if attempt.error == "TimeoutError" and attempt.token in self._timed:
@@ -86,7 +86,7 @@ class Causes:
                 return fault.kind
         return None
 
-    def _terminated(self, attempt):
+    def terminated(self, attempt):
         faults = self._upon(attempt, ["terminate", "closing"])
         return next((f.kind for f in faults if f.began + GRACE * SECOND <= attempt.ended), None)
 

@@ -82,10 +82,12 @@ def a_step_keeps_count_of_its_tries(evidence):
     for task_id, tries in grouped(evidence.events[Tried], lambda event: event.id).items():
         task = evidence.tasks[task_id]
         ended = (a for a in task.attempts if a.kind not in (Kind.COMPLETED, Kind.UNSTARTED))
-        # A claim that a fault has ended may have counted one try that it never made.
-        interruptions = sum(evidence.causes.of(attempt) != PLANNED for attempt in ended)
-        if task.status.final and not STEP_TRIES - interruptions <= len(tries) <= STEP_TRIES:
-            yield f"{task_id} tried its step {len(tries)} times, with {interruptions} interruptions"
+        cut_short = [attempt for attempt in ended if evidence.causes.of(attempt) != PLANNED]
+        # A claim that a fault has ended may have counted one try that it never made. A try that a shutdown
+        # cancels is not counted, as docs/reference/step-options.md says.
+        uncounted = sum(bool(evidence.causes.terminated(attempt)) for attempt in cut_short)
+        if task.status.final and not STEP_TRIES - len(cut_short) <= len(tries) <= STEP_TRIES + uncounted:
+            yield f"{task_id} tried its step {len(tries)} times, with {len(cut_short)} interruptions"
         if len({event.key for event in tries}) > 1:
             yield f"the tries of {task_id} had different idempotency keys"
 

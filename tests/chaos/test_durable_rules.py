@@ -66,10 +66,19 @@ def test_a_task_that_lives_must_have_no_hook(story):
 
 @pytest.mark.parametrize("faults", [0, 1])
 @pytest.mark.parametrize("extra", [-2, -1, 0, 1])
-def test_a_step_never_gains_a_try_and_loses_one_only_to_a_fault(story, faults, extra):
+def test_a_lost_lease_may_cost_a_step_one_try_and_gains_it_none(story, faults, extra):
     task = story.replaced("stubborn") if faults else story.done("stubborn")
     story.events += [Tried(task.id, "key")] * (STEP_TRIES + extra)
     assert story.broken() == (set() if -faults <= extra <= 0 else {"a_step_keeps_count_of_its_tries"})
+
+
+@pytest.mark.parametrize("extra", [1, 2])
+def test_a_shutdown_gives_back_one_try(story, extra):
+    task = story.task("stubborn")
+    story.attempt(task, 0, 2, Kind.RELEASED, "Interrupted")
+    story.attempt(task, 3, 4, worker="b")
+    story.events += [fault("terminate", 1, 2), *[Tried(task.id, "key")] * (STEP_TRIES + extra)]
+    assert story.broken() == (set() if extra == 1 else {"a_step_keeps_count_of_its_tries"})
 
 
 def test_the_tries_of_a_step_must_share_a_key(story):
