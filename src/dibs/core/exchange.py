@@ -135,7 +135,7 @@ class Exchange(Struct):
     # The claim will probably be filled whatever the other parts do, so a store may make it at the same time
     # as those. If it is not filled after all, that store's reply says `more`.
     overlap: bool = False
-    # Maintenance may put off deleting old tasks for this long, so as to delete more of them at once.
+    # Maintenance may put off deleting old tasks and idle limits for this long, so as to do more at once.
     deletion_slack: int = 0
 
 
@@ -150,8 +150,7 @@ class Reply(Struct):
     # The earliest instant at which maintenance or recovery has work; at most `now` if some was left undone.
     # It may be too early, never too late. Deleting receipts, key-value entries and subscriptions does not
     # count. When a limit is to be reviewed counts only if the exchange had a claim request.
-    # It means nothing unless the exchange had `maintenance`. On PostgreSQL, a busy namespace lets deletions
-    # collect for 250 ms before they count as work. SQLite lets them collect for `deletion_slack`.
+    # It means nothing unless the exchange had `maintenance`. Deletions may count `deletion_slack` late.
     next_at: int | None
     more: bool  # Edges are left to settle, or the claim gave up after passing over `BATCH_SIZE` tasks.
     cancels: int  # This grows whenever a running task is cancelled, so a worker knows to renew and ask.

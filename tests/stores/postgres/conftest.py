@@ -42,7 +42,7 @@ def admin(postgres_server):
 @pytest.fixture
 def brief_generations(request):
     """Has all maintenance begin a generation, unless a parameter gives other constants."""
-    brief = {"GENERATION_TIME": 0, "GENERATION_STARTS": 0, "DELETION_DELAY": 0}
+    brief = {"GENERATION_TIME": 0, "GENERATION_STARTS": 0}
     with pytest.MonkeyPatch.context() as patch:
         for name, value in getattr(request, "param", brief).items():
             patch.setattr(scripts, name, value)

@@ -89,6 +89,28 @@ def test_a_replacement_that_moves_a_ready_task_before_its_head_does_not_hide_it(
     assert [job.payload for job in q.claim()] == [b"2"]
 
 
+def test_a_group_starts_in_order_when_its_head_has_an_open_and_a_closed_row(q, url, admin, named):
+    running = q.start("running", limits=slots(1))
+    q.put("first", limits=slots(1))
+    assert q.claim() == []
+    with psycopg.connect(url) as other:
+        other.execute(named("SELECT FROM @heads FOR UPDATE"))
+        q.put("urgent", limits=slots(1), priority=1)
+    assert admin.execute(named("SELECT FROM @heads")).rowcount == 2
+    q.complete(running)
+    assert ids(q.claim()) == ["urgent"]
+
+
+def test_deletions_collect_for_the_slack(q, clock):
+    q.complete(q.start("a", keep=SECOND))
+    clock.advance(1)
+    assert q.exchange(maintenance=True, deletion_slack=SECOND).next_at > clock.now
+    assert q.counts() == {"completed": 1}
+    clock.advance(1)
+    q.exchange(maintenance=True, deletion_slack=SECOND)
+    assert q.counts() == {}
+
+
 @pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 40), marks=pytest.mark.long)], ids=len)
 def test_the_store_does_what_the_model_does(store, clock, admin, named, seeds):
     for seed in seeds:

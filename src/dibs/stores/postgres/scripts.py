@@ -22,7 +22,6 @@ FOLDER = Path(__file__).with_name("sql")
 _NOT_FUNCTIONS = ("schema.sql", "statements.sql", "migrations.sql")
 # A generation lasts at least this long, and until this many tasks have started: see generations.sql.
 GENERATION_TIME, GENERATION_STARTS = records.SECOND // 10, 200
-DELETION_DELAY = records.SECOND // 4  # for which a busy namespace lets deletions collect
 
 
 class Statements:

@@ -9,6 +9,7 @@ DECLARE
     _claim_request jsonb := _request->'claim_request';
     _maintenance bool := _request ? 'maintenance';
     _urgent bool := _request ? 'urgent';
+    _slack bigint := coalesce(_request->'deletion_slack', '0');
     _least_seq bigint := @lower_bound('seq');
     _may_be_missed bool;
     _arrivals bool;
@@ -52,7 +53,7 @@ BEGIN
         SELECT * INTO _renewed, _recovered FROM @keep_leases(_request);
     END IF;
     IF _maintenance AND NOT _urgent THEN
-        _done := @maintenance();
+        _done := @maintenance(_slack);
     END IF;
     IF (_marked OR current_setting('dibs.marked', true) <> '') AND NOT _urgent THEN
         _done := @settle_edges({BATCH_SIZE} + coalesce(cardinality(_settled), 0));
@@ -65,7 +66,7 @@ BEGIN
     END IF;
     IF _maintenance THEN
         _next_at := least(
-            @next_at(_with_reviews => _claim_request IS NOT NULL),
+            @next_at(_with_reviews => _claim_request IS NOT NULL, _slack => _slack),
             CASE WHEN _may_be_missed THEN @now() + 5000 END
         );
     END IF;

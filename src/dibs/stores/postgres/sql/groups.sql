@@ -160,8 +160,14 @@ BEGIN
     IF g.tasks IS NOT NULL THEN
         _from.seq := _from.seq + 1;
     ELSIF _may_wait THEN
-        SELECT least(rank, _from.rank), least(run_at, _from.run_at), least(seq, _from.seq)
-        INTO _from.rank, _from.run_at, _from.seq FROM @group_start(g.queue, g.name, g.group_id);
+        -- There is seldom one, and this finds that out at half the cost of `group_start`.
+        PERFORM FROM @heads WHERE queue = g.queue AND name = g.name AND group_id = g.group_id
+            AND generation >= @lower_bound('head')
+            AND (rank + 0, run_at, seq) < (_from.rank, _from.run_at, _from.seq);
+        IF FOUND THEN
+            SELECT least(rank, _from.rank), least(run_at, _from.run_at), 0
+            INTO _from.rank, _from.run_at, _from.seq FROM @group_start(g.queue, g.name, g.group_id);
+        END IF;
     END IF;
     _tasks := ARRAY(
         SELECT (

@@ -15,24 +15,18 @@ LANGUAGE sql STABLE AS $$
     ) w
 $$;
 
--- Returns for how long a deletion may wait for others, so that a busy namespace does them in batches.
-CREATE FUNCTION @deletion_delay() RETURNS bigint LANGUAGE sql STABLE AS $$
-    SELECT CASE WHEN current_setting('dibs.activity') = 'quiet' THEN 0 ELSE {DELETION_DELAY} END
-$$;
-
--- Returns `Reply.next_at`. Reviews count only `_with_reviews`. A busy namespace looks only a little way
--- ahead, since every task that has just ended has left a dead entry for its lease out there.
-CREATE FUNCTION @next_at(_with_reviews bool) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
+-- Returns `Reply.next_at`. Reviews count only `_with_reviews`, and deletions `_slack` late. A busy namespace
+-- looks only a little way ahead, since each task that has just ended has left a dead lease out there.
+CREATE FUNCTION @next_at(_with_reviews bool, _slack bigint) RETURNS bigint LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _from bigint := @lower_bound('wake');
-    _delay bigint := @deletion_delay();
-    _latest bigint := @now() + nullif(_delay, 0);
+    _latest bigint := CASE WHEN current_setting('dibs.activity') <> 'quiet' THEN @now() + {SECOND} / 4 END;
     _until bigint := coalesce(_latest, 9223372036854775807);
 BEGIN
     RETURN (
         SELECT least(
-            _latest, min(at + _delay * (place = 'final')::int), (SELECT min(wake_at) FROM @cancelled_leases),
-            (SELECT min(wake_at) FROM @limits WHERE wake_at BETWEEN _from AND _until) + _delay,
+            _latest, min(at + _slack * (place = 'final')::int), (SELECT min(wake_at) FROM @cancelled_leases),
+            (SELECT min(wake_at) FROM @limits WHERE wake_at BETWEEN _from AND _until) + _slack,
             (SELECT min(review_at) FROM @limits WHERE _with_reviews AND review_at BETWEEN _from AND _until),
             (SELECT min(wake_at) FROM @logs)
         ) FROM @next_wakes(@waking_places() || '{leased}', _from, _until)
@@ -70,13 +64,14 @@ BEGIN
     RETURN coalesce(_recovered, '{}');
 END $$;
 
--- Does one batch of each kind of work that is due, apart from recovering leases.
-CREATE FUNCTION @maintenance() RETURNS void LANGUAGE plpgsql AS $$
+-- Does one batch of each kind of work that is due, apart from recovering leases. A deletion may wait for
+-- `_slack`, so that others can go with it.
+CREATE FUNCTION @maintenance(_slack bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _activity text := current_setting('dibs.activity');
     _now bigint := @now();
     _from bigint := @lower_bound('wake');
-    _deleted_until bigint := _now - @deletion_delay();
+    _deleted_until bigint := _now - _slack;
     _done text;
     due record;
 BEGIN

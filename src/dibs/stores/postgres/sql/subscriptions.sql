@@ -26,7 +26,7 @@ BEGIN
         (SELECT n FROM @cursors WHERE subscription = _id ORDER BY n DESC LIMIT 1) IS NOT NULL,
         EXISTS (SELECT FROM @limits WHERE review_at BETWEEN @lower_bound('wake') AND _now), asked_at
     INTO sub.id, sub.names, sub.queues, sub.any_paused, sub.has_cursors, sub.reviews_due, _asked_at
-    FROM @subscriptions WHERE id = _id;
+    FROM @subscriptions WHERE id BETWEEN _id AND _id ORDER BY id DESC LIMIT 1; -- as in `flush_counts`
     IF _asked_at IS NULL THEN
         IF NOT _claim_request ? 'names' THEN
             PERFORM @refuse('unknown_subscription');
