@@ -3,7 +3,7 @@
 import pytest
 
 from dibs.core.exchange import ClaimRequest, Job, Reply
-from dibs.core.records import EXCHANGE_BYTES
+from dibs.core.records import BATCH_SIZE, EXCHANGE_BYTES
 from dibs.worker.pacing import POLL, Pacing, Part, Pending
 
 TOGETHER = [Part.OUTCOMES, Part.CLAIM, Part.MAINTENANCE]
@@ -34,6 +34,14 @@ def test_claims_grow_while_they_fill():
         answer(pacing, 10, asked=pacing.claim_size, got=pacing.claim_size)
         sizes.append(pacing.claim_size)
     assert sizes == [64, 256, 1_024, 2_000, 2_000]
+
+
+def test_claims_are_no_larger_than_a_batch_of_maintenance_while_that_is_behind():
+    pacing = made()
+    jobs = [Job("id", "token", 1, "job", "default", b"{}", b"", 1, 3)] * 2_000
+    request = ClaimRequest("session", 1, "worker", 30, ["token"] * 2_000)
+    pacing.answered(TOGETHER, request, Reply(5, [], [], jobs, [], 4, False, 0), 10, 10)
+    assert pacing.claim_size == BATCH_SIZE
 
 
 def test_the_byte_budget_follows_the_link():

@@ -13,7 +13,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from dibs.core.exchange import ClaimRequest, Reply
-from dibs.core.records import EXCHANGE_BYTES, EXCHANGE_ROWS, SECOND
+from dibs.core.records import BATCH_SIZE, EXCHANGE_BYTES, EXCHANGE_ROWS, SECOND
 
 POLL = 1.0  # Seconds between polls. Notifications can be lost, so the worker also polls.
 FAST_POLL = 0.1  # The same, when there are no notifications or no free slot to answer one with.
@@ -197,6 +197,9 @@ class Pacing:
         if claiming_works:
             wanted = max(_FIRST_CLAIM_SIZE, 4 * len(reply.jobs), self.claim_size // 2)
             self.claim_size = min(wanted, self._largest_claim)
+        if maintained and reply.overdue:
+            # Maintenance deletes one batch of old tasks, so with larger claims it would never catch up.
+            self.claim_size = min(self.claim_size, BATCH_SIZE)
         # Maintenance may make tasks ready, but if it is failing then another claim would not include it.
         maintenance_owed = not (maintained or self._tries[Part.MAINTENANCE].failures)
         self.claim_again = self.claim_filled or reply.more or maintenance_owed or not asked_for_new
