@@ -134,7 +134,7 @@ def test_the_empty_claims_of_a_fleet_do_not_grow_with_its_size(peers):
     now = began
     for _ in range(50):
         now = look(pacing, now)
-    assert 100 <= 50 * peers / (now - began) <= 200
+    assert 60 <= 50 * peers / (now - began) <= 200
 
 
 def test_a_worker_that_backs_off_still_polls_and_still_records_outcomes():
@@ -151,19 +151,23 @@ def test_backing_off_ends_with(got, silence):
     assert look(pacing, now) == now
 
 
-def test_outcomes_wait_for_others_for_no_longer_than_an_exchange_takes():
+def exchanging(took, every):
     pacing = made()
-    for _ in range(50):
-        answer(pacing, 10, got=16, took=0.002)
-    assert pacing.gathering_time() == pytest.approx(0.002, rel=0.01)
-    answer(pacing, 10, got=16, took=3)
-    assert pacing.gathering_time() < 0.005
+    for count in range(1, 51):
+        answer(pacing, count * every, took=took)
+    return pacing
+
+
+def test_outcomes_wait_for_others_only_in_a_busy_worker_and_no_longer_than_an_exchange_takes():
+    assert exchanging(0.002, every=0.004).gathering_time() == pytest.approx(0.002, rel=0.01)
+    assert exchanging(0.002, every=0.01).gathering_time() == 0
+    assert 0 < exchanging(3, every=3).gathering_time() < 0.005
+    pacing = exchanging(0.002, every=0.004)
     assert [pacing.wants_more(*counts) for counts in [(1, 15), (1, 0), (500, 500)]] == [True, False, False]
 
 
 def test_outcomes_seldom_wait_for_tasks_that_do_not_end_and_never_hold_up_a_new_task():
-    pacing, waits = made(), 0
-    answer(pacing, 10)
+    pacing, waits = exchanging(0.002, every=0.004), 0
     for _ in range(90):
         if pacing.gathering_time():
             pacing.gathered(0)

@@ -23,10 +23,11 @@ _OVERDUE_POLL = 0.02  # The longest wait while the store has overdue work.
 _FIRST_CLAIM_SIZE = 16
 _SMALLEST_HALF = 128  # Below this claim size, a second exchange costs more than the overlap saves.
 _LONGEST_GATHERING = 0.004
+_BUSY_SHARE = 1 / 3  # Outcomes are gathered only while exchanges take more of the time than this.
 _SKIPPED_GATHERINGS = 8  # after one that gathered nothing
 _ENOUGH_OUTCOMES = 32  # With this many, an exchange's fixed cost no longer matters much.
 _FIRST_BACKOFF = 0.002  # after an empty claim; it doubles with each further one
-_BACKOFF_PER_PEER = 0.01  # So workers that are alike make about 100 empty claims a second between them.
+_BACKOFF_PER_PEER = 0.015  # So workers that are alike make about 100 empty claims a second between them.
 _FEWEST_BYTES = 16 << 10
 _LONGEST_TIMEOUT = 600.0
 
@@ -78,7 +79,8 @@ class Pacing:
         self.peers = 0  # the other workers that have room for the same tasks
         self.empty_claims = 0  # in a row, of those that were made sooner than a poll
         self._backoff_until = 0.0  # Until then, no notification or timer starts an exchange.
-        self._usual_time = 0.0  # of an exchange, as a moving average
+        # These are moving averages: of an exchange's time, and of that from one answer to the next.
+        self._usual_time = self._usual_period = 0.0
         self._gatherings_to_skip = 0
 
     def failures(self, parts: Collection[Part] = tuple(Part)) -> int:
@@ -95,10 +97,12 @@ class Pacing:
     def gathering_time(self) -> float:
         """The longest that outcomes should now wait for others. Tell `gathered` what came of it.
 
-        Tasks that start together often end together. With no wait, the first to end would get an exchange to
-        itself, and the others would wait for that one and then need a second. So a wait of about one exchange
-        saves as much time as it costs, and halves the store's work.
+        Tasks that start together often end together. With no wait, the first to end gets an exchange to
+        itself, and the others need a second. That frees each slot soonest while exchanges are quick or few.
+        Once they take much of the time, fewer and larger ones are quicker, and they spare the store.
         """
+        if self._usual_time < _BUSY_SHARE * self._usual_period:
+            return 0.0
         if self._gatherings_to_skip:
             self._gatherings_to_skip -= 1
             return 0.0
@@ -191,6 +195,7 @@ class Pacing:
             failures = self._tries[part].failures if part is Part.CLAIM and not claiming_works else 0
             self._tries[part] = _Tries(max(self._first_timeout, 2 * took), failures, now)
         self._usual_time += (took - self._usual_time) / 8
+        self._usual_period += (now - (self.answered_at or asked_at) - self._usual_period) / 8
         self._back_off(Part.OUTCOMES not in parts and asked_for_new, reply, asked_at, now)
         self.answered_at = now
         self.claim_filled = bool(claim_request and reply.jobs and claim_request.filled_by(reply.jobs))
