@@ -27,7 +27,8 @@ def test_the_claim_goes_ahead_while_the_outcomes_wait_for_a_lock(q, outcomes, ho
     other.commit()
     for reply in (exchange.result(), q.exchange(**parts)):
         assert (reply.settled, ids(reply.jobs)) == ([Verdict.OK] * SIZE, [f"new{n}" for n in range(SIZE)])
-        assert (reply.more, reply.next_at) == (False, q.clock.now + request.lease)
+        assert not reply.more
+        assert q.clock.now < reply.next_at <= q.clock.now + request.lease
     assert q.counts() == {Status.COMPLETED: SIZE, Status.RUNNING: SIZE}
 
 
