@@ -3,7 +3,7 @@
 import pytest
 
 from dibs.core.exchange import subscription_id
-from dibs.core.records import BATCH_SIZE, Hook, Verdict
+from dibs.core.records import BATCH_SIZE, SECOND, Hook, Verdict
 from dibs.core.writes import NewStep, Write
 from tests.stores.driver import LEASE, claim_request, completion, ids, insert_params, slots
 
@@ -174,3 +174,14 @@ def test_a_head_that_a_failed_script_left_behind_starts_no_task_twice(q, admin):
     admin.delete("{dibs}:heads")
     admin.zadd("{dibs}:heads", dict.fromkeys(stale, 0))
     assert ids(q.claim()) == ["t1", "t2"]
+
+
+def test_old_tasks_are_deleted_once_their_slack_is_over(clocked):
+    q = clocked
+    q.complete(q.start("a", keep=SECOND))
+    q.clock.advance(1)
+    assert q.exchange(maintenance=True, deletion_slack=SECOND).next_at == q.clock.now + SECOND
+    assert q.counts() == {"completed": 1}
+    q.clock.advance(1)
+    q.exchange(maintenance=True, deletion_slack=SECOND)
+    assert q.counts() == {}

@@ -103,6 +103,7 @@ def exchange(request: Exchange, subscription: str, *, with_names: bool) -> tuple
         request.rewind,
         request.recover_until,
         peek and (peek.names, _as_map(peek.queues)),
+        request.deletion_slack,
     )
 
 

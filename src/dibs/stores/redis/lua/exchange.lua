@@ -16,7 +16,7 @@
 -- Outcomes come in columns. `non_completions` has the kind, status and details of each outcome that is not a
 -- completion, by position.
 local outcome_ids, outcome_tokens, outcome_data, non_completions, renewals, run_maintenance, recover, linger,
-  claim_fields, undelivered_fields, limits_to_rewind, recover_until, peek_fields = unpack(args, 1, 13)
+  claim_fields, undelivered_fields, limits_to_rewind, recover_until, peek_fields, deletion_slack = unpack(args, 1, 14)
 recover = recover and now <= (recover_until or now)
 
 local function as_request(fields)
@@ -45,7 +45,7 @@ local function finish(settled, renewed, more, peeked, recovered, packed_records,
   save_meta(run_maintenance)
   if run_maintenance then
     local first_lease = call('ZRANGE', NS .. 'wake:leased', '0', '0', 'WITHSCORES')
-    next_at = min(next_wake_times(), tonumber(first_lease[2]) or NONE, request and meta.review_at or NONE)
+    next_at = min(next_wake_times(deletion_slack), tonumber(first_lease[2]) or NONE, request and meta.review_at or NONE)
   end
   next_at = next_at ~= NONE and next_at or nil
   local values = pack(now, settled, renewed, next_at, more, meta.cancels, peeked, recovered)
@@ -53,7 +53,7 @@ local function finish(settled, renewed, more, peeked, recovered, packed_records,
 end
 
 local function is_maintenance_due()
-  return run_maintenance and select(2, next_wake_times()) <= now
+  return run_maintenance and select(2, next_wake_times(deletion_slack)) <= now
 end
 
 local settled, unsettled_count, to_release = fast_settle(outcome_ids, outcome_tokens, outcome_data, non_completions)
@@ -88,7 +88,7 @@ if recover then
 end
 local maintained = is_maintenance_due()
 if maintained then
-  maintenance.run(request and request.subscription.id, #outcome_ids)
+  maintenance.run(request and request.subscription.id, #outcome_ids, deletion_slack)
 end
 if meta.no_pauses_or_marks == 0 or marks.any_added then
   more = edges.settle($BATCH_SIZE + #outcome_ids)

@@ -161,7 +161,7 @@ local maintenance = on_demand({}, function(maintenance)
 
   -- `subscription_id` is that of the exchange's own claim, which is about to use it again. It deletes a batch more
   -- than the exchange has `outcomes`, so that deletion keeps up with a worker of any size.
-  function maintenance.run(subscription_id, outcomes)
+  function maintenance.run(subscription_id, outcomes, deletion_slack)
     if is_due('timer') then
       fire_timers()
     end
@@ -181,7 +181,7 @@ local maintenance = on_demand({}, function(maintenance)
     if is_due('limits') then
       each(due('limits'), limits.delete_if_idle)
     end
-    if is_due('final') then
+    if wake_time('final') + deletion_slack <= now then
       delete_old($BATCH_SIZE + outcomes)
     end
     sweep(subscription_id)

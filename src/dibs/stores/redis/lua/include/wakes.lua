@@ -17,12 +17,12 @@ local function wake_time(index)
   return (sunpack('<d', wake_times, WAKE_TIME_AT[index]))
 end
 
--- When a worker is to wake for maintenance, and when maintenance has any work.
-local function next_wake_times()
-  local a, b, c, d, e, f, g, h, i, j, k = sunpack('<ddddddddddd', wake_times)
-  local l, m, n, o = sunpack('<dddd', wake_times, WAKE_TIME_AT.receipts)
-  local at = min(a, b, c, d, e, f, g, h, i, j, k)
-  return at, min(at, l, m, n, o)
+-- When a worker is to wake for maintenance, and when maintenance has any work. Deletion may be `slack` late.
+local function next_wake_times(slack)
+  -- The times are in the order of WAKE_TIME_AT. They are named because `sunpack` returns a position after them.
+  local a, b, c, d, e, f, g, h, i, j, final, k, l, m, n = sunpack('<ddddddddddddddd', wake_times)
+  local at = min(a, b, c, d, e, f, g, h, i, j, final + slack)
+  return at, min(at, k, l, m, n)
 end
 
 local function set_wake_time(index, time)
