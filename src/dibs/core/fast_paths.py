@@ -37,8 +37,10 @@ def _sets_only(allowed: Collection[str]) -> Callable[[InsertParams | Record], bo
 
 # Whether a store may insert the task on its fast path.
 allows_fast_insert: Callable[[InsertParams], bool] = _sets_only(FAST_INSERT_FIELDS)
-# The same, for a store whose fast insert also writes labels.
-allows_fast_insert_with_labels: Callable[[InsertParams], bool] = _sets_only(FAST_INSERT_FIELDS | {"labels"})
+# The same, for a store whose fast insert also writes labels, and joins groups and limits.
+allows_fast_insert_with_labels: Callable[[InsertParams], bool] = _sets_only(
+    FAST_INSERT_FIELDS | GROUP_FIELDS | {"labels"}
+)
 # The same, for a store whose fast insert also writes links and labels, and joins groups and limits.
 allows_fast_insert_in_group: Callable[[InsertParams], bool] = _sets_only(
     FAST_INSERT_FIELDS | RUN_FIELDS | GROUP_FIELDS

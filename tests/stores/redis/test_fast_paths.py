@@ -4,7 +4,7 @@ import pytest
 
 from dibs.core.records import Verdict
 from dibs.stores.redis import store, wire
-from tests.stores.driver import claim_request, completion, insert_params, slots
+from tests.stores.driver import claim_request, completion, ids, insert_params, slots
 
 
 def paths_taken(admin, q, store_task):
@@ -41,7 +41,18 @@ def test_a_task_with_listed_fields_takes_every_fast_path(q, admin):
 
 
 def test_a_task_with_a_field_outside_the_lists_takes_none(q, admin):
-    assert paths_taken(admin, q, lambda: q.put("a", limits=())) == (False, False, False)
+    assert paths_taken(admin, q, lambda: q.put("a", order="o")) == (False, False, False)
+
+
+def test_a_task_with_limits_is_inserted_fast_unless_it_would_displace_a_head(q, admin):
+    options = {"fair": "f", "limits": slots(1), "cost": 2.0}
+    assert paths_taken(admin, q, lambda: q.put("a", **options)) == (True, False, False)
+    q.put_many(2, **options)
+    running = q.take("t0")
+    q.put("urgent", priority=1, **options)
+    q.complete(running)
+    assert ids(q.claim()) == ["urgent"]
+    q.audit()
 
 
 @pytest.mark.parametrize("imported", [False, True])

@@ -221,6 +221,7 @@ def test_the_plain_paths_do_what_the_general_ones_do(server, stack, clock):
         stack.callback(q.store.close)
         options = [{}, {"priority": 5, "keep": DAY}, {"priority": -1, "max_attempts": 9}, {"digest": "d"}]
         options[1]["labels"] = ("x", "y")
+        limited = {"fair": "f", "cost": 2.0, "limits": (Rule("z", 9), Rule("k", 0, 9.0, SECOND, 9.0))}
         for name in ("a", "b"):
             inserts = [
                 insert_params(f"{name}{n}", name, spec=b"s" * (n % 2), **o) for n, o in enumerate(options)
@@ -229,6 +230,11 @@ def test_the_plain_paths_do_what_the_general_ones_do(server, stack, clock):
             inserts = [replace(d, run_at=clock.now) if general else d for d in inserts]
             for some in [inserts] if name == "a" else [[d] for d in inserts]:
                 q.store.enqueue(some)
+        others = [
+            insert_params(f"c{n}", "c", f"q{n % 2}", run_at=clock.now if general else None, **limited)
+            for n in range(3)
+        ]
+        q.store.enqueue(others)
         q.store.pause("another", "", general)
         jobs = []
         for turn in range(3):
@@ -237,7 +243,7 @@ def test_the_plain_paths_do_what_the_general_ones_do(server, stack, clock):
             jobs += q.exchange(
                 claim_request=ClaimRequest("s", turn, "w", DAY, tokens, {"a": 7, "b": None})
             ).jobs
-        running = q.store.dump(0, 99)
+        running = q.store.dump(0, 99), q.limit_states(), q.store.groups()
         clock.advance(1)
         # So does an outcome that is not the first for its task.
         refused = [replace(completion(job), token="stale") for job in jobs if general]

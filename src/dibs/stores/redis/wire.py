@@ -41,7 +41,7 @@ def inserts(given: Sequence[InsertParams], *, fast: bool = False) -> list[tuple[
             opaque(t.payload),
             t.priority,
             t.origin,
-            fast or is_plain(t),
+            (fast and t.limits is None) or is_plain(t),
             _options(t, fast),
         )
         for t in given
@@ -70,8 +70,17 @@ def _options(task: InsertParams, fast: bool) -> dict[str, Any] | None:
         for name, default in _GENERAL_FIELDS:
             if (value := getattr(task, name)) != default:
                 options[name] = value
-    elif task.labels:
+        return options or None
+    if task.labels:
         options["labels"] = task.labels
+    if task.fair is not None:
+        options["fair"] = task.fair
+    if task.fair_hash:
+        options["fair_hash"] = task.fair_hash
+    if task.limits is not None:
+        options["limits"] = task.limits
+    if task.cost != 1:
+        options["cost"] = task.cost
     return options or None
 
 

@@ -8,8 +8,7 @@
 
 local inserts, allows_fast_insert = args[1], args[2]
 if allows_fast_insert and fast_enqueue(inserts) then
-  save_meta()
-  return now
+  return commit(now)
 end
 
 -- Even a module that is never built costs a little (see on_demand.lua), so the general code is included only now.

@@ -26,7 +26,22 @@ if spec then
   call('HSET', NS .. 'spec', id, spec)
 end
 call('ZADD', NS .. 'is:live:' .. lane, format('%d', seq), id)
-local member = spack(READY_MEMBER, TOP_RANK - priority, 1, now, seq, #payload, 0, '', #id, id)
-add_new_members(queue, name, lane, 1, member, '0', member)
+
+local group, rank = pair(lane, ''), TOP_RANK - priority
+local key, member = NS .. 'group:' .. group, spack(READY_MEMBER, rank, 1, now, seq, #payload, 0, '', #id, id)
+local head = call('ZRANGE', key, '0', '0')[1]
+call('ZADD', key, '0', member)
+if not head or goes_before(rank, head) then
+  local prefix = lane_prefix(false, queue, name)
+  local open, by_lane = open_entries(prefix, group, 0, member)
+  call('ZADD', HEADS, '0', open, '0', by_lane)
+  if head then
+    call('ZREM', HEADS, open_entries(prefix, group, 0, head))
+  else
+    call('ZADD', NS .. 'known_lanes', 'NX', format('%d', seq), lane)
+  end
+end
+take_seqs(1, now)
+meta.notify = true
 save_meta()
 return now

@@ -1,6 +1,6 @@
 -- The general enqueue. It checks every new task before it writes any, since Redis rolls nothing back.
---#include fast_enqueue
 --#include changes
+--#include insert_fields
 --#include labels
 --#include links
 --#include tombstones
