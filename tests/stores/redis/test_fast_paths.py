@@ -48,8 +48,9 @@ def test_a_task_with_limits_is_inserted_fast_unless_it_would_displace_a_head(q, 
     options = {"fair": "f", "limits": slots(1), "cost": 2.0}
     assert paths_taken(admin, q, lambda: q.put("a", **options)) == (True, False, False)
     q.put_many(2, **options)
-    running = q.take("t0")
+    [running] = q.claim()
     q.put("urgent", priority=1, **options)
+    assert [group.waits_at for group in q.store.groups()[1]] == ["k"]
     q.complete(running)
     assert ids(q.claim()) == ["urgent"]
     q.audit()

@@ -1,7 +1,7 @@
 """A redis-py connection that keeps to one deadline for a whole call, and never sends anything twice.
 
 redis-py opens it and signs in. Calls then go straight through hiredis, because redis-py's own layers would
-add a quarter to the time of an enqueue.
+add a fifth to the store's CPU time for an enqueue.
 """
 
 from __future__ import annotations

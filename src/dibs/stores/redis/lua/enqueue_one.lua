@@ -1,5 +1,5 @@
 -- Stores one new task that passes `allows_fast_insert` in core/fast_paths.py, as enqueue.lua would. That script's
--- tables for a batch would cost a single task a third more.
+-- tables for a batch would cost a single task a fifth more.
 --
 -- Keys: tasks, payload, spec, tombstones, known_lanes, heads, and the indexes of the task's lane.
 -- Arguments: id, name, queue, and then priority, origin, max_attempts, keep and digest unless all have their defaults.

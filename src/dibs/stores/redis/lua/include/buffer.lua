@@ -6,7 +6,7 @@
 
 -- A whole number as text. Lua's own conversion keeps only 14 digits.
 local function digits(number)
-  -- The first format is several times as quick, but holds only 64 bits.
+  -- The first format is quicker, but holds only 64 bits.
   return format(number < 2 ^ 63 and number > -2 ^ 63 and '%d' or '%.0f', number)
 end
 

@@ -1,5 +1,5 @@
 -- How a limit's state is stored (see limits.lua). Each start and end of a task rewrites it, and a msgpack map would
--- take three times as long to read and write.
+-- be slower to read and write.
 
 -- The rule's concurrency, rate, per and burst; used, tokens, at, held_until and users; open, closed, backlog and
 -- review_at; and the number of CURSORs that follow. Any other fields are in a msgpack map after those.

@@ -49,7 +49,7 @@
 --   out:STATE:ID         zset  the dependents whose edge from this task is in that state, by seq
 --   fanout               hash  parent: its number of dependents
 --   marked               zset  the parents whose edges are out of date, oldest first
---   limit_states         hash  key: the limit's state (see limits.lua)
+--   limit_states         hash  key: the limit's state (see limit_layout.lua)
 --   limits               zset  the same keys, for listing them in order
 --   backlog, backlog_costs
 --                        zset  the tasks that cost more than a limit's burst (see backlog.lua)
