@@ -299,7 +299,7 @@ class Entry(Struct, array_like=True):
     token: str | None = None
 
 
-class Step(Struct, array_like=True):
+class Step(Struct, array_like=True, gc=False):
     """A value that is stored for a task under a name: a step's result or failure, a wait, or a signal."""
 
     name: str

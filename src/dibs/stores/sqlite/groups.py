@@ -227,7 +227,7 @@ def refresh_heads(tx: Tx) -> None:
     if limited := [key for key, *_, limit_keys in rows if limit_keys]:
         for limit in limits.load(tx, tx.column("limits_with_new_heads", wire.as_json(limited))):
             limit.wake(tx.now)
-    tx.many("refresh_head", [row[:4] for row in rows])
+    tx.with_rows("refresh_head", [row[:4] for row in rows])
     tx.many("delete_group_if_empty", [(key,) for key in tx.shrunk_groups])
     tx.grown_groups.clear()
     tx.shrunk_groups.clear()

@@ -58,6 +58,7 @@ class HeadIndex:
 
     def first(self) -> Group | None:
         if self._positions and self._positions[0] < self._ends[0]:
+            self._searches += 1
             return self._groups[0]
         return self._seek(START, END)
 

@@ -76,7 +76,7 @@ def write(tx: Tx) -> None:
             used.append(row[:_USAGE])
         if limit.review_at is not None:
             tx.notify |= limit.stored_review_at is None or limit.review_at < limit.stored_review_at
-    tx.many("save_limit", changed)
+    tx.with_rows("save_limit", changed)
     tx.many("save_usage", used)
     tx.many("delete_limit", deleted)
     tx.limits.clear()

@@ -3,8 +3,8 @@
 SQLite compiles a statement again whenever a parameter that affected its query plan changes. To avoid that,
 statements say `LIMIT 0 + ?`, and name their index where a parameter could match a partial one.
 
-An `UPDATE OR FAIL` does not undo its own changes after an error, so SQLite need not copy each page first. An
-error rolls back the whole transaction anyway.
+A statement with `OR FAIL` does not undo its own changes after an error, so SQLite need not copy each page
+first. An error rolls back the whole transaction anyway.
 
 "$$" stands for a plain "$", which JSON paths need. "$is_paused" stands for the test below.
 """

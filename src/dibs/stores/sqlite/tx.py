@@ -41,6 +41,7 @@ _WRITES = (
     *("add_to_members", "add_to_timers", "add_to_backlog", "remove_channel_waiter", "add_channel_waiter"),
     *("remove_from_labels", "add_to_labels"),
 )
+_SMALL_TASK = 16 << 10
 _MAX_ROWS = 64  # in one statement
 _read_statuses = msgspec.json.Decoder(dict[str, Status]).decode
 
@@ -261,6 +262,7 @@ class Tx:
         tasks, self._unwritten = self._unwritten, {}
         # The statements run in this order, so that an old row is gone before the same key is added again.
         batches: dict[str, list[Sequence[object]]] = {name: [] for name in _WRITES}
+        largest = 0
         for seq, task in tasks.items():
             old_row, old_wait, new_row = None, None, index_row(task)
             if stored := self._stored.get(seq):
@@ -269,6 +271,7 @@ class Tx:
                 batches["save_task"].append(wire.changed_columns(task))
             else:
                 batches["insert_task"].append(wire.to_row(task))
+                largest = max(largest, len(task.payload) + len(task.spec) + len(task.result or b""))
             self._count(task, task.status, task.place, 1)
             self._stored[seq] = task.status, task.place, new_row, task.wait
             if old_wait != task.wait:
@@ -285,7 +288,10 @@ class Tx:
                 if table == "members":
                     self.grown_groups.add(row[0])
         for name, batch in batches.items():
-            self.many(name, batch)
+            # A statement keeps its last parameters, so large tasks go one at a time.
+            together = name.startswith("add_") or (name == "insert_task" and largest <= _SMALL_TASK)
+            if batch:
+                (self.with_rows if together else self.many)(name, batch)
 
     def _count(self, task: Record, status: Status, place: Place, step: int) -> None:
         counts = self.counts[task.queue, task.name]

@@ -24,7 +24,7 @@ _POLL = 0.001
 _POLL_AT_FRONT, _POLL_BEHIND = 0.0005, 0.002
 # A process stands back only for a wait between these two. Taking strict turns at quick writes would cost
 # throughput, and one that froze while it waited must hold up the others only briefly.
-_SHORTEST_WAIT, _LONGEST_WAIT = 0.005, 0.1
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.005, 0.25
 _TICK = 0.0001
 _GAP = 0.0015
 _LONGEST_STREAK = 0.05

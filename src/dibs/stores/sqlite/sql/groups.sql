@@ -18,7 +18,7 @@ SELECT json_group_array($as_member) FROM (
 )
 
 -- name: add_to_members
-INSERT INTO $members (group_key, rank, run_at, seq, size, expires_at, cost, permit_costs)
+INSERT OR FAIL INTO $members (group_key, rank, run_at, seq, size, expires_at, cost, permit_costs)
 VALUES (?, ?, ?, ?, ?, ?, ?, ?)
 
 -- name: add_stored_members
@@ -40,9 +40,13 @@ UPDATE $groups SET rank = ?, run_at = ?, seq = ?, waits_at = ?, closed = ? WHERE
 DELETE FROM $groups WHERE key = ?
 
 -- name: refresh_head
--- Takes the group's key, fair hash, queue and name. It writes nothing if the head is the same as before.
-INSERT INTO $groups (key, fair_hash, queue, name, rank, run_at, seq)
-SELECT ?1, ?2, ?3, ?4, rank, run_at, seq FROM $members WHERE group_key = ?1 ORDER BY rank, run_at, seq LIMIT 1
+-- Takes rows of a group's key, fair hash, queue and name. It writes nothing if the head is the same as before.
+INSERT OR FAIL INTO $groups (key, fair_hash, queue, name, rank, run_at, seq)
+SELECT j.column1, j.column2, j.column3, j.column4, m.rank, m.run_at, m.seq
+FROM (VALUES (?, ?, ?, ?)) j CROSS JOIN $members m
+WHERE m.group_key = j.column1 AND (m.rank, m.run_at, m.seq) = (
+    SELECT rank, run_at, seq FROM $members WHERE group_key = j.column1 ORDER BY rank, run_at, seq LIMIT 1
+)
 ON CONFLICT (key) DO UPDATE SET rank = excluded.rank, run_at = excluded.run_at, seq = excluded.seq
 WHERE (rank, run_at, seq) != (excluded.rank, excluded.run_at, excluded.seq)
 

@@ -15,13 +15,15 @@ SELECT key, used, tokens, at, users, cursors, concurrency, rate, per, burst, hel
 FROM $limits WHERE key > ? ORDER BY key LIMIT 0 + ?
 
 -- name: save_limit
-INSERT INTO $limits (
+INSERT OR FAIL INTO $limits (
     key, used, tokens, at, users, cursors, concurrency, rate, per, burst, held_until, override, declared,
     review_at, wake_at
-) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)
+) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
 ON CONFLICT (key) DO UPDATE SET
-    used = ?2, tokens = ?3, at = ?4, users = ?5, cursors = ?6, concurrency = ?7, rate = ?8, per = ?9, burst = ?10,
-    held_until = ?11, override = ?12, declared = ?13, review_at = ?14, wake_at = ?15
+    used = excluded.used, tokens = excluded.tokens, at = excluded.at, users = excluded.users,
+    cursors = excluded.cursors, concurrency = excluded.concurrency, rate = excluded.rate, per = excluded.per,
+    burst = excluded.burst, held_until = excluded.held_until, override = excluded.override,
+    declared = excluded.declared, review_at = excluded.review_at, wake_at = excluded.wake_at
 
 -- name: save_usage
 UPDATE $limits SET used = ?2, tokens = ?3, at = ?4, users = ?5, cursors = ?6 WHERE key = ?1

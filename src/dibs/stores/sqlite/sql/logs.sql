@@ -6,7 +6,7 @@ INSERT OR IGNORE INTO $logs (task, name, dropped, last) VALUES (?1, ?2, ?3, ?3)
 SELECT coalesce(max(number), 0) FROM $logs
 
 -- name: insert_log
-INSERT INTO $logs (number, task, name, dropped, last, last_expires_at, wake_at) VALUES (?, ?, ?, ?, ?, ?, ?)
+INSERT OR FAIL INTO $logs (number, task, name, dropped, last, last_expires_at, wake_at) VALUES (?, ?, ?, ?, ?, ?, ?)
 
 -- name: logs
 -- Takes a list of [task, name], and returns the logs that exist, in the shape of `Log` in logs.py.
@@ -35,7 +35,7 @@ UPDATE $logs SET task = NULL, wake_at = ? WHERE task = ?
 DELETE FROM $logs WHERE number = ?
 
 -- name: add_log_item
-INSERT INTO $log_items (log, position, at, expires_at, data) VALUES (?, ?, ?, ?, ?)
+INSERT OR FAIL INTO $log_items (log, position, at, expires_at, data) VALUES (?, ?, ?, ?, ?)
 
 -- name: log_item_sizes
 SELECT length(data) FROM $log_items WHERE log = ? AND position > ? ORDER BY position LIMIT 0 + ?

@@ -31,7 +31,7 @@ SELECT t.id, seq, name, queue, status, place, priority, run_at, created_at, wake
 FROM json_each(?) j CROSS JOIN $tasks t ON t.seq = j.value
 
 -- name: insert_task
-INSERT INTO $tasks (
+INSERT OR FAIL INTO $tasks (
     id, seq, name, queue, status, place, priority, run_at, created_at, wake_at, started_at, finished_at,
     attempts, max_attempts, claims, worker, token, fence, lease, keep, digest, origin, parents, runs_after_failure,
     open_edges, failed_edges, awaits, stopped_by, unique_key, expires, limits, cost, gate, suspect, replayed,

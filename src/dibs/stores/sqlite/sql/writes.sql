@@ -7,7 +7,7 @@ FROM json_each(?) j CROSS JOIN $tasks t ON t.id = j.value
 SELECT json_group_array((SELECT coalesce(max(position), 0) FROM $entries WHERE task = j.value)) FROM json_each(?) j
 
 -- name: add_line
-INSERT INTO $entries (task, position, at, kind, attempt, data) VALUES (?, ?, ?, 'line', 0, ?)
+INSERT OR FAIL INTO $entries (task, position, at, kind, attempt, data) VALUES (?, ?, ?, 'line', 0, ?)
 
 -- name: set_progress
 UPDATE $tasks SET progress = ? WHERE seq = ?
