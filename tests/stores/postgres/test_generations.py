@@ -57,6 +57,15 @@ def test_a_timer_that_is_set_after_the_clock_steps_back_fires(q, clock):
     assert ids(q.claim()) == ["a"]
 
 
+def test_a_dependent_is_released_in_a_copy_whose_seq_is_behind(q, admin, named):
+    parent = q.start("parent")
+    q.put("child", after=("parent",))
+    let_generations_pass(q)
+    admin.execute(named("ALTER SEQUENCE @seq RESTART"))
+    q.complete(parent)
+    assert ids(q.claim()) == ["child"]
+
+
 def test_a_task_that_is_stored_after_its_expiry_is_cancelled(q, clock):
     q.put("edited", delay=3_600 * SECOND, expires=SECOND)
     let_generations_pass(q)

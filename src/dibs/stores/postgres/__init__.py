@@ -5,6 +5,7 @@
 - A claim: `exchange.sql`, then `claim.sql`, which has `claim_plain.sql` or `choose.sql` choose the tasks.
 - A retry: `settle.sql` ends the attempt and sets the timer, and `maintenance.sql` has `timers.sql` fire it.
 - A step: `writes.sql`.
+- The lower bounds at which scans start: `generations.sql`.
 """
 
 from dibs.stores.contract import Settings, Store

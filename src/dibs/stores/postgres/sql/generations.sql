@@ -60,7 +60,7 @@ BEGIN
         || set_config('dibs.activity', CASE
             WHEN coalesce(_fence, 0) >= g.due_fence AND abs(_clock - g.began_at) >= {GENERATION_TIME}
                 THEN 'due'
-            WHEN abs(_clock - g.began_at) < 5 * {SECOND} THEN 'busy' ELSE 'quiet'
+            WHEN g.busy AND abs(_clock - g.began_at) < 5 * {SECOND} THEN 'busy' ELSE 'quiet'
         END, true);
     -- The clock has stepped back, the database was copied without its sequences, or the caller's snapshot may
     -- show a generation that is long over.
@@ -75,10 +75,11 @@ END $$;
 -- Returns the row that stands in for the first generation, or for the latest if that is `_distrusted`.
 CREATE FUNCTION @stand_in_generation(_distrusted bool) RETURNS @generations LANGUAGE plpgsql AS $$
 DECLARE
-    g @generations := ROW(
-        0, @no_bound(), 0, {GENERATION_STARTS}, 0, @no_bound(), 0, @no_bound(), 0, 0, 0, false
-    );
+    g @generations;
 BEGIN
+    SELECT 0, @no_bound(), 0, {GENERATION_STARTS}, 0, @no_bound(), 0, @no_bound(), 0, 0, 0, false
+    INTO g.number, g.began_at, g.first_seq, g.due_fence, g.last_number, g.last_began_at, g.last_first_seq,
+        g.least_wake, g.least_seq, g.least_head, g.least_limit, g.few_heads;
     IF _distrusted THEN
         g := coalesce((SELECT x FROM @generations x WHERE number > 0 ORDER BY number DESC LIMIT 1), g);
         SELECT 0, @no_bound(), 0, 0, false
@@ -124,11 +125,11 @@ BEGIN
     IF FOUND THEN
         SELECT @no_bound(), 0, 0 INTO was.least_wake, was.least_seq, was.least_head;
     END IF;
-    g := ROW(
-        was.number + 1, @now(), coalesce(pg_sequence_last_value('@seq'), 0),
-        coalesce(pg_sequence_last_value('@fence'), 0) + {GENERATION_STARTS},
-        was.number, was.began_at, was.first_seq, NULL, NULL, NULL, NULL, NULL
-    );
+    SELECT was.number + 1, @now(), coalesce(pg_sequence_last_value('@seq'), 0), fence + {GENERATION_STARTS},
+        fence >= was.due_fence, was.number, was.began_at, was.first_seq
+    INTO g.number, g.began_at, g.first_seq, g.due_fence, g.busy, g.last_number, g.last_began_at,
+        g.last_first_seq
+    FROM coalesce(pg_sequence_last_value('@fence'), 0) fence;
     PERFORM @carry_forward(was);
     INSERT INTO @generations SELECT * FROM @with_bounds(g, was);
 END $$;

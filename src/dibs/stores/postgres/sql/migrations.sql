@@ -256,7 +256,7 @@ END;
 CREATE TABLE @generations (
     number bigint, began_at bigint, first_seq bigint, due_fence bigint,
     last_number bigint, last_began_at bigint, last_first_seq bigint,
-    least_wake bigint, least_seq bigint, least_head bigint, least_limit bigint, few_heads bool
+    least_wake bigint, least_seq bigint, least_head bigint, least_limit bigint, few_heads bool, busy bool
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500, vacuum_truncate = off);
 CREATE INDEX @@generation_numbers ON @generations (number);
 ALTER TABLE @generations REPLICA IDENTITY FULL;

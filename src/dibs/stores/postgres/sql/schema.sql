@@ -132,11 +132,12 @@ CREATE INDEX @@lane_count_rows ON @lane_counts (unmerged, queue, name);
 ALTER TABLE @lane_counts REPLICA IDENTITY FULL;
 
 -- The latest generation, with the start of the one before: see generations.sql. The next may begin once the
--- fence has reached `due_fence`. `few_heads` says that nearly all rows of `heads` are dead.
+-- fence has reached `due_fence`. `few_heads` says that nearly all rows of `heads` are dead, and `busy` that
+-- it was claims that ended the generation before.
 CREATE TABLE @generations (
     number bigint, began_at bigint, first_seq bigint, due_fence bigint,
     last_number bigint, last_began_at bigint, last_first_seq bigint,
-    least_wake bigint, least_seq bigint, least_head bigint, least_limit bigint, few_heads bool
+    least_wake bigint, least_seq bigint, least_head bigint, least_limit bigint, few_heads bool, busy bool
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 500, vacuum_truncate = off);
 CREATE INDEX @@generation_numbers ON @generations (number);
 ALTER TABLE @generations REPLICA IDENTITY FULL;
