@@ -7,7 +7,8 @@ Inside a block it costs nothing unless that block runs, but what it defines is t
 Every run of a script creates its functions anew. For each outer local that a function uses, Lua 5.1 then
 searches a list of the locals that functions have captured so far. Two more rules keep that list short:
 
-- `local NAME <const> = VALUE` at the start of a line is a constant, as in Lua 5.4. VALUE replaces its uses.
+- `local NAME <const> = VALUE` at the start of a line is a constant, as in Lua 5.4. VALUE replaces the word
+  NAME everywhere but straight after a quote, so keep that word out of the rest of a string.
 - After the line `--#scope`, the rest of the script is a function of its own, which starts a new list. Lua
   lets it use at most 60 of the locals above it.
 """
@@ -43,10 +44,12 @@ COMMANDS = (
     *("HSETNX KEY 0 0", "LINDEX KEY 0", "LLEN KEY", "ZLEXCOUNT KEY 0 0"),
 )
 
-_INCLUDE = re.compile(r"^ *--#include (\w+)\n", re.MULTILINE)
-_CONST = re.compile(r"^local (\w+) <const> = (.+)$", re.MULTILINE)
-# Comments and strings are matched only so that the names in them are passed over.
-_UPPER_CASE_NAME = re.compile(r"--.*|'(?:\\.|[^'\\\n])*'|(?<!\$)\b[A-Z][A-Z_]+\b")
+_INCLUDE = re.compile(r"--#include (\w+)\n")
+_CONST = re.compile(r"\nlocal (\w+) <const> = (.+)")
+# A word in capitals, unless it starts a string. The first letter comes first, which makes the search quick.
+_CAPITALS = re.compile(r"([A-Z](?<![\w$'].)[A-Z_]+\b)")
+# Lines of comment are dropped, since each process builds its scripts, and a new server compiles them.
+_COMMENT = re.compile(r"\n *--(?!#).*")
 _SCOPE = "--#scope\n"
 # The type bytes of msgpack, for the replies that the scripts pack by themselves.
 _MSGPACK = {
@@ -118,14 +121,16 @@ def _expand(path: str, included: set[str]) -> str:
         return ""
     included.add(path)
     text = (files(__package__) / "lua" / path).read_text(encoding="utf-8")
-    return _INCLUDE.sub(lambda line: _expand(f"include/{line[1]}.lua", included), text)
+    code = _COMMENT.sub("", "\n" + text)
+    return _INCLUDE.sub(lambda line: _expand(f"include/{line[1]}.lua", included), code)
 
 
 def _inline_constants(text: str) -> str:
     values: dict[str, str] = {}
 
     def inline(code: str) -> str:
-        return _UPPER_CASE_NAME.sub(lambda word: values.get(word[0], word[0]), code)
+        parts = _CAPITALS.split(code)
+        return "".join(map(values.get, parts, parts))
 
     for name, value in _CONST.findall(text):
         values[name] = f"({inline(value)})"
