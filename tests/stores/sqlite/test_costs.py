@@ -221,3 +221,12 @@ def test_what_deleted_tasks_leave_is_swept_at_a_flat_cost(q, clock):
         return counts["steps"]
 
     assert steps_to_sweep(MANY) < 1.25 * steps_to_sweep(FEW)
+
+
+def test_an_exchange_deletes_more_old_tasks_than_it_ends(q, clock):
+    q.put_many(1_000, "old", keep=SECOND)
+    q.exchange(outcomes=[completion(job) for job in q.claim(1_000)])
+    q.put_many(600, "new")
+    clock.advance(1)
+    q.exchange(outcomes=[completion(job) for job in q.claim(600)], maintenance=True)
+    assert q.counts() == {"completed": 600}

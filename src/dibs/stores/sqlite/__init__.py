@@ -6,6 +6,8 @@
 - A claim: `exchange.py`, then `claim.py`.
 - A retry: `settle.py` ends the attempt, `transitions.schedule` sets the timer, and `maintenance.py` fires it.
 - A step: `writes.py`.
+- Retention: `maintenance.py`, then `deletion.py`.
+- Waiting for the one write lock: `write_lock.py`.
 """
 
 from dibs.stores.contract import Settings, Store

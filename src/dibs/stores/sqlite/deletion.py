@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Struct
 
-from dibs.core.records import BATCH_SIZE, BLOCKING, RESEND_WINDOW, SECOND, Record, Verdict
+from dibs.core.records import BLOCKING, RESEND_WINDOW, SECOND, Record, Verdict
 from dibs.stores.contract import ROW_BYTES
 from dibs.stores.sqlite import lines, links, transitions, wire, zone_map
 from dibs.stores.sqlite.tx import Tx
@@ -47,11 +47,10 @@ def delete(tx: Tx, task: Record) -> tuple[Verdict, int]:
     return Verdict.OK, work
 
 
-def delete_old(tx: Tx, seqs: Sequence[int]) -> None:
-    """Delete as many of these tasks as one call may. Those that are needed are looked at again later."""
+def delete_old(tx: Tx, seqs: Sequence[int], budget: int) -> None:
+    """Delete these tasks until that has cost `budget` rows. Those that are needed are looked at again later."""
     doomed: list[_Final] = []
     needed: list[_Final] = []
-    budget = 2 * BATCH_SIZE
     for found in _read(tx, seqs):
         (needed if found.is_needed else doomed).append(found)
         budget -= 1 + _work(tx, found)

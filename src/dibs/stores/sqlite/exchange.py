@@ -19,7 +19,7 @@ def exchange(tx: Tx, request: Exchange, *, recover: bool) -> Reply:
     may_recover = recover and tx.now <= (request.recover_until or tx.now)
     recovered = maintenance.recover_leases(tx) if may_recover else []
     if request.maintenance:
-        maintenance.run(tx, request.deletion_slack)
+        maintenance.run(tx, request.deletion_slack, len(request.outcomes))
     more = edges.settle(tx, BATCH_SIZE + len(request.outcomes))
     jobs: list[Job] = []
     if request.claim_request:

@@ -28,9 +28,9 @@ def _due(tx: Tx, deletion_slack: int = 0) -> set[str]:
     return {what for what, at in wakes if at is not None and at <= tx.now}
 
 
-def _due_seqs(tx: Tx, place: Place) -> list[int]:
+def _due_seqs(tx: Tx, place: Place, most: int = BATCH_SIZE) -> list[int]:
     """A batch that is bounded in bytes too: SQLite rewrites a whole row, and holds the lock meanwhile."""
-    due = tx.all("due_tasks", place.value, tx.now, BATCH_SIZE)
+    due = tx.all("due_tasks", place.value, tx.now, most)
     return [seq for seq, _, _ in due[: fitting((size for _, size, _ in due), EXCHANGE_BYTES)]]
 
 
@@ -46,7 +46,8 @@ def recover_leases(tx: Tx) -> list[str]:
     return [task.id for task in tasks]
 
 
-def run(tx: Tx, deletion_slack: int) -> None:
+def run(tx: Tx, deletion_slack: int, outcomes: int) -> None:
+    """It deletes a batch more than the exchange has `outcomes`, to keep up with a worker of any size."""
     due = _due(tx, deletion_slack)
     if not due:
         return
@@ -57,7 +58,7 @@ def run(tx: Tx, deletion_slack: int) -> None:
     # All are found before any is changed, so that each is written once.
     run_out = tx.tasks_by_seq(timers.due(tx)) if Place.TIMER in due else []
     timed_out, expired = tasks_in(Place.BLOCKED), tasks_in(*_EXPIRING)
-    old = _due_seqs(tx, Place.FINAL) if Place.FINAL in due else []
+    old = _due_seqs(tx, Place.FINAL, BATCH_SIZE + outcomes) if Place.FINAL in due else []
     transitions.schedule_together(tx, run_out)
     for task in timed_out:
         transitions.unblock(tx, task)
@@ -71,11 +72,11 @@ def run(tx: Tx, deletion_slack: int) -> None:
     if "limits" in due:
         limits.delete_idle(tx, tx.column("limits_to_delete", tx.now, BATCH_SIZE))
     if old:
-        deletion.delete_old(tx, old)
+        deletion.delete_old(tx, old, 2 * (BATCH_SIZE + outcomes))
     if "receipts" in due:
         tx.run("sweep_receipts", tx.now, 4 * BATCH_SIZE)
     if "deleted_tasks" in due:
-        tx.run("sweep_deleted_tasks", tx.now, 4 * BATCH_SIZE)
+        tx.run("sweep_deleted_tasks", tx.now, 4 * BATCH_SIZE + outcomes)
     if "key_values" in due:
         tx.run("sweep_key_values", tx.now, BATCH_SIZE)
     if "subscriptions" in due:
