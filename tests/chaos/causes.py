@@ -10,6 +10,8 @@ from dibs.core.records import SECOND, Kind
 from tests.chaos.history import GRACE, LEASE, TIMEOUT, Fault, Stalled, grouped
 from tests.chaos.spans import Spans, covered, merged
 
+# How long TCP may still deliver a call after its sender has stopped waiting for it.
+LATEST_ARRIVAL = 3 * LEASE * SECOND
 PLANNED = "planned"
 
 _LEASE = LEASE * SECOND
@@ -106,7 +108,16 @@ class Causes:
         for step in self._evidence.forward_steps(attempt.began, attempt.ended):
             if self._undelivered(attempt, step) or self._missed(step):
                 return step.kind
-        return None
+        return "clock forward" if self._claimed_by_a_late_try(attempt) else None
+
+    def _claimed_by_a_late_try(self, attempt):
+        """A try that a partition held up may arrive after the step has expired the receipt of its resend."""
+        since = attempt.began - LATEST_ARRIVAL
+        return (
+            attempt.token not in self._evidence.grants
+            and self._evidence.forward_steps(since, attempt.began)
+            and any(f.began < attempt.began and since < f.ended for f in self._upon(attempt, _PARTITIONS))
+        )
 
     def _undelivered(self, attempt, step):
         """Until a claim's reply arrives, its tasks are renewed by its receipt, which the step expires."""

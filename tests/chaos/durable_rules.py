@@ -30,8 +30,7 @@ def each_message_is_stored_once(evidence):
     sendings = grouped(evidence.events[Published], lambda event: (event.channel, event.message))
     for (channel, message), events in sendings.items():
         began, ended = min(event.at for event in events), max(event.at for event in events)
-        # A forward step expires the receipt that makes a resend harmless.
-        most = 1 + len(evidence.forward_steps(began, ended))
+        most = 1 + evidence.repeats(began, ended)
         count = stored[channel][message]
         if not any(event.answered for event in events) <= count <= most:
             yield f"{channel} holds {count} of {message}, which a producer published"

@@ -10,7 +10,7 @@ import msgspec
 from dibs.core import codec
 from dibs.core.records import SECOND, Kind, Rule, Status
 from dibs.core.task_spec import read_spec
-from tests.chaos.causes import Causes
+from tests.chaos.causes import LATEST_ARRIVAL, Causes
 from tests.chaos.history import (
     EPOCH,
     LEASE,
@@ -29,8 +29,6 @@ from tests.chaos.history import (
 from tests.chaos.spans import Span, Spans
 
 UNHEARD = " (unheard)"  # marks the token of a claim that its worker never heard of
-# How long a call may still be on its way after its sender has stopped waiting for it.
-_LATEST_ARRIVAL = 3 * LEASE * SECOND
 _read_spec = functools.lru_cache(100)(read_spec)
 
 
@@ -177,6 +175,17 @@ class Evidence:
     def forward_steps(self, began, ended):
         return self.steps_forward.during(began, ended)
 
+    def repeats(self, sent, answered):
+        """How often a call may have taken effect again, because a forward step expired its receipt."""
+        # A call that took this long may have given up on a try, which can still arrive after the answer.
+        is_slow = answered - sent > LEASE * SECOND
+        return len(self.forward_steps(sent, answered + is_slow * LATEST_ARRIVAL))
+
+    def may_have_come_late(self, label):
+        """Whether the enqueue with this label may have taken effect again after it was answered."""
+        sent, answered = self._sent[label].at, self._acked.get(label, math.inf)
+        return answered - sent > LEASE * SECOND and answered < math.inf and self.repeats(sent, answered)
+
     def settings(self, key):
         """Yield (value, since, until) for each time in which an override or a pause was surely in force."""
         notes = [change for change in self.events[Changed] if change.key == key]
@@ -186,12 +195,9 @@ class Evidence:
             change = changes[began]
             if change.value and change.ended and began > doubted_until:
                 yield change.value, change.ended, until
-            # A change whose sender was killed or gave up may still arrive after the next one. So may an early
-            # try of one that was resent, and it takes effect again if a forward step has expired its receipt.
-            if not change.ended or (
-                change.ended - began > LEASE * SECOND and self.forward_steps(began, until + _LATEST_ARRIVAL)
-            ):
-                doubted_until = until + _LATEST_ARRIVAL
+            # A change whose sender was killed or gave up may still arrive after the next one.
+            if not change.ended or self.repeats(began, change.ended):
+                doubted_until = until + LATEST_ARRIVAL
 
     def _add_deleted_tasks(self):
         lives = {}
@@ -209,10 +215,10 @@ class Evidence:
     def _set_apart_claims_made_twice(self):
         """A long forward step expires receipts, so a resent claim may give its tokens to other tasks too.
 
-        The worker never heard of the first tasks. Their lost leases still need a cause.
+        The worker never heard of one of the two sets. Their lost leases still need a cause.
         """
         for task in self.tasks.values():
             for attempt in task.attempts:
                 grant = self.grants.get(attempt.token)
-                if grant and grant.id != task.id and self.forward_steps(attempt.began, grant.at):
+                if grant and grant.id != task.id and self.forward_steps(*sorted([attempt.began, grant.at])):
                     attempt.token += UNHEARD

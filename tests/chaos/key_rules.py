@@ -135,7 +135,7 @@ def the_last_debounced_payload_runs(evidence):
             answered = [task.id for task in tasks] if fence == runs[-1][0] else [task_id]
             ran = given[task_id, fence]
             for ack in (ack for one in answered for ack in acks[one]):
-                if evidence.surely_before(ran, ack.label):
+                if evidence.surely_before(ran, ack.label) and not evidence.may_have_come_late(ran):
                     yield f"{task_id} of {key} ran {ran}, and not the later {ack.label}"
 
 

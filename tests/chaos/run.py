@@ -23,7 +23,7 @@ STORES = ["sqlite", "redis", "postgres"]
 _REDIS = ("--appendonly", "yes", "--appendfsync", "always", "--auto-aof-rewrite-percentage", "25")
 _REDIS += ("--jemalloc-bg-thread", "no")  # It sleeps until a wall time, so it would spin after a step back.
 # Each crash resets autovacuum's timer and its counts, and one comes more often than its default minute.
-_POSTGRES = (*DURABLE, "autovacuum_naptime=3s")
+_POSTGRES = (*DURABLE, "autovacuum_naptime=10s")
 
 
 class ResolvedOptions(NamedTuple):

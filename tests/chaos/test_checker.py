@@ -280,6 +280,13 @@ def test_a_forward_step_may_cost_a_claim_whose_reply_is_on_its_way(story, heard,
     assert story.evidence.causes.of(lost) == cause
 
 
+@pytest.mark.parametrize("missing", [None, "partition", "clock forward"])
+def test_a_claim_that_nobody_asked_for_needs_a_partition_and_a_forward_step(story, missing):
+    story.task().attempts.append(lost := Attempt("token", "a", at(12), at(14), Kind.LOST))
+    story.events += [event for event in (*STEPS, fault("partition", 7.5, 10)) if event.kind != missing]
+    assert story.evidence.causes.of(lost) == (None if missing else "clock forward")
+
+
 def test_only_a_forward_step_may_make_a_resent_claim_act_twice(story):
     first, second = story.task(), story.task()
     story.events += [fault("silence", 0, 2), stall(0, 2)]
@@ -449,11 +456,14 @@ def test_an_edit_made_during_a_run_must_not_be_dropped(story, edits):
     assert story.broken() == {"the_last_debounced_payload_runs"}
 
 
-def test_an_older_payload_must_not_run_last(story, edits):
+@pytest.mark.parametrize("sent", [-2, 1.2], ids=["resent", "prompt"])
+def test_an_older_payload_may_run_last_only_if_it_was_resent_near_a_forward_step(story, edits, sent):
     late = story.task(debounce="key")
-    story.attempt(story.sent(late, 1.2, 1.4, "late"), 10, 11)
+    story.attempt(story.sent(late, sent, 1.4, "late"), 10, 11)
     story.events.append(Indexed(late.id, "late", 3))
     assert story.broken() == {"the_last_debounced_payload_runs"}
+    story.events.append(fault("clock forward", 2, victim=SERVER))
+    assert bool(story.broken()) == (sent > 0)
 
 
 @pytest.mark.parametrize(
