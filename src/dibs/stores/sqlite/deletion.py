@@ -48,7 +48,7 @@ def delete(tx: Tx, task: Record) -> tuple[Verdict, int]:
 
 
 def delete_old(tx: Tx, seqs: Sequence[int], budget: int) -> None:
-    """Delete these tasks until that has cost `budget` rows. Those that are needed are looked at again later."""
+    """Delete these tasks until that has cost `budget` rows. Any that is needed is put off instead."""
     doomed: list[_Final] = []
     needed: list[_Final] = []
     for found in _read(tx, seqs):
