@@ -7,7 +7,7 @@ import time
 import dibs
 from tests.chaos.handlers import Planned, Result, app, attempt, patient
 from tests.chaos.history import BOOTH_SLOTS, STEP_TRIES, Held, Tried, now
-from tests.chaos.member import history
+from tests.chaos.member import history, is_first
 
 __all__ = ["app"]
 
@@ -50,13 +50,12 @@ def reader(label: str, channel: str, count: int, selects: bool, seen: list[int])
 async def narrator(label: str) -> Result:
     """Emits `history.STORY`, though a try of a step fails, and so does an attempt."""
     with attempt() as ctx:
-        tries = iter(range(STEP_TRIES))
 
         async def tell(*chunks: int, fails_once: bool = False) -> Result:
             for chunk in chunks:
                 ctx.emit(chunk)
                 await asyncio.sleep(0.04)
-            if fails_once and ctx.attempt == 1 and next(tries) == 0:
+            if fails_once and is_first(f"{ctx.id}.stumbled"):
                 raise Planned
             return [ctx.fence]
 
