@@ -107,8 +107,9 @@ def paused_queue(trial):
 
 
 def overdue(trial):
+    trial.slowness = 1  # A timeout keeps real time.
     with producer.batch(None, "overdue") as (add, _):
-        add(option_handlers.overdue, 0.8)
+        add(option_handlers.overdue, 1.5)
     trial.work()
 
 

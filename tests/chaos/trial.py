@@ -21,16 +21,16 @@ _ROUNDS = 30  # A broken store may never finish its work.
 
 
 class Trial:
-    """The clock runs as usual, but skips the time in which nothing is due."""
+    """Its clock runs slowly, so that load changes no verdict, and skips the time in which nothing is due."""
 
     def __init__(self, folder, monkeypatch, breakage):
         self.url = f"sqlite:///{folder}/queue.db"
         self.client = app.client
         self._folder = folder
-        self._skipped = 0
+        self.slowness = 20
+        self._began = self._skipped_to = time.time_ns()
         self._worker = ManualWorker(app, concurrency=16)
-        clock = SimpleNamespace(time_ns=lambda: time.time_ns() + self._skipped)
-        monkeypatch.setattr("tests.chaos.history.time", clock)
+        monkeypatch.setattr("tests.chaos.history.time", SimpleNamespace(time_ns=self._time_ns))
         monkeypatch.setattr(app._session, "clock", now)
         member.history.open(folder)
         with monkeypatch.context() as patch:
@@ -46,8 +46,11 @@ class Trial:
         app._session.close()
         member.history.close()
 
+    def _time_ns(self):
+        return self._skipped_to + (time.time_ns() - self._began) // self.slowness
+
     def skip(self, seconds):
-        self._skipped += round(seconds * 1e9)
+        self._skipped_to += round(seconds * 1e9)
 
     def send(self, *names):
         """Enqueue one batch of these shapes, and return its tasks."""
