@@ -53,7 +53,7 @@ def test_an_outer_layer_uses_no_private_name(package):
     [
         ("if TYPE_CHECKING:\n    from dibs.core.records import Record", "dibs.core.records.Record"),
         ("from dibs.worker import engine", "dibs.worker.engine"),
-        ("from dibs.client import admin\nadmin.writes.once()", "dibs.client.admin.writes"),
+        ("from dibs.client import admin\nadmin.writes.put_value()", "dibs.client.admin.writes"),
         ("import dibs\ndibs.stores.open_store()", "dibs.stores"),
     ],
 )

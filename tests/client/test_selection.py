@@ -49,11 +49,11 @@ def test_a_bad_selection_is_refused_before_anything_changes(client):
 
 
 def test_a_value_is_remembered_until_it_expires(frozen, clock):
-    admin.remember(frozen, "k", b"first", 60)
-    admin.remember(frozen, "k", b"second", 60, replace=False)
-    assert (admin.recall(frozen, "k"), admin.recall(frozen, "other")) == (b"first", None)
+    admin.put_value(frozen, "k", b"first", 60)
+    admin.put_value(frozen, "k", b"second", 60, replace=False)
+    assert (admin.get_value(frozen, "k"), admin.get_value(frozen, "other")) == (b"first", None)
     clock.advance(61)
-    assert admin.recall(frozen, "k") is None
+    assert admin.get_value(frozen, "k") is None
 
 
 def test_a_scan_reads_no_more_as_tasks_pile_up(client, monkeypatch):

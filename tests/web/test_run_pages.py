@@ -56,9 +56,9 @@ def test_every_task_of_a_wide_and_deep_run_can_be_reached_through_bounded_pages(
 
 def test_a_parent_with_many_children_hides_none_of_the_next_ones(app, grow):
     wide, narrow = grow(501), grow(2)
-    everything = admin.spawned(app.client, [wide, narrow], limit=999)
+    everything = admin.spawned_ids(app.client, [wide, narrow], limit=999)
     assert [len(ids) for ids in everything.values()] == [501, 2]
-    some = admin.spawned(app.client, [wide, narrow], limit=3, after=everything[wide][0])
+    some = admin.spawned_ids(app.client, [wide, narrow], limit=3, after=everything[wide][0])
     assert some == {wide: everything[wide][1:4], narrow: everything[narrow]}
 
 

@@ -48,7 +48,7 @@ class BulkProgress(Struct, frozen=True):
     """How many matching tasks it could not change, by the reason."""
 
 
-class Counted(Struct, frozen=True):
+class SelectionCount(Struct, frozen=True):
     """How many tasks a selection had at one moment."""
 
     count: int
@@ -68,14 +68,14 @@ def _statuses(verb: Verb, status: Status | None) -> list[Status]:
     return [status]
 
 
-def count(session: StoreSession, wanted: Selection, verb: Verb | None) -> Counted:
+def count(session: StoreSession, wanted: Selection, verb: Verb | None) -> SelectionCount:
     search = Search(session, wanted)
     statuses = verb and _statuses(verb, search.status)
     # The `as_of` comes first, so that every task which it covers is there to be counted.
     as_of = wanted.as_of or as_of_now(session)
     if not search.has_maintained_count:
         search = Search(session, replace(wanted, as_of=as_of))
-    return Counted(search.count(statuses), as_of)
+    return SelectionCount(search.count(statuses), as_of)
 
 
 def _search(session: StoreSession, wanted: Selection) -> Search:

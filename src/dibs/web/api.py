@@ -116,7 +116,7 @@ def _selection(given: messages.Filters, as_of: str | None = None) -> admin.Selec
 
 # These four come before /tasks/{id}, which would take their last words for ids.
 @api_operation("GET", "/tasks/count")
-def count_tasks(service: Service, given: messages.CountQuery) -> admin.Counted:
+def count_tasks(service: Service, given: messages.CountQuery) -> admin.SelectionCount:
     """Count tasks, or only those whose status an action applies to. Gives the as_of that the action needs."""
     return admin.count_selected(service.client, _selection(given), given.action)
 
@@ -338,7 +338,7 @@ def _answer(operation: Operation, service: Service, arguments: dict[str, Any]) -
 
     if operation.needs_receipt and arguments["given"].request_id is not None:
         request = msgspec.json.encode([operation.path, arguments], order="sorted")
-        return admin.once(service.client, request.decode(), run)
+        return admin.deduplicate(service.client, request.decode(), run)
     return run()
 
 

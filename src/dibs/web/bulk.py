@@ -43,7 +43,7 @@ class BulkChange(msgspec.Struct):
 
 
 def find(client: Client, change_id: str) -> BulkChange | None:
-    data = admin.recall(client, f"bulk change {change_id}")
+    data = admin.get_value(client, f"bulk change {change_id}")
     return None if data is None else msgspec.json.decode(data, type=BulkChange)
 
 
@@ -80,4 +80,4 @@ def _run(client: Client, change_id: str, change: BulkChange, batches: Iterator[a
 
 def _save(client: Client, change_id: str, change: BulkChange, replace: bool = True) -> None:
     change.reported_at = time.time()
-    admin.remember(client, f"bulk change {change_id}", msgspec.json.encode(change), _KEEP, replace=replace)
+    admin.put_value(client, f"bulk change {change_id}", msgspec.json.encode(change), _KEEP, replace=replace)

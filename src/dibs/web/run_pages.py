@@ -35,14 +35,14 @@ def _tree(client: Client, top: str, after: str) -> list[Node]:
     generation, depth = list(nodes), 0
     while generation:
         most = _PAGE if depth == 0 else _PREVIEW if depth < _DEPTH else 0
-        found = admin.spawned(client, [node.id for node in generation], most + 1, "" if depth else after)
+        found = admin.spawned_ids(client, [node.id for node in generation], most + 1, "" if depth else after)
         for node in generation:
             ids = found[node.id]
             node.children = [Node(child) for child in ids[: min(most, _ROWS - len(nodes))]]
             node.has_more = len(ids) > len(node.children)
             nodes += node.children
         generation, depth = [child for node in generation for child in node.children], depth + 1
-    for node, task in zip(nodes, admin.summaries(client, [node.id for node in nodes]), strict=True):
+    for node, task in zip(nodes, admin.get_summaries(client, [node.id for node in nodes]), strict=True):
         node.task = task
     for node in nodes:
         # A store pages children by id, which need not be the order in which they were enqueued.
@@ -55,7 +55,7 @@ def _run(request: Request) -> Response:
     client, after, steps_after = service.client, query.get("after", ""), query.get("steps_after") or None
     nodes = _tree(client, query.get("under") or root_id, after)
     top = nodes[0]
-    root, chosen = admin.summaries(client, [root_id, query.get("task") or top.id])
+    root, chosen = admin.get_summaries(client, [root_id, query.get("task") or top.id])
     if root and root.spawned_by:
         whole = address(f"/runs/{root.root_id}", {"task": root_id, "under": root.spawned_by})
         return RedirectResponse(prefix(request) + whole, 303)

@@ -34,7 +34,7 @@ def _store_key(request: Request) -> str | None:
 
 async def is_signed_in(request: Request) -> bool:
     service, key = service_of(request), _store_key(request)
-    return key is not None and await service.read(admin.recall, service.client, key) is None
+    return key is not None and await service.read(admin.get_value, service.client, key) is None
 
 
 async def _sign_in(request: Request) -> Response:
@@ -49,7 +49,7 @@ async def _sign_out(request: Request) -> Response:
     service, response = service_of(request), go_back(request)
     if key := _store_key(request):
         try:
-            await service.call(admin.remember, service.client, key, b"1", SESSION_SECONDS)
+            await service.call(admin.put_value, service.client, key, b"1", SESSION_SECONDS)
         except DibsError:
             message = (
                 "This browser is signed out, but the store could not record that. A copy of its cookie would "

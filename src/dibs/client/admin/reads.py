@@ -25,13 +25,13 @@ METRICS_CONTENT_TYPE: str = metrics.CONTENT_TYPE
 """The Content-Type with which to serve `prometheus_metrics`."""
 
 
-def summaries(client: Client, task_ids: Iterable[str]) -> list[Task | None]:
+def get_summaries(client: Client, task_ids: Iterable[str]) -> list[Task | None]:
     """Return what `Client.get_many` does, but with each payload and result left as None."""
     found = reading.fetch(client._session, [claims.known_id(task_id) for task_id in task_ids], slim=True)
     return [views.task(record) if record else None for record in found]
 
 
-def spawned(
+def spawned_ids(
     client: Client, task_ids: Iterable[str], limit: int = 100, after: str = ""
 ) -> dict[str, list[str]]:
     """Return, for each task, the lowest `limit` ids of the tasks that its handler enqueued.

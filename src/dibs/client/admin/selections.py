@@ -9,7 +9,7 @@ from dibs.client import (
     bulk_changes,
     search,
 )
-from dibs.client.bulk_changes import BulkProgress, Counted
+from dibs.client.bulk_changes import BulkProgress, SelectionCount
 from dibs.client.changes import signal_value
 from dibs.client.search import Scan, Selection
 from dibs.client.sync import Client
@@ -49,7 +49,7 @@ def find_short_id(client: Client, short_id: str, cursor: str | None = None) -> P
 
 def count_selected(
     client: Client, wanted: Selection, action: Literal["cancel", "replay", "purge"] | None = None
-) -> Counted:
+) -> SelectionCount:
     """Return how many tasks are selected, or with `action` how many have a status that it applies to.
 
     Unless the selection has only a status, a queue and a name, this reads every task that it counts.

@@ -37,7 +37,7 @@ def describe_error(error: BaseException) -> TaskError:
     return codec.describe(error)
 
 
-def once(client: Client, request: str, write: Callable[[], bytes]) -> bytes:
+def deduplicate(client: Client, request: str, write: Callable[[], bytes]) -> bytes:
     """Return `write()`, or the answer that any client got for the same `request` in the last five minutes.
 
     Two calls that overlap may both write, so use this only where that does no harm.
@@ -58,8 +58,8 @@ def replay_dead_letters(client: Client, task_ids: Iterable[str]) -> int:
     return verdicts.count(Verdict.OK)
 
 
-def remember(client: Client, key: str, value: bytes, seconds: float, *, replace: bool = True) -> None:
-    """Keep a small value in the store for `seconds`, where any client of the namespace can `recall` it.
+def put_value(client: Client, key: str, value: bytes, seconds: float, *, replace: bool = True) -> None:
+    """Keep a small value in the store for `seconds`, for any client of the namespace to `get_value`.
 
     Without `replace`, a value that the key already has is left as it is.
     """
@@ -69,8 +69,8 @@ def remember(client: Client, key: str, value: bytes, seconds: float, *, replace:
     )
 
 
-def recall(client: Client, key: str) -> bytes | None:
-    """Return the value that `remember` has kept under this key, or None if it has none any more."""
+def get_value(client: Client, key: str) -> bytes | None:
+    """Return the value that `put_value` has kept under this key, or None if it has none any more."""
     kind = _note(key)
     _, found = client._session.call(lambda store: key_values.get(store, kind, "value"))
     return found.value if found else None

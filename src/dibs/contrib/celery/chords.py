@@ -87,14 +87,14 @@ def _events(app: Any, chord: str, after: str | None) -> Iterator[tuple[str, dict
 def _may_be_complete(app: Any, chord: str) -> bool:
     """Count the members that have ended. One that ran twice counts twice here."""
     client, key = app.dibs.client, f"celery:count:{chord}"
-    kept = admin.recall(client, key)
+    kept = admin.get_value(client, key)
     count = msgspec.json.decode(kept, type=_Count) if kept else _Count()
     for cursor, event in _events(app, chord, count.cursor):
         count.cursor, count.size = cursor, event.get("size", count.size)
         count.parts += "state" in event
     if count.size is not None and count.parts >= count.size:
         return True
-    admin.remember(client, key, msgspec.json.encode(count), _keep(app))
+    admin.put_value(client, key, msgspec.json.encode(count), _keep(app))
     return False
 
 

@@ -72,12 +72,12 @@ class Notes:
         return any(map(self.is_revoked, stamp_keys(stamps)))
 
     def _get(self, key: str) -> Note:
-        found = admin.recall(self._client, f"celery:{key}")
+        found = admin.get_value(self._client, f"celery:{key}")
         return msgspec.json.decode(found, type=Note) if found else Note()
 
     def _put(self, key: str, note: Note, keep: timedelta | float | None = None) -> None:
         seconds = keep.total_seconds() if isinstance(keep, timedelta) else keep or _KEEP
-        admin.remember(self._client, f"celery:{key}", msgspec.json.encode(note), seconds)
+        admin.put_value(self._client, f"celery:{key}", msgspec.json.encode(note), seconds)
 
 
 def stamp_keys(stamps: Mapping[str, Any]) -> Iterator[str]:
