@@ -149,7 +149,7 @@ class Reply(Struct):
     records: list[Record]  # one per job, if the claim request was `full`
     # The earliest instant at which maintenance or recovery has work; at most `now` if some was left undone.
     # It may be too early, never too late. Deleting receipts, key-value entries and subscriptions does not
-    # count. When a limit is to be reviewed counts only if the exchange had a claim request.
+    # count. When a limit is to be reviewed counts only with a claim request and no `overlap`.
     # It means nothing unless the exchange had `maintenance`. Deletions may count `deletion_slack` late.
     next_at: int | None
     more: bool  # Edges are left to settle, or the claim gave up after passing over `BATCH_SIZE` tasks.

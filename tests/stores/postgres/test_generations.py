@@ -49,6 +49,57 @@ def test_what_a_caller_commits_late_is_found(q, url, isolation):
     assert q.messages("news") == [b"late"]
 
 
+def test_serializable_callers_that_overlap_both_commit(q, url):
+    let_generations_pass(q)
+    with psycopg.connect(url) as first, psycopg.connect(url) as second:
+        first.isolation_level = second.isolation_level = psycopg.IsolationLevel.SERIALIZABLE
+        q.store.enqueue([insert_params("a", delay=1)], first)
+        q.store.enqueue([insert_params("b", delay=1)], second)
+        first.commit()
+        second.commit()
+        q.store.publish([message("news", b"a")], first)
+        q.store.publish([message("news", b"b")], second)
+    let_generations_pass(q)
+    assert ids(q.claim()) == ["a", "b"]
+    assert q.messages("news") == [b"a", b"b"]
+
+
+@pytest.mark.parametrize("undone", [1, 2])
+def test_generations_that_are_rolled_back_do_not_let_the_bounds_pass_a_caller(q, url, uncommitted, undone):
+    let_generations_pass(q)
+    with psycopg.connect(url) as connection:
+        q.store.enqueue([insert_params("timer", delay=1)], connection)
+        for _ in range(4):
+            for _ in range(undone):
+                uncommitted(maintenance=True).rollback()
+            let_generations_pass(q, 1)
+    assert ids(q.claim()) == ["timer"]
+
+
+def test_a_call_that_begins_a_generation_says_again_that_it_writes_below_the_bounds(q, admin, named, clock):
+    let_generations_pass(q)
+    admin.execute(
+        named(f"""
+            DO $$ BEGIN
+                PERFORM set_config('dibs.now', @join_generation({clock.now})::text, true);
+                PERFORM @allow_wake_at(1);
+                PERFORM @begin_generation();
+                PERFORM @allow_wake_at(1);
+            END $$
+        """)
+    )
+    assert admin.execute(named("SELECT FROM @generations WHERE number IS NULL")).rowcount == 1
+
+
+def test_an_operator_can_have_the_bounds_looked_for_afresh(q, admin, named):
+    q.put("a", delay=3_600 * SECOND)
+    let_generations_pass(q)
+    admin.execute(named("UPDATE @tasks SET run_at = 1, wake_at = 1 WHERE id = 'a'"))
+    assert q.claim() == []
+    admin.execute(named("INSERT INTO @generations DEFAULT VALUES"))
+    assert ids(q.claim()) == ["a"]
+
+
 def test_a_timer_that_is_set_after_the_clock_steps_back_fires(q, clock):
     let_generations_pass(q)
     clock.advance(-60)

@@ -11,10 +11,13 @@
 --
 -- A row can commit long after it was written, so the bounds hold only because of three rules:
 -- 1. A call writes nothing below the number, the time and the seq at which its generation began.
--- 2. A generation's bounds are no higher than the start of the last but one. It begins only once all calls of
---    still earlier generations have ended.
--- 3. A call that may break the first rule adds a row with no number. Once that commits, scans ignore all but
---    the last bound, until the next generation has looked for them afresh.
+-- 2. The bounds of generation N are no higher than the start of N - 2, and N begins only once all calls of
+--    N - 3 have ended. So whatever is below its bounds has been committed, and would have been found.
+-- 3. A call that may break the first rule **distrusts** the bounds: it adds a row with no number. Once that
+--    commits, scans ignore the bounds until the next generation has looked for them afresh. `limit` still
+--    holds, since a caller's transaction makes no limits, and nothing else writes an old generation's number.
+--
+-- So code that writes a wake time which may be before `now` must pass it to `allow_wake_at`.
 
 -- Returns a number below every time, which still leaves room for arithmetic.
 CREATE FUNCTION @no_bound() RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
@@ -32,7 +35,8 @@ CREATE FUNCTION @generation() RETURNS bigint LANGUAGE sql STABLE AS $$
 $$;
 
 -- Returns the advisory lock that calls share during the present generation, or if `_offset` is 1, during the
--- one before. Two locks are used in turn.
+-- one before. Two locks are used in turn, and the turn passes only to a lock that is free. So while a call
+-- holds either, at most two generations can begin: one that was already under way, and one more.
 CREATE FUNCTION @generation_lock(_offset int) RETURNS bigint LANGUAGE sql AS $$
     SELECT @lock_key('generation') # (coalesce(pg_sequence_last_value('@generation_turn'), 0) + _offset) % 2
 $$;
@@ -43,9 +47,14 @@ CREATE FUNCTION @join_generation(_clock bigint) RETURNS bigint LANGUAGE plpgsql 
 DECLARE
     _set text := pg_advisory_xact_lock_shared(@generation_lock(0));
     _fence bigint := pg_sequence_last_value('@fence');
+    _strict bool := current_setting('transaction_isolation') <> 'read committed';
     g @generations;
 BEGIN
-    SELECT * INTO g FROM @generations ORDER BY number DESC LIMIT 1;
+    -- A strict caller's snapshot may show a generation that is long over, so it writes without reading. If it
+    -- did both, then of any two serializable callers that overlap, one would fail.
+    IF NOT _strict THEN
+        SELECT * INTO g FROM @generations ORDER BY number DESC LIMIT 1; -- A row with no number sorts first.
+    END IF;
     IF g.number IS NULL THEN
         g := @stand_in_generation(_distrusted => FOUND);
     END IF;
@@ -62,17 +71,15 @@ BEGIN
                 THEN 'due'
             WHEN g.busy AND abs(_clock - g.began_at) < 5 * {SECOND} THEN 'busy' ELSE 'quiet'
         END, true);
-    -- The clock has stepped back, the database was copied without its sequences, or the caller's snapshot may
-    -- show a generation that is long over.
-    IF _clock < g.began_at OR coalesce(pg_sequence_last_value('@seq'), 0) < g.first_seq
-        OR current_setting('transaction_isolation') <> 'read committed'
-    THEN
+    -- The clock may have stepped back, or the database may have been copied without its sequences.
+    IF _strict OR _clock < g.began_at OR coalesce(pg_sequence_last_value('@seq'), 0) < g.first_seq THEN
         _set := @distrust_bounds();
     END IF;
     RETURN _clock;
 END $$;
 
--- Returns the row that stands in for the first generation, or for the latest if that is `_distrusted`.
+-- Returns generation 0, which has no row and no bounds. If the bounds are `_distrusted`, it returns the
+-- latest generation without them instead, and lets the next begin however few tasks have started.
 CREATE FUNCTION @stand_in_generation(_distrusted bool) RETURNS @generations LANGUAGE plpgsql AS $$
 DECLARE
     g @generations;
@@ -104,7 +111,7 @@ $$;
 -- Begins the next generation, unless another call is doing so or an old call has yet to end.
 CREATE FUNCTION @begin_generation() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    _distrusted bool;
+    _set text;
     was @generations;
     g @generations;
 BEGIN
@@ -124,6 +131,8 @@ BEGIN
     WHERE ctid = ANY (ARRAY(SELECT ctid FROM @generations WHERE number IS NULL LIMIT 20 * {BATCH_SIZE}));
     IF FOUND THEN
         SELECT @no_bound(), 0, 0 INTO was.least_wake, was.least_seq, was.least_head;
+        -- One of those rows may have been this call's own, so a later write below the bounds needs another.
+        _set := set_config('dibs.began_at', was.began_at::text, true);
     END IF;
     SELECT was.number + 1, @now(), coalesce(pg_sequence_last_value('@seq'), 0), fence + {GENERATION_STARTS},
         fence >= was.due_fence, was.number, was.began_at, was.first_seq
@@ -155,7 +164,8 @@ LANGUAGE plpgsql STABLE AS $$
 DECLARE
     _wake bigint := least(was.last_began_at, was.began_at, g.began_at);
     _seq bigint := least(was.last_first_seq, was.first_seq, g.first_seq);
-    -- With this many live heads, sorting them all costs about as much as stepping from one to the next.
+    -- With this many live heads, sorting them all costs about as much as stepping over the dead ones between
+    -- them. A row takes about 128 bytes, and a table of up to 2,000 rows is quick to read either way.
     _few int := least(sqrt(greatest(pg_relation_size('@heads') / 128 - 2000, 0)), 2 * {BATCH_SIZE});
 BEGIN
     g.least_wake := least(
