@@ -122,7 +122,9 @@ class Causes:
     def _undelivered(self, attempt, step):
         """Until a claim's reply arrives, its tasks are renewed by its receipt, which the step expires."""
         grant = self._evidence.grants.get(attempt.token)
-        return (not grant or grant.at > step.began) and attempt.token not in self._evidence.starts
+        # A reply that came half a lease before the recovery left time to renew by the tokens.
+        is_late = not grant or grant.at > max(step.began, attempt.ended - _LEASE / 2)
+        return is_late and attempt.token not in self._evidence.starts
 
     def _missed(self, forward):
         """Whether someone was out of touch from the step back until this one, and so saw neither."""

@@ -280,6 +280,13 @@ def test_a_forward_step_may_cost_a_claim_whose_reply_is_on_its_way(story, heard,
     assert story.evidence.causes.of(lost) == cause
 
 
+def test_a_forward_step_does_not_excuse_a_claim_that_arrived_in_time_to_be_renewed(story):
+    task = story.task()
+    task.attempts.append(lost := Attempt("token", "a", at(11.4), at(13.5), Kind.LOST))
+    story.events += [*STEPS, Granted(task.id, "token", 1, at(11.6))]
+    assert story.evidence.causes.of(lost) is None
+
+
 @pytest.mark.parametrize("missing", [None, "partition", "clock forward"])
 def test_a_claim_that_nobody_asked_for_needs_a_partition_and_a_forward_step(story, missing):
     story.task().attempts.append(lost := Attempt("token", "a", at(12), at(14), Kind.LOST))

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from dibs import Status
+from dibs.client import export, key_values
 from tests.support.waiting import wait_until
 
 APP = """
@@ -43,15 +44,62 @@ def test_a_child_that_may_be_killed_for_a_lost_lease_gets_no_new_task(client, ur
             worker.kill()
 
 
+def record_tries(monkeypatch, store, method):
+    """Return a list that gets, for each call of the store's method, a function that delivers it again."""
+    send, tries = getattr(store, method), []
+
+    def record(*arguments):
+        tries.append(lambda: send(*arguments))
+        return send(*arguments)
+
+    monkeypatch.setattr(store, method, record)
+    return tries
+
+
 @pytest.mark.parametrize("ends_paused", [False, True])
 def test_a_try_that_arrives_late_does_not_undo_a_later_pause_or_resume(client, monkeypatch, ends_paused):
     """After a partition, TCP still delivers a try that the client has given up on and sent again."""
-    store, tries = client._session.store, []
-    send = store.pause
-    monkeypatch.setattr(store, "pause", lambda *arguments: (tries.append(arguments), send(*arguments)))
+    tries = record_tries(monkeypatch, client._session.store, "pause")
     changes = [lambda: client.pause("mail"), lambda: client.resume("mail", exact=True)]
     for change in changes[::-1] if ends_paused else changes:
         change()
 
-    send(*tries[0])
+    tries[0]()
     assert bool(client.stats().pauses) == ends_paused
+
+
+def test_a_late_try_of_an_import_does_not_pause_a_queue_again(client, monkeypatch):
+    client.pause("mail")
+    lines = list(export.export(client._session))
+    client.resume("mail")
+    tries = record_tries(monkeypatch, client._session.store, "pause")
+    export.Import(client._session, lambda _: None).run(lines)
+    client.resume("mail")
+
+    tries[0]()
+    assert not client.stats().pauses
+
+
+def test_a_late_try_does_not_delete_a_schedule_that_was_put_again(client, monkeypatch):
+    client.put_schedule("report", "send", every=60)
+    tries = record_tries(monkeypatch, client._session.store, "write_key_values")
+    client.delete_schedule("report")
+    client.put_schedule("report", "send", every=90)
+
+    tries[0]()
+    assert [schedule.every for schedule in client.schedules()] == [90]
+
+
+def test_a_schedule_that_changes_before_each_write_can_still_be_deleted(client, monkeypatch):
+    client.put_schedule("report", "send", every=60)
+    store = client._session.store
+    send = store.write_key_values
+
+    def tick_first(writes):
+        _, entry = key_values.get(store, writes[0].kind, "report")
+        send([key_values.change(writes[0].kind, "report", entry.value)])
+        return send(writes)
+
+    monkeypatch.setattr(store, "write_key_values", tick_first)
+    client.delete_schedule("report")
+    assert not client.schedules()

@@ -13,6 +13,7 @@ from dibs.client import export_format, key_values, overrides, reading, schedules
 from dibs.client.claims import finish_cascades
 from dibs.client.session import StoreSession
 from dibs.core.hooks import HOOKS, KEEP_HOOKS
+from dibs.core.ids import new_id
 from dibs.core.key_values import KeyValueWrite
 from dibs.core.records import BATCH_SIZE, Bundle, Hook, LimitState, Rule, Share, Verdict
 from dibs.core.writes import LogId, LogPage, LogQuery
@@ -112,7 +113,7 @@ class Import:
         elif isinstance(line, export_format.Header):
             self._fence = line.fence
         elif isinstance(line, export_format.Pause):
-            self._session.call(lambda store: store.pause(line.queue, line.name, True))
+            self._session.call(methodcaller("pause", line.queue, line.name, True, new_id()))
         elif isinstance(line, export_format.Schedule):
             cursor = export_format.as_bytes(line.cursor)
             self._schedules.setdefault(line.name, schedules.imported(line.name, cursor))

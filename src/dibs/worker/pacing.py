@@ -113,6 +113,7 @@ class Pacing:
         return bool(running) and ended < _ENOUGH_OUTCOMES and (self.claim_filled or not self.notified)
 
     def gathered(self, outcomes: int) -> None:
+        """Note how many outcomes the wait added. After a wait that added none, the next few are skipped."""
         self._gatherings_to_skip = 0 if outcomes else _SKIPPED_GATHERINGS
 
     def next_parts(self, pending: Pending, listening: bool, now: float) -> tuple[list[Part], float]:
@@ -211,7 +212,10 @@ class Pacing:
         self._schedule_maintenance(maintained, reply, now)
 
     def _back_off(self, only_to_claim: bool, reply: Reply, asked_at: float, now: float) -> None:
-        """A notification or a timer wakes every worker, so one that keeps finding nothing answers later."""
+        """A notification or a timer wakes every worker, so one that keeps finding nothing answers later.
+
+        `only_to_claim` says that the exchange asked for tasks and had no outcomes to record.
+        """
         was_poll = self.answered_at is None or asked_at >= self.answered_at + POLL
         if reply.jobs or reply.more or reply.overdue or was_poll:
             self.empty_claims, self._backoff_until = 0, 0.0
