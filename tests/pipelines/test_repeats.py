@@ -112,6 +112,30 @@ def test_a_branch_that_awaits_its_progress_is_not_left_behind_by_a_suspension(qu
     assert lines(client, ref) == ["reported"]
 
 
+def test_a_branch_that_reports_until_a_wait_ends_does_not_hold_that_wait_up(queue, app, client, monkeypatch):
+    monkeypatch.setattr("dibs.app.suspending._LONGEST_HOLD", 0.05)
+
+    async def report():
+        while True:
+            await dibs.context().aprogress(0)
+
+    @app.task(timeout=20)
+    async def work():
+        reporter = asyncio.create_task(report())
+        dibs.context().log("waiting")
+        try:
+            return await dibs.context().areceive("go")
+        finally:
+            reporter.cancel()
+
+    ref = work.enqueue()
+    queue.run_until_idle()
+    assert client.get(ref).status is dibs.Status.WAITING
+    client.signal(ref, "go", 7)
+    queue.run_until_idle()
+    assert client.get(ref).result == 7
+
+
 def test_lines_go_on_after_a_stored_failure_and_in_a_changed_handler(queue, app, client):
     version = [1]
 

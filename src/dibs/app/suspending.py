@@ -17,6 +17,7 @@ from dibs.core.records import SECOND
 from dibs.errors import LeaseLost
 
 _IDLE_PAUSE = 0.005  # Seconds between the looks of a call that waits in place.
+_LONGEST_HOLD = 5.0  # Seconds for which a wait is held up by branches that await the store.
 
 
 class _Idle(NamedTuple):
@@ -79,9 +80,12 @@ class Suspending(Run):
                 await asyncio.sleep(_IDLE_PAUSE)
             return
         with self._idle(call, is_over, suspension):
+            idle_since = time.monotonic()
             while not self._suspended:
                 await concurrency.let_handler_react()
-                is_stuck = not self._store_awaits and self._are_idle(self._failure_log.in_flight)
+                if not (are_idle := self._are_idle(self._failure_log.in_flight)):
+                    idle_since = time.monotonic()
+                is_stuck = are_idle and not self._is_held_up(idle_since)
                 if is_over():
                     return
                 if not is_stuck:
@@ -125,6 +129,13 @@ class Suspending(Run):
             yield
         finally:
             self._suspending.pop(call, None)
+
+    def _is_held_up(self, since: float) -> bool:
+        """Whether a wait should still let other branches get their answers from the store first.
+
+        This has a limit, because a branch may report its progress over and over until that wait ends.
+        """
+        return bool(self._store_awaits) and time.monotonic() < since + _LONGEST_HOLD
 
     def _are_idle(self, calls: Collection[Call]) -> bool:
         waiting = self._suspending

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, Literal, NoReturn, TypeVar, overload
@@ -254,11 +255,12 @@ class Waits(Suspending):
         """
         import asyncio
 
+        since = time.monotonic()
         while self._journal.repeats.is_at_checkpoint(wait):
             await self._stored_orders[asyncio.get_running_loop()].wait_until_next((self._journal.count, 0))
-            if not self._store_awaits:
+            if not self._is_held_up(since):
                 return
-            while self._store_awaits and self._journal.repeats.is_at_checkpoint(wait):
+            while self._is_held_up(since) and self._journal.repeats.is_at_checkpoint(wait):
                 await asyncio.sleep(_CHECK_PAUSE)
             await let_handler_react()
 
