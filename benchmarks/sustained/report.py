@@ -9,6 +9,7 @@ from benchmarks.sustained.figures import CPU, P99_GROWTH, STORAGE_GROWTH
 Run = dict[str, Any]
 
 _KEPT_UP = 0.9  # of the offered rate
+_LONGEST_P99 = 5_000  # ms
 _COLUMNS = ["tasks/s", "p50, ms", "p99, ms", "CPU for each task, µs (producers + workers + server)"]
 
 
@@ -87,7 +88,7 @@ def at_capacity(capacity: dict[str, Any]) -> str:
 
 def _verdicts(period: dict[str, Any], rate: float) -> list[str]:
     """A queue that falls behind catches up once the arrivals stop, so its last waits would look level."""
-    kept_up = period["throughput"] >= _KEPT_UP * rate
+    kept_up = period["throughput"] >= _KEPT_UP * rate and (period["p99"] or 0) <= _LONGEST_P99
     return [
         _level(period["storage_growth"], STORAGE_GROWTH),
         _level(period["p99_growth"], P99_GROWTH) if kept_up else f"**no**: behind {number(rate)} tasks/s",

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.sustained import figures, mix
+from benchmarks.sustained import figures, mix, report
 from benchmarks.sustained.figures import Sample, Tally
 from benchmarks.sustained.mix import Kind
 
@@ -92,3 +92,9 @@ def test_a_short_run_has_every_kind_of_start_and_deletes_what_has_finished(tmp_p
     assert 0 < run["windows"][-1]["retained"] < run["tasks"] / 2
     assert "Every task ran as it should" in (tmp_path / "results.md").read_text()
     assert "p99, ms" in set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+
+
+@pytest.mark.parametrize(("p99", "verdict"), [(100, "yes"), (60_000, "**no**: behind")])
+def test_a_p99_that_is_steady_but_a_minute_long_has_not_levelled_off(p99, verdict):
+    period = {"throughput": 97, "p99": p99, "p99_growth": 1, "storage_growth": 1}
+    assert report._verdicts(period, rate=100)[1].startswith(verdict)

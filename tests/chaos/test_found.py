@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from dibs import Status
-from dibs.client import export, key_values
+from dibs.client import admin, export, key_values
 from tests.support.waiting import wait_until
 
 APP = """
@@ -88,6 +88,35 @@ def test_a_late_try_does_not_delete_a_schedule_that_was_put_again(client, monkey
 
     tries[0]()
     assert [schedule.every for schedule in client.schedules()] == [90]
+
+
+def test_a_late_try_does_not_bring_back_a_schedule_that_was_deleted(client, monkeypatch):
+    tries = record_tries(monkeypatch, client._session.store, "write_key_values")
+    client.put_schedule("report", "send", every=60)
+    client.delete_schedule("report")
+
+    assert tries[0]() == [True]
+    assert not client.schedules()
+
+
+def test_a_late_try_does_not_put_back_an_older_value(client, monkeypatch):
+    tries = record_tries(monkeypatch, client._session.store, "write_key_values")
+    admin.put_value(client, "key", b"older", 60)
+    admin.put_value(client, "key", b"newer", 60)
+
+    tries[0]()
+    assert admin.get_value(client, "key") == b"newer"
+
+
+def test_a_late_try_of_a_refused_write_is_refused_again(client, monkeypatch):
+    session = client._session
+    key_values.put(session.store, "kind", "name", b"taken")
+    tries = record_tries(monkeypatch, session.store, "write_key_values")
+    assert key_values.send(session, [key_values.change("kind", "name", b"late", expect=0)]) == [False]
+    key_values.put(session.store, "kind", "name", None)
+
+    assert tries[0]() == [False]
+    assert key_values.get(session.store, "kind", "name")[1] is None
 
 
 def test_a_schedule_that_changes_before_each_write_can_still_be_deleted(client, monkeypatch):

@@ -109,7 +109,7 @@ class Import:
             self._session.call(lambda store: store.load_log(export_format.to_log_page(line)))
         elif isinstance(line, export_format.HandlerHook):
             hook = msgspec.json.encode(export_format.to_hook(line.hook))
-            self._session.call(lambda store: key_values.put(store, HOOKS, line.name, hook, KEEP_HOOKS, 0))
+            key_values.send(self._session, [key_values.change(HOOKS, line.name, hook, KEEP_HOOKS, 0)])
         elif isinstance(line, export_format.Header):
             self._fence = line.fence
         elif isinstance(line, export_format.Pause):
@@ -133,7 +133,7 @@ class Import:
 
     def _flush(self) -> None:
         if self._schedules:
-            self._session.call(methodcaller("write_key_values", list(self._schedules.values())))
+            key_values.send(self._session, list(self._schedules.values()))
             self._schedules.clear()
         verdicts = self._session.call(
             lambda store: store.load(self._bundles, self._limit_states, self._fence)

@@ -9,7 +9,10 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from operator import methodcaller
 
+from msgspec.structs import replace
+
 from dibs.client.session import StoreSession
+from dibs.core.ids import new_id
 from dibs.core.key_values import KeyValue, KeyValuePage, KeyValueQuery, KeyValueWrite
 from dibs.core.records import BATCH_SIZE, RESEND_WINDOW, InsertParams
 from dibs.stores.contract import Store
@@ -41,6 +44,12 @@ def put(
 ) -> bool:
     """Write one entry if it has the version `expect`, and return whether it did."""
     return store.write_key_values([change(kind, name, value, ttl, expect, inserts=inserts)])[0]
+
+
+def send(session: StoreSession, writes: Sequence[KeyValueWrite]) -> list[bool]:
+    """Make each write at most once, though a try that the network held up may arrive after later writes."""
+    requests = [replace(one, request=new_id()) for one in writes]
+    return session.call(lambda store: store.write_key_values(requests))
 
 
 def get(store: Store, kind: str, name: str) -> tuple[int, KeyValue | None]:

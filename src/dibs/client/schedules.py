@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import islice
-from operator import methodcaller
 from typing import Any
 
 import msgspec
@@ -30,7 +29,6 @@ UPCOMING = 3
 UNREADABLE = "what is stored for it cannot be read; put it again, or delete it"
 # A declared schedule's entry is deleted when nothing has written it for this long.
 _KEEP_DECLARED = 400 * DAY
-_VERSIONS_TO_TRY = 5  # for a deletion, before it takes whichever version is there
 # What a damaged definition, or a time zone that this machine lacks, can raise.
 _FAULTS = (*codec.UNREADABLE, ValueError, TypeError, OverflowError)
 _NOT_FOR_TICKS = {
@@ -133,23 +131,10 @@ def delete(session: StoreSession, name: str, request_id: str | None) -> None:
             )
         if entry is None:
             raise ScheduleNotFound(name)
-        _remove(session, name, entry)
+        key_values.send(session, [key_values.change(SCHEDULE, name, None)])
         return b""
 
     _once(session, "delete", name, write, request_id)
-
-
-def _remove(session: StoreSession, name: str, entry: KeyValue) -> None:
-    """Delete the version that was read, since a try that is held up may arrive after the next `put`."""
-    for _ in range(_VERSIONS_TO_TRY):
-        write = key_values.change(SCHEDULE, name, None, expect=entry.version)
-        if session.call(methodcaller("write_key_values", [write]))[0]:
-            return
-        if (newer := _entry(session, name)[1]) is None:
-            return
-        entry = newer
-    # It ticks faster than the store answers, and deleting it is the only way to stop that.
-    session.call(lambda store: key_values.put(store, SCHEDULE, name, None))
 
 
 def trigger(session: StoreSession, name: str, request_id: str | None) -> Task:
@@ -264,7 +249,7 @@ def _update(
         if new.is_ahead_of(now):
             new = replace(new, position=now)
         write = as_write(name, new, entry.version if entry else 0)
-        if new == old or session.call(lambda store: store.write_key_values([write]))[0]:  # noqa: B023
+        if new == old or key_values.send(session, [write])[0]:
             return new, now
     raise StoreUnavailable(
         f"the schedule {shown(name)} kept changing for {session.timeout:g} s, as it does if it ticks faster "

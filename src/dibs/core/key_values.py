@@ -29,6 +29,7 @@ class KeyValueWrite(Struct):
     expect: int | None = None  # the version that it must have: 0 if it must be absent, None for any
     due_at: int | None = None  # when someone is next to act on it
     inserts: tuple[InsertParams, ...] = ()
+    request: str | None = None  # identifies it when it is resent, even if the entry has changed since
 
 
 class KeyValueQuery(Struct):

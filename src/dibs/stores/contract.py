@@ -308,9 +308,10 @@ class Store(Protocol):
         """Make each change whose `expect` holds, with its enqueues, and return whether each was made.
 
         The writes name distinct entries. One whose entry has its `version` already is a resend, which is
-        True and changes nothing. An entry that has expired counts as absent. If an enqueue raises, nothing
-        is changed. Callers keep a call within `BATCH_SIZE` writes, `BATCH_SIZE` tasks and `EXCHANGE_BYTES`,
-        unless it has only one write.
+        True and changes nothing. One whose `request` has a receipt gets its first answer, and changes
+        nothing. An entry that has expired counts as absent. If an enqueue raises, nothing is changed.
+        Callers keep a call within `BATCH_SIZE` writes, `BATCH_SIZE` tasks and `EXCHANGE_BYTES`, unless it
+        has only one write.
         """
 
     def dump(self, after: int, limit: int) -> list[Bundle]:

@@ -64,9 +64,7 @@ def put_value(client: Client, key: str, value: bytes, seconds: float, *, replace
     Without `replace`, a value that the key already has is left as it is.
     """
     kind, keep = _note(key), validation.duration("seconds", seconds, positive=True)
-    client._session.call(
-        lambda store: key_values.put(store, kind, "value", value, keep, None if replace else 0)
-    )
+    key_values.send(client._session, [key_values.change(kind, "value", value, keep, None if replace else 0)])
 
 
 def get_value(client: Client, key: str) -> bytes | None:

@@ -34,12 +34,17 @@ def write(tx: Tx, writes: Sequence[KeyValueWrite]) -> list[bool]:
     made: list[bool] = []
     inserts: list[InsertParams] = []
     for one in writes:
+        if one.request and (receipt := tx.receipt(f"key_value:{one.request}")):
+            made.append(receipt == b"made")
+            continue
         version = tx.value("key_value_version", one.kind, one.name, tx.now) or 0
         is_resend = version == one.version
         made.append(is_resend or one.expect in (None, version))
         if made[-1] and not is_resend:
             _change(tx, one)
             inserts += one.inserts
+        if one.request:
+            tx.put_receipt(f"key_value:{one.request}", b"made" if made[-1] else b"refused")
     if inserts:
         enqueue(tx, inserts)
     return made

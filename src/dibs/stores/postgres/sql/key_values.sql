@@ -59,12 +59,16 @@ DECLARE
     _inserts jsonb;
 BEGIN
     PERFORM @lock_keys(ARRAY(SELECT @entry_key(w->>'kind', w->>'name') FROM jsonb_array_elements(_writes) w));
-    SELECT coalesce(array_agg(resent OR expected), '{}'), jsonb_agg(w) FILTER (WHERE expected AND NOT resent)
+    SELECT coalesce(array_agg(coalesce(receipt = 'made', resent OR expected)), '{}'),
+        jsonb_agg(w) FILTER (WHERE expected AND NOT resent AND receipt IS NULL)
     INTO _made, _new FROM (
         SELECT w, coalesce(e.version = (w->'version')::bigint, false) AS resent,
+            (SELECT value FROM @receipts WHERE key = 'key_value:' || (w->>'request')) AS receipt,
             coalesce(coalesce(e.version, 0) = (w->>'expect')::bigint, true) AS expected
         FROM jsonb_array_elements(_writes) w LEFT JOIN @key_value(w->>'kind', w->>'name') e ON true
     ) judged;
+    PERFORM @put_receipt('key_value:' || (w->>'request'), CASE WHEN _made[n] THEN 'made' ELSE 'refused' END)
+    FROM jsonb_array_elements(_writes) WITH ORDINALITY asked(w, n) WHERE w->>'request' IS NOT NULL;
     _inserts := jsonb_path_query_array(_new, 'strict $[*].inserts[*]');
     IF _inserts <> '[]' THEN
         PERFORM @enqueue(_inserts, false);
