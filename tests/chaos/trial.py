@@ -1,6 +1,7 @@
 """A run in one process and a moment, with the handlers, the witness and the checker of a real one."""
 
 import contextlib
+import itertools
 import os
 import random
 import time
@@ -29,6 +30,7 @@ class Trial:
         self._folder = folder
         self.slowness = 20
         self._began = self._skipped_to = time.time_ns()
+        self._readings = itertools.count()
         self._worker = ManualWorker(app, concurrency=16)
         monkeypatch.setattr("tests.chaos.history.time", SimpleNamespace(time_ns=self._time_ns))
         monkeypatch.setattr(app._session, "clock", now)
@@ -47,7 +49,9 @@ class Trial:
         member.history.close()
 
     def _time_ns(self):
-        return self._skipped_to + (time.time_ns() - self._began) // self.slowness
+        # Each reading adds a microsecond, since the checker cannot order two events that have the same time.
+        elapsed = (time.time_ns() - self._began) // self.slowness
+        return self._skipped_to + elapsed + 1_000 * next(self._readings)
 
     def skip(self, seconds):
         self._skipped_to += round(seconds * 1e9)
