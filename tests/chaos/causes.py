@@ -25,6 +25,7 @@ _INTENDED = {
     (Kind.RELEASED, None): "Snooze",
 }
 _KILLS = ("kill supervisor", "kill worker")
+_STOPS = ("terminate", "closing")
 _FREEZES = ("freeze supervisor", "freeze tree", "freeze inline", "freeze claimer")
 _PARTITIONS = ("partition", "drop requests", "drop replies", "packet loss")
 _NETWORK = ("drop reply", "delay", "silence", "cut", *_PARTITIONS)
@@ -57,7 +58,7 @@ class Causes:
             return self._child_killed(attempt) or self._lapsed(attempt)
         if attempt.error == "Interrupted":
             # A child that is killed for one lapsed lease takes its other tasks with it.
-            return self.terminated(attempt) or self._lapsed(attempt)
+            return self.terminated(attempt) or self._given_back(attempt, raised) or self._lapsed(attempt)
         if attempt.error in ("LeaseLost", "StoreUnavailable"):
             return self._lapsed(attempt)
         if attempt.error == "TimeoutError" and attempt.token in self._timed:
@@ -89,8 +90,16 @@ class Causes:
         return None
 
     def terminated(self, attempt):
-        faults = self._upon(attempt, ["terminate", "closing"])
-        return next((f.kind for f in faults if f.began + GRACE * SECOND <= attempt.ended), None)
+        return self._stopping_since(attempt, attempt.ended - GRACE * SECOND)
+
+    def _given_back(self, attempt, raised):
+        """In the second half of its grace, a worker suspends a task that reaches a new step."""
+        if raised and raised.error == "Suspend":
+            return self._stopping_since(attempt, raised.at - GRACE * SECOND / 2)
+        return None
+
+    def _stopping_since(self, attempt, moment):
+        return next((f.kind for f in self._upon(attempt, _STOPS) if f.began <= moment), None)
 
     def _lapsed(self, attempt):
         # A worker renews all of its leases together, so the last renewal may be older than this claim.
