@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from operator import methodcaller
 from typing import Literal
 
 from msgspec import Struct
@@ -175,7 +174,7 @@ def change_all(
             if entry := session.call(lambda store: key_values.get(store, kind, name))[1]:
                 return entry.value.decode()
             write = key_values.change(kind, name, make().encode(), RESEND_WINDOW, expect=0)
-            session.call(methodcaller("write_key_values", [write]))
+            key_values.send(session, [write])
 
     # The `as_of` is stored before any change, so a repeat of a call that was cut off does only the rest.
     return int(first_value("changed", lambda: str(run(first_value("as_of", lambda: as_of_now(session))))))

@@ -152,7 +152,7 @@ def _renewed(session: StoreSession, claims: list[Claim]) -> list[Claim]:
 def _repeatable_tokens(session: StoreSession, requester: str, count: int) -> list[str]:
     """Make tokens that any client can make again for the same request, from a secret kept in the store."""
     kind, secret = f"request:{requester}", os.urandom(32).hex().encode()
-    session.call(lambda store: key_values.put(store, kind, "secret", secret, RESEND_WINDOW, expect=0))
+    key_values.send(session, [key_values.change(kind, "secret", secret, RESEND_WINDOW, expect=0)])
     _, entry = session.call(lambda store: key_values.get(store, kind, "secret"))
     kept = entry.value if entry else secret
     return [derive(kept.decode(), str(index)) for index in range(count)]

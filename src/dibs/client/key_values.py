@@ -106,5 +106,5 @@ def once(session: StoreSession, request: str, write: Callable[[], bytes]) -> byt
     if receipt := session.call(lambda store: get(store, kind, "answer"))[1]:
         return receipt.value
     answer = write()
-    session.call(lambda store: put(store, kind, "answer", answer, RESEND_WINDOW, expect=0))
+    send(session, [change(kind, "answer", answer, RESEND_WINDOW, expect=0)])
     return answer

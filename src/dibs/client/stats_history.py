@@ -104,8 +104,7 @@ def load(session: StoreSession, data: bytes) -> None:
     """Store an exported history, unless the namespace has one of its own."""
     if history := samples.read(data):
         history.rebase(session.call(lambda store: store.queue_counts()))
-        write = as_write(history, 0)
-        session.call(lambda store: store.write_key_values([write]))
+        key_values.send(session, [as_write(history, 0)])
 
 
 def read_history(session: StoreSession, period: str) -> StatsHistory:
