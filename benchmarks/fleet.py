@@ -73,11 +73,12 @@ def measure(store: str, workers: int, rate: int, folder: Path) -> Iterator[str]:
             "every slot stores a step and enqueues": flood,
         }
         for name, phase in phases.items():
-            began, spent = time.monotonic(), server_cpu(pid)
+            began, spent, lost = time.monotonic(), server_cpu(pid), client.stats().totals.recovered
             phase()
-            share = (server_cpu(pid) - spent) / (time.monotonic() - began)
+            seconds = time.monotonic() - began
+            share, lost = (server_cpu(pid) - spent) / seconds, client.stats().totals.recovered - lost
             # Pools keep their connections, so the count at the end is also the highest.
-            yield f"| {store} | {name} | {connections() - ours:,} | {share:.1%} |"
+            yield f"| {store} | {name} | {seconds:.0f} | {connections() - ours:,} | {share:.1%} | {lost:,} |"
 
 
 def main() -> None:
@@ -86,7 +87,8 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=100, help="each has one child, and 16 slots (100)")
     parser.add_argument("--rate", type=int, default=20, help="tasks a second in the second phase (20)")
     arguments = parser.parse_args()
-    print("| store | work | connections | server CPU, of one core |\n| --- | --- | --- | --- |")
+    print("| store | work | seconds | connections | server CPU, of one core | leases lost |")
+    print("| --- " * 6 + "|")
     for store in arguments.store:
         with tempfile.TemporaryDirectory(prefix="dibs-fleet-") as folder:
             for row in measure(store, arguments.workers, arguments.rate, Path(folder)):
