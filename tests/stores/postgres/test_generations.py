@@ -91,13 +91,17 @@ def test_a_call_that_begins_a_generation_says_again_that_it_writes_below_the_bou
     assert admin.execute(named("SELECT FROM @generations WHERE number IS NULL")).rowcount == 1
 
 
-def test_an_operator_can_have_the_bounds_looked_for_afresh(q, admin, named):
+def test_the_doctor_finds_a_row_below_the_bounds_and_its_remedy_works(q, admin, named):
+    def hidden():
+        return [finding for finding in q.store.diagnose() if finding.topic == "hidden work"]
+
     q.put("a", delay=3_600 * SECOND)
     let_generations_pass(q)
+    assert hidden() == []
     admin.execute(named("UPDATE @tasks SET run_at = 1, wake_at = 1 WHERE id = 'a'"))
     assert q.claim() == []
-    admin.execute(named("INSERT INTO @generations DEFAULT VALUES"))
-    assert ids(q.claim()) == ["a"]
+    admin.execute(hidden()[0].message.partition("; run ")[2])
+    assert (hidden(), ids(q.claim())) == ([], ["a"])
 
 
 def test_a_timer_that_is_set_after_the_clock_steps_back_fires(q, clock):
@@ -161,6 +165,23 @@ def test_a_group_starts_in_order_when_its_head_has_an_open_and_a_closed_row(q, u
     assert ids(q.claim()) == ["urgent"]
 
 
+def test_a_limit_that_falls_idle_between_tasks_keeps_its_wake_time_and_goes_only_when_idle(q, admin, named):
+    def wakes():
+        return admin.execute(named("SELECT wake_at FROM @limits")).fetchall()
+
+    q.complete(q.start("a", limits=slots(1)))
+    first = wakes()
+    q.tick(1)
+    q.complete(q.start("b", limits=slots(1)))
+    q.put("c", limits=slots(1))
+    assert wakes() == first
+    q.tick(60)
+    assert wakes() == [(None,)]
+    q.complete(*q.claim())
+    q.tick(60)
+    assert wakes() == []
+
+
 def test_deletions_collect_for_the_slack(q, clock):
     q.complete(q.start("a", keep=SECOND))
     clock.advance(1)
@@ -180,6 +201,7 @@ def test_the_store_does_what_the_model_does(store, clock, admin, named, seeds):
             machine.act(seed=step)
             machine.agrees_with_the_model()
             assert admin.execute(named(HEADLESS)).fetchall() == []
+            assert admin.execute(named("SELECT @has_hidden_work()")).fetchone() == (False,)
         assert admin.execute(named(GENERATION)).fetchone()[0] > 2
 
 

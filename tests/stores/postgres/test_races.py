@@ -96,6 +96,23 @@ def test_a_worker_looks_again_soon_for_a_write_that_sent_no_notification(q, midw
     assert q.exchange(maintenance=True).next_at is None
 
 
+def test_one_call_at_a_time_notifies_and_the_others_are_still_found(q, url, named, uncommitted):
+    with psycopg.connect(url, autocommit=True) as observer:
+        q.exchange(maintenance=True)
+        observer.execute(named("LISTEN @@notifications"))
+        notifying = uncommitted(insert_params("a"))
+        q.exchange(maintenance=True)
+        q.put("b")
+        silent = uncommitted(insert_params("c"))
+        observer.execute(named("NOTIFY @@notifications, 'marker'"), prepare=False)
+        notifying.commit()
+        assert [heard.payload for heard in observer.notifies(timeout=30, stop_after=2)] == ["marker", ""]
+        reply = q.exchange(claim_request=claim_request(3), maintenance=True)
+        assert (ids(reply.jobs), reply.next_at - reply.now) == (["a", "b"], 5_000)
+        silent.commit()
+        assert ids(q.claim()) == ["c"]
+
+
 def test_the_same_key_or_unique_at_once_stores_one_task(q, together):
     def race(n):
         for round in range(10):

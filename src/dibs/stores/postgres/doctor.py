@@ -32,6 +32,7 @@ def diagnose(database: Database) -> list[Finding]:
         _dead_rows(autovacuum, int(live), int(dead)),
         _vacuum(database),
         _notifications(database, float(notify_usage)),
+        *_hidden_work(database),
         *_grants(database),
         *(
             Finding("ok", "url", f"{name} is for another driver, and unused")
@@ -74,6 +75,16 @@ def _vacuum(database: Database) -> Finding:
         f"{what} {name} keeps the dead rows of the last {int(behind):,} transactions, so the tables keep "
         f"growing; {remedy}",
     )
+
+
+def _hidden_work(database: Database) -> Iterator[Finding]:
+    if database.texts("has_hidden_work") == ["t"]:
+        yield Finding(
+            "danger",
+            "hidden work",
+            "some rows lie before the point at which workers start to look, as they can after an edit with "
+            f'SQL; run INSERT INTO "{database.sql().schema}".{database.prefix}__generations DEFAULT VALUES',
+        )
 
 
 def _grants(database: Database) -> Iterator[Finding]:

@@ -188,13 +188,17 @@ CREATE FUNCTION @notify() RETURNS text LANGUAGE sql AS $$
 $$;
 
 -- Notifies workers. NOTIFY takes a server-wide lock at commit, so it is sent only if a worker has asked since
--- the last one. A caller's transaction cannot know who will have asked by its commit, so it passes `_always`.
+-- the last one, and by one call at a time. Hundreds could otherwise queue there, with their tasks locked.
+-- A caller's transaction cannot know who will have asked by its commit, so it passes `_always`.
 CREATE FUNCTION @send_notification(_always bool) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _done text;
 BEGIN
     IF NOT _always AND pg_try_advisory_xact_lock_shared(@lock_key('notify')) THEN
         IF pg_sequence_last_value('@wants_notification') = 0 THEN
+            RETURN;
+        ELSIF NOT pg_try_advisory_xact_lock(@lock_key('notifying')) THEN
+            -- The other call wakes the workers, who then find this one committed or about to commit.
             RETURN;
         END IF;
         _done := setval('@wants_notification', 0);

@@ -190,3 +190,18 @@ BEGIN
     ) oldest;
     RETURN g;
 END $$;
+
+-- Returns whether there is work below the bounds, where no scan will find it. Only `dibs doctor` asks.
+CREATE FUNCTION @has_hidden_work() RETURNS bool LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    g @generations := (SELECT x FROM @generations x ORDER BY number DESC LIMIT 1);
+    afresh @generations := g;
+BEGIN
+    IF g.number IS NULL THEN
+        RETURN false;
+    END IF;
+    SELECT @no_bound(), 0, 0 INTO afresh.least_wake, afresh.least_seq, afresh.least_head;
+    afresh := @with_bounds(g, afresh);
+    RETURN afresh.least_wake < g.least_wake OR afresh.least_seq < g.least_seq
+        OR afresh.least_head < g.least_head;
+END $$;

@@ -3,7 +3,7 @@
 -- them together.
 --
 -- A tenant's limit often falls idle between two tasks, and making a row costs several times more than
--- changing one. So a limit that is deleted leaves its row for a minute, marked `unused`.
+-- changing one. So a limit that is deleted leaves its row for up to a minute, marked `unused`.
 
 -- Waits for the rows of the limits among the `_keys` that a call has failed to lock.
 CREATE FUNCTION @wait_for_limits(_keys text[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
@@ -92,9 +92,13 @@ LANGUAGE sql IMMUTABLE AS $$
     END
 $$;
 
--- Returns the wake time at `_now` of the row of a limit that is to be deleted at `_idle_at`.
-CREATE FUNCTION @limit_wake_at(_idle_at bigint, _now bigint) RETURNS bigint LANGUAGE sql IMMUTABLE AS $$
-    SELECT CASE WHEN _idle_at <= _now THEN _now + 60 * {SECOND} ELSE _idle_at END
+-- Returns the wake time at `_now` of the row of a limit that is to be deleted at `_idle_at`. It keeps the
+-- time that it `_had` where it can: waking early does no harm, and a new time costs an entry in every index.
+CREATE FUNCTION @limit_wake_at(_had bigint, _idle_at bigint, _now bigint) RETURNS bigint
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT CASE WHEN _idle_at > _now THEN _idle_at ELSE least(
+        CASE WHEN _had > _now THEN _had END, CASE WHEN _idle_at <= _now THEN _now + 60 * {SECOND} END
+    ) END
 $$;
 
 -- Writes the locked `_limits`, and deletes those that are idle. Workers are notified of each review that is
@@ -120,7 +124,7 @@ BEGIN
         UPDATE @limits SET
             concurrency = (l).concurrency, rate = (l).rate, per = (l).per, burst = (l).burst, used = (l).used,
             tokens = (l).tokens, at = (l).at, held_until = (l).held_until, users = (l).users,
-            wake_at = @limit_wake_at(idle_at, _now), unused = (idle_at <= _now) IS TRUE,
+            wake_at = @limit_wake_at(wake_at, idle_at, _now), unused = (idle_at <= _now) IS TRUE,
             review_at = CASE WHEN coalesce(idle_at > _now, true) THEN (l).review_at END,
             has_waiters = (l).has_waiters, has_backlog = (l).has_backlog, cursors = (l).cursors,
             override = (l).override, declared = (l).declared
@@ -162,7 +166,7 @@ BEGIN
         FROM unnest(_limits) WITH ORDINALITY u(limits, n), jsonb_array_elements(limits) r GROUP BY 1
     ), joined AS (
         UPDATE @limits l SET
-            users = l.users + named.users, wake_at = NULL, unused = false,
+            users = l.users + named.users, unused = false,
             at = CASE WHEN unused THEN _now ELSE at END, tokens = CASE WHEN unused THEN burst ELSE tokens END,
             held_until = CASE WHEN unused THEN 0 ELSE held_until END,
             cursors = CASE WHEN unused THEN '{}' ELSE cursors END
@@ -216,7 +220,7 @@ BEGIN
         ), changed AS (
             UPDATE @limits l SET
                 used = l.used - named.slots, users = l.users - named.users,
-                wake_at = @limit_wake_at(idle_at, _now), unused = (idle_at <= _now) IS TRUE,
+                wake_at = @limit_wake_at(wake_at, idle_at, _now), unused = (idle_at <= _now) IS TRUE,
                 review_at = CASE WHEN coalesce(idle_at > _now, true) THEN was.next_review END
             FROM named, LATERAL (
                 SELECT ctid, review_at, @idle_at(x, users - named.users, used - named.slots, _now) AS idle_at,
@@ -313,7 +317,8 @@ BEGIN
     PERFORM @save_limits(_rewound);
 END $$;
 
--- Deletes one batch of the idle limits whose buckets have filled, and of the rows that were left unused.
+-- Deletes one batch of the idle limits whose buckets have filled, and of the rows that were left unused. A
+-- limit that is in use again only loses its wake time.
 CREATE FUNCTION @delete_idle_limits() RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     _idle @limits[];

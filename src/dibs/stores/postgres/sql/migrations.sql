@@ -203,6 +203,11 @@ CREATE UNLOGGED TABLE @locks (key bigint PRIMARY KEY)
 WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 5000, vacuum_truncate = off);
 ALTER TABLE @meta REPLICA IDENTITY FULL;
 ALTER TABLE @limits REPLICA IDENTITY FULL;
+ALTER TABLE @receipts SET (
+    autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 5000,
+    autovacuum_vacuum_cost_delay = 1, autovacuum_vacuum_cost_limit = 1000,
+    vacuum_index_cleanup = on, vacuum_truncate = off
+);
 
 -- name: drop_old_functions
 EXECUTE coalesce(

@@ -255,8 +255,8 @@ CREATE INDEX @@timers ON @tasks (
 ) WHERE place = 'timer';
 CREATE SEQUENCE @timer_cursor MINVALUE 0;
 
--- A limit is deleted at `wake_at`, and reviewed at `review_at`. `has_waiters` and `has_backlog` may stay true
--- until the next review. turns.sql describes `cursors`, and limits.sql `unused`.
+-- A limit is deleted at `wake_at` if it is idle, and reviewed at `review_at`. `has_waiters` and `has_backlog`
+-- may stay true until the next review. turns.sql describes `cursors`, and limits.sql `unused`.
 CREATE TABLE @limits (
     concurrency bigint NOT NULL, rate float8 NOT NULL, per bigint NOT NULL, burst float8 NOT NULL,
     used bigint NOT NULL, tokens float8 NOT NULL, at bigint NOT NULL, held_until bigint NOT NULL,
@@ -279,7 +279,12 @@ CREATE INDEX @@cancelled_lease_wakes ON @cancelled_leases (wake_at);
 CREATE INDEX @@cancelled_lease_holders ON @cancelled_leases (@index_key(uniq) COLLATE "C")
 WHERE uniq IS NOT NULL;
 
-CREATE TABLE @receipts (wake_at bigint NOT NULL, key text COLLATE "C" PRIMARY KEY, value text NOT NULL);
+CREATE TABLE @receipts (wake_at bigint NOT NULL, key text COLLATE "C" PRIMARY KEY, value text NOT NULL)
+WITH (
+    autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 5000,
+    autovacuum_vacuum_cost_delay = 1, autovacuum_vacuum_cost_limit = 1000,
+    vacuum_index_cleanup = on, vacuum_truncate = off
+);
 ALTER TABLE @receipts ALTER value SET STORAGE EXTERNAL;
 CREATE INDEX @@receipt_wakes ON @receipts (wake_at);
 

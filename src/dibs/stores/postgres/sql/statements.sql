@@ -82,6 +82,9 @@ SELECT current_setting('server_version'), current_setting('fsync'), current_sett
     current_setting('autovacuum'), pg_stat_get_live_tuples('@tasks'::regclass),
     pg_stat_get_dead_tuples('@tasks'::regclass), pg_notification_queue_usage()
 
+-- name: has_hidden_work
+SELECT @has_hidden_work()
+
 -- name: vacuum_blocker
 -- Returns by how many transactions vacuum is held back, and the kind and the name of what holds it. A
 -- transaction that has written does so in every database, and makes others' snapshots as old as it is.
