@@ -1,12 +1,14 @@
 """The races that READ COMMITTED allows. Most are staged by leaving one side's transaction open."""
 
+import json
 from contextlib import closing
+from functools import partial
 
 import psycopg
 import pytest
 
-from dibs.core.exchange import Exchange
-from dibs.core.records import Action, Change, Rule, Status, Verdict
+from dibs.core.exchange import Exchange, Outcome
+from dibs.core.records import Action, Change, Kind, Rule, Status, Verdict
 from dibs.errors import InvalidTask, StoreUnavailable
 from dibs.stores.postgres import wire
 from tests.stores.driver import LEASE, claim_request, completion, ids, insert_params, step_write, token
@@ -64,6 +66,34 @@ def test_two_lanes_cannot_both_take_the_last_slot(q, midway, background, until_b
     until_blocked(second := background(q.claim, names={"two": None}))
     first.commit()
     assert (second.result(), q.limit_states()["k"].used) == ([], 1)
+
+
+@pytest.mark.parametrize("kind", ["enqueue", "completion", "retry"])
+def test_a_call_waits_in_place_for_its_limits_and_then_lets_go_of_its_tasks(
+    q, url, named, call, uncommitted, background, admin, kind
+):
+    job = q.start("a", limits=ONE)
+    outcome = completion(job)
+    if kind == "retry":
+        outcome = Outcome(job.id, job.token, Kind.FAILED, Status.RETRY_SCHEDULED)
+    operation, args = exchanging([outcome])
+    send = partial(q.exchange, outcomes=[outcome])
+    if kind == "enqueue":
+        new = [insert_params(task_id, limits=ONE) for task_id in "cd"]
+        operation, args, send = "enqueue", {"inserts": wire.inserts(new)}, partial(q.store.enqueue, new)
+    holder = uncommitted(insert_params("b", limits=ONE))
+    with psycopg.connect(url) as connection:
+        # A call that had not waited would name the limit that it missed.
+        assert json.loads(call(connection, operation, lock_timeout=1, **args))[0][:2] == ["retry", "{}"]
+
+    sent = background(send)
+    undone = "SELECT FROM pg_locks WHERE relation = '@locks'::regclass"
+    wait_until(lambda: admin.execute(named(undone)).rowcount)
+    assert q.renew(job)[0] == Verdict.OK
+    holder.commit()
+    sent.result()
+    state = q.limit_states()["k"]
+    assert (state.users, state.used) == {"enqueue": (4, 1), "completion": (1, 0), "retry": (2, 0)}[kind]
 
 
 def test_one_task_waits_as_long_for_an_open_transaction_as_many_do(q, midway, background, admin):

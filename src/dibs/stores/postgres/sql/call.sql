@@ -61,13 +61,16 @@ SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
 SET enable_hashjoin = off SET enable_mergejoin = off SET enable_material = off SET enable_memoize = off
 SET extra_float_digits = 1 SET lock_timeout = 0 AS $$
 DECLARE
+    _may_wait bool := _keys IS NULL AND _ids IS NULL
+        AND (_op IN ('enqueue', 'admit_one') OR _args ? 'outcomes' AND NOT _args ?| '{renewals,undelivered}');
     _value text;
     _detail text;
     _set text;
 BEGIN
     _set := set_config('lock_timeout', _lock_timeout::text, true) || set_config('dibs.keys', '{}', true)
         || set_config('dibs.parents', '{}', true) || set_config('dibs.spawners', '{}', true)
-        || set_config('dibs.counts', '', true) || set_config('dibs.notify', '', true);
+        || set_config('dibs.counts', '', true) || set_config('dibs.notify', '', true)
+        || set_config('dibs.may_wait', _may_wait::text, true);
     IF _keys IS NOT NULL OR _ids IS NOT NULL THEN
         PERFORM @join_generation(_clock), @wait_for_locks(_keys, _ids);
     END IF;
@@ -95,7 +98,12 @@ EXCEPTION
         GET STACKED DIAGNOSTICS _detail = PG_EXCEPTION_DETAIL;
         RETURN '[' || _detail || ',null]';
     WHEN lock_not_available OR deadlock_detected THEN
-        RETURN '[["busy"], null]';
+        -- `wait_in_place` cannot catch this itself: locking a row in one subtransaction and updating it in
+        -- another makes a multixact, which slows every later reader.
+        GET STACKED DIAGNOSTICS _detail = PG_EXCEPTION_CONTEXT;
+        RETURN CASE WHEN strpos(_detail, '__wait_in_place_') > 0
+            THEN '[["retry", "{}", null, "{}"], null]' ELSE '[["busy"], null]'
+        END;
 END $$;
 
 -- Runs the operation `_op`, whose `_args` are a JSON object made by store.py. Returns its value as JSON.

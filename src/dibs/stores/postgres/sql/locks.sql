@@ -15,6 +15,9 @@
 -- 4. A caller's open transaction holds nothing that a worker waits for. It only inserts, and its tasks are
 --    admitted after the commit.
 -- 5. A call of unbounded size locks running tasks last, so that their renewals do not wait behind it.
+-- 6. Two batches of many tenants nearly always share a limit, and undoing one wastes its work. So the first
+--    run of an enqueue or a settle waits in place for its first limits, in sorted order. If rule 3 cuts that
+--    short, the call runs again by the first rule.
 
 -- Undoes the call. `serve` then waits for the `_keys` and the tasks `_ids`, and runs it again with the JSON
 -- object `_changes` merged into its arguments.
