@@ -2,7 +2,6 @@
 
 import json
 from contextlib import closing
-from functools import partial
 
 import psycopg
 import pytest
@@ -68,32 +67,40 @@ def test_two_lanes_cannot_both_take_the_last_slot(q, midway, background, until_b
     assert (second.result(), q.limit_states()["k"].used) == ([], 1)
 
 
-@pytest.mark.parametrize("kind", ["enqueue", "completion", "retry"])
-def test_a_call_waits_in_place_for_its_limits_and_then_lets_go_of_its_tasks(
-    q, url, named, call, uncommitted, background, admin, kind
+@pytest.mark.parametrize(
+    "ending", [(Kind.COMPLETED, Status.COMPLETED), (Kind.FAILED, Status.RETRY_SCHEDULED)]
+)
+def test_an_outcome_waits_for_its_limits_before_it_does_any_work(
+    q, admin, named, uncommitted, background, until_blocked, ending
 ):
-    job = q.start("a", limits=ONE)
-    outcome = completion(job)
-    if kind == "retry":
-        outcome = Outcome(job.id, job.token, Kind.FAILED, Status.RETRY_SCHEDULED)
-    operation, args = exchanging([outcome])
-    send = partial(q.exchange, outcomes=[outcome])
-    if kind == "enqueue":
-        new = [insert_params(task_id, limits=ONE) for task_id in "cd"]
-        operation, args, send = "enqueue", {"inserts": wire.inserts(new)}, partial(q.store.enqueue, new)
+    job, locker = q.start("a", limits=ONE), named("SELECT xmax::text FROM @tasks WHERE id = 'a'")
+    before = admin.execute(locker).fetchone()
     holder = uncommitted(insert_params("b", limits=ONE))
-    with psycopg.connect(url) as connection:
-        # A call that had not waited would name the limit that it missed.
-        assert json.loads(call(connection, operation, lock_timeout=1, **args))[0][:2] == ["retry", "{}"]
-
-    sent = background(send)
-    undone = "SELECT FROM pg_locks WHERE relation = '@locks'::regclass"
-    wait_until(lambda: admin.execute(named(undone)).rowcount)
+    until_blocked(sent := background(q.exchange, outcomes=[Outcome(job.id, job.token, *ending, b"1")]))
+    # A run that was undone would have left its transaction's id in the row.
+    assert admin.execute(locker).fetchone() == before
     assert q.renew(job)[0] == Verdict.OK
     holder.commit()
+    assert (sent.result().settled, q.limit_states()["k"].used) == ([Verdict.OK], 0)
+
+
+def test_an_enqueue_waits_in_place_for_its_limits_and_then_like_any_call(
+    q, url, named, call, uncommitted, background, admin
+):
+    q.put("a", limits=ONE)
+    holder = uncommitted(insert_params("b", limits=ONE))
+    new = [insert_params(task_id, limits=ONE) for task_id in "cd"]
+    with psycopg.connect(url) as connection:
+        refusal, _ = json.loads(call(connection, "enqueue", lock_timeout=1, inserts=wire.inserts(new)))
+    assert refusal[:2] == ["retry", "{}"]  # A call that had not waited would name the limit that it missed.
+
+    sent = background(q.store.enqueue, new)
+    wait_until(
+        lambda: admin.execute(named("SELECT FROM pg_locks WHERE relation = '@locks'::regclass")).rowcount
+    )
+    holder.commit()
     sent.result()
-    state = q.limit_states()["k"]
-    assert (state.users, state.used) == {"enqueue": (4, 1), "completion": (1, 0), "retry": (2, 0)}[kind]
+    assert q.limit_states()["k"].users == 4
 
 
 def test_one_task_waits_as_long_for_an_open_transaction_as_many_do(q, midway, background, admin):

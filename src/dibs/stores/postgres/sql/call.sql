@@ -61,8 +61,8 @@ SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off
 SET enable_hashjoin = off SET enable_mergejoin = off SET enable_material = off SET enable_memoize = off
 SET extra_float_digits = 1 SET lock_timeout = 0 AS $$
 DECLARE
-    _may_wait bool := _keys IS NULL AND _ids IS NULL
-        AND (_op IN ('enqueue', 'admit_one') OR _args ? 'outcomes' AND NOT _args ?| '{renewals,undelivered}');
+    _first_run bool := _keys IS NULL AND _ids IS NULL;
+    _limits text[];
     _value text;
     _detail text;
     _set text;
@@ -70,9 +70,10 @@ BEGIN
     _set := set_config('lock_timeout', _lock_timeout::text, true) || set_config('dibs.keys', '{}', true)
         || set_config('dibs.parents', '{}', true) || set_config('dibs.spawners', '{}', true)
         || set_config('dibs.counts', '', true) || set_config('dibs.notify', '', true)
-        || set_config('dibs.may_wait', _may_wait::text, true);
-    IF _keys IS NOT NULL OR _ids IS NOT NULL THEN
-        PERFORM @join_generation(_clock), @wait_for_locks(_keys, _ids);
+        || set_config('dibs.may_wait', (_first_run AND _op IN ('enqueue', 'admit_one'))::text, true);
+    _limits := @limits_to_settle(_args->'outcomes');
+    IF NOT _first_run OR _limits IS NOT NULL THEN
+        PERFORM @join_generation(_clock), @wait_for_locks(_keys, _limits, _ids);
     END IF;
     IF _lock_timeout > 250 AND _op NOT IN ('join', 'end_atomic') THEN
         _set := set_config('lock_timeout', '250', true);

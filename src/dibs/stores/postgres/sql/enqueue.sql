@@ -193,6 +193,7 @@ BEGIN
     _done := @allow_wake_at(made.expires_at);
     _done := @notify();
     _done := @add_heads(made.headless, made.rank, made.run_at);
+    _done := @wait_in_place(made.limits); -- Refreshing a head may lock a limit, out of order.
     _done := @refresh_heads(made.outdated, made.rank, made.run_at);
     IF made.to_admit IS NULL THEN
         _done := @join_limits(made.limits, true);

@@ -89,6 +89,9 @@ BEGIN
     IF t.labels IS NOT NULL THEN
         _done := @add_labels(ARRAY[_id]);
     END IF;
+    IF t.limits <> '[]' THEN
+        _done := @wait_in_place(ARRAY[t.limits]);
+    END IF;
     IF t.group_id <> 0 AND t.head_is_ahead IS NULL THEN
         INSERT INTO @heads (rank, fair_hash, run_at, seq, group_id, queue, name, fair, generation, limit_keys)
         VALUES (

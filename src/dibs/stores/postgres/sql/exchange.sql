@@ -48,7 +48,6 @@ BEGIN
     END IF;
     IF _request ? 'outcomes' THEN
         _settled := @settle(_request->'outcomes');
-        _done := set_config('dibs.may_wait', 'false', true); -- What follows locks limits in any order.
     END IF;
     IF _request ?| '{renewals,undelivered,rewind,recover}' THEN
         SELECT * INTO _renewed, _recovered FROM @keep_leases(_request);

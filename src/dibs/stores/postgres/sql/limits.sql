@@ -5,28 +5,6 @@
 -- A tenant's limit often falls idle between two tasks, and making a row costs several times more than
 -- changing one. So a limit that is deleted leaves its row for up to a minute, marked `unused`.
 
--- Locks the rows of the limits among the `_keys`, waiting for each in sorted order.
-CREATE FUNCTION @wait_for_limits(_keys text[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
-BEGIN
-    PERFORM FROM @limits WHERE @index_key(key) = ANY (ARRAY(
-        SELECT @index_key(substr(k, length('limit ') + 1)) FROM unnest(_keys) k WHERE starts_with(k, 'limit ')
-    )) AND generation >= @lower_bound('limit') ORDER BY @index_key(key) FOR UPDATE;
-END $$;
-
--- Waits for the limits that a call is about to change, if it may: see rule 6 of locks.sql. `_limits` has the
--- rules of one task in each item, or null.
-CREATE FUNCTION @wait_in_place(_limits jsonb[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
-DECLARE
-    _done text;
-BEGIN
-    IF current_setting('dibs.may_wait')::bool THEN
-        _done := set_config('dibs.may_wait', 'false', true);
-        _done := @wait_for_limits(
-            ARRAY(SELECT 'limit ' || (r->>0) FROM unnest(_limits) l, jsonb_array_elements(l) r)
-        );
-    END IF;
-END $$;
-
 -- Returns the row for a limit `_key` that has no bounds yet. `_has_waiters` is as for `left_waiting`.
 CREATE FUNCTION @new_limit(_key text, _has_waiters bool) RETURNS @limits LANGUAGE plpgsql STABLE AS $$
 DECLARE
@@ -169,7 +147,6 @@ DECLARE
     _users int[];
     _rules jsonb[]; -- for each key, a list
     _rows @limits[];
-    _done text := @wait_in_place(_limits);
     lim @limits;
 BEGIN
     -- Most limits have the same rule already, and one statement serves those.
@@ -224,7 +201,6 @@ BEGIN
     IF _freed IS NULL AND _finished IS NULL THEN
         RETURN;
     END IF;
-    _done := @wait_in_place(_freed || _finished);
     -- The statement misses a row that another call holds or has just changed. Those get a second try.
     FOR _try IN 1 .. 2 LOOP
         WITH named AS MATERIALIZED (

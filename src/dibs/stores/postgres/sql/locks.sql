@@ -15,9 +15,9 @@
 -- 4. A caller's open transaction holds nothing that a worker waits for. It only inserts, and its tasks are
 --    admitted after the commit.
 -- 5. A call of unbounded size locks running tasks last, so that their renewals do not wait behind it.
--- 6. Two batches of many tenants nearly always share a limit, and undoing one wastes its work. So the first
---    run of an enqueue or a settle waits in place for its first limits, in sorted order. If rule 3 cuts that
---    short, the call runs again by the first rule.
+-- 6. Two batches of many tenants nearly always share a limit, and undoing one wastes its work. So an exchange
+--    waits for the limits of its outcomes before it begins, as in rule 2. An enqueue has to insert first, so
+--    its first run waits for its limits in place. If rule 3 cuts that short, it runs again by rule 1.
 
 -- Undoes the call. `serve` then waits for the `_keys` and the tasks `_ids`, and runs it again with the JSON
 -- object `_changes` merged into its arguments.
@@ -105,15 +105,51 @@ BEGIN
     RETURN FOUND;
 END $$;
 
--- Waits for the `_keys` and the tasks `_ids` that earlier runs of this call could not lock.
-CREATE FUNCTION @wait_for_locks(_keys text[], _ids text[]) RETURNS void LANGUAGE plpgsql AS $$
+-- Locks the rows of the limits with the `_keys`, waiting for each in sorted order.
+CREATE FUNCTION @wait_for_limits(_keys text[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM FROM @limits WHERE @index_key(key) = ANY (ARRAY(SELECT @index_key(k) FROM unnest(_keys) k))
+        AND generation >= @lower_bound('limit') ORDER BY @index_key(key) FOR UPDATE;
+END $$;
+
+-- Waits for the limits of new tasks, if this is the first run of an enqueue. `_limits` has each task's rules.
+CREATE FUNCTION @wait_in_place(_limits jsonb[]) RETURNS void LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    IF current_setting('dibs.may_wait')::bool THEN
+        PERFORM @wait_for_limits(ARRAY(SELECT r->>0 FROM unnest(_limits) l, jsonb_array_elements(l) r));
+    END IF;
+END $$;
+
+-- Returns the keys of the limits at which the `_outcomes` of an exchange free a slot, or null if there are
+-- none. A namespace that has no limits does not read the tasks.
+CREATE FUNCTION @limits_to_settle(_outcomes jsonb) RETURNS text[] LANGUAGE plpgsql STABLE STRICT AS $$
+BEGIN
+    IF (SELECT max(generation) FROM @limits WHERE generation >= 0) IS NULL THEN
+        RETURN NULL;
+    END IF;
+    RETURN (
+        SELECT array_agg(r->>0) FROM (
+            SELECT jsonb_array_elements_text(_outcomes->'ids')
+            UNION ALL SELECT value->>'id' FROM jsonb_each(_outcomes->'others')
+        ) ended(id), jsonb_array_elements((
+            SELECT limits FROM @tasks WHERE id = ended.id AND place || '' = 'leased' AND limits->0 IS NOT NULL
+        )) r
+    );
+END $$;
+
+-- Waits for the `_keys` and the tasks `_ids` that earlier runs of this call could not lock, and for the
+-- limits with the keys `_limits`.
+CREATE FUNCTION @wait_for_locks(_keys text[], _limits text[], _ids text[]) RETURNS void
+LANGUAGE plpgsql AS $$
 BEGIN
     IF _keys IS NOT NULL THEN
         -- Those who wait for a key race for it when it is freed. This has them queue instead.
         PERFORM pg_advisory_xact_lock(@lock_key('queue ' || min(k))) FROM unnest(_keys) k;
         PERFORM @wait_for_keys(_keys);
     END IF;
-    PERFORM @wait_for_limits(_keys);
+    PERFORM @wait_for_limits(_limits || ARRAY(
+        SELECT substr(k, length('limit ') + 1) FROM unnest(_keys) k WHERE starts_with(k, 'limit ')
+    ));
     PERFORM FROM @tasks WHERE id = ANY (_ids) ORDER BY id FOR NO KEY UPDATE;
 END $$;
 

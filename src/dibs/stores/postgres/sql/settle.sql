@@ -68,13 +68,14 @@ BEGIN
         jsonb_agg(o->'token') FILTER (WHERE completes) AS tokens,
         jsonb_agg(o->'data') FILTER (WHERE completes) AS results,
         jsonb_agg(o) FILTER (WHERE NOT completes) AS unfinished,
-        array_agg(limits) FILTER (WHERE limits->0 IS NOT NULL) AS limits,
         coalesce(array_agg(o) FILTER (WHERE completes IS NULL), '{}') AS late
-    INTO c FROM jsonb_array_elements(_list) o LEFT JOIN LATERAL (
-        SELECT o->>'kind' = 'completed' AS completes, limits FROM @tasks
-        WHERE id = o->>'id' AND token = o->>'token' AND place || '' = 'leased' OFFSET 0
-    ) checked ON true;
-    PERFORM @wait_in_place(c.limits), @complete(c.ids, c.tokens, c.results), @end_attempts(c.unfinished);
+    INTO c FROM (
+        SELECT o, (
+            SELECT o->>'kind' = 'completed' FROM @tasks
+            WHERE id = o->>'id' AND token = o->>'token' AND place || '' = 'leased'
+        ) AS completes FROM jsonb_array_elements(_list) o OFFSET 0
+    ) checked;
+    PERFORM @complete(c.ids, c.tokens, c.results), @end_attempts(c.unfinished);
     RETURN c.late;
 END $$;
 

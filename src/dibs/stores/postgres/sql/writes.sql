@@ -240,7 +240,7 @@ BEGIN
         END IF;
         IF _atomic AND _write ?| '{corrections,release,acquire}' THEN
             -- Starting again would lose the handler's work, so wait for the limits here.
-            PERFORM @wait_for_limits(ARRAY(SELECT 'limit ' || k FROM unnest(@permit_keys(ARRAY[_write])) k));
+            PERFORM @wait_for_limits(@permit_keys(ARRAY[_write]));
         END IF;
         _held := CASE WHEN _token IS NULL THEN (@check_writes(jsonb_build_array(_write))).accepted IS NOT NULL
             ELSE @wait_for_claim(_id, _token)
