@@ -15,6 +15,7 @@ def without_repeats(values):
 
 
 @pytest.mark.shared
+@pytest.mark.usually("postgres")
 def test_tenants_take_turns_webhooks_keep_their_order_and_a_burst_is_indexed_once(url, client, tmp_path):
     folder = tmp_path / "service"
     command = [sys.executable, RUN, "--url", url, "--namespace", client.namespace, "--folder", folder]

@@ -10,6 +10,7 @@ PLAN, FINDINGS = "I will ask fifty sources.", "Arn has 3. Brae has 9. Calf has 1
 
 
 @pytest.mark.shared
+@pytest.mark.usually("redis")
 def test_the_agent_streams_the_exact_text_through_a_reconnect_a_deploy_and_a_kill_and_is_forked(
     url, client, tmp_path
 ):
