@@ -192,6 +192,7 @@ def test_deletions_collect_for_the_slack(q, clock):
     assert q.counts() == {}
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 40), marks=pytest.mark.long)], ids=len)
 def test_the_store_does_what_the_model_does(store, clock, admin, named, seeds):
     for seed in seeds:
